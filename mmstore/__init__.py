@@ -1,0 +1,13 @@
+"""A memory-mapped tensor store."""
+
+from mmstore.errors import (
+    BusyError,
+    CorruptError,
+    DeviceError,
+    Error,
+    FormatError,
+    LayoutError,
+    MismatchError,
+    UnsupportedError,
+)
+from mmstore.layout.desc import Desc

@@ -1,0 +1,33 @@
+"""The errors that mmstore raises. Failures of the operating system stay `OSError`."""
+
+
+class Error(Exception):
+    """The base of every error below."""
+
+
+class LayoutError(Error, ValueError):
+    """A shape, tag, stride or offset is invalid, or the layout cannot serve this use."""
+
+
+class MismatchError(Error, ValueError):
+    """Two things that must agree do not: a source and its target, or a `Desc` and a file."""
+
+
+class FormatError(Error, ValueError):
+    """A file is not in a format that mmstore reads, or breaks that format's rules."""
+
+
+class CorruptError(FormatError):
+    """A file is cut short or fails a checksum."""
+
+
+class BusyError(Error, RuntimeError):
+    """Another writer has the file, or a writable array holds bytes that would have to move."""
+
+
+class UnsupportedError(Error, TypeError, ValueError):
+    """mmstore cannot do this with such a value, or in the mode that the file was opened in."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A tensor or a `device` argument names a device that cannot be used."""

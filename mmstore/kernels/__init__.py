@@ -1,0 +1,1 @@
+"""The repack planner and its executors."""

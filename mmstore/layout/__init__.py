@@ -1,0 +1,1 @@
+"""Descriptions of tensors: shapes, dtypes and layouts. Pure."""

@@ -1,0 +1,95 @@
+"""Questions about where a `Desc` puts its elements, and descriptions derived from others."""
+
+import functools
+import math
+
+import numpy as np
+
+from mmstore.layout.desc import Desc, Shape, assemble, axis_order, digits, tag_strides
+from mmstore.layout.dtypes import Array, DType
+from mmstore.layout.tags import Tag
+
+# Interleaved strides are tested element by element up to this size, and presumed to clash above.
+_EXACT_OVERLAP_LIMIT = 1 << 22
+
+
+def origin(desc: Desc) -> int:
+    """Return how many elements lie before element zero, which negative strides move inward.
+
+    >>> origin(Desc((2, 3), "int8", (3, -1)))
+    2
+    """
+    if not desc.nbytes:
+        return 0
+    return sum(
+        [(1 - n) * step for n, step in zip(desc.shape, desc.strides, strict=True) if step < 0]
+    )
+
+
+def axis_offsets(desc: Desc, axis: int) -> Array:
+    """Return what each index of `axis` adds to `origin`, in elements.
+
+    >>> axis_offsets(Desc((3, 2), "int8", "Ab2a"), 0).tolist()
+    [0, 1, 4]
+    """
+    index = np.arange(desc.shape[axis], dtype=np.int64)
+    offsets = np.zeros_like(index)
+    for size, stride in digits(desc)[axis]:
+        index, value = np.divmod(index, max(size, 1))
+        offsets += value * stride
+    return offsets
+
+
+@functools.lru_cache(4096)
+def is_dense(desc: Desc) -> bool:
+    """Return whether elements and padding fill `nbytes` exactly once, with no axis reversed."""
+    filled = math.prod(desc.padded_shape) * desc.dtype.itemsize == desc.nbytes
+    return filled and not origin(desc) and not overlaps_itself(desc)
+
+
+def overlaps_itself(desc: Desc) -> bool:
+    """Return whether two elements share an address, so that `desc` cannot be written to."""
+    if not desc.nbytes:
+        return False
+    places = sorted((abs(step), size) for axis in digits(desc) for size, step in axis if size > 1)
+    reach = 1
+    for step, size in places:
+        if step < reach:
+            break
+        reach += step * (size - 1)
+    else:
+        return False
+    count = math.prod(desc.padded_shape)
+    if count > min(_EXACT_OVERLAP_LIMIT, desc.nbytes // desc.dtype.itemsize):
+        return True
+    offsets = functools.reduce(np.add.outer, (np.arange(size) * step for step, size in places))
+    return bool(np.unique(offsets).size < count)
+
+
+def packed(desc: Desc, *, shape: Shape | None = None, dtype: DType | None = None) -> Desc:
+    """Return a dense `Desc` with the axis order and blocks of `desc`.
+
+    Gaps close and reversed axes turn forward. A broadcast has no order, so it becomes row-major.
+
+    >>> packed(Desc((2, 3), "int8", (1, -10)))
+    Desc((2, 3), 'int8', (1, 2))
+    """
+    shape = desc.shape if shape is None else shape
+    dtype = desc.dtype if dtype is None else dtype
+    if not isinstance(desc.layout, tuple):
+        same = (shape, dtype) == (desc.shape, desc.dtype)
+        return desc if same else Desc(shape, dtype, desc.layout)
+    if shape == desc.shape and is_dense(desc) and min(desc.strides, default=0) >= 0:
+        return desc if dtype == desc.dtype else assemble(shape, dtype, desc.strides, desc.blocks)
+    order = tuple(range(len(shape))) if 0 in desc.strides else axis_order(desc)
+    return strided(shape, dtype, tag_strides(shape, Tag(order, desc.blocks)), desc.blocks)
+
+
+@functools.lru_cache(4096)
+def strided(
+    shape: Shape, dtype: DType, strides: Shape, blocks: tuple[tuple[int, int], ...] = ()
+) -> Desc:
+    """Return the `Desc` with these strides, which says `layout=None` if they are row-major."""
+    if not blocks and strides == tag_strides(shape, Tag(tuple(range(len(shape))), ())):
+        return Desc(shape, dtype)
+    return assemble(shape, dtype, strides, blocks)

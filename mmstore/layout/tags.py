@@ -1,0 +1,77 @@
+"""oneDNN's format tags, such as `nhwc` and `OIhw4i16o4i`, parsed by grammar."""
+
+import functools
+import re
+import string
+from typing import NamedTuple, TypeAlias
+
+from mmstore.errors import LayoutError
+
+Blocks: TypeAlias = tuple[tuple[int, int], ...]
+
+# Each family spells the logical axes in order. A tag's set of letters picks its family.
+_DOMAINS = "x nc ncw nchw ncdhw oi oiw oihw oidhw goiw goihw goidhw tn tnc ldnc ldio ldgo ldigo"
+_FAMILIES = {
+    frozenset(letters): letters
+    for letters in [*_DOMAINS.split(), *(string.ascii_lowercase[:n] for n in range(1, 13))]
+}
+
+# These names do not spell the layout that oneDNN gives them.
+_IRREGULAR = {
+    "OhwI24o": "Ohwi24o",
+    "OhwI32o": "Ohwi32o",
+    "gOhwI24o": "gOhwi24o",
+    "gOhwI32o": "gOhwi32o",
+    "gIOhw2i8o16i2o": "gOIhw2i8o16i2o",
+    "gIOdhw2i8o16i2o": "gOIdhw2i8o16i2o",
+}
+
+_BLOCK = re.compile(r"([1-9][0-9]{0,8})([a-z])")
+_TAG = re.compile(rf"([a-zA-Z]+)((?:{_BLOCK.pattern})*)")
+
+
+class Tag(NamedTuple):
+    """The axes, slowest first, and then the `(axis, size)` blocks inside them, slowest first."""
+
+    order: tuple[int, ...]
+    blocks: Blocks
+
+
+@functools.lru_cache(1024)
+def parse_tag(text: str) -> Tag:
+    """Return the layout that `text` names, or raise `LayoutError`.
+
+    >>> parse_tag("nChw16c")
+    Tag(order=(0, 1, 2, 3), blocks=((1, 16),))
+    """
+
+    def refuse(cause: str) -> LayoutError:
+        return LayoutError(f"{text!r} is not a layout tag: {cause}")
+
+    match = _TAG.fullmatch(_IRREGULAR.get(text, text))
+    if not match:
+        raise refuse("write one letter per axis and then any blocks, as in 'nhwc' or 'nChw16c'")
+    outer, blocks = match[1], _BLOCK.findall(match[2])
+    family = _FAMILIES.get(frozenset(outer.lower()))
+    if family is None or len(family) != len(outer):
+        raise refuse(
+            f"{outer!r} must use each letter of one family once. The families are "
+            f"a, ab, abc and so on up to l, and {', '.join(_DOMAINS.split())}"
+        )
+    if {letter for _, letter in blocks} != {c.lower() for c in outer if c.isupper()}:
+        raise refuse("an axis is upper case exactly when a block names it, as in 'nChw16c'")
+    return Tag(
+        tuple(family.index(letter) for letter in outer.lower()),
+        tuple((family.index(letter), int(size)) for size, letter in blocks),
+    )
+
+
+def spell_tag(tag: Tag) -> str:
+    """Return the name of `tag` in the letters a, b, c and so on.
+
+    >>> spell_tag(parse_tag("OIhw16i16o"))
+    'ABcd16b16a'
+    """
+    letters, blocked = string.ascii_lowercase, {axis for axis, _ in tag.blocks}
+    outer = (letters[axis].upper() if axis in blocked else letters[axis] for axis in tag.order)
+    return "".join(outer) + "".join(f"{size}{letters[axis]}" for axis, size in tag.blocks)

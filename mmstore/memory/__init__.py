@@ -1,0 +1,1 @@
+"""Tensors, mappings, operating-system calls and the copy pipeline."""

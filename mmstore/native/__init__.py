@@ -1,0 +1,1 @@
+"""The native file: roots, records, commits, free space and snapshots."""

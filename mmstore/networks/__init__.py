@@ -1,0 +1,1 @@
+"""Python objects to `Contents` and back."""
