@@ -11,3 +11,4 @@ from mmstore.errors import (
     UnsupportedError,
 )
 from mmstore.layout.desc import Desc
+from mmstore.memory.tensor import Tensor

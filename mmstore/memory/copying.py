@@ -1,0 +1,89 @@
+"""Copying one view into another, through a repack kernel where they differ."""
+
+import numpy as np
+
+from mmstore.errors import LayoutError, MismatchError
+from mmstore.layout.desc import Desc, axis_order
+from mmstore.layout.dtypes import Array, check_cast, dtype_name
+from mmstore.layout.geometry import is_dense, overlaps_itself
+from mmstore.memory.view import View, allocate, shaped
+from mmstore.memory.workers import CHUNK, run_all, threads_for
+
+# Below this NumPy transposes a tensor in less time than it takes to plan a repack.
+_SMALL = 256 << 10
+
+
+def check_copy(source: Desc, target: Desc) -> None:
+    """Raise the error that copying `source` into `target` would."""
+    if source.shape != target.shape:
+        raise MismatchError(
+            f"cannot copy shape {source.shape} into {target.shape}; shapes are logical, "
+            "so they must be equal whatever the layouts"
+        )
+    check_cast(source.dtype, target.dtype)
+    if not is_dense(target) and overlaps_itself(target):
+        raise LayoutError(
+            f"cannot write to {target}: its elements share memory, as in a broadcast; "
+            "pass a dense target"
+        )
+
+
+def source_bytes(source: View, target: View) -> Array:
+    """Return the bytes of `source`, copied if `target` is the same part of the same file.
+
+    Two mappings of one file have different addresses, so no later overlap check could tell.
+    """
+    here, there = source.memory.place(), target.memory.place()
+    if here and there and here[0] == there[0] and source.memory is not target.memory:
+        shift = here[1] - there[1]
+        if source.offset + shift < target.stop and target.offset < source.stop + shift:
+            return source.bytes().copy()
+    return source.bytes()
+
+
+def copy(source: View, target: View) -> None:
+    """Give `target` the values of `source`, whatever their layouts, dtypes and overlap."""
+    old, new = source.desc, target.desc
+    check_copy(old, new)
+    data = source_bytes(source, target)
+    if old == new and is_dense(new) and old.padded_shape == new.shape == new.padded_shape:
+        with target.writing(whole=True):
+            copy_bytes(data, target.bytes())
+    elif _numpy_suffices(old, new):
+        with target.writing(whole=True):
+            np.copyto(target.array(), shaped(old, data))
+    else:
+        from mmstore.kernels.cpu import prepare  # Numba is slow to import
+
+        run = prepare(old, new)
+        with target.writing(whole=True):
+            run(data, target.bytes())
+
+
+def converted(source: View, desc: Desc) -> View:
+    """Return a new view with `desc` and the values of `source`."""
+    target = allocate(desc)
+    copy(source, target)
+    return target
+
+
+def copy_bytes(source: Array, target: Array) -> None:
+    """Copy flat bytes, on several threads if there are many."""
+    if source.size < 2 * CHUNK or np.may_share_memory(source, target):
+        np.copyto(target, source)
+        return
+
+    def work(start: int) -> None:
+        np.copyto(target[start : start + CHUNK], source[start : start + CHUNK])
+
+    run_all(lambda: work, range(0, source.size, CHUNK), threads_for(source.size))
+
+
+def _numpy_suffices(source: Desc, target: Desc) -> bool:
+    if source.blocks or target.blocks or dtype_name(source.dtype) != dtype_name(target.dtype):
+        return False
+    if target.nbytes <= _SMALL:
+        return True
+    moving = [n > 1 and step != 0 for n, step in zip(source.shape, source.strides, strict=True)]
+    old, new = ([axis for axis in axis_order(d) if moving[axis]] for d in (source, target))
+    return old == new

@@ -1,0 +1,41 @@
+"""DLPack export, including the types that NumPy will not export."""
+
+import ctypes
+from typing import Any
+
+from mmstore.layout.dtypes import Array, dtype_name, is_extended
+
+CPU_DEVICE = (1, 0)
+
+# DLDataTypeCode, from DLPack 1.1.
+_TYPE_CODES = {
+    "bfloat16": 4,
+    "float8_e3m4": 7,
+    "float8_e4m3": 8,
+    "float8_e4m3b11fnuz": 9,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+}
+# Where each kind of capsule keeps `dl_tensor.dtype.code`, on a 64-bit machine.
+_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def export(array: Array, options: dict[str, Any]) -> Any:
+    """Return a capsule for `array`. `options` are the consumer's arguments to `__dlpack__`."""
+    if not is_extended(array.dtype):
+        return array.__dlpack__(**options)
+    capsule = array.view(f"u{array.itemsize}").__dlpack__(**options)
+    name = _capsule_name(capsule)
+    code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
+    code.value = _TYPE_CODES[dtype_name(array.dtype)]
+    return capsule

@@ -1,0 +1,93 @@
+"""Single arrays of any framework, as sources and as targets of a copy."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmstore.errors import UnsupportedError
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array, as_dtype
+from mmstore.memory.copying import converted, copy
+from mmstore.memory.tensor import Tensor, readable_view
+from mmstore.memory.torch_exchange import (
+    as_torch,
+    import_torch,
+    is_lazy,
+    is_torch,
+    values_of_torch,
+    view_of_torch,
+)
+from mmstore.memory.view import View, has_element_strides, view_of_array
+
+
+def is_array(value: object) -> bool:
+    """Return whether `value` is a `Tensor`, a NumPy array or a torch tensor."""
+    return isinstance(value, Tensor | np.ndarray) or is_torch(value)
+
+
+def source_view(value: Any) -> View:
+    """Return a view of the values of an array, sharing its memory wherever a `Desc` can."""
+    if isinstance(value, Tensor):
+        return readable_view(value)
+    if is_torch(value):
+        return values_of_torch(value)
+    array = _plain_array(value)
+    return view_of_array(array if has_element_strides(array) else array.copy())
+
+
+class Target(NamedTuple):
+    """An array to be filled. If it has no `put`, writing to `view` is all that it takes."""
+
+    desc: Desc
+    view: View
+    put: Callable[[View], object] | None = None
+
+    def fill(self, source: View) -> None:
+        """Give the array the values of `source`."""
+        if self.put is None:
+            copy(source, self.view)
+        else:
+            self.put(converted(source, self.desc))
+
+
+def as_target(value: Any) -> Target:
+    """Return the way to fill an array, or raise `UnsupportedError` if it is read-only."""
+    if isinstance(value, Tensor):
+        value._view.memory.check_writable()
+        if not value._keys:
+            return Target(value.desc, value._view)
+        return Target(value.desc, value._view, lambda new: value.__setitem__(..., new.array()))
+    if is_torch(value):
+        view = view_of_torch(value)
+        if not is_lazy(value):
+            return Target(view.desc, view)
+        desc = Desc(view.desc.shape, view.desc.dtype)
+        return Target(desc, view, lambda new: value.data.copy_(as_torch(desc, new.bytes())))
+    array = _plain_array(value)
+    if has_element_strides(array):
+        view = view_of_array(array)
+        view.memory.check_writable()
+        return Target(view.desc, view)
+    view = view_of_array(array[..., None].view(np.uint8))
+    view.memory.check_writable()
+    return Target(Desc(array.shape, array.dtype), view, lambda new: np.copyto(array, new.array()))
+
+
+def mark_changed(value: object) -> None:
+    """Tell autograd that a torch tensor was written, so that a stale graph raises."""
+    if is_torch(value):
+        import_torch().autograd.graph.increment_version(value)
+
+
+def _plain_array(value: Any) -> Array:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise UnsupportedError(
+            f"expected a Tensor, a NumPy array or a torch tensor, got a {type(value).__name__}"
+        )
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+        raise UnsupportedError(
+            "a masked array would lose its mask; pass its `data` and `mask` as two arrays"
+        )
+    as_dtype(value.dtype)
+    return np.asarray(value)

@@ -1,0 +1,359 @@
+"""`Tensor`: a `Desc` and memory, used like an array."""
+
+import copy as copy_module
+import operator
+from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from mmstore.errors import LayoutError
+from mmstore.layout.desc import Desc, Shape
+from mmstore.layout.dtypes import Array, DType, dtype_name
+from mmstore.layout.geometry import origin, packed
+from mmstore.memory import dlpack
+from mmstore.memory.copying import converted, copy, source_bytes
+from mmstore.memory.indexing import (
+    as_basic,
+    element_offsets,
+    selected_shape,
+    subview,
+    touched_ranges,
+)
+from mmstore.memory.torch_exchange import as_torch, is_torch, values_of_torch
+from mmstore.memory.view import Memory, Reference, View, borrow, shaped, view_of_array
+
+# Up to this many bytes a blocked tensor is indexed directly, which spares importing Numba.
+_SMALL = 64 << 10
+
+
+class Tensor(NDArrayOperatorsMixin):
+    """A tensor in memory or in a file, indexed in logical coordinates whatever its layout.
+
+    Tensors come from `map_tensor`, `open`, `repack`, `zeros` and `batches`. Basic indexing gives
+    a `Tensor` that shares memory, or a scalar. Advanced indexing, operators and ufuncs give new
+    NumPy arrays, and their in-place forms write through.
+    """
+
+    __slots__ = ("__weakref__", "_attrs", "_keys", "_kind", "_role", "_view")
+
+    def __init__(
+        self,
+        view: View,
+        /,
+        *,
+        kind: str | None = None,
+        role: str | None = None,
+        attrs: MutableMapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(view, View):
+            raise TypeError("a Tensor comes from map_tensor, open, repack, zeros or batches")
+        self._view = view
+        self._kind = kind
+        self._role = role
+        self._attrs = {} if attrs is None else attrs
+        # Basic indices still to apply to `_view`. No `Desc` describes a cut through a block.
+        self._keys: tuple[Any, ...] = ()
+
+    @property
+    def desc(self) -> Desc:
+        """The shape, dtype and layout. A view that cuts through a block says row-major."""
+        desc = self._view.desc
+        return Desc(selected_shape(desc.shape, self._keys), desc.dtype) if self._keys else desc
+
+    @property
+    def shape(self) -> Shape:
+        """The logical shape."""
+        return self.desc.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The NumPy dtype."""
+        return self._view.desc.dtype
+
+    @property
+    def device(self) -> str:
+        """Where the memory is."""
+        return "cpu"
+
+    @property
+    def role(self) -> str | None:
+        """`"param"`, `"aux"` or `"optimizer"` for part of a saved network, else `None`."""
+        return self._role
+
+    @property
+    def attrs(self) -> MutableMapping[str, Any]:
+        """Named values that are saved with the tensor."""
+        return self._attrs
+
+    @property
+    def buffer(self) -> Array:
+        """The physical bytes as a flat uint8 array, writable if the tensor is."""
+        view = self._whole_view()
+        return view.memory.lend(view.offset, view.stop)
+
+    def numpy(self) -> Array:
+        """Return an array that shares memory, writable if the tensor is."""
+        return shaped(self._strided_view().desc, self.buffer)
+
+    def torch(self) -> Any:
+        """Return a torch tensor that shares memory.
+
+        torch has no read-only tensors. A write to one of a read-only file never reaches the file.
+        """
+        view = self._strided_view()
+        return as_torch(view.desc, view.memory.lend_unguarded(view.offset, view.stop))
+
+    def flush(self) -> None:
+        """Make what was written to a mapped tensor survive a power cut."""
+        self._view.memory.flush(self._view.offset, self._view.stop)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        view = self._view
+        if not view.desc.blocks:
+            array = shaped(view.desc, borrow(view.bytes(), writable=False))
+            return np.array(array, dtype, copy=copy)
+        if copy is False:
+            raise LayoutError(f"{view.desc} is blocked, so NumPy can only have a copy of it")
+        array = np.asarray(self._read_blocked(self._keys), dtype)
+        # Read-only like the views, or a write to this copy would vanish without a word.
+        array.flags.writeable = bool(copy)
+        return array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if options.get("copy"):
+            return dlpack.export(np.array(self), options)
+        view = self._view
+        if view.desc.blocks or origin(view.desc):  # a negative stride aborts torch
+            raise BufferError(f"DLPack cannot share {view.desc}; use mmstore.repack(layout='C')")
+        data = view.memory.lend_unguarded(view.offset, view.stop)
+        if view.memory.why_read_only() and (options.get("max_version") or (0,))[0] >= 1:
+            data = borrow(data, writable=False)
+        return dlpack.export(shaped(view.desc, data), options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU_DEVICE
+
+    def __getitem__(self, key: Any) -> Any:
+        key = _as_key(key)
+        part = self._part(key)
+        if part is None:
+            if self._view.desc.blocks:
+                return self._read_blocked((*self._keys, key))
+            return np.asarray(self)[key]
+        if part.shape or any(item is ... for item in key):
+            return part
+        return np.asarray(part)[()]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._view.memory.check_writable()
+        key = _as_key(key)
+        part = self._part(key)
+        if part is None:
+            self._write((*self._keys, key), value)
+        elif not (isinstance(value, Tensor) and part._is_same_view(value)):  # as after `x[0] += 1`
+            part._write(part._keys, value)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        outputs = options.get("out", ())
+        changed = inputs[:1] if method == "at" else outputs
+        written = next((item for item in changed if isinstance(item, Tensor)), None)
+        with ExitStack() as stack:
+            arrays = {
+                id(item): stack.enter_context(item._editing())
+                for item in changed
+                if isinstance(item, Tensor)
+            }
+
+            def unwrap(item: Any) -> Any:
+                if id(item) in arrays:
+                    return arrays[id(item)]
+                if isinstance(item, tuple):
+                    return tuple(map(unwrap, item))
+                return _plain(item) if written is None else written._operand(item)
+
+            options = {name: unwrap(item) for name, item in options.items()}
+            result = getattr(ufunc, method)(*unwrap(inputs), **options)
+        if not outputs:
+            return result
+        results = result if isinstance(result, tuple) else (result,)
+        results = tuple(r if out is None else out for r, out in zip(results, outputs, strict=True))
+        return results if isinstance(result, tuple) else results[0]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return value in np.asarray(self)
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
+
+    def __index__(self) -> int:
+        if self.shape:
+            raise TypeError("only a 0-d integer tensor can be an index")
+        return operator.index(np.asarray(self))
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __complex__(self) -> complex:
+        return complex(np.asarray(self))
+
+    def __repr__(self) -> str:
+        state = ", read-only" if self._view.memory.why_read_only() else ""
+        return f"<Tensor {self.desc!r}{state}>"
+
+    def __copy__(self) -> "Tensor":
+        return self._over(self._view, self._keys)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
+        view = readable_view(self)
+        attrs = copy_module.deepcopy(dict(self._attrs), memo)
+        fresh = converted(view, packed(view.desc))
+        return Tensor(fresh, kind=self._kind, role=self._role, attrs=attrs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        view, labels = self._view, (self._kind, self._role, dict(self._attrs))
+        if reference := view.memory.reference():
+            return _from_reference, (reference, view.desc, view.offset, self._keys, *labels)
+        view = self.__deepcopy__({})._view
+        return _from_reference, ((Memory, (view.bytes(),)), view.desc, 0, (), *labels)
+
+    def _over(self, view: View, keys: tuple[Any, ...]) -> "Tensor":
+        tensor = Tensor(view, kind=self._kind, role=self._role, attrs=self._attrs)
+        tensor._keys = keys
+        return tensor
+
+    def _is_same_view(self, other: "Tensor") -> bool:
+        return not (self._keys or other._keys) and self._view == other._view
+
+    def _part(self, key: tuple[Any, ...]) -> "Tensor | None":
+        """Return the tensor that a basic index selects, or `None` for an advanced one."""
+        basic = as_basic(key, self.shape)
+        if basic is None:
+            return None
+        view = None if self._keys else subview(self._view, basic)
+        if view is not None:
+            return self._over(view, ())
+        spelled = [
+            item if item is None or isinstance(item, int) else _slice(item) for item in basic
+        ]
+        return self._over(self._view, (*self._keys, (*spelled, ...)))
+
+    def _whole_view(self) -> View:
+        if self._keys:
+            raise LayoutError(
+                "this view cuts through a block, so it has no buffer of its own; "
+                "assign to it, or copy it with mmstore.repack(tensor, layout='C')"
+            )
+        return self._view
+
+    def _strided_view(self) -> View:
+        if self._view.desc.blocks:
+            raise LayoutError(
+                f"{self._view.desc} is blocked, so no strided array can share its memory; "
+                "use `buffer`, or copy it with mmstore.repack(tensor, layout='C')"
+            )
+        return self._view
+
+    def _operand(self, value: Any) -> Any:
+        """Return `value` as NumPy takes it, safe to read while this tensor is written."""
+        if isinstance(value, Tensor) and not value._view.desc.blocks:
+            return shaped(value._view.desc, source_bytes(value._view, self._view))
+        return _plain(value)
+
+    def _read_blocked(self, keys: tuple[Any, ...]) -> Any:
+        view = self._view
+        if keys or view.desc.nbytes <= _SMALL:
+            return view.bytes().view(self.dtype)[element_offsets(view.desc, keys)]
+        return converted(view, Desc(view.desc.shape, self.dtype)).array()
+
+    def _write(self, keys: tuple[Any, ...], value: Any) -> None:
+        """Assign `value` to what `keys` select. An unblocked tensor has at most one, advanced."""
+        view, value = self._view, self._operand(value)
+        if not view.desc.blocks:
+            if keys:
+                with view.memory.writing(touched_ranges(view, keys[0])):
+                    view.array()[keys[0]] = value
+            elif _fits(value, view.desc):
+                with view.writing(whole=True):
+                    view.array()[...] = value
+            else:  # NumPy may refuse it, so old bytes may remain
+                with view.writing():
+                    view.array()[...] = value
+            return
+        values = np.empty(selected_shape(view.desc.shape, keys), self.dtype)
+        values[...] = value
+        if not keys and view.desc.nbytes > _SMALL:
+            copy(view_of_array(values), view)
+            return
+        offsets, width = element_offsets(view.desc, keys), self.dtype.itemsize
+        if offsets.size:
+            first, last = int(offsets.min()) * width, int(offsets.max()) * width
+            with view.memory.writing([(view.offset + first, view.offset + last + width)]):
+                view.bytes().view(self.dtype)[offsets] = values
+
+    @contextmanager
+    def _editing(self) -> Iterator[Array]:
+        """Give an array whose changes reach this tensor by the end of the block."""
+        if self._view.desc.blocks:
+            self._view.memory.check_writable()
+            array = np.array(self)
+            yield array
+            self._write(self._keys, array)
+        else:
+            with self._view.writing():
+                yield self._view.array()
+
+
+def readable_view(tensor: Tensor) -> View:
+    """Return a view of the values of `tensor`, copied only if it cuts through a block."""
+    return view_of_array(np.asarray(tensor)) if tensor._keys else tensor._view
+
+
+def _from_reference(
+    reference: Reference,
+    desc: Desc,
+    offset: int,
+    keys: tuple[Any, ...],
+    kind: str | None,
+    role: str | None,
+    attrs: dict[str, Any],
+) -> Tensor:
+    find, arguments = reference
+    view = View(desc, find(*arguments), offset)
+    return Tensor(view, kind=kind, role=role, attrs=attrs)._over(view, keys)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return np.asarray(value)
+    return values_of_torch(value).array() if is_torch(value) else value
+
+
+def _fits(value: Any, desc: Desc) -> bool:
+    """Return whether assigning `value` is sure to replace every element."""
+    if not isinstance(value, np.ndarray) or value.shape != desc.shape:
+        return False
+    return bool(value.dtype.name == dtype_name(desc.dtype))
+
+
+def _as_key(key: Any) -> tuple[Any, ...]:
+    return tuple(map(_plain, key)) if isinstance(key, tuple) else (_plain(key),)
+
+
+def _slice(indices: range) -> slice:
+    if not indices:
+        return slice(0, 0)
+    return slice(indices.start, indices.stop if indices.stop >= 0 else None, indices.step)

@@ -1,0 +1,103 @@
+"""Sharing memory with single torch tensors. torch is imported only when one is asked for."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from mmstore.errors import LayoutError, UnsupportedError
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array, DType, as_dtype, dtype_name, is_extended
+from mmstore.layout.geometry import origin, strided
+from mmstore.memory.view import Loan, Memory, View, address, check_device, shaped
+
+
+def import_torch() -> Any:
+    """Return the torch module, or raise `UnsupportedError` if it is not installed."""
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            "torch is needed here and is not installed; install it, or load with framework='numpy'"
+        ) from error
+    return torch
+
+
+def is_torch(value: object) -> bool:
+    """Return whether `value` is a torch tensor, without importing torch."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_lazy(tensor: Any) -> bool:
+    """Return whether the values of `tensor` are the conjugate or negative of its bytes."""
+    return bool(tensor.is_conj() or tensor.is_neg())
+
+
+def torch_dtype(dtype: DType) -> Any:
+    """Return torch's name for `dtype`."""
+    found = getattr(import_torch(), dtype_name(dtype), None)
+    if found is None:
+        raise UnsupportedError(f"torch has no {dtype}; cast it, or keep it as a NumPy array")
+    return found
+
+
+def view_of_torch(tensor: Any) -> View:
+    """Return a view of the bytes of a dense host tensor, whether or not it `is_lazy`."""
+    torch = import_torch()
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedError(
+            "a meta or uninitialized tensor has no values; give it memory first, with "
+            "`to_empty` or a first forward pass"
+        )
+    if not tensor.is_cpu:
+        check_device(tensor.device)
+    wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wrapped or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise UnsupportedError(
+            "only dense torch tensors are supported, not sparse, quantized, nested, oneDNN or "
+            f"wrapper ones (this is a {type(tensor).__name__} of {tensor.dtype} in "
+            f"{tensor.layout}); convert it with `to_dense` or `dequantize`"
+        )
+    desc = strided(tuple(tensor.shape), as_dtype(tensor.dtype), tensor.stride())
+    storage = tensor.untyped_storage()
+    start = tensor.storage_offset() * desc.dtype.itemsize
+    if desc.nbytes and start + desc.nbytes > storage.nbytes():
+        raise UnsupportedError("the tensor's storage has been freed or shrunk; restore it first")
+    # The loan holds the storage, since `tensor.data = ...` would free it under the tensor.
+    return View(
+        desc, Memory(np.asarray(Loan(tensor.data_ptr(), desc.nbytes, storage, writable=True)))
+    )
+
+
+def values_of_torch(tensor: Any) -> View:
+    """Return a view of the values of `tensor`, which copies only if it `is_lazy`."""
+    view = view_of_torch(tensor)
+    return view_of_torch(tensor.detach().resolve_conj().resolve_neg()) if is_lazy(tensor) else view
+
+
+def torch_obstacle(desc: Desc, start: int) -> str | None:
+    """Return why torch cannot use memory at address `start` laid out as `desc`, if it cannot."""
+    if desc.blocks:
+        return "its layout is blocked"
+    if not desc.dtype.isnative:
+        return "it is big-endian"
+    if origin(desc):
+        return "it has a negative stride"
+    if desc.nbytes and start % desc.dtype.alignment:
+        return "it is not aligned to its element size"
+    return None
+
+
+def as_torch(desc: Desc, data: Array) -> Any:
+    """Return a torch tensor over the writable flat bytes `data`, with a storage of its own."""
+    if cause := torch_obstacle(desc, address(data)):
+        raise LayoutError(
+            f"torch cannot share the memory of {desc}: {cause}. "
+            f"Copy it with mmstore.repack(tensor, layout='C', dtype={dtype_name(desc.dtype)!r})"
+        )
+    dtype = torch_dtype(desc.dtype)
+    forward = strided(desc.shape, desc.dtype, tuple(map(abs, desc.strides)))
+    array = shaped(forward, data)
+    if is_extended(desc.dtype):  # from_numpy does not know these
+        return import_torch().from_numpy(array.view(f"u{desc.dtype.itemsize}")).view(dtype)
+    return import_torch().from_numpy(array)

@@ -1,0 +1,171 @@
+"""`Memory`, a run of bytes, and `View`, a `Desc` laid over part of one."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mmstore.errors import DeviceError, UnsupportedError
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array, as_dtype
+from mmstore.layout.geometry import is_dense, origin, strided
+
+if TYPE_CHECKING:
+    from mmstore.memory.reading import Stored
+
+Range: TypeAlias = tuple[int, int]
+Reference: TypeAlias = tuple[Callable[..., "Memory"], tuple[Any, ...]]
+
+CACHE_LINE = 64
+
+
+class Loan:
+    """The base object of an array over foreign bytes. It lives as long as any array made of it."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "owner")
+
+    def __init__(self, start: int, nbytes: int, owner: object, *, writable: bool) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            # NumPy takes a null pointer to mean "no memory", even for zero bytes.
+            "data": (start or CACHE_LINE, not writable),
+        }
+
+
+def address(array: Array) -> int:
+    """Return the address of element zero."""
+    return array.ctypes.data
+
+
+def borrow(data: Array, *, writable: bool) -> Array:
+    """Return `data` under a new `Loan`. NumPy will not let a read-only one be made writable."""
+    return np.asarray(Loan(address(data), data.size, data, writable=writable))
+
+
+class Memory:
+    """Bytes in this process. Subclasses tie them to a file."""
+
+    __slots__ = ("__weakref__", "_data")
+
+    def __init__(self, data: Array) -> None:
+        self._data = data
+
+    @property
+    def data(self) -> Array:
+        """The bytes, for mmstore's own use. Change them only inside `writing`."""
+        return self._data
+
+    @property
+    def nbytes(self) -> int:
+        """The length, known without touching the bytes."""
+        return self.data.size
+
+    def why_read_only(self) -> str | None:
+        """Return the cause and the remedy if the bytes may not be changed."""
+        return None if self.data.flags.writeable else "it is a read-only array; pass a copy"
+
+    def check_writable(self) -> None:
+        """Raise `UnsupportedError` if the bytes may not be changed."""
+        if cause := self.why_read_only():
+            raise UnsupportedError(f"cannot write to this tensor: {cause}")
+
+    def writing(
+        self, ranges: Sequence[Range], *, whole: bool = False
+    ) -> AbstractContextManager[object]:
+        """Permit changes to `ranges` of `data`. `whole` promises that every byte is replaced."""
+        self.check_writable()
+        return nullcontext()
+
+    def lend(self, start: int, stop: int) -> Array:
+        """Return bytes that a user may keep, writable if this memory is."""
+        return borrow(self.data[start:stop], writable=not self.why_read_only())
+
+    def lend_unguarded(self, start: int, stop: int) -> Array:
+        """Like `lend`, for a user that ignores read-only flags: a stray write must be harmless."""
+        return borrow(self.lend(start, stop), writable=True)
+
+    def flush(self, start: int, stop: int) -> None:
+        """Make changes survive a power cut. Without a file there is nothing to do."""
+
+    def stored(self) -> "Stored | None":
+        """Return where a file has these same bytes, and their checksums."""
+        return None
+
+    def place(self) -> tuple[object, int] | None:
+        """Return the identity of the mapped file, and the offset of these bytes in it."""
+        return None
+
+    def reference(self) -> Reference | None:
+        """Return a call that finds these bytes from another process."""
+        return None
+
+
+class View(NamedTuple):
+    """A tensor's bytes: `desc.nbytes` of them, `offset` bytes into `memory`."""
+
+    desc: Desc
+    memory: Memory
+    offset: int = 0
+
+    @property
+    def stop(self) -> int:
+        """The offset just past the last byte."""
+        return self.offset + self.desc.nbytes
+
+    def bytes(self) -> Array:
+        """Return the flat bytes, for mmstore's own use."""
+        return self.memory.data[self.offset : self.offset + self.desc.nbytes]
+
+    def array(self) -> Array:
+        """Return the elements of an unblocked view, for mmstore's own use."""
+        return shaped(self.desc, self.bytes())
+
+    def writing(self, *, whole: bool = False) -> AbstractContextManager[object]:
+        """Permit changes to the view. `whole` promises that every element is replaced."""
+        return self.memory.writing([(self.offset, self.stop)], whole=whole and is_dense(self.desc))
+
+
+def shaped(desc: Desc, data: Array) -> Array:
+    """Return the array that an unblocked `desc` describes over the flat bytes `data`."""
+    if desc.layout is None:
+        return np.ndarray(desc.shape, desc.dtype, data)
+    width = desc.dtype.itemsize
+    strides = [stride * width for stride in desc.strides]
+    return np.ndarray(desc.shape, desc.dtype, data, origin(desc) * width, strides)
+
+
+def allocate(desc: Desc, *, zeroed: bool = False) -> View:
+    """Return a view of new memory that starts on a cache line. Gaps are always zeroed."""
+    new = np.zeros if zeroed or not is_dense(desc) else np.empty
+    data = new(desc.nbytes + CACHE_LINE, np.uint8)
+    start = -address(data) % CACHE_LINE
+    return View(desc, Memory(data[start : start + desc.nbytes]))
+
+
+def has_element_strides(array: Array) -> bool:
+    """Return whether a `Desc` can describe `array`, which a field of a record array may not be."""
+    return array.flags.forc or not any(stride % array.itemsize for stride in array.strides)
+
+
+def view_of_array(array: Array) -> View:
+    """Return a view that shares the memory of `array`, which must have element strides."""
+    dtype, width = as_dtype(array.dtype), array.itemsize
+    desc = strided(array.shape, dtype, tuple([stride // width for stride in array.strides]))
+    if array.flags.c_contiguous:
+        return View(desc, Memory(array.reshape(-1).view(np.uint8)))
+    start = address(array) - origin(desc) * width
+    loan = Loan(start, desc.nbytes, array, writable=array.flags.writeable)
+    return View(desc, Memory(np.asarray(loan)))
+
+
+def check_device(device: object) -> None:
+    """Raise `DeviceError` unless `device` is `None` or names the CPU."""
+    if device is not None and str(device) not in ("cpu", "cpu:0"):
+        raise DeviceError(
+            f"device {str(device)!r} cannot be used: mmstore works on host memory only. "
+            "Move the tensor with its own framework"
+        )

@@ -1,0 +1,60 @@
+"""Running the pieces of one large transfer on several threads."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+CHUNK = 4 << 20  # bytes in one piece: large enough that the GIL does not show
+_MAX_THREADS = 8  # enough to fill a disk's queue or the memory bus
+
+
+def threads_for(nbytes: int, *, waiting: bool = False) -> int:
+    """Return how many threads should move `nbytes`. Those `waiting` on a disk need no core."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(nbytes // CHUNK, _MAX_THREADS, _MAX_THREADS if waiting else cores or 1))
+
+
+def run_all(
+    start_worker: Callable[[], Callable[[T], object]], items: Iterable[T], threads: int
+) -> None:
+    """Hand each item to a worker, in order, and raise the first failure once all have stopped.
+
+    Each thread calls `start_worker` once, so it can own a buffer. The threads last for this call
+    only, which leaves nothing for a fork to break. `items` is advanced by one thread at a time.
+    """
+    queue, turn = iter(items), threading.Lock()
+    failures: list[BaseException] = []
+
+    def drain() -> None:
+        try:
+            work = start_worker()
+            while not failures:
+                with turn:
+                    item = next(queue, None)
+                if item is None:
+                    return
+                work(item)
+        except BaseException as error:
+            failures.append(error)
+
+    helpers = []
+    for _ in range(threads - 1):
+        helper = threading.Thread(target=drain, name="mmstore-io")
+        try:
+            helper.start()
+        except RuntimeError:  # as in an atexit handler; the caller's thread does the rest
+            break
+        helpers.append(helper)
+    drain()
+    for helper in helpers:
+        # Even after Ctrl-C: the caller is about to close the file that the helpers are using.
+        while helper.is_alive():
+            try:
+                helper.join()
+            except BaseException as error:
+                failures.append(error)
+    if failures:
+        raise failures[0]
