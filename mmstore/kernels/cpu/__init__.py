@@ -1,0 +1,5 @@
+"""Repacking on the CPU. Numba is imported when the first kernel is needed."""
+
+from mmstore.kernels.cpu.executor import prepare, prepare_gather
+
+__all__ = ["prepare", "prepare_gather"]

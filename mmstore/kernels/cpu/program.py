@@ -1,0 +1,69 @@
+"""The data that drives a kernel. Shapes are data, so a new shape compiles nothing.
+
+A kernel sweeps a grid of rows and columns, once for each step of some outer loops. A cell's offset
+in either buffer is the sum of its row's and its column's. A program is one int64 array: a `Header`,
+four tables (row source, row target, column source and column target offsets), and then the count,
+source step and target step of each outer loop. All offsets are in bytes.
+"""
+
+from typing import NamedTuple
+
+LINE = 64  # bytes in a cache line, and in the widest vector
+PAGE = 4096
+# One sequential read stream gets about half of memory's speed, so kernels read this many at once.
+STREAMS = 8
+# In place of a row's source offset: write zeros. Of a column's target offset: write nothing.
+ABSENT = -1
+
+
+class Header(NamedTuple):
+    """The first words of a program."""
+
+    source: int  # the offsets at which the outer loops start
+    target: int
+    rows: int
+    columns: int
+    item_rows: int  # the part of the grid in one work item, the unit that threads share
+    item_columns: int
+    strip: int  # rows that cross all of an item's columns before the next rows begin
+    run: int  # contiguous elements in a cell
+    ahead: int  # how far past each read to prefetch
+    sequential: int  # whether the grid reads the source as one stream
+    aligned: int  # whether every store is aligned if the grid's first is
+
+
+SOURCE, TARGET, ROWS, COLUMNS, ITEM_ROWS, ITEM_COLUMNS = range(6)
+STRIP, RUN, AHEAD, SEQUENTIAL, ALIGNED, TABLES = range(6, len(Header._fields) + 1)
+
+
+class Cast(NamedTuple):
+    """What a kernel does to each element: convert between two dtypes, or move `"bits"`."""
+
+    source: str
+    target: str
+    source_size: int
+    target_size: int
+
+
+_SIZES = {"uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+# Each pair is compiled on first use, so only common ones are listed. NumPy does the others.
+_FUSED = [
+    *((name, "float32") for name in _SIZES),
+    *(("float32", name) for name in ("uint8", "int8", "float16", "bfloat16")),
+    ("uint8", "float16"),
+    ("uint8", "bfloat16"),
+    ("float16", "bfloat16"),
+    ("bfloat16", "float16"),
+]
+MOVES = {size: Cast("bits", "bits", size, size) for size in (1, 2, 4, 8)}
+FUSED = {(old, new): Cast(old, new, _SIZES[old], _SIZES[new]) for old, new in _FUSED}
+CASTS = (*MOVES.values(), *FUSED.values())
+
+
+class Variant(NamedTuple):
+    """One piece of machine code: a kernel, its cast, and the elements in one of its vectors."""
+
+    kernel: str
+    cast: Cast
+    lanes: int = 1
+    channels: int = 0  # for the kernels that interleave

@@ -1,0 +1,259 @@
+"""Vector operations for the kernels, as Numba intrinsics in LLVM IR that any CPU can run.
+
+Addresses are int64 and need no alignment. `cast` is an index into `CASTS`. Arguments annotated
+`int` must be constants where the kernel is compiled.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from mmstore.kernels.cpu.convert import I32, Builder, Value, convert
+from mmstore.kernels.cpu.program import ABSENT, CASTS, LINE
+
+I8, I64 = ir.IntType(8), ir.IntType(64)
+_GROUP = 16  # bytes; shuffles that stay inside such a group are the cheap ones on every CPU
+
+
+def _operation(emit: Callable[..., Value]) -> Any:
+    """Turn a function that emits IR into one that kernels call, without its first argument."""
+    signature = inspect.signature(emit)
+    constant = [parameter.annotation is int for parameter in signature.parameters.values()][1:]
+    result = types.void if signature.return_annotation is None else types.int64
+
+    @functools.wraps(emit)
+    def declare(_: Any, *kinds: Any) -> Any:
+        if not all(isinstance(k, types.Literal) for k, c in zip(kinds, constant, strict=True) if c):
+            return None
+
+        def lower(context: Any, b: Builder, _: Any, values: list[Value]) -> Value:
+            triples = zip(kinds, constant, values, strict=True)
+            value = emit(b, *(kind.literal_value if c else v for kind, c, v in triples))
+            return context.get_dummy_value() if value is None else value
+
+        return result(*kinds), lower
+
+    return intrinsic(prefer_literal=True)(declare)
+
+
+def _vector(size: int, lanes: int) -> Any:
+    return ir.VectorType(ir.IntType(8 * size), lanes)
+
+
+def _load(b: Builder, address: Value, kind: Any) -> Value:
+    return b.load(b.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def _entry(b: Builder, table: Value, index: int) -> Value:
+    return _load(b, b.add(table, I64(8 * index)), I64)
+
+
+def _store(b: Builder, vector: Value, address: Value, stream: Value = None) -> None:
+    """Store `vector`. If `stream`, bypass the cache, which needs an address aligned to its size."""
+    pointer = b.inttoptr(address, vector.type.as_pointer())
+    if stream is None:
+        b.store(vector, pointer, align=1)
+        return
+    size = vector.type.count * vector.type.element.width // 8
+    with b.if_else(stream) as (streamed, cached):
+        with streamed:
+            store = b.store(vector, pointer, align=size & -size)
+            store.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+        with cached:
+            b.store(vector, pointer, align=1)
+
+
+def _shuffle(b: Builder, first: Value, second: Value, picks: Iterable[int]) -> Value:
+    picks = list(picks)
+    return b.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(picks))
+
+
+def _read(b: Builder, cast: int, lanes: int, address: Value, scale: Value) -> Value:
+    bits = _load(b, address, _vector(CASTS[cast].source_size, lanes))
+    return convert(b, bits, CASTS[cast], scale)
+
+
+def _prefetch(b: Builder, address: Value) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+    function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+    for_reading, into_level_2, as_data = I32(0), I32(2), I32(1)
+    b.call(function, [b.inttoptr(address, I8.as_pointer()), for_reading, into_level_2, as_data])
+
+
+@_operation
+def prefetch(b: Builder, address: Value) -> None:
+    """Start loading a cache line. This is a hint, which never faults whatever the address."""
+    _prefetch(b, address)
+
+
+@_operation
+def fence(b: Builder) -> None:
+    """Make streamed stores visible to other threads."""
+    b.fence("seq_cst")
+
+
+@_operation
+def entry(b: Builder, table: Value, index: Value) -> Value:
+    """Return one word of an int64 table."""
+    return _load(b, b.add(table, b.mul(index, I64(8))), I64)
+
+
+@_operation
+def stack_space(b: Builder, nbytes: int) -> Value:
+    """Return the address of aligned memory that lasts until the kernel returns."""
+    # Numba's own helper also zeroes the memory, which takes LLVM many seconds to compile.
+    with b.goto_entry_block():
+        space = b.alloca(I8, nbytes)
+    space.align = LINE
+    return b.ptrtoint(space, I64)
+
+
+@_operation
+def clear(b: Builder, cast: int, target: Value) -> None:
+    """Write one element of zero bytes."""
+    _store(b, _vector(CASTS[cast].target_size, 1)(None), target)
+
+
+@_operation
+def move(
+    b: Builder, cast: int, lanes: int, source: Value, target: Value, scale: Value, stream: Value
+) -> None:
+    """Copy `lanes` contiguous elements."""
+    _store(b, _read(b, cast, lanes, source, scale), target, stream if lanes > 1 else None)
+
+
+@_operation
+def split_channels(
+    b: Builder,
+    cast: int,
+    lanes: int,
+    channels: int,
+    source: Value,
+    target: Value,
+    planes: Value,
+    scale: Value,
+    stream: Value,
+) -> None:
+    """Copy `lanes` interleaved pixels to the planes at the offsets in the table `planes`."""
+    pixels = _load(b, source, _vector(CASTS[cast].source_size, lanes * channels))
+    for channel in range(channels):
+        plane = _shuffle(b, pixels, pixels, range(channel, lanes * channels, channels))
+        address = b.add(target, _entry(b, planes, channel))
+        _store(b, convert(b, plane, CASTS[cast], scale), address, stream)
+
+
+@_operation
+def join_channels(
+    b: Builder,
+    cast: int,
+    lanes: int,
+    channels: int,
+    source: Value,
+    target: Value,
+    planes: Value,
+    scale: Value,
+    stream: Value,
+) -> None:
+    """Interleave `lanes` pixels from the planes at the offsets in the table `planes`."""
+    read = [_read_row(b, cast, lanes, source, _entry(b, planes, c), scale) for c in range(channels)]
+    read += read[:1] * (4 - channels)
+    low, high = (_shuffle(b, read[k], read[k + 1], range(2 * lanes)) for k in (0, 2))
+    picks = [channel * lanes + pixel for pixel in range(lanes) for channel in range(channels)]
+    for start in range(0, lanes * channels, lanes):
+        address = b.add(target, I64(start * CASTS[cast].target_size))
+        _store(b, _shuffle(b, low, high, picks[start : start + lanes]), address, stream)
+
+
+def _read_row(
+    b: Builder, cast: int, lanes: int, source: Value, offset: Value, scale: Value
+) -> Value:
+    # An absent row reads the row at offset 0, which always exists, and discards it after the
+    # cast: zeros that went through a negative scale would come out as -0.0.
+    absent = b.icmp_signed("==", offset, I64(ABSENT))
+    row = _read(b, cast, lanes, b.add(source, b.select(absent, I64(0), offset)), scale)
+    return b.select(absent, row.type(None), row)
+
+
+def _zip(b: Builder, vectors: list[Value], unit: int, span: int) -> list[Value]:
+    """Transpose `unit`-byte pieces between `vectors`, separately in each `span` bytes."""
+    size = vectors[0].type.count * vectors[0].type.element.width // 8
+    piles = [vectors]
+    while len(piles[0]) > 1:
+        word = min(unit, 8)  # LLVM has no good lowering for wider elements
+        kind, count, half = _vector(word, size // word), size // word, span // word // 2
+        low = [
+            side * count + start + piece + k
+            for start in range(0, count, 2 * half)
+            for piece in range(0, half, unit // word)
+            for side in (0, 1)
+            for k in range(unit // word)
+        ]
+        piles = [
+            [
+                _shuffle(b, b.bitcast(first, kind), b.bitcast(second, kind), picks)
+                for first, second in zip(pile[::2], pile[1::2], strict=True)
+            ]
+            for pile in piles
+            for picks in (low, [pick + half for pick in low])
+        ]
+        unit *= 2
+    return [vector for (vector,) in piles]
+
+
+@_operation
+def load_band(
+    b: Builder,
+    cast: int,
+    lanes: int,
+    source: Value,
+    rows: Value,
+    band: Value,
+    scale: Value,
+    ahead: Value,
+) -> None:
+    """Do the first half of a transpose for as many rows as there are elements in 16 bytes.
+
+    The rows are at the offsets in the table `rows`. A whole tile at once would not fit in the
+    registers, so the results wait at `band` for `store_columns`.
+    """
+    size = CASTS[cast].target_size
+    offsets = [_entry(b, rows, row) for row in range(_GROUP // size)]
+    for offset in offsets:
+        _prefetch(b, b.add(b.add(source, ahead), offset))
+    read = [_read_row(b, cast, lanes, source, offset, scale) for offset in offsets]
+    for k, vector in enumerate(_zip(b, read, size, _GROUP)):
+        _store(b, vector, b.add(band, I64(k * lanes * size)))
+
+
+@_operation
+def store_columns(
+    b: Builder, cast: int, lanes: int, bands: Value, target: Value, columns: Value, stream: Value
+) -> None:
+    """Finish the transpose for one vector of each band, and store the columns that result.
+
+    They go to the offsets in the table `columns`, which are read one band's height apart.
+    """
+    size = CASTS[cast].target_size
+    width, height = lanes * size, _GROUP // size
+    starts = range(0, lanes * width, height * width)
+    read = [_load(b, b.add(bands, I64(start)), _vector(8, width // 8)) for start in starts]
+    for k, vector in enumerate(_zip(b, read, _GROUP, width)):
+        offset = _entry(b, columns, k * height)
+        with b.if_then(b.icmp_signed("!=", offset, I64(ABSENT)), likely=True):
+            _store(b, vector, b.add(target, offset), stream)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def address(_: Any, array: Any) -> Any:
+    """Return the address of an array's first element."""
+
+    def lower(context: Any, b: Builder, _: Any, values: list[Value]) -> Value:
+        return b.ptrtoint(context.make_array(array)(context, b, values[0]).data, I64)
+
+    return types.int64(array), lower
