@@ -45,13 +45,8 @@ _Radix: TypeAlias = Sequence[tuple[int, int]]
 _NOWHERE: _Radix = ((1, 0),)
 
 
-def check_repack(source: Desc, target: Desc) -> None:
-    """Raise `LayoutError` unless each element of `source` has a place of its own in `target`."""
-    if source.shape != target.shape:
-        raise LayoutError(
-            f"cannot repack shape {source.shape} as {target.shape}: shapes are logical, so they "
-            "must be equal whatever the layouts"
-        )
+def check_target(target: Desc) -> None:
+    """Raise `LayoutError` unless each element of `target` has a place of its own."""
     if overlaps_itself(target):
         raise LayoutError(
             f"cannot write to {target}, in which elements share an address; "
@@ -60,7 +55,9 @@ def check_repack(source: Desc, target: Desc) -> None:
 
 
 def plan_repack(source: Desc, target: Desc) -> tuple[Box, ...]:
-    """Return the boxes that copy `source` to `target`, or raise as `check_repack` does.
+    """Return the boxes that copy `source` to `target`.
+
+    Raises `LayoutError` if the shapes differ, or if `target` overlaps itself.
 
     >>> (box,) = plan_repack(Desc((2, 3)), Desc((2, 3), layout="Ab4a"))
     >>> for loop in box.loops:
@@ -68,7 +65,12 @@ def plan_repack(source: Desc, target: Desc) -> tuple[Box, ...]:
     Loop(count=2, source_step=3, target_step=1, padding=2)
     Loop(count=3, source_step=1, target_step=4, padding=0)
     """
-    check_repack(source, target)
+    if source.shape != target.shape:
+        raise LayoutError(
+            f"cannot repack shape {source.shape} as {target.shape}: shapes are logical, so they "
+            "must be equal whatever the layouts"
+        )
+    check_target(target)
     return plan_axes(source, target, range(len(source.shape)))
 
 

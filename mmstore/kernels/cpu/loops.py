@@ -8,7 +8,7 @@ Where a vector does not divide a length, the last one overlaps the one before, s
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 from numba import njit
 
@@ -37,8 +37,16 @@ from mmstore.layout.dtypes import Array
 
 Kernel: TypeAlias = Callable[[Array, Array, Array, Array, float, bool, int, int], None]
 
-_helper: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 _LONG_RUN = 1024  # bytes; in a shorter run the unaligned ends cost more than streaming saves
+
+_Function = TypeVar("_Function")
+
+
+def _helper(function: _Function) -> _Function:
+    """Compile `function` for kernels to call, without the wrappers that Python would need."""
+    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    compiled: _Function = njit(**options)(function)
+    return compiled
 
 
 @_helper

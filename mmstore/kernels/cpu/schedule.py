@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -279,7 +279,7 @@ def _write_step(grid: _Grid, variant: Variant) -> Step:
         sequential=sequential,
         aligned=not any(step % width for step in steps),
     )
-    parts = (header, row_source, row_target, column_source, column_target, *outer)
+    parts: tuple[Any, ...] = (header, row_source, row_target, column_source, column_target, *outer)
     items = math.prod([loop[0] for loop in outer]) * -(-rows // item_rows)
     items *= -(-columns // item_columns)
     return Step(variant, np.concatenate(parts, dtype=np.int64), items, nbytes)

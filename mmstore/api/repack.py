@@ -1,0 +1,123 @@
+"""`repack`, `Repack` and `zeros`: tensors in another layout or dtype."""
+
+import functools
+from typing import Any, TypeVar
+
+from mmstore.errors import MismatchError, UnsupportedError
+from mmstore.kernels.casts import check_scale
+from mmstore.kernels.cpu import prepare
+from mmstore.layout.desc import Desc, Layout
+from mmstore.layout.dtypes import as_dtype
+from mmstore.layout.geometry import packed
+from mmstore.memory.copying import check_copy, converted, source_bytes
+from mmstore.memory.exchange import as_target, mark_changed, source_view
+from mmstore.memory.tensor import Tensor
+from mmstore.memory.view import allocate, check_device
+
+_Array = TypeVar("_Array")
+
+
+def zeros(desc: Desc, device: Any = "cpu") -> Tensor:
+    """Return a new tensor in which every byte is zero, padding included.
+
+    >>> zeros(Desc((1, 3), "int8", "aB4b")).buffer.tolist()
+    [0, 0, 0, 0]
+    """
+    _check_desc(desc)
+    check_device(device)
+    return Tensor(allocate(desc, zeroed=True))
+
+
+def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = None) -> Tensor:
+    """Return a new tensor with the values of a `Tensor`, a NumPy array or a torch tensor.
+
+    An argument left out keeps what `source` has, with any gaps closed. `layout="C"` is row-major.
+    A change of layout keeps every bit. Casts round to nearest even; casts to integers also
+    saturate, and turn NaN into 0.
+
+    >>> import numpy as np
+    >>> repack(np.array([[0.5, 1.5], [300, -7]]), "ba", "uint8").buffer.tolist()
+    [0, 255, 2, 0]
+    """
+    check_device(device)
+    view = source_view(source)
+    old = view.desc
+    dtype = old.dtype if dtype is None else as_dtype(dtype)
+    new = packed(old, dtype=dtype) if layout is None else Desc(old.shape, dtype, layout)
+    check_copy(old, new)  # before memory is taken
+    return Tensor(converted(view, new))
+
+
+class Repack:
+    """A repack that is planned once and called many times, as `plan(source, target)`.
+
+    The target gets `source * scale`, cast as in `repack`. The product is taken in float32, or in
+    float64 if either dtype has values that float32 cannot hold. Threads may share a plan.
+
+    >>> import numpy as np
+    >>> quantize = Repack(Desc(3, "float32"), Desc(3, "int8"), scale=10)
+    >>> quantize(np.float32([0.25, -1, 20]), np.empty(3, np.int8)).tolist()
+    [2, -10, 127]
+    """
+
+    __slots__ = ("_run", "_scale", "_source", "_target")
+
+    def __init__(self, source_desc: Desc, target_desc: Desc, *, scale: float | None = None) -> None:
+        _check_desc(source_desc)
+        _check_desc(target_desc)
+        self._source, self._target = source_desc, target_desc
+        self._scale = check_scale(scale, source_desc.dtype, target_desc.dtype)
+        self._run = prepare(source_desc, target_desc, self._scale)
+
+    def __call__(self, source: Any, target: _Array) -> _Array:
+        """Fill `target` from `source` and return it. The two may overlap.
+
+        Raises `MismatchError`, before anything is written, unless both are laid out as planned.
+        """
+        read, (desc, write, put) = source_view(source), as_target(target)
+        if read.desc is not self._source and read.desc != self._source:
+            raise _mismatch("source", self._source, read.desc)
+        run = self._run
+        if desc is not self._target:
+            if desc != self._target:
+                raise _mismatch("target", self._target, desc)
+            if desc.blocks != self._target.blocks:  # what is padding in one is a gap in the other
+                run = prepare(self._source, desc, self._scale)
+        if put is None:
+            data = source_bytes(read, write)
+            with write.writing(whole=True):
+                run(data, write.bytes())
+        else:
+            staged = allocate(desc)
+            run(read.bytes(), staged.bytes())
+            put(staged)
+        mark_changed(target)
+        return target
+
+    def reverse(self) -> "Repack":
+        """Return the plan from the target back to the source, which scales by `1 / scale`."""
+        if self._scale == 0:
+            raise UnsupportedError("a repack with scale 0 loses every value, so it has no reverse")
+        return Repack(self._target, self._source, scale=self._scale and 1 / self._scale)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Repack, scale=self._scale), (self._source, self._target)
+
+    def __repr__(self) -> str:
+        scale = "" if self._scale is None else f", scale={self._scale!r}"
+        return f"Repack({self._source!r}, {self._target!r}{scale})"
+
+
+def _check_desc(desc: object) -> None:
+    if not isinstance(desc, Desc):
+        raise UnsupportedError(
+            f"expected a Desc, got a {type(desc).__name__}; "
+            "pass mmstore.Desc(shape, dtype, layout), or a Tensor's `desc`"
+        )
+
+
+def _mismatch(role: str, planned: Desc, given: Desc) -> MismatchError:
+    return MismatchError(
+        f"this plan's {role} is {planned}, but it was given {given}; "
+        "plan another Repack, or use mmstore.transfer, which takes any layouts"
+    )
