@@ -48,7 +48,7 @@ def compiled(variant: Variant) -> Kernel:
     # Numba names cache files after the function, and watches only the file that defines it. With
     # the digest, an edit to any file here misses the cache. With the variant, two processes that
     # compile different ones at once cannot write over each other's files.
-    parts = (variant.kernel, *variant.cast, variant.lanes, variant.channels, _SOURCE_DIGEST)
+    parts = (variant.kernel, *variant.cast, *variant[2:], _SOURCE_DIGEST)
     function.__qualname__ = "_".join(map(str, parts))
     with _compiling:
         try:

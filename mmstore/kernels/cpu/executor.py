@@ -9,9 +9,10 @@ import numpy as np
 from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.kernels.casts import check_scale
 from mmstore.kernels.cpu.chunked import cast_box
+from mmstore.kernels.cpu.grid import Step
 from mmstore.kernels.cpu.pool import SHARE_BYTES, spread
-from mmstore.kernels.cpu.program import FUSED, MOVES, Cast
-from mmstore.kernels.cpu.schedule import Step, schedule
+from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, Cast
+from mmstore.kernels.cpu.schedule import Buffers, schedule
 from mmstore.kernels.plan import (
     Box,
     Loop,
@@ -67,7 +68,7 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
     writes = _offsets(np.arange(count), digits(target)[axis]) * target.dtype.itemsize
     boxes = plan_axes(source, target, [k for k in range(len(source.shape)) if k != axis])
     furthest = sum(max(0, (size - 1) * step) for size, step in reads)
-    launches = _launches(boxes, source, target, cast, None, source.nbytes - furthest)
+    launch = _bind(boxes, source, target, cast, None, source.nbytes - furthest)
 
     def run(src: Array, dst: Array, indices: Array) -> None:
         src = _check_buffers(src, dst, source, target)
@@ -77,8 +78,7 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
             raise LayoutError(f"a gather needs {count} indices from 0 to {length - 1}: {indices}")
         bases = np.empty(2 * count, np.int64)
         bases[::2], bases[1::2] = _offsets(indices, reads), writes
-        for launch in launches:
-            launch(src, dst, bases)
+        launch(src, dst, bases)
 
     return run
 
@@ -101,12 +101,10 @@ def _prepare(source: Desc, target: Desc, scale: float | None, _key: object) -> R
                 cast_box(part, source.dtype, target.dtype, scale, src, dst)
 
         return run_in_numpy
-    launches = _launches(boxes, source, target, cast, scale, source.nbytes)
+    launch = _bind(boxes, source, target, cast, scale, source.nbytes)
 
     def run(src: Array, dst: Array) -> None:
-        src = _check_buffers(src, dst, source, target)
-        for launch in launches:
-            launch(src, dst, _ONCE)
+        launch(_check_buffers(src, dst, source, target), dst, _ONCE)
 
     return run
 
@@ -166,18 +164,29 @@ def _in_bytes(box: Box, source: Desc, target: Desc) -> Box:
     return Box(box.source * read, box.target * write, tuple(loops), box.blank)
 
 
-def _launches(
+def _bind(
     boxes: Iterable[Box], source: Desc, target: Desc, cast: Cast, scale: float | None, readable: int
-) -> list[Gather]:
-    """Return calls that take both buffers, and the `bases` to repeat `boxes` at."""
+) -> Gather:
+    """Return a call that takes both buffers, and the `bases` to repeat `boxes` at."""
+    boxes = [_in_bytes(box, source, target) for box in boxes]
+    if cast.source_size < source.dtype.itemsize:  # complex128 moves as two halves
+        boxes = [simplify(box._replace(loops=(Loop(2, 8, 8), *box.loops))) for box in boxes]
     stream = target.nbytes >= _STREAM_BYTES
-    launches = []
-    for box in boxes:
-        box = _in_bytes(box, source, target)
-        if cast.source_size < source.dtype.itemsize:  # complex128 moves as two halves
-            box = simplify(box._replace(loops=(Loop(2, 0 if box.blank else 8, 8), *box.loops)))
-        launches += [_launch(step, scale, stream) for step in schedule(box, cast, readable)]
-    return launches
+
+    @functools.cache
+    def launches(aligned: bool) -> list[Gather]:
+        buffers = Buffers(readable, stream, aligned)
+        return [_launch(s, scale, stream) for box in boxes for s in schedule(box, cast, buffers)]
+
+    usual = launches(True)
+    if len(usual) == 1 and not stream:
+        return usual[0]
+
+    def launch_all(src: Array, dst: Array, bases: Array) -> None:
+        for launch in launches(False) if stream and dst.ctypes.data % LINE else usual:
+            launch(src, dst, bases)
+
+    return launch_all
 
 
 def _launch(step: Step, scale: float | None, stream: bool) -> Gather:

@@ -1,8 +1,9 @@
 """The kernels, as Numba source. Each function here returns one, with its constants bound.
 
-A kernel does the work items `start` to `stop` of a program. The whole program is repeated for each
-`(source, target)` pair of offsets in `bases`. If `stream`, the target is too large for the cache,
-and aligned stores go around it. Kernels trust their arguments: `executor` checks them.
+A kernel does the work items `start` to `stop` of a program, at least one. The whole program is
+repeated for each `(source, target)` pair of offsets in `bases`. If `stream`, the target is too
+large for the cache, and aligned stores go around it. Kernels trust their arguments, which
+`executor` checks.
 
 Where a vector does not divide a length, the last one overlaps the one before, so nothing is masked.
 """
@@ -10,6 +11,7 @@ Where a vector does not divide a length, the last one overlaps the one before, s
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
+import numpy as np
 from numba import njit
 
 from mmstore.kernels.cpu import vectors as v
@@ -22,11 +24,13 @@ from mmstore.kernels.cpu.program import (
     ITEM_COLUMNS,
     ITEM_ROWS,
     LINE,
+    MOVES,
     PAGE,
     ROWS,
     RUN,
     SEQUENTIAL,
     SOURCE,
+    STAGE_BYTES,
     STREAMS,
     STRIP,
     TABLES,
@@ -37,7 +41,7 @@ from mmstore.layout.dtypes import Array
 
 Kernel: TypeAlias = Callable[[Array, Array, Array, Array, float, bool, int, int], None]
 
-_LONG_RUN = 1024  # bytes; in a shorter run the unaligned ends cost more than streaming saves
+_BYTES = CASTS.index(MOVES[1])
 
 _Function = TypeVar("_Function")
 
@@ -82,6 +86,32 @@ def _prefetch_pages(start: int, first: int, count: int) -> None:
         v.prefetch(start + line * LINE)
 
 
+@_helper
+def _prefetch_rows(start: int, table: int, count: int) -> None:
+    for row in range(count):
+        v.prefetch(start + v.entry(table, row))
+
+
+@_helper
+def _stream_columns(_: Array, stage: int, pitch: int, target: int, table: int, count: int) -> None:
+    """Copy columns of `pitch` bytes from `stage` to the offsets in `table`, around the cache.
+
+    The array that owns `stage` is an argument so that Numba does not free it too early.
+    """
+    column = 0
+    while column < count and v.entry(table, column) != ABSENT:
+        read, offset, length = stage + column * pitch, v.entry(table, column), 0
+        while column < count and v.entry(table, column) == offset + length:
+            column, length = column + 1, length + pitch
+        write = target + offset
+        head = min(-write % LINE, length)
+        tail = length - (length - head) % LINE
+        for k in range(head, tail, LINE):
+            v.move(_BYTES, LINE, read + k, write + k, 1.0, True)
+        v.copy_bytes(read, write, head)
+        v.copy_bytes(read + tail, write + tail, length - tail)
+
+
 def elements(variant: Variant) -> Kernel:
     """Copy each cell as one element."""
     cast = CASTS.index(variant.cast)
@@ -112,11 +142,10 @@ def elements(variant: Variant) -> Kernel:
     return kernel
 
 
-def runs(variant: Variant) -> Kernel:
+def short_runs(variant: Variant) -> Kernel:
     """Copy each cell as a contiguous run of at least one vector."""
     cast, lanes = CASTS.index(variant.cast), variant.lanes
     read_size, write_size = variant.cast.source_size, variant.cast.target_size
-    width, page = lanes * write_size, PAGE // read_size
 
     def kernel(
         src: Array,
@@ -129,37 +158,77 @@ def runs(variant: Variant) -> Kernel:
         stop: int,
     ) -> None:
         row_source, row_target, column_source, column_target = _tables(program)
-        run, ahead = program[RUN], program[AHEAD]
-        long = stream and run * write_size >= _LONG_RUN
+        last, ahead = program[RUN] - lanes, program[AHEAD]
         for item in range(start, stop):
             source, target, top, bottom, left, right = _locate(program, bases, item)
             source, target = source + v.address(src), target + v.address(dst)
-            whole = stream and program[ALIGNED] != 0 and target % width == 0
+            whole = stream and program[ALIGNED] != 0 and target % (lanes * write_size) == 0
             for column in range(left, right):
+                reads = source + v.entry(column_source, column)
+                writes = target + v.entry(column_target, column)
                 for row in range(top, bottom):
-                    read = source + v.entry(column_source, column) + v.entry(row_source, row)
-                    write = target + v.entry(column_target, column) + v.entry(row_target, row)
-                    done, bypass = 0, whole
-                    if long and write % write_size == 0:
-                        done, bypass = -write % width // write_size, True
-                        if done:
-                            v.move(cast, lanes, read, write, scale, False)
-                        while done + STREAMS * page <= run:
-                            for first in range(done, done + page, lanes):
-                                for k in range(first, first + STREAMS * page, page):
-                                    here = read + k * read_size
-                                    for line in range(0, lanes * read_size, LINE):
-                                        v.prefetch(here + line + STREAMS * PAGE)
-                                    v.move(cast, lanes, here, write + k * write_size, scale, True)
-                            done += STREAMS * page
-                    while done + lanes <= run:
-                        here = read + done * read_size
-                        v.prefetch(here + ahead)
-                        v.move(cast, lanes, here, write + done * write_size, scale, bypass)
-                        done += lanes
-                    if done < run:
-                        here = read + (run - lanes) * read_size
-                        v.move(cast, lanes, here, write + (run - lanes) * write_size, scale, False)
+                    read, write = (
+                        reads + v.entry(row_source, row),
+                        writes + v.entry(row_target, row),
+                    )
+                    k = 0
+                    while True:
+                        v.prefetch(read + k * read_size + ahead)
+                        v.move(
+                            cast, lanes, read + k * read_size, write + k * write_size, scale, whole
+                        )
+                        if k == last:
+                            break
+                        k = min(k + lanes, last)
+        if stream:
+            v.fence()
+
+    return kernel
+
+
+def long_runs(variant: Variant) -> Kernel:
+    """Copy one run of many cache lines for each work item, with its stores aligned."""
+    cast, lanes = CASTS.index(variant.cast), variant.lanes
+    read_size, write_size = variant.cast.source_size, variant.cast.target_size
+    page, read_bytes = PAGE // read_size, lanes * read_size
+
+    def kernel(
+        src: Array,
+        dst: Array,
+        program: Array,
+        bases: Array,
+        scale: float,
+        stream: bool,
+        start: int,
+        stop: int,
+    ) -> None:
+        run = program[RUN]
+        following = _locate(program, bases, start)
+        for item in range(start, stop):
+            source, target = following[0] + v.address(src), following[1] + v.address(dst)
+            following = _locate(program, bases, min(item + 1, stop - 1))
+            # The hardware cannot guess where the next run is, as in a shuffled batch.
+            ahead = following[0] + v.address(src) - source
+            whole, done = stream and target % write_size == 0, -target % LINE // write_size
+            if done:
+                v.move(cast, lanes, source, target, scale, False)
+            while done + STREAMS * page <= run:
+                for first in range(done, done + page, lanes):
+                    for k in range(first, first + STREAMS * page, page):
+                        read = source + k * read_size
+                        for part in range(0, read_bytes, LINE):
+                            v.prefetch(read + part + STREAMS * PAGE)
+                        v.move(cast, lanes, read, target + k * write_size, scale, whole)
+                done += STREAMS * page
+            while done + lanes <= run:
+                read = source + done * read_size
+                for part in range(0, read_bytes, LINE):
+                    v.prefetch(read + part + ahead)
+                v.move(cast, lanes, read, target + done * write_size, scale, whole)
+                done += lanes
+            if done < run:
+                k = run - lanes
+                v.move(cast, lanes, source + k * read_size, target + k * write_size, scale, False)
         if stream:
             v.fence()
 
@@ -168,10 +237,9 @@ def runs(variant: Variant) -> Kernel:
 
 def transpose(variant: Variant) -> Kernel:
     """Copy square tiles, reading vectors along the rows and writing them along the columns."""
-    cast, lanes = CASTS.index(variant.cast), variant.lanes
+    cast, lanes, ragged = CASTS.index(variant.cast), variant.lanes, int(variant.ragged)
     read_size, write_size = variant.cast.source_size, variant.cast.target_size
-    width, band = lanes * write_size, 16 // write_size
-    tile_bytes, tile_lines = lanes * width, max(1, lanes * lanes * read_size // LINE)
+    strip, tile_lines = max(STRIP, lanes), max(1, lanes * lanes * read_size // LINE)
 
     def kernel(
         src: Array,
@@ -185,31 +253,79 @@ def transpose(variant: Variant) -> Kernel:
     ) -> None:
         row_source, _, _, column_target = _tables(program)
         rows, columns, ahead = program[ROWS], program[COLUMNS], program[AHEAD]
-        strip, sequential = program[STRIP], stream and program[SEQUENTIAL] != 0
-        tile = v.stack_space(tile_bytes)
+        sequential = program[SEQUENTIAL] != 0
         for item in range(start, stop):
             source, target, top, bottom, left, right = _locate(program, bases, item)
             source, target = source + v.address(src), target + v.address(dst)
-            whole = stream and program[ALIGNED] != 0 and target % width == 0
+            whole = stream and program[ALIGNED] != 0 and target % (lanes * write_size) == 0
             for first in range(top, bottom, strip):
                 line = first * columns * read_size // LINE
                 for next_column in range(left, right, lanes):
                     column = min(next_column, columns - lanes)
-                    read = source + column * read_size
+                    read, to = source + column * read_size, column_target + 8 * column
                     for next_row in range(first, min(first + strip, bottom), lanes):
                         row = min(next_row, rows - lanes)
+                        write, at = target + row * write_size, row_source + 8 * row
+                        if stream:
+                            if sequential:
+                                _prefetch_pages(source, line, tile_lines)
+                                line += tile_lines
+                            else:
+                                _prefetch_rows(read + ahead, at, lanes)
+                        v.transpose_tile(cast, lanes, ragged, read, at, write, to, scale, whole)
+        if stream:
+            v.fence()
+
+    return kernel
+
+
+def staged(variant: Variant) -> Kernel:
+    """Transpose each work item into a buffer, and stream that to a target that is not aligned."""
+    cast, lanes, ragged = CASTS.index(variant.cast), variant.lanes, int(variant.ragged)
+    read_size, write_size = variant.cast.source_size, variant.cast.target_size
+    strip, tile_lines = max(STRIP, lanes), max(1, lanes * lanes * read_size // LINE)
+
+    def kernel(
+        src: Array,
+        dst: Array,
+        program: Array,
+        bases: Array,
+        scale: float,
+        stream: bool,
+        start: int,
+        stop: int,
+    ) -> None:
+        row_source, _, _, column_target = _tables(program)
+        rows, columns, ahead = program[ROWS], program[COLUMNS], program[AHEAD]
+        sequential = program[SEQUENTIAL] != 0
+        space = np.empty(lanes + STAGE_BYTES // 8 + LINE // 8, np.int64)
+        for item in range(start, stop):
+            source, target, top, bottom, left, right = _locate(program, bases, item)
+            source, target = source + v.address(src), target + v.address(dst)
+            top, left = min(top, rows - lanes), min(left, columns - lanes)
+            pitch = (bottom - top) * write_size
+            for k in range(lanes):
+                space[k] = k * pitch
+            to = v.address(space)
+            stage = to + 8 * lanes + LINE - 1 & -LINE
+            for first in range(top, bottom, strip):
+                line = first * columns * read_size // LINE
+                for next_column in range(left, right, lanes):
+                    column = min(next_column, right - lanes)
+                    read = source + column * read_size
+                    for next_row in range(first, min(first + strip, bottom), lanes):
+                        row = min(next_row, bottom - lanes)
+                        write = stage + (column - left) * pitch + (row - top) * write_size
+                        at = row_source + 8 * row
                         if sequential:
                             _prefetch_pages(source, line, tile_lines)
                             line += tile_lines
-                        for k in range(0, lanes, band):
-                            table = row_source + 8 * (row + k)
-                            v.load_band(cast, lanes, read, table, tile + k * width, scale, ahead)
-                        write = target + row * write_size
-                        for k in range(band):
-                            table = column_target + 8 * (column + k)
-                            v.store_columns(cast, lanes, tile + k * width, write, table, whole)
-        if stream:
-            v.fence()
+                        else:
+                            _prefetch_rows(read + ahead, at, lanes)
+                        v.transpose_tile(cast, lanes, ragged, read, at, write, to, scale, False)
+            to = column_target + 8 * left
+            _stream_columns(space, stage, pitch, target + top * write_size, to, right - left)
+        v.fence()
 
     return kernel
 
@@ -274,4 +390,7 @@ def interleave(variant: Variant) -> Kernel:
     return kernel
 
 
-KERNELS = {make.__name__: make for make in (elements, runs, transpose, deinterleave, interleave)}
+KERNELS = {
+    make.__name__: make
+    for make in (elements, short_runs, long_runs, transpose, staged, deinterleave, interleave)
+}

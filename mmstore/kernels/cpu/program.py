@@ -12,6 +12,8 @@ LINE = 64  # bytes in a cache line, and in the widest vector
 PAGE = 4096
 # One sequential read stream gets about half of memory's speed, so kernels read this many at once.
 STREAMS = 8
+STRIP = 32  # rows that are read side by side; the hardware prefetches no more streams than this
+STAGE_BYTES = 1 << 18  # a thread's buffer for unaligned output, which must fit in its own cache
 # In place of a row's source offset: write zeros. Of a column's target offset: write nothing.
 ABSENT = -1
 
@@ -23,17 +25,16 @@ class Header(NamedTuple):
     target: int
     rows: int
     columns: int
+    run: int  # contiguous elements in a cell
     item_rows: int  # the part of the grid in one work item, the unit that threads share
     item_columns: int
-    strip: int  # rows that cross all of an item's columns before the next rows begin
-    run: int  # contiguous elements in a cell
     ahead: int  # how far past each read to prefetch
     sequential: int  # whether the grid reads the source as one stream
     aligned: int  # whether every store is aligned if the grid's first is
 
 
-SOURCE, TARGET, ROWS, COLUMNS, ITEM_ROWS, ITEM_COLUMNS = range(6)
-STRIP, RUN, AHEAD, SEQUENTIAL, ALIGNED, TABLES = range(6, len(Header._fields) + 1)
+SOURCE, TARGET, ROWS, COLUMNS, RUN, ITEM_ROWS, ITEM_COLUMNS, AHEAD, SEQUENTIAL, ALIGNED = range(10)
+TABLES = len(Header._fields)
 
 
 class Cast(NamedTuple):
@@ -67,3 +68,4 @@ class Variant(NamedTuple):
     cast: Cast
     lanes: int = 1
     channels: int = 0  # for the kernels that interleave
+    ragged: bool = False  # whether a transpose has absent rows or columns

@@ -4,6 +4,7 @@ Addresses are int64 and need no alignment. `cast` is an index into `CASTS`. Argu
 `int` must be constants where the kernel is compiled.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable
@@ -15,10 +16,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mmstore.kernels.cpu.convert import I32, Builder, Value, convert
-from mmstore.kernels.cpu.program import ABSENT, CASTS, LINE
+from mmstore.kernels.cpu.program import ABSENT, CASTS
 
 I8, I64 = ir.IntType(8), ir.IntType(64)
 _GROUP = 16  # bytes; shuffles that stay inside such a group are the cheap ones on every CPU
+_REGISTERS = 16  # vectors of a tile that stay in registers; a larger tile goes by the stack
 
 
 def _operation(emit: Callable[..., Value]) -> Any:
@@ -54,19 +56,19 @@ def _entry(b: Builder, table: Value, index: int) -> Value:
     return _load(b, b.add(table, I64(8 * index)), I64)
 
 
-def _store(b: Builder, vector: Value, address: Value, stream: Value = None) -> None:
+def _store(b: Builder, vector: Value, address: Value, stream: Value | bool = False) -> None:
     """Store `vector`. If `stream`, bypass the cache, which needs an address aligned to its size."""
     pointer = b.inttoptr(address, vector.type.as_pointer())
-    if stream is None:
+    if stream is False:
         b.store(vector, pointer, align=1)
-        return
-    size = vector.type.count * vector.type.element.width // 8
-    with b.if_else(stream) as (streamed, cached):
-        with streamed:
-            store = b.store(vector, pointer, align=size & -size)
-            store.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
-        with cached:
-            b.store(vector, pointer, align=1)
+    elif stream is True:
+        store = b.store(vector, pointer, align=vector.type.count * vector.type.element.width // 8)
+        store.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+    else:
+        with b.if_else(stream) as branches:
+            for branch, bypass in zip(branches, (True, False), strict=True):
+                with branch:
+                    _store(b, vector, address, bypass)
 
 
 def _shuffle(b: Builder, first: Value, second: Value, picks: Iterable[int]) -> Value:
@@ -79,17 +81,13 @@ def _read(b: Builder, cast: int, lanes: int, address: Value, scale: Value) -> Va
     return convert(b, bits, CASTS[cast], scale)
 
 
-def _prefetch(b: Builder, address: Value) -> None:
+@_operation
+def prefetch(b: Builder, address: Value) -> None:
+    """Start loading a cache line. This is a hint, which never faults whatever the address."""
     kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
     function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
     for_reading, into_level_2, as_data = I32(0), I32(2), I32(1)
     b.call(function, [b.inttoptr(address, I8.as_pointer()), for_reading, into_level_2, as_data])
-
-
-@_operation
-def prefetch(b: Builder, address: Value) -> None:
-    """Start loading a cache line. This is a hint, which never faults whatever the address."""
-    _prefetch(b, address)
 
 
 @_operation
@@ -105,13 +103,10 @@ def entry(b: Builder, table: Value, index: Value) -> Value:
 
 
 @_operation
-def stack_space(b: Builder, nbytes: int) -> Value:
-    """Return the address of aligned memory that lasts until the kernel returns."""
-    # Numba's own helper also zeroes the memory, which takes LLVM many seconds to compile.
-    with b.goto_entry_block():
-        space = b.alloca(I8, nbytes)
-    space.align = LINE
-    return b.ptrtoint(space, I64)
+def copy_bytes(b: Builder, source: Value, target: Value, count: Value) -> None:
+    """Copy any number of bytes, through the cache."""
+    pointers = [b.inttoptr(address, I8.as_pointer()) for address in (target, source)]
+    cgutils.raw_memcpy(b, *pointers, count, 1)
 
 
 @_operation
@@ -125,7 +120,7 @@ def move(
     b: Builder, cast: int, lanes: int, source: Value, target: Value, scale: Value, stream: Value
 ) -> None:
     """Copy `lanes` contiguous elements."""
-    _store(b, _read(b, cast, lanes, source, scale), target, stream if lanes > 1 else None)
+    _store(b, _read(b, cast, lanes, source, scale), target, stream if lanes > 1 else False)
 
 
 @_operation
@@ -206,47 +201,78 @@ def _zip(b: Builder, vectors: list[Value], unit: int, span: int) -> list[Value]:
     return [vector for (vector,) in piles]
 
 
+def _load_band(
+    b: Builder, cast: int, lanes: int, ragged: int, source: Value, rows: Value, scale: Value
+) -> list[Value]:
+    """Read as many rows as there are elements in a group, and transpose within each group."""
+    size = CASTS[cast].target_size
+    offsets = [_entry(b, rows, row) for row in range(_GROUP // size)]
+    if ragged:
+        read = [_read_row(b, cast, lanes, source, offset, scale) for offset in offsets]
+    else:
+        read = [_read(b, cast, lanes, b.add(source, offset), scale) for offset in offsets]
+    return _zip(b, read, size, _GROUP)
+
+
+def _store_columns(
+    b: Builder,
+    vectors: list[Value],
+    offsets: list[Value],
+    target: Value,
+    ragged: int,
+    stream: Value,
+) -> None:
+    with b.if_else(stream) as branches:
+        for branch, bypass in zip(branches, (True, False), strict=True):
+            with branch:
+                for vector, offset in zip(vectors, offsets, strict=True):
+                    present = b.icmp_signed("!=", offset, I64(ABSENT))
+                    with b.if_then(present) if ragged else contextlib.nullcontext():
+                        _store(b, vector, b.add(target, offset), bypass)
+
+
 @_operation
-def load_band(
+def transpose_tile(
     b: Builder,
     cast: int,
     lanes: int,
+    ragged: int,
     source: Value,
     rows: Value,
-    band: Value,
+    target: Value,
+    columns: Value,
     scale: Value,
-    ahead: Value,
+    stream: Value,
 ) -> None:
-    """Do the first half of a transpose for as many rows as there are elements in 16 bytes.
-
-    The rows are at the offsets in the table `rows`. A whole tile at once would not fit in the
-    registers, so the results wait at `band` for `store_columns`.
-    """
-    size = CASTS[cast].target_size
-    offsets = [_entry(b, rows, row) for row in range(_GROUP // size)]
-    for offset in offsets:
-        _prefetch(b, b.add(b.add(source, ahead), offset))
-    read = [_read_row(b, cast, lanes, source, offset, scale) for offset in offsets]
-    for k, vector in enumerate(_zip(b, read, size, _GROUP)):
-        _store(b, vector, b.add(band, I64(k * lanes * size)))
-
-
-@_operation
-def store_columns(
-    b: Builder, cast: int, lanes: int, bands: Value, target: Value, columns: Value, stream: Value
-) -> None:
-    """Finish the transpose for one vector of each band, and store the columns that result.
-
-    They go to the offsets in the table `columns`, which are read one band's height apart.
-    """
+    """Copy a square of `lanes` rows, at the offsets in the table `rows`, to as many `columns`."""
     size = CASTS[cast].target_size
     width, height = lanes * size, _GROUP // size
-    starts = range(0, lanes * width, height * width)
-    read = [_load(b, b.add(bands, I64(start)), _vector(8, width // 8)) for start in starts]
-    for k, vector in enumerate(_zip(b, read, _GROUP, width)):
-        offset = _entry(b, columns, k * height)
-        with b.if_then(b.icmp_signed("!=", offset, I64(ABSENT)), likely=True):
-            _store(b, vector, b.add(target, offset), stream)
+    count = lanes // height
+
+    def band(k: Value) -> list[Value]:
+        table = b.add(rows, b.mul(k, I64(8 * height)))
+        return _load_band(b, cast, lanes, ragged, source, table, scale)
+
+    def finish(k: Value, vectors: list[Value]) -> None:
+        table = b.add(columns, b.mul(k, I64(8)))
+        offsets = [_entry(b, table, place * height) for place in range(count)]
+        _store_columns(b, _zip(b, vectors, _GROUP, width), offsets, target, ragged, stream)
+
+    if lanes <= _REGISTERS:
+        bands = [band(I64(k)) for k in range(count)]
+        for k in range(height):
+            finish(I64(k), [vectors[k] for vectors in bands])
+        return
+    # Numba's own `alloca_once` also zeroes the memory, which takes LLVM many seconds to compile.
+    with b.goto_entry_block():
+        spill = b.alloca(_vector(8, width // 8), lanes)
+    with cgutils.for_range(b, I64(count)) as loop:
+        for k, vector in enumerate(band(loop.index)):
+            slot = b.gep(spill, [b.add(loop.index, I64(k * count))])
+            b.store(b.bitcast(vector, _vector(8, width // 8)), slot)
+    with cgutils.for_range(b, I64(height)) as loop:
+        first = b.gep(spill, [b.mul(loop.index, I64(count))])
+        finish(loop.index, [b.load(b.gep(first, [I64(k)])) for k in range(count)])
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -1,0 +1,1 @@
+"""Benchmarks of mmstore beside its peers. Run `python -m bench --help`."""
