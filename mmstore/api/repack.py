@@ -12,7 +12,7 @@ from mmstore.layout.geometry import packed
 from mmstore.memory.copying import check_copy, converted, source_bytes
 from mmstore.memory.exchange import as_target, mark_changed, source_view
 from mmstore.memory.tensor import Tensor
-from mmstore.memory.view import allocate, check_device
+from mmstore.memory.view import Memory, allocate, check_device
 
 _Array = TypeVar("_Array")
 
@@ -83,7 +83,9 @@ class Repack:
                 raise _mismatch("target", self._target, desc)
             if desc.blocks != self._target.blocks:  # what is padding in one is a gap in the other
                 run = prepare(self._source, desc, self._scale)
-        if put is None:
+        if put is None and type(write.memory) is Memory:  # no file, so nothing to keep track of
+            run(read.bytes(), write.bytes())
+        elif put is None:
             data = source_bytes(read, write)
             with write.writing(whole=True):
                 run(data, write.bytes())

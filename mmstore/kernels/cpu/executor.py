@@ -68,7 +68,7 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
     writes = _offsets(np.arange(count), digits(target)[axis]) * target.dtype.itemsize
     boxes = plan_axes(source, target, [k for k in range(len(source.shape)) if k != axis])
     furthest = sum(max(0, (size - 1) * step) for size, step in reads)
-    launch = _bind(boxes, source, target, cast, None, source.nbytes - furthest)
+    launch = _bind(boxes, source, target, cast, None, Buffers(source.nbytes - furthest, count))
 
     def run(src: Array, dst: Array, indices: Array) -> None:
         src = _check_buffers(src, dst, source, target)
@@ -101,7 +101,7 @@ def _prepare(source: Desc, target: Desc, scale: float | None, _key: object) -> R
                 cast_box(part, source.dtype, target.dtype, scale, src, dst)
 
         return run_in_numpy
-    launch = _bind(boxes, source, target, cast, scale, source.nbytes)
+    launch = _bind(boxes, source, target, cast, scale, Buffers(source.nbytes))
 
     def run(src: Array, dst: Array) -> None:
         launch(_check_buffers(src, dst, source, target), dst, _ONCE)
@@ -165,9 +165,14 @@ def _in_bytes(box: Box, source: Desc, target: Desc) -> Box:
 
 
 def _bind(
-    boxes: Iterable[Box], source: Desc, target: Desc, cast: Cast, scale: float | None, readable: int
+    boxes: Iterable[Box],
+    source: Desc,
+    target: Desc,
+    cast: Cast,
+    scale: float | None,
+    buffers: Buffers,
 ) -> Gather:
-    """Return a call that takes both buffers, and the `bases` to repeat `boxes` at."""
+    """Return a call that takes both buffers, and `buffers.repeats` bases to run `boxes` at."""
     boxes = [_in_bytes(box, source, target) for box in boxes]
     if cast.source_size < source.dtype.itemsize:  # complex128 moves as two halves
         boxes = [simplify(box._replace(loops=(Loop(2, 8, 8), *box.loops))) for box in boxes]
@@ -175,8 +180,8 @@ def _bind(
 
     @functools.cache
     def launches(aligned: bool) -> list[Gather]:
-        buffers = Buffers(readable, stream, aligned)
-        return [_launch(s, scale, stream) for box in boxes for s in schedule(box, cast, buffers)]
+        known = buffers._replace(stream=stream, aligned=aligned)
+        return [_launch(s, scale, known) for box in boxes for s in schedule(box, cast, known)]
 
     usual = launches(True)
     if len(usual) == 1 and not stream:
@@ -189,18 +194,17 @@ def _bind(
     return launch_all
 
 
-def _launch(step: Step, scale: float | None, stream: bool) -> Gather:
+def _launch(step: Step, scale: float | None, buffers: Buffers) -> Gather:
     from mmstore.kernels.cpu.compiler import compiled  # Numba is slow to import
 
-    variant, program, items, nbytes = step
-    kernel, factor = compiled(variant), 1.0 if scale is None else scale
+    program, stream = step.program, buffers.stream
+    items, nbytes = step.items * buffers.repeats, step.nbytes * buffers.repeats
+    kernel, factor = compiled(step.variant), 1.0 if scale is None else scale
 
     def launch(src: Array, dst: Array, bases: Array) -> None:
-        repeats = len(bases) // 2
-        if repeats * nbytes < 2 * SHARE_BYTES:
-            kernel(src, dst, program, bases, factor, stream, 0, repeats * items)
-        else:
-            work = functools.partial(kernel, src, dst, program, bases, factor, stream)
-            spread(work, repeats * items, repeats * nbytes)
+        kernel(src, dst, program, bases, factor, stream, 0, items)
 
-    return launch
+    def launch_on_threads(src: Array, dst: Array, bases: Array) -> None:
+        spread(functools.partial(kernel, src, dst, program, bases, factor, stream), items, nbytes)
+
+    return launch if nbytes < 2 * SHARE_BYTES else launch_on_threads

@@ -23,6 +23,7 @@ class Buffers(NamedTuple):
     """What a schedule may assume of the memory that it runs on."""
 
     readable: int  # a step may read more than its box does, but only below this offset
+    repeats: int = 1  # how many bases each step runs at
     stream: bool = False  # whether the target is too large to be worth keeping in the cache
     aligned: bool = True  # whether it starts on a cache line; this only affects speed
 
@@ -32,7 +33,7 @@ def schedule(box: Box, cast: Cast, buffers: Buffers) -> Iterator[Step]:
     pending = [(box, cast)]
     while pending:
         box, cast = pending.pop()
-        large = extent(box.loops) >= _MIN_VECTOR_ELEMENTS and not box.blank
+        large = extent(box.loops) * buffers.repeats >= _MIN_VECTOR_ELEMENTS and not box.blank
         box, cast = _widen(box, cast)
         choice = (_as_runs(box, cast) or _as_tiles(box, cast, buffers)) if large else None
         step, rest = choice or _as_elements(box, cast)
