@@ -31,3 +31,9 @@ class UnsupportedError(Error, TypeError, ValueError):
 
 class DeviceError(Error, RuntimeError):
     """A tensor or a `device` argument names a device that cannot be used."""
+
+
+class UnknownNameError(MismatchError, KeyError):
+    """A file has no tensor or snapshot of this name. Callers catch one of its bases."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes

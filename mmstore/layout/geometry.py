@@ -40,9 +40,10 @@ def axis_offsets(desc: Desc, axis: int) -> Array:
     return offsets
 
 
-@functools.lru_cache(4096)
 def is_dense(desc: Desc) -> bool:
     """Return whether elements and padding fill `nbytes` exactly once, with no axis reversed."""
+    if not isinstance(desc.layout, tuple):
+        return True
     filled = math.prod(desc.padded_shape) * desc.dtype.itemsize == desc.nbytes
     return filled and not origin(desc) and not overlaps_itself(desc)
 

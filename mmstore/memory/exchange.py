@@ -8,7 +8,9 @@ import numpy as np
 from mmstore.errors import UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, as_dtype
+from mmstore.memory.contents import Item
 from mmstore.memory.copying import converted, copy
+from mmstore.memory.structure import encode_attrs
 from mmstore.memory.tensor import Tensor, readable_view
 from mmstore.memory.torch_exchange import (
     as_torch,
@@ -34,6 +36,18 @@ def source_view(value: Any) -> View:
         return values_of_torch(value)
     array = _plain_array(value)
     return view_of_array(array if has_element_strides(array) else array.copy())
+
+
+def item_of(value: Any) -> Item:
+    """Return an array with what a file records of it."""
+    view = source_view(value)
+    if isinstance(value, Tensor):
+        return Item(view, value._kind, value.role, encode_attrs(value.attrs))
+    if not is_torch(value):
+        return Item(view)
+    if isinstance(value, import_torch().nn.Parameter):
+        return Item(view, "parameter" if value.requires_grad else "frozen", "param")
+    return Item(view, "torch")
 
 
 class Target(NamedTuple):

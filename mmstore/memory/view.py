@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -11,13 +11,33 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, as_dtype
 from mmstore.layout.geometry import is_dense, origin, strided
 
-if TYPE_CHECKING:
-    from mmstore.memory.reading import Stored
-
 Range: TypeAlias = tuple[int, int]
 Reference: TypeAlias = tuple[Callable[..., "Memory"], tuple[Any, ...]]
 
 CACHE_LINE = 64
+
+
+class Readable(Protocol):
+    """Bytes that can be read at an offset."""
+
+    name: str
+
+    def read_into(self, out: Any, offset: int) -> None: ...
+
+
+class Stored(NamedTuple):
+    """Where a file has some bytes, and the checksum of each `block` of them that has one.
+
+    `unsealed` says that they should have checksums and do not. `shadowed` says that the memory
+    may have private changes, so the file can be checked but not read in its place.
+    """
+
+    source: Readable
+    start: int
+    sums: Sequence[str | None] = ()
+    block: int = 4 << 20
+    unsealed: bool = False
+    shadowed: bool = False
 
 
 class Loan:
@@ -91,9 +111,13 @@ class Memory:
     def flush(self, start: int, stop: int) -> None:
         """Make changes survive a power cut. Without a file there is nothing to do."""
 
-    def stored(self) -> "Stored | None":
+    def stored(self) -> Stored | None:
         """Return where a file has these same bytes, and their checksums."""
         return None
+
+    def is_stale(self) -> bool:
+        """Return whether another handle has changed these bytes since `stored` was true."""
+        return False
 
     def place(self) -> tuple[object, int] | None:
         """Return the identity of the mapped file, and the offset of these bytes in it."""

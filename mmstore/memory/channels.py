@@ -1,0 +1,176 @@
+"""Binary channels: file objects, pipes and sockets, which may read and write in short pieces."""
+
+import errno
+import io
+import os
+import select
+import socket
+import stat
+import tempfile
+from typing import Any
+
+import numpy as np
+
+from mmstore.errors import UnsupportedError
+from mmstore.layout.dtypes import Array
+from mmstore.memory.files import Bytes, File, cut_short
+from mmstore.memory.images import BytesImage, Image
+from mmstore.memory.workers import CHUNK
+
+
+def is_channel(value: object) -> bool:
+    """Return whether `value` is a socket or has a file's `read` or `write`."""
+    methods = ("read", "readinto", "write")
+    return isinstance(value, socket.socket) or any(callable(getattr(value, m, 0)) for m in methods)
+
+
+def channel_name(stream: Any) -> str:
+    """Return what messages call `stream`."""
+    name = getattr(stream, "name", None)
+    return os.fsdecode(name) if isinstance(name, str | bytes) else f"<{type(stream).__name__}>"
+
+
+def regular_descriptor(stream: Any) -> int | None:
+    """Return the descriptor of the file on disk whose very bytes `stream` reads and writes."""
+    stream = stream.file if isinstance(stream, tempfile._TemporaryFileWrapper) else stream
+    # Not any `fileno`: a gzip file has one too.
+    buffered = type(stream) in (io.BufferedReader, io.BufferedRandom, io.BufferedWriter)
+    if type(stream.raw if buffered else stream) is not io.FileIO:
+        return None
+    fd: int = stream.fileno()
+    return fd if stat.S_ISREG(os.fstat(fd).st_mode) else None
+
+
+def channel_image(stream: Any, mode: str) -> Image | None:
+    """Return what is left to read of `stream`, if it allows random access."""
+    if type(stream) is io.BytesIO:
+        return BytesImage(stream.getvalue(), channel_name(stream), stream.tell())
+    fd = regular_descriptor(stream)
+    if fd is None:
+        return None
+    stream.flush()
+    return Image(File.behind(fd, channel_name(stream), os.O_RDONLY), mode, stream.tell())
+
+
+class Channel:
+    """A stream, read or written at offsets that only go forward. It never reads ahead."""
+
+    def __init__(self, stream: Any, action: str) -> None:
+        self.name = channel_name(stream)
+        self._stream = stream
+        self._position = 0
+        self._peeked = b""
+        if isinstance(stream, io.TextIOBase):
+            raise UnsupportedError(
+                f"{self.name} is a text stream; open it in binary mode, or pass its `buffer`"
+            )
+        if isinstance(stream, socket.socket):
+            return
+        able = getattr(stream, {"read": "readable", "write": "writable"}[action], None)
+        if not (able() if able else hasattr(stream, action) or hasattr(stream, action + "into")):
+            raise UnsupportedError(f"{self.name} is not open to {action}; open it in such a mode")
+
+    def peek(self, nbytes: int) -> bytes:
+        """Return the first `nbytes`, or all that there is, and keep them for `read_into`."""
+        while len(self._peeked) < nbytes:
+            piece = memoryview(bytearray(nbytes - len(self._peeked)))
+            if not (count := self._read_some(piece)):
+                break
+            self._peeked += piece[:count]
+        return self._peeked[:nbytes]
+
+    def read_into(self, out: Bytes, offset: int) -> None:
+        """Skip to `offset` and fill `out`, or raise `CorruptError` if the stream ends first."""
+        while self._position < offset:
+            self.read_into(bytearray(min(offset - self._position, CHUNK)), self._position)
+        assert offset == self._position
+        rest = memoryview(out)  # type: ignore[arg-type]
+        while rest:
+            if self._peeked:
+                count = min(len(rest), len(self._peeked))
+                rest[:count], self._peeked = self._peeked[:count], self._peeked[count:]
+            elif not (count := self._read_some(rest[:CHUNK])):
+                raise cut_short(self.name, self._position, offset + len(out))
+            rest, self._position = rest[count:], self._position + count
+
+    def write(self, data: Bytes, offset: int) -> None:
+        """Write zeros up to `offset`, and then all of `data`."""
+        stream = self._stream
+        if self._position < offset:
+            self.write(bytes(offset - self._position), self._position)
+        assert offset == self._position
+        # A copy for a writer of unknown make, which may keep what it is given.
+        known = isinstance(stream, socket.socket) or type(stream).__module__ in ("_io", "socket")
+        rest = memoryview(data)  # type: ignore[arg-type]
+        while rest:
+            piece = rest if known else bytes(rest[: 1 << 20])
+            try:
+                count = (stream.send if isinstance(stream, socket.socket) else stream.write)(piece)
+            except BlockingIOError as error:
+                count = getattr(error, "characters_written", 0)
+                self._wait(select.POLLOUT)
+            else:
+                if count == 0:
+                    raise OSError(errno.EIO, "The channel takes no more bytes", self.name)
+                if count is None and isinstance(stream, io.RawIOBase):
+                    count = 0
+                    self._wait(select.POLLOUT)
+                count = len(piece) if count is None else count
+            rest, self._position = rest[count:], self._position + count
+
+    def flush(self, *, sync: bool) -> None:
+        """Pass on what is buffered, and with `sync` to the disk if there is one behind it."""
+        while hasattr(self._stream, "flush"):
+            try:
+                self._stream.flush()
+                break
+            except BlockingIOError:
+                self._wait(select.POLLOUT)
+        if sync and (fd := regular_descriptor(self._stream)) is not None:
+            File(os.dup(fd), self.name).sync()
+
+    def _read_some(self, out: memoryview) -> int:
+        stream = self._stream
+        while True:
+            count: int | None = None
+            try:
+                if isinstance(stream, socket.socket):
+                    count = stream.recv_into(out)
+                elif hasattr(stream, "readinto"):
+                    count = stream.readinto(out)
+                elif (piece := stream.read(len(out))) is not None:
+                    count = len(piece)
+                    out[:count] = piece
+            except BlockingIOError:
+                pass
+            if count is not None:
+                return count
+            self._wait(select.POLLIN)
+
+    def _wait(self, event: int) -> None:
+        """Wait until a non-blocking stream can go on."""
+        try:
+            fd = self._stream.fileno()
+        except (AttributeError, OSError):
+            raise BlockingIOError(errno.EAGAIN, "The channel would block", self.name) from None
+        poller = select.poll()
+        poller.register(fd, event)
+        poller.poll()
+
+
+def temporary_image(name: str) -> Image:
+    """Return an empty file that vanishes with its last view, to hold what a channel sent."""
+    with tempfile.TemporaryFile() as handle:
+        return Image(File(os.dup(handle.fileno()), name), "r+")
+
+
+def spool(channel: Channel, head: bytes, size: int) -> Image:
+    """Return a copy of the first `size` bytes of `channel`, of which `head` has been read."""
+    image = temporary_image(channel.name)
+    image.file.write(head, 0)
+    piece: Array = np.empty(CHUNK, np.uint8)
+    for offset in range(len(head), size, CHUNK):
+        channel.read_into(piece[: size - offset], offset)
+        image.file.write(piece[: size - offset], offset)
+    image.make_read_only()
+    return image

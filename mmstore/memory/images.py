@@ -1,0 +1,182 @@
+"""Files and byte strings as a format's reader sees them, and `Memory` that lies in them."""
+
+import functools
+import os
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from mmstore.errors import MismatchError
+from mmstore.layout.dtypes import Array
+from mmstore.memory.files import Bytes, File, Identity, cut_short
+from mmstore.memory.locks import FORK_GUARD
+from mmstore.memory.view import Loan, Memory, Readable, Reference, Stored, address
+from mmstore.memory.windows import Window
+
+
+def read_bytes(source: Readable, offset: int, nbytes: int) -> bytes:
+    """Return exactly `nbytes`, or raise `CorruptError`."""
+    out = bytearray(nbytes)
+    source.read_into(out, offset)
+    return bytes(out)
+
+
+class Image:
+    """A file from byte `base` on, opened with mode `"r"`, `"c"` or `"r+"` and mapped on demand.
+
+    One window serves every tensor. When the file outgrows it the next is twice as large, so the
+    number of mappings does not grow with the number of tensors or commits.
+    """
+
+    _refusal: str | None = None
+    _shared = False
+
+    def __init__(self, file: File, mode: str = "r", base: int = 0) -> None:
+        self.file, self.mode, self.base = file, mode, base
+        self.name = file.name
+        self._shared = mode == "r+"
+        self._window: Window | None = None
+        self._windows: weakref.WeakSet[Window] = weakref.WeakSet()
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        """What tells the file from every other."""
+        return self.file.identity()
+
+    def size(self) -> int:
+        """Return the number of bytes."""
+        return max(0, self.file.size() - self.base)
+
+    def read_into(self, out: Bytes, offset: int) -> None:
+        """Fill `out` from the file, not through a mapping, which would crawl on a cold disk."""
+        self.file.read_into(out, self.base + offset)
+
+    def locate(self, start: int, nbytes: int) -> tuple[int, object]:
+        """Return the address of some bytes, and the object that keeps it valid."""
+        start += self.base
+        with FORK_GUARD:
+            window = self._window
+            if window is None or start + nbytes > window.stop:
+                stop = max(start + nbytes, self.file.size(), 2 * window.stop if window else 0)
+                window = self._window = Window(self.file, 0, stop, shared=self._shared)
+                self._windows.add(window)
+        return window.address(start), window
+
+    def why_read_only(self) -> str | None:
+        """Return the cause and the remedy if the bytes may not be changed."""
+        if self._refusal or self.mode != "r":
+            return self._refusal
+        return f"{self.name} is open with mode 'r'; open it with mode 'r+' or 'c'"
+
+    def close(self) -> None:
+        """Refuse writes. The descriptor and the windows last as long as any view does."""
+        self.make_read_only(f"the store {self.name} is closed; open it again")
+
+    def make_read_only(self, cause: str | None = None) -> None:
+        """Refuse writes, and let none through an existing array reach the file."""
+        with FORK_GUARD:
+            self._refusal = cause
+            self.cut_windows()
+            self.mode = "c" if self.mode == "c" else "r"
+
+    def cut_windows(self) -> None:
+        """Stop writes to every window from reaching the file. They stay readable where they are."""
+        with FORK_GUARD:
+            if self._shared:
+                self._shared = False
+                for window in self._windows:
+                    window.make_private(self.file)
+
+    def sync_windows(self) -> None:
+        """Let the file's next sync cover writes through its windows, as it always does on Linux."""
+        if sys.platform != "linux" and self._shared:
+            with FORK_GUARD:
+                windows = list(self._windows)
+            for window in windows:
+                window.sync(0, self.file.size())
+
+    def forget_writes(self, ranges: Array) -> None:
+        """Stop private writes from hiding what the file now has in `ranges`."""
+        if self.mode == "c":
+            self._window = None  # those writes were meant, and their views keep them
+        elif self._window:
+            for start, stop in ranges.tolist():
+                self._window.forget_writes(self.base + start, self.base + stop)
+
+
+class BytesImage(Image):
+    """Bytes in this process, such as those of a `BytesIO`, read as if they were a file."""
+
+    def __init__(self, data: bytes, name: str, base: int) -> None:
+        self.file, self.mode, self.base, self.name = File(-1, name), "r", base, name
+        self.identity = (id(data),)
+        self._data = np.frombuffer(data, np.uint8)[base:]
+
+    def size(self) -> int:
+        return self._data.size
+
+    def read_into(self, out: Bytes, offset: int) -> None:
+        if offset + len(out) > self._data.size:
+            raise cut_short(self.name, self._data.size, offset + len(out))
+        np.copyto(np.frombuffer(out, np.uint8), self._data[offset : offset + len(out)])
+
+    def locate(self, start: int, nbytes: int) -> tuple[int, object]:
+        return address(self._data) + start, self._data
+
+
+class ImageMemory(Memory):
+    """`nbytes` of an image from `start` on, which the caller has checked that it has."""
+
+    __slots__ = ("_located", "_nbytes", "image", "start")
+
+    def __init__(self, image: Image, start: int, nbytes: int) -> None:
+        self.image, self.start, self._nbytes = image, start, nbytes
+        self._located: tuple[int, object] | None = None
+
+    @property
+    def data(self) -> Array:
+        self._located = self._located or self.image.locate(self.start, self._nbytes)
+        return np.asarray(Loan(self._located[0], self._nbytes, self, writable=True))
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    def why_read_only(self) -> str | None:
+        return self.image.why_read_only()
+
+    def stored(self) -> Stored | None:
+        return Stored(self.image, self.start, shadowed=self.image.mode == "c")
+
+    def place(self) -> tuple[object, int] | None:
+        return self.image.identity, self.image.base + self.start
+
+    def reference(self) -> Reference | None:
+        image = self.image
+        if image.mode == "c" or image.file.path is None:
+            return None
+        return find_bytes, (image.file.path, image.identity, image.base + self.start, self.nbytes)
+
+
+_found: "weakref.WeakValueDictionary[Any, Image]" = weakref.WeakValueDictionary()
+
+
+def open_same(path: str, identity: Identity) -> File:
+    """Open the file that a pickled tensor refers to, or raise if it has been replaced."""
+    file = File.open(path, os.O_RDONLY)
+    if file.identity() != identity:
+        raise MismatchError(
+            f"{path}: the file has been replaced since this tensor was pickled. "
+            "Open it again, or send `copy.deepcopy(tensor)`, which carries its values"
+        )
+    return file
+
+
+def find_bytes(path: str, identity: Identity, start: int, nbytes: int) -> Memory:
+    """Return read-only memory for a pickled tensor. Those of one file share a mapping."""
+    file = open_same(path, identity)
+    if nbytes and file.size() < start + nbytes:
+        raise cut_short(path, file.size(), start + nbytes)
+    return ImageMemory(_found.setdefault(identity, Image(file)), start, nbytes)

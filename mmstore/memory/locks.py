@@ -1,0 +1,232 @@
+"""The writer's lock and the readers' pins, which the kernel drops when their process dies.
+
+Both are open-file-description locks. Such a lock lasts as long as any copy or mapping of its
+descriptor, so each sits on a descriptor of its own, and a forked child gives up its copies.
+"""
+
+import errno
+import fcntl
+import os
+import struct
+import threading
+import weakref
+from contextlib import suppress
+from typing import Protocol
+
+import numpy as np
+
+from mmstore.errors import BusyError
+from mmstore.layout.dtypes import Array
+from mmstore.memory.files import PAGE, File, naming
+from mmstore.memory.view import Range
+
+# Held across a fork. State that a child must find whole is changed only under it.
+FORK_GUARD = threading.RLock()
+
+FOREVER = 2**63 - 1
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+
+_WRITER, _GATE, _FIRST_PIN = 0, 1, PAGE  # bytes of the file
+_MAX_PINS = 64  # the kernel walks every lock of a file on each call
+_FLOCK = struct.Struct("hhqqi4x")
+_HAS_RANGES = hasattr(fcntl, "F_OFD_SETLK")
+
+_writer_locks: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
+_all_pins: "weakref.WeakSet[Pins]" = weakref.WeakSet()
+_for_child: list[tuple["Pins", File | None]] = []
+
+
+def _lock(file: File, kind: int, start: int, stop: int, *, wait: bool = False) -> None:
+    request = _FLOCK.pack(kind, os.SEEK_SET, start, 0 if stop == FOREVER else stop - start, 0)
+    fcntl.fcntl(file.fd, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, request)
+
+
+class WriterLock:
+    """The right to commit to a file or to replace it. Raises `BusyError` if someone has it.
+
+    Whoever asks passes through a gate. A `brief` holder, such as a rename, keeps the gate shut,
+    so that others wait the moment out and are refused only for a writer that stays.
+    """
+
+    def __init__(self, file: File, *, brief: bool = False) -> None:
+        with FORK_GUARD:
+            self._file = file.reopen(os.O_RDWR)
+            _writer_locks.add(self)
+        try:
+            with naming(file.name):
+                self._acquire(brief)
+        except BaseException:
+            self.release()
+            raise
+
+    def _acquire(self, brief: bool) -> None:
+        try:
+            if not _HAS_RANGES:
+                fcntl.flock(self._file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            self.shut_gate()
+            _lock(self._file, fcntl.F_WRLCK, _WRITER, _WRITER + 1)
+        except (BlockingIOError, PermissionError):
+            raise BusyError(
+                f"{self._file.name}: another writer has the file open. "
+                "Close that store, or open this one with mode 'r'"
+            ) from None
+        if not brief:
+            self.open_gate()
+
+    def shut_gate(self) -> None:
+        """Make others wait for the lock, where they would be refused it."""
+        if _HAS_RANGES:
+            _lock(self._file, fcntl.F_WRLCK, _GATE, _GATE + 1, wait=True)
+
+    def open_gate(self) -> None:
+        """Undo `shut_gate`."""
+        if _HAS_RANGES:
+            _lock(self._file, fcntl.F_UNLCK, _GATE, _GATE + 1)
+
+    def pinned(self) -> list[Range]:
+        """Return the ranges that readers hold, which is all of them if there is no telling."""
+        if not _HAS_RANGES:
+            return [(_FIRST_PIN, FOREVER)]
+        held, unknown = [], [(_FIRST_PIN, FOREVER)]
+        while unknown:
+            start, stop = unknown.pop()
+            request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, stop - start, 0)
+            answer = fcntl.fcntl(self._file.fd, fcntl.F_OFD_GETLK, request)
+            kind, _, first, length, _ = _FLOCK.unpack(answer)
+            if kind != fcntl.F_UNLCK:
+                last = first + length if length else FOREVER
+                held.append((first, last))
+                unknown += [(a, b) for a, b in ((start, first), (last, stop)) if a < b]
+        return held
+
+    def release(self) -> None:
+        """Give the lock up."""
+        # Closing is not enough while a child that has just been forked still has a copy.
+        with suppress(OSError, ValueError):
+            if _HAS_RANGES:
+                _lock(self._file, fcntl.F_UNLCK, 0, FOREVER)
+        self._file.close()
+
+
+class Viewed(Protocol):
+    """Bytes of a file that someone in this process may still read."""
+
+    start: int
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Pins:
+    """The ranges of a file that its writer must not reuse: those kept, and those viewed.
+
+    Offsets count from byte `base`.
+    """
+
+    def __init__(self, file: File | None, base: int = 0) -> None:
+        self._base = base
+        self._kept: Array | None = None
+        self._views: weakref.WeakSet[Viewed] = weakref.WeakSet()
+        with FORK_GUARD:
+            self._file = file.reopen(os.O_RDONLY) if file and _HAS_RANGES else None
+            _all_pins.add(self)
+
+    def add_view(self, view: Viewed) -> None:
+        """Keep `view` pinned for as long as it lives. It must be pinned already."""
+        with FORK_GUARD:
+            self._views.add(view)
+
+    def viewed(self) -> Array:
+        """Return the ranges of the live views."""
+        with FORK_GUARD:
+            return as_ranges([(view.start, view.start + view.nbytes) for view in self._views])
+
+    def hold_all(self) -> None:
+        """Pin the whole file, so that the root and the manifest can be read without a race."""
+        if self._file:
+            try:
+                _lock(self._file, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
+            except OSError as error:
+                # Where locks do not work there is no writer either.
+                if error.errno not in NO_LOCKS:
+                    with naming(self._file.name):
+                        raise
+                self._file = None
+
+    def release(self) -> None:
+        """Unpin everything. A child forked after this holds the whole file until it narrows."""
+        with FORK_GUARD:
+            self.narrow(as_ranges([]))
+            self._kept = None
+
+    def narrow(self, kept: Array | None = None) -> None:
+        """Unpin all but the views and `kept`, which is remembered. What stays must be pinned."""
+        with FORK_GUARD:
+            if kept is not None:
+                self._kept = merged(kept, _MAX_PINS)
+            if self._file and self._kept is not None:
+                ranges = merged(np.concatenate([self._kept, self.viewed()]), _MAX_PINS)
+                for start, stop in gaps(ranges + self._base, _FIRST_PIN, FOREVER).tolist():
+                    _lock(self._file, fcntl.F_UNLCK, start, stop)
+
+
+def as_ranges(pairs: list[Range]) -> Array:
+    """Return `(start, stop)` pairs as an array of two columns."""
+    return np.array(pairs, np.int64).reshape(-1, 2)
+
+
+def merged(ranges: Array, limit: int | None = None) -> Array:
+    """Return sorted, disjoint ranges that cover `ranges`, closing small gaps to meet `limit`.
+
+    >>> merged(as_ranges([(9, 12), (0, 4), (2, 6), (20, 21)]), 2).tolist()
+    [[0, 12], [20, 21]]
+    """
+    ranges = ranges[ranges[:, 0] < ranges[:, 1]]
+    if not len(ranges):
+        return ranges
+    starts, stops = np.sort(ranges[:, 0]), np.sort(ranges[:, 1])
+    widths = starts[1:] - stops[:-1]
+    cuts = np.flatnonzero(widths > 0)
+    if limit and len(cuts) >= limit:
+        cuts = np.sort(cuts[np.argpartition(-widths[cuts], limit - 1)[: limit - 1]])
+    return np.column_stack([starts[np.append(0, cuts + 1)], stops[np.append(cuts, -1)]])
+
+
+def gaps(ranges: Array, start: int, stop: int) -> Array:
+    """Return the parts of `start` to `stop` that sorted, disjoint `ranges` leave."""
+    edges = np.concatenate([[start], ranges.ravel().clip(start, stop), [stop]]).reshape(-1, 2)
+    found: Array = edges[edges[:, 0] < edges[:, 1]]
+    return found
+
+
+def _before_fork() -> None:
+    FORK_GUARD.acquire()
+    # The child's pins are taken here, or the parent could drop its own before the child runs.
+    for pins in _all_pins:
+        successor = None
+        with suppress(OSError):
+            if pins._file:
+                successor = pins._file.reopen(os.O_RDONLY)
+                _lock(successor, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
+        _for_child.append((pins, successor))
+
+
+def _after_fork_in_parent() -> None:
+    _for_child.clear()
+    FORK_GUARD.release()
+
+
+def _after_fork_in_child() -> None:
+    FORK_GUARD.release()
+    for lock in _writer_locks:
+        lock._file.close()  # not `release`: that would unlock for the parent too
+    while _for_child:
+        pins, successor = _for_child.pop()
+        pins._file = successor
+        pins.narrow()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

@@ -1,0 +1,219 @@
+"""The way out of a file: large parallel reads, with each piece hashed while it is in the cache."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from mmstore.errors import BusyError, CorruptError
+from mmstore.layout.dtypes import Array
+from mmstore.memory.channels import Channel, temporary_image
+from mmstore.memory.contents import Contents
+from mmstore.memory.copying import copy_bytes
+from mmstore.memory.files import round_up
+from mmstore.memory.images import ImageMemory
+from mmstore.memory.view import CACHE_LINE, Memory, Readable, Stored, View
+from mmstore.memory.workers import CHUNK, run_all, threads_for
+
+_PIECE = 512 << 10  # small enough to be hashed from the L2 cache
+_HOLD_IN_MEMORY = 128 << 20  # a channel's bytes wait in a temporary file when there are more
+
+
+class StaleError(BusyError):
+    """A checksum failed because a writer has since changed the tensor."""
+
+
+class _Block(NamedTuple):
+    memory: Memory
+    source: Readable
+    start: int
+    nbytes: int
+    out: Array | None
+    expected: str | None
+
+
+def digest(source: Readable, start: int, nbytes: int, scratch: Array) -> "xxhash.xxh3_64":
+    """Return the hasher's state after some bytes of `source`, read through `scratch`."""
+    hasher = xxhash.xxh3_64()
+    for at in range(0, nbytes, scratch.size):
+        piece = scratch[: nbytes - at]
+        source.read_into(piece, start + at)
+        hasher.update(piece.data)
+    return hasher
+
+
+def new_scratch() -> Array:
+    """Return a buffer for `digest`."""
+    return np.empty(_PIECE, np.uint8)
+
+
+def read_blocks(
+    wanted: Iterable[tuple[Memory, int, int]], outs: Mapping[Memory, Array], *, verify: bool
+) -> set[Memory]:
+    """Check ranges of memories against their checksums, and return those that fail.
+
+    A memory that has a buffer in `outs` is read into it on the way, and must be wanted whole.
+    """
+    blocks: dict[tuple[int, int], _Block] = {}
+    for memory, start, stop in wanted:
+        stored, out = memory.stored(), outs.get(memory)
+        if out is not None and (stored is None or stored.shadowed):
+            copy_bytes(memory.data, out)
+            out = None
+        if stored and (out is not None or (verify and stored.sums)):
+            for at in range(start - start % stored.block, stop, stored.block):
+                nbytes = min(stored.block, memory.nbytes - at)
+                expected = stored.sums[at // stored.block] if verify and stored.sums else None
+                part = None if out is None else out[at : at + nbytes]
+                if expected or part is not None:
+                    block = _Block(memory, stored.source, stored.start + at, nbytes, part, expected)
+                    blocks[id(memory), at] = block
+    damaged: set[Memory] = set()
+
+    def start_worker() -> Callable[[list[_Block]], None]:
+        scratch = new_scratch()
+        return lambda batch: damaged.update(b.memory for b in batch if not _read(b, scratch))
+
+    total = sum([block.nbytes for block in blocks.values()])
+    run_all(start_worker, _batches(blocks.values()), threads_for(total))
+    return damaged
+
+
+def _read(block: _Block, scratch: Array) -> bool:
+    if block.out is None:
+        return (
+            digest(block.source, block.start, block.nbytes, scratch).hexdigest() == block.expected
+        )
+    if block.expected is None:
+        block.source.read_into(block.out, block.start)
+        return True
+    hasher = xxhash.xxh3_64()
+    for at in range(0, block.nbytes, _PIECE):
+        piece = block.out[at : at + _PIECE]
+        block.source.read_into(piece, block.start + at)
+        hasher.update(piece.data)
+    return hasher.hexdigest() == block.expected
+
+
+def _batches(blocks: Iterable[_Block]) -> Iterator[list[_Block]]:
+    batch, size = [], 0
+    for block in blocks:
+        batch.append(block)
+        size += block.nbytes
+        if size >= CHUNK:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def fetch(
+    contents: Contents, outs: Mapping[Memory, Array] | None = None, *, verify: bool = True
+) -> None:
+    """Make every tensor of `contents` ready to be read, and fill `outs` with whole memories.
+
+    Raises `CorruptError` that names the damaged tensors, and warns once of unsealed ones.
+    """
+    outs = outs or {}
+    views = {name: item.view for name, item in contents.items.items()}
+    if contents.receive:
+        receive, contents.receive = contents.receive, None
+        receive({**_holding_space(contents, outs), **outs})
+        outs = {}
+    wanted = [
+        (view.memory, 0, view.memory.nbytes) if view.memory in outs else _range(view)
+        for view in views.values()
+    ]
+    damaged = read_blocks(wanted, outs, verify=verify)
+    if damaged:
+        names = listing([name for name, view in views.items() if view.memory in damaged])
+        if all(memory.is_stale() for memory in damaged):
+            raise StaleError(
+                f"{contents.name}: a writer has changed {names} in place, so it cannot be "
+                "verified. Call refresh() on the store, or read a snapshot"
+            )
+        raise CorruptError(
+            f"{contents.name}: the checksum does not match for {names}. Copy the file again; "
+            "`select` loads the other tensors, and verify=False the bytes as they are"
+        )
+    if verify:
+        _warn_of_unsealed(contents.name, views)
+
+
+def listing(names: Sequence[str], limit: int = 20) -> str:
+    """Return some tensors' names for a message.
+
+    >>> listing(["a", "b", "c"], 2)
+    "'a', 'b' and 1 more"
+    """
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(map(repr, names[:limit])) + rest
+
+
+def warn(message: str) -> None:
+    """Issue a warning that points at the line that called mmstore."""
+    package, frame, level = str(Path(__file__).parents[1]), sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+def _range(view: View) -> tuple[Memory, int, int]:
+    return view.memory, view.offset, view.stop
+
+
+def _warn_of_unsealed(source: str, views: Mapping[str, View]) -> None:
+    names = [name for name, view in views.items() if (s := view.memory.stored()) and s.unsealed]
+    if names:
+        warn(
+            f"{source}: {listing(names)} cannot be verified, being unsealed: a writer is changing "
+            "it in place, or was killed while it did. Opening the file with mode 'r+' and closing "
+            "it seals what is there"
+        )
+
+
+def _holding_space(contents: Contents, outs: Mapping[Memory, Array]) -> dict[Memory, Array]:
+    """Return buffers in which a channel's bytes can wait to be verified."""
+    memories = {item.view.memory for item in contents.items.values()} - outs.keys()
+    if sum(memory.nbytes for memory in memories) <= _HOLD_IN_MEMORY:
+        return {memory: np.empty(memory.nbytes, np.uint8) for memory in memories}
+    image, size, spaces = temporary_image(contents.name), 0, {}
+    for memory in memories:
+        spaces[memory] = ImageMemory(image, size, memory.nbytes)
+        size += round_up(memory.nbytes, CACHE_LINE)
+    image.file.reserve(0, size)
+    return {memory: space.data for memory, space in spaces.items()}
+
+
+class Incoming(Memory):
+    """Bytes that lie at `start` in a channel. They have no `data` until they are received."""
+
+    __slots__ = ("_nbytes", "checks", "name", "start")
+
+    def __init__(self, name: str, start: int, nbytes: int) -> None:
+        self.name, self.start, self._nbytes = name, start, nbytes
+        self.checks: Stored | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    def stored(self) -> Stored | None:
+        return self.checks
+
+    def read_into(self, out: Array, offset: int) -> None:
+        """Serve as the file that `checks` describes."""
+        np.copyto(out, self._data[offset : offset + out.size])
+
+
+def receive_all(channel: Channel, buffers: Mapping[Memory, Array], end: int) -> None:
+    """Read each `Incoming` memory into its buffer, and skip what else there is before `end`."""
+    memories = sorted((m for m in buffers if isinstance(m, Incoming)), key=lambda m: m.start)
+    for memory in memories:
+        memory._data = buffers[memory]
+        if memory.nbytes:
+            channel.read_into(memory._data, memory.start)
+    channel.read_into(bytearray(), end)

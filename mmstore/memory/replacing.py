@@ -1,0 +1,175 @@
+"""Putting a new file in place of an old one, all at once or not at all."""
+
+import errno
+import itertools
+import os
+import stat
+from contextlib import suppress
+from typing import Self
+
+import xxhash
+
+from mmstore.errors import BusyError
+from mmstore.memory.files import Directory, File, naming
+from mmstore.memory.locks import NO_LOCKS, WriterLock
+
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+def lock_path(path: str, *, brief: bool = False) -> tuple[File, WriterLock]:
+    """Open `path` for writing and take its writer lock."""
+    while True:
+        file = File.open(path, os.O_RDWR)
+        lock = WriterLock(file, brief=brief)
+        # If a save came in between, commits would go to a file that has no name.
+        if file.is_at(path):
+            return file, lock
+        lock.release()
+
+
+class Replacement:
+    """A context in which `file` is written, and takes the place of `path` at `publish`.
+
+    `exclusive` refuses an existing path. `locked` says that the caller is its writer.
+    """
+
+    def __init__(self, path: str, *, exclusive: bool = False, locked: bool = False) -> None:
+        self._path, self._target = path, os.path.realpath(path)
+        self._exclusive, self._locked = exclusive, locked
+        self._temporary: str | None = None
+        self._lock: WriterLock | None = None
+        folder, self._name = os.path.split(self._target)
+        if path.endswith(os.sep) or os.path.isdir(self._target):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        if exclusive and os.path.exists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+        if early := self._lock_old():  # to fail now, and not after writing a large file
+            early.release()
+        with naming(path):
+            self._directory = Directory(folder)
+            self._sweep()
+            self._create()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._temporary:
+            with suppress(OSError):
+                self._directory.remove(self._temporary)
+        if self._lock:
+            self._lock.release()
+
+    def keep_lock(self) -> WriterLock:
+        """Return the new file's writer lock, which is then the caller's to release."""
+        lock, self._lock = self._lock or WriterLock(self.file), None
+        lock.open_gate()
+        return lock
+
+    def publish(self, *, sync: bool = True) -> None:
+        """Give the file its name. With `sync`, the name and the bytes outlast a power cut."""
+        with naming(self._path):
+            if sync:
+                # Otherwise a power cut could keep the name and lose the bytes.
+                self.file.sync()
+            if self._lock:
+                self._lock.shut_gate()  # a save that follows at once should wait, not fail
+            while not self._take_name():
+                if self._exclusive:
+                    raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+            self.file.path = self._target
+            if sync:
+                self._directory.sync()
+
+    def _take_name(self) -> bool:
+        """Return `False` if another file took the name just now."""
+        old = None if self._exclusive else self._lock_old()
+        try:
+            if self._exclusive or not os.path.exists(self._target):
+                return self._link_first()
+            if not (old or self._locked or self._lock is None):
+                return False
+            for name in self._temporary_names():
+                if self._temporary:
+                    break
+                with suppress(FileExistsError):
+                    self._directory.link(self.file, name)
+                    self._temporary = name
+            self._rename()
+            return True
+        finally:
+            if old:
+                old.release()
+
+    def _link_first(self) -> bool:
+        try:
+            self._directory.link(self._temporary or self.file, self._name)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            if error.errno not in _NO_LINKS or not self._temporary:
+                raise
+            if os.path.exists(self._target):
+                return False
+            self._rename()
+        return True
+
+    def _rename(self) -> None:
+        assert self._temporary
+        self._directory.rename(self._temporary, self._name)
+        self._temporary = None
+
+    def _lock_old(self) -> WriterLock | None:
+        try:
+            return None if self._locked else lock_path(self._path, brief=True)[1]
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, *NO_LOCKS):
+                raise
+            return None
+
+    def _temporary_names(self) -> "map[str]":
+        # Predictable, so that finding litter needs no listing of a large directory.
+        stem = xxhash.xxh3_64_hexdigest(os.fsencode(self._name))
+        return map(f".mmstore-{stem}-{{}}.tmp".format, itertools.count())
+
+    def _sweep(self) -> None:
+        """Remove the temporaries of killed saves. A running save holds the lock of its own."""
+        for name in self._temporary_names():
+            try:
+                _, lock = lock_path(os.path.join(self._directory.path, name))
+            except (BusyError, PermissionError):
+                continue
+            except OSError:
+                return
+            with suppress(OSError):
+                self._directory.remove(name)
+            lock.release()
+
+    def _create(self) -> None:
+        if (fd := self._directory.create_unnamed()) is not None:
+            self._adopt(File(fd, self._path))
+            return
+        for name in self._temporary_names():
+            path = os.path.join(self._directory.path, name)
+            with suppress(FileExistsError, BusyError):
+                self._adopt(File(self._directory.create(name), self._path, path))
+                if self.file.is_at(path):  # or another save swept it before it was locked
+                    self._temporary = name
+                    return
+
+    def _adopt(self, file: File) -> None:
+        self.file = file
+        try:
+            self._lock = WriterLock(file)
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+        self._inherit_permissions()
+
+    def _inherit_permissions(self) -> None:
+        with suppress(FileNotFoundError):
+            old = os.stat(self._target)
+            with suppress(OSError):
+                os.fchown(self.file.fd, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+            with suppress(PermissionError):  # on a file system that has no modes
+                os.fchmod(self.file.fd, stat.S_IMODE(old.st_mode))

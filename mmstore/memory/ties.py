@@ -1,0 +1,218 @@
+"""Deciding which tensors share bytes, so that a copy of them shares bytes too."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmstore.layout.desc import Desc, assemble, axis_order, digits
+from mmstore.layout.dtypes import DTYPES, Array, DType
+from mmstore.layout.geometry import is_dense, packed
+from mmstore.memory.copying import converted
+from mmstore.memory.indexing import Basic, subview
+from mmstore.memory.view import Loan, Memory, View, address, shaped
+
+_SLAB = 32 << 20  # bytes converted at a time
+_MAX_COMPARED = 256  # interleaved views; past this they all count as sharing
+_MAX_WORK = 10_000  # steps for NumPy's exact overlap test
+
+
+class Member(NamedTuple):
+    """A tensor's place in a bundle."""
+
+    name: str
+    desc: Desc
+    offset: int
+
+
+class Bundle(NamedTuple):
+    """One run of bytes for one or more tensors: `lead` zeros, then `source` as `desc`."""
+
+    source: View
+    desc: Desc
+    members: list[Member]
+    lead: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        """The length of the run."""
+        return self.lead + self.desc.nbytes
+
+    def is_verbatim(self) -> bool:
+        """Return whether the run is the bytes of `source` as they are."""
+        old, new = self.source.desc, self.desc
+        return not self.lead and old == new and old.blocks == new.blocks and is_dense(new)
+
+    def slabs(self) -> Iterator[Array]:
+        """Yield the run in order, never converting more than a slab at a time."""
+        if self.lead:
+            yield np.zeros(self.lead, np.uint8)
+        yield from _slabs(self.source, self.desc)
+
+
+class _Group(NamedTuple):
+    """Names for one and the same view, which starts at `start` in `space`."""
+
+    space: int
+    start: int
+    view: View
+    names: list[str]
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.view.desc.nbytes
+
+
+def bundles(
+    views: Mapping[str, View],
+    dtypes: Mapping[str, DType],
+    layouts: Mapping[str, Desc],
+    *,
+    from_file: bool = False,
+) -> list[Bundle]:
+    """Return the runs of bytes that hold `views`, cast to `dtypes`, in the order of their names.
+
+    Views that share elements share a run. Any other is packed, so a slice leaves its base behind.
+    `layouts` gives some tensors a new `Desc`, which the names tied to them follow. Tensors
+    `from_file` share only within one memory, whose bytes are not touched, and are never expanded.
+    """
+    groups: dict[Any, _Group] = {}
+    for name, view in views.items():
+        space, start = (id(view.memory), 0) if from_file else (0, address(view.memory.data))
+        start += view.offset
+        key = (space, start, view.desc, dtypes[name]) if view.desc.nbytes else name
+        groups.setdefault(key, _Group(space, start, view, [])).names.append(name)
+    result: list[Bundle] = []
+    # Views can stay overlapped only if the same cast applies to each element of them.
+    compatible: dict[Any, list[_Group]] = defaultdict(list)
+    for group in groups.values():
+        old, new = group.view.desc.dtype, dtypes[group.names[0]]
+        if layouts and (chosen := [layouts[name] for name in group.names if name in layouts]):
+            split: dict[Desc, list[str]] = defaultdict(list)
+            for name in group.names:
+                split[layouts.get(name, chosen[0])].append(name)
+            result += [_alone(group.view, desc, names) for desc, names in split.items()]
+        else:
+            cast = None if old == new else (old, new, group.start % old.itemsize)
+            compatible[group.space, cast].append(group)
+    for (_, cast), candidates in compatible.items():
+        for sharing in _sharing(candidates):
+            view, names = sharing[0].view, sharing[0].names
+            if len(sharing) == 1 and not (from_file and _is_expanded(view.desc)):
+                result.append(_alone(view, packed(view.desc, dtype=dtypes[names[0]]), names))
+            else:
+                result.append(_together(sharing, cast and cast[1], from_file))
+    order = {name: index for index, name in enumerate(views)}
+    for bundle in result:
+        bundle.members.sort(key=lambda member: order[member.name])
+    return sorted(result, key=lambda bundle: order[bundle.members[0].name])
+
+
+def _is_expanded(desc: Desc) -> bool:
+    return math.prod(desc.shape) * desc.dtype.itemsize > desc.nbytes
+
+
+def _alone(view: View, desc: Desc, names: list[str]) -> Bundle:
+    return Bundle(view, desc, [Member(name, desc, 0) for name in names])
+
+
+def _together(groups: list[_Group], cast: DType | None, from_file: bool) -> Bundle:
+    first = min(groups, key=lambda group: group.start)
+    start, nbytes = first.start, max(group.stop for group in groups) - first.start
+    old = DTYPES["uint8"] if cast is None else first.view.desc.dtype
+    new = old if cast is None else cast
+    flat = Desc(nbytes // old.itemsize, old)
+    if from_file:
+        source = View(flat, first.view.memory, start)
+    else:
+        source = View(flat, Memory(np.asarray(Loan(start, nbytes, groups, writable=False))))
+    # A view of bytes may start the run in the middle of a wider view's element.
+    lead = start % max(group.view.desc.dtype.itemsize for group in groups) if cast is None else 0
+    members = []
+    for group in groups:
+        desc = group.view.desc
+        if cast is not None:
+            desc = assemble(desc.shape, cast, desc.strides, desc.blocks)
+        offset = lead + (group.start - start) // old.itemsize * new.itemsize
+        members += [Member(name, desc, offset) for name in group.names]
+    return Bundle(source, Desc(flat.shape, new), members, lead)
+
+
+def _sharing(groups: list[_Group]) -> Iterator[list[_Group]]:
+    """Yield the sets of views that are joined by common elements."""
+    cluster: list[_Group] = []
+    reach = 0
+    for group in sorted(groups, key=lambda group: group.start):
+        if not group.view.desc.nbytes:
+            yield [group]
+            continue
+        if cluster and group.start >= reach:
+            yield from _components(cluster)
+            cluster = []
+        reach = max(reach, group.stop)
+        cluster.append(group)
+    yield from _components(cluster)
+
+
+def _components(cluster: list[_Group]) -> list[list[_Group]]:
+    """Split views whose spans overlap, as two columns' do, into those that really share."""
+    if len(cluster) > _MAX_COMPARED:
+        return [cluster]
+    components: list[list[_Group]] = []
+    for group in cluster:
+        joined, apart = [group], []
+        for component in components:
+            if any(_share(group, other) for other in component):
+                joined += component
+            else:
+                apart.append(component)
+        components = [*apart, joined]
+    return components
+
+
+def _share(a: _Group, b: _Group) -> bool:
+    if a.stop <= b.start or b.stop <= a.start:
+        return False
+    if a.view.desc.blocks or b.view.desc.blocks:
+        return True
+    # NumPy needs only addresses for this, so they need not be real ones.
+    x, y = (
+        shaped(g.view.desc, np.asarray(Loan(g.start + 1, g.stop - g.start, None, writable=False)))
+        for g in (a, b)
+    )
+    try:
+        return bool(np.shares_memory(x, y, max_work=_MAX_WORK))  # type: ignore[arg-type]
+    except (np.exceptions.TooHardError, OverflowError):
+        return True
+
+
+def _slabs(source: View, desc: Desc) -> Iterator[Array]:
+    if Bundle(source, desc, []).is_verbatim():
+        yield source.bytes()
+        return
+    parts = _halves(source, desc) if desc.nbytes > _SLAB and is_dense(desc) else None
+    if parts is None:
+        yield converted(source, desc).bytes()
+        return
+    for part, part_desc in parts:
+        yield from _slabs(part, part_desc)
+
+
+def _halves(source: View, desc: Desc) -> list[tuple[View, Desc]] | None:
+    """Cut a conversion in two along the target's slowest axis, if no block is in the way."""
+    places = digits(desc)
+    axis = next((axis for axis in axis_order(desc) if places[axis][-1].size > 1), None)
+    if axis is None:
+        return None
+    unit = math.lcm(*(math.prod(n for a, n in d.blocks if a == axis) for d in (source.desc, desc)))
+    middle = -(-desc.shape[axis] // unit) // 2 * unit
+    parts = []
+    for cut in (range(middle), range(middle, desc.shape[axis])):
+        basic: Basic = [cut if a == axis else range(n) for a, n in enumerate(desc.shape)]
+        old, new = subview(source, basic), subview(View(desc, source.memory), basic)
+        if not cut or old is None or new is None:
+            return None
+        parts.append((old, new.desc))
+    return parts

@@ -1,0 +1,76 @@
+"""File mappings, made through libc: `mmap.mmap` costs a descriptor each, and cannot be remapped."""
+
+import ctypes
+import mmap
+import os
+import sys
+
+from mmstore.memory.files import LIBC, File
+
+_MAP_FIXED = 0x10
+# Without it a private mapping counts against memory, and a file larger than that cannot be mapped.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_MS_SYNC = 4 if sys.platform == "linux" else 0x10
+_FAILED = ctypes.c_void_p(-1).value
+
+_POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+LIBC.mmap.argtypes = [_POINTER, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
+LIBC.mmap.restype = _POINTER
+LIBC.munmap.argtypes = [_POINTER, _SIZE]
+LIBC.msync.argtypes = LIBC.madvise.argtypes = [_POINTER, _SIZE, _INT]
+
+
+class Window:
+    """Bytes `start` to `stop` of a file, mapped for as long as this object lives.
+
+    The pages are always writable, since torch ignores read-only flags and would crash. Unless
+    the window is `shared`, a write stays in this process. It may reach past the end of the file.
+    """
+
+    _base: int | None = None
+
+    def __init__(self, file: File, start: int, stop: int, *, shared: bool) -> None:
+        self.start, self.stop = start - start % mmap.PAGESIZE, max(stop, start + 1)
+        self._name = file.name
+        self._base = self._map(file, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
+
+    def address(self, offset: int) -> int:
+        """Return where the file's byte at `offset` is."""
+        assert self._base is not None
+        return self._base + offset - self.start
+
+    def make_private(self, file: File) -> None:
+        """Keep every address valid, and stop writes from reaching the file."""
+        self._map(file, mmap.MAP_PRIVATE | _MAP_FIXED)
+
+    def sync(self, start: int, stop: int) -> None:
+        """Return once changes to these bytes are on the disk."""
+        if LIBC.msync(*self._pages(start, stop), _MS_SYNC):
+            raise self._error()
+
+    def forget_writes(self, start: int, stop: int) -> None:
+        """Make the private pages that hold these bytes show the file again."""
+        if LIBC.madvise(*self._pages(start, stop), mmap.MADV_DONTNEED):
+            raise self._error()
+
+    def _pages(self, start: int, stop: int) -> tuple[int, int]:
+        start = min(start, self.stop - 1)
+        start -= start % mmap.PAGESIZE
+        return self.address(start), min(stop, self.stop) - start
+
+    def _map(self, file: File, flags: int) -> int:
+        access, length = mmap.PROT_READ | mmap.PROT_WRITE, self.stop - self.start
+        base: int = LIBC.mmap(
+            self._base, length, access, flags | _MAP_NORESERVE, file.fd, self.start
+        )
+        if base == _FAILED:
+            raise self._error()
+        return base
+
+    def _error(self) -> OSError:
+        code = ctypes.get_errno()
+        return OSError(code, os.strerror(code), self._name)
+
+    def __del__(self, munmap: object = LIBC.munmap) -> None:  # module globals may be gone at exit
+        if self._base is not None and callable(munmap):
+            munmap(self._base, self.stop - self.start)

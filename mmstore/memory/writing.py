@@ -1,0 +1,117 @@
+"""The way into a file: staged in large chunks, hashed on the way, written by several threads."""
+
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import xxhash
+
+from mmstore.layout.dtypes import Array
+from mmstore.memory.files import PAGE, Bytes, File, round_up
+from mmstore.memory.workers import CHUNK, run_all, threads_for
+
+_DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
+
+
+class Writable(Protocol):
+    """Somewhere that bytes can be written at an offset."""
+
+    name: str
+
+    def write(self, data: Bytes, offset: int) -> None: ...
+
+
+class Run(NamedTuple):
+    """`nbytes` to be written at `start`, which `slabs` yields in order."""
+
+    start: int
+    nbytes: int
+    slabs: Callable[[], Iterable[Array]]
+
+
+class _Block(NamedTuple):
+    start: int
+    nbytes: int
+    parts: list[Array]
+    run: int
+
+
+class _Chunk(NamedTuple):
+    start: int
+    stop: int
+    blocks: list[_Block]
+
+
+def write_runs(
+    target: Writable, runs: Sequence[Run], block: int, *, direct: bool = False
+) -> list[str]:
+    """Write `runs`, and return for each the checksums of its blocks, joined.
+
+    The rest of a page between two runs is zeroed. A channel needs the runs in order. `direct`
+    allows writes that bypass the page cache, which is the faster way to a file that will be synced.
+    """
+    total = sum([run.nbytes for run in runs])
+    sums = [[""] * -(-run.nbytes // block) for run in runs]
+    is_file = isinstance(target, File)
+    bypass = (
+        target.direct() if isinstance(target, File) and direct and total >= _DIRECT_FROM else None
+    )
+    room = min(max(CHUNK, block), total + PAGE * len(runs)) + PAGE
+
+    def start_worker() -> Callable[[_Chunk], None]:
+        # Hashing a copy keeps the checksums true even if another thread is changing the source.
+        slot = np.frombuffer(mmap.mmap(-1, room, mmap.MAP_PRIVATE), np.uint8)
+
+        def work(chunk: _Chunk) -> None:
+            at = 0
+            for piece in chunk.blocks:
+                first = piece.start - chunk.start
+                slot[at:first], at = 0, first
+                for part in piece.parts:
+                    slot[at : at + part.size] = part
+                    at += part.size
+                index = (piece.start - runs[piece.run].start) // block
+                sums[piece.run][index] = xxhash.xxh3_64_hexdigest(slot[first:at].data)
+            slot[at : chunk.stop - chunk.start] = 0
+            aligned = chunk.start % PAGE == chunk.stop % PAGE == 0
+            sink = bypass if bypass and aligned else target
+            sink.write(slot[: chunk.stop - chunk.start], chunk.start)
+
+        return work
+
+    threads = threads_for(total, waiting=bypass is not None) if is_file else 1
+    run_all(start_worker, _chunks(_blocks(runs, block)), threads)
+    return ["".join(run) for run in sums]
+
+
+def _blocks(runs: Sequence[Run], block: int) -> Iterator[_Block]:
+    for index, run in enumerate(runs):
+        parts: list[Array] = []
+        start, filled = run.start, 0
+        for slab in run.slabs():
+            while filled + slab.size >= block:
+                yield _Block(start, block, [*parts, slab[: block - filled]], index)
+                slab = slab[block - filled :]
+                parts, start, filled = [], start + block, 0
+            parts.append(slab)
+            filled += slab.size
+        assert start + filled == run.start + run.nbytes
+        if filled:
+            yield _Block(start, filled, parts, index)
+
+
+def _chunks(blocks: Iterable[_Block]) -> Iterator[_Chunk]:
+    held: list[_Block] = []
+    start = stop = 0
+    for block in blocks:
+        adjacent = stop <= block.start <= round_up(stop, PAGE)
+        if held and not (adjacent and block.start + block.nbytes - start <= CHUNK):
+            yield _Chunk(start, block.start if adjacent else stop, held)
+            held = []
+        if not held:
+            start = block.start
+        held.append(block)
+        stop = block.start + block.nbytes
+    if held:
+        yield _Chunk(start, stop, held)
