@@ -1,0 +1,133 @@
+"""Changes to a manifest that are not committed yet."""
+
+import collections
+import weakref
+from collections.abc import MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmstore.native.manifest import Manifest, Structure, split_sums
+from mmstore.native.overlay import Overlay
+from mmstore.native.records import SUM, Entry, Extent, Record
+from mmstore.native.roots import Link
+
+
+@dataclass
+class Exposure:
+    """What the writer knows of an unsealed extent: its old checksums, and which are now void."""
+
+    sums: str = ""
+    dirty: set[int] = field(default_factory=set)
+    loans: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
+
+    def known_sums(self, blocks: int) -> list[str | None]:
+        """Return the checksum of each block that still has one."""
+        sums = split_sums(self.sums)
+        return [sums[i] if i < len(sums) and i not in self.dirty else None for i in range(blocks)]
+
+
+@dataclass
+class Tables:
+    """A manifest, and what only its writer keeps beside it."""
+
+    manifest: Manifest
+    users: MutableMapping[int, int]  # how many tensors each extent has
+    exposed: MutableMapping[int, Exposure]
+
+
+class Draft(Tables):
+    """`base` with changes on top, which `merge` passes down. A draft may be the base of another.
+
+    An `explicit` draft is a user's transaction, and any other is a single operation.
+    """
+
+    def __init__(self, base: Tables, *, explicit: bool = False) -> None:
+        old = base.manifest
+        self.base, self.explicit = base, explicit
+        self.tensors, self.extents = Overlay(old.tensors), Overlay(old.extents)
+        self.checksums, self.attrs = Overlay(old.checksums), Overlay(old.attrs)
+        self.snapshots = Overlay(old.snapshots)
+        self._stored: list[Overlay[Any, Any]] = [
+            self.tensors,
+            self.extents,
+            self.checksums,
+            self.attrs,
+            self.snapshots,
+        ]
+        self._private = Overlay(base.users), Overlay(base.exposed)
+        manifest = Manifest(old.name, old.block, old.next_extent, old.structure, *self._stored)
+        super().__init__(manifest, *self._private)
+        self.born: set[int] = set()  # the starts of the extents that were written for this draft
+
+    def set_tensor(self, name: str, entry: Entry | None) -> None:
+        """Bind or remove a name. An extent goes when its last tensor does."""
+        old = self.tensors.get(name)
+        if entry is None:
+            del self.tensors[name]
+        else:
+            self.tensors[name] = entry
+            self.users[entry.extent] = self.users.get(entry.extent, 0) + 1
+        if old is not None:
+            self.users[old.extent] -= 1
+            if not self.users[old.extent]:
+                self._drop_extent(old.extent)
+
+    def set_all(self, entries: dict[str, Entry], structure: Structure) -> None:
+        """Replace every tensor, recording only what differs. Extents that none uses go."""
+        if list(entries) != list(self.tensors):
+            self.tensors.clear()  # only a whole record can change the order
+        for name, entry in entries.items():
+            if entry.attrs or self.tensors.get(name) != entry:  # among attributes, 1 == True
+                self.tensors[name] = entry
+        self.users.clear()
+        self.users.update(collections.Counter(entry.extent for entry in entries.values()))
+        for key in [key for key in self.extents if key not in self.users]:
+            self._drop_extent(key)
+        if bytes(structure.text) != bytes(self.manifest.structure.text):
+            self.manifest.structure = structure
+
+    def add_extent(self, key: int, extent: Extent, sums: str | None = None) -> None:
+        """Record an extent that was written for this draft, with its checksums if they are new."""
+        self.extents[key] = extent
+        if sums is not None:
+            self.checksums[key] = sums
+        if extent.capacity:
+            self.born.add(extent.start)
+
+    def is_changed(self) -> bool:
+        """Return whether there is anything to commit."""
+        restructured = self.manifest.structure is not self.base.manifest.structure
+        return restructured or any(table.is_changed() for table in self._stored)
+
+    def change(self, parent: Link) -> Record | None:
+        """Return the record that follows `parent`, or `None` if only a whole one will do."""
+        if any(table.cleared for table in self._stored):
+            return None
+        record = Record(parent.generation + 1, parent, next_extent=self.manifest.next_extent)
+        record.tensors, record.extents = _changes(self.tensors), _changes(self.extents)
+        record.snapshots, record.checksums = _changes(self.snapshots), _changes(self.checksums)
+        record.attrs, record.removed_attrs = self.attrs.assigned(), self.attrs.removed()
+        for key, sums in self.checksums.assigned().items():
+            # An append changes only the last block, so its cost need not grow with the tensor.
+            if (kept := self.checksums.base.get(key, "")[:-SUM]) and sums.startswith(kept):
+                record.checksums[key] = (len(kept) // SUM, sums[len(kept) :])
+        if self.manifest.structure is not self.base.manifest.structure:
+            record.structure = self.manifest.structure.text
+        return record
+
+    def merge(self) -> None:
+        """Make the changes in `base`."""
+        for table in (*self._stored, *self._private):
+            table.merge()
+        self.base.manifest.structure = self.manifest.structure
+        self.base.manifest.next_extent = self.manifest.next_extent
+        if isinstance(self.base, Draft):
+            self.base.born |= self.born
+
+    def _drop_extent(self, key: int) -> None:
+        for table in (self.users, self.exposed, self.extents, self.checksums):
+            table.pop(key, None)
+
+
+def _changes(table: Overlay[Any, Any]) -> dict[Any, Any]:
+    return {**dict.fromkeys(table.removed()), **table.assigned()}

@@ -1,0 +1,190 @@
+"""Changing which tensors a store has: set, create, delete and replace."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import numpy as np
+import xxhash
+
+from mmstore.errors import LayoutError, MismatchError, UnsupportedError
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import native_order
+from mmstore.layout.geometry import overlaps_itself, packed
+from mmstore.memory.contents import FLAT, Contents, Item
+from mmstore.memory.locks import FORK_GUARD
+from mmstore.memory.structure import Items, Node, Ref, is_mapping, references
+from mmstore.memory.ties import Bundle
+from mmstore.memory.view import address
+from mmstore.memory.workers import CHUNK
+from mmstore.memory.writing import Run, write_runs
+from mmstore.native.draft import Draft
+from mmstore.native.in_place import check_not_lent
+from mmstore.native.manifest import NO_STRUCTURE, Structure
+from mmstore.native.packing import LARGE, entries, pack, to_bundles
+from mmstore.native.records import Entry, Extent
+from mmstore.native.roots import DATA_START
+from mmstore.native.writer import Writer
+
+_PACK = 1 << 20  # small extents are packed into runs of this size, which fit ordinary holes
+
+
+def put(writer: Writer, items: Mapping[str, Item]) -> None:
+    """Bind each name to a copy of its tensor. Ties among `items` are kept."""
+    with writer.editing() as draft:
+        for name in items:
+            _check_new_name(draft, name)
+        bundles = to_bundles(items)
+        keys = write_extents(writer, draft, bundles)
+        for name, entry in entries(items, zip(keys, bundles, strict=True)).items():
+            old = draft.tensors.get(name)
+            # A role belongs to the place in the network, which the name still has.
+            role = entry.role or (old.role if old else None)
+            draft.set_tensor(name, msgspec.structs.replace(entry, role=role))
+
+
+def create(writer: Writer, name: str, desc: Desc) -> None:
+    """Add a tensor of zeros, writing only where the file has held something before."""
+    if overlaps_itself(desc):
+        raise LayoutError(f"the elements of {desc} share memory, so it could not be written to")
+    if not desc.dtype.isnative:
+        desc = packed(desc, dtype=native_order(desc.dtype))
+    with writer.editing() as draft:
+        if name in draft.tensors:
+            raise MismatchError(
+                f"{draft.manifest.name} already has a tensor {name!r}; delete it, or assign to it"
+            )
+        _check_new_name(draft, name)
+        start, stale = writer.allocate(desc.nbytes) if desc.nbytes else (DATA_START, 0)
+        block, key = draft.manifest.block, writer.new_key(draft)
+        zeros = np.zeros(min(desc.nbytes, block), np.uint8)
+        for at in range(0, stale, block):
+            writer.image.file.write(zeros[: stale - at], start + at)
+        whole, rest = divmod(desc.nbytes, block)
+        sums = [xxhash.xxh3_64_hexdigest(zeros[:n].data) for n in (block, rest)]
+        extent = Extent(start, desc.nbytes, desc.nbytes)
+        draft.add_extent(key, extent, sums[0] * whole + sums[1] * bool(rest))
+        draft.set_tensor(name, Entry.of(None, desc, key, 0))
+
+
+def delete(writer: Writer, name: str) -> None:
+    """Remove a tensor, and its key from the structure."""
+    with writer.editing() as draft:
+        manifest = draft.manifest
+        manifest.entry(name)
+        if name in manifest.structure.placed:
+            node = manifest.structure.node
+            node = FLAT if node == Ref(name) else _without(node, name)
+            if name in references(node):
+                raise UnsupportedError(
+                    f"{manifest.name}: {name!r} is part of a sequence or an object, which cannot "
+                    "do without it. Load the file, change it, and transfer it back"
+                )
+            manifest.structure = Structure.of(node)
+        draft.set_tensor(name, None)
+
+
+def clear(writer: Writer) -> None:
+    """Remove every tensor, with the structure around them."""
+    with writer.editing() as draft:
+        draft.set_all({}, NO_STRUCTURE)
+
+
+def set_tensor_attrs(writer: Writer, name: str, attrs: Mapping[str, Node]) -> None:
+    """Replace the attributes of a tensor."""
+    with writer.editing() as draft:
+        entry = draft.manifest.entry(name)
+        draft.tensors[name] = msgspec.structs.replace(entry, attrs=dict(attrs) or None)
+
+
+def replace(
+    writer: Writer, contents: Contents, bundles: Sequence[Bundle], *, abandon: bool = False
+) -> None:
+    """Make the store hold `contents` and nothing else, keeping the extents that already match.
+
+    With `abandon`, writable arrays of the other extents are left behind without a `BusyError`.
+    """
+    with writer.editing() as draft:
+        old = draft.base
+        kept: dict[int, int] = {}  # extent to bundle; equal tensors must not come to share one
+        for index, bundle in enumerate(bundles):
+            entry = old.manifest.tensors.get(bundle.members[0].name)
+            if entry and entry.extent not in kept and _holds(writer, entry.extent, bundle):
+                kept[entry.extent] = index
+        dropped = [] if abandon else [key for key in old.exposed if key not in kept]
+        check_not_lent(old, dropped, "replace the contents")
+        keys = {index: key for key, index in kept.items()}
+        fresh = [index for index in range(len(bundles)) if index not in keys]
+        keys.update(
+            zip(fresh, write_extents(writer, draft, [bundles[i] for i in fresh]), strict=True)
+        )
+        placed = [(keys[index], bundle) for index, bundle in enumerate(bundles)]
+        draft.set_all(entries(contents.items, placed), Structure.of(contents.structure))
+        draft.attrs.update(contents.attrs)
+
+
+def write_extents(writer: Writer, draft: Draft, bundles: Sequence[Bundle]) -> list[int]:
+    """Write each bundle to a new, sealed extent, and return their numbers."""
+    sizes = [bundle.nbytes for bundle in bundles]
+    groups = [[index] for index, size in enumerate(sizes) if size >= LARGE]
+    groups.sort(key=lambda group: -sizes[group[0]])  # large ones have the fewest holes to choose
+    room = 0
+    for index, size in enumerate(sizes):
+        if 0 < size < LARGE:
+            if room <= 0:
+                groups.append([])
+                room = _PACK
+            groups[-1].append(index)
+            room -= size
+    starts = dict.fromkeys(range(len(bundles)), DATA_START)
+    for group in groups:
+        offsets, length = pack(sizes[index] for index in group)
+        base, _ = writer.allocate(length)
+        starts.update((index, base + offset) for index, offset in zip(group, offsets, strict=True))
+    order = sorted(starts, key=starts.__getitem__)
+    runs = [Run(starts[index], sizes[index], bundles[index].slabs) for index in order]
+    sums = write_runs(writer.image.file, runs, draft.manifest.block, direct=True)
+    keys = [writer.new_key(draft) for _ in bundles]
+    for index, text in zip(order, sums, strict=True):
+        draft.add_extent(keys[index], Extent(starts[index], sizes[index], sizes[index]), text)
+    return keys
+
+
+def _holds(writer: Writer, key: int, bundle: Bundle) -> bool:
+    """Return whether an extent has the very bytes of `bundle`."""
+    with FORK_GUARD:
+        memory = writer.memory(key)
+    if memory.nbytes != bundle.nbytes:
+        return False
+    data, at = memory.data, 0
+    if bundle.is_verbatim() and address(bundle.source.bytes()) == address(data):
+        return True
+    for slab in bundle.slabs():
+        for start in range(0, slab.size, CHUNK):
+            piece = slab[start : start + CHUNK]
+            if not np.array_equal(piece, data[at : at + piece.size]):
+                return False
+            at += piece.size
+    return True
+
+
+def _check_new_name(draft: Draft, name: str) -> None:
+    manifest = draft.manifest
+    if name in manifest.tensors:
+        return
+    keys = manifest.structure.top_keys
+    if keys is None or name in keys:
+        cause = "does not hold a mapping" if keys is None else "has another value under that key"
+        raise UnsupportedError(
+            f"{manifest.name}: cannot add {name!r}, since the file {cause}. "
+            "Load the file, change it, and transfer it back"
+        )
+
+
+def _without(node: Node, name: str) -> Node:
+    """Return `node` without the keys of its mappings that hold the tensor `name`."""
+    if is_mapping(node):
+        items = [(key, _without(item, name)) for key, item in node.items if item != Ref(name)]
+        return msgspec.structs.replace(node, items=items)
+    if isinstance(node, Items):
+        return Items(node.type, [_without(item, name) for item in node.items], node.fields)
+    return node

@@ -1,0 +1,256 @@
+"""Writing to a store's tensors in place: unseal first, and hash again only what was exposed."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mmstore.errors import BusyError, CorruptError
+from mmstore.layout.dtypes import Array
+from mmstore.memory.images import Image, ImageMemory
+from mmstore.memory.locks import FORK_GUARD
+from mmstore.memory.reading import digest, listing, new_scratch, read_blocks
+from mmstore.memory.view import Loan, Memory, Range, Reference, Stored, address, borrow
+from mmstore.memory.workers import run_all, threads_for
+from mmstore.memory.writing import Run, write_runs
+from mmstore.native.draft import Draft, Exposure, Tables
+from mmstore.native.manifest import split_sums
+from mmstore.native.reader import ExtentMemory
+from mmstore.native.records import Extent
+
+if TYPE_CHECKING:
+    from mmstore.native.writer import Writer
+
+
+class LiveMemory(Memory):
+    """An extent of a writable store, wherever it is now. Once removed, it keeps its last bytes."""
+
+    __slots__ = ("_last", "key", "writer", "written")
+
+    def __init__(self, writer: "Writer", key: int) -> None:
+        self.writer, self.key = writer, key
+        self._last = ExtentMemory(writer, key)
+        self.written = False  # if so, the checksums that `_last` was made with are void
+
+    def follow(self) -> ExtentMemory:
+        """Return the extent's bytes as the calling thread's manifest has them."""
+        with FORK_GUARD:
+            last, writer = self._last, self.writer
+            extent = writer.manifest.extents.get(self.key)
+            if extent is not None and (extent != last.extent or writer.image is not last.image):
+                self._last = ExtentMemory(writer, self.key)
+            return self._last
+
+    @property
+    def data(self) -> Array:
+        return self.follow().data
+
+    @property
+    def nbytes(self) -> int:
+        return self.follow().nbytes
+
+    def why_read_only(self) -> str | None:
+        with FORK_GUARD:
+            image = self.writer.image
+            if image.why_read_only() or self.key in self.writer.manifest.extents:
+                return image.why_read_only()
+        return f"it has been replaced or deleted in {image.name}; take it from the store again"
+
+    @contextmanager
+    def writing(self, ranges: Sequence[Range], *, whole: bool = False) -> Iterator[None]:
+        self.check_writable()
+        with self.writer.turn:  # so that no other thread seals or moves the extent meanwhile
+            self.check_writable()
+            expose(self.writer, [(self, ranges)], whole=whole)
+            yield
+
+    def lend(self, start: int, stop: int) -> Array:
+        if self.why_read_only() or start == stop:
+            return borrow(self.data[start:stop], writable=not self.why_read_only())
+        with self.writing([(start, stop)]):
+            data = self.data[start:stop]
+            # The loan keeps the writer open, or writes would stop reaching the file unannounced.
+            loan = Loan(address(data), data.size, (data, self.writer), writable=True)
+            self.writer.tables.exposed[self.key].loans.add(loan)
+            return np.asarray(loan)
+
+    def lend_unguarded(self, start: int, stop: int) -> Array:
+        last = self.follow()
+        if not self.why_read_only() or last.image.why_read_only():
+            return super().lend_unguarded(start, stop)
+        # Removed from a store that is still open. A snapshot may share these very bytes.
+        data = ImageMemory(Image(last.image.file), last.start + start, stop - start).data
+        return np.asarray(Loan(address(data), data.size, (data, last), writable=True))
+
+    def flush(self, start: int, stop: int) -> None:
+        if not self.writer.image.why_read_only():
+            self.writer.flush()
+
+    def stored(self) -> Stored | None:
+        with FORK_GUARD:
+            last, writer = self.follow(), self.writer
+            if self.key not in writer.manifest.extents:
+                return None if self.written else last.stored()._replace(unsealed=False)
+            if writer.image.why_read_only():
+                return ExtentMemory(writer, self.key).stored()
+            return Stored(
+                last.image, last.start, known_sums(writer.tables, self.key), writer.manifest.block
+            )
+
+    def is_stale(self) -> bool:
+        with FORK_GUARD:
+            if not self.writer.image.why_read_only():
+                return False
+            present = self.key in self.writer.manifest.extents
+            memory = ExtentMemory(self.writer, self.key) if present else self._last
+        return memory.is_stale()
+
+    def place(self) -> tuple[object, int] | None:
+        return self.follow().place()
+
+    def reference(self) -> Reference | None:
+        return self.follow().reference()
+
+
+def known_sums(tables: Tables, key: int) -> Sequence[str | None]:
+    """Return the checksum of each block of an extent, or `None` where it may have changed."""
+    manifest = tables.manifest
+    if (sums := manifest.sums(key)) is not None:
+        return split_sums(sums)
+    return tables.exposed[key].known_sums(-(-manifest.extents[key].length // manifest.block))
+
+
+def names_of(tables: Tables, keys: Iterable[int]) -> str:
+    """Return the names of the tensors in some extents, for a message."""
+    keys = set(keys)
+    return listing([name for name, e in tables.manifest.tensors.items() if e.extent in keys])
+
+
+def check_not_lent(tables: Tables, keys: Iterable[int], action: str) -> None:
+    """Raise `BusyError` if a writable array can still reach one of these extents."""
+    if lent := [key for key in keys if key in tables.exposed and tables.exposed[key].loans]:
+        raise BusyError(
+            f"{tables.manifest.name}: cannot {action} while a writable array of "
+            f"{names_of(tables, lent)} is alive, since its writes would no longer reach the "
+            "store. Delete what numpy(), torch() or buffer returned"
+        )
+
+
+def check_blocks(writer: "Writer", key: int, ranges: Iterable[Range]) -> None:
+    """Raise `CorruptError` for damage in bytes that are about to get a new checksum."""
+    with FORK_GUARD:
+        memory = writer.memory(key)
+    if read_blocks([(memory, start, stop) for start, stop in ranges], {}, verify=True):
+        raise CorruptError(
+            f"{writer.image.name}: the checksum does not match for "
+            f"{names_of(writer.tables, [key])}, and a write would hide that. "
+            "Assign the whole tensor, or roll back to a snapshot"
+        )
+
+
+def expose(
+    writer: "Writer", wanted: Sequence[tuple[LiveMemory, Sequence[Range]]], *, whole: bool = False
+) -> None:
+    """Make ranges of extents safe to write, in at most one commit. The caller has the turn.
+
+    `whole` promises that every byte of each range will be replaced.
+    """
+    writer.check_open()
+    tables, transaction, block = writer.tables, writer.transaction(), writer.manifest.block
+    touched: dict[int, set[int]] = {}
+    moving: set[int] = set()
+    for memory, ranges in wanted:
+        key, extent = memory.key, tables.manifest.extents[memory.key]
+        exposure = tables.exposed.get(key)
+        if not (blocks := _blocks(ranges, block)):
+            continue
+        memory.written = True
+        if transaction and extent.start not in transaction.born:
+            moving.add(key)  # the old bytes must survive in case the transaction does not
+        elif exposure is None and _is_frozen(writer, extent):
+            moving.add(key)
+        if new := blocks - exposure.dirty if exposure else blocks:
+            replaced = _blocks(ranges, block, extent.length) if whole else set()
+            check_blocks(writer, key, [(i * block, i * block + 1) for i in new - replaced])
+        if new or key in moving:
+            touched.setdefault(key, set()).update(new)
+    check_not_lent(tables, moving, "write in place inside a transaction")
+    if moving or not touched.keys() <= tables.exposed.keys():
+        with writer.editing() as draft:
+            for key in touched:
+                _unseal(writer, draft, key, move=key in moving)
+    for key, blocks in touched.items():
+        extent = writer.manifest.extents[key]
+        if blocks:
+            # A copied file may be sparse, and a store to a hole on a full disk is a SIGBUS.
+            first, last = min(blocks) * block, min((max(blocks) + 1) * block, extent.length)
+            writer.image.file.reserve(extent.start + first, last - first)
+        writer.tables.exposed[key].dirty |= blocks
+
+
+def relocate(writer: "Writer", draft: Draft, key: int, capacity: int) -> str:
+    """Move an extent to new space, and return the checksums of the bytes as they were copied."""
+    with FORK_GUARD:
+        old = ExtentMemory(writer, key)
+    start, _ = writer.allocate(capacity)
+    run = Run(start, old.nbytes, lambda: [old.data])
+    (sums,) = write_runs(writer.image.file, [run], draft.manifest.block, direct=True)
+    draft.add_extent(key, Extent(start, old.nbytes, capacity))
+    if (exposure := draft.exposed.get(key)) is not None:
+        draft.exposed[key] = Exposure(exposure.sums, set(exposure.dirty))
+    return sums
+
+
+def seal(writer: "Writer", draft: Draft, keys: Sequence[int]) -> None:
+    """Give unsealed extents their checksums, hashing only the blocks that have none."""
+    block, sums = draft.manifest.block, {key: list(known_sums(draft, key)) for key in keys}
+    missing = [
+        (key, draft.extents[key], index)
+        for key in keys
+        for index, known in enumerate(sums[key])
+        if known is None
+    ]
+
+    def start_worker() -> Callable[[tuple[int, Extent, int]], None]:
+        scratch = new_scratch()
+
+        def work(item: tuple[int, Extent, int]) -> None:
+            key, extent, index = item
+            start, nbytes = extent.start + index * block, min(block, extent.length - index * block)
+            sums[key][index] = digest(writer.image, start, nbytes, scratch).hexdigest()
+
+        return work
+
+    run_all(start_worker, missing, threads_for(sum(min(e.length, block) for _, e, _ in missing)))
+    for key in keys:
+        draft.checksums[key] = "".join(filter(None, sums[key]))
+        del draft.exposed[key]
+
+
+def _unseal(writer: "Writer", draft: Draft, key: int, *, move: bool) -> None:
+    if move:
+        relocate(writer, draft, key, draft.extents[key].capacity)
+    if key not in draft.exposed:
+        draft.exposed[key] = Exposure(draft.checksums.pop(key))
+
+
+def _is_frozen(writer: "Writer", extent: Extent) -> bool:
+    """Return whether a snapshot shares the bytes of `extent`."""
+    return any(
+        starts[np.searchsorted(starts, extent.start, "right") - 1] == extent.start
+        for _, starts in writer.frozen()
+    )
+
+
+def _blocks(ranges: Sequence[Range], block: int, length: int | None = None) -> set[int]:
+    """Return the blocks that `ranges` touch, or given the extent's `length`, those they cover."""
+    found: set[int] = set()
+    for start, stop in ranges:
+        if length is not None:
+            found.update(
+                range(-(-start // block), (stop + (block - 1) * (stop == length)) // block)
+            )
+        elif start < stop:
+            found.update(range(start // block, -(-stop // block)))
+    return found

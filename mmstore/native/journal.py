@@ -1,0 +1,79 @@
+"""The commit protocol: the order of writes and syncs that no power cut can tear."""
+
+import errno
+
+from mmstore.memory.files import PAGE, File, round_up
+from mmstore.native import records
+from mmstore.native.roots import SLOTS, Link, Root
+
+_SPARE_RECORDS = 16  # changes allowed beyond those that the whole record's size pays for
+
+
+class Journal:
+    """The roots and the record chain of a file that is open for writing."""
+
+    def __init__(self, file: File, slots: list[Root | None], root: Root, chain: list[Link]) -> None:
+        self._file = file
+        self.root, self.chain = root, chain
+        self._chain_bytes = sum(link.length for link in chain)
+        self._change_pages = sum(round_up(link.length, PAGE) for link in chain[1:])
+        self.in_doubt = False
+        self._align(slots)
+
+    def check(self) -> None:
+        """Raise `OSError` if an earlier failure has left unknown what the disk holds."""
+        if self.in_doubt:
+            cause = "An earlier commit or sync failed, so the store must be closed and reopened"
+            raise OSError(errno.EIO, cause, self._file.name)
+
+    def can_extend(self, nbytes: int) -> bool:
+        """Return whether the next record may be a change of `nbytes`, and need not be whole.
+
+        A whole record is due once the changes take as much room as the last whole one, which keeps
+        both the cost of a commit and the cost of opening in proportion.
+        """
+        budget = self.chain[0].length + _SPARE_RECORDS * PAGE
+        return (
+            self._change_pages + round_up(nbytes, PAGE) <= budget
+            and self._chain_bytes + nbytes <= records.MAX_MANIFEST
+            and len(self.chain) < records.MAX_CHAIN
+        )
+
+    def _align(self, slots: list[Root | None]) -> None:
+        """Make both slots hold the newest root, before anything relies on that root."""
+        for offset, slot in zip(SLOTS, slots, strict=True):
+            if slot != self.root:
+                # A killed writer may have left the good slot unsynced, and both could then tear.
+                self.sync()
+                self._file.write(self.root.encode(), offset)
+
+    def publish(self, head: Link, end: int, *, whole: bool) -> None:
+        """Make the record at `head`, which has been written with its data, the file's state.
+
+        This leaves `in_doubt` set. The caller clears it once its own state agrees with the disk's.
+        """
+        root = Root(head, end)
+        # Or a power cut could leave a root that points at bytes which never arrived.
+        self.sync()
+        self.in_doubt = True
+        self._file.write(root.encode(), SLOTS[0])
+        # The commit is durable here. The other slot must not be touched before, or both could tear.
+        self._file.sync()
+        # The copy lets either slot rot. The next commit's first sync covers it.
+        self._file.write(root.encode(), SLOTS[1])
+        self.root = root
+        if whole:
+            self.chain, self._chain_bytes, self._change_pages = [head], head.length, 0
+        else:
+            self.chain.append(head)
+            self._chain_bytes += head.length
+            self._change_pages += round_up(head.length, PAGE)
+
+    def sync(self) -> None:
+        """Sync the file. After a failure the kernel has dropped the pages, so a retry would lie."""
+        self.check()
+        try:
+            self._file.sync()
+        except OSError:
+            self.in_doubt = True
+            raise

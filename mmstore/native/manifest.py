@@ -1,0 +1,230 @@
+"""The manifest: what a file holds at one generation, and reading it from a chain of records."""
+
+import functools
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mmstore.errors import CorruptError, FormatError, UnknownNameError
+from mmstore.layout.dtypes import Array
+from mmstore.memory.contents import FLAT, Contents, Item
+from mmstore.memory.files import PAGE
+from mmstore.memory.locks import as_ranges
+from mmstore.memory.reading import listing
+from mmstore.memory.structure import Node, is_mapping, references
+from mmstore.memory.view import Memory, Readable, View
+from mmstore.native import records
+from mmstore.native.records import SUM, Entry, Extent, Record, invalid, read_record
+from mmstore.native.roots import DATA_START, Link
+
+_MAX_BLOCK = 64 << 20
+_NODE = msgspec.json.Decoder(Node)
+
+
+class Structure:
+    """A stored structure, which is parsed only when someone needs it."""
+
+    def __init__(self, text: msgspec.Raw) -> None:
+        self.text = text
+
+    @classmethod
+    def of(cls, node: Node) -> "Structure":
+        """Return the stored form of `node`."""
+        return cls(msgspec.Raw(msgspec.json.encode(node)))
+
+    @functools.cached_property
+    def node(self) -> Node:
+        """The tree."""
+        try:
+            node: Node = _NODE.decode(self.text)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise FormatError(f"the stored structure is invalid: {error}") from None
+        return node
+
+    @functools.cached_property
+    def placed(self) -> frozenset[str]:
+        """The names of the tensors in the tree."""
+        return frozenset(references(self.node))
+
+    @functools.cached_property
+    def top_keys(self) -> frozenset[str] | None:
+        """The string keys at the top, or `None` if the top is not a mapping."""
+        if not is_mapping(self.node):
+            return None
+        return frozenset(key for key, _ in self.node.items if isinstance(key, str))
+
+
+NO_STRUCTURE = Structure.of(FLAT)
+
+
+@dataclass
+class Manifest:
+    """The tables of the file called `name`. An extent is sealed if it has checksums."""
+
+    name: str
+    block: int
+    next_extent: int = 0
+    structure: Structure = NO_STRUCTURE
+    tensors: MutableMapping[str, Entry] = field(default_factory=dict)
+    extents: MutableMapping[int, Extent] = field(default_factory=dict)
+    checksums: MutableMapping[int, str] = field(default_factory=dict)
+    attrs: MutableMapping[str, Node] = field(default_factory=dict)
+    snapshots: MutableMapping[str, Link] = field(default_factory=dict)
+
+    def apply(self, record: Record) -> None:
+        """Make the changes that `record` holds."""
+        self.next_extent = max(self.next_extent, record.next_extent)
+        if len(record.structure):
+            self.structure = Structure(record.structure.copy())
+        sums: dict[int, Any] = record.checksums
+        for key in [key for key, value in sums.items() if type(value) is tuple]:
+            kept, rest = sums[key]
+            sums[key] = self.checksums.get(key, "")[: kept * SUM] + rest
+        _update(self.tensors, record.tensors)
+        _update(self.extents, record.extents)
+        _update(self.checksums, sums)
+        _update(self.attrs, dict.fromkeys(record.removed_attrs))
+        self.attrs.update(record.attrs)
+        _update(self.snapshots, {k: link and Link(*link) for k, link in record.snapshots.items()})
+
+    def whole(self, generation: int) -> Record:
+        """Return the record that holds all of this manifest."""
+        return Record(
+            generation,
+            block=self.block,
+            next_extent=self.next_extent,
+            tensors=dict(self.tensors),
+            extents=dict(self.extents),
+            checksums=dict(self.checksums),
+            structure=self.structure.text,
+            attrs=dict(self.attrs),
+            snapshots=dict(self.snapshots),
+        )
+
+    def entry(self, name: str) -> Entry:
+        """Return the entry of a tensor, or raise a `KeyError`."""
+        if (entry := self.tensors.get(name)) is None:
+            raise UnknownNameError(f"{self.name} has no tensor {name!r}")
+        return entry
+
+    def snapshot(self, label: str) -> Link:
+        """Return the link to a snapshot's record, or raise a `KeyError`."""
+        if (link := self.snapshots.get(label)) is None:
+            known = listing(list(self.snapshots)) or "none"
+            raise UnknownNameError(f"{self.name} has no snapshot {label!r}; it has {known}")
+        return link
+
+    def sums(self, key: int) -> str | None:
+        """Return the checksums of an extent's blocks, joined, or `None` if it is unsealed."""
+        text = self.checksums.get(key)
+        if text is not None and len(text) != SUM * -(-self.extents[key].length // self.block):
+            raise invalid(self.name, f"extent {key} has the wrong number of checksums")
+        return text
+
+    def item(self, name: str, memory: Callable[[int], Memory]) -> Item:
+        """Return a tensor, checked to lie inside the extent that `memory` gives."""
+        entry = self.entry(name)
+        try:
+            desc = entry.desc()
+        except ValueError as error:
+            raise invalid(self.name, f"tensor {name!r}: {error}") from None
+        extent = self.extents.get(entry.extent)
+        if extent is None or entry.offset + desc.nbytes > extent.length:
+            raise invalid(self.name, f"tensor {name!r} lies outside its extent")
+        view = View(desc, memory(entry.extent), entry.offset)
+        return Item(view, entry.kind, entry.role, entry.attrs or {})
+
+    def contents(self, memory: Callable[[int], Memory]) -> Contents:
+        """Return everything, over the extents that `memory` gives."""
+        items = {name: self.item(name, memory) for name in self.tensors}
+        try:
+            return Contents(items, self.structure.node, dict(self.attrs), self.name)
+        except FormatError as error:
+            raise invalid(self.name, str(error)) from None
+
+    def ranges(self) -> Array:
+        """Return the byte range of each extent, spare capacity included."""
+        extents = self.extents.values()
+        starts = np.array([extent.start for extent in extents], np.int64)
+        return np.column_stack([starts, starts + np.array([e.capacity for e in extents], np.int64)])
+
+    def checked_ranges(self, chain: list[Link], end: int) -> Array:
+        """Return `ranges`, having checked that they lie in the file, apart from each other."""
+        ranges = self.ranges()
+        used = np.concatenate([ranges[ranges[:, 0] < ranges[:, 1]], link_ranges(chain)])
+        edges = np.concatenate([[DATA_START], used[np.argsort(used[:, 0])].ravel(), [end]])
+        if (np.diff(edges) < 0).any() or ranges.max(initial=0) > end:
+            raise invalid(self.name, "its extents overlap or lie outside the file")
+        if any([extent.length > extent.capacity for extent in self.extents.values()]):  # noqa: C419
+            raise invalid(self.name, "an extent is longer than its capacity")
+        if max(self.extents, default=-1) >= self.next_extent:
+            raise invalid(self.name, "an extent's number is out of range")
+        return ranges
+
+
+def split_sums(text: str) -> list[str]:
+    """Return the checksums that are joined in `text`."""
+    return [text[at : at + SUM] for at in range(0, len(text), SUM)]
+
+
+def link_ranges(links: list[Link]) -> Array:
+    """Return the byte range of each record."""
+    return as_ranges([(link.start, link.start + link.length) for link in links])
+
+
+def start_manifest(record: Record, name: str) -> Manifest:
+    """Return the manifest that a whole record holds."""
+    if record.parent or not PAGE <= record.block <= _MAX_BLOCK:
+        raise invalid(name, f"a checksum's block must have {PAGE:,} to {_MAX_BLOCK:,} bytes")
+    manifest = Manifest(name, record.block)
+    manifest.apply(record)
+    return manifest
+
+
+def read_linked(source: Readable, link: Link, end: int) -> Record:
+    """Return the record that `link` names, in a file whose data stops at `end`."""
+    if not DATA_START <= link.start <= end - link.length:
+        raise invalid(source.name, "a record lies outside the file")
+    record, found = read_record(source, link.start, link.length)
+    if found != link:
+        raise CorruptError(
+            f"{source.name}: the manifest record at byte {link.start:,} is not the one that "
+            "belongs there. Copy the file again"
+        )
+    return record
+
+
+def read_manifest(source: Readable, head: Link, end: int) -> tuple[Manifest, list[Link]]:
+    """Return the manifest whose newest record is `head`, and its records, oldest first."""
+    chain: list[Link] = []
+    changes: list[Record] = []
+    link, size = head, 0
+    while True:
+        size += link.length
+        if len(chain) == records.MAX_CHAIN or size > records.MAX_MANIFEST:
+            raise invalid(
+                source.name,
+                f"it is past the limit of {records.MAX_CHAIN:,} records "
+                f"or {records.MAX_MANIFEST:,} bytes",
+            )
+        record = read_linked(source, link, end)
+        chain.append(link)
+        if record.parent is None:
+            break
+        changes.append(record)
+        link = Link(*record.parent)
+        if link.generation >= record.generation:
+            raise invalid(source.name, "a record is no newer than its parent")
+    manifest = start_manifest(record, source.name)
+    for change in reversed(changes):
+        manifest.apply(change)
+    return manifest, chain[::-1]
+
+
+def _update(table: MutableMapping[Any, Any], changes: dict[Any, Any]) -> None:
+    table.update(changes)
+    for key in [key for key, value in changes.items() if value is None]:
+        del table[key]

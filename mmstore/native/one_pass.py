@@ -1,0 +1,80 @@
+"""A fresh file, written and read strictly in order, so that a pipe can carry it."""
+
+from collections.abc import Mapping, Sequence
+
+from mmstore.layout.desc import MAX_BYTES
+from mmstore.layout.dtypes import Array
+from mmstore.memory.channels import Channel
+from mmstore.memory.contents import Contents
+from mmstore.memory.files import PAGE, File, round_up
+from mmstore.memory.reading import Incoming, receive_all
+from mmstore.memory.ties import Bundle
+from mmstore.memory.view import Memory, Stored
+from mmstore.memory.writing import Run, Writable, write_runs
+from mmstore.native import records
+from mmstore.native.manifest import Manifest, Structure, read_linked, split_sums, start_manifest
+from mmstore.native.packing import entries, pack
+from mmstore.native.records import SUM, Extent, Record, encode_record, invalid, read_record
+from mmstore.native.roots import DATA_START, ONE_PASS, Link, Root
+
+
+def write_one_pass(
+    target: Writable, contents: Contents, bundles: Sequence[Bundle], *, direct: bool = False
+) -> None:
+    """Write the roots, a record of everything, the data, and a record of its checksums."""
+    manifest = Manifest(
+        target.name,
+        records.BLOCK,
+        next_extent=len(bundles),
+        structure=Structure.of(contents.structure),
+        tensors=entries(contents.items, enumerate(bundles)),
+        attrs=dict(contents.attrs),
+    )
+    sizes = [bundle.nbytes for bundle in bundles]
+    offsets, length = pack(sizes)
+    # The record says where the data is, and the data comes after it. Leave room until it fits.
+    base, needed = 0, DATA_START + PAGE
+    while base < needed:
+        base = round_up(needed + (2 * len(sizes) if base else 0), PAGE)
+        manifest.extents = {k: Extent(base + offsets[k], n, n) for k, n in enumerate(sizes)}
+        first = encode_record(manifest.whole(1))
+        needed = DATA_START + len(first)
+
+    def trailer(sums: list[str]) -> bytes:
+        parent = Link(DATA_START, len(first), 1)
+        return encode_record(Record(2, parent, checksums=dict(enumerate(sums))))
+
+    # Checksums have a fixed width, so the roots can be written before any is known.
+    blank = trailer(["0" * SUM * -(-size // manifest.block) for size in sizes])
+    records.check_size(len(first) + len(blank))
+    head = Link(round_up(base + length, PAGE), len(blank), 2)
+    root = Root(head, head.start + head.length, ONE_PASS)
+    if isinstance(target, File):
+        target.reserve(0, root.end)
+    target.write(root.encode() * 2 + first, 0)
+    runs = [Run(base + at, b.nbytes, b.slabs) for at, b in zip(offsets, bundles, strict=True)]
+    target.write(trailer(write_runs(target, runs, manifest.block, direct=direct)), head.start)
+
+
+def read_one_pass(channel: Channel, root: Root) -> Contents:
+    """Return the contents of the fresh file whose roots have just been read. No data is taken."""
+    if not DATA_START < root.head.start + root.head.length == root.end < MAX_BYTES:
+        raise invalid(channel.name, "its last record does not end the file")
+    record, first = read_record(channel, DATA_START, root.head.start - DATA_START)
+    manifest = start_manifest(record, channel.name)
+    manifest.checked_ranges([first, root.head], root.end)
+    memories = {k: Incoming(channel.name, e.start, e.length) for k, e in manifest.extents.items()}
+    contents = manifest.contents(memories.__getitem__)
+
+    def receive(buffers: Mapping[Memory, Array]) -> None:
+        receive_all(channel, buffers, root.head.start)
+        last = read_linked(channel, root.head, root.end)
+        if last != Record(last.generation, tuple(first), checksums=last.checksums):  # type: ignore[arg-type]
+            raise invalid(channel.name, "its last record adds more than checksums")
+        manifest.apply(last)
+        for key, memory in memories.items():
+            sums = manifest.sums(key)
+            memory.checks = Stored(memory, 0, split_sums(sums or ""), manifest.block, sums is None)
+
+    contents.receive = receive
+    return contents

@@ -1,0 +1,191 @@
+"""Reading a native file at one generation, with its bytes pinned against the writer."""
+
+import weakref
+from typing import Any
+
+from mmstore.errors import MismatchError
+from mmstore.memory.contents import Contents, Item
+from mmstore.memory.files import Identity, cut_short
+from mmstore.memory.images import Image, ImageMemory, open_same, read_bytes
+from mmstore.memory.locks import FORK_GUARD, Pins, as_ranges
+from mmstore.memory.structure import Node
+from mmstore.memory.view import Memory, Reference, Stored
+from mmstore.native.manifest import Manifest, read_manifest, split_sums
+from mmstore.native.roots import DATA_START, Link, Root, decode_slots, newest
+
+
+def read_slots(image: Image) -> list[Root | None]:
+    """Return the root in each slot, or `None` where it is damaged."""
+    slots = decode_slots(read_bytes(image, 0, DATA_START), image.name)
+    # A read that straddles a commit can catch both slots while they are being written.
+    return slots if any(slots) else decode_slots(read_bytes(image, 0, DATA_START), image.name)
+
+
+def read_root(image: Image) -> Root:
+    """Return the root that counts, having checked that the file is as long as it says."""
+    root = newest(read_slots(image), image.name)
+    if image.size() < root.end:
+        raise cut_short(image.name, image.size(), root.end)
+    return root
+
+
+class ExtentMemory(ImageMemory):
+    """One extent as one generation has it. Its bytes stay pinned for as long as it lives."""
+
+    __slots__ = ("_block", "_pins", "_snapshot", "_sums", "extent", "key")
+
+    def __init__(self, reader: "Reader", key: int) -> None:
+        manifest = reader.manifest
+        self.key, self.extent = key, manifest.extents[key]
+        super().__init__(reader.image, self.extent.start, self.extent.length)
+        self._sums, self._block = manifest.sums(key), manifest.block
+        self._pins, self._snapshot = reader.pins, reader.snapshot_in_view
+        self._pins.add_view(self)
+
+    def stored(self) -> Stored:
+        sums, private = split_sums(self._sums or ""), self.image.mode == "c"
+        return Stored(self.image, self.start, sums, self._block, self._sums is None, private)
+
+    def is_stale(self) -> bool:
+        if self._snapshot:
+            return False
+        now = Reader(self.image).manifest
+        return now.extents.get(self.key) != self.extent or now.sums(self.key) != self._sums
+
+    def reference(self) -> Reference | None:
+        image = self.image
+        if super().reference() is None:
+            return None
+        return find_extent, (image.file.path, image.identity, image.base, self._snapshot, self.key)
+
+
+class Reader:
+    """A native file, or its snapshot `at`, as it was when opened or last refreshed."""
+
+    def __init__(self, image: Image, at: str | None = None) -> None:
+        self.image, self.at = image, at
+        self.pins = Pins(image.file if image.file.fd >= 0 else None, image.base)
+        self._memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
+        self.snapshot_in_view: tuple[str, int] | None = None
+        self._read()
+
+    @property
+    def manifest(self) -> Manifest:
+        """The tables as the calling thread sees them."""
+        return self.committed
+
+    @property
+    def end(self) -> int:
+        """Where the file's data stops."""
+        return self.root.end
+
+    def names(self) -> list[str]:
+        """Return the names of the tensors."""
+        with FORK_GUARD:
+            return list(self.manifest.tensors)
+
+    def count(self) -> int:
+        """Return the number of tensors."""
+        with FORK_GUARD:
+            return len(self.manifest.tensors)
+
+    def has(self, name: str) -> bool:
+        """Return whether there is a tensor of this name."""
+        with FORK_GUARD:
+            return name in self.manifest.tensors
+
+    def item(self, name: str) -> Item:
+        """Return one tensor, or raise a `KeyError`."""
+        with FORK_GUARD:
+            return self.manifest.item(name, self.memory)
+
+    def contents(self) -> Contents:
+        """Return every tensor, with the structure and the attributes."""
+        with FORK_GUARD:
+            return self.manifest.contents(self.memory)
+
+    def attrs(self) -> dict[str, Node]:
+        """Return the file's attributes."""
+        with FORK_GUARD:
+            return dict(self.manifest.attrs)
+
+    def snapshots(self) -> list[str]:
+        """Return the labels of the snapshots, oldest first."""
+        with FORK_GUARD:
+            links = self.manifest.snapshots
+            return sorted(links, key=lambda label: links[label].generation)
+
+    def memory(self, key: int) -> Memory:
+        """Return an extent. Tensors that share one get the same object."""
+        if (memory := self._memories.get(key)) is None:
+            memory = self._memories[key] = self._new_memory(key)
+        return memory
+
+    def refresh(self) -> None:
+        """Move on to the newest commit. Tensors that were taken before keep their bytes."""
+        with FORK_GUARD:
+            if self.at is not None or read_root(self.image) == self.root:
+                self.pins.narrow()
+                return
+            before = set(self.committed.extents.values())
+            self._read()
+            self._memories = weakref.WeakValueDictionary()
+            new = set(self.committed.extents.values()) - before
+            self.image.forget_writes(as_ranges([(e.start, e.start + e.length) for e in new]))
+
+    def close(self) -> None:
+        """Unpin all that nobody views."""
+        self.image.close()
+        self.pins.narrow(as_ranges([]))
+
+    def _new_memory(self, key: int) -> Memory:
+        return ExtentMemory(self, key)
+
+    def _read(self) -> None:
+        # Pin first: the writer may reuse the pages of any generation but the newest.
+        self.pins.hold_all()
+        ranges = None
+        try:
+            root = read_root(self.image)
+            manifest, chain = read_manifest(self.image, root.head, root.end)
+            if self.at is not None:
+                link, snapshots = manifest.snapshot(self.at), manifest.snapshots
+                manifest, chain = read_manifest(self.image, link, root.end)
+                manifest.snapshots = snapshots
+                self.snapshot_in_view = (self.at, link.generation)
+            ranges = manifest.checked_ranges(chain, root.end)
+            self.root: Root = root
+            self.committed: Manifest = manifest
+            self.chain: list[Link] = chain
+        finally:
+            self.pins.narrow(ranges)
+
+
+_readers: "weakref.WeakValueDictionary[Any, Reader]" = weakref.WeakValueDictionary()
+
+
+class _Found(ExtentMemory):
+    """An extent of an unpickled tensor. It keeps its reader, for the next tensor to share."""
+
+    __slots__ = ("reader",)
+    reader: Reader
+
+
+def find_extent(
+    path: str, identity: Identity, base: int, snapshot: tuple[str, int] | None, key: int
+) -> Memory:
+    """Return the extent that a pickled tensor refers to, read-only, or raise if it is gone."""
+    file = open_same(path, identity)
+    with FORK_GUARD:
+        if (reader := _readers.get((identity, base, snapshot))) is None:
+            reader = Reader(Image(file, "r", base), snapshot and snapshot[0])
+            _readers[identity, base, snapshot] = reader
+        reader.refresh()
+        if reader.snapshot_in_view != snapshot or key not in reader.manifest.extents:
+            raise MismatchError(
+                f"{path}: this tensor has been replaced or deleted since it was pickled. Take it "
+                "from the store again, or send `copy.deepcopy(tensor)`, which carries its values"
+            )
+        memory = _Found(reader, key)
+        memory.reader = reader
+        return memory

@@ -1,0 +1,147 @@
+"""Manifest records: checksummed JSON, each the whole manifest or a change to an earlier one."""
+
+import functools
+import struct
+from typing import Annotated, TypeAlias
+
+import msgspec
+import xxhash
+
+from mmstore.errors import CorruptError, FormatError, UnsupportedError
+from mmstore.layout.desc import MAX_BYTES, Desc, assemble
+from mmstore.layout.dtypes import DTYPES, dtype_name
+from mmstore.layout.geometry import overlaps_itself
+from mmstore.memory.contents import Item
+from mmstore.memory.images import read_bytes
+from mmstore.memory.structure import Node
+from mmstore.memory.view import Readable
+from mmstore.native.roots import Link
+
+BLOCK = 4 << 20  # bytes under one checksum, in a new file
+SUM = 16  # hexadecimal digits in one checksum
+MAX_MANIFEST = 256 << 20  # bytes in a whole record and the changes that follow it
+MAX_CHAIN = 100_000  # records in all
+
+_HEADER = struct.Struct("<8sQ8s")
+_MAGIC = b"mms-rec\n"
+HEADER_SIZE = _HEADER.size
+_NO_STRUCTURE = msgspec.Raw()
+
+Size: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=MAX_BYTES)]
+
+
+class Extent(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """`length` bytes of data at `start`, which may grow to `capacity` where they are."""
+
+    start: Size
+    length: Size
+    capacity: Size
+
+
+class Entry(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
+    """A tensor: a `Desc` at `offset` in an extent. It is row-major if it has no `strides`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    extent: int
+    offset: Size = 0
+    strides: tuple[int, ...] | None = None
+    blocks: tuple[tuple[int, int], ...] = ()
+    tag: str | None = None
+    nbytes: Size = 0
+    kind: str | None = None
+    role: str | None = None
+    attrs: dict[str, Node] | None = None
+
+    @classmethod
+    def of(cls, item: Item | None, desc: Desc, extent: int, offset: int) -> "Entry":
+        """Return the entry that gives `item` a place, with `desc` as its stored form."""
+        start = (dtype_name(desc.dtype), desc.shape, extent, offset)
+        labels = (item.kind, item.role, dict(item.attrs) or None) if item else (None, None, None)
+        if desc.layout is None:
+            return cls(*start, None, (), None, 0, *labels)
+        tag = desc.layout if isinstance(desc.layout, str) else None
+        return cls(*start, desc.strides, desc.blocks, tag, desc.nbytes, *labels)
+
+    def desc(self) -> Desc:
+        """Return the description, or raise `ValueError` if the fields make none."""
+        return _desc(self.dtype, self.shape, self.strides, self.blocks, self.tag, self.nbytes)
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    """A change to the record at `parent`, or to an empty manifest. `None` in a table removes."""
+
+    generation: Size
+    parent: tuple[Size, Size, Size] | None = None
+    block: Size = 0
+    next_extent: Size = 0
+    tensors: dict[str, Entry | None] = {}
+    extents: dict[int, Extent | None] = {}
+    checksums: dict[int, str | tuple[Size, str] | None] = {}
+    structure: msgspec.Raw = _NO_STRUCTURE
+    attrs: dict[str, Node] = {}
+    removed_attrs: list[str] = []
+    snapshots: dict[str, tuple[Size, Size, Size] | None] = {}
+
+
+_DECODER = msgspec.json.Decoder(Record)
+
+
+def check_size(nbytes: int) -> None:
+    """Refuse to write a manifest that no reader would take."""
+    if nbytes > MAX_MANIFEST:
+        raise UnsupportedError(
+            f"the names, structure and attributes take {nbytes:,} bytes, past the limit of "
+            f"{MAX_MANIFEST:,}. Keep large values in arrays, or split the file"
+        )
+
+
+def encode_record(record: Record) -> bytes:
+    """Return the bytes of `record` as a file holds them."""
+    body = msgspec.json.encode(record)
+    check_size(HEADER_SIZE + len(body))
+    return _HEADER.pack(_MAGIC, len(body), xxhash.xxh3_64_digest(body)) + body
+
+
+def read_record(source: Readable, start: int, room: int) -> tuple[Record, Link]:
+    """Return the record at `start`, which may take `room` bytes, and the link to it."""
+    magic, length, checksum = _HEADER.unpack(read_bytes(source, start, HEADER_SIZE))
+    fits = magic == _MAGIC and HEADER_SIZE + length <= min(room, MAX_MANIFEST)
+    body = read_bytes(source, start + HEADER_SIZE, length) if fits else b""
+    if not fits or xxhash.xxh3_64_digest(body) != checksum:
+        raise CorruptError(
+            f"{source.name}: the manifest record at byte {start:,} is damaged. Copy the file again"
+        )
+    try:
+        record = _DECODER.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise invalid(source.name, str(error)) from None
+    return record, Link(start, HEADER_SIZE + length, record.generation)
+
+
+def invalid(name: str, cause: str) -> FormatError:
+    """Return the error for a manifest that has the right checksum and breaks the rules."""
+    return FormatError(f"{name}: the manifest is invalid: {cause}. Save the file again")
+
+
+@functools.lru_cache(4096)
+def _desc(
+    dtype: str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    blocks: tuple[tuple[int, int], ...],
+    tag: str | None,
+    nbytes: int,
+) -> Desc:
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype {dtype!r} is unknown")
+    if strides is None:
+        if blocks or tag is not None:
+            raise ValueError("its layout has no strides")
+        return Desc(shape, DTYPES[dtype])
+    desc = assemble(shape, DTYPES[dtype], strides, blocks, nbytes)
+    if blocks and overlaps_itself(desc):
+        raise ValueError("its blocks overlap")
+    if tag is not None and Desc(shape, desc.dtype, tag) != desc:
+        raise ValueError(f"tag {tag!r} disagrees with its strides")
+    return desc if tag is None else Desc(shape, desc.dtype, tag)

@@ -1,0 +1,75 @@
+"""Snapshots: sealed manifests in the same file, which share the extents that have not changed."""
+
+import msgspec
+
+from mmstore.errors import UnsupportedError
+from mmstore.native.draft import Draft
+from mmstore.native.in_place import check_not_lent, known_sums, relocate, seal
+from mmstore.native.manifest import Manifest, read_manifest, split_sums
+from mmstore.native.records import Extent, invalid
+from mmstore.native.writer import Writer
+
+
+def check_no_transaction(writer: Writer, action: str) -> None:
+    """Refuse an operation that works on committed state only."""
+    if writer.transaction():
+        raise UnsupportedError(f"cannot {action} inside a transaction; do it after the block")
+
+
+def read_snapshot(writer: Writer, label: str) -> Manifest:
+    """Return the manifest of a snapshot."""
+    end = writer.journal.root.end
+    manifest, chain = read_manifest(writer.image, writer.manifest.snapshot(label), end)
+    manifest.checked_ranges(chain, end)
+    return manifest
+
+
+def snapshot(writer: Writer, label: str) -> None:
+    """Keep the present state under `label`."""
+    with writer.editing() as draft:
+        check_no_transaction(writer, "take a snapshot")
+        lent = [key for key, exposure in draft.exposed.items() if exposure.loans]
+        seal(writer, draft, list(draft.exposed.keys() - set(lent)))
+        # The snapshot's record is a branch off the store's chain, so it costs only what differs.
+        branch = Draft(draft.base)
+        branch.checksums.update(draft.checksums.assigned())
+        for key in lent:  # an array could change these at any time
+            known = known_sums(draft, key)
+            copied = split_sums(relocate(writer, branch, key, branch.extents[key].length))
+            branch.checksums[key] = "".join(a or b for a, b in zip(known, copied, strict=True))
+        draft.snapshots[label], _ = writer.write_record(branch)
+
+
+def drop_snapshot(writer: Writer, label: str) -> None:
+    """Forget a snapshot, which frees what only it needed."""
+    with writer.editing() as draft:
+        draft.manifest.snapshot(label)
+        del draft.snapshots[label]
+
+
+def rollback(writer: Writer, label: str) -> None:
+    """Make the tensors, the structure and the attributes those of a snapshot. No data is copied."""
+    with writer.editing() as draft:
+        saved = read_snapshot(writer, label)
+        check_not_lent(draft, draft.exposed, "roll back")
+        keys = {}
+        for key, extent in saved.extents.items():
+            if (sums := saved.sums(key)) is None:
+                raise invalid(saved.name, f"snapshot {label!r} is not sealed")
+            keys[key] = key
+            if (draft.extents.get(key), draft.checksums.get(key)) != (extent, sums):
+                # A new number, since tensors that have the old one hold other bytes. No spare
+                # capacity, since a later snapshot or a reader may have rows there.
+                keys[key] = writer.new_key(draft)
+                draft.extents[keys[key]] = Extent(extent.start, extent.length, extent.length)
+                draft.checksums[keys[key]] = sums
+        if any(entry.extent not in keys for entry in saved.tensors.values()):
+            raise invalid(saved.name, f"a tensor of snapshot {label!r} has no extent")
+        renumbered = {
+            name: msgspec.structs.replace(entry, extent=keys[entry.extent])
+            for name, entry in saved.tensors.items()
+        }
+        draft.set_all(renumbered, saved.structure)
+        for name in list(draft.attrs):
+            del draft.attrs[name]
+        draft.attrs.update(saved.attrs)

@@ -1,0 +1,104 @@
+"""Free space, which is never stored: it is whatever nobody refers to."""
+
+import bisect
+import errno
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from mmstore.layout.dtypes import Array
+from mmstore.memory.files import PAGE, File, round_up
+from mmstore.memory.locks import FOREVER, as_ranges, gaps, merged
+from mmstore.memory.view import Range
+from mmstore.native.roots import DATA_START
+
+InUse: TypeAlias = Callable[[], Array]
+
+# A survey takes time for every range in use, so the file may grow by this much for each between
+# surveys. That makes the cost per byte written constant.
+_BYTES_PER_RANGE = 128
+# Rewriting a store needs room for two copies. Within that, records leave large holes whole.
+_ROOMY, _LARGE_HOLE = 2.1, 16
+
+
+class Space:
+    """Hands out whole pages of a file, with disk space reserved for them.
+
+    A page that was free at a survey stays free, since a reader who comes later reads a later root.
+    """
+
+    def __init__(self, file: File, end: int) -> None:
+        self._file = file
+        self._size = file.size()
+        self._holes: list[tuple[int, int]] = []  # (size, start), smallest first
+        self._taken: list[Range] = []
+        self._surveyed = False
+        self._wait = 0  # bytes of growth until the next survey
+        self._used = 0
+        self.end = end
+
+    def allocate(self, nbytes: int, in_use: InUse, *, record: bool = False) -> tuple[int, int]:
+        """Return where `nbytes` can be written, and how many of them may hold old data."""
+        size = round_up(nbytes, PAGE)
+        if self._fit(size) is None and self._wait <= size and not self._surveyed:
+            self._survey(in_use())
+        old_size, roomy = self._size, self._size + size <= _ROOMY * self._used
+        try:
+            start = self._take(size, nbytes, _LARGE_HOLE * size if record and roomy else FOREVER)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            self._size = self._file.size()
+            self._survey(in_use())
+            start = self._take(size, nbytes, FOREVER)
+        return start, max(0, min(nbytes, old_size - start))
+
+    def highest(self) -> int:
+        """Return where the file will end if what has been allocated is committed."""
+        return max([self.end, *(stop for _, stop in self._taken)])
+
+    def settle(self, end: int) -> None:
+        """Forget the allocations of a commit that is now in the manifest, or was abandoned."""
+        self.end, self._taken, self._surveyed = end, [], False
+
+    def trim(self, held: InUse) -> None:
+        """Give back what abandoned commits left past the end, unless someone views it."""
+        if self._file.size() > self.end and (keep := int(held().max(initial=self.end))) < FOREVER:
+            self._size = min(keep, self._file.size())
+            self._file.truncate(self._size)
+            self._holes, self._wait = [], 0
+
+    def _frontier(self) -> int:
+        # Never `end` itself: a root there means that another network follows this one.
+        return round_up(max(self._size, self.end + 1), PAGE)
+
+    def _fit(self, size: int) -> int | None:
+        index = bisect.bisect_left(self._holes, (size, 0))
+        return index if index < len(self._holes) else None
+
+    def _take(self, size: int, nbytes: int, largest_hole: int) -> int:
+        index = self._fit(size)
+        if index is not None and self._holes[index][0] <= largest_hole:
+            room, start = self._holes[index]
+            self._file.reserve(start, nbytes)
+            del self._holes[index]
+            if room > size:
+                bisect.insort(self._holes, (room - size, start + size))
+        else:
+            start = self._frontier()
+            self._file.reserve(start, nbytes)
+            self._wait -= size
+        self._size = max(self._size, start + nbytes)
+        self._taken.append((start, start + nbytes))
+        return start
+
+    def _survey(self, in_use: Array) -> None:
+        frontier = self._frontier()
+        used = np.concatenate([in_use, as_ranges(self._taken)]).clip(0, frontier)
+        used = used[used[:, 0] < used[:, 1]]
+        pages = np.column_stack([used[:, 0] // PAGE * PAGE, -(-used[:, 1] // PAGE) * PAGE])
+        free = gaps(merged(pages), DATA_START, self._size // PAGE * PAGE).tolist()
+        self._holes = sorted((stop - start, start) for start, stop in free)
+        self._used = self._size - sum(size for size, _ in self._holes)
+        self._surveyed, self._wait = True, _BYTES_PER_RANGE * len(used)

@@ -1,0 +1,58 @@
+"""Checking every byte of a native file against its checksums."""
+
+from dataclasses import dataclass
+
+from mmstore.errors import FormatError, UnknownNameError
+from mmstore.memory.images import Image
+from mmstore.memory.reading import read_blocks
+from mmstore.native.reader import Reader
+
+
+@dataclass(frozen=True)
+class Report:
+    """The names of the tensors that fail their checksums, and of those that have none."""
+
+    damaged: list[str]
+    unsealed: list[str]
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing is damaged."""
+        return not self.damaged
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(image: Image, at: str | None) -> Report:
+    """Check the file as it is now: snapshot `at`, or else the tensors and every snapshot.
+
+    A snapshot's damage is listed as `name@label`, or as `@label` if it is in the manifest.
+    """
+    report = Report([], [])
+    verdicts: dict[object, list[str] | None] = {}
+
+    def check(reader: Reader, suffix: str) -> None:
+        manifest, items = reader.manifest, reader.contents().items
+        memories = {manifest.tensors[name].extent: item.view.memory for name, item in items.items()}
+        known = {key: (manifest.extents[key], manifest.checksums.get(key)) for key in memories}
+        new = {key: memory for key, memory in memories.items() if known[key] not in verdicts}
+        failed = read_blocks([(m, 0, m.nbytes) for m in new.values()], {}, verify=True)
+        for key, memory in new.items():
+            unsealed = key not in manifest.checksums or (memory in failed and memory.is_stale())
+            damaged = report.damaged if memory in failed else None
+            verdicts[known[key]] = report.unsealed if unsealed else damaged
+        for name in items:
+            if (names := verdicts[known[manifest.tensors[name].extent]]) is not None:
+                names.append(name + suffix)
+
+    current = Reader(image, at)
+    check(current, "")
+    for label in current.snapshots() if at is None else ():
+        try:
+            check(Reader(image, label), f"@{label}")
+        except UnknownNameError:
+            pass  # dropped meanwhile
+        except FormatError:
+            report.damaged.append(f"@{label}")
+    return report

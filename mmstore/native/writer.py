@@ -1,0 +1,286 @@
+"""The one writer of a native file: its lock, its drafts and their commits."""
+
+import collections
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from mmstore.errors import FormatError, UnsupportedError
+from mmstore.layout.dtypes import Array
+from mmstore.memory.files import File
+from mmstore.memory.images import Image, read_bytes
+from mmstore.memory.locks import FORK_GUARD, WriterLock, as_ranges, merged
+from mmstore.memory.view import Memory
+from mmstore.native.draft import Draft, Exposure, Tables
+from mmstore.native.in_place import LiveMemory, seal
+from mmstore.native.journal import Journal
+from mmstore.native.manifest import Manifest, link_ranges, read_manifest
+from mmstore.native.reader import Reader, read_slots
+from mmstore.native.records import encode_record
+from mmstore.native.roots import ROOT_SIZE, Link, is_root
+from mmstore.native.space import Space
+
+_writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
+
+
+class Frozen(NamedTuple):
+    """The bytes that a snapshot needs, and the starts of its extents."""
+
+    ranges: Array
+    starts: Array
+
+
+class Writer(Reader):
+    """A native file open for writing. It becomes a reader when closed, and in a forked child."""
+
+    _file_lock: WriterLock | None = None
+
+    def __init__(self, file: File, lock: WriterLock) -> None:
+        self.turn = threading.RLock()  # held by the one thread that is changing the store
+        self._drafts: list[Draft] = []
+        self._drafter = 0
+        self._next_key = 0
+        self.attach(file, lock)
+
+    def attach(self, file: File, lock: WriterLock) -> None:
+        """Start to write to `file`, whose lock this now owns."""
+        try:
+            with FORK_GUARD:
+                self._attach(file, lock)
+        except BaseException:
+            self._file_lock = None
+            lock.release()
+            raise
+
+    def _attach(self, file: File, lock: WriterLock) -> None:
+        memories = getattr(self, "_memories", None)
+        super().__init__(Image(file, "r+"))
+        self._memories = self._memories if memories is None else memories
+        _check_writable(self)
+        self.pins.release()  # the writer accounts for its own needs in `_in_use`
+        manifest = self.committed
+        users = collections.Counter([entry.extent for entry in manifest.tensors.values()])
+        unsealed = {key: Exposure() for key in manifest.extents.keys() - manifest.checksums.keys()}
+        self._tables = Tables(manifest, dict(users), dict(unsealed))
+        self.journal = Journal(file, read_slots(self.image), self.root, self.chain)
+        self.space = Space(file, self.root.end)
+        self._frozen: dict[Link, Frozen] = {}
+        # Extents whose spare capacity may be viewed, though no commit kept what is there.
+        self.spent: set[int] = set()
+        self._file_lock = lock
+        _writers.add(self)
+
+    @property
+    def tables(self) -> Tables:
+        """The tables as the calling thread sees them: with its own drafts, and no other's."""
+        mine = self._drafts and self._drafter == threading.get_ident()
+        return self._drafts[-1] if mine else self._tables
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.tables.manifest if self._file_lock else self.committed
+
+    def transaction(self) -> Draft | None:
+        """Return the innermost transaction of the thread that has the `turn`."""
+        return next((draft for draft in reversed(self._drafts) if draft.explicit), None)
+
+    def check_open(self) -> None:
+        """Raise unless the store can be changed."""
+        with FORK_GUARD:  # `compact` swaps the image under it
+            if cause := self.image.why_read_only():
+                raise UnsupportedError(f"cannot change the store: {cause}")
+            self.journal.check()
+
+    @contextmanager
+    def editing(self, *, explicit: bool = False) -> Iterator[Draft]:
+        """Give a draft, and commit it if the block ends well. Inside another, it joins that one."""
+        with self.turn:
+            self.check_open()
+            draft = Draft(self.tables, explicit=explicit)
+            with FORK_GUARD:
+                self._drafter = threading.get_ident()
+                self._drafts.append(draft)
+            kept = False
+            try:
+                yield draft
+                self.check_open()
+                if self._drafts[-1] is not draft:
+                    raise UnsupportedError("transactions must end in the order that they began")
+                self._keep(draft)
+                kept = True
+            finally:
+                self._leave(draft, kept)
+
+    def new_key(self, draft: Draft) -> int:
+        """Return a number that no extent of this file has had, even in an abandoned draft."""
+        key = max(self._next_key, draft.manifest.next_extent)
+        self._next_key = draft.manifest.next_extent = key + 1
+        return key
+
+    def allocate(self, nbytes: int, *, record: bool = False) -> tuple[int, int]:
+        """Return free space for the current draft, and how many bytes of it may hold old data."""
+        return self.space.allocate(nbytes, self._in_use, record=record)
+
+    def write_record(self, draft: Draft) -> tuple[Link, bool]:
+        """Write the record for `draft`, and return where it is and whether it is whole."""
+        head = self.journal.root.head
+        change = draft.change(head)
+        data = encode_record(change) if change else b""
+        if whole := not (change and self.journal.can_extend(len(data))):
+            data = encode_record(draft.manifest.whole(head.generation + 1))
+        start, _ = self.allocate(len(data), record=True)
+        self.image.file.write(data, start)
+        return Link(start, len(data), head.generation + 1), whole
+
+    def frozen(self) -> list[Frozen]:
+        """Return what each committed snapshot needs."""
+        links = self.committed.snapshots.values()
+        self._frozen = {link: self._frozen.get(link) or self._survey(link) for link in links}
+        return list(self._frozen.values())
+
+    def seal_all(self) -> None:
+        """Give checksums to every unsealed extent. No writable array may be able to reach one."""
+        with self.editing() as draft:
+            seal(self, draft, list(draft.exposed))
+
+    def flush(self) -> None:
+        """Make every write so far survive a power cut."""
+        with self.turn:
+            self.check_open()
+            self.image.sync_windows()
+            self.journal.sync()
+
+    def refresh(self) -> None:
+        if not self._file_lock:
+            super().refresh()
+
+    def close(self, *, sealed: bool = True) -> None:
+        """Seal what was written in place, and let the next writer in."""
+        if not self._file_lock:
+            super().close()
+            return
+        with self.turn:
+            if not self._file_lock:
+                return
+            try:
+                self._drafts.clear()
+                self.space.settle(self.journal.root.end)
+                # First, or a write could land in a block after it has been hashed.
+                self.image.cut_windows()
+                if not self.journal.in_doubt:
+                    if sealed:
+                        self.seal_all()
+                    self._trim()
+                    self.journal.sync()
+            finally:
+                self.detach()
+
+    def detach(self) -> None:
+        """Stop writing to the file, leaving pins on what is still viewed."""
+        with FORK_GUARD:
+            lock, self._file_lock = self._file_lock, None
+            try:
+                self.pins.hold_all()
+                super().close()
+            finally:
+                if lock:
+                    lock.release()
+
+    def __del__(self) -> None:
+        if self._file_lock:
+            self.close()
+
+    def _new_memory(self, key: int) -> Memory:
+        return LiveMemory(self, key)
+
+    def _keep(self, draft: Draft) -> None:
+        if draft.base is not self._tables:
+            with FORK_GUARD:
+                draft.merge()
+            return
+        if draft.explicit:
+            new = [
+                k for k, extent in draft.extents.assigned().items() if extent.start in draft.born
+            ]
+            seal(self, draft, [k for k in new if k in draft.exposed and not draft.exposed[k].loans])
+        if draft.is_changed():
+            head, whole = self.write_record(draft)
+            self.image.sync_windows()
+            self.journal.publish(head, self.space.highest(), whole=whole)
+        with FORK_GUARD:
+            draft.merge()
+            self.root, self.journal.in_doubt = self.journal.root, False
+
+    def _leave(self, draft: Draft, kept: bool) -> None:
+        with FORK_GUARD:
+            if not any(draft is other for other in self._drafts):
+                return  # the store was closed, or this is a forked child
+            self._drafts = [other for other in self._drafts if other is not draft]
+            changed = draft.extents.assigned()
+            for key in changed:
+                if isinstance(memory := self._memories.get(key), LiveMemory):
+                    memory.follow()
+        if not kept:
+            self.spent.update(changed)
+        if not self._drafts:
+            self.space.settle(self.journal.root.end)
+            if not kept and not self.journal.in_doubt:
+                with suppress(OSError):  # the failure that led here is the one to report
+                    self._trim()
+
+    def _trim(self) -> None:
+        self.space.trim(self._held)
+
+    def _held(self) -> Array:
+        assert self._file_lock
+        return np.concatenate([as_ranges(self._file_lock.pinned()), self.pins.viewed()])
+
+    def _in_use(self) -> Array:
+        manifest = [self.committed.ranges(), link_ranges(self.journal.chain)]
+        return np.concatenate([*manifest, *(f.ranges for f in self.frozen()), self._held()])
+
+    def _survey(self, link: Link) -> Frozen:
+        end = self.journal.root.end
+        try:
+            manifest, chain = read_manifest(self.image, link, end)
+            extents = manifest.checked_ranges(chain, end)
+        except FormatError:
+            # Nobody can tell what it needs, so nothing is reused until it is dropped.
+            return Frozen(as_ranges([(0, end)]), np.zeros(1, np.int64))
+        ranges = merged(np.concatenate([extents, link_ranges(chain)]))
+        return Frozen(ranges, np.sort(np.append(extents[:, 0], 0)))
+
+    def _become_inherited(self) -> None:
+        self.turn, self._drafts, self._file_lock = threading.RLock(), [], None
+        self.image.make_read_only(
+            f"{self.image.name} was opened before this process was forked, so it is read-only here"
+        )
+        self.pins.narrow(self.committed.ranges())
+
+
+def _check_writable(reader: Reader) -> None:
+    image, root = reader.image, reader.root
+    if root.write_features:
+        raise UnsupportedError(
+            f"{image.name}: writing to the file takes features {root.write_features:#x}, which "
+            "this release lacks. Open it with mode 'r', or upgrade mmstore"
+        )
+    if image.size() >= root.end + ROOT_SIZE and is_root(read_bytes(image, root.end, ROOT_SIZE)):
+        raise UnsupportedError(
+            f"{image.name}: another network follows the first in this file, and a commit would "
+            "overwrite it. Load them in turn from the open file, and save each to its own"
+        )
+
+
+def _after_fork_in_child() -> None:
+    for writer in list(_writers):
+        if writer._file_lock:
+            writer._become_inherited()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
