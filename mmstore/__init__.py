@@ -1,5 +1,10 @@
-"""A memory-mapped tensor store."""
+"""A memory-mapped tensor store: map tensors to files, transfer networks, repack layouts."""
 
+from mmstore.api.batches import batches
+from mmstore.api.map_tensor import map_tensor
+from mmstore.api.repack import Repack, repack, zeros
+from mmstore.api.store import Store, open
+from mmstore.api.transfers import load, save, transfer
 from mmstore.errors import (
     BusyError,
     CorruptError,
@@ -12,3 +17,26 @@ from mmstore.errors import (
 )
 from mmstore.layout.desc import Desc
 from mmstore.memory.tensor import Tensor
+
+__all__ = [
+    "BusyError",
+    "CorruptError",
+    "Desc",
+    "DeviceError",
+    "Error",
+    "FormatError",
+    "LayoutError",
+    "MismatchError",
+    "Repack",
+    "Store",
+    "Tensor",
+    "UnsupportedError",
+    "batches",
+    "load",
+    "map_tensor",
+    "open",
+    "repack",
+    "save",
+    "transfer",
+    "zeros",
+]

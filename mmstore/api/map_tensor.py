@@ -1,0 +1,149 @@
+"""`map_tensor`: one tensor whose memory is a file."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from mmstore.api.store import check_mode, path_of
+from mmstore.errors import FormatError, LayoutError, MismatchError, UnsupportedError
+from mmstore.formats import idx, npy
+from mmstore.formats.detect import foreign_format, head_of, is_native
+from mmstore.layout.desc import MAX_BYTES, Desc, assemble
+from mmstore.layout.dtypes import dtype_name
+from mmstore.memory.channels import channel_name, is_channel, regular_descriptor
+from mmstore.memory.files import File, cut_short
+from mmstore.memory.images import Image
+from mmstore.memory.mapped import MappedMemory
+from mmstore.memory.replacing import Replacement
+from mmstore.memory.tensor import Tensor
+from mmstore.memory.view import View
+
+_IDX_NAME = re.compile(r"[.-]idx(\d+-\w+)?$")  # as in x.idx and train-images-idx3-ubyte
+
+
+def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: int = 0) -> Tensor:
+    """Return a tensor that shares its bytes with a file, from byte `offset` on.
+
+    `file` is a path or an open file, and `mode` is as for `open`. A `.npy` or IDX file needs no
+    `desc`, and a new file that is named like one gets its header. Any other file is raw bytes.
+    """
+    check_mode(mode)
+    if not isinstance(desc, Desc | None):
+        raise UnsupportedError(f"desc must be a Desc, such as Desc((2, 3)), got {desc!r}")
+    if not isinstance(offset, int | np.integer) or not 0 <= offset < MAX_BYTES:
+        raise LayoutError(f"offset must be a number of bytes from 0 to 2**62, got {offset!r}")
+    offset, flags = int(offset), os.O_RDONLY if mode in ("r", "c") else os.O_RDWR
+    if is_channel(file) and not isinstance(file, os.PathLike):
+        return _map(_behind(file, mode, flags), desc, mode, offset)
+    path = path_of(file)
+    if mode in ("w", "x") or (mode == "a" and not os.path.exists(path)):
+        try:
+            with Replacement(path, exclusive=mode != "w") as replacement:
+                desc, offset = _extend(replacement.file, desc, offset)
+                replacement.publish()
+                return Tensor(View(desc, MappedMemory(replacement.file, offset, desc.nbytes, mode)))
+        except FileExistsError:
+            if mode != "a":
+                raise
+    return _map(File.open(path, flags | os.O_NONBLOCK), desc, mode, offset)
+
+
+def _map(file: File, desc: Desc | None, mode: str, offset: int) -> Tensor:
+    size = file.size()
+    if mode in ("a", "w", "x") and offset >= size:
+        desc, offset = _extend(file, desc, offset)
+    else:
+        desc, offset = _region(file, desc, offset)
+        if offset + desc.nbytes > size:
+            raise MismatchError(
+                f"{file.name}: {desc} takes {desc.nbytes:,} bytes, so from offset {offset:,} it "
+                f"needs a file of {offset + desc.nbytes:,} bytes, but the file has {size:,}. "
+                "Check the shape, the dtype and the offset"
+            )
+        if mode not in ("r", "c") and file.is_sparse():
+            file.reserve(offset, desc.nbytes)
+    return Tensor(View(desc, MappedMemory(file, offset, desc.nbytes, mode)))
+
+
+def _behind(stream: Any, mode: str, flags: int) -> File:
+    name, fd = channel_name(stream), regular_descriptor(stream)
+    if fd is None:
+        raise UnsupportedError(
+            f"{name} is not a binary file on disk, so it cannot be mapped; read it with `load`"
+        )
+    if flags == os.O_RDWR and not stream.writable():
+        raise UnsupportedError(f"{name} is open only to read; pass mode 'r' or 'c'")
+    stream.flush()
+    file = File.behind(fd, name, flags)
+    if mode in ("w", "x") and file.size():
+        raise UnsupportedError(
+            f"{name} is open and not empty, so mode {mode!r} cannot make it new; pass its path"
+        )
+    return file
+
+
+def _extend(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
+    """Add a region of zeros, and return what it holds and where."""
+    if desc is None:
+        raise UnsupportedError(f"{file.name}: a new tensor needs a Desc")
+    header, size, name = b"", file.size(), file.name.lower()
+    if offset == 0 and (name.endswith(".npy") or _IDX_NAME.search(name)):
+        header, desc = (npy if name.endswith(".npy") else idx).new_header(desc)
+        offset = len(header)
+    try:
+        # The last byte first, so that another process never sees a size in between.
+        file.reserve(max(0, offset + desc.nbytes - 1), min(1, offset + desc.nbytes))
+        file.reserve(offset, desc.nbytes)
+        file.write(header, 0)
+    except OSError:
+        with suppress(OSError):
+            if file.size() == offset + desc.nbytes:
+                file.truncate(size)
+        raise
+    return desc, offset
+
+
+def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
+    """Return what the file holds at `offset`, by its header if it has one, and where."""
+    if desc is not None and offset:
+        return desc, offset
+    image = Image(file, base=offset)
+    head = head_of(image)
+    if is_native(head):
+        raise FormatError(f"{file.name} is a store of named tensors; use mmstore.open")
+    if desc is not None and not npy.matches(head) and not _is_idx(image, head, desc):
+        if file.name.endswith(".gz") and head.startswith(b"\x1f\x8b"):
+            foreign_format(head, file.name)
+        return desc, 0
+    module = foreign_format(head, file.name)
+    if module is not npy and module is not idx:
+        raise FormatError(f"{file.name} holds named tensors; use mmstore.open")
+    found, start = (npy if module is npy else idx).read_header(image)
+    if image.size() < start + found.nbytes:
+        raise cut_short(file.name, file.size(), offset + start + found.nbytes)
+    if desc is not None and not _agrees(desc, found):
+        raise MismatchError(
+            f"{file.name}: its header says {found}, not {desc}. Leave the Desc out, "
+            f"or pass offset={start} to see the same bytes another way"
+        )
+    return found, offset + start
+
+
+def _is_idx(image: Image, head: bytes, desc: Desc) -> bool:
+    """Raw data may start with a signature as short as that of IDX, so the size must agree too."""
+    if not idx.matches(head) or desc.nbytes == image.size():
+        return False
+    try:
+        found, start = idx.read_header(image)
+    except FormatError:
+        return False
+    return start + found.nbytes == image.size() or bool(_IDX_NAME.search(image.name.lower()))
+
+
+def _agrees(desc: Desc, found: Desc) -> bool:
+    """Return whether two descriptions differ in byte order at most."""
+    same_type = dtype_name(desc.dtype) == dtype_name(found.dtype)
+    return same_type and found == assemble(desc.shape, found.dtype, desc.strides, desc.blocks)

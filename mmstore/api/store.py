@@ -1,0 +1,285 @@
+"""`open` and `Store`: many named tensors in one file."""
+
+import os
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, suppress
+from typing import Any, Self, TypeAlias
+
+from mmstore.api.attrs import StoreAttrs, TensorAttrs
+from mmstore.api.foreign import Foreign
+from mmstore.errors import Error, UnsupportedError
+from mmstore.formats.detect import foreign_format, head_of, is_native
+from mmstore.layout.desc import Desc
+from mmstore.memory.contents import Contents, Item
+from mmstore.memory.exchange import item_of
+from mmstore.memory.files import File, Identity
+from mmstore.memory.images import Image, open_same
+from mmstore.memory.reading import fetch
+from mmstore.memory.replacing import Replacement, lock_path
+from mmstore.memory.structure import check_name
+from mmstore.memory.tensor import Tensor
+from mmstore.native import appending, compacting, edits, snapshots, verifying
+from mmstore.native.one_pass import write_one_pass
+from mmstore.native.reader import Reader
+from mmstore.native.writer import Writer
+from mmstore.networks.flatten import named
+
+Engine: TypeAlias = Reader | Foreign
+
+MODES = ("r", "r+", "a", "w", "x", "c")
+
+
+class Store(MutableMapping[str, Tensor]):
+    """The tensors of a file by name, as `open` gives them.
+
+    Each change is one atomic, durable commit, unless it is inside `transaction()`. Writes to a
+    tensor's elements go straight to the file. Threads may share a store.
+    """
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__  # a mapping's own would compare tensors, which has no single answer
+
+    def __init__(self, engine: Engine, /) -> None:
+        if not isinstance(engine, Reader | Foreign):
+            raise TypeError("a Store comes from mmstore.open")
+        self._engine: Engine | None = engine
+        self._name = engine.image.name
+
+    @property
+    def attrs(self) -> MutableMapping[str, Any]:
+        """Named plain values that belong to the file."""
+        return StoreAttrs(self)
+
+    @property
+    def snapshots(self) -> list[str]:
+        """The labels of the snapshots, oldest first."""
+        return self._live().snapshots()
+
+    def __getitem__(self, name: str) -> Tensor:
+        item = self._live().item(name)
+        return Tensor(
+            item.view, kind=item.kind, role=item.role, attrs=TensorAttrs(self, name, item)
+        )
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    def __delitem__(self, name: str) -> None:
+        edits.delete(self._writer(), name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._live().names())
+
+    def __len__(self) -> int:
+        return self._live().count()
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._live().has(name)
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        """Bind several names to copies of tensors, in one commit. Ties among them are kept."""
+        writer = self._writer()
+        items = self._items(dict(other, **more))
+        with writer.turn:
+            changed = {
+                name: item
+                for name, item in items.items()
+                if not writer.has(name) or writer.item(name).view != item.view  # as after `+=`
+            }
+            fetch(Contents(changed, name=self._name))
+            edits.put(writer, changed)
+
+    def setdefault(self, name: str, default: Any = None) -> Tensor:
+        """Return the tensor called `name`, having stored `default` if there was none."""
+        if name not in self:
+            with self._writer().turn:
+                if name not in self:
+                    self[name] = default
+        return self[name]
+
+    def clear(self) -> None:
+        """Remove every tensor and the structure around them, in one commit."""
+        edits.clear(self._writer())
+
+    def create(self, name: str, desc: Desc) -> Tensor:
+        """Add a tensor of zeros, without holding it in memory, and return it."""
+        if not isinstance(desc, Desc):
+            raise UnsupportedError(f"create needs a Desc, such as Desc((2, 3)), got {desc!r}")
+        edits.create(self._writer(), check_name(name, "a tensor's name"), desc)
+        return self[name]
+
+    def append(self, name: str, rows: Any) -> None:
+        """Add `rows` along a tensor's first axis, cast to its dtype. A new name is created."""
+        writer, items = self._writer(), self._items({name: rows})
+        fetch(Contents(items, name=self._name))
+        appending.append(writer, name, items[name])
+
+    @contextmanager
+    def transaction(self) -> Iterator[Self]:
+        """Make the changes in the block one commit, or none of them if it raises.
+
+        Data goes to the file as it comes. Other threads see the old state, and wait to write.
+        """
+        with self._writer().editing(explicit=True):
+            yield self
+
+    def snapshot(self, label: str) -> None:
+        """Keep the present state under `label`, in place of any snapshot that had that label."""
+        snapshots.snapshot(self._writer(), check_name(label, "a snapshot's label"))
+
+    def rollback(self, label: str) -> None:
+        """Return to a snapshot's tensors, structure and attributes. Every snapshot is kept."""
+        snapshots.rollback(self._writer(), label)
+
+    def drop_snapshot(self, label: str) -> None:
+        """Forget a snapshot."""
+        snapshots.drop_snapshot(self._writer(), label)
+
+    def refresh(self) -> None:
+        """See the commits made since this store was opened, or the file that has replaced it."""
+        engine = self._live()
+        image, is_writer = engine.image, engine.image.mode == "r+"
+        if image.file.path and not (is_writer or engine.at or image.file.is_at(image.file.path)):
+            with suppress(FileNotFoundError):
+                file = File.open(image.file.path, os.O_RDONLY)
+                self._engine = open_engine(Image(file, image.mode), None)
+                return
+        engine.refresh()
+
+    def verify(self) -> verifying.Report:
+        """Check every byte of the file as it is now. The report has `ok`, `damaged`, `unsealed`."""
+        engine = self._live()
+        if isinstance(engine, Foreign):
+            return verifying.Report([], engine.names())
+        return verifying.verify(Image(engine.image.file), engine.at)
+
+    def flush(self) -> None:
+        """Make the writes to tensors' elements so far survive a power cut."""
+        if isinstance(engine := self._live(), Writer) and not engine.image.why_read_only():
+            engine.flush()
+
+    def compact(self) -> None:
+        """Replace the file with one that has no free space."""
+        compacting.compact(self._writer())
+
+    def close(self) -> None:
+        """Seal what was written in place, and release the file. Views stay readable."""
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._engine is None else f"{len(self):,} tensors"
+        return f"<Store {self._name!r}, {state}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        engine = self._live()
+        return _reopen, (engine.image.file.path, engine.image.identity, engine.at)
+
+    def _live(self) -> Engine:
+        if (engine := self._engine) is None:
+            raise UnsupportedError(f"the store {self._name} is closed; open it again")
+        return engine
+
+    def _writer(self) -> Writer:
+        if not isinstance(engine := self._live(), Writer):
+            raise UnsupportedError(
+                f"{self._name} is open with mode {engine.image.mode!r}, so nothing can be "
+                "committed to it; open it with mode 'r+'"
+            )
+        engine.check_open()
+        return engine
+
+    def _contents(self) -> Contents:
+        return self._live().contents()
+
+    def _items(self, values: Mapping[Any, Any]) -> dict[str, Item]:
+        items = {}
+        for name, value in values.items():
+            check_name(name, "a tensor's name")
+            try:
+                items[str(name)] = item_of(value)
+            except Error as error:
+                raise named(error, (name,)) from None
+        return items
+
+
+def open(path: str | os.PathLike[str], mode: str = "r", *, at: str | None = None) -> Store:
+    """Open a file as a `Store`, at the same cost whatever the size of its data.
+
+    `mode` is `"r"` to read, `"r+"` to change, `"a"` to change or create, `"w"` to replace, `"x"`
+    to create, or `"c"` for private changes to elements. `at` names a snapshot to read.
+    """
+    path = path_of(path)
+    check_mode(mode)
+    if mode in ("r", "c"):
+        # Non-blocking, or a named pipe would hang here instead of being refused as empty.
+        return Store(open_engine(Image(File.open(path, os.O_RDONLY | os.O_NONBLOCK), mode), at))
+    if at is not None:
+        raise UnsupportedError(f"snapshot {at!r} cannot be changed; use mode 'r', or rollback")
+    if mode in ("w", "x") or (mode == "a" and not os.path.exists(path)):
+        try:
+            return Store(_create(path, exclusive=mode != "w"))
+        except FileExistsError:
+            if mode != "a":
+                raise
+    file, lock = lock_path(path)
+    try:
+        head = head_of(Image(file))
+        if mode == "a" and not head:  # as `tempfile` makes them
+            return Store(_create(path, locked=True))
+        if not is_native(head):
+            foreign_format(head, path)
+            raise UnsupportedError(
+                f"{path} is not a native file, so it opens only with mode 'r' or 'c'. "
+                "Convert it with mmstore.transfer(path, 'new.mms')"
+            )
+        kept, lock = lock, None  # type: ignore[assignment]
+        return Store(Writer(file, kept))
+    finally:
+        if lock:
+            lock.release()
+
+
+def open_engine(image: Image, at: str | None, *, alone: bool = True) -> Engine:
+    """Return the reader for a file of any format. If it is `alone`, no other follows it."""
+    head = head_of(image)
+    if is_native(head):
+        return Reader(image, at)
+    module = foreign_format(head, image.name)
+    if at is not None:
+        raise UnsupportedError(f"{image.name} is not a native file, so it has no snapshots")
+    return Foreign(module, image, alone=alone)
+
+
+def path_of(file: Any) -> str:
+    """Return a path as text."""
+    if not isinstance(file, str | os.PathLike):
+        raise UnsupportedError(
+            f"expected a path, got a {type(file).__name__}; a file's bytes go in an io.BytesIO, "
+            "which `load` reads"
+        )
+    return os.fsdecode(file)
+
+
+def check_mode(mode: str) -> None:
+    """Refuse an unknown mode."""
+    if mode not in MODES:
+        raise UnsupportedError(f"mode {mode!r} is not one of {', '.join(map(repr, MODES))}")
+
+
+def _create(path: str, *, exclusive: bool = False, locked: bool = False) -> Writer:
+    with Replacement(path, exclusive=exclusive, locked=locked) as replacement:
+        write_one_pass(replacement.file, Contents({}), [])
+        replacement.publish()
+        return Writer(replacement.file, replacement.keep_lock())
+
+
+def _reopen(path: str, identity: Identity, at: str | None) -> Store:
+    return Store(open_engine(Image(open_same(path, identity)), at))

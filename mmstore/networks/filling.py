@@ -1,0 +1,104 @@
+"""`Contents` into existing objects. Nothing changes until everything has matched and verified."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from mmstore.errors import MismatchError
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array
+from mmstore.layout.geometry import is_dense, packed
+from mmstore.memory.contents import Contents
+from mmstore.memory.copying import converted
+from mmstore.memory.exchange import Target, mark_changed
+from mmstore.memory.reading import fetch, read_blocks
+from mmstore.memory.view import Memory, View, address
+from mmstore.networks.building import Arrays
+from mmstore.networks.matching import Match, Slot
+
+
+def fill(
+    contents: Contents,
+    target: Any,
+    *,
+    strict: bool = True,
+    verify: bool = True,
+    partial: bool = False,
+) -> Any:
+    """Give `target` the values in `contents`, and return it. A tuple may come back as a new one."""
+    match = Match(contents, target, strict=strict, partial=partial)
+    needed = match.fresh | {name for name, _ in match.slots}
+    fresh = Arrays(_only(contents, match.fresh))
+    fetch(_only(contents, needed), fresh.outs, verify=verify)
+    arrays = fresh.finish()
+    copy_all(_without_repeats(contents, match.slots, strict))
+    for _, slot in match.slots:
+        mark_changed(slot.value)
+    return match.finish(arrays)
+
+
+def copy_all(pairs: Sequence[tuple[View, Target]]) -> None:
+    """Copy each source to its target, as if all sources were read first."""
+    if _overlap([source for source, _ in pairs], [target.view for _, target in pairs]):
+        pairs = [(converted(source, packed(source.desc)), target) for source, target in pairs]
+    direct: dict[Memory, View] = {}
+    for source, target in pairs:
+        if _is_plain_read(source, target) and source.memory not in direct:
+            direct[source.memory] = target.view
+        else:
+            target.fill(source)
+    with ExitStack() as stack:
+        for view in direct.values():
+            stack.enter_context(view.writing(whole=True))
+        outs: dict[Memory, Array] = {memory: view.bytes() for memory, view in direct.items()}
+        read_blocks([(memory, 0, memory.nbytes) for memory in outs], outs, verify=False)
+
+
+def _only(contents: Contents, names: set[str]) -> Contents:
+    items = {name: item for name, item in contents.items.items() if name in names}
+    return dataclasses.replace(contents, items=items)
+
+
+def _is_plain_read(source: View, target: Target) -> bool:
+    old, new = source.desc, target.desc
+    whole = old.nbytes == source.memory.nbytes and old.padded_shape == new.padded_shape == new.shape
+    return whole and target.put is None and old == new and is_dense(new)
+
+
+def _without_repeats(
+    contents: Contents, slots: Sequence[tuple[str, Slot]], strict: bool
+) -> list[tuple[View, Target]]:
+    """Fill tied targets once, and refuse to tie tensors whose values differ."""
+    chosen: dict[object, tuple[str, Slot]] = {}
+    for name, slot in slots:
+        first, _ = chosen.setdefault(slot.identity(), (name, slot))
+        views = contents.items[first].view, contents.items[name].view
+        if strict and views[0] != views[1]:
+            desc = Desc(slot.target.desc.shape, slot.target.desc.dtype)
+            one, other = (converted(view, desc).bytes() for view in views)
+            if not np.array_equal(one, other):
+                raise MismatchError(
+                    f"{contents.name}: {first!r} and {name!r} differ, but the target ties them, "
+                    "so one would be lost. Untie them, or pass strict=False to take the first"
+                )
+    return [(contents.items[name].view, slot.target) for name, slot in chosen.values()]
+
+
+def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
+    """Return whether writing a target could change a source, through any mapping."""
+    spans = []
+    for side, views in enumerate((sources, targets)):
+        for view in views:
+            if nbytes := view.desc.nbytes:
+                spans.append(((), start := address(view.bytes()), start + nbytes, side))
+                if place := view.memory.place():
+                    spans.append((place[0], start := place[1] + view.offset, start + nbytes, side))  # type: ignore[arg-type]
+    reach: dict[object, int] = {}
+    for space, start, stop, side in sorted(spans):
+        if start < reach.get((space, 1 - side), 0):
+            return True
+        reach[space, side] = max(stop, reach.get((space, side), 0))
+    return False
