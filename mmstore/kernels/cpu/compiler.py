@@ -2,27 +2,19 @@
 
 import functools
 import hashlib
-import importlib.resources
 import os
 import pickle
 import threading
+from pathlib import Path
+from typing import Any
 
-import numba
-from numba import types
+from mmstore.kernels.cpu.program import Kernel, Variant
 
-from mmstore.kernels.cpu.loops import KERNELS, Kernel
-from mmstore.kernels.cpu.program import Variant
-
-_READ = types.Array(types.uint8, 1, "C", readonly=True)  # a writable array converts to this
-_WRITE, _WORDS = types.uint8[::1], types.int64[::1]
-_SIGNATURE = types.void(
-    _READ, _WRITE, _WORDS, _WORDS, types.float64, types.boolean, types.int64, types.int64
-)
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    # A child forked in the middle of a compile would inherit Numba's locks, held for ever.
+    # A child forked during a compile, or an import for one, would inherit locks held for ever.
     os.register_at_fork(
         before=_compiling.acquire,
         after_in_parent=_compiling.release,
@@ -30,30 +22,37 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for file in sorted(importlib.resources.files(__package__).iterdir(), key=str):
-        if file.name.endswith((".py", ".pyc")):
-            digest.update(file.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-_SOURCE_DIGEST = _source_digest()
+def compiled(variant: Variant) -> Kernel:
+    """Return the machine code for `variant`. It does not check the types of its arguments."""
+    with _compiling:
+        # Not the dispatcher itself, whose first call imports modules, outside this lock.
+        (overload,) = _dispatcher(variant).overloads.values()
+    kernel: Kernel = overload.entry_point
+    return kernel
 
 
 @functools.cache
-def compiled(variant: Variant) -> Kernel:
-    """Return the machine code for `variant`."""
+def _dispatcher(variant: Variant) -> Any:
+    from numba import njit, types  # slow to import, and many programs never need it
+
+    from mmstore.kernels.cpu.loops import KERNELS
+
     function = KERNELS[variant.kernel](variant)
     # Numba names cache files after the function, and watches only the file that defines it. With
     # the digest, an edit to any file here misses the cache. With the variant, two processes that
     # compile different ones at once cannot write over each other's files.
-    parts = (variant.kernel, *variant.cast, *variant[2:], _SOURCE_DIGEST)
+    parts = (variant.kernel, *variant.cast, *variant[2:], _source_digest())
     function.__qualname__ = "_".join(map(str, parts))
-    with _compiling:
-        try:
-            kernel: Kernel = numba.njit(_SIGNATURE, cache=True, **_OPTIONS)(function)
-        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
-            # No directory is writable, the disk is full, or a cache file is damaged.
-            kernel = numba.njit(_SIGNATURE, **_OPTIONS)(function)
-    return kernel
+    buffer, words = types.uint8[::1], types.int64[::1]
+    signature = (buffer, buffer, words, words, types.float64, types.boolean, *[types.int64] * 2)
+    try:
+        return njit(signature, cache=True, **_OPTIONS)(function)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+        # No directory is writable, the disk is full, or a cache file is damaged.
+        return njit(signature, **_OPTIONS)(function)
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py*"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:16]

@@ -9,6 +9,7 @@ import numpy as np
 from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.kernels.casts import check_scale
 from mmstore.kernels.cpu.chunked import cast_box
+from mmstore.kernels.cpu.compiler import compiled
 from mmstore.kernels.cpu.grid import Step
 from mmstore.kernels.cpu.pool import SHARE_BYTES, spread
 from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, Cast
@@ -195,8 +196,6 @@ def _bind(
 
 
 def _launch(step: Step, scale: float | None, buffers: Buffers) -> Gather:
-    from mmstore.kernels.cpu.compiler import compiled  # Numba is slow to import
-
     program, stream = step.program, buffers.stream
     items, nbytes = step.items * buffers.repeats, step.nbytes * buffers.repeats
     kernel, factor = compiled(step.variant), 1.0 if scale is None else scale

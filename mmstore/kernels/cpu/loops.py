@@ -8,8 +8,7 @@ large for the cache, and aligned stores go around it. Kernels trust their argume
 Where a vector does not divide a length, the last one overlaps the one before, so nothing is masked.
 """
 
-from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numba import njit
@@ -35,11 +34,10 @@ from mmstore.kernels.cpu.program import (
     STRIP,
     TABLES,
     TARGET,
+    Kernel,
     Variant,
 )
 from mmstore.layout.dtypes import Array
-
-Kernel: TypeAlias = Callable[[Array, Array, Array, Array, float, bool, int, int], None]
 
 _BYTES = CASTS.index(MOVES[1])
 

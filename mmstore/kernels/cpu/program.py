@@ -6,7 +6,13 @@ four tables (row source, row target, column source and column target offsets), a
 source step and target step of each outer loop. All offsets are in bytes.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from mmstore.layout.dtypes import Array
+
+# Takes src, dst, program, bases, scale, stream, start and stop.
+Kernel: TypeAlias = Callable[[Array, Array, Array, Array, float, bool, int, int], None]
 
 LINE = 64  # bytes in a cache line, and in the widest vector
 PAGE = 4096

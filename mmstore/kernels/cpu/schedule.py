@@ -10,6 +10,7 @@ from mmstore.kernels.plan import Box, Loop, simplify, split_padding
 _SHORT_TABLE = 12  # entries under which a loop's overhead outweighs its work
 _LONG_TABLE = 1024  # entries past which another loop gains nothing
 _MIN_VECTOR_ELEMENTS = 2048  # a smaller box takes about a microsecond and is not worth a compile
+_MIN_SPLIT_ELEMENTS = 1 << 14  # a smaller box loses more to a second call than wide tiles gain
 _ITEM_BYTES = 1 << 17  # enough that finding a work item's place costs nothing
 _LONG_RUN_BYTES = 2048  # in a shorter run the unaligned ends cost more than streaming saves
 _MAX_RUN_BYTES = 1 << 18  # a longer run is cut up, for threads to share
@@ -120,22 +121,23 @@ def _as_tiles(box: Box, cast: Cast, buffers: Buffers) -> _Choice | None:
     widths = [n // write_size for n in _VECTOR_BYTES if columns > 1]
     widths = [lanes for lanes in widths if lanes <= rows and lanes < 8 * columns]
     lanes = next((lanes for lanes in widths if lanes <= columns + spare), None)
-    if lanes:
-        return _transpose(grid, cast, lanes, buffers), grid.rest
-    return _split_off_end(box) if widths else None
+    cramped = widths and lanes != widths[0] and extent(box.loops) >= _MIN_SPLIT_ELEMENTS
+    if cramped and (parts := _split_off_end(box)):
+        return None, parts
+    return (_transpose(grid, cast, lanes, buffers), grid.rest) if lanes else None
 
 
-def _split_off_end(box: Box) -> _Choice | None:
+def _split_off_end(box: Box) -> list[Box]:
     """Set apart the end of the source, so that all the rest has room to read past its columns."""
     loop = max(box.loops, key=lambda loop: loop.source_step)
     end = LINE if loop.target_step < LINE else 1  # so that the rest keeps whole cache lines
     if loop.padding or loop.count <= end or end * loop.source_step < LINE:
-        return None
+        return []
     others, count = [other for other in box.loops if other is not loop], loop.count - end
     source, target = box.source + count * loop.source_step, box.target + count * loop.target_step
     most = Box(box.source, box.target, (*others, loop._replace(count=count)))
     last = Box(source, target, (*others, loop._replace(count=end)))
-    return None, [simplify(most), simplify(last)]
+    return [simplify(most), simplify(last)]
 
 
 def _transpose(grid: Grid, cast: Cast, lanes: int, buffers: Buffers) -> Step:
@@ -151,7 +153,11 @@ def _transpose(grid: Grid, cast: Cast, lanes: int, buffers: Buffers) -> Step:
     sequential = pitch <= PAGE // 2 and _is_even(grid.rows, "source_step", pitch)
     ahead = 2 * lanes * read_size if write_size >= 4 else 0
     if buffers.stream and not whole_lines and (interleaved or rows * write_size >= 8 * LINE):
-        item_rows = rows if rows * write_size <= PAGE // 2 else PAGE // 4 // write_size
+        # Each column of an item is one write, whose two ends do not stream: so make it long.
+        item_rows = rows
+        if rows * write_size > PAGE // 2:
+            tallest = STAGE_BYTES // ((columns + lanes) * write_size) // LINE * LINE
+            item_rows = min(rows, max(tallest, PAGE // 4 // write_size))
         item_columns = STAGE_BYTES // (item_rows * write_size) // lanes * lanes
         pace = Pace(item_rows, item_columns, ahead, sequential and columns <= item_columns)
         return grid.step(Variant("staged", cast, lanes, ragged=ragged), pace, lanes)

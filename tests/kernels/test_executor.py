@@ -1,0 +1,264 @@
+import math
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mmstore import Desc, LayoutError, MismatchError, UnsupportedError
+from mmstore.kernels.cpu import compiler, executor, prepare, prepare_gather
+from tests.kernels import oracle
+from tests.kernels.guarded import guarded
+from tests.layout.strategies import KERNEL_SIDES, SMALL_SIDES, descs, shapes
+
+
+def check(source, target, scale=None, *, places=(True, False)):
+    """Repack between guard pages, and compare every byte of the target with the oracle's."""
+    src = oracle.noise(source.nbytes)
+    if source.dtype != target.dtype or scale:  # numbers that every dtype used here holds exactly
+        src = (src[:: source.dtype.itemsize] % 64).astype(source.dtype).view(np.uint8)
+    values = oracle.read(src, source)
+    expected = oracle.write(
+        (values * np.float32(scale) if scale else values).astype(target.dtype), target
+    )
+    for at_end in places:
+        dst = guarded(np.full(target.nbytes, oracle.GAP, np.uint8), at_end)
+        prepare(source, target, scale)(guarded(src, at_end, writable=False), dst)
+        assert np.array_equal(dst, expected), (source, target)
+
+
+@pytest.fixture
+def kernels_used(monkeypatch):
+    used, compiled = set(), compiler.compiled
+    monkeypatch.setattr(executor, "compiled", lambda v: used.add(v.kernel) or compiled(v))
+    executor._prepare.cache_clear()
+    return used
+
+
+@pytest.fixture
+def everything_is_large(monkeypatch):
+    """Take the paths of a tensor that outgrows the cache, without needing one."""
+    monkeypatch.setattr(executor, "_STREAM_BYTES", 0)
+    executor._prepare.cache_clear()
+    yield
+    executor._prepare.cache_clear()
+
+
+@settings(max_examples=300)
+@given(
+    st.data(),
+    shapes(SMALL_SIDES, max_rank=5, max_elements=2000),
+    st.sampled_from([("u1", "u1"), (">f2", ">f2"), ("c16", "c16"), ("u1", "f4"), (">i4", "f8")]),
+)
+def test_any_small_layout_to_any_other(data, shape, dtypes):
+    check(data.draw(descs(shape, dtypes[0])), data.draw(descs(shape, dtypes[1], writable=True)))
+
+
+def check_any_layouts(dtype):
+    @settings(max_examples=300)
+    @given(st.data(), shapes(KERNEL_SIDES, min_rank=2))
+    def run(data, shape):
+        check(data.draw(descs(shape, dtype)), data.draw(descs(shape, dtype, writable=True)))
+
+    run()
+
+
+def test_any_layout_to_any_other_on_vectors():
+    check_any_layouts("float32")
+
+
+@pytest.mark.usefixtures("everything_is_large")
+def test_any_layout_to_any_other_around_the_cache():
+    check_any_layouts("float32")
+
+
+F32, BF16, U8 = "float32", "bfloat16", "uint8"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "source", "target", "dtypes"),
+    [
+        ("transpose", (1100, 1024), "ba", "ab", (F32, F32)),
+        ("transpose", (300, 16384), "ba", "ab", (U8, U8)),
+        ("transpose", (4200, 512), "ba", "ab", (BF16, BF16)),
+        ("transpose", (520, 1024), "ba", "ab", ("int64", "int64")),
+        ("transpose", (3, 250, 56, 56), "nchw", "nChw16c", (F32, BF16)),
+        ("transpose", (2, 3, 224, 224), "nchw", "nChw16c", (F32, F32)),
+        ("transpose", (7, 3, 224, 224), "nChw16c", "nchw", (F32, F32)),
+        ("transpose", (3, 9, 224, 224), "nhwc", "nchw", (F32, F32)),
+        ("transpose", (250, 500, 3, 3), "oihw", "OIhw4i16o4i", (U8, U8)),
+        ("transpose", (250, 500, 3, 3), "ohwi", "OIhw8i16o2i", (BF16, BF16)),
+        ("staged", (2, 250, 56, 56), "nchw", "nhwc", (F32, F32)),
+        ("staged", (1031, 1027), "ab", "ba", (F32, F32)),
+        ("staged", (2051, 2055), "ab", "ba", (U8, U8)),
+        ("deinterleave", (8, 3, 224, 224), "nhwc", "nchw", (U8, F32)),
+        ("deinterleave", (5, 4, 33, 35), "nhwc", "nchw", (U8, U8)),
+        ("interleave", (8, 3, 224, 224), "nchw", "nhwc", (F32, F32)),
+        ("interleave", (5, 3, 33, 35), "nchw", "nhwc", (F32, U8)),
+        ("short_runs", (2, 256, 56, 56), "nhwc", "nChw16c", (F32, F32)),
+        ("short_runs", (2, 250, 56, 56), "nChw24c", "nChw16c", (F32, F32)),
+        ("short_runs", (2, 250, 9, 9), "nChw16c", "nhwc", (F32, BF16)),
+        ("short_runs", (70, 90), "ab", "ba", ("complex128", "complex128")),
+        ("long_runs", (2_200_003,), "a", "a", (F32, BF16)),
+        ("long_runs", (9, 150_001), (-150_003, 1), (150_002, 1), (F32, F32)),
+        ("elements", (700, 1601), (3, -2100), (2, 1400), (F32, F32)),
+        (None, (3, 70, 5, 1001), "nhwc", "nChw16c", (">i2", "float64")),
+        (None, (300_001,), "a", (-1,), ("int32", "int16")),
+    ],
+)
+def test_each_kernel_at_full_size(kernels_used, monkeypatch, kernel, shape, source, target, dtypes):
+    monkeypatch.setenv("MMSTORE_THREADS", "3")
+    check(Desc(shape, dtypes[0], source), Desc(shape, dtypes[1], target))
+    assert kernel in kernels_used if kernel else not kernels_used
+
+
+@pytest.mark.usefixtures("everything_is_large")
+@pytest.mark.parametrize("shift", [1, 4, 16, 63])
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [("nchw", "nChw16c"), ("nhwc", "nchw"), ("nhwc", "nChw16c"), ("nchw", "nchw")],
+)
+@pytest.mark.parametrize("channels", [3, 32])
+def test_buffers_may_have_any_alignment(shift, source, target, channels):
+    source, target = (Desc((2, channels, 32, 32), F32, tag) for tag in (source, target))
+    src = oracle.noise(source.nbytes + 3)[3:]
+    whole = guarded(np.full(target.nbytes + 64, oracle.GAP, np.uint8), at_end=False)
+    dst = whole[shift : shift + target.nbytes]
+    prepare(source, target)(src, dst)
+    assert np.array_equal(dst, oracle.write(oracle.read(src, source), target))
+    assert set(whole[:shift]) == set(whole[shift + target.nbytes :]) == {oracle.GAP}
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 2, 2), (1, 3, 32, 32)])
+def test_padding_is_positive_zero_under_a_negative_scale(shape):
+    check(Desc(shape), Desc(shape, layout="nChw16c"), -2.0)
+
+
+def test_padding_is_zero_bytes_in_a_dtype_that_has_no_zero():
+    dst = np.full(4, oracle.GAP, np.uint8)
+    prepare(Desc(1), Desc(1, ml_dtypes.float8_e8m0fnu, "A4a"))(np.ones(1, "f4").view("u1"), dst)
+    assert dst.tolist() == [127, 0, 0, 0]
+
+
+def test_equal_descs_keep_their_own_padding_and_gaps():
+    padded, gapped = Desc((2, 3), U8, "aB4b"), Desc.blocked((2, 3), U8, (4, 1), [])
+    assert padded == gapped
+    for target in (padded, gapped, padded):
+        check(Desc((2, 3), U8), target)
+
+
+def test_rank_32():
+    shape = (2, 1) * 12 + (1,) * 8
+    values = np.arange(1 << 12, dtype=np.int32).reshape(shape)
+    reversed_order = tuple(math.prod(shape[:axis]) for axis in range(32))
+    dst = np.empty(values.nbytes, np.uint8)
+    prepare(Desc(shape, "i4"), Desc(shape, "i4", reversed_order))(values.ravel().view("u1"), dst)
+    assert dst.tobytes() == values.tobytes(order="F")
+
+
+def test_more_than_two_billion_elements():
+    shape = (46_400, 46_336)
+    assert math.prod(shape) > 2**31
+    source = np.zeros(shape, np.uint8)  # pages that are only read take no memory
+    rows, columns = np.random.default_rng(0).integers(0, min(shape), (2, 50))
+    rows[0], columns[0] = shape[0] - 1, shape[1] - 1
+    source[rows, columns] = marks = np.arange(1, 51)
+    target = np.full(shape[::-1], oracle.GAP, np.uint8)
+    prepare(Desc(shape, U8), Desc(shape, U8, "ba"))(source.ravel(), target.ravel())
+    np.testing.assert_array_equal(target[columns, rows], marks)
+    assert np.count_nonzero(target) == len(marks)
+
+
+def test_offsets_past_four_gibibytes():
+    far = Desc((3, 2), U8, (-(2**31 + 5), 1))
+    sparse, back = np.zeros(far.nbytes, np.uint8), np.empty(6, np.uint8)
+    prepare(Desc((3, 2), U8), far)(np.arange(1, 7, dtype=np.uint8), sparse)
+    prepare(far, Desc((3, 2), U8))(sparse, back)
+    assert (sparse[-2:].tolist(), back.tolist()) == ([1, 2], [1, 2, 3, 4, 5, 6])
+
+
+def test_a_cast_without_a_kernel_takes_bounded_memory(monkeypatch):
+    monkeypatch.setenv("MMSTORE_THREADS", "2")
+    source, target = Desc(1 << 23, "float64"), Desc(1 << 23, "int16")
+    src, dst = np.zeros(source.nbytes, np.uint8), np.empty(target.nbytes, np.uint8)
+    run = prepare(source, target)
+    tracemalloc.start()
+    run(src, dst)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 << 20
+
+
+@pytest.mark.parametrize("shift", [0, 4, -4, 5000])
+@pytest.mark.parametrize("dtype", [F32, ">f4"])
+def test_overlapping_buffers_act_as_if_the_source_were_copied_first(shift, dtype):
+    source, target = Desc((64, 80)), Desc((64, 80), dtype, "ba")
+    memory = np.arange(8000, dtype=np.float32).view(np.uint8)
+    src, dst = memory[8:][: source.nbytes], memory[8 + shift :][: target.nbytes]
+    expected = oracle.write(oracle.read(src, source).astype(dtype), target)
+    prepare(source, target)(src, dst)
+    assert np.array_equal(dst, expected)
+
+
+@pytest.mark.parametrize("dtype", [F32, "int32"])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        np.zeros(23, U8),
+        np.zeros(25, U8),
+        np.zeros(24, F32),
+        np.zeros(48, U8)[::2],
+        np.zeros((4, 6), U8),
+    ],
+)
+def test_a_wrong_buffer_is_refused_before_anything_is_written(wrong, dtype):
+    run, right = prepare(Desc((2, 3)), Desc((2, 3), dtype, "ba")), np.full(24, 0x42, U8)
+    with pytest.raises(MismatchError, match=r"the source .* needs 24 contiguous bytes"):
+        run(wrong, right)
+    with pytest.raises(MismatchError, match=r"the target .* needs 24 contiguous bytes"):
+        run(right, wrong)
+    assert set(right) == {0x42} and not wrong.any()
+
+
+def test_a_read_only_target_is_refused():
+    dst = guarded(np.zeros(24, U8), at_end=True, writable=False)
+    with pytest.raises(UnsupportedError, match="read-only"):
+        prepare(Desc((2, 3)), Desc((2, 3), layout="ba"))(np.ones(24, U8), dst)
+
+
+def test_plans_are_cached_and_a_new_shape_compiles_nothing():
+    def plan(side):
+        return prepare(Desc((side, side)), Desc((side, side), layout="ba"))
+
+    assert plan(100) is plan(100)
+    before = compiler._dispatcher.cache_info().misses
+    for side in (101, 256, 777):
+        plan(side)
+    assert compiler._dispatcher.cache_info().misses == before
+
+
+@given(st.data(), shapes(KERNEL_SIDES, min_rank=1, max_elements=20_000))
+def test_a_gather_stays_inside_its_buffers(data, shape):
+    axis = data.draw(st.integers(0, len(shape) - 1))
+    indices = [
+        *data.draw(st.lists(st.integers(0, shape[axis] - 1), max_size=4)),
+        shape[axis] - 1,
+        0,
+    ]
+    source = data.draw(descs(shape, F32))
+    src = oracle.noise(source.nbytes)
+    expected = oracle.read(src, source).take(indices, axis)
+    target = data.draw(descs(expected.shape, F32, writable=True))
+    for at_end in (True, False):
+        dst = guarded(np.zeros(target.nbytes, U8), at_end)
+        prepare_gather(source, target, axis)(guarded(src, at_end, False), dst, np.array(indices))
+        assert oracle.read(dst, target).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("indices", [[0, 5], [-1, 0], [0], [0, 1, 2]])
+def test_a_gather_refuses_indices_that_do_not_fit(indices):
+    run = prepare_gather(Desc((5, 3), U8), Desc((2, 3), U8), 0)
+    with pytest.raises(LayoutError, match="2 indices from 0 to 4"):
+        run(np.zeros(15, U8), np.zeros(6, U8), np.array(indices))

@@ -1,0 +1,151 @@
+"""Kernels under threads, forks, shutdown, other CPUs and awkward installations."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mmstore
+from mmstore import Desc
+from mmstore.kernels.cpu import prepare
+
+PRELUDE = """
+import os, signal, sys, threading
+import numpy as np
+from mmstore import Desc
+from mmstore.kernels.cpu import prepare
+
+def repack(values, dtype, layout):
+    target = Desc(values.shape, dtype, layout)
+    dst = np.empty(target.nbytes, np.uint8)
+    prepare(Desc(values.shape, values.dtype), target)(values.ravel().view(np.uint8), dst)
+    return dst.view(target.dtype)
+
+def transposes(side=1024):
+    values = np.arange(side * side, dtype=np.float32).reshape(side, side)
+    return np.array_equal(repack(values, "float32", "ba"), values.T.ravel())
+
+def in_child(check):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(0 if check() else 1)
+    return os.waitpid(child, 0)[1] == 0
+"""
+
+
+def run(code, cwd=None, **settings):
+    env = {**os.environ, "MMSTORE_THREADS": "3", **settings}
+    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + textwrap.dedent(code)]
+    result = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=200)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.split()
+
+
+@pytest.fixture
+def install(tmp_path):
+    """A copy of the package, which a process that starts in the returned directory imports."""
+    skip = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(mmstore.__file__).parent, tmp_path / "mmstore", ignore=skip)
+    return tmp_path
+
+
+def test_threads_share_a_plan(monkeypatch):
+    monkeypatch.setenv("MMSTORE_THREADS", "3")
+
+    def work(seed):
+        values = np.random.default_rng(seed).random((1024, 1040), np.float32)
+        target = np.empty((1040, 1024), np.float32)
+        plan = prepare(Desc(values.shape), Desc(values.shape, layout="ba"))
+        plan(values.ravel().view(np.uint8), target.ravel().view(np.uint8))
+        return np.array_equal(target, values.T)
+
+    with ThreadPoolExecutor(6) as callers:
+        assert all(callers.map(work, range(36)))
+
+
+def test_a_child_forked_while_the_pool_is_busy_gets_a_pool_of_its_own():
+    code = """
+    def keep_busy():
+        while not stop.is_set():
+            results.append(transposes())
+
+    stop, results = threading.Event(), [transposes()]
+    (busy := threading.Thread(target=keep_busy)).start()
+    print(all(in_child(lambda: transposes() and threading.active_count() == 3) for _ in range(15)))
+    stop.set()
+    busy.join()
+    print(all(results))
+    """
+    assert run(code) == ["True", "True"]
+
+
+def test_a_child_forked_during_a_compile_can_compile(tmp_path):
+    code = """
+    from numba.core import event
+
+    class Notice(event.Listener):
+        def on_start(self, _): compiling.set()
+        def on_end(self, _): pass
+
+    compiling = threading.Event()
+    event.register("numba:compile", Notice())
+    threading.Thread(target=transposes, args=[4]).start()
+    compiling.wait()
+    print(in_child(lambda: repack(np.uint8([[1, 2], [3, 4]]), "u1", "ba").tolist() == [1, 3, 2, 4]))
+    """
+    assert run(code, NUMBA_CACHE_DIR=str(tmp_path)) == ["True"]
+
+
+@pytest.mark.parametrize("before", ["", "transposes()"])
+def test_repack_works_while_the_interpreter_exits(before):
+    assert run(f"import atexit; atexit.register(lambda: print(transposes())); {before}") == ["True"]
+
+
+def test_an_install_with_no_writable_directory(install):
+    # Permissions do not stop root, but a file in the place of each directory stops anyone.
+    for package in install.rglob("__init__.py"):
+        package.with_name("__pycache__").touch()
+    (install / "file").touch()
+    nowhere = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(install / "file/x"))
+    code = "print(transposes(4), sys.modules['mmstore'].__file__.startswith(os.getcwd()))"
+    assert run(code, install, **nowhere) == ["True", "True"]
+    assert not list(install.rglob("*.nb?"))
+
+
+def test_the_disk_cache_is_used_but_never_when_stale_or_damaged(install):
+    code = """
+    print(repack(np.float32([200]), "int8", None)[0])
+    from mmstore.kernels.cpu import compiler, program
+    kernel = compiler._dispatcher(program.Variant("elements", program.FUSED["float32", "int8"]))
+    print(len(kernel.stats.cache_hits))
+    """
+    cache = {"NUMBA_CACHE_DIR": str(install / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
+    assert run(code, install, **cache) == ["127", "0"]
+    assert run(code, install, **cache) == ["127", "1"]
+    for file in install.rglob("*.nbc"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert run(code, install, **cache) == ["127", "0"]
+    intrinsics = install / "mmstore/kernels/cpu/convert.py"
+    shutil.rmtree(install / "cache")
+    run(code, install, **cache)
+    intrinsics.write_text(intrinsics.read_text().replace("least + 255.0", "least + 250.0"))
+    assert run(code, install, **cache) == ["122", "0"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
+@pytest.mark.parametrize(("cpu", "features"), [("x86-64", ""), ("x86-64", "+avx,+avx2")])
+def test_kernels_run_without_avx512(cpu, features):
+    code = """
+    image = np.random.default_rng(0).normal(size=(128, 192)).astype(np.float32) * 100
+    print(transposes())
+    print(np.array_equal(repack(image, "float16", "ab"), image.astype(np.float16).ravel()))
+    print(np.array_equal(repack(image, "int8", "ba"), np.rint(image).clip(-128, 127).T.ravel()))
+    """
+    assert run(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features) == ["True"] * 3
