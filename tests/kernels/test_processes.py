@@ -139,6 +139,16 @@ def test_the_disk_cache_is_used_but_never_when_stale_or_damaged(install):
     assert run(code, install, **cache) == ["122", "0"]
 
 
+def test_turning_off_numba_gives_a_clear_error():
+    code = """
+    try:
+        transposes(4)
+    except ValueError as error:
+        print(error)
+    """
+    assert "NUMBA_DISABLE_JIT" in run(code, NUMBA_DISABLE_JIT="1")
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
 @pytest.mark.parametrize(("cpu", "features"), [("x86-64", ""), ("x86-64", "+avx,+avx2")])
 def test_kernels_run_without_avx512(cpu, features):

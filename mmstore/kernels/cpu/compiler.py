@@ -2,12 +2,14 @@
 
 import functools
 import hashlib
+import importlib.resources
+import logging  # noqa: F401  # for the order of fork hooks, below
 import os
 import pickle
 import threading
-from pathlib import Path
 from typing import Any
 
+from mmstore.errors import UnsupportedError
 from mmstore.kernels.cpu.program import Kernel, Variant
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -15,6 +17,8 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child forked during a compile, or an import for one, would inherit locks held for ever.
+    # The last hook registered runs first. This one must wait before logging's takes a lock that
+    # the compile needs in order to finish.
     os.register_at_fork(
         before=_compiling.acquire,
         after_in_parent=_compiling.release,
@@ -33,10 +37,12 @@ def compiled(variant: Variant) -> Kernel:
 
 @functools.cache
 def _dispatcher(variant: Variant) -> Any:
-    from numba import njit, types  # slow to import, and many programs never need it
+    from numba import config, njit, types  # slow to import, and many programs never need it
 
     from mmstore.kernels.cpu.loops import KERNELS
 
+    if config.DISABLE_JIT:
+        raise UnsupportedError("repack kernels exist only compiled; unset NUMBA_DISABLE_JIT")
     function = KERNELS[variant.kernel](variant)
     # Numba names cache files after the function, and watches only the file that defines it. With
     # the digest, an edit to any file here misses the cache. With the variant, two processes that
@@ -54,5 +60,6 @@ def _dispatcher(variant: Variant) -> Any:
 
 @functools.cache
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py*"))
+    files = importlib.resources.files(__package__).iterdir()
+    sources = sorted((file for file in files if file.name.endswith((".py", ".pyc"))), key=str)
     return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:16]
