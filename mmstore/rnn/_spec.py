@@ -1,0 +1,86 @@
+"""`Spec`, and the names and shapes that PyTorch gives the weights of one."""
+
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import TypeAlias
+
+import numpy as np
+
+from mmstore.errors import LayoutError, UnsupportedError
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
+_SMALLEST = {"input_size": 1, "hidden_size": 1, "num_layers": 1, "proj_size": 0}
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """The sizes of a recurrent network, which packed weights do not record.
+
+    `cell` is `"lstm"`, `"gru"`, `"tanh"` or `"relu"`. The other arguments mean what they do to
+    `torch.nn.LSTM`. Raises `LayoutError` for a bad size and `UnsupportedError` for the rest.
+    """
+
+    cell: str
+    input_size: int
+    hidden_size: int
+    _: KW_ONLY
+    num_layers: int = 1
+    bidirectional: bool = False
+    bias: bool = True
+    proj_size: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cell, str) or self.cell not in GATES:
+            raise UnsupportedError(
+                f"cell {self.cell!r} is not supported; use one of {', '.join(map(repr, GATES))}"
+            )
+        for name, smallest in _SMALLEST.items():
+            size = getattr(self, name)
+            if isinstance(size, bool) or not isinstance(size, Integral) or int(size) < smallest:
+                raise LayoutError(f"{name} must be an integer of at least {smallest}, got {size!r}")
+            # A narrow NumPy integer would overflow when the sizes are multiplied.
+            object.__setattr__(self, name, int(size))
+        for name in ("bidirectional", "bias"):
+            flag = getattr(self, name)
+            if not isinstance(flag, bool | np.bool_):
+                raise UnsupportedError(f"{name} must be True or False, got {flag!r}")
+            object.__setattr__(self, name, bool(flag))
+        if self.proj_size and self.cell != "lstm":
+            raise UnsupportedError(
+                f"only an LSTM has a projection; leave proj_size out for a {self.cell} cell"
+            )
+        if self.proj_size >= self.hidden_size:
+            raise LayoutError(
+                f"proj_size {self.proj_size} must be smaller than hidden_size {self.hidden_size}; "
+                "leave it out if there is no projection"
+            )
+
+
+def layers(spec: Spec) -> list[list[str]]:
+    """Return, for each layer, how the names of its weights end in each direction."""
+    directions = ("", "_reverse") if spec.bidirectional else ("",)
+    return [[f"_l{layer}{way}" for way in directions] for layer in range(spec.num_layers)]
+
+
+def torch_shapes(spec: Spec) -> Shapes:
+    """Return the shape of every weight, in the order of a PyTorch `state_dict`."""
+    rows = GATES[spec.cell] * spec.hidden_size
+    inputs, outputs = spec.input_size, spec.proj_size or spec.hidden_size
+    shapes: Shapes = {}
+    for ends in layers(spec):
+        for end in ends:
+            shapes[f"weight_ih{end}"] = (rows, inputs)
+            shapes[f"weight_hh{end}"] = (rows, outputs)
+            if spec.bias:
+                shapes[f"bias_ih{end}"] = shapes[f"bias_hh{end}"] = (rows,)
+            if spec.proj_size:
+                shapes[f"weight_hr{end}"] = (spec.proj_size, spec.hidden_size)
+        inputs = outputs * len(ends)
+    return shapes
+
+
+def is_bias(name: str) -> bool:
+    """Return whether `name`, in any convention, is that of a bias."""
+    return name.startswith("bias")
