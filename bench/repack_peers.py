@@ -1,6 +1,7 @@
 """How NumPy, torch and memcpy do a repack. Nothing here uses mmstore's planner."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -69,6 +70,9 @@ def with_memcpy(nbytes: int, pool: ThreadPoolExecutor, threads: int) -> Call:
         (new.ctypes.data_as(ctypes.c_void_p), old.ctypes.data_as(ctypes.c_void_p), old.size)
         for new, old in zip(*(np.array_split(a, shares) for a in (target, source)), strict=True)
     ]
+
+    if shares == 1:
+        return functools.partial(ctypes.memmove, *jobs[0])
 
     def run() -> None:
         others = [pool.submit(ctypes.memmove, *job) for job in jobs[1:]]

@@ -74,8 +74,7 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
     def run(src: Array, dst: Array, indices: Array) -> None:
         src = _check_buffers(src, dst, source, target)
         indices = indices.astype(np.int64)
-        # Seen as unsigned, a negative index is too large, so one comparison checks both ends.
-        if indices.shape != (count,) or (count and indices.view(np.uint64).max() >= length):
+        if not _are_indices(indices, count, length):
             raise LayoutError(f"a gather needs {count} indices from 0 to {length - 1}: {indices}")
         bases = np.empty(2 * count, np.int64)
         bases[::2], bases[1::2] = _offsets(indices, reads), writes
@@ -120,6 +119,13 @@ def _gather_then_cast(source: Desc, target: Desc, axis: int) -> Gather:
         cast(gathered, dst)
 
     return run
+
+
+def _are_indices(indices: Array, count: int, length: int) -> bool:
+    if indices.shape != (count,):
+        return False
+    # Seen as unsigned, a negative index is too large. `argmax` starts far faster than `max`.
+    return not count or 0 <= indices.item(indices.view(np.uint64).argmax()) < length
 
 
 def _offsets(indices: Array, axis: list[Digit]) -> Array:

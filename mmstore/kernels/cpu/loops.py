@@ -201,12 +201,12 @@ def long_runs(variant: Variant) -> Kernel:
         stop: int,
     ) -> None:
         run = program[RUN]
-        following = _locate(program, bases, start)
+        lead = 1 + PAGE // (run * read_size)
         for item in range(start, stop):
-            source, target = following[0] + v.address(src), following[1] + v.address(dst)
-            following = _locate(program, bases, min(item + 1, stop - 1))
-            # The hardware cannot guess where the next run is, as in a shuffled batch.
-            ahead = following[0] + v.address(src) - source
+            source, target, _, _, _, _ = _locate(program, bases, item)
+            # The hardware cannot guess where later runs are, as in a shuffled batch.
+            ahead = _locate(program, bases, min(item + lead, stop - 1))[0] - source
+            source, target = source + v.address(src), target + v.address(dst)
             whole, done = stream and target % write_size == 0, -target % LINE // write_size
             if done:
                 v.move(cast, lanes, source, target, scale, False)
