@@ -5,7 +5,7 @@ import importlib
 
 from bench import onednn  # noqa: F401  # it has to load before NumPy does
 
-BENCHMARKS = ["repack"]
+BENCHMARKS = ["repack", "network"]
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """A memory-mapped tensor store: map tensors to files, transfer networks, repack layouts."""
 
+from mmstore import rnn
 from mmstore.api.batches import batches
+from mmstore.api.map_network import map_network
 from mmstore.api.map_tensor import map_tensor
 from mmstore.api.repack import Repack, repack, zeros
 from mmstore.api.store import Store, open
@@ -13,10 +15,12 @@ from mmstore.errors import (
     FormatError,
     LayoutError,
     MismatchError,
+    UnregisteredError,
     UnsupportedError,
 )
 from mmstore.layout.desc import Desc
 from mmstore.memory.tensor import Tensor
+from mmstore.networks.registry import register
 
 __all__ = [
     "BusyError",
@@ -30,12 +34,16 @@ __all__ = [
     "Repack",
     "Store",
     "Tensor",
+    "UnregisteredError",
     "UnsupportedError",
     "batches",
     "load",
+    "map_network",
     "map_tensor",
     "open",
+    "register",
     "repack",
+    "rnn",
     "save",
     "transfer",
     "zeros",

@@ -29,6 +29,10 @@ class UnsupportedError(Error, TypeError, ValueError):
     """mmstore cannot do this with such a value, or in the mode that the file was opened in."""
 
 
+class UnregisteredError(Error, LookupError):
+    """Rebuilding a network takes a class or a function that has not been registered."""
+
+
 class DeviceError(Error, RuntimeError):
     """A tensor or a `device` argument names a device that cannot be used."""
 

@@ -12,6 +12,9 @@ settings.register_profile(
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+collect_ignore = ["networks/frameworks.py"]  # importing it would start JAX
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "store.mms"

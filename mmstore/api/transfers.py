@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from mmstore.api.sources import is_file, is_special, reading
 from mmstore.api.store import Store, path_of
-from mmstore.errors import Error, FormatError, MismatchError, UnsupportedError
+from mmstore.errors import Error, MismatchError, UnsupportedError
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import DType, as_dtype, is_float
 from mmstore.memory.channels import Channel, is_channel
@@ -16,7 +16,7 @@ from mmstore.memory.contents import Contents
 from mmstore.memory.copying import check_copy
 from mmstore.memory.reading import StaleError, fetch, listing
 from mmstore.memory.replacing import Replacement
-from mmstore.memory.structure import decode, encode_attrs
+from mmstore.memory.structure import encode_attrs, references
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import check_device
 from mmstore.native import edits
@@ -25,7 +25,8 @@ from mmstore.native.packing import stored_dtype, to_bundles
 from mmstore.networks.building import FRAMEWORKS, build_arrays
 from mmstore.networks.filling import fill
 from mmstore.networks.flatten import flatten, named
-from mmstore.networks.selecting import matcher, narrow
+from mmstore.networks.rebuilding import Rebuilder, Values
+from mmstore.networks.selecting import matcher, narrow, only
 
 T = TypeVar("T")
 
@@ -72,21 +73,26 @@ def load(
     mmap: bool = False,
     verify: bool = True,
     strict: bool = True,
+    rebuild: bool = False,
 ) -> Any:
     """Return verified copies of what a path, a binary channel or a `Store` holds.
 
     `into` fills existing objects and returns them; they change only once everything has matched
     and verified. `at` names a snapshot, and `select` gives name globs. `mmap` gives unverified
     copy-on-write views. Without `strict`, `into` may have more or fewer tensors than the file.
+    `rebuild` makes networks of stock and registered classes again, where they would be dicts.
     """
     check_device(device)
     floats = _floats(dtype)
     if framework not in (None, *FRAMEWORKS):
         raise UnsupportedError(f"framework {framework!r} is not one of {', '.join(FRAMEWORKS)}")
-    if into is not None and (framework or mmap or floats is not None):
+    if into is not None and (framework or mmap or rebuild or floats is not None):
         raise UnsupportedError(
-            "`into` keeps its own framework, dtypes and memory; leave out framework, dtype and mmap"
+            "`into` keeps its own classes, dtypes and memory; "
+            "leave out framework, dtype, mmap and rebuild"
         )
+    if rebuild and framework:
+        raise UnsupportedError("a rebuilt network has the framework it was saved with")
     select = select if isinstance(select, str | None) else list(select)
 
     def attempt() -> Any:
@@ -99,13 +105,16 @@ def load(
             if into is not None:
                 return fill(contents, into, strict=strict, verify=verify, partial=bool(select))
             structure = contents.whole_structure()
-            arrays = build_arrays(
-                contents, framework, floats, share=mmap, verify=verify and not mmap
+            wanted = only(contents, set(references(structure, recipes=rebuild)))
+            arrays = build_arrays(wanted, framework, floats, share=mmap, verify=verify and not mmap)
+            decoder = (
+                Rebuilder(arrays.__getitem__) if rebuild else Values(arrays.__getitem__, framework)
             )
             try:
-                return decode(structure, arrays.__getitem__, torch=framework in (None, "torch"))
-            except FormatError as error:
-                raise FormatError(f"{contents.name}: {error}") from None
+                return decoder.decode(structure)
+            except Error as error:
+                error.args = (f"{contents.name}: {error}",)
+                raise
 
     for _ in range(0 if isinstance(file, Store) else _ATTEMPTS - 1):
         try:

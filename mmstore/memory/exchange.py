@@ -8,19 +8,22 @@ import numpy as np
 from mmstore.errors import UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, as_dtype
+from mmstore.layout.geometry import packed
 from mmstore.memory.contents import Item
 from mmstore.memory.copying import converted, copy
 from mmstore.memory.structure import encode_attrs
 from mmstore.memory.tensor import Tensor, readable_view
 from mmstore.memory.torch_exchange import (
     as_torch,
+    desc_of_torch,
     import_torch,
     is_lazy,
     is_torch,
+    repoint,
     values_of_torch,
     view_of_torch,
 )
-from mmstore.memory.view import View, has_element_strides, view_of_array
+from mmstore.memory.view import View, allocate, has_element_strides, view_of_array
 
 
 def is_array(value: object) -> bool:
@@ -72,6 +75,10 @@ def as_target(value: Any) -> Target:
         if not value._keys:
             return Target(value.desc, value._view)
         return Target(value.desc, value._view, lambda new: value.__setitem__(..., new.array()))
+    if is_torch(value) and value.is_meta:  # it has no memory, so it is given the new values'
+        desc = packed(desc_of_torch(value))
+        nothing = allocate(Desc(0))
+        return Target(desc, nothing, lambda new: repoint(value, as_torch(desc, new.bytes())))
     if is_torch(value):
         view = view_of_torch(value)
         if not is_lazy(value):

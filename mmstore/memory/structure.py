@@ -2,18 +2,17 @@
 
 import argparse
 import collections
-import math
-import pathlib
+import functools
+import itertools
 import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeGuard
 
 import msgspec
-import numpy as np
 
 from mmstore.errors import Error, FormatError, UnsupportedError
-from mmstore.layout.dtypes import DTYPES, as_dtype, dtype_name, native_order
+from mmstore.memory.atoms import Atom, atom_value, is_text, scalar_node
 from mmstore.memory.torch_exchange import import_torch
 
 MAX_DEPTH = 100
@@ -25,13 +24,6 @@ class Ref(msgspec.Struct, tag="tensor", tag_field="tag", array_like=True, frozen
     """The tensor called `name`."""
 
     name: str
-
-
-class Atom(msgspec.Struct, tag="value", tag_field="tag", array_like=True, frozen=True, gc=False):
-    """A value that JSON has no exact form for."""
-
-    type: str
-    text: str
 
 
 class Items(msgspec.Struct, tag="sequence", tag_field="tag", array_like=True, frozen=True):
@@ -57,14 +49,13 @@ class Pairs(msgspec.Struct, tag="mapping", tag_field="tag", array_like=True, fro
 
 Node: TypeAlias = bool | int | float | str | Ref | Atom | Items | Pairs | None
 
-_EXACT_INTEGERS = range(-(2**53), 2**53)  # every JSON parser keeps these
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"ordered_dict": collections.OrderedDict, "counter": collections.Counter, "dict": dict}
 
 
 def is_mapping(node: Node) -> TypeGuard[Pairs]:
     """Return whether keys can be added to `node` and removed from it."""
-    return isinstance(node, Pairs) and (node.type in _MAPPINGS or node.type == "namespace")
+    return isinstance(node, Pairs) and node.type in (*_MAPPINGS, "namespace")
 
 
 def label(path: Path) -> str:
@@ -79,7 +70,7 @@ def label(path: Path) -> str:
 
 def check_name(name: object, what: str) -> str:
     """Return `name` if a file can hold it as text."""
-    if not isinstance(name, str) or not _is_text(name):
+    if not isinstance(name, str) or not is_text(name):
         raise UnsupportedError(f"{what} must be a string of valid Unicode, got {name!r}")
     return str(name)
 
@@ -92,8 +83,11 @@ class Encoder:
 
     def encode(self, value: Any, path: Path = ()) -> Node:
         """Return the node for `value`, or raise `UnsupportedError` that names its `path`."""
-        if (node := _scalar_node(value, path)) is not NotImplemented:
-            return node  # type: ignore[no-any-return]
+        try:
+            if (node := scalar_node(value)) is not NotImplemented:
+                return node  # type: ignore[no-any-return]
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{label(path)!r}: {error}") from None
         if id(value) in self._open:
             raise UnsupportedError(f"{label(path)!r} contains itself; a cycle cannot be saved")
         if len(self._open) >= MAX_DEPTH:
@@ -163,32 +157,69 @@ def children(value: Any) -> Iterator[tuple[Any, Any]]:
     return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
 
 
-def decode(node: Node, tensor: Callable[[str], Any] | None = None, *, torch: bool = True) -> Any:
-    """Return the value of `node`. Without `torch`, its types come back as plain ones."""
+class Decoder:
+    """Turns nodes into Python values. Without `torch`, its types come back as plain ones."""
 
-    def build(node: Node, depth: int) -> Any:
+    def __init__(self, tensor: Callable[[str], Any] | None = None, *, torch: bool = True) -> None:
+        self.tensor, self.torch = tensor, torch
+
+    def decode(self, node: Node, path: Path = ()) -> Any:
+        """Return the value of `node`, or raise `FormatError`."""
         if isinstance(node, Ref):
-            if tensor is None:
+            if self.tensor is None:
                 raise FormatError(f"tensor {node.name!r} stands where only plain values can")
-            return tensor(node.name)
+            return self.tensor(node.name)
         if not isinstance(node, Atom | Items | Pairs):
             return node
-        check_depth(depth)
+        check_depth(len(path))
         try:
-            if isinstance(node, Atom):
-                return _atom_value(node, torch)
-            if isinstance(node, Items):
-                return _sequence(node, [build(item, depth + 1) for item in node.items], torch)
-            pairs = {build(key, depth + 1): build(item, depth + 1) for key, item in node.items}
-            if len(pairs) < len(node.items):
-                raise ValueError("a key is repeated")
-            return _mapping(node, pairs, build(node.metadata, depth + 1))
+            return self.build(node, path)
         except Error:
             raise
-        except (ValueError, TypeError, LookupError, RuntimeError, struct.error) as error:
-            raise FormatError(f"a stored {node.type!r} value is invalid ({error!r})") from None
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            ArithmeticError,
+            RuntimeError,
+            struct.error,
+        ) as error:
+            raise FormatError(
+                f"the stored {node.type!r} at {label(path)!r} is invalid ({error!r})"
+            ) from error
 
-    return build(node, 0)
+    def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
+        """Return the value of a tagged node. A subclass adds objects by overriding this."""
+        if isinstance(node, Atom):
+            return atom_value(node, self.torch)
+        values = {key: self.decode(part, (*path, key)) for key, part in parts(node, path).items()}
+        if isinstance(node, Items):
+            return _sequence(node, list(values.values()), self.torch)
+        return _mapping(node, values, decode(node.metadata, path=(*path, "_metadata")))
+
+
+def decode(node: Node, *, path: Path = ()) -> Any:
+    """Return the value of a node that holds no tensor."""
+    return Decoder().decode(node, path)
+
+
+def parts(node: Node, path: Path = ()) -> dict[Any, Node]:
+    """Return the parts of a mapping or a sequence by key. Any other node has none."""
+    if isinstance(node, Items):
+        named = len(set(node.fields[1:])) == len(node.items)
+        return dict(zip(node.fields[1:] if named else itertools.count(), node.items, strict=False))
+    if not isinstance(node, Pairs):
+        return {}
+    keys = Decoder(torch=bool(sys.modules.get("torch")))
+    try:
+        found = {k if type(k) is str else keys.decode(k, (*path, "")): v for k, v in node.items}
+    except TypeError:
+        found = {}
+    if len(found) < len(node.items):
+        raise FormatError(
+            f"the mapping at {label(path)!r} has a key that is repeated or unhashable"
+        )
+    return found
 
 
 def check_depth(depth: int) -> None:
@@ -210,82 +241,6 @@ def references(node: Node, depth: int = 0, *, recipes: bool = True) -> Iterator[
             yield from references(node.recipe, depth + 1)
 
 
-def _is_text(value: str) -> bool:
-    return value.isascii() or value == value.encode(errors="replace").decode()
-
-
-def _hex_text(value: str) -> str:
-    return value.encode(errors="surrogatepass").hex()
-
-
-def _scalar_node(value: Any, path: Path) -> Any:
-    kind = type(value)
-    if value is None or kind is bool:
-        return value
-    if kind in (str, np.str_):
-        return str(value) if _is_text(value) else Atom("str", _hex_text(value))
-    if kind is int:
-        return value if value in _EXACT_INTEGERS else Atom("int", f"{value:x}")
-    if kind is float:
-        return value if math.isfinite(value) else Atom("float", struct.pack("<d", value).hex())
-    if kind is complex:
-        return Atom("complex", struct.pack("<dd", value.real, value.imag).hex())
-    if kind in (bytes, bytearray):
-        return Atom(kind.__name__, value.hex())
-    if isinstance(value, pathlib.PurePath):
-        pure = not isinstance(value, pathlib.Path)
-        return Atom("pure_path" if pure else "path", _hex_text(value.as_posix()))
-    if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):
-        return Atom(f"torch.{kind.__name__}", str(value).removeprefix("torch."))
-    try:
-        if isinstance(value, np.generic):
-            return Atom(
-                f"numpy.{dtype_name(as_dtype(value.dtype))}", np.array(value).tobytes().hex()
-            )
-        if isinstance(value, np.dtype):
-            order = "" if as_dtype(value).isnative else ">"
-            return Atom("dtype", order + dtype_name(value))
-        if isinstance(value, type) and issubclass(value, np.generic):
-            return Atom("scalar_type", dtype_name(as_dtype(value)))
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{label(path)!r}: {error}") from None
-    return NotImplemented
-
-
-def _atom_value(node: Atom, torch: bool) -> Any:
-    text = node.text
-    match node.type.partition("."):
-        case "int", "", "":
-            return int(text, 16)
-        case "float", "", "":
-            return struct.unpack("<d", bytes.fromhex(text))[0]
-        case "complex", "", "":
-            return complex(*struct.unpack("<dd", bytes.fromhex(text)))
-        case "bytes" | "bytearray", "", "":
-            return (bytes if node.type == "bytes" else bytearray).fromhex(text)
-        case "str" | "path" | "pure_path", "", "":
-            make = {"str": str, "path": pathlib.Path, "pure_path": pathlib.PurePosixPath}[node.type]
-            return make(bytes.fromhex(text).decode(errors="surrogatepass"))
-        case "dtype", "", "":
-            dtype = DTYPES[text.removeprefix(">")]
-            return as_dtype(dtype.newbyteorder(">")) if text.startswith(">") else dtype
-        case "scalar_type", "", "":
-            return DTYPES[text].type
-        case "numpy", ".", name:
-            (scalar,) = np.frombuffer(bytes.fromhex(text), native_order(DTYPES[name]))
-            return scalar
-        case "torch", ".", "dtype" | "device" if not torch:
-            return DTYPES.get(text, text)
-        case "torch", ".", "device":
-            return import_torch().device(text)
-        case "torch", ".", "dtype":
-            module = import_torch()
-            # Not getattr, which would let a file choose one of torch's lazy imports.
-            if isinstance(found := vars(module).get(text), module.dtype):
-                return found
-    raise ValueError(f"unknown type or text {text[:40]!r}")
-
-
 def _sequence(node: Items, items: list[Any], torch: bool) -> Any:
     if node.type == "torch.Size":
         return import_torch().Size(items) if torch else tuple(items)
@@ -295,13 +250,9 @@ def _sequence(node: Items, items: list[Any], torch: bool) -> Any:
     return _SEQUENCES[node.type](items)
 
 
-_namedtuples: dict[tuple[str, ...], Any] = {}
-
-
+@functools.lru_cache(256)
 def _namedtuple(fields: tuple[str, ...]) -> Any:
-    if fields not in _namedtuples:
-        _namedtuples[fields] = collections.namedtuple(fields[0], fields[1:], rename=True)
-    return _namedtuples[fields]
+    return collections.namedtuple(fields[0], fields[1:], rename=True)
 
 
 def _mapping(node: Pairs, pairs: dict[Any, Any], metadata: Any) -> Any:
@@ -309,7 +260,7 @@ def _mapping(node: Pairs, pairs: dict[Any, Any], metadata: Any) -> Any:
         namespace = argparse.Namespace()
         vars(namespace).update(pairs)
         return namespace
-    mapping = _MAPPINGS[node.type](pairs)
+    mapping = _MAPPINGS.get(node.type, dict)(pairs)  # an object is the dict of its parts
     if metadata is not None and node.type == "ordered_dict":
         mapping._metadata = metadata
     return mapping

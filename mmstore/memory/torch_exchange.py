@@ -41,6 +41,21 @@ def torch_dtype(dtype: DType) -> Any:
     return found
 
 
+def desc_of_torch(tensor: Any) -> Desc:
+    """Return the description of a strided tensor."""
+    return strided(tuple(tensor.shape), as_dtype(tensor.dtype), tensor.stride())
+
+
+def repoint(tensor: Any, new: Any) -> None:
+    """Make `tensor` use the memory of `new`. It stays the object that others refer to."""
+    if not tensor.is_meta:
+        tensor.data = new
+        return
+    # `data` cannot change the device type, and `torch.utils.swap_tensors`, which wraps this call,
+    # refuses the weights of an RNN because the RNN holds weak references to them.
+    import_torch()._C._swap_tensor_impl(tensor, new.detach().requires_grad_(tensor.requires_grad))
+
+
 def view_of_torch(tensor: Any) -> View:
     """Return a view of the bytes of a dense host tensor, whether or not it `is_lazy`."""
     torch = import_torch()
@@ -58,7 +73,7 @@ def view_of_torch(tensor: Any) -> View:
             f"wrapper ones (this is a {type(tensor).__name__} of {tensor.dtype} in "
             f"{tensor.layout}); convert it with `to_dense` or `dequantize`"
         )
-    desc = strided(tuple(tensor.shape), as_dtype(tensor.dtype), tensor.stride())
+    desc = desc_of_torch(tensor)
     storage = tensor.untyped_storage()
     start = tensor.storage_offset() * desc.dtype.itemsize
     if desc.nbytes and start + desc.nbytes > storage.nbytes():

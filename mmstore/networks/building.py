@@ -8,6 +8,7 @@ from mmstore.errors import UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType
 from mmstore.layout.geometry import packed
+from mmstore.memory.advice import prefer_large_pages
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import converted, copy
 from mmstore.memory.images import ImageMemory
@@ -22,9 +23,11 @@ from mmstore.memory.torch_exchange import (
 )
 from mmstore.memory.view import Memory, View, address, allocate, shaped
 from mmstore.native.packing import stored_dtype
+from mmstore.networks import jax
 
-FRAMEWORKS = ("numpy", "torch")
-_TORCH_KINDS = ("torch", "parameter", "frozen")
+_MKLDNN_DTYPES = tuple(f"torch.{n}" for n in ("float32", "bfloat16", "float16", "int8", "uint8"))
+FRAMEWORKS = ("numpy", "torch", "jax")
+TORCH_KINDS = ("torch", "parameter", "frozen", "mkldnn")
 
 
 class Arrays:
@@ -47,11 +50,10 @@ class Arrays:
         dtypes = {name: stored_dtype(view.desc.dtype, floats) for name, view in views.items()}
         unpacked = {n: Desc(v.desc.shape, dtypes[n]) for n, v in views.items() if v.desc.blocks}
         for name, kind in self._kinds.items():
-            if kind in _TORCH_KINDS:
-                try:
-                    torch_dtype(dtypes[name])
-                except UnsupportedError as error:
-                    raise UnsupportedError(f"{contents.name}: tensor {name!r}: {error}") from None
+            try:
+                _check_dtype(dtypes[name], kind)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{contents.name}: tensor {name!r}: {error}") from None
         from_file = not any(type(view.memory) is Memory for view in views.values())
         self.outs: dict[Memory, Array] = {}
         self._made: list[tuple[Bundle, Array, Any, bool]] = []
@@ -84,12 +86,13 @@ class Arrays:
     def _allocate(self, bundle: Bundle) -> tuple[Array, Any]:
         """Return bytes for `bundle`, and the array that owns them if one is all that it needs."""
         desc = bundle.desc
-        forms = {(d, at, self._kinds[name] in _TORCH_KINDS) for name, d, at in bundle.members}
+        forms = {(d, at, self._kinds[name] in TORCH_KINDS) for name, d, at in bundle.members}
         if not bundle.lead and forms == {(desc, 0, True)}:
             dtype = torch_dtype(desc.dtype)
             tensor = import_torch().empty_strided(
                 desc.shape, desc.strides, dtype=dtype, device="cpu"
             )
+            prefer_large_pages(tensor.data_ptr(), desc.nbytes)  # as NumPy does for its own
             return view_of_torch(tensor).bytes(), tensor
         if not bundle.lead and forms == {(desc, 0, False)} and desc.layout is None:
             array = np.empty(desc.shape, desc.dtype)
@@ -108,12 +111,19 @@ def build_arrays(
 
 def _kind(saved: str | None, framework: str | None) -> str | None:
     if framework == "torch":
-        return saved if saved in _TORCH_KINDS else "torch"
-    return saved if framework is None else None
+        return saved if saved in TORCH_KINDS else "torch"
+    return saved if framework is None else framework
+
+
+def _check_dtype(dtype: DType, kind: str | None) -> None:
+    if kind in TORCH_KINDS:
+        torch_dtype(dtype)
+    elif kind == "jax" and (cause := jax.narrowing(dtype)):
+        raise UnsupportedError(cause)
 
 
 def _wrap(desc: Desc, data: Array, kind: str | None) -> Any:
-    if kind not in _TORCH_KINDS:
+    if kind not in TORCH_KINDS:
         return shaped(desc, data)
     if torch_obstacle(desc, address(data)):
         view = converted(View(desc, Memory(data)), packed(desc))
@@ -122,6 +132,10 @@ def _wrap(desc: Desc, data: Array, kind: str | None) -> Any:
 
 
 def _dress(array: Any, kind: str | None) -> Any:
+    if kind == "jax":
+        return jax.to_jax(array)
+    if kind == "mkldnn" and str(array.dtype) in _MKLDNN_DTYPES:
+        return array.to_mkldnn()
     if kind not in ("parameter", "frozen"):
         return array
     learns = kind == "parameter" and (array.is_floating_point() or array.is_complex())

@@ -16,8 +16,11 @@ from mmstore.memory.copying import converted
 from mmstore.memory.exchange import Target, mark_changed
 from mmstore.memory.reading import fetch, read_blocks
 from mmstore.memory.view import Memory, View, address
-from mmstore.networks.building import Arrays
+from mmstore.networks.building import Arrays, build_arrays
+from mmstore.networks.flatten import flatten
 from mmstore.networks.matching import Match, Slot
+from mmstore.networks.rebuilding import Rebuilder, has_other_versions
+from mmstore.networks.selecting import only
 
 
 def fill(
@@ -29,15 +32,21 @@ def fill(
     partial: bool = False,
 ) -> Any:
     """Give `target` the values in `contents`, and return it. A tuple may come back as a new one."""
+    if has_other_versions(structure := contents.whole_structure()):
+        arrays = build_arrays(contents, None, None, share=False, verify=verify)
+        current = flatten(Rebuilder(arrays.__getitem__, shells=True).decode(structure))
+        contents = dataclasses.replace(current, name=contents.name)
     match = Match(contents, target, strict=strict, partial=partial)
-    needed = match.fresh | {name for name, _ in match.slots}
-    fresh = Arrays(_only(contents, match.fresh))
-    fetch(_only(contents, needed), fresh.outs, verify=verify)
-    arrays = fresh.finish()
-    copy_all(_without_repeats(contents, match.slots, strict))
+    contents = dataclasses.replace(contents, items=match.items)
+    fresh = Arrays(only(contents, match.fresh))
+    fetch(
+        only(contents, match.fresh | {name for name, _ in match.slots}), fresh.outs, verify=verify
+    )
+    match.prepare(fresh.finish())
+    copy_all(without_repeats(contents, match.slots, strict))
     for _, slot in match.slots:
         mark_changed(slot.value)
-    return match.finish(arrays)
+    return match.finish()
 
 
 def copy_all(pairs: Sequence[tuple[View, Target]]) -> None:
@@ -57,18 +66,13 @@ def copy_all(pairs: Sequence[tuple[View, Target]]) -> None:
         read_blocks([(memory, 0, memory.nbytes) for memory in outs], outs, verify=False)
 
 
-def _only(contents: Contents, names: set[str]) -> Contents:
-    items = {name: item for name, item in contents.items.items() if name in names}
-    return dataclasses.replace(contents, items=items)
-
-
 def _is_plain_read(source: View, target: Target) -> bool:
     old, new = source.desc, target.desc
     whole = old.nbytes == source.memory.nbytes and old.padded_shape == new.padded_shape == new.shape
     return whole and target.put is None and old == new and is_dense(new)
 
 
-def _without_repeats(
+def without_repeats(
     contents: Contents, slots: Sequence[tuple[str, Slot]], strict: bool
 ) -> list[tuple[View, Target]]:
     """Fill tied targets once, and refuse to tie tensors whose values differ."""

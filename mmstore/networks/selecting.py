@@ -3,11 +3,10 @@
 import dataclasses
 import fnmatch
 import re
-from collections.abc import Callable, Iterable
-
-import msgspec
+from collections.abc import Callable, Container, Iterable
 
 from mmstore.errors import MismatchError, UnsupportedError
+from mmstore.memory.atoms import Atom
 from mmstore.memory.contents import Contents
 from mmstore.memory.reading import listing
 from mmstore.memory.structure import (
@@ -17,8 +16,9 @@ from mmstore.memory.structure import (
     Path,
     Ref,
     check_depth,
-    decode,
+    is_mapping,
     label,
+    parts,
     references,
 )
 
@@ -41,6 +41,12 @@ def matcher(globs: Iterable[str]) -> Callable[[str], bool]:
     return lambda name: name in literal or any(pattern.match(name) for pattern in patterns)
 
 
+def only(contents: Contents, names: Container[str]) -> Contents:
+    """Return `contents` with only some tensors, to fetch those. The structure is left as it is."""
+    items = {name: item for name, item in contents.items.items() if name in names}
+    return dataclasses.replace(contents, items=items)
+
+
 def narrow(contents: Contents, select: str | Iterable[str]) -> Contents:
     """Return the tensors and values whose names match. In a sequence the others become `None`."""
     globs = [select] if isinstance(select, str) else list(select)
@@ -51,15 +57,22 @@ def narrow(contents: Contents, select: str | Iterable[str]) -> Contents:
         check_depth(len(path))
         if isinstance(node, Ref):
             return node if node.name in items else _DROPPED
-        if isinstance(node, Pairs):
-            pairs = [(k, prune(v, (*path, decode(k, torch=False)))) for k, v in node.items]
-            if kept := [pair for pair in pairs if pair[1] is not _DROPPED]:
-                return msgspec.structs.replace(node, items=kept)
+        if is_mapping(node) or (isinstance(node, Pairs) and node.type == "object"):
+            keyed = zip(node.items, parts(node, path), strict=True)
+            pairs = [(stored, prune(part, (*path, key))) for (stored, part), key in keyed]
+            kept = [pair for pair in pairs if pair[1] is not _DROPPED]
+            hidden = any(name in items for name in references(node.recipe))
+            if kept or hidden:
+                return Pairs(node.type, kept, node.metadata, _forget(node.recipe, items))
+        elif isinstance(node, Pairs):  # such as a sparse tensor, which is nothing in part
+            names = list(references(node))
+            if (path and matches(label(path))) or any(name in items for name in names):
+                items.update({name: contents.items[name] for name in names})
+                return node
         elif isinstance(node, Items) and node.type in ("list", "tuple", "namedtuple"):
-            keys = node.fields[1:] or range(len(node.items))
-            parts = [prune(item, (*path, key)) for key, item in zip(keys, node.items, strict=False)]
-            if any(part is not _DROPPED for part in parts):
-                return Items(node.type, [None if p is _DROPPED else p for p in parts], node.fields)
+            pruned = [prune(part, (*path, key)) for key, part in parts(node).items()]
+            if any(part is not _DROPPED for part in pruned):
+                return Items(node.type, [None if p is _DROPPED else p for p in pruned], node.fields)
         if not path or not matches(label(path)) or next(references(node), None) is not None:
             return _DROPPED
         return node
@@ -71,3 +84,15 @@ def narrow(contents: Contents, select: str | Iterable[str]) -> Contents:
             f"the tensors are {listing(list(contents.items)) or 'none'}"
         )
     return dataclasses.replace(contents, items=items, structure=structure)
+
+
+def _forget(node: Node, kept: Container[str]) -> Node:
+    """Return a recipe in which the tensors that were not selected are opaque."""
+    if isinstance(node, Ref) and node.name not in kept:
+        return Atom("opaque", "tensor that was not selected")
+    if isinstance(node, Items):
+        return Items(node.type, [_forget(item, kept) for item in node.items], node.fields)
+    if isinstance(node, Pairs):
+        pairs = [(key, _forget(item, kept)) for key, item in node.items]
+        return Pairs(node.type, pairs, node.metadata, _forget(node.recipe, kept))
+    return node

@@ -14,17 +14,27 @@ def absent(reason):
     pytest.skip(reason)
 
 
+def download(model, name):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(model, name)
+    # The hub's client raises the errors of whichever HTTP library it has.
+    except Exception as error:
+        absent(f"{model} cannot be downloaded: {error}")
+
+
 @pytest.fixture(scope="session")
 def resnet18():
     """The path of a real model's safetensors file."""
-    try:
-        from huggingface_hub import hf_hub_download
+    return download("timm/resnet18.a1_in1k", "model.safetensors")
 
-        return hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    except (
-        Exception
-    ) as error:  # the hub's client raises the errors of whichever HTTP library it has
-        absent(f"timm/resnet18.a1_in1k cannot be downloaded: {error}")
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    """The directory of a real language model whose embeddings are tied."""
+    download("distilbert/distilgpt2", "config.json")
+    return Path(download("distilbert/distilgpt2", "model.safetensors")).parent
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,112 @@
+"""Training inside a mapped file beside training on the heap, and mapping a model for inference."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import mmstore as mm
+
+_WIDTH = 2048  # a layer of 16 MiB
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dir", type=Path, help="where to put the files (default: the temporary one)"
+    )
+    parser.add_argument("--rounds", type=int, default=15)
+
+
+def main(args: argparse.Namespace) -> None:
+    print("| Work | mmstore | Beside it | Ratio |\n| --- | --- | --- | --- |")
+    with tempfile.TemporaryDirectory(dir=args.dir) as folder:
+        for optimizer in ("SGD", "Adam"):
+            _training(Path(folder) / f"{optimizer}.mms", optimizer, args.rounds)
+        _serving(Path(folder), args.rounds)
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _row(work: str, ours: list[float], peer: str, theirs: list[float]) -> None:
+    a, b = statistics.median(ours), statistics.median(theirs)
+    print(f"| {work} | {a * 1e3:.1f} ms | {peer} {b * 1e3:.1f} ms | {a / b:.2f} |", flush=True)
+
+
+def _model(layers: int):
+    import torch
+
+    torch.manual_seed(0)
+    pairs = ((torch.nn.Linear(_WIDTH, _WIDTH), torch.nn.Tanh()) for _ in range(layers))
+    return torch.nn.Sequential(*(layer for pair in pairs for layer in pair))
+
+
+def _training(path: Path, name: str, rounds: int) -> None:
+    import torch
+
+    batch = torch.randn(64, _WIDTH)
+
+    def new() -> dict:
+        model = _model(4)
+        options = {"momentum": 0.9} if name == "SGD" else {}
+        return {
+            "model": model,
+            "optimizer": getattr(torch.optim, name)(model.parameters(), 1e-4, **options),
+        }
+
+    def step(run: dict) -> float:
+        start = time.perf_counter()
+        run["optimizer"].zero_grad(set_to_none=False)
+        run["model"](batch).square().mean().backward()
+        run["optimizer"].step()
+        return time.perf_counter() - start
+
+    heap, run = new(), new()
+    first, later, reference, flushes, saves = [], [], [], [], []
+    with mm.map_network(path, run) as mapped:
+        for _ in range(3):
+            step(heap), step(run)
+        for _ in range(rounds):
+            saves.append(_seconds(lambda: mm.save(heap, path.with_suffix(".saved"))))
+            flushes.append(_seconds(mapped.flush))
+            for times in (first, later):
+                times.append(step(run))
+                reference.append(step(heap))
+    pairs = zip(heap["model"].parameters(), run["model"].parameters(), strict=True)
+    if not all(torch.equal(a, b) for a, b in pairs):
+        raise SystemExit("the mapped run has drifted from the one on the heap")
+    size = f"{name}, {path.stat().st_size / 1e6:.0f} MB of state"
+    _row(f"A step ({size})", later, "heap", reference)
+    _row(f"The first step after `flush()` ({name})", first, "heap", reference)
+    _row(f"`flush()` ({name})", flushes, "`save`", saves)
+
+
+def _serving(folder: Path, rounds: int) -> None:
+    import safetensors.torch
+    import torch
+
+    source = _model(64)
+    mm.save(source, folder / "serve.mms")
+    safetensors.torch.save_file(source.state_dict(), folder / "serve.safetensors")
+    x = torch.randn(_WIDTH)
+    contenders = {
+        "mmstore": lambda model: mm.map_network(folder / "serve.mms", model, "r"),
+        "safetensors": lambda model: model.load_state_dict(
+            safetensors.torch.load_file(folder / "serve.safetensors"), assign=True
+        ),
+    }
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, bind in contenders.items():
+            with torch.device("meta"):
+                model = _model(64)
+            times[name].append(_seconds(lambda bind=bind, model=model: bind(model)))
+            if not torch.equal(model(x), source(x)):
+                raise SystemExit(f"{name} gave another output")
+    work = f"Mapping {(folder / 'serve.mms').stat().st_size / 1e9:.2f} GB for inference"
+    _row(work, times["mmstore"], "safetensors with `assign=True`", times["safetensors"])

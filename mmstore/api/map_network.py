@@ -1,0 +1,248 @@
+"""`map_network`: a network whose tensors are a file."""
+
+import dataclasses
+import os
+from contextlib import suppress
+from typing import Any, Self
+
+from mmstore.api.sources import reading
+from mmstore.api.store import Store, check_mode, open
+from mmstore.errors import Error, LayoutError, MismatchError
+from mmstore.layout.geometry import packed
+from mmstore.memory.advice import prefer_large_pages
+from mmstore.memory.contents import Contents
+from mmstore.memory.exchange import Target, as_target, source_view
+from mmstore.memory.reading import fetch, listing, warn
+from mmstore.memory.tensor import Tensor
+from mmstore.memory.torch_exchange import is_torch
+from mmstore.memory.view import View, address
+from mmstore.native import edits
+from mmstore.native.in_place import LiveMemory, expose
+from mmstore.native.packing import to_bundles
+from mmstore.native.writer import Writer
+from mmstore.networks import binding
+from mmstore.networks.building import TORCH_KINDS, build_arrays
+from mmstore.networks.filling import fill, without_repeats
+from mmstore.networks.flatten import Flattened
+from mmstore.networks.matching import Match
+from mmstore.networks.rebuilding import has_other_versions
+
+_USE_TRANSFER = "Copy it into the network with mmstore.transfer, and map a new file"
+
+
+class MappedNetwork:
+    """A network that is bound to `store`. `resumed` says whether its values came from the file."""
+
+    def __init__(self, store: Store, network: Any, *, writable: bool) -> None:
+        self.store = store
+        self.resumed = bool(len(store)) or not writable
+        self._network, self._writable = network, writable
+        self._names = set(store)
+        # Holding a view keeps its address the same when the file grows into a new window.
+        self._bound: dict[str, View] = {}
+        self._loose: set[str] = set()
+        self._hooks: dict[Any, Any] = {}
+        self._pointers: dict[Any, list[int]] = {}
+        try:
+            if self.resumed:
+                self._resume()
+            if writable:
+                self._sync()
+        except BaseException:
+            self._release(sealed=False)
+            raise
+
+    def flush(self) -> None:
+        """Write the values that are not tensors, and make everything survive a power cut."""
+        if self._writable:
+            self._sync()
+        self.store.flush()
+
+    def snapshot(self, label: str) -> None:
+        """Keep a copy of the network's present state in the file, under `label`."""
+        self._sync()
+        self.store.snapshot(label)
+
+    def rollback(self, label: str) -> None:
+        """Copy a snapshot back into the network, which stays bound."""
+        self.store._writer()
+        with reading(self.store, label) as contents:
+            fill(contents, self._network)
+        self._sync()
+
+    def close(self) -> None:
+        """Write and seal everything. A writable network gets its own memory back."""
+        whole = False
+        try:
+            if self._is_writing():
+                self._sync()
+            whole = True
+        finally:
+            self._release(sealed=whole)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:  # it may have come in the middle of a step
+            self._release(sealed=False)
+
+    def _is_writing(self) -> bool:
+        engine = self.store._engine
+        return self._writable and engine is not None and not engine.image.why_read_only()
+
+    def _resume(self) -> None:
+        contents = self.store._contents()
+        self._warn_if_torn(contents)
+        if has_other_versions(contents.whole_structure()):
+            raise MismatchError(
+                f"{contents.name} was saved by another version of a class. {_USE_TRANSFER}"
+            )
+        match = Match(contents, self._network, spare=not self._writable, targets=_replaceable)
+        binding.check_bindable(self._network, match.states)
+        for name, slot in match.slots:
+            old, new = match.items[name].view.desc, slot.target.desc
+            if name in contents.items and (old.blocks or old.dtype != new.dtype):
+                raise MismatchError(
+                    f"{contents.name}: {name!r} is stored as {old}, which the network's {new} "
+                    f"cannot use directly. {_USE_TRANSFER}"
+                )
+        if self._writable:  # `_sync` then finds that the file has these values, and only binds
+            fill(contents, self._network)
+            return
+        without_repeats(dataclasses.replace(contents, items=match.items), match.slots, strict=True)
+        items = match.items
+        pairs = [
+            (s.value, self._array(n, items[n].view, is_torch(s.value))) for n, s in match.slots
+        ]
+        match.prepare(
+            {n: self._array(n, items[n].view, items[n].kind in TORCH_KINDS) for n in match.fresh}
+        )
+        binding.bind(self._network, pairs)
+        match.finish()
+
+    def _warn_if_torn(self, contents: Contents) -> None:
+        if self._writable:
+            torn = bool(self.store._writer().tables.exposed)
+        else:
+            torn = any(
+                (s := i.view.memory.stored()) and s.unsealed for i in contents.items.values()
+            )
+        if torn:
+            labels = self.store.snapshots
+            remedy = f"rollback({labels[-1]!r}) returns to the last snapshot" if labels else ""
+            warn(
+                f"{contents.name} was not closed by the last program to train in it, so it may "
+                f"hold part of a step; {remedy or 'it has no snapshot to return to'}"
+            )
+
+    def _array(self, name: str, view: View, for_torch: bool) -> Any:
+        try:
+            return Tensor(view).torch() if for_torch else Tensor(view).numpy()
+        except LayoutError as error:
+            raise MismatchError(
+                f"{self.store._name}: the network cannot use {name!r} directly. {_USE_TRANSFER}"
+            ) from error
+
+    def _sync(self) -> None:
+        """Commit the network's structure and values, and bind each tensor that is not bound."""
+        writer = self.store._writer()
+        with writer.turn:
+            flat = self._flatten()
+            contents = flat.contents
+            added = [name for name in self.store if name not in self._names]
+            self._names = set(contents.items)
+            # Tensors that were put in the store by hand stay there.
+            contents.items.update({n: writer.item(n) for n in added if n not in contents.items})
+            fetch(contents)
+            edits.replace(writer, contents, to_bundles(contents.items), abandon=True)
+            self._bound = {n: writer.item(n).view for n in self._bound if n in flat.arrays}
+            if views := self._unbound(flat):
+                wanted = [(view.memory, [(view.offset, view.stop)]) for view in views.values()]
+                expose(writer, [(m, r) for m, r in wanted if isinstance(m, LiveMemory)])
+                for view in views.values():
+                    prefer_large_pages(address(view.bytes()), view.desc.nbytes)
+                old = flat.arrays
+                new = {n: self._array(n, view, is_torch(old[n])) for n, view in views.items()}
+                binding.bind(self._network, [(old[name], new[name]) for name in views])
+                self._bound.update(views)
+                self._warn_if_loose()
+            for optimizer in binding.optimizers(value for value, _, _ in flat.objects.values()):
+                if optimizer not in self._hooks:
+                    self._hooks[optimizer] = optimizer.register_step_post_hook(self._after_step)
+                self._pointers[optimizer] = binding.pointers(optimizer)
+
+    def _flatten(self) -> Flattened:
+        flat = Flattened(self._network)
+        binding.check_bindable(self._network, flat.objects.values())
+        return flat
+
+    def _unbound(self, flat: Flattened) -> dict[str, View]:
+        """Return where the store has each array that does not live there.
+
+        Only addresses tell: `to`, `load_state_dict` and assignment unbind a tensor without a sign.
+        """
+        writer, views = self.store._writer(), {}
+        for name, array in flat.arrays.items():
+            ours, theirs = flat.contents.items[name].view, writer.item(name).view
+            bound = ours.desc == theirs.desc and address(ours.bytes()) == address(theirs.bytes())
+            if ours.desc.nbytes and not (bound or name in self._loose or isinstance(array, Tensor)):
+                views[name] = theirs
+        return views
+
+    def _warn_if_loose(self) -> None:
+        if loose := list(self._unbound(self._flatten())):
+            self._loose.update(loose)
+            warn(
+                f"{self.store._name}: {listing(loose)} cannot be bound, since its owner hands out "
+                "or takes only copies. It is written by flush, snapshot and close"
+            )
+
+    def _after_step(self, optimizer: Any, *_: object) -> None:
+        if self._is_writing() and binding.pointers(optimizer) != self._pointers[optimizer]:
+            self._sync()
+
+    def _release(self, *, sealed: bool) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+        try:
+            if self._is_writing():
+                with suppress(Error):  # its tensors stay valid even so, as private mappings
+                    self._unbind()
+        finally:
+            if isinstance(engine := self.store._engine, Writer):
+                engine.close(sealed=sealed)
+            self.store.close()
+
+    def _unbind(self) -> None:
+        flat = self._flatten()
+        items = {
+            name: item._replace(kind="torch" if is_torch(flat.arrays[name]) else None)
+            for name, item in flat.contents.items.items()
+            if name in self._bound and name in flat.arrays
+        }
+        copies = build_arrays(Contents(items), None, None, share=False, verify=False)
+        binding.bind(self._network, [(flat.arrays[name], copies[name]) for name in items])
+
+
+def map_network(file: str | os.PathLike[str], network: Any, mode: str = "a") -> MappedNetwork:
+    """Bind the tensors of a torch or NumPy network to a file, so that each step persists.
+
+    The values come from the file if it has tensors, and otherwise from the network. In mode
+    `"r"` nothing is copied, so the network may be on the meta device.
+    """
+    check_mode(mode)
+    if mode in ("w", "x") or (mode == "a" and not os.path.exists(file)):
+        # Before the file is touched.
+        binding.check_bindable(network, Flattened(network).objects.values())
+    return MappedNetwork(open(file, mode), network, writable=mode not in ("r", "c"))
+
+
+def _replaceable(value: Any) -> Target:
+    """Describe an array whose memory will be replaced, and so need not be writable."""
+    if is_torch(value) and value.is_meta:
+        return as_target(value)
+    view = source_view(value)
+    return Target(packed(view.desc), view)

@@ -1,0 +1,101 @@
+"""Making a network's arrays use other memory."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mmstore.errors import UnsupportedError
+from mmstore.memory.structure import Path, children, label
+from mmstore.memory.torch_exchange import import_torch, is_torch, repoint
+from mmstore.networks.adapters import CONTAINERS, state_of
+from mmstore.networks.matching import put_parts
+from mmstore.networks.states import Open, State
+
+
+def check_bindable(network: Any, states: Iterable[tuple[Any, State, Path]]) -> None:
+    """Refuse a network whose arrays cannot live in a file."""
+    for _, state, path in states:
+        if state.foreign:
+            raise UnsupportedError(
+                f"{label(path)!r} belongs to {state.foreign}, which cannot work in a mapped file; "
+                "copy it to and from a store with mmstore.transfer"
+            )
+    if _is_fixed(network):
+        raise UnsupportedError(
+            "a NumPy array cannot be moved, only replaced, so it must be in a dict, a list or an "
+            "object; for a single array use mmstore.map_tensor"
+        )
+
+
+def bind(network: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
+    """Put each new array's memory in place of the old array's.
+
+    A torch tensor stays the same object. A NumPy array is replaced wherever the network has it.
+    """
+    replacements = {}
+    for old, new in list(pairs):
+        if is_torch(old):
+            repoint(old, new)
+        else:
+            replacements[id(old)] = old, new
+    if replacements:
+        _replace(network, {key: (old, new, True) for key, (old, new) in replacements.items()})
+
+
+def optimizers(values: Iterable[Any]) -> list[Any]:
+    """Return those of `values` that are torch optimizers."""
+    return [value for value in values if hasattr(value, "register_step_post_hook")]
+
+
+def pointers(optimizer: Any) -> list[int]:
+    """Return the address of each tensor that a step of `optimizer` writes."""
+    found = [param.data_ptr() for group in optimizer.param_groups for param in group["params"]]
+    found.extend(_pointers([*optimizer.state.values()], import_torch()))
+    return found
+
+
+def _pointers(values: Iterable[Any], torch: Any) -> Iterator[int]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if value.layout is torch.strided:
+                yield value.data_ptr()
+        elif isinstance(value, dict | list | tuple):
+            yield from _pointers(value.values() if isinstance(value, dict) else value, torch)
+
+
+def _is_fixed(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (
+        isinstance(value, tuple) and any(map(_is_fixed, value))
+    )
+
+
+def _replace(value: Any, seen: dict[int, tuple[Any, Any, bool]]) -> tuple[Any, bool]:
+    """Return `value` with its arrays replaced, and whether it had any. `seen` has the results."""
+    if id(value) not in seen:
+        seen[id(value)] = value, value, False  # for a reference back to it from inside
+        seen[id(value)] = (value, *_replace_parts(value, seen))
+    return seen[id(value)][1:]
+
+
+def _replace_parts(value: Any, seen: dict[int, tuple[Any, Any, bool]]) -> tuple[Any, bool]:
+    if hasattr(type(value), "named_modules"):  # whose NumPy arrays are not in its state dict
+        from mmstore.networks.torch_modules import is_attribute
+
+        for module in value.modules():
+            own = {name: part for name, part in vars(module).items() if is_attribute(module, name)}
+            vars(module).update(_replace(own, seen)[0])
+        return value, False
+    if state := state_of(value):
+        tree, changed = _replace(
+            state.tree.value if isinstance(state.tree, Open) else state.tree, seen
+        )
+        if changed and state.type == "deque":
+            tree = type(value)(tree["items"], tree["maxlen"])
+        new = state.restore(tree) if changed else None
+        return value if new is None else new, new is not None
+    if not isinstance(value, CONTAINERS):
+        return value, False
+    results = {key: (part, *_replace(part, seen)) for key, part in children(value)}
+    changes = {key: new for key, (old, new, _) in results.items() if new is not old}
+    return put_parts(value, changes), any(changed for _, _, changed in results.values())

@@ -1,0 +1,106 @@
+"""Python's and NumPy's own stateful types: random generators and deques."""
+
+import collections
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mmstore.memory.structure import Node, Pairs, decode, parts
+from mmstore.networks.states import Open, State
+
+GENERATORS = ("random.Random", "numpy.Generator", "numpy.BitGenerator", "numpy.RandomState")
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+def state_of(value: Any, saved: Node) -> State | None:
+    """Return the state of a generator or a deque. A module stands for its global generator."""
+    if isinstance(value, collections.deque):
+        fields: dict[str, Any] = {"items": list(value), "maxlen": value.maxlen}
+        return whole("deque", fields, lambda new: _refill(value, new), saved, copies=False)
+    if value is random or (
+        isinstance(value, random.Random) and type(value) is not random.SystemRandom
+    ):
+        fields = {"state": value.getstate()}
+        return whole("random.Random", fields, lambda new: value.setstate(new.getstate()), saved)
+    module = sys.modules.get("numpy.random")
+    if module is None:
+        return None
+    if value is module or isinstance(value, module.RandomState):
+        fields = _listed(value.get_state(legacy=False))
+        restore = lambda new: value.set_state(new.get_state(legacy=False))  # noqa: E731
+        return whole("numpy.RandomState", fields, restore, saved, "bit_generator")
+    if isinstance(value, module.Generator | module.BitGenerator):
+        kind = "numpy.Generator" if isinstance(value, module.Generator) else "numpy.BitGenerator"
+        fields = _listed(_bits(value).state)
+        restore = lambda new: setattr(_bits(value), "state", _bits(new).state)  # noqa: E731
+        return whole(kind, fields, restore, saved, "bit_generator")
+    return None
+
+
+def whole(
+    kind: str,
+    fields: dict[str, Any],
+    restore: Callable[[Any], Any],
+    saved: Node,
+    *same: str,
+    copies: bool = True,
+) -> State:
+    """Return the state of a value that is stored as `fields`, and made anew when it is loaded.
+
+    The source must hold the same `kind` of value, and agree on the fields named in `same`.
+    """
+
+    def objections(_: object) -> Iterator[str]:
+        if not isinstance(saved, Pairs) or saved.type != kind:
+            yield f"the target is a {kind}, and the source is not"
+            return
+        for key in same:
+            if (theirs := decode(parts(saved).get(key))) != fields[key]:
+                yield f"its {key} is {theirs}, the target's {fields[key]}"
+
+    return State(Open(fields), restore, type=kind, objections=objections, copies=copies)
+
+
+def build(kind: str, fields: dict[str, Any]) -> Any:
+    """Return the value that `fields` describe, or `fields` if `kind` is not one of these."""
+    if kind == "deque":
+        return collections.deque(fields["items"], fields["maxlen"])
+    if kind == "random.Random":
+        generator = random.Random(0)
+        generator.setstate(fields["state"])
+        return generator
+    if kind not in GENERATORS or fields["bit_generator"] not in _BIT_GENERATORS:
+        return fields
+    bits = getattr(np.random, fields["bit_generator"])(0)
+    # NumPy trusts these, and would read outside its buffers.
+    for position, limit in ((fields["state"].get("pos"), 624), (fields.get("buffer_pos"), 4)):
+        if not 0 <= (position or 0) <= limit:
+            raise ValueError(f"position {position} is out of range")
+    if kind == "numpy.RandomState":
+        legacy = np.random.RandomState(bits)
+        legacy.set_state(fields)
+        return legacy
+    bits.state = fields
+    return np.random.Generator(bits) if kind == "numpy.Generator" else bits
+
+
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
+
+
+def _listed(state: Any) -> Any:
+    """Return `state` with lists for its arrays, which are no tensors of the network."""
+    if isinstance(state, dict):
+        return {key: _listed(part) for key, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _refill(old: collections.deque[Any], new: collections.deque[Any]) -> Any:
+    if old.maxlen != new.maxlen:
+        return new
+    old.clear()
+    old.extend(new)
+    return None

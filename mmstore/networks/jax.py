@@ -1,0 +1,127 @@
+"""The adapter for JAX: arrays, keys, registered pytrees such as Optax's, and Flax nnx."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mmstore.errors import UnsupportedError
+from mmstore.layout.dtypes import Array, DType
+from mmstore.memory.structure import Node, Ref, parts
+from mmstore.networks.states import Descs, State
+
+_KEY_KINDS = ("threefry2x32", "rbg", "unsafe_rbg")
+_KEY_ATTRIBUTES = ("key", "name", "idx")  # where JAX's kinds of path entry keep their value
+
+
+def import_jax() -> Any:
+    """Return the jax module, or raise `UnsupportedError` if it is not installed."""
+    try:
+        return importlib.import_module("jax")
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            "jax is needed here and is not installed; install it, or load with framework='numpy'"
+        ) from error
+
+
+def state_of(value: Any, saved: Node, loading: bool) -> State | None:
+    """Return the state of `value` if it is one of JAX's."""
+    jax = import_jax()
+    if isinstance(value, jax.Array) or (loading and isinstance(value, jax.ShapeDtypeStruct)):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return _key_state(value, saved) if is_key else _array_state(value, saved, loading)
+    if (nnx := sys.modules.get("flax.nnx")) and (state := _nnx_state(nnx, value)):
+        return state
+    if isinstance(value, dict | list | tuple) or hasattr(type(value), "state_dict"):
+        return None
+    found, tree = jax.tree_util.tree_flatten_with_path(value, lambda part: part is not value)
+    if (len(found) == 1 and found[0][1] is value) or callable(getattr(value, "func", None)):
+        return None
+    keys = [next(getattr(p[0], a) for a in _KEY_ATTRIBUTES if hasattr(p[0], a)) for p, _ in found]
+    fields = dict(zip(keys, (part for _, part in found), strict=True))
+    return State(fields, lambda new: tree.unflatten([new[key] for key in keys]))
+
+
+def narrowing(dtype: DType) -> str | None:
+    """Return why JAX cannot hold `dtype` as it is set up now, if it cannot."""
+    if (narrow := import_jax().dtypes.canonicalize_dtype(dtype)) == dtype:
+        return None
+    return f"JAX would narrow {dtype} to {narrow}; turn on jax_enable_x64, or cast it first"
+
+
+def to_jax(array: Array) -> Any:
+    """Return a JAX array on the CPU with the values of `array`."""
+    jax = import_jax()
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_put(array)
+
+
+def build_key(fields: dict[str, Any]) -> Any:
+    """Return the typed random key that `fields` describe."""
+    if fields["impl"] not in _KEY_KINDS:
+        raise ValueError(f"key kind {fields['impl']!r} is unknown")
+    return import_jax().random.wrap_key_data(fields["data"], impl=fields["impl"])
+
+
+def _placed_like(template: Any, new: Any) -> Any:
+    committed = getattr(template, "committed", True)
+    return import_jax().device_put(new, template.sharding if committed else None)
+
+
+def _array_state(value: Any, saved: Node, loading: bool) -> State:
+    def objections(descs: Descs) -> Iterator[str]:
+        if isinstance(saved, Ref) and (cause := narrowing(descs(saved.name).dtype)):
+            yield cause
+
+    # A JAX array cannot be changed, so loading fills a new one.
+    array = np.empty(value.shape, value.dtype) if loading else np.asarray(value)
+    return State(
+        array,
+        lambda new: _placed_like(value, new),
+        kind="jax",
+        objections=objections,
+        copies=True,
+        foreign="JAX",
+    )
+
+
+def _key_state(value: Any, saved: Node) -> State:
+    jax = import_jax()
+    impl = next((k for k in _KEY_KINDS if jax.random.key(0, impl=k).dtype == value.dtype), None)
+    if impl is None:
+        raise UnsupportedError(f"a key of {value.dtype} is not supported; save its key_data")
+    if isinstance(value, jax.Array):
+        data = np.array(jax.random.key_data(value))
+    else:
+        data = np.empty(jax.eval_shape(jax.random.key_data, value).shape, np.uint32)
+
+    def objections(_: Descs) -> Iterator[str]:
+        if parts(saved).get("impl") != impl:
+            yield f"the target is a typed key of kind {impl}, and the source is not"
+
+    return State(
+        {"impl": impl, "data": data},
+        lambda new: _placed_like(value, build_key(new)),
+        "aux",
+        "jax",
+        "jax.key",
+        objections=objections,
+        copies=True,
+        foreign="JAX",
+    )
+
+
+def _nnx_state(nnx: Any, value: Any) -> State | None:
+    if isinstance(value, nnx.Variable):
+        optimizers = isinstance(value, nnx.OptState)
+        role = "param" if isinstance(value, nnx.Param) else "optimizer" if optimizers else "aux"
+        return State(value.get_raw_value(), value.set_raw_value, role, foreign="JAX")
+    if isinstance(value, nnx.State):
+        return State(dict(value), value.update, foreign="JAX")
+    if isinstance(value, nnx.Pytree):
+        state = nnx.state(value)
+        roles = "optimizer" if isinstance(value, nnx.Optimizer) else None
+        return State(state, lambda new: nnx.update(value, new), roles, foreign="JAX")
+    return None

@@ -1,0 +1,157 @@
+"""Stored structure back to Python values, and to objects where they are asked for."""
+
+import enum
+import types
+from collections.abc import Callable
+from typing import Any
+
+from mmstore.errors import FormatError, UnsupportedError
+from mmstore.memory.atoms import Atom
+from mmstore.memory.structure import Decoder, Items, Node, Pairs, Path, label, parts
+from mmstore.networks import builtin
+from mmstore.networks.objects import shadows
+from mmstore.networks.registry import Registration, any_registered, registered, unregistered
+from mmstore.networks.states import contains, is_code, is_object, recipe_of
+
+
+class Values(Decoder):
+    """Makes the values that need no class of the user's. An object becomes a dict."""
+
+    def __init__(self, tensor: Callable[[str], Any], framework: str | None = None) -> None:
+        super().__init__(tensor, torch=framework in (None, "torch"))
+        self._jax = framework in (None, "jax")
+
+    def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
+        value = super().build(node, path)
+        if not isinstance(node, Pairs):
+            return value
+        if node.type == "enum":
+            return value["value"]
+        if node.type.startswith("torch.") and self.torch:
+            from mmstore.networks import torch
+
+            return torch.build(node.type, value)
+        if node.type == "jax.key" and self._jax:
+            from mmstore.networks import jax
+
+            return jax.build_key(value)
+        return builtin.build(node.type, value)
+
+
+class Rebuilder(Values):
+    """Makes objects of registered classes and stock layers too.
+
+    With `shells`, every object is a stand-in that only carries its state, brought up to date.
+    """
+
+    def __init__(self, tensor: Callable[[str], Any], *, shells: bool = False) -> None:
+        super().__init__(tensor)
+        self.shells = shells
+
+    def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
+        if isinstance(node, Atom) and is_code(node):
+            return node if self.shells else _code(node, path)
+        if not isinstance(node, Pairs) or not is_object(node):
+            return super().build(node, path)
+        recipe = recipe_of(node)
+        if "modules" in recipe:
+            from mmstore.networks.torch_rebuild import rebuild_module
+
+            return rebuild_module(self, node, path)
+        name = str(recipe["class"])
+        entry = registered(name)
+        if entry is None and node.type in ("object", "enum") and not self.shells:
+            if name != "types.SimpleNamespace":
+                raise unregistered(name, path)
+            entry = Registration(types.SimpleNamespace, name)
+        if entry is None and not self.shells:  # such as an optimizer, which is its state dict
+            return Values(self.tensor or str).build(node, path)
+        state = Decoder.build(self, node, path)
+        state = self.upgraded(entry, recipe, state, path) if entry else state
+        if self.shells or entry is None:
+            return types.SimpleNamespace(**state) if node.type in ("object", "enum") else state
+        return _instance(entry, node.type, state, path)
+
+    def upgraded(
+        self, entry: Registration, recipe: dict[Any, Node], state: dict[str, Any], path: Path
+    ) -> dict[str, Any]:
+        """Return the state of an object as the registered version of its class has it."""
+        version = recipe.get("version", 1)
+        if not entry.version or version == entry.version:
+            return state
+        if not isinstance(version, int) or version > entry.version:
+            raise UnsupportedError(
+                f"{label(path)!r} was saved by version {version} of {entry.name}, which is newer "
+                f"than the registered version {entry.version}. Update that class"
+            )
+        if entry.upgrade is None:
+            raise UnsupportedError(
+                f"{label(path)!r} was saved by version {version} of {entry.name}, and version "
+                f"{entry.version} is registered. Register it with upgrade="
+            )
+        new = entry.upgrade(state, version)
+        if not isinstance(new, dict):
+            raise UnsupportedError(f"the upgrade of {entry.name} must return the state as a dict")
+        return new
+
+
+def has_other_versions(structure: Node) -> bool:
+    """Return whether any object was saved by another version of a class that is registered."""
+
+    def differs(recipe: dict[Any, Node]) -> bool:
+        entry = registered(recipe.get("class"))
+        return entry is not None and entry.version != recipe.get("version", 1)
+
+    def is_outdated(node: Node) -> bool:
+        recipe = recipe_of(node)
+        modules = [parts(module) for module in parts(recipe.get("modules")).values()]
+        inner = (contains(module.get("attrs"), is_outdated) for module in modules)
+        return any(map(differs, [recipe, *modules])) or any(inner)
+
+    return any_registered() and contains(structure, is_outdated)
+
+
+def _code(node: Atom, path: Path) -> Any:
+    name = node.text
+    if node.type == "opaque":
+        raise UnsupportedError(
+            f"cannot rebuild {label(path)!r}, a {name}, which a file cannot hold. Before saving, "
+            "register it by name if it is a function, or list it in its class's skip=. "
+            "Or build the network in code, and load with into="
+        )
+    if entry := registered(name):
+        return entry.target
+    if name.endswith(".apply"):  # of a torch Function
+        name = name.removesuffix(".apply")
+        if (entry := registered(name)) and hasattr(entry.target, "apply"):
+            return entry.target.apply
+    if name.startswith("torch."):
+        from mmstore.networks.torch_modules import stock
+
+        if name in stock():
+            return stock()[name]
+    raise unregistered(name, path)
+
+
+def _instance(entry: Registration, form: str, state: dict[str, Any], path: Path) -> Any:
+    kind = entry.target
+    stateful = hasattr(kind, "load_state_dict")
+    expected = isinstance(kind, type) and (form == "enum") == issubclass(kind, enum.Enum)
+    if not expected or (form not in ("object", "enum")) != stateful:
+        raise FormatError(f"{label(path)!r} is not saved as {entry.name} would be")
+    if form == "enum":
+        return kind(state["value"])
+    value = kind.__new__(kind)
+    if stateful:
+        value.load_state_dict(state)
+        return value
+    if hidden := [name for name in state if shadows(kind, name)]:
+        raise FormatError(
+            f"attribute {hidden[0]!r} of {label(path)!r} would hide part of {entry.name}"
+        )
+    if hasattr(kind, "__setstate__") and not hasattr(kind, "__dataclass_fields__"):
+        value.__setstate__(state)
+    else:
+        for name, part in state.items():
+            object.__setattr__(value, name, part)
+    return value

@@ -1,0 +1,126 @@
+"""The classes and functions that a file may ask to have rebuilt, by name."""
+
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
+
+from mmstore.errors import UnregisteredError, UnsupportedError
+from mmstore.memory.structure import Path, check_name, label
+
+T = TypeVar("T", bound=Callable[..., Any])
+Upgrade: TypeAlias = Callable[[dict[str, Any], int], dict[str, Any]]
+
+
+class Registration(NamedTuple):
+    """What `register` was told."""
+
+    target: Any
+    name: str
+    aux: frozenset[str] = frozenset()
+    skip: frozenset[str] = frozenset()
+    version: int = 1
+    upgrade: Upgrade | None = None
+
+
+_by_name: dict[str, Registration] = {}
+# By qualified name, so that objects made before a notebook cell was rerun are still known.
+_by_target: dict[object, Registration] = {}
+
+
+@overload
+def register(
+    cls_or_function: T,
+    *,
+    name: str | None = None,
+    aux: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    version: int = 1,
+    upgrade: Upgrade | None = None,
+) -> T: ...
+
+
+@overload
+def register(
+    cls_or_function: None = None,
+    *,
+    name: str | None = None,
+    aux: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    version: int = 1,
+    upgrade: Upgrade | None = None,
+) -> Callable[[T], T]: ...
+
+
+def register(
+    cls_or_function: Any = None,
+    *,
+    name: str | None = None,
+    aux: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    version: int = 1,
+    upgrade: Upgrade | None = None,
+) -> Any:
+    """Allow `load(rebuild=True)` to make a class or to use a function. It works as a decorator.
+
+    `name` is what files call it, by default its module and qualified name. `aux` names the
+    attributes that are auxiliary state, and `skip` those that are not saved. A file with a lower
+    `version` goes through `upgrade(state, its_version)`, which returns the attributes anew.
+    The latest registration of a name counts.
+    """
+    marked, skipped = (frozenset([v] if isinstance(v, str) else v) for v in (aux, skip))
+    if type(version) is not int or version < 1:
+        raise UnsupportedError(f"version must be an integer from 1 up, got {version!r}")
+    if upgrade is not None and not callable(upgrade):
+        raise UnsupportedError(f"upgrade must be a function of (state, version), got {upgrade!r}")
+
+    def add(target: T) -> T:
+        if not callable(target):
+            raise UnsupportedError(
+                f"register takes a class or a function, got {target!r}; a name goes in `name=`"
+            )
+        chosen = qualified_name(target) if name is None else check_name(name, "`name`")
+        if chosen is None:
+            raise UnsupportedError(f"{target!r} has no name of its own; pass `name=`")
+        entry = Registration(target, chosen, marked, skipped, version, upgrade)
+        _by_name[chosen] = _by_target[qualified_name(target) or id(target)] = entry
+        return target
+
+    return add if cls_or_function is None else add(cls_or_function)
+
+
+def qualified_name(target: Any) -> str | None:
+    """Return the module and name of a class or a function, unless they do not single it out."""
+    name = getattr(target, "__qualname__", None)
+    bound = getattr(target, "__self__", None)
+    if not isinstance(name, str) or "<lambda>" in name or not isinstance(bound, ModuleType | None):
+        return None
+    return f"{getattr(target, '__module__', None) or type(target).__module__}.{name}"
+
+
+def registration(target: Any) -> Registration:
+    """Return how a class or a function is saved, whether or not it is registered."""
+    name = qualified_name(target)
+    found = _by_target.get(name or id(target))
+    known = found is not None and (name is not None or found.target is target)
+    return found if found and known else Registration(target, name or "")
+
+
+def registered(name: object) -> Registration | None:
+    """Return the registration that a file's `name` stands for."""
+    return _by_name.get(name) if isinstance(name, str) else None
+
+
+def any_registered() -> bool:
+    """Return whether `register` has been called at all."""
+    return bool(_by_name)
+
+
+def unregistered(name: str, path: Path) -> UnregisteredError:
+    """Return the error for a class or a function that a file needs at `path`."""
+    short = name.rpartition(".")[2]
+    place = repr(label(path)) if path else "the top"
+    return UnregisteredError(
+        f"cannot rebuild {name!r}, at {place} of the network, since it is not registered. "
+        f"Add the line `mmstore.register({short if short.isidentifier() else '...'}, "
+        f"name={name!r})`, or load without rebuild=True, which gives the tensors"
+    )
