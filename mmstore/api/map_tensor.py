@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.api.sources import is_special
 from mmstore.api.store import check_mode, path_of
-from mmstore.errors import FormatError, LayoutError, MismatchError, UnsupportedError
-from mmstore.formats import idx, npy
-from mmstore.formats.detect import foreign_format, head_of, is_native
+from mmstore.errors import Error, FormatError, LayoutError, MismatchError, UnsupportedError
+from mmstore.formats import idx, npy, safetensors
+from mmstore.formats.detect import foreign_format, head_of, is_native, read_image
 from mmstore.layout.desc import MAX_BYTES, Desc, assemble
 from mmstore.layout.dtypes import dtype_name
 from mmstore.memory.channels import channel_name, is_channel, regular_descriptor
@@ -38,7 +39,10 @@ def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: in
     offset, flags = int(offset), os.O_RDONLY if mode in ("r", "c") else os.O_RDWR
     if is_channel(file) and not isinstance(file, os.PathLike):
         return _map(_behind(file, mode, flags), desc, mode, offset)
-    path = path_of(file)
+    if is_special(path := path_of(file)):
+        raise UnsupportedError(
+            f"{path} is a pipe or a device, so it cannot be mapped; use `save` and `load`"
+        )
     if mode in ("w", "x") or (mode == "a" and not os.path.exists(path)):
         try:
             with Replacement(path, exclusive=mode != "w") as replacement:
@@ -48,7 +52,7 @@ def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: in
         except FileExistsError:
             if mode != "a":
                 raise
-    return _map(File.open(path, flags | os.O_NONBLOCK), desc, mode, offset)
+    return _map(File.open(path, flags), desc, mode, offset)
 
 
 def _map(file: File, desc: Desc | None, mode: str, offset: int) -> Tensor:
@@ -91,7 +95,10 @@ def _extend(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
         raise UnsupportedError(f"{file.name}: a new tensor needs a Desc")
     header, size, name = b"", file.size(), file.name.lower()
     if offset == 0 and (name.endswith(".npy") or _IDX_NAME.search(name)):
-        header, desc = (npy if name.endswith(".npy") else idx).new_header(desc)
+        try:
+            header, desc = (npy if name.endswith(".npy") else idx).new_header(desc)
+        except Error as error:
+            raise type(error)(f"{file.name}: {error}") from None
         offset = len(header)
     try:
         # The last byte first, so that another process never sees a size in between.
@@ -114,7 +121,7 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     head = head_of(image)
     if is_native(head):
         raise FormatError(f"{file.name} is a store of named tensors; use mmstore.open")
-    if desc is not None and not npy.matches(head) and not _is_idx(image, head, desc):
+    if desc is not None and not _has_header(image, head, desc):
         if file.name.endswith(".gz") and head.startswith(b"\x1f\x8b"):
             foreign_format(head, file.name)
         return desc, 0
@@ -132,15 +139,18 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     return found, offset + start
 
 
-def _is_idx(image: Image, head: bytes, desc: Desc) -> bool:
-    """Raw data may start with a signature as short as that of IDX, so the size must agree too."""
-    if not idx.matches(head) or desc.nbytes == image.size():
-        return False
-    try:
-        found, start = idx.read_header(image)
-    except FormatError:
-        return False
-    return start + found.nbytes == image.size() or bool(_IDX_NAME.search(image.name.lower()))
+def _has_header(image: Image, head: bytes, desc: Desc) -> bool:
+    """Raw data may start like IDX or safetensors by chance, so for those the size must agree."""
+    if npy.matches(head):
+        return True
+    if idx.matches(head) and _IDX_NAME.search(image.name.lower()):
+        return True
+    if desc.nbytes != image.size():
+        for module in (safetensors, idx):
+            with suppress(FormatError, UnsupportedError):
+                if module.matches(head) and read_image(module, image, alone=True):
+                    return True
+    return False
 
 
 def _agrees(desc: Desc, found: Desc) -> bool:

@@ -20,7 +20,7 @@ _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
     b"<": "an HTML or XML page, probably an error from a download. Download it again",
     b"{": "JSON text, perhaps an error from a download or an index of other files",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"\x1f\x8b": "compressed with gzip. Unpack it, or pass `gzip.open(path)` to `load`",
     b"pk\x03\x04": "a zip archive, as torch.save and numpy.savez write. Load it with its framework",
     b"\x80": "a pickle. Load it with its framework",
     b"\x89hdf": "an HDF5 file. Load it with h5py",
@@ -53,7 +53,9 @@ def foreign_format(head: bytes, name: str) -> Format:
 
 def channel_format(channel: Channel) -> Format | None:
     """Return the foreign format that comes next in a channel, or `None` for the native one."""
-    head = channel.peek(HEAD)
+    # What is peeked is gone from the stream, and an IDX file can be shorter than `HEAD`.
+    head = channel.peek(8)
+    head = head if any(head[4:]) else channel.peek(HEAD)
     # Wait for more only if there is no other way, since a short file may be all that is coming.
     if not any(module.matches(head) for module in _FORMATS) and is_native(
         head := channel.peek(_NATIVE_HEAD)

@@ -27,7 +27,7 @@ def read_header(source: Readable) -> tuple[Desc, int]:
     try:
         return Desc(shape, _DTYPES[code]), 4 + 4 * rank
     except LayoutError as error:
-        raise FormatError(f"{source.name}: invalid IDX header: {error}") from None
+        raise FormatError(f"{source.name}: invalid IDX header: {error}. Copy it again") from None
 
 
 def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
@@ -39,10 +39,13 @@ def new_header(desc: Desc) -> tuple[bytes, Desc]:
     """Return the header of a new file, and how that file holds `desc`."""
     codes = {dtype_name(Desc((), dtype).dtype): code for code, dtype in _DTYPES.items()}
     if (code := codes.get(dtype_name(desc.dtype))) is None:
-        raise UnsupportedError(f"an IDX file holds {', '.join(codes)}, not {desc.dtype}")
+        raise UnsupportedError(
+            f"an IDX file holds {', '.join(codes)}, not {desc.dtype}; use a raw file or a store"
+        )
     if not desc.shape or max(desc.shape) >= 2**32 or desc != Desc(desc.shape, desc.dtype):
         raise LayoutError(
-            f"an IDX file is row-major, with sizes below 2**32; it cannot hold {desc}"
+            f"an IDX file is row-major, with at least one axis and sizes below 2**32, not {desc}; "
+            "use a raw file or a store"
         )
     rank = len(desc.shape)
     return struct.pack(f">2xBB{rank}I", code, rank, *desc.shape), Desc(desc.shape, _DTYPES[code])

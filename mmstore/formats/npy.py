@@ -16,6 +16,16 @@ from mmstore.memory.images import read_bytes
 from mmstore.memory.view import Readable
 
 _MAX_HEADER = 10_000  # NumPy's own limit
+# The header is a Python literal. The last two are how the parser refuses deep nesting.
+_BAD_LITERAL = (
+    ValueError,
+    TypeError,
+    LookupError,
+    SyntaxError,
+    tokenize.TokenError,
+    MemoryError,
+    RecursionError,
+)
 
 
 def matches(head: bytes) -> bool:
@@ -43,7 +53,7 @@ def read_header(source: Readable) -> tuple[Desc, int]:
         return Desc(shape, dtype, _fortran_strides(shape) if fortran else None), 8 + width + length
     except UnsupportedError as error:
         raise UnsupportedError(f"{source.name}: {error}") from None
-    except (ValueError, TypeError, LookupError, SyntaxError, tokenize.TokenError) as error:
+    except _BAD_LITERAL as error:
         raise FormatError(f"{source.name}: invalid .npy header: {error}. Save it again") from None
 
 

@@ -36,6 +36,7 @@ class _Entry(msgspec.Struct, gc=False):
 _TABLE = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ENTRY = msgspec.json.Decoder(_Entry)
 _METADATA = msgspec.json.Decoder(dict[str, str] | None)
+_BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def matches(head: bytes) -> bool:
@@ -55,9 +56,14 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     try:
         table = _TABLE.decode(read_bytes(source, 8, length))
         metadata = _METADATA.decode(table.pop("__metadata__", b"null"))
-        entries = {name: _ENTRY.decode(text) for name, text in table.items()}
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except _BAD_JSON as error:
         raise refuse(str(error)) from None
+    entries = {}
+    for name, text in table.items():
+        try:
+            entries[name] = _ENTRY.decode(text)
+        except _BAD_JSON as error:
+            raise refuse(f"tensor {name!r}: {error}") from None
     items, end = {}, 0
     descs: dict[object, Desc] = {}
     for name, entry in sorted(entries.items(), key=lambda pair: pair[1].data_offsets):

@@ -7,11 +7,13 @@ import select
 import socket
 import stat
 import tempfile
+import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import CorruptError, UnsupportedError
 from mmstore.layout.dtypes import Array
 from mmstore.memory.files import Bytes, File, cut_short
 from mmstore.memory.images import BytesImage, Image
@@ -20,6 +22,9 @@ from mmstore.memory.workers import CHUNK
 
 def is_channel(value: object) -> bool:
     """Return whether `value` is a socket or has a file's `read` or `write`."""
+    # A network may have layers called `read` and `write`, and a mapping may offer keys as methods.
+    if isinstance(value, Mapping) or hasattr(type(value), "state_dict"):
+        return False
     methods = ("read", "readinto", "write")
     return isinstance(value, socket.socket) or any(callable(getattr(value, m, 0)) for m in methods)
 
@@ -32,13 +37,17 @@ def channel_name(stream: Any) -> str:
 
 def regular_descriptor(stream: Any) -> int | None:
     """Return the descriptor of the file on disk whose very bytes `stream` reads and writes."""
-    stream = stream.file if isinstance(stream, tempfile._TemporaryFileWrapper) else stream
+    stream = _unwrapped(stream)
     # Not any `fileno`: a gzip file has one too.
     buffered = type(stream) in (io.BufferedReader, io.BufferedRandom, io.BufferedWriter)
     if type(stream.raw if buffered else stream) is not io.FileIO:
         return None
     fd: int = stream.fileno()
     return fd if stat.S_ISREG(os.fstat(fd).st_mode) else None
+
+
+def _unwrapped(stream: Any) -> Any:
+    return stream.file if isinstance(stream, tempfile._TemporaryFileWrapper) else stream
 
 
 def channel_image(stream: Any, mode: str) -> Image | None:
@@ -60,7 +69,7 @@ class Channel:
         self._stream = stream
         self._position = 0
         self._peeked = b""
-        if isinstance(stream, io.TextIOBase):
+        if isinstance(_unwrapped(stream), io.TextIOBase):
             raise UnsupportedError(
                 f"{self.name} is a text stream; open it in binary mode, or pass its `buffer`"
             )
@@ -143,6 +152,11 @@ class Channel:
                     out[:count] = piece
             except BlockingIOError:
                 pass
+            except (EOFError, zlib.error) as error:  # from a stream that decompresses
+                raise CorruptError(
+                    f"{self.name}: the compressed data is cut short or damaged ({error}). "
+                    "Copy or download it again"
+                ) from None
             if count is not None:
                 return count
             self._wait(select.POLLIN)

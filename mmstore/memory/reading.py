@@ -155,8 +155,8 @@ def listing(names: Sequence[str], limit: int = 20) -> str:
 
 def warn(message: str) -> None:
     """Issue a warning that points at the line that called mmstore."""
-    package, frame, level = str(Path(__file__).parents[1]), sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    package, frame, level = Path(__file__).parents[1], sys._getframe(), 1
+    while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 

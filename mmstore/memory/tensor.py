@@ -11,8 +11,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mmstore.errors import LayoutError
 from mmstore.layout.desc import Desc, Shape
-from mmstore.layout.dtypes import Array, DType, dtype_name
-from mmstore.layout.geometry import origin, packed
+from mmstore.layout.dtypes import Array, DType, dtype_name, native_order
+from mmstore.layout.geometry import packed, strided
 from mmstore.memory import dlpack
 from mmstore.memory.copying import converted, copy, source_bytes
 from mmstore.memory.indexing import (
@@ -22,8 +22,8 @@ from mmstore.memory.indexing import (
     subview,
     touched_ranges,
 )
-from mmstore.memory.torch_exchange import as_torch, is_torch, values_of_torch
-from mmstore.memory.view import Memory, Reference, View, borrow, shaped, view_of_array
+from mmstore.memory.torch_exchange import as_torch, is_torch, torch_obstacle, values_of_torch
+from mmstore.memory.view import Memory, Reference, View, address, borrow, shaped, view_of_array
 
 # Up to this many bytes a blocked tensor is indexed directly, which spares importing Numba.
 _SMALL = 64 << 10
@@ -124,14 +124,20 @@ class Tensor(NDArrayOperatorsMixin):
 
     def __dlpack__(self, **options: Any) -> Any:
         if options.get("copy"):
-            return dlpack.export(np.array(self), options)
+            return dlpack.export(np.array(self, native_order(self.dtype)), options)
         view = self._view
-        if view.desc.blocks or origin(view.desc):  # a negative stride aborts torch
-            raise BufferError(f"DLPack cannot share {view.desc}; use mmstore.repack(layout='C')")
+        # Held to torch's limits, since it aborts the process on a capsule that is past them.
+        if cause := torch_obstacle(view.desc, address(view.bytes())):
+            raise BufferError(
+                f"DLPack cannot share {view.desc}: {cause}. Ask for a copy, or make one with "
+                f"mmstore.repack(tensor, layout='C', dtype={dtype_name(self.dtype)!r})"
+            )
         data = view.memory.lend_unguarded(view.offset, view.stop)
         if view.memory.why_read_only() and (options.get("max_version") or (0,))[0] >= 1:
             data = borrow(data, writable=False)
-        return dlpack.export(shaped(view.desc, data), options)
+        # An axis of one element may still have a negative stride.
+        forward = strided(self.shape, self.dtype, tuple(map(abs, view.desc.strides)))
+        return dlpack.export(shaped(forward, data), options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU_DEVICE

@@ -182,7 +182,8 @@ def view_of_array(array: Array) -> View:
     if array.flags.c_contiguous:
         return View(desc, Memory(array.reshape(-1).view(np.uint8)))
     start = address(array) - origin(desc) * width
-    loan = Loan(start, desc.nbytes, array, writable=array.flags.writeable)
+    # Not `flags.writeable`, which warns when it is asked of what `broadcast_arrays` returns.
+    loan = Loan(start, desc.nbytes, array, writable=not array.__array_interface__["data"][1])
     return View(desc, Memory(np.asarray(loan)))
 
 
