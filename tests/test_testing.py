@@ -1,0 +1,226 @@
+"""The strategies cover what they promise, and `assert_round_trips` fails when it should."""
+
+import collections
+import dataclasses
+import enum
+import itertools
+import logging
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import find, given
+from hypothesis import strategies as st
+from torch import nn
+
+import mmstore as mm
+from mmstore import testing
+from mmstore.testing import assert_round_trips, descs, networks, tensors
+from tests.kernels import oracle
+
+
+def leaves(tree):
+    if isinstance(tree, dict | list | tuple):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [leaf for part in parts for leaf in leaves(part)]
+    return [tree]
+
+
+def pairs(network):
+    return itertools.combinations([x for x in leaves(network) if isinstance(x, np.ndarray)], 2)
+
+
+def test_the_public_names():
+    assert sorted(testing.__all__) == ["assert_round_trips", "descs", "networks", "tensors"]
+
+
+def test_the_strategies_reach_the_awkward_cases():
+    wanted = {
+        "0-d": lambda d: not d.shape,
+        "empty": lambda d: 0 in d.shape,
+        "padded": lambda d: d.padded_shape != d.shape,
+        "blocked twice": lambda d: len(d.blocks) > len(dict(d.blocks)),
+        "reversed": lambda d: min(d.strides, default=0) < 0,
+        "narrow float": lambda d: d.dtype.name.startswith("float8"),
+    }
+    drawn = []
+    given(descs())(lambda desc: drawn.append(desc))()
+    assert [name for name, holds in wanted.items() if not any(map(holds, drawn))] == []
+    drawn.clear()
+    given(networks())(lambda network: drawn.extend(pairs(network)))()
+    assert any(a is b for a, b in drawn)
+    assert any(a.shape != b.shape and np.shares_memory(a, b) for a, b in drawn)
+
+
+@given(tensors(descs=descs(shapes=st.just((3, 5)), dtypes=st.just("int64"))))
+def test_the_options_narrow_what_is_drawn(tensor):
+    assert (tensor.shape, tensor.dtype) == ((3, 5), np.int64)
+    assert len(np.unique(oracle.offsets(tensor.desc))) == len(np.unique(tensor)) == 15
+
+
+def test_descs_shrink_to_row_major():
+    desc = find(descs(), lambda desc: len(desc.shape) == 2)
+    assert (desc.shape, desc.layout) == ((1, 1), None)
+
+
+class Averager:
+    def __init__(self, saved=("total", "count", "name"), restored=None):
+        self.total, self.count, self.name = np.arange(3.0), 7, "loss"
+        self.keys = lambda: (saved, saved if restored is None else restored)
+
+    def state_dict(self):
+        return {key: getattr(self, key) for key in self.keys()[0]}
+
+    def load_state_dict(self, state):
+        vars(self).update({key: state[key] for key in self.keys()[1]})
+
+
+class Sampler:
+    def __init__(self, careful):
+        self.rng = np.random.default_rng(0)
+        self.is_careful = lambda: careful
+
+    def state_dict(self):
+        return {"rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state):
+        if self.is_careful():
+            self.rng.bit_generator.state = state["rng"]
+
+
+class Stepper(nn.Linear):
+    steps = 3
+
+    def get_extra_state(self):
+        return {"steps": self.steps}
+
+    def set_extra_state(self, state):
+        self.steps = state["steps"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    weight: np.ndarray
+    rate: float
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    layers: list
+    name: str
+
+
+class Plain:
+    def __init__(self):
+        self.weight = np.eye(3).T
+        self.tied, self.epoch, self.inner = self.weight[1:], 4, Frozen(np.ones(2), 0.5)
+
+
+def trained():
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Dropout(0.5))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.eye(2)).sum().backward()
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer, "step": 1}
+
+
+def with_buffer(register):
+    model = nn.Linear(2, 2)
+    register(model, "scale", torch.ones(2))
+    return model
+
+
+WHOLE = {
+    "array": lambda: np.arange(6).reshape(2, 3).T,
+    "read-only broadcast": lambda: [np.broadcast_to(np.arange(3), (2, 3))],
+    "expanded": lambda: {"x": torch.arange(3).expand(2, 3)},
+    "big-endian": lambda: (a := np.arange(3, dtype=">i4"), a[1:]),
+    "blocked": lambda: mm.repack(np.eye(3), "aB2b"),
+    "plain values": lambda: {1: (np.float32(2), {3}), "c": collections.Counter("aa"), "n": np.nan},
+    "named tuple": lambda: collections.namedtuple("Pair", "a b")(np.ones(2), 3),
+    "state dict": Averager,
+    "generator": lambda: Sampler(careful=True),
+    "training state": trained,
+    "recurrent": lambda: nn.LSTM(2, 3, bidirectional=True),
+    "extra state": lambda: Stepper(2, 2),
+    "cache": lambda: with_buffer(lambda *a: nn.Module.register_buffer(*a, persistent=False)),
+    "frozen dataclass": lambda: {"x": Frozen(np.ones(2), 0.1)},
+    "slotted dataclass": lambda: Slotted([np.ones(2), nn.Linear(1, 1)], "net"),
+    "plain object": Plain,
+    "lone number": lambda: 3,
+    "part of a graph": lambda: [torch.ones(2, requires_grad=True) * 2],
+    "enum, deque and generators": lambda: types.SimpleNamespace(
+        phase=enum.Enum("Phase", "train test").test,
+        recent=collections.deque([1, 2], 3),
+        generators=(random.Random(0), np.random.RandomState(0), np.random.default_rng(0)),
+    ),
+    "code and handles": lambda: types.SimpleNamespace(
+        w=np.ones(2), act=np.tanh, scale=lambda x: x, log=logging.getLogger("net"), cls=Plain
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_what_keeps_its_state_passes(name):
+    assert_round_trips(WHOLE[name]())
+
+
+class Singleton(Averager):
+    def __deepcopy__(self, memo):
+        return self
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("kind", [Averager, Singleton])
+def test_the_object_is_left_as_it_was(kind):
+    assert_round_trips([averager := kind()])
+    assert (averager.total.tolist(), averager.count, averager.name) == ([0, 1, 2], 7, "loss")
+
+
+@pytest.mark.parametrize("lost", ["total", "count", "name"])
+@pytest.mark.parametrize("step", ["saved", "restored"])
+def test_a_type_that_loses_state_fails(lost, step):
+    averager = Averager(**{step: sorted({"total", "count", "name"} - {lost})})
+    with pytest.raises(AssertionError, match=f"'run/0/{lost}'.*not saved or not restored"):
+        assert_round_trips({"run": [averager]})
+
+
+def test_a_generator_that_is_not_restored_fails():
+    with pytest.raises(AssertionError, match="'rng/next draw'"):
+        assert_round_trips(Sampler(careful=False))
+
+
+def test_a_tensor_that_a_module_does_not_register_fails():
+    with pytest.raises(AssertionError, match="'0/scale' has other values"):
+        assert_round_trips(nn.Sequential(with_buffer(setattr)))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda d: d.update(b=d["b"].copy("K")), "no longer share"),
+        (lambda d: d.update(c=d["a"]), "now share"),
+        (lambda d: d.update(c=d["c"].copy("C")), "strides"),
+        (lambda d: d.update(c=d["c"].astype("float32")), "is float32"),
+        (lambda d: d.update(c=torch.from_numpy(d["c"])), "loads as a Tensor"),
+        (lambda d: d.update(c=-d["c"]), "other values"),
+        (lambda d: d.update(n=-0.0), "was 0.0"),
+        (lambda d: d.update(t=[1]), "loads as a list"),
+        (lambda d: d.pop("n"), "keys"),
+    ],
+)
+def test_a_faulty_load_is_caught(monkeypatch, spoil, message):
+    def load(file, into=None):
+        result = mm.load(file, into=into)
+        if into is None:
+            spoil(result)
+        return result
+
+    monkeypatch.setattr(testing, "load", load)
+    a = np.zeros((2, 3), order="F")
+    with pytest.raises(AssertionError, match=message):
+        assert_round_trips({"a": a, "b": a[...], "c": a.copy("K"), "n": 0.0, "t": (1,)})
