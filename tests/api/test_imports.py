@@ -1,0 +1,47 @@
+"""Numba and the frameworks take seconds to import, so only the work that needs them does."""
+
+import torch
+from torch import nn
+
+import mmstore as mm
+from tests.memory.streams import run_python
+
+HEAVY = "print(sorted({'numba', 'llvmlite', 'torch', 'jax', 'cupy', 'zarr'} & set(sys.modules)))"
+
+
+def heavy_imports(code, *arguments):
+    result = run_python(f"{code.rstrip()}\n        {HEAVY}", *arguments)
+    assert result.stderr == ""
+    return result.stdout.strip()
+
+
+def test_mapping_saving_and_loading_import_nothing_heavy(tmp_path):
+    mm.save({"m": nn.Linear(2, 2), "size": torch.Size([1])}, tmp_path / "torch.mms")
+    code = """
+        import copy, io, os, pickle, sys, numpy as np, mmstore as mm
+        os.chdir(sys.argv[1])
+        x = mm.map_tensor("x.npy", mm.Desc((600, 600)), "w")
+        x[1:] += 1
+        pickle.loads(pickle.dumps(x)), copy.deepcopy(x)
+        blocked = mm.map_tensor("y.bin", mm.Desc((4, 20), "int8", "aB16b"), "w")
+        blocked[1, 3:] = 2
+        new = lambda: np.ones((600, 600), "float32")
+        state = {"x": x, "t": new().T, "cut": new()[::-1, ::2], "big": new().astype(">f4"), "n": 1}
+        mm.save(state, "a.mms")
+        mm.save(blocked, "b.mms")
+        mm.load("a.mms"), mm.load("a.mms", mmap=True), mm.load("a.mms", into=state)
+        mm.load("x.npy"), mm.load("torch.mms", framework="numpy")
+        mm.load(io.BytesIO(mm.transfer("a.mms", io.BytesIO()).getvalue()))
+        with mm.open("a.mms", "r+") as store:
+            store["t"][0] = 3
+        assert "hypothesis" not in sys.modules
+    """
+    assert heavy_imports(code, tmp_path) == "[]"
+
+
+def test_the_testing_module_imports_no_framework():
+    code = """
+        import sys, numpy as np, mmstore.testing
+        mmstore.testing.assert_round_trips({"w": np.ones(2), "n": 1})
+    """
+    assert heavy_imports(code) == "[]"

@@ -1,0 +1,37 @@
+"""What else gets saved under a model's name."""
+
+import gzip
+import pickle
+
+import numpy as np
+import pytest
+
+import mmstore as mm
+from tests.memory.streams import saved, sources
+
+IMPOSTORS = [
+    (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+    (b"<!DOCTYPE html><title>404</title>", "HTML"),
+    (b"\xef\xbb\xbf\r\n  <html>" + b" " * 9000, "HTML"),
+    (b'{"error": "Entry not found"}', "JSON"),
+    (gzip.compress(b"data", mtime=0), "gzip"),
+    (b"PK\3\4" + bytes(30), "zip archive"),
+    (pickle.dumps([1]), "pickle"),
+    (b"\x89HDF\r\n\x1a\n" + bytes(30), "HDF5"),
+    (saved(np.ones(2)).replace(b"\r\n", b"\n"), "text mode"),
+    (b"", "empty"),
+    (bytes(10_000), "not an mmstore"),
+    (b"Entry not found", "not an mmstore"),
+]
+
+
+@pytest.mark.parametrize(("data", "what"), IMPOSTORS, ids=[what for _, what in IMPOSTORS])
+def test_the_message_says_what_the_file_is(tmp_path, data, what):
+    target = np.zeros(2)
+    for source in sources(data, tmp_path, "model.safetensors"):
+        with pytest.raises(mm.FormatError, match=what):
+            mm.load(source, into=target)
+    for call in (mm.open, mm.map_tensor):
+        with pytest.raises(mm.FormatError, match=rf"model\.safetensors.*{what}"):
+            call(tmp_path / "model.safetensors")
+    assert not target.any()
