@@ -82,7 +82,8 @@ def packed(desc: Desc, *, shape: Shape | None = None, dtype: DType | None = None
         return desc if same else Desc(shape, dtype, desc.layout)
     if shape == desc.shape and is_dense(desc) and min(desc.strides, default=0) >= 0:
         return desc if dtype == desc.dtype else assemble(shape, dtype, desc.strides, desc.blocks)
-    order = tuple(range(len(shape))) if 0 in desc.strides else axis_order(desc)
+    broadcast = any(n > 1 and not step for n, step in zip(desc.shape, desc.strides, strict=True))
+    order = tuple(range(len(shape))) if broadcast else axis_order(desc)
     return strided(shape, dtype, tag_strides(shape, Tag(order, desc.blocks)), desc.blocks)
 
 
