@@ -5,7 +5,7 @@ import importlib
 
 from bench import onednn  # noqa: F401  # it has to load before NumPy does
 
-BENCHMARKS = ["repack", "network"]
+BENCHMARKS = ["repack", "network", "store", "files"]
 
 
 def main() -> None:
