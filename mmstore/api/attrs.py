@@ -8,6 +8,7 @@ from mmstore.errors import UnsupportedError
 from mmstore.memory.contents import Item
 from mmstore.memory.structure import Node, decode, encode_attrs
 from mmstore.native import edits
+from mmstore.native.in_place import LiveMemory
 
 if TYPE_CHECKING:
     from mmstore.api.store import Store
@@ -79,7 +80,8 @@ class TensorAttrs(Attrs):
         if engine is None or not engine.has(self._name):
             return False
         item = engine.item(self._name)
-        if current := item.view.memory is self._item.view.memory:
+        old, new = self._item.view.memory, item.view.memory
+        if current := new is old or (isinstance(new, LiveMemory) and new.continues(old)):
             self._item = item
         return current
 
@@ -92,7 +94,8 @@ class TensorAttrs(Attrs):
         with writer.turn:
             if not self._is_current():
                 raise UnsupportedError(
-                    f"{self._name!r} has been replaced or deleted; take it from the store again"
+                    f"{writer.image.name}: {self._name!r} has been replaced or deleted; "
+                    "take it from the store again"
                 )
             attrs = {**self._item.attrs, **assigned}
             for key in removed:

@@ -43,7 +43,9 @@ class Store(MutableMapping[str, Tensor]):
         if not isinstance(engine, Reader | Foreign):
             raise TypeError("a Store comes from mmstore.open")
         self._engine: Engine | None = engine
-        self._name = engine.image.name
+        name = self._name = engine.image.name
+        # Not resolved, so that `refresh` follows a symbolic link that is pointed at a new file.
+        self._path = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
 
     @property
     def attrs(self) -> MutableMapping[str, Any]:
@@ -139,10 +141,9 @@ class Store(MutableMapping[str, Tensor]):
         """See the commits made since this store was opened, or the file that has replaced it."""
         engine = self._live()
         image, is_writer = engine.image, engine.image.mode == "r+"
-        if image.file.path and not (is_writer or engine.at or image.file.is_at(image.file.path)):
+        if not (is_writer or engine.at is not None or image.file.is_at(self._path)):
             with suppress(FileNotFoundError):
-                file = File.open(image.file.path, os.O_RDONLY)
-                self._engine = open_engine(Image(file, image.mode), None)
+                self._engine = _open_reader(self._path, image.mode, None)
                 return
         engine.refresh()
 
@@ -219,8 +220,7 @@ def open(path: str | os.PathLike[str], mode: str = "r", *, at: str | None = None
     path = path_of(path)
     check_mode(mode)
     if mode in ("r", "c"):
-        # Non-blocking, or a named pipe would hang here instead of being refused as empty.
-        return Store(open_engine(Image(File.open(path, os.O_RDONLY | os.O_NONBLOCK), mode), at))
+        return Store(_open_reader(path, mode, at))
     if at is not None:
         raise UnsupportedError(f"snapshot {at!r} cannot be changed; use mode 'r', or rollback")
     if mode in ("w", "x") or (mode == "a" and not os.path.exists(path)):
@@ -272,6 +272,12 @@ def check_mode(mode: str) -> None:
     """Refuse an unknown mode."""
     if mode not in MODES:
         raise UnsupportedError(f"mode {mode!r} is not one of {', '.join(map(repr, MODES))}")
+
+
+def _open_reader(path: str, mode: str, at: str | None) -> Engine:
+    file = File.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a named pipe would hang here
+    file.check_regular()
+    return open_engine(Image(file, mode), at)
 
 
 def _create(path: str, *, exclusive: bool = False, locked: bool = False) -> Writer:

@@ -4,12 +4,13 @@ import ctypes
 import errno
 import fcntl
 import os
+import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
-from mmstore.errors import CorruptError
+from mmstore.errors import CorruptError, UnsupportedError
 from mmstore.layout.dtypes import Array
 
 Bytes: TypeAlias = bytes | bytearray | memoryview | Array
@@ -21,6 +22,7 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 _DESCRIPTORS = "/proc/self/fd"
 _FS_IOC_GETVERSION = 0x80087601
 _AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
+_LARGE_GROWTH = 64 << 20
 
 
 def round_up(value: int, unit: int) -> int:
@@ -80,11 +82,19 @@ class File:
                 return self.reopen(os.O_RDWR | os.O_DIRECT)
         return None
 
+    def check_regular(self) -> None:
+        """Refuse a pipe or a device, which can be neither mapped nor replaced."""
+        if not stat.S_ISREG(os.fstat(self.fd).st_mode):
+            raise UnsupportedError(
+                f"{self.name} is a pipe or a device, and a store needs a regular file. "
+                "Stream through it with save and load"
+            )
+
     def is_at(self, path: str) -> bool:
         """Return whether `path` names this file now."""
         try:
             return os.path.samestat(os.stat(path), os.fstat(self.fd))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
 
     def identity(self) -> Identity:
@@ -134,6 +144,11 @@ class File:
         if not nbytes:
             return
         with naming(self.name):
+            if nbytes >= _LARGE_GROWTH:
+                # The kernel would fill the disk before it failed, and others' writes with it.
+                disk, growth = os.fstatvfs(self.fd), min(nbytes, offset + nbytes - self.size())
+                if disk.f_blocks and growth > disk.f_bfree * disk.f_frsize:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self.fd, offset, nbytes)
                 return
@@ -200,7 +215,11 @@ class Directory:
 
     def sync(self) -> None:
         """Return once the names are on the disk."""
-        self._handle.sync()
+        try:
+            self._handle.sync()
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some network file systems have no such call
+                raise
 
 
 def cut_short(name: str, size: int, needed: int) -> CorruptError:

@@ -9,17 +9,19 @@ from typing import Self
 
 import xxhash
 
-from mmstore.errors import BusyError
+from mmstore.errors import BusyError, Error
 from mmstore.memory.files import Directory, File, naming
 from mmstore.memory.locks import NO_LOCKS, WriterLock
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+_SWEEP_GAP = 8  # saves that ran side by side, and ended, leave gaps in the numbers of temporaries
 
 
 def lock_path(path: str, *, brief: bool = False) -> tuple[File, WriterLock]:
     """Open `path` for writing and take its writer lock."""
     while True:
-        file = File.open(path, os.O_RDWR)
+        file = File.open(path, os.O_RDWR | os.O_NONBLOCK)
+        file.check_regular()
         lock = WriterLock(file, brief=brief)
         # If a save came in between, commits would go to a file that has no name.
         if file.is_at(path):
@@ -48,17 +50,21 @@ class Replacement:
         with naming(path):
             self._directory = Directory(folder)
             self._sweep()
-            self._create()
+            try:
+                self._create()
+            except BaseException:
+                self.__exit__()
+                raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._temporary:
-            with suppress(OSError):
-                self._directory.remove(self._temporary)
-        if self._lock:
-            self._lock.release()
+        try:
+            self._remove_temporary()
+        finally:
+            if self._lock:
+                self._lock.release()
 
     def keep_lock(self) -> WriterLock:
         """Return the new file's writer lock, which is then the caller's to release."""
@@ -112,7 +118,14 @@ class Replacement:
             if os.path.exists(self._target):
                 return False
             self._rename()
+        self._remove_temporary()  # before the directory's sync, or a power cut could bring it back
         return True
+
+    def _remove_temporary(self) -> None:
+        name, self._temporary = self._temporary, None
+        if name:
+            with suppress(OSError):  # the next save sweeps it
+                self._directory.remove(name)
 
     def _rename(self) -> None:
         assert self._temporary
@@ -134,13 +147,16 @@ class Replacement:
 
     def _sweep(self) -> None:
         """Remove the temporaries of killed saves. A running save holds the lock of its own."""
+        missing = 0
         for name in self._temporary_names():
             try:
-                _, lock = lock_path(os.path.join(self._directory.path, name))
-            except (BusyError, PermissionError):
+                _, lock = lock_path(os.path.join(self._directory.path, name), brief=True)
+            except (Error, PermissionError):
                 continue
             except OSError:
-                return
+                if (missing := missing + 1) == _SWEEP_GAP:
+                    return
+                continue
             with suppress(OSError):
                 self._directory.remove(name)
             lock.release()
@@ -148,6 +164,7 @@ class Replacement:
     def _create(self) -> None:
         if (fd := self._directory.create_unnamed()) is not None:
             self._adopt(File(fd, self._path))
+            self._inherit_permissions()
             return
         for name in self._temporary_names():
             path = os.path.join(self._directory.path, name)
@@ -155,6 +172,7 @@ class Replacement:
                 self._adopt(File(self._directory.create(name), self._path, path))
                 if self.file.is_at(path):  # or another save swept it before it was locked
                     self._temporary = name
+                    self._inherit_permissions()
                     return
 
     def _adopt(self, file: File) -> None:
@@ -164,7 +182,6 @@ class Replacement:
         except OSError as error:
             if error.errno not in NO_LOCKS:
                 raise
-        self._inherit_permissions()
 
     def _inherit_permissions(self) -> None:
         with suppress(FileNotFoundError):

@@ -12,16 +12,21 @@ from mmstore.memory.view import View
 from mmstore.memory.writing import Run, write_runs
 from mmstore.native.draft import Draft
 from mmstore.native.edits import put, write_extents
-from mmstore.native.in_place import check_blocks, check_not_lent, known_sums, relocate
-from mmstore.native.records import Entry, Extent
+from mmstore.native.in_place import check_blocks, check_not_lent, relocate, would_hide_damage
+from mmstore.native.records import SUM, Entry, Extent
 from mmstore.native.writer import Writer
+
+_MAX_HASHERS = 1024  # tensors that can be appended to in turn without reading their last blocks
 
 
 def append(writer: Writer, name: str, rows: Item) -> None:
     """Add `rows` along the first axis, in spare capacity that doubles when it runs out."""
     with writer.editing() as draft:
         if not rows.view.desc.shape:
-            raise MismatchError(f"cannot append a 0-d tensor to {name!r}; give it a first axis")
+            raise MismatchError(
+                f"{draft.manifest.name}: cannot append a 0-d tensor to {name!r}; "
+                "give it a first axis"
+            )
         if name not in draft.tensors:
             put(writer, {name: rows})
             return
@@ -58,21 +63,41 @@ def _extend(writer: Writer, draft: Draft, name: str, old: Item, rows: View) -> N
         relocate(writer, draft, key, max(grown.nbytes, 2 * extent.length, 1))
         writer.spent.discard(key)
         extent = draft.extents[key]
-    whole, rest = divmod(extent.length, block)
-    check_blocks(writer, key, [(extent.length - rest, extent.length)] if rest else [])
-    sums = list(known_sums(draft, key)[:whole])
+    sealed = key not in draft.exposed
+    if not sealed and extent.length % block:
+        check_blocks(writer, key, [(extent.length - 1, extent.length)])
     run = Run(extent.start + extent.length, tail.nbytes, Bundle(rows, tail, []).slabs)
     write_runs(writer.image.file, [run], block)
-    draft.extents[key] = Extent(extent.start, grown.nbytes, extent.capacity)
-    if key in draft.exposed:
-        draft.exposed[key].dirty.add(whole)
+    if sealed:
+        draft.checksums[key] = _extended_sums(writer, draft, key, grown.nbytes)
     else:
-        scratch = new_scratch()
-        for at in range(whole * block, grown.nbytes, block):
-            nbytes = min(block, grown.nbytes - at)
-            sums.append(digest(writer.image, extent.start + at, nbytes, scratch).hexdigest())
-        draft.checksums[key] = "".join(filter(None, sums))
+        draft.exposed[key].dirty.add(extent.length // block)
+    draft.extents[key] = Extent(extent.start, grown.nbytes, extent.capacity)
     draft.set_tensor(name, Entry.of(old, grown, key, 0))
+
+
+def _extended_sums(writer: Writer, draft: Draft, key: int, length: int) -> str:
+    """Return the checksums of a sealed extent whose bytes now go on to `length`."""
+    extent, block, scratch = draft.extents[key], draft.manifest.block, new_scratch()
+    whole, rest = divmod(extent.length, block)
+    sums, hasher = draft.manifest.sums(key) or "", writer.last_hashers.pop(key, None)
+    if not (rest and hasher and hasher.hexdigest() == sums[whole * SUM :]):
+        hasher = digest(writer.image, extent.start + whole * block, rest, scratch)
+        if rest and hasher.hexdigest() != sums[whole * SUM :]:
+            raise would_hide_damage(writer, key)
+    parts, at = [sums[: whole * SUM]], extent.length
+    while at < length:
+        piece = scratch[: min(length - at, block - at % block)]
+        writer.image.read_into(piece, extent.start + at)
+        hasher.update(piece.data)
+        at += piece.size
+        if at % block == 0:
+            parts.append(hasher.hexdigest())
+            hasher.reset()
+    writer.last_hashers[key] = hasher
+    if len(writer.last_hashers) > _MAX_HASHERS:
+        del writer.last_hashers[next(iter(writer.last_hashers))]
+    return "".join(parts) + (hasher.hexdigest() if length % block else "")
 
 
 def _rows(desc: Desc, count: int) -> Desc:

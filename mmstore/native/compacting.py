@@ -5,7 +5,6 @@ import dataclasses
 from mmstore.errors import MismatchError
 from mmstore.memory.files import PAGE, round_up
 from mmstore.memory.images import ImageMemory
-from mmstore.memory.locks import FORK_GUARD
 from mmstore.memory.replacing import Replacement
 from mmstore.memory.writing import Run, write_runs
 from mmstore.native.in_place import check_not_lent
@@ -39,9 +38,7 @@ def compact(writer: Writer) -> None:
                 writer.journal.in_doubt = not writer.image.file.is_at(path)
                 raise
             lock = replacement.keep_lock()
-        with FORK_GUARD:
-            writer.detach()
-            writer.attach(replacement.file, lock)
+        writer.move_to(replacement.file, lock)
 
 
 def _copy(writer: Writer, replacement: Replacement) -> None:
@@ -72,7 +69,7 @@ def _copy(writer: Writer, replacement: Replacement) -> None:
             for key, e in manifest.extents.items()
         }
         copy = dataclasses.replace(manifest, extents=extents, snapshots=snapshots)
-        data = encode_record(copy.whole(generation))
+        data = encode_record(copy.whole(generation), file.name)
         link = Link(round_up(end, PAGE), len(data), generation)
         file.write(data, link.start)
         end = link.start + link.length

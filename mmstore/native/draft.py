@@ -8,7 +8,7 @@ from typing import Any
 
 from mmstore.native.manifest import Manifest, Structure, split_sums
 from mmstore.native.overlay import Overlay
-from mmstore.native.records import SUM, Entry, Extent, Record
+from mmstore.native.records import SUM, Entry, Extent, NewRecord, Record
 from mmstore.native.roots import Link
 
 
@@ -99,11 +99,12 @@ class Draft(Tables):
         restructured = self.manifest.structure is not self.base.manifest.structure
         return restructured or any(table.is_changed() for table in self._stored)
 
-    def change(self, parent: Link) -> Record | None:
+    def change(self, parent: Link) -> NewRecord | None:
         """Return the record that follows `parent`, or `None` if only a whole one will do."""
         if any(table.cleared for table in self._stored):
             return None
-        record = Record(parent.generation + 1, parent, next_extent=self.manifest.next_extent)
+        record: NewRecord = Record(parent.generation + 1, parent)
+        record.next_extent = self.manifest.next_extent
         record.tensors, record.extents = _changes(self.tensors), _changes(self.extents)
         record.snapshots, record.checksums = _changes(self.snapshots), _changes(self.checksums)
         record.attrs, record.removed_attrs = self.attrs.assigned(), self.attrs.removed()

@@ -18,7 +18,7 @@ from mmstore.memory.view import address
 from mmstore.memory.workers import CHUNK
 from mmstore.memory.writing import Run, write_runs
 from mmstore.native.draft import Draft
-from mmstore.native.in_place import check_not_lent
+from mmstore.native.in_place import check_not_lent, seal
 from mmstore.native.manifest import NO_STRUCTURE, Structure
 from mmstore.native.packing import LARGE, entries, pack, to_bundles
 from mmstore.native.records import Entry, Extent
@@ -120,6 +120,10 @@ def replace(
         placed = [(keys[index], bundle) for index, bundle in enumerate(bundles)]
         draft.set_all(entries(contents.items, placed), Structure.of(contents.structure))
         draft.attrs.update(contents.attrs)
+        # What matched may have been written in place, and must be as safe as what was copied.
+        seal(writer, draft, [key for key, state in draft.exposed.items() if not state.loans])
+        if draft.exposed and not draft.is_changed():
+            writer.flush()
 
 
 def write_extents(writer: Writer, draft: Draft, bundles: Sequence[Bundle]) -> list[int]:
@@ -151,10 +155,11 @@ def write_extents(writer: Writer, draft: Draft, bundles: Sequence[Bundle]) -> li
 
 def _holds(writer: Writer, key: int, bundle: Bundle) -> bool:
     """Return whether an extent has the very bytes of `bundle`."""
+    extent = writer.manifest.extents.get(key)
+    if extent is None or extent.length != bundle.nbytes:
+        return False
     with FORK_GUARD:
         memory = writer.memory(key)
-    if memory.nbytes != bundle.nbytes:
-        return False
     data, at = memory.data, 0
     if bundle.is_verbatim() and address(bundle.source.bytes()) == address(data):
         return True

@@ -1,8 +1,10 @@
 """Writing to a store's tensors in place: unseal first, and hash again only what was exposed."""
 
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -23,24 +25,65 @@ if TYPE_CHECKING:
     from mmstore.native.writer import Writer
 
 
+# The memories of one extent, by the length that it had when each was made.
+Family: TypeAlias = "weakref.WeakValueDictionary[int, LiveMemory]"
+
+
 class LiveMemory(Memory):
-    """An extent of a writable store, wherever it is now. Once removed, it keeps its last bytes."""
+    """An extent of a writable store, wherever it is now. Once removed, it keeps its last bytes.
 
-    __slots__ = ("_last", "key", "writer", "written")
+    It serves tensors of up to `length` bytes, so it counts as removed where the extent is shorter:
+    in other threads while an `append` is uncommitted, and for good if that is abandoned.
+    """
 
-    def __init__(self, writer: "Writer", key: int) -> None:
-        self.writer, self.key = writer, key
+    __slots__ = ("_last", "_settled", "family", "key", "length", "writer", "written")
+
+    def __init__(self, writer: "Writer", key: int, family: Family) -> None:
+        self.writer, self.key, self.family = writer, key, family
         self._last = ExtentMemory(writer, key)
+        self.length = self._last.nbytes
         self.written = False  # if so, the checksums that `_last` was made with are void
+        self._settled = False
+
+    def _extent(self) -> Extent | None:
+        """Return the extent as the calling thread's manifest has it, unless it is removed."""
+        extent = None if self._settled else self.writer.manifest.extents.get(self.key)
+        return extent if extent is not None and extent.length >= self.length else None
 
     def follow(self) -> ExtentMemory:
         """Return the extent's bytes as the calling thread's manifest has them."""
         with FORK_GUARD:
-            last, writer = self._last, self.writer
-            extent = writer.manifest.extents.get(self.key)
-            if extent is not None and (extent != last.extent or writer.image is not last.image):
-                self._last = ExtentMemory(writer, self.key)
+            last, extent = self._last, self._extent()
+            if extent is not None and (
+                extent != last.extent or self.writer.image is not last.image
+            ):
+                self._last = ExtentMemory(self.writer, self.key)
             return self._last
+
+    def settle(self) -> None:
+        """Keep the present bytes and checksums from now on, as a reader's memory does."""
+        if self._extent() is not None:
+            if self.follow().sums != self.writer.manifest.checksums.get(self.key):
+                self._last = ExtentMemory(self.writer, self.key)
+            self.written = False
+        self._settled = True
+        if self.family.get(self.length) is self:
+            del self.family[self.length]
+
+    def catch_up(self) -> None:
+        """Follow the extent now that a draft has ended, or settle if it did not survive that."""
+        if self._extent() is None:
+            self.settle()
+        else:
+            self.follow()
+
+    def continues(self, other: Memory) -> bool:
+        """Return whether `other` is this extent too, perhaps from before an `append`."""
+        return (
+            isinstance(other, LiveMemory)
+            and other.family is self.family
+            and other._extent() is not None
+        )
 
     @property
     def data(self) -> Array:
@@ -53,7 +96,7 @@ class LiveMemory(Memory):
     def why_read_only(self) -> str | None:
         with FORK_GUARD:
             image = self.writer.image
-            if image.why_read_only() or self.key in self.writer.manifest.extents:
+            if image.why_read_only() or self._extent() is not None:
                 return image.why_read_only()
         return f"it has been replaced or deleted in {image.name}; take it from the store again"
 
@@ -90,27 +133,24 @@ class LiveMemory(Memory):
     def stored(self) -> Stored | None:
         with FORK_GUARD:
             last, writer = self.follow(), self.writer
-            if self.key not in writer.manifest.extents:
+            if self._extent() is None:
                 return None if self.written else last.stored()._replace(unsealed=False)
-            if writer.image.why_read_only():
-                return ExtentMemory(writer, self.key).stored()
             return Stored(
                 last.image, last.start, known_sums(writer.tables, self.key), writer.manifest.block
             )
 
     def is_stale(self) -> bool:
-        with FORK_GUARD:
-            if not self.writer.image.why_read_only():
-                return False
-            present = self.key in self.writer.manifest.extents
-            memory = ExtentMemory(self.writer, self.key) if present else self._last
-        return memory.is_stale()
+        return bool(self.writer.image.why_read_only()) and self._last.is_stale()
 
     def place(self) -> tuple[object, int] | None:
         return self.follow().place()
 
     def reference(self) -> Reference | None:
-        return self.follow().reference()
+        with FORK_GUARD:
+            last = self.follow()
+            # Another process cannot find what a transaction has not committed yet.
+            pending = self._extent() not in (None, self.writer.committed.extents.get(self.key))
+        return None if pending else last.reference()
 
 
 def known_sums(tables: Tables, key: int) -> Sequence[str | None]:
@@ -142,11 +182,16 @@ def check_blocks(writer: "Writer", key: int, ranges: Iterable[Range]) -> None:
     with FORK_GUARD:
         memory = writer.memory(key)
     if read_blocks([(memory, start, stop) for start, stop in ranges], {}, verify=True):
-        raise CorruptError(
-            f"{writer.image.name}: the checksum does not match for "
-            f"{names_of(writer.tables, [key])}, and a write would hide that. "
-            "Assign the whole tensor, or roll back to a snapshot"
-        )
+        raise would_hide_damage(writer, key)
+
+
+def would_hide_damage(writer: "Writer", key: int) -> CorruptError:
+    """Return the error for a write to a block that fails its checksum."""
+    return CorruptError(
+        f"{writer.image.name}: the checksum does not match for "
+        f"{names_of(writer.tables, [key])}, and a write would hide that. "
+        "Assign the whole tensor, or roll back to a snapshot"
+    )
 
 
 def expose(
@@ -165,10 +210,12 @@ def expose(
         exposure = tables.exposed.get(key)
         if not (blocks := _blocks(ranges, block)):
             continue
-        memory.written = True
+        with FORK_GUARD:
+            for relative in memory.family.values():
+                relative.written = True
         if transaction and extent.start not in transaction.born:
             moving.add(key)  # the old bytes must survive in case the transaction does not
-        elif exposure is None and _is_frozen(writer, extent):
+        elif exposure is None and _is_shared(writer, key, extent):
             moving.add(key)
         if new := blocks - exposure.dirty if exposure else blocks:
             replaced = _blocks(ranges, block, extent.length) if whole else set()
@@ -176,7 +223,7 @@ def expose(
         if new or key in moving:
             touched.setdefault(key, set()).update(new)
     check_not_lent(tables, moving, "write in place inside a transaction")
-    if moving or not touched.keys() <= tables.exposed.keys():
+    if moving or any(key not in tables.exposed for key in touched):
         with writer.editing() as draft:
             for key in touched:
                 _unseal(writer, draft, key, move=key in moving)
@@ -222,7 +269,9 @@ def seal(writer: "Writer", draft: Draft, keys: Sequence[int]) -> None:
 
         return work
 
-    run_all(start_worker, missing, threads_for(sum(min(e.length, block) for _, e, _ in missing)))
+    nbytes = sum(min(extent.length, block) for _, extent, _ in missing)
+    # A store left open is closed as Python exits, and starting a thread would then never return.
+    run_all(start_worker, missing, 1 if sys.is_finalizing() else threads_for(nbytes))
     for key in keys:
         draft.checksums[key] = "".join(filter(None, sums[key]))
         del draft.exposed[key]
@@ -235,9 +284,9 @@ def _unseal(writer: "Writer", draft: Draft, key: int, *, move: bool) -> None:
         draft.exposed[key] = Exposure(draft.checksums.pop(key))
 
 
-def _is_frozen(writer: "Writer", extent: Extent) -> bool:
-    """Return whether a snapshot shares the bytes of `extent`."""
-    return any(
+def _is_shared(writer: "Writer", key: int, extent: Extent) -> bool:
+    """Return whether a snapshot, or a tensor that has left the store, has the bytes of `extent`."""
+    return writer.revived.get(key) == extent.start or any(
         starts[np.searchsorted(starts, extent.start, "right") - 1] == extent.start
         for _, starts in writer.frozen()
     )

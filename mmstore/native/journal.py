@@ -1,8 +1,10 @@
 """The commit protocol: the order of writes and syncs that no power cut can tear."""
 
 import errno
+import os
+from contextlib import suppress
 
-from mmstore.memory.files import PAGE, File, round_up
+from mmstore.memory.files import PAGE, Directory, File, round_up
 from mmstore.native import records
 from mmstore.native.roots import SLOTS, Link, Root
 
@@ -18,7 +20,10 @@ class Journal:
         self._chain_bytes = sum(link.length for link in chain)
         self._change_pages = sum(round_up(link.length, PAGE) for link in chain[1:])
         self.in_doubt = False
-        self._align(slots)
+        self._name_is_durable = self._aligned = False
+        for offset, slot in zip(SLOTS, slots, strict=True):
+            if slot != root:
+                self._align(offset)
 
     def check(self) -> None:
         """Raise `OSError` if an earlier failure has left unknown what the disk holds."""
@@ -39,13 +44,15 @@ class Journal:
             and len(self.chain) < records.MAX_CHAIN
         )
 
-    def _align(self, slots: list[Root | None]) -> None:
-        """Make both slots hold the newest root, before anything relies on that root."""
-        for offset, slot in zip(SLOTS, slots, strict=True):
-            if slot != self.root:
-                # A killed writer may have left the good slot unsynced, and both could then tear.
-                self.sync()
-                self._file.write(self.root.encode(), offset)
+    def _align(self, offset: int) -> None:
+        """Make both slots hold the newest root on the disk, by writing the one that may not."""
+        # A killed writer may have left the other slot unsynced, and both could then tear.
+        self.sync()
+        self._file.write(self.root.encode(), offset)
+        # If that writer's sync failed, the other slot is right in memory only, and the disk has a
+        # root whose pages are about to be reused.
+        self.sync()
+        self._aligned = True
 
     def publish(self, head: Link, end: int, *, whole: bool) -> None:
         """Make the record at `head`, which has been written with its data, the file's state.
@@ -53,6 +60,9 @@ class Journal:
         This leaves `in_doubt` set. The caller clears it once its own state agrees with the disk's.
         """
         root = Root(head, end)
+        if not self._aligned:
+            # The slots read alike, but an earlier writer's failed sync may have dropped the copy.
+            self._align(SLOTS[1])
         # Or a power cut could leave a root that points at bytes which never arrived.
         self.sync()
         self.in_doubt = True
@@ -74,6 +84,11 @@ class Journal:
         self.check()
         try:
             self._file.sync()
+            if not self._name_is_durable and self._file.path:
+                # Whoever made the file may not have synced its name, and commits would go with it.
+                with suppress(PermissionError, FileNotFoundError):
+                    Directory(os.path.dirname(self._file.path)).sync()
+                self._name_is_durable = True
         except OSError:
             self.in_doubt = True
             raise

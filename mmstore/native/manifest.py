@@ -1,6 +1,7 @@
 """The manifest: what a file holds at one generation, and reading it from a chain of records."""
 
 import functools
+import operator
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,18 @@ from mmstore.memory.reading import listing
 from mmstore.memory.structure import Node, is_mapping, references
 from mmstore.memory.view import Memory, Readable, View
 from mmstore.native import records
-from mmstore.native.records import SUM, Entry, Extent, Record, invalid, read_record
+from mmstore.native.records import (
+    SUM,
+    Entries,
+    Entry,
+    Extent,
+    NewRecord,
+    ReadRecord,
+    Record,
+    invalid,
+    parse_entry,
+    read_record,
+)
 from mmstore.native.roots import DATA_START, Link
 
 _MAX_BLOCK = 64 << 20
@@ -27,8 +39,8 @@ _NODE = msgspec.json.Decoder(Node)
 class Structure:
     """A stored structure, which is parsed only when someone needs it."""
 
-    def __init__(self, text: msgspec.Raw) -> None:
-        self.text = text
+    def __init__(self, text: msgspec.Raw, name: str = "the structure") -> None:
+        self.text, self._name = text, name
 
     @classmethod
     def of(cls, node: Node) -> "Structure":
@@ -41,13 +53,17 @@ class Structure:
         try:
             node: Node = _NODE.decode(self.text)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise FormatError(f"the stored structure is invalid: {error}") from None
+            raise invalid(self._name, f"its structure: {error}") from None
         return node
 
     @functools.cached_property
     def placed(self) -> frozenset[str]:
         """The names of the tensors in the tree."""
-        return frozenset(references(self.node))
+        node = self.node
+        try:
+            return frozenset(references(node))
+        except FormatError as error:
+            raise invalid(self._name, str(error)) from None
 
     @functools.cached_property
     def top_keys(self) -> frozenset[str] | None:
@@ -74,23 +90,29 @@ class Manifest:
     attrs: MutableMapping[str, Node] = field(default_factory=dict)
     snapshots: MutableMapping[str, Link] = field(default_factory=dict)
 
-    def apply(self, record: Record) -> None:
-        """Make the changes that `record` holds."""
+    def apply(self, record: ReadRecord) -> None:
+        """Make the changes that `record` holds. Its tables may become this manifest's."""
         self.next_extent = max(self.next_extent, record.next_extent)
         if len(record.structure):
-            self.structure = Structure(record.structure.copy())
+            self.structure = Structure(record.structure.copy(), self.name)
         sums: dict[int, Any] = record.checksums
-        for key in [key for key, value in sums.items() if type(value) is tuple]:
-            kept, rest = sums[key]
-            sums[key] = self.checksums.get(key, "")[: kept * SUM] + rest
-        _update(self.tensors, record.tensors)
-        _update(self.extents, record.extents)
-        _update(self.checksums, sums)
-        _update(self.attrs, dict.fromkeys(record.removed_attrs))
+        if tuple in set(map(type, sums.values())):
+            for key in [key for key, value in sums.items() if type(value) is tuple]:
+                kept, rest = sums[key]
+                sums[key] = self.checksums.get(key, "")[: kept * SUM] + rest
+        if record.parent is None:
+            self.tensors = Entries(record.tensors, self.name)
+        else:
+            entries = {k: parse_entry(text, k, self.name) for k, text in record.tensors.items()}
+            self.tensors = _updated(self.tensors, entries)
+        self.extents = _updated(self.extents, record.extents)
+        self.checksums = _updated(self.checksums, sums)
+        self.attrs = _updated(self.attrs, dict.fromkeys(record.removed_attrs))
         self.attrs.update(record.attrs)
-        _update(self.snapshots, {k: link and Link(*link) for k, link in record.snapshots.items()})
+        links = {label: link and Link(*link) for label, link in record.snapshots.items()}
+        self.snapshots = _updated(self.snapshots, links)
 
-    def whole(self, generation: int) -> Record:
+    def whole(self, generation: int) -> NewRecord:
         """Return the record that holds all of this manifest."""
         return Record(
             generation,
@@ -140,16 +162,16 @@ class Manifest:
     def contents(self, memory: Callable[[int], Memory]) -> Contents:
         """Return everything, over the extents that `memory` gives."""
         items = {name: self.item(name, memory) for name in self.tensors}
-        try:
-            return Contents(items, self.structure.node, dict(self.attrs), self.name)
-        except FormatError as error:
-            raise invalid(self.name, str(error)) from None
+        return Contents(items, self.structure.node, dict(self.attrs), self.name)
 
     def ranges(self) -> Array:
         """Return the byte range of each extent, spare capacity included."""
-        extents = self.extents.values()
-        starts = np.array([extent.start for extent in extents], np.int64)
-        return np.column_stack([starts, starts + np.array([e.capacity for e in extents], np.int64)])
+        starts = self._column("start")
+        return np.column_stack([starts, starts + self._column("capacity")])
+
+    def _column(self, name: str) -> Array:
+        values = map(operator.attrgetter(name), self.extents.values())
+        return np.fromiter(values, np.int64, len(self.extents))
 
     def checked_ranges(self, chain: list[Link], end: int) -> Array:
         """Return `ranges`, having checked that they lie in the file, apart from each other."""
@@ -158,7 +180,7 @@ class Manifest:
         edges = np.concatenate([[DATA_START], used[np.argsort(used[:, 0])].ravel(), [end]])
         if (np.diff(edges) < 0).any() or ranges.max(initial=0) > end:
             raise invalid(self.name, "its extents overlap or lie outside the file")
-        if any([extent.length > extent.capacity for extent in self.extents.values()]):  # noqa: C419
+        if (self._column("length") > ranges[:, 1] - ranges[:, 0]).any():
             raise invalid(self.name, "an extent is longer than its capacity")
         if max(self.extents, default=-1) >= self.next_extent:
             raise invalid(self.name, "an extent's number is out of range")
@@ -175,7 +197,7 @@ def link_ranges(links: list[Link]) -> Array:
     return as_ranges([(link.start, link.start + link.length) for link in links])
 
 
-def start_manifest(record: Record, name: str) -> Manifest:
+def start_manifest(record: ReadRecord, name: str) -> Manifest:
     """Return the manifest that a whole record holds."""
     if record.parent or not PAGE <= record.block <= _MAX_BLOCK:
         raise invalid(name, f"a checksum's block must have {PAGE:,} to {_MAX_BLOCK:,} bytes")
@@ -184,7 +206,7 @@ def start_manifest(record: Record, name: str) -> Manifest:
     return manifest
 
 
-def read_linked(source: Readable, link: Link, end: int) -> Record:
+def read_linked(source: Readable, link: Link, end: int) -> ReadRecord:
     """Return the record that `link` names, in a file whose data stops at `end`."""
     if not DATA_START <= link.start <= end - link.length:
         raise invalid(source.name, "a record lies outside the file")
@@ -200,7 +222,7 @@ def read_linked(source: Readable, link: Link, end: int) -> Record:
 def read_manifest(source: Readable, head: Link, end: int) -> tuple[Manifest, list[Link]]:
     """Return the manifest whose newest record is `head`, and its records, oldest first."""
     chain: list[Link] = []
-    changes: list[Record] = []
+    changes: list[ReadRecord] = []
     link, size = head, 0
     while True:
         size += link.length
@@ -224,7 +246,13 @@ def read_manifest(source: Readable, head: Link, end: int) -> tuple[Manifest, lis
     return manifest, chain[::-1]
 
 
-def _update(table: MutableMapping[Any, Any], changes: dict[Any, Any]) -> None:
-    table.update(changes)
-    for key in [key for key, value in changes.items() if value is None]:
-        del table[key]
+def _updated(table: MutableMapping[Any, Any], changes: dict[Any, Any]) -> MutableMapping[Any, Any]:
+    # Opening is mostly this, so a whole record's table is neither copied nor walked in Python.
+    if table:
+        table.update(changes)
+    else:
+        table = changes
+    if not all(changes.values()):
+        for key in [key for key, value in changes.items() if value is None]:
+            del table[key]
+    return table

@@ -37,16 +37,16 @@ def write_one_pass(
     while base < needed:
         base = round_up(needed + (2 * len(sizes) if base else 0), PAGE)
         manifest.extents = {k: Extent(base + offsets[k], n, n) for k, n in enumerate(sizes)}
-        first = encode_record(manifest.whole(1))
+        first = encode_record(manifest.whole(1), target.name)
         needed = DATA_START + len(first)
 
     def trailer(sums: list[str]) -> bytes:
         parent = Link(DATA_START, len(first), 1)
-        return encode_record(Record(2, parent, checksums=dict(enumerate(sums))))
+        return encode_record(Record(2, parent, checksums=dict(enumerate(sums))), target.name)
 
     # Checksums have a fixed width, so the roots can be written before any is known.
     blank = trailer(["0" * SUM * -(-size // manifest.block) for size in sizes])
-    records.check_size(len(first) + len(blank))
+    records.check_size(len(first) + len(blank), target.name)
     head = Link(round_up(base + length, PAGE), len(blank), 2)
     root = Root(head, head.start + head.length, ONE_PASS)
     if isinstance(target, File):

@@ -7,11 +7,14 @@ from mmstore.errors import MismatchError
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.files import Identity, cut_short
 from mmstore.memory.images import Image, ImageMemory, open_same, read_bytes
-from mmstore.memory.locks import FORK_GUARD, Pins, as_ranges
+from mmstore.memory.locks import FORK_GUARD, Pins, as_ranges, merged
+from mmstore.memory.reading import read_blocks
 from mmstore.memory.structure import Node
 from mmstore.memory.view import Memory, Reference, Stored
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
 from mmstore.native.roots import DATA_START, Link, Root, decode_slots, newest
+
+_RECHECKS = 3  # of a failed checksum, in a file whose writer keeps committing
 
 
 def read_slots(image: Image) -> list[Root | None]:
@@ -32,25 +35,36 @@ def read_root(image: Image) -> Root:
 class ExtentMemory(ImageMemory):
     """One extent as one generation has it. Its bytes stay pinned for as long as it lives."""
 
-    __slots__ = ("_block", "_pins", "_snapshot", "_sums", "extent", "key")
+    __slots__ = ("_block", "_pins", "_snapshot", "extent", "key", "sums")
 
     def __init__(self, reader: "Reader", key: int) -> None:
         manifest = reader.manifest
         self.key, self.extent = key, manifest.extents[key]
         super().__init__(reader.image, self.extent.start, self.extent.length)
-        self._sums, self._block = manifest.sums(key), manifest.block
+        self.sums, self._block = manifest.sums(key), manifest.block
         self._pins, self._snapshot = reader.pins, reader.snapshot_in_view
         self._pins.add_view(self)
 
     def stored(self) -> Stored:
-        sums, private = split_sums(self._sums or ""), self.image.mode == "c"
-        return Stored(self.image, self.start, sums, self._block, self._sums is None, private)
+        sums, private = split_sums(self.sums or ""), self.image.mode == "c"
+        return Stored(self.image, self.start, sums, self._block, self.sums is None, private)
 
     def is_stale(self) -> bool:
-        if self._snapshot:
-            return False
-        now = Reader(self.image).manifest
-        return now.extents.get(self.key) != self.extent or now.sums(self.key) != self._sums
+        for _ in range(_RECHECKS):
+            now = Reader(self.image)
+            if self._snapshot:
+                label, generation = self._snapshot
+                link = now.manifest.snapshots.get(label)
+                return link is None or link.generation != generation
+            extent = now.manifest.extents.get(self.key)
+            if extent != self.extent or now.manifest.sums(self.key) != self.sums:
+                return True
+            # A writer may have changed the bytes, put them back and sealed them meanwhile.
+            if not read_blocks([(self, 0, self.nbytes)], {}, verify=True):
+                return True
+            if read_root(self.image) == now.root:
+                break
+        return False
 
     def reference(self) -> Reference | None:
         image = self.image
@@ -118,7 +132,7 @@ class Reader:
     def memory(self, key: int) -> Memory:
         """Return an extent. Tensors that share one get the same object."""
         if (memory := self._memories.get(key)) is None:
-            memory = self._memories[key] = self._new_memory(key)
+            memory = self._memories[key] = ExtentMemory(self, key)
         return memory
 
     def refresh(self) -> None:
@@ -127,19 +141,21 @@ class Reader:
             if self.at is not None or read_root(self.image) == self.root:
                 self.pins.narrow()
                 return
-            before = set(self.committed.extents.values())
+            old = self.committed
             self._read()
             self._memories = weakref.WeakValueDictionary()
-            new = set(self.committed.extents.values()) - before
-            self.image.forget_writes(as_ranges([(e.start, e.start + e.length) for e in new]))
+            sums = self.committed.checksums
+            changed = [
+                (extent.start, extent.start + extent.length)
+                for key, extent in self.committed.extents.items()
+                if extent != old.extents.get(key) or sums.get(key) != old.checksums.get(key)
+            ]
+            self.image.forget_writes(merged(as_ranges(changed)))
 
     def close(self) -> None:
         """Unpin all that nobody views."""
         self.image.close()
         self.pins.narrow(as_ranges([]))
-
-    def _new_memory(self, key: int) -> Memory:
-        return ExtentMemory(self, key)
 
     def _read(self) -> None:
         # Pin first: the writer may reuse the pages of any generation but the newest.

@@ -2,7 +2,8 @@
 
 import functools
 import struct
-from typing import Annotated, TypeAlias
+from collections.abc import Iterator, MutableMapping
+from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 import xxhash
@@ -27,6 +28,7 @@ _MAGIC = b"mms-rec\n"
 HEADER_SIZE = _HEADER.size
 _NO_STRUCTURE = msgspec.Raw()
 
+E = TypeVar("E")
 Size: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=MAX_BYTES)]
 
 
@@ -68,14 +70,49 @@ class Entry(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
         return _desc(self.dtype, self.shape, self.strides, self.blocks, self.tag, self.nbytes)
 
 
-class Record(msgspec.Struct, omit_defaults=True):
+class Entries(MutableMapping[str, Entry]):
+    """The tensors of the file called `name`, each parsed when it is first used.
+
+    Parsing them all would be a third of the cost of opening a file that has many.
+    """
+
+    def __init__(self, texts: dict[str, msgspec.Raw], name: str) -> None:
+        self._table: dict[str, Any] = texts
+        self._name = name
+
+    def __getitem__(self, name: str) -> Entry:
+        entry: Entry | msgspec.Raw | None = self._table[name]
+        if isinstance(entry, msgspec.Raw):
+            entry = parse_entry(entry, name, self._name)
+        if entry is None:
+            raise invalid(self._name, f"a whole record removes tensor {name!r}")
+        self._table[name] = entry
+        return entry
+
+    def __setitem__(self, name: str, entry: Entry) -> None:
+        self._table[name] = entry
+
+    def __delitem__(self, name: str) -> None:
+        del self._table[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._table
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+
+class Record(msgspec.Struct, Generic[E], omit_defaults=True):
     """A change to the record at `parent`, or to an empty manifest. `None` in a table removes."""
 
     generation: Size
     parent: tuple[Size, Size, Size] | None = None
     block: Size = 0
     next_extent: Size = 0
-    tensors: dict[str, Entry | None] = {}
+    tensors: dict[str, E] = {}
     extents: dict[int, Extent | None] = {}
     checksums: dict[int, str | tuple[Size, str] | None] = {}
     structure: msgspec.Raw = _NO_STRUCTURE
@@ -84,30 +121,44 @@ class Record(msgspec.Struct, omit_defaults=True):
     snapshots: dict[str, tuple[Size, Size, Size] | None] = {}
 
 
-_DECODER = msgspec.json.Decoder(Record)
+NewRecord: TypeAlias = Record[Entry | None]
+ReadRecord: TypeAlias = Record[msgspec.Raw]
+
+_DECODER = msgspec.json.Decoder(ReadRecord)
+_ENTRY: "msgspec.json.Decoder[Entry | None]" = msgspec.json.Decoder(Entry | None)
 
 
-def check_size(nbytes: int) -> None:
+def parse_entry(text: msgspec.Raw, tensor: str, name: str) -> Entry | None:
+    """Return the entry of `tensor` in the file called `name`, or `None` if it is removed."""
+    try:
+        return _ENTRY.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise invalid(name, f"tensor {tensor!r}: {error}") from None
+
+
+def check_size(nbytes: int, name: str) -> None:
     """Refuse to write a manifest that no reader would take."""
     if nbytes > MAX_MANIFEST:
         raise UnsupportedError(
-            f"the names, structure and attributes take {nbytes:,} bytes, past the limit of "
-            f"{MAX_MANIFEST:,}. Keep large values in arrays, or split the file"
+            f"{name}: the names, structure and attributes take {nbytes:,} bytes, past the "
+            f"limit of {MAX_MANIFEST:,}. Keep large values in arrays, or split the file"
         )
 
 
-def encode_record(record: Record) -> bytes:
-    """Return the bytes of `record` as a file holds them."""
+def encode_record(record: NewRecord, name: str) -> bytes:
+    """Return the bytes of `record` as the file called `name` holds them."""
     body = msgspec.json.encode(record)
-    check_size(HEADER_SIZE + len(body))
+    check_size(HEADER_SIZE + len(body), name)
     return _HEADER.pack(_MAGIC, len(body), xxhash.xxh3_64_digest(body)) + body
 
 
-def read_record(source: Readable, start: int, room: int) -> tuple[Record, Link]:
+def read_record(source: Readable, start: int, room: int) -> tuple[ReadRecord, Link]:
     """Return the record at `start`, which may take `room` bytes, and the link to it."""
     magic, length, checksum = _HEADER.unpack(read_bytes(source, start, HEADER_SIZE))
     fits = magic == _MAGIC and HEADER_SIZE + length <= min(room, MAX_MANIFEST)
-    body = read_bytes(source, start + HEADER_SIZE, length) if fits else b""
+    body = bytearray(length if fits else 0)
+    if fits:
+        source.read_into(body, start + HEADER_SIZE)
     if not fits or xxhash.xxh3_64_digest(body) != checksum:
         raise CorruptError(
             f"{source.name}: the manifest record at byte {start:,} is damaged. Copy the file again"

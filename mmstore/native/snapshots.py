@@ -12,8 +12,10 @@ from mmstore.native.writer import Writer
 
 def check_no_transaction(writer: Writer, action: str) -> None:
     """Refuse an operation that works on committed state only."""
-    if writer.transaction():
-        raise UnsupportedError(f"cannot {action} inside a transaction; do it after the block")
+    if isinstance(writer.tables, Draft):
+        raise UnsupportedError(
+            f"{writer.image.name}: cannot {action} inside a transaction; do it after the block"
+        )
 
 
 def read_snapshot(writer: Writer, label: str) -> Manifest:
@@ -26,8 +28,8 @@ def read_snapshot(writer: Writer, label: str) -> Manifest:
 
 def snapshot(writer: Writer, label: str) -> None:
     """Keep the present state under `label`."""
+    check_no_transaction(writer, "take a snapshot")
     with writer.editing() as draft:
-        check_no_transaction(writer, "take a snapshot")
         lent = [key for key, exposure in draft.exposed.items() if exposure.loans]
         seal(writer, draft, list(draft.exposed.keys() - set(lent)))
         # The snapshot's record is a branch off the store's chain, so it costs only what differs.
@@ -52,7 +54,7 @@ def rollback(writer: Writer, label: str) -> None:
     with writer.editing() as draft:
         saved = read_snapshot(writer, label)
         check_not_lent(draft, draft.exposed, "roll back")
-        keys = {}
+        keys, viewed = {}, set(writer.pins.viewed()[:, 0].tolist())
         for key, extent in saved.extents.items():
             if (sums := saved.sums(key)) is None:
                 raise invalid(saved.name, f"snapshot {label!r} is not sealed")
@@ -63,6 +65,8 @@ def rollback(writer: Writer, label: str) -> None:
                 keys[key] = writer.new_key(draft)
                 draft.extents[keys[key]] = Extent(extent.start, extent.length, extent.length)
                 draft.checksums[keys[key]] = sums
+                if extent.start in viewed:
+                    writer.revived[keys[key]] = extent.start
         if any(entry.extent not in keys for entry in saved.tensors.values()):
             raise invalid(saved.name, f"a tensor of snapshot {label!r} has no extent")
         renumbered = {

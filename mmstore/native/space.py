@@ -32,6 +32,7 @@ class Space:
         self._file = file
         self._size = file.size()
         self._holes: list[tuple[int, int]] = []  # (size, start), smallest first
+        self._tail = round_up(self._size, PAGE)  # all is free from here on, in the file or past it
         self._taken: list[Range] = []
         self._surveyed = False
         self._wait = 0  # bytes of growth until the next survey
@@ -43,7 +44,7 @@ class Space:
         size = round_up(nbytes, PAGE)
         if self._fit(size) is None and self._wait <= size and not self._surveyed:
             self._survey(in_use())
-        old_size, roomy = self._size, self._size + size <= _ROOMY * self._used
+        old_size, roomy = self._size, self._tail + size <= _ROOMY * self._used
         try:
             start = self._take(size, nbytes, _LARGE_HOLE * size if record and roomy else FOREVER)
         except OSError as error:
@@ -67,11 +68,7 @@ class Space:
         if self._file.size() > self.end and (keep := int(held().max(initial=self.end))) < FOREVER:
             self._size = min(keep, self._file.size())
             self._file.truncate(self._size)
-            self._holes, self._wait = [], 0
-
-    def _frontier(self) -> int:
-        # Never `end` itself: a root there means that another network follows this one.
-        return round_up(max(self._size, self.end + 1), PAGE)
+            self._holes, self._tail, self._wait = [], round_up(self._size, PAGE), 0
 
     def _fit(self, size: int) -> int | None:
         index = bisect.bisect_left(self._holes, (size, 0))
@@ -79,26 +76,28 @@ class Space:
 
     def _take(self, size: int, nbytes: int, largest_hole: int) -> int:
         index = self._fit(size)
-        if index is not None and self._holes[index][0] <= largest_hole:
-            room, start = self._holes[index]
+        # Nothing starts at `end`: a root there means that another network follows this one.
+        room, start = (0, self.end) if index is None else self._holes[index]
+        if index is not None and room <= largest_hole and start != self.end:
             self._file.reserve(start, nbytes)
             del self._holes[index]
             if room > size:
                 bisect.insort(self._holes, (room - size, start + size))
         else:
-            start = self._frontier()
+            start = self._tail + PAGE * (self._tail == self.end)
             self._file.reserve(start, nbytes)
+            self._tail = start + size
             self._wait -= size
         self._size = max(self._size, start + nbytes)
         self._taken.append((start, start + nbytes))
         return start
 
     def _survey(self, in_use: Array) -> None:
-        frontier = self._frontier()
-        used = np.concatenate([in_use, as_ranges(self._taken)]).clip(0, frontier)
+        used = np.concatenate([in_use, as_ranges(self._taken)]).clip(0, self._size)
         used = used[used[:, 0] < used[:, 1]]
         pages = np.column_stack([used[:, 0] // PAGE * PAGE, -(-used[:, 1] // PAGE) * PAGE])
-        free = gaps(merged(pages), DATA_START, self._size // PAGE * PAGE).tolist()
+        self._tail = int(pages.max(initial=DATA_START))
+        free = gaps(merged(pages), DATA_START, self._tail).tolist()
         self._holes = sorted((stop - start, start) for start, stop in free)
-        self._used = self._size - sum(size for size, _ in self._holes)
+        self._used = self._tail - sum(size for size, _ in self._holes)
         self._surveyed, self._wait = True, _BYTES_PER_RANGE * len(used)

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.layout.dtypes import Array
@@ -17,7 +19,7 @@ from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.locks import FORK_GUARD, WriterLock, as_ranges, merged
 from mmstore.memory.view import Memory
 from mmstore.native.draft import Draft, Exposure, Tables
-from mmstore.native.in_place import LiveMemory, seal
+from mmstore.native.in_place import Family, LiveMemory, seal
 from mmstore.native.journal import Journal
 from mmstore.native.manifest import Manifest, link_ranges, read_manifest
 from mmstore.native.reader import Reader, read_slots
@@ -45,33 +47,55 @@ class Writer(Reader):
         self._drafts: list[Draft] = []
         self._drafter = 0
         self._next_key = 0
-        self.attach(file, lock)
-
-    def attach(self, file: File, lock: WriterLock) -> None:
-        """Start to write to `file`, whose lock this now owns."""
+        self._families: weakref.WeakValueDictionary[int, Family] = weakref.WeakValueDictionary()
         try:
             with FORK_GUARD:
                 self._attach(file, lock)
         except BaseException:
-            self._file_lock = None
             lock.release()
             raise
 
+    def move_to(self, file: File, lock: WriterLock) -> None:
+        """Go on in a copy that has replaced the file, and whose lock this now owns."""
+        with FORK_GUARD:
+            old_image, old_pins, old_lock = self.image, self.pins, self._file_lock
+            assert old_lock
+            try:
+                # The old file may have another name, and so another writer.
+                old_pins.hold_all()
+                old_pins.narrow(as_ranges([]))
+                old_image.close()
+                self._attach(file, lock)
+            except BaseException:
+                self.image, self.pins, self.committed = old_image, old_pins, self._tables.manifest
+                self._file_lock = None
+                self._settle()
+                old_image.close()
+                lock.release()
+                raise
+            finally:
+                old_lock.release()
+            for memory in self._live_memories():
+                memory.follow()  # or it would have no pin here, and keep the old file on the disk
+
     def _attach(self, file: File, lock: WriterLock) -> None:
-        memories = getattr(self, "_memories", None)
         super().__init__(Image(file, "r+"))
-        self._memories = self._memories if memories is None else memories
         _check_writable(self)
         self.pins.release()  # the writer accounts for its own needs in `_in_use`
         manifest = self.committed
+        manifest.tensors = dict(manifest.tensors)  # every entry is parsed, and so known to be valid
         users = collections.Counter([entry.extent for entry in manifest.tensors.values()])
         unsealed = {key: Exposure() for key in manifest.extents.keys() - manifest.checksums.keys()}
-        self._tables = Tables(manifest, dict(users), dict(unsealed))
         self.journal = Journal(file, read_slots(self.image), self.root, self.chain)
         self.space = Space(file, self.root.end)
+        self._tables = Tables(manifest, dict(users), dict(unsealed))
         self._frozen: dict[Link, Frozen] = {}
         # Extents whose spare capacity may be viewed, though no commit kept what is there.
         self.spent: set[int] = set()
+        # Where extents start that a rollback brought back while their old tensors were alive.
+        self.revived: dict[int, int] = {}
+        # The hash so far of each growing extent's last block, so an append need not reread it.
+        self.last_hashers: dict[int, xxhash.xxh3_64] = {}
         self._file_lock = lock
         _writers.add(self)
 
@@ -84,6 +108,16 @@ class Writer(Reader):
     @property
     def manifest(self) -> Manifest:
         return self.tables.manifest if self._file_lock else self.committed
+
+    def memory(self, key: int) -> Memory:
+        if not self._file_lock:
+            return super().memory(key)
+        if (family := self._families.get(key)) is None:
+            family = self._families[key] = weakref.WeakValueDictionary()
+        length = self.manifest.extents[key].length
+        if (memory := family.get(length)) is None:
+            memory = family[length] = LiveMemory(self, key, family)
+        return memory
 
     def transaction(self) -> Draft | None:
         """Return the innermost transaction of the thread that has the `turn`."""
@@ -109,8 +143,11 @@ class Writer(Reader):
             try:
                 yield draft
                 self.check_open()
-                if self._drafts[-1] is not draft:
-                    raise UnsupportedError("transactions must end in the order that they began")
+                if not self._drafts or self._drafts[-1] is not draft:
+                    raise UnsupportedError(
+                        f"{self.image.name}: two transactions of one thread overlapped, so both "
+                        "are abandoned. End the inner one before the outer"
+                    )
                 self._keep(draft)
                 kept = True
             finally:
@@ -130,9 +167,9 @@ class Writer(Reader):
         """Write the record for `draft`, and return where it is and whether it is whole."""
         head = self.journal.root.head
         change = draft.change(head)
-        data = encode_record(change) if change else b""
+        data = encode_record(change, self.image.name) if change else b""
         if whole := not (change and self.journal.can_extend(len(data))):
-            data = encode_record(draft.manifest.whole(head.generation + 1))
+            data = encode_record(draft.manifest.whole(head.generation + 1), self.image.name)
         start, _ = self.allocate(len(data), record=True)
         self.image.file.write(data, start)
         return Link(start, len(data), head.generation + 1), whole
@@ -170,6 +207,7 @@ class Writer(Reader):
             try:
                 self._drafts.clear()
                 self.space.settle(self.journal.root.end)
+                self.image.sync_windows()
                 # First, or a write could land in a block after it has been hashed.
                 self.image.cut_windows()
                 if not self.journal.in_doubt:
@@ -178,13 +216,14 @@ class Writer(Reader):
                     self._trim()
                     self.journal.sync()
             finally:
-                self.detach()
+                self._detach()
 
-    def detach(self) -> None:
+    def _detach(self) -> None:
         """Stop writing to the file, leaving pins on what is still viewed."""
         with FORK_GUARD:
             lock, self._file_lock = self._file_lock, None
             try:
+                self._settle()
                 self.pins.hold_all()
                 super().close()
             finally:
@@ -192,11 +231,21 @@ class Writer(Reader):
                     lock.release()
 
     def __del__(self) -> None:
-        if self._file_lock:
-            self.close()
+        if not self._file_lock:
+            return
+        if sys.is_finalizing():
+            # A daemon thread may have been stopped with the guard. Left unsealed, all still loads.
+            if not FORK_GUARD.acquire(blocking=False):
+                return
+            FORK_GUARD.release()
+        self.close()
 
-    def _new_memory(self, key: int) -> Memory:
-        return LiveMemory(self, key)
+    def _live_memories(self) -> list[LiveMemory]:
+        return [memory for family in self._families.values() for memory in family.values()]
+
+    def _settle(self) -> None:
+        for memory in self._live_memories():
+            memory.settle()
 
     def _keep(self, draft: Draft) -> None:
         if draft.base is not self._tables:
@@ -218,13 +267,17 @@ class Writer(Reader):
 
     def _leave(self, draft: Draft, kept: bool) -> None:
         with FORK_GUARD:
-            if not any(draft is other for other in self._drafts):
+            depth = next((i for i, other in enumerate(self._drafts) if other is draft), None)
+            if depth is None:
                 return  # the store was closed, or this is a forked child
-            self._drafts = [other for other in self._drafts if other is not draft]
-            changed = draft.extents.assigned()
+            # Any draft that is still open on top of this one has lost its base.
+            self._drafts, ended = self._drafts[:depth], self._drafts[depth:]
+            changed = {key for other in ended for key in other.extents.assigned()}
+            if not kept:  # these may have grown or moved before they were removed
+                changed.update(key for other in ended for key in other.extents.removed())
             for key in changed:
-                if isinstance(memory := self._memories.get(key), LiveMemory):
-                    memory.follow()
+                for memory in list(self._families.get(key, {}).values()):
+                    memory.catch_up()
         if not kept:
             self.spent.update(changed)
         if not self._drafts:
@@ -257,6 +310,7 @@ class Writer(Reader):
 
     def _become_inherited(self) -> None:
         self.turn, self._drafts, self._file_lock = threading.RLock(), [], None
+        self._settle()
         self.image.make_read_only(
             f"{self.image.name} was opened before this process was forked, so it is read-only here"
         )
