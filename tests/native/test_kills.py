@@ -1,0 +1,50 @@
+"""Real `SIGKILL`s of real processes."""
+
+import re
+
+import numpy as np
+import pytest
+
+import mmstore as mm
+from tests.native.helpers import Child, report, run_python, values
+
+
+def test_200_kills_while_readers_watch(tmp_path):
+    code = "from tests.native.soak import main; main()"
+    output = run_python(code, "--kills", 200, "--directory", tmp_path)
+    kills, commits, readings = map(int, re.findall(r"\d+", output.replace(",", "")))
+    assert kills == 200 and commits >= 100 and readings >= 20
+
+
+def test_writes_in_place_outlive_a_kill_and_the_next_writer_seals_them(path):
+    mm.save({"a": np.zeros(3), "b": np.zeros(2)}, path)
+
+    def write(pause):
+        store = mm.open(path, "r+")
+        store["a"][1] = 5
+        pause()
+
+    Child(write).wait_for_pause().kill()
+    assert report(path) == ([], ["a"])
+    with pytest.warns(RuntimeWarning, match="'a'.*unsealed") as caught:
+        assert mm.load(path)["a"].tolist() == [0, 5, 0]
+    assert len(caught) == 1
+    with mm.open(path, "r+") as store:
+        store["b"][0] = 7
+    assert report(path) == ([], [])
+    assert {k: v.tolist() for k, v in mm.load(path).items()} == {"a": [0, 5, 0], "b": [7, 0]}
+
+
+def test_the_next_writer_gives_back_the_space_of_a_killed_transaction(path):
+    mm.save({"a": np.ones(2)}, path)
+    size = path.stat().st_size
+
+    def write(pause):
+        with mm.open(path, "r+") as store, store.transaction():
+            store["a"] = np.zeros(1 << 18)
+            pause()
+
+    Child(write).wait_for_pause().kill()
+    assert path.stat().st_size > 1 << 21
+    mm.open(path, "r+").close()
+    assert (values(path), path.stat().st_size) == ({"a": [1, 1]}, size)
