@@ -73,6 +73,15 @@ def test_any_array_can_be_assigned_and_then_written(store, path, array):
     assert np.array_equal(mm.load(path)["c"], np.ones_like(array))
 
 
+def test_a_large_write_shows_in_pages_that_were_mapped_before(store, path):
+    array = np.arange(5_000_001)  # enough to bypass the page cache
+    for step in range(3):
+        store["c"] = array + step
+        assert np.array_equal(store["c"], array + step)
+    assert store.verify().ok and path.stat().st_size < 2.1 * array.nbytes
+    path.unlink()
+
+
 def test_assignment_copies(store):
     store["c"] = store["a"]
     store["c"][0] = 9
