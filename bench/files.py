@@ -1,4 +1,4 @@
-"""`save` and `load` beside safetensors and `torch.save`, on large tensors and on many small ones."""
+"""`save` and `load` beside safetensors and `torch.save`, on large and on small tensors."""
 
 import argparse
 import os

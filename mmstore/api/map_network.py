@@ -1,16 +1,17 @@
 """`map_network`: a network whose tensors are a file."""
 
+import copy
 import dataclasses
 import os
 from contextlib import suppress
 from typing import Any, Self
 
 from mmstore.api.sources import reading
-from mmstore.api.store import Store, check_mode, open
+from mmstore.api.store import Store, check_mode, open, path_of
 from mmstore.errors import Error, LayoutError, MismatchError
 from mmstore.layout.geometry import packed
 from mmstore.memory.advice import prefer_large_pages
-from mmstore.memory.contents import Contents
+from mmstore.memory.contents import FLAT, Contents
 from mmstore.memory.exchange import Target, as_target, source_view
 from mmstore.memory.reading import fetch, listing, warn
 from mmstore.memory.tensor import Tensor
@@ -25,7 +26,7 @@ from mmstore.networks.building import TORCH_KINDS, build_arrays
 from mmstore.networks.filling import fill, without_repeats
 from mmstore.networks.flatten import Flattened
 from mmstore.networks.matching import Match
-from mmstore.networks.rebuilding import has_other_versions
+from mmstore.networks.upgrading import has_other_versions
 
 _USE_TRANSFER = "Copy it into the network with mmstore.transfer, and map a new file"
 
@@ -35,7 +36,7 @@ class MappedNetwork:
 
     def __init__(self, store: Store, network: Any, *, writable: bool) -> None:
         self.store = store
-        self.resumed = bool(len(store)) or not writable
+        self.resumed = not writable or store._contents().whole_structure() != FLAT
         self._network, self._writable = network, writable
         self._names = set(store)
         # Holding a view keeps its address the same when the file grows into a new window.
@@ -67,7 +68,7 @@ class MappedNetwork:
         """Copy a snapshot back into the network, which stays bound."""
         self.store._writer()
         with reading(self.store, label) as contents:
-            fill(contents, self._network)
+            fill(contents, self._network, exact=True)
         self._sync()
 
     def close(self) -> None:
@@ -100,7 +101,8 @@ class MappedNetwork:
             raise MismatchError(
                 f"{contents.name} was saved by another version of a class. {_USE_TRANSFER}"
             )
-        match = Match(contents, self._network, spare=not self._writable, targets=_replaceable)
+        spare = not self._writable  # a writer would drop what the network has no place for
+        match = Match(contents, self._network, spare=spare, exact=True, targets=_replaceable)
         binding.check_bindable(self._network, match.states)
         for name, slot in match.slots:
             old, new = match.items[name].view.desc, slot.target.desc
@@ -110,13 +112,18 @@ class MappedNetwork:
                     f"cannot use directly. {_USE_TRANSFER}"
                 )
         if self._writable:  # `_sync` then finds that the file has these values, and only binds
-            fill(contents, self._network)
+            fill(contents, self._network, exact=True)
             return
         without_repeats(dataclasses.replace(contents, items=match.items), match.slots, strict=True)
         items = match.items
         pairs = [
             (s.value, self._array(n, items[n].view, is_torch(s.value))) for n, s in match.slots
         ]
+        if self.store._live().image.mode == "c":  # what the network keeps apart must stay apart
+            owners: dict[View, object] = {}
+            for index, (name, slot) in enumerate(match.slots):
+                if owners.setdefault(items[name].view, slot.identity()) != slot.identity():
+                    pairs[index] = slot.value, copy.deepcopy(pairs[index][1])
         match.prepare(
             {n: self._array(n, items[n].view, items[n].kind in TORCH_KINDS) for n in match.fresh}
         )
@@ -187,8 +194,8 @@ class MappedNetwork:
         writer, views = self.store._writer(), {}
         for name, array in flat.arrays.items():
             ours, theirs = flat.contents.items[name].view, writer.item(name).view
-            bound = ours.desc == theirs.desc and address(ours.bytes()) == address(theirs.bytes())
-            if ours.desc.nbytes and not (bound or name in self._loose or isinstance(array, Tensor)):
+            bound = ours.is_alias(theirs) or not ours.desc.nbytes
+            if not (bound or name in self._loose or isinstance(array, Tensor)):
                 views[name] = theirs
         return views
 
@@ -230,9 +237,10 @@ class MappedNetwork:
 def map_network(file: str | os.PathLike[str], network: Any, mode: str = "a") -> MappedNetwork:
     """Bind the tensors of a torch or NumPy network to a file, so that each step persists.
 
-    The values come from the file if it has tensors, and otherwise from the network. In mode
+    The values come from the file if it holds anything, and otherwise from the network. In mode
     `"r"` nothing is copied, so the network may be on the meta device.
     """
+    file = path_of(file)
     check_mode(mode)
     if mode in ("w", "x") or (mode == "a" and not os.path.exists(file)):
         # Before the file is touched.

@@ -54,6 +54,8 @@ def save(
             f"cannot save to a {type(file).__name__}; the call is save(obj, file), where file is "
             "a path, a binary file object, a socket or a Store"
         )
+    if isinstance(obj, str | os.PathLike) and os.path.isfile(obj):
+        raise UnsupportedError(f"this would save the name {obj!r}; to copy the file, use transfer")
     if format not in (None, "native"):
         raise UnsupportedError(f"format {format!r} cannot be written; the one format is 'native'")
     contents = obj._contents() if isinstance(obj, Store) else flatten(obj)
@@ -205,7 +207,9 @@ def _chosen_layouts(
             if name not in chosen:
                 old = contents.items[name].view.desc
                 try:
-                    chosen[name] = Desc(old.shape, stored_dtype(old.dtype, floats), layout)
+                    chosen[name] = Desc(
+                        old.shape, stored_dtype(contents.items[name], floats), layout
+                    )
                     check_copy(old, chosen[name])
                 except Error as error:
                     raise named(error, (name,)) from None

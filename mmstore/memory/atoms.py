@@ -1,5 +1,6 @@
 """Single values in a stored structure: numbers, text, dtypes and the like, kept exactly."""
 
+import enum
 import math
 import pathlib
 import struct
@@ -35,8 +36,8 @@ def scalar_node(value: Any) -> Any:
     kind = type(value)
     if value is None or kind is bool:
         return value
-    if kind in (str, np.str_):
-        return str(value) if is_text(value) else Atom("str", _hex_text(value))
+    if isinstance(value, str) and not isinstance(value, enum.Enum):  # such as torch.__version__
+        return str.__str__(value) if is_text(value) else Atom("str", _hex_text(value))
     if kind is int:
         return value if value in _EXACT_INTEGERS else Atom("int", f"{value:x}")
     if kind is float:

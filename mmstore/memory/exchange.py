@@ -110,5 +110,9 @@ def _plain_array(value: Any) -> Array:
         raise UnsupportedError(
             "a masked array would lose its mask; pass its `data` and `mask` as two arrays"
         )
+    if any(isinstance(part, np.ndarray) for part in getattr(value, "__dict__", {}).values()):
+        raise UnsupportedError(
+            f"a {type(value).__name__} would lose the arrays in its attributes; keep them beside it"
+        )
     as_dtype(value.dtype)
     return np.asarray(value)

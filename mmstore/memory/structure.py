@@ -49,6 +49,8 @@ class Pairs(msgspec.Struct, tag="mapping", tag_field="tag", array_like=True, fro
 
 Node: TypeAlias = bool | int | float | str | Ref | Atom | Items | Pairs | None
 
+CONTAINERS = (Mapping, argparse.Namespace, list, tuple)
+
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"ordered_dict": collections.OrderedDict, "counter": collections.Counter, "dict": dict}
 
@@ -89,7 +91,10 @@ class Encoder:
         except UnsupportedError as error:
             raise UnsupportedError(f"{label(path)!r}: {error}") from None
         if id(value) in self._open:
-            raise UnsupportedError(f"{label(path)!r} contains itself; a cycle cannot be saved")
+            raise UnsupportedError(
+                f"{label(path)!r} contains itself, and a cycle cannot be saved. "
+                "mmstore.register(cls, skip=[...]) leaves out an object's reference to its parent"
+            )
         if len(self._open) >= MAX_DEPTH:
             raise UnsupportedError(
                 f"{label(path[:8])!r} is nested past the limit of {MAX_DEPTH} levels"
@@ -122,7 +127,7 @@ class Encoder:
             return Items("list" if isinstance(value, list) else "tuple", items)
         raise UnsupportedError(
             f"{label(path)!r} is a {type(value).__qualname__}, which cannot be saved here. "
-            "Convert it to numbers, strings, bytes or containers of them"
+            "Convert it to a list, a dict, or a plain value"
         )
 
     def _pairs(self, mapping: Mapping[Any, Any], path: Path) -> list[tuple[Node, Node]]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mmstore.errors import LayoutError
+from mmstore.errors import LayoutError, UnsupportedError
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array, DType, dtype_name, native_order
 from mmstore.layout.geometry import packed, strided
@@ -166,6 +166,12 @@ class Tensor(NDArrayOperatorsMixin):
         outputs = options.get("out", ())
         changed = inputs[:1] if method == "at" else outputs
         written = next((item for item in changed if isinstance(item, Tensor)), None)
+        # The result would be a NumPy array, cut off from autograd and from a tensor's `+=`.
+        if written is None and any(map(is_torch, inputs)):
+            raise UnsupportedError(
+                "arithmetic on a torch tensor and an mmstore Tensor would leave torch; "
+                "call .torch() on the mmstore one"
+            )
         with ExitStack() as stack:
             arrays = {
                 id(item): stack.enter_context(item._editing())

@@ -144,6 +144,12 @@ class View(NamedTuple):
         """Return the flat bytes, for mmstore's own use."""
         return self.memory.data[self.offset : self.offset + self.desc.nbytes]
 
+    def is_alias(self, other: "View") -> bool:
+        """Return whether `other` is these very elements, at the same address."""
+        if self.desc != other.desc or not self.desc.nbytes:
+            return self == other
+        return address(self.bytes()) == address(other.bytes())
+
     def array(self) -> Array:
         """Return the elements of an unblocked view, for mmstore's own use."""
         return shaped(self.desc, self.bytes())

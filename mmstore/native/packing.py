@@ -13,9 +13,13 @@ from mmstore.native.records import Entry
 LARGE = 64 << 10  # an extent of this many bytes starts on a page
 
 
-def stored_dtype(dtype: DType, floats: DType | None) -> DType:
-    """Return what `dtype` becomes in a copy that casts real floating types to `floats`."""
-    return native_order(floats if floats is not None and is_float(dtype) else dtype)
+def stored_dtype(item: Item, floats: DType | None) -> DType:
+    """Return the dtype of `item` in a copy that casts real floating tensors to `floats`."""
+    desc = item.view.desc
+    # torch counts steps in a float, which would stop counting at 256 in bfloat16.
+    is_counter = item.role == "optimizer" and not desc.shape
+    casts = is_float(desc.dtype) and not is_counter
+    return native_order(floats if floats is not None and casts else desc.dtype)
 
 
 def to_bundles(
@@ -25,7 +29,7 @@ def to_bundles(
 ) -> list[Bundle]:
     """Return the contents of each extent that `items` need."""
     views = {name: item.view for name, item in items.items()}
-    dtypes = {name: stored_dtype(view.desc.dtype, floats) for name, view in views.items()}
+    dtypes = {name: stored_dtype(item, floats) for name, item in items.items()}
     return bundles(views, dtypes, layouts or {})
 
 

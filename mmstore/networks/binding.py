@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from mmstore.errors import UnsupportedError
-from mmstore.memory.structure import Path, children, label
+from mmstore.memory.structure import CONTAINERS, Path, children, label
 from mmstore.memory.torch_exchange import import_torch, is_torch, repoint
-from mmstore.networks.adapters import CONTAINERS, state_of
-from mmstore.networks.matching import put_parts
+from mmstore.networks.adapters import state_of
+from mmstore.networks.containers import put_parts
 from mmstore.networks.states import Open, State
 
 
@@ -38,7 +38,7 @@ def bind(network: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
         if is_torch(old):
             repoint(old, new)
         else:
-            replacements[id(old)] = old, new
+            replacements[id(old)] = old, new.view(type(old)) if _is_subclass(old) else new
     if replacements:
         _replace(network, {key: (old, new, True) for key, (old, new) in replacements.items()})
 
@@ -64,6 +64,10 @@ def _pointers(values: Iterable[Any], torch: Any) -> Iterator[int]:
             yield from _pointers(value.values() if isinstance(value, dict) else value, torch)
 
 
+def _is_subclass(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and type(array) not in (np.ndarray, np.memmap)
+
+
 def _is_fixed(value: Any) -> bool:
     return isinstance(value, np.ndarray) or (
         isinstance(value, tuple) and any(map(_is_fixed, value))
@@ -80,18 +84,16 @@ def _replace(value: Any, seen: dict[int, tuple[Any, Any, bool]]) -> tuple[Any, b
 
 def _replace_parts(value: Any, seen: dict[int, tuple[Any, Any, bool]]) -> tuple[Any, bool]:
     if hasattr(type(value), "named_modules"):  # whose NumPy arrays are not in its state dict
-        from mmstore.networks.torch_modules import is_attribute
+        from mmstore.networks.torch_recipes import is_attribute
 
         for module in value.modules():
             own = {name: part for name, part in vars(module).items() if is_attribute(module, name)}
             vars(module).update(_replace(own, seen)[0])
         return value, False
+    if isinstance(value, Open):
+        return _replace(value.value, seen)
     if state := state_of(value):
-        tree, changed = _replace(
-            state.tree.value if isinstance(state.tree, Open) else state.tree, seen
-        )
-        if changed and state.type == "deque":
-            tree = type(value)(tree["items"], tree["maxlen"])
+        tree, changed = _replace(state.tree, seen)
         new = state.restore(tree) if changed else None
         return value if new is None else new, new is not None
     if not isinstance(value, CONTAINERS):

@@ -21,7 +21,7 @@ from mmstore.memory.torch_exchange import (
     torch_obstacle,
     view_of_torch,
 )
-from mmstore.memory.view import Memory, View, address, allocate, shaped
+from mmstore.memory.view import Memory, View, address, shaped
 from mmstore.native.packing import stored_dtype
 from mmstore.networks import jax
 
@@ -47,14 +47,15 @@ class Arrays:
         items = contents.items
         self._kinds = {name: _kind(item.kind, framework) for name, item in items.items()}
         views = {name: item.view for name, item in items.items()}
-        dtypes = {name: stored_dtype(view.desc.dtype, floats) for name, view in views.items()}
+        dtypes = {name: stored_dtype(item, floats) for name, item in items.items()}
         unpacked = {n: Desc(v.desc.shape, dtypes[n]) for n, v in views.items() if v.desc.blocks}
         for name, kind in self._kinds.items():
             try:
                 _check_dtype(dtypes[name], kind)
             except UnsupportedError as error:
                 raise UnsupportedError(f"{contents.name}: tensor {name!r}: {error}") from None
-        from_file = not any(type(view.memory) is Memory for view in views.values())
+        fetched = {view.memory for view in views.values()}
+        from_file = not any(type(memory) is Memory for memory in fetched)
         self.outs: dict[Memory, Array] = {}
         self._made: list[tuple[Bundle, Array, Any, bool]] = []
         for bundle in bundles(views, dtypes, unpacked, from_file=from_file):
@@ -64,7 +65,8 @@ class Arrays:
                 self._made.append((bundle, memory.lend(offset, offset + bundle.nbytes), None, True))
                 continue
             data, owner = self._allocate(bundle)
-            if direct := verbatim and bundle.nbytes == memory.nbytes and memory not in self.outs:
+            whole = verbatim and bundle.nbytes == memory.nbytes
+            if direct := whole and memory in fetched and memory not in self.outs:
                 self.outs[memory] = data
             self._made.append((bundle, data, owner, direct))
 
@@ -97,7 +99,7 @@ class Arrays:
         if not bundle.lead and forms == {(desc, 0, False)} and desc.layout is None:
             array = np.empty(desc.shape, desc.dtype)
             return array.reshape(-1).view(np.uint8), array
-        return allocate(Desc(bundle.nbytes, "uint8")).bytes(), None
+        return np.empty(bundle.nbytes, np.uint8), None
 
 
 def build_arrays(

@@ -11,15 +11,15 @@ import numpy as np
 from mmstore.memory.structure import Node, Pairs, decode, parts
 from mmstore.networks.states import Open, State
 
-GENERATORS = ("random.Random", "numpy.Generator", "numpy.BitGenerator", "numpy.RandomState")
+_GENERATORS = ("random.Random", "numpy.Generator", "numpy.BitGenerator", "numpy.RandomState")
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 def state_of(value: Any, saved: Node) -> State | None:
     """Return the state of a generator or a deque. A module stands for its global generator."""
     if isinstance(value, collections.deque):
-        fields: dict[str, Any] = {"items": list(value), "maxlen": value.maxlen}
-        return whole("deque", fields, lambda new: _refill(value, new), saved, copies=False)
+        tree = {"items": Open(list(value)), "maxlen": value.maxlen}
+        return State(tree, lambda new: _refill(value, new["items"], new["maxlen"]), type="deque")
     if value is random or (
         isinstance(value, random.Random) and type(value) is not random.SystemRandom
     ):
@@ -40,20 +40,24 @@ def state_of(value: Any, saved: Node) -> State | None:
     return None
 
 
+def is_generator(node: Node) -> bool:
+    """Return whether `node` is a random generator of any library."""
+    return isinstance(node, Pairs) and node.type in (*_GENERATORS, "torch.Generator")
+
+
 def whole(
     kind: str,
     fields: dict[str, Any],
     restore: Callable[[Any], Any],
     saved: Node,
     *same: str,
-    copies: bool = True,
 ) -> State:
     """Return the state of a value that is stored as `fields`, and made anew when it is loaded.
 
     The source must hold the same `kind` of value, and agree on the fields named in `same`.
     """
 
-    def objections(_: object) -> Iterator[str]:
+    def objections() -> Iterator[str]:
         if not isinstance(saved, Pairs) or saved.type != kind:
             yield f"the target is a {kind}, and the source is not"
             return
@@ -61,7 +65,7 @@ def whole(
             if (theirs := decode(parts(saved).get(key))) != fields[key]:
                 yield f"its {key} is {theirs}, the target's {fields[key]}"
 
-    return State(Open(fields), restore, type=kind, objections=objections, copies=copies)
+    return State(Open(fields), restore, type=kind, objections=objections, copies=True)
 
 
 def build(kind: str, fields: dict[str, Any]) -> Any:
@@ -72,7 +76,7 @@ def build(kind: str, fields: dict[str, Any]) -> Any:
         generator = random.Random(0)
         generator.setstate(fields["state"])
         return generator
-    if kind not in GENERATORS or fields["bit_generator"] not in _BIT_GENERATORS:
+    if kind not in _GENERATORS or fields["bit_generator"] not in _BIT_GENERATORS:
         return fields
     bits = getattr(np.random, fields["bit_generator"])(0)
     # NumPy trusts these, and would read outside its buffers.
@@ -98,9 +102,9 @@ def _listed(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-def _refill(old: collections.deque[Any], new: collections.deque[Any]) -> Any:
-    if old.maxlen != new.maxlen:
-        return new
+def _refill(old: collections.deque[Any], items: Any, maxlen: int | None) -> Any:
+    if old.maxlen != maxlen:
+        return collections.deque(items, maxlen)
     old.clear()
-    old.extend(new)
+    old.extend(items)
     return None

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from mmstore.memory.structure import Node
-from mmstore.networks.states import State
+from mmstore.networks.states import Descs, State
 
 
-def state_of(value: Any, saved: Node, loading: bool) -> State | None:
+def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     """Return the state of `value` if it is a CuPy array."""
     cupy = sys.modules["cupy"]
     if not issubclass(type(value), getattr(cupy, "ndarray", ())):
@@ -19,5 +19,5 @@ def state_of(value: Any, saved: Node, loading: bool) -> State | None:
         with value.device:
             value[...] = cupy.asarray(new)
 
-    array = np.empty(value.shape, value.dtype) if loading else value.get(order="A")
+    array = np.empty(value.shape, value.dtype) if descs else value.get(order="A")
     return State(array, restore, copies=True, foreign="CuPy")

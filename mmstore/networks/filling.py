@@ -16,11 +16,11 @@ from mmstore.memory.copying import converted
 from mmstore.memory.exchange import Target, mark_changed
 from mmstore.memory.reading import fetch, read_blocks
 from mmstore.memory.view import Memory, View, address
-from mmstore.networks.building import Arrays, build_arrays
-from mmstore.networks.flatten import flatten
-from mmstore.networks.matching import Match, Slot
-from mmstore.networks.rebuilding import Rebuilder, has_other_versions
+from mmstore.networks.building import Arrays
+from mmstore.networks.matching import Match
 from mmstore.networks.selecting import only
+from mmstore.networks.slots import Slot
+from mmstore.networks.upgrading import upgraded
 
 
 def fill(
@@ -30,13 +30,11 @@ def fill(
     strict: bool = True,
     verify: bool = True,
     partial: bool = False,
+    exact: bool = False,
 ) -> Any:
     """Give `target` the values in `contents`, and return it. A tuple may come back as a new one."""
-    if has_other_versions(structure := contents.whole_structure()):
-        arrays = build_arrays(contents, None, None, share=False, verify=verify)
-        current = flatten(Rebuilder(arrays.__getitem__, shells=True).decode(structure))
-        contents = dataclasses.replace(current, name=contents.name)
-    match = Match(contents, target, strict=strict, partial=partial)
+    contents = upgraded(contents, verify=verify)
+    match = Match(contents, target, strict=strict, partial=partial, exact=exact)
     contents = dataclasses.replace(contents, items=match.items)
     fresh = Arrays(only(contents, match.fresh))
     fetch(

@@ -1,19 +1,28 @@
 """Python objects to `Contents`."""
 
+import inspect
 import itertools
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
-
 from mmstore.errors import Error, UnsupportedError
 from mmstore.memory.atoms import Atom
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import is_array, item_of
-from mmstore.memory.structure import Encoder, Node, Pairs, Path, Ref, is_mapping, label
-from mmstore.networks.adapters import CONTAINERS, state_of
-from mmstore.networks.objects import code_node, opaque_node
+from mmstore.memory.structure import (
+    CONTAINERS,
+    Encoder,
+    Node,
+    Pairs,
+    Path,
+    Ref,
+    children,
+    is_mapping,
+    label,
+)
+from mmstore.networks.adapters import state_of
+from mmstore.networks.objects import code_node, holds_array, opaque_node
 from mmstore.networks.states import Open, State, plain_node
 
 _RECIPE_DEPTH = 4  # levels between an object's node and a value in its recipe
@@ -34,11 +43,14 @@ def named(error: Error, path: Path) -> Error:
 class Flattened(Encoder):
     """The `contents` of a value, with the `arrays` that are its own and the `objects` in it."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, items: dict[str, Item] | None = None) -> None:
         super().__init__()
         self.arrays: dict[str, Any] = {}
         self.objects: dict[int, tuple[Any, State, Path]] = {}
-        self._items: dict[str, Item] = {}
+        self._items = {} if items is None else items
+        self._seen: dict[int, tuple[Item, Any]] = {}
+        self._numbers: dict[int, tuple[int, Any]] = {}
+        self._path: Path = ()  # of the object whose recipe is being written
         self._owners: list[tuple[State, int]] = []
         self._refuse: Callable[[Any], bool] | None = None
         self.contents = Contents(self._items, _without_plain_names(self.encode(value)))
@@ -53,20 +65,21 @@ class Flattened(Encoder):
         if self._owners and isinstance(value, types.ModuleType):  # as in `self.xp = numpy`
             return Atom("opaque", value.__name__)
         if id(value) in self.objects:  # the same copies again, so that they stay tied
-            return self._object(self.objects[id(value)][1], path)
+            return self._object(*self.objects[id(value)][:2], path)
         try:
             state = state_of(value)
         except Error as error:
             raise named(error, path) from None
         if state:
             self.objects[id(value)] = value, state, path
-            return self._object(state, path)
+            return self._object(value, state, path)
         if is_array(value):
             return self._tensor(value, path)
         if isinstance(value, CONTAINERS):
+            _check_no_attributes(value, path)
             if type(value).__module__.startswith("optax."):
                 return self._owned(State(value, id, "optimizer"), super().other, path)
-        elif node := code_node(value) or (opaque_node(value) if self._owners else None):
+        elif node := code_node(value) or self._handle(value):
             return node
         return super().other(value, path)
 
@@ -77,29 +90,44 @@ class Flattened(Encoder):
         finally:
             self._owners.pop()
 
-    def _object(self, state: State, path: Path) -> Node:
+    def _handle(self, value: Any) -> Atom | None:
+        """Leave out what an object holds of the running program. A state dict has only code."""
+        innermost = self._owners[-1][0] if self._owners else None
+        if innermost and (innermost.type == "object" or inspect.isroutine(value)):
+            return opaque_node(value)
+        return None
+
+    def _object(self, value: Any, state: State, path: Path) -> Node:
         node = self._owned(state, self.encode, path)
         if not isinstance(node, Pairs) or not (state.type or state.recipe):
             return node
+        outer, self._path = self._path, path
+        try:
+            recipe = {**(state.recipe(self) if state.recipe else {}), "id": self.identify(value)}
+        finally:
+            self._path = outer
+        return Pairs(state.type or node.type, node.items, node.metadata, plain_node(recipe))
 
-        def attempt(value: Any, key: str, refuse: Callable[[Any], bool]) -> Node:
-            return self._attempt(State(value, id, "aux"), (*path, key), refuse)
+    def identify(self, value: Any) -> int:
+        """Return a number that is the same wherever this object occurs."""
+        return self._numbers.setdefault(id(value), (len(self._numbers), value))[0]
 
-        recipe = plain_node(state.recipe(attempt)) if state.recipe else None
-        return msgspec.structs.replace(node, type=state.type or node.type, recipe=recipe)
-
-    def _attempt(self, state: State, path: Path, refuse: Callable[[Any], bool]) -> Node:
+    def attempt(self, value: Any, key: str, refuse: Callable[[Any], bool] | None) -> Node:
+        """Encode what belongs under `key`, as an opaque atom if it holds anything to `refuse`."""
         outer, counts = self._refuse, [len(table) for table in self._tables()]
-        levels = {id(level): level for level in (object() for _ in range(_RECIPE_DEPTH))}
+        levels = {id(level): level for level in [object() for _ in range(_RECIPE_DEPTH)]}
         self._refuse = refuse
         self._open.update(levels)
         try:
-            return self._owned(state, self.encode, path)
+            state = State(value, id, "aux", type="object")
+            return self._owned(state, self.encode, (*self._path, key))
         except Error:
+            if refuse is None:
+                raise
             for table, count in zip(self._tables(), counts, strict=True):
                 while len(table) > count:
                     table.popitem()
-            return Atom("opaque", type(state.tree).__qualname__)
+            return Atom("opaque", type(value).__qualname__)
         finally:
             self._refuse = outer
             self._open.difference_update(levels)
@@ -109,20 +137,22 @@ class Flattened(Encoder):
 
     def _tensor(self, value: Any, path: Path) -> Ref:
         try:
-            item = item_of(value)
+            if id(value) not in self._seen:  # one view for one array, wherever it occurs
+                self._seen[id(value)] = item_of(value), value
         except Error as error:
             raise named(error, path) from None
+        item, _ = self._seen[id(value)]
         kind, role = item.kind, None
         for state, depth in self._owners:
             roles = state.roles
             if isinstance(roles, Mapping):
                 roles = roles.get(path[depth]) if depth < len(path) else None
+                kind = "torch" if roles == "aux" and kind in ("parameter", "frozen") else kind
             kind = state.kind or kind
             role = role if role in ("optimizer", "aux") and roles != "optimizer" else roles or role
         if kind == "jax" and role is None:
             role = next((_JAX_ROLES[key] for key in path if key in _JAX_ROLES), None)
-        if role == "aux" and kind in ("parameter", "frozen"):
-            kind = "torch"
+        role = "param" if kind in ("parameter", "frozen") and role == "aux" else role
         name = stem = label(path)
         for count in itertools.count(2):
             if name not in self._items:
@@ -132,6 +162,18 @@ class Flattened(Encoder):
         if not any(state.copies for state, _ in self._owners):
             self.arrays[name] = value
         return Ref(name)
+
+
+def _check_no_attributes(container: Any, path: Path) -> None:
+    """Refuse a subclass of dict or list that has tensors beside its items."""
+    if isinstance(container, dict | list | tuple) and (own := getattr(container, "__dict__", None)):
+        listed = {id(part) for _, part in children(container)}
+        for name, part in own.items():
+            if id(part) not in listed and (holds_array(part) or hasattr(part, "state_dict")):
+                raise UnsupportedError(
+                    f"{label(path)!r} is a {type(container).__name__} that would lose its "
+                    f"attribute {name!r}; make it an item, or give the class a state_dict"
+                )
 
 
 def _without_plain_names(node: Node) -> Node:

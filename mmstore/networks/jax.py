@@ -10,6 +10,7 @@ import numpy as np
 from mmstore.errors import UnsupportedError
 from mmstore.layout.dtypes import Array, DType
 from mmstore.memory.structure import Node, Ref, parts
+from mmstore.networks.objects import is_plain
 from mmstore.networks.states import Descs, State
 
 _KEY_KINDS = ("threefry2x32", "rbg", "unsafe_rbg")
@@ -26,15 +27,20 @@ def import_jax() -> Any:
         ) from error
 
 
-def state_of(value: Any, saved: Node, loading: bool) -> State | None:
+def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     """Return the state of `value` if it is one of JAX's."""
     jax = import_jax()
-    if isinstance(value, jax.Array) or (loading and isinstance(value, jax.ShapeDtypeStruct)):
+    if isinstance(value, jax.Array) or (descs and isinstance(value, jax.ShapeDtypeStruct)):
         is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return _key_state(value, saved) if is_key else _array_state(value, saved, loading)
+        return _key_state(value, saved) if is_key else _array_state(value, saved, descs)
     if (nnx := sys.modules.get("flax.nnx")) and (state := _nnx_state(nnx, value)):
         return state
-    if isinstance(value, dict | list | tuple) or hasattr(type(value), "state_dict"):
+    # These have adapters that change them in place, and keep their static fields too.
+    if (
+        isinstance(value, dict | list | tuple)
+        or hasattr(type(value), "state_dict")
+        or is_plain(value)
+    ):
         return None
     found, tree = jax.tree_util.tree_flatten_with_path(value, lambda part: part is not value)
     if (len(found) == 1 and found[0][1] is value) or callable(getattr(value, "func", None)):
@@ -70,13 +76,13 @@ def _placed_like(template: Any, new: Any) -> Any:
     return import_jax().device_put(new, template.sharding if committed else None)
 
 
-def _array_state(value: Any, saved: Node, loading: bool) -> State:
-    def objections(descs: Descs) -> Iterator[str]:
-        if isinstance(saved, Ref) and (cause := narrowing(descs(saved.name).dtype)):
+def _array_state(value: Any, saved: Node, descs: Descs | None) -> State:
+    def objections() -> Iterator[str]:
+        if descs and isinstance(saved, Ref) and (cause := narrowing(descs(saved.name).dtype)):
             yield cause
 
     # A JAX array cannot be changed, so loading fills a new one.
-    array = np.empty(value.shape, value.dtype) if loading else np.asarray(value)
+    array = np.empty(value.shape, value.dtype) if descs else np.asarray(value)
     return State(
         array,
         lambda new: _placed_like(value, new),
@@ -97,7 +103,7 @@ def _key_state(value: Any, saved: Node) -> State:
     else:
         data = np.empty(jax.eval_shape(jax.random.key_data, value).shape, np.uint32)
 
-    def objections(_: Descs) -> Iterator[str]:
+    def objections() -> Iterator[str]:
         if parts(saved).get("impl") != impl:
             yield f"the target is a typed key of kind {impl}, and the source is not"
 

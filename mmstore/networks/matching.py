@@ -1,17 +1,19 @@
 """Pairing the parts of existing objects with saved ones, before anything is changed."""
 
 import argparse
-from collections.abc import Callable, Mapping, MutableMapping, Sized
+import collections
+import enum
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mmstore.errors import Error, MismatchError, UnsupportedError
+from mmstore.errors import Error, UnsupportedError
 from mmstore.memory.atoms import scalar_node
 from mmstore.memory.contents import Contents, Item
-from mmstore.memory.copying import check_copy
 from mmstore.memory.exchange import Target, as_target, is_array, source_view
 from mmstore.memory.structure import (
+    CONTAINERS,
     MAX_DEPTH,
     Items,
     Node,
@@ -19,39 +21,37 @@ from mmstore.memory.structure import (
     Path,
     Ref,
     children,
+    is_mapping,
     label,
     parts,
     references,
 )
-from mmstore.memory.view import address
-from mmstore.networks.adapters import CONTAINERS, state_of
+from mmstore.networks.adapters import state_of
+from mmstore.networks.builtin import is_generator
+from mmstore.networks.containers import hollow, put_parts, refill
 from mmstore.networks.flatten import named
-from mmstore.networks.rebuilding import Values
-from mmstore.networks.states import ABSENT, Open, State, contains, is_data, is_tensor
+from mmstore.networks.objects import is_same_class
+from mmstore.networks.rebuilding import Rebuilder, can_make
+from mmstore.networks.slots import Slot, Slots
+from mmstore.networks.states import ABSENT, Open, State, contains, is_data, is_object, is_tensor
 
 # Puts values in place, and returns what the part has become.
 Finish: TypeAlias = Callable[[], Any]
 
 
-class Slot(NamedTuple):
-    """An existing array, and the way to fill it."""
+class _Rule(enum.Enum):
+    """Who decides which tensors there are."""
 
-    path: Path
-    value: Any
-    target: Target
-
-    def identity(self) -> object:
-        """Return a value that is equal for tied arrays."""
-        view = self.target.view
-        if self.target.put or not view.desc.nbytes:
-            return id(self.value)
-        return address(view.bytes()), view.desc
+    TARGET = enum.auto()  # in plain containers and a module's state dict
+    OBJECT = enum.auto()  # the same, but a placeholder takes what a first step would have made
+    SOURCE = enum.auto()  # in what is `Open`
 
 
 class _Place(NamedTuple):
     path: Path = ()
     depth: int = 0
-    in_object: bool = False
+    rule: _Rule = _Rule.TARGET
+    optional: bool = False  # whether the source's objects may go unused
 
     def inside(self, *key: Any) -> "_Place":
         if self.depth > MAX_DEPTH:
@@ -59,7 +59,7 @@ class _Place(NamedTuple):
                 f"{label(self.path[:8])!r} of the target contains itself, or is nested past the "
                 f"limit of {MAX_DEPTH} levels"
             )
-        return _Place((*self.path, *key), self.depth + 1, self.in_object)
+        return _Place((*self.path, *key), self.depth + 1, self.rule, self.optional)
 
 
 class Match:
@@ -68,7 +68,8 @@ class Match:
     `slots` are the arrays to fill in place, each with the name of its source in `items`. `fresh`
     names the tensors that need new arrays. Give those to `prepare`, fill the slots, and `finish`.
 
-    A `partial` source leaves alone the values that it lacks. With `spare` it may have more.
+    A `partial` source leaves alone the values that it lacks, and with `spare` it may have more.
+    `exact` also restores what a constructor is otherwise trusted to have made.
     """
 
     def __init__(
@@ -79,21 +80,19 @@ class Match:
         strict: bool = True,
         partial: bool = False,
         spare: bool = False,
+        exact: bool = False,
         targets: Callable[[Any], Target] = as_target,
     ) -> None:
         self.items = dict(contents.items)
-        self.slots: list[tuple[str, Slot]] = []
-        self.fresh: set[str] = set()
         self.states: list[tuple[Any, State, Path]] = []
-        self._name, self._partial, self._targets = contents.name, partial, targets
-        self._problems: list[str] = []
-        self._missing: list[str] = []
-        self._unmatched: list[Slot] = []
-        self._filled: set[int] = set()
+        self._partial, self._exact, self._targets = partial, exact, targets
+        self._users = collections.Counter([item.view.memory for item in self.items.values()])
+        self._slots = Slots(self.items)
         self._taken: list[tuple[Node, Path]] = []
         self._values: list[Any] = []
+        self._arrays: dict[str, Any] = {}
         saved = contents.whole_structure()
-        state = state_of(target, saved, loading=True)
+        state = self._state_of(target, ABSENT)
         if not (is_array(target) or isinstance(target, CONTAINERS) or state):
             raise UnsupportedError(
                 f"cannot load into a {type(target).__name__}; pass an array or a network"
@@ -101,136 +100,185 @@ class Match:
         if len(self.items) == 1 and is_array(state.tree if state else target):
             saved = Ref(*self.items)
         self.finish = self._match(target, saved, _Place())
-        self._conclude(set(references(saved, recipes=False)), strict, spare)
+        self._slots.conclude(set(references(saved, recipes=False)))
+        self._slots.check(contents.name, strict=strict, spare=spare)
+        self.slots, self.fresh = self._slots.pairs, self._slots.fresh
 
     def prepare(self, arrays: Mapping[str, Any]) -> None:
         """Make the new values, so that a fault in one shows before the target changes."""
-        decoder = Values(arrays.__getitem__)
+        self._arrays = {**arrays, **self._slots.aliases}
+        decoder = Rebuilder(self._arrays.__getitem__)
         self._values = [decoder.decode(node, path) for node, path in self._taken]
+
+    def _state_of(self, value: Any, saved: Node) -> State | None:
+        return state_of(value, saved, lambda name: self.items[name].view.desc)
 
     def _match(self, value: Any, saved: Node, place: _Place) -> Finish:
         if isinstance(value, Open):
-            if value.fills and self._fits(value.value, saved):
-                return self._match_array(value.value, saved, place)
-            return self._open(value.value, saved, place)
-        if state := state_of(value, saved, loading=True):
+            place = place._replace(rule=_Rule.SOURCE, optional=value.optional)
+            saved = ABSENT if value.derived and not self._exact else saved
+            return self._match(value.value, saved, place)
+        if place.rule is _Rule.SOURCE:
+            return self._follow_source(value, saved, place)
+        if state := self._state_of(value, saved):
             return self._match_state(value, state, saved, place)
         if is_array(value):
             return self._match_array(value, saved, place)
+        if self._is_placeholder(value, saved, place):
+            return self._take(saved, place)
+        is_plain = is_data(saved) and not contains(saved, is_tensor)
         if isinstance(value, CONTAINERS):
-            merges = not place.path or (self._partial and _has_gaps(value, saved))
-            if merges or not is_data(saved) or _has_parts(value, place):
-                return self._match_container(value, saved, place, self._match)
-        elif scalar_node(value) is NotImplemented and not isinstance(value, set | frozenset):
-            return lambda: value  # code or a handle
-        if not is_data(saved) or (
-            contains(saved, is_tensor) and not self._adopts(value, saved, place)
-        ):
+            has_gaps = isinstance(value, Mapping) or None in parts(saved).values()
+            if not place.path or (self._partial and has_gaps) or not is_plain:
+                return self._match_container(value, saved, place)
+            if self._has_parts(value, place):
+                return self._match_container(value, saved, place)
+        if is_plain and (isinstance(value, CONTAINERS) or _is_scalar(value)):
+            take = self._take(saved, place)
+            return lambda: refill(value, take())
+        return self._keep(value, saved, place)
+
+    def _follow_source(self, value: Any, saved: Node, place: _Place) -> Finish:
+        """Take all of `saved`, but for what only the target can have: its code and its objects."""
+        if saved is ABSENT:
             return lambda: value
-        take = self._take(saved, place)
-        return lambda: _refill(value, take())
+        has_class = is_object(saved) or is_generator(saved) or isinstance(value, collections.deque)
+        if has_class and (state := self._state_of(value, saved)):
+            return self._match_state(value, state, saved, place)
+        if is_array(value) and self._must_stay(value, saved):
+            return self._match_array(value, saved, place)
+        is_sequence = isinstance(saved, Items) and not saved.type.endswith(("set", "Size"))
+        alike = isinstance(value, CONTAINERS) and (is_sequence or is_mapping(saved))
+        if alike and (self._partial or not is_data(saved) or self._has_parts(value, place)):
+            return self._follow_container(value, saved, place)
+        return self._take(saved, place) if can_make(saved) else self._keep(value, saved, place)
 
-    def _adopts(self, value: Any, saved: Node, place: _Place) -> bool:
-        """Return whether `value` only holds the place of tensors that the first step will make."""
-        if isinstance(value, int | float | np.generic):
-            return isinstance(saved, Ref) and not self.items[saved.name].view.desc.shape
-        return place.in_object and (value is None or (isinstance(value, Sized) and not len(value)))
+    def _follow_container(self, value: Any, saved: Node, place: _Place) -> Finish:
+        old, empty = dict(children(value)), self._take(hollow(saved), place)
+        finishes = {
+            key: self._match(old.get(key), node, place.inside(key))
+            for key, node in parts(saved, place.path).items()
+        }
+        kept = old if self._partial and isinstance(value, Mapping) else {}
+        # A new container, since `load_state_dict` may clear the old one before it reads this.
+        return lambda: put_parts(empty(), kept | {key: part() for key, part in finishes.items()})
 
-    def _fits(self, value: Any, saved: Node) -> bool:
+    def _must_stay(self, array: Any, saved: Node) -> bool:
+        """Return whether others rely on this very array: it is learned, or tied to another."""
+        if not isinstance(saved, Ref) or getattr(array, "grad_fn", None) is not None:
+            return False
+        view = self.items[saved.name].view
         try:
-            new = self._targets(value).desc
-            old = self.items[saved.name].view.desc if isinstance(saved, Ref) else None
-            check_copy(old or new, new)
+            desc = self._targets(array).desc
         except Error:
             return False
-        return (
-            old is not None and old.dtype == new.dtype and getattr(value, "grad_fn", None) is None
+        shared = getattr(array, "requires_grad", False) or self._users[view.memory] > 1
+        return bool(shared) and (desc.shape, desc.dtype) == (view.desc.shape, view.desc.dtype)
+
+    def _is_placeholder(self, value: Any, saved: Node, place: _Place) -> bool:
+        """Return whether `value` only stands for tensors or objects that a step will make."""
+        is_number = isinstance(value, int | float | np.generic)
+        if is_number and isinstance(saved, Ref):
+            return place.rule is _Rule.OBJECT or not self.items[saved.name].view.desc.shape
+        is_empty = value is None or (isinstance(value, CONTAINERS) and not list(children(value)))
+        if not is_empty or not place.path or not can_make(saved):
+            return False
+        return place.rule is _Rule.OBJECT if contains(saved, is_tensor) else not is_data(saved)
+
+    def _has_parts(self, container: Any, place: _Place) -> bool:
+        """Return whether a container holds anything but plain values."""
+        return any(
+            self._has_parts(part, place.inside(key))
+            if isinstance(part, CONTAINERS) and not self._state_of(part, ABSENT)
+            else not _is_scalar(part)
+            for key, part in children(container)
         )
 
-    def _match_array(self, value: Any, saved: Node, place: _Place) -> Finish:
-        try:
-            slot = Slot(place.path, value, self._targets(value))
-        except Error as error:
-            raise named(error, place.path) from None
-        if (
-            isinstance(saved, int | float) and not slot.target.desc.shape
-        ):  # a counter, before a step
-            name = f"{label(place.path)}\0"
-            self.items[name], saved = Item(source_view(np.array(saved))), Ref(name)
-        if isinstance(saved, Ref):
-            self.slots.append((saved.name, slot))
-        else:
-            self._unmatched.append(slot)
+    def _keep(self, value: Any, saved: Node, place: _Place) -> Finish:
+        """Leave `value` as it is. An object that the source has here is then one too many."""
+        if not place.optional and contains(saved, is_object) and not contains(saved, is_tensor):
+            self._slots.extra.append(f"{label(place.path)!r}, which holds an object")
         return lambda: value
 
     def _take(self, saved: Node, place: _Place) -> Finish:
-        self.fresh.update(references(saved))
+        self._slots.fresh.update(references(saved))
         self._taken.append((saved, place.path))
         index = len(self._taken) - 1
         return lambda: self._values[index]
 
-    def _open(self, value: Any, saved: Node, place: _Place) -> Finish:
-        """Take all of `saved`, but for the code and the objects in it, which the target has."""
-        if is_data(saved):
-            return self._take(saved, place)
-        if state := state_of(value, saved, loading=True):
-            return self._match_state(value, state, saved, place)
-        if isinstance(value, CONTAINERS) and isinstance(saved, Items | Pairs):
-            return self._match_container(value, saved, place, self._open)
-        return lambda: value
+    def _match_array(self, value: Any, saved: Node, place: _Place) -> Finish:
+        in_object = place.rule is _Rule.OBJECT and isinstance(saved, Ref)
+        try:
+            slot = Slot(place.path, value, self._targets(value))
+        except Error as error:
+            if in_object and isinstance(error, UnsupportedError):  # such as a read-only input
+                return self._take(saved, place)
+            raise named(error, place.path) from None
+        if isinstance(saved, int | float) and not slot.target.desc.shape:  # a counter, once
+            name = f"{label(place.path)}\0"
+            self.items[name], saved = Item(source_view(np.array(saved))), Ref(name)
+        name_or_none = saved.name if isinstance(saved, Ref) else None
+        self._slots.add(slot, name_or_none, replaceable=in_object)
+        return lambda: self._arrays[name_or_none or ""] if self._slots.is_replaced(slot) else value
 
     def _match_state(self, value: Any, state: State, saved: Node, place: _Place) -> Finish:
         self.states.append((value, state, place.path))
-        if isinstance(state.tree, Open):
-            if saved is ABSENT:
-                self._missing.append(
-                    f"{label(place.path)!r}, the state of a {type(value).__name__}"
-                )
-                return lambda: value
-            if isinstance(saved, Pairs):
-                saved = Pairs(saved.type, saved.items, saved.metadata)
+        if isinstance(state.tree, Open) and saved is ABSENT:
+            self._slots.missing.append(
+                f"{label(place.path)!r}, the state of a {type(value).__name__}"
+            )
+            return lambda: value
         if state.objections and saved is not ABSENT:
-            objections = list(state.objections(lambda name: self.items[name].view.desc))
-            self._problems += [f"{label(place.path)!r}: {objection}" for objection in objections]
-        place = place.inside()._replace(in_object=state.type == "object")
-        first = len(self._unmatched)
-        saved = saved if state.saved is None else state.saved
+            self._slots.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
+        rule = _Rule.OBJECT if state.type == "object" else _Rule.TARGET
+        place = place.inside()._replace(rule=rule)
+        first, node = len(self._slots.unmatched), saved if state.saved is None else state.saved
         if isinstance(state.tree, dict):
-            inner = self._match_container(state.tree, saved, place, self._match)
+            inner = self._match_container(state.tree, node, place, is_same_class(value, saved))
+        elif isinstance(state.tree, Open) and state.type:  # a value that is made whole
+            inner = self._take(node if is_data(node) else None, place)
         else:
-            inner = self._match(state.tree, saved, place)
-        waiting = self._unmatched[first:]
+            node = Pairs(node.type, node.items, node.metadata) if isinstance(node, Pairs) else node
+            inner = self._match(state.tree, node, place)
+        waiting = self._slots.unmatched[first:]
 
         def finish() -> Any:
-            is_filled = [id(slot.value) in self._filled for slot in waiting]
+            is_filled = list(map(self._slots.is_filled, waiting))
             # A copy that was not filled holds no values.
             if (saved is ABSENT and not any(is_filled)) or (state.copies and not all(is_filled)):
                 return value
-            new = state.restore(inner())
+            new = state.restored(inner(), place.path)
             return value if new is None else new
 
         return finish
 
     def _match_container(
-        self, value: Any, saved: Node, place: _Place, match: Callable[[Any, Node, _Place], Finish]
+        self, value: Any, saved: Node, place: _Place, grows: bool = False
     ) -> Finish:
+        """Match part by part. A mapping gains the other values, and tensors too if it `grows`."""
         old, theirs = dict(children(value)), parts(saved, place.path)
-        if isinstance(saved, Items):
-            if isinstance(value, list | tuple) and not (saved.fields and hasattr(value, "_fields")):
-                theirs = dict(zip(old, saved.items, strict=False))
-            if self._partial:
-                theirs = {key: part for key, part in theirs.items() if part is not None}
+        if isinstance(saved, Items) and isinstance(value, list | tuple):
+            if not (saved.fields and hasattr(value, "_fields")):
+                theirs = dict(zip([*old, *range(len(old), len(theirs))], saved.items, strict=False))
+            if len(old) != len(theirs) and not contains(saved, is_tensor):
+                lacking = self._slots.missing if len(old) > len(theirs) else self._slots.extra
+                lacking.append(f"{abs(len(old) - len(theirs))} items of {label(place.path)!r}")
+        if isinstance(saved, Items) and self._partial:
+            theirs = {key: part for key, part in theirs.items() if part is not None}
         finishes = {
-            k: match(part, theirs.get(k, ABSENT), place.inside(k)) for k, part in old.items()
+            key: self._match(part, theirs.get(key, ABSENT), place.inside(key))
+            for key, part in old.items()
         }
-        if isinstance(value, MutableMapping | argparse.Namespace) and isinstance(saved, Pairs):
-            for key, node in theirs.items():
-                if (
-                    key not in old
-                    and is_data(node)
-                    and (match == self._open or not contains(node, is_tensor))
-                ):
-                    finishes[key] = self._take(node, place.inside(key))
+        can_gain = isinstance(value, MutableMapping | argparse.Namespace) and isinstance(
+            saved, Pairs
+        )
+        for key, node in theirs.items():
+            if key in old:
+                continue
+            if can_gain and is_data(node) and (grows or not contains(node, is_tensor)):
+                finishes[key] = self._take(node, place.inside(key))
+            else:
+                self._keep(None, node, place.inside(key))
 
         def finish() -> Any:
             new = {key: part() for key, part in finishes.items()}
@@ -240,89 +288,6 @@ class Match:
 
         return finish
 
-    def _conclude(self, offered: set[str], strict: bool, spare: bool) -> None:
-        unclaimed = offered - {name for name, _ in self.slots} - self.fresh
-        lacking = []
-        for slot in self._unmatched:  # a flat file may still have it, under its whole name
-            if (name := label(slot.path)) in unclaimed:
-                unclaimed.remove(name)
-                self.slots.append((name, slot))
-            else:
-                lacking.append(slot)
-        # A file that cannot hold ties has only one of their names, which fills them all.
-        sources = {slot.identity(): name for name, slot in self.slots} if lacking else {}
-        for slot in lacking:
-            if slot.identity() in sources:
-                self.slots.append((sources[slot.identity()], slot))
-            else:
-                self._missing.append(repr(label(slot.path)))
-        self._filled = {id(slot.value) for _, slot in self.slots}
-        for name, slot in self.slots:
-            old, new = self.items[name].view.desc, slot.target.desc
-            if old.shape != new.shape:
-                self._problems.append(f"{name!r} has shape {old.shape}, the target {new.shape}")
-                continue
-            try:
-                check_copy(old, new)
-            except Error as error:
-                raise named(error, slot.path) from None
-        lines = [f"different: {problem}" for problem in self._problems]
-        if strict:
-            lines += [f"missing from the source: {name}" for name in self._missing]
-            extra = [] if spare else [name for name in self.items if name in unclaimed]
-            lines += [f"extra in the source: {name!r}" for name in extra]
-        if lines:
-            remedy = "Build the target like the source"
-            remedy += "" if self._problems else ", narrow it with `select`, or pass strict=False"
-            raise MismatchError(
-                f"{self._name} does not match the target, which is unchanged:\n  "
-                + "\n  ".join(lines)
-                + f"\n{remedy}"
-            )
 
-
-def put_parts(container: Any, changed: dict[Any, Any]) -> Any:
-    """Return `container` with some parts changed: itself if it can change, or else a new one."""
-    if not changed:
-        return container
-    if isinstance(container, MutableMapping | argparse.Namespace | list):
-        table = vars(container) if isinstance(container, argparse.Namespace) else container
-        for key, part in changed.items():
-            table[key] = part
-        return container
-    new = {**dict(children(container)), **changed}
-    if isinstance(container, Mapping):
-        return type(container)(new)  # type: ignore[call-arg]
-    return getattr(container, "_make", type(container))(new.values())
-
-
-def _has_parts(container: Any, place: _Place) -> bool:
-    """Return whether a container holds anything but plain values."""
-    return any(
-        _has_parts(part, place.inside(key))
-        if isinstance(part, CONTAINERS) and not state_of(part)
-        else is_array(part)
-        or (scalar_node(part) is NotImplemented and not isinstance(part, set | frozenset))
-        for key, part in children(container)
-    )
-
-
-def _has_gaps(container: Any, saved: Node) -> bool:
-    """Return whether `select` may have left out some of what `container` holds."""
-    return isinstance(container, Mapping) or None in parts(saved).values()
-
-
-def _refill(value: Any, saved: Any) -> Any:
-    """Return `saved`, in `value` itself where others may hold a reference to that."""
-    if isinstance(value, list) and isinstance(saved, list):
-        value[:] = saved
-    elif any(isinstance(value, kind) and isinstance(saved, kind) for kind in (dict, set)):
-        value.clear()
-        value.update(saved)
-    elif isinstance(value, argparse.Namespace) and isinstance(saved, argparse.Namespace):
-        _refill(vars(value), vars(saved))
-    elif hasattr(value, "_make") and getattr(saved, "_fields", None) == value._fields:
-        return value._make(saved)
-    else:
-        return saved
-    return value
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, set | frozenset) or scalar_node(value) is not NotImplemented

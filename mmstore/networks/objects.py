@@ -1,49 +1,52 @@
 """Users' own objects: those with `state_dict()`, dataclasses, plain ones, and the code in them."""
 
-import argparse
 import dataclasses
 import enum
+import functools
 import inspect
 import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mmstore.memory.atoms import Atom
-from mmstore.memory.structure import Node, parts
-from mmstore.networks.registry import Registration, registration
-from mmstore.networks.states import Open, State
+import numpy as np
 
-_CONTAINERS = (Mapping, argparse.Namespace, list, tuple, set, frozenset)
+from mmstore.memory.atoms import Atom
+from mmstore.memory.exchange import is_array
+from mmstore.memory.structure import CONTAINERS, Node, Ref, children, label, parts
+from mmstore.networks.registry import Registration, registration
+from mmstore.networks.states import Descs, Open, State, recipe_of
+
+_CONTAINERS = (*CONTAINERS, set, frozenset)
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__cuda_array_interface__", "__dlpack__")
 # Standard modules whose objects hold data, so that leaving one out would lose something.
-_DATA_MODULES = ("array", "collections", "datetime", "decimal", "fractions", "uuid")
+_DATA_MODULES = ("array", "collections", "datetime", "decimal", "fractions", "itertools", "uuid")
 _FRAMEWORKS = ("flax", "jax", "jaxlib", "keras", "numba", "numpy", "optax", "torch")
 
 
-def state_of(value: Any, saved: Node) -> State | None:
+def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     """Return the state of an object whose class is written in Python."""
     kind = type(value)
     entry = registration(kind)
     if isinstance(value, type | Open):
         return None
     if callable(getattr(kind, "state_dict", None)) and hasattr(kind, "load_state_dict"):
-        return stateful(value, roles=dict.fromkeys(entry.aux, "aux"))
+        return stateful(value, saved, descs, dict.fromkeys(entry.aux, "aux"))
     if isinstance(value, enum.Enum):
         fields = {"value": value.value}
         return State(
             fields, lambda new: kind(new["value"]), type="enum", recipe=lambda _: header(entry)
         )
-    if not _is_plain(value):
+    if not is_plain(value):
         return None
     old = {name: part for name, part in attributes(value).items() if name not in entry.skip}
 
     def restore(new: dict[str, Any]) -> None:
         for name, part in new.items():
             if name not in old or part is not old[name]:
-                object.__setattr__(value, name, part)
+                set_attribute(value, name, part)
 
-    def objections(_: object) -> Iterator[str]:
+    def objections() -> Iterator[str]:
         for name in parts(saved).keys() - old.keys():
             if shadows(kind, name):
                 yield f"attribute {name!r} of the source would hide a method of {kind.__name__}"
@@ -59,14 +62,57 @@ def state_of(value: Any, saved: Node) -> State | None:
     )
 
 
-def stateful(value: Any, roles: str | Mapping[str, str] | None) -> State:
+def stateful(value: Any, saved: Node, descs: Descs | None, roles: str | Mapping[str, str]) -> State:
     """Return the state of an object that has `state_dict` and `load_state_dict`."""
+    entry, present = registration(type(value)), value.state_dict()
 
     def restore(new: Any) -> None:
         value.load_state_dict(new)
 
-    entry = registration(type(value))
-    return State(Open(value.state_dict()), restore, roles, recipe=lambda _: header(entry))
+    def objections() -> Iterator[str]:
+        theirs = parts(saved)
+        ours = dict(children(present)) if isinstance(present, CONTAINERS) else {}
+        lacking = [str(key) for key in ours if key not in theirs]
+        if lacking and recipe_of(saved) and not is_same_class(value, saved):
+            yield f"it is a {recipe_of(saved).get('class')}, which lacks {', '.join(lacking)}"
+        for key in ours.keys() - entry.aux if descs else ():
+            yield from misshapen(ours[key], theirs.get(key), descs, (key,))  # type: ignore[arg-type]
+
+    return State(
+        Open(present), restore, roles, recipe=lambda _: header(entry), objections=objections
+    )
+
+
+def misshapen(value: Any, saved: Node, descs: Descs, path: tuple[Any, ...]) -> Iterator[str]:
+    """Yield a line for each array in `value` that is not empty and was saved in another shape."""
+    if is_array(value) and isinstance(saved, Ref):
+        old, new = descs(saved.name).shape, tuple(value.shape)
+        if old != new and 0 not in new:
+            yield f"{label(path)!r} has shape {old}, the target {new} (if it grows, mark it as aux)"
+    elif isinstance(value, CONTAINERS) and (theirs := parts(saved)):
+        for key, part in children(value):
+            yield from misshapen(part, theirs.get(key), descs, (*path, key))
+
+
+def holds_array(value: Any, depth: int = 8) -> bool:
+    """Return whether there is an array in `value`, or near the top of its containers."""
+    if isinstance(value, CONTAINERS):
+        return depth > 0 and any(holds_array(part, depth - 1) for _, part in children(value))
+    return not isinstance(value, np.generic | type) and (is_array(value) or _is_array_like(value))
+
+
+def is_same_class(value: Any, saved: Node) -> bool:
+    """Return whether `saved` was an object of the class of `value`, wherever that is defined."""
+    ours, theirs = registration(type(value)).name, str(recipe_of(saved).get("class"))
+    return ours.rpartition(".")[2] == theirs.rpartition(".")[2]
+
+
+def set_attribute(value: Any, name: str, part: Any) -> None:
+    """Put `part` where `attributes` found it, past any property or frozen class."""
+    if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
+        object.__setattr__(value, name, part)
+    else:
+        vars(value)[name] = part
 
 
 def header(entry: Registration) -> dict[str, Any]:
@@ -79,25 +125,23 @@ def header(entry: Registration) -> dict[str, Any]:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Return what is in an object's `__dict__` and slots, but for what hides part of its class."""
+    """Return what is in an object's `__dict__` and slots."""
     found = dict(getattr(value, "__dict__", {}))
     for base in type(value).__mro__:
         for name, member in vars(base).items() if "__slots__" in vars(base) else ():
             if isinstance(member, types.MemberDescriptorType) and hasattr(value, name):
                 found[name] = getattr(value, name)
-    return {name: part for name, part in found.items() if not shadows(type(value), name)}
+    return {name: part for name, part in found.items() if not _is_special(name)}
 
 
 def shadows(kind: type, name: object) -> bool:
-    """Return whether an attribute called `name` would hide a method or a property of `kind`."""
-    if not isinstance(name, str) or (name.startswith("__") and name.endswith("__")):
+    """Return whether an attribute called `name` would hide a method of `kind`."""
+    if not isinstance(name, str) or _is_special(name):
         return True
     if dataclasses.is_dataclass(kind) and name in kind.__dataclass_fields__:
         return False
     member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
-    if isinstance(member, types.MemberDescriptorType):
-        return False
-    return callable(member) or hasattr(type(member), "__get__")
+    return callable(member) or isinstance(member, classmethod | functools.partialmethod)
 
 
 def code_node(value: Any) -> Atom | None:
@@ -109,7 +153,7 @@ def code_node(value: Any) -> Atom | None:
         return Atom("callable", registration(owner).name + ".apply")
     name = registration(value).name
     if name.startswith("torch.") and "torch" in sys.modules:
-        from mmstore.networks.torch_modules import stock_name
+        from mmstore.networks.torch_recipes import stock_name
 
         name = stock_name(value) or name
     return Atom("callable", name) if name else None
@@ -122,7 +166,13 @@ def opaque_node(value: Any) -> Atom | None:
         return None
     if isinstance(value, int | float | complex | str | bytes | memoryview):
         return None
+    if isinstance(value, functools.partial) and holds_array([value.args, value.keywords]):
+        return None
     return Atom("opaque", f"{kind.__module__}.{kind.__qualname__}")
+
+
+def _is_special(name: object) -> bool:
+    return not isinstance(name, str) or (name.startswith("__") and name.endswith("__"))
 
 
 def _package(kind: type) -> str:
@@ -133,7 +183,8 @@ def _is_array_like(value: Any) -> bool:
     return any(hasattr(type(value), name) for name in _ARRAY_PROTOCOLS)
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Return whether an object's attributes are all of its state."""
     kind = type(value)
     if isinstance(value, _CONTAINERS) or inspect.isroutine(value):
         return False

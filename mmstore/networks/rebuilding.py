@@ -7,10 +7,12 @@ from typing import Any
 
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.memory.atoms import Atom
-from mmstore.memory.structure import Decoder, Items, Node, Pairs, Path, label, parts
+from mmstore.memory.structure import Decoder, Items, Node, Pairs, Path, label
+from mmstore.memory.torch_exchange import import_torch, is_torch
 from mmstore.networks import builtin
-from mmstore.networks.objects import shadows
-from mmstore.networks.registry import Registration, any_registered, registered, unregistered
+from mmstore.networks.builtin import is_generator
+from mmstore.networks.objects import set_attribute, shadows
+from mmstore.networks.registry import Registration, registered, unregistered
 from mmstore.networks.states import contains, is_code, is_object, recipe_of
 
 
@@ -20,8 +22,21 @@ class Values(Decoder):
     def __init__(self, tensor: Callable[[str], Any], framework: str | None = None) -> None:
         super().__init__(tensor, torch=framework in (None, "torch"))
         self._jax = framework in (None, "jax")
+        self._made: dict[object, Any] = {}
+
+    def once(self, key: object, make: Callable[[], Any]) -> Any:
+        """Return what `make` gave for `key` before, so that what was shared is shared again."""
+        if key is None:
+            return make()
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
+        shared = recipe_of(node).get("id") if is_generator(node) else None
+        return self.once(shared, lambda: self._value(node, path))
+
+    def _value(self, node: Atom | Items | Pairs, path: Path) -> Any:
         value = super().build(node, path)
         if not isinstance(node, Pairs):
             return value
@@ -45,8 +60,19 @@ class Rebuilder(Values):
     """
 
     def __init__(self, tensor: Callable[[str], Any], *, shells: bool = False) -> None:
-        super().__init__(tensor)
+        super().__init__(lambda name: self.parameter(tensor(name)))
         self.shells = shells
+
+    def parameter(self, tensor: Any, learns: bool | None = None) -> Any:
+        """Return the one Parameter over the memory of `tensor`, if it is one or `learns` is set."""
+        if not is_torch(tensor):
+            return tensor
+        wrap = import_torch().nn.Parameter
+        if learns is None and not isinstance(tensor, wrap):
+            return tensor
+        dense = tensor.layout is import_torch().strided and tensor.numel()
+        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if dense else None
+        return self.once(key, lambda: tensor if learns is None else wrap(tensor, learns))
 
     def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
         if isinstance(node, Atom) and is_code(node):
@@ -58,6 +84,9 @@ class Rebuilder(Values):
             from mmstore.networks.torch_rebuild import rebuild_module
 
             return rebuild_module(self, node, path)
+        return self.once(recipe.get("id"), lambda: self._object(node, recipe, path))
+
+    def _object(self, node: Pairs, recipe: dict[Any, Node], path: Path) -> Any:
         name = str(recipe["class"])
         entry = registered(name)
         if entry is None and node.type in ("object", "enum") and not self.shells:
@@ -89,26 +118,25 @@ class Rebuilder(Values):
                 f"{label(path)!r} was saved by version {version} of {entry.name}, and version "
                 f"{entry.version} is registered. Register it with upgrade="
             )
-        new = entry.upgrade(state, version)
+        try:
+            new = entry.upgrade(state, version)
+        except Exception as error:  # which is no fault of the file's
+            raise UnsupportedError(f"the upgrade of {entry.name} failed: {error!r}") from error
         if not isinstance(new, dict):
             raise UnsupportedError(f"the upgrade of {entry.name} must return the state as a dict")
         return new
 
 
-def has_other_versions(structure: Node) -> bool:
-    """Return whether any object was saved by another version of a class that is registered."""
+def can_make(node: Node) -> bool:
+    """Return whether `node` is data, or plain objects of registered classes that hold data."""
 
-    def differs(recipe: dict[Any, Node]) -> bool:
-        entry = registered(recipe.get("class"))
-        return entry is not None and entry.version != recipe.get("version", 1)
+    def is_unknown(part: Node) -> bool:
+        if not is_object(part):
+            return is_code(part)
+        plain = isinstance(part, Pairs) and part.type in ("object", "enum")
+        return not (plain and registered(recipe_of(part).get("class")))
 
-    def is_outdated(node: Node) -> bool:
-        recipe = recipe_of(node)
-        modules = [parts(module) for module in parts(recipe.get("modules")).values()]
-        inner = (contains(module.get("attrs"), is_outdated) for module in modules)
-        return any(map(differs, [recipe, *modules])) or any(inner)
-
-    return any_registered() and contains(structure, is_outdated)
+    return not contains(node, is_unknown)
 
 
 def _code(node: Atom, path: Path) -> Any:
@@ -126,7 +154,7 @@ def _code(node: Atom, path: Path) -> Any:
         if (entry := registered(name)) and hasattr(entry.target, "apply"):
             return entry.target.apply
     if name.startswith("torch."):
-        from mmstore.networks.torch_modules import stock
+        from mmstore.networks.torch_recipes import stock
 
         if name in stock():
             return stock()[name]
@@ -143,7 +171,13 @@ def _instance(entry: Registration, form: str, state: dict[str, Any], path: Path)
         return kind(state["value"])
     value = kind.__new__(kind)
     if stateful:
-        value.load_state_dict(state)
+        try:
+            value.load_state_dict(state)
+        except AttributeError as error:
+            raise UnsupportedError(
+                f"cannot rebuild {label(path)!r}: {entry.name}.load_state_dict needs an object "
+                "that has been initialized. Build it in code, and load with into="
+            ) from error
         return value
     if hidden := [name for name in state if shadows(kind, name)]:
         raise FormatError(
@@ -153,5 +187,5 @@ def _instance(entry: Registration, form: str, state: dict[str, Any], path: Path)
         value.__setstate__(state)
     else:
         for name, part in state.items():
-            object.__setattr__(value, name, part)
+            set_attribute(value, name, part)
     return value

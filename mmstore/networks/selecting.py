@@ -53,10 +53,16 @@ def narrow(contents: Contents, select: str | Iterable[str]) -> Contents:
     matches = matcher(globs)
     items = {name: item for name, item in contents.items.items() if matches(name)}
 
+    def whole(node: Node) -> Node:
+        items.update({name: contents.items[name] for name in references(node)})
+        return node
+
     def prune(node: Node, path: Path) -> Node:
         check_depth(len(path))
         if isinstance(node, Ref):
             return node if node.name in items else _DROPPED
+        if path and matches(label(path)):
+            return whole(node)
         if is_mapping(node) or (isinstance(node, Pairs) and node.type == "object"):
             keyed = zip(node.items, parts(node, path), strict=True)
             pairs = [(stored, prune(part, (*path, key))) for (stored, part), key in keyed]
@@ -65,17 +71,13 @@ def narrow(contents: Contents, select: str | Iterable[str]) -> Contents:
             if kept or hidden:
                 return Pairs(node.type, kept, node.metadata, _forget(node.recipe, items))
         elif isinstance(node, Pairs):  # such as a sparse tensor, which is nothing in part
-            names = list(references(node))
-            if (path and matches(label(path))) or any(name in items for name in names):
-                items.update({name: contents.items[name] for name in names})
-                return node
+            if any(name in items for name in references(node)):
+                return whole(node)
         elif isinstance(node, Items) and node.type in ("list", "tuple", "namedtuple"):
             pruned = [prune(part, (*path, key)) for key, part in parts(node).items()]
             if any(part is not _DROPPED for part in pruned):
                 return Items(node.type, [None if p is _DROPPED else p for p in pruned], node.fields)
-        if not path or not matches(label(path)) or next(references(node), None) is not None:
-            return _DROPPED
-        return node
+        return _DROPPED
 
     structure = prune(contents.whole_structure(), ())
     if structure is _DROPPED:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from mmstore.errors import MismatchError
 from mmstore.layout.desc import Desc
 from mmstore.memory.atoms import Atom
-from mmstore.memory.structure import Items, Node, Pairs, Ref, check_depth, parts
+from mmstore.memory.structure import Items, Node, Pairs, Path, Ref, check_depth, label, parts
 
 # Stands for the node of a part that the source does not have.
 ABSENT = Atom("absent", "")
@@ -18,17 +19,23 @@ Descs: TypeAlias = Callable[[str], Desc]
 class Open:
     """Part of a state that takes whatever a source has, where other parts are filled in place.
 
-    An array that `fills` is still filled in place if the source has one just like it.
+    If it is `optional`, the source's objects may go unused. What is `derived` is made by a
+    constructor, and is restored only on request.
     """
 
     value: Any
-    fills: bool = False
+    optional: bool = False
+    derived: bool = False
 
 
-class Attempt(Protocol):
-    """Encodes a value that belongs under `key`, or gives an opaque atom if that cannot be done."""
+class Cook(Protocol):
+    """What writing a recipe takes."""
 
-    def __call__(self, value: Any, key: str, refuse: Callable[[Any], bool]) -> Node: ...
+    def attempt(self, value: Any, key: str, refuse: Callable[[Any], bool] | None) -> Node:
+        """Encode what belongs under `key`, as an opaque atom if it holds anything to `refuse`."""
+
+    def identify(self, value: Any) -> int:
+        """Return a number that is the same wherever this object occurs."""
 
 
 class State(NamedTuple):
@@ -43,14 +50,24 @@ class State(NamedTuple):
     kind: str | None = None
     # The stored mapping's type and recipe.
     type: str | None = None
-    recipe: Callable[[Attempt], Mapping[str, Any]] | None = None
+    recipe: Callable[[Cook], Mapping[str, Any]] | None = None
     # What is wrong with the source, found before anything changes.
-    objections: Callable[[Descs], Iterable[str]] | None = None
+    objections: Callable[[], Iterable[str]] | None = None
     # The source's node as the tree should be matched against it, if not as it is.
     saved: Node = None
     # Whether the tree's arrays are only copies, and if so of which framework's.
     copies: bool = False
     foreign: str | None = None
+
+    def restored(self, tree: Any, path: Path) -> Any:
+        """Call `restore`, which runs other people's code, and name the place if that fails."""
+        try:
+            return self.restore(tree)
+        except (LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+            raise MismatchError(
+                f"{label(path)!r} refused the saved state ({error!r}), after other parts of the "
+                "target had been filled. Load all of it, into an object like the one that was saved"
+            ) from error
 
 
 def plain_node(value: Any) -> Node:
@@ -65,7 +82,7 @@ def plain_node(value: Any) -> Node:
 
 def recipe_of(node: Node) -> dict[Any, Node]:
     """Return the fields of the recipe of `node`, which are none for anything but an object."""
-    return parts(node.recipe) if isinstance(node, Pairs) else {}
+    return parts(node.recipe) if isinstance(node, Pairs) and node.recipe else {}
 
 
 def is_code(node: Node) -> bool:
@@ -75,7 +92,7 @@ def is_code(node: Node) -> bool:
 
 def is_object(node: Node) -> bool:
     """Return whether `node` was an object that only its class could make again."""
-    return isinstance(node, Pairs) and node.recipe is not None
+    return isinstance(node, Pairs) and not recipe_of(node).keys() <= {"id"}
 
 
 def contains(node: Node, test: Callable[[Node], bool], depth: int = 0) -> bool:

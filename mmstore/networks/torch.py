@@ -3,22 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
+from mmstore.layout.dtypes import as_dtype
 from mmstore.memory.structure import Node, decode, parts
-from mmstore.memory.torch_exchange import import_torch, is_torch
+from mmstore.memory.torch_exchange import import_torch, is_torch, torch_dtype
 from mmstore.networks import objects, torch_tensors
 from mmstore.networks.builtin import whole
 from mmstore.networks.registry import registration
-from mmstore.networks.states import State, recipe_of
+from mmstore.networks.states import Descs, State, recipe_of
 from mmstore.networks.torch_modules import module_state
 
 
-def state_of(value: Any, saved: Node, loading: bool) -> State | None:
+def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     """Return the state of `value` if it is one of torch's."""
     torch = import_torch()
     if isinstance(value, torch.Tensor):
         return torch_tensors.state_of(value, saved)
     if isinstance(value, torch.nn.Module):
-        return module_state(value, saved, loading)
+        return module_state(value, saved, descs)
     if isinstance(value, torch.optim.Optimizer):
         return _optimizer_state(value, saved)
     if isinstance(value, torch.Generator):
@@ -29,7 +30,7 @@ def state_of(value: Any, saved: Node, loading: bool) -> State | None:
         fields = {"device": value.device.type, "state": bytes(value.get_state().tolist())}
         return whole("torch.Generator", fields, restore, saved, "device")
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler):
-        return objects.stateful(value, "optimizer")
+        return objects.stateful(value, saved, descs, "optimizer")
     return None
 
 
@@ -47,11 +48,11 @@ def _optimizer_state(optimizer: Any, saved: Node) -> State:
     groups = optimizer.param_groups
     params = [param for group in groups for param in group["params"]]
     shapes = [[] if _is_lazy(p) else list(p.shape) for p in params]
-    dtypes = [str(param.dtype).removeprefix("torch.") for param in params]
     header = objects.header(registration(type(optimizer)))
     recipe = recipe_of(saved)
+    own = {name: torch_dtype(as_dtype(d)) for name, d in parts(recipe.get("dtypes")).items()}
 
-    def objections(_: object) -> Iterator[str]:
+    def objections() -> Iterator[str]:
         theirs = [parts(group) for group in parts(parts(saved).get("param_groups")).values()]
         old = [len(parts(group.get("params"))) for group in theirs]
         new = [len(group["params"]) for group in groups]
@@ -68,20 +69,30 @@ def _optimizer_state(optimizer: Any, saved: Node) -> State:
     def restore(new: dict[str, Any]) -> None:
         optimizer.load_state_dict(new)
         # That call casts all state to its parameter's dtype, which would round the float32
-        # moments of a bfloat16 model. Only a model whose own dtype has changed needs the cast.
+        # moments of a bfloat16 model.
         keys = [key for group in new["param_groups"] for key in group["params"]]
-        saved_dtypes = decode(recipe.get("dtypes")) or ()
-        for key, param, old, dtype in zip(keys, params, saved_dtypes, dtypes, strict=False):
-            for name, part in new["state"].get(key, {}).items() if old == dtype else ():
-                now = optimizer.state[param].get(name)
-                if is_torch(part) and is_torch(now) and now.dtype != part.dtype:
-                    optimizer.state[param][name] = part.to(now.device)
+        for key, param in zip(keys, params, strict=True):
+            for name, part in new["state"].get(key, {}).items() if own else ():
+                if name in own and is_torch(part):
+                    device = optimizer.state[param][name].device
+                    optimizer.state[param][name] = part.to(device, own[name])
 
-    return objects.stateful(optimizer, "optimizer")._replace(
+    return objects.stateful(optimizer, saved, None, "optimizer")._replace(
         restore=restore,
-        recipe=lambda _: {**header, "shapes": shapes, "dtypes": dtypes},
+        recipe=lambda _: {**header, "shapes": shapes, "dtypes": _own_dtypes(optimizer)},
         objections=objections,
     )
+
+
+def _own_dtypes(optimizer: Any) -> dict[str, str]:
+    """Return the dtype of each kind of state that does not have its parameter's."""
+    return {
+        name: str(part.dtype).removeprefix("torch.")
+        for param, state in optimizer.state.items()
+        if is_torch(param) and isinstance(state, dict)
+        for name, part in state.items()
+        if isinstance(name, str) and is_torch(part) and part.dtype != param.dtype
+    }
 
 
 def _is_lazy(param: Any) -> bool:

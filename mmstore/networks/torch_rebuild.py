@@ -10,7 +10,7 @@ from mmstore.memory.torch_exchange import import_torch, is_torch
 from mmstore.networks.objects import shadows
 from mmstore.networks.registry import Registration, registered, unregistered
 from mmstore.networks.states import recipe_of
-from mmstore.networks.torch_modules import EXTRA_STATE, internals, join, stock
+from mmstore.networks.torch_recipes import EXTRA_STATE, internals, join, stock
 
 if TYPE_CHECKING:
     from mmstore.networks.rebuilding import Rebuilder
@@ -26,14 +26,13 @@ class _Assembly:
         self._rebuilder, self._path = rebuilder, path
         self._state = parts(node, path)
         self._recipes = parts(recipe_of(node)["modules"])
-        self._modules: dict[str, Any] = {}
-        self._parameters: dict[int, tuple[Any, Any]] = {}
 
     def module(self, prefix: str, depth: int) -> Any:
         check_depth(depth)
-        if prefix in self._modules:  # one module in two places
-            return self._modules[prefix]
         recipe = parts(self._recipes[prefix])
+        return self._rebuilder.once(recipe["id"], lambda: self._make(recipe, prefix, depth))
+
+    def _make(self, recipe: dict[Any, Node], prefix: str, depth: int) -> Any:
         place = (*self._path, prefix) if prefix else self._path
         entry = self._registration(recipe, place)
         attrs, parameters, buffers, children = (
@@ -42,7 +41,7 @@ class _Assembly:
         state = {name: self._decode(node, join(prefix, name)) for name, node in attrs.items()}
         for name, learns in parameters.items():
             tensor = None if learns is None else self._listed(join(prefix, name))
-            state[name] = self._parameter(tensor, bool(learns) and name not in entry.aux)
+            state[name] = self._rebuilder.parameter(tensor, bool(learns) and name not in entry.aux)
         for name, node in buffers.items():
             key = join(prefix, name)
             state[name] = self._listed(key) if node is True else self._decode(node, key)
@@ -55,8 +54,7 @@ class _Assembly:
         unsaved = {name for name, node in buffers.items() if node is not True and node is not None}
         tables = {**dict.fromkeys(attrs, "attr"), **dict.fromkeys(parameters, "parameter")}
         tables |= {**dict.fromkeys(buffers, "buffer"), **dict.fromkeys(children, "child")}
-        self._modules[prefix] = _assemble(kind, state, tables.get, unsaved)
-        return self._modules[prefix]
+        return _assemble(kind, state, tables.get, unsaved)
 
     def _registration(self, recipe: dict[Any, Node], place: Path) -> Registration:
         name = str(recipe["class"])
@@ -80,18 +78,14 @@ class _Assembly:
         return self._rebuilder.decode(node, (*self._path, key))
 
     def _listed(self, key: str) -> Any:
+        if key not in self._state and self._rebuilder.shells:
+            return None
         if key not in self._state:
             raise UnsupportedError(
                 f"cannot rebuild {label((*self._path, key))!r}, since it was deleted, not "
                 "selected, or renamed by a state dict hook. Load with into="
             )
         return self._decode(self._state[key], key)
-
-    def _parameter(self, tensor: Any, learns: bool) -> Any:
-        """Return one Parameter for each tensor, so that tied weights stay one."""
-        if tensor is not None and id(tensor) not in self._parameters:
-            self._parameters[id(tensor)] = tensor, import_torch().nn.Parameter(tensor, learns)
-        return None if tensor is None else self._parameters[id(tensor)][1]
 
 
 def _assemble(

@@ -238,6 +238,7 @@ def test_a_numpy_network(path):
         mapped.flush()
         assert is_mapped(layer.moments[0], path)
     assert np.shares_memory(layer.weight, net["head"]) and not is_mapped(layer.weight, path)
+    assert net["head"].tolist() == [[3, 3]] * 3
     served = numpy_net()
     mm.map_network(path, served, "r")
     assert served["layers"][0].moments[0].tolist() == [1, 1, 1]
@@ -260,6 +261,33 @@ def test_an_owner_that_takes_only_copies_gets_a_warning(path):
     net.weight += 1
     mapped.close()
     assert mm.load(path)["weight"].tolist() == [1, 1]
+
+
+def test_a_writer_drops_nothing_that_the_file_has(path):
+    model = small_net()
+    optimizer = torch.optim.SGD(model.parameters())
+    for saved in ({"model": model, "optimizer": optimizer}, {"step": 5}):
+        mm.save(saved, path)
+        before = path.read_bytes()
+        with pytest.raises(mm.MismatchError):
+            mm.map_network(path, {"model": model})
+        assert path.read_bytes() == before
+
+
+def test_a_buffer_that_is_not_persistent_is_resumed_too(path):
+    model, again = Rotary(), Rotary()
+    with mm.map_network(path, model):
+        model.angles += 1
+    with mm.map_network(path, again):
+        assert again.angles.tolist() == [1, 2, 3, 4] and is_mapped(again.angles, path)
+
+
+def test_private_changes_do_not_tie_what_the_network_keeps_apart(path):
+    mm.save([torch.ones(2)] * 2, path)
+    a, b = network = [torch.zeros(2), torch.zeros(2)]
+    mm.map_network(path, network, "c")
+    a += 1
+    assert (a.tolist(), b.tolist()) == ([2, 2], [1, 1])
 
 
 def test_a_tensor_added_by_hand_is_kept(path):

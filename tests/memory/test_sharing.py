@@ -155,3 +155,12 @@ def test_private_changes_travel_by_value_and_a_deep_copy_leaves_the_file(path):
     copy.deepcopy(mm.map_tensor(path, tensor.desc, "r"))[1] = 8
     copy.copy(tensor)[2] = 9
     assert path.read_bytes() == bytes([0, 0, 9])
+
+
+def test_arithmetic_does_not_leave_torch_unnoticed():
+    ours, theirs = mm.zeros(mm.Desc(3)), torch.ones(3, requires_grad=True)
+    for mixed in (lambda: theirs - ours, lambda: ours * theirs):
+        with pytest.raises(mm.UnsupportedError, match=r"\.torch\(\)"):
+            mixed()
+    ours += theirs
+    assert np.asarray(ours).tolist() == [1, 1, 1]

@@ -67,7 +67,10 @@ def new_keras(seed):
     for _ in range(seed):
         keras_model(0)  # shifts the names of all later layers
     model = keras_model(seed)
-    model.compile(keras.optimizers.Adam(0.01 * (seed + 1)), "mse")
+    model.compile(
+        keras.optimizers.Adam(0.01 * (seed + 1), 0.9 - seed / 9, weight_decay=0.3 / (seed + 1)),
+        "mse",
+    )
     return {"model": model}
 
 
@@ -161,6 +164,25 @@ def keras_shapes_are_checked(_):
     assert all(map(np.array_equal, before, target.get_weights()))
 
 
+def keras_state_must_mean_the_same(_):
+    run, target = new_keras(0), keras_model(1)
+    step_keras(run)
+    target.compile(keras.optimizers.Adamax(), "mse")
+    with pytest.raises(mm.MismatchError, match="Adam, the target a Adamax"):
+        round_trip(run["model"], into=target)
+    assert not target.optimizer.built
+    source, target = keras.layers.Normalization(), keras.layers.Normalization()
+    source.adapt(X)
+    target.build(X.shape)
+    assert np.array_equal(round_trip(source, into=target)(X), source(X))
+
+
+def a_train_state_is_filled_in_place(_):
+    source, target = new_linen(0), new_linen(1)["state"]
+    step_linen(source)
+    assert mm.transfer(source["state"], target) is target and target.step == 1
+
+
 def mapping_points_to_transfer(folder):
     for network in (new_nnx(0), keras_model(0), [jnp.ones(1)]):
         with pytest.raises(mm.UnsupportedError, match="transfer"):
@@ -175,6 +197,8 @@ def checks(folder):
         what_the_source_lacks_is_kept,
         a_keras_checkpoint_loads_for_inference,
         keras_shapes_are_checked,
+        keras_state_must_mean_the_same,
+        a_train_state_is_filled_in_place,
         mapping_points_to_transfer,
     ):
         check(folder)

@@ -1,10 +1,14 @@
 """Custom layers and ops: saved with no help, and rebuilt once they are registered."""
 
+import collections
+import copy
 import ctypes
 import ctypes.util
 import dataclasses
 import enum
+import functools
 import io
+import itertools
 import logging
 import sys
 import threading
@@ -186,9 +190,8 @@ def test_a_custom_module_keeps_its_own_state(path):
     mm.save(source, path)
     assert list(mm.load(path)) == list(source.state_dict())
     assert mm.open(path)["queue"].role == "aux"
-    queue = target.queue
     mm.load(path, into=target.eval())
-    assert target.queue is queue and not target.training and not target.last.requires_grad
+    assert not target.training and not target.last.requires_grad
     mm.register(Queue, aux=["gain"])
     mm.register(Double)
     rebuilt = mm.load(path, rebuild=True)
@@ -292,3 +295,184 @@ def test_cupy_arrays_go_through_the_host(monkeypatch):
     target = types.SimpleNamespace(a=ndarray([0.0, 0]), b=ndarray([0.0, 0]), c=ndarray([7.0]))
     round_trip(source, into=target, strict=False)
     assert [part.get("C").tolist() for part in vars(target).values()] == [[1, 2], [1, 2], [7]]
+
+
+def holder(**attributes):
+    return types.SimpleNamespace(**attributes)
+
+
+@pytest.mark.parametrize("wrap", [np.array, torch.tensor, lambda rows: mm.repack(np.array(rows))])
+def test_a_cached_batch_is_not_written_into_the_data_set(wrap):
+    data = wrap([[0.0], [1], [2], [3], [4]])
+    target = round_trip(holder(x=data[:2]), into=holder(x=data[2:]))
+    assert np.ravel(data).tolist() == [0, 1, 2, 3, 4] and np.ravel(target.x).tolist() == [0, 1]
+
+
+def test_slices_that_make_up_a_buffer_are_filled_in_place():
+    flat = np.zeros(4)
+    round_trip(holder(a=np.ones(1), b=np.full(3, 2.0)), into=holder(a=flat[:1], b=flat[1:]))
+    assert flat.tolist() == [1, 2, 2, 2]
+
+
+def test_state_that_the_first_step_makes_is_restored():
+    weight, other = np.ones(2), np.zeros(2)
+    made = {"v": weight * 2, "m": {"w": weight * 3}, "s": [weight * 4], "mask": weight > 0}
+    source = [weight, holder(params=[weight], row=weight[1:], **made)]
+    target = [other, holder(params=None, row=None, v=0, m={"w": 0}, s=[None])]
+    for load in (round_trip, lambda value, into: mm.transfer(value, into)):
+        fresh = load(source, into=copy.deepcopy(target))
+        assert_same({key: vars(fresh[1])[key] for key in made}, made)
+        assert fresh[1].params[0] is fresh[0] and fresh[1].row.tolist() == [1]
+
+
+def test_overlapping_views_that_need_new_arrays():
+    history = np.arange(6.0).reshape(3, 2)
+    target = mm.transfer(holder(h=history, last=history[-1]), holder(h=None, last=None))
+    assert_same(vars(target), {"h": history, "last": history[-1]})
+    assert np.shares_memory(target.h, target.last)
+
+
+@dataclasses.dataclass
+class Score:
+    loss: float
+
+
+@pytest.mark.parametrize("empty", [None, [], collections.deque()])
+def test_an_object_with_no_place_in_the_target_is_extra_unless_registered(empty):
+    saved = {"scores": Score(1) if empty is None else type(empty)([Score(1), Score(2)])}
+    with pytest.raises(mm.MismatchError, match=r"extra in the source: .*'scores"):
+        round_trip(saved, into={"scores": empty})
+    mm.register(Score)
+    assert round_trip(saved, into={"scores": empty}) == saved
+
+
+class Cached:
+    @functools.cached_property
+    def weight(self):
+        return np.zeros(2)
+
+
+class Sequence(list):
+    def __init__(self):
+        self.bias = np.ones(2)
+
+
+class Marked(np.ndarray):
+    pass
+
+
+def marked():
+    array = np.ones(2).view(Marked)
+    array.moment = np.ones(2)
+    return array
+
+
+def test_a_cached_property_is_state():
+    source = Cached()
+    source.weight[:] = 3
+    assert round_trip(source, into=Cached()).weight.tolist() == [3, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    "make",
+    [
+        Sequence,
+        marked,
+        itertools.count,
+        lambda: functools.partial(np.dot, np.ones(2)),
+        lambda: torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.LSTM(2, 2))),
+    ],
+)
+def test_state_that_would_be_lost_is_refused(make):
+    with pytest.raises(mm.UnsupportedError, match="'part"):
+        mm.save(holder(part=make()), io.BytesIO())
+
+
+class Keeper(torch.nn.Module):
+    def __init__(self, **attributes):
+        super().__init__()
+        self.linear = torch.nn.Linear(2, 2)
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+
+def test_a_module_attribute_keeps_its_identity_where_others_rely_on_it():
+    def new(seed):
+        generator = torch.Generator().manual_seed(seed)
+        module = Keeper(noise=generator, extra=[torch.nn.Parameter(torch.full((2,), seed + 0.0))])
+        module.pairs = [(module.linear.weight, torch.full((2,), seed))]
+        module.flipped = module.linear.weight.detach().t()
+        return [module, generator]
+
+    source, target = new(1), new(2)
+    extra = target[0].extra[0]
+    round_trip(source, into=target)
+    assert target[0].extra[0] is extra
+    mm.register(Keeper)
+    for module, generator in (target, round_trip(source, rebuild=True)):
+        assert module.noise is generator and generator.initial_seed() == 1
+        assert module.extra[0].requires_grad and module.extra[0].tolist() == [1, 1]
+        assert module.pairs[0][0] is module.linear.weight and module.pairs[0][1].tolist() == [1, 1]
+        assert module.flipped.data_ptr() == module.linear.weight.data_ptr()
+
+
+def test_a_module_whose_tables_have_another_size_keeps_them_and_warns():
+    target = Keeper(mask=torch.ones(3), p=0.0)
+    with pytest.warns(RuntimeWarning, match=r"'mask' has shape \(2,\)"):
+        round_trip(Keeper(mask=torch.ones(2), p=0.5), into=target)
+    assert (len(target.mask), target.p) == (3, 0)
+    mm.register(Keeper, aux=["mask"])
+    assert len(round_trip(Keeper(mask=torch.ones(2), p=0.5), into=target).mask) == 2
+
+
+def test_a_module_goes_back_to_before_it_had_state():
+    target = round_trip(Keeper(h=None, steps=0), into=Keeper(h=torch.ones(2), steps=5))
+    assert (target.h, target.steps) == (None, 0)
+
+
+def test_a_hidden_module_is_saved_when_it_is_aux():
+    mm.register(Keeper, aux=["teacher"])
+    source, target = (Keeper(teacher=[torch.nn.Linear(2, 2)]) for _ in range(2))
+    assert torch.equal(round_trip(source, into=target).teacher[0].bias, source.teacher[0].bias)
+
+
+def test_buffers_that_the_first_pass_makes():
+    def new():
+        module = Keeper(observer=torch.ao.quantization.PerChannelMinMaxObserver())
+        module.register_buffer("first", None)
+        return module
+
+    source = new()
+    source.first = source.observer(torch.rand(3, 2))
+    assert_same(round_trip(source, into=new()).state_dict(), source.state_dict())
+
+
+def test_an_attribute_is_not_left_on_meta():
+    source, target = Keeper(table=torch.ones(2)), Keeper(table=torch.ones(2, device="meta"))
+    with pytest.raises(mm.MismatchError, match="missing from the source: 'table'"):
+        round_trip(source.state_dict(), into=target)
+    assert round_trip(source, into=target).table.tolist() == [1, 1]
+
+
+def test_what_was_shared_is_rebuilt_shared():
+    mm.register(Score)
+    score, layer = Score(1), torch.nn.Linear(2, 2)
+    models = [torch.nn.Sequential(layer), torch.nn.Sequential(torch.nn.Tanh(), layer)]
+    a, b, first, second = round_trip([score, holder(score=score), *models], rebuild=True)
+    assert a is b.score and first[0] is second[1]
+
+
+def test_an_upgrade_leaves_the_rest_of_the_file_as_it_is(path):
+    old = torch.nn.Sequential(mm.register(Old, name="layer")(), torch.nn.Linear(2, 2))
+    mm.save({"net": old, "optimizer": torch.optim.Adam(torch.nn.Linear(2, 2).parameters())}, path)
+    mm.register(New, name="layer", version=2, upgrade=upgrade)
+    net = torch.nn.Sequential(New(), torch.nn.Linear(2, 2))
+    wrong = torch.optim.Adam(torch.nn.Linear(5, 2).parameters())
+    with pytest.raises(mm.MismatchError, match="parameter 0 has shape"):
+        mm.load(path, into={"net": net, "optimizer": wrong})
+    mm.load(path, into={"net": net}, select="net/0.*", strict=False)
+    assert torch.equal(net[0].linear.bias, old[0].fc.bias)
+    mm.register(New, name="layer", version=2, upgrade=lambda state, _: state["typo"])
+    with pytest.raises(mm.UnsupportedError, match=r"upgrade of layer failed.*typo"):
+        mm.load(path, into={"net": net}, select="net/*")

@@ -34,7 +34,7 @@ VALUES = [
 ]
 
 
-@pytest.mark.parametrize("value", VALUES, ids=ascii)
+@pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)
 def test_a_value_keeps_its_type(value):
     assert_same(round_trip({"v": value, "w": np.ones(1)})["v"], value)
     assert_same(round_trip(value), value)

@@ -236,6 +236,16 @@ def test_any_object_with_a_state_dict():
     assert_same(round_trip(source), {"n": 3, "shadow": [torch.ones(2)], "decay": "numpy.tanh"})
     target = round_trip(source, into=Average({"n": 0, "shadow": [], "decay": np.tanh}))
     assert_same(target.state, source.state)
+    round_trip(Average({"n": 5, "shadow": []}), into=target, select="n")
+    assert_same(target.state, {**source.state, "n": 5})
+    with pytest.raises(mm.MismatchError, match=r"'shadow/0' has shape \(2,\)"):
+        round_trip(source, into=Average({"shadow": [torch.ones(3)]}))
+
+
+def test_another_scheduler_is_refused():
+    optimizer = torch.optim.SGD(small_net().parameters())
+    with pytest.raises(mm.MismatchError, match=r"StepLR, which lacks .*T_max"):
+        round_trip(schedulers.StepLR(optimizer, 2), into=schedulers.CosineAnnealingLR(optimizer, 2))
 
 
 def test_a_checkpoint_loads_as_numpy_with_no_framework(path):
@@ -277,3 +287,29 @@ def test_the_same_state_gives_the_same_bytes():
         return channel.getvalue()
 
     assert saved() == saved()
+
+
+def test_a_checkpoint_in_half_precision_resumes(path):
+    run = new_run("Adam", 0)
+    train(*run.values(), 1)
+    for state in run["optimizer"].state.values():
+        state["step"].fill_(1001)
+    mm.save({**run, "version": torch.__version__}, path, dtype="bfloat16")
+    resumed = mm.load(path, into=new_run("Adam", 1))
+    assert resumed.pop("version") == str(torch.__version__)
+    train(*resumed.values(), 1)
+    assert [state["step"].item() for state in resumed["optimizer"].state.values()] == [1002] * 6
+
+
+def test_a_source_with_no_name_in_common_is_refused_even_when_not_strict():
+    with pytest.raises(mm.MismatchError, match="No name matches"):
+        round_trip({"model": small_net()}, into=small_net(), strict=False)
+    assert list(round_trip(new_run("Adam", 0), select="model")) == ["model"]
+
+
+def test_the_name_of_a_file_is_not_saved_in_its_place(path, tmp_path):
+    mm.save([1], path)
+    mm.save([2], tmp_path / "other.mms")
+    with pytest.raises(mm.UnsupportedError, match="use transfer"):
+        mm.save(tmp_path / "other.mms", path)
+    assert mm.load(path) == [1]

@@ -1,0 +1,153 @@
+"""The account of which saved tensor goes to which existing array, and of what is left over."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmstore.errors import Error, MismatchError
+from mmstore.memory.contents import Item
+from mmstore.memory.copying import check_copy
+from mmstore.memory.exchange import Target
+from mmstore.memory.structure import Path, label
+from mmstore.memory.torch_exchange import is_torch
+from mmstore.memory.view import address
+from mmstore.networks.building import TORCH_KINDS
+from mmstore.networks.flatten import named
+
+
+class Slot(NamedTuple):
+    """An existing array, and the way to fill it."""
+
+    path: Path
+    value: Any
+    target: Target
+
+    def identity(self) -> object:
+        """Return a value that is equal for tied arrays."""
+        view = self.target.view
+        if self.target.put or not view.desc.nbytes:
+            return id(self.value)
+        return address(view.bytes()), view.desc
+
+    def allocation(self) -> tuple[int, int]:
+        """Return the identity and the size of the memory that the array is all or part of."""
+        whole = self.value
+        if is_torch(whole):
+            return whole.untyped_storage().data_ptr(), whole.untyped_storage().nbytes()
+        if not isinstance(whole, np.ndarray):
+            whole = self.target.view.memory
+        while isinstance(getattr(whole, "base", None), np.ndarray):
+            whole = whole.base
+        return id(whole), whole.nbytes
+
+
+class Slots:
+    """`pairs` of a name in `items` and the slot that it fills, and the names that are `fresh`."""
+
+    def __init__(self, items: Mapping[str, Item]) -> None:
+        self._items = items
+        self.pairs: list[tuple[str, Slot]] = []
+        self.unmatched: list[Slot] = []
+        self.fresh: set[str] = set()
+        self.aliases: dict[str, Any] = {}  # tensors that are one of the target's arrays
+        self.problems: list[str] = []
+        self.missing: list[str] = []
+        self.extra: list[str] = []
+        self._replaceable: set[int] = set()
+        self._replaced: dict[int, Slot] = {}
+        self._filled: set[int] = set()
+
+    def add(self, slot: Slot, name: str | None, *, replaceable: bool) -> None:
+        """Record an array and its source, if the structure gave it one."""
+        if name is None:
+            self.unmatched.append(slot)
+        else:
+            self.pairs.append((name, slot))
+        if replaceable:
+            self._replaceable.add(id(slot))
+
+    def is_filled(self, slot: Slot) -> bool:
+        """Return whether the slot has a source."""
+        return id(slot) in self._filled
+
+    def is_replaced(self, slot: Slot) -> bool:
+        """Return whether a new array takes the slot's place."""
+        return id(slot) in self._replaced
+
+    def conclude(self, offered: set[str]) -> None:
+        """Settle what the walk through the structure could not, given all the source's names."""
+        self._spare_borrowed()
+        unclaimed = offered - {name for name, _ in self.pairs} - self.fresh
+        lacking = []
+        for slot in self.unmatched:  # a flat file may still have it, under its whole name
+            if (name := label(slot.path)) in unclaimed:
+                unclaimed.remove(name)
+                self.pairs.append((name, slot))
+            else:
+                lacking.append(slot)
+        # A file that cannot hold ties has only one of their names, which fills them all.
+        sources = {slot.identity(): name for name, slot in self.pairs} if lacking else {}
+        for slot in lacking:
+            if slot.identity() in sources:
+                self.pairs.append((sources[slot.identity()], slot))
+            else:
+                self.missing.append(repr(label(slot.path)))
+        self.extra += [repr(name) for name in self._items if name in unclaimed]
+        self._filled = {id(slot) for _, slot in self.pairs}
+        self._keep_ties()
+
+    def check(self, source: str, *, strict: bool, spare: bool) -> None:
+        """Raise a `MismatchError` that lists every difference, if there is any."""
+        for name, slot in self.pairs:
+            old, new = self._items[name].view.desc, slot.target.desc
+            if old.shape != new.shape:
+                self.problems.append(f"{name!r} has shape {old.shape}, the target {new.shape}")
+                continue
+            try:
+                check_copy(old, new)
+            except Error as error:
+                raise named(error, slot.path) from None
+        unrelated = self.unmatched and self.extra and not self.pairs and not self.fresh
+        lines = [f"different: {problem}" for problem in self.problems]
+        if strict or unrelated:
+            lines += [f"missing from the source: {name}" for name in self.missing]
+            lines += [f"extra in the source: {name}" for name in ([] if spare else self.extra)]
+        if lines:
+            remedy = "Build the target like the source"
+            if unrelated:
+                remedy = "No name matches. Nest the target as the source is, as in {'model': model}"
+            elif not self.problems:
+                remedy += "; `load` can also narrow it with `select`, or take strict=False"
+            if self._replaceable:
+                remedy += ". An object's caches are left out by mmstore.register(cls, skip=[...])"
+            raise MismatchError(
+                "\n  ".join([f"{source} does not match the target, which is unchanged:", *lines])
+                + f"\n{remedy}"
+            )
+
+    def _spare_borrowed(self) -> None:
+        """Replace an attribute that is a slice of someone else's array, such as the last batch."""
+        if not self._replaceable:
+            return
+        held: dict[int, int] = collections.Counter()
+        for slot in {slot.identity(): slot for _, slot in self.pairs}.values():
+            held[slot.allocation()[0]] += slot.target.desc.nbytes
+        for name, slot in self.pairs:
+            whole, nbytes = slot.allocation()
+            learns = getattr(slot.value, "requires_grad", False) and slot.value.is_leaf
+            if id(slot) in self._replaceable and held[whole] < nbytes and not learns:
+                self._replaced[id(slot)] = slot
+                self.fresh.add(name)
+        self.pairs = [(name, slot) for name, slot in self.pairs if not self.is_replaced(slot)]
+
+    def _keep_ties(self) -> None:
+        """Let a new tensor that the source ties to a filled one be that very array."""
+        filled = {self._items[name].view: slot.value for name, slot in self.pairs if self.fresh}
+        for name in list(self.fresh):
+            item = self._items[name]
+            array = None if item.kind == "jax" else filled.get(item.view)
+            if array is not None and is_torch(array) == (item.kind in TORCH_KINDS):
+                self.aliases[name] = array
+                self.fresh.remove(name)

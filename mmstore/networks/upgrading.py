@@ -1,0 +1,57 @@
+"""Bringing the parts of a source that an older class saved up to date, to load them `into`."""
+
+import dataclasses
+from typing import Any
+
+from mmstore.memory.contents import Contents
+from mmstore.memory.reading import fetch
+from mmstore.memory.structure import Items, Node, Pairs, Path, parts, references
+from mmstore.networks.building import build_arrays
+from mmstore.networks.flatten import Flattened
+from mmstore.networks.rebuilding import Rebuilder
+from mmstore.networks.registry import any_registered, registered
+from mmstore.networks.selecting import only
+from mmstore.networks.states import contains, recipe_of
+
+
+def has_other_versions(structure: Node) -> bool:
+    """Return whether any object was saved by another version of a class that is registered."""
+    return any_registered() and contains(structure, _is_outdated)
+
+
+def upgraded(contents: Contents, *, verify: bool) -> Contents:
+    """Return `contents` with each outdated object as today's class would have saved it."""
+    structure = contents.whole_structure()
+    if not has_other_versions(structure):
+        return contents
+    if contents.receive:  # a channel can be read only once
+        fetch(contents, verify=verify)
+    items = dict(contents.items)
+
+    def visit(node: Node, path: Path) -> Node:
+        if _is_outdated(node):
+            names = set(references(node))
+            arrays = build_arrays(only(contents, names), None, None, share=False, verify=verify)
+            shell = Rebuilder(arrays.__getitem__, shells=True).decode(node, path)
+            for name in names:
+                items.pop(name, None)
+            return Flattened(None, items).encode(shell, path)
+        new = [visit(part, (*path, key)) for key, part in parts(node, path).items()]
+        if isinstance(node, Pairs):
+            pairs = [(key, part) for (key, _), part in zip(node.items, new, strict=True)]
+            return Pairs(node.type, pairs, node.metadata, node.recipe)
+        return Items(node.type, new, node.fields) if isinstance(node, Items) else node
+
+    return dataclasses.replace(contents, structure=visit(structure, ()), items=items)
+
+
+def _is_outdated(node: Node) -> bool:
+    recipe = recipe_of(node)
+    modules = [parts(module) for module in parts(recipe.get("modules")).values()]
+    inner = (contains(module.get("attrs"), _is_outdated) for module in modules)
+    return any(map(_differs, [recipe, *modules])) or any(inner)
+
+
+def _differs(recipe: dict[Any, Node]) -> bool:
+    entry = registered(recipe.get("class"))
+    return entry is not None and entry.version != recipe.get("version", 1)
