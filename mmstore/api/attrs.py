@@ -63,10 +63,7 @@ class StoreAttrs(Attrs):
         return self._store._live().attrs()
 
     def _change(self, assigned: Mapping[str, Node], removed: Iterable[str]) -> None:
-        with self._store._writer().editing() as draft:
-            draft.attrs.update(assigned)
-            for key in removed:
-                del draft.attrs[key]
+        edits.change_attrs(self._store._writer(), assigned, removed)
 
 
 class TensorAttrs(Attrs):

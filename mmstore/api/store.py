@@ -86,9 +86,11 @@ class Store(MutableMapping[str, Tensor]):
             changed = {
                 name: item
                 for name, item in items.items()
-                if not writer.has(name) or writer.item(name).view != item.view  # as after `+=`
+                if not (
+                    writer.has(name) and writer.item(name).view.is_alias(item.view)
+                )  # as in `+=`
             }
-            fetch(Contents(changed, name=self._name))
+            fetch(Contents(changed))
             edits.put(writer, changed)
 
     def setdefault(self, name: str, default: Any = None) -> Tensor:
@@ -113,7 +115,7 @@ class Store(MutableMapping[str, Tensor]):
     def append(self, name: str, rows: Any) -> None:
         """Add `rows` along a tensor's first axis, cast to its dtype. A new name is created."""
         writer, items = self._writer(), self._items({name: rows})
-        fetch(Contents(items, name=self._name))
+        fetch(Contents(items))
         appending.append(writer, name, items[name])
 
     @contextmanager
@@ -122,7 +124,7 @@ class Store(MutableMapping[str, Tensor]):
 
         Data goes to the file as it comes. Other threads see the old state, and wait to write.
         """
-        with self._writer().editing(explicit=True):
+        with self._writer().transacting():
             yield self
 
     def snapshot(self, label: str) -> None:

@@ -44,6 +44,8 @@ def naming(path: str) -> Iterator[None]:
 class File:
     """An open file. `name` is for messages, and `path` is where it was when opened."""
 
+    fd = -1  # for `__del__`, if `__init__` is interrupted
+
     def __init__(self, fd: int, name: str, path: str | None = None) -> None:
         self.fd = fd
         self.name = name

@@ -1,6 +1,7 @@
 """Running the pieces of one large transfer on several threads."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -13,6 +14,8 @@ _MAX_THREADS = 8  # enough to fill a disk's queue or the memory bus
 
 def threads_for(nbytes: int, *, waiting: bool = False) -> int:
     """Return how many threads should move `nbytes`. Those `waiting` on a disk need no core."""
+    if sys.is_finalizing():  # a new thread would never start
+        return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min(nbytes // CHUNK, _MAX_THREADS, _MAX_THREADS if waiting else cores or 1))
 

@@ -11,40 +11,39 @@ from mmstore.memory.ties import Bundle
 from mmstore.memory.view import View
 from mmstore.memory.writing import Run, write_runs
 from mmstore.native.draft import Draft
-from mmstore.native.edits import put, write_extents
+from mmstore.native.edits import put_in, write_extents
 from mmstore.native.in_place import check_blocks, check_not_lent, relocate, would_hide_damage
 from mmstore.native.records import SUM, Entry, Extent
-from mmstore.native.writer import Writer
+from mmstore.native.writer import Writer, operation
 
 _MAX_HASHERS = 1024  # tensors that can be appended to in turn without reading their last blocks
 
 
-def append(writer: Writer, name: str, rows: Item) -> None:
+@operation
+def append(writer: Writer, draft: Draft, name: str, rows: Item) -> None:
     """Add `rows` along the first axis, in spare capacity that doubles when it runs out."""
-    with writer.editing() as draft:
-        if not rows.view.desc.shape:
-            raise MismatchError(
-                f"{draft.manifest.name}: cannot append a 0-d tensor to {name!r}; "
-                "give it a first axis"
-            )
-        if name not in draft.tensors:
-            put(writer, {name: rows})
-            return
-        old = writer.item(name)
-        desc, shape = old.view.desc, rows.view.desc.shape
-        if len(shape) != len(desc.shape) or shape[1:] != desc.shape[1:]:
-            raise MismatchError(
-                f"{draft.manifest.name}: cannot append shape {shape} to {name!r} of shape "
-                f"{desc.shape}; all but the first axis must be equal"
-            )
-        if len(digits(desc)[0]) > 1:
-            raise LayoutError(
-                f"{draft.manifest.name}: cannot append to {name!r}, since its first axis is "
-                f"blocked in {desc}; store it in another layout"
-            )
-        check_copy(rows.view.desc, Desc(shape, desc.dtype))
-        if shape[0]:
-            _extend(writer, draft, name, old, rows.view)
+    if not rows.view.desc.shape:
+        raise MismatchError(
+            f"{draft.manifest.name}: cannot append a 0-d tensor to {name!r}; give it a first axis"
+        )
+    if name not in draft.tensors:
+        put_in(writer, draft, {name: rows})
+        return
+    old = writer.item(name)
+    desc, shape = old.view.desc, rows.view.desc.shape
+    if len(shape) != len(desc.shape) or shape[1:] != desc.shape[1:]:
+        raise MismatchError(
+            f"{draft.manifest.name}: cannot append shape {shape} to {name!r} of shape "
+            f"{desc.shape}; all but the first axis must be equal"
+        )
+    if len(digits(desc)[0]) > 1:
+        raise LayoutError(
+            f"{draft.manifest.name}: cannot append to {name!r}, since its first axis is "
+            f"blocked in {desc}; store it in another layout"
+        )
+    check_copy(rows.view.desc, Desc(shape, desc.dtype))
+    if shape[0]:
+        _extend(writer, draft, name, old, rows.view)
 
 
 def _extend(writer: Writer, draft: Draft, name: str, old: Item, rows: View) -> None:

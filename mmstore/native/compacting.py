@@ -5,6 +5,7 @@ import dataclasses
 from mmstore.errors import MismatchError
 from mmstore.memory.files import PAGE, round_up
 from mmstore.memory.images import ImageMemory
+from mmstore.memory.interrupts import uninterrupted
 from mmstore.memory.replacing import Replacement
 from mmstore.memory.writing import Run, write_runs
 from mmstore.native.in_place import check_not_lent
@@ -32,13 +33,13 @@ def compact(writer: Writer) -> None:
             replacement.file.name = writer.image.name
             _copy(writer, replacement)
             try:
-                replacement.publish()
+                with uninterrupted():
+                    replacement.publish()
+                    writer.move_to(replacement.file, replacement.keep_lock())
             except BaseException:
                 # If the name has moved, further commits to the old file would be lost.
                 writer.journal.in_doubt = not writer.image.file.is_at(path)
                 raise
-            lock = replacement.keep_lock()
-        writer.move_to(replacement.file, lock)
 
 
 def _copy(writer: Writer, replacement: Replacement) -> None:

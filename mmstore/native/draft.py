@@ -57,6 +57,8 @@ class Draft(Tables):
         self._private = Overlay(base.users), Overlay(base.exposed)
         manifest = Manifest(old.name, old.block, old.next_extent, old.structure, *self._stored)
         super().__init__(manifest, *self._private)
+        self.is_open = explicit  # whether operations may join it
+        self.has_ended = False
         self.born: set[int] = set()  # the starts of the extents that were written for this draft
 
     def set_tensor(self, name: str, entry: Entry | None) -> None:

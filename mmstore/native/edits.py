@@ -1,6 +1,6 @@
 """Changing which tensors a store has: set, create, delete and replace."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -23,107 +23,122 @@ from mmstore.native.manifest import NO_STRUCTURE, Structure
 from mmstore.native.packing import LARGE, entries, pack, to_bundles
 from mmstore.native.records import Entry, Extent
 from mmstore.native.roots import DATA_START
-from mmstore.native.writer import Writer
+from mmstore.native.writer import Writer, operation
 
 _PACK = 1 << 20  # small extents are packed into runs of this size, which fit ordinary holes
 
 
-def put(writer: Writer, items: Mapping[str, Item]) -> None:
+def put_in(writer: Writer, draft: Draft, items: Mapping[str, Item]) -> None:
     """Bind each name to a copy of its tensor. Ties among `items` are kept."""
-    with writer.editing() as draft:
-        for name in items:
-            _check_new_name(draft, name)
-        bundles = to_bundles(items)
-        keys = write_extents(writer, draft, bundles)
-        for name, entry in entries(items, zip(keys, bundles, strict=True)).items():
-            old = draft.tensors.get(name)
-            # A role belongs to the place in the network, which the name still has.
-            role = entry.role or (old.role if old else None)
-            draft.set_tensor(name, msgspec.structs.replace(entry, role=role))
+    for name in items:
+        _check_new_name(draft, name)
+    bundles = to_bundles(items)
+    keys = write_extents(writer, draft, bundles)
+    for name, entry in entries(items, zip(keys, bundles, strict=True)).items():
+        old = draft.tensors.get(name)
+        # A role belongs to the place in the network, which the name still has.
+        role = entry.role or (old.role if old else None)
+        draft.set_tensor(name, msgspec.structs.replace(entry, role=role))
 
 
-def create(writer: Writer, name: str, desc: Desc) -> None:
+put = operation(put_in)
+
+
+@operation
+def create(writer: Writer, draft: Draft, name: str, desc: Desc) -> None:
     """Add a tensor of zeros, writing only where the file has held something before."""
     if overlaps_itself(desc):
         raise LayoutError(f"the elements of {desc} share memory, so it could not be written to")
     if not desc.dtype.isnative:
         desc = packed(desc, dtype=native_order(desc.dtype))
-    with writer.editing() as draft:
-        if name in draft.tensors:
-            raise MismatchError(
-                f"{draft.manifest.name} already has a tensor {name!r}; delete it, or assign to it"
-            )
-        _check_new_name(draft, name)
-        start, stale = writer.allocate(desc.nbytes) if desc.nbytes else (DATA_START, 0)
-        block, key = draft.manifest.block, writer.new_key(draft)
-        zeros = np.zeros(min(desc.nbytes, block), np.uint8)
-        for at in range(0, stale, block):
-            writer.image.file.write(zeros[: stale - at], start + at)
-        whole, rest = divmod(desc.nbytes, block)
-        sums = [xxhash.xxh3_64_hexdigest(zeros[:n].data) for n in (block, rest)]
-        extent = Extent(start, desc.nbytes, desc.nbytes)
-        draft.add_extent(key, extent, sums[0] * whole + sums[1] * bool(rest))
-        draft.set_tensor(name, Entry.of(None, desc, key, 0))
+    if name in draft.tensors:
+        raise MismatchError(
+            f"{draft.manifest.name} already has a tensor {name!r}; delete it, or assign to it"
+        )
+    _check_new_name(draft, name)
+    start, stale = writer.allocate(desc.nbytes) if desc.nbytes else (DATA_START, 0)
+    block, key = draft.manifest.block, writer.new_key(draft)
+    zeros = np.zeros(min(desc.nbytes, block), np.uint8)
+    for at in range(0, stale, block):
+        writer.image.file.write(zeros[: stale - at], start + at)
+    whole, rest = divmod(desc.nbytes, block)
+    sums = [xxhash.xxh3_64_hexdigest(zeros[:n].data) for n in (block, rest)]
+    extent = Extent(start, desc.nbytes, desc.nbytes)
+    draft.add_extent(key, extent, sums[0] * whole + sums[1] * bool(rest))
+    draft.set_tensor(name, Entry.of(None, desc, key, 0))
 
 
-def delete(writer: Writer, name: str) -> None:
+@operation
+def delete(writer: Writer, draft: Draft, name: str) -> None:
     """Remove a tensor, and its key from the structure."""
-    with writer.editing() as draft:
-        manifest = draft.manifest
-        manifest.entry(name)
-        if name in manifest.structure.placed:
-            node = manifest.structure.node
-            node = FLAT if node == Ref(name) else _without(node, name)
-            if name in references(node):
-                raise UnsupportedError(
-                    f"{manifest.name}: {name!r} is part of a sequence or an object, which cannot "
-                    "do without it. Load the file, change it, and transfer it back"
-                )
-            manifest.structure = Structure.of(node)
-        draft.set_tensor(name, None)
+    manifest = draft.manifest
+    manifest.entry(name)
+    if name in manifest.structure.placed:
+        node = manifest.structure.node
+        node = FLAT if node == Ref(name) else _without(node, name)
+        if name in references(node):
+            raise UnsupportedError(
+                f"{manifest.name}: {name!r} is part of a sequence or an object, which cannot "
+                "do without it. Load the file, change it, and transfer it back"
+            )
+        manifest.structure = Structure.of(node)
+    draft.set_tensor(name, None)
 
 
-def clear(writer: Writer) -> None:
+@operation
+def clear(writer: Writer, draft: Draft) -> None:
     """Remove every tensor, with the structure around them."""
-    with writer.editing() as draft:
-        draft.set_all({}, NO_STRUCTURE)
+    draft.set_all({}, NO_STRUCTURE)
 
 
-def set_tensor_attrs(writer: Writer, name: str, attrs: Mapping[str, Node]) -> None:
+@operation
+def change_attrs(
+    writer: Writer, draft: Draft, assigned: Mapping[str, Node], removed: Iterable[str]
+) -> None:
+    """Set and remove attributes of the file."""
+    draft.attrs.update(assigned)
+    for key in removed:
+        del draft.attrs[key]
+
+
+@operation
+def set_tensor_attrs(writer: Writer, draft: Draft, name: str, attrs: Mapping[str, Node]) -> None:
     """Replace the attributes of a tensor."""
-    with writer.editing() as draft:
-        entry = draft.manifest.entry(name)
-        draft.tensors[name] = msgspec.structs.replace(entry, attrs=dict(attrs) or None)
+    entry = draft.manifest.entry(name)
+    draft.tensors[name] = msgspec.structs.replace(entry, attrs=dict(attrs) or None)
 
 
+@operation
 def replace(
-    writer: Writer, contents: Contents, bundles: Sequence[Bundle], *, abandon: bool = False
+    writer: Writer,
+    draft: Draft,
+    contents: Contents,
+    bundles: Sequence[Bundle],
+    *,
+    abandon: bool = False,
 ) -> None:
     """Make the store hold `contents` and nothing else, keeping the extents that already match.
 
     With `abandon`, writable arrays of the other extents are left behind without a `BusyError`.
     """
-    with writer.editing() as draft:
-        old = draft.base
-        kept: dict[int, int] = {}  # extent to bundle; equal tensors must not come to share one
-        for index, bundle in enumerate(bundles):
-            entry = old.manifest.tensors.get(bundle.members[0].name)
-            if entry and entry.extent not in kept and _holds(writer, entry.extent, bundle):
-                kept[entry.extent] = index
-        dropped = [] if abandon else [key for key in old.exposed if key not in kept]
-        check_not_lent(old, dropped, "replace the contents")
-        keys = {index: key for key, index in kept.items()}
-        fresh = [index for index in range(len(bundles)) if index not in keys]
-        keys.update(
-            zip(fresh, write_extents(writer, draft, [bundles[i] for i in fresh]), strict=True)
-        )
-        placed = [(keys[index], bundle) for index, bundle in enumerate(bundles)]
-        draft.set_all(entries(contents.items, placed), Structure.of(contents.structure))
-        draft.attrs.update(contents.attrs)
-        # What matched may have been written in place, and must be as safe as what was copied.
-        seal(writer, draft, [key for key, state in draft.exposed.items() if not state.loans])
-        if draft.exposed and not draft.is_changed():
-            writer.flush()
+    old = draft.base
+    kept: dict[int, int] = {}  # extent to bundle; equal tensors must not come to share one
+    for index, bundle in enumerate(bundles):
+        entry = old.manifest.tensors.get(bundle.members[0].name)
+        if entry and entry.extent not in kept and _holds(writer, entry.extent, bundle):
+            kept[entry.extent] = index
+    dropped = [] if abandon else [key for key in old.exposed if key not in kept]
+    check_not_lent(old, dropped, "replace the contents")
+    keys = {index: key for key, index in kept.items()}
+    fresh = [index for index in range(len(bundles)) if index not in keys]
+    keys.update(zip(fresh, write_extents(writer, draft, [bundles[i] for i in fresh]), strict=True))
+    placed = [(keys[index], bundle) for index, bundle in enumerate(bundles)]
+    draft.set_all(entries(contents.items, placed), Structure.of(contents.structure))
+    draft.attrs.update(contents.attrs)
+    # What matched may have been written in place, and must be as safe as what was copied.
+    seal(writer, draft, [key for key, state in draft.exposed.items() if not state.loans])
+    if draft.exposed and not draft.is_changed():
+        writer.flush()
 
 
 def write_extents(writer: Writer, draft: Draft, bundles: Sequence[Bundle]) -> list[int]:

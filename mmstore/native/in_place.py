@@ -1,6 +1,5 @@
 """Writing to a store's tensors in place: unseal first, and hash again only what was exposed."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -224,9 +223,12 @@ def expose(
             touched.setdefault(key, set()).update(new)
     check_not_lent(tables, moving, "write in place inside a transaction")
     if moving or any(key not in tables.exposed for key in touched):
-        with writer.editing() as draft:
+
+        def unseal(draft: Draft) -> None:
             for key in touched:
                 _unseal(writer, draft, key, move=key in moving)
+
+        writer.edit(unseal)
     for key, blocks in touched.items():
         extent = writer.manifest.extents[key]
         if blocks:
@@ -270,8 +272,7 @@ def seal(writer: "Writer", draft: Draft, keys: Sequence[int]) -> None:
         return work
 
     nbytes = sum(min(extent.length, block) for _, extent, _ in missing)
-    # A store left open is closed as Python exits, and starting a thread would then never return.
-    run_all(start_worker, missing, 1 if sys.is_finalizing() else threads_for(nbytes))
+    run_all(start_worker, missing, threads_for(nbytes))
     for key in keys:
         draft.checksums[key] = "".join(filter(None, sums[key]))
         del draft.exposed[key]

@@ -28,7 +28,9 @@ class Journal:
     def check(self) -> None:
         """Raise `OSError` if an earlier failure has left unknown what the disk holds."""
         if self.in_doubt:
-            cause = "An earlier commit or sync failed, so the store must be closed and reopened"
+            cause = (
+                "A commit or sync failed or was cut short, so the store must be closed and reopened"
+            )
             raise OSError(errno.EIO, cause, self._file.name)
 
     def can_extend(self, nbytes: int) -> bool:

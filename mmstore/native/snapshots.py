@@ -7,12 +7,12 @@ from mmstore.native.draft import Draft
 from mmstore.native.in_place import check_not_lent, known_sums, relocate, seal
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
 from mmstore.native.records import Extent, invalid
-from mmstore.native.writer import Writer
+from mmstore.native.writer import Writer, operation
 
 
 def check_no_transaction(writer: Writer, action: str) -> None:
     """Refuse an operation that works on committed state only."""
-    if isinstance(writer.tables, Draft):
+    if writer.transaction():
         raise UnsupportedError(
             f"{writer.image.name}: cannot {action} inside a transaction; do it after the block"
         )
@@ -26,54 +26,54 @@ def read_snapshot(writer: Writer, label: str) -> Manifest:
     return manifest
 
 
-def snapshot(writer: Writer, label: str) -> None:
+@operation
+def snapshot(writer: Writer, draft: Draft, label: str) -> None:
     """Keep the present state under `label`."""
     check_no_transaction(writer, "take a snapshot")
-    with writer.editing() as draft:
-        lent = [key for key, exposure in draft.exposed.items() if exposure.loans]
-        seal(writer, draft, list(draft.exposed.keys() - set(lent)))
-        # The snapshot's record is a branch off the store's chain, so it costs only what differs.
-        branch = Draft(draft.base)
-        branch.checksums.update(draft.checksums.assigned())
-        for key in lent:  # an array could change these at any time
-            known = known_sums(draft, key)
-            copied = split_sums(relocate(writer, branch, key, branch.extents[key].length))
-            branch.checksums[key] = "".join(a or b for a, b in zip(known, copied, strict=True))
-        draft.snapshots[label], _ = writer.write_record(branch)
+    lent = [key for key, exposure in draft.exposed.items() if exposure.loans]
+    seal(writer, draft, list(draft.exposed.keys() - set(lent)))
+    # The snapshot's record is a branch off the store's chain, so it costs only what differs.
+    branch = Draft(draft.base)
+    branch.checksums.update(draft.checksums.assigned())
+    for key in lent:  # an array could change these at any time
+        known = known_sums(draft, key)
+        copied = split_sums(relocate(writer, branch, key, branch.extents[key].length))
+        branch.checksums[key] = "".join(a or b for a, b in zip(known, copied, strict=True))
+    draft.snapshots[label], _ = writer.write_record(branch)
 
 
-def drop_snapshot(writer: Writer, label: str) -> None:
+@operation
+def drop_snapshot(writer: Writer, draft: Draft, label: str) -> None:
     """Forget a snapshot, which frees what only it needed."""
-    with writer.editing() as draft:
-        draft.manifest.snapshot(label)
-        del draft.snapshots[label]
+    draft.manifest.snapshot(label)
+    del draft.snapshots[label]
 
 
-def rollback(writer: Writer, label: str) -> None:
+@operation
+def rollback(writer: Writer, draft: Draft, label: str) -> None:
     """Make the tensors, the structure and the attributes those of a snapshot. No data is copied."""
-    with writer.editing() as draft:
-        saved = read_snapshot(writer, label)
-        check_not_lent(draft, draft.exposed, "roll back")
-        keys, viewed = {}, set(writer.pins.viewed()[:, 0].tolist())
-        for key, extent in saved.extents.items():
-            if (sums := saved.sums(key)) is None:
-                raise invalid(saved.name, f"snapshot {label!r} is not sealed")
-            keys[key] = key
-            if (draft.extents.get(key), draft.checksums.get(key)) != (extent, sums):
-                # A new number, since tensors that have the old one hold other bytes. No spare
-                # capacity, since a later snapshot or a reader may have rows there.
-                keys[key] = writer.new_key(draft)
-                draft.extents[keys[key]] = Extent(extent.start, extent.length, extent.length)
-                draft.checksums[keys[key]] = sums
-                if extent.start in viewed:
-                    writer.revived[keys[key]] = extent.start
-        if any(entry.extent not in keys for entry in saved.tensors.values()):
-            raise invalid(saved.name, f"a tensor of snapshot {label!r} has no extent")
-        renumbered = {
-            name: msgspec.structs.replace(entry, extent=keys[entry.extent])
-            for name, entry in saved.tensors.items()
-        }
-        draft.set_all(renumbered, saved.structure)
-        for name in list(draft.attrs):
-            del draft.attrs[name]
-        draft.attrs.update(saved.attrs)
+    saved = read_snapshot(writer, label)
+    check_not_lent(draft, draft.exposed, "roll back")
+    keys, viewed = {}, set(writer.pins.viewed()[:, 0].tolist())
+    for key, extent in saved.extents.items():
+        if (sums := saved.sums(key)) is None:
+            raise invalid(saved.name, f"snapshot {label!r} is not sealed")
+        keys[key] = key
+        if (draft.extents.get(key), draft.checksums.get(key)) != (extent, sums):
+            # A new number, since tensors that have the old one hold other bytes. No spare
+            # capacity, since a later snapshot or a reader may have rows there.
+            keys[key] = writer.new_key(draft)
+            draft.extents[keys[key]] = Extent(extent.start, extent.length, extent.length)
+            draft.checksums[keys[key]] = sums
+            if extent.start in viewed:
+                writer.revived[keys[key]] = extent.start
+    if any(entry.extent not in keys for entry in saved.tensors.values()):
+        raise invalid(saved.name, f"a tensor of snapshot {label!r} has no extent")
+    renumbered = {
+        name: msgspec.structs.replace(entry, extent=keys[entry.extent])
+        for name, entry in saved.tensors.items()
+    }
+    draft.set_all(renumbered, saved.structure)
+    for name in list(draft.attrs):
+        del draft.attrs[name]
+    draft.attrs.update(saved.attrs)

@@ -1,22 +1,25 @@
 """The one writer of a native file: its lock, its drafts and their commits."""
 
 import collections
+import functools
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
 import xxhash
 
-from mmstore.errors import FormatError, UnsupportedError
+from mmstore.errors import BusyError, FormatError, UnsupportedError
 from mmstore.layout.dtypes import Array
 from mmstore.memory.files import File
 from mmstore.memory.images import Image, read_bytes
+from mmstore.memory.interrupts import uninterrupted
 from mmstore.memory.locks import FORK_GUARD, WriterLock, as_ranges, merged
+from mmstore.memory.reading import warn
 from mmstore.memory.view import Memory
 from mmstore.native.draft import Draft, Exposure, Tables
 from mmstore.native.in_place import Family, LiveMemory, seal
@@ -26,6 +29,8 @@ from mmstore.native.reader import Reader, read_slots
 from mmstore.native.records import encode_record
 from mmstore.native.roots import ROOT_SIZE, Link, is_root
 from mmstore.native.space import Space
+
+P = ParamSpec("P")
 
 _writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
 
@@ -102,8 +107,7 @@ class Writer(Reader):
     @property
     def tables(self) -> Tables:
         """The tables as the calling thread sees them: with its own drafts, and no other's."""
-        mine = self._drafts and self._drafter == threading.get_ident()
-        return self._drafts[-1] if mine else self._tables
+        return next(self._own_drafts(), self._tables)
 
     @property
     def manifest(self) -> Manifest:
@@ -120,8 +124,8 @@ class Writer(Reader):
         return memory
 
     def transaction(self) -> Draft | None:
-        """Return the innermost transaction of the thread that has the `turn`."""
-        return next((draft for draft in reversed(self._drafts) if draft.explicit), None)
+        """Return the innermost transaction of the calling thread."""
+        return next((draft for draft in self._own_drafts() if draft.explicit), None)
 
     def check_open(self) -> None:
         """Raise unless the store can be changed."""
@@ -130,27 +134,38 @@ class Writer(Reader):
                 raise UnsupportedError(f"cannot change the store: {cause}")
             self.journal.check()
 
-    @contextmanager
-    def editing(self, *, explicit: bool = False) -> Iterator[Draft]:
-        """Give a draft, and commit it if the block ends well. Inside another, it joins that one."""
+    def edit(self, change: Callable[[Draft], object]) -> None:
+        """Call `change` on a draft, and commit that, or add it to the thread's transaction.
+
+        Not a context manager: an interrupt at the edge of a `with` would leave the draft open, and
+        later changes would join it and be lost.
+        """
         with self.turn:
-            self.check_open()
-            draft = Draft(self.tables, explicit=explicit)
-            with FORK_GUARD:
-                self._drafter = threading.get_ident()
-                self._drafts.append(draft)
-            kept = False
+            draft, kept = self._new_draft(explicit=False), False
             try:
-                yield draft
-                self.check_open()
-                if not self._drafts or self._drafts[-1] is not draft:
-                    raise UnsupportedError(
-                        f"{self.image.name}: two transactions of one thread overlapped, so both "
-                        "are abandoned. End the inner one before the outer"
-                    )
-                self._keep(draft)
-                kept = True
+                self._drafts.append(draft)
+                change(draft)
+                kept = self._keep(draft)
             finally:
+                draft.has_ended = True  # before any call, where an interrupt can come
+                self._leave(draft, kept)
+
+    @contextmanager
+    def transacting(self) -> Iterator[None]:
+        """Like `edit`, for a user's block."""
+        with self.turn:
+            draft, kept = self._new_draft(explicit=True), False
+            try:
+                self._drafts.append(draft)
+                yield
+                draft.is_open = False
+                kept = self._keep(draft)
+            except GeneratorExit:
+                if draft.is_changed():
+                    warn(f"{self.image.name}: a transaction never ended, so its changes are gone")
+                raise
+            finally:
+                draft.has_ended = True
                 self._leave(draft, kept)
 
     def new_key(self, draft: Draft) -> int:
@@ -182,8 +197,7 @@ class Writer(Reader):
 
     def seal_all(self) -> None:
         """Give checksums to every unsealed extent. No writable array may be able to reach one."""
-        with self.editing() as draft:
-            seal(self, draft, list(draft.exposed))
+        self.edit(lambda draft: seal(self, draft, list(draft.exposed)))
 
     def flush(self) -> None:
         """Make every write so far survive a power cut."""
@@ -247,21 +261,50 @@ class Writer(Reader):
         for memory in self._live_memories():
             memory.settle()
 
-    def _keep(self, draft: Draft) -> None:
+    def _own_drafts(self) -> Iterator[Draft]:
+        """Yield the calling thread's drafts, innermost first."""
+        drafts = self._drafts if self._drafter == threading.get_ident() else []
+        return (draft for draft in reversed(drafts) if not draft.has_ended)
+
+    def _new_draft(self, *, explicit: bool) -> Draft:
+        self.check_open()
+        if ended := next((draft for draft in self._drafts if draft.has_ended), None):
+            self._leave(ended, kept=False)  # an interrupt cut that call short
+        if self._drafts and not self._drafts[-1].is_open:
+            raise BusyError(
+                f"{self.image.name}: the store is in the middle of a change, which this one has "
+                "interrupted. In a signal handler, set a flag or raise, and save afterwards"
+            )
+        self._drafter = threading.get_ident()
+        return Draft(self.tables, explicit=explicit)
+
+    def _keep(self, draft: Draft) -> bool:
+        self.check_open()
+        if not self._drafts or self._drafts[-1] is not draft:
+            raise UnsupportedError(
+                f"{self.image.name}: two transactions of one thread overlapped, so both "
+                "are abandoned. End the inner one before the outer"
+            )
         if draft.base is not self._tables:
-            with FORK_GUARD:
-                draft.merge()
-            return
+            with uninterrupted():
+                self._merge(draft)
+            return True
         if draft.explicit:
             new = [
                 k for k, extent in draft.extents.assigned().items() if extent.start in draft.born
             ]
             seal(self, draft, [k for k in new if k in draft.exposed and not draft.exposed[k].loans])
-        if draft.is_changed():
-            head, whole = self.write_record(draft)
-            self.image.sync_windows()
-            self.journal.publish(head, self.space.highest(), whole=whole)
+        record = self.write_record(draft) if draft.is_changed() else None
+        with uninterrupted():  # or Ctrl-C would leave the handle in doubt
+            if record:
+                self.image.sync_windows()
+                self.journal.publish(record[0], self.space.highest(), whole=record[1])
+            self._merge(draft)
+        return True
+
+    def _merge(self, draft: Draft) -> None:
         with FORK_GUARD:
+            self.journal.in_doubt = True
             draft.merge()
             self.root, self.journal.in_doubt = self.journal.root, False
 
@@ -315,6 +358,18 @@ class Writer(Reader):
             f"{self.image.name} was opened before this process was forked, so it is read-only here"
         )
         self.pins.narrow(self.committed.ranges())
+
+
+def operation(
+    change: Callable[Concatenate[Writer, Draft, P], None],
+) -> Callable[Concatenate[Writer, P], None]:
+    """Make `change` one atomic edit. Its callers leave out the draft."""
+
+    def call(writer: Writer, /, *arguments: P.args, **options: P.kwargs) -> None:
+        writer.edit(lambda draft: change(writer, draft, *arguments, **options))
+
+    functools.update_wrapper(call, change)
+    return call
 
 
 def _check_writable(reader: Reader) -> None:

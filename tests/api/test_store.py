@@ -475,3 +475,11 @@ def test_an_array_outlives_its_store_and_its_file(path):
     array = np.asarray(mm.open(path)["a"])
     path.unlink()
     assert array.tolist() == START["a"]
+
+
+def test_an_array_of_a_tensor_assigned_to_its_own_name_stays_bound(store):
+    store["own"] = np.zeros(2)
+    array = store["own"].numpy()
+    store["own"] = array
+    array[0] = 50
+    assert store["own"][0] == 50

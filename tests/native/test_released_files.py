@@ -37,9 +37,16 @@ def tensors():
     base = count(4, 6)
     return {
         **{name: np.array([1, 2, 4]).astype(name) for name in DTYPES},
-        **{"base": base, "tied": base, "column": base[:, 2], "reversed": base[::-1]},
-        **{"fortran": count(3, 4).T, "scalar": np.array(2.5), "empty": np.zeros((0, 3))},
-        **{"tagged": count(5, 3), "untagged": count(2, 6), "long": count(2500)},
+        "base": base,
+        "tied": base,
+        "column": base[:, 2],
+        "reversed": base[::-1],
+        "fortran": count(3, 4).T,
+        "scalar": np.array(2.5),
+        "empty": np.zeros((0, 3)),
+        "tagged": count(5, 3),
+        "untagged": count(2, 6),
+        "long": count(2500),
     }
 
 
