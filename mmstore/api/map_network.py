@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -10,13 +11,12 @@ from mmstore.api.sources import reading
 from mmstore.api.store import Store, check_mode, open, path_of
 from mmstore.errors import Error, LayoutError, MismatchError
 from mmstore.layout.geometry import packed
-from mmstore.memory.advice import prefer_large_pages
 from mmstore.memory.contents import FLAT, Contents
 from mmstore.memory.exchange import Target, as_target, source_view
 from mmstore.memory.reading import fetch, listing, warn
 from mmstore.memory.tensor import Tensor
 from mmstore.memory.torch_exchange import is_torch
-from mmstore.memory.view import View, address
+from mmstore.memory.view import View
 from mmstore.native import edits
 from mmstore.native.in_place import LiveMemory, expose
 from mmstore.native.packing import to_bundles
@@ -112,6 +112,7 @@ class MappedNetwork:
                     f"cannot use directly. {_USE_TRANSFER}"
                 )
         if self._writable:  # `_sync` then finds that the file has these values, and only binds
+            self._cache(item.view for item in contents.items.values())
             fill(contents, self._network, exact=True)
             return
         without_repeats(dataclasses.replace(contents, items=match.items), match.slots, strict=True)
@@ -167,10 +168,9 @@ class MappedNetwork:
             edits.replace(writer, contents, to_bundles(contents.items), abandon=True)
             self._bound = {n: writer.item(n).view for n in self._bound if n in flat.arrays}
             if views := self._unbound(flat):
+                self._cache(views.values())
                 wanted = [(view.memory, [(view.offset, view.stop)]) for view in views.values()]
                 expose(writer, [(m, r) for m, r in wanted if isinstance(m, LiveMemory)])
-                for view in views.values():
-                    prefer_large_pages(address(view.bytes()), view.desc.nbytes)
                 old = flat.arrays
                 new = {n: self._array(n, view, is_torch(old[n])) for n, view in views.items()}
                 binding.bind(self._network, [(old[name], new[name]) for name in views])
@@ -180,6 +180,13 @@ class MappedNetwork:
                 if optimizer not in self._hooks:
                     self._hooks[optimizer] = optimizer.register_step_post_hook(self._after_step)
                 self._pointers[optimizer] = binding.pointers(optimizer)
+
+    def _cache(self, views: Iterable[View]) -> None:
+        """Get tensors into large pages before anything else reads them into small ones."""
+        image = self.store._writer().image
+        for memory in dict.fromkeys(view.memory for view in views):
+            if place := memory.place():
+                image.cache_in_large_pages(place[1], memory.nbytes)
 
     def _flatten(self) -> Flattened:
         flat = Flattened(self._network)

@@ -1,16 +1,34 @@
-"""Hints to the kernel about memory that is about to be written. Ignoring one costs only time."""
+"""Hints to the kernel about pages. A kernel that ignores one costs only time."""
 
 import ctypes
 import mmap
+import os
+import sys
 
-from mmstore.memory.files import LIBC
+from mmstore.memory.files import LIBC, File
 
-_LARGE_PAGE = 2 << 20
+LARGE_PAGE = 2 << 20
+_MADV_POPULATE_READ = 22
 
 
 def prefer_large_pages(start: int, nbytes: int) -> None:
     """Ask for one page fault in 2 MiB, where there would be one in each small page."""
-    if nbytes >= _LARGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        first = start - start % mmap.PAGESIZE
-        length = ctypes.c_size_t(start + nbytes - first)
-        LIBC.madvise(ctypes.c_void_p(first), length, mmap.MADV_HUGEPAGE)
+    if nbytes >= LARGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        _advise(start, nbytes, mmap.MADV_HUGEPAGE)
+
+
+def drop_cached(file: File, offset: int, nbytes: int) -> None:
+    """Take bytes out of the page cache, except those that are changed or mapped."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fd, offset, nbytes, os.POSIX_FADV_DONTNEED)
+
+
+def populate(start: int, nbytes: int) -> None:
+    """Map a file's pages now. A read error here is no SIGBUS."""
+    if sys.platform == "linux":
+        _advise(start, nbytes, _MADV_POPULATE_READ)
+
+
+def _advise(start: int, nbytes: int, advice: int) -> None:
+    first = start - start % mmap.PAGESIZE
+    LIBC.madvise(ctypes.c_void_p(first), ctypes.c_size_t(start + nbytes - first), advice)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mmstore.errors import MismatchError
 from mmstore.layout.dtypes import Array
+from mmstore.memory import advice
 from mmstore.memory.files import Bytes, File, Identity, cut_short
 from mmstore.memory.locks import FORK_GUARD
 from mmstore.memory.view import Loan, Memory, Readable, Reference, Stored, address
@@ -63,6 +64,19 @@ class Image:
                 window = self._window = Window(self.file, 0, stop, shared=self._shared)
                 self._windows.add(window)
         return window.address(start), window
+
+    def cache_in_large_pages(self, start: int, nbytes: int) -> None:
+        """Read some bytes into the page cache anew, through a mapping, in pages of 2 MiB.
+
+        After each write-back every page faults again at its first write, so size counts.
+        """
+        if nbytes >= advice.LARGE_PAGE:
+            at, window = self.locate(start, nbytes)
+            assert isinstance(window, Window)
+            # All of the window, since advice on a part would split it into more mappings.
+            advice.prefer_large_pages(window.address(0), window.stop)
+            advice.drop_cached(self.file, self.base + start, nbytes)
+            advice.populate(at, nbytes)
 
     def why_read_only(self) -> str | None:
         """Return the cause and the remedy if the bytes may not be changed."""

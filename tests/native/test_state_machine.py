@@ -57,6 +57,8 @@ class StoreMachine(RuleBasedStateMachine):
 
     def teardown(self):
         self.store.close()
+        for context, *_ in reversed(self.transactions):
+            context.__exit__(InterruptedError, InterruptedError(), None)
         self.patch.undo()
         shutil.rmtree(self.path.parent)
 
