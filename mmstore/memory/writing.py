@@ -8,7 +8,9 @@ import numpy as np
 import xxhash
 
 from mmstore.layout.dtypes import Array
+from mmstore.memory.advice import prefer_large_pages
 from mmstore.memory.files import PAGE, Bytes, File, round_up
+from mmstore.memory.view import address
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
@@ -62,6 +64,7 @@ def write_runs(
     def start_worker() -> Callable[[_Chunk], None]:
         # Hashing a copy keeps the checksums true even if another thread is changing the source.
         slot = np.frombuffer(mmap.mmap(-1, room, mmap.MAP_PRIVATE), np.uint8)
+        prefer_large_pages(address(slot), room)  # a direct write takes one segment for each page
 
         def work(chunk: _Chunk) -> None:
             at = 0
