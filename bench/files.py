@@ -14,7 +14,7 @@ _PEERS = ("mmstore", "safetensors", "torch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dir", type=Path, help="where to put the files")
+    parser.add_argument("--directory", type=Path, help="on the file system to be measured")
     parser.add_argument("--rounds", type=int, default=5)
 
 
@@ -23,7 +23,7 @@ def main(args: argparse.Namespace) -> None:
 
     print("| Work | mmstore | safetensors | torch | vs the better peer |")
     print("| --- | ---: | ---: | ---: | ---: |")
-    with tempfile.TemporaryDirectory(dir=args.dir) as folder:
+    with tempfile.TemporaryDirectory(dir=args.directory) as folder:
         for title, count, size in (("64 of 16 MiB", 64, 4 << 20), ("20,000 of 256 B", 20_000, 64)):
             state = {f"layer{index}.weight": torch.rand(size) for index in range(count)}
             _compare(title, state, Path(folder), args.rounds)
@@ -54,6 +54,12 @@ def _compare(title: str, state: dict, folder: Path, rounds: int) -> None:
     def remove(name: str) -> None:
         paths[name].unlink(missing_ok=True)
         os.sync()
+
+    def rehearse(name: str) -> None:
+        # A virtual machine gives idle memory back to its host, and whoever came first would pay.
+        remove(name)
+        save(name, False)
+        paths[name].unlink()
 
     def load(name: str) -> dict:
         if name == "mmstore":
@@ -87,7 +93,7 @@ def _compare(title: str, state: dict, folder: Path, rounds: int) -> None:
         print(f"| {work}, {title} | {cells} | {min(theirs) / ours:.2f} |", flush=True)
 
     row("Durable save", remove, lambda name: save(name, True))
-    row("Save with no sync", remove, lambda name: save(name, False))
+    row("Save with no sync", rehearse, lambda name: save(name, False))
     os.sync()
     row("Load into new tensors", clear, load)
     row("Load into existing tensors", clear, lambda name: fill(name, True))

@@ -13,15 +13,13 @@ _WIDTH = 2048  # a layer of 16 MiB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--dir", type=Path, help="where to put the files (default: the temporary one)"
-    )
+    parser.add_argument("--directory", type=Path, help="on the file system to be measured")
     parser.add_argument("--rounds", type=int, default=15)
 
 
 def main(args: argparse.Namespace) -> None:
     print("| Work | mmstore | Beside it | Ratio |\n| --- | --- | --- | --- |")
-    with tempfile.TemporaryDirectory(dir=args.dir) as folder:
+    with tempfile.TemporaryDirectory(dir=args.directory) as folder:
         for optimizer in ("SGD", "Adam"):
             _training(Path(folder) / f"{optimizer}.mms", optimizer, args.rounds)
         _serving(Path(folder), args.rounds)
