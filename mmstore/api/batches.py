@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 
@@ -110,7 +110,7 @@ def _common_length(descs: list[Desc], axis: int) -> int:
 
 def _per_tensor(value: Any, name: str, count: int) -> list[Any]:
     # A sequence of integers is a single value: strides.
-    if not isinstance(value, tuple | list) or (value and isinstance(value[0], SupportsIndex)):
+    if not isinstance(value, tuple | list) or (value and isinstance(value[0], int | np.integer)):
         return [value] + [None] * (count - 1)
     if len(value) != count:
         raise MismatchError(

@@ -9,8 +9,10 @@ from mmstore.kernels.cpu import prepare
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import as_dtype
 from mmstore.layout.geometry import packed
+from mmstore.memory.contents import Contents, Item
 from mmstore.memory.copying import check_copy, converted, source_bytes
 from mmstore.memory.exchange import as_target, mark_changed, source_view
+from mmstore.memory.reading import fetch
 from mmstore.memory.tensor import Tensor
 from mmstore.memory.view import Memory, allocate, check_device
 
@@ -45,6 +47,8 @@ def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = 
     dtype = old.dtype if dtype is None else as_dtype(dtype)
     new = packed(old, dtype=dtype) if layout is None else Desc(old.shape, dtype, layout)
     check_copy(old, new)  # before memory is taken
+    if view.memory.stored():
+        fetch(Contents({"tensor": Item(view)}))  # or damage could be saved under a new checksum
     return Tensor(converted(view, new))
 
 

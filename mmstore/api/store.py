@@ -83,13 +83,14 @@ class Store(MutableMapping[str, Tensor]):
         writer = self._writer()
         items = self._items(dict(other, **more))
         with writer.turn:
-            changed = {
-                name: item
-                for name, item in items.items()
-                if not (
-                    writer.has(name) and writer.item(name).view.is_alias(item.view)
-                )  # as in `+=`
+            # A tensor under its own name, as after `+=`, stays. Unless a new name is tied to it.
+            own = {
+                n
+                for n, i in items.items()
+                if writer.has(n) and writer.item(n).view.is_alias(i.view)
             }
+            tied = {item.view.memory for name, item in items.items() if name not in own}
+            changed = {n: i for n, i in items.items() if n not in own or i.view.memory in tied}
             fetch(Contents(changed))
             edits.put(writer, changed)
 

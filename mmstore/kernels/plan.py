@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from mmstore.errors import LayoutError
-from mmstore.layout.desc import Desc, Digit, digits
+from mmstore.layout.desc import Desc, digits, jumps
 from mmstore.layout.geometry import origin, overlaps_itself
 
 
@@ -82,8 +82,8 @@ def plan_axes(source: Desc, target: Desc, axes: Iterable[int]) -> tuple[Box, ...
     copies, spans = [], []
     for axis in axes:
         length, padded = target.shape[axis], target.padded_shape[axis]
-        write = _radix(writes[axis], padded)
-        pieces = _cover(0, length, _radix(reads[axis], length), write)
+        write = jumps(padded, writes[axis]) or _NOWHERE
+        pieces = _cover(0, length, jumps(length, reads[axis]) or _NOWHERE, write)
         pieces[-1] = _pad(pieces[-1], length, padded, write)
         copies.append(pieces)
         spans.append((length + sum(loop.padding for loop in pieces[-1].loops), padded, write))
@@ -131,18 +131,6 @@ def split_padding(box: Box) -> list[Box]:
             blanks.append(Box(0, box.target + loop.count * loop.target_step, zeros, blank=True))
             loops[k] = loop._replace(padding=0)
     return [simplify(part) for part in (box._replace(loops=tuple(loops)), *blanks)]
-
-
-def _radix(axis: list[Digit], length: int) -> _Radix:
-    """Return the fewest digits that give the offsets of the first `length` indices."""
-    radix: list[tuple[int, int]] = []
-    weight = 1
-    for size, stride in axis:
-        continues = radix and stride * radix[-1][0] == weight * radix[-1][1]
-        if size > 1 and weight < length and not continues:
-            radix.append((weight, stride))
-        weight *= size
-    return radix or _NOWHERE
 
 
 def _offset(index: int, radix: _Radix) -> int:

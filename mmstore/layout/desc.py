@@ -120,7 +120,7 @@ class Desc:
             raise LayoutError(
                 f"shape {shape} with strides {strides} spans more than the limit of 2**62 bytes"
             )
-        key = (shape, dtype, nbytes, () if empty else tuple(map(_simplest, shape, axes)))
+        key = (shape, dtype, nbytes, () if empty else tuple(map(jumps, shape, axes)))
         values = (shape, dtype, layout, strides, blocks, padded, nbytes, key, hash(key))
         for name, value in zip(_FIELDS, values, strict=True):
             object.__setattr__(self, name, value)
@@ -193,16 +193,16 @@ def _digits(shape: Shape, strides: Shape, blocks: Blocks) -> list[list[tuple[int
     return axes
 
 
-def _simplest(length: int, axis: list[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    """Return the one spelling of an axis's offsets: the `(index, offset)` of each jump."""
-    jumps: list[tuple[int, int]] = []
+def jumps(length: int, axis: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    """Return the one spelling of an axis's first offsets: the `(index, offset)` of each jump."""
+    found: list[tuple[int, int]] = []
     weight = 1
     for size, stride in axis:
-        follows = jumps and stride * jumps[-1][0] == weight * jumps[-1][1]
+        follows = found and stride * found[-1][0] == weight * found[-1][1]
         if size > 1 and weight < length and not follows:
-            jumps.append((weight, stride))
+            found.append((weight, stride))
         weight *= size
-    return tuple(jumps)
+    return tuple(found)
 
 
 def _integers(values: Any, need: str) -> Shape:

@@ -1,5 +1,6 @@
 """Running the pieces of one large transfer on several threads."""
 
+import contextvars
 import os
 import sys
 import threading
@@ -27,6 +28,7 @@ def run_all(
 
     Each thread calls `start_worker` once, so it can own a buffer. The threads last for this call
     only, which leaves nothing for a fork to break. `items` is advanced by one thread at a time.
+    They run in the caller's context, so they see what its transaction has changed.
     """
     queue, turn = iter(items), threading.Lock()
     failures: list[BaseException] = []
@@ -45,7 +47,9 @@ def run_all(
 
     helpers = []
     for _ in range(threads - 1):
-        helper = threading.Thread(target=drain, name="mmstore-io")
+        helper = threading.Thread(
+            target=contextvars.copy_context().run, args=[drain], name="mmstore-io"
+        )
         try:
             helper.start()
         except RuntimeError:  # as in an atexit handler; the caller's thread does the rest

@@ -57,6 +57,8 @@ def _extend(writer: Writer, draft: Draft, name: str, old: Item, rows: View) -> N
         check_blocks(writer, key, [(old.view.offset, old.view.stop)])
         (key,) = write_extents(writer, draft, [Bundle(old.view, first, [])])
     extent, block = draft.extents[key], draft.manifest.block
+    if key in writer.spent and not _is_room_viewed(writer, extent):
+        writer.spent.discard(key)
     if grown.nbytes > extent.capacity or key in writer.spent:
         check_not_lent(draft, [key], f"append to {name!r}")
         relocate(writer, draft, key, max(grown.nbytes, 2 * extent.length, 1))
@@ -73,6 +75,12 @@ def _extend(writer: Writer, draft: Draft, name: str, old: Item, rows: View) -> N
         draft.exposed[key].dirty.add(extent.length // block)
     draft.extents[key] = Extent(extent.start, grown.nbytes, extent.capacity)
     draft.set_tensor(name, Entry.of(old, grown, key, 0))
+
+
+def _is_room_viewed(writer: Writer, extent: Extent) -> bool:
+    """Return whether anyone still has rows of an abandoned append in the spare capacity."""
+    starts, stops = writer.pins.viewed().T
+    return bool(((starts == extent.start) & (stops > extent.start + extent.length)).any())
 
 
 def _extended_sums(writer: Writer, draft: Draft, key: int, length: int) -> str:

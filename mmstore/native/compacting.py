@@ -1,6 +1,9 @@
 """Rewriting a store into a new file that has no free space."""
 
 import dataclasses
+from typing import Any
+
+import msgspec
 
 from mmstore.errors import MismatchError
 from mmstore.memory.files import PAGE, round_up
@@ -8,10 +11,12 @@ from mmstore.memory.images import ImageMemory
 from mmstore.memory.interrupts import uninterrupted
 from mmstore.memory.replacing import Replacement
 from mmstore.memory.writing import Run, write_runs
+from mmstore.native.draft import Draft, Tables
 from mmstore.native.in_place import check_not_lent
+from mmstore.native.journal import Chain
 from mmstore.native.manifest import Manifest
 from mmstore.native.packing import pack
-from mmstore.native.records import Extent, encode_record
+from mmstore.native.records import Extent, Record, encode_record
 from mmstore.native.roots import DATA_START, Link, Root
 from mmstore.native.snapshots import check_no_transaction, read_snapshot
 from mmstore.native.writer import Writer
@@ -63,21 +68,43 @@ def _copy(writer: Writer, replacement: Replacement) -> None:
     write_runs(file, list(map(run, lengths)), live.block, direct=True)
     end = DATA_START + size
 
-    def write(manifest: Manifest, generation: int, snapshots: dict[str, Link]) -> Link:
-        nonlocal end
+    def placed(manifest: Manifest, snapshots: dict[str, Link]) -> Manifest:
         extents = {
             key: Extent(moved[e.start] if e.length else DATA_START, e.length, e.length)
             for key, e in manifest.extents.items()
         }
-        copy = dataclasses.replace(manifest, extents=extents, snapshots=snapshots)
-        data = encode_record(copy.whole(generation), file.name)
+        return dataclasses.replace(manifest, extents=extents, snapshots=snapshots)
+
+    def write(data: bytes, generation: int) -> Link:
+        nonlocal end
         link = Link(round_up(end, PAGE), len(data), generation)
         file.write(data, link.start)
         end = link.start + link.length
         return link
 
-    links = {
-        label: write(saved[label], link.generation, {}) for label, link in live.snapshots.items()
-    }
-    head = write(live, writer.journal.root.head.generation + 1, links)
+    links: dict[str, Link] = {}
+    previous, chain = live, Chain()
+    for label in writer.snapshots():  # each as a change to the one before, while that pays
+        manifest, generation = placed(saved[label], {}), live.snapshots[label].generation
+        change = _difference(previous, manifest, chain.links[-1], generation) if links else None
+        data = encode_record(change, file.name) if change else b""
+        if whole := not (change and chain.can_extend(len(data))):
+            data = encode_record(manifest.whole(generation), file.name)
+        previous, links[label] = manifest, write(data, generation)
+        chain.add(links[label], whole=whole)
+    generation = writer.journal.root.head.generation + 1
+    head = write(encode_record(placed(live, links).whole(generation), file.name), generation)
     file.write(Root(head, end).encode() * 2, 0)
+
+
+def _difference(old: Manifest, new: Manifest, parent: Link, generation: int) -> Record[Any] | None:
+    """Return the record that turns `old`, whose record is `parent`, into `new`, if one can."""
+    draft = Draft(Tables(old, {}, {}))
+    for key, extent in new.extents.items():
+        if (extent, sums := new.sums(key)) != (old.extents.get(key), old.checksums.get(key)):
+            draft.add_extent(key, extent, sums)
+    draft.set_all(dict(new.tensors), new.structure)
+    draft.set_attrs(new.attrs)
+    draft.manifest.next_extent = new.next_extent
+    change = draft.change(parent) if parent.generation < generation else None
+    return change and msgspec.structs.replace(change, generation=generation)

@@ -2,10 +2,11 @@
 
 import collections
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from mmstore.memory.structure import Node
 from mmstore.native.manifest import Manifest, Structure, split_sums
 from mmstore.native.overlay import Overlay
 from mmstore.native.records import SUM, Entry, Extent, NewRecord, Record
@@ -76,7 +77,9 @@ class Draft(Tables):
 
     def set_all(self, entries: dict[str, Entry], structure: Structure) -> None:
         """Replace every tensor, recording only what differs. Extents that none uses go."""
-        if list(entries) != list(self.tensors):
+        for name in [name for name in self.tensors if name not in entries]:
+            del self.tensors[name]
+        if list(entries)[: len(self.tensors)] != list(self.tensors):
             self.tensors.clear()  # only a whole record can change the order
         for name, entry in entries.items():
             if entry.attrs or self.tensors.get(name) != entry:  # among attributes, 1 == True
@@ -87,6 +90,12 @@ class Draft(Tables):
             self._drop_extent(key)
         if bytes(structure.text) != bytes(self.manifest.structure.text):
             self.manifest.structure = structure
+
+    def set_attrs(self, attrs: Mapping[str, Node]) -> None:
+        """Replace every attribute."""
+        for name in list(self.attrs):
+            del self.attrs[name]
+        self.attrs.update(attrs)
 
     def add_extent(self, key: int, extent: Extent, sums: str | None = None) -> None:
         """Record an extent that was written for this draft, with its checksums if they are new."""

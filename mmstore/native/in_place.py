@@ -9,7 +9,7 @@ import numpy as np
 
 from mmstore.errors import BusyError, CorruptError
 from mmstore.layout.dtypes import Array
-from mmstore.memory.images import Image, ImageMemory
+from mmstore.memory.images import ImageMemory
 from mmstore.memory.locks import FORK_GUARD
 from mmstore.memory.reading import digest, listing, new_scratch, read_blocks
 from mmstore.memory.view import Loan, Memory, Range, Reference, Stored, address, borrow
@@ -35,11 +35,12 @@ class LiveMemory(Memory):
     in other threads while an `append` is uncommitted, and for good if that is abandoned.
     """
 
-    __slots__ = ("_last", "_settled", "family", "key", "length", "writer", "written")
+    __slots__ = ("_last", "_outside", "_settled", "family", "key", "length", "writer", "written")
 
     def __init__(self, writer: "Writer", key: int, family: Family) -> None:
         self.writer, self.key, self.family = writer, key, family
         self._last = ExtentMemory(writer, key)
+        self._outside: ExtentMemory | None = None
         self.length = self._last.nbytes
         self.written = False  # if so, the checksums that `_last` was made with are void
         self._settled = False
@@ -52,12 +53,15 @@ class LiveMemory(Memory):
     def follow(self) -> ExtentMemory:
         """Return the extent's bytes as the calling thread's manifest has them."""
         with FORK_GUARD:
-            last, extent = self._last, self._extent()
+            # Those outside a transaction must not move `_last` back from under it.
+            outside, extent = self.writer.is_outside(), self._extent()
+            last = (self._outside if outside else None) or self._last
             if extent is not None and (
                 extent != last.extent or self.writer.image is not last.image
             ):
-                self._last = ExtentMemory(self.writer, self.key)
-            return self._last
+                last = ExtentMemory(self.writer, self.key)
+            self._last, self._outside = (self._last, last) if outside else (last, None)
+            return last
 
     def settle(self) -> None:
         """Keep the present bytes and checksums from now on, as a reader's memory does."""
@@ -122,7 +126,7 @@ class LiveMemory(Memory):
         if not self.why_read_only() or last.image.why_read_only():
             return super().lend_unguarded(start, stop)
         # Removed from a store that is still open. A snapshot may share these very bytes.
-        data = ImageMemory(Image(last.image.file), last.start + start, stop - start).data
+        data = ImageMemory(self.writer.private_image, last.start + start, stop - start).data
         return np.asarray(Loan(address(data), data.size, (data, last), writable=True))
 
     def flush(self, start: int, stop: int) -> None:
@@ -200,7 +204,7 @@ def expose(
 
     `whole` promises that every byte of each range will be replaced.
     """
-    writer.check_open()
+    writer.check_turn()
     tables, transaction, block = writer.tables, writer.transaction(), writer.manifest.block
     touched: dict[int, set[int]] = {}
     moving: set[int] = set()

@@ -11,14 +11,44 @@ from mmstore.native.roots import SLOTS, Link, Root
 _SPARE_RECORDS = 16  # changes allowed beyond those that the whole record's size pays for
 
 
+class Chain:
+    """The `links` of a whole record and of the changes that follow it."""
+
+    def __init__(self) -> None:
+        self.links: list[Link] = []
+        self._bytes = self._change_pages = 0
+
+    def add(self, link: Link, *, whole: bool) -> None:
+        """Add a change, or start anew with a whole record."""
+        if whole:
+            self.links, self._bytes, self._change_pages = [link], link.length, 0
+        else:
+            self.links.append(link)
+            self._bytes += link.length
+            self._change_pages += round_up(link.length, PAGE)
+
+    def can_extend(self, nbytes: int) -> bool:
+        """Return whether the next record may be a change of `nbytes`, and need not be whole.
+
+        A whole record is due once the changes take as much room as the last whole one, which keeps
+        both the cost of a commit and the cost of opening in proportion.
+        """
+        budget = self.links[0].length + _SPARE_RECORDS * PAGE
+        return (
+            self._change_pages + round_up(nbytes, PAGE) <= budget
+            and self._bytes + nbytes <= records.MAX_MANIFEST
+            and len(self.links) < records.MAX_CHAIN
+        )
+
+
 class Journal:
     """The roots and the record chain of a file that is open for writing."""
 
     def __init__(self, file: File, slots: list[Root | None], root: Root, chain: list[Link]) -> None:
         self._file = file
-        self.root, self.chain = root, chain
-        self._chain_bytes = sum(link.length for link in chain)
-        self._change_pages = sum(round_up(link.length, PAGE) for link in chain[1:])
+        self.root, self.chain = root, Chain()
+        for link in chain:
+            self.chain.add(link, whole=link is chain[0])
         self.in_doubt = False
         self._name_is_durable = self._aligned = False
         for offset, slot in zip(SLOTS, slots, strict=True):
@@ -32,19 +62,6 @@ class Journal:
                 "A commit or sync failed or was cut short, so the store must be closed and reopened"
             )
             raise OSError(errno.EIO, cause, self._file.name)
-
-    def can_extend(self, nbytes: int) -> bool:
-        """Return whether the next record may be a change of `nbytes`, and need not be whole.
-
-        A whole record is due once the changes take as much room as the last whole one, which keeps
-        both the cost of a commit and the cost of opening in proportion.
-        """
-        budget = self.chain[0].length + _SPARE_RECORDS * PAGE
-        return (
-            self._change_pages + round_up(nbytes, PAGE) <= budget
-            and self._chain_bytes + nbytes <= records.MAX_MANIFEST
-            and len(self.chain) < records.MAX_CHAIN
-        )
 
     def _align(self, offset: int) -> None:
         """Make both slots hold the newest root on the disk, by writing the one that may not."""
@@ -74,12 +91,7 @@ class Journal:
         # The copy lets either slot rot. The next commit's first sync covers it.
         self._file.write(root.encode(), SLOTS[1])
         self.root = root
-        if whole:
-            self.chain, self._chain_bytes, self._change_pages = [head], head.length, 0
-        else:
-            self.chain.append(head)
-            self._chain_bytes += head.length
-            self._change_pages += round_up(head.length, PAGE)
+        self.chain.add(head, whole=whole)
 
     def sync(self) -> None:
         """Sync the file. After a failure the kernel has dropped the pages, so a retry would lie."""

@@ -138,7 +138,9 @@ class Reader:
     def refresh(self) -> None:
         """Move on to the newest commit. Tensors that were taken before keep their bytes."""
         with FORK_GUARD:
-            if self.at is not None or read_root(self.image) == self.root:
+            if self.at is not None or (
+                read_root(self.image) == self.root and self.image.mode != "c"
+            ):
                 self.pins.narrow()
                 return
             old = self.committed

@@ -74,6 +74,4 @@ def rollback(writer: Writer, draft: Draft, label: str) -> None:
         for name, entry in saved.tensors.items()
     }
     draft.set_all(renumbered, saved.structure)
-    for name in list(draft.attrs):
-        del draft.attrs[name]
-    draft.attrs.update(saved.attrs)
+    draft.set_attrs(saved.attrs)

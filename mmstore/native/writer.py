@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
@@ -32,6 +33,8 @@ from mmstore.native.space import Space
 
 P = ParamSpec("P")
 
+# The outermost drafts that belong to this thread or task, and to the helpers that it starts.
+_claims: "ContextVar[tuple[weakref.ref[Draft], ...]]" = ContextVar("claims", default=())
 _writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
 
 
@@ -50,7 +53,6 @@ class Writer(Reader):
     def __init__(self, file: File, lock: WriterLock) -> None:
         self.turn = threading.RLock()  # held by the one thread that is changing the store
         self._drafts: list[Draft] = []
-        self._drafter = 0
         self._next_key = 0
         self._families: weakref.WeakValueDictionary[int, Family] = weakref.WeakValueDictionary()
         try:
@@ -94,6 +96,7 @@ class Writer(Reader):
         self.journal = Journal(file, read_slots(self.image), self.root, self.chain)
         self.space = Space(file, self.root.end)
         self._tables = Tables(manifest, dict(users), dict(unsealed))
+        self.private_image = Image(file)  # whose pages a stray write cannot get through
         self._frozen: dict[Link, Frozen] = {}
         # Extents whose spare capacity may be viewed, though no commit kept what is there.
         self.spent: set[int] = set()
@@ -121,6 +124,7 @@ class Writer(Reader):
         length = self.manifest.extents[key].length
         if (memory := family.get(length)) is None:
             memory = family[length] = LiveMemory(self, key, family)
+        memory.follow()  # someone outside the caller's transaction may have made it
         return memory
 
     def transaction(self) -> Draft | None:
@@ -183,7 +187,7 @@ class Writer(Reader):
         head = self.journal.root.head
         change = draft.change(head)
         data = encode_record(change, self.image.name) if change else b""
-        if whole := not (change and self.journal.can_extend(len(data))):
+        if whole := not (change and self.journal.chain.can_extend(len(data))):
             data = encode_record(draft.manifest.whole(head.generation + 1), self.image.name)
         start, _ = self.allocate(len(data), record=True)
         self.image.file.write(data, start)
@@ -261,22 +265,41 @@ class Writer(Reader):
         for memory in self._live_memories():
             memory.settle()
 
-    def _own_drafts(self) -> Iterator[Draft]:
-        """Yield the calling thread's drafts, innermost first."""
-        drafts = self._drafts if self._drafter == threading.get_ident() else []
-        return (draft for draft in reversed(drafts) if not draft.has_ended)
+    def is_outside(self) -> bool:
+        """Return whether a draft is open that belongs to another thread or asyncio task."""
+        drafts = self._drafts
+        if not drafts or drafts[0].has_ended:
+            return False
+        return not any(claim() is drafts[0] for claim in _claims.get())
 
-    def _new_draft(self, *, explicit: bool) -> Draft:
+    def check_turn(self) -> None:
+        """Raise `BusyError` if `turn` was got only because its holder runs on this same thread."""
         self.check_open()
         if ended := next((draft for draft in self._drafts if draft.has_ended), None):
             self._leave(ended, kept=False)  # an interrupt cut that call short
+        if self.is_outside():
+            raise BusyError(
+                f"{self.image.name}: another task of this thread has a transaction open, and "
+                "this change would share its fate. Do not await inside a transaction"
+            )
         if self._drafts and not self._drafts[-1].is_open:
             raise BusyError(
                 f"{self.image.name}: the store is in the middle of a change, which this one has "
                 "interrupted. In a signal handler, set a flag or raise, and save afterwards"
             )
-        self._drafter = threading.get_ident()
-        return Draft(self.tables, explicit=explicit)
+
+    def _own_drafts(self) -> Iterator[Draft]:
+        """Yield the caller's drafts, innermost first."""
+        drafts = [] if self.is_outside() else self._drafts
+        return (draft for draft in reversed(drafts) if not draft.has_ended)
+
+    def _new_draft(self, *, explicit: bool) -> Draft:
+        self.check_turn()
+        draft = Draft(self.tables, explicit=explicit)
+        if not self._drafts:
+            others = [c for c in _claims.get() if (other := c()) and not other.has_ended]
+            _claims.set((*others, weakref.ref(draft)))
+        return draft
 
     def _keep(self, draft: Draft) -> bool:
         self.check_open()
@@ -337,7 +360,7 @@ class Writer(Reader):
         return np.concatenate([as_ranges(self._file_lock.pinned()), self.pins.viewed()])
 
     def _in_use(self) -> Array:
-        manifest = [self.committed.ranges(), link_ranges(self.journal.chain)]
+        manifest = [self.committed.ranges(), link_ranges(self.journal.chain.links)]
         return np.concatenate([*manifest, *(f.ranges for f in self.frozen()), self._held()])
 
     def _survey(self, link: Link) -> Frozen:

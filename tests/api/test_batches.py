@@ -113,3 +113,9 @@ def test_large_batches_are_shared_among_threads(monkeypatch):
 def test_bad_arguments_are_refused_at_the_call(tensors, options, error, message):
     with pytest.raises(error, match=message):
         mm.batches(*tensors, **{"size": 4, **options})
+
+
+def test_a_tuple_of_numpy_types_is_not_taken_for_strides():
+    x = np.ones((2, 2), "uint8")
+    batch = next(iter(mm.batches(x, x, size=2, dtype=(np.int32, np.float32))))
+    assert [tensor.dtype for tensor in batch] == [np.int32, np.float32]
