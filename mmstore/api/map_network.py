@@ -68,7 +68,7 @@ class MappedNetwork:
         """Copy a snapshot back into the network, which stays bound."""
         self.store._writer()
         with reading(self.store, label) as contents:
-            fill(contents, self._network, exact=True)
+            fill(contents, self._network, strict=False, exact=True, rewind=True)
         self._sync()
 
     def close(self) -> None:

@@ -100,12 +100,12 @@ def load(
     def attempt() -> Any:
         with reading(file, at, "c" if mmap else "r") as contents:
             if select is not None:
-                contents = narrow(contents, select)
+                contents = narrow(contents, select, gaps=not isinstance(into, Store | None))
             if isinstance(into, Store):
                 _write(contents, into)
                 return into
             if into is not None:
-                return fill(contents, into, strict=strict, verify=verify, partial=bool(select))
+                return fill(contents, into, strict=strict, verify=verify)
             structure = contents.whole_structure()
             wanted = only(contents, set(references(structure, recipes=rebuild)))
             arrays = build_arrays(wanted, framework, floats, share=mmap, verify=verify and not mmap)

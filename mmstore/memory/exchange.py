@@ -7,7 +7,7 @@ import numpy as np
 
 from mmstore.errors import UnsupportedError
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array, as_dtype
+from mmstore.layout.dtypes import Array, as_dtype, is_float
 from mmstore.layout.geometry import packed
 from mmstore.memory.contents import Item
 from mmstore.memory.copying import converted, copy
@@ -93,6 +93,19 @@ def as_target(value: Any) -> Target:
     view = view_of_array(array[..., None].view(np.uint8))
     view.memory.check_writable()
     return Target(Desc(array.shape, array.dtype), view, lambda new: np.copyto(array, new.array()))
+
+
+def widened(new: Any, old: Any) -> Any:
+    """Return `new` in the dtype of `old` if it was saved in half precision and `old` has more."""
+    if is_torch(new) and is_torch(old) and new.is_floating_point() and old.is_floating_point():
+        return new.to(old.dtype) if new.itemsize <= 2 < old.itemsize else new
+    if isinstance(new, np.ndarray) and isinstance(old, np.ndarray) and old.dtype.kind == "f":
+        return (
+            new.astype(old.dtype)
+            if is_float(new.dtype) and new.itemsize <= 2 < old.itemsize
+            else new
+        )
+    return new
 
 
 def mark_changed(value: object) -> None:

@@ -10,6 +10,7 @@ from mmstore.memory.structure import CONTAINERS, Path, children, label
 from mmstore.memory.torch_exchange import import_torch, is_torch, repoint
 from mmstore.networks.adapters import state_of
 from mmstore.networks.containers import put_parts
+from mmstore.networks.objects import attributes, is_plain, set_attribute
 from mmstore.networks.states import Open, State
 
 
@@ -50,15 +51,14 @@ def optimizers(values: Iterable[Any]) -> list[Any]:
 
 def pointers(optimizer: Any) -> list[int]:
     """Return the address of each tensor that a step of `optimizer` writes."""
-    found = [param.data_ptr() for group in optimizer.param_groups for param in group["params"]]
-    found.extend(_pointers([*optimizer.state.values()], import_torch()))
-    return found
+    params = [group["params"] for group in optimizer.param_groups]
+    return list(_pointers([*params, *optimizer.state.values()], import_torch()))
 
 
 def _pointers(values: Iterable[Any], torch: Any) -> Iterator[int]:
     for value in values:
         if isinstance(value, torch.Tensor):
-            if value.layout is torch.strided:
+            if not torch.nn.parameter.is_lazy(value) and value.layout is torch.strided:
                 yield value.data_ptr()
         elif isinstance(value, dict | list | tuple):
             yield from _pointers(value.values() if isinstance(value, dict) else value, torch)
@@ -92,6 +92,10 @@ def _replace_parts(value: Any, seen: dict[int, tuple[Any, Any, bool]]) -> tuple[
         return value, False
     if isinstance(value, Open):
         return _replace(value.value, seen)
+    if is_plain(value):  # every attribute, not only its state: an optimizer refers to weights
+        for name, part in attributes(value).items():
+            if (new := _replace(part, seen)[0]) is not part:
+                set_attribute(value, name, new)
     if state := state_of(value):
         tree, changed = _replace(state.tree, seen)
         new = state.restore(tree) if changed else None

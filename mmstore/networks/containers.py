@@ -5,6 +5,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from mmstore.memory.structure import Items, Node, Pairs, children
+from mmstore.networks.states import ABSENT
 
 
 def put_parts(container: Any, changed: dict[Any, Any]) -> Any:
@@ -43,5 +44,9 @@ def hollow(node: Node) -> Node:
     if isinstance(node, Items):
         return Items(node.type, [None] * len(node.items), node.fields)
     if isinstance(node, Pairs):
-        return Pairs(node.type, [(key, None) for key, _ in node.items], node.metadata)
+        return Pairs(
+            node.type,
+            [(key, None) for key, part in node.items if part is not ABSENT],
+            node.metadata,
+        )
     return node

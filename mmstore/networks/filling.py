@@ -29,12 +29,12 @@ def fill(
     *,
     strict: bool = True,
     verify: bool = True,
-    partial: bool = False,
     exact: bool = False,
+    rewind: bool = False,
 ) -> Any:
     """Give `target` the values in `contents`, and return it. A tuple may come back as a new one."""
     contents = upgraded(contents, verify=verify)
-    match = Match(contents, target, strict=strict, partial=partial, exact=exact)
+    match = Match(contents, target, strict=strict, exact=exact, rewind=rewind)
     contents = dataclasses.replace(contents, items=match.items)
     fresh = Arrays(only(contents, match.fresh))
     fetch(

@@ -37,6 +37,11 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
 def _layer_state(keras: Any, layer: Any, saved: Node, loading: bool) -> State:
     names = [variable.name for variable in layer.variables]
     tree: dict[str, Any] = {"variables": list(layer.variables), "names": names}
+    wrappers = (
+        p for p in layer._flatten_layers() if isinstance(p, keras.layers.TorchModuleWrapper)
+    )
+    if modules := [wrapper.module for wrapper in wrappers]:  # whose buffers are no variables
+        tree["modules"] = modules
     optimizer, theirs = getattr(layer, "optimizer", None), parts(saved).get("optimizer")
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         if loading:

@@ -11,7 +11,7 @@ import numpy as np
 from mmstore.errors import Error, UnsupportedError
 from mmstore.memory.atoms import scalar_node
 from mmstore.memory.contents import Contents, Item
-from mmstore.memory.exchange import Target, as_target, is_array, source_view
+from mmstore.memory.exchange import Target, as_target, is_array, source_view, widened
 from mmstore.memory.structure import (
     CONTAINERS,
     MAX_DEPTH,
@@ -51,7 +51,7 @@ class _Place(NamedTuple):
     path: Path = ()
     depth: int = 0
     rule: _Rule = _Rule.TARGET
-    optional: bool = False  # whether the source's objects may go unused
+    optional: bool = False  # in a module's ordinary attribute, where objects may go unused
 
     def inside(self, *key: Any) -> "_Place":
         if self.depth > MAX_DEPTH:
@@ -68,8 +68,8 @@ class Match:
     `slots` are the arrays to fill in place, each with the name of its source in `items`. `fresh`
     names the tensors that need new arrays. Give those to `prepare`, fill the slots, and `finish`.
 
-    A `partial` source leaves alone the values that it lacks, and with `spare` it may have more.
-    `exact` also restores what a constructor is otherwise trusted to have made.
+    With `spare` the source may have more. `exact` also restores what a constructor is otherwise
+    trusted to have made. To `rewind` is to undo what has grown in the target since it was saved.
     """
 
     def __init__(
@@ -78,14 +78,14 @@ class Match:
         target: Any,
         *,
         strict: bool = True,
-        partial: bool = False,
         spare: bool = False,
         exact: bool = False,
+        rewind: bool = False,
         targets: Callable[[Any], Target] = as_target,
     ) -> None:
         self.items = dict(contents.items)
         self.states: list[tuple[Any, State, Path]] = []
-        self._partial, self._exact, self._targets = partial, exact, targets
+        self._rewind, self._exact, self._targets = rewind, exact, targets
         self._users = collections.Counter([item.view.memory for item in self.items.values()])
         self._slots = Slots(self.items)
         self._taken: list[tuple[Node, Path]] = []
@@ -115,24 +115,28 @@ class Match:
 
     def _match(self, value: Any, saved: Node, place: _Place) -> Finish:
         if isinstance(value, Open):
+            if value.derived and not self._exact:
+                if saved is None:  # then the source lacks it
+                    return self._match(value.value, ABSENT, place)
+                saved = ABSENT
             place = place._replace(rule=_Rule.SOURCE, optional=value.optional)
-            saved = ABSENT if value.derived and not self._exact else saved
             return self._match(value.value, saved, place)
         if place.rule is _Rule.SOURCE:
             return self._follow_source(value, saved, place)
         if state := self._state_of(value, saved):
             return self._match_state(value, state, saved, place)
+        if self._rewind and place.path and self._has_changed_form(value, saved):
+            take = self._follow_source(value, saved, place)
+            return lambda: refill(value, take())
         if is_array(value):
             return self._match_array(value, saved, place)
         if self._is_placeholder(value, saved, place):
             return self._take(saved, place)
         is_plain = is_data(saved) and not contains(saved, is_tensor)
-        if isinstance(value, CONTAINERS):
-            has_gaps = isinstance(value, Mapping) or None in parts(saved).values()
-            if not place.path or (self._partial and has_gaps) or not is_plain:
-                return self._match_container(value, saved, place)
-            if self._has_parts(value, place):
-                return self._match_container(value, saved, place)
+        if isinstance(value, CONTAINERS) and (
+            not (place.path and is_plain) or self._has_parts(value, place)
+        ):
+            return self._match_container(value, saved, place)
         if is_plain and (isinstance(value, CONTAINERS) or _is_scalar(value)):
             take = self._take(saved, place)
             return lambda: refill(value, take())
@@ -149,19 +153,33 @@ class Match:
             return self._match_array(value, saved, place)
         is_sequence = isinstance(saved, Items) and not saved.type.endswith(("set", "Size"))
         alike = isinstance(value, CONTAINERS) and (is_sequence or is_mapping(saved))
-        if alike and (self._partial or not is_data(saved) or self._has_parts(value, place)):
+        if alike and (not is_data(saved) or self._has_parts(value, place)):
             return self._follow_container(value, saved, place)
-        return self._take(saved, place) if can_make(saved) else self._keep(value, saved, place)
+        if not can_make(saved):
+            return self._keep(value, saved, place)
+        take = self._take(saved, place)
+        if is_array(value):
+            return lambda: widened(take(), value)
+        return (lambda: refill(value, take())) if place.optional else take
+
+    def _has_changed_form(self, value: Any, saved: Node) -> bool:
+        if saved is ABSENT:
+            return False
+        if is_array(value):
+            desc = self.items[saved.name].view.desc if isinstance(saved, Ref) else None
+            return desc is None or desc.shape != tuple(value.shape)
+        return isinstance(value, CONTAINERS) and dict(children(value)).keys() != parts(saved).keys()
 
     def _follow_container(self, value: Any, saved: Node, place: _Place) -> Finish:
-        old, empty = dict(children(value)), self._take(hollow(saved), place)
+        old = dict(children(value))
+        empty = self._take(hollow(saved), place)
         finishes = {
             key: self._match(old.get(key), node, place.inside(key))
             for key, node in parts(saved, place.path).items()
+            if node is not ABSENT or key in old
         }
-        kept = old if self._partial and isinstance(value, Mapping) else {}
         # A new container, since `load_state_dict` may clear the old one before it reads this.
-        return lambda: put_parts(empty(), kept | {key: part() for key, part in finishes.items()})
+        return lambda: put_parts(empty(), {key: part() for key, part in finishes.items()})
 
     def _must_stay(self, array: Any, saved: Node) -> bool:
         """Return whether others rely on this very array: it is learned, or tied to another."""
@@ -263,8 +281,6 @@ class Match:
             if len(old) != len(theirs) and not contains(saved, is_tensor):
                 lacking = self._slots.missing if len(old) > len(theirs) else self._slots.extra
                 lacking.append(f"{abs(len(old) - len(theirs))} items of {label(place.path)!r}")
-        if isinstance(saved, Items) and self._partial:
-            theirs = {key: part for key, part in theirs.items() if part is not None}
         finishes = {
             key: self._match(part, theirs.get(key, ABSENT), place.inside(key))
             for key, part in old.items()

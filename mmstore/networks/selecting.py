@@ -21,8 +21,9 @@ from mmstore.memory.structure import (
     parts,
     references,
 )
+from mmstore.networks.states import ABSENT
 
-_DROPPED = Ref("")
+_NOT_SELECTED = Atom("opaque", "tensor that was not selected")
 
 
 def matcher(globs: Iterable[str]) -> Callable[[str], bool]:
@@ -47,8 +48,11 @@ def only(contents: Contents, names: Container[str]) -> Contents:
     return dataclasses.replace(contents, items=items)
 
 
-def narrow(contents: Contents, select: str | Iterable[str]) -> Contents:
-    """Return the tensors and values whose names match. In a sequence the others become `None`."""
+def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = False) -> Contents:
+    """Return the tensors and values whose names match.
+
+    The others are `ABSENT` with `gaps`. Otherwise they are left out, or in a sequence `None`.
+    """
     globs = [select] if isinstance(select, str) else list(select)
     matches = matcher(globs)
     items = {name: item for name, item in contents.items.items() if matches(name)}
@@ -60,27 +64,32 @@ def narrow(contents: Contents, select: str | Iterable[str]) -> Contents:
     def prune(node: Node, path: Path) -> Node:
         check_depth(len(path))
         if isinstance(node, Ref):
-            return node if node.name in items else _DROPPED
+            return node if node.name in items else ABSENT
         if path and matches(label(path)):
             return whole(node)
         if is_mapping(node) or (isinstance(node, Pairs) and node.type == "object"):
             keyed = zip(node.items, parts(node, path), strict=True)
             pairs = [(stored, prune(part, (*path, key))) for (stored, part), key in keyed]
-            kept = [pair for pair in pairs if pair[1] is not _DROPPED]
+            kept = [pair for pair in pairs if pair[1] is not ABSENT]
             hidden = any(name in items for name in references(node.recipe))
             if kept or hidden:
-                return Pairs(node.type, kept, node.metadata, _forget(node.recipe, items))
+                recipe = _forget(node.recipe, items, ABSENT if gaps else _NOT_SELECTED)
+                return Pairs(node.type, pairs if gaps else kept, node.metadata, recipe)
         elif isinstance(node, Pairs):  # such as a sparse tensor, which is nothing in part
             if any(name in items for name in references(node)):
                 return whole(node)
         elif isinstance(node, Items) and node.type in ("list", "tuple", "namedtuple"):
             pruned = [prune(part, (*path, key)) for key, part in parts(node).items()]
-            if any(part is not _DROPPED for part in pruned):
-                return Items(node.type, [None if p is _DROPPED else p for p in pruned], node.fields)
-        return _DROPPED
+            if any(part is not ABSENT for part in pruned):
+                return Items(
+                    node.type,
+                    [None if p is ABSENT and not gaps else p for p in pruned],
+                    node.fields,
+                )
+        return ABSENT
 
     structure = prune(contents.whole_structure(), ())
-    if structure is _DROPPED:
+    if structure is ABSENT:
         raise MismatchError(
             f"{contents.name}: select={globs} matches nothing; "
             f"the tensors are {listing(list(contents.items)) or 'none'}"
@@ -88,13 +97,13 @@ def narrow(contents: Contents, select: str | Iterable[str]) -> Contents:
     return dataclasses.replace(contents, items=items, structure=structure)
 
 
-def _forget(node: Node, kept: Container[str]) -> Node:
-    """Return a recipe in which the tensors that were not selected are opaque."""
+def _forget(node: Node, kept: Container[str], gap: Node) -> Node:
+    """Return a recipe with `gap` for each tensor that was not selected."""
     if isinstance(node, Ref) and node.name not in kept:
-        return Atom("opaque", "tensor that was not selected")
+        return gap
     if isinstance(node, Items):
-        return Items(node.type, [_forget(item, kept) for item in node.items], node.fields)
+        return Items(node.type, [_forget(item, kept, gap) for item in node.items], node.fields)
     if isinstance(node, Pairs):
-        pairs = [(key, _forget(item, kept)) for key, item in node.items]
-        return Pairs(node.type, pairs, node.metadata, _forget(node.recipe, kept))
+        pairs = [(key, _forget(item, kept, gap)) for key, item in node.items]
+        return Pairs(node.type, pairs, node.metadata, _forget(node.recipe, kept, gap))
     return node

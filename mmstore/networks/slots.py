@@ -132,7 +132,8 @@ class Slots:
         if not self._replaceable:
             return
         held: dict[int, int] = collections.Counter()
-        for slot in {slot.identity(): slot for _, slot in self.pairs}.values():
+        slots = [*self.unmatched, *(slot for _, slot in self.pairs)]
+        for slot in {slot.identity(): slot for slot in slots}.values():
             held[slot.allocation()[0]] += slot.target.desc.nbytes
         for name, slot in self.pairs:
             whole, nbytes = slot.allocation()
@@ -149,5 +150,5 @@ class Slots:
             item = self._items[name]
             array = None if item.kind == "jax" else filled.get(item.view)
             if array is not None and is_torch(array) == (item.kind in TORCH_KINDS):
-                self.aliases[name] = array
+                self.aliases[name] = array.detach() if item.kind == "torch" else array
                 self.fresh.remove(name)

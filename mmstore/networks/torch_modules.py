@@ -85,11 +85,12 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
 
 
 def _sizes_itself(key: str, value: Any, entries: _Entries) -> bool:
-    """Return whether a buffer is empty, and its module gives it a size when it is loaded."""
+    """Return whether a buffer is a placeholder that its module sizes when it is loaded."""
     module, _ = entries.get(key.rpartition(".")[0], (None, None))
     loader = getattr(type(module), "_load_from_state_dict", None)
     own = loader not in (None, import_torch().nn.Module._load_from_state_dict)
-    return own and is_torch(value) and not value.numel()
+    observes = type(module).__module__.startswith("torch.ao.quantization")
+    return own and is_torch(value) and (observes or not value.numel())
 
 
 def _is_meta(value: Any) -> bool:
@@ -109,6 +110,7 @@ def _is_marked(key: str, entries: _Entries, mark: str) -> bool:
 def _unlisted(root: Any, saved: Node, descs: Descs, entries: _Entries) -> Iterator[_Part]:
     """Yield what to load besides the module's present state dict."""
     recipes, listed = parts(recipe_of(saved).get("modules")), parts(saved)
+    is_partial = _has_gaps(saved)
     for prefix, module in root.named_modules():
         recipe, entry = parts(recipes.get(prefix)), entries[prefix][1]
         buffers = parts(recipe.get("buffers"))
@@ -118,12 +120,17 @@ def _unlisted(root: Any, saved: Node, descs: Descs, entries: _Entries) -> Iterat
             if name not in getattr(module, "_non_persistent_buffers_set", ()):
                 if buffer is None and not is_torchs_own(module) and join(prefix, name) in listed:
                     found[name] = Open(None), ABSENT  # it is made by the first pass
+                elif buffer is not None and name in buffers and node is None:
+                    found[name] = Open(buffer, derived=True), None
             elif _is_meta(buffer):
                 found[name] = buffer, node if is_tensor(node) else ABSENT
             elif is_tensor(node):
                 found[name] = Open(buffer, derived=name not in entry.aux), node
-        if not is_torchs_own(module):
-            found |= _attributes(module, parts(recipe.get("attrs")), descs, entry, prefix)
+        attrs = parts(recipe.get("attrs"))
+        # Of a module that was selected in part, only a whole group of attributes is taken.
+        chosen = not is_partial or any(contains(node, is_tensor) for node in attrs.values())
+        if not is_torchs_own(module) and chosen and not _has_gaps(recipe.get("attrs")):
+            found |= _attributes(module, attrs, descs, entry, prefix)
         for name, (value, node) in found.items():
             if name not in entry.skip:
                 yield _Part(join(prefix, name), module, name, value, node)
@@ -160,6 +167,10 @@ def _attributes(
         elif name in entry.aux or together:
             found[name] = Open(ours.get(name), optional=name not in entry.aux), node
     return found
+
+
+def _has_gaps(node: Node) -> bool:
+    return contains(node, lambda part: part is ABSENT)
 
 
 def _is_state(node: Node) -> bool:

@@ -9,7 +9,7 @@ from mmstore.memory.structure import Node, Pairs, Path, check_depth, label, part
 from mmstore.memory.torch_exchange import import_torch, is_torch
 from mmstore.networks.objects import shadows
 from mmstore.networks.registry import Registration, registered, unregistered
-from mmstore.networks.states import recipe_of
+from mmstore.networks.states import ABSENT, recipe_of
 from mmstore.networks.torch_recipes import EXTRA_STATE, internals, join, stock
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class _Assembly:
         return self._rebuilder.decode(node, (*self._path, key))
 
     def _listed(self, key: str) -> Any:
-        if key not in self._state and self._rebuilder.shells:
+        if self._state.get(key, ABSENT) is ABSENT and self._rebuilder.shells:
             return None
         if key not in self._state:
             raise UnsupportedError(

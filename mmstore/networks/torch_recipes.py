@@ -62,7 +62,8 @@ def join(prefix: str, name: str) -> str:
 
 def is_torchs_own(module: Any) -> bool:
     """Return whether torch defines the class of `module`, so that its state dict is complete."""
-    return type(module).__module__.partition(".")[0] == "torch"
+    kind = import_torch().nn.utils.parametrize.type_before_parametrizations(module)
+    return bool(kind.__module__.partition(".")[0] == "torch")
 
 
 def is_attribute(module: Any, name: Any) -> bool:

@@ -250,7 +250,7 @@ def test_an_owner_that_takes_only_copies_gets_a_warning(path):
         weight = np.zeros(2)
 
         def state_dict(self):
-            return {"weight": self.weight}
+            return {"weight": self.weight.copy()}
 
         def load_state_dict(self, state):
             self.weight = state["weight"].copy()
@@ -288,6 +288,56 @@ def test_private_changes_do_not_tie_what_the_network_keeps_apart(path):
     mm.map_network(path, network, "c")
     a += 1
     assert (a.tolist(), b.tolist()) == ([2, 2], [1, 1])
+
+
+class Descent:
+    def __init__(self, params):
+        self.params, self.history = params, []
+
+    def step(self):
+        self.params[0] -= 1
+        self.history.append(self.params[0].copy())
+
+    def state_dict(self):
+        return {"history": self.history}
+
+    def load_state_dict(self, state):
+        self.history = state["history"]
+
+
+def test_an_optimizer_with_a_state_dict_follows_the_weights(path):
+    weight = np.zeros(2)
+    run = {"w": weight, "optimizer": Descent([weight])}
+    with mm.map_network(path, run):
+        run["optimizer"].step()
+        assert in_file(path)["w"].tolist() == run["w"].tolist() == [-1, -1]
+    assert run["optimizer"].params[0] is run["w"]
+
+
+def test_rollback_undoes_what_has_grown(path):
+    class Late(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("first", None)
+
+    state = types.SimpleNamespace(v=None, m={}, seen=[np.zeros(1)], size=np.zeros(1), late=Late())
+    with mm.map_network(path, state) as mapped:
+        mapped.snapshot("start")
+        state.v, state.m["w"], state.size = np.ones(2), np.ones(2), np.ones(3)
+        state.late.first = torch.ones(1)
+        state.seen.append(np.ones(1))
+        mapped.flush()
+        mapped.rollback("start")
+    assert_same(mm.load(path), mm.load(path, at="start"))
+    assert state.v is state.late.first is None and len(state.seen) == 1
+
+
+def test_a_lazy_module_is_bound_after_its_first_step(path):
+    model = torch.nn.LazyLinear(2)
+    run = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    with mm.map_network(path, run):
+        train(*run.values(), 1)
+        assert is_mapped(model.weight, path)
 
 
 def test_a_tensor_added_by_hand_is_kept(path):

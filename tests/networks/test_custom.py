@@ -476,3 +476,42 @@ def test_an_upgrade_leaves_the_rest_of_the_file_as_it_is(path):
     mm.register(New, name="layer", version=2, upgrade=lambda state, _: state["typo"])
     with pytest.raises(mm.UnsupportedError, match=r"upgrade of layer failed.*typo"):
         mm.load(path, into={"net": net}, select="net/*")
+
+
+def test_select_leaves_the_attributes_of_other_modules_alone():
+    def new(fill):
+        return torch.nn.Sequential(*(Keeper(queue=torch.full((1,), fill), at=fill) for _ in "ab"))
+
+    target = round_trip(new(7), into=new(0), select="0.*", strict=False)
+    assert [(module.queue.item(), module.at) for module in target] == [(7, 7), (0, 0)]
+
+
+def test_a_detached_weight_does_not_become_a_parameter():
+    source = Keeper()
+    source.last = source.linear.weight.detach()
+    target = round_trip(source, into=Keeper(last=None))
+    assert list(target.state_dict()) == list(source.state_dict())
+    assert target.last.data_ptr() == target.linear.weight.data_ptr()
+
+
+def test_a_parametrized_layer_keeps_its_attributes():
+    def new(fill):
+        module = Keeper(h=torch.full((1,), fill), weight=torch.nn.Parameter(torch.ones(2, 2)))
+        return torch.nn.utils.parametrizations.weight_norm(module)
+
+    assert round_trip(new(7), into=new(0)).h.item() == 7
+
+
+def test_attributes_keep_their_precision_and_their_links(path):
+    mm.save(Keeper(mask=torch.eye(2), config={"t": 1}), path, dtype="bfloat16")
+    config = {"t": 0}
+    target = mm.load(path, into=Keeper(mask=torch.zeros(2, 2), config=config))
+    assert_same(target.mask, torch.eye(2))
+    assert target.config is config and config == {"t": 1}
+
+
+def test_a_selected_slice_stays_part_of_its_buffer():
+    flat, ones = np.zeros(4), np.ones(4)
+    source, target = holder(flat=ones, w=ones[:2]), holder(flat=flat, w=flat[:2])
+    round_trip(source, into=target, select="w", strict=False)
+    assert flat.tolist() == [1, 1, 0, 0]

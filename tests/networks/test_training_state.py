@@ -236,10 +236,18 @@ def test_any_object_with_a_state_dict():
     assert_same(round_trip(source), {"n": 3, "shadow": [torch.ones(2)], "decay": "numpy.tanh"})
     target = round_trip(source, into=Average({"n": 0, "shadow": [], "decay": np.tanh}))
     assert_same(target.state, source.state)
-    round_trip(Average({"n": 5, "shadow": []}), into=target, select="n")
+    round_trip(Average({"n": 5, "shadow": [], "decay": 0}), into=target, select="n")
     assert_same(target.state, {**source.state, "n": 5})
     with pytest.raises(mm.MismatchError, match=r"'shadow/0' has shape \(2,\)"):
         round_trip(source, into=Average({"shadow": [torch.ones(3)]}))
+
+
+def test_what_is_selected_whole_is_replaced_whole():
+    run = new_run("Adam", 1)
+    train(*run.values(), 1)
+    saved = {**new_run("Adam", 0), "list": [1, None], "other": 0}
+    round_trip(saved, into=(run := {**run, "list": [0, 0]}), select=["model", "optimizer", "list"])
+    assert not run["optimizer"].state and run["list"] == [1, None]
 
 
 def test_another_scheduler_is_refused():
