@@ -64,6 +64,7 @@ def _training(path: Path, name: str, rounds: int) -> None:
         run["optimizer"].step()
         return time.perf_counter() - start
 
+    step(new())  # torch's first threaded step in a process does not always give the same bits
     heap, run = new(), new()
     first, later, reference, flushes, saves = [], [], [], [], []
     with mm.map_network(path, run) as mapped:

@@ -11,6 +11,7 @@ def test_distilgpt2_gives_identical_logits(distilgpt2, path):
     source = GPT2LMHeadModel.from_pretrained(distilgpt2).eval()
     tokens = torch.tensor([[464, 3290, 318, 257, 922]])
     with torch.no_grad():
+        source(tokens)  # torch's first threaded pass in a process may give other bits
         expected = source(tokens).logits
     mm.save(source, path)
 
