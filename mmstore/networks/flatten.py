@@ -43,12 +43,13 @@ def named(error: Error, path: Path) -> Error:
 class Flattened(Encoder):
     """The `contents` of a value, with the `arrays` that are its own and the `objects` in it."""
 
-    def __init__(self, value: Any, items: dict[str, Item] | None = None) -> None:
+    def __init__(self, value: Any, items: dict[str, Item] | None = None, first_id: int = 0) -> None:
         super().__init__()
         self.arrays: dict[str, Any] = {}
         self.objects: dict[int, tuple[Any, State, Path]] = {}
         self._items = {} if items is None else items
         self._seen: dict[int, tuple[Item, Any]] = {}
+        self._first_id = first_id
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._path: Path = ()  # of the object whose recipe is being written
         self._owners: list[tuple[State, int]] = []
@@ -110,7 +111,7 @@ class Flattened(Encoder):
 
     def identify(self, value: Any) -> int:
         """Return a number that is the same wherever this object occurs."""
-        return self._numbers.setdefault(id(value), (len(self._numbers), value))[0]
+        return self._numbers.setdefault(id(value), (self._first_id + len(self._numbers), value))[0]
 
     def attempt(self, value: Any, key: str, refuse: Callable[[Any], bool] | None) -> Node:
         """Encode what belongs under `key`, as an opaque atom if it holds anything to `refuse`."""

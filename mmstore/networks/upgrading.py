@@ -13,6 +13,9 @@ from mmstore.networks.registry import any_registered, registered
 from mmstore.networks.selecting import only
 from mmstore.networks.states import contains, recipe_of
 
+# Above the ids in the parts that stay, or two generators could be taken for one.
+_FIRST_NEW_ID = 2**32
+
 
 def has_other_versions(structure: Node) -> bool:
     """Return whether any object was saved by another version of a class that is registered."""
@@ -27,6 +30,7 @@ def upgraded(contents: Contents, *, verify: bool) -> Contents:
     if contents.receive:  # a channel can be read only once
         fetch(contents, verify=verify)
     items = dict(contents.items)
+    flattener = Flattened(None, items, _FIRST_NEW_ID)
 
     def visit(node: Node, path: Path) -> Node:
         if _is_outdated(node):
@@ -35,7 +39,7 @@ def upgraded(contents: Contents, *, verify: bool) -> Contents:
             shell = Rebuilder(arrays.__getitem__, shells=True).decode(node, path)
             for name in names:
                 items.pop(name, None)
-            return Flattened(None, items).encode(shell, path)
+            return flattener.encode(shell, path)
         new = [visit(part, (*path, key)) for key, part in parts(node, path).items()]
         if isinstance(node, Pairs):
             pairs = [(key, part) for (key, _), part in zip(node.items, new, strict=True)]

@@ -515,3 +515,15 @@ def test_a_selected_slice_stays_part_of_its_buffer():
     source, target = holder(flat=ones, w=ones[:2]), holder(flat=flat, w=flat[:2])
     round_trip(source, into=target, select="w", strict=False)
     assert flat.tolist() == [1, 1, 0, 0]
+
+
+def test_an_upgrade_does_not_confuse_generators(path):
+    def new(kind, first, second):
+        return [np.random.default_rng(first), kind(np.random.default_rng(second))]
+
+    kind = mm.register(dataclasses.make_dataclass("Noise", ["rng"]), name="noise")
+    mm.save(new(kind, 1, 2), path)
+    mm.register(kind, name="noise", version=2, upgrade=lambda state, _: state)
+    loaded, expected = mm.load(path, into=new(kind, 3, 4)), new(kind, 1, 2)
+    assert loaded[0].random() == expected[0].random()
+    assert loaded[1].rng.random() == expected[1].rng.random()
