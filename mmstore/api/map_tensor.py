@@ -37,7 +37,7 @@ def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: in
     if not isinstance(offset, int | np.integer) or not 0 <= offset < MAX_BYTES:
         raise LayoutError(f"offset must be a number of bytes from 0 to 2**62, got {offset!r}")
     offset, flags = int(offset), os.O_RDONLY if mode in ("r", "c") else os.O_RDWR
-    if is_channel(file) and not isinstance(file, os.PathLike):
+    if is_channel(file):
         return _map(_behind(file, mode, flags), desc, mode, offset)
     if is_special(path := path_of(file)):
         raise UnsupportedError(

@@ -40,7 +40,7 @@ def reading(file: Any, at: str | None = None, mode: str = "r") -> Iterator[Conte
             yield file._contents()
             return
         image, at = Image(file._live().image.file, mode), file._live().at if at is None else at
-    elif is_channel(file) and not isinstance(file, os.PathLike):
+    elif is_channel(file):
         with _reading_channel(file, at, mode) as contents:
             yield contents
         return

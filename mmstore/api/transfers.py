@@ -171,7 +171,7 @@ def _write(
 
     if isinstance(file, Store):
         edits.replace(file._writer(), contents, prepare())
-    elif is_channel(file) and not isinstance(file, os.PathLike):
+    elif is_channel(file):
         channel = Channel(file, "write")
         write_one_pass(channel, contents, prepare())
         channel.flush(sync=sync)

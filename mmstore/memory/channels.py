@@ -22,8 +22,9 @@ from mmstore.memory.workers import CHUNK
 
 def is_channel(value: object) -> bool:
     """Return whether `value` is a socket or has a file's `read` or `write`."""
-    # A network may have layers called `read` and `write`, and a mapping may offer keys as methods.
-    if isinstance(value, Mapping) or hasattr(type(value), "state_dict"):
+    # A network may have layers called `read` and `write`, a mapping may offer keys as methods,
+    # and some path classes have such methods too.
+    if isinstance(value, Mapping | os.PathLike) or hasattr(type(value), "state_dict"):
         return False
     methods = ("read", "readinto", "write")
     return isinstance(value, socket.socket) or any(callable(getattr(value, m, 0)) for m in methods)

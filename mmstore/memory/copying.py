@@ -28,6 +28,12 @@ def check_copy(source: Desc, target: Desc) -> None:
         )
 
 
+def is_byte_copy(source: Desc, target: Desc) -> bool:
+    """Return whether copying the bytes is all that it takes: no gap to skip, no padding to zero."""
+    unpadded = source.padded_shape == target.padded_shape == target.shape
+    return unpadded and source == target and is_dense(target)
+
+
 def source_bytes(source: View, target: View) -> Array:
     """Return the bytes of `source`, copied if `target` is the same part of the same file.
 
@@ -46,7 +52,7 @@ def copy(source: View, target: View) -> None:
     old, new = source.desc, target.desc
     check_copy(old, new)
     data = source_bytes(source, target)
-    if old == new and is_dense(new) and old.padded_shape == new.shape == new.padded_shape:
+    if is_byte_copy(old, new):
         with target.writing(whole=True):
             copy_bytes(data, target.bytes())
     elif _numpy_suffices(old, new):

@@ -39,9 +39,9 @@ def bind(network: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
         if is_torch(old):
             repoint(old, new)
         else:
-            replacements[id(old)] = old, new.view(type(old)) if _is_subclass(old) else new
+            replacements[id(old)] = old, new.view(type(old)) if _is_subclass(old) else new, True
     if replacements:
-        _replace(network, {key: (old, new, True) for key, (old, new) in replacements.items()})
+        _replace(network, replacements)
 
 
 def optimizers(values: Iterable[Any]) -> list[Any]:

@@ -10,9 +10,9 @@ import numpy as np
 from mmstore.errors import MismatchError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
-from mmstore.layout.geometry import is_dense, packed
+from mmstore.layout.geometry import packed
 from mmstore.memory.contents import Contents
-from mmstore.memory.copying import converted
+from mmstore.memory.copying import converted, is_byte_copy
 from mmstore.memory.exchange import Target, mark_changed
 from mmstore.memory.reading import fetch, read_blocks
 from mmstore.memory.view import Memory, View, address
@@ -65,9 +65,8 @@ def copy_all(pairs: Sequence[tuple[View, Target]]) -> None:
 
 
 def _is_plain_read(source: View, target: Target) -> bool:
-    old, new = source.desc, target.desc
-    whole = old.nbytes == source.memory.nbytes and old.padded_shape == new.padded_shape == new.shape
-    return whole and target.put is None and old == new and is_dense(new)
+    whole = source.desc.nbytes == source.memory.nbytes
+    return whole and target.put is None and is_byte_copy(source.desc, target.desc)
 
 
 def without_repeats(
