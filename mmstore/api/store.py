@@ -197,7 +197,8 @@ class Store(MutableMapping[str, Tensor]):
                 f"{self._name} is open with mode {engine.image.mode!r}, so nothing can be "
                 "committed to it; open it with mode 'r+'"
             )
-        engine.check_open()
+        with engine.turn:  # or another thread's commit in flight would look like a failed one
+            engine.check_open()
         return engine
 
     def _contents(self) -> Contents:

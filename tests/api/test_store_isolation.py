@@ -129,3 +129,26 @@ def test_repack_does_not_hide_damage(path):
     path.write_bytes(path.read_bytes().replace(b"\x55" * 8, b"\x55" * 7 + b"\x54"))
     with pytest.raises(mm.CorruptError):
         mm.repack(mm.open(path)["w"], dtype="float32")
+
+
+def test_a_commit_in_flight_is_no_failure_to_another_thread(store, monkeypatch):
+    file, threads, errors = store._writer().image.file, [], []
+    write = file.write
+
+    def change():
+        try:
+            store["b"] = np.ones(1)
+        except OSError as error:
+            errors.append(error)
+
+    def write_with_company(data, offset):
+        if offset == 0 and not threads:  # the first root slot
+            threads.append(threading.Thread(target=change))
+            threads[0].start()
+            threads[0].join(0.2)
+        write(data, offset)
+
+    monkeypatch.setattr(file, "write", write_with_company)
+    store["a"] = np.ones(1)
+    threads[0].join()
+    assert not errors and list(store) == ["a", "b"]
