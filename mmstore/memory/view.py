@@ -115,6 +115,10 @@ class Memory:
         """Return where a file has these same bytes, and their checksums."""
         return None
 
+    def check(self) -> bool | None:
+        """Return whether the bytes match a foreign format's own checksum, if they have one."""
+        return None
+
     def is_stale(self) -> bool:
         """Return whether another handle has changed these bytes since `stored` was true."""
         return False
