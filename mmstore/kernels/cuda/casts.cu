@@ -1,0 +1,143 @@
+// The cast of one real number, with the results that kernels/casts.py defines.
+//
+// Numbers come and go as their bits. A kernel's `Cast` is a constant, so all branches on it fold
+// away. Floats are never added, so nothing can fuse; and single precision is compared or rounded
+// in C++ only where a subnormal number and zero give the same result.
+
+enum Kind {
+  BOOLEAN,
+  SIGNED,
+  UNSIGNED,
+  IEEE,     // the highest exponent is for infinity and NaN
+  FINITE,   // no infinity; all ones is NaN
+  ONE_ZERO, // no infinity; what would be negative zero is NaN
+  POWER,    // an exponent alone; all ones is NaN
+};
+struct Type { Kind kind; int size, mantissa, bias; bool swapped; };
+struct Cast { Type source, target; int product; };  // the bytes of the scale to use, or 0
+struct Scale { f64 wide; f32 narrow; };
+
+constexpr u32 MAGNITUDE = 0x7fffffff, INFINITE = 0x7f800000, QUIET_NAN = 0x7fc00000;
+
+INLINE u64 reverse_bytes(u64 bits, int size) {
+  u64 reversed = 0;
+#pragma unroll
+  for (int k = 0; k < size; k++) reversed = reversed << 8 | (bits >> 8 * k & 0xff);
+  return reversed;
+}
+
+INLINE bool is_integer(Type type) { return type.kind == SIGNED || type.kind == UNSIGNED; }
+INLINE u64 highest(Type type) { return ~0ull >> (64 - 8 * type.size + (type.kind == SIGNED)); }
+INLINE i64 lowest(Type type) { return type.kind == SIGNED ? ~highest(type) : 0; }
+
+// Drop the low bits of `x`, rounding to nearest even.
+INLINE u32 shift_to_even(u32 x, int places) {
+  return (x + ((1u << (places - 1)) - 1) + (x >> places & 1)) >> places;
+}
+
+// Return the bits of the single that equals an 8-bit float.
+INLINE u32 decode_byte(u32 bits, Type type) {
+  if (type.kind == POWER) return bits == 0xff ? QUIET_NAN : bits ? bits << 23 : 1 << 22;
+  const u32 size = bits & 0x7f, sign = (bits & 0x80) << 24;
+  const u32 infinite = 0x7f >> type.mantissa << type.mantissa;
+  if (type.kind == IEEE && size >= infinite) return sign | (size > infinite ? QUIET_NAN : INFINITE);
+  if (type.kind == FINITE && size == 0x7f) return sign | QUIET_NAN;
+  if (type.kind == ONE_ZERO && bits == 0x80) return sign | QUIET_NAN;
+  if (size >> type.mantissa) return sign | ((size << (23 - type.mantissa)) + ((127 - type.bias) << 23));
+  const f32 least = __uint_as_float((128 - type.bias - type.mantissa) << 23);
+  return sign | __float_as_uint(multiply((f32)size, least));
+}
+
+// Return the 8-bit float that is nearest to the single with these bits.
+INLINE u32 encode_byte(u32 bits, Type type) {
+  if (type.kind == POWER) {
+    if (bits == 0 || bits >= INFINITE) return 0xff;  // negative numbers too
+    return bits < 3 << 21 ? 0 : (bits + (1 << 22)) >> 23;  // the least value is subnormal here
+  }
+  const u32 size = bits & MAGNITUDE, sign = bits >> 24 & 0x80;
+  const int places = 23 - type.mantissa, lost = 128 - type.bias - (int)(size >> 23);
+  const u32 code =
+      lost <= 0 ? shift_to_even(size - ((127 - type.bias) << 23), places)
+                : shift_to_even((size & 0x7fffff) | 0x800000, places + lost < 31 ? places + lost : 31);
+  if (type.kind == ONE_ZERO) return code > 0x7f ? 0x80 : code ? sign | code : 0;
+  if (type.kind == FINITE) return sign | (code < 0x7f ? code : 0x7f);
+  const u32 infinite = 0x7f >> type.mantissa << type.mantissa;
+  if (size > INFINITE) return sign | infinite | 1 << (type.mantissa - 1);
+  return sign | (code < infinite ? code : infinite);
+}
+
+// Exact, for every float of up to four bytes.
+INLINE f32 to_single(u32 bits, Type type) {
+  if (type.size == 1) return __uint_as_float(decode_byte(bits, type));
+  if (type.size == 4) return __uint_as_float(bits);
+  return type.bias == 127 ? __uint_as_float(bits << 16) : half_to_single(bits);
+}
+
+template <class Float> INLINE u64 saturate(Float whole, Type type) {
+  // The highest integer may not be a float, but the power of two above it always is.
+  if (whole >= (Float)(highest(type) / 2 + 1) * 2) return highest(type);
+  if (whole < (Float)lowest(type)) return lowest(type);
+  if (whole != whole) return 0;
+  if (type.size == 8) return type.kind == SIGNED ? (u64)(i64)whole : (u64)whole;
+  return type.kind == SIGNED ? (u32)(int)whole : (u32)whole;
+}
+
+INLINE u64 from_single(f32 x, Type type) {
+  const u32 bits = __float_as_uint(x);
+  if (type.kind == BOOLEAN) return (bits & MAGNITUDE) != 0;
+  if (is_integer(type)) return saturate(rintf(x), type);
+  if (type.size == 8) return __double_as_longlong(single_to_double(x));
+  if (type.size == 4) return bits;
+  if (type.size == 1) return encode_byte(bits, type);
+  if (type.bias != 127) return single_to_half(x);
+  return x != x ? 0x7fff : shift_to_even(bits, 16);
+}
+
+INLINE u64 from_double(f64 x, Type type) {
+  if (type.kind == BOOLEAN) return x != 0;
+  if (is_integer(type)) return saturate(rint(x), type);
+  if (type.size == 8) return __double_as_longlong(x);
+  u32 bits = __float_as_uint(double_to_single(x));
+  if (type.size == 4) return bits;
+  // Round to odd, or a number just beside one of the narrower float's ties would land on it.
+  const f64 rounded = single_to_double(__uint_as_float(bits));
+  bits -= fabs(rounded) > fabs(x);
+  return from_single(__uint_as_float(bits | (rounded != x)), type);
+}
+
+INLINE u64 from_integer(u64 bits, Cast cast, Scale scale) {
+  const Type source = cast.source, target = cast.target;
+  const bool is_signed = source.kind == SIGNED;
+  const int spare = 64 - 8 * source.size;
+  u64 n = source.kind == BOOLEAN ? bits != 0 : is_signed ? (u64)((i64)(bits << spare) >> spare) : bits;
+  if (cast.product == 4) return from_single(multiply((f32)(int)n, scale.narrow), target);
+  if (cast.product == 8) return from_double((is_signed ? (f64)(i64)n : (f64)n) * scale.wide, target);
+  if (target.kind == BOOLEAN) return n != 0;
+  if (is_integer(target)) {
+    if (is_signed && (i64)n < 0) return (i64)n < lowest(target) ? lowest(target) : n;
+    return n > highest(target) ? highest(target) : n;
+  }
+  if (source.size <= 2) return from_single((f32)(int)n, target);
+  if (target.size == 4) return __float_as_uint(is_signed ? (f32)(i64)n : (f32)n);
+  // A double holds 53 bits. Fold those that it might round away into one that it keeps.
+  const bool is_long = (is_signed && (i64)n < 0 ? -n : n) >> 53;
+  if (target.size < 4 && is_long && n & 0x7ff) n = (n | 0x800) & ~0x7ffull;
+  return from_double(is_signed ? (f64)(i64)n : (f64)n, target);
+}
+
+INLINE u64 from_float(u64 bits, Cast cast, Scale scale) {
+  if (cast.source.size == 8) {
+    const f64 x = __longlong_as_double(bits);
+    return from_double(cast.product ? x * scale.wide : x, cast.target);
+  }
+  const f32 x = to_single(bits, cast.source);
+  if (cast.product == 8) return from_double(single_to_double(x) * scale.wide, cast.target);
+  return from_single(cast.product ? multiply(x, scale.narrow) : x, cast.target);
+}
+
+// Bits of the result above the target's size mean nothing.
+INLINE u64 convert(u64 bits, Cast cast, Scale scale) {
+  if (cast.source.swapped) bits = reverse_bytes(bits, cast.source.size);
+  bits = cast.source.kind < IEEE ? from_integer(bits, cast, scale) : from_float(bits, cast, scale);
+  return cast.target.swapped ? reverse_bytes(bits, cast.target.size) : bits;
+}

@@ -1,0 +1,118 @@
+"""Turn the planner's boxes into launches, giving each box to the kernel that suits it."""
+
+import math
+
+import numpy as np
+
+from mmstore.kernels.casts import check_scale
+from mmstore.kernels.cuda.program import THREADS, Cast, Launch
+from mmstore.kernels.cuda.tiles import Buffers, tile_launch
+from mmstore.kernels.plan import Box, Loop, plan_repack, simplify, split_padding
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import DType, check_cast, native_order
+
+# A smaller box is over before its table could be made, and can share a launch with others.
+_TILED_ELEMENTS = 4096
+_BLOCKS_PER_BOX = 2048  # enough to fill any card; the plain kernel loops over the rest
+_WORD = 4  # bytes that are moved as one element where they stay together
+
+
+def launches(
+    source: Desc, target: Desc, scale: float | None, source_phase: int, target_phase: int
+) -> tuple[Launch, ...]:
+    """Return the launches, to run in any order, that write `source` times `scale` as `target`.
+
+    They take the address of the first of each `Desc`'s `nbytes`. The phases are those addresses
+    modulo 16, and the two buffers must not overlap. Results and errors are those of
+    `kernels.cpu.prepare`, except for which NaN a cast gives.
+
+    >>> (launch,) = launches(Desc((256, 256)), Desc((256, 256), layout="ba"), None, 0, 0)
+    >>> launch.blocks, launch.shared
+    (16, 16384)
+    """
+    scale = check_scale(scale, source.dtype, target.dtype)
+    boxes = plan_repack(source, target)
+    check_cast(source.dtype, target.dtype)
+    cast = _real_cast(source.dtype, target.dtype, scale)
+    buffers = Buffers(source.nbytes, source_phase, target_phase)
+    pending = [_in_bytes(box, source.dtype, target.dtype, cast) for box in boxes]
+    tiled, plain = [], []
+    while pending:
+        box = pending.pop()
+        if _elements(box) < _TILED_ELEMENTS:
+            plain.append(box)
+        elif launch := tile_launch(*_regroup(box, cast, buffers), buffers):
+            tiled.append(launch)
+        elif any(loop.padding for loop in box.loops):  # perhaps more of it than a tile holds
+            pending += split_padding(box)
+        else:
+            plain.append(box)
+    return (*tiled, _plain_launch(plain, cast)) if plain else tuple(tiled)
+
+
+def _elements(box: Box) -> int:
+    return math.prod([loop.extent for loop in box.loops])
+
+
+def _real_cast(source: DType, target: DType, scale: float | None) -> Cast:
+    """Return the cast of a real number, or of either part of a complex one."""
+    source, target = (
+        np.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+        for dtype in (source, target)
+    )
+    if scale is not None or native_order(source) != native_order(target):
+        return Cast(source, target, scale)
+    bits = Cast.move(source.itemsize)  # as integers, so that every NaN stays as it is
+    return bits if source == target else bits._replace(target=bits.target.newbyteorder())
+
+
+def _in_bytes(box: Box, source: DType, target: DType, cast: Cast) -> Box:
+    """Return `box` counted in bytes, with a loop over the parts of complex numbers."""
+    read, write = source.itemsize, target.itemsize
+    loops = [Loop(n, old * read, new * write, padding) for n, old, new, padding in box.loops]
+    if box.blank:
+        loops.append(Loop(write // cast.target.itemsize, 0, cast.target.itemsize))
+    elif source.kind == "c":
+        loops.append(Loop(2, read // 2, write // 2))
+    elif target.kind == "c":
+        loops.append(Loop(1, 0, write // 2, padding=1))  # the imaginary part
+    return simplify(Box(box.source * read, box.target * write, tuple(loops), box.blank))
+
+
+def _regroup(box: Box, cast: Cast, buffers: Buffers) -> tuple[Box, Cast]:
+    """Return the same work in the elements that suit it, if it does not look inside them.
+
+    Neighbours that stay neighbours become a word, and a misaligned element becomes its bytes.
+    """
+    if not (cast.is_move or box.blank):
+        return box, cast
+    size, reads = cast.target.itemsize, int(not box.blank)
+    box = simplify(box._replace(loops=(Loop(size, reads, 1), *box.loops)))
+    if not box.loops or (box.loops[0].source_step, box.loops[0].target_step) != (reads, 1):
+        return box, Cast.move(1)
+    run, *outer = box.loops
+    size = math.gcd(
+        max(size, _WORD),
+        run.count,
+        run.padding,
+        reads * (buffers.source_phase + box.source),
+        buffers.target_phase + box.target,
+        *[step for loop in outer for step in (loop.source_step, loop.target_step)],
+    )
+    run = Loop(run.count // size, reads * size, size, run.padding // size)
+    return simplify(box._replace(loops=(run, *outer))), Cast.move(size)
+
+
+def _plain_launch(boxes: list[Box], cast: Cast) -> Launch:
+    """Return the one launch of elements.cu that carries out all of `boxes`."""
+    heads: list[int] = []
+    loops: list[Loop] = []
+    for box in boxes:
+        heads += box.source, box.target, _elements(box), box.blank, len(loops), len(box.loops)
+        loops += box.loops
+    table = np.array(heads + [word for loop in loops for word in loop], np.int64)
+    each = min(-(-max(map(_elements, boxes)) // THREADS), _BLOCKS_PER_BOX)
+    params = cast.params([len(boxes), each])
+    return Launch(
+        cast.code("elements"), len(boxes) * each, THREADS, 0, table.view(np.uint8), params
+    )

@@ -1,0 +1,64 @@
+"""Run the real CUDA source with no card: g++ compiles it, with its undefined-behaviour sanitizer.
+
+A misaligned access, or one past the shared memory that was asked for, ends the process.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from tests.kernels.guarded import guarded
+
+_HERE = Path(__file__).parent
+_BUILDS = _HERE.parents[2] / ".pytest_cache" / "d" / "cuda_on_host"
+_COMPILER = (
+    *("g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing"),
+    *("-fsanitize=undefined,float-cast-overflow", "-fno-sanitize-recover=all"),
+    *("-fno-gnu-unique", "-Wl,-Bsymbolic"),  # every variant has the same names
+)
+_SHARED_LIMIT = 48 << 10
+_running = threading.Lock()  # a kernel's thread and block numbers are globals
+
+
+@functools.cache
+def build(code):
+    """Return `code`, which may use all that host.h defines, as a loaded library."""
+    text = (_HERE / "host.h").read_text() + code
+    library = _BUILDS / f"{hashlib.sha256(repr((_COMPILER, text)).encode()).hexdigest()}.so"
+    if not library.exists():
+        _BUILDS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_BUILDS) as folder:
+            built = f"{folder}/kernel.so"
+            subprocess.run([*_COMPILER, "-xc++", "-", "-o", built], input=text.encode(), check=True)
+            os.replace(built, library)  # another process may be building it too
+    return ctypes.CDLL(str(library))
+
+
+@functools.cache
+def _launcher(code):
+    launch = build(code + (_HERE / "launcher.h").read_text()).launch
+    number, pointer = ctypes.c_uint, ctypes.c_void_p
+    launch.argtypes = [number, number, pointer, number, *[pointer] * 4, number]
+    launch.restype = ctypes.c_char_p
+    return launch
+
+
+@functools.cache
+def _shared_memory():
+    return guarded(np.zeros(_SHARED_LIMIT, np.uint8), at_end=True)
+
+
+def run_on_host(code, blocks, threads, shared, src, dst, table, params):
+    """Do what a launch does. `src`, `dst` and `table` are host addresses, and `params` is bytes."""
+    assert 0 < blocks < 2**31 and 0 <= shared <= _SHARED_LIMIT
+    with _running:
+        tile = _shared_memory().ctypes.data + _SHARED_LIMIT - shared
+        fault = _launcher(code)(blocks, threads, tile, shared, src, dst, table, params, len(params))
+    assert fault is None, fault.decode()
