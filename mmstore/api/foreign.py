@@ -1,23 +1,36 @@
 """A foreign file behind the same reading calls as a native one."""
 
 import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
 
 from mmstore.errors import UnknownNameError
-from mmstore.formats.base import Format
-from mmstore.formats.detect import read_image
 from mmstore.memory.contents import Contents, Item
-from mmstore.memory.images import Image
+from mmstore.memory.decoded import Decoded
+from mmstore.memory.files import File, Identity
+from mmstore.memory.images import Image, ImageMemory
+from mmstore.memory.reading import check_all
 from mmstore.memory.structure import Node
+from mmstore.memory.unpacking import on_disk
+from mmstore.memory.view import Memory
+from mmstore.native.verifying import Report
 
 
 class Foreign:
-    """The contents of a file that has no commits and no snapshots. See `Reader` for the calls."""
+    """The contents of a file that has no commits and no snapshots. See `Reader` for the calls.
+
+    `origin` is what it was read from: one file, which it fills up to `end`, the absolute path of
+    several files, or a list that holds an object of Zarr's or its URL.
+    """
 
     at = None
 
-    def __init__(self, module: Format, image: Image, *, alone: bool) -> None:
-        self.image = image
-        self._contents, self.end = read_image(module, image, alone=alone)
+    def __init__(self, contents: Contents, origin: Any, mode: str, end: int = 0) -> None:
+        self.name, self.origin, self.mode, self.end = contents.name, origin, mode, end
+        self._contents = contents
+        self._used: set[Memory] = set()
+        self._top = _identity(origin) if isinstance(origin, str) else ()
 
     def names(self) -> list[str]:
         return list(self._contents.items)
@@ -30,11 +43,16 @@ class Foreign:
 
     def item(self, name: str) -> Item:
         if name not in self._contents.items:
-            raise UnknownNameError(f"{self.image.name} has no tensor {name!r}")
-        return self._contents.items[name]
+            raise UnknownNameError(f"{self.name} has no tensor {name!r}")
+        item = self._contents.items[name]
+        self._used.add(item.view.memory)
+        return item
 
     def contents(self) -> Contents:
-        return dataclasses.replace(self._contents)
+        # A format may make its items only as they are asked for.
+        items = dict(self._contents.items)
+        self._used.update([item.view.memory for item in items.values()])
+        return dataclasses.replace(self._contents, items=items)
 
     def attrs(self) -> dict[str, Node]:
         return dict(self._contents.attrs)
@@ -42,8 +60,33 @@ class Foreign:
     def snapshots(self) -> list[str]:
         return []
 
-    def refresh(self) -> None:
-        pass
+    def identity(self) -> tuple[Identity, ...]:
+        """Return a value that changes when any of the files is replaced."""
+        if isinstance(self.origin, Image):
+            return (on_disk(self.origin).identity,)
+        return (self._top, *sorted({on_disk(image).identity for image in self._images()}))
+
+    def verify(self) -> Report:
+        """Check the format's own checksums. A tensor that has none is unsealed."""
+        items = self.contents().items
+        verdicts = check_all({item.view.memory for item in items.values()}, thorough=True)
+        found = {name: verdicts.get(item.view.memory) for name, item in items.items()}
+        return Report(*([n for n in found if found[n] is verdict] for verdict in (False, None)))
 
     def close(self) -> None:
-        self.image.close()
+        for memory in list(self._used):
+            if isinstance(memory, Decoded):
+                memory.close()
+            elif isinstance(memory, ImageMemory) and not memory.image.is_closed:
+                memory.image.close()
+
+    def _images(self) -> Iterator[Image]:
+        memories = (item.view.memory for item in self.contents().items.values())
+        return (memory.image for memory in memories if isinstance(memory, ImageMemory))
+
+
+def _identity(path: str) -> Identity:
+    try:
+        return File(os.open(path, os.O_RDONLY), path).identity()
+    except FileNotFoundError:  # a prefix
+        return ()

@@ -11,7 +11,7 @@ from mmstore.api.sources import is_special
 from mmstore.api.store import check_mode, path_of
 from mmstore.errors import Error, FormatError, LayoutError, MismatchError, UnsupportedError
 from mmstore.formats import idx, npy, safetensors
-from mmstore.formats.detect import foreign_format, head_of, is_native, read_image
+from mmstore.formats.detect import GZIP, file_format, head_of, is_native, read_image, unrecognised
 from mmstore.layout.desc import MAX_BYTES, Desc, assemble
 from mmstore.layout.dtypes import dtype_name
 from mmstore.memory.channels import channel_name, is_channel, regular_descriptor
@@ -121,11 +121,17 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     head = head_of(image)
     if is_native(head):
         raise FormatError(f"{file.name} is a store of named tensors; use mmstore.open")
-    if desc is not None and not _has_header(image, head, desc):
-        if file.name.endswith(".gz") and head.startswith(b"\x1f\x8b"):
-            foreign_format(head, file.name)
+    is_raw = desc is not None and not _has_header(image, head, desc)
+    if head.startswith(GZIP) and (not is_raw or file.name.endswith(".gz")):
+        raise FormatError(
+            f"{file.name} is compressed with gzip, so it cannot be mapped. "
+            "Unpack it, or read it with `load` or mmstore.open"
+        )
+    if desc is not None and is_raw:
         return desc, 0
-    module = foreign_format(head, file.name)
+    module, _ = file_format(head, None if offset else file.path)
+    if module is None:
+        raise unrecognised(head, file.name)
     if module is not npy and module is not idx:
         raise FormatError(f"{file.name} holds named tensors; use mmstore.open")
     found, start = (npy if module is npy else idx).read_header(image)

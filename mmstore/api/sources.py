@@ -1,26 +1,35 @@
-"""Opening whatever `load` and `transfer` are given: a path, a channel or a store."""
+"""Opening whatever `load` and `transfer` are given: a path, a URL, a channel or a store."""
 
 import builtins
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from mmstore.api.store import Store, open_engine, path_of
-from mmstore.errors import UnsupportedError
-from mmstore.formats.detect import channel_format, read_channel
+from mmstore.api import remote
+from mmstore.api.engines import Engine, is_zarr, open_engine, open_path, open_zarr
+from mmstore.api.store import Store, path_of
+from mmstore.formats import detect
+from mmstore.formats.detect import Format
 from mmstore.memory.channels import Channel, channel_image, is_channel, spool
 from mmstore.memory.contents import Contents
-from mmstore.memory.files import File
-from mmstore.memory.images import Image, read_bytes
+from mmstore.memory.images import read_bytes
 from mmstore.native.one_pass import read_one_pass
 from mmstore.native.roots import DATA_START, ONE_PASS, decode_slots, newest
+
+_SUFFIXES = {
+    ".safetensors": "safetensors",
+    ".npy": "npy",
+    ".npz": "npz",
+    ".params": "mxnet",
+    ".zarr": "zarr",
+}
 
 
 def is_file(value: object) -> bool:
     """Return whether `value` is a path, a channel or a store, and not something to put in one."""
-    return isinstance(value, str | os.PathLike | Store) or is_channel(value)
+    return isinstance(value, str | os.PathLike | Store) or is_channel(value) or is_zarr(value)
 
 
 def is_special(path: str) -> bool:
@@ -32,54 +41,96 @@ def is_special(path: str) -> bool:
     return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
 
 
-@contextmanager
-def reading(file: Any, at: str | None = None, mode: str = "r") -> Iterator[Contents]:
-    """Give the contents of `file`. If the block ends well, a channel is left just past them."""
+def suffix_format(path: str) -> str:
+    """Return the format that a path or a URL is named for.
+
+    >>> suffix_format("a.NPZ"), suffix_format("s3://b/a.zarr/"), suffix_format("a.pt")
+    ('npz', 'zarr', 'native')
+    """
+    name = (path.partition("?")[0] if remote.is_url(path) else path).rstrip("/").lower()
+    return _SUFFIXES.get("." + name.rpartition(".")[2], "native") if "." in name else "native"
+
+
+def reading(
+    file: Any,
+    at: str | None = None,
+    mode: str = "r",
+    *,
+    format: str | None = None,
+    raw: Format | None = None,
+) -> AbstractContextManager[Contents]:
+    """Give the contents of `file`. If the block ends well, a channel is left just past them.
+
+    `format` matters only for a URL, where it can say "zarr". See `open_engine` for `raw`.
+    """
     if isinstance(file, Store):
         if at is None and mode == "r":
-            yield file._contents()
-            return
-        image, at = Image(file._live().image.file, mode), file._live().at if at is None else at
-    elif is_channel(file):
-        with _reading_channel(file, at, mode) as contents:
-            yield contents
-        return
-    elif is_special(path := path_of(file)):
-        with builtins.open(path, "rb", buffering=0) as stream, reading(stream, at) as contents:
-            yield contents
-        return
-    else:
-        image = Image(File.open(path, os.O_RDONLY), mode)
-    with _reading_image(image, at, alone=True) as (contents, _):
-        yield contents
+            return _giving(file._contents())
+        return _closing(file._again(mode, at))
+    if is_zarr(file):
+        return _closing(open_zarr(file, mode, at))
+    if is_channel(file):
+        return _reading_channel(file, at, mode, raw)
+    if remote.is_url(file) and mode == "r":
+        if (format or suffix_format(file)) == "zarr":
+            return _closing(open_zarr(file, mode, at))
+        return remote.reading_url(file, at)
+    if is_special(path := path_of(file)):
+        return _reading_special(path, at, raw)
+    return _closing(open_path(path, mode, at, raw))
 
 
 @contextmanager
-def _reading_image(image: Image, at: str | None, *, alone: bool) -> Iterator[tuple[Contents, int]]:
-    engine = open_engine(image, at, alone=alone)
+def _giving(contents: Contents) -> Iterator[Contents]:
+    yield contents
+
+
+@contextmanager
+def _closing(engine: Engine) -> Iterator[Contents]:
     try:
-        yield engine.contents(), engine.end
+        yield engine.contents()
     finally:
         engine.close()
 
 
 @contextmanager
-def _reading_channel(stream: Any, at: str | None, mode: str) -> Iterator[Contents]:
+def _reading_special(path: str, at: str | None, raw: Format | None) -> Iterator[Contents]:
+    with builtins.open(path, "rb", buffering=0) as stream, reading(stream, at, raw=raw) as contents:
+        yield contents
+
+
+@contextmanager
+def _reading_channel(
+    stream: Any, at: str | None, mode: str, raw: Format | None
+) -> Iterator[Contents]:
     channel = Channel(stream, "read")
     if image := channel_image(stream, mode):
-        with _reading_image(image, at, alone=False) as (contents, end):
+        engine = open_engine(image, at, alone=False, raw=raw)
+        is_packed = detect.head_of(image).startswith(detect.GZIP)
+        with _closing(engine) as contents:
             yield contents
-        stream.seek(image.base + end)
-    elif module := channel_format(channel):
+        stream.seek(image.base + (image.size() if is_packed else engine.end))
+        return
+    named_raw = raw and raw.is_named
+    if not named_raw and (module := detect.streaming_format(channel)):
         if at is not None:
-            raise UnsupportedError(f"{channel.name} is not a native file, so it has no snapshots")
-        yield read_channel(module, channel)
-    else:
+            raise detect.no_snapshots(channel.name)
+        yield detect.read_channel(module, channel)
+        return
+    head = channel.peek(detect.NATIVE_HEAD)
+    if not named_raw and detect.is_native(head):
         head = read_bytes(channel, 0, DATA_START)
         root = newest(decode_slots(head, channel.name), channel.name)
         if root.flags & ONE_PASS and at is None:
             yield read_one_pass(channel, root)
             return
         # A store that has been changed may have its data before its manifest.
-        with _reading_image(spool(channel, head, root.end), at, alone=False) as (contents, _):
-            yield contents
+        image = spool(channel, head, root.end)
+    elif head.startswith((detect.GZIP, b"PK")) or detect.file_format(head, None)[0]:
+        image = spool(channel, b"", None)
+    elif raw and (limit := raw.limit(head)):
+        image = spool(channel, b"", None, limit)
+    else:
+        raise detect.unrecognised(head, channel.name)
+    with _closing(open_engine(image, at, alone=False, raw=raw)) as contents:
+        yield contents

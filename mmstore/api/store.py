@@ -3,28 +3,29 @@
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
+from mmstore.api import remote
 from mmstore.api.attrs import StoreAttrs, TensorAttrs
+from mmstore.api.engines import Engine, absolute, is_zarr, open_engine, open_path, open_zarr
 from mmstore.api.foreign import Foreign
-from mmstore.errors import Error, UnsupportedError
-from mmstore.formats.detect import foreign_format, head_of, is_native
+from mmstore.errors import Error, MismatchError, UnsupportedError
+from mmstore.formats import detect
 from mmstore.layout.desc import Desc
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import item_of
-from mmstore.memory.files import File, Identity
+from mmstore.memory.files import Identity
 from mmstore.memory.images import Image, open_same
 from mmstore.memory.reading import fetch
 from mmstore.memory.replacing import Replacement, lock_path
 from mmstore.memory.structure import check_name
 from mmstore.memory.tensor import Tensor
+from mmstore.memory.unpacking import on_disk
 from mmstore.native import appending, compacting, edits, snapshots, verifying
 from mmstore.native.one_pass import write_one_pass
 from mmstore.native.reader import Reader
 from mmstore.native.writer import Writer
 from mmstore.networks.flatten import named
-
-Engine: TypeAlias = Reader | Foreign
 
 MODES = ("r", "r+", "a", "w", "x", "c")
 
@@ -43,9 +44,9 @@ class Store(MutableMapping[str, Tensor]):
         if not isinstance(engine, Reader | Foreign):
             raise TypeError("a Store comes from mmstore.open")
         self._engine: Engine | None = engine
-        name = self._name = engine.image.name
-        # Not resolved, so that `refresh` follows a symbolic link that is pointed at a new file.
-        self._path = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
+        self._name = engine.name if isinstance(engine, Foreign) else engine.image.name
+        origin = _origin(engine)
+        self._path = origin if isinstance(origin, str) else absolute(self._name)
 
     @property
     def attrs(self) -> MutableMapping[str, Any]:
@@ -143,18 +144,28 @@ class Store(MutableMapping[str, Tensor]):
     def refresh(self) -> None:
         """See the commits made since this store was opened, or the file that has replaced it."""
         engine = self._live()
-        image, is_writer = engine.image, engine.image.mode == "r+"
-        if not (is_writer or engine.at is not None or image.file.is_at(self._path)):
+        origin, mode = _origin(engine), _mode(engine)
+        if isinstance(origin, Image):
+            if not (mode == "r+" or engine.at is not None or origin.file.is_at(self._path)):
+                with suppress(FileNotFoundError):
+                    self._engine = open_path(self._path, mode, None)
+                    return
+            if isinstance(engine, Reader):
+                engine.refresh()
+        elif isinstance(engine, Foreign):
             with suppress(FileNotFoundError):
-                self._engine = _open_reader(self._path, image.mode, None)
-                return
-        engine.refresh()
+                new = self._again(mode, None)
+                # Mode "c" has private changes to keep while the files are the same.
+                if mode == "r" or not (
+                    isinstance(new, Foreign) and new.identity() == engine.identity()
+                ):
+                    self._engine = new
 
     def verify(self) -> verifying.Report:
         """Check every byte of the file as it is now. The report has `ok`, `damaged`, `unsealed`."""
         engine = self._live()
         if isinstance(engine, Foreign):
-            return verifying.Report([], engine.names())
+            return engine.verify()
         return verifying.verify(Image(engine.image.file), engine.at)
 
     def flush(self) -> None:
@@ -165,6 +176,10 @@ class Store(MutableMapping[str, Tensor]):
     def compact(self) -> None:
         """Replace the file with one that has no free space."""
         compacting.compact(self._writer())
+
+    def as_zarr(self) -> Any:
+        """Return a read-only Zarr store of the tensors as they are now, with nothing exported."""
+        return detect.module_of("zarr").as_zarr(self._contents())
 
     def close(self) -> None:
         """Seal what was written in place, and release the file. Views stay readable."""
@@ -182,9 +197,29 @@ class Store(MutableMapping[str, Tensor]):
         state = "closed" if self._engine is None else f"{len(self):,} tensors"
         return f"<Store {self._name!r}, {state}>"
 
+    def _repr_html_(self) -> str | None:
+        from mmstore.memory.display import store_html
+
+        return None if self._engine is None else store_html(self._contents(), self.snapshots)
+
     def __reduce__(self) -> tuple[Any, ...]:
         engine = self._live()
-        return _reopen, (engine.image.file.path, engine.image.identity, engine.at)
+        if isinstance(origin := _origin(engine), Image):
+            return _reopen, (origin.file.path, origin.identity, engine.at)
+        assert isinstance(engine, Foreign)
+        if isinstance(origin, str):
+            return _reopen_several, (origin, engine.identity())
+        return open, (origin[0],)
+
+    def _again(self, mode: str, at: str | None) -> Engine:
+        """Return another reader of what this store was read from."""
+        engine = self._live()
+        origin = engine.origin if isinstance(engine, Foreign) else engine.image
+        if isinstance(origin, Image):
+            return open_engine(Image(origin.file, mode), engine.at if at is None else at)
+        if isinstance(origin, str):
+            return open_path(origin, mode, at)
+        return open_zarr(origin[0], mode, at)
 
     def _live(self) -> Engine:
         if (engine := self._engine) is None:
@@ -194,7 +229,7 @@ class Store(MutableMapping[str, Tensor]):
     def _writer(self) -> Writer:
         if not isinstance(engine := self._live(), Writer):
             raise UnsupportedError(
-                f"{self._name} is open with mode {engine.image.mode!r}, so nothing can be "
+                f"{self._name} is open with mode {_mode(engine)!r}, so nothing can be "
                 "committed to it; open it with mode 'r+'"
             )
         with engine.turn:  # or another thread's commit in flight would look like a failed one
@@ -215,16 +250,23 @@ class Store(MutableMapping[str, Tensor]):
         return items
 
 
-def open(path: str | os.PathLike[str], mode: str = "r", *, at: str | None = None) -> Store:
+def open(path: Any, mode: str = "r", *, at: str | None = None) -> Store:
     """Open a file as a `Store`, at the same cost whatever the size of its data.
 
     `mode` is `"r"` to read, `"r+"` to change, `"a"` to change or create, `"w"` to replace, `"x"`
     to create, or `"c"` for private changes to elements. `at` names a snapshot to read.
+    A foreign format opens with `"r"` or `"c"`, and so does a Zarr store, group or array.
     """
-    path = path_of(path)
     check_mode(mode)
+    if is_zarr(path):
+        if mode not in ("r", "c"):
+            raise _not_native(str(path))
+        return Store(open_zarr(path, mode, at))
+    path = path_of(path)
     if mode in ("r", "c"):
-        return Store(_open_reader(path, mode, at))
+        return Store(open_path(path, mode, at))
+    if mode in ("r+", "a") and not os.path.isfile(path) and detect.path_format(path):
+        raise _not_native(path)
     if at is not None:
         raise UnsupportedError(f"snapshot {at!r} cannot be changed; use mode 'r', or rollback")
     if mode in ("w", "x") or (mode == "a" and not os.path.exists(path)):
@@ -235,15 +277,13 @@ def open(path: str | os.PathLike[str], mode: str = "r", *, at: str | None = None
                 raise
     file, lock = lock_path(path)
     try:
-        head = head_of(Image(file))
+        head = detect.head_of(Image(file))
         if mode == "a" and not head:  # as `tempfile` makes them
             return Store(_create(path, locked=True))
-        if not is_native(head):
-            foreign_format(head, path)
-            raise UnsupportedError(
-                f"{path} is not a native file, so it opens only with mode 'r' or 'c'. "
-                "Convert it with mmstore.transfer(path, 'new.mms')"
-            )
+        if not detect.is_native(head):
+            if head.startswith(detect.GZIP) or detect.file_format(head, path)[0]:
+                raise _not_native(path)
+            raise detect.unrecognised(head, path)
         kept, lock = lock, None  # type: ignore[assignment]
         return Store(Writer(file, kept))
     finally:
@@ -251,19 +291,13 @@ def open(path: str | os.PathLike[str], mode: str = "r", *, at: str | None = None
             lock.release()
 
 
-def open_engine(image: Image, at: str | None, *, alone: bool = True) -> Engine:
-    """Return the reader for a file of any format. If it is `alone`, no other follows it."""
-    head = head_of(image)
-    if is_native(head):
-        return Reader(image, at)
-    module = foreign_format(head, image.name)
-    if at is not None:
-        raise UnsupportedError(f"{image.name} is not a native file, so it has no snapshots")
-    return Foreign(module, image, alone=alone)
-
-
 def path_of(file: Any) -> str:
-    """Return a path as text."""
+    """Return a local path as text."""
+    if remote.is_url(file):
+        raise UnsupportedError(
+            f"{file} is a URL, and only a local file can be mapped; read it with `load`, "
+            "or copy it here with `transfer`"
+        )
     if not isinstance(file, str | os.PathLike):
         raise UnsupportedError(
             f"expected a path, got a {type(file).__name__}; a file's bytes go in an io.BytesIO, "
@@ -278,10 +312,20 @@ def check_mode(mode: str) -> None:
         raise UnsupportedError(f"mode {mode!r} is not one of {', '.join(map(repr, MODES))}")
 
 
-def _open_reader(path: str, mode: str, at: str | None) -> Engine:
-    file = File.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a named pipe would hang here
-    file.check_regular()
-    return open_engine(Image(file, mode), at)
+def _origin(engine: Engine) -> Any:
+    origin = engine.origin if isinstance(engine, Foreign) else engine.image
+    return on_disk(origin) if isinstance(origin, Image) else origin
+
+
+def _mode(engine: Engine) -> str:
+    return engine.mode if isinstance(engine, Foreign) else engine.image.mode
+
+
+def _not_native(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is not a native file, so it opens only with mode 'r' or 'c'. "
+        "Convert it with mmstore.transfer(path, 'new.mms')"
+    )
 
 
 def _create(path: str, *, exclusive: bool = False, locked: bool = False) -> Writer:
@@ -293,3 +337,12 @@ def _create(path: str, *, exclusive: bool = False, locked: bool = False) -> Writ
 
 def _reopen(path: str, identity: Identity, at: str | None) -> Store:
     return Store(open_engine(Image(open_same(path, identity)), at))
+
+
+def _reopen_several(path: str, identity: object) -> Store:
+    engine = open_path(path, "r", None)
+    if not isinstance(engine, Foreign) or engine.identity() != identity:
+        raise MismatchError(
+            f"{path}: its files have been replaced since this store was pickled; open it again"
+        )
+    return Store(engine)

@@ -1,36 +1,29 @@
 """`save`, `load` and `transfer`: the calls that copy."""
 
-import builtins
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
-from mmstore.api.sources import is_file, is_special, reading
-from mmstore.api.store import Store, path_of
-from mmstore.errors import Error, MismatchError, UnsupportedError
-from mmstore.layout.desc import Desc, Layout
+from mmstore.api.engines import is_zarr
+from mmstore.api.sources import is_file, reading
+from mmstore.api.store import Store
+from mmstore.api.targets import write
+from mmstore.errors import Error, UnsupportedError
+from mmstore.layout.desc import Layout
 from mmstore.layout.dtypes import DType, as_dtype, is_float
-from mmstore.memory.channels import Channel, is_channel
-from mmstore.memory.contents import Contents
-from mmstore.memory.copying import check_copy
-from mmstore.memory.reading import StaleError, fetch, listing
-from mmstore.memory.replacing import Replacement
+from mmstore.memory.reading import StaleError
 from mmstore.memory.structure import encode_attrs, references
-from mmstore.memory.ties import Bundle
 from mmstore.memory.view import check_device
-from mmstore.native import edits
-from mmstore.native.one_pass import write_one_pass
-from mmstore.native.packing import stored_dtype, to_bundles
 from mmstore.networks.building import FRAMEWORKS, build_arrays
 from mmstore.networks.filling import fill
-from mmstore.networks.flatten import flatten, named
+from mmstore.networks.flatten import flatten
 from mmstore.networks.rebuilding import Rebuilder, Values
-from mmstore.networks.selecting import matcher, narrow, only
+from mmstore.networks.selecting import narrow, only
 
 T = TypeVar("T")
 
-_FOREIGN_SUFFIXES = (".npy", ".npz", ".params", ".safetensors", ".zarr")
 _ATTEMPTS = 5  # at loading a file that a writer keeps changing in place
 
 
@@ -43,24 +36,26 @@ def save(
     dtype: Any = None,
     layouts: Mapping[str, Layout] | None = None,
     sync: bool = True,
+    options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a tensor, a network or a nest of them to a path, a binary channel or a `Store`.
 
     A path is replaced all at once, and with `sync` durably. `dtype` casts the real floating
     tensors. `layouts` maps name globs to layouts, and the first glob that matches counts.
+    `format` comes from a path's suffix unless it is given, and `options` are that format's own.
     """
-    if not is_file(file):
+    if not is_file(file) or is_zarr(file):
         raise UnsupportedError(
             f"cannot save to a {type(file).__name__}; the call is save(obj, file), where file is "
             "a path, a binary file object, a socket or a Store"
         )
     if isinstance(obj, str | os.PathLike) and os.path.isfile(obj):
         raise UnsupportedError(f"this would save the name {obj!r}; to copy the file, use transfer")
-    if format not in (None, "native"):
-        raise UnsupportedError(f"format {format!r} cannot be written; the one format is 'native'")
-    contents = obj._contents() if isinstance(obj, Store) else flatten(obj)
-    contents = dataclasses.replace(contents, attrs={**contents.attrs, **encode_attrs(attrs)})
-    _write(contents, file, format, _floats(dtype), layouts or {}, sync)
+    floats, added = _floats(dtype), encode_attrs(attrs)
+    is_stored = isinstance(obj, Store) or is_zarr(obj)
+    with reading(obj) if is_stored else nullcontext(flatten(obj)) as contents:
+        contents = dataclasses.replace(contents, attrs={**contents.attrs, **added})
+        write(contents, file, format, floats, layouts, sync, options)
 
 
 def load(
@@ -102,7 +97,7 @@ def load(
             if select is not None:
                 contents = narrow(contents, select, gaps=not isinstance(into, Store | None))
             if isinstance(into, Store):
-                _write(contents, into)
+                write(contents, into)
                 return into
             if into is not None:
                 return fill(contents, into, strict=strict, verify=verify)
@@ -135,9 +130,9 @@ def transfer(source: Any, target: T) -> T:
     if target is None:
         raise UnsupportedError("transfer needs a target; `load` returns new objects")
     result: Any = target
-    if is_file(source) and is_file(target):
+    if is_file(source) and is_file(target) and not is_zarr(target):
         with reading(source) as contents:
-            _write(contents, target)
+            write(contents, target)
     elif is_file(target):
         save(source, target)
     else:
@@ -154,63 +149,3 @@ def _floats(dtype: Any) -> DType | None:
             "use repack for other casts"
         )
     return floats
-
-
-def _write(
-    contents: Contents,
-    file: Any,
-    format: str | None = None,
-    floats: DType | None = None,
-    layouts: Mapping[str, Layout] | None = None,
-    sync: bool = True,
-) -> None:
-    def prepare() -> Sequence[Bundle]:
-        chosen = _chosen_layouts(contents, floats, layouts or {})
-        fetch(contents)  # or damage in a mapped source would get a new checksum
-        return to_bundles(contents.items, floats, chosen)
-
-    if isinstance(file, Store):
-        edits.replace(file._writer(), contents, prepare())
-    elif is_channel(file):
-        channel = Channel(file, "write")
-        write_one_pass(channel, contents, prepare())
-        channel.flush(sync=sync)
-    elif is_special(path := path_of(file)):
-        with builtins.open(path, "wb", buffering=0) as stream:
-            _write(contents, stream, format, floats, layouts, sync)
-    elif format is None and path.lower().endswith(_FOREIGN_SUFFIXES):
-        raise UnsupportedError(
-            f"{path}: the format of this suffix cannot be written; "
-            "use '.mms', or pass format='native'"
-        )
-    else:
-        bundles = prepare()
-        with Replacement(path) as replacement:
-            write_one_pass(replacement.file, contents, bundles, direct=sync)
-            replacement.publish(sync=sync)
-
-
-def _chosen_layouts(
-    contents: Contents, floats: DType | None, layouts: Mapping[str, Layout]
-) -> dict[str, Desc]:
-    if not isinstance(layouts, Mapping):
-        raise UnsupportedError("`layouts` maps name globs to layouts, as in {'*conv*': 'nhwc'}")
-    chosen: dict[str, Desc] = {}
-    for glob, layout in layouts.items():
-        names = [glob] if glob in contents.items else list(filter(matcher([glob]), contents.items))
-        if not names:
-            raise MismatchError(
-                f"the glob {glob!r} in `layouts` matches no tensor; "
-                f"the names are {listing(list(contents.items))}"
-            )
-        for name in names:
-            if name not in chosen:
-                old = contents.items[name].view.desc
-                try:
-                    chosen[name] = Desc(
-                        old.shape, stored_dtype(contents.items[name], floats), layout
-                    )
-                    check_copy(old, chosen[name])
-                except Error as error:
-                    raise named(error, (name,)) from None
-    return chosen

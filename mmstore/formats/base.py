@@ -1,25 +1,29 @@
-"""What a foreign format's module provides."""
+"""What a foreign format's module provides.
+
+`detect` imports a module only when it is needed, and uses whichever of these it defines:
+
+- `matches(head) -> bool` tells the format by the start of a file.
+- `read(source, locate) -> (contents, end)` reads one file. `source` is an `Image`, unless the
+  module sets `STREAMS`, which says that the header comes first and a pipe can be read as it is.
+- `matches_path(path) -> bool` and `read_path(path, mode) -> contents` do the same for a directory,
+  a prefix or an index of several files.
+- `write(contents, target, floats)` writes one stream, at offsets that only go forward.
+- `write_path(contents, path, floats, *, sync, **options)` writes several files, and replaces what
+  is there only once they are complete.
+"""
 
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from mmstore.layout.desc import Desc
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.structure import Ref, label
-from mmstore.memory.view import Memory, Readable, View
+from mmstore.memory.view import Memory, View
 
 # Gives the memory for (start, nbytes) of the file, without reading it.
 Locate: TypeAlias = Callable[[int, int], Memory]
 
 HEAD = 10  # bytes that tell the formats apart; the shortest valid safetensors file has as many
-
-
-class Format(Protocol):
-    """A format whose header comes first, so that it can also be read from a pipe."""
-
-    def matches(self, head: bytes) -> bool: ...
-
-    def read(self, source: Readable, locate: Locate) -> tuple[Contents, int]: ...
 
 
 def lone_tensor(name: str, desc: Desc, start: int, locate: Locate) -> tuple[Contents, int]:

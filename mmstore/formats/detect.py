@@ -1,10 +1,12 @@
 """Telling formats apart by their content, and reading the foreign ones."""
 
 import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
-from mmstore.errors import FormatError
-from mmstore.formats import idx, npy, safetensors
-from mmstore.formats.base import HEAD, Format
+from mmstore.errors import FormatError, UnsupportedError
+from mmstore.formats.base import HEAD
 from mmstore.memory.channels import Channel
 from mmstore.memory.contents import Contents
 from mmstore.memory.files import cut_short
@@ -12,25 +14,49 @@ from mmstore.memory.images import Image, ImageMemory, read_bytes
 from mmstore.memory.reading import Incoming, receive_all
 from mmstore.native.roots import MAGIC, ROOT_SIZE, SLOTS, is_root
 
-_FORMATS: tuple[Format, ...] = (npy, safetensors, idx)
-_NATIVE_HEAD = SLOTS[1] + ROOT_SIZE
+# A module with some of the functions that `base` describes.
+Format: TypeAlias = Any
+
+# Each is imported when its turn comes. The order matters where two could claim one file.
+_BY_HEAD = ("safetensors", "npy", "pytorch", "mxnet", "cntk", "tensorflow", "zarr")
+_BY_PATH = ("zarr", "sharded", "tensorflow", "mxnet")
+_LAST = "idx"  # its magic is two zero bytes, as at the start of a TensorFlow index
+_STREAMING = ("safetensors", "npy", "idx")
+
+NATIVE_HEAD = SLOTS[1] + ROOT_SIZE
+GZIP = b"\x1f\x8b\x08"
 
 # What else is found under a model's name, by how it starts.
-_IMPOSTORS = {
+_TEXTS = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
     b"<": "an HTML or XML page, probably an error from a download. Download it again",
     b"{": "JSON text, perhaps an error from a download or an index of other files",
-    b"\x1f\x8b": "compressed with gzip. Unpack it, or pass `gzip.open(path)` to `load`",
-    b"pk\x03\x04": "a zip archive, as torch.save and numpy.savez write. Load it with its framework",
-    b"\x80": "a pickle. Load it with its framework",
-    b"\x89hdf": "an HDF5 file. Load it with h5py",
-    b"\x89mms": "an mmstore file whose start is damaged, as by a copy in text mode. Copy it again",
 }
+_BINARIES = {
+    GZIP: "compressed with gzip more than once. Unpack it first",
+    b"PK\x03\x04": "a zip archive, but not one of NumPy, PyTorch or Zarr, or one that is cut short",
+    b"\x89HDF": "an HDF5 file. Load it with h5py",
+    b"\x89MMS": "an mmstore file whose start is damaged, as by a copy in text mode. Copy it again",
+    **{
+        bytes(
+            [0x80, protocol, opcode]
+        ): "a pickle, which could run code. Load it with its framework"
+        for protocol in range(2, 6)
+        for opcode in b"\x95(])}c\x8a"
+    },
+}
+_CONTROLS = frozenset(range(32)) - set(b"\t\n\r")
+
+
+@functools.cache
+def module_of(name: str) -> Format:
+    """Return the module of a format."""
+    return importlib.import_module(f"mmstore.formats.{name}")
 
 
 def head_of(image: Image) -> bytes:
     """Return enough of the start of a file to tell its format."""
-    return read_bytes(image, 0, min(image.size(), _NATIVE_HEAD))
+    return read_bytes(image, 0, min(image.size(), NATIVE_HEAD))
 
 
 def is_native(head: bytes) -> bool:
@@ -38,40 +64,59 @@ def is_native(head: bytes) -> bool:
     return head.startswith(MAGIC) or is_root(head[SLOTS[1] :])
 
 
-def foreign_format(head: bytes, name: str) -> Format:
-    """Return the format of a file that is not native, or raise an error that says what it is."""
-    for module in _FORMATS:
+def path_format(path: str) -> Format | None:
+    """Return the format that takes `path` as a directory, a prefix or an index, if one does."""
+    return next((m for m in _having("matches_path", _BY_PATH) if m.matches_path(path)), None)
+
+
+def file_format(head: bytes, path: str | None) -> tuple[Format | None, bool]:
+    """Return the foreign format of a file, and whether it is to be read by its `path`."""
+    for module in _having("matches", _BY_HEAD):
         if module.matches(head):
-            return module
+            return module, False
+    if path is not None and (module := path_format(path)):
+        return module, True
+    return (module_of(_LAST) if module_of(_LAST).matches(head) else None), False
+
+
+def impostor(head: bytes) -> str | None:
+    """Return what a file of no known format evidently is, with the remedy."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if MAGIC in head:
+        return _BINARIES[b"\x89MMS"]
+    is_text = _CONTROLS.isdisjoint(text[:256])
+    known, start = (_TEXTS, text) if is_text else (_BINARIES, head)
+    return next((what for magic, what in known.items() if start.startswith(magic)), None)
+
+
+def unrecognised(head: bytes, name: str) -> FormatError:
+    """Return the error for a file of no known format, which says what it is."""
     other = (
-        "not an mmstore, safetensors, .npy or IDX file. Map raw bytes with map_tensor and a Desc"
+        "not an mmstore file, nor in another format that mmstore reads. "
+        "Raw bytes need map_tensor and a Desc, or load with format='raw' and `into`"
     )
-    what = next((what for start, what in _IMPOSTORS.items() if text.startswith(start)), other)
-    raise FormatError(f"{name} is {what}" if head else f"{name} is empty, or is at its end")
+    if not head:
+        return FormatError(f"{name} is empty, or is at its end")
+    return FormatError(f"{name} is {impostor(head) or other}")
 
 
-def channel_format(channel: Channel) -> Format | None:
-    """Return the foreign format that comes next in a channel, or `None` for the native one."""
+def streaming_format(channel: Channel) -> Format | None:
+    """Return the format that comes next in a channel, if it can be read as it arrives."""
     # What is peeked is gone from the stream, and an IDX file can be shorter than `HEAD`.
     head = channel.peek(8)
     head = head if any(head[4:]) else channel.peek(HEAD)
-    # Wait for more only if there is no other way, since a short file may be all that is coming.
-    if not any(module.matches(head) for module in _FORMATS) and is_native(
-        head := channel.peek(_NATIVE_HEAD)
-    ):
-        return None
-    return foreign_format(head, channel.name)
+    return next((module for module in map(module_of, _STREAMING) if module.matches(head)), None)
 
 
 def read_image(module: Format, image: Image, *, alone: bool) -> tuple[Contents, int]:
     """Return a foreign file's contents and its end. If it is `alone`, nothing may follow."""
     contents, end = module.read(image, functools.partial(ImageMemory, image))
-    if image.size() < end:
-        raise cut_short(image.name, image.size(), end)
-    if alone and image.size() > end and module is not npy:  # NumPy saves one array after another
+    if (size := image.size()) < end:
+        raise cut_short(image.name, size, end)
+    # NumPy saves one array after another.
+    if alone and size > end and module is not module_of("npy"):
         raise FormatError(
-            f"{image.name}: its header accounts for {end:,} bytes, but it has {image.size():,}. "
+            f"{image.name}: its header accounts for {end:,} bytes, but it has {size:,}. "
             "Copy or download it again"
         )
     return contents, end
@@ -79,6 +124,17 @@ def read_image(module: Format, image: Image, *, alone: bool) -> tuple[Contents, 
 
 def read_channel(module: Format, channel: Channel) -> Contents:
     """Return the contents of the foreign file that comes next. No data is taken yet."""
+    contents: Contents
     contents, end = module.read(channel, functools.partial(Incoming, channel.name))
+    contents.items = dict(contents.items)
     contents.receive = lambda buffers: receive_all(channel, buffers, end)
     return contents
+
+
+def no_snapshots(name: str) -> UnsupportedError:
+    """Return the error for `at` with a foreign file."""
+    return UnsupportedError(f"{name} is not a native file, so it has no snapshots")
+
+
+def _having(function: str, names: tuple[str, ...]) -> Iterator[Format]:
+    return (module for module in map(module_of, names) if hasattr(module, function))

@@ -15,6 +15,8 @@ from mmstore.memory.contents import Contents
 from mmstore.memory.images import read_bytes
 from mmstore.memory.view import Readable
 
+STREAMS = True
+
 _MAX_HEADER = 10_000  # NumPy's own limit
 # The header is a Python literal. The last two are how the parser refuses deep nesting.
 _BAD_LITERAL = (

@@ -11,6 +11,8 @@ from mmstore.memory.contents import Contents, Item
 from mmstore.memory.images import read_bytes
 from mmstore.memory.view import Readable, View
 
+STREAMS = True
+
 _MAX_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
     "BOOL": "bool",

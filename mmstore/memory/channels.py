@@ -1,6 +1,7 @@
 """Binary channels: file objects, pipes and sockets, which may read and write in short pieces."""
 
 import errno
+import gzip
 import io
 import os
 import select
@@ -11,10 +12,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from mmstore.errors import CorruptError, UnsupportedError
-from mmstore.layout.dtypes import Array
+from mmstore.layout.desc import MAX_BYTES
 from mmstore.memory.files import Bytes, File, cut_short
 from mmstore.memory.images import BytesImage, Image
 from mmstore.memory.workers import CHUNK
@@ -96,12 +95,19 @@ class Channel:
         assert offset == self._position
         rest = memoryview(out)  # type: ignore[arg-type]
         while rest:
-            if self._peeked:
-                count = min(len(rest), len(self._peeked))
-                rest[:count], self._peeked = self._peeked[:count], self._peeked[count:]
-            elif not (count := self._read_some(rest[:CHUNK])):
+            if not (count := self.read_some(rest[:CHUNK])):
                 raise cut_short(self.name, self._position, offset + len(out))
-            rest, self._position = rest[count:], self._position + count
+            rest = rest[count:]
+
+    def read_some(self, out: memoryview) -> int:
+        """Put the next bytes at the start of `out`, and return how many: none at the end."""
+        if self._peeked:
+            count = min(len(out), len(self._peeked))
+            out[:count], self._peeked = self._peeked[:count], self._peeked[count:]
+        else:
+            count = self._read_some(out)
+        self._position += count
+        return count
 
     def write(self, data: Bytes, offset: int) -> None:
         """Write zeros up to `offset`, and then all of `data`."""
@@ -153,7 +159,7 @@ class Channel:
                     out[:count] = piece
             except BlockingIOError:
                 pass
-            except (EOFError, zlib.error) as error:  # from a stream that decompresses
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:  # from one that unpacks
                 raise CorruptError(
                     f"{self.name}: the compressed data is cut short or damaged ({error}). "
                     "Copy or download it again"
@@ -179,13 +185,19 @@ def temporary_image(name: str) -> Image:
         return Image(File(os.dup(handle.fileno()), name), "r+")
 
 
-def spool(channel: Channel, head: bytes, size: int) -> Image:
-    """Return a copy of the first `size` bytes of `channel`, of which `head` has been read."""
+def spool(channel: Channel, head: bytes, size: int | None, limit: int = MAX_BYTES) -> Image:
+    """Return a copy of the first `size` bytes of `channel`, of which `head` has been read.
+
+    Without a `size` it is a copy of all that is left, or of the first `limit` bytes of that.
+    """
     image = temporary_image(channel.name)
     image.file.write(head, 0)
-    piece: Array = np.empty(CHUNK, np.uint8)
-    for offset in range(len(head), size, CHUNK):
-        channel.read_into(piece[: size - offset], offset)
-        image.file.write(piece[: size - offset], offset)
+    piece, offset = memoryview(bytearray(CHUNK)), len(head)
+    stop = limit if size is None else size
+    while offset < stop and (count := channel.read_some(piece[: stop - offset])):
+        image.file.write(piece[:count], offset)
+        offset += count
+    if size is not None and offset < size:
+        raise cut_short(channel.name, offset, size)
     image.make_read_only()
     return image

@@ -33,6 +33,7 @@ class Image:
 
     _refusal: str | None = None
     _shared = False
+    is_closed = False
 
     def __init__(self, file: File, mode: str = "r", base: int = 0) -> None:
         self.file, self.mode, self.base = file, mode, base
@@ -87,6 +88,7 @@ class Image:
     def close(self) -> None:
         """Refuse writes. The descriptor and the windows last as long as any view does."""
         self.make_read_only(f"the store {self.name} is closed; open it again")
+        self.is_closed = True
 
     def make_read_only(self, cause: str | None = None) -> None:
         """Refuse writes, and let none through an existing array reach the file."""

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from mmstore.errors import BusyError, CorruptError
+from mmstore.errors import BusyError, CorruptError, FormatError
 from mmstore.layout.dtypes import Array
 from mmstore.memory.channels import Channel, temporary_image
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import copy_bytes
+from mmstore.memory.decoded import Decoded
 from mmstore.memory.files import round_up
 from mmstore.memory.images import ImageMemory
 from mmstore.memory.view import CACHE_LINE, Memory, Readable, Stored, View
@@ -128,6 +129,9 @@ def fetch(
         for view in views.values()
     ]
     damaged = read_blocks(wanted, outs, verify=verify)
+    if verify:
+        verdicts = check_all({view.memory for view in views.values()})
+        damaged.update(memory for memory, verdict in verdicts.items() if verdict is False)
     if damaged:
         names = listing([name for name, view in views.items() if view.memory in damaged])
         if all(memory.is_stale() for memory in damaged):
@@ -141,6 +145,33 @@ def fetch(
         )
     if verify:
         _warn_of_unsealed(contents.name, views)
+
+
+def check_all(memories: Iterable[Memory], *, thorough: bool = False) -> dict[Memory, bool | None]:
+    """Return what `check` says of each memory that can have a foreign format's checksum.
+
+    If `thorough`, bytes that cannot be decoded fail as well, whether or not they have one.
+    """
+    checked = [
+        memory
+        for memory in memories
+        if type(memory).check is not Memory.check or (thorough and isinstance(memory, Decoded))
+    ]
+    verdicts: dict[Memory, bool | None] = {}
+
+    def work(memory: Memory) -> None:
+        try:
+            verdicts[memory] = memory.check()
+            if thorough and verdicts[memory] is None and isinstance(memory, Decoded):
+                memory.try_decoding()
+        except FormatError:
+            if not thorough:
+                raise
+            verdicts[memory] = False
+
+    if checked:
+        run_all(lambda: work, checked, threads_for(sum([memory.nbytes for memory in checked])))
+    return verdicts
 
 
 def listing(names: Sequence[str], limit: int = 20) -> str:

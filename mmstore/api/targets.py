@@ -1,0 +1,138 @@
+"""Writing `Contents` to whatever `save` and `transfer` are given: a path, a channel or a store."""
+
+import builtins
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mmstore.api import remote
+from mmstore.api.sources import is_special, suffix_format
+from mmstore.api.store import Store, path_of
+from mmstore.errors import Error, MismatchError, UnsupportedError
+from mmstore.formats.detect import module_of
+from mmstore.layout.desc import Desc, Layout
+from mmstore.layout.dtypes import DType
+from mmstore.memory.channels import Channel, channel_name, is_channel
+from mmstore.memory.contents import Contents
+from mmstore.memory.copying import check_copy
+from mmstore.memory.reading import fetch, listing
+from mmstore.memory.replacing import Replacement
+from mmstore.memory.streaming import file_bundles
+from mmstore.memory.ties import Bundle
+from mmstore.memory.writing import Writable
+from mmstore.native import edits
+from mmstore.native.one_pass import write_one_pass
+from mmstore.native.packing import stored_dtype
+from mmstore.networks.flatten import named
+from mmstore.networks.selecting import matcher
+
+WRITTEN = ("native", "safetensors", "npy", "npz", "mxnet", "tensorflow", "zarr", "raw")
+_SEVERAL_FILES = ("tensorflow", "zarr")
+_WITH_LAYOUTS = ("native", "npy", "npz", "raw")
+_WITH_DIRECT = ("safetensors", "npy", "raw")  # whose `write` can bypass the page cache
+
+
+def write(
+    contents: Contents,
+    file: Any,
+    format: str | None = None,
+    floats: DType | None = None,
+    layouts: Mapping[str, Layout] | None = None,
+    sync: bool = True,
+    options: Mapping[str, Any] | None = None,
+) -> None:
+    """Verify `contents` and write them. The arguments are those of `save`."""
+    is_stream = not isinstance(file, Store) and is_channel(file)
+    if isinstance(file, Store) or is_stream:
+        name, format = channel_name(file) if is_stream else file._name, format or "native"
+    else:
+        name = file if remote.is_url(file) else path_of(file)
+        format = format or suffix_format(name)
+    _check_request(file, name, format, layouts, options)
+    chosen = _chosen_layouts(contents, floats, layouts or {})
+
+    def to_bundles() -> list[Bundle]:
+        dtypes = {name: stored_dtype(item, floats) for name, item in contents.items.items()}
+        return file_bundles(contents.items, dtypes, chosen)
+
+    def emit(target: Writable, direct: bool) -> None:
+        if format == "native":
+            write_one_pass(target, contents, to_bundles(), direct=direct)
+            return
+        keywords: dict[str, Any] = {"direct": direct} if format in _WITH_DIRECT else {}
+        if chosen:
+            keywords["layouts"] = chosen
+        module_of(format).write(contents, target, floats, **keywords)
+
+    if isinstance(file, Store):
+        file._writer()
+    fetch(contents)  # or damage in a mapped source would get a new checksum
+    if isinstance(file, Store):
+        edits.replace(file._writer(), contents, to_bundles())
+    elif format in _SEVERAL_FILES:
+        module_of(format).write_path(contents, name, floats, sync=sync, **(options or {}))
+    elif is_stream:
+        _to_stream(file, emit, sync)
+    elif remote.is_url(file):
+        with remote.writing_url(name) as stream:
+            _to_stream(stream, emit, False, name)
+    elif is_special(name):
+        with builtins.open(name, "wb", buffering=0) as stream:
+            _to_stream(stream, emit, sync)
+    else:
+        with Replacement(name) as replacement:
+            emit(replacement.file, sync)
+            replacement.publish(sync=sync)
+
+
+def _to_stream(
+    stream: Any, emit: Callable[[Writable, bool], None], sync: bool, name: str | None = None
+) -> None:
+    channel = Channel(stream, "write")
+    channel.name = name or channel.name
+    emit(channel, False)
+    channel.flush(sync=sync)
+
+
+def _check_request(file: Any, name: str, format: str, layouts: object, options: object) -> None:
+    if format not in WRITTEN:
+        raise UnsupportedError(
+            f"{name}: format {format!r} cannot be written; use one of {', '.join(WRITTEN)}"
+        )
+    if isinstance(file, Store) and format != "native":
+        raise UnsupportedError(f"{name} is a Store, so it stays native; pass a path for {format}")
+    if format in _SEVERAL_FILES and (
+        is_channel(file) or is_special(name) or (remote.is_url(name) and format != "zarr")
+    ):
+        raise UnsupportedError(f"{name}: format {format!r} has several files; pass a local path")
+    if layouts and format not in _WITH_LAYOUTS:
+        raise UnsupportedError(f"{name}: format {format!r} is row-major; leave out `layouts`")
+    if not isinstance(options, Mapping | None):
+        raise UnsupportedError(f"`options` must be a mapping, got a {type(options).__name__}")
+    if options and format != "zarr":
+        raise UnsupportedError(f"{name}: format {format!r} takes no options; leave them out")
+
+
+def _chosen_layouts(
+    contents: Contents, floats: DType | None, layouts: Mapping[str, Layout]
+) -> dict[str, Desc]:
+    if not isinstance(layouts, Mapping):
+        raise UnsupportedError("`layouts` maps name globs to layouts, as in {'*conv*': 'nhwc'}")
+    chosen: dict[str, Desc] = {}
+    for glob, layout in layouts.items():
+        names = [glob] if glob in contents.items else list(filter(matcher([glob]), contents.items))
+        if not names:
+            raise MismatchError(
+                f"the glob {glob!r} in `layouts` matches no tensor; "
+                f"the names are {listing(list(contents.items))}"
+            )
+        for name in names:
+            if name not in chosen:
+                old = contents.items[name].view.desc
+                try:
+                    chosen[name] = Desc(
+                        old.shape, stored_dtype(contents.items[name], floats), layout
+                    )
+                    check_copy(old, chosen[name])
+                except Error as error:
+                    raise named(error, (name,)) from None
+    return chosen

@@ -1,0 +1,122 @@
+"""Bytes that a file holds in another form: compressed, sparse, or in pieces."""
+
+import errno
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+
+from mmstore.layout.dtypes import Array
+from mmstore.memory.channels import temporary_image
+from mmstore.memory.files import Bytes
+from mmstore.memory.images import ImageMemory
+from mmstore.memory.view import CACHE_LINE, Memory, Stored, address
+
+_BLOCK = 32 << 20  # bytes asked of a decoder at a time
+_HEAP = 128 << 20  # decoded bytes that the process keeps in memory; more go to temporary files
+_SMALL = 64 << 10  # not worth a mapping of its own
+
+
+class Decoded(Memory):
+    """`nbytes` of the file called `name`, which are decoded when they are first used.
+
+    `read(out, offset)` fills a flat uint8 array with the bytes from `offset` on, and may be called
+    from several threads. `load` has it fill the new array, so nothing is kept here. What is kept
+    for a `Tensor` can be changed only if `mode` is `"c"`.
+    """
+
+    def __init__(
+        self, name: str, nbytes: int, mode: str, read: Callable[[Array, int], object]
+    ) -> None:
+        self.name, self.mode = name, mode
+        self.is_whole = False  # whether `read` can give only all of the bytes at once
+        self._nbytes, self._decode = nbytes, read
+        self._kept: Array | None = None
+        self._closed = False
+        self._turn = threading.Lock()
+
+    @classmethod
+    def whole(cls, name: str, nbytes: int, mode: str, fill: Callable[[Array], object]) -> Self:
+        """Return memory whose bytes `fill(out)` can only produce all at once."""
+        memory = cls(name, nbytes, mode, lambda out, _: fill(out))
+        memory.is_whole = True
+        return memory
+
+    @property
+    def data(self) -> Array:
+        with self._turn:
+            if self._kept is None:
+                data = new_space(self.name, self._nbytes)
+                block = self._block()
+                for start in range(0, self._nbytes, block):
+                    self._decode(data[start : start + block], start)
+                self._kept = data
+            return self._kept
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    def read_into(self, out: Bytes, offset: int) -> None:
+        """Fill `out` with the bytes from `offset` on, keeping none of them if that is possible."""
+        out = np.frombuffer(out, np.uint8)
+        if not out.size:
+            return
+        if self._kept is None and (not self.is_whole or out.size == self._nbytes):
+            self._decode(out, offset)
+        else:
+            np.copyto(out, self.data[offset : offset + out.size])
+
+    def try_decoding(self) -> None:
+        """Decode every byte and keep none, so that any damage raises its error."""
+        block = self._block()
+        scratch = new_space(self.name, min(block, self._nbytes))
+        for start in range(0, self._nbytes, block):
+            self._decode(scratch[: self._nbytes - start], start)
+
+    def why_read_only(self) -> str | None:
+        if self._closed:
+            return f"the store {self.name} is closed; open it again"
+        if self.mode == "c":
+            return None
+        return f"{self.name} is open with mode 'r'; open it with mode 'c'"
+
+    def stored(self) -> Stored | None:
+        return Stored(self, 0, block=self._block()) if self._kept is None else None
+
+    def close(self) -> None:
+        """Refuse writes. The bytes stay readable."""
+        self._closed = True
+
+    def _block(self) -> int:
+        return max(1, self._nbytes) if self.is_whole else _BLOCK
+
+
+_on_heap: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
+_HEAP_TURN = threading.Lock()
+
+
+def new_space(name: str, nbytes: int) -> Array:
+    """Return zeros that start on a cache line, in a temporary file once the heap has had its share.
+
+    So going through every tensor of a large compressed file takes disk space, and not memory.
+    """
+    with _HEAP_TURN:
+        if nbytes < _SMALL or nbytes + sum([held.size for held in _on_heap.values()]) <= _HEAP:
+            data = np.zeros(nbytes + CACHE_LINE, np.uint8)
+            if nbytes >= _SMALL:
+                _on_heap[id(data)] = data
+            return data[-address(data) % CACHE_LINE :][:nbytes]
+    image = temporary_image(name)
+    try:
+        image.file.reserve(0, nbytes)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG):
+            raise
+        cause = f"No room for {nbytes:,} decoded bytes in the temporary directory; set TMPDIR"
+        raise OSError(error.errno, cause, name) from None
+    data = ImageMemory(image, 0, nbytes).data
+    image.file.close()  # the mapping is enough, and descriptors are few
+    return data
