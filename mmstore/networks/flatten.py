@@ -136,10 +136,14 @@ class Flattened(Encoder):
     def _tables(self) -> tuple[dict[Any, Any], ...]:
         return self._items, self.arrays, self.objects
 
+    def item_of(self, array: Any) -> Item:
+        """Return what stands for an array. A subclass overrides this for distributed ones."""
+        return item_of(array)
+
     def _tensor(self, value: Any, path: Path) -> Ref:
         try:
             if id(value) not in self._seen:  # one view for one array, wherever it occurs
-                self._seen[id(value)] = item_of(value), value
+                self._seen[id(value)] = self.item_of(value), value
         except Error as error:
             raise named(error, path) from None
         item, _ = self._seen[id(value)]

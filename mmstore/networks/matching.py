@@ -33,7 +33,16 @@ from mmstore.networks.flatten import named
 from mmstore.networks.objects import is_same_class
 from mmstore.networks.rebuilding import Rebuilder, can_make
 from mmstore.networks.slots import Slot, Slots
-from mmstore.networks.states import ABSENT, Open, State, contains, is_data, is_object, is_tensor
+from mmstore.networks.states import (
+    ABSENT,
+    Open,
+    State,
+    contains,
+    is_data,
+    is_object,
+    is_per_rank,
+    is_tensor,
+)
 
 # Puts values in place, and returns what the part has become.
 Finish: TypeAlias = Callable[[], Any]
@@ -89,6 +98,7 @@ class Match:
         self._users = collections.Counter([item.view.memory for item in self.items.values()])
         self._slots = Slots(self.items)
         self._taken: list[tuple[Node, Path]] = []
+        self._spared: set[str] = set()
         self._values: list[Any] = []
         self._arrays: dict[str, Any] = {}
         saved = contents.whole_structure()
@@ -100,7 +110,7 @@ class Match:
         if len(self.items) == 1 and is_array(state.tree if state else target):
             saved = Ref(*self.items)
         self.finish = self._match(target, saved, _Place())
-        self._slots.conclude(set(references(saved, recipes=False)))
+        self._slots.conclude(set(references(saved, recipes=False)) - self._spared)
         self._slots.check(contents.name, strict=strict, spare=spare)
         self.slots, self.fresh = self._slots.pairs, self._slots.fresh
 
@@ -121,6 +131,8 @@ class Match:
                 saved = ABSENT
             place = place._replace(rule=_Rule.SOURCE, optional=value.optional)
             return self._match(value.value, saved, place)
+        if is_per_rank(saved):
+            return self._take(saved, place)
         if place.rule is _Rule.SOURCE:
             return self._follow_source(value, saved, place)
         if state := self._state_of(value, saved):
@@ -219,6 +231,11 @@ class Match:
         return lambda: value
 
     def _take(self, saved: Node, place: _Place) -> Finish:
+        if contains(saved, is_per_rank):
+            self._slots.problems.append(
+                f"{label(place.path)!r} had its own value on each rank, so it takes as many ranks "
+                "as saved it. Leave it out of the target, and set it anew"
+            )
         self._slots.fresh.update(references(saved))
         self._taken.append((saved, place.path))
         index = len(self._taken) - 1
@@ -291,7 +308,9 @@ class Match:
         for key, node in theirs.items():
             if key in old:
                 continue
-            if can_gain and is_data(node) and (grows or not contains(node, is_tensor)):
+            if contains(node, is_per_rank):  # leaving it out is how the rest is resharded
+                self._spared.update(references(node))
+            elif can_gain and is_data(node) and (grows or not contains(node, is_tensor)):
                 finishes[key] = self._take(node, place.inside(key))
             else:
                 self._keep(None, node, place.inside(key))

@@ -33,7 +33,7 @@ class Slot(NamedTuple):
 
     def allocation(self) -> tuple[int, int]:
         """Return the identity and the size of the memory that the array is all or part of."""
-        whole = self.value
+        whole = getattr(self.value, "_local_tensor", self.value)  # a DTensor has no storage
         if is_torch(whole):
             return whole.untyped_storage().data_ptr(), whole.untyped_storage().nbytes()
         if not isinstance(whole, np.ndarray):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 
 from mmstore.errors import MismatchError
 from mmstore.layout.desc import Desc
@@ -11,6 +11,7 @@ from mmstore.memory.structure import Items, Node, Pairs, Path, Ref, check_depth,
 
 # Stands for the node of a part that the source does not have.
 ABSENT = Atom("absent", "")
+PER_RANK = "per_rank"  # the type of a mapping from each rank of a job to the value that it had
 
 Descs: TypeAlias = Callable[[str], Desc]
 
@@ -104,6 +105,11 @@ def contains(node: Node, test: Callable[[Node], bool], depth: int = 0) -> bool:
 def is_data(node: Node) -> bool:
     """Return whether `node` can be made again in full from the file alone."""
     return not contains(node, lambda part: is_code(part) or is_object(part))
+
+
+def is_per_rank(node: Node) -> TypeGuard[Pairs]:
+    """Return whether `node` stands for values that differed between the ranks that saved them."""
+    return isinstance(node, Pairs) and node.type == PER_RANK
 
 
 def is_tensor(node: Node) -> bool:

@@ -63,6 +63,8 @@ def join(prefix: str, name: str) -> str:
 def is_torchs_own(module: Any) -> bool:
     """Return whether torch defines the class of `module`, so that its state dict is complete."""
     kind = import_torch().nn.utils.parametrize.type_before_parametrizations(module)
+    if kind.__module__.startswith("torch.distributed.fsdp"):  # it puts a mixin before the class
+        kind = kind.__bases__[-1]
     return bool(kind.__module__.partition(".")[0] == "torch")
 
 

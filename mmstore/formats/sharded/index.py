@@ -1,0 +1,154 @@
+"""The index, which says which rank's file has each slice of each tensor."""
+
+import collections
+import itertools
+import math
+import os
+import struct
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple, TypeAlias
+
+import msgspec
+import xxhash
+
+from mmstore.errors import CorruptError, FormatError
+from mmstore.memory.files import File
+from mmstore.memory.images import read_bytes
+from mmstore.memory.structure import Node
+from mmstore.native.records import MAX_MANIFEST, Size, check_size
+
+INDEX = "index.mmsi"
+
+_MAGIC = b"\x89MMI\r\n\x1a\n"
+_VERSION = 1
+_HEADER = struct.Struct("<8s8sI")  # the magic, the checksum of all that follows it, the version
+_CHECKED_FROM = 16
+_MAX_CUT_AXES = 8  # checking a tiling takes a step for each corner of each slice
+
+Shape: TypeAlias = tuple[Size, ...]
+
+
+class Box(NamedTuple):
+    """The elements of a tensor from `start` on that make up `shape`."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class Slice(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A box of a tensor, which the file of `rank` has."""
+
+    rank: Size
+    start: Shape
+    shape: Shape
+
+
+class RankFile(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """The random part of a file's name, which no other save repeats, and its length."""
+
+    token: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]
+    nbytes: Size
+
+
+class Entry(msgspec.Struct, omit_defaults=True, frozen=True):
+    """A whole tensor. Its slices are named after `source`, if not after itself."""
+
+    dtype: str
+    shape: Shape
+    tiling: Size
+    source: str | None = None
+    distributed: bool = False
+    kind: str | None = None
+    role: str | None = None
+    attrs: dict[str, Node] = {}
+
+
+class Index(msgspec.Struct):
+    """Tensors that are cut alike share a tiling, so the size is not ranks times tensors."""
+
+    files: list[RankFile]
+    tilings: list[tuple[Slice, ...]]
+    tensors: dict[str, Entry]
+    structure: Node
+    attrs: dict[str, Node] = {}
+
+
+_DECODER = msgspec.json.Decoder(Index)
+
+
+def file_name(rank: int, token: str) -> str:
+    """Return the name of a rank's file in the directory."""
+    return f"rank-{rank:05}-{token}.mms"
+
+
+def slice_name(source: str, start: Sequence[int]) -> str:
+    """Return the name of a slice in its rank's file.
+
+    >>> slice_name("model/fc.weight", (8, 0))
+    'model/fc.weight@8,0'
+    """
+    return f"{source}@{','.join(map(str, start))}"
+
+
+def encode_index(index: Index, name: str) -> bytes:
+    """Return the bytes of the index of the checkpoint called `name`."""
+    data = _HEADER.pack(_MAGIC, b"", _VERSION) + msgspec.json.encode(index)
+    check_size(len(data), name)
+    checked = data[_CHECKED_FROM:]
+    return _MAGIC + xxhash.xxh3_64_digest(checked) + checked
+
+
+def read_index(directory: str) -> Index:
+    """Return the index in `directory`, having checked its checksum and its version."""
+    path = os.path.join(directory, INDEX)
+    try:
+        file = File.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        if not os.path.isdir(directory):
+            raise
+        raise FormatError(
+            f"{directory} has no {INDEX}, so it is not a sharded checkpoint, or its save did not "
+            "finish. Use an earlier checkpoint"
+        ) from None
+    data = read_bytes(file, 0, min(file.size(), MAX_MANIFEST))
+    magic, checksum, version = _HEADER.unpack_from(data.ljust(_HEADER.size))
+    if magic != _MAGIC or xxhash.xxh3_64_digest(data[_CHECKED_FROM:]) != checksum:
+        raise CorruptError(f"{path}: the index is damaged or cut short. Copy the checkpoint again")
+    if version != _VERSION:
+        raise FormatError(
+            f"{path} has version {version}, and this release reads {_VERSION}. Upgrade mmstore"
+        )
+    try:
+        return _DECODER.decode(data[_HEADER.size :])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise invalid(directory, str(error)) from None
+
+
+def invalid(directory: str, cause: str) -> FormatError:
+    """Return the error for an index that has the right checksum and breaks the rules."""
+    return FormatError(f"{directory}: the index is invalid: {cause}. Save the checkpoint again")
+
+
+def tiling_fault(shape: Shape, slices: Sequence[Slice]) -> str | None:
+    """Return why `slices` do not hold each element of `shape` exactly once, if they do not.
+
+    >>> tiling_fault((4,), [Slice(0, (0,), (2,)), Slice(1, (1,), (2,))])
+    'its slices overlap or leave a gap'
+    """
+    for piece in slices:
+        if not len(piece.start) == len(piece.shape) == len(shape) or not all(
+            0 < n <= size - at for at, n, size in zip(piece.start, piece.shape, shape, strict=True)
+        ):
+            return f"the slice at {piece.start} of shape {piece.shape} is not a part of {shape}"
+    if not math.prod(shape):
+        return None
+    cut = [axis for axis, n in enumerate(shape) if any(s.shape[axis] != n for s in slices)]
+    if len(cut) > _MAX_CUT_AXES:
+        return f"it is cut along more than {_MAX_CUT_AXES} axes"
+    # Give a box's corners alternating signs. Those of a tiling add up to those of the whole.
+    corners: collections.Counter[tuple[int, ...]] = collections.Counter()
+    for piece, sign in [(Slice(0, (0,) * len(shape), shape), -1), *((s, 1) for s in slices)]:
+        for far in itertools.product((0, 1), repeat=len(cut)):
+            corner = [piece.start[a] + f * piece.shape[a] for a, f in zip(cut, far, strict=True)]
+            corners[tuple(corner)] += -sign if sum(far) % 2 else sign
+    return "its slices overlap or leave a gap" if any(corners.values()) else None

@@ -1,0 +1,89 @@
+"""Values that were not the same on every rank, and what each reader makes of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from mmstore.errors import FormatError
+from mmstore.formats.sharded.index import Entry
+from mmstore.layout.dtypes import DTYPES, is_float
+from mmstore.memory.structure import Items, Node, Pairs, Ref, check_depth
+from mmstore.networks.states import ABSENT, PER_RANK, is_per_rank
+
+Variants = Sequence[tuple[Sequence[int], Node]]
+
+
+def per_rank(variants: Variants) -> Pairs:
+    """Return the stored node for some values, each with the ranks that had it."""
+    return Pairs(PER_RANK, [(Items("tuple", list(ranks)), node) for ranks, node in variants])
+
+
+def for_rank(structure: Node, rank: int, *, others: bool = False) -> Node:
+    """Return the structure that `rank` saved. With `others`, also the keys that it did not have."""
+
+    def choose(variants: Variants, _: bool) -> Node:
+        own = [node for ranks, node in variants if rank in ranks]
+        return own[0] if own else variants[0][1] if others else ABSENT
+
+    return _resolved(structure, choose)
+
+
+def for_anyone(structure: Node, tensors: Mapping[str, Entry]) -> tuple[Node, list[str]]:
+    """Return the structure for a reader that is none of the ranks, and the statistics in it.
+
+    Statistics, such as batch norm's, differ between ranks only as their data did, so the first
+    rank's stand for all. Any other value that differs becomes a mapping from rank to value.
+    """
+    statistics: list[str] = []
+
+    def choose(variants: Variants, is_recipe: bool) -> Node:
+        first = variants[0][1]
+        if len(variants) == 1 or is_recipe:
+            return first
+        entries = [tensors.get(n.name) if isinstance(n, Ref) else None for _, n in variants]
+        if isinstance(first, Ref) and _are_statistics(entries):
+            statistics.append(first.name)
+            return first
+        nodes = {rank: node for ranks, node in variants for rank in ranks}
+        return Pairs(PER_RANK, [(rank, nodes[rank]) for rank in sorted(nodes)])
+
+    return _resolved(structure, choose), statistics
+
+
+def _are_statistics(entries: Sequence[Entry | None]) -> bool:
+    forms = {e and (e.dtype, e.shape, e.role, e.distributed) for e in entries}
+    if len(forms) > 1 or (form := forms.pop()) is None:
+        return False
+    dtype, _, role, distributed = form
+    # A state dict does not say which tensors are buffers. Positions and generators are integers.
+    is_buffer = role == "aux" or (role is None and dtype in DTYPES and is_float(DTYPES[dtype]))
+    return is_buffer and not distributed
+
+
+def _resolved(structure: Node, choose: Callable[[Variants, bool], Node]) -> Node:
+    def visit(node: Node, depth: int, is_recipe: bool) -> Node:
+        if not isinstance(node, Items | Pairs):
+            return node
+        check_depth(depth)
+        if isinstance(node, Items):
+            items = [visit(item, depth + 1, is_recipe) for item in node.items]
+            return Items(node.type, items, node.fields)
+        if is_per_rank(node):
+            variants = [(ranks, visit(v, depth, is_recipe)) for ranks, v in _variants(node)]
+            return choose(variants, is_recipe)
+        # Of a recipe, only a module's attributes are state. The rest describes the classes.
+        pairs = [(k, visit(v, depth + 1, is_recipe and k != "attrs")) for k, v in node.items]
+        kept = [pair for pair in pairs if pair[1] is not ABSENT]
+        recipe = visit(node.recipe, depth + 1, True)
+        return Pairs(node.type, kept, node.metadata, None if recipe is ABSENT else recipe)
+
+    return visit(structure, 0, False)
+
+
+def _variants(node: Pairs) -> Variants:
+    variants = []
+    for key, value in node.items:
+        ranks = [r for r in key.items if type(r) is int] if isinstance(key, Items) else []
+        if ranks:
+            variants.append((ranks, value))
+    if not variants or len(variants) < len(node.items):
+        raise FormatError("a value that differs between ranks does not say which ranks had it")
+    return variants

@@ -1,0 +1,250 @@
+"""Reading any box of a sharded tensor from the files that have its parts."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mmstore.errors import CorruptError, FormatError
+from mmstore.formats.sharded import per_rank
+from mmstore.formats.sharded.index import (
+    Box,
+    Entry,
+    Slice,
+    invalid,
+    read_index,
+    slice_name,
+    tiling_fault,
+)
+from mmstore.formats.sharded.rank_files import OPEN_FILES, RankFiles
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import DTYPES, Array
+from mmstore.memory.contents import Contents, Item
+from mmstore.memory.copying import copy, is_byte_copy
+from mmstore.memory.decoded import Decoded
+from mmstore.memory.indexing import subview
+from mmstore.memory.reading import listing, read_blocks, warn
+from mmstore.memory.structure import Node, references
+from mmstore.memory.view import Memory, View
+
+
+class Request(NamedTuple):
+    """A box of the tensor `name`, and the view that takes it. With no view it is only verified."""
+
+    name: str
+    box: Box
+    target: View | None = None
+
+
+class _Overlap(NamedTuple):
+    """What a box has in common with `piece`, counted from the start of each."""
+
+    piece: Slice
+    in_piece: Box
+    in_box: Box
+
+
+class Checkpoint:
+    """The checkpoint in `directory`. A rank's file is opened only when a slice of it is wanted."""
+
+    def __init__(self, directory: str) -> None:
+        self.name, self.index = directory, read_index(directory)
+        self.world_size = len(self.index.files)
+        self._files = RankFiles(directory, self.index.files)
+        self._overlaps: dict[tuple[int, Box], list[_Overlap]] = {}
+        checked = set()
+        for name, entry in self.index.tensors.items():
+            if (form := (entry.dtype, entry.shape, entry.tiling)) not in checked:
+                checked.add(form)
+                if fault := self._fault(entry):
+                    raise invalid(directory, f"tensor {name!r}: {fault}")
+
+    def check_files(self) -> None:
+        """Raise `CorruptError` if a rank's file is missing or cut short."""
+        for rank in range(self.world_size):
+            self._files.image(rank)
+
+    def structure(self, rank: int | None, *, others: bool = False) -> tuple[Node, list[str]]:
+        """Return the structure as `rank` or else anyone sees it, and the statistics in it."""
+        try:
+            if rank is None:
+                node, statistics = per_rank.for_anyone(self.index.structure, self.index.tensors)
+            else:
+                node, statistics = per_rank.for_rank(self.index.structure, rank, others=others), []
+            if unknown := set(references(node)) - self.index.tensors.keys():
+                raise FormatError(f"the structure refers to {min(unknown)!r}, which is no tensor")
+        except FormatError as error:
+            raise invalid(self.name, str(error)) from None
+        return node, statistics
+
+    def warn_of(self, statistics: Sequence[str]) -> None:
+        """Say that the first rank's `statistics` are taken for everyone's."""
+        if statistics:
+            warn(
+                f"{self.name}: {listing(statistics, 3)} differed between the {self.world_size} "
+                "ranks that saved it, as running statistics do. The first rank's values are used"
+            )
+
+    def contents(self, mode: str = "r", rank: int | None = None) -> Contents:
+        """Return what `rank` or else anyone sees, as whole row-major tensors."""
+        structure, statistics = self.structure(rank)
+        self.warn_of(statistics)
+        views: dict[object, View] = {}
+        items = {}
+        for name in references(structure):
+            entry = self.index.tensors[name]
+            desc = self.desc(name)
+            if (tie := (entry.source or name, entry.tiling, desc)) not in views:
+                views[tie] = View(desc, Assembled(self, name, mode))
+            items[name] = Item(views[tie], entry.kind, entry.role, entry.attrs)
+        return Contents(items, structure, self.index.attrs, self.name)
+
+    def desc(self, name: str) -> Desc:
+        """Return the description of a whole tensor."""
+        entry = self.index.tensors[name]
+        return Desc(entry.shape, DTYPES[entry.dtype])
+
+    def read(self, requests: Iterable[Request], *, verify: bool) -> None:
+        """Serve `requests` from the blocks that they touch, or raise `CorruptError`."""
+        wanted: dict[int, list[tuple[Request, _Overlap]]] = defaultdict(list)
+        for request in requests:
+            for overlap in self._overlapping(self.index.tensors[request.name].tiling, request.box):
+                wanted[overlap.piece.rank].append((request, overlap))
+        ranks = sorted(wanted)
+        for first in range(0, len(ranks), OPEN_FILES):
+            batch = ranks[first : first + OPEN_FILES]
+            self._read([want for rank in batch for want in wanted[rank]], verify)
+
+    def _read(self, wanted: Sequence[tuple[Request, _Overlap]], verify: bool) -> None:
+        sources = [self._source(request.name, overlap) for request, overlap in wanted]
+        outs: dict[Memory, Array] = {}
+        copies = []
+        for (request, overlap), source in zip(wanted, sources, strict=True):
+            if request.target is not None:
+                target = part_of(request.target, overlap.in_box)
+                is_whole = source.desc.nbytes == source.memory.nbytes
+                on_host = getattr(target.memory, "device", "cpu") == "cpu"
+                if is_whole and on_host and is_byte_copy(source.desc, target.desc):
+                    outs[source.memory] = target.bytes()
+                else:
+                    copies.append((source, target))
+        spans = [(source.memory, source.offset, source.stop) for source in sources]
+        if damaged := read_blocks(spans, outs, verify=verify):
+            found = [w for w, s in zip(wanted, sources, strict=True) if s.memory in damaged]
+            names = list({request.name: None for request, _ in found})
+            raise CorruptError(
+                f"{self._files.image(found[0][1].piece.rank).name}: the checksum does not match "
+                f"for {listing(names)}. Copy the checkpoint again, or use an earlier one"
+            )
+        for source, target in copies:
+            copy(source, target)
+
+    def _source(self, name: str, overlap: _Overlap) -> View:
+        entry, piece = self.index.tensors[name], overlap.piece
+        view = self._files.view(piece.rank, slice_name(entry.source or name, piece.start))
+        form = view and (view.desc.shape, view.desc.dtype, view.desc.blocks)
+        if view is None or form != (piece.shape, DTYPES[entry.dtype], ()):
+            raise invalid(self.name, f"rank {piece.rank} has no such slice of {name!r}")
+        return part_of(view, overlap.in_piece)
+
+    def _overlapping(self, tiling: int, box: Box) -> list[_Overlap]:
+        if (found := self._overlaps.get((tiling, box))) is None:
+            found = [o for piece in self.index.tilings[tiling] if (o := _overlap(piece, box))]
+            self._overlaps[tiling, box] = found
+        return found
+
+    def _fault(self, entry: Entry) -> str | None:
+        if entry.dtype not in DTYPES:
+            return f"dtype {entry.dtype!r} is unknown"
+        try:
+            Desc(entry.shape, DTYPES[entry.dtype])
+        except ValueError as error:
+            return str(error)
+        if entry.tiling >= len(self.index.tilings):
+            return "it has no tiling"
+        slices = self.index.tilings[entry.tiling]
+        if any(piece.rank >= self.world_size for piece in slices):
+            return "a slice is in no file"
+        return tiling_fault(entry.shape, slices)
+
+
+class Assembled(Decoded):
+    """The row-major bytes of the tensor `tensor` of `checkpoint`."""
+
+    def __init__(self, checkpoint: Checkpoint, tensor: str, mode: str) -> None:
+        self.checkpoint, self.tensor = checkpoint, tensor
+        read = functools.partial(_read_bytes, checkpoint, tensor)
+        super().__init__(checkpoint.name, checkpoint.desc(tensor).nbytes, mode, read)
+
+    def check(self) -> bool:
+        shape = self.checkpoint.index.tensors[self.tensor].shape
+        try:
+            self.checkpoint.read([Request(self.tensor, whole_box(shape))], verify=True)
+        except CorruptError:
+            return False
+        return True
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    """Return the box of all the elements of `shape`."""
+    return Box((0,) * len(shape), tuple(shape))
+
+
+def part_of(view: View, box: Box) -> View:
+    """Return a box of a view, which must be all of it if its layout is blocked."""
+    if box.shape == view.desc.shape:
+        return view
+    part = subview(view, [range(at, at + n) for at, n in zip(*box, strict=True)])
+    assert part is not None
+    return part
+
+
+def _overlap(piece: Slice, box: Box) -> _Overlap | None:
+    in_piece, in_box, shape = [], [], []
+    for a, m, b, n in zip(piece.start, piece.shape, *box, strict=True):
+        low, high = max(a, b), min(a + m, b + n)
+        if low >= high:
+            return None
+        in_piece.append(low - a)
+        in_box.append(low - b)
+        shape.append(high - low)
+    return _Overlap(piece, Box(tuple(in_piece), tuple(shape)), Box(tuple(in_box), tuple(shape)))
+
+
+def _read_bytes(checkpoint: Checkpoint, name: str, out: Array, offset: int) -> None:
+    desc = checkpoint.desc(name)
+    width = desc.dtype.itemsize
+    first, stop = offset // width, -(-(offset + out.size) // width)
+    is_exact = (stop - first) * width == out.size
+    memory = Memory(out if is_exact else np.empty((stop - first) * width, np.uint8))
+    requests, at = [], 0
+    for box in _boxes(desc.shape, first, stop):
+        requests.append(Request(name, box, view := View(Desc(box.shape, desc.dtype), memory, at)))
+        at = view.stop
+    checkpoint.read(requests, verify=False)
+    if not is_exact:
+        out[:] = memory.data[offset % width :][: out.size]
+
+
+def _boxes(shape: tuple[int, ...], first: int, stop: int) -> Iterator[Box]:
+    """Yield the boxes that make up a run of elements in row-major order.
+
+    >>> [tuple(box) for box in _boxes((4, 3), 2, 9)]
+    [((0, 2), (1, 1)), ((1, 0), (2, 3))]
+    """
+    if not shape and first < stop:
+        yield Box((), ())
+    row = math.prod(shape[1:])
+    while shape and first < stop:
+        index, inner = divmod(first, row)
+        if rows := 0 if inner else (stop - first) // row:
+            yield Box((index, *[0] * len(shape[1:])), (rows, *shape[1:]))
+            first += rows * row
+        else:
+            end = min(row, inner + stop - first)
+            for start, size in _boxes(shape[1:], inner, end):
+                yield Box((index, *start), (1, *size))
+            first += end - inner
