@@ -26,6 +26,7 @@ INLINE u64 reverse_bytes(u64 bits, int size) {
   return reversed;
 }
 
+INLINE u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
 INLINE bool is_integer(Type type) { return type.kind == SIGNED || type.kind == UNSIGNED; }
 INLINE u64 highest(Type type) { return ~0ull >> (64 - 8 * type.size + (type.kind == SIGNED)); }
 INLINE i64 lowest(Type type) { return type.kind == SIGNED ? ~highest(type) : 0; }
@@ -38,14 +39,14 @@ INLINE u32 shift_to_even(u32 x, int places) {
 // Return the bits of the single that equals an 8-bit float.
 INLINE u32 decode_byte(u32 bits, Type type) {
   if (type.kind == POWER) return bits == 0xff ? QUIET_NAN : bits ? bits << 23 : 1 << 22;
-  const u32 size = bits & 0x7f, sign = (bits & 0x80) << 24;
-  const u32 infinite = 0x7f >> type.mantissa << type.mantissa;
-  if (type.kind == IEEE && size >= infinite) return sign | (size > infinite ? QUIET_NAN : INFINITE);
-  if (type.kind == FINITE && size == 0x7f) return sign | QUIET_NAN;
-  if (type.kind == ONE_ZERO && bits == 0x80) return sign | QUIET_NAN;
-  if (size >> type.mantissa) return sign | ((size << (23 - type.mantissa)) + ((127 - type.bias) << 23));
-  const f32 least = __uint_as_float((128 - type.bias - type.mantissa) << 23);
-  return sign | __float_as_uint(multiply((f32)size, least));
+  // In a single's fields, the number is right but for its bias, even if it is subnormal.
+  const u32 size = bits & 0x7f, infinite = 0x7f >> type.mantissa << type.mantissa;
+  const f32 rebias = __uint_as_float((254 - type.bias) << 23);
+  u32 single = __float_as_uint(multiply(__uint_as_float(size << (23 - type.mantissa)), rebias));
+  if (type.kind == IEEE && size >= infinite) single = size > infinite ? QUIET_NAN : INFINITE;
+  if (type.kind == FINITE && size == 0x7f) single = QUIET_NAN;
+  if (type.kind == ONE_ZERO && bits == 0x80) single = QUIET_NAN;
+  return single | (bits & 0x80) << 24;
 }
 
 // Return the 8-bit float that is nearest to the single with these bits.
@@ -55,15 +56,16 @@ INLINE u32 encode_byte(u32 bits, Type type) {
     return bits < 3 << 21 ? 0 : (bits + (1 << 22)) >> 23;  // the least value is subnormal here
   }
   const u32 size = bits & MAGNITUDE, sign = bits >> 24 & 0x80;
-  const int places = 23 - type.mantissa, lost = 128 - type.bias - (int)(size >> 23);
-  const u32 code =
-      lost <= 0 ? shift_to_even(size - ((127 - type.bias) << 23), places)
-                : shift_to_even((size & 0x7fffff) | 0x800000, places + lost < 31 ? places + lost : 31);
+  // With the exponent lowered to the target's, or to the least that keeps the leading 1, what is
+  // left is to drop bits: more of them for a subnormal result.
+  const u32 least_normal = 128 - type.bias;
+  const u32 exponent = smaller(size >> 23, least_normal);
+  const u32 places = smaller(23 - type.mantissa + least_normal - exponent, 31);
+  const u32 code = shift_to_even(size - ((exponent - 1) << 23), places);
   if (type.kind == ONE_ZERO) return code > 0x7f ? 0x80 : code ? sign | code : 0;
-  if (type.kind == FINITE) return sign | (code < 0x7f ? code : 0x7f);
+  if (type.kind == FINITE) return sign | smaller(code, 0x7f);
   const u32 infinite = 0x7f >> type.mantissa << type.mantissa;
-  if (size > INFINITE) return sign | infinite | 1 << (type.mantissa - 1);
-  return sign | (code < infinite ? code : infinite);
+  return sign | smaller(code, infinite) | (size > INFINITE) << (type.mantissa - 1);
 }
 
 // Exact, for every float of up to four bytes.
@@ -85,12 +87,14 @@ template <class Float> INLINE u64 saturate(Float whole, Type type) {
 INLINE u64 from_single(f32 x, Type type) {
   const u32 bits = __float_as_uint(x);
   if (type.kind == BOOLEAN) return (bits & MAGNITUDE) != 0;
+  if (is_integer(type) && type.size <= 2)  // both limits are singles, so this needs no branch
+    return (int)rintf(fminf(fmaxf(x != x ? 0 : x, lowest(type)), highest(type)));
   if (is_integer(type)) return saturate(rintf(x), type);
   if (type.size == 8) return __double_as_longlong(single_to_double(x));
   if (type.size == 4) return bits;
   if (type.size == 1) return encode_byte(bits, type);
   if (type.bias != 127) return single_to_half(x);
-  return x != x ? 0x7fff : shift_to_even(bits, 16);
+  return shift_to_even(x != x ? QUIET_NAN : bits, 16);
 }
 
 INLINE u64 from_double(f64 x, Type type) {

@@ -81,8 +81,10 @@ repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__
       places ^= places >> (int)p.swizzle & 0x700070;
       const Source even = *(const Source*)((const u8*)tile + (places & 0xffff));
       const Source odd = *(const Source*)((const u8*)tile + (places >> 16));
-      values.at[2 * j] = padding & 0xffff ? 0 : convert(even, CAST, p.scale);
-      values.at[2 * j + 1] = padding >> 16 ? 0 : convert(odd, CAST, p.scale);
+      values.at[2 * j] = convert(even, CAST, p.scale);
+      values.at[2 * j + 1] = convert(odd, CAST, p.scale);
+      if (padding & 0xffff) values.at[2 * j] = 0;
+      if (padding >> 16) values.at[2 * j + 1] = 0;
     }
     if (whole) {
       store_chunk(row + start, *(Chunk*)&values);

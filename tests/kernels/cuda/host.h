@@ -12,6 +12,8 @@
 #define rintf __builtin_rintf
 #define rint __builtin_rint
 #define fabs __builtin_fabs
+#define fminf __builtin_fminf
+#define fmaxf __builtin_fmaxf
 #define tile (*shared_memory)  // a pointer, so that it can end at a guard page
 
 static struct { unsigned x; } threadIdx, blockIdx;
