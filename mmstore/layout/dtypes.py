@@ -1,8 +1,13 @@
-"""The element types that mmstore handles, under the names that files store."""
+"""The element types that mmstore handles, under the names that files store.
 
+ml_dtypes is imported when one of its types is first needed. Its release 0.7 takes over half a
+second to load, since NumPy compares each ufunc loop that is registered with all before it.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from mmstore.errors import UnsupportedError
@@ -29,15 +34,70 @@ _EXTENDED_FLOATS = (
     "float8_e8m0fnu",
 )
 
-DTYPES: dict[str, DType] = {
-    **{name: np.dtype(name) for name in _NUMPY_OTHERS + _NUMPY_FLOATS},
-    **{name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED_FLOATS},
-}
+_ALL = dict.fromkeys(_NUMPY_OTHERS + _NUMPY_FLOATS + _EXTENDED_FLOATS)
+
+
+class _ByName(dict[str, DType]):
+    def __missing__(self, name: str) -> DType:
+        if name not in _EXTENDED_FLOATS:
+            raise KeyError(name)
+        import_extended()
+        return self[name]
+
+
+class _Names(dict[DType, str]):
+    def __missing__(self, dtype: DType) -> str:
+        if getattr(getattr(dtype, "type", None), "__module__", None) == "ml_dtypes":
+            import_extended()
+        if dtype not in self:
+            raise KeyError(dtype)
+        return self[dtype]
+
+
+class _DTypes(Mapping[str, DType]):
+    """Every supported dtype by name. Listing or testing the names imports nothing."""
+
+    def __getitem__(self, name: str) -> DType:
+        return _BY_NAME[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in _ALL
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_ALL)
+
+    def __len__(self) -> int:
+        return len(_ALL)
+
+
+DTYPES: Mapping[str, DType] = _DTypes()
+_BY_NAME = _ByName({name: np.dtype(name) for name in _NUMPY_OTHERS + _NUMPY_FLOATS})
 # `dtype.name` is computed in Python on every call, which shows when there are many tensors.
-_NAMES: dict[DType, str] = {
-    **{DTYPES[name].newbyteorder(): name for name in _NUMPY_OTHERS + _NUMPY_FLOATS},
-    **{dtype: name for name, dtype in DTYPES.items()},
-}
+_NAMES = _Names({dtype.newbyteorder(o): name for name, dtype in _BY_NAME.items() for o in "S="})
+
+
+def _add(dtypes: Mapping[str, DType]) -> None:
+    # Names first, for another thread that finds a dtype and at once asks what it is called.
+    _NAMES.update({dtype: name for name, dtype in dtypes.items()})
+    _BY_NAME.update(dtypes)
+
+
+def import_extended() -> None:
+    """Import ml_dtypes, and have the names of its types give the real ones."""
+    import ml_dtypes
+
+    _add({name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED_FLOATS})
+
+
+def use_stand_ins() -> None:
+    """Spare importing ml_dtypes, in a process that will list tensors and never read a value.
+
+    Each of its types becomes an opaque one with the right name and width. A `Desc` that is made
+    meanwhile may be cached, so `import_extended` does not undo all of this.
+    """
+    if "ml_dtypes" not in sys.modules:
+        widths = {name: 2 if name == "bfloat16" else 1 for name in _EXTENDED_FLOATS}
+        _add({name: np.dtype([(name, f"V{width}")]) for name, width in widths.items()})
 
 
 def as_dtype(value: Any) -> DType:
@@ -48,13 +108,16 @@ def as_dtype(value: Any) -> DType:
     """
     if type(value).__module__ == "torch":
         value = str(value).removeprefix("torch.")
+    if isinstance(value, str) and value in _ALL:
+        return _BY_NAME[value]
     try:
         dtype: DType = np.dtype(value)
-    except (TypeError, ValueError, SyntaxError):
+        name = _NAMES[dtype]
+    except (TypeError, ValueError, SyntaxError, KeyError):
         pass
     else:
-        if value is not None and dtype in _NAMES:
-            return DTYPES[_NAMES[dtype]] if dtype.isnative else dtype
+        if value is not None:
+            return _BY_NAME[name] if dtype.isnative else dtype
     raise UnsupportedError(f"dtype {value!r} is not supported; use one of {', '.join(DTYPES)}")
 
 
@@ -65,7 +128,7 @@ def dtype_name(dtype: DType) -> str:
 
 def native_order(dtype: DType) -> DType:
     """Return `dtype` in this machine's byte order."""
-    return DTYPES[_NAMES[dtype]]
+    return _BY_NAME[_NAMES[dtype]]
 
 
 def is_float(dtype: DType) -> bool:

@@ -1,12 +1,14 @@
 """Numba and the frameworks take seconds to import, so only the work that needs them does."""
 
+import pytest
 import torch
 from torch import nn
 
 import mmstore as mm
 from tests.memory.streams import run_python
 
-HEAVY = "print(sorted({'numba', 'llvmlite', 'torch', 'jax', 'cupy', 'zarr'} & set(sys.modules)))"
+SLOW = ("numba", "llvmlite", "torch", "jax", "cupy", "zarr", "fsspec", "rich", "ml_dtypes")
+HEAVY = f"print(sorted(set({SLOW}) & set(sys.modules)))"
 
 
 def heavy_imports(code, *arguments):
@@ -45,3 +47,23 @@ def test_the_testing_module_imports_no_framework():
         mmstore.testing.assert_round_trips({"w": np.ones(2), "n": 1})
     """
     assert heavy_imports(code) == "[]"
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "mm.Desc(2, 'bfloat16').dtype",
+        "mm.Desc(2, __import__('ml_dtypes').bfloat16).dtype",
+        "mm.load(sys.argv[1]).dtype",
+        "dtypes.native_order(np.dtype(__import__('ml_dtypes').bfloat16))",
+    ],
+)
+def test_ml_dtypes_is_imported_by_the_first_use_of_its_types(first, path):
+    mm.save(mm.zeros(mm.Desc(2, "bfloat16")), path)
+    code = f"""
+        import sys, numpy as np, mmstore as mm
+        from mmstore.layout import dtypes
+        assert "bfloat16" in dtypes.DTYPES and "ml_dtypes" not in sys.modules
+        assert {first} == sys.modules["ml_dtypes"].bfloat16
+    """
+    assert heavy_imports(code, path) == "['ml_dtypes']"

@@ -1,0 +1,119 @@
+"""Reading a tensor of any size and layout in boxes, with reads and not through its mapping."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from mmstore.layout.desc import Desc, assemble, digits
+from mmstore.layout.dtypes import Array, native_order
+from mmstore.layout.geometry import origin
+from mmstore.memory.indexing import subview
+from mmstore.memory.view import Memory, View, shaped
+
+Box: TypeAlias = tuple[range, ...]
+
+BOX_BYTES = 16 << 20
+_GAP = 4096  # bytes that are cheaper to read than to skip
+
+
+def read_range(memory: Memory, out: Array, offset: int) -> None:
+    """Fill the flat bytes `out` from `offset` on, leaving no page of a file mapped."""
+    if (stored := memory.stored()) and not stored.shadowed:
+        stored.source.read_into(out, stored.start + offset)
+    else:
+        np.copyto(out, memory.data[offset : offset + out.size])
+
+
+def element(view: View, index: Sequence[int]) -> Array:
+    """Return an array of the one value at `index`."""
+    desc, offset = view.desc, origin(view.desc)
+    for rest, places in zip(index, digits(desc), strict=True):
+        for size, stride in places:
+            rest, value = divmod(rest, size)
+            offset += value * stride
+    out = np.empty(1, desc.dtype)
+    read_range(view.memory, out.view(np.uint8), view.offset + offset * out.itemsize)
+    return out
+
+
+def logical_size(desc: Desc) -> int:
+    """Return the bytes in all `boxes`: those of the elements, without gaps or padding."""
+    return math.prod(desc.shape) * desc.dtype.itemsize
+
+
+def boxes(*descs: Desc) -> Iterator[Box]:
+    """Cut the shape that `descs` share into boxes that are small, and compact in each layout."""
+    whole = tuple(map(range, descs[0].shape))
+    limit = BOX_BYTES // max(desc.dtype.itemsize for desc in descs)
+    pending = [whole] if all(whole) else []
+    while pending:
+        box = pending.pop()
+        if math.prod(map(len, box)) > limit and (halves := _halves(box, descs)):
+            pending += reversed(halves)
+        else:
+            yield box
+
+
+def gather(view: View, box: Box) -> Array:
+    """Return the values in one of `boxes`, in this machine's byte order and with any strides."""
+    part = subview(view, list(box))
+    assert part is not None
+    desc, width = part.desc, view.desc.dtype.itemsize
+    starts, length, strides = _runs(desc)
+    if starts.size * length * width > 2 * BOX_BYTES and (halves := _halves(box, [view.desc])):
+        axis = next(axis for axis, cut in enumerate(halves[0]) if cut != box[axis])
+        return np.concatenate([gather(view, half) for half in halves], axis)
+    data = np.empty((starts.size, length * width), np.uint8)
+    if (stored := view.memory.stored()) and not stored.shadowed:  # asked once: it is not free
+        for run, start in zip(data, starts.tolist(), strict=True):
+            stored.source.read_into(run, stored.start + part.offset + start * width)
+    else:
+        for run, start in zip(data, starts.tolist(), strict=True):
+            read_range(view.memory, run, part.offset + start * width)
+    values = _unblocked(assemble(desc.shape, desc.dtype, strides, desc.blocks), data.reshape(-1))
+    return values.astype(native_order(desc.dtype), copy=False)
+
+
+def _halves(box: Box, descs: Sequence[Desc]) -> tuple[Box, Box] | None:
+    """Cut between blocks, across the axis that leaves the longest runs in the worst layout."""
+    best = None
+    for axis, cut in enumerate(box):
+        blocks = [math.prod(size for a, size in desc.blocks if a == axis) for desc in descs]
+        unit = math.lcm(*blocks)
+        if len(cut) > unit:
+            reach = min(
+                abs(d.strides[axis]) * len(cut) / b for d, b in zip(descs, blocks, strict=True)
+            )
+            if best is None or reach > best[0]:
+                best = reach, axis, -(-len(cut) // unit) // 2 * unit
+    if best is None:
+        return None
+    _, axis, middle = best
+    before, cut, after = box[:axis], box[axis], box[axis + 1 :]
+    return (*before, cut[:middle], *after), (*before, cut[middle:], *after)
+
+
+def _runs(desc: Desc) -> tuple[Array, int, tuple[int, ...]]:
+    """Return the starts and the length of the runs to read, and their strides once joined."""
+    outer = [places[-1] for places in digits(desc)]
+    starts, strides = np.zeros(1, np.int64), list(desc.strides)
+    length = math.prod(size for _, size in desc.blocks)
+    for axis in sorted(range(len(outer)), key=lambda axis: abs(outer[axis].stride)):
+        count, step = outer[axis].size, abs(outer[axis].stride)
+        if starts.size == 1 and (step - length) * desc.dtype.itemsize <= _GAP:
+            length += (count - 1) * step
+        elif count > 1:
+            strides[axis] = starts.size * length * (1 if strides[axis] > 0 else -1)
+            starts = np.add.outer(np.arange(count) * step, starts).reshape(-1)
+    return starts, length, tuple(strides)
+
+
+def _unblocked(desc: Desc, data: Array) -> Array:
+    if not desc.blocks:
+        return shaped(desc, data)
+    places = [digit for axis in digits(desc) for digit in reversed(axis) if digit.size > 1]
+    steps = [digit.stride * desc.dtype.itemsize for digit in places]
+    split: Array = np.ndarray([digit.size for digit in places], desc.dtype, data, 0, steps)
+    return split.reshape(desc.padded_shape)[tuple(map(slice, desc.shape))]

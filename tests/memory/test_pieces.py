@@ -1,0 +1,38 @@
+"""Boxes cover a tensor once, and hold its values, whatever the layouts."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mmstore as mm
+from mmstore.memory import pieces
+from mmstore.memory.view import Memory, View
+from tests.layout.strategies import descs, shapes
+from tests.memory.bits import noise
+
+
+@settings(max_examples=200)
+@given(shapes(), st.data(), st.sampled_from([16, 200, 1 << 20]), st.sampled_from([0, 16, 4096]))
+def test_boxes_of_two_layouts_hold_every_value_once(shape, data, box_bytes, gap):
+    both = [data.draw(descs(shape, dtype)) for dtype in ("int32", ">i2")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "BOX_BYTES", box_bytes)
+        patch.setattr(pieces, "_GAP", gap)
+        for desc in both:
+            view = View(desc, Memory(noise(desc.nbytes + 8, "uint8")), 8)
+            expected, seen = np.asarray(mm.Tensor(view)), np.zeros(shape, int)
+            for box in pieces.boxes(*both):
+                where = tuple(slice(cut.start, cut.stop) for cut in box)
+                assert np.array_equal(pieces.gather(view, box), expected[where])
+                seen[where] += 1
+                last = tuple(cut[-1] for cut in box)
+                assert pieces.element(view, last) == expected[last]
+            assert (seen == 1).all()
+
+
+def test_a_matrix_and_its_transpose_are_cut_into_squares():
+    shape = (1 << 16, 1 << 16)
+    box = next(pieces.boxes(mm.Desc(shape), mm.Desc(shape, layout="ba")))
+    assert list(map(len, box)) == [2048, 2048]
+    assert len(next(pieces.boxes(mm.Desc(shape)))[1]) == 1 << 16
