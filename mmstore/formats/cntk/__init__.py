@@ -1,0 +1,34 @@
+"""CNTK v2 models and trainer checkpoints, each of which is one protobuf dictionary."""
+
+import re
+
+from mmstore.errors import FormatError
+from mmstore.formats.base import Locate
+from mmstore.memory.contents import Contents
+from mmstore.memory.images import Image, read_bytes
+
+# There is no magic: a dictionary's version, then the length of an entry and the tag of its key.
+# A file past protobuf's 2 GiB has a magic and a length before that.
+_START = re.compile(rb"\x08[\x01\x02]\x12[\x80-\xff]{0,4}[\x01-\x7f]\x0a|ktnc....\x08", re.DOTALL)
+_VERSION_1 = "BCN".encode("utf-16-le")
+
+
+def matches(head: bytes) -> bool:
+    """Return whether a file that starts with `head` looks like this format."""
+    return bool(_START.match(head)) or head.startswith(_VERSION_1)
+
+
+def read(source: Image, locate: Locate) -> tuple[Contents, int]:
+    """Return a model's tensors by uid, or a trainer's state as it is nested, and the file's end."""
+    from mmstore.formats.cntk.dictionary import read_dictionary
+    from mmstore.formats.cntk.meaning import contents_of
+    from mmstore.formats.protobuf import refusing
+
+    if read_bytes(source, 0, len(_VERSION_1)) == _VERSION_1:
+        raise FormatError(
+            f"{source.name} is a CNTK v1 (BrainScript) model, which is not supported. "
+            "Load it with cntk.load_model and save it again"
+        )
+    with refusing(source.name, "CNTK file"):
+        dictionary, end = read_dictionary(source, locate)
+        return contents_of(dictionary, source.name), end

@@ -1,0 +1,37 @@
+"""TensorFlow checkpoints: `PREFIX.index`, a sorted table, and the data files it points into."""
+
+import errno
+import os
+
+from mmstore.errors import FormatError
+from mmstore.formats.tensorflow.paths import DATA, INDEX, find_index
+from mmstore.layout.dtypes import DType
+from mmstore.memory.contents import Contents
+
+
+def matches_path(path: str) -> bool:
+    """Return whether `path` is a checkpoint's prefix, one of its files, or its directory."""
+    try:
+        return find_index(path) is not None
+    except FormatError:
+        return True  # `read_path` says what is wrong with it
+    except (OSError, ValueError):
+        return False
+
+
+def read_path(path: str, mode: str) -> Contents:
+    """Return the tensors under their keys, with string tensors as values beside them."""
+    from mmstore.formats.tensorflow.reader import read_bundle
+
+    if (index := find_index(path)) is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    return read_bundle(index, mode)
+
+
+def write_path(contents: Contents, path: str, floats: DType | None, *, sync: bool) -> None:
+    """Write a bundle. `path` is its prefix, or the name of one of its files."""
+    from mmstore.formats.tensorflow.replacing import replace_bundle
+    from mmstore.formats.tensorflow.writer import Writer
+
+    prefix = path.removesuffix(INDEX) if path.endswith(INDEX) else DATA.sub("", path)
+    replace_bundle(prefix, Writer(contents, prefix, floats), sync=sync)

@@ -1,0 +1,130 @@
+"""`Contents` to a bundle's data file and the entries of its index."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from mmstore.errors import UnsupportedError
+from mmstore.formats.extras import encode_extras
+from mmstore.formats.tensorflow import entries
+from mmstore.formats.tensorflow.checksums import PIECE, extend, masked
+from mmstore.formats.tensorflow.entries import STRING, VARIANT, Entry, Header
+from mmstore.formats.tensorflow.payloads import checksum, encode_strings, unnested
+from mmstore.formats.tensorflow.table import encode_table
+from mmstore.layout.desc import MAX_RANK, Desc
+from mmstore.layout.dtypes import Array, DType, dtype_name
+from mmstore.memory.atoms import Atom
+from mmstore.memory.contents import Contents, Item
+from mmstore.memory.files import File, round_up
+from mmstore.memory.structure import Node, decode, is_mapping
+from mmstore.memory.ties import Bundle
+from mmstore.memory.view import CACHE_LINE
+from mmstore.native.packing import stored_dtype
+from mmstore.native.records import check_size
+
+_CODES = {name: code for code, name in entries.PLAIN.items()}
+_QUANTIZED = {(f"q{name}", name): code for code, name in entries.QUANTIZED.items()}
+_OPAQUE = {name: code for code, name in entries.OPAQUE.items()}
+_ELSEWHERE = Atom("opaque", "string tensor")
+
+
+class _Payload(NamedTuple):
+    entry: Entry
+    slabs: Callable[[], Iterable[Array]]
+
+
+class Writer:
+    """Writes `contents` to `name`. What cannot be written is refused when this is made."""
+
+    def __init__(self, contents: Contents, name: str, floats: DType | None) -> None:
+        self._name = name
+        self._payloads: dict[str, _Payload] = {}
+        self._written: dict[bytes, bytes] = {}
+        as_bits = {}
+        for key, item in contents.items.items():
+            if not _is_key(key):
+                raise UnsupportedError(
+                    f"{name}: TensorFlow cannot hold a tensor called {key!r}, since it reserves "
+                    "the empty name and those that start with a zero byte. Rename it"
+                )
+            desc = Desc(item.view.desc.shape, stored_dtype(item, floats))
+            if dtype_name(desc.dtype) not in _CODES:  # some of the 8-bit floats
+                as_bits[key] = desc.dtype
+            entry = self._entry(key, item, desc)
+            self._payloads[key] = _Payload(entry, Bundle(item.view, desc, []).slabs)
+        rest = dataclasses.replace(contents, structure=self._take_strings(contents.structure))
+        self._extras = (encode_extras(rest, dtypes=as_bits) or "").encode()
+
+    def _entry(self, key: str, item: Item, desc: Desc) -> Entry:
+        """Return the dtype and shape to state, which are the old ones for what came as bytes."""
+        name, true = dtype_name(desc.dtype), item.attrs.get(entries.TRUE_DTYPE)
+        if isinstance(true, str) and (true, name) in _QUANTIZED:
+            return Entry(_QUANTIZED[true, name], desc.shape)
+        if entries.TRUE_SHAPE not in item.attrs or name != "uint8":
+            return Entry(_CODES.get(name, _CODES["uint8"]), desc.shape)
+        code = _OPAQUE.get(true) if isinstance(true, str) else true
+        shape = decode(item.attrs[entries.TRUE_SHAPE])
+        is_shape = isinstance(shape, tuple | list) and len(shape) <= MAX_RANK
+        if not is_shape or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
+            raise self._not_as_labelled(key)
+        if (
+            type(code) is not int
+            or not 0 < code < 2**31
+            or code in entries.PLAIN | entries.QUANTIZED
+        ):
+            raise self._not_as_labelled(key)
+        return Entry(code, tuple(shape))
+
+    def _not_as_labelled(self, key: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self._name}: the bytes of tensor {key!r} are not what its attributes "
+            f"{entries.TRUE_DTYPE!r} and {entries.TRUE_SHAPE!r} say. Without them it saves as uint8"
+        )
+
+    def _take_strings(self, top: Node) -> Node:
+        """Make a string tensor of the `bytes`, or lists of them, under each top-level key."""
+        if not is_mapping(top):
+            return top
+        pairs = []
+        for key, node in top.items:
+            is_free = type(key) is str and _is_key(key) and key not in self._payloads
+            if is_free and (found := unnested(node, MAX_RANK)):
+                data = [np.frombuffer(encode_strings(found[1]), np.uint8)]
+                self._payloads[str(key)] = _Payload(Entry(STRING, found[0]), data.copy)
+                node = _ELSEWHERE
+            pairs.append((key, node))
+        return msgspec.structs.replace(top, items=pairs)
+
+    def write_data(self, file: File) -> None:
+        """Stream every payload into an empty file, each aligned so that it maps well."""
+        end = 0
+        for key, (entry, slabs) in self._payloads.items():
+            start = end = round_up(end, CACHE_LINE)
+            crc = 0
+            for slab in slabs():
+                for at in range(0, slab.size, PIECE):
+                    # Summing a copy keeps the CRC true even if another thread changes the source.
+                    piece = slab[at : at + PIECE].tobytes()
+                    file.write(piece, end)
+                    crc, end = extend(crc, piece), end + len(piece)
+            entry = entry._replace(offset=start, size=end - start, crc=masked(crc))
+            if entry.code in (STRING, VARIANT):
+                if (special := checksum(entry, file)) is None:
+                    raise self._not_as_labelled(key)
+                entry = entry._replace(crc=special)
+            self._written[key.encode()] = entry.encode()
+        file.truncate(end)  # an empty tensor may start past the last byte written
+
+    def index(self, shards: int) -> bytes:
+        """Return the index for the data that was written, as the first of `shards` files."""
+        rows = {b"": Header(shards, extras=self._extras).encode(), **self._written}
+        table = encode_table(rows)
+        check_size(len(table) + sum(map(len, rows)), self._name)  # a reader counts shared prefixes
+        return table
+
+
+def _is_key(name: str) -> bool:
+    return name[:1] not in ("", "\0")
