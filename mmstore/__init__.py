@@ -7,6 +7,7 @@ from mmstore.api.map_tensor import map_tensor
 from mmstore.api.repack import Repack, repack, zeros
 from mmstore.api.store import Store, open
 from mmstore.api.transfers import load, save, transfer
+from mmstore.checkpoints import Checkpoints
 from mmstore.errors import (
     BusyError,
     CorruptError,
@@ -24,6 +25,7 @@ from mmstore.networks.registry import register
 
 __all__ = [
     "BusyError",
+    "Checkpoints",
     "CorruptError",
     "Desc",
     "DeviceError",

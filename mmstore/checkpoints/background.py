@@ -1,0 +1,71 @@
+"""One save on a thread of its own. Its failure reaches the caller, or else the exit."""
+
+import concurrent.futures.thread  # noqa: F401  # its exit hook must be older than ours
+import functools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+_unclaimed: set["Job"] = set()
+os.register_at_fork(after_in_child=_unclaimed.clear)  # a parent's saves are not its child's
+
+
+class Job:
+    """`work`, which starts at once. Messages call it the save of `name`."""
+
+    def __init__(self, work: Callable[[], object], name: str) -> None:
+        self._name = name
+        self._failure: BaseException | None = None
+        self._done = threading.Event()  # not `join`, which forgets a thread after Ctrl-C
+        _unclaimed.add(self)
+        try:
+            _wait_at_exit()
+            threading.Thread(target=self._run, args=[work], name="mmstore-save").start()
+        except RuntimeError:  # the interpreter is exiting, so nobody would hear of a failure
+            _unclaimed.discard(self)
+            work()
+
+    def is_running(self) -> bool:
+        """Return whether `wait` would block."""
+        return self in _unclaimed and not self._done.is_set()
+
+    def wait(self) -> None:
+        """Wait for the end. The first call raises what the work raised."""
+        if self in _unclaimed:
+            self._done.wait()
+            _unclaimed.discard(self)
+            failure, self._failure = self._failure, None
+            if failure:
+                raise failure
+
+    def _run(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            error.add_note(f"This was raised by the background save of {self._name}")
+            self._failure = error
+        finally:
+            self._done.set()
+
+
+@functools.cache
+def _register() -> None:
+    # Not `atexit`: by then thread pools refuse work, and an upload needs one to look up its host.
+    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+
+
+def _wait_at_exit() -> None:
+    if not threading.main_thread().is_alive():
+        raise RuntimeError("the exit hooks have run")
+    _register()
+
+
+def _finish_all() -> None:
+    for job in list(_unclaimed):
+        try:
+            job.wait()
+        except Exception as error:
+            print("mmstore: a checkpoint was not saved:", file=sys.stderr)
+            traceback.print_exception(error)

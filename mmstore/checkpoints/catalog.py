@@ -1,0 +1,162 @@
+"""What a folder holds: which names are checkpoints, whose they are, and which are damaged."""
+
+import errno
+import itertools
+from contextlib import suppress
+from dataclasses import dataclass
+
+from mmstore.api.sources import reading
+from mmstore.checkpoints.folders import Folder, Listed, LocalFolder
+from mmstore.checkpoints.marks import ATTRIBUTE, PREFIX, Mark, name_of, parse_mark, parse_name
+from mmstore.errors import FormatError
+from mmstore.formats import detect
+from mmstore.memory.images import Image
+from mmstore.memory.reading import fetch, warn
+from mmstore.memory.structure import decode
+from mmstore.memory.workers import run_all
+from mmstore.native.manifest import read_manifest
+from mmstore.native.reader import read_root
+from mmstore.native.records import read_record
+from mmstore.native.roots import DATA_START, MAGIC
+
+_INSPECTORS = 8  # threads; on object storage each file takes a few round trips
+
+
+@dataclass
+class Entry:
+    """Something that has a checkpoint's name.
+
+    With a `mark` it is one. With only `damage` it may have been one, and if it is a `wreck` it
+    looks it. An `unfinished` directory has no index yet. Anything else is someone else's.
+    """
+
+    name: str
+    step: int
+    sharded: bool
+    listed: Listed
+    mark: Mark | None = None
+    damage: str | None = None
+    wreck: bool = False
+    unfinished: bool = False
+    verified: bool = False
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it is a checkpoint in which no damage has been found."""
+        return self.mark is not None and self.damage is None
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it may be replaced or deleted. A link leads to the checkpoint of another run."""
+        return (self.mark is not None or self.unfinished) and not self.listed.is_link
+
+
+class Catalog:
+    """The entries of `folder`. Each is read once, and again only if it changes."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._entries: dict[str, Entry] = {}
+
+    def scan(self) -> list[Entry]:
+        """Return what is there now, newest first: by branch, and within one by step."""
+        entries, fresh = {}, []
+        for name, listed in self.folder.listing(PREFIX).items():
+            if parsed := parse_name(name):
+                entry = self._entries.get(name)
+                # A directory's own times can be too coarse to show that its index has come.
+                if entry is None or entry.listed != listed or entry.unfinished:
+                    fresh.append(entry := Entry(name, *parsed, listed))
+                entries[name] = entry
+
+        def inspect(entry: Entry) -> None:
+            try:
+                self._inspect(entry)
+            except FormatError as error:
+                entry.damage = str(error)
+            except FileNotFoundError:
+                entry.damage = f"{self.folder.path(entry.name)} is a link that leads nowhere"
+                if not entry.listed.is_link:  # its writer has just pruned it
+                    del entries[entry.name]
+
+        run_all(lambda: inspect, fresh, min(len(fresh), _INSPECTORS))
+        self._entries = entries
+        branch = max((e.mark.branch for e in entries.values() if e.mark), default=0)
+        return sorted(
+            entries.values(),
+            key=lambda entry: (entry.mark.branch if entry.mark else branch, entry.step, entry.name),
+            reverse=True,
+        )
+
+    def verifies(self, entry: Entry) -> bool:
+        """Return whether a checkpoint is sound, reading it unless this process already has.
+
+        A sharded one is only opened, since its data is too much for one rank to read.
+        """
+        if entry.is_sound and not entry.verified:
+            try:
+                with reading(self.folder.path(entry.name)) as contents:
+                    if not entry.sharded:
+                        fetch(contents)
+                entry.verified = True
+            except FileNotFoundError:
+                return False
+            except FormatError as error:
+                entry.damage = str(error)
+                warn(f"step {entry.step} is damaged, so an older checkpoint is kept: {error}")
+        return entry.is_sound
+
+    def make_way(self, step: int, *, sharded: bool) -> int:
+        """See that saving `step` destroys nobody's file, and return the branch that it is on."""
+        entries, name = self.scan(), name_of(step, sharded=sharded)
+        if old := next((e for e in entries if e.name == name and not e.is_ours), None):
+            if not old.wreck or old.listed.is_link:
+                cause = "Checkpoints did not write this, and will not replace it; move it away"
+                raise FileExistsError(errno.EEXIST, cause, self.folder.path(name))
+            taken = self.folder.listing(name)
+            aside = next(n for k in itertools.count(1) if (n := f"{name}.damaged{k}") not in taken)
+            self.folder.rename(name, aside)
+            warn(f"{old.damage}. It has been renamed {aside}, to make way for step {step}")
+        self._entries.pop(name, None)
+        newest = next((entry.mark for entry in entries if entry.mark), None)
+        return newest.branch + (step < newest.step) if newest else 0
+
+    def remove(self, entry: Entry) -> None:
+        """Delete a checkpoint, unless it is not ours to delete."""
+        if entry.is_ours and entry.sharded:
+            from mmstore.formats import sharded
+
+            sharded.remove(self.folder.path(entry.name))
+        elif entry.is_ours:
+            self.folder.remove(entry.name)
+
+    def _inspect(self, entry: Entry) -> None:
+        if not entry.sharded and not entry.listed.is_directory:
+            _inspect_file(entry, self.folder.image(entry.name))
+        elif entry.sharded and entry.listed.is_directory and isinstance(self.folder, LocalFolder):
+            from mmstore.formats import sharded
+
+            path = self.folder.path(entry.name)
+            entry.unfinished = not sharded.matches_path(path)
+            if not entry.unfinished:
+                entry.wreck = True
+                entry.mark = parse_mark(sharded.read_attrs(path).get(ATTRIBUTE), entry.step)
+                entry.wreck = False
+
+
+def _inspect_file(entry: Entry, image: Image) -> None:
+    head = detect.head_of(image)
+    if not detect.is_native(head):
+        entry.wreck = MAGIC.startswith(head) or not any(head)
+        raise FormatError(f"{image.name} does not start as a checkpoint does")
+    try:
+        root = read_root(image)
+        node = read_manifest(image, root.head, root.end)[0].attrs.get(ATTRIBUTE)
+    except FormatError:
+        entry.wreck = True
+        with suppress(FormatError):  # a file that is cut short still has its first record
+            record, _ = read_record(image, DATA_START, image.size() - DATA_START)
+            entry.mark = parse_mark(decode(record.attrs.get(ATTRIBUTE)), entry.step)
+            entry.wreck = False
+        raise
+    entry.mark = parse_mark(decode(node), entry.step)

@@ -1,0 +1,89 @@
+"""Copying a state aside, so that training can go on while the copy is written."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from mmstore.layout.desc import Desc
+from mmstore.memory.contents import Contents
+from mmstore.memory.copying import copy, copy_bytes
+from mmstore.memory.reading import fetch
+from mmstore.memory.ties import Bundle
+from mmstore.memory.view import View, allocate
+from mmstore.memory.workers import CHUNK, run_all, threads_for
+from mmstore.native.packing import pack, to_bundles
+
+
+class Staging:
+    """Buffers that hold one state at a time. Reusing them saves a page fault for each page."""
+
+    def __init__(self) -> None:
+        self._host: View | None = None
+        self._gpu: Any = None
+
+    def stage(self, contents: Contents) -> Contents:
+        """Return a copy of `contents`, ties included, that is valid until the next call."""
+        fetch(contents)  # or damage in a mapped source would get a new checksum
+        host: list[Bundle] = []
+        gpu: list[Bundle] = []
+        for bundle in to_bundles(contents.items):
+            (host if getattr(bundle.source.memory, "device", "cpu") == "cpu" else gpu).append(
+                bundle
+            )
+        copies = self._from_gpu(gpu) + self._from_host(host)
+        items = dict(contents.items)
+        for bundle, whole in zip(gpu + host, copies, strict=True):
+            for name, desc, offset in bundle.members:
+                view = View(desc, whole.memory, whole.offset + offset - bundle.lead)
+                items[name] = items[name]._replace(view=view)
+        return dataclasses.replace(contents, items=items)
+
+    def close(self) -> None:
+        """Free the buffers."""
+        gpu, self._gpu, self._host = self._gpu, None, None
+        if gpu:
+            gpu.close()
+
+    def _from_gpu(self, bundles: Sequence[Bundle]) -> list[View]:
+        if not bundles:
+            return []
+        from mmstore.memory.gpu.staging import Stage
+
+        self._gpu = self._gpu or Stage()
+        return list(self._gpu.copy(bundles))
+
+    def _from_host(self, bundles: Sequence[Bundle]) -> list[View]:
+        starts, nbytes = pack([bundle.nbytes for bundle in bundles])
+        if self._host is None or self._host.desc.nbytes < nbytes:
+            self._host = None  # so that the old buffer and the new are never held together
+            self._host = allocate(Desc(nbytes, "uint8"))
+        memory = self._host.memory
+        targets = [View(b.desc, memory, at + b.lead) for b, at in zip(bundles, starts, strict=True)]
+        run_all(lambda: _call_each, _batches(bundles, targets), threads_for(nbytes))
+        return targets
+
+
+def _batches(
+    bundles: Sequence[Bundle], targets: Sequence[View]
+) -> Iterator[list[Callable[[], None]]]:
+    """Yield the copies in batches of about one chunk, whatever the sizes of the tensors."""
+    batch: list[Callable[[], None]] = []
+    size = 0
+    for bundle, target in zip(bundles, targets, strict=True):
+        if not bundle.is_verbatim():
+            yield [functools.partial(copy, bundle.source, target)]
+            continue
+        old, new = bundle.source.bytes(), target.bytes()
+        for at in range(0, old.size, CHUNK):
+            piece = old[at : at + CHUNK]
+            batch.append(functools.partial(copy_bytes, piece, new[at : at + CHUNK]))
+            if (size := size + piece.size) >= CHUNK:
+                yield batch
+                batch, size = [], 0
+    yield batch
+
+
+def _call_each(calls: list[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
