@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmstore.layout.dtypes import DType
@@ -19,21 +20,36 @@ def matches_path(path: str) -> bool:
         return False
     try:
         with zipfile.ZipFile(path) as archive:
-            return not set(MARKERS).isdisjoint(archive.namelist())
+            return top_of_archive(archive.namelist()) is not None
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
         return False
 
 
+def top_of_archive(names: Sequence[str]) -> str | None:
+    """Return where an archive's hierarchy starts: at its top, or in the one folder that it holds.
+
+    >>> top_of_archive(["zarr.json"]), top_of_archive(["a.zarr/", "a.zarr/.zgroup"])
+    ('', 'a.zarr')
+    """
+    if any(marker in names for marker in MARKERS):
+        return ""
+    folders = {name.partition("/")[0] for name in names} - {"__MACOSX"}
+    found = len(folders) == 1 and any(f"{min(folders)}/{marker}" in names for marker in MARKERS)
+    return min(folders) if found else None
+
+
 def read_path(path: str, mode: str) -> Contents:
     """Return the arrays of a directory or a zip archive. No chunk is read yet."""
-    return read_object(path, mode)
+    from mmstore.formats.zarr import reader, sources
+
+    return reader.read(sources.of_path(path), mode)
 
 
 def read_object(obj: Any, mode: str) -> Contents:
     """Return the arrays of a Zarr store, group or array, or of a URL. No chunk is read yet."""
-    from mmstore.formats.zarr.reader import read
+    from mmstore.formats.zarr import reader, sources
 
-    return read(obj, mode)
+    return reader.read(sources.of_object(obj), mode)
 
 
 def write_path(
@@ -45,8 +61,12 @@ def write_path(
     write(contents, path, floats, sync, options)
 
 
-def as_zarr(contents: Contents) -> Any:
-    """Return a read-only `zarr.abc.store.Store` over the bytes of `contents`."""
-    from mmstore.formats.zarr.serving import TensorStore
+def as_zarr(contents: Contents, reopen: Callable[[], Contents] | None = None) -> Any:
+    """Return a read-only `zarr.abc.store.Store` over the bytes of `contents`.
 
-    return TensorStore(contents)
+    `reopen` is a picklable call that gives the same contents in another process, and is all that
+    a pickle then holds. Without it a pickle lists every tensor, and copies those not mapped.
+    """
+    from mmstore.formats.zarr.serving import MappedStore
+
+    return MappedStore(contents, reopen)

@@ -1,0 +1,46 @@
+"""Attributes between Zarr's JSON and mmstore's typed nodes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mmstore.memory.atoms import Atom, atom_value
+from mmstore.memory.structure import Items, Node, Pairs, encode_attrs
+
+_NO_JSON = object()
+
+
+def split(attrs: Mapping[str, Node]) -> tuple[dict[str, Any], dict[str, Node]]:
+    """Return what Zarr's users see of `attrs`, and those that it does not give back exactly.
+
+    >>> shown, inexact = split(encode_attrs({"a": [1], "b": (2,), "c": b"3"}))
+    >>> shown, list(inexact)
+    ({'a': [1], 'b': [2]}, ['b', 'c'])
+    """
+    shown = {key: value for key, node in attrs.items() if (value := _json(node)) is not _NO_JSON}
+    back = encode_attrs(shown)
+    return shown, {k: node for k, node in attrs.items() if k not in back or back[k] != node}
+
+
+def merge(found: Mapping[str, Node], exact: Mapping[str, Node]) -> dict[str, Node]:
+    """Undo `split`. Where another program has changed an attribute since, its value counts."""
+    shown = encode_attrs(split(exact)[0])
+    kept = {key: node for key, node in exact.items() if found.get(key) == shown.get(key)}
+    return {**found, **kept}
+
+
+def _json(node: Node) -> Any:
+    if isinstance(node, Items):
+        items = [_json(item) for item in node.items]
+        return _NO_JSON if any(item is _NO_JSON for item in items) else items
+    if isinstance(node, Pairs):
+        pairs = {k: _json(value) for k, value in node.items if isinstance(k, str)}
+        whole = len(pairs) == len(node.items) and all(v is not _NO_JSON for v in pairs.values())
+        return pairs if whole else _NO_JSON
+    if isinstance(node, Atom) and node.type.startswith("numpy."):
+        scalar: np.generic = atom_value(node, False)
+        value = scalar.item()
+        return value if not isinstance(value, complex) and math.isfinite(value) else _NO_JSON
+    return node if isinstance(node, bool | int | float | str | None) else _NO_JSON

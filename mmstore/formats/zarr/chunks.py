@@ -1,0 +1,193 @@
+"""The bytes of a Zarr array in row-major order, decoded a band of chunks at a time."""
+
+import functools
+import math
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.abc.store import ByteRequest, RangeByteRequest
+from zarr.core.buffer import Buffer, BufferPrototype, cpu
+from zarr.storage import StorePath
+
+from mmstore.errors import CorruptError
+from mmstore.formats.zarr import dtypes as dtypes  # registers them
+from mmstore.formats.zarr import grid
+from mmstore.formats.zarr.hierarchy import RECORD, Document
+from mmstore.formats.zarr.nodes import Node
+from mmstore.formats.zarr.sources import Source
+from mmstore.formats.zarr.stores import ReadOnlyStore
+from mmstore.layout.desc import Desc, Shape
+from mmstore.layout.dtypes import Array
+from mmstore.memory.decoded import Decoded
+from mmstore.memory.view import Reference
+
+_BAND = 16 << 20  # bytes decoded at a time, if the chunks allow
+_MAX_BAND = 128 << 20  # past this, chunks are decoded once for each band that they reach into
+_MAX_IN_SHARD = 1 << 24  # chunks; Zarr builds a table of them
+_CHECKSUMS = {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
+# Codecs that only turn bytes into bytes or numbers. Any other could import or run something.
+_CODECS = {
+    *("bytes", "endian", "sharding_indexed", "transpose", "vlen-bytes", "vlen-utf8"),
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "pcodec", "zfpy", "zlib", "zstd"),
+    *_CHECKSUMS,
+    *("astype", "base64", "bitround", "cast_value", "categorize", "delta", "fixedscaleoffset"),
+    *("packbits", "quantize", "scale_offset", "shuffle"),
+}
+
+
+def _codecs(document: Document, *keys: str) -> list[str]:
+    names, pending = [], [document.get(key) for key in ("compressor", "filters", "codecs")]
+    for entry in pending:
+        if isinstance(entry, list):
+            pending += entry
+        elif isinstance(entry, dict):
+            inner = entry.get("configuration", {})
+            pending += [entry.get("id"), entry.get("name"), *map(inner.get, ["id", *keys])]
+        elif entry is not None:
+            names.append(str(entry).removeprefix("numcodecs."))
+    return names
+
+
+def foreign_codec(document: Document) -> str | None:
+    """Return the first codec in an array's metadata that must not be built."""
+    return next((n for n in _codecs(document, "codecs", "index_codecs") if n not in _CODECS), None)
+
+
+def open_array(source: Source, node: Node) -> "zarr.Array[Any]":
+    """Return Zarr's array for `node`, whose codecs have passed."""
+    store = _Chunks(source, node.path, node.is_complete)
+    array = zarr.Array.from_dict(StorePath(store), dict(node.document))
+    chunks = chunk_shape(array)
+    if all(array.shape) and not all(chunks):
+        raise source.invalid(node.path, f"its chunks have the shape {chunks}")
+    shard = getattr(getattr(array.metadata, "chunk_grid", None), "chunk_shape", chunks)
+    if all(chunks) and math.prod(grid.counts(shard, chunks)) > _MAX_IN_SHARD:
+        raise source.invalid(node.path, f"a shard is past the limit of {_MAX_IN_SHARD:,} chunks")
+    return array
+
+
+def chunk_shape(array: "zarr.Array[Any]") -> Shape:
+    """Return the shape of what is decoded as one piece, or ones if the chunks differ in shape."""
+    try:
+        return array.chunks
+    except NotImplementedError:
+        return (1,) * array.ndim
+
+
+class _Chunks(ReadOnlyStore):
+    """The keys of one array. Zarr takes a chunk that is lost or cut to nothing for fill values."""
+
+    def __init__(self, source: Source, path: str, complete: bool) -> None:
+        super().__init__()
+        self._source, self._path, self._complete = source, path, complete
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
+        source, path = self._source, self._path
+        data = await source.store.get(f"{path}/{key}" if path else key, prototype, byte_range)
+        if data is None and self._complete:
+            raise CorruptError(
+                f"{source.name}: the chunk {key!r} of {path!r} is missing. Copy it again; or, if "
+                f"fill values are meant there, delete the group's {RECORD!r} attribute"
+            )
+        least = byte_range.end - byte_range.start if isinstance(byte_range, RangeByteRequest) else 1
+        if data is not None and len(data) < least:
+            raise source.invalid(path, f"the chunk {key!r} is cut short", CorruptError)
+        return data
+
+    async def exists(self, key: str) -> bool:
+        return await self.get(key, cpu.buffer_prototype) is not None
+
+
+class LastBand:
+    """The one band that a hierarchy keeps, for the next read, which is likely to go on in it."""
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()
+        self.key: object = None
+        self.data = np.empty(0, np.uint8)
+
+
+class _Bands:
+    """Serves `Decoded`. A band is one run of the bytes, and is of whole chunks if they fit."""
+
+    def __init__(
+        self, source: Source, path: str, array: "zarr.Array[Any]", desc: Desc, last: LastBand
+    ) -> None:
+        self._source, self._path, self._array = source, path, array
+        self._desc, self._last = desc, last
+
+    def __call__(self, out: Array, offset: int) -> None:
+        desc, width, last = self._desc, self._desc.dtype.itemsize, self._last
+        cell = self._band_shape(out.size)
+        while out.size:
+            element = np.unravel_index(offset // width, desc.shape)
+            box = grid.box_at(map(int, np.floor_divide(element, cell)), desc.shape, cell)
+            start = sum([side.start * step for side, step in zip(box, desc.strides, strict=True)])
+            skip, nbytes = offset - start * width, math.prod(grid.extent(box)) * width
+            part = out[: nbytes - skip]
+            if part.size == nbytes:
+                self._decode(box, part)
+            else:
+                with last.turn:
+                    if last.key != (self._path, box):
+                        last.key, last.data = None, np.empty(nbytes, np.uint8)
+                        self._decode(box, last.data)
+                        last.key = self._path, box
+                    np.copyto(part, last.data[skip : skip + part.size])
+            out, offset = out[part.size :], offset + part.size
+
+    def _band_shape(self, wanted: int) -> Shape:
+        desc = self._desc
+        chunk = tuple(map(min, chunk_shape(self._array), desc.shape))
+        axis = next((axis for axis, size in enumerate(chunk) if size > 1), len(chunk))
+        row = Desc((*chunk[: axis + 1], *desc.shape[axis + 1 :]), desc.dtype)
+        if row.nbytes > max(_MAX_BAND, wanted):
+            return grid.cell_shape(desc, _MAX_BAND)
+        return grid.cell_shape(desc, _BAND, row.shape)
+
+    def _decode(self, box: grid.Box, out: Array) -> None:
+        array = self._array
+        target = out.view(array.dtype.newbyteorder("=")).reshape(grid.extent(box))
+        with self._source.unchanged(), self._source.reading(self._path, CorruptError):
+            buffer = cpu.NDBuffer.from_numpy_array(target)
+            array.get_basic_selection(box, out=buffer, prototype=cpu.buffer_prototype)
+
+
+class ArrayMemory(Decoded):
+    """The bytes of `array`, which `open_array` made of `node`, as the row-major `desc`."""
+
+    def __init__(
+        self,
+        source: Source,
+        node: Node,
+        array: "zarr.Array[Any]",
+        desc: Desc,
+        mode: str,
+        last: LastBand,
+    ) -> None:
+        super().__init__(
+            source.name, desc.nbytes, mode, _Bands(source, node.path, array, desc, last)
+        )
+        self._origin = source, node, desc
+        if not _CHECKSUMS.isdisjoint(_codecs(node.document, "codecs")):
+            # For `Store.verify` alone. `fetch` calls a `check` that the class has, which would
+            # decode each chunk twice, since decoding is what checks it.
+            self.check = functools.partial(_decodes, weakref.proxy(self))  # type: ignore[method-assign]
+
+    def reference(self) -> Reference | None:
+        return None if self.mode == "c" else (_find, self._origin)
+
+
+def _decodes(memory: Decoded) -> bool:
+    memory.try_decoding()
+    return True
+
+
+def _find(source: Source, node: Node, desc: Desc) -> ArrayMemory:
+    with source.unchanged():
+        return ArrayMemory(source, node, open_array(source, node), desc, "r", LastBand())

@@ -1,0 +1,98 @@
+"""Finding the Zarr store behind a path, a URL or one of Zarr's own objects."""
+
+import errno
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import zarr
+from zarr.abc.store import Store
+from zarr.storage import FsspecStore, LocalStore, ZipStore
+
+from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
+from mmstore.formats.zarr import top_of_archive
+from mmstore.memory.files import File, Identity
+from mmstore.memory.reading import StaleError
+
+
+class Source(NamedTuple):
+    """The group or array at `path` in `store`. `origin` identifies a local directory."""
+
+    name: str
+    store: Store
+    path: str = ""
+    origin: tuple[str, Identity] | None = None
+
+    def __repr__(self) -> str:
+        return f"Source({self.path!r}, {self.origin})"  # the same in every process
+
+    @contextmanager
+    def reading(self, path: str, error: type[FormatError] = FormatError) -> Iterator[None]:
+        """Raise `error` for whatever Zarr or a codec raises on the node at `path`."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as cause:  # each codec has errors of its own, and many are accidents
+            # gzip and bz2 raise an OSError too, but with no number.
+            if isinstance(cause, ConnectionError | PermissionError | TimeoutError) or (
+                isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL)
+            ):
+                raise
+            raise self.invalid(path, f"{type(cause).__name__}: {cause}"[:300], error) from cause
+
+    def invalid(self, path: str, cause: str, error: type[FormatError] = FormatError) -> FormatError:
+        """Return the error for a fault in the node at `path`."""
+        inner = path.removeprefix(self.path).strip("/")
+        what = "the data" if error is CorruptError else "the Zarr metadata"
+        return error(
+            f"{self.name}: {what}{f' of {inner!r}' if inner else ''} cannot be read ({cause}). "
+            "Copy or write it again"
+        )
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raise unless all that the block has read came from the directory that was opened."""
+        try:
+            yield
+        finally:
+            if self.origin and _identity(self.origin[0]) != self.origin[1]:
+                raise StaleError(
+                    f"{self.name} has been replaced, moved or deleted since it was opened; "
+                    "open it again"
+                )
+
+
+def of_path(path: str) -> Source:
+    """Return the source for a directory or a zip archive."""
+    real = os.path.realpath(path)
+    if not os.path.isdir(real):
+        with zipfile.ZipFile(real) as archive:
+            top = top_of_archive(archive.namelist())
+        return Source(path, ZipStore(real, mode="r"), top or "")
+    # The store starts at the outermost group, which may say which chunks there must be.
+    top = real
+    while os.path.isfile(os.path.join(above := os.path.dirname(top), "zarr.json")) and above != top:
+        top = above
+    store = LocalStore(top, read_only=True)
+    return Source(path, store, real[len(top) :].strip("/"), (real, _identity(real)))
+
+
+def of_object(obj: Any) -> Source:
+    """Return the source for a URL, or for a Zarr store, group or array."""
+    if isinstance(obj, str):
+        return Source(obj, FsspecStore.from_url(obj.rstrip("/"), read_only=True))
+    if isinstance(obj, zarr.Group | zarr.Array):
+        return Source(str(obj.store_path), obj.store, obj.path)
+    if isinstance(obj, Store):
+        return Source(str(obj), obj)
+    raise UnsupportedError(f"a {type(obj).__name__} is not a Zarr store, group or array")
+
+
+def _identity(directory: str) -> Identity:
+    try:
+        return File(os.open(directory, os.O_RDONLY), directory).identity()
+    except FileNotFoundError:
+        return ()

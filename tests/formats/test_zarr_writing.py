@@ -1,0 +1,352 @@
+"""Exports, as mmstore, Zarr, xarray and TensorStore read them, and how they replace each other."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tracemalloc
+import uuid
+
+import ml_dtypes
+import numpy as np
+import pytest
+import zarr
+
+import mmstore as mm
+from mmstore.formats.zarr import writer
+from mmstore.memory import directories, files
+from tests.memory.bits import DTYPES, assert_same, noise
+
+OLD, NEW = {"old": np.arange(5)}, {"a": np.ones(3), "b": {"c": np.zeros(2)}}
+SMALL = {"chunk_bytes": 100, "shard_bytes": 400}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "out.zarr"
+
+
+def tensorstore_reads(path):
+    ts = pytest.importorskip("tensorstore")
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
+    return ts.open(spec).result().read().result()
+
+
+def test_every_dtype_keeps_its_bits(path):
+    tree = {f"{d}{len(s)}": noise(s, d) for d in DTYPES for s in [(), (0, 2), (9, 15)]}
+    mm.save(tree, path, options=SMALL, sync=False)
+    assert_same(mm.load(path), tree)
+    group = zarr.open_group(path, mode="r")
+    assert_same({name: np.asarray(group[name][...]) for name in tree}, tree)
+
+
+@pytest.mark.parametrize("compression", ["zstd", "blosc", "gzip", None])
+@pytest.mark.parametrize("shard_bytes", [400, None])
+def test_tensorstore_reads_bfloat16(path, compression, shard_bytes):
+    values = noise((7, 9, 11), "bfloat16")
+    options = {"compression": compression, "chunk_bytes": 100, "shard_bytes": shard_bytes}
+    mm.save({"w": values}, path, options=options, sync=False)
+    assert (zarr.open_array(path / "w").shards is None) == (shard_bytes is None)
+    assert_same(mm.load(path)["w"], values)
+    assert_same(tensorstore_reads(path / "w"), values)
+
+
+def test_zarr_itself_can_write_the_registered_types(path):
+    values = np.array([1.5, -2, 0.25], ml_dtypes.bfloat16)
+    zarr.create_array(path, shape=(4,), dtype=values.dtype, fill_value=np.inf)[:3] = values
+    assert tensorstore_reads(path).tolist() == [1.5, -2, 0.25, np.inf]
+    assert mm.load(path).tolist() == [1.5, -2, 0.25, np.inf]
+
+
+def test_the_defaults_compress_shard_and_checksum(path):
+    mm.save({"x": np.zeros((3000, 1000), "f4")}, path)
+    array = zarr.open_array(path / "x")
+    assert array.metadata.zarr_format == 3 and array.nbytes_stored() < 100_000
+    assert array.chunks == (250, 1000) and array.shards == (3000, 1000)
+    assert [codec.to_dict()["name"] for codec in array.compressors] == ["zstd", "crc32c"]
+
+
+def test_any_layout_and_a_cast(path):
+    x = np.arange(2 * 20 * 3 * 5, dtype="f4").reshape(2, 20, 3, 5)
+    tree = {
+        "fortran": np.asfortranarray(x),
+        "reversed": x.copy()[::-1, ::3],
+        "broadcast": np.broadcast_to(x.copy()[:1], x.shape),
+        "big": x.astype(">f4"),
+        "blocked": mm.repack(x, layout="nChw16c"),
+    }
+    expected = {name: np.array(value) for name, value in tree.items()}
+    mm.save(tree, path, options=SMALL, sync=False)
+    assert_same({name: zarr.open_array(path / name)[...] for name in tree}, expected)
+    mm.save({"x": x, "n": np.arange(3)}, path, dtype="float16")
+    assert_same(mm.load(path), {"x": x.astype("f2"), "n": np.arange(3)})
+
+
+def test_structure_ties_and_attributes(tmp_path, path):
+    base = np.arange(12.0).reshape(3, 4)
+    tree = {"z": base, 1: (base, [base[1], None]), "1": {}, "big": 2**100, "nan": float("inf")}
+    attrs = {"plain": {"a": [1, None]}, "pair": (1, 2), "raw": b"\0", "_nc_mmstore": "mine"}
+    mm.save(tree, tmp_path / "first.mms", attrs=attrs)
+    with mm.open(tmp_path / "first.mms", "r+") as store:
+        store["z"].attrs.update(attrs, dimension_names=["y", "x"])
+        mm.save(store, path)
+    assert_same(loaded := mm.load(path), tree)
+    assert np.shares_memory(loaded["z"], loaded[1][0]) and isinstance(loaded[1], tuple)
+    assert np.shares_memory(loaded["z"], loaded[1][1][0])
+    with mm.open(path) as store:
+        assert dict(store.attrs) == attrs and not store["1/0"].attrs
+        assert dict(store["z"].attrs) == {**attrs, "dimension_names": ["y", "x"]}
+    group = zarr.open_group(path)
+    assert dict(group["z"].attrs) == {"plain": {"a": [1, None]}, "pair": [1, 2]}
+    assert group["z"].metadata.dimension_names == ("y", "x")
+    assert_same(group["1/0"][...], base)
+
+
+def test_a_torch_model_keeps_its_kinds_and_roles(path):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).bfloat16()
+    mm.save({"model": model}, path)
+    assert_same(dict(mm.load(path)["model"]), dict(model.state_dict()))
+    assert isinstance(mm.load(path)["model"]["0.weight"], torch.Tensor)
+    assert mm.open(path)["model/1.running_var"].role == "aux"
+    assert zarr.open_group(path)["model/0.weight"].shape == (2, 2)
+
+
+NAMES = [
+    *("..", ".", "", " ", "/", "../../up", "/abs", "a//b", "a/", "a\\b", "nul\0", "a*", "%2e"),
+    *("zarr.json", "ZARR.JSON", "g/zarr.json", ".zarray", "__x", "_x", "_", "w", "W", "G/x"),
+    *("x" * 300, "x" * 301, "é" * 200, "\u00e9", "e\u0301", "d/" * 200, "/".join(["p" * 199] * 30)),
+    *("a", "a/b", "a/b/c", "a~2", "a/c/0", "arg:fc_weight", "model/fc.weight", "层/权重 1"),
+]
+
+
+def test_names_stay_text(tmp_path, path):
+    tree = {name: np.array([index]) for index, name in enumerate(NAMES)}
+    mm.save(tree, path, sync=False)
+    assert_same(mm.load(path), tree)
+    assert list(mm.open(path)) == NAMES and os.listdir(tmp_path) == [path.name]
+    keys = [str(file) for file in path.rglob("*")]
+    assert len({key.casefold() for key in keys}) == len(keys)
+    members = dict(zarr.open_group(path).members(max_depth=None))
+    arrays = {p: int(a[0]) for p, a in members.items() if isinstance(a, zarr.Array)}
+    assert sorted(arrays.values()) == list(range(len(NAMES)))
+    assert all(NAMES[arrays[name]] == name for name in [*NAMES[-6:], "_x", "w"])
+
+
+def test_what_zarr_changes_in_an_export_is_seen(path):
+    mm.save({"x": np.ones(4), "step": 3}, path, attrs={"pair": (1, 2), "gone": (3,)})
+    group = zarr.open_group(path)
+    group["x"][:] = 0
+    group["x"].append(np.ones(2))
+    group.attrs["pair"] = [5]
+    del group.attrs["gone"]
+    group.create_array("new", shape=(2,), dtype="i8")
+    group.create_array("note", data=np.array(["hi"], "T"))
+    loaded = mm.load(path)
+    assert (loaded["x"].tolist(), loaded["new"].tolist()) == ([0, 0, 0, 0, 1, 1], [0, 0])
+    assert (loaded["step"], loaded["note"]) == (3, ["hi"])
+    assert dict(mm.open(path).attrs) == {"pair": [5]}
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i4"])
+@pytest.mark.parametrize("damage", ["lost", "emptied", "flipped"])
+def test_a_damaged_chunk_never_reads_as_zeros(path, damage, dtype):
+    tree = {"g": {"x": np.zeros(300, dtype)}, "y": np.ones(2)}
+    mm.save(tree, path, options={**SMALL, "compression": None}, sync=False)
+    assert (report := mm.open(path).verify()).ok and not report.unsealed
+    file = path / "g/x/c/1"
+    if damage == "lost":
+        file.unlink()
+        assert zarr.open_array(path / "g/x")[150] != 0
+    else:
+        file.write_bytes(b"" if damage == "emptied" else b"\1" + file.read_bytes()[1:])
+    for source in (path, path / "g", path / "g/x", zarr.open_group(path)["g/x"]):
+        with pytest.raises(mm.CorruptError, match="x"):
+            mm.load(source)
+    assert mm.open(path).verify().damaged == ["g/x"]
+    assert_same(mm.load(path, select="y")["y"], tree["y"])
+
+
+def test_a_lost_array_is_an_error_with_a_way_out(path):
+    mm.save(NEW, path)
+    shutil.rmtree(path / "b")
+    with pytest.raises(mm.CorruptError, match=r"'b/c'.*_nc_mmstore"):
+        mm.open(path)
+    del zarr.open_group(path).attrs["_nc_mmstore"]
+    assert_same(mm.load(path), {"a": NEW["a"]})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chunks": 5},
+        {"compression": "rar"},
+        {"compression": []},
+        {"level": 99},
+        {"level": 1, "compression": None},
+        {"chunk_bytes": 0},
+        {"chunk_bytes": (2, 2)},
+        {"shard_bytes": True},
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused_by_name(tmp_path, path, options):
+    with pytest.raises(mm.UnsupportedError, match=f"out.zarr.*'{next(iter(options))}'"):
+        mm.save(NEW, path, options=options)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_large_tensor_is_streamed_out_and_back(tmp_path, path, monkeypatch):
+    monkeypatch.setattr(writer, "_IN_FLIGHT", 8 << 20)
+    with mm.open(tmp_path / "big.mms", "w") as store:
+        store.create("x", mm.Desc((3, 100, 1 << 20), "uint8"))[2, 99, -1] = 7
+    tracemalloc.start()
+    try:
+        mm.save(mm.open(tmp_path / "big.mms"), path, options={"shard_bytes": 4 << 20}, sync=False)
+        out = tracemalloc.get_traced_memory()[1]
+        mm.save(mm.open(path), path, options={"shard_bytes": 4 << 20}, sync=False)
+        back = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert out < 100 << 20 and back < 200 << 20
+    assert zarr.open_array(path / "x")[2, 99, -2:].tolist() == [0, 7]
+
+
+@pytest.fixture(params=["exchange", "two renames"])
+def renames(request, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    if request.param != "exchange":
+        monkeypatch.setattr(directories, "exchange", unsupported)
+
+
+def test_replacing_keeps_links_and_permissions_and_leaves_nothing(tmp_path, path, renames):
+    zarr.create_array(path, data=np.ones((2, 2)), zarr_format=2)
+    path.chmod(0o750)
+    (link := tmp_path / "link.zarr").symlink_to(path)
+    mm.save(NEW, f"{link}/")
+    assert_same(mm.load(path), NEW)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o750
+    assert sorted(os.listdir(path)) == ["a", "b", "zarr.json"] and len(os.listdir(tmp_path)) == 2
+
+
+def test_an_open_store_never_mixes_two_saves(path):
+    mm.save({"x": np.ones(3)}, path)
+    store = mm.open(path)
+    mm.save({"x": np.zeros(3)}, path)
+    with pytest.raises(mm.BusyError, match="replaced"):
+        np.asarray(store["x"])
+    store.refresh()
+    assert_same(np.asarray(store["x"]), np.zeros(3))
+
+
+@pytest.mark.parametrize("precious", ["notes.txt", "other.zarr/zarr.json", "0", "a/notes.txt", ""])
+def test_only_a_zarr_is_ever_deleted(tmp_path, path, precious):
+    if precious.startswith("a/"):
+        mm.save(NEW, path)
+    (path / precious).parent.mkdir(parents=True, exist_ok=True)
+    (path / precious).write_text("mine")
+    with pytest.raises(FileExistsError, match=r"out\.zarr"):
+        mm.save(OLD, path)
+    assert (path / precious).read_text() == "mine" and os.listdir(tmp_path) == [path.name]
+
+
+def test_a_failed_save_leaves_the_old_one(tmp_path, path, monkeypatch):
+    async def full(self, key, value, set=zarr.storage.LocalStore.set):
+        if key.startswith("b/c/c"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        await set(self, key, value)
+
+    mm.save(OLD, path)
+    monkeypatch.setattr(zarr.storage.LocalStore, "set", full)
+    with pytest.raises(OSError, match="No space"):
+        mm.save(NEW, path)
+    assert_same(mm.load(path), OLD)
+    assert os.listdir(tmp_path) == [path.name]
+
+
+def test_everything_is_synced_before_the_exchange_and_the_parent_after(tmp_path, path, monkeypatch):
+    mm.save(OLD, path)
+    events, exchange = [], directories.exchange
+    monkeypatch.setattr(files.File, "sync", lambda file: events.append(os.fstat(file.fd).st_ino))
+    monkeypatch.setattr(directories, "exchange", lambda *a: events.append(exchange(*a)))
+    mm.save(NEW, path)
+    assert set(events[:-2]) == {file.stat().st_ino for file in [path, *path.rglob("*")]}
+    assert events[-2:] == [None, tmp_path.stat().st_ino]
+    events.clear()
+    mm.save(NEW, path, sync=False)
+    assert events == [None]
+
+
+KILLED = """
+import errno, os, signal, sys
+from mmstore.memory import directories
+path, can_exchange = sys.argv[1], sys.argv[2] == "True"
+def hook(event, _):
+    global left
+    if event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir") and (left := left - 1) == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+def unsupported(*_):
+    raise OSError(errno.EINVAL, "")
+if not can_exchange:
+    directories.exchange = unsupported
+for step in range(1, 20):
+    if not os.fork():
+        left = step
+        sys.addaudithook(hook)
+        with directories.replacing_directory(f"{path}/{step}/d", len, sync=False) as new:
+            for name in "ab":
+                os.mkdir(f"{new}/new-{name}")
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_kill_at_any_step_leaves_old_or_new_and_the_next_save_tidies(tmp_path, can_exchange):
+    targets = [tmp_path / f"{step}/d" for step in range(1, 20)]
+    for target in targets:
+        for name in "ab":
+            (target / f"old-{name}").mkdir(parents=True)
+    command = [sys.executable, "-c", KILLED, tmp_path, str(can_exchange)]
+    codes = subprocess.run(command, capture_output=True, check=True).stdout.split()
+    assert int(codes[0]) == -signal.SIGKILL and int(codes[-1]) == 0
+    assert all(target.exists() for target in targets) == can_exchange
+    for target in targets:
+        with pytest.raises(ZeroDivisionError), directories.replacing_directory(str(target), len):
+            raise ZeroDivisionError
+        assert sorted(os.listdir(target)) in (["old-a", "old-b"], ["new-a", "new-b"])
+        assert os.listdir(target.parent) == ["d"]
+
+
+def test_a_running_save_is_not_swept_by_another(tmp_path, path):
+    with directories.replacing_directory(str(path), len) as first:
+        os.mkdir(f"{first}/first")
+        mm.save(NEW, path)
+        assert_same(mm.load(path), NEW)
+    assert os.listdir(path) == ["first"] and os.listdir(tmp_path) == [path.name]
+
+
+def test_urls(path, monkeypatch):
+    fs = pytest.importorskip("fsspec").filesystem("memory")
+    url = f"memory://{uuid.uuid4()}/out.zarr"
+    mm.save(OLD, url)
+    assert_same(mm.load(url), OLD)
+    mm.save(NEW, url)
+    mm.transfer(url, url)
+    assert_same(mm.load(url), NEW)
+    assert not fs.exists(f"{url}/old/zarr.json")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(type(fs), "put_file", lambda *_: 1 / 0)
+        mm.save(OLD, url)
+    with pytest.raises(mm.CorruptError, match="not finished"):
+        mm.load(url)
+    mm.save(OLD, url)
+    with pytest.raises(FileExistsError, match="not a Zarr"):
+        mm.save(NEW, url.rpartition("/")[0], format="zarr")
+    assert_same(mm.load(url), OLD)
+    mm.save(NEW, path.as_uri())
+    assert_same(mm.load(path.as_uri()), NEW)
