@@ -66,7 +66,7 @@ class Entry(msgspec.Struct, omit_defaults=True, frozen=True):
 class Index(msgspec.Struct):
     """Tensors that are cut alike share a tiling, so the size is not ranks times tensors."""
 
-    files: list[RankFile]
+    files: Annotated[list[RankFile], msgspec.Meta(min_length=1)]
     tilings: list[tuple[Slice, ...]]
     tensors: dict[str, Entry]
     structure: Node

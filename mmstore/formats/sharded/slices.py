@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from mmstore.errors import CorruptError, FormatError
@@ -29,6 +30,7 @@ from mmstore.memory.indexing import subview
 from mmstore.memory.reading import listing, read_blocks, warn
 from mmstore.memory.structure import Node, references
 from mmstore.memory.view import Memory, View
+from mmstore.networks.states import PER_RANK
 
 
 class Request(NamedTuple):
@@ -62,6 +64,11 @@ class Checkpoint:
                 if fault := self._fault(entry):
                     raise invalid(directory, f"tensor {name!r}: {fault}")
 
+    @functools.cached_property
+    def has_per_rank(self) -> bool:
+        """Whether the ranks may have saved different things. A false alarm costs only time."""
+        return PER_RANK.encode() in msgspec.json.encode(self.index.structure)
+
     def check_files(self) -> None:
         """Raise `CorruptError` if a rank's file is missing or cut short."""
         for rank in range(self.world_size):
@@ -70,7 +77,9 @@ class Checkpoint:
     def structure(self, rank: int | None, *, others: bool = False) -> tuple[Node, list[str]]:
         """Return the structure as `rank` or else anyone sees it, and the statistics in it."""
         try:
-            if rank is None:
+            if not self.has_per_rank:
+                node, statistics = self.index.structure, list[str]()
+            elif rank is None:
                 node, statistics = per_rank.for_anyone(self.index.structure, self.index.tensors)
             else:
                 node, statistics = per_rank.for_rank(self.index.structure, rank, others=others), []
@@ -92,15 +101,20 @@ class Checkpoint:
         """Return what `rank` or else anyone sees, as whole row-major tensors."""
         structure, statistics = self.structure(rank)
         self.warn_of(statistics)
+        items = self.items(references(structure), mode)
+        return Contents(items, structure, self.index.attrs, self.name)
+
+    def items(self, names: Iterable[str], mode: str) -> dict[str, Item]:
+        """Return some whole tensors. Those that were tied share a memory."""
         views: dict[object, View] = {}
         items = {}
-        for name in references(structure):
+        for name in names:
             entry = self.index.tensors[name]
             desc = self.desc(name)
             if (tie := (entry.source or name, entry.tiling, desc)) not in views:
                 views[tie] = View(desc, Assembled(self, name, mode))
             items[name] = Item(views[tie], entry.kind, entry.role, entry.attrs)
-        return Contents(items, structure, self.index.attrs, self.name)
+        return items
 
     def desc(self, name: str) -> Desc:
         """Return the description of a whole tensor."""
@@ -126,7 +140,7 @@ class Checkpoint:
             if request.target is not None:
                 target = part_of(request.target, overlap.in_box)
                 is_whole = source.desc.nbytes == source.memory.nbytes
-                on_host = getattr(target.memory, "device", "cpu") == "cpu"
+                on_host = target.memory.device == "cpu"
                 if is_whole and on_host and is_byte_copy(source.desc, target.desc):
                     outs[source.memory] = target.bytes()
                 else:
@@ -176,13 +190,13 @@ class Assembled(Decoded):
 
     def __init__(self, checkpoint: Checkpoint, tensor: str, mode: str) -> None:
         self.checkpoint, self.tensor = checkpoint, tensor
+        self.entry = checkpoint.index.tensors[tensor]
         read = functools.partial(_read_bytes, checkpoint, tensor)
         super().__init__(checkpoint.name, checkpoint.desc(tensor).nbytes, mode, read)
 
     def check(self) -> bool:
-        shape = self.checkpoint.index.tensors[self.tensor].shape
         try:
-            self.checkpoint.read([Request(self.tensor, whole_box(shape))], verify=True)
+            self.checkpoint.read([Request(self.tensor, whole_box(self.entry.shape))], verify=True)
         except CorruptError:
             return False
         return True

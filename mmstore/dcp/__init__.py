@@ -1,0 +1,7 @@
+"""Storage and planners for `torch.distributed.checkpoint`: atomic, checksummed, with no pickle."""
+
+from mmstore.dcp._planners import LoadPlanner, SavePlanner
+from mmstore.dcp._reader import Reader
+from mmstore.dcp._writer import Writer
+
+__all__ = ["LoadPlanner", "Reader", "SavePlanner", "Writer"]

@@ -1,0 +1,148 @@
+"""The storage that `torch.distributed.checkpoint.load` reads from."""
+
+import dataclasses
+import io
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import (
+    DefaultLoadPlanner,
+    LoadPlan,
+    Metadata,
+    ReadItem,
+    StorageReader,
+)
+from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.planner import LoadItemType
+
+from mmstore.api.transfers import save
+from mmstore.dcp._keys import put
+from mmstore.dcp._planners import STORAGE, LoadPlanner
+from mmstore.dcp._restoring import check_same
+from mmstore.dcp._storage import Storage, describe, done, items_of
+from mmstore.errors import Error, MismatchError, UnsupportedError
+from mmstore.formats.sharded.index import Box
+from mmstore.formats.sharded.slices import Checkpoint, Request
+from mmstore.memory.contents import Contents
+from mmstore.memory.exchange import as_target, mark_changed
+from mmstore.memory.reading import listing
+from mmstore.memory.structure import Items, Node, Ref, references
+from mmstore.networks.adapters import state_of
+from mmstore.networks.building import build_arrays
+from mmstore.networks.filling import fill
+from mmstore.networks.flatten import named
+from mmstore.networks.rebuilding import Values
+from mmstore.networks.states import contains, is_object, is_per_rank
+
+
+class Reader(Storage, StorageReader):
+    """Loads the checkpoint in the directory `path`, on any number of ranks.
+
+    Each rank reads and verifies only the blocks that it needs, straight into its tensors. So
+    after a `CorruptError` those are partly filled.
+    """
+
+    def read_metadata(self) -> Metadata:
+        self._checkpoint = Checkpoint(self.checkpoint_id)
+        return Metadata(**self._view_as(0))
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        rank = kwargs["rank"]
+        if rank and self._checkpoint.has_per_rank:  # the planner has this very object
+            vars(metadata).update(self._view_as(rank))
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        checkpoint, own = self._checkpoint, []
+        self._common, self._statistics = self._items, list[str]()
+        if checkpoint.has_per_rank:
+            structure, self._statistics = checkpoint.structure(None)
+            self._common = items_of(structure, checkpoint.index.tensors)
+            for key in {item.storage_index.fqn: None for item in plan.items}:
+                if key not in self._common or contains(self._common[key][1], is_per_rank):
+                    own.append(key)
+        return dataclasses.replace(plan, storage_data=(checkpoint.index.files[0], own))
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        check_same(self.checkpoint_id, [plan.storage_data[0] for plan in plans])
+        saved = self._checkpoint.world_size
+        own = list({key: None for plan in plans for key in plan.storage_data[1]})
+        if own and len(plans) != saved:
+            raise MismatchError(
+                f"{self.checkpoint_id}: {listing(own)} had its own value on each rank, so it takes "
+                f"the {saved} ranks that saved it, not {len(plans)}. Nothing was loaded. Leave it "
+                "out of the state dict, and set it anew"
+            )
+        return [dataclasses.replace(plan, storage_data=len(plans) == saved) for plan in plans]
+
+    def read_data(self, plan: LoadPlan, planner: Any) -> torch.futures.Future[None]:
+        checkpoint = self._checkpoint
+        items = self._items if plan.storage_data else self._common
+        requests, tensors, values = [], [], []
+        for item in plan.items:
+            path, node = items[item.storage_index.fqn]
+            if item.type == LoadItemType.BYTE_IO or not isinstance(node, Ref):
+                values.append((item, self._value(planner, item, node)))
+                continue
+            tensor = planner.resolve_tensor(item).detach()
+            if not tensor.numel():
+                continue
+            box = Box(tuple(item.storage_offsets), tuple(item.lengths))
+            try:
+                # Its bytes would not be its values if it were lazily conjugated.
+                part = tensor.resolve_conj().resolve_neg()
+                requests.append(Request(node.name, box, as_target(part).view))
+            except Error as error:
+                raise named(error, path) from None
+            tensors.append((item, tensor, part))
+        if not plan.storage_data:
+            wanted = {request.name for request in requests}
+            checkpoint.warn_of([name for name in self._statistics if name in wanted])
+        checkpoint.read(requests, verify=True)
+        for item, tensor, part in tensors:
+            mark_changed(tensor if part is tensor else tensor.copy_(part))
+            planner.commit_tensor(item, tensor)
+        for item, value in values:
+            _give(planner, item, value)
+        del self._checkpoint  # and with it the descriptors
+        return done(None)
+
+    def _view_as(self, rank: int) -> dict[str, Any]:
+        """Return the fields of the metadata for `rank`, whose view `_items` then is."""
+        checkpoint = self._checkpoint
+        tensors = checkpoint.index.tensors
+        self._items = items_of(checkpoint.structure(rank, others=True)[0], tensors)
+        return {
+            "state_dict_metadata": describe(self._items, tensors),
+            "planner_data": {key: path for key, (path, _) in self._items.items()},
+            "storage_meta": StorageMeta(self.checkpoint_id, modules=[STORAGE]),
+        }
+
+    def _value(self, planner: Any, item: ReadItem, node: Node) -> Any:
+        """Return what is not a tensor. No class comes from a file, so an object is filled."""
+        is_known = isinstance(planner, LoadPlanner) or (
+            type(planner).load_bytes is DefaultLoadPlanner.load_bytes
+        )
+        if not is_known:
+            raise UnsupportedError(
+                f"{self.checkpoint_id}: a {type(planner).__name__} may unpickle what it is given. "
+                "Derive the planner from mmstore.dcp.LoadPlanner"
+            )
+        items = self._checkpoint.items(references(node), "r")
+        contents = Contents(items, Items("list", [node]), name=self.checkpoint_id)
+        old = planner.state_dict[item.dest_index.fqn]
+        if contains(node, is_object) or state_of(old):
+            return fill(contents, [old])[0]
+        arrays = build_arrays(contents, None, None, share=False, verify=True) if items else {}
+        return Values(arrays.__getitem__).decode(node)
+
+
+def _give(planner: Any, item: ReadItem, value: Any) -> None:
+    key = item.dest_index.fqn
+    if type(planner).load_bytes in (LoadPlanner.load_bytes, DefaultLoadPlanner.load_bytes):
+        put(planner.original_state_dict, planner.mappings.get(key, (key,)), value)
+    else:
+        save([value], stream := io.BytesIO())
+        stream.seek(0)
+        planner.load_bytes(item, stream)

@@ -1,0 +1,179 @@
+"""A checkpoint into a state whose tensors are spread over ranks, in two steps."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from mmstore.dcp._tensors import empty_like, is_distributed, local_parts
+from mmstore.errors import BusyError, Error, MismatchError, UnsupportedError
+from mmstore.formats.sharded.slices import Assembled, Request, part_of, whole_box
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import as_dtype
+from mmstore.memory.contents import Contents
+from mmstore.memory.copying import converted, copy
+from mmstore.memory.exchange import Target, as_target, mark_changed
+from mmstore.memory.reading import fetch
+from mmstore.memory.structure import CONTAINERS, Node, Ref, children, parts, references
+from mmstore.memory.torch_exchange import torch_dtype
+from mmstore.memory.view import allocate
+from mmstore.networks.building import build_arrays
+from mmstore.networks.filling import without_repeats
+from mmstore.networks.flatten import named
+from mmstore.networks.matching import Match
+from mmstore.networks.selecting import only
+from mmstore.networks.states import Open
+from mmstore.networks.upgrading import upgraded
+
+
+class Restoration:
+    """Making one matches and verifies this rank's part, and changes nothing. Then `apply` it."""
+
+    def __init__(self, contents: Contents, target: Any) -> None:
+        contents = upgraded(contents, verify=True)
+        self._match = match = Match(contents, target, targets=_target)
+        self._contents = contents = dataclasses.replace(contents, items=match.items)
+        fresh = _fresh_tensors(contents, match)
+        kept = {id(target) for _, target in without_repeats(contents, match.slots, True)}
+        self._arrays = [(name, slot.value) for name, slot in match.slots if id(slot.target) in kept]
+        self._arrays += fresh.items()
+        whole = only(contents, match.fresh - fresh.keys())
+        self._requests: list[Request] = []
+        self._others: list[tuple[str, Target]] = []
+        for name, array in self._arrays:
+            self._want(name, array)
+        checks = [Request(request.name, request.box) for request in self._requests]
+        _serve(contents, checks, verify=True)
+        fetch(only(contents, {name for name, _ in self._others}))
+        match.prepare({**build_arrays(whole, None, None, share=False, verify=True), **fresh})
+
+    def apply(self) -> Any:
+        """Fill the target, and return it."""
+        _serve(self._contents, self._requests, verify=False)
+        for name, target in self._others:
+            target.fill(self._contents.items[name].view)
+        for _, array in self._arrays:
+            mark_changed(array)
+        return self._match.finish()
+
+    def _want(self, name: str, array: Any) -> None:
+        if is_distributed(array):
+            try:
+                found = [(box, as_target(part)) for box, part in local_parts(array)]
+            except Error as error:
+                raise named(error, (name,)) from None
+            self._requests += [Request(name, box, target.view) for box, target in found]
+        elif (target := as_target(array)).put is None and isinstance(array, torch.Tensor):
+            self._requests.append(Request(name, whole_box(array.shape), target.view))
+        else:
+            self._others.append((name, target))
+
+
+def check_same(where: str, seen: Sequence[object]) -> None:
+    """Refuse to go on unless the ranks have all `seen` the same save."""
+    if len(set(seen)) > 1:
+        raise BusyError(
+            f"{where}: the ranks see different checkpoints here, so nothing was loaded. Wait for "
+            "the save that is replacing it, and give all ranks one directory that they share"
+        )
+
+
+def _target(array: Any) -> Target:
+    """Describe a distributed tensor as a whole, to be matched. Only its parts are ever filled."""
+    if not is_distributed(array):
+        return as_target(array)
+    if any(as_target(part).put for _, part in local_parts(array)):
+        raise UnsupportedError("a sharded tensor on the meta device has no memory; use `to_empty`")
+    return Target(Desc(tuple(array.shape), as_dtype(array.dtype)), allocate(Desc(0)), id)
+
+
+def _serve(contents: Contents, requests: Sequence[Request], *, verify: bool) -> None:
+    """Serve requests from a sharded checkpoint, or from whatever else has the tensors."""
+    sliced, checkpoint, whole = [], None, []
+    for request in requests:
+        if isinstance(memory := contents.items[request.name].view.memory, Assembled):
+            sliced.append(request._replace(name=memory.tensor))
+            checkpoint = memory.checkpoint
+        else:
+            whole.append(request)
+    if checkpoint:
+        checkpoint.read(sliced, verify=verify)
+    fetch(only(contents, {request.name for request in whole}), verify=verify)
+    for name, box, target in whole:
+        if target is not None:
+            view = contents.items[name].view
+            if view.desc.blocks:
+                view = converted(view, Desc(view.desc.shape, view.desc.dtype))
+            copy(part_of(view, box), target)
+
+
+def _fresh_tensors(contents: Contents, match: Match) -> dict[str, Any]:
+    """Return the sharded tensors for state that an object takes whole, as an optimizer does."""
+    structure = contents.whole_structure()
+    present: dict[str, Any] = {}
+    params: dict[str, Any] = {}
+    for value, state, path in match.states:
+        node = structure
+        for key in path:
+            node = parts(node).get(key)
+        present.update(_tensors_at(state.tree, node))
+        if isinstance(value, torch.optim.Optimizer):
+            params.update(_parameters_of(value, node))
+    arrays = [*present.values(), *(slot.value for _, slot in match.slots)]
+    models = [array for array in arrays if isinstance(array, DTensor)]
+    fresh: dict[str, Any] = {}
+    reused: dict[int, object] = {}
+    for name in sorted(match.fresh):
+        view, old = contents.items[name].view, present.get(name)
+        shape, memory = view.desc.shape, view.memory
+        was_spread = isinstance(memory, Assembled) and memory.entry.distributed
+        model = params.get(name) if old is None else old
+        if model is None and was_spread and models:
+            model = _model_for(contents.name, name, shape, models)
+        if not is_distributed(model):
+            continue
+        dtype = torch_dtype(view.desc.dtype)
+        fits = old is not None and (old.shape, old.dtype) == (shape, dtype)
+        if fits and reused.setdefault(_address(old), view) == view:  # and so no second copy
+            fresh[name] = old.detach()
+        elif old is not None or was_spread or 0 < len(shape) == model.ndim:  # not a step count
+            fresh[name] = empty_like(model, shape, dtype)
+    return fresh
+
+
+def _address(tensor: Any) -> int:
+    return next((part.data_ptr() for _, part in local_parts(tensor)), id(tensor))
+
+
+def _tensors_at(value: Any, node: Node) -> Iterator[tuple[str, Any]]:
+    """Yield the name of each saved tensor that has a tensor in its place in `value`."""
+    if isinstance(value, Open):
+        yield from _tensors_at(value.value, node)
+    elif isinstance(node, Ref) and isinstance(value, torch.Tensor):
+        yield node.name, value
+    elif isinstance(value, CONTAINERS) and (saved := parts(node)):
+        for key, part in children(value):
+            yield from _tensors_at(part, saved.get(key))
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer, node: Node) -> Iterator[tuple[str, Any]]:
+    """Yield the name of each tensor in an optimizer's saved state, with its parameter."""
+    states, groups = (parts(parts(node).get(key)) for key in ("state", "param_groups"))
+    keys = [key for group in groups.values() for key in parts(parts(group).get("params")).values()]
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for key, param in zip(keys, params, strict=False):
+        if isinstance(key, int | str):
+            yield from ((name, param) for name in references(states.get(key)))
+
+
+def _model_for(where: str, name: str, shape: tuple[int, ...], models: Sequence[DTensor]) -> DTensor:
+    """Return a tensor that is cut as all those of this shape are."""
+    alike = {(m.device_mesh, tuple(m.placements)): m for m in models if m.shape == shape}
+    if len(alike) != 1:
+        raise MismatchError(
+            f"{where}: {name!r} was sharded, and the target, which is unchanged, has nothing in "
+            "its place that says how to shard it now. Put a DTensor of its shape there"
+        )
+    return alike.popitem()[1]

@@ -1,0 +1,155 @@
+"""A rank's share of a state: the slices that it holds, and a report of them for the coordinator."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+import torch
+import xxhash
+
+from mmstore.dcp._tensors import is_distributed, local_parts, team_of, world_size
+from mmstore.formats.sharded.index import Box, Entry, slice_name
+from mmstore.formats.sharded.slices import whole_box
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import as_dtype, dtype_name
+from mmstore.layout.geometry import packed
+from mmstore.memory.contents import Contents, Item
+from mmstore.memory.copying import converted
+from mmstore.memory.exchange import item_of
+from mmstore.memory.structure import Node, Path
+from mmstore.memory.ties import Bundle
+from mmstore.memory.view import Memory, View
+from mmstore.networks.flatten import Flattened
+
+Parts: TypeAlias = list[tuple[Box, torch.Tensor]]
+
+
+class Held(msgspec.Struct, array_like=True):
+    """The `boxes` of a tensor that one rank has. The entry has no tiling yet.
+
+    `team` is the lowest of the ranks that make up the tensor together, or `None` if all do.
+    Other teams may have the same values or their own, which `digests` tells. `tie` is an earlier
+    name for the same bytes.
+    """
+
+    entry: Entry
+    team: int | None
+    boxes: list[Box]
+    tie: str | None = None
+    digests: list[str] = []
+
+
+class Report(msgspec.Struct, array_like=True):
+    """All that the coordinator learns of a rank. `structure` is JSON, to be compared unparsed."""
+
+    structure: bytes
+    tensors: dict[str, Held]
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """`slices` has every box in `tensors`, under the name that it gets in the rank's file."""
+
+    structure: Node
+    tensors: dict[str, Held]
+    slices: Contents
+
+    def report(self) -> Report:
+        """Return the report, which takes hashing whatever other ranks may have as well."""
+        tensors = dict(self.tensors)
+        for name, held in tensors.items():
+            if held.team is not None and world_size() > 1:
+                views = [self.slices.items[slice_name(name, b.start)].view for b in held.boxes]
+                digests = tensors[held.tie].digests if held.tie else []
+                digests = digests or list(map(_digest, views))
+                tensors[name] = msgspec.structs.replace(held, digests=digests)
+        return Report(msgspec.json.encode(self.structure), tensors)
+
+    def chosen(self, names: Iterable[str]) -> dict[str, Item]:
+        """Return the slices called `names`."""
+        return {name: self.slices.items[name] for name in names}
+
+
+def share_of(
+    state: Any,
+    rank: int,
+    planned: Callable[[Any], Parts | None] = lambda _: None,
+    *,
+    settled: bool = False,
+) -> Share:
+    """Return the share of `rank` in `state`, over the same memory.
+
+    `planned` gives a planner's own parts of a tensor, if it has any say. If those are `settled`,
+    the planner has already chosen one rank for each.
+    """
+    flattened = _Flattened(state, rank, planned, settled)
+    tensors: dict[str, Held] = {}
+    slices: dict[str, Item] = {}
+    first_names: dict[object, str] = {}
+    for name, item in flattened.contents.items.items():
+        desc = item.view.desc
+        whole = [(whole_box(desc.shape), item.view)] if desc.nbytes else []
+        distributed, team, parts, key = flattened.spread.get(
+            item.view.memory, (False, rank, whole, item.view)
+        )
+        first = first_names.setdefault(key, name) if parts else name
+        entry = Entry(
+            dtype_name(desc.dtype),
+            desc.shape,
+            0,
+            None,
+            distributed,
+            item.kind,
+            item.role,
+            dict(item.attrs),
+        )
+        boxes = [box for box, _ in parts]
+        tensors[name] = Held(entry, team, boxes, None if first == name else first)
+        for box, view in parts:
+            # Slices can be read in any box, which a blocked layout would not allow.
+            plain = converted(view, Desc(box.shape, desc.dtype)) if view.desc.blocks else view
+            slices[slice_name(name, box.start)] = Item(plain)
+    return Share(flattened.contents.whole_structure(), tensors, Contents(slices))
+
+
+class _Flattened(Flattened):
+    """A torch tensor is a view with no bytes, by whose memory `spread` has its parts."""
+
+    def __init__(
+        self, state: Any, rank: int, planned: Callable[[Any], Parts | None], settled: bool
+    ) -> None:
+        self.spread: dict[Memory, tuple[bool, int | None, list[tuple[Box, View]], object]] = {}
+        self._rank, self._planned, self._settled = rank, planned, settled
+        super().__init__(state)
+
+    def other(self, value: Any, path: Path) -> Node:
+        if is_distributed(value) and not (self._refuse and self._refuse(value)):
+            return self._tensor(value, path)
+        return super().other(value, path)
+
+    def item_of(self, array: Any) -> Item:
+        parts, distributed = self._planned(array), is_distributed(array)
+        if parts is None and not distributed:
+            return item_of(array)
+        team = team_of(array) if distributed else self._rank
+        team = None if self._settled and parts is not None else team
+        parts = local_parts(array) if parts is None else parts
+        # A planner may cast what it resolves, and then ranks that resolve nothing cannot know.
+        dtype = as_dtype(parts[0][1].dtype if parts else array.dtype)
+        key = tuple([(box, p.device, p.data_ptr(), p.stride(), p.dtype) for box, p in parts])
+        views = [(box, item_of(part).view) for box, part in parts]
+        self.spread[memory := Memory(np.empty(0, np.uint8))] = distributed, team, views, key
+        view = View(Desc(tuple(array.shape), dtype), memory)
+        if isinstance(array, torch.nn.Parameter):
+            return Item(view, "parameter" if array.requires_grad else "frozen", "param")
+        return Item(view, "torch")
+
+
+def _digest(view: View) -> str:
+    desc = packed(view.desc)
+    hasher = xxhash.xxh3_128(repr(desc).encode())
+    for slab in Bundle(view, desc, []).slabs():
+        hasher.update(slab.data)
+    return hasher.hexdigest()
