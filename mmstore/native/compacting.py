@@ -1,15 +1,20 @@
 """Rewriting a store into a new file that has no free space."""
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from mmstore.errors import MismatchError
+from mmstore.layout.dtypes import Array
+from mmstore.memory import progress
 from mmstore.memory.files import PAGE, round_up
-from mmstore.memory.images import ImageMemory
 from mmstore.memory.interrupts import uninterrupted
 from mmstore.memory.replacing import Replacement
+from mmstore.memory.workers import CHUNK
 from mmstore.memory.writing import Run, write_runs
 from mmstore.native.draft import Draft, Tables
 from mmstore.native.in_place import check_not_lent
@@ -59,13 +64,17 @@ def _copy(writer: Writer, replacement: Replacement) -> None:
     moved = {old: DATA_START + offset for old, offset in zip(lengths, offsets, strict=True)}
     file.reserve(0, DATA_START + size)
 
-    def run(old: int) -> Run:
-        return Run(
-            moved[old], lengths[old], lambda: [ImageMemory(writer.image, old, lengths[old]).data]
-        )
+    def slabs(old: int) -> Iterator[Array]:
+        for at in range(0, lengths[old], CHUNK):
+            slab = np.empty(min(CHUNK, lengths[old] - at), np.uint8)
+            writer.image.read_into(slab, old + at)
+            progress.advance(slab.size)
+            yield slab
 
+    runs = [Run(moved[old], n, functools.partial(slabs, old)) for old, n in lengths.items()]
+    progress.begin("Compacting", sum(lengths.values()))
     # The old checksums are kept, not the new ones, so that damage stays visible.
-    write_runs(file, list(map(run, lengths)), live.block, direct=True)
+    write_runs(file, runs, live.block, direct=True)
     end = DATA_START + size
 
     def placed(manifest: Manifest, snapshots: dict[str, Link]) -> Manifest:

@@ -1,11 +1,16 @@
 """Checking every byte of a native file against its checksums."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mmstore.errors import FormatError, UnknownNameError
+from mmstore.memory import progress
 from mmstore.memory.images import Image
 from mmstore.memory.reading import read_blocks
+from mmstore.memory.view import Memory
 from mmstore.native.reader import Reader
+
+_STRETCH = 256 << 20  # bytes between two reports of progress; a multiple of every usual block
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,23 @@ class Report:
         return self.ok
 
 
+def failing(ranges: Iterable[tuple[Memory, int, int]]) -> set[Memory]:
+    """Return the memories whose ranges fail the checksums of their blocks, and report progress."""
+    failed: set[Memory] = set()
+    batch, size = [], 0
+    for memory, first, last in ranges:
+        for start in range(first, last, _STRETCH):
+            batch.append((memory, start, stop := min(start + _STRETCH, last)))
+            size += stop - start
+            if size >= _STRETCH:
+                failed |= read_blocks(batch, {}, verify=True)
+                progress.advance(size)
+                batch, size = [], 0
+    failed |= read_blocks(batch, {}, verify=True)
+    progress.advance(size)
+    return failed
+
+
 def verify(image: Image, at: str | None) -> Report:
     """Check the file as it is now: snapshot `at`, or else the tensors and every snapshot.
 
@@ -37,7 +59,10 @@ def verify(image: Image, at: str | None) -> Report:
         memories = {manifest.tensors[name].extent: item.view.memory for name, item in items.items()}
         known = {key: (manifest.extents[key], manifest.checksums.get(key)) for key in memories}
         new = {key: memory for key, memory in memories.items() if known[key] not in verdicts}
-        failed = read_blocks([(m, 0, m.nbytes) for m in new.values()], {}, verify=True)
+        progress.begin(
+            f"Verifying{' a snapshot' * bool(suffix)}", sum(m.nbytes for m in new.values())
+        )
+        failed = failing([(m, 0, m.nbytes) for m in new.values()])
         for key, memory in new.items():
             unsealed = key not in manifest.checksums or (memory in failed and memory.is_stale())
             damaged = report.damaged if memory in failed else None

@@ -1,0 +1,156 @@
+"""The commands and their flags. argparse, since `info` has no time to import a framework."""
+
+import argparse
+import math
+from typing import NoReturn
+
+from mmstore.api.targets import WRITTEN
+from mmstore.errors import Error, UnsupportedError
+from mmstore.layout.dtypes import DType, as_dtype, is_float
+
+_MAX_BINS = 1000
+_FILE = "a file, a directory or a URL in any format that mmstore reads, or - for standard input"
+_STATUS = """\
+exit status:
+  0  done: the files are equal, or no damage was found
+  1  the answer is no: diff found a difference, or verify found damage
+  2  the command could not run"""
+_EXAMPLES = {
+    "info": ["run.mms", "model.safetensors --select '*.bias'"],
+    "show": ["run.mms model/fc.weight", "run.mms 'optimizer/*'"],
+    "verify": ["run.mms"],
+    "diff": ["model.pt half.safetensors --rtol 1e-2", "run.mms --at best"],
+    "convert": [
+        "model.pt model.safetensors --dtype bfloat16",
+        "run.mms best.mms --at best --select 'model/*' --layout '*conv*.weight=nhwc'",
+    ],
+    "compact": ["run.mms"],
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UnsupportedError(f"{message}. See `{self.prog} --help`")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version  # slow
+
+        print(f"mmstore {version('mmstore')}")
+        parser.exit()
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """Return the command and its arguments, or raise `UnsupportedError`."""
+    # No abbreviations, which a later flag would break.
+    top = _Parser(
+        prog="mmstore",
+        description="Inspect, check, compare and convert files of tensors.",
+        epilog=_STATUS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = top.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    parsers = {}
+
+    def command(name: str, summary: str, file: str = _FILE) -> argparse.ArgumentParser:
+        parser = parsers[name] = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog="\n  ".join(["examples:", *(f"mmstore {name} {e}" for e in _EXAMPLES[name])]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        parser.add_argument("file", metavar="FILE", help=file)
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+        if name != "compact":
+            parser.add_argument("--at", metavar="LABEL", help="read this snapshot of FILE")
+        if name in ("info", "diff", "convert"):
+            parser.add_argument(
+                "--select",
+                metavar="GLOB",
+                action="append",
+                default=[],
+                help="take only the names that match; may be repeated",
+            )
+        return parser
+
+    command("info", "list the tensors, values, attributes and snapshots of a file")
+
+    add = command("show", "print a tensor's values, statistics and histogram").add_argument
+    add("names", metavar="NAME", nargs="*", default=[], help="names or globs (default: all)")
+    add("--bins", metavar="N", type=_bins, default=16, help="bins of the histogram (default: 16)")
+
+    command("verify", "check every tensor and snapshot against its checksums")
+
+    add = command("diff", "compare two files in any formats, or two states of one").add_argument
+    add("other", metavar="OTHER", nargs="?", help="the second file (default: FILE as it is now)")
+    add("--other-at", metavar="LABEL", help="read this snapshot of OTHER")
+    add("--rtol", metavar="X", type=_tolerance, help="allow a gap of X times the value in OTHER")
+    add("--atol", metavar="X", type=_tolerance, help="allow a gap of X; either lets dtypes differ")
+
+    add = command("convert", "copy a file to another format, dtype or layout").add_argument
+    add("output", metavar="OUTPUT", help="a path or a URL, or - for standard output")
+    add(
+        "--format",
+        metavar="FORMAT",
+        choices=WRITTEN,
+        help=f"one of {', '.join(WRITTEN)} (default: by the suffix of OUTPUT, else native)",
+    )
+    add("--dtype", type=_floats, help="cast the real floating tensors, as to bfloat16")
+    add(
+        "--layout",
+        metavar="GLOB=TAG",
+        type=_layout,
+        action="append",
+        default=[],
+        help="store the tensors that match as C, nhwc, nChw16c or another tag; may be repeated",
+    )
+    add("-f", "--force", action="store_true", help="replace OUTPUT if it exists")
+
+    command("compact", "rewrite a native file without its free space", "a native file")
+
+    if argv and argv[0] in parsers:  # so that a flag may stand between two files
+        parser, args = parsers[argv[0]], argparse.Namespace(command=argv[0])
+        parse_all = parser.parse_args if "--" in argv else parser.parse_intermixed_args
+        return parse_all(argv[1:], args)
+    args = top.parse_args(argv or ["--help"])
+    if args.command is None:
+        top.error("a command is required")
+    return args
+
+
+def _bins(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= _MAX_BINS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MAX_BINS}")
+    return int(text)
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if 0 <= (value := float(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number that is 0 or more")
+
+
+def _floats(text: str) -> DType:
+    try:
+        if is_float(dtype := as_dtype(text)):
+            return dtype
+    except Error:
+        pass
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a floating type, such as float32, float16, bfloat16 or float8_e4m3fn"
+    )
+
+
+def _layout(text: str) -> tuple[str, str]:
+    glob, _, tag = text.rpartition("=")
+    if not (glob and tag):
+        raise argparse.ArgumentTypeError(f"{text!r} is not GLOB=TAG, such as '*conv*.weight=nhwc'")
+    return glob, tag

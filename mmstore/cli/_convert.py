@@ -1,0 +1,134 @@
+"""`mmstore convert`: a verified, streamed copy in another format, dtype or layout."""
+
+import dataclasses
+import os
+import stat
+import sys
+from argparse import Namespace
+from glob import escape, glob
+from typing import Any
+
+from mmstore.api import remote, targets
+from mmstore.api.sources import is_special, suffix_format
+from mmstore.cli._metering import metered
+from mmstore.cli._names import leaves, matching, with_parts
+from mmstore.cli._progress import progress_bar
+from mmstore.cli._sources import STANDARD, Source, opened, unsealed, verdicts, warn_of_unsealed
+from mmstore.cli._terminal import Screen, Span, print_json
+from mmstore.errors import CorruptError, UnsupportedError
+from mmstore.memory import progress
+from mmstore.memory.contents import Contents
+from mmstore.memory.display import counted, data_size
+from mmstore.memory.reading import listing, warn
+from mmstore.networks.selecting import narrow
+
+# Names that promise a format which is only read. A native file under one would mislead.
+_READ_ONLY = (".pt", ".pth", ".ckpt", ".bin", ".index", ".model", ".dnn", ".idx", ".h5", ".gz")
+
+
+def run(args: Namespace) -> int:
+    """Copy a file to another."""
+    target, format = args.output, _format(args)
+    file = _target(args, format)
+    with progress_bar(), opened(args.file, args.at) as source:
+        left = [label for label in source.snapshots if label != args.at]
+        if source.snapshots and _is_same_file(args.file, target):
+            raise UnsupportedError(
+                f"{target} would lose its snapshots {listing(source.snapshots)}; "
+                "convert to another name"
+            )
+        contents = source.contents
+        if args.select:
+            matching(leaves(contents), args.select, source.title)  # to refuse a mistyped one
+            contents = narrow(
+                contents, [each for given in args.select for each in with_parts(given)]
+            )
+        layouts: dict[str, Any] = {}
+        for pattern, layout in args.layout:
+            layouts.setdefault(pattern, layout)
+        contents = dataclasses.replace(contents, items=metered(_verified(source, contents).items))
+        progress.begin("Converting", data_size(item.view for item in contents.items.values()))
+        targets.write(contents, file, format, args.dtype, layouts)
+    if left:
+        warn(f"{source.title}: snapshots are not copied ({listing(left)}); --at converts one")
+    count = len(contents.items)
+    if args.json:
+        report = {"file": args.file, "output": target, "format": format, "tensors": count}
+        print_json(report | {"snapshots_left": left})
+    elif isinstance(file, str):
+        Screen().line(Span(target, "bold"), f": wrote {counted(count, 'tensor')} as {format}")
+    return 0
+
+
+def _format(args: Namespace) -> str:
+    if args.format:
+        return str(args.format)
+    if args.output.lower().endswith(_READ_ONLY):
+        raise UnsupportedError(
+            f"{args.output}: this suffix does not name a format that mmstore writes; use .mms, "
+            ".safetensors, .npy, .npz, .params or .zarr, or give --format"
+        )
+    return suffix_format(args.output)
+
+
+def _target(args: Namespace, format: str) -> Any:
+    """Return what to write to, having refused a terminal and whatever is already there."""
+    target = args.output
+    if target == STANDARD or _is_standard_output(target):
+        if sys.stdout.isatty():
+            raise UnsupportedError("standard output is a terminal; redirect it, or name a file")
+        if args.json:
+            raise UnsupportedError("--json and the converted file cannot share standard output")
+        return sys.stdout.buffer
+    if is_special(target):
+        if _is_terminal(target):
+            raise UnsupportedError(f"{target} is a terminal; name a file")
+    elif not args.force and (taken := _existing(target, format)):
+        what = "is the input itself" if _is_same_file(args.file, target) else "already exists"
+        raise UnsupportedError(f"{taken} {what}; --force replaces it")
+    return target
+
+
+def _existing(target: str, format: str) -> str | None:
+    if remote.is_url(target):
+        fs, path = remote.filesystem(target)
+        return target if fs.exists(path) else None
+    names = [target]
+    if format == "tensorflow":
+        prefix = target.removesuffix(".index")
+        names += [f"{prefix}.index", *glob(f"{escape(prefix)}.data-*-of-*")]
+    return next((name for name in names if os.path.lexists(name.rstrip(os.sep) or name)), None)
+
+
+def _is_terminal(path: str) -> bool:
+    if not stat.S_ISCHR(os.stat(path).st_mode):  # opening a named pipe would end its reader
+        return False
+    with open(os.open(path, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK), "wb") as device:
+        return device.isatty()
+
+
+def _is_standard_output(path: str) -> bool:
+    try:
+        return path != os.devnull and os.path.samestat(os.stat(path), os.fstat(sys.stdout.fileno()))
+    except (OSError, ValueError):
+        return False
+
+
+def _is_same_file(source: str, target: str) -> bool:
+    try:
+        status = os.fstat(sys.stdin.fileno()) if source == STANDARD else os.stat(source)
+        return os.path.samestat(status, os.stat(target))
+    except (OSError, ValueError):
+        return False
+
+
+def _verified(source: Source, contents: Contents) -> Contents:
+    """Return `contents` if nothing is damaged, which the copy would give a new checksum."""
+    found = verdicts(contents.items)
+    if damaged := [name for name, verdict in found.items() if verdict is False]:
+        raise CorruptError(
+            f"{source.title}: the checksum does not match for {listing(damaged)}. "
+            "Copy the file again, or leave these out with --select"
+        )
+    warn_of_unsealed(source, unsealed(contents.items))
+    return contents

@@ -1,0 +1,148 @@
+"""`mmstore diff`: how two files, or two states of one, differ in their tensors and values."""
+
+import dataclasses
+import functools
+import math
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mmstore.cli._comparing import Tolerance, are_close, compare
+from mmstore.cli._names import Leaf, leaves, matching, plain_attrs
+from mmstore.cli._progress import progress_bar
+from mmstore.cli._sources import STANDARD, opened, warn_of_damage
+from mmstore.cli._terminal import Cell, Screen, Span, print_json
+from mmstore.errors import UnsupportedError
+from mmstore.layout.dtypes import dtype_name
+from mmstore.memory import progress
+from mmstore.memory.contents import Item
+from mmstore.memory.display import counted, plain, value_text
+from mmstore.memory.pieces import logical_size
+from mmstore.memory.reading import listing
+
+Finding = dict[str, Any]
+
+
+def run(args: Namespace) -> int:
+    """Compare two files. Returns 1 if they differ."""
+    other = args.file if args.other is None else args.other
+    if args.other is None and args.at == args.other_at:
+        raise UnsupportedError("diff needs a second file, or --at to compare a snapshot with now")
+    if args.file == other == STANDARD:
+        raise UnsupportedError("standard input can be read only once; give one side as a file")
+    tolerant = args.rtol is not None or args.atol is not None
+    with (
+        progress_bar(),
+        opened(args.file, args.at) as a,
+        opened(other, args.other_at) as b,
+    ):
+        left, right = leaves(a.contents), leaves(b.contents)
+        if args.select:
+            wanted = matching(left | right, args.select, f"{a.title} and {b.title}")
+            left, right = ({n: side[n] for n in wanted if n in side} for side in (left, right))
+        findings = list(_findings(left, right, Tolerance(args.rtol or 0, args.atol or 0)))
+        # Equal values are sound, or damaged alike, so only the others are worth a second reading.
+        unequal = [finding["name"] for finding in findings if finding["kind"] == "elements"]
+        for source in (a, b):
+            warn_of_damage(source, {name: source.contents.items[name] for name in unequal})
+    notes = [finding for finding in findings if tolerant and finding["kind"] == "dtype"]
+    differences = [finding for finding in findings if not tolerant or finding["kind"] != "dtype"]
+    attrs = _unequal_attrs(plain_attrs(a.contents.attrs), plain_attrs(b.contents.attrs))
+    names = left | right
+    if args.json:
+        print_json(
+            {
+                "equal": not differences,
+                "compared": len(names),
+                "differences": differences,
+                "tolerated": notes,
+                "attrs": attrs,
+            }
+        )
+        return 1 if differences else 0
+    screen = Screen()
+    screen.table(_row(finding, a.title, b.title) for finding in differences)
+    if differences:
+        screen.line()
+    tensors = sum(isinstance(leaf, Item) for leaf in names.values())
+    things = counted(tensors, "tensor")
+    things += f" and {counted(len(names) - tensors, 'value')}" if len(names) > tensors else ""
+    if count := len({finding["name"] for finding in differences}):
+        screen.line(Span("different", "bold red"), f": {counted(count, 'name')}, among {things}")
+    else:
+        screen.line(Span("equal", "bold green"), f": {things}", ", within the tolerance" * tolerant)
+    if notes:
+        screen.line(
+            Span(f"Not counted: the dtype differs for {counted(len(notes), 'tensor')}", "dim")
+        )
+    if attrs:
+        screen.line(
+            Span(f"Not counted: the files' attributes differ in {listing(attrs, 5)}", "dim")
+        )
+    return 1 if differences else 0
+
+
+def _findings(
+    left: Mapping[str, Leaf], right: Mapping[str, Leaf], tolerance: Tolerance
+) -> Iterator[Finding]:
+    pairs = {
+        (a.view, b.view)
+        for name, a in left.items()
+        if isinstance(a, Item)
+        and isinstance(b := right.get(name), Item)
+        and a.view.desc.shape == b.view.desc.shape
+    }
+    progress.begin("Comparing", sum([logical_size(view.desc) for view, _ in pairs]))
+    compared = functools.cache(compare)  # tied tensors are read once
+    for name in {**left, **right}:
+        if name not in left or name not in right:
+            yield {"name": name, "kind": "only_in_a" if name in left else "only_in_b"}
+            continue
+        a, b = left[name], right[name]
+        if not (isinstance(a, Item) and isinstance(b, Item)):
+            x, y = ("<tensor>" if isinstance(leaf, Item) else plain(leaf) for leaf in (a, b))
+            if isinstance(a, Item) or isinstance(b, Item) or not are_close(x, y, tolerance):
+                yield {"name": name, "kind": "value", "a": x, "b": y}
+            continue
+        old, new = a.view.desc, b.view.desc
+        if (x := dtype_name(old.dtype)) != (y := dtype_name(new.dtype)):
+            yield {"name": name, "kind": "dtype", "a": x, "b": y}
+        if old.shape != new.shape:
+            yield {"name": name, "kind": "shape", "a": old.shape, "b": new.shape}
+        elif difference := compared(a.view, b.view, tolerance):
+            size = math.prod(old.shape)
+            yield {"name": name, "kind": "elements", "of": size, **dataclasses.asdict(difference)}
+
+
+def _unequal_attrs(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
+    return [
+        key
+        for key in {**a, **b}
+        if key not in a or key not in b or value_text(a[key], None) != value_text(b[key], None)
+    ]
+
+
+def _row(finding: Finding, title_a: str, title_b: str) -> list[Cell]:
+    name, kind, a, b = (finding.get(key) for key in ("name", "kind", "a", "b"))
+    if kind == "only_in_a":
+        return [Span(f"- {name}", "red"), f"only in {title_a}"]
+    if kind == "only_in_b":
+        return [Span(f"+ {name}", "green"), f"only in {title_b}"]
+    if kind == "elements":
+        x, y = _told_apart(a, b)
+        text = f"{finding['count']:,} of {counted(finding['of'], 'element')}, "
+        text += f"most at {list(finding['index'])}: {x} -> {y}"
+        text += f" (by {finding['max_gap']:.3g})" if math.isfinite(finding["max_gap"]) else ""
+    elif kind == "value":
+        text = f"{value_text(a, 60)} -> {value_text(b, 60)}"
+    else:
+        text = f"{kind} {a} -> {b}"
+    return [Span(f"~ {name}", "yellow"), text]
+
+
+def _told_apart(a: Any, b: Any) -> tuple[str, str]:
+    for digits in range(6, 18):
+        x, y = (str(v) if isinstance(v, int) else f"{v:.{digits}g}" for v in (a, b))
+        if x != y:
+            break
+    return x, y

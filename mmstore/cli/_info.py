@@ -1,0 +1,112 @@
+"""`mmstore info`: what a file holds, from its description alone."""
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from mmstore.cli._names import Leaf, leaves, matching, plain_attrs, tensor_json
+from mmstore.cli._progress import progress_bar
+from mmstore.cli._sources import Source, opened
+from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json
+from mmstore.memory import display
+from mmstore.memory.contents import Item
+from mmstore.memory.display import counted, plain, size_text, value_text
+
+_MAX_LEVELS = 16  # of the tree; a name with more slashes keeps the rest
+
+
+@dataclass(slots=True)
+class _Branch:
+    name: str | None = None
+    children: dict[str, "_Branch"] = field(default_factory=dict)
+
+
+def run(args: Namespace) -> int:
+    """List a file."""
+    with progress_bar(), opened(args.file, args.at) as source:
+        found = leaves(source.contents)
+    found = matching(found, args.select, source.title) if args.select else found
+    items = {name: leaf for name, leaf in found.items() if isinstance(leaf, Item)}
+    tied = display.ties(items)
+    nbytes = display.data_size(item.view for item in items.values())
+    if args.json:
+        print_json(
+            {
+                "file": args.file,
+                "format": source.format,
+                "at": args.at,
+                "bytes": nbytes,
+                "tensors": [tensor_json(n, i) | {"tied_to": tied.get(n)} for n, i in items.items()],
+                "values": {n: plain(v) for n, v in found.items() if not isinstance(v, Item)},
+                "attrs": plain_attrs(source.contents.attrs),
+                "snapshots": source.snapshots,
+            }
+        )
+        return 0
+    screen = Screen()
+    count = sum([math.prod(i.view.desc.shape) for name, i in items.items() if name not in tied])
+    facts = [source.format, counted(len(items), "tensor"), counted(count, "element")]
+    screen.line(Span(source.title, "bold"), f": {', '.join(facts)}, {size_text(nbytes)}")
+    if found:
+        screen.line()
+        roles = "role" if any(item.role for item in items.values()) else ""
+        titles = heads("name", "shape", "dtype", "layout", roles, "size", "") if items else []
+        rows = list(_rows(screen, found, tied))
+        screen.table([titles, *rows] if titles else rows, right=[5])
+    _print_labels(screen, source)
+    return 0
+
+
+def _rows(
+    screen: Screen, found: Mapping[str, Leaf], tied: Mapping[str, str]
+) -> Iterator[list[Cell]]:
+    tee, corner, bar = ("├─ ", "└─ ", "│  ") if screen.is_unicode else ("|- ", "`- ", "|  ")
+
+    def under(branch: _Branch, indent: str | None) -> Iterator[list[Cell]]:
+        for at, (key, child) in enumerate(branch.children.items(), 1):
+            last = at == len(branch.children)
+            guide = Span("" if indent is None else indent + (corner if last else tee), "dim")
+            if child.name is None:
+                yield [[guide, Span(f"{key}/", "bold blue")]]
+            else:
+                cells = _cells(found[child.name], tied.get(child.name), screen.width // 2)
+                yield [[guide, Span(key or "''")], *cells]
+            if child.children:
+                yield from under(child, "" if indent is None else indent + ("   " if last else bar))
+
+    top = _Branch()
+    for name in found:
+        keys, branch = name.split("/", _MAX_LEVELS), top
+        for key in keys if all(keys) else [name]:
+            branch = branch.children.setdefault(key, _Branch())
+        branch.name = name
+    return under(top, None)
+
+
+def _cells(leaf: Leaf, tied_to: str | None, room: int) -> list[Cell]:
+    if not isinstance(leaf, Item):
+        return [Span(f"= {value_text(plain(leaf), max(room, 20))}", "green")]
+    desc = leaf.view.desc
+    return [
+        str(desc.shape),
+        Span(display.dtype_text(desc), "cyan"),
+        display.layout_text(desc),
+        Span(leaf.role or "", "magenta"),
+        size_text(desc.nbytes),
+        Span("" if tied_to is None else f"tied to {tied_to}", "yellow"),
+    ]
+
+
+def _print_labels(screen: Screen, source: Source) -> None:
+    if attrs := plain_attrs(source.contents.attrs):
+        screen.line()
+        screen.line(Span("attributes", "dim"))
+        room = max(screen.width - 2 - max(map(len, attrs)) - 4, 20)
+        screen.table(
+            [f"  {k}", Span(f"= {value_text(v, room)}", "green")] for k, v in attrs.items()
+        )
+    if source.snapshots:
+        screen.line()
+        screen.line(Span("snapshots, oldest first", "dim"))
+        screen.table([f"  {label}"] for label in source.snapshots)

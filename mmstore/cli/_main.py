@@ -1,0 +1,85 @@
+"""Running one command, and turning whatever stops it into one line and an exit status."""
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import warnings
+from argparse import Namespace
+from typing import NoReturn
+
+import numpy as np
+
+from mmstore.cli._arguments import parse
+from mmstore.cli._terminal import complain
+from mmstore.errors import Error
+from mmstore.layout.dtypes import use_stand_ins
+
+_FAILED = 2
+# As a shell reports a process that the signal ended.
+_INTERRUPTED, _PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
+
+# Each is imported only to be run.
+_COMMANDS = {
+    "info": ("_info", "run"),
+    "show": ("_show", "run"),
+    "verify": ("_upkeep", "verify"),
+    "diff": ("_diff", "run"),
+    "convert": ("_convert", "run"),
+    "compact": ("_upkeep", "compact"),
+}
+
+
+def main() -> NoReturn:
+    """Run the command in `sys.argv`, and end the process."""
+    if sys.argv[1:2] == ["info"]:
+        use_stand_ins()
+    status = run(sys.argv[1:])
+    if status > 1:  # Python would try again to write what could not be written, and say so
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(status)
+
+
+def run(argv: list[str]) -> int:
+    """Run a command, and return its exit status."""
+    # Held back, so that they neither break into a progress bar nor scroll out of sight.
+    with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
+        warnings.simplefilter("always", RuntimeWarning)
+        status, failure = _attempt(argv)
+    with contextlib.suppress(OSError):
+        if status != _PIPE_CLOSED:
+            for message in dict.fromkeys(str(warning.message) for warning in caught):
+                complain("warning", message)
+        if failure:
+            complain("error", failure)
+    return status
+
+
+def _attempt(argv: list[str]) -> tuple[int, str | None]:
+    try:
+        try:
+            status = _dispatch(parse(argv))
+        except SystemExit:  # after --help
+            status = 0
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED, "interrupted"
+    except BrokenPipeError:
+        return _PIPE_CLOSED, None
+    except Error as error:
+        return _FAILED, str(error)
+    except OSError as error:
+        named = error.strerror and isinstance(error.filename, str)
+        return _FAILED, f"{error.filename}: {error.strerror}" if named else str(error)
+    except Exception as error:  # left alone it would exit with 1, which means "differs"
+        if sys.flags.dev_mode:
+            raise
+        return _FAILED, f"{type(error).__name__}: {error}"
+    return status, None
+
+
+def _dispatch(args: Namespace) -> int:
+    module, function = _COMMANDS[args.command]
+    status: int = getattr(importlib.import_module(f"mmstore.cli.{module}"), function)(args)
+    return status

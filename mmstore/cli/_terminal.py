@@ -1,0 +1,126 @@
+"""What the commands print. All text goes through `safe`, and none is ever read as markup."""
+
+import json
+import math
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TextIO
+
+from mmstore.memory.display import printable, value_text
+
+_WIDEST = 72  # a longer cell sticks out, and does not push its whole column aside
+_LONGEST_INTEGER = 10_000  # bits; Python refuses to print much more
+
+
+class Span(NamedTuple):
+    """Text, and the Rich style that a terminal shows it in."""
+
+    text: str
+    style: str = ""
+
+
+Cell = str | Span | list[Span]
+
+
+class Screen:
+    """Lines of text on a stream, in colour if that is a terminal which takes it."""
+
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self._stream = stream or sys.stdout
+        self._encoding = self._stream.encoding or "utf-8"
+        self._console = None
+        self.width = 100
+        if self._stream.isatty():
+            from rich.console import Console  # only here: a script should not wait for it
+
+            console = Console(file=self._stream)
+            self._console = console if console.color_system and not console.no_color else None
+            self.width = shutil.get_terminal_size().columns
+        self.is_unicode = self.safe("├█▏") == "├█▏"
+
+    def safe(self, text: str) -> str:
+        """Return `text` with what would act on a terminal, or cannot be encoded, spelled out."""
+        text = printable(text)
+        if text.isascii():
+            return text
+        return text.encode(self._encoding, "backslashreplace").decode(self._encoding)
+
+    def line(self, *parts: str | Span) -> None:
+        """Print one line."""
+        self._stream.write("".join([self._render(part)[0] for part in parts]) + "\n")
+
+    def table(self, rows: Iterable[Sequence[Cell]], right: Sequence[int] = ()) -> None:
+        """Print rows in columns, those numbered in `right` flush right.
+
+        The last cell of a row that is shorter than the first may run over the columns after it.
+        """
+        rendered = [[self._render(cell) for cell in row] for row in rows]
+        widths = [0] * max(map(len, rendered), default=0)
+        for cells in rendered:
+            for at, (_, width) in enumerate(cells if len(cells) == len(widths) else cells[:-1]):
+                widths[at] = max(widths[at], width if width <= _WIDEST else 0)
+        lines = []
+        for cells in rendered:
+            padded = [
+                " " * (widths[at] - width) + text
+                if at in right
+                else text + " " * (widths[at] - width)
+                for at, (text, width) in enumerate(cells)
+                if text or widths[at]
+            ]
+            lines.append("  ".join(padded).rstrip() + "\n")
+        self._stream.write("".join(lines))
+
+    def _render(self, cell: Cell) -> tuple[str, int]:
+        """Return what to write for `cell`, and how many columns that takes."""
+        if isinstance(cell, list):
+            parts = [self._render(span) for span in cell]
+            return "".join([text for text, _ in parts]), sum([width for _, width in parts])
+        text, style = (cell, "") if isinstance(cell, str) else cell
+        text = self.safe(text)
+        width = len(text) if text.isascii() else _width(text)
+        if style and self._console:
+            text = self._console.get_style(style).render(text)
+        return text, width
+
+
+def _width(text: str) -> int:
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def heads(*titles: str) -> list[Cell]:
+    """Return the first row of a table."""
+    return [Span(title, "dim") for title in titles]
+
+
+def complain(kind: str, message: str) -> None:
+    """Print an error or a warning as one line on standard error."""
+    style = "bold red" if kind == "error" else "bold yellow"
+    Screen(sys.stderr).line("mmstore: ", Span(f"{kind}:", style), " ", message)
+
+
+def print_json(report: Mapping[str, Any]) -> None:
+    """Print one line of strict, ASCII JSON."""
+    sys.stdout.write(json.dumps(_json_value(report), allow_nan=False) + "\n")
+
+
+def _json_value(value: Any) -> Any:
+    if isinstance(value, str):  # strict parsers refuse a lone surrogate, even an escaped one
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if value is None or (isinstance(value, int) and value.bit_length() < _LONGEST_INTEGER):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, Mapping | Namespace):
+        pairs = (value if isinstance(value, Mapping) else vars(value)).items()
+        return {
+            _json_value(key) if isinstance(key, str) else value_text(key, None): _json_value(item)
+            for key, item in pairs
+        }
+    if isinstance(value, list | tuple):
+        return [_json_value(item) for item in value]
+    return value_text(value, None)

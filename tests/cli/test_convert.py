@@ -1,0 +1,117 @@
+"""`convert`, and every command on every format that it writes."""
+
+import os
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import mmstore as mm
+from tests.cli.support import flip
+from tests.memory.bits import assert_same, noise
+
+TENSORS = {"conv": noise((2, 3, 4, 5)), "ids": noise(7, "int64")}
+OUTPUTS = {
+    "native": ["o.mms"],
+    "safetensors": ["o.safetensors"],
+    "npz": ["o.npz"],
+    "mxnet": ["o.params"],
+    "zarr": ["o.zarr"],
+    "tensorflow": ["o[1]", "--format", "tensorflow"],
+}
+
+
+@pytest.fixture(autouse=True)
+def source(cli):
+    mm.save(TENSORS, "a.mms")
+
+
+@pytest.mark.parametrize("format", OUTPUTS)
+def test_every_command_takes_what_convert_wrote(cli, format):
+    name, *flags = OUTPUTS[format]
+    result = cli("convert", "a.mms", name, *flags, "--json")
+    assert (result.status, result.json["format"], result.json["tensors"]) == (0, format, 2)
+    assert cli("info", name, "--json").json["format"] == format
+    assert cli("diff", "a.mms", name).status == cli("verify", name).status == 0
+    assert cli("show", name, "ids", "--json").json["tensors"][0]["first"] == list(TENSORS["ids"])
+    assert cli("convert", name, "back.mms").status == 0
+    assert_same([mm.load("back.mms")[key] for key in TENSORS], list(TENSORS.values()))
+
+
+@pytest.mark.parametrize("format", OUTPUTS)
+def test_nothing_is_replaced_without_force(cli, format):
+    assert cli("convert", "a.mms", *OUTPUTS[format]).status == 0
+    again = "convert", "a.mms", *OUTPUTS[format], "--select", "ids"
+    assert "already exists; --force" in cli(*again).error
+    assert len(mm.load(OUTPUTS[format][0])) == 2
+    assert cli(*again, "--force").status == 0
+    assert list(mm.load(OUTPUTS[format][0])) == ["ids"]
+
+
+def test_a_link_to_nowhere_counts_as_existing(cli):
+    os.symlink("elsewhere", "o.mms")
+    assert "already exists" in cli("convert", "a.mms", "o.mms").error
+
+
+def test_urls_are_read_written_and_protected(cli, tmp_path):
+    url = f"memory://{tmp_path.name}/o.mms"
+    try:
+        assert cli("convert", "a.mms", url).status == 0
+        assert "already exists" in cli("convert", "a.mms", url).error
+        assert cli("diff", url, "a.mms").status == cli("verify", url).status == 0
+        assert cli("convert", url, "b.mms").status == cli("diff", "a.mms", "b.mms").status == 0
+        assert "URL" in cli("compact", url).error
+    finally:
+        fsspec.filesystem("memory").rm(url)
+
+
+def test_dtype_layout_select_and_at(cli):
+    weight = np.arange(120, dtype="f4").reshape(2, 3, 4, 5)
+    state = {"net": {"a=b": weight, "tied": weight, "ids": np.arange(3), "n": 2}, "opt": weight + 1}
+    mm.save(state, "run.mms", attrs={"k": 1})
+    with mm.open("run.mms", "r+") as store:
+        store.snapshot("best")
+        store["net/ids"][0] = 9
+        store.snapshot("last")
+    flags = "--at best --select net --dtype float16 --layout */a=b=nhwc --layout */a=b=C"
+    status, out, err = cli("convert", "run.mms", "o.mms", *flags.split())
+    assert (status, out) == (0, "o.mms: wrote 3 tensors as native\n")
+    assert "snapshots are not copied ('last')" in err and err.count("\n") == 1
+    half = weight.astype("f2")
+    loaded = mm.load("o.mms")
+    assert_same(loaded, {"net": state["net"] | {"a=b": half, "tied": half}})
+    assert np.shares_memory(loaded["net"]["a=b"], loaded["net"]["tied"])
+    with mm.open("o.mms") as store:
+        assert store["net/a=b"].desc.layout == "nhwc" and store.attrs == {"k": 1}
+
+
+def test_other_programs_read_the_output(cli):
+    cli("convert", "a.mms", "o.safetensors")
+    cli("convert", "a.mms", "o.npy", "--select", "conv")
+    cli("convert", "a.mms", "o.bin", "--format", "raw")
+    assert_same(load_file("o.safetensors")["conv"], TENSORS["conv"])
+    assert_same(np.load("o.npy"), TENSORS["conv"])
+    assert Path("o.bin").read_bytes() == b"".join(array.tobytes() for array in TENSORS.values())
+
+
+def test_a_file_converts_onto_itself_only_with_force_and_without_snapshots(cli):
+    os.symlink("a.mms", "link.mms")
+    assert "is the input itself" in cli("convert", "a.mms", "link.mms").error
+    assert cli("convert", "a.mms", "link.mms", "-f", "--select", "ids").status == 0
+    assert_same(mm.load("a.mms"), {"ids": TENSORS["ids"]})
+    with mm.open("a.mms", "r+") as store:
+        store.snapshot("best")
+    assert "would lose its snapshots 'best'" in cli("convert", "a.mms", "link.mms", "-f").error
+
+
+def test_damage_does_not_get_a_new_checksum(cli):
+    flip("a.mms", TENSORS["conv"])
+    assert "checksum does not match for 'conv'" in cli("convert", "a.mms", "o.mms").error
+    assert not os.path.exists("o.mms")
+    assert cli("convert", "a.mms", "o.mms", "--select", "ids").status == 0
+
+
+def test_a_device_needs_no_force(cli):
+    assert cli("convert", "a.mms", os.devnull).status == 0

@@ -1,0 +1,150 @@
+"""What only a real process shows: pipes, terminals, signals, imports and memory."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import mmstore as mm
+from mmstore.memory import progress
+from tests.memory.bits import assert_same, noise
+from tests.memory.streams import run_python
+
+MMSTORE = [sys.executable, "-m", "mmstore"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+STATE = {"w": noise((300, 300)), "step": 3}
+
+
+@pytest.fixture(autouse=True)
+def source(cli):
+    mm.save(STATE, "a.mms")
+
+
+def on_a_terminal(command, **environment):
+    ours, theirs = pty.openpty()
+    env = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"}
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    with subprocess.Popen(command, env=env | environment, **streams) as process:
+        os.close(theirs)
+        text = b""
+        with suppress(OSError):  # how Linux says that the other end has closed
+            while piece := os.read(ours, 1 << 16):
+                text += piece
+    os.close(ours)
+    return process.returncode, text.decode()
+
+
+def test_a_file_goes_through_pipes_and_redirections():
+    with open("a.mms", "rb") as file:
+        first = subprocess.Popen(
+            [*MMSTORE, "convert", "-", "-"], stdin=file, stdout=subprocess.PIPE
+        )
+    with first, open("b.mms", "wb") as file:
+        command = [*MMSTORE, "convert", "-", "/dev/stdout"]
+        second = subprocess.run(command, stdin=first.stdout, stdout=file, stderr=subprocess.PIPE)
+    assert (first.returncode, second.returncode, second.stderr) == (0, 0, b"")
+    assert_same(mm.load("b.mms"), STATE)
+
+
+def test_a_piped_store_keeps_its_snapshots(cli, monkeypatch):
+    with mm.open("a.mms", "r+") as store:
+        store.snapshot("best")
+    with subprocess.Popen(["cat", "a.mms"], stdout=subprocess.PIPE, text=True) as cat:
+        monkeypatch.setattr(sys, "stdin", cat.stdout)
+        assert cli("verify", "-", "--json").json["snapshots"] == ["best"]
+
+
+def test_a_closed_pipe_ends_the_command_quietly():
+    with subprocess.Popen([*MMSTORE, "convert", "a.mms", "-"], **PIPES) as process:
+        process.stdout.read(10)
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_ctrl_c_gives_one_line_and_no_file():
+    command = [*MMSTORE, "convert", "-", "b.mms"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, **PIPES) as process:
+        with open("a.mms", "rb") as file:  # more than a pipe holds, so it has started to read
+            process.stdin.write(file.read(200_000))
+        process.stdin.flush()
+        process.send_signal(signal.SIGINT)
+        process.stdin.close()
+        assert (process.stderr.read(), process.wait()) == (b"mmstore: error: interrupted\n", 130)
+    assert os.listdir() == ["a.mms"]
+
+
+def test_a_terminal_gets_colour_and_a_bar_and_never_a_file():
+    code = """if True:
+        import threading
+        from mmstore.cli import _main, _progress, _upkeep
+        shown, show, report = threading.Event(), _progress._Bar.show, _upkeep.read_slots
+        _progress._Bar.show = lambda bar: (show(bar), shown.set())
+        _upkeep.read_slots = lambda image: shown.wait() and report(image)  # work that is long
+        for line in ("verify a.mms", "convert a.mms -", "convert a.mms /dev/stderr", "info -"):
+            print("status", _main.run(line.split()))
+    """
+    _, text = on_a_terminal([sys.executable, "-c", code])
+    assert "Verifying" in text and "360.0/360.0 kB" in text and "\x1b[1;32mok\x1b[0m" in text
+    assert text.count("is a terminal") == 2 and "pipe or redirect" in text
+    assert text.count("status 2") == 3 and "MMS" not in text
+
+
+def test_info_lists_bfloat16_without_any_slow_import():
+    mm.save({"w": noise((3, 2), "bfloat16"), "f": noise(3, "float8_e5m2")}, "b.safetensors")
+    mm.save({"w": noise((3, 2), "bfloat16"), "type": noise(1, "bfloat16").dtype}, "b.mms")
+    mm.save({"w": noise((3, 2), "bfloat16"), "x": np.array(1.5, "bfloat16")[()]}, "c.mms")
+    code = """
+        import contextlib, sys, mmstore.cli
+        for file in ("b.safetensors", "b.mms", "c.mms"):
+            sys.argv = ["mmstore", "info", file]
+            with contextlib.suppress(SystemExit):
+                mmstore.cli.main()
+            print("slow:", *{"ml_dtypes", "numba", "rich", "torch", "zarr"} & set(sys.modules))
+    """
+    result = run_python(code)
+    lines = [line.split() for line in result.stdout.splitlines()]
+    assert result.stderr == "" and lines.count(["w", "(3,", "2)", "bfloat16", "C", "12", "B"]) == 3
+    assert ["f", "(3,)", "float8_e5m2", "C", "3", "B"] in lines and ["x", "=", "1.5"] in lines
+    assert [line[1:] for line in lines if line[:1] == ["slow:"]] == [[], [], ["ml_dtypes"]]
+
+
+def test_a_large_tensor_is_streamed():
+    with mm.open("big.mms", "w") as store:
+        store.create("x", mm.Desc((12_000, 8_000)))  # 384 MB
+    code = """
+        import sys
+        from mmstore.cli._main import run
+        for line in ("verify big.mms", "convert big.mms o.npy", "diff big.mms big.mms",
+                     "show big.mms", "compact big.mms"):
+            assert run(line.split()) == 0
+            peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+            print(line.split()[0], int(peak) >> 10, file=sys.stderr)
+    """
+    result = run_python(code)
+    for name in ("big.mms", "o.npy"):
+        os.remove(name)
+    peaks = dict(line.split() for line in result.stderr.splitlines())
+    assert len(peaks) == 5 and max(map(int, peaks.values())) < 300, peaks
+
+
+@pytest.mark.parametrize(
+    "line", ["verify a.mms", "show a.mms", "diff a.mms a.mms", "compact a.mms", "convert a.mms o"]
+)
+def test_progress_adds_up_to_what_was_announced(cli, line):
+    stages = []
+
+    class Listener:
+        def begin(self, title, nbytes):
+            stages.append([nbytes, 0])
+
+        def advance(self, nbytes):
+            stages[-1][1] += nbytes
+
+    with progress.reporting_to(Listener()):
+        assert cli(*line.split()).status == 0
+    assert max(stages)[0] >= STATE["w"].nbytes and all(total == done for total, done in stages)
