@@ -96,8 +96,18 @@ def use_stand_ins() -> None:
     meanwhile may be cached, so `import_extended` does not undo all of this.
     """
     if "ml_dtypes" not in sys.modules:
-        widths = {name: 2 if name == "bfloat16" else 1 for name in _EXTENDED_FLOATS}
-        _add({name: np.dtype([(name, f"V{width}")]) for name, width in widths.items()})
+        _add({name: np.dtype([(name, f"V{width_of(name)}")]) for name in _EXTENDED_FLOATS})
+
+
+def width_of(name: str) -> int:
+    """Return the bytes in one element. Unlike `DTYPES[name]`, this never imports ml_dtypes.
+
+    >>> all(width_of(name) == dtype.itemsize for name, dtype in DTYPES.items())
+    True
+    """
+    if name in _EXTENDED_FLOATS:
+        return 2 if name == "bfloat16" else 1
+    return _BY_NAME[name].itemsize
 
 
 def as_dtype(value: Any) -> DType:

@@ -1,4 +1,8 @@
-"""Numba and the frameworks take seconds to import, so only the work that needs them does."""
+"""Numba and the frameworks take seconds to import, so only the work that needs them does.
+
+Looking up an extended type in `DTYPES` imports ml_dtypes, so no module may do that as it loads;
+`dtypes.width_of` gives a width without it.
+"""
 
 import pytest
 import torch

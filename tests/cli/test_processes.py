@@ -119,14 +119,14 @@ def test_a_large_tensor_is_streamed():
     code = """
         import sys
         from mmstore.cli._main import run
-        for line in ("verify big.mms", "convert big.mms o.npy", "diff big.mms big.mms",
+        for line in ("verify big.mms", "convert big.mms o.safetensors", "diff big.mms big.mms",
                      "show big.mms", "compact big.mms"):
             assert run(line.split()) == 0
             peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
             print(line.split()[0], int(peak) >> 10, file=sys.stderr)
     """
     result = run_python(code)
-    for name in ("big.mms", "o.npy"):
+    for name in ("big.mms", "o.safetensors"):
         os.remove(name)
     peaks = dict(line.split() for line in result.stderr.splitlines())
     assert len(peaks) == 5 and max(map(int, peaks.values())) < 300, peaks
