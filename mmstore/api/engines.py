@@ -8,6 +8,7 @@ from mmstore.api.foreign import Foreign
 from mmstore.errors import FormatError
 from mmstore.formats import detect
 from mmstore.formats.detect import Format
+from mmstore.formats.raw import SizeError, Template
 from mmstore.memory.files import File
 from mmstore.memory.images import Image
 from mmstore.memory.unpacking import Unpacked
@@ -28,13 +29,14 @@ def is_zarr(value: object) -> bool:
 
 def open_zarr(source: Any, mode: str, at: str | None) -> Foreign:
     """Return the reader for a URL or an object of Zarr's."""
-    contents = detect.module_of("zarr").read_object(source, mode)
+    module = detect.module_of("zarr")
+    contents = module.read_object(source, mode)
     if at is not None:
         raise detect.no_snapshots(contents.name)
-    return Foreign(contents, [source], mode)
+    return Foreign(module, contents, [source], mode)
 
 
-def open_path(path: str, mode: str, at: str | None, raw: Format | None = None) -> Engine:
+def open_path(path: str, mode: str, at: str | None, raw: Template | None = None) -> Engine:
     """Return the reader for a file, a directory or a prefix. See `open_engine` for `raw`."""
     try:
         file = File.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a named pipe would hang here
@@ -52,7 +54,7 @@ def open_engine(
     at: str | None,
     *,
     alone: bool = True,
-    raw: Format | None = None,
+    raw: Template | None = None,
     path: str | None = None,
 ) -> Engine:
     """Return the reader for a file of any format. If it is `alone`, no other follows it.
@@ -60,6 +62,7 @@ def open_engine(
     `raw` reads the file if it `claims` it. `path` is the name by which the file was found.
     """
     head = detect.head_of(image)
+    module: Format
     if raw and raw.claims(image, head, recognised=True):
         module, by_path = raw, False
     elif detect.is_native(head):
@@ -79,20 +82,20 @@ def open_engine(
     if at is not None:
         raise detect.no_snapshots(image.name)
     contents, end = detect.read_image(module, image, alone=alone)
-    return Foreign(contents, image, image.mode, end)
+    return Foreign(module, contents, image, image.mode, end)
 
 
 def _open_several(module: Format, path: str, mode: str, at: str | None, end: int = 0) -> Foreign:
     if at is not None:
         raise detect.no_snapshots(path)
-    return Foreign(module.read_path(path, mode), absolute(path), mode, end)
+    return Foreign(module, module.read_path(path, mode), absolute(path), mode, end)
 
 
-def _unrecognised(image: Image, head: bytes, raw: Format | None) -> FormatError:
+def _unrecognised(image: Image, head: bytes, raw: Template | None) -> FormatError:
     name = f"{image.name}, unpacked from gzip," if isinstance(image, Unpacked) else image.name
     error = detect.unrecognised(head, name)
     if raw and head and not detect.impostor(head) and (note := raw.difference(image)):
-        return FormatError(f"{error}. {note}")
+        return SizeError(f"{error}. {note}")
     return error
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmstore.errors import UnknownNameError
+from mmstore.formats.detect import Format
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.files import File, Identity
@@ -26,8 +27,11 @@ class Foreign:
 
     at = None
 
-    def __init__(self, contents: Contents, origin: Any, mode: str, end: int = 0) -> None:
-        self.name, self.origin, self.mode, self.end = contents.name, origin, mode, end
+    def __init__(
+        self, format: Format, contents: Contents, origin: Any, mode: str, end: int = 0
+    ) -> None:
+        self.format, self.name = format, contents.name
+        self.origin, self.mode, self.end = origin, mode, end
         self._contents = contents
         self._used: set[Memory] = set()
         self._top = _identity(origin) if isinstance(origin, str) else ()

@@ -9,12 +9,14 @@ from typing import Any
 
 from mmstore.api import remote
 from mmstore.api.engines import Engine, is_zarr, open_engine, open_path, open_zarr
+from mmstore.api.foreign import Foreign
 from mmstore.api.store import Store, path_of
 from mmstore.formats import detect
-from mmstore.formats.detect import Format
+from mmstore.formats.raw import Template
 from mmstore.memory.channels import Channel, channel_image, is_channel, spool
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import read_bytes
+from mmstore.memory.unpacking import Unpacked
 from mmstore.native.one_pass import read_one_pass
 from mmstore.native.roots import DATA_START, ONE_PASS, decode_slots, newest
 
@@ -57,27 +59,33 @@ def reading(
     mode: str = "r",
     *,
     format: str | None = None,
-    raw: Format | None = None,
+    raw: Template | None = None,
 ) -> AbstractContextManager[Contents]:
     """Give the contents of `file`. If the block ends well, a channel is left just past them.
 
-    `format` matters only for a URL, where it can say "zarr". See `open_engine` for `raw`.
+    A file that is not in the `format` named is refused. See `open_engine` for `raw`.
     """
     if isinstance(file, Store):
         if at is None and mode == "r":
             return _giving(file._contents())
         return _closing(file._again(mode, at))
     if is_zarr(file):
-        return _closing(open_zarr(file, mode, at))
+        return _closing(open_zarr(file, mode, at), format)
     if is_channel(file):
-        return _reading_channel(file, at, mode, raw)
-    if remote.is_url(file) and mode == "r":
+        return _reading_channel(file, at, mode, format, raw)
+    if (
+        remote.is_url(file)
+        and mode == "r"
+        and remote.is_url(file := remote.local_path(file) or file)
+    ):
         if (format or suffix_format(file)) == "zarr":
             return _closing(open_zarr(file, mode, at))
+        if raw and (raw.is_named or raw.is_described):
+            return _closing(open_engine(remote.url_image(file), at, raw=raw), format)
         return remote.reading_url(file, at)
     if is_special(path := path_of(file)):
-        return _reading_special(path, at, raw)
-    return _closing(open_path(path, mode, at, raw))
+        return _reading_special(path, at, format, raw)
+    return _closing(open_path(path, mode, at, raw), format)
 
 
 @contextmanager
@@ -86,35 +94,45 @@ def _giving(contents: Contents) -> Iterator[Contents]:
 
 
 @contextmanager
-def _closing(engine: Engine) -> Iterator[Contents]:
+def _closing(engine: Engine, format: str | None = None) -> Iterator[Contents]:
     try:
-        yield engine.contents()
+        contents = engine.contents()
+        detect.check_format(format, getattr(engine, "format", None), contents.name)
+        yield contents
     finally:
         engine.close()
 
 
 @contextmanager
-def _reading_special(path: str, at: str | None, raw: Format | None) -> Iterator[Contents]:
-    with builtins.open(path, "rb", buffering=0) as stream, reading(stream, at, raw=raw) as contents:
+def _reading_special(
+    path: str, at: str | None, format: str | None, raw: Template | None
+) -> Iterator[Contents]:
+    with (
+        builtins.open(path, "rb", buffering=0) as stream,
+        reading(stream, at, format=format, raw=raw) as contents,
+    ):
         yield contents
 
 
 @contextmanager
 def _reading_channel(
-    stream: Any, at: str | None, mode: str, raw: Format | None
+    stream: Any, at: str | None, mode: str, format: str | None, raw: Template | None
 ) -> Iterator[Contents]:
     channel = Channel(stream, "read")
     if image := channel_image(stream, mode):
         engine = open_engine(image, at, alone=False, raw=raw)
-        is_packed = detect.head_of(image).startswith(detect.GZIP)
-        with _closing(engine) as contents:
+        with _closing(engine, format) as contents:
             yield contents
+        is_packed = isinstance(
+            engine.origin if isinstance(engine, Foreign) else engine.image, Unpacked
+        )
         stream.seek(image.base + (image.size() if is_packed else engine.end))
         return
     named_raw = raw and raw.is_named
     if not named_raw and (module := detect.streaming_format(channel)):
         if at is not None:
             raise detect.no_snapshots(channel.name)
+        detect.check_format(format, module, channel.name)
         yield detect.read_channel(module, channel)
         return
     head = channel.peek(detect.NATIVE_HEAD)
@@ -122,6 +140,7 @@ def _reading_channel(
         head = read_bytes(channel, 0, DATA_START)
         root = newest(decode_slots(head, channel.name), channel.name)
         if root.flags & ONE_PASS and at is None:
+            detect.check_format(format, None, channel.name)
             yield read_one_pass(channel, root)
             return
         # A store that has been changed may have its data before its manifest.
@@ -132,5 +151,5 @@ def _reading_channel(
         image = spool(channel, b"", None, limit)
     else:
         raise detect.unrecognised(head, channel.name)
-    with _closing(open_engine(image, at, alone=False, raw=raw)) as contents:
+    with _closing(open_engine(image, at, alone=False, raw=raw), format) as contents:
         yield contents

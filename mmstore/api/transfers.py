@@ -7,15 +7,19 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from mmstore.api.engines import is_zarr
+from mmstore.api.repack import zeros
 from mmstore.api.sources import is_file, reading
 from mmstore.api.store import Store
 from mmstore.api.targets import write
 from mmstore.errors import Error, UnsupportedError
-from mmstore.layout.desc import Layout
+from mmstore.formats.detect import READ
+from mmstore.formats.raw import Template
+from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import DType, as_dtype, is_float
+from mmstore.memory.devices import as_device
 from mmstore.memory.reading import StaleError
-from mmstore.memory.structure import encode_attrs, references
-from mmstore.memory.view import check_device
+from mmstore.memory.structure import children, encode_attrs, references
+from mmstore.memory.view import CPU
 from mmstore.networks.building import FRAMEWORKS, build_arrays
 from mmstore.networks.filling import fill
 from mmstore.networks.flatten import flatten
@@ -62,6 +66,7 @@ def load(
     file: Any,
     *,
     into: Any = None,
+    format: str | None = None,
     at: str | None = None,
     select: str | Iterable[str] | None = None,
     framework: str | None = None,
@@ -78,8 +83,14 @@ def load(
     and verified. `at` names a snapshot, and `select` gives name globs. `mmap` gives unverified
     copy-on-write views. Without `strict`, `into` may have more or fewer tensors than the file.
     `rebuild` makes networks of stock and registered classes again, where they would be dicts.
+    `device` is where new tensors go. Of `into`, only meta tensors go there; the rest stay put.
+
+    The format is known by its content. Raw bytes are read into a network of exactly their size, or
+    as the `Desc`s in `into`, which gives `Tensor`s. `format="raw"` says that they are raw.
     """
-    check_device(device)
+    device = as_device(device)
+    if device not in (None, CPU) and mmap:
+        raise UnsupportedError(f"a file cannot be mapped on {device}; leave out `mmap`")
     floats = _floats(dtype)
     if framework not in (None, *FRAMEWORKS):
         raise UnsupportedError(f"framework {framework!r} is not one of {', '.join(FRAMEWORKS)}")
@@ -92,18 +103,22 @@ def load(
         raise UnsupportedError("a rebuilt network has the framework it was saved with")
     select = select if isinstance(select, str | None) else list(select)
 
+    into, raw = _raw_template(into, format)
+
     def attempt() -> Any:
-        with reading(file, at, "c" if mmap else "r") as contents:
+        with reading(file, at, "c" if mmap else "r", format=format, raw=raw) as contents:
             if select is not None:
                 contents = narrow(contents, select, gaps=not isinstance(into, Store | None))
             if isinstance(into, Store):
                 write(contents, into)
                 return into
             if into is not None:
-                return fill(contents, into, strict=strict, verify=verify)
+                return fill(contents, into, strict=strict, verify=verify, device=device)
             structure = contents.whole_structure()
             wanted = only(contents, set(references(structure, recipes=rebuild)))
-            arrays = build_arrays(wanted, framework, floats, share=mmap, verify=verify and not mmap)
+            arrays = build_arrays(
+                wanted, framework, floats, share=mmap, verify=verify and not mmap, device=device
+            )
             decoder = (
                 Rebuilder(arrays.__getitem__) if rebuild else Values(arrays.__getitem__, framework)
             )
@@ -138,6 +153,35 @@ def transfer(source: Any, target: T) -> T:
     else:
         result = load(source, into=target) if is_file(source) else fill(flatten(source), target)
     return result  # type: ignore[no-any-return]
+
+
+def _raw_template(into: Any, format: str | None) -> tuple[Any, Template | None]:
+    """Return `into`, with a new tensor for each if it is `Desc`s, and how to read raw bytes."""
+    if format not in (None, *READ):
+        raise UnsupportedError(f"format {format!r} is not one of {', '.join(READ)}")
+    if into is None or isinstance(into, Store):
+        if format == "raw":
+            raise UnsupportedError(
+                "raw bytes do not say what they hold; pass a network or a list of Descs as `into`"
+            )
+        return into, None
+    made = _from_descs(into)
+    into = into if made is None else made
+    if format not in (None, "raw"):
+        return into, None
+    return into, Template(into, is_named=format == "raw", is_described=made is not None)
+
+
+def _from_descs(into: Any) -> Any:
+    """Return zeros for a `Desc` or for a list, tuple or dict of them, and otherwise `None`."""
+    if isinstance(into, Desc):
+        return zeros(into)
+    if type(into) not in (list, tuple, dict) or not into:
+        return None
+    if not all(isinstance(part, Desc) for _, part in children(into)):
+        return None
+    made = {key: zeros(desc) for key, desc in children(into)}
+    return made if type(into) is dict else type(into)(made.values())
 
 
 def _floats(dtype: Any) -> DType | None:

@@ -12,18 +12,27 @@ from mmstore.memory.contents import Contents
 from mmstore.memory.files import cut_short
 from mmstore.memory.images import Image, ImageMemory, read_bytes
 from mmstore.memory.reading import Incoming, receive_all
-from mmstore.native.roots import MAGIC, ROOT_SIZE, SLOTS, is_root
+from mmstore.native.roots import DATA_START, MAGIC, SLOTS, is_root
 
 # A module with some of the functions that `base` describes.
 Format: TypeAlias = Any
 
 # Each is imported when its turn comes. The order matters where two could claim one file.
-_BY_HEAD = ("safetensors", "npy", "pytorch", "mxnet", "cntk", "tensorflow", "zarr")
-_BY_PATH = ("zarr", "sharded", "tensorflow", "mxnet")
+_BY_HEAD = ("safetensors", "npy", "npz", "pytorch", "mxnet", "cntk", "tensorflow", "zarr")
+_BY_PATH = ("zarr", "sharded", "hub", "tensorflow", "mxnet")
 _LAST = "idx"  # its magic is two zero bytes, as at the start of a TensorFlow index
 _STREAMING = ("safetensors", "npy", "idx")
 
-NATIVE_HEAD = SLOTS[1] + ROOT_SIZE
+# The names that `load` takes, and the modules that each covers beside its own.
+READ = {
+    **dict.fromkeys(["native", "npy", "npz", "idx", "mxnet", "tensorflow", "cntk", "zarr"], ()),
+    "safetensors": ("hub",),
+    "pytorch": ("hub", "sharded"),
+    "raw": (),
+}
+
+NATIVE_HEAD = DATA_START + 8  # both roots, and the start of a fresh file's first record
+_RECORD = b"mms-rec\n"
 GZIP = b"\x1f\x8b\x08"
 
 # What else is found under a model's name, by how it starts.
@@ -82,9 +91,9 @@ def file_format(head: bytes, path: str | None) -> tuple[Format | None, bool]:
 def impostor(head: bytes) -> str | None:
     """Return what a file of no known format evidently is, with the remedy."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if MAGIC in head:
+    if MAGIC in head or head[DATA_START:] == _RECORD:
         return _BINARIES[b"\x89MMS"]
-    is_text = _CONTROLS.isdisjoint(text[:256])
+    is_text = _CONTROLS.isdisjoint(text[:256]) and text[:8].isascii()
     known, start = (_TEXTS, text) if is_text else (_BINARIES, head)
     return next((what for magic, what in known.items() if start.startswith(magic)), None)
 
@@ -129,6 +138,13 @@ def read_channel(module: Format, channel: Channel) -> Contents:
     contents.items = dict(contents.items)
     contents.receive = lambda buffers: receive_all(channel, buffers, end)
     return contents
+
+
+def check_format(named: str | None, found: Format | None, name: str) -> None:
+    """Refuse a file that is not in the format that was `named`. `None` is the native one."""
+    actual = "native" if found is None else getattr(found, "__name__", "raw").rpartition(".")[2]
+    if named is not None and actual != named and actual not in READ[named]:
+        raise FormatError(f"{name} has format {actual!r}, not {named!r}; leave out `format`")
 
 
 def no_snapshots(name: str) -> UnsupportedError:

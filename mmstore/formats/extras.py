@@ -2,11 +2,12 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
+from mmstore.formats.base import LazyItems, lazy_items
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, DType, dtype_name
 from mmstore.layout.geometry import strided
@@ -49,18 +50,24 @@ class _Extras(msgspec.Struct, omit_defaults=True):
     order: list[str] = []
     structure: Node = FLAT
     attrs: dict[str, Node] = {}
+    added: list[str] = []
 
 
 _DECODER = msgspec.json.Decoder(_Extras)
 
 
 def encode_extras(
-    contents: Contents, *, ordered: bool = False, dtypes: Mapping[str, DType] | None = None
+    contents: Contents,
+    *,
+    ordered: bool = False,
+    dtypes: Mapping[str, DType] | None = None,
+    added: Sequence[str] = (),
 ) -> str | None:
     """Return JSON for all that a table of row-major arrays lacks, or `None` if it lacks nothing.
 
     Every name is to be written with its own values. `ordered` says that the format keeps their
-    order. `dtypes` has the true type of each tensor that is written as plain bits.
+    order. `dtypes` has the true type of each tensor that is written as plain bits. `added` names
+    attributes that are written only for other programs, and are not to be read back.
     """
     items, ties, dtypes = contents.items, _ties(contents), dtypes or {}
     labels = collections.Counter([(item.kind, item.role) for item in items.values()])
@@ -82,9 +89,15 @@ def encode_extras(
         extras.structure = msgspec.structs.replace(top, items=[])  # where they go anyway
     if extras == _Extras(_VERSION):
         return None
+    extras.added = list(added)
     text = msgspec.json.encode(extras)
     check_size(len(text), contents.name)
     return text.decode()
+
+
+def is_extras(text: str) -> bool:
+    """Return whether some metadata is what `encode_extras` returns."""
+    return text.startswith('{"version":')
 
 
 def apply_extras(contents: Contents, text: str | bytes, *, ties: bool = True) -> Contents:
@@ -103,7 +116,8 @@ def apply_extras(contents: Contents, text: str | bytes, *, ties: bool = True) ->
             f"{contents.name}: its mmstore metadata has version {extras.version}; upgrade mmstore"
         )
     found, structure = contents.items, extras.structure
-    if not placed <= found.keys() or (len(placed) < len(found) and not is_mapping(structure)):
+    has_all = all(map(found.__contains__, placed))
+    if not has_all or (len(placed) < len(found) and not is_mapping(structure)):
         warn(
             f"{contents.name}: another program has added or removed tensors since mmstore wrote "
             "it, so they come as a flat dict"
@@ -121,12 +135,14 @@ def apply_extras(contents: Contents, text: str | bytes, *, ties: bool = True) ->
         kind = extras.kind if entry.kind is msgspec.UNSET else entry.kind
         return Item(view, kind, entry.role, {**item.attrs, **(entry.attrs or {})})
 
-    names = dict.fromkeys([*filter(found.__contains__, extras.order), *found])
+    first = [name for name in extras.order if name in found]
+    items = lazy_items(dict.fromkeys([*first, *found]) if first else found, labelled)
+    attrs = {key: node for key, node in contents.attrs.items() if key not in extras.added}
     return dataclasses.replace(
         contents,
-        items={name: labelled(name) for name in names},
+        items=items if isinstance(found, LazyItems) else dict(items),
         structure=structure,
-        attrs={**extras.attrs, **contents.attrs},
+        attrs={**extras.attrs, **attrs},
     )
 
 
@@ -167,6 +183,8 @@ def _tie(member: Member, base: Member) -> _Tie | None:
 
 def _tied(own: View, base: View, tie: _Tie) -> View:
     """Return `own` as a view of `base`, unless they have changed so that it cannot be one."""
+    if own.desc == base.desc and (tie.offset, tie.strides) == (0, Desc(own.desc.shape).strides):
+        return base
     try:
         desc = strided(own.desc.shape, own.desc.dtype, tie.strides)
     except LayoutError:

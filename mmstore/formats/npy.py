@@ -1,19 +1,25 @@
 """NumPy's `.npy`: a short header and one dense array."""
 
 import io
+import math
 import tokenize
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import numpy as np
 from numpy.lib import format as numpy_format
 
-from mmstore.errors import FormatError, LayoutError, UnsupportedError
-from mmstore.formats.base import Locate, lone_tensor
+from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError
+from mmstore.formats.base import Locate, lone_tensor, row_major
 from mmstore.layout.desc import Desc, tag_strides
-from mmstore.layout.dtypes import is_extended
+from mmstore.layout.dtypes import DType, is_extended
 from mmstore.layout.tags import Tag
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import read_bytes
+from mmstore.memory.reading import listing, warn
+from mmstore.memory.streaming import write_in_order
+from mmstore.memory.structure import Ref
 from mmstore.memory.view import Readable
+from mmstore.memory.writing import Writable
 
 STREAMS = True
 
@@ -30,13 +36,47 @@ _BAD_LITERAL = (
 )
 
 
+class Header(NamedTuple):
+    """What a file says of its array, which may not be a tensor, and where the data starts."""
+
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: DType
+    start: int
+
+    @property
+    def nbytes(self) -> int:
+        """The length of the data."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def footprint(self) -> int:
+        """About the bytes that the array takes as nested lists, which even an empty one does."""
+        return math.prod([abs(n) or 1 for n in self.shape]) * (self.dtype.itemsize + 8)
+
+    def desc(self, name: str) -> Desc:
+        """Return the description, or raise an error about the file called `name`."""
+        try:
+            strides = _fortran_strides(self.shape) if self.fortran else None
+            return Desc(self.shape, self.dtype, strides)
+        except UnsupportedError as error:
+            bare = self.dtype.kind == "V" and self.dtype.names is None
+            hint = (
+                ". NumPy writes bfloat16 and the 8-bit floats as bare bytes: give map_tensor "
+                f"their Desc and offset={self.start}"
+            )
+            raise UnsupportedError(f"{name}: {error}{hint if bare else ''}") from None
+        except LayoutError as error:
+            raise _invalid(name, error) from None
+
+
 def matches(head: bytes) -> bool:
     """Return whether a file that starts with `head` looks like this format."""
     return head.startswith(numpy_format.MAGIC_PREFIX)
 
 
-def read_header(source: Readable) -> tuple[Desc, int]:
-    """Return the array's description and where its data starts."""
+def parse_header(source: Readable) -> Header:
+    """Return the header, whatever the dtype."""
     version = read_bytes(source, 0, 8)[6]
     width = 2 if version == 1 else 4
     field = read_bytes(source, 8, width)
@@ -51,12 +91,15 @@ def read_header(source: Readable) -> tuple[Desc, int]:
         )
     header = io.BytesIO(field + read_bytes(source, 8 + width, length))
     try:
-        shape, fortran, dtype = parse(header)
-        return Desc(shape, dtype, _fortran_strides(shape) if fortran else None), 8 + width + length
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{source.name}: {error}") from None
+        return Header(*parse(header), 8 + width + length)
     except _BAD_LITERAL as error:
-        raise FormatError(f"{source.name}: invalid .npy header: {error}. Save it again") from None
+        raise _invalid(source.name, error) from None
+
+
+def read_header(source: Readable) -> tuple[Desc, int]:
+    """Return the array's description and where its data starts."""
+    header = parse_header(source)
+    return header.desc(source.name), header.start
 
 
 def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
@@ -64,20 +107,73 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     return lone_tensor(source.name, *read_header(source), locate)
 
 
-def new_header(desc: Desc) -> tuple[bytes, Desc]:
+def write(
+    contents: Contents,
+    target: Writable,
+    floats: DType | None,
+    *,
+    direct: bool = False,
+    layouts: Mapping[str, Desc] | None = None,
+) -> None:
+    """Write the one tensor of `contents`, and warn of all else that is there."""
+    descs = written_descs(contents, floats, layouts or {})
+    if len(descs) != 1:
+        raise UnsupportedError(
+            f"{target.name}: a .npy file holds one tensor, and there are {len(descs):,}"
+            f"{': ' if descs else ''}{listing(list(descs))}. Save one of them, or use '.npz'"
+        )
+    ((name, desc),) = descs.items()
+    header, item = header_for(target.name, name, desc), contents.items[name]
+    lost = [] if isinstance(contents.structure, Ref) else [f"the structure around {name!r}"]
+    if attrs := [*contents.attrs, *item.attrs]:
+        lost.append(f"the attributes {listing(attrs)}")
+    if lost:
+        warn(f"{target.name}: a .npy file loses {' and '.join(lost)}; '.npz' would keep it all")
+    write_in_order(target, header, [(item.view, desc)], direct=direct)
+
+
+def written_descs(
+    contents: Contents, floats: DType | None, layouts: Mapping[str, Desc]
+) -> dict[str, Desc]:
+    """Return how each tensor is written: column-major if it is so now, as by NumPy."""
+    descs = {}
+    for name, item in contents.items.items():
+        old, new = item.view.desc, row_major(item, floats)
+        columns = _fortran_strides(old.shape) if old.layout is not None else None
+        is_fortran = columns is not None and old == Desc(old.shape, old.dtype, columns)
+        descs[name] = Desc(new.shape, new.dtype, columns) if is_fortran else new
+    return {**descs, **layouts}
+
+
+def header_for(file: str, name: str, desc: Desc, *, bits: bool = False) -> bytes:
+    """Return the header for the tensor `name`. With `bits`, a type that NumPy lacks is void."""
+    try:
+        return new_header(desc, bits=bits)[0]
+    except Error as error:
+        raise type(error)(f"{file}: tensor {name!r}: {error}") from None
+
+
+def new_header(desc: Desc, *, bits: bool = False) -> tuple[bytes, Desc]:
     """Return the header of a new file, and how that file holds `desc`."""
-    if is_extended(desc.dtype):
-        raise UnsupportedError(f"a .npy file cannot record {desc.dtype}; use a raw file or a store")
+    if is_extended(desc.dtype) and not bits:
+        raise UnsupportedError(
+            f"a .npy file cannot record {desc.dtype}; cast it to float32, or use another format"
+        )
     fortran = desc != Desc(desc.shape, desc.dtype)
     if fortran and desc != Desc(desc.shape, desc.dtype, _fortran_strides(desc.shape)):
         raise LayoutError(
             f"a .npy file is row-major or column-major, not {desc}; use a raw file or a store"
         )
     header = io.BytesIO()
-    fields = {"descr": np.dtype(desc.dtype).str, "fortran_order": fortran, "shape": desc.shape}
+    code = f"|V{desc.dtype.itemsize}" if is_extended(desc.dtype) else desc.dtype.str
+    fields = {"descr": code, "fortran_order": fortran, "shape": desc.shape}
     numpy_format.write_array_header_1_0(header, fields)
     return header.getvalue(), desc
 
 
 def _fortran_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tag_strides(shape, Tag(tuple(reversed(range(len(shape)))), ()))
+
+
+def _invalid(name: str, error: BaseException) -> FormatError:
+    return FormatError(f"{name}: invalid .npy header: {error}. Save it again")

@@ -1,20 +1,35 @@
 """safetensors: a length, a JSON table, and row-major little-endian data with no gaps."""
 
-import struct
+import dataclasses
+import functools
+import math
+import operator
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Annotated
 
 import msgspec
 
-from mmstore.errors import FormatError, UnsupportedError
-from mmstore.formats.base import Locate
-from mmstore.layout.desc import Desc
+from mmstore.errors import FormatError, LayoutError, UnsupportedError
+from mmstore.formats.base import Locate, lazy_items, row_major
+from mmstore.formats.extras import apply_extras, encode_extras, is_extras
+from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc
+from mmstore.layout.dtypes import DType, dtype_name
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.images import read_bytes
-from mmstore.memory.view import Readable, View
+from mmstore.memory.streaming import write_in_order
+from mmstore.memory.view import CACHE_LINE, Readable, View
+from mmstore.memory.writing import Writable
 
 STREAMS = True
 
 _MAX_HEADER = 100_000_000  # the format's own limit
-_DTYPES = {
+_METADATA_KEY, _EXTRAS_KEY = "__metadata__", "mmstore"
+# The library pads a header with at most 7 spaces, so 8 show that it has not rewritten the file.
+# If it has, and kept the metadata, tensors that were tied may have different values by now.
+_SIGNATURE = b" " * 8
+_NAMES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -27,18 +42,26 @@ _DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+_CODES = {name: code for code, name in _NAMES.items()}
+# From the digits in each code, since ml_dtypes is slow to import.
+_WIDTHS = {code: int(re.sub(r"^\D+|_.*", "", code) or 8) // 8 for code in _NAMES}
+
+_Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_BYTES)]
 
 
 class _Entry(msgspec.Struct, gc=False):
     dtype: str
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
     data_offsets: tuple[int, int]
 
 
 _TABLE = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_ENTRIES = msgspec.json.Decoder(dict[str, _Entry])
 _ENTRY = msgspec.json.Decoder(_Entry)
 _METADATA = msgspec.json.Decoder(dict[str, str] | None)
 _BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_LEADING_METADATA = re.compile(rb'\{"__metadata__":(\{(?:"(?:[^"\\]++|\\.)*+"|[^"}])*+\}),(?=")')
+_OFFSETS = operator.attrgetter("data_offsets")
 
 
 def matches(head: bytes) -> bool:
@@ -48,42 +71,129 @@ def matches(head: bytes) -> bool:
 
 def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     """Return the tensors, with the metadata as attributes, and where the file ends."""
-
-    def refuse(cause: str) -> FormatError:
-        return FormatError(f"{source.name}: invalid safetensors file: {cause}. Download it again")
-
-    (length,) = struct.unpack("<Q", read_bytes(source, 0, 8))
+    file = source.name
+    length = int.from_bytes(read_bytes(source, 0, 8), "little")
     if length > _MAX_HEADER:
-        raise refuse(f"its header of {length:,} bytes is past the limit of {_MAX_HEADER:,}")
-    try:
-        table = _TABLE.decode(read_bytes(source, 8, length))
-        metadata = _METADATA.decode(table.pop("__metadata__", b"null"))
-    except _BAD_JSON as error:
-        raise refuse(str(error)) from None
-    entries = {}
-    for name, text in table.items():
+        raise _invalid(file, f"its header of {length:,} bytes is past the limit of {_MAX_HEADER:,}")
+    header = read_bytes(source, 8, length)
+    entries, metadata = _parse(header, file)
+    start, nbytes = 8 + length, _checked_size(entries, file)
+
+    def item(name: str) -> Item:
+        entry = entries[name]
         try:
-            entries[name] = _ENTRY.decode(text)
-        except _BAD_JSON as error:
-            raise refuse(f"tensor {name!r}: {error}") from None
-    items, end = {}, 0
-    descs: dict[object, Desc] = {}
-    for name, entry in sorted(entries.items(), key=lambda pair: pair[1].data_offsets):
-        if entry.dtype not in _DTYPES:
+            desc = _desc(entry.shape, entry.dtype)
+        except LayoutError as error:
+            raise _invalid(file, f"tensor {name!r}: {error}") from None
+        return Item(View(desc, locate(start + entry.data_offsets[0], desc.nbytes)))
+
+    extras = metadata.pop(_EXTRAS_KEY) if is_extras(metadata.get(_EXTRAS_KEY, "")) else None
+    contents = Contents(lazy_items(entries, item), attrs=metadata, name=file)
+    if extras:
+        contents = apply_extras(contents, extras, ties=header.endswith(_SIGNATURE))
+    return contents, start + nbytes
+
+
+def write(
+    contents: Contents, target: Writable, floats: DType | None, *, direct: bool = False
+) -> None:
+    """Write every name with its own row-major bytes, as the library requires of ties too."""
+    descs = {name: row_major(item, floats) for name, item in contents.items.items()}
+    if _METADATA_KEY in descs:
+        raise UnsupportedError(f"{target.name}: safetensors reserves {_METADATA_KEY!r}; rename it")
+    for name, desc in descs.items():
+        if dtype_name(desc.dtype) not in _CODES:
             raise UnsupportedError(
-                f"{source.name}: tensor {name!r} has dtype {entry.dtype!r}, which is not supported"
+                f"{target.name}: tensor {name!r} has dtype {desc.dtype}, which safetensors lacks. "
+                "Cast it, or use the native format"
             )
-        try:
-            key = entry.shape, _DTYPES[entry.dtype]
-            desc = descs.get(key) or descs.setdefault(key, Desc(*key))
-        except ValueError as error:
-            raise refuse(f"tensor {name!r}: {error}") from None
-        if entry.data_offsets != (end, end + desc.nbytes):
-            raise refuse(
-                f"tensor {name!r} is at {list(entry.data_offsets)}, "
-                f"but its shape and its neighbours put it at {[end, end + desc.nbytes]}"
-            )
-        items[name] = Item(View(desc, locate(8 + length + end, desc.nbytes)))
-        end += desc.nbytes
-    ordered = {name: items[name] for name in entries}
-    return Contents(ordered, attrs=metadata or {}, name=source.name), 8 + length + end
+    # With the widest types first, every tensor is aligned although there are no gaps.
+    order = sorted(descs, key=lambda name: -descs[name].dtype.itemsize)
+    entries, end = {}, 0
+    for name in order:
+        desc, start, end = descs[name], end, end + descs[name].nbytes
+        entries[name] = _Entry(_CODES[dtype_name(desc.dtype)], desc.shape, (start, end))
+    metadata = _metadata(contents)
+    table = {**({_METADATA_KEY: metadata} if metadata else {}), **{n: entries[n] for n in descs}}
+    header = msgspec.json.encode(table) + _SIGNATURE
+    header += b" " * (-(8 + len(header)) % CACHE_LINE)
+    if len(header) > _MAX_HEADER:
+        raise UnsupportedError(
+            f"{target.name}: the names, structure and attributes take {len(header):,} bytes, past "
+            f"safetensors' limit of {_MAX_HEADER:,}. Keep large values in arrays"
+        )
+    tensors = [(contents.items[name].view, descs[name]) for name in order]
+    write_in_order(target, len(header).to_bytes(8, "little") + header, tensors, direct=direct)
+
+
+def _metadata(contents: Contents) -> dict[str, str]:
+    """Return the attributes that are text as they are, and all else under one key."""
+    plain = {k: v for k, v in contents.attrs.items() if isinstance(v, str) and k != _EXTRAS_KEY}
+    rest = dataclasses.replace(
+        contents, attrs={k: v for k, v in contents.attrs.items() if k not in plain}
+    )
+    # transformers 4 refuses metadata that does not say this.
+    added = {} if "format" in plain else {"format": "pt"}
+    extras = encode_extras(rest, ordered=True, added=list(added))
+    return plain if extras is None else {**added, **plain, _EXTRAS_KEY: extras}
+
+
+def _parse(header: bytes, file: str) -> tuple[dict[str, _Entry], dict[str, str]]:
+    # As the library writes it, with any metadata first, the table is decoded in one call.
+    with suppress(*_BAD_JSON):
+        lead = _LEADING_METADATA.match(header)
+        entries = _ENTRIES.decode(b"{" + header[lead.end() :] if lead else header)
+        if _METADATA_KEY not in entries:
+            return entries, (lead and _METADATA.decode(lead[1])) or {}
+    try:
+        table = _TABLE.decode(header)
+        metadata = _METADATA.decode(table.pop(_METADATA_KEY, b"null"))
+    except _BAD_JSON as error:
+        raise _invalid(file, str(error)) from None
+    entries = {}
+    try:
+        entries.update(zip(table, map(_ENTRY.decode, table.values()), strict=True))
+    except _BAD_JSON as error:
+        raise _invalid(file, f"tensor {list(table)[len(entries)]!r}: {error}") from None
+    return entries, metadata or {}
+
+
+def _checked_size(entries: dict[str, _Entry], file: str) -> int:
+    """Return the length of the data, having checked that the tensors fill it exactly."""
+    end, wrong = _walk(entries.values())
+    if wrong:  # the table is usually in the order of the data, but need not be
+        end, wrong = _walk(sorted(entries.values(), key=_OFFSETS))
+    if wrong is None:
+        return end
+    name = next(name for name, entry in entries.items() if entry is wrong)
+    if wrong.dtype not in _WIDTHS:
+        raise UnsupportedError(
+            f"{file}: tensor {name!r} has dtype {wrong.dtype!r}, which is not supported"
+        )
+    place = [end, end + math.prod(wrong.shape) * _WIDTHS[wrong.dtype]]
+    raise _invalid(
+        file,
+        f"tensor {name!r} is at {list(wrong.data_offsets)}, "
+        f"but its shape and its neighbours put it at {place}",
+    )
+
+
+def _walk(entries: Iterable[_Entry]) -> tuple[int, _Entry | None]:
+    """Return how far the tensors follow each other, and the first that does not."""
+    end, prod, widths = 0, math.prod, _WIDTHS
+    for entry in entries:
+        start, stop = entry.data_offsets
+        code = entry.dtype
+        if start != end or code not in widths or stop - start != prod(entry.shape) * widths[code]:
+            return end, entry
+        end = stop
+    return end, None
+
+
+@functools.lru_cache(4096)
+def _desc(shape: tuple[int, ...], code: str) -> Desc:
+    return Desc(shape, _NAMES[code])
+
+
+def _invalid(file: str, cause: str) -> FormatError:
+    return FormatError(f"{file}: invalid safetensors file: {cause}. Download it again")

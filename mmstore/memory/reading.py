@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from mmstore.errors import BusyError, CorruptError, FormatError
+from mmstore.errors import BusyError, CorruptError, FormatError, UnsupportedError
 from mmstore.layout.dtypes import Array
 from mmstore.memory.channels import Channel, temporary_image
 from mmstore.memory.contents import Contents
@@ -164,10 +164,10 @@ def check_all(memories: Iterable[Memory], *, thorough: bool = False) -> dict[Mem
             verdicts[memory] = memory.check()
             if thorough and verdicts[memory] is None and isinstance(memory, Decoded):
                 memory.try_decoding()
-        except FormatError:
+        except (FormatError, UnsupportedError) as error:
             if not thorough:
                 raise
-            verdicts[memory] = False
+            verdicts[memory] = False if isinstance(error, FormatError) else None
 
     if checked:
         run_all(lambda: work, checked, threads_for(sum([memory.nbytes for memory in checked])))

@@ -1,12 +1,61 @@
 """Taking the tensors of one file to another a slab at a time, without mapping or keeping them."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DType, native_order
+from mmstore.layout.dtypes import Array, DType, native_order
+from mmstore.layout.geometry import is_dense
 from mmstore.memory.contents import Item
-from mmstore.memory.decoded import Decoded
+from mmstore.memory.decoded import Decoded, new_space
+from mmstore.memory.files import File
+from mmstore.memory.images import ImageMemory
 from mmstore.memory.ties import Bundle, bundles
+from mmstore.memory.view import Memory, Stored, View
+from mmstore.memory.workers import CHUNK
+from mmstore.memory.writing import Run, Writable, write_runs
+
+_SLAB = 16 << 20  # bytes read at a time
+
+
+class Streamed(Bundle):
+    """A bundle that reads a source in a file, where a `Bundle` would map it or keep it decoded."""
+
+    __slots__ = ()
+
+    def slabs(self) -> Iterator[Array]:
+        old, memory, offset = self.source
+        stored = memory.stored() if isinstance(memory, ImageMemory | Decoded) else None
+        if stored is None or stored.shadowed or not old.nbytes:
+            yield from super().slabs()
+        elif self._keeps_order() and not (isinstance(memory, Decoded) and memory.is_whole):
+            yield from self._read_in_order(stored)
+        elif isinstance(memory, Decoded) or old.nbytes <= 4 * _SLAB:
+            data = new_space(stored.source.name, old.nbytes)
+            stored.source.read_into(data, stored.start + offset)
+            yield from Bundle(View(old, Memory(data)), self.desc, [], self.lead).slabs()
+        else:
+            yield from super().slabs()
+
+    def _keeps_order(self) -> bool:
+        """Return whether each element stays where it is, whatever happens to its type."""
+        old, new = self.source.desc, self.desc
+        plain = not (self.lead or old.blocks or new.blocks) and is_dense(old)
+        return self.is_verbatim() or (plain and old.strides == new.strides)
+
+    def _read_in_order(self, stored: Stored) -> Iterator[Array]:
+        old, new = self.source.desc, self.desc
+        for start in range(0, old.nbytes, _SLAB):
+            data = np.empty(min(_SLAB, old.nbytes - start), np.uint8)
+            stored.source.read_into(data, stored.start + self.source.offset + start)
+            if old.dtype == new.dtype:
+                yield data
+            else:
+                count = data.size // old.dtype.itemsize
+                source = View(Desc(count, old.dtype), Memory(data))
+                yield from Bundle(source, Desc(count, new.dtype), []).slabs()
 
 
 def file_bundles(
@@ -24,4 +73,22 @@ def file_bundles(
         order = {name: index for index, name in enumerate(views)}
         found += bundles(lazy, dtypes, layouts or {}, from_file=True)
         found.sort(key=lambda bundle: order[bundle.members[0].name])
-    return found
+    return [Streamed(*bundle) for bundle in found]
+
+
+def write_in_order(
+    target: Writable, header: bytes, tensors: Sequence[tuple[View, Desc]], *, direct: bool
+) -> None:
+    """Write `header` and then each view as its `Desc`, with nothing in between."""
+
+    def slabs() -> Iterator[Array]:
+        parts = (Streamed(view, desc, []).slabs() for view, desc in tensors if desc.nbytes)
+        return itertools.chain(
+            [np.frombuffer(header, np.uint8)], itertools.chain.from_iterable(parts)
+        )
+
+    nbytes = len(header) + sum([desc.nbytes for _, desc in tensors])
+    if isinstance(target, File):
+        target.reserve(0, nbytes)
+    # As one run, its chunks start on pages wherever the tensors do, which direct writes need.
+    write_runs(target, [Run(0, nbytes, slabs)], CHUNK, direct=direct)

@@ -1,0 +1,170 @@
+"""The members of a zip archive as `Memory`: mapped if they are stored, else inflated on use."""
+
+import contextlib
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
+from mmstore.memory.decoded import Decoded
+from mmstore.memory.files import Bytes, cut_short
+from mmstore.memory.images import Image, ImageMemory, read_bytes
+from mmstore.memory.unpacking import ImageStream
+from mmstore.memory.view import Memory, Stored
+
+_LOCAL = struct.Struct("<4s22xHH")  # the magic, and the lengths of the name and the extra field
+_PIECE = 1 << 20
+_MAX_RATIO = 1032  # deflate cannot do better, so a member that claims more is lying
+_ENCRYPTED = 0x41
+# `zipfile` has no one error for a damaged archive.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, NotImplementedError)
+
+
+@contextlib.contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except _DAMAGE as error:
+        raise CorruptError(
+            f"{name}: the zip data is cut short or damaged ({error}). Copy or download it again"
+        ) from None
+
+
+class Archive:
+    """The `members` of a zip archive by name, checked to lie apart inside it, and its `comment`."""
+
+    def __init__(self, image: Image) -> None:
+        with _refusing(image.name):
+            archive = zipfile.ZipFile(ImageStream(image))
+        self.comment = archive.comment
+        self.members: dict[str, Member] = {}
+        end = 0
+        for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
+            if not end <= info.header_offset < archive.start_dir:
+                raise _misplaced(image.name)
+            member = self.members[info.filename] = Member(image, archive, info)
+            end = member.start + info.compress_size
+        # `zipfile` stops early, and silently, in a damaged directory, so count the members.
+        tail = read_bytes(image, max(0, image.size() - len(self.comment) - 22), 22)
+        (count,) = struct.unpack_from("<H", tail, 10)
+        is_whole = tail.startswith(b"PK\x05\x06") and count in (len(archive.infolist()), 0xFFFF)
+        if end > archive.start_dir or not is_whole:
+            raise _misplaced(image.name)
+
+
+class Member:
+    """One file in an archive, which has `size` bytes once it is unpacked."""
+
+    def __init__(self, image: Image, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
+        self.name, self.size = f"{image.name}: member {info.filename!r}", info.file_size
+        self.image, self._archive, self._info = image, archive, info
+        self.extra = info.extra
+        self._is_stored = info.compress_type == zipfile.ZIP_STORED
+        if info.flag_bits & _ENCRYPTED or info.compress_type not in (0, zipfile.ZIP_DEFLATED):
+            raise UnsupportedError(
+                f"{self.name} is encrypted, or compressed with another method than deflate. "
+                "Save it again with NumPy"
+            )
+        magic, name, extra = _LOCAL.unpack(read_bytes(image, info.header_offset, _LOCAL.size))
+        self.start: int = info.header_offset + _LOCAL.size + name + extra
+        packed = info.compress_size
+        fits = self.size == packed if self._is_stored else self.size <= packed * _MAX_RATIO
+        # The name is written twice, and no CRC covers it.
+        encoded = info.orig_filename.encode("utf-8" if info.flag_bits & 0x800 else "cp437")
+        is_named = read_bytes(image, info.header_offset + _LOCAL.size, name) == encoded
+        if magic != b"PK\x03\x04" or not fits or not is_named:
+            raise _misplaced(self.name)
+        self._turn = threading.RLock()
+        self._stream: IO[bytes] | None = None
+        self._passed = False
+
+    def read_into(self, out: Bytes, offset: int) -> None:
+        """Fill `out`. Compressed bytes are quickest read in order, and are checked at their end."""
+        if offset + len(out) > self.size:
+            raise cut_short(self.name, self.size, offset + len(out))
+        if self._is_stored:
+            self.image.read_into(out, self.start + offset)
+            return
+        rest = memoryview(out)  # type: ignore[arg-type]
+        with self._turn, _refusing(self.name):
+            stream, self._stream = self._stream, None
+            if stream is None or stream.tell() > offset:
+                stream = self._archive.open(self._info)
+            stream.seek(offset)
+            while rest:
+                if not (piece := stream.read(min(len(rest), _PIECE))):
+                    raise EOFError("it ends early")
+                rest[: len(piece)], rest = piece, rest[len(piece) :]
+            self._passed = stream.tell() == self.size
+            self._stream = None if self._passed else stream
+
+    def read_all(self) -> bytes:
+        """Return the bytes, checked."""
+        with _refusing(self.name):
+            self.rewind()
+            return self._archive.read(self._info)
+
+    def rewind(self) -> None:
+        """Free the state of the decompressor."""
+        self._stream, self._passed = None, False
+
+    def check(self) -> bool:
+        """Return whether the CRC holds. Bytes that were just inflated to the end have passed."""
+        with self._turn:
+            passed, self._passed = self._passed, False
+            if passed:
+                return True
+            crc, scratch = 0, np.empty(min(self.size, _PIECE), np.uint8)
+            for at in range(0, self.size, _PIECE):
+                self.read_into(piece := scratch[: self.size - at], at)
+                crc = zlib.crc32(piece.data, crc)
+            self.rewind()
+            return crc == self._info.CRC
+
+    def memory(self, offset: int) -> Memory:
+        """Return the bytes from `offset` on."""
+        return _Mapped(self, offset) if self._is_stored else _Inflated(self, offset)
+
+
+class _Mapped(ImageMemory):
+    __slots__ = ("_member",)
+
+    def __init__(self, member: Member, offset: int) -> None:
+        super().__init__(member.image, member.start + offset, member.size - offset)
+        self._member = member
+
+    def check(self) -> bool:
+        return self._member.check()
+
+
+class _Inflated(Decoded):
+    def __init__(self, member: Member, offset: int) -> None:
+        super().__init__(
+            member.image.name,
+            member.size - offset,
+            member.image.mode,
+            lambda out, at: member.read_into(out, offset + at),
+        )
+        self._member = member
+
+    def stored(self) -> Stored | None:
+        # As one block, since threads that took turns would each inflate it from the start.
+        stored = super().stored()
+        return stored and stored._replace(block=max(1, self.nbytes))
+
+    def check(self) -> bool:
+        return self._member.check()
+
+
+def _misplaced(name: str) -> FormatError:
+    return CorruptError(
+        f"{name}: the zip archive's directory does not agree with its data. "
+        "Copy or download it again"
+    )

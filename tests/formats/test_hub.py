@@ -1,0 +1,127 @@
+"""Sharded models and model directories, as the Hugging Face libraries write them."""
+
+import json
+import os
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from huggingface_hub import save_torch_state_dict
+
+import mmstore as mm
+from tests.memory.bits import assert_same
+
+STATE = {f"layers.{index}.weight": torch.full((4, 4), float(index)) for index in range(5)}
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def model(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    save_torch_state_dict(STATE, folder, max_shard_size=130)
+    return folder
+
+
+def load_sorted(path):
+    return dict(sorted(mm.load(path).items()))
+
+
+def edit_index(folder, **changes):
+    index = json.loads((folder / INDEX).read_text())
+    index["weight_map"].update(changes)
+    (folder / INDEX).write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "pickle"])
+@pytest.mark.parametrize("size", [130, 10**6], ids=["shards", "whole"])
+def test_a_directory_and_its_index_load(tmp_path, safe, size):
+    save_torch_state_dict(STATE, tmp_path, max_shard_size=size, safe_serialization=safe)
+    (tmp_path / "config.json").write_text("{}")
+    indexes = list(tmp_path.glob("*.index.json"))
+    assert len(indexes) == (size == 130)
+    for source in (tmp_path, *indexes):
+        assert_same(load_sorted(source), STATE)
+        assert_same(mm.load(source, into={n: torch.zeros(4, 4) for n in STATE}), STATE)
+
+
+def test_metadata_becomes_attrs_and_the_index_may_be_missing(model):
+    assert dict(mm.open(model).attrs) == {"format": "pt", "total_size": 320}
+    (model / INDEX).unlink()
+    assert_same(load_sorted(model), STATE)
+    max(model.iterdir()).unlink()
+    with pytest.raises(mm.CorruptError, match="2 of its 3 shards"):
+        mm.open(model)
+
+
+def test_the_links_of_the_hubs_cache_are_followed(model, tmp_path):
+    cache = tmp_path / "models--a--b"
+    for part in ("blobs", "refs", "snapshots/abc"):
+        (cache / part).mkdir(parents=True)
+    (cache / "refs/main").write_text("abc")
+    for number, file in enumerate(sorted(model.iterdir())):
+        file.rename(cache / f"blobs/{number}")
+        (cache / "snapshots/abc" / file.name).symlink_to(f"../../blobs/{number}")
+    for source in (cache, cache / "snapshots/abc", cache / "snapshots/abc" / INDEX):
+        assert_same(load_sorted(source), STATE)
+
+
+@pytest.mark.parametrize(
+    ("shard", "message"),
+    [
+        ("../outside.safetensors", "outside its directory"),
+        (None, "outside its directory"),
+        ("absent.safetensors", "missing"),
+        ("model-00001-of-00003.safetensors", "does not have it"),
+        (INDEX, "JSON"),
+        (3, "invalid index"),
+    ],
+)
+def test_a_wrong_index_is_refused(model, shard, message):
+    mm.save({"w": np.ones(1)}, outside := model.parent / "outside.safetensors")
+    edit_index(model, w=shard or str(outside))
+    with pytest.raises(mm.FormatError, match=message):
+        mm.open(model)
+
+
+def test_a_shard_that_was_never_downloaded_is_named(model):
+    min(model.glob("*.safetensors")).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(mm.FormatError, match=r"00001-of.*Git LFS"):
+        mm.open(model)
+
+
+def test_a_directory_of_several_models_or_none_is_refused(tmp_path):
+    with pytest.raises(IsADirectoryError):
+        mm.open(tmp_path)
+    for name in "ab":
+        mm.save({"w": np.ones(1)}, tmp_path / f"{name}.safetensors")
+    with pytest.raises(mm.FormatError, match="several models"):
+        mm.open(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["", INDEX], ids=["directory", "index"])
+def test_a_store_of_shards_pickles_refreshes_and_closes(model, name, monkeypatch):
+    monkeypatch.chdir(model.parent)
+    store = mm.open(os.path.join("model", name), "c")
+    monkeypatch.chdir("/")
+    store["layers.4.weight"][0] = 9
+    store.refresh()
+    assert store["layers.4.weight"].numpy()[0, 0] == 9
+    data = pickle.dumps(store)
+    assert_same(dict(pickle.loads(data)), STATE)
+    assert_same(mm.load(store, mmap=True), STATE)
+
+    new = {"layers.4.weight": torch.ones(2)}
+    safetensors.torch.save_file(new, model / "new")
+    (model / "new").replace(model / "model-00003-of-00003.safetensors")
+    with pytest.raises(mm.MismatchError, match="replaced"):
+        pickle.loads(data)
+    store.refresh()
+    assert_same(tensor := store["layers.4.weight"], new["layers.4.weight"])
+    store.close()
+    with pytest.raises(mm.UnsupportedError, match="closed"):
+        tensor[0] = 1
+    for mode in ("r+", "a"):
+        with pytest.raises(mm.UnsupportedError, match="not a native file"):
+            mm.open(model / name, mode)

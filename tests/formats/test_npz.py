@@ -1,0 +1,171 @@
+"""`.npz` and `.npy` files to and from NumPy itself."""
+
+import gzip
+import io
+import pickle
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import mmstore as mm
+from tests.memory.bits import DTYPES, NUMPY_DTYPES, assert_same, noise
+from tests.memory.streams import Trickle, saved, sources
+
+ARRAYS = {
+    **{name: noise((2, 3), name) for name in NUMPY_DTYPES},
+    "é/../columns": np.asfortranarray(noise((3, 4, 2))),
+    "big": noise(5, ">f8"),
+    "0-d": np.array(3),
+    "empty": np.zeros((0, 2)),
+}
+WRITERS = pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
+
+
+def npz_bytes(savez, **arrays):
+    savez(stream := io.BytesIO(), **arrays)
+    return stream.getvalue()
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "arrays.npz"
+
+
+@WRITERS
+@pytest.mark.parametrize("arrays", [ARRAYS, {}], ids=["many", "none"])
+def test_whatever_numpy_writes_loads(tmp_path, savez, arrays):
+    data = npz_bytes(savez, **arrays)
+    for content in (data, gzip.compress(data)):
+        for source in sources(content, tmp_path):
+            assert_same(mm.load(source), arrays)
+    with mm.open(tmp_path / "file.bin") as store:
+        assert_same(dict(store), arrays)
+        assert (store.verify().damaged, store.verify().unsealed) == ([], [])
+
+
+def test_zip64_loads(file, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(zipfile, "ZIP64_LIMIT", 10)
+        patch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 2)
+        np.savez(file, **ARRAYS)
+    assert b"PK\6\6" in file.read_bytes()
+    assert_same(mm.load(file), ARRAYS)
+
+
+def test_a_stored_member_is_mapped(file):
+    np.savez(file, w=np.full(4, 7, "u1"))
+    tensor = mm.open(file)["w"]
+    with open(file, "r+b") as stream:
+        stream.seek(file.read_bytes().index(bytes([7] * 4)))
+        stream.write(b"\1")
+    assert tensor.numpy().tolist() == pickle.loads(pickle.dumps(tensor)).numpy().tolist()
+    assert tensor.numpy().tolist() == [1, 7, 7, 7]
+
+
+@WRITERS
+def test_modes_and_close(file, savez):
+    savez(file, w=np.zeros(3))
+    with pytest.raises(mm.UnsupportedError, match="mode 'r'"):
+        mm.open(file)["w"][0] = 1
+    with mm.open(file, "c") as store:
+        store["w"][0] = 1
+        store.refresh()
+        tensor = store["w"]
+        assert mm.load(store)["w"].tolist() == [1, 0, 0]
+    with pytest.raises(mm.UnsupportedError, match="closed"):
+        tensor[1] = 1
+    assert (tensor.numpy().tolist(), np.load(file)["w"].any()) == ([1, 0, 0], False)
+
+
+@WRITERS
+def test_a_bad_crc_is_found_before_the_target_changes(file, path, savez):
+    arrays = {"a": np.ones(3), "b": noise(20_000, "u1")}
+    data = bytearray(npz_bytes(savez, **arrays))
+    data[15_000] ^= 1
+    file.write_bytes(data)
+    target = {name: np.zeros_like(array) for name, array in arrays.items()}
+    for call in (mm.load, lambda f: mm.load(f, into=target), lambda f: mm.transfer(f, path)):
+        with pytest.raises(mm.CorruptError, match="'b"):
+            call(file)
+    assert not target["a"].any() and not path.exists()
+    assert mm.open(file).verify().damaged == ["b"]
+    assert_same(mm.load(file, select="a"), {"a": arrays["a"]})
+
+
+@WRITERS
+def test_text_loads_as_values_and_objects_are_never_unpickled(file, savez):
+    words = np.array([["a", "é"]])
+    savez(file, w=np.ones(2), title="run", words=words, data=b"x", config={"rate": 1})
+    with pytest.raises(mm.UnsupportedError, match=r"config.*pickled.*select"):
+        mm.load(file)
+    loaded = mm.load(file, select=["w*", "title", "data"])
+    assert_same(loaded, {"w": np.ones(2), "title": "run", "words": [["a", "é"]], "data": b"x"})
+    assert mm.open(file).verify().unsealed == ["config"]
+
+
+def test_a_member_that_is_no_array_is_reported(file):
+    np.savez(file, w=np.ones(1))
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr("notes.txt", "hello")
+    with pytest.warns(RuntimeWarning, match=r"notes\.txt"):
+        assert list(mm.load(file)) == ["w"]
+
+
+def test_numpy_reads_what_is_written(file):
+    state = {**ARRAYS, "blocked": mm.repack(noise((2, 20)), "aB16b"), "torch": torch.ones(2)}
+    mm.save(state, file, attrs={"note": 1})
+    mm.save(state, pipe := Trickle(), format="npz")
+    for source in (file, io.BytesIO(pipe.held)):
+        loaded = dict(np.load(source))
+        assert_same(loaded, state)
+        assert loaded["é/../columns"].flags.f_contiguous
+    assert_same(mm.load(pipe), state)
+    assert not any(t.buffer.ctypes.data % 64 for t in mm.open(file).values() if t.desc.nbytes)
+
+
+@pytest.mark.parametrize("note", ["short", "long" * 20_000], ids=["comment", "member"])
+def test_structure_ties_and_every_dtype_come_back(file, note):
+    weight = np.asfortranarray(noise((2, 3), "bfloat16"))
+    state = {"all": [noise(3, name) for name in DTYPES], 1: (weight, weight), "t": torch.ones(1)}
+    mm.save(state, file, attrs={"note": note})
+    loaded = mm.load(file)
+    assert_same(loaded, state)
+    assert loaded[1][0] is loaded[1][1] and type(loaded["t"]) is torch.Tensor
+    assert dict(mm.open(file).attrs) == {"note": note}
+    assert_same(np.load(file)["1/0"].view(ml_dtypes.bfloat16), weight)
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_member_that_was_replaced_is_no_longer_tied(file):
+    mm.save(dict.fromkeys("ab", np.ones(2)), file)
+    with zipfile.ZipFile(file, "a") as archive, archive.open("b.npy", "w") as member:
+        np.save(member, np.zeros(2))
+    assert_same(mm.load(file), {"a": np.ones(2), "b": np.zeros(2)})
+
+
+def test_bare_bytes_are_not_taken_for_integers(file):
+    np.savez(file, w=np.ones(2, ml_dtypes.bfloat16))
+    with pytest.raises(mm.UnsupportedError, match="V2"):
+        mm.load(file)
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_a_npy_file_is_what_numpy_writes(name):
+    array = ARRAYS[name]
+    np.save(expected := io.BytesIO(), array.astype(array.dtype.newbyteorder("=")))
+    assert saved(array, format="npy") == expected.getvalue()
+
+
+def test_a_npy_file_says_what_it_cannot_hold(tmp_path):
+    file = tmp_path / "a.npy"
+    with pytest.raises(mm.UnsupportedError, match="cannot record bfloat16"):
+        mm.save(np.ones(2), file, dtype="bfloat16")
+    with pytest.raises(mm.UnsupportedError, match="one tensor, and there are 2"):
+        mm.save([np.ones(2), np.ones(2)], file)
+    assert not file.exists()
+    with pytest.warns(RuntimeWarning, match="structure around 'w' and the attributes 'note'"):
+        mm.save({"w": noise(2, "bfloat16")}, file, dtype="float32", attrs={"note": 1})
+    assert np.load(file).dtype == np.float32
