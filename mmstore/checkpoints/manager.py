@@ -101,7 +101,7 @@ class Checkpoints:
                 return
             self.wait()
             scores = as_metrics(metrics)
-            if sharded := ranks.is_sharded(state):
+            if sharded := self._is_joint(state, lambda: self._replicas.all_save(self._folder.name)):
                 put = self._putting_shards(state, stage=not wait)
             elif self._replicas.is_writer():
                 put = self._putting_file(state, stage=not wait)
@@ -127,12 +127,11 @@ class Checkpoints:
         """
         if into is None:
             raise UnsupportedError("restore needs the objects to fill; `load` returns new ones")
-        sharded = ranks.is_sharded(into)
+        sharded = self._is_joint(into, lambda: any(e.sharded and e.mark for e in self._settled()))
 
         def fill(path: str) -> None:
-            if sharded:
-                self._team().restore(path, into)
-            elif load(path, into=into) is not into:
+            filled = self._team().restore(path, into) if sharded else load(path, into=into)
+            if filled is not into:
                 raise UnsupportedError(
                     f"{path}: a {type(into).__name__} cannot be changed in place, and restore "
                     "returns only the step. Save and restore a dict that holds it"
@@ -171,6 +170,12 @@ class Checkpoints:
             self.wait()
             return self._catalog.scan()
 
+    def _is_joint(self, state: Any, all_call: Callable[[], bool]) -> bool:
+        """Return whether the ranks act on `state` together. Generators alone do not force that."""
+        return ranks.differs_by_rank(state) and (
+            self._ranks is not None or ranks.has_shards(state) or all_call()
+        )
+
     def _team(self) -> Any:
         if not isinstance(self._folder, LocalFolder):
             raise UnsupportedError(
@@ -192,7 +197,7 @@ class Checkpoints:
 
     def _putting_shards(self, state: Any, *, stage: bool) -> Callable[[str, dict[str, Any]], None]:
         team = self._team()
-        staged = team.stage(state) if stage else state
+        staged = team.stage(state, self._staging.stage) if stage else state
         return lambda path, attrs: team.save(staged, path, attrs)
 
     def _make_way(self, step: int, sharded: bool) -> int:

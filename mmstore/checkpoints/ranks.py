@@ -1,12 +1,20 @@
 """What a `Checkpoints` does about the other processes of a `torch.distributed` job."""
 
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from mmstore import errors
+from mmstore.memory.exchange import is_array
+from mmstore.memory.reading import warn
+from mmstore.memory.structure import Node, Path
+from mmstore.networks.flatten import Flattened
 
 T = TypeVar("T")
+
+# Seconds to wait for ranks that have made no `Checkpoints` yet, and for those that have.
+_PATIENCE = 10, 300
 
 
 def _distributed() -> Any:
@@ -14,13 +22,33 @@ def _distributed() -> Any:
     return module if module and module.is_available() and module.is_initialized() else None
 
 
-def is_sharded(state: Any) -> bool:
-    """Return whether each rank has a part of `state`, so that all must take part in a call."""
+def differs_by_rank(state: Any) -> bool:
+    """Return whether each rank has shards or random generators of its own in `state`."""
     if not _distributed():
         return False
     from mmstore.dcp import _states
 
     return _states.is_sharded(state)
+
+
+class _Search(Flattened):
+    """A walk that reads no tensor, and passes over what cannot be saved."""
+
+    found = False
+
+    def other(self, value: Any, path: Path) -> Node:
+        from mmstore.dcp._tensors import is_distributed
+
+        self.found = self.found or is_distributed(value)
+        try:
+            return None if self.found or is_array(value) else super().other(value, path)
+        except errors.Error:
+            return None
+
+
+def has_shards(state: Any) -> bool:
+    """Return whether `state` has a tensor of which no rank holds all."""
+    return _Search(state).found
 
 
 def new_ranks() -> Any:
@@ -59,25 +87,54 @@ def _describe(error: Exception) -> tuple[str, list[Any]]:
 class Replicas:
     """The ranks that have a `Checkpoints` on the directory that `key` identifies.
 
-    They hold the same state, so only the lowest writes it. They meet in the job's key-value
-    store and never wait for each other, since a script may well make one on a single rank.
+    They meet in the job's key-value store and use no collective, since a script may well make one
+    on a single rank.
     """
 
     def __init__(self, key: str) -> None:
         self._key = f"mmstore/checkpoints/{key}"
-        self._joined: Any = None
+        self._world: Any = None
         self.join()
 
     def join(self) -> None:
         """Tell the others of this rank, if the job has started."""
-        if (module := _distributed()) and self._joined is not module.group.WORLD:
-            module.distributed_c10d._get_default_store().append(self._key, f"{module.get_rank()} ")
-            self._joined = module.group.WORLD
+        if (module := _distributed()) and self._world is not module.group.WORLD:
+            self._sign("joined")
+            self._world = module.group.WORLD
 
     def is_writer(self) -> bool:
-        """Return whether no lower rank has joined."""
+        """Return whether no lower rank has joined. The lowest writes a state that all hold."""
         self.join()
-        if not (module := _distributed()) or module.get_rank() == 0:
-            return True
-        joined = module.distributed_c10d._get_default_store().get(self._key)
-        return bool(min(map(int, joined.split())) == module.get_rank())
+        rank = module.get_rank() if (module := _distributed()) else 0
+        return rank == 0 or rank == min(self._signed("joined"))
+
+    def all_save(self, name: str) -> bool:
+        """Return whether every rank saves to the directory `name`. All get the same answer."""
+        self.join()
+        store, verdict, start = _store(), f"{self._key}/verdict", time.monotonic()
+        size, gave_up = _distributed().get_world_size(), False
+        if not store.check([verdict]):
+            self._sign("saving")
+        while not store.check([verdict]):
+            if len(self._signed("saving")) == size:
+                store.compare_set(verdict, "", "all")
+            elif time.monotonic() - start > _PATIENCE[len(self._signed("joined")) == size]:
+                gave_up = store.compare_set(verdict, "", "one") == b"one"
+            else:
+                time.sleep(0.05)
+        if gave_up:
+            warn(
+                f"{name}: not every rank saves here, so the checkpoints have the random generators "
+                "of one rank only. Call save on all ranks to keep each one's own"
+            )
+        return bool(store.get(verdict) == b"all")
+
+    def _sign(self, roll: str) -> None:
+        _store().append(f"{self._key}/{roll}", f"{_distributed().get_rank()} ")
+
+    def _signed(self, roll: str) -> set[int]:
+        return set(map(int, _store().get(f"{self._key}/{roll}").split()))
+
+
+def _store() -> Any:
+    return _distributed().distributed_c10d._get_default_store()

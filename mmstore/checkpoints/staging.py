@@ -10,7 +10,7 @@ from mmstore.memory.contents import Contents
 from mmstore.memory.copying import copy, copy_bytes
 from mmstore.memory.reading import fetch
 from mmstore.memory.ties import Bundle
-from mmstore.memory.view import View, allocate
+from mmstore.memory.view import CPU, View, allocate
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 from mmstore.native.packing import pack, to_bundles
 
@@ -28,9 +28,7 @@ class Staging:
         host: list[Bundle] = []
         gpu: list[Bundle] = []
         for bundle in to_bundles(contents.items):
-            (host if getattr(bundle.source.memory, "device", "cpu") == "cpu" else gpu).append(
-                bundle
-            )
+            (host if bundle.source.memory.device == CPU else gpu).append(bundle)
         copies = self._from_gpu(gpu) + self._from_host(host)
         items = dict(contents.items)
         for bundle, whole in zip(gpu + host, copies, strict=True):

@@ -1,0 +1,184 @@
+"""What each rank of a `torchrun` job does in test_ranks.py: `job.py PHASE DIRECTORY`."""
+
+import errno
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import mmstore as mm
+from mmstore.checkpoints import manager, ranks
+from mmstore.memory.files import File
+
+
+def new_state(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
+    fully_shard(model)
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "step": 0}
+
+
+def train(state):
+    state["optimizer"].zero_grad()
+    state["model"](torch.ones(2, 8)).square().mean().backward()
+    state["optimizer"].step()
+    state["step"] += 1
+    return whole(state)
+
+
+def whole(state):
+    return {k: v.full_tensor().tolist() for k, v in state["model"].state_dict().items()}
+
+
+def sharded_state_is_saved_pruned_and_resumed(folder):
+    state, seen = new_state(0), {}
+    with mm.Checkpoints(folder, keep=2, best="loss") as checkpoints:
+        assert checkpoints.restore(state) is None
+        for step, loss in enumerate([0.5, 0.1, 0.4, 0.3, 0.2], 1):
+            seen[step] = train(state)
+            checkpoints.save(step, state, metrics={"loss": loss}, wait=step == 1)
+        seen[6] = train(state)
+        assert (checkpoints.steps, checkpoints.best_step) == ([2, 4, 5], 2)
+    with mm.Checkpoints(folder) as checkpoints:
+        fresh = new_state(1)
+        assert checkpoints.restore(fresh) == fresh["step"] == 5
+        assert train(fresh) == seen[6]
+    if dist.get_rank() == 0:
+        mm.save(seen, folder.parent / "expected.mms")
+
+
+def damage_in_one_rank_sends_all_to_an_older_step(folder):
+    state = new_state(0)
+    with mm.Checkpoints(folder, keep=2) as checkpoints:
+        first = train(state)
+        checkpoints.save(1, state)
+        train(state)
+        checkpoints.save(2, state)
+        if dist.get_rank() == 1:
+            (file,) = folder.glob("step-*2/rank-00001-*")
+            shard = state["model"][0].weight.to_local().detach().numpy().tobytes()
+            file.write_bytes(file.read_bytes().replace(shard, bytes(len(shard))))
+        dist.barrier()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            fresh = new_state(1)
+            assert checkpoints.restore(fresh) == 1
+        assert whole(fresh) == first
+        assert dist.get_rank() or any("step 2 is damaged" in str(w.message) for w in caught)
+        with pytest.raises(mm.CorruptError, match="step 2 is damaged"):
+            checkpoints.restore(state, 2)
+        with pytest.raises(FileNotFoundError, match="Step 9"):
+            checkpoints.restore(state, 9)
+        with pytest.raises(mm.MismatchError):
+            checkpoints.restore({**state, "more": torch.ones(1)})
+        checkpoints.save(2, state)
+        assert checkpoints.restore(fresh) == 2
+
+
+def a_failure_on_one_rank_is_raised_on_all(folder):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    state = new_state(0)
+    with mm.Checkpoints(folder, keep=1) as checkpoints:
+        checkpoints.save(1, state)
+        with pytest.MonkeyPatch.context() as patch:
+            if dist.get_rank() == 1:
+                patch.setattr(File, "reserve", refuse)
+            checkpoints.save(2, state, wait=False)
+            with pytest.raises(OSError, match="No space"):
+                checkpoints.wait()
+        assert checkpoints.restore(state) == 1
+        checkpoints.save(3, state)
+        assert os.listdir(folder) == ["step-000000000003"]
+    with pytest.raises(mm.UnsupportedError, match="not a URL"):
+        mm.Checkpoints("memory://run").save(1, state)
+
+
+def of_replicas_only_the_lowest_rank_writes(folder):
+    checkpoints, rank, writes = mm.Checkpoints(folder), dist.get_rank(), []
+    dist.barrier()
+    with pytest.MonkeyPatch.context() as patch:
+        real = manager.write
+        patch.setattr(manager, "write", lambda *a: writes.append(real(*a)))
+        checkpoints.save(1, {"rank": rank})
+    dist.barrier()
+    assert len(writes) == (rank == 0) and checkpoints.load() == {"rank": 0}
+
+
+def a_rank_with_a_directory_of_its_own_writes(folder):
+    checkpoints = mm.Checkpoints(folder / str(dist.get_rank()))
+    checkpoints.save(1, {"rank": dist.get_rank()})
+    assert checkpoints.load() == {"rank": dist.get_rank()}
+
+
+def each_rank_keeps_its_generator(folder):
+    state = {"w": torch.ones(2), "rng": torch.Generator().manual_seed(dist.get_rank())}
+    with mm.Checkpoints(folder) as checkpoints:
+        assert checkpoints.restore(state) is None
+        checkpoints.save(1, state)
+    with mm.Checkpoints(folder) as checkpoints:
+        checkpoints.restore(fresh := {"w": torch.zeros(2), "rng": torch.Generator()})
+    assert fresh["rng"].initial_seed() == dist.get_rank()
+
+
+def one_rank_alone_waits_for_no_other(folder):
+    if dist.get_rank() == 0:
+        with mm.Checkpoints(folder) as checkpoints, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ranks, "_PATIENCE", (0.1, 0.1))
+            state = {"rng": torch.Generator()}
+            assert checkpoints.restore(state) is None
+            checkpoints.save(1, {"w": torch.ones(2)}, wait=False)
+            with pytest.warns(RuntimeWarning, match="not every rank saves"):
+                checkpoints.save(2, state)
+            checkpoints.save(3, state)
+            assert checkpoints.restore(state) == 3
+
+
+def another_world_size_resumes(folder):
+    expected = mm.load(folder.parent / "expected.mms")
+    with mm.Checkpoints(folder.parent / CASES["save"][0].__name__) as checkpoints:
+        state = new_state(2)
+        assert checkpoints.restore(state) == 5
+        assert whole(state) == expected[5]
+        assert all(slot["step"] == 5 for slot in state["optimizer"].state.values())
+        assert len(state["optimizer"].state) == 4
+
+
+def a_single_file_is_resumed_as_shards(folder):
+    plain = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
+    nn.init.ones_(plain[0].weight)
+    with mm.Checkpoints(folder) as checkpoints:
+        dist.barrier()
+        checkpoints.save(1, {"model": plain})
+        state = {"model": new_state(0)["model"]}
+        assert checkpoints.restore(state) == 1
+        assert whole(state)["0.weight"] == plain[0].weight.tolist()
+        checkpoints.save(1, state)
+        assert os.listdir(folder) == ["step-000000000001"]
+
+
+CASES = {
+    "save": [
+        sharded_state_is_saved_pruned_and_resumed,
+        damage_in_one_rank_sends_all_to_an_older_step,
+        a_failure_on_one_rank_is_raised_on_all,
+        of_replicas_only_the_lowest_rank_writes,
+        a_rank_with_a_directory_of_its_own_writes,
+        each_rank_keeps_its_generator,
+        one_rank_alone_waits_for_no_other,
+    ],
+    "resume": [another_world_size_resumes, a_single_file_is_resumed_as_shards],
+}
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for case in CASES[sys.argv[1]]:
+        case(Path(sys.argv[2]) / case.__name__)
+        dist.barrier()
+    dist.destroy_process_group()
