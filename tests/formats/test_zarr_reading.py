@@ -12,7 +12,7 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
-from zarr.codecs import BytesCodec, Crc32cCodec, TransposeCodec
+from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, TransposeCodec
 
 import mmstore as mm
 from mmstore.formats.zarr import chunks, read_object
@@ -93,7 +93,12 @@ ENCODINGS = {
     "nested": {"zarr_format": 2, "chunk_key_encoding": {"name": "v2", "separator": "/"}},
     "transposed": {"filters": [TransposeCodec(order=(2, 0, 1))]},
     "big-endian-3": {"serializer": BytesCodec(endian="big")},
+    "blosc": {"compressors": BloscCodec()},
     "sharded": {"shards": (6, 4, 4)},
+    "index-first": {
+        "compressors": BloscCodec(),
+        "shards": {"shape": (6, 4, 4), "index_location": "start"},
+    },
 }
 
 
@@ -128,8 +133,9 @@ def test_what_xarray_writes(path, version):
     coords = {"time": days, "city": ["Oslo", "Köln"], "who": ("city", np.array(["a", "b"], "O"))}
     values = np.array([[1, 2], [np.nan, 4], [5, 6]])
     data = xr.Dataset({"t": (("time", "city"), values), "p": (("time", "city"), values)}, coords)
+    data["q"] = data["t"]
     packing = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -9}
-    data.to_zarr(path, zarr_format=version, encoding={"p": packing})
+    data.to_zarr(path, zarr_format=version, encoding={"p": packing, "q": {"_FillValue": -1.5}})
     loaded = mm.load(path)
     assert loaded["city"] == ["Oslo", "Köln"] and loaded["who"] == ["a", "b"]
     assert_same(loaded["t"], values)
@@ -230,11 +236,11 @@ def test_a_damaged_member_is_named_and_not_passed_over(path, version, damage):
         mm.open(path)
 
 
-@pytest.mark.parametrize("encoding", ["fortran", "filters", "sharded", "transposed"])
-@pytest.mark.parametrize("keep", [0, 0.5])
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("keep", [0, 0.5, 0.97])
 def test_a_chunk_that_is_cut_short_is_refused(path, encoding, keep):
     group = zarr.create_group(path, zarr_format=ENCODINGS[encoding].get("zarr_format", 3))
-    options = {k: v for k, v in ENCODINGS[encoding].items() if k != "zarr_format"}
+    options = {k: v for k, v in ENCODINGS[encoding].items() if k not in ("zarr_format", "dtype")}
     group.create_array("x", data=VALUES, chunks=(3, 2, 4), **options)
     file = min(p for p in (path / "x").rglob("*0") if p.is_file())
     file.write_bytes(file.read_bytes()[: int(file.stat().st_size * keep)])

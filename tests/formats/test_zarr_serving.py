@@ -133,7 +133,8 @@ def test_it_is_read_only(path):
 
 def test_a_pickle_is_a_reference(path):
     store = served({"x": (values := noise((500, 500)))}, path)
-    assert len(sent := pickle.dumps(store)) < 1024 and pickle.loads(sent) == store
+    sent = pickle.dumps(store)
+    assert len(sent) < 1024 and pickle.loads(sent) == store
     assert_same(zarr.open_array(pickle.loads(sent), path="x", mode="r")[...], values)
     assert served({"x": values}, path) != store
     with pytest.raises(mm.MismatchError, match="replaced"):
@@ -143,7 +144,8 @@ def test_a_pickle_is_a_reference(path):
 def test_a_pickle_of_many_tensors_is_as_small_and_notices_a_commit(path):
     mm.save({f"t{n}": np.array([n]) for n in range(300)}, path)
     reopen = functools.partial(mm.Store._contents, mm.open(path))
-    assert len(sent := pickle.dumps(as_zarr(reopen(), reopen))) < 1024
+    sent = pickle.dumps(as_zarr(reopen(), reopen))
+    assert len(sent) < 1024
     assert zarr.open_array(pickle.loads(sent), path="t299", mode="r")[0] == 299
     with mm.open(path, "r+") as store:
         store["t1"] = np.array([5])

@@ -9,6 +9,10 @@ import numpy as np
 from mmstore.memory.atoms import Atom, atom_value
 from mmstore.memory.structure import Items, Node, Pairs, encode_attrs
 
+# The group attribute that holds a `Record`. xarray leaves out those that start with "_nc", and
+# would otherwise copy it to each dataset computed from this one, of which it is not true.
+RECORD = "_nc_mmstore"
+
 _NO_JSON = object()
 
 
@@ -20,6 +24,7 @@ def split(attrs: Mapping[str, Node]) -> tuple[dict[str, Any], dict[str, Node]]:
     ({'a': [1], 'b': [2]}, ['b', 'c'])
     """
     shown = {key: value for key, node in attrs.items() if (value := _json(node)) is not _NO_JSON}
+    shown.pop(RECORD, None)
     back = encode_attrs(shown)
     return shown, {k: node for k, node in attrs.items() if k not in back or back[k] != node}
 

@@ -8,17 +8,13 @@ from typing import Any
 
 import numpy as np
 import zarr
-from zarr.abc.store import ByteRequest, RangeByteRequest
-from zarr.core.buffer import Buffer, BufferPrototype, cpu
-from zarr.storage import StorePath
+from zarr.core.buffer import cpu
 
 from mmstore.errors import CorruptError
-from mmstore.formats.zarr import dtypes as dtypes  # registers them
 from mmstore.formats.zarr import grid
-from mmstore.formats.zarr.hierarchy import RECORD, Document
+from mmstore.formats.zarr.arrays import chunk_shape, has_checksums, open_array
 from mmstore.formats.zarr.nodes import Node
 from mmstore.formats.zarr.sources import Source
-from mmstore.formats.zarr.stores import ReadOnlyStore
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array
 from mmstore.memory.decoded import Decoded
@@ -26,81 +22,6 @@ from mmstore.memory.view import Reference
 
 _BAND = 16 << 20  # bytes decoded at a time, if the chunks allow
 _MAX_BAND = 128 << 20  # past this, chunks are decoded once for each band that they reach into
-_MAX_IN_SHARD = 1 << 24  # chunks; Zarr builds a table of them
-_CHECKSUMS = {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
-# Codecs that only turn bytes into bytes or numbers. Any other could import or run something.
-_CODECS = {
-    *("bytes", "endian", "sharding_indexed", "transpose", "vlen-bytes", "vlen-utf8"),
-    *("blosc", "bz2", "gzip", "lz4", "lzma", "pcodec", "zfpy", "zlib", "zstd"),
-    *_CHECKSUMS,
-    *("astype", "base64", "bitround", "cast_value", "categorize", "delta", "fixedscaleoffset"),
-    *("packbits", "quantize", "scale_offset", "shuffle"),
-}
-
-
-def _codecs(document: Document, *keys: str) -> list[str]:
-    names, pending = [], [document.get(key) for key in ("compressor", "filters", "codecs")]
-    for entry in pending:
-        if isinstance(entry, list):
-            pending += entry
-        elif isinstance(entry, dict):
-            inner = entry.get("configuration", {})
-            pending += [entry.get("id"), entry.get("name"), *map(inner.get, ["id", *keys])]
-        elif entry is not None:
-            names.append(str(entry).removeprefix("numcodecs."))
-    return names
-
-
-def foreign_codec(document: Document) -> str | None:
-    """Return the first codec in an array's metadata that must not be built."""
-    return next((n for n in _codecs(document, "codecs", "index_codecs") if n not in _CODECS), None)
-
-
-def open_array(source: Source, node: Node) -> "zarr.Array[Any]":
-    """Return Zarr's array for `node`, whose codecs have passed."""
-    store = _Chunks(source, node.path, node.is_complete)
-    array = zarr.Array.from_dict(StorePath(store), dict(node.document))
-    chunks = chunk_shape(array)
-    if all(array.shape) and not all(chunks):
-        raise source.invalid(node.path, f"its chunks have the shape {chunks}")
-    shard = getattr(getattr(array.metadata, "chunk_grid", None), "chunk_shape", chunks)
-    if all(chunks) and math.prod(grid.counts(shard, chunks)) > _MAX_IN_SHARD:
-        raise source.invalid(node.path, f"a shard is past the limit of {_MAX_IN_SHARD:,} chunks")
-    return array
-
-
-def chunk_shape(array: "zarr.Array[Any]") -> Shape:
-    """Return the shape of what is decoded as one piece, or ones if the chunks differ in shape."""
-    try:
-        return array.chunks
-    except NotImplementedError:
-        return (1,) * array.ndim
-
-
-class _Chunks(ReadOnlyStore):
-    """The keys of one array. Zarr takes a chunk that is lost or cut to nothing for fill values."""
-
-    def __init__(self, source: Source, path: str, complete: bool) -> None:
-        super().__init__()
-        self._source, self._path, self._complete = source, path, complete
-
-    async def get(
-        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
-    ) -> Buffer | None:
-        source, path = self._source, self._path
-        data = await source.store.get(f"{path}/{key}" if path else key, prototype, byte_range)
-        if data is None and self._complete:
-            raise CorruptError(
-                f"{source.name}: the chunk {key!r} of {path!r} is missing. Copy it again; or, if "
-                f"fill values are meant there, delete the group's {RECORD!r} attribute"
-            )
-        least = byte_range.end - byte_range.start if isinstance(byte_range, RangeByteRequest) else 1
-        if data is not None and len(data) < least:
-            raise source.invalid(path, f"the chunk {key!r} is cut short", CorruptError)
-        return data
-
-    async def exists(self, key: str) -> bool:
-        return await self.get(key, cpu.buffer_prototype) is not None
 
 
 class LastBand:
@@ -174,7 +95,7 @@ class ArrayMemory(Decoded):
             source.name, desc.nbytes, mode, _Bands(source, node.path, array, desc, last)
         )
         self._origin = source, node, desc
-        if not _CHECKSUMS.isdisjoint(_codecs(node.document, "codecs")):
+        if has_checksums(node.document):
             # For `Store.verify` alone. `fetch` calls a `check` that the class has, which would
             # decode each chunk twice, since decoding is what checks it.
             self.check = functools.partial(_decodes, weakref.proxy(self))  # type: ignore[method-assign]

@@ -25,6 +25,7 @@ _WORDS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 @dataclass(frozen=True, kw_only=True)
 class _Float(zarr.dtype.ZDType[Any, Any], HasItemSize):
     _zarr_v3_name: ClassVar[str]
+    dtype_cls = np.dtype  # Zarr asks only whether it is that of objects
 
     @classmethod
     def from_native_dtype(cls, dtype: DType) -> Self:

@@ -9,17 +9,14 @@ import numpy as np
 
 from mmstore.formats.extras import encode_extras
 from mmstore.formats.zarr import attributes
+from mmstore.formats.zarr.attributes import RECORD
 from mmstore.formats.zarr.paths import ancestors, assign
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DType, dtype_name, is_float
 from mmstore.memory.contents import Contents, Item
-from mmstore.memory.structure import Node
 
 Document: TypeAlias = dict[str, Any]
 
-# The group attribute that holds a `Record`. xarray leaves out those that start with "_nc", and
-# would otherwise copy it to each dataset computed from this one, of which it is not true.
-RECORD = "_nc_mmstore"
 VERSION = 1
 DIMENSIONS = "dimension_names"  # the attribute of a tensor that stands for Zarr 3's field
 XARRAY_DIMENSIONS = "_ARRAY_DIMENSIONS"  # where xarray has them in Zarr 2
@@ -46,9 +43,10 @@ class Hierarchy:
         paths = assign(contents.items)
         self.items = {path: contents.items[name] for name, path in paths.items()}
         self.groups = list(dict.fromkeys([g for path in self.items for g in ancestors(path)[1:]]))
-        shown, inexact = _split(contents.attrs)
+        shown, inexact = attributes.split(contents.attrs)
         items = {
-            n: item._replace(attrs=_split(item.attrs)[1]) for n, item in contents.items.items()
+            n: item._replace(attrs=attributes.split(item.attrs)[1])
+            for n, item in contents.items.items()
         }
         rest = dataclasses.replace(contents, items=items, attrs=inexact)
         names = {path: name for name, path in paths.items() if path != name}
@@ -63,7 +61,7 @@ def group_document(attrs: Mapping[str, Any] | None = None) -> Document:
 
 def array_document(item: Item, dtype: DType, cell: Shape, codecs: list[Document]) -> Document:
     """Return the metadata of an array that has one key for each `cell`."""
-    desc, shown = item.view.desc, _split(item.attrs)[0]
+    desc, shown = item.view.desc, attributes.split(item.attrs)[0]
     given = [shown.get(key) for key in (DIMENSIONS, XARRAY_DIMENSIONS)]
     names = next((n for n in given if _names_axes(n, desc.shape)), default_dimensions(desc))
     if names is given[0] and names != default_dimensions(desc):
@@ -110,8 +108,3 @@ def encode(document: Document) -> bytes:
 def _names_axes(names: object, shape: Shape) -> bool:
     fits = isinstance(names, list) and len(names) == len(shape)
     return fits and all(isinstance(name, str | None) for name in names)  # type: ignore[attr-defined]
-
-
-def _split(attrs: Mapping[str, Node]) -> tuple[Document, dict[str, Node]]:
-    shown, inexact = attributes.split({k: node for k, node in attrs.items() if k != RECORD})
-    return shown, {**inexact, RECORD: attrs[RECORD]} if RECORD in attrs else inexact

@@ -14,7 +14,8 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 from mmstore.errors import CorruptError, FormatError, UnsupportedError
-from mmstore.formats.zarr.hierarchy import RECORD, VERSION, Document, Record, fill_value
+from mmstore.formats.zarr.attributes import RECORD
+from mmstore.formats.zarr.hierarchy import VERSION, Document, Record, fill_value
 from mmstore.formats.zarr.paths import METADATA, ancestors, join
 from mmstore.formats.zarr.sources import Source
 from mmstore.layout.dtypes import DTYPES

@@ -28,12 +28,13 @@ def assign(names: Iterable[str]) -> dict[str, str]:
     wanted = {node: _safe(node[0][-1]) for node in nodes}
     paths: dict[tuple[tuple[str, ...], bool], str] = {}
     taken: set[str] = set()
+    natural = {_folded("/".join(parts)) for parts, _ in nodes}
     clashes: collections.Counter[str] = collections.Counter()
     # Parents come first. Among siblings, groups and names that are safe get the first choice.
     for node in sorted(nodes, key=lambda n: (len(n[0]), wanted[n] != n[0][-1], n[1])):
         parent = node[0][:-1]
         path = first = f"{paths[parent, False]}/{wanted[node]}" if parent else wanted[node]
-        while _folded(path) in taken:
+        while _folded(path) in taken or (path != first and _folded(path) in natural):
             clashes[_folded(first)] += 1
             path = f"{first}~{clashes[_folded(first)] + 1}"
         taken.add(_folded(path))

@@ -1,6 +1,8 @@
 """A Zarr hierarchy as `Contents`: groups are dicts, and arrays are tensors named by their paths."""
 
+import base64
 import dataclasses
+import struct
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,15 @@ import numpy as np
 from mmstore.errors import CorruptError, LayoutError, UnsupportedError
 from mmstore.formats.extras import apply_extras
 from mmstore.formats.zarr import attributes
-from mmstore.formats.zarr.chunks import ArrayMemory, LastBand, foreign_codec, open_array
-from mmstore.formats.zarr.hierarchy import DIMENSIONS, Record, default_dimensions
+from mmstore.formats.zarr.arrays import foreign_codec, open_array
+from mmstore.formats.zarr.chunks import ArrayMemory, LastBand
+from mmstore.formats.zarr.hierarchy import (
+    DIMENSIONS,
+    XARRAY_DIMENSIONS,
+    Document,
+    Record,
+    default_dimensions,
+)
 from mmstore.formats.zarr.nodes import Node as ZarrNode
 from mmstore.formats.zarr.nodes import walk
 from mmstore.formats.zarr.paths import join
@@ -102,6 +111,7 @@ class _Reader:
             raise source.invalid(node.path, str(error)) from None
         if (names := document.get("dimension_names")) and names != default_dimensions(desc):
             attrs = {**encode_attrs({DIMENSIONS: names}), **attrs}
+        attrs = {**_mask(document, array), **attrs}
         memory = ArrayMemory(source, node, array, desc, self.mode, self.last)
         self.items[name] = Item(View(desc, memory), attrs=attrs)
         return Ref(name)
@@ -113,6 +123,16 @@ class _Reader:
         with self.source.reading(node.path, CorruptError):
             self.texts[name] = Encoder().encode(np.asarray(array[...]).tolist())
         return self.texts[name]
+
+
+def _mask(document: Document, array: Any) -> dict[str, Node]:
+    """Return xarray's mark for missing values as Zarr 3 has it. In Zarr 2 it is the fill value."""
+    is_xarrays = document["zarr_format"] == 2 and XARRAY_DIMENSIONS in document["attributes"]
+    if not is_xarrays or document.get("fill_value") in (None, "NaN"):
+        return {}
+    if array.dtype.kind == "f":
+        return {"_FillValue": base64.b64encode(struct.pack("<d", array.fill_value)).decode()}
+    return encode_attrs({"_FillValue": int(array.fill_value)}) if array.dtype.kind in "iu" else {}
 
 
 def _restored(contents: Contents, record: Record, texts: dict[str, Node]) -> Contents:

@@ -13,7 +13,8 @@ from zarr.storage import FsspecStore, LocalStore
 
 from mmstore.errors import UnsupportedError
 from mmstore.formats.zarr import MARKERS
-from mmstore.formats.zarr.hierarchy import RECORD, VERSION, Record, encode, group_document
+from mmstore.formats.zarr.attributes import RECORD
+from mmstore.formats.zarr.hierarchy import VERSION, Record, encode, group_document
 from mmstore.formats.zarr.paths import METADATA
 from mmstore.memory.directories import files_below, replacing_directory
 
@@ -36,8 +37,15 @@ def replacing(path: str, *, sync: bool) -> Iterator[Store]:
                 yield store
             return
         path = inner
-    with replacing_directory(path, lambda old: _check(path, files_below(old)), sync=sync) as new:
+    with replacing_directory(path, _check_directory, sync=sync) as new:
         yield LocalStore(new)
+
+
+def _check_directory(path: str) -> None:
+    if not os.path.isdir(path):
+        cause = "Not replacing a file with a Zarr directory. Choose another path, or remove it"
+        raise FileExistsError(errno.EEXIST, cause, path)
+    _check(path, files_below(path))
 
 
 def _check(name: str, keys: Iterable[str]) -> None:
