@@ -34,7 +34,11 @@ class UnregisteredError(Error, LookupError):
 
 
 class DeviceError(Error, RuntimeError):
-    """A tensor or a `device` argument names a device that cannot be used."""
+    """A tensor or a `device` argument names a device that cannot be used, or a GPU has failed."""
+
+
+class HostOnlyError(DeviceError, UnsupportedError):
+    """A tensor on a GPU was given to something that maps files. Callers catch one of its bases."""
 
 
 class UnknownNameError(MismatchError, KeyError):

@@ -23,7 +23,9 @@ from mmstore.api.repack import zeros
 from mmstore.api.transfers import load, save, transfer
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array, native_order
+from mmstore.memory.copying import on_host
 from mmstore.memory.exchange import is_array, source_view
+from mmstore.memory.frameworks import is_cupy
 from mmstore.memory.structure import Path, label
 from mmstore.memory.tensor import Tensor
 from mmstore.memory.torch_exchange import is_torch
@@ -245,7 +247,7 @@ def _elements(array: Any) -> Array:
         return np.asarray(array)
     if is_torch(array):
         array = array.dequantize() if array.is_quantized else array.detach().to_dense()
-    return source_view(array).array()
+    return on_host(source_view(array)).array()
 
 
 def _bits(array: Array) -> bytes:
@@ -270,7 +272,7 @@ def _may_load_as(old: Any, new: Any, *, in_state: bool) -> bool:
     """Return whether `load` may give `new` for `old`, having no class to rebuild it with."""
     if isinstance(old, Tensor) or (in_state and is_torch(old)):
         return is_array(new) if isinstance(old, Tensor) else is_torch(new)
-    if isinstance(old, np.ndarray):
+    if isinstance(old, np.ndarray) or is_cupy(old):
         return type(new) is np.ndarray
     if isinstance(old, tuple) and hasattr(old, "_fields"):
         return bool(getattr(new, "_fields", None) == old._fields)

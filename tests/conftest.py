@@ -12,7 +12,7 @@ settings.register_profile(
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-collect_ignore = ["networks/frameworks.py"]  # importing it would start JAX
+collect_ignore = ["networks/frameworks.py", "gpu/jax_arrays.py"]  # importing these would start JAX
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """`batches`: mini-batches gathered from tensors, and repacked on the way."""
 
+import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,12 @@ from mmstore.kernels.cpu import prepare_gather
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import Array, as_dtype, native_order
 from mmstore.layout.geometry import packed
+from mmstore.memory.copying import check_copy, converted
+from mmstore.memory.devices import as_device, check_kernels
 from mmstore.memory.exchange import source_view
+from mmstore.memory.frameworks import device_of
 from mmstore.memory.tensor import Tensor
-from mmstore.memory.view import View, allocate, check_device
+from mmstore.memory.view import CPU, View, allocate
 
 
 def batches(
@@ -31,7 +35,8 @@ def batches(
     Each step gives a `Tensor` with memory of its own, or a tuple of them for several tensors.
     `shuffle` takes all tensors in one random order, from `numpy.random.default_rng(seed)`.
     `layout` and `dtype` are tuples with an entry or `None` for each tensor. A single value applies
-    to the first tensor only, so that labels stay as they are.
+    to the first tensor only, so that labels stay as they are. `device` applies to all. Batches
+    from the host to a GPU are read one step ahead.
 
     >>> images, labels = np.arange(6, dtype=np.uint8).reshape(3, 2), np.array([7, 8, 9])
     >>> for x, y in batches(images, labels, size=2, dtype="float32"):
@@ -39,7 +44,7 @@ def batches(
     [[0.0, 1.0], [2.0, 3.0]] [7, 8]
     [[4.0, 5.0]] [9]
     """
-    check_device(device)
+    device = as_device(device)
     if not tensors:
         raise UnsupportedError("batches needs at least one tensor")
     size, axis = _integer(size, "size"), _integer(axis, "axis")
@@ -49,44 +54,97 @@ def batches(
     length = _common_length([view.desc for view in views], axis)
     layouts = _per_tensor(layout, "layout", len(views))
     dtypes = _per_tensor(dtype, "dtype", len(views))
-    gathers = {
-        count: [
-            _gather(v, axis, count, *form) for v, *form in zip(views, layouts, dtypes, strict=True)
-        ]
-        for count in {min(size, length), length % size or min(size, length)}
-    }
+    devices = [device or device_of(tensor) for tensor in tensors]
+    counts = {min(size, length), length % size or min(size, length)}
+    feeds = [
+        _Feed(view, axis, counts, *form)
+        for view, *form in zip(views, layouts, dtypes, devices, strict=True)
+    ]
     order = np.random.default_rng(seed).permutation(length) if shuffle else None
 
-    def steps() -> Iterator[Any]:
+    def selections() -> Iterator[Array]:
         for start in range(0, length, size):
             stop = min(start + size, length)
-            indices = np.arange(start, stop) if order is None else order[start:stop]
-            batch = tuple([gather(indices) for gather in gathers[stop - start]])
-            yield batch if len(batch) > 1 else batch[0]
+            yield np.arange(start, stop) if order is None else order[start:stop]
+
+    def steps() -> Iterator[Any]:
+        for parts in _parts(feeds, selections):
+            yield tuple(map(Tensor, parts)) if len(parts) > 1 else Tensor(parts[0])
 
     return steps()
 
 
-def _gather(
-    view: View, axis: int, count: int, layout: Layout, dtype: Any
-) -> Callable[[Array], Tensor]:
-    """Return the function that makes a batch from `count` indices of `axis`."""
-    source = view.desc
-    axis %= len(source.shape)
-    shape = (*source.shape[:axis], count, *source.shape[axis + 1 :])
-    dtype = native_order(source.dtype) if dtype is None else as_dtype(dtype)
-    desc = (
-        packed(source, shape=shape, dtype=dtype) if layout is None else Desc(shape, dtype, layout)
-    )
-    run = prepare_gather(source, desc, axis)
-    zeroed = desc.padded_shape[axis] > count  # a gather leaves that padding alone
+class _Feed:
+    """The way from one tensor to its part of a batch of each size in `counts`."""
 
-    def gather(indices: Array) -> Tensor:
+    def __init__(
+        self, view: View, axis: int, counts: set[int], layout: Layout, dtype: Any, device: str
+    ) -> None:
+        source, is_on_host = view.desc, view.memory.device == CPU
+        axis %= len(source.shape)
+        dtype = native_order(source.dtype) if dtype is None else as_dtype(dtype)
+        self.device, self.is_upload = device, is_on_host and device != CPU
+        self.descs: dict[int, Desc] = {}
+        self._gathers: dict[int, Callable[[Array], View]] = {}
+        take = None if is_on_host else _gpu().gatherer(view, axis)
+        for count in counts:
+            shape = (*source.shape[:axis], count, *source.shape[axis + 1 :])
+            raw = packed(source, shape=shape, dtype=native_order(source.dtype))
+            desc = packed(raw, dtype=dtype) if layout is None else Desc(shape, dtype, layout)
+            check_copy(raw, desc)
+            if self.is_upload and desc != raw:
+                check_kernels()
+            self.descs[count] = desc
+            self._gathers[count] = take or _gather(view, axis, raw if self.is_upload else desc)
+        self._is_finished = is_on_host and device == CPU
+
+    def gather(self, indices: Array) -> View:
+        """Return the values at `indices`, on the source's device and perhaps in its form."""
+        return self._gathers[len(indices)](indices)
+
+    def part(self, indices: Array) -> View:
+        """Return the values at `indices` as the batch has them."""
+        view = self.gather(indices)
+        return view if self._is_finished else converted(view, self.descs[len(indices)], self.device)
+
+
+def _parts(
+    feeds: Sequence[_Feed], selections: Callable[[], Iterator[Array]]
+) -> Iterator[list[View]]:
+    uploads = [feed for feed in feeds if feed.is_upload]
+    if not uploads:
+        for indices in selections():
+            yield [feed.part(indices) for feed in feeds]
+        return
+    deliveries = (
+        [
+            _gpu().Delivery(functools.partial(f.gather, indices), f.descs[len(indices)], f.device)
+            for f in uploads
+        ]
+        for indices in selections()
+    )
+    for arrived, indices in zip(_gpu().prefetched(deliveries), selections(), strict=True):
+        sent = dict(zip(uploads, arrived, strict=True))
+        yield [sent.get(feed) or feed.part(indices) for feed in feeds]
+
+
+def _gather(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
+    """Return the function that makes a batch on the host from indices of `axis`."""
+    run = prepare_gather(view.desc, desc, axis)
+    zeroed = desc.padded_shape[axis] > desc.shape[axis]  # a gather leaves that padding alone
+
+    def gather(indices: Array) -> View:
         batch = allocate(desc, zeroed=zeroed)
         run(view.bytes(), batch.bytes(), indices)
-        return Tensor(batch)
+        return batch
 
     return gather
+
+
+def _gpu() -> Any:
+    from mmstore.memory.gpu import batching
+
+    return batching
 
 
 def _integer(value: Any, name: str) -> int:

@@ -189,9 +189,7 @@ class MappedNetwork:
                 image.cache_in_large_pages(place[1], memory.nbytes)
 
     def _flatten(self) -> Flattened:
-        flat = Flattened(self._network)
-        binding.check_bindable(self._network, flat.objects.values())
-        return flat
+        return _bindable(self._network)
 
     def _unbound(self, flat: Flattened) -> dict[str, View]:
         """Return where the store has each array that does not live there.
@@ -250,9 +248,16 @@ def map_network(file: str | os.PathLike[str], network: Any, mode: str = "a") -> 
     file = path_of(file)
     check_mode(mode)
     if mode in ("w", "x") or (mode == "a" and not os.path.exists(file)):
-        # Before the file is touched.
-        binding.check_bindable(network, Flattened(network).objects.values())
+        _bindable(network)  # before the file is touched
     return MappedNetwork(open(file, mode), network, writable=mode not in ("r", "c"))
+
+
+def _bindable(network: Any) -> Flattened:
+    flat = Flattened(network)
+    binding.check_bindable(network, flat.objects.values())
+    for name in flat.arrays:
+        binding.check_on_host(repr(name), flat.contents.items[name].view)
+    return flat
 
 
 def _replaceable(value: Any) -> Target:
@@ -260,4 +265,5 @@ def _replaceable(value: Any) -> Target:
     if is_torch(value) and value.is_meta:
         return as_target(value)
     view = source_view(value)
+    binding.check_on_host("a tensor", view)
     return Target(packed(view.desc), view)

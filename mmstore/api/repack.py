@@ -10,11 +10,13 @@ from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import as_dtype
 from mmstore.layout.geometry import packed
 from mmstore.memory.contents import Contents, Item
-from mmstore.memory.copying import check_copy, converted, source_bytes
+from mmstore.memory.copying import check_copy, converted, copy_with_gpu, involves_gpu, source_bytes
+from mmstore.memory.devices import as_device, check_kernels
 from mmstore.memory.exchange import as_target, mark_changed, source_view
+from mmstore.memory.frameworks import device_of
 from mmstore.memory.reading import fetch
 from mmstore.memory.tensor import Tensor
-from mmstore.memory.view import Memory, allocate, check_device
+from mmstore.memory.view import CPU, Memory, allocate
 
 _Array = TypeVar("_Array")
 
@@ -26,12 +28,11 @@ def zeros(desc: Desc, device: Any = "cpu") -> Tensor:
     [0, 0, 0, 0]
     """
     _check_desc(desc)
-    check_device(device)
-    return Tensor(allocate(desc, zeroed=True))
+    return Tensor(allocate(desc, as_device(device) or CPU, zeroed=True))
 
 
 def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = None) -> Tensor:
-    """Return a new tensor with the values of a `Tensor`, a NumPy array or a torch tensor.
+    """Return a new tensor with the values of a `Tensor`, or of a NumPy, torch, CuPy or JAX array.
 
     An argument left out keeps what `source` has, with any gaps closed. `layout="C"` is row-major.
     A change of layout keeps every bit. Casts round to nearest even; casts to integers also
@@ -41,15 +42,17 @@ def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = 
     >>> repack(np.array([[0.5, 1.5], [300, -7]]), "ba", "uint8").buffer.tolist()
     [0, 255, 2, 0]
     """
-    check_device(device)
+    device = as_device(device) or device_of(source)
     view = source_view(source)
     old = view.desc
     dtype = old.dtype if dtype is None else as_dtype(dtype)
     new = packed(old, dtype=dtype) if layout is None else Desc(old.shape, dtype, layout)
     check_copy(old, new)  # before memory is taken
+    if {device, view.memory.device} != {CPU} and new != packed(old):
+        check_kernels()
     if view.memory.stored():
         fetch(Contents({"tensor": Item(view)}))  # or damage could be saved under a new checksum
-    return Tensor(converted(view, new))
+    return Tensor(converted(view, new, device))
 
 
 class Repack:
@@ -87,16 +90,18 @@ class Repack:
                 raise _mismatch("target", self._target, desc)
             if desc.blocks != self._target.blocks:  # what is padding in one is a gap in the other
                 run = prepare(self._source, desc, self._scale)
-        if put is None and type(write.memory) is Memory:  # no file, so nothing to keep track of
-            run(read.bytes(), write.bytes())
-        elif put is None:
-            data = source_bytes(read, write)
-            with write.writing(whole=True):
-                run(data, write.bytes())
+        into = write if put is None else allocate(desc)
+        if type(into.memory) is type(read.memory) is Memory:  # nothing to keep track of
+            run(read.bytes(), into.bytes())
+        elif involves_gpu(read, into):
+            check_kernels()
+            copy_with_gpu([(read, into)], self._scale)
         else:
-            staged = allocate(desc)
-            run(read.bytes(), staged.bytes())
-            put(staged)
+            data = source_bytes(read, into)
+            with into.writing(whole=True):
+                run(data, into.bytes())
+        if put:
+            put(into)
         mark_changed(target)
         return target
 

@@ -1,12 +1,14 @@
 """Copying one view into another, through a repack kernel where they differ."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mmstore.errors import LayoutError, MismatchError
 from mmstore.layout.desc import Desc, axis_order
 from mmstore.layout.dtypes import Array, check_cast, dtype_name
-from mmstore.layout.geometry import is_dense, overlaps_itself
-from mmstore.memory.view import View, allocate, shaped
+from mmstore.layout.geometry import is_dense, overlaps_itself, packed
+from mmstore.memory.view import CPU, View, allocate, shaped
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 # Below this NumPy transposes a tensor in less time than it takes to plan a repack.
@@ -48,9 +50,12 @@ def source_bytes(source: View, target: View) -> Array:
 
 
 def copy(source: View, target: View) -> None:
-    """Give `target` the values of `source`, whatever their layouts, dtypes and overlap."""
+    """Give `target` the values of `source`, whatever their layouts, dtypes, devices and overlap."""
     old, new = source.desc, target.desc
     check_copy(old, new)
+    if involves_gpu(source, target):
+        copy_with_gpu([(source, target)])
+        return
     data = source_bytes(source, target)
     if is_byte_copy(old, new):
         with target.writing(whole=True):
@@ -66,11 +71,29 @@ def copy(source: View, target: View) -> None:
             run(data, target.bytes())
 
 
-def converted(source: View, desc: Desc) -> View:
-    """Return a new view with `desc` and the values of `source`."""
-    target = allocate(desc)
+def involves_gpu(source: View, target: View) -> bool:
+    """Return whether either view is on a GPU."""
+    return source.memory.device != CPU or target.memory.device != CPU
+
+
+def copy_with_gpu(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> None:
+    """Copy each source to its target, in as few transfers as possible. Each pair `involves_gpu`."""
+    if pairs:
+        from mmstore.memory.gpu.copying import copy_all
+
+        copy_all(pairs, scale)
+
+
+def converted(source: View, desc: Desc, device: str = CPU) -> View:
+    """Return a new view on `device` with `desc` and the values of `source`."""
+    target = allocate(desc, device)
     copy(source, target)
     return target
+
+
+def on_host(view: View) -> View:
+    """Return `view`, or a copy of it if it is on a GPU."""
+    return view if view.memory.device == CPU else converted(view, packed(view.desc))
 
 
 def copy_bytes(source: Array, target: Array) -> None:

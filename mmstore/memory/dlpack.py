@@ -1,11 +1,13 @@
 """DLPack export, including the types that NumPy will not export."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
-from mmstore.layout.dtypes import Array, dtype_name, is_extended
+from mmstore.layout.dtypes import DTYPES, Array, DType, dtype_name, is_extended
 
 CPU_DEVICE = (1, 0)
+CUDA = 2
 
 # DLDataTypeCode, from DLPack 1.1.
 _TYPE_CODES = {
@@ -32,10 +34,15 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def export(array: Array, options: dict[str, Any]) -> Any:
     """Return a capsule for `array`. `options` are the consumer's arguments to `__dlpack__`."""
-    if not is_extended(array.dtype):
-        return array.__dlpack__(**options)
-    capsule = array.view(f"u{array.itemsize}").__dlpack__(**options)
+    return export_as(array.dtype, array.view, options)
+
+
+def export_as(dtype: DType, array: Callable[[DType], Any], options: dict[str, Any]) -> Any:
+    """Like `export`, for elements of `dtype` that `array` can give as any dtype of their width."""
+    if not is_extended(dtype):
+        return array(dtype).__dlpack__(**options)
+    capsule = array(DTYPES[f"uint{8 * dtype.itemsize}"]).__dlpack__(**options)
     name = _capsule_name(capsule)
     code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
-    code.value = _TYPE_CODES[dtype_name(array.dtype)]
+    code.value = _TYPE_CODES[dtype_name(dtype)]
     return capsule

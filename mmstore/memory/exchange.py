@@ -11,6 +11,7 @@ from mmstore.layout.dtypes import Array, as_dtype, is_float
 from mmstore.layout.geometry import packed
 from mmstore.memory.contents import Item
 from mmstore.memory.copying import converted, copy
+from mmstore.memory.frameworks import framework_view, is_cupy, is_jax
 from mmstore.memory.structure import encode_attrs
 from mmstore.memory.tensor import Tensor, readable_view
 from mmstore.memory.torch_exchange import (
@@ -20,23 +21,22 @@ from mmstore.memory.torch_exchange import (
     is_lazy,
     is_torch,
     repoint,
-    values_of_torch,
     view_of_torch,
 )
-from mmstore.memory.view import View, allocate, has_element_strides, view_of_array
+from mmstore.memory.view import CPU, View, allocate, has_element_strides, view_of_array
 
 
 def is_array(value: object) -> bool:
-    """Return whether `value` is a `Tensor`, a NumPy array or a torch tensor."""
-    return isinstance(value, Tensor | np.ndarray) or is_torch(value)
+    """Return whether `value` is a `Tensor`, a NumPy or CuPy array, or a torch tensor."""
+    return isinstance(value, Tensor | np.ndarray) or is_torch(value) or is_cupy(value)
 
 
 def source_view(value: Any) -> View:
     """Return a view of the values of an array, sharing its memory wherever a `Desc` can."""
     if isinstance(value, Tensor):
         return readable_view(value)
-    if is_torch(value):
-        return values_of_torch(value)
+    if type(value) is not np.ndarray and (view := framework_view(value)):
+        return view
     array = _plain_array(value)
     return view_of_array(array if has_element_strides(array) else array.copy())
 
@@ -47,7 +47,7 @@ def item_of(value: Any) -> Item:
     if isinstance(value, Tensor):
         return Item(view, value._kind, value.role, encode_attrs(value.attrs))
     if not is_torch(value):
-        return Item(view)
+        return Item(view, "jax" if type(value) is not np.ndarray and is_jax(value) else None)
     if isinstance(value, import_torch().nn.Parameter):
         return Item(view, "parameter" if value.requires_grad else "frozen", "param")
     return Item(view, "torch")
@@ -68,8 +68,11 @@ class Target(NamedTuple):
             self.put(converted(source, self.desc))
 
 
-def as_target(value: Any) -> Target:
-    """Return the way to fill an array, or raise `UnsupportedError` if it is read-only."""
+def as_target(value: Any, device: str = CPU) -> Target:
+    """Return the way to fill an array, or raise `UnsupportedError` if it is read-only.
+
+    A meta tensor gets its memory on `device`.
+    """
     if isinstance(value, Tensor):
         value._view.memory.check_writable()
         if not value._keys:
@@ -78,13 +81,18 @@ def as_target(value: Any) -> Target:
     if is_torch(value) and value.is_meta:  # it has no memory, so it is given the new values'
         desc = packed(desc_of_torch(value))
         nothing = allocate(Desc(0))
-        return Target(desc, nothing, lambda new: repoint(value, as_torch(desc, new.bytes())))
+        return Target(
+            desc, nothing, lambda new: repoint(value, as_torch(desc, new.bytes()).to(device))
+        )
     if is_torch(value):
         view = view_of_torch(value)
         if not is_lazy(value):
             return Target(view.desc, view)
         desc = Desc(view.desc.shape, view.desc.dtype)
         return Target(desc, view, lambda new: value.data.copy_(as_torch(desc, new.bytes())))
+    if is_cupy(value):
+        view = source_view(value)
+        return Target(view.desc, view)
     array = _plain_array(value)
     if has_element_strides(array):
         view = view_of_array(array)
@@ -99,7 +107,7 @@ def widened(new: Any, old: Any) -> Any:
     """Return `new` in the dtype of `old` if it was saved in half precision and `old` has more."""
     if is_torch(new) and is_torch(old) and new.is_floating_point() and old.is_floating_point():
         return new.to(old.dtype) if new.itemsize <= 2 < old.itemsize else new
-    if isinstance(new, np.ndarray) and isinstance(old, np.ndarray) and old.dtype.kind == "f":
+    if all(isinstance(a, np.ndarray) or is_cupy(a) for a in (new, old)) and old.dtype.kind == "f":
         return (
             new.astype(old.dtype)
             if is_float(new.dtype) and new.itemsize <= 2 < old.itemsize

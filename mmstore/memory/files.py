@@ -77,11 +77,11 @@ class File:
                 raise OSError(errno.ESTALE, "The file has been moved or replaced")
             return File(os.open(self.path, flags), self.name, self.path)
 
-    def direct(self) -> "File | None":
+    def direct(self, flags: int = os.O_RDWR) -> "File | None":
         """Return this file opened to bypass the page cache, where that is possible."""
         if hasattr(os, "O_DIRECT"):
             with suppress(OSError):
-                return self.reopen(os.O_RDWR | os.O_DIRECT)
+                return self.reopen(flags | os.O_DIRECT)
         return None
 
     def check_regular(self) -> None:

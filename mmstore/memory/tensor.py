@@ -3,34 +3,30 @@
 import copy as copy_module
 import operator
 from collections.abc import Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mmstore.errors import LayoutError, UnsupportedError
+from mmstore.errors import DeviceError, LayoutError, UnsupportedError
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array, DType, dtype_name, native_order
 from mmstore.layout.geometry import packed, strided
-from mmstore.memory import dlpack
-from mmstore.memory.copying import converted, copy, source_bytes
+from mmstore.memory import dlpack, elements
+from mmstore.memory.copying import converted, copy, on_host, source_bytes
+from mmstore.memory.frameworks import framework_view
 from mmstore.memory.indexing import (
     as_basic,
-    element_offsets,
     selected_shape,
     subview,
-    touched_ranges,
 )
-from mmstore.memory.torch_exchange import as_torch, is_torch, torch_obstacle, values_of_torch
-from mmstore.memory.view import Memory, Reference, View, address, borrow, shaped, view_of_array
-
-# Up to this many bytes a blocked tensor is indexed directly, which spares importing Numba.
-_SMALL = 64 << 10
+from mmstore.memory.torch_exchange import as_torch, is_torch, torch_obstacle
+from mmstore.memory.view import CPU, Memory, Reference, View, borrow, shaped, view_of_array
 
 
 class Tensor(NDArrayOperatorsMixin):
-    """A tensor in memory or in a file, indexed in logical coordinates whatever its layout.
+    """A tensor in memory, in a file or on a GPU, indexed in logical coordinates whatever its layout.
 
     Tensors come from `map_tensor`, `open`, `repack`, `zeros` and `batches`. Basic indexing gives
     a `Tensor` that shares memory, or a scalar. Advanced indexing, operators and ufuncs give new
@@ -75,8 +71,8 @@ class Tensor(NDArrayOperatorsMixin):
 
     @property
     def device(self) -> str:
-        """Where the memory is."""
-        return "cpu"
+        """Where the memory is: `"cpu"` or `"cuda:N"`."""
+        return self._view.memory.device
 
     @property
     def role(self) -> str | None:
@@ -89,14 +85,17 @@ class Tensor(NDArrayOperatorsMixin):
         return self._attrs
 
     @property
-    def buffer(self) -> Array:
-        """The physical bytes as a flat uint8 array, writable if the tensor is."""
+    def buffer(self) -> Any:
+        """The physical bytes as a flat uint8 array, writable if the tensor is. CuPy's on a GPU."""
         view = self._whole_view()
+        if self.device != CPU:
+            return _gpu().as_cupy(view._replace(desc=Desc(view.desc.nbytes, "uint8")))
         return view.memory.lend(view.offset, view.stop)
 
     def numpy(self) -> Array:
         """Return an array that shares memory, writable if the tensor is."""
-        return shaped(self._strided_view().desc, self.buffer)
+        view = self._strided_view()
+        return shaped(view.desc, view.memory.lend(view.offset, view.stop))
 
     def torch(self) -> Any:
         """Return a torch tensor that shares memory.
@@ -104,7 +103,18 @@ class Tensor(NDArrayOperatorsMixin):
         torch has no read-only tensors. A write to one of a read-only file never reaches the file.
         """
         view = self._strided_view()
+        if self.device != CPU:
+            return _gpu().as_torch(view)
         return as_torch(view.desc, view.memory.lend_unguarded(view.offset, view.stop))
+
+    def cupy(self) -> Any:
+        """Return a CuPy array that shares the memory of a tensor on a GPU."""
+        if self.device == CPU:
+            raise DeviceError(
+                "the tensor is on the CPU, and CuPy needs GPU memory; "
+                "copy it with mmstore.repack(tensor, device='cuda')"
+            )
+        return _gpu().as_cupy(self._strided_view())
 
     def flush(self) -> None:
         """Make what was written to a mapped tensor survive a power cut."""
@@ -112,26 +122,34 @@ class Tensor(NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         view = self._view
-        if not view.desc.blocks:
+        if elements.is_array_view(view):
             array = shaped(view.desc, borrow(view.bytes(), writable=False))
             return np.array(array, dtype, copy=copy)
         if copy is False:
-            raise LayoutError(f"{view.desc} is blocked, so NumPy can only have a copy of it")
-        array = np.asarray(self._read_blocked(self._keys), dtype)
+            cause = "is blocked" if view.desc.blocks else f"is on {self.device}"
+            raise LayoutError(f"{view.desc} {cause}, so NumPy can only have a copy of it")
+        array = np.asarray(elements.read(view, self._keys), dtype)
         # Read-only like the views, or a write to this copy would vanish without a word.
         array.flags.writeable = bool(copy)
         return array
 
     def __dlpack__(self, **options: Any) -> Any:
-        if options.get("copy"):
+        view, is_moved = self._view, options.get("dl_device") == dlpack.CPU_DEVICE
+        if self.device != CPU and is_moved and options.get("copy") is not False:
             return dlpack.export(np.array(self, native_order(self.dtype)), options)
-        view = self._view
+        if options.get("copy") and self.device != CPU:
+            desc, options = Desc(self.shape, native_order(self.dtype)), {**options, "copy": None}
+            view = converted(readable_view(self), desc, self.device)
+        elif options.get("copy"):
+            return dlpack.export(np.array(self, native_order(self.dtype)), options)
         # Held to torch's limits, since it aborts the process on a capsule that is past them.
-        if cause := torch_obstacle(view.desc, address(view.bytes())):
+        if cause := torch_obstacle(view.desc, view.address):
             raise BufferError(
                 f"DLPack cannot share {view.desc}: {cause}. Ask for a copy, or make one with "
                 f"mmstore.repack(tensor, layout='C', dtype={dtype_name(self.dtype)!r})"
             )
+        if self.device != CPU:
+            return _gpu().export(view, options)
         data = view.memory.lend_unguarded(view.offset, view.stop)
         if view.memory.why_read_only() and (options.get("max_version") or (0,))[0] >= 1:
             data = borrow(data, writable=False)
@@ -140,15 +158,17 @@ class Tensor(NDArrayOperatorsMixin):
         return dlpack.export(shaped(forward, data), options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU_DEVICE
+        if self.device == CPU:
+            return dlpack.CPU_DEVICE
+        return dlpack.CUDA, int(self.device.removeprefix("cuda:"))
 
     def __getitem__(self, key: Any) -> Any:
         key = _as_key(key)
         part = self._part(key)
         if part is None:
-            if self._view.desc.blocks:
-                return self._read_blocked((*self._keys, key))
-            return np.asarray(self)[key]
+            if elements.is_array_view(self._view):
+                return np.asarray(self)[key]
+            return elements.read(self._view, (*self._keys, key))
         if part.shape or any(item is ... for item in key):
             return part
         return np.asarray(part)[()]
@@ -174,7 +194,7 @@ class Tensor(NDArrayOperatorsMixin):
             )
         with ExitStack() as stack:
             arrays = {
-                id(item): stack.enter_context(item._editing())
+                id(item): stack.enter_context(elements.editing(item._view, item._keys))
                 for item in changed
                 if isinstance(item, Tensor)
             }
@@ -224,7 +244,13 @@ class Tensor(NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         state = ", read-only" if self._view.memory.why_read_only() else ""
-        return f"<Tensor {self.desc!r}{state}>"
+        place = "" if self.device == CPU else f" on {self.device}"
+        return f"<Tensor {self.desc!r}{place}{state}>"
+
+    def _repr_html_(self) -> str:
+        from mmstore.memory.display import tensor_html
+
+        return tensor_html(self)
 
     def __copy__(self) -> "Tensor":
         return self._over(self._view, self._keys)
@@ -232,14 +258,15 @@ class Tensor(NDArrayOperatorsMixin):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
         view = readable_view(self)
         attrs = copy_module.deepcopy(dict(self._attrs), memo)
-        fresh = converted(view, packed(view.desc))
+        fresh = converted(view, packed(view.desc), self.device)
         return Tensor(fresh, kind=self._kind, role=self._role, attrs=attrs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         view, labels = self._view, (self._kind, self._role, dict(self._attrs))
         if reference := view.memory.reference():
             return _from_reference, (reference, view.desc, view.offset, self._keys, *labels)
-        view = self.__deepcopy__({})._view
+        view = readable_view(self)
+        view = converted(view, packed(view.desc))
         return _from_reference, ((Memory, (view.bytes(),)), view.desc, 0, (), *labels)
 
     def _over(self, view: View, keys: tuple[Any, ...]) -> "Tensor":
@@ -281,52 +308,17 @@ class Tensor(NDArrayOperatorsMixin):
 
     def _operand(self, value: Any) -> Any:
         """Return `value` as NumPy takes it, safe to read while this tensor is written."""
-        if isinstance(value, Tensor) and not value._view.desc.blocks:
+        if isinstance(value, Tensor) and elements.is_array_view(value._view):
             return shaped(value._view.desc, source_bytes(value._view, self._view))
         return _plain(value)
 
-    def _read_blocked(self, keys: tuple[Any, ...]) -> Any:
-        view = self._view
-        if keys or view.desc.nbytes <= _SMALL:
-            return view.bytes().view(self.dtype)[element_offsets(view.desc, keys)]
-        return converted(view, Desc(view.desc.shape, self.dtype)).array()
-
-    def _write(self, keys: tuple[Any, ...], value: Any) -> None:
-        """Assign `value` to what `keys` select. An unblocked tensor has at most one, advanced."""
-        view, value = self._view, self._operand(value)
-        if not view.desc.blocks:
-            if keys:
-                with view.memory.writing(touched_ranges(view, keys[0])):
-                    view.array()[keys[0]] = value
-            elif _fits(value, view.desc):
-                with view.writing(whole=True):
-                    view.array()[...] = value
-            else:  # NumPy may refuse it, so old bytes may remain
-                with view.writing():
-                    view.array()[...] = value
-            return
-        values = np.empty(selected_shape(view.desc.shape, keys), self.dtype)
-        values[...] = value
-        if not keys and view.desc.nbytes > _SMALL:
-            copy(view_of_array(values), view)
-            return
-        offsets, width = element_offsets(view.desc, keys), self.dtype.itemsize
-        if offsets.size:
-            first, last = int(offsets.min()) * width, int(offsets.max()) * width
-            with view.memory.writing([(view.offset + first, view.offset + last + width)]):
-                view.bytes().view(self.dtype)[offsets] = values
-
-    @contextmanager
-    def _editing(self) -> Iterator[Array]:
-        """Give an array whose changes reach this tensor by the end of the block."""
-        if self._view.desc.blocks:
-            self._view.memory.check_writable()
-            array = np.array(self)
-            yield array
-            self._write(self._keys, array)
-        else:
-            with self._view.writing():
-                yield self._view.array()
+    def _write(self, keys: elements.Keys, value: Any) -> None:
+        if self.device != CPU and not keys:  # a copy that need not pass through NumPy
+            source = readable_view(value) if isinstance(value, Tensor) else framework_view(value)
+            if source and (source.desc.shape, source.desc.dtype) == (self.shape, self.dtype):
+                copy(source, self._view)
+                return
+        elements.write(self._view, keys, self._operand(value))
 
 
 def readable_view(tensor: Tensor) -> View:
@@ -351,14 +343,14 @@ def _from_reference(
 def _plain(value: Any) -> Any:
     if isinstance(value, Tensor):
         return np.asarray(value)
-    return values_of_torch(value).array() if is_torch(value) else value
+    view = framework_view(value)
+    return on_host(view).array() if view else value
 
 
-def _fits(value: Any, desc: Desc) -> bool:
-    """Return whether assigning `value` is sure to replace every element."""
-    if not isinstance(value, np.ndarray) or value.shape != desc.shape:
-        return False
-    return bool(value.dtype.name == dtype_name(desc.dtype))
+def _gpu() -> Any:
+    from mmstore.memory.gpu import arrays
+
+    return arrays
 
 
 def _as_key(key: Any) -> tuple[Any, ...]:

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.layout.desc import Desc, assemble, axis_order, digits
+from mmstore.layout.desc import Desc, assemble
 from mmstore.layout.dtypes import DTYPES, Array, DType
 from mmstore.layout.geometry import is_dense, packed
 from mmstore.memory.copying import converted
-from mmstore.memory.indexing import Basic, subview
-from mmstore.memory.view import Loan, Memory, View, address, shaped
+from mmstore.memory.cutting import SLAB, pieces
+from mmstore.memory.view import CPU, Loan, View, shaped
 
-_SLAB = 32 << 20  # bytes converted at a time
 _MAX_COMPARED = 256  # interleaved views; past this they all count as sharing
 _MAX_WORK = 10_000  # steps for NumPy's exact overlap test
 
@@ -46,7 +45,7 @@ class Bundle(NamedTuple):
         return not self.lead and old == new and old.blocks == new.blocks and is_dense(new)
 
     def slabs(self) -> Iterator[Array]:
-        """Yield the run in order, never converting more than a slab at a time."""
+        """Yield the run in order and on the host, never converting more than a slab at a time."""
         if self.lead:
             yield np.zeros(self.lead, np.uint8)
         yield from _slabs(self.source, self.desc)
@@ -80,7 +79,7 @@ def bundles(
     """
     groups: dict[Any, _Group] = {}
     for name, view in views.items():
-        space, start = (id(view.memory), 0) if from_file else (0, address(view.memory.data))
+        space, start = (id(view.memory), 0) if from_file else (0, view.memory.address)
         start += view.offset
         key = (space, start, view.desc, dtypes[name]) if view.desc.nbytes else name
         groups.setdefault(key, _Group(space, start, view, [])).names.append(name)
@@ -127,7 +126,7 @@ def _together(groups: list[_Group], cast: DType | None, from_file: bool) -> Bund
     if from_file:
         source = View(flat, first.view.memory, start)
     else:
-        source = View(flat, Memory(np.asarray(Loan(start, nbytes, groups, writable=False))))
+        source = View(flat, first.view.memory.span(start, nbytes, groups))
     # A view of bytes may start the run in the middle of a wider view's element.
     lead = start % max(group.view.desc.dtype.itemsize for group in groups) if cast is None else 0
     members = []
@@ -190,29 +189,13 @@ def _share(a: _Group, b: _Group) -> bool:
 
 def _slabs(source: View, desc: Desc) -> Iterator[Array]:
     if Bundle(source, desc, []).is_verbatim():
-        yield source.bytes()
-        return
-    parts = _halves(source, desc) if desc.nbytes > _SLAB and is_dense(desc) else None
-    if parts is None:
+        if source.memory.device == CPU:
+            yield source.bytes()
+            return
+        desc = Desc(desc.nbytes, "uint8")
+        source = source._replace(desc=desc)
+    if not is_dense(desc):
         yield converted(source, desc).bytes()
         return
-    for part, part_desc in parts:
-        yield from _slabs(part, part_desc)
-
-
-def _halves(source: View, desc: Desc) -> list[tuple[View, Desc]] | None:
-    """Cut a conversion in two along the target's slowest axis, if no block is in the way."""
-    places = digits(desc)
-    axis = next((axis for axis in axis_order(desc) if places[axis][-1].size > 1), None)
-    if axis is None:
-        return None
-    unit = math.lcm(*(math.prod(n for a, n in d.blocks if a == axis) for d in (source.desc, desc)))
-    middle = -(-desc.shape[axis] // unit) // 2 * unit
-    parts = []
-    for cut in (range(middle), range(middle, desc.shape[axis])):
-        basic: Basic = [cut if a == axis else range(n) for a, n in enumerate(desc.shape)]
-        old, new = subview(source, basic), subview(View(desc, source.memory), basic)
-        if not cut or old is None or new is None:
-            return None
-        parts.append((old, new.desc))
-    return parts
+    for part, counterpart in pieces(View(desc, source.memory), source, SLAB, in_order=True):
+        yield converted(counterpart, part.desc).bytes()

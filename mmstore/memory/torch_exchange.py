@@ -9,7 +9,8 @@ from mmstore.errors import LayoutError, UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, as_dtype, dtype_name, is_extended
 from mmstore.layout.geometry import origin, strided
-from mmstore.memory.view import Loan, Memory, View, address, check_device, shaped
+from mmstore.memory.devices import unusable
+from mmstore.memory.view import Loan, Memory, View, address, shaped
 
 
 def import_torch() -> Any:
@@ -57,15 +58,15 @@ def repoint(tensor: Any, new: Any) -> None:
 
 
 def view_of_torch(tensor: Any) -> View:
-    """Return a view of the bytes of a dense host tensor, whether or not it `is_lazy`."""
+    """Return a view of the bytes of a dense tensor, whether or not it `is_lazy`."""
     torch = import_torch()
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedError(
             "a meta or uninitialized tensor has no values; give it memory first, with "
             "`to_empty` or a first forward pass"
         )
-    if not tensor.is_cpu:
-        check_device(tensor.device)
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise unusable(tensor.device)
     wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wrapped or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnsupportedError(
@@ -78,10 +79,13 @@ def view_of_torch(tensor: Any) -> View:
     start = tensor.storage_offset() * desc.dtype.itemsize
     if desc.nbytes and start + desc.nbytes > storage.nbytes():
         raise UnsupportedError("the tensor's storage has been freed or shrunk; restore it first")
-    # The loan holds the storage, since `tensor.data = ...` would free it under the tensor.
-    return View(
-        desc, Memory(np.asarray(Loan(tensor.data_ptr(), desc.nbytes, storage, writable=True)))
-    )
+    # The view holds the storage, since `tensor.data = ...` would free it under the tensor.
+    if tensor.is_cpu:
+        loan = Loan(tensor.data_ptr(), desc.nbytes, storage, writable=True)
+        return View(desc, Memory(np.asarray(loan)))
+    from mmstore.memory.gpu.buffers import DeviceMemory
+
+    return View(desc, DeviceMemory(tensor.device.index, tensor.data_ptr(), desc.nbytes, storage))
 
 
 def values_of_torch(tensor: Any) -> View:
@@ -103,13 +107,18 @@ def torch_obstacle(desc: Desc, start: int) -> str | None:
     return None
 
 
-def as_torch(desc: Desc, data: Array) -> Any:
-    """Return a torch tensor over the writable flat bytes `data`, with a storage of its own."""
-    if cause := torch_obstacle(desc, address(data)):
+def check_shareable(desc: Desc, start: int) -> None:
+    """Raise `LayoutError` if there is a `torch_obstacle`."""
+    if cause := torch_obstacle(desc, start):
         raise LayoutError(
             f"torch cannot share the memory of {desc}: {cause}. "
             f"Copy it with mmstore.repack(tensor, layout='C', dtype={dtype_name(desc.dtype)!r})"
         )
+
+
+def as_torch(desc: Desc, data: Array) -> Any:
+    """Return a torch tensor over the writable flat bytes `data`, with a storage of its own."""
+    check_shareable(desc, address(data))
     dtype = torch_dtype(desc.dtype)
     forward = strided(desc.shape, desc.dtype, tuple(map(abs, desc.strides)))
     array = shaped(forward, data)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from mmstore.errors import DeviceError, UnsupportedError
+from mmstore.errors import UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, as_dtype
 from mmstore.layout.geometry import is_dense, origin, strided
@@ -15,6 +15,7 @@ Range: TypeAlias = tuple[int, int]
 Reference: TypeAlias = tuple[Callable[..., "Memory"], tuple[Any, ...]]
 
 CACHE_LINE = 64
+CPU = "cpu"
 
 
 class Readable(Protocol):
@@ -67,9 +68,11 @@ def borrow(data: Array, *, writable: bool) -> Array:
 
 
 class Memory:
-    """Bytes in this process. Subclasses tie them to a file."""
+    """Bytes in this process. Subclasses tie them to a file, or have them on a GPU."""
 
     __slots__ = ("__weakref__", "_data")
+
+    device = CPU
 
     def __init__(self, data: Array) -> None:
         self._data = data
@@ -83,6 +86,15 @@ class Memory:
     def nbytes(self) -> int:
         """The length, known without touching the bytes."""
         return self.data.size
+
+    @property
+    def address(self) -> int:
+        """Where the bytes start. The host and the GPUs have one space of addresses between them."""
+        return address(self.data)
+
+    def span(self, start: int, nbytes: int, owner: object) -> "Memory":
+        """Return memory to read at the address `start` of the same device, kept by `owner`."""
+        return Memory(np.asarray(Loan(start, nbytes, owner, writable=False)))
 
     def why_read_only(self) -> str | None:
         """Return the cause and the remedy if the bytes may not be changed."""
@@ -144,6 +156,11 @@ class View(NamedTuple):
         """The offset just past the last byte."""
         return self.offset + self.desc.nbytes
 
+    @property
+    def address(self) -> int:
+        """Where the bytes start."""
+        return self.memory.address + self.offset
+
     def bytes(self) -> Array:
         """Return the flat bytes, for mmstore's own use."""
         return self.memory.data[self.offset : self.offset + self.desc.nbytes]
@@ -152,7 +169,7 @@ class View(NamedTuple):
         """Return whether `other` is these very elements, at the same address."""
         if self.desc != other.desc or not self.desc.nbytes:
             return self == other
-        return address(self.bytes()) == address(other.bytes())
+        return self.address == other.address
 
     def array(self) -> Array:
         """Return the elements of an unblocked view, for mmstore's own use."""
@@ -172,8 +189,12 @@ def shaped(desc: Desc, data: Array) -> Array:
     return np.ndarray(desc.shape, desc.dtype, data, origin(desc) * width, strides)
 
 
-def allocate(desc: Desc, *, zeroed: bool = False) -> View:
+def allocate(desc: Desc, device: str = CPU, *, zeroed: bool = False) -> View:
     """Return a view of new memory that starts on a cache line. Gaps are always zeroed."""
+    if device != CPU:
+        from mmstore.memory.gpu import buffers
+
+        return buffers.allocate(desc, device, zeroed=zeroed)
     new = np.zeros if zeroed or not is_dense(desc) else np.empty
     data = new(desc.nbytes + CACHE_LINE, np.uint8)
     start = -address(data) % CACHE_LINE
@@ -195,12 +216,3 @@ def view_of_array(array: Array) -> View:
     # Not `flags.writeable`, which warns when it is asked of what `broadcast_arrays` returns.
     loan = Loan(start, desc.nbytes, array, writable=not array.__array_interface__["data"][1])
     return View(desc, Memory(np.asarray(loan)))
-
-
-def check_device(device: object) -> None:
-    """Raise `DeviceError` unless `device` is `None` or names the CPU."""
-    if device is not None and str(device) not in ("cpu", "cpu:0"):
-        raise DeviceError(
-            f"device {str(device)!r} cannot be used: mmstore works on host memory only. "
-            "Move the tensor with its own framework"
-        )

@@ -1,8 +1,9 @@
 """The way into a file: staged in large chunks, hashed on the way, written by several threads."""
 
+import functools
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -10,7 +11,8 @@ import xxhash
 from mmstore.layout.dtypes import Array
 from mmstore.memory.advice import prefer_large_pages
 from mmstore.memory.files import PAGE, Bytes, File, round_up
-from mmstore.memory.view import address
+from mmstore.memory.ties import Bundle
+from mmstore.memory.view import CPU, address
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
@@ -29,13 +31,20 @@ class Run(NamedTuple):
 
     start: int
     nbytes: int
-    slabs: Callable[[], Iterable[Array]]
+    slabs: Callable[[], Iterable[Any]]
+    on_gpu: Bundle | None = None  # what `slabs` would copy, which is faster to take from there
+
+    @classmethod
+    def of(cls, start: int, bundle: Bundle) -> "Run":
+        """Return the run that writes `bundle`."""
+        on_gpu = None if bundle.source.memory.device == CPU else bundle
+        return cls(start, bundle.nbytes, bundle.slabs, on_gpu)
 
 
 class _Block(NamedTuple):
     start: int
     nbytes: int
-    parts: list[Array]
+    parts: list[Any]  # arrays, or what `Outflow` has left on a GPU
     run: int
 
 
@@ -60,37 +69,59 @@ def write_runs(
         target.direct() if isinstance(target, File) and direct and total >= _DIRECT_FROM else None
     )
     room = min(max(CHUNK, block), total + PAGE * len(runs)) + PAGE
+    threads = threads_for(total, waiting=bypass is not None) if is_file else 1
+
+    def write(chunk: _Chunk, slot: Array) -> None:
+        at = 0
+        for piece in chunk.blocks:
+            first = piece.start - chunk.start
+            slot[at:first], at = 0, first
+            for part in piece.parts:
+                if isinstance(part, np.ndarray):
+                    slot[at : at + part.size] = part
+                at += part.size
+            # Hashing a copy keeps the checksums true even if another thread changes the source.
+            index = (piece.start - runs[piece.run].start) // block
+            sums[piece.run][index] = xxhash.xxh3_64_hexdigest(slot[first:at].data)
+        slot[at : chunk.stop - chunk.start] = 0
+        aligned = chunk.start % PAGE == chunk.stop % PAGE == 0
+        sink = bypass if bypass and aligned else target
+        sink.write(slot[: chunk.stop - chunk.start], chunk.start)
 
     def start_worker() -> Callable[[_Chunk], None]:
-        # Hashing a copy keeps the checksums true even if another thread is changing the source.
         slot = np.frombuffer(mmap.mmap(-1, room, mmap.MAP_PRIVATE), np.uint8)
         prefer_large_pages(address(slot), room)  # a direct write takes one segment for each page
+        return lambda chunk: write(chunk, slot)
+
+    if block <= CHUNK and any(run.on_gpu for run in runs):
+        _write_from_gpu(runs, block, write, threads)
+    else:
+        run_all(start_worker, _chunks(_blocks(runs, block)), threads)
+    return ["".join(run) for run in sums]
+
+
+def _write_from_gpu(
+    runs: Sequence[Run], block: int, write: Callable[[_Chunk, Array], None], threads: int
+) -> None:
+    from mmstore.memory.gpu.downloading import Outflow
+
+    with Outflow([run.on_gpu for run in runs if run.on_gpu], threads) as outflow:
 
         def work(chunk: _Chunk) -> None:
-            at = 0
-            for piece in chunk.blocks:
-                first = piece.start - chunk.start
-                slot[at:first], at = 0, first
-                for part in piece.parts:
-                    slot[at : at + part.size] = part
-                    at += part.size
-                index = (piece.start - runs[piece.run].start) // block
-                sums[piece.run][index] = xxhash.xxh3_64_hexdigest(slot[first:at].data)
-            slot[at : chunk.stop - chunk.start] = 0
-            aligned = chunk.start % PAGE == chunk.stop % PAGE == 0
-            sink = bypass if bypass and aligned else target
-            sink.write(slot[: chunk.stop - chunk.start], chunk.start)
+            placed = [(piece.start - chunk.start, piece.parts) for piece in chunk.blocks]
+            with outflow.fetched(placed) as slot:
+                write(chunk, slot)
 
-        return work
-
-    threads = threads_for(total, waiting=bypass is not None) if is_file else 1
-    run_all(start_worker, _chunks(_blocks(runs, block)), threads)
-    return ["".join(run) for run in sums]
+        runs = [
+            run._replace(slabs=functools.partial(outflow.slabs, run.on_gpu)) if run.on_gpu else run
+            for run in runs
+        ]
+        run_all(lambda: work, _chunks(_blocks(runs, block)), threads)
 
 
 def _blocks(runs: Sequence[Run], block: int) -> Iterator[_Block]:
     for index, run in enumerate(runs):
-        parts: list[Array] = []
+        parts: list[Any] = []
         start, filled = run.start, 0
         for slab in run.slabs():
             while filled + slab.size >= block:

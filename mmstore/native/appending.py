@@ -67,7 +67,7 @@ def _extend(writer: Writer, draft: Draft, name: str, old: Item, rows: View) -> N
     sealed = key not in draft.exposed
     if not sealed and extent.length % block:
         check_blocks(writer, key, [(extent.length - 1, extent.length)])
-    run = Run(extent.start + extent.length, tail.nbytes, Bundle(rows, tail, []).slabs)
+    run = Run.of(extent.start + extent.length, Bundle(rows, tail, []))
     write_runs(writer.image.file, [run], block)
     if sealed:
         draft.checksums[key] = _extended_sums(writer, draft, key, grown.nbytes)

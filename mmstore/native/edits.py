@@ -14,7 +14,6 @@ from mmstore.memory.contents import FLAT, Contents, Item
 from mmstore.memory.locks import FORK_GUARD
 from mmstore.memory.structure import Items, Node, Ref, is_mapping, references
 from mmstore.memory.ties import Bundle
-from mmstore.memory.view import address
 from mmstore.memory.workers import CHUNK
 from mmstore.memory.writing import Run, write_runs
 from mmstore.native.draft import Draft
@@ -160,7 +159,7 @@ def write_extents(writer: Writer, draft: Draft, bundles: Sequence[Bundle]) -> li
         base, _ = writer.allocate(length)
         starts.update((index, base + offset) for index, offset in zip(group, offsets, strict=True))
     order = sorted(starts, key=starts.__getitem__)
-    runs = [Run(starts[index], sizes[index], bundles[index].slabs) for index in order]
+    runs = [Run.of(starts[index], bundles[index]) for index in order]
     sums = write_runs(writer.image.file, runs, draft.manifest.block, direct=True)
     keys = [writer.new_key(draft) for _ in bundles]
     for index, text in zip(order, sums, strict=True):
@@ -176,7 +175,7 @@ def _holds(writer: Writer, key: int, bundle: Bundle) -> bool:
     with FORK_GUARD:
         memory = writer.memory(key)
     data, at = memory.data, 0
-    if bundle.is_verbatim() and address(bundle.source.bytes()) == address(data):
+    if bundle.is_verbatim() and bundle.source.address == memory.address:
         return True
     for slab in bundle.slabs():
         for start in range(0, slab.size, CHUNK):

@@ -52,7 +52,7 @@ def write_one_pass(
     if isinstance(target, File):
         target.reserve(0, root.end)
     target.write(root.encode() * 2 + first, 0)
-    runs = [Run(base + at, b.nbytes, b.slabs) for at, b in zip(offsets, bundles, strict=True)]
+    runs = [Run.of(base + at, b) for at, b in zip(offsets, bundles, strict=True)]
     target.write(trailer(write_runs(target, runs, manifest.block, direct=direct)), head.start)
 
 

@@ -14,7 +14,7 @@ from mmstore.networks import builtin, objects
 from mmstore.networks.states import ABSENT, Descs, State
 
 # Keras first, since its layers may be torch modules or JAX trees as well.
-_FRAMEWORKS = ("keras", "torch", "jax", "cupy")
+_FRAMEWORKS = ("keras", "torch", "jax")
 _PLAIN = frozenset([np.ndarray, dict, list, tuple, str, int, float, bool, type(None)])
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import HostOnlyError, UnsupportedError
 from mmstore.memory.structure import CONTAINERS, Path, children, label
 from mmstore.memory.torch_exchange import import_torch, is_torch, repoint
+from mmstore.memory.view import CPU, View
 from mmstore.networks.adapters import state_of
 from mmstore.networks.containers import put_parts
 from mmstore.networks.objects import attributes, is_plain, set_attribute
@@ -26,6 +27,15 @@ def check_bindable(network: Any, states: Iterable[tuple[Any, State, Path]]) -> N
         raise UnsupportedError(
             "a NumPy array cannot be moved, only replaced, so it must be in a dict, a list or an "
             "object; for a single array use mmstore.map_tensor"
+        )
+
+
+def check_on_host(name: str, view: View) -> None:
+    """Refuse a tensor that is on a GPU."""
+    if view.memory.device != CPU:
+        raise HostOnlyError(
+            f"{name} is on {view.memory.device}, and a mapped file is host memory; "
+            "copy the network to and from a store with mmstore.transfer"
         )
 
 

@@ -1,16 +1,19 @@
 """`Contents` to new arrays that own their memory."""
 
-from typing import Any
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import DeviceError, UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType
 from mmstore.layout.geometry import packed
 from mmstore.memory.advice import prefer_large_pages
 from mmstore.memory.contents import Contents
-from mmstore.memory.copying import converted, copy
+from mmstore.memory.copying import converted, copy, copy_with_gpu, involves_gpu
 from mmstore.memory.images import ImageMemory
 from mmstore.memory.reading import fetch
 from mmstore.memory.ties import Bundle, bundles
@@ -21,19 +24,31 @@ from mmstore.memory.torch_exchange import (
     torch_obstacle,
     view_of_torch,
 )
-from mmstore.memory.view import Memory, View, address, shaped
+from mmstore.memory.view import CPU, Memory, View, shaped
 from mmstore.native.packing import stored_dtype
 from mmstore.networks import jax
+from mmstore.networks.selecting import only
 
 _MKLDNN_DTYPES = tuple(f"torch.{n}" for n in ("float32", "bfloat16", "float16", "int8", "uint8"))
 FRAMEWORKS = ("numpy", "torch", "jax")
 TORCH_KINDS = ("torch", "parameter", "frozen", "mkldnn")
 
 
+class _Made(NamedTuple):
+    """Memory for a bundle, and the array that owns it if one is all that the bundle needs."""
+
+    bundle: Bundle
+    device: str
+    target: View
+    owner: Any
+    is_filled: bool  # by `fetch`, or by being the file's own mapping
+
+
 class Arrays:
     """New arrays for the tensors of `contents`. Fetch with `outs`, then call `finish`.
 
     `floats` casts real floating tensors. With `share`, a copy-on-write mapping is not copied.
+    `devices` has the names that do not go to the CPU.
     """
 
     def __init__(
@@ -43,78 +58,146 @@ class Arrays:
         floats: DType | None = None,
         *,
         share: bool = False,
+        devices: Mapping[str, str] | None = None,
     ) -> None:
-        items = contents.items
+        items, devices = contents.items, devices or {}
         self._kinds = {name: _kind(item.kind, framework) for name, item in items.items()}
         views = {name: item.view for name, item in items.items()}
         dtypes = {name: stored_dtype(item, floats) for name, item in items.items()}
-        unpacked = {n: Desc(v.desc.shape, dtypes[n]) for n, v in views.items() if v.desc.blocks}
+        unpacked = {
+            name: Desc(view.desc.shape, dtypes[name])
+            for name, view in views.items()
+            if view.desc.blocks or (name in devices and self._kinds[name] == "jax")
+        }
         for name, kind in self._kinds.items():
             try:
                 _check_dtype(dtypes[name], kind)
             except UnsupportedError as error:
                 raise UnsupportedError(f"{contents.name}: tensor {name!r}: {error}") from None
-        fetched = {view.memory for view in views.values()}
-        from_file = not any(type(memory) is Memory for memory in fetched)
+        fetched = {view.memory for view in views.values() if view.memory.device == CPU}
+        from_file = not any(
+            type(v.memory) is Memory or v.memory not in fetched for v in views.values()
+        )
         self.outs: dict[Memory, Array] = {}
-        self._made: list[tuple[Bundle, Array, Any, bool]] = []
+        self._made: list[_Made] = []
         for bundle in bundles(views, dtypes, unpacked, from_file=from_file):
             _, memory, offset = bundle.source
             verbatim = bundle.is_verbatim()
             if share and verbatim and isinstance(memory, ImageMemory) and memory.image.mode == "c":
-                self._made.append((bundle, memory.lend(offset, offset + bundle.nbytes), None, True))
+                mapped = View(bundle.desc, Memory(memory.lend(offset, offset + bundle.nbytes)))
+                self._made.append(_Made(bundle, CPU, mapped, None, True))
                 continue
-            data, owner = self._allocate(bundle)
-            whole = verbatim and bundle.nbytes == memory.nbytes
+            target, owner = self._allocate(
+                bundle, device := devices.get(bundle.members[0].name, CPU)
+            )
+            whole = verbatim and bundle.nbytes == memory.nbytes and target.memory.device == CPU
             if direct := whole and memory in fetched and memory not in self.outs:
-                self.outs[memory] = data
-            self._made.append((bundle, data, owner, direct))
+                self.outs[memory] = target.memory.data
+            self._made.append(_Made(bundle, device, target, owner, direct))
 
-    def finish(self) -> dict[str, Any]:
+    def gpu_copies(self) -> list[tuple[View, View]]:
+        """Return the copies that have a GPU at either end."""
+        made = [made for made in self._made if involves_gpu(made.bundle.source, made.target)]
+        return [_placing().ends(bundle, target) for bundle, _, target, *_ in made]
+
+    def finish(self, *, has_gpu_copies: bool = False) -> dict[str, Any]:
         """Convert what could not be read straight into place, and return the arrays by name."""
+        copy_with_gpu([] if has_gpu_copies else self.gpu_copies())
         arrays = {}
-        for bundle, data, owner, filled in self._made:
-            if not filled:
-                copy(bundle.source, View(bundle.desc, Memory(data), bundle.lead))
+        for bundle, device, target, owner, filled in self._made:
+            if not (filled or involves_gpu(bundle.source, target)):
+                copy(bundle.source, target)
             made: dict[object, Any] = {}  # names for one and the same view get one object
             for name, desc, offset in bundle.members:
                 kind = self._kinds[name]
                 if (key := (desc, offset, kind)) not in made:
-                    part = data[offset : offset + desc.nbytes]
-                    made[key] = _dress(_wrap(desc, part, kind) if owner is None else owner, kind)
+                    part = View(desc, target.memory, offset)
+                    made[key] = _dress(_wrap(part, device, kind) if owner is None else owner, kind)
                 arrays[name] = made[key]
         return arrays
 
-    def _allocate(self, bundle: Bundle) -> tuple[Array, Any]:
-        """Return bytes for `bundle`, and the array that owns them if one is all that it needs."""
+    def _allocate(self, bundle: Bundle, device: str) -> tuple[View, Any]:
         desc = bundle.desc
+        if device != CPU:
+            frameworks = {_framework(self._kinds[member.name]) for member in bundle.members}
+            placed: tuple[View, Any] = _placing().allocate_for(bundle, device, frameworks)
+            return placed
         forms = {(d, at, self._kinds[name] in TORCH_KINDS) for name, d, at in bundle.members}
         if not bundle.lead and forms == {(desc, 0, True)}:
             dtype = torch_dtype(desc.dtype)
-            tensor = import_torch().empty_strided(
-                desc.shape, desc.strides, dtype=dtype, device="cpu"
-            )
+            tensor = import_torch().empty_strided(desc.shape, desc.strides, dtype=dtype, device=CPU)
             prefer_large_pages(tensor.data_ptr(), desc.nbytes)  # as NumPy does for its own
-            return view_of_torch(tensor).bytes(), tensor
-        if not bundle.lead and forms == {(desc, 0, False)} and desc.layout is None:
+            return View(desc, view_of_torch(tensor).memory), tensor
+        is_numpy = not any(self._kinds[member.name] == "jax" for member in bundle.members)
+        if not bundle.lead and forms == {(desc, 0, False)} and desc.layout is None and is_numpy:
             array = np.empty(desc.shape, desc.dtype)
-            return array.reshape(-1).view(np.uint8), array
-        return np.empty(bundle.nbytes, np.uint8), None
+            return View(desc, Memory(array.reshape(-1).view(np.uint8))), array
+        return View(desc, Memory(np.empty(bundle.nbytes, np.uint8)), bundle.lead), None
 
 
 def build_arrays(
-    contents: Contents, framework: str | None, floats: DType | None, *, share: bool, verify: bool
+    contents: Contents,
+    framework: str | None,
+    floats: DType | None,
+    *,
+    share: bool,
+    verify: bool,
+    device: str | None = None,
 ) -> dict[str, Any]:
-    """Return a new array for each tensor of `contents`. Tied tensors stay tied."""
+    """Return a new array on `device` for each tensor of `contents`. Tied tensors stay tied."""
+    if device not in (None, CPU):
+        with releasing():
+            return _build_on_gpu(contents, framework, floats, verify, device)
     arrays = Arrays(contents, framework, floats, share=share)
     fetch(contents, arrays.outs, verify=verify)
     return arrays.finish()
+
+
+@contextmanager
+def releasing() -> Iterator[None]:
+    """Keep the traceback of a `DeviceError` from holding on to what the block's calls have made.
+
+    A notebook keeps the last traceback, and with it the memory that has just run out.
+    """
+    try:
+        yield
+    except DeviceError as error:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+
+
+def _build_on_gpu(
+    contents: Contents, framework: str | None, floats: DType | None, verify: bool, device: Any
+) -> dict[str, Any]:
+    arrays = Arrays(contents, framework, floats, devices=dict.fromkeys(contents.items, device))
+    pairs = arrays.gpu_copies()
+    spared = _placing().checked_on_the_way(pairs) - arrays.outs.keys() if verify else set()
+    if not spared or contents.receive:
+        fetch(contents, arrays.outs, verify=verify)
+        return arrays.finish()
+    others = {name for name, item in contents.items.items() if item.view.memory not in spared}
+    fetch(only(contents, others), arrays.outs)
+    _placing().upload_verified(contents, pairs)
+    return arrays.finish(has_gpu_copies=True)
+
+
+def _placing() -> Any:
+    from mmstore.networks import placing
+
+    return placing
 
 
 def _kind(saved: str | None, framework: str | None) -> str | None:
     if framework == "torch":
         return saved if saved in TORCH_KINDS else "torch"
     return saved if framework is None else framework
+
+
+def _framework(kind: str | None) -> str:
+    return "torch" if kind in TORCH_KINDS else "jax" if kind == "jax" else "numpy"
 
 
 def _check_dtype(dtype: DType, kind: str | None) -> None:
@@ -124,19 +207,19 @@ def _check_dtype(dtype: DType, kind: str | None) -> None:
         raise UnsupportedError(cause)
 
 
-def _wrap(desc: Desc, data: Array, kind: str | None) -> Any:
+def _wrap(view: View, device: str, kind: str | None) -> Any:
+    if device != CPU:
+        return _placing().wrap(view, device, _framework(kind))
     if kind not in TORCH_KINDS:
-        return shaped(desc, data)
-    if torch_obstacle(desc, address(data)):
-        view = converted(View(desc, Memory(data)), packed(desc))
-        desc, data = view.desc, view.bytes()
-    return as_torch(desc, data)
+        array = shaped(view.desc, view.bytes())
+        return jax.to_jax(array) if kind == "jax" else array
+    if torch_obstacle(view.desc, view.address):
+        view = converted(view, packed(view.desc))
+    return as_torch(view.desc, view.bytes())
 
 
 def _dress(array: Any, kind: str | None) -> Any:
-    if kind == "jax":
-        return jax.to_jax(array)
-    if kind == "mkldnn" and str(array.dtype) in _MKLDNN_DTYPES:
+    if kind == "mkldnn" and array.is_cpu and str(array.dtype) in _MKLDNN_DTYPES:
         return array.to_mkldnn()
     if kind not in ("parameter", "frozen"):
         return array

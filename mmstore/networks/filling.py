@@ -1,6 +1,7 @@
 """`Contents` into existing objects. Nothing changes until everything has matched and verified."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -12,11 +13,11 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import packed
 from mmstore.memory.contents import Contents
-from mmstore.memory.copying import converted, is_byte_copy
-from mmstore.memory.exchange import Target, mark_changed
+from mmstore.memory.copying import converted, copy_with_gpu, involves_gpu, is_byte_copy
+from mmstore.memory.exchange import Target, as_target, mark_changed
 from mmstore.memory.reading import fetch, read_blocks
-from mmstore.memory.view import Memory, View, address
-from mmstore.networks.building import Arrays
+from mmstore.memory.view import CPU, Memory, View
+from mmstore.networks.building import Arrays, releasing
 from mmstore.networks.matching import Match
 from mmstore.networks.selecting import only
 from mmstore.networks.slots import Slot
@@ -31,12 +32,22 @@ def fill(
     verify: bool = True,
     exact: bool = False,
     rewind: bool = False,
+    device: str | None = None,
 ) -> Any:
-    """Give `target` the values in `contents`, and return it. A tuple may come back as a new one."""
+    """Give `target` the values in `contents`, and return it. A tuple may come back as a new one.
+
+    `device` is where meta tensors get their memory.
+    """
     contents = upgraded(contents, verify=verify)
-    match = Match(contents, target, strict=strict, exact=exact, rewind=rewind)
+    targets = functools.partial(as_target, device=device or CPU)
+    match = Match(contents, target, strict=strict, exact=exact, rewind=rewind, targets=targets)
     contents = dataclasses.replace(contents, items=match.items)
-    fresh = Arrays(only(contents, match.fresh))
+    with releasing():
+        return _fill(contents, match, strict, verify)
+
+
+def _fill(contents: Contents, match: Match, strict: bool, verify: bool) -> Any:
+    fresh = Arrays(only(contents, match.fresh), devices=match.devices)
     fetch(
         only(contents, match.fresh | {name for name, _ in match.slots}), fresh.outs, verify=verify
     )
@@ -52,11 +63,15 @@ def copy_all(pairs: Sequence[tuple[View, Target]]) -> None:
     if _overlap([source for source, _ in pairs], [target.view for _, target in pairs]):
         pairs = [(converted(source, packed(source.desc)), target) for source, target in pairs]
     direct: dict[Memory, View] = {}
+    crossing = []
     for source, target in pairs:
-        if _is_plain_read(source, target) and source.memory not in direct:
+        if target.put is None and involves_gpu(source, target.view):
+            crossing.append((source, target.view))
+        elif _is_plain_read(source, target) and source.memory not in direct:
             direct[source.memory] = target.view
         else:
             target.fill(source)
+    copy_with_gpu(crossing)
     with ExitStack() as stack:
         for view in direct.values():
             stack.enter_context(view.writing(whole=True))
@@ -94,7 +109,7 @@ def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
     for side, views in enumerate((sources, targets)):
         for view in views:
             if nbytes := view.desc.nbytes:
-                spans.append(((), start := address(view.bytes()), start + nbytes, side))
+                spans.append(((), start := view.address, start + nbytes, side))
                 if place := view.memory.place():
                     spans.append((place[0], start := place[1] + view.offset, start + nbytes, side))  # type: ignore[arg-type]
     reach: dict[object, int] = {}

@@ -3,13 +3,18 @@
 import importlib
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import DeviceError, UnsupportedError
+from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType
+from mmstore.memory.frameworks import framework_view, is_jax_on_gpu
 from mmstore.memory.structure import Node, Ref, parts
+from mmstore.memory.tensor import Tensor
+from mmstore.memory.view import CPU, View
 from mmstore.networks.objects import is_plain
 from mmstore.networks.states import Descs, State
 
@@ -57,10 +62,24 @@ def narrowing(dtype: DType) -> str | None:
     return f"JAX would narrow {dtype} to {narrow}; turn on jax_enable_x64, or cast it first"
 
 
-def to_jax(array: Array) -> Any:
-    """Return a JAX array on the CPU with the values of `array`."""
+def jax_device(device: str) -> Any:
+    """Return JAX's object for a name from `as_device`."""
     jax = import_jax()
-    with jax.default_device(jax.devices("cpu")[0]):
+    if device == CPU:
+        return jax.devices(CPU)[0]
+    with suppress(RuntimeError):  # no such backend
+        for place in jax.local_devices(backend="gpu"):
+            if f"cuda:{place.local_hardware_id}" == device:
+                return place
+    raise DeviceError(f"JAX does not see {device}; install its CUDA plug-in, or pass `framework`")
+
+
+def to_jax(array: Array, device: str = CPU) -> Any:
+    """Return a JAX array on `device` with the values of `array`."""
+    jax = import_jax()
+    if device != CPU:
+        return jax.device_put(array, jax_device(device))
+    with jax.default_device(jax_device(CPU)):
         return jax.device_put(array)
 
 
@@ -81,16 +100,26 @@ def _array_state(value: Any, saved: Node, descs: Descs | None) -> State:
         if descs and isinstance(saved, Ref) and (cause := narrowing(descs(saved.name).dtype)):
             yield cause
 
+    def restore(new: Any) -> Any:
+        return _placed_like(value, new._view.memory.array if isinstance(new, Tensor) else new)
+
     # A JAX array cannot be changed, so loading fills a new one.
-    array = np.empty(value.shape, value.dtype) if descs else np.asarray(value)
-    return State(
-        array,
-        lambda new: _placed_like(value, new),
-        kind="jax",
-        objections=objections,
-        copies=True,
-        foreign="JAX",
-    )
+    if descs:
+        array = _like(value)
+    else:
+        view = framework_view(value) if is_jax_on_gpu(value) else None
+        array = Tensor(view) if view else np.asarray(value)
+    return State(array, restore, kind="jax", objections=objections, copies=True, foreign="JAX")
+
+
+def _like(template: Any) -> Any:
+    """Return an array to fill in place of `template`, which takes no memory until it is filled."""
+    if is_jax_on_gpu(template) and len(places := template.sharding.device_set) == 1:
+        from mmstore.memory.gpu.arrays import JaxMemory, is_worth_sharing
+
+        if is_worth_sharing(desc := Desc(template.shape, template.dtype)):
+            return Tensor(View(desc, JaxMemory(desc, *places)))
+    return np.empty(template.shape, template.dtype)
 
 
 def _key_state(value: Any, saved: Node) -> State:

@@ -12,6 +12,7 @@ from mmstore.errors import Error, UnsupportedError
 from mmstore.memory.atoms import scalar_node
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import Target, as_target, is_array, source_view, widened
+from mmstore.memory.frameworks import device_of
 from mmstore.memory.structure import (
     CONTAINERS,
     MAX_DEPTH,
@@ -26,7 +27,9 @@ from mmstore.memory.structure import (
     parts,
     references,
 )
+from mmstore.memory.view import CPU
 from mmstore.networks.adapters import state_of
+from mmstore.networks.building import TORCH_KINDS
 from mmstore.networks.builtin import is_generator
 from mmstore.networks.containers import hollow, put_parts, refill
 from mmstore.networks.flatten import named
@@ -61,6 +64,7 @@ class _Place(NamedTuple):
     depth: int = 0
     rule: _Rule = _Rule.TARGET
     optional: bool = False  # in a module's ordinary attribute, where objects may go unused
+    device: str = CPU  # of new torch tensors that replace none
 
     def inside(self, *key: Any) -> "_Place":
         if self.depth > MAX_DEPTH:
@@ -68,14 +72,15 @@ class _Place(NamedTuple):
                 f"{label(self.path[:8])!r} of the target contains itself, or is nested past the "
                 f"limit of {MAX_DEPTH} levels"
             )
-        return _Place((*self.path, *key), self.depth + 1, self.rule, self.optional)
+        return _Place((*self.path, *key), self.depth + 1, self.rule, self.optional, self.device)
 
 
 class Match:
     """What loading `contents` into `target` will do, or a `MismatchError` with every difference.
 
     `slots` are the arrays to fill in place, each with the name of its source in `items`. `fresh`
-    names the tensors that need new arrays. Give those to `prepare`, fill the slots, and `finish`.
+    names the tensors that need new arrays, and `devices` says which of those belong on a GPU. Give
+    the arrays to `prepare`, fill the slots, and `finish`.
 
     With `spare` the source may have more. `exact` also restores what a constructor is otherwise
     trusted to have made. To `rewind` is to undo what has grown in the target since it was saved.
@@ -93,6 +98,7 @@ class Match:
         targets: Callable[[Any], Target] = as_target,
     ) -> None:
         self.items = dict(contents.items)
+        self.devices: dict[str, str] = {}
         self.states: list[tuple[Any, State, Path]] = []
         self._rewind, self._exact, self._targets = rewind, exact, targets
         self._users = collections.Counter([item.view.memory for item in self.items.values()])
@@ -171,6 +177,7 @@ class Match:
             return self._keep(value, saved, place)
         take = self._take(saved, place)
         if is_array(value):
+            self._follow_device(value, saved)
             return lambda: widened(take(), value)
         return (lambda: refill(value, take())) if place.optional else take
 
@@ -194,7 +201,10 @@ class Match:
         return lambda: put_parts(empty(), {key: part() for key, part in finishes.items()})
 
     def _must_stay(self, array: Any, saved: Node) -> bool:
-        """Return whether others rely on this very array: it is learned, or tied to another."""
+        """Return whether others rely on this very array: it is learned, or tied to another.
+
+        An optimizer's state on a GPU stays too, since there may be no room for a second.
+        """
         if not isinstance(saved, Ref) or getattr(array, "grad_fn", None) is not None:
             return False
         view = self.items[saved.name].view
@@ -203,6 +213,7 @@ class Match:
         except Error:
             return False
         shared = getattr(array, "requires_grad", False) or self._users[view.memory] > 1
+        shared = shared or (self.items[saved.name].role == "optimizer" and device_of(array) != CPU)
         return bool(shared) and (desc.shape, desc.dtype) == (view.desc.shape, view.desc.dtype)
 
     def _is_placeholder(self, value: Any, saved: Node, place: _Place) -> bool:
@@ -237,9 +248,21 @@ class Match:
                 "as saved it. Leave it out of the target, and set it anew"
             )
         self._slots.fresh.update(references(saved))
+        for name in references(saved) if place.device != CPU else ():
+            item = self.items[name]
+            # torch keeps an optimizer's step count on the CPU unless it is told otherwise.
+            if item.kind in TORCH_KINDS and (item.view.desc.shape or item.role != "optimizer"):
+                self.devices[name] = place.device
         self._taken.append((saved, place.path))
         index = len(self._taken) - 1
         return lambda: self._values[index]
+
+    def _follow_device(self, old: Any, saved: Node) -> None:
+        """Put what replaces the array `old` where that is."""
+        for name in references(saved):
+            self.devices.pop(name, None)
+            if (device := device_of(old)) != CPU:
+                self.devices[name] = device
 
     def _match_array(self, value: Any, saved: Node, place: _Place) -> Finish:
         in_object = place.rule is _Rule.OBJECT and isinstance(saved, Ref)
@@ -254,6 +277,8 @@ class Match:
             self.items[name], saved = Item(source_view(np.array(saved))), Ref(name)
         name_or_none = saved.name if isinstance(saved, Ref) else None
         self._slots.add(slot, name_or_none, replaceable=in_object)
+        if in_object:
+            self._follow_device(value, saved)
         return lambda: self._arrays[name_or_none or ""] if self._slots.is_replaced(slot) else value
 
     def _match_state(self, value: Any, state: State, saved: Node, place: _Place) -> Finish:
@@ -266,7 +291,7 @@ class Match:
         if state.objections and saved is not ABSENT:
             self._slots.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
         rule = _Rule.OBJECT if state.type == "object" else _Rule.TARGET
-        place = place.inside()._replace(rule=rule)
+        place = place.inside()._replace(rule=rule, device=state.device)
         first, node = len(self._slots.unmatched), saved if state.saved is None else state.saved
         if isinstance(state.tree, dict):
             inner = self._match_container(state.tree, node, place, is_same_class(value, saved))

@@ -10,9 +10,9 @@ from mmstore.errors import Error, MismatchError
 from mmstore.memory.contents import Item
 from mmstore.memory.copying import check_copy
 from mmstore.memory.exchange import Target
+from mmstore.memory.frameworks import is_cupy
 from mmstore.memory.structure import Path, label
 from mmstore.memory.torch_exchange import is_torch
-from mmstore.memory.view import address
 from mmstore.networks.building import TORCH_KINDS
 from mmstore.networks.flatten import named
 
@@ -29,18 +29,22 @@ class Slot(NamedTuple):
         view = self.target.view
         if self.target.put or not view.desc.nbytes:
             return id(self.value)
-        return address(view.bytes()), view.desc
+        return view.address, view.desc
 
     def allocation(self) -> tuple[int, int]:
         """Return the identity and the size of the memory that the array is all or part of."""
         whole = getattr(self.value, "_local_tensor", self.value)  # a DTensor has no storage
         if is_torch(whole):
             return whole.untyped_storage().data_ptr(), whole.untyped_storage().nbytes()
-        if not isinstance(whole, np.ndarray):
+        if not (isinstance(whole, np.ndarray) or is_cupy(whole)):
             whole = self.target.view.memory
-        while isinstance(getattr(whole, "base", None), np.ndarray):
-            whole = whole.base
-        return id(whole), whole.nbytes
+        return id(_root(whole)), _root(whole).nbytes
+
+
+def _root(array: Any) -> Any:
+    while isinstance(base := getattr(array, "base", None), np.ndarray) or is_cupy(base):
+        array = base
+    return array
 
 
 class Slots:

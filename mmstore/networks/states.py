@@ -59,6 +59,8 @@ class State(NamedTuple):
     # Whether the tree's arrays are only copies, and if so of which framework's.
     copies: bool = False
     foreign: str | None = None
+    # Where torch tensors go that it does not have yet.
+    device: str = "cpu"
 
     def restored(self, tree: Any, path: Path) -> Any:
         """Call `restore`, which runs other people's code, and name the place if that fails."""

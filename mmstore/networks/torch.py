@@ -10,7 +10,7 @@ from mmstore.networks import objects, torch_tensors
 from mmstore.networks.builtin import whole
 from mmstore.networks.registry import registration
 from mmstore.networks.states import Descs, State, recipe_of
-from mmstore.networks.torch_modules import module_state
+from mmstore.networks.torch_modules import common_device, module_state
 
 
 def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
@@ -25,7 +25,7 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     if isinstance(value, torch.Generator):
 
         def restore(new: Any) -> None:
-            value.set_state(new.get_state())
+            value.set_state(_generator_state(new) if isinstance(new, dict) else new.get_state())
 
         fields = {"device": value.device.type, "state": bytes(value.get_state().tolist())}
         return whole("torch.Generator", fields, restore, saved, "device")
@@ -39,9 +39,14 @@ def build(kind: str, fields: dict[str, Any]) -> Any:
     if kind != "torch.Generator":
         return torch_tensors.build(kind, fields)
     torch = import_torch()
-    if fields["device"] != "cpu":
+    if fields["device"] != "cpu":  # this machine may have no such device
         return fields
-    return torch.Generator().set_state(torch.tensor(list(fields["state"]), dtype=torch.uint8))
+    return torch.Generator().set_state(_generator_state(fields))
+
+
+def _generator_state(fields: dict[str, Any]) -> Any:
+    torch = import_torch()
+    return torch.tensor(list(fields["state"]), dtype=torch.uint8, device="cpu")
 
 
 def _optimizer_state(optimizer: Any, saved: Node) -> State:
@@ -81,6 +86,7 @@ def _optimizer_state(optimizer: Any, saved: Node) -> State:
         restore=restore,
         recipe=lambda _: {**header, "shapes": shapes, "dtypes": _own_dtypes(optimizer)},
         objections=objections,
+        device=common_device(params),
     )
 
 

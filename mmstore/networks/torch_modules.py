@@ -1,12 +1,14 @@
 """The state of a torch module: its state dict, and what that leaves out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from mmstore.memory.atoms import Atom
+from mmstore.memory.frameworks import device_of
 from mmstore.memory.reading import warn
 from mmstore.memory.structure import Node, Pairs, decode, parts
 from mmstore.memory.torch_exchange import import_torch, is_torch
+from mmstore.memory.view import CPU
 from mmstore.networks import objects
 from mmstore.networks.builtin import is_generator
 from mmstore.networks.registry import Registration, registration
@@ -77,11 +79,28 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
         if isinstance(metadata, dict):
             new._metadata = metadata
         root.load_state_dict(new, strict=False)
+        for module, _ in entries.values():
+            if isinstance(module, torch.nn.RNNBase):
+                _flatten_for_cudnn(module)
 
     def recipe(cook: Cook) -> dict[str, Any]:
         return {"modules": module_recipes(root, cook)}
 
-    return State(tree, restore, roles, "torch", recipe=recipe, saved=saved if unlisted else None)
+    state = State(tree, restore, roles, "torch", recipe=recipe, saved=saved if unlisted else None)
+    return state._replace(device=common_device(root.parameters())) if descs else state
+
+
+def common_device(tensors: Iterable[Any]) -> str:
+    """Return the GPU that has all of `tensors`, or else the CPU."""
+    devices = set(map(device_of, tensors))
+    return devices.pop() if len(devices) == 1 else CPU
+
+
+def _flatten_for_cudnn(rnn: Any) -> None:
+    """Give weights that have just come to a GPU the one buffer that cuDNN wants."""
+    weights = [weight for weight in rnn.parameters(recurse=False) if weight.is_cuda]
+    if len({weight.untyped_storage().data_ptr() for weight in weights}) > 1:
+        rnn.flatten_parameters()
 
 
 def _sizes_itself(key: str, value: Any, entries: _Entries) -> bool:

@@ -43,7 +43,7 @@ def state_of(tensor: Any, saved: Node) -> State | None:
 
     def replace(new: Any) -> Any:
         if not isinstance(tensor, torch.nn.Parameter):
-            return new
+            return new.to(tensor.device) if tensor.is_cuda else new
         with torch.no_grad():
             tensor.copy_(new)
         return None
@@ -78,6 +78,7 @@ def build(kind: str, fields: dict[str, Any]) -> Any:
     floats = any(isinstance(point, float) for point in zero)
     scales = torch.tensor(scale, dtype=torch.float32 if floats else torch.float64)
     zeros = torch.tensor(zero, dtype=torch.float32 if floats else torch.int64)
+    scales, zeros = scales.to(values.device), zeros.to(values.device)
     return torch._make_per_channel_quantized_tensor(values, scales, zeros, axis)
 
 

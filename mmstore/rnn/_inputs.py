@@ -7,6 +7,7 @@ import numpy as np
 
 from mmstore.errors import DeviceError, MismatchError, UnsupportedError
 from mmstore.layout.dtypes import Array, DType, native_order
+from mmstore.memory.copying import on_host
 from mmstore.memory.exchange import source_view
 from mmstore.memory.tensor import Tensor
 from mmstore.rnn._spec import Shapes, Spec, is_bias
@@ -17,7 +18,9 @@ Arrays: TypeAlias = dict[str, Array]
 def as_array(name: str, value: Any) -> Array:
     """Return the values of any framework's array in this machine's byte order, for reading."""
     try:
-        array = np.asarray(value) if isinstance(value, Tensor) else source_view(value).array()
+        array = (
+            np.asarray(value) if isinstance(value, Tensor) else on_host(source_view(value)).array()
+        )
     except (UnsupportedError, DeviceError) as error:
         raise type(error)(f"{name}: {error}") from None
     return array.astype(native_order(array.dtype), copy=False)

@@ -98,7 +98,7 @@ def test_any_layout_is_stored_as_any_other_in_slabs_of_any_size(path, tensor, da
     others = descs(shapes=st.just(tensor.shape), dtypes=st.just(tensor.dtype))
     stored, target = data.draw(others), mm.zeros(data.draw(others))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ties, "_SLAB", slab)
+        patch.setattr(ties, "SLAB", slab)
         path.write_bytes(saved(tensor, layouts={"*": stored.layout}))
     with mm.open(path) as store:
         assert store["tensor"].desc == stored
@@ -132,7 +132,7 @@ def test_large_tensors_through_a_path(path, large):
 
 
 def test_large_tensors_are_converted_a_slab_at_a_time(large, monkeypatch):
-    monkeypatch.setattr(ties, "_SLAB", MIB)
+    monkeypatch.setattr(ties, "SLAB", MIB)
     with open(os.devnull, "wb") as sink:
         tracemalloc.start()
         mm.save(large, sink)

@@ -270,33 +270,6 @@ def test_a_bad_registration_is_refused(call):
         call()
 
 
-def test_cupy_arrays_go_through_the_host(monkeypatch):
-    """With a stand-in for CuPy, which checks the calls and not a device."""
-
-    class ndarray:
-        def __init__(self, values):
-            self._values, self.device = np.array(values), threading.Lock()
-            self.shape, self.dtype = self._values.shape, self._values.dtype
-
-        def get(self, order):
-            return self._values.copy(order)
-
-        def __setitem__(self, key, other):
-            assert self.device.locked()
-            self._values[key] = other._values
-
-    monkeypatch.setitem(
-        sys.modules, "cupy", types.SimpleNamespace(ndarray=ndarray, asarray=ndarray)
-    )
-    tied = ndarray([1.0, 2.0])
-    source = types.SimpleNamespace(a=tied, b=tied)
-    loaded = round_trip(source)
-    assert loaded["a"] is loaded["b"] and loaded["a"].tolist() == [1, 2]
-    target = types.SimpleNamespace(a=ndarray([0.0, 0]), b=ndarray([0.0, 0]), c=ndarray([7.0]))
-    round_trip(source, into=target, strict=False)
-    assert [part.get("C").tolist() for part in vars(target).values()] == [[1, 2], [1, 2], [7]]
-
-
 def holder(**attributes):
     return types.SimpleNamespace(**attributes)
 

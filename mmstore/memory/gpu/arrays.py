@@ -1,0 +1,136 @@
+"""Sharing GPU memory with single CuPy, torch and JAX arrays."""
+
+import functools
+import sys
+from typing import Any
+
+from mmstore.errors import LayoutError
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import DType, as_dtype, dtype_name
+from mmstore.layout.geometry import origin, strided
+from mmstore.memory import dlpack
+from mmstore.memory.gpu.buffers import DeviceMemory, on_gpu
+from mmstore.memory.gpu.drivers import Scope, check_cupy, cupy_driver, failure
+from mmstore.memory.torch_exchange import check_shareable, import_torch, torch_dtype
+from mmstore.memory.view import View
+
+# JAX moves a smaller array as fast by itself, and may share one buffer among equal scalars.
+JAX_FROM = 64 << 10
+
+
+def view_of_cupy(array: Any) -> View:
+    """Return a view that shares the memory of a CuPy array."""
+    dtype = as_dtype(array.dtype)
+    if any(stride % dtype.itemsize for stride in array.strides):
+        raise LayoutError(
+            f"the strides {array.strides} of this CuPy array are not whole elements; pass a copy"
+        )
+    desc = strided(array.shape, dtype, tuple([step // dtype.itemsize for step in array.strides]))
+    start = array.data.ptr - origin(desc) * dtype.itemsize
+    return View(desc, DeviceMemory(array.data.device_id, start, desc.nbytes, array.data))
+
+
+def as_cupy(view: View, dtype: DType | None = None) -> Any:
+    """Return a CuPy array over an unblocked view, as another `dtype` of that width if given."""
+    cupy, desc, memory = check_cupy("a CuPy array"), view.desc, on_gpu(view)
+    width = desc.dtype.itemsize
+    if not desc.dtype.isnative:
+        raise LayoutError(
+            f"CuPy cannot share the memory of {desc}: it is big-endian. "
+            f"Copy it with mmstore.repack(tensor, dtype={dtype_name(desc.dtype)!r})"
+        )
+    with Scope(memory.index):
+        whole = cupy.cuda.UnownedMemory(view.address, desc.nbytes, memory, memory.index)
+        pointer = cupy.cuda.MemoryPointer(whole, origin(desc) * width)
+        strides = tuple([step * width for step in desc.strides])
+        return cupy.ndarray(desc.shape, desc.dtype if dtype is None else dtype, pointer, strides)
+
+
+class _Bytes:
+    """Flat bytes on a GPU, in the form that torch takes without a copy and then holds on to."""
+
+    def __init__(self, start: int, nbytes: int, owner: object) -> None:
+        self.owner = owner
+        fields = {"shape": (nbytes,), "typestr": "|u1", "data": (start, False), "version": 2}
+        self.__cuda_array_interface__ = fields
+
+
+def flat_torch(index: int, start: int, nbytes: int, owner: object = None) -> Any:
+    """Return a torch tensor of uint8 over bytes on a GPU."""
+    return import_torch().as_tensor(_Bytes(start, nbytes, owner), device=f"cuda:{index}")
+
+
+def shaped_torch(desc: Desc, flat: Any, dtype: Any) -> Any:
+    """Return the tensor of torch's `dtype` that `desc` describes over `flat`."""
+    return flat.view(dtype).as_strided(desc.shape, tuple(map(abs, desc.strides)))
+
+
+def as_torch(view: View) -> Any:
+    """Return a torch tensor that shares the memory of a view."""
+    desc, memory = view.desc, on_gpu(view)
+    check_shareable(desc, view.address)
+    dtype = torch_dtype(desc.dtype)
+    with Scope(memory.index):
+        if not desc.nbytes:  # it has no address for torch to look up
+            return import_torch().empty(desc.shape, dtype=dtype, device=memory.device)
+        return shaped_torch(
+            desc, flat_torch(memory.index, view.address, desc.nbytes, memory), dtype
+        )
+
+
+def export(view: View, options: dict[str, Any]) -> Any:
+    """Return a DLPack capsule for a view. `options` are the consumer's arguments."""
+    with Scope(on_gpu(view).index):
+        if not cupy_driver():
+            return as_torch(view).__dlpack__(**options)
+        return dlpack.export_as(view.desc.dtype, functools.partial(as_cupy, view), options)
+
+
+class JaxMemory(DeviceMemory):
+    """The buffer of a JAX array. Without an array, one is made when the address is first needed.
+
+    JAX arrays never change, so only such a new one is written, before anyone has seen it. It comes
+    from JAX because JAX has usually claimed most of the card.
+    """
+
+    __slots__ = ("_desc", "_place")
+    is_private = True
+
+    def __init__(self, desc: Desc, place: Any, array: Any = None) -> None:
+        super().__init__(place.local_hardware_id, 0, desc.nbytes, array)
+        self._desc, self._place = desc, place
+
+    @property
+    def address(self) -> int:
+        if not self._start:
+            try:
+                if self.owner is None:
+                    zeros = sys.modules["jax"].numpy.zeros
+                    self.owner = zeros(self._desc.shape, self._desc.dtype, device=self._place)
+                self._start = self.owner.block_until_ready().unsafe_buffer_pointer()
+            except RuntimeError as error:
+                raise failure(self.index, error) from None
+        return self._start
+
+    @property
+    def array(self) -> Any:
+        """The JAX array."""
+        _ = self.address
+        return self.owner
+
+
+def is_worth_sharing(desc: Desc) -> bool:
+    """Return whether a JAX array on a GPU should go through the pipelines here."""
+    return desc.nbytes >= JAX_FROM and cupy_driver() is not None
+
+
+def view_of_jax(array: Any) -> View | None:
+    """Return a view of a JAX array that one GPU holds whole and in row-major order, else `None`."""
+    desc = Desc(array.shape, array.dtype)
+    if not (array.is_fully_replicated and is_worth_sharing(desc)):
+        return None
+    shard = array.addressable_shards[0]
+    layout = shard.data.format.layout
+    if layout.tiling or list(layout.major_to_minor) != sorted(layout.major_to_minor):
+        return None
+    return View(desc, JaxMemory(desc, shard.device, shard.data))

@@ -1,0 +1,178 @@
+"""What the pipelines ask of CUDA, and the choice between CuPy and torch to provide it."""
+
+import functools
+import importlib
+import sys
+import threading
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any, Protocol
+
+from mmstore.errors import DeviceError, Error
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array
+
+_INSTALL = "install mmstore's extra 'cuda12' or 'cuda13', whichever matches the CUDA version"
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """A CUDA stream of the GPU `index`, kept alive by `owner`."""
+
+    index: int
+    ptr: int
+    owner: Any = field(compare=False)
+
+
+class Driver(Protocol):
+    """CUDA, as seen from the current device. Work that is given a stream only joins its queue."""
+
+    has_kernels: bool
+
+    def count(self) -> int:
+        """Return the number of GPUs."""
+
+    def current(self) -> int:
+        """Return the index of this thread's device."""
+
+    def select(self, index: int) -> None:
+        """Make a device this thread's."""
+
+    def room(self) -> tuple[int, int]:
+        """Return the free and the total bytes of the device."""
+
+    def allocate(self, nbytes: int) -> tuple[int, object]:
+        """Return the address and the owner of memory for use after the caller's streams."""
+
+    def reserve(self, stream: Stream, nbytes: int) -> tuple[int, object]:
+        """Like `allocate`, for use on `stream` at once."""
+
+    def pin(self, nbytes: int) -> Array:
+        """Return page-locked host memory, which every device can use."""
+
+    def new_stream(self) -> Stream:
+        """Return a stream that does not wait for the default one."""
+
+    def mark(self, stream: Stream) -> Any:
+        """Return an event that stands for all that is now queued on `stream`."""
+
+    def wait(self, stream: Stream, mark: Any) -> None:
+        """Hold back later work on `stream` until `mark` is reached."""
+
+    def finish(self, stream: Stream) -> None:
+        """Return once `stream` has done all its work."""
+
+    def upload(self, stream: Stream, source: Array, target: int) -> None:
+        """Copy pinned bytes to an address."""
+
+    def download(self, stream: Stream, source: int, target: Array) -> None:
+        """Fill pinned bytes from an address."""
+
+    def copy(self, stream: Stream, source: int, target: int, nbytes: int) -> None:
+        """Copy between ranges that do not overlap."""
+
+    def zero(self, stream: Stream, target: int, nbytes: int) -> None:
+        """Clear a range."""
+
+    def repack(
+        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: float | None
+    ) -> None:
+        """Repack between ranges that do not overlap. Without kernels only strides may change."""
+
+
+@functools.cache
+def cupy_driver() -> Driver | None:
+    """Return the driver that has kernels, if CuPy is installed and finds a GPU."""
+    return _working("cupy")
+
+
+@functools.cache
+def driver() -> Driver:
+    """Return the best driver, or raise `DeviceError`."""
+    if found := cupy_driver() or _working("torch"):
+        return found
+    raise DeviceError(
+        "device 'cuda' cannot be used: neither CuPy nor torch finds a GPU. "
+        f"On a machine with an NVIDIA card and its driver, {_INSTALL}"
+    )
+
+
+def _working(package: str) -> Driver | None:
+    try:
+        importlib.import_module(package)
+    except ImportError:
+        return None
+    found: Driver = importlib.import_module(f"mmstore.memory.gpu.{package}_driver").Driver()
+    return found if found.count() else None
+
+
+def needs_cupy(what: str) -> DeviceError:
+    """Return the error for something that torch's own copies cannot do."""
+    return DeviceError(f"{what} needs CuPy, which is missing or finds no GPU; {_INSTALL}")
+
+
+def check_cupy(what: str) -> Any:
+    """Return the CuPy module, or raise `DeviceError` for `what`."""
+    if not cupy_driver():
+        raise needs_cupy(what)
+    return sys.modules["cupy"]
+
+
+def check_index(index: int | None) -> int:
+    """Return `index`, or that of the current GPU for `None`. Raises `DeviceError`."""
+    cuda = driver()
+    if index is None:
+        return cuda.current()
+    if index >= (count := cuda.count()):
+        raise DeviceError(f"device 'cuda:{index}' does not exist; the last is 'cuda:{count - 1}'")
+    return index
+
+
+def caller_streams(index: int) -> tuple[Stream, ...]:
+    """Return the streams on which torch and CuPy would now put this thread's work."""
+    streams = []
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        current = torch.cuda.current_stream(index)
+        streams.append(Stream(index, current.cuda_stream, current))
+    if cupy_driver():
+        current = sys.modules["cupy"].cuda.get_current_stream(index)
+        streams.append(Stream(index, current.ptr, current))
+    return tuple(dict.fromkeys(streams))
+
+
+class Scope:
+    """A block in which a GPU is the current one, and whatever CUDA raises is a `DeviceError`."""
+
+    __slots__ = ("_before", "_index")
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __enter__(self) -> Driver:
+        cuda = driver()
+        try:
+            self._before = cuda.current()
+            if self._before != self._index:
+                cuda.select(self._index)
+        except RuntimeError as error:
+            raise failure(self._index, error) from None
+        return cuda
+
+    def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        # A new thread starts on device 0. Going back would take memory there for a context.
+        is_ours = threading.current_thread().name.startswith("mmstore")
+        if self._before != self._index and not is_ours:
+            driver().select(self._before)
+        if isinstance(error, RuntimeError | MemoryError) and not isinstance(error, Error):
+            raise failure(self._index, error) from None
+
+
+def failure(index: int, error: BaseException) -> DeviceError:
+    """Return the error to raise in place of one from CuPy, torch or JAX."""
+    cause = str(error).partition("\n")[0]
+    if "out of memory" not in cause.lower() and "RESOURCE_EXHAUSTED" not in cause:
+        return DeviceError(f"cuda:{index} failed: {cause}")
+    return DeviceError(
+        f"cuda:{index} is out of memory. Free some, load less with `select` or `dtype`, or load "
+        f"into tensors that exist with `into` ({cause})"
+    )

@@ -1,0 +1,54 @@
+"""Reading past the page cache, which is faster for bytes that it does not have."""
+
+import ctypes
+import mmap
+import os
+from contextlib import suppress
+
+from mmstore.layout.dtypes import Array
+from mmstore.memory.files import LIBC, PAGE, File, round_up
+from mmstore.memory.images import Image
+from mmstore.memory.view import Readable
+
+_WORTH_ASKING = 1 << 20
+_SAMPLE = 16  # pages that speak for a whole read
+
+
+def page_offset(source: Readable, start: int) -> int:
+    """Return how far into a page of its file the byte at `start` lies."""
+    return (source.base + start) % PAGE if isinstance(source, Image) else 0
+
+
+class PageReader:
+    """Reads for one transfer. Threads may share it."""
+
+    def __init__(self) -> None:
+        self._direct: dict[Image, File | None] = {}
+
+    def read(self, source: Readable, start: int, nbytes: int, pages: Array) -> None:
+        """Put bytes at their `page_offset` in `pages`, which starts on a page and has two to spare."""
+        lead = page_offset(source, start)
+        if isinstance(source, Image) and (file := self._bypass(source, start, nbytes)):
+            # Some file systems refuse only now. If the fault is real, the next read reports it.
+            with suppress(OSError):
+                whole = pages[: round_up(lead + nbytes, PAGE)].data
+                if os.preadv(file.fd, [whole], source.base + start - lead) >= lead + nbytes:
+                    return
+        source.read_into(pages[lead : lead + nbytes], start)
+
+    def _bypass(self, image: Image, start: int, nbytes: int) -> File | None:
+        if nbytes < _WORTH_ASKING or image.file.fd < 0 or _is_cached(image, start, nbytes):
+            return None
+        if image not in self._direct:
+            self._direct.setdefault(image, image.file.direct(os.O_RDONLY))
+        return self._direct[image]
+
+
+def _is_cached(image: Image, start: int, nbytes: int) -> bool:
+    # The middle, since the kernel reads ahead from wherever a header or a neighbour ended.
+    middle, _window = image.locate(start + nbytes // 2, nbytes // 2)
+    count = min(_SAMPLE, nbytes // 2 // mmap.PAGESIZE)
+    resident = ctypes.create_string_buffer(count)
+    first = ctypes.c_void_p(middle - middle % mmap.PAGESIZE)
+    failed = LIBC.mincore(first, ctypes.c_size_t(count * mmap.PAGESIZE), resident)
+    return bool(failed) or any(page & 1 for page in resident.raw)

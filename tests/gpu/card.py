@@ -1,0 +1,188 @@
+"""Two simulated GPUs, on which work is done as late as CUDA's rules allow.
+
+Nothing queued on a stream runs until something waits for it. So a missing wait gives stale bytes
+every time, where a real card would give them now and then. Kernels are the real source, under g++.
+"""
+
+import bisect
+import collections
+import contextlib
+import ctypes
+import itertools
+import threading
+import weakref
+
+import numpy as np
+
+from tests.kernels.cuda.host import run_on_host
+
+
+def raw(start, nbytes):
+    return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(start))
+
+
+def _aligned(nbytes):
+    room = np.full(nbytes + 512, 0xA5, np.uint8)
+    return room[-room.ctypes.data % 512 :][:nbytes]
+
+
+class OutOfMemory(MemoryError):
+    pass
+
+
+class Queue:
+    """A stream. Each item is a call, which may in turn drain another stream up to an event."""
+
+    def __init__(self, device, ptr):
+        self.device, self.ptr = device, ptr
+        self.work = collections.deque()
+        self.done = 0
+
+    def position(self):
+        return self.done + len(self.work)
+
+    def drain(self, position):
+        while self.done < position:
+            self.work[0]()
+            self.work.popleft()
+            self.done += 1
+
+
+class Block:
+    """An allocation. A pool hands it out again as soon as it is dropped, as real ones do."""
+
+    def __init__(self, card, device, data, pooled):
+        self.device_id, self.data, self.ptr = device, data, data.ctypes.data
+        weakref.finalize(self, card.release, device, data, pooled)
+
+
+class Card:
+    def __init__(self, capacity=1 << 30):
+        self.capacity = capacity
+        self.used, self.peak = [0, 0], [0, 0]
+        self.pinned = {}
+        self.calls = collections.Counter()
+        self.fail_at = None  # the number of the copy that raises
+        self.knows_all_memory = True
+        self._lock, self._local = threading.RLock(), threading.local()
+        self._starts, self._blocks = [], {}
+        self._pool = collections.defaultdict(list)
+        self._numbers = itertools.count(100)
+        self._queues = {(device, 0): Queue(device, 0) for device in (0, 1)}
+
+    @property
+    def device(self):
+        return getattr(self._local, "device", 0)
+
+    def select(self, device):
+        assert device in (0, 1)
+        self._local.device = device
+
+    @contextlib.contextmanager
+    def selected(self, device):
+        before = self.device
+        self.select(device)
+        try:
+            yield
+        finally:
+            self.select(before)
+
+    def current(self, framework):
+        """Return this thread's stream for each device, which each framework keeps for itself."""
+        return vars(self._local).setdefault(framework, {})
+
+    def allocate(self, nbytes, *, pooled=True, device=None):
+        device, nbytes = self.device if device is None else device, max(nbytes, 1)
+        with self._lock:
+            if self.used[device] + nbytes > self.capacity:
+                raise OutOfMemory(f"Out of memory allocating {nbytes:,} bytes")
+            self.used[device] += nbytes
+            self.peak[device] = max(self.peak[device], self.used[device])
+            free = self._pool[device, nbytes] if pooled else []
+            data = free.pop() if free else _aligned(nbytes)
+            if data.ctypes.data not in self._blocks:
+                bisect.insort(self._starts, data.ctypes.data)
+                self._blocks[data.ctypes.data] = device, data
+            return Block(self, device, data, pooled)
+
+    def release(self, device, data, pooled):
+        with self._lock:
+            self.used[device] -= data.size
+            if pooled:
+                self._pool[device, data.size].append(data)
+
+    def device_at(self, start, nbytes=1):
+        """Return the GPU that has all of a range, or `None`."""
+        with self._lock:
+            if index := bisect.bisect_right(self._starts, start):
+                device, data = self._blocks[self._starts[index - 1]]
+                if start + nbytes <= self._starts[index - 1] + data.size:
+                    return device
+        return None
+
+    def pin(self, nbytes):
+        data = _aligned(nbytes)
+        self.pinned[data.ctypes.data] = data
+        return data
+
+    def new_queue(self, device=None):
+        queue = Queue(self.device if device is None else device, next(self._numbers))
+        self._queues[queue.device, queue.ptr] = queue
+        return queue
+
+    def queue(self, ptr):
+        """Return a stream by its handle, which must belong to the current device."""
+        return self._queues[self.device, ptr]
+
+    def submit(self, queue, call):
+        with self._lock:
+            queue.work.append(call)
+
+    def mark(self, queue):
+        with self._lock:
+            return queue, queue.position()
+
+    def wait(self, queue, mark):
+        self.submit(queue, lambda: mark[0].drain(mark[1]))
+
+    def finish(self, queue):
+        with self._lock:
+            queue.drain(queue.position())
+
+    def finish_all(self):
+        for queue in list(self._queues.values()):
+            self.finish(queue)
+
+    def pending(self):
+        """Return how much work is still queued on streams other than the default ones."""
+        return sum(len(queue.work) for queue in self._queues.values() if queue.ptr)
+
+    def check(self, queue, start, nbytes):
+        assert not self.knows_all_memory or self.device_at(start, nbytes) == queue.device
+
+    def copy(self, queue, source, target, nbytes, way):
+        """Queue a copy. As in CUDA, only pinned host memory is read or written late."""
+        assert nbytes > 0
+        with self._lock:
+            self.calls[way] += 1
+            if self.fail_at == self.calls["upload"] + self.calls["download"]:
+                raise RuntimeError("cudaErrorLaunchFailure: unspecified launch failure")
+        for start, is_on_host in ((source, way == "upload"), (target, way == "download")):
+            if not is_on_host:
+                self.check(queue, start, nbytes)
+        old, new = raw(source, nbytes), raw(target, nbytes)
+        if way == "upload" and not self._is_pinned(source, nbytes):
+            old = old.copy()
+        self.submit(queue, lambda: np.copyto(new, old))
+        if way == "download" and not self._is_pinned(target, nbytes):
+            self.finish(queue)
+
+    def launch(self, queue, code, blocks, threads, shared, source, target, table, params):
+        self.calls["kernel"] += 1
+        for start in (target, table):
+            self.check(queue, start, 1)
+        arguments = code, blocks, threads, shared, source, target, table, params
+        self.submit(queue, lambda: run_on_host(*arguments))
+
+    def _is_pinned(self, start, nbytes):
+        return any(0 <= start - at <= data.size - nbytes for at, data in list(self.pinned.items()))

@@ -1,0 +1,62 @@
+"""Run by test_jax.py in a process of its own, since JAX's threads do not survive a fork.
+
+Without a card, JAX's CPU arrays pass for a simulated GPU's, which still checks JAX's real calls.
+"""
+
+import io
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import mmstore as mm
+from tests.gpu.rigs import rig
+from tests.gpu.samples import saved
+
+
+def tree(seed):
+    random = np.random.default_rng(seed)
+    large, small = random.random((300, 200), np.float32), random.random(5, np.float32)
+    return {"large": large, "half": large.astype("bfloat16"), "small": small}
+
+
+def assert_same(found, expected, platform):
+    for name, values in expected.items():
+        assert isinstance(found[name], jax.Array) and found[name].device.platform == platform
+        assert np.asarray(found[name]).tobytes() == values.tobytes()
+
+
+def check(gpu, platform):
+    def calls(way):
+        return gpu.card.calls[way] if gpu.card else None
+
+    first, template = jax.device_put(tree(0)), jax.device_put(tree(1))
+    data = saved(first)
+    assert calls("download") != 0
+    assert_same(mm.load(io.BytesIO(data)), tree(0), "cpu")
+    assert_same(mm.load(io.BytesIO(data), into=dict(template)), tree(0), platform)
+    assert_same(template, tree(1), platform)
+    uploads = calls("upload")
+    assert uploads != 0
+    assert_same(mm.load(io.BytesIO(data), device="cuda"), tree(0), platform)
+    assert uploads is None or calls("upload") > uploads
+    assert_same(mm.transfer(first, dict(template)), tree(0), platform)
+    turned = saved({"large": np.asfortranarray(tree(0)["large"])})
+    loaded = mm.load(io.BytesIO(turned), device="cuda", framework="jax")
+    assert_same(loaded, {"large": tree(0)["large"]}, platform)
+    np.testing.assert_array_equal(mm.repack(first["large"], "ba", device="cuda"), tree(0)["large"])
+
+
+def main(real):
+    with rig(real=real, with_cupy=True) as gpu, pytest.MonkeyPatch.context() as patch:
+        if not real:
+            gpu.card.knows_all_memory = False
+            for module in ("memory.frameworks", "networks.jax"):
+                patch.setattr(f"mmstore.{module}.is_jax_on_gpu", lambda _: True)
+            patch.setattr("mmstore.networks.jax.jax_device", lambda _: jax.devices("cpu")[0])
+        check(gpu, "gpu" if real else "cpu")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1] == "card")

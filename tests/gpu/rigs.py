@@ -1,0 +1,60 @@
+"""Setting up the GPUs that a test runs on: simulated ones, or a real card."""
+
+import contextlib
+import gc
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from mmstore.memory import writing
+from mmstore.memory.gpu import drivers, slots
+from mmstore.native import records
+from tests.gpu import fake_cupy, fake_torch
+from tests.gpu.card import Card
+
+SLOT = 64 << 10  # so that small tensors take many slots, and each slot is reused
+
+
+def _forget():
+    for cached in (drivers.driver, drivers.cupy_driver):
+        cached.cache_clear()
+    sys.modules.pop("mmstore.memory.gpu.cupy_driver", None)
+    slots.RING.reset()
+
+
+@contextlib.contextmanager
+def rig(*, real, with_cupy):
+    """Give `cupy` if there is to be any, the simulated `card` if there is one, and their `count`."""
+    with pytest.MonkeyPatch.context() as patch:
+        if real and not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+        card, cupy = None if real else Card(), None
+        if with_cupy:
+            cupy = pytest.importorskip("cupy") if real else fake_cupy.build(card)
+        patch.setitem(sys.modules, "cupy", cupy)  # `None` makes importing it fail
+        if not real:
+            fake_torch.install(card, patch)
+        patch.setattr(slots, "SLOT", SLOT)
+        patch.setattr(writing, "CHUNK", SLOT)
+        patch.setattr(records, "BLOCK", SLOT)
+        _forget()
+        try:
+            yield SimpleNamespace(cupy=cupy, card=card, count=torch.cuda.device_count())
+        finally:
+            _forget()
+
+
+def keep_busy():
+    """Hold up torch's current stream on a real card, as the simulated ones always are."""
+    torch.cuda._sleep(200_000_000)
+
+
+def used(gpu):
+    """Return the bytes of the first GPU that tensors hold."""
+    gc.collect()
+    if gpu.card:
+        return gpu.card.used[0]
+    pooled = gpu.cupy.get_default_memory_pool().used_bytes() if gpu.cupy else 0
+    return pooled + torch.cuda.memory_allocated(0)
