@@ -1,32 +1,17 @@
 import math
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from mmstore import Desc, LayoutError, MismatchError, UnsupportedError
 from mmstore.kernels.cpu import compiler, executor, prepare, prepare_gather
 from tests.kernels import oracle
+from tests.kernels.checks import check, check_any_layouts
 from tests.kernels.guarded import guarded
-from tests.layout.strategies import KERNEL_SIDES, SMALL_SIDES, descs, shapes
-
-
-def check(source, target, scale=None, *, places=(True, False)):
-    """Repack between guard pages, and compare every byte of the target with the oracle's."""
-    src = oracle.noise(source.nbytes)
-    if source.dtype != target.dtype or scale:  # numbers that every dtype used here holds exactly
-        src = (src[:: source.dtype.itemsize] % 64).astype(source.dtype).view(np.uint8)
-    values = oracle.read(src, source)
-    expected = oracle.write(
-        (values * np.float32(scale) if scale else values).astype(target.dtype), target
-    )
-    for at_end in places:
-        dst = guarded(np.full(target.nbytes, oracle.GAP, np.uint8), at_end)
-        prepare(source, target, scale)(guarded(src, at_end, writable=False), dst)
-        assert np.array_equal(dst, expected), (source, target)
+from tests.layout.strategies import KERNEL_SIDES, descs, shapes
 
 
 @pytest.fixture
@@ -37,41 +22,9 @@ def kernels_used(monkeypatch):
     return used
 
 
-@pytest.fixture
-def everything_is_large(monkeypatch):
-    """Take the paths of a tensor that outgrows the cache, without needing one."""
-    monkeypatch.setattr(executor, "_STREAM_BYTES", 0)
-    executor._prepare.cache_clear()
-    yield
-    executor._prepare.cache_clear()
-
-
-@settings(max_examples=300)
-@given(
-    st.data(),
-    shapes(SMALL_SIDES, max_rank=5, max_elements=2000),
-    st.sampled_from([("u1", "u1"), (">f2", ">f2"), ("c16", "c16"), ("u1", "f4"), (">i4", "f8")]),
-)
-def test_any_small_layout_to_any_other(data, shape, dtypes):
-    check(data.draw(descs(shape, dtypes[0])), data.draw(descs(shape, dtypes[1], writable=True)))
-
-
-def check_any_layouts(dtype):
-    @settings(max_examples=300)
-    @given(st.data(), shapes(KERNEL_SIDES, min_rank=2))
-    def run(data, shape):
-        check(data.draw(descs(shape, dtype)), data.draw(descs(shape, dtype, writable=True)))
-
-    run()
-
-
-def test_any_layout_to_any_other_on_vectors():
-    check_any_layouts("float32")
-
-
 @pytest.mark.usefixtures("everything_is_large")
 def test_any_layout_to_any_other_around_the_cache():
-    check_any_layouts("float32")
+    check_any_layouts(prepare, "float32")
 
 
 F32, BF16, U8 = "float32", "bfloat16", "uint8"
@@ -110,52 +63,8 @@ F32, BF16, U8 = "float32", "bfloat16", "uint8"
 )
 def test_each_kernel_at_full_size(kernels_used, monkeypatch, kernel, shape, source, target, dtypes):
     monkeypatch.setenv("MMSTORE_THREADS", "3")
-    check(Desc(shape, dtypes[0], source), Desc(shape, dtypes[1], target))
+    check(prepare, Desc(shape, dtypes[0], source), Desc(shape, dtypes[1], target))
     assert kernel in kernels_used if kernel else not kernels_used
-
-
-@pytest.mark.usefixtures("everything_is_large")
-@pytest.mark.parametrize("shift", [1, 4, 16, 63])
-@pytest.mark.parametrize(
-    ("source", "target"),
-    [("nchw", "nChw16c"), ("nhwc", "nchw"), ("nhwc", "nChw16c"), ("nchw", "nchw")],
-)
-@pytest.mark.parametrize("channels", [3, 32])
-def test_buffers_may_have_any_alignment(shift, source, target, channels):
-    source, target = (Desc((2, channels, 32, 32), F32, tag) for tag in (source, target))
-    src = oracle.noise(source.nbytes + 3)[3:]
-    whole = guarded(np.full(target.nbytes + 64, oracle.GAP, np.uint8), at_end=False)
-    dst = whole[shift : shift + target.nbytes]
-    prepare(source, target)(src, dst)
-    assert np.array_equal(dst, oracle.write(oracle.read(src, source), target))
-    assert set(whole[:shift]) == set(whole[shift + target.nbytes :]) == {oracle.GAP}
-
-
-@pytest.mark.parametrize("shape", [(1, 3, 2, 2), (1, 3, 32, 32)])
-def test_padding_is_positive_zero_under_a_negative_scale(shape):
-    check(Desc(shape), Desc(shape, layout="nChw16c"), -2.0)
-
-
-def test_padding_is_zero_bytes_in_a_dtype_that_has_no_zero():
-    dst = np.full(4, oracle.GAP, np.uint8)
-    prepare(Desc(1), Desc(1, ml_dtypes.float8_e8m0fnu, "A4a"))(np.ones(1, "f4").view("u1"), dst)
-    assert dst.tolist() == [127, 0, 0, 0]
-
-
-def test_equal_descs_keep_their_own_padding_and_gaps():
-    padded, gapped = Desc((2, 3), U8, "aB4b"), Desc.blocked((2, 3), U8, (4, 1), [])
-    assert padded == gapped
-    for target in (padded, gapped, padded):
-        check(Desc((2, 3), U8), target)
-
-
-def test_rank_32():
-    shape = (2, 1) * 12 + (1,) * 8
-    values = np.arange(1 << 12, dtype=np.int32).reshape(shape)
-    reversed_order = tuple(math.prod(shape[:axis]) for axis in range(32))
-    dst = np.empty(values.nbytes, np.uint8)
-    prepare(Desc(shape, "i4"), Desc(shape, "i4", reversed_order))(values.ravel().view("u1"), dst)
-    assert dst.tobytes() == values.tobytes(order="F")
 
 
 def test_more_than_two_billion_elements():
@@ -169,14 +78,6 @@ def test_more_than_two_billion_elements():
     prepare(Desc(shape, U8), Desc(shape, U8, "ba"))(source.ravel(), target.ravel())
     np.testing.assert_array_equal(target[columns, rows], marks)
     assert np.count_nonzero(target) == len(marks)
-
-
-def test_offsets_past_four_gibibytes():
-    far = Desc((3, 2), U8, (-(2**31 + 5), 1))
-    sparse, back = np.zeros(far.nbytes, np.uint8), np.empty(6, np.uint8)
-    prepare(Desc((3, 2), U8), far)(np.arange(1, 7, dtype=np.uint8), sparse)
-    prepare(far, Desc((3, 2), U8))(sparse, back)
-    assert (sparse[-2:].tolist(), back.tolist()) == ([1, 2], [1, 2, 3, 4, 5, 6])
 
 
 def test_a_cast_without_a_kernel_takes_bounded_memory(monkeypatch):

@@ -7,16 +7,15 @@ import numpy as np
 import pytest
 
 from mmstore import Desc
-from mmstore.kernels.cpu import prepare
+from mmstore.kernels import cpu
 from tests.kernels.oracle import GAP
 from tests.layout.fixture import ONEDNN
 
 PARTS = 4
 
 
-@pytest.mark.parametrize("part", range(PARTS))
-def test_every_case_in_both_directions(part):
-    for name in list(ONEDNN["tags"])[part::PARTS]:
+def check_tags(prepare, names):
+    for name in names:
         for dims, nbytes, _, _, digest in ONEDNN["tags"][name]["cases"]:
             plain, tagged = Desc(dims, "int32"), Desc(dims, "int32", name)
             values = np.arange(1, math.prod(dims) + 1, dtype="<i4")
@@ -27,3 +26,12 @@ def test_every_case_in_both_directions(part):
             words[words == 0] = -1  # padding must not be trusted
             prepare(tagged, plain)(packed, back)
             assert np.array_equal(back.view("<i4"), values), tagged
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_case_in_both_directions(part):
+    check_tags(cpu.prepare, list(ONEDNN["tags"])[part::PARTS])
+
+
+def test_a_sample_on_every_executor(prepare):
+    check_tags(prepare, list(ONEDNN["tags"])[::19])

@@ -31,9 +31,9 @@ INLINE bool is_integer(Type type) { return type.kind == SIGNED || type.kind == U
 INLINE u64 highest(Type type) { return ~0ull >> (64 - 8 * type.size + (type.kind == SIGNED)); }
 INLINE i64 lowest(Type type) { return type.kind == SIGNED ? ~highest(type) : 0; }
 
-// Drop the low bits of `x`, rounding to nearest even.
-INLINE u32 shift_to_even(u32 x, int places) {
-  return (x + ((1u << (places - 1)) - 1) + (x >> places & 1)) >> places;
+// Return `x`, raised so that dropping its low bits rounds it to nearest even.
+INLINE u32 nudge_to_even(u32 x, int places) {
+  return x + ((1u << (places - 1)) - 1) + (x >> places & 1);
 }
 
 // Return the bits of the single that equals an 8-bit float.
@@ -61,7 +61,7 @@ INLINE u32 encode_byte(u32 bits, Type type) {
   const u32 least_normal = 128 - type.bias;
   const u32 exponent = smaller(size >> 23, least_normal);
   const u32 places = smaller(23 - type.mantissa + least_normal - exponent, 31);
-  const u32 code = shift_to_even(size - ((exponent - 1) << 23), places);
+  const u32 code = nudge_to_even(size - ((exponent - 1) << 23), places) >> places;
   if (type.kind == ONE_ZERO) return code > 0x7f ? 0x80 : code ? sign | code : 0;
   if (type.kind == FINITE) return sign | smaller(code, 0x7f);
   const u32 infinite = 0x7f >> type.mantissa << type.mantissa;
@@ -77,7 +77,7 @@ INLINE f32 to_single(u32 bits, Type type) {
 
 template <class Float> INLINE u64 saturate(Float whole, Type type) {
   // The highest integer may not be a float, but the power of two above it always is.
-  if (whole >= (Float)(highest(type) / 2 + 1) * 2) return highest(type);
+  if (whole >= (Float)(2.0 * (highest(type) / 2 + 1))) return highest(type);
   if (whole < (Float)lowest(type)) return lowest(type);
   if (whole != whole) return 0;
   if (type.size == 8) return type.kind == SIGNED ? (u64)(i64)whole : (u64)whole;
@@ -94,7 +94,7 @@ INLINE u64 from_single(f32 x, Type type) {
   if (type.size == 4) return bits;
   if (type.size == 1) return encode_byte(bits, type);
   if (type.bias != 127) return single_to_half(x);
-  return shift_to_even(x != x ? QUIET_NAN : bits, 16);
+  return (x != x ? bits | 1 << 22 : nudge_to_even(bits, 16)) >> 16;
 }
 
 INLINE u64 from_double(f64 x, Type type) {
@@ -113,9 +113,10 @@ INLINE u64 from_integer(u64 bits, Cast cast, Scale scale) {
   const Type source = cast.source, target = cast.target;
   const bool is_signed = source.kind == SIGNED;
   const int spare = 64 - 8 * source.size;
-  u64 n = source.kind == BOOLEAN ? bits != 0 : is_signed ? (u64)((i64)(bits << spare) >> spare) : bits;
+  u64 n = source.kind == BOOLEAN ? bits != 0 : bits;
+  if (is_signed) n = (i64)(n << spare) >> spare;
   if (cast.product == 4) return from_single(multiply((f32)(int)n, scale.narrow), target);
-  if (cast.product == 8) return from_double((is_signed ? (f64)(i64)n : (f64)n) * scale.wide, target);
+  if (cast.product) return from_double((is_signed ? (f64)(i64)n : (f64)n) * scale.wide, target);
   if (target.kind == BOOLEAN) return n != 0;
   if (is_integer(target)) {
     if (is_signed && (i64)n < 0) return (i64)n < lowest(target) ? lowest(target) : n;
@@ -139,9 +140,25 @@ INLINE u64 from_float(u64 bits, Cast cast, Scale scale) {
   return from_single(cast.product ? multiply(x, scale.narrow) : x, cast.target);
 }
 
-// Bits of the result above the target's size mean nothing.
-INLINE u64 convert(u64 bits, Cast cast, Scale scale) {
-  if (cast.source.swapped) bits = reverse_bytes(bits, cast.source.size);
+INLINE u64 reorder(u64 bits, Type type) {
+  return type.swapped ? reverse_bytes(bits, type.size) : bits;
+}
+
+// Whether this is a NaN that goes straight from single to half precision. The card would make one
+// NaN of them all, where the CPU and oneDNN keep the sign and the payload.
+INLINE bool is_rare(u64 bits, Cast cast) {
+  const f32 x = __uint_as_float(reorder(bits, cast.source));
+  return cast.source.mantissa == 23 && cast.target.mantissa == 10 && !cast.product && x != x;
+}
+
+// For a number that is not rare. Bits of the result above the target's size mean nothing.
+INLINE u64 convert_usual(u64 bits, Cast cast, Scale scale) {
+  bits = reorder(bits, cast.source);
   bits = cast.source.kind < IEEE ? from_integer(bits, cast, scale) : from_float(bits, cast, scale);
-  return cast.target.swapped ? reverse_bytes(bits, cast.target.size) : bits;
+  return reorder(bits, cast.target);
+}
+
+INLINE u64 convert_rare(u64 bits, Cast cast) {
+  const u32 nan = reorder(bits, cast.source);
+  return reorder((nan >> 16 & 0x8000) | 0x7e00 | (nan >> 13 & 0x3ff), cast.target);
 }

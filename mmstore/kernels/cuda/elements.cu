@@ -6,7 +6,8 @@ struct Loop { i64 count, source_step, target_step, padding; };
 struct Params { Scale scale; i64 boxes, blocks_per_box; };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__ table, const Params p) {
+repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__ table,
+       const Params p) {
   const Box* boxes = (const Box*)table;
   const Box box = boxes[blockIdx.x / (u32)p.blocks_per_box];
   const Loop* loops = (const Loop*)(boxes + p.boxes) + box.first_loop;
@@ -28,7 +29,7 @@ repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__
     u64 bits = 0;
     if (!zero) {
       for (int j = 0; j < (int)sizeof(Source); j++) bits |= (u64)src[source + j] << 8 * j;
-      bits = convert(bits, CAST, p.scale);
+      bits = is_rare(bits, CAST) ? convert_rare(bits, CAST) : convert_usual(bits, CAST, p.scale);
     }
     for (int j = 0; j < (int)sizeof(Target); j++) dst[target + j] = bits >> 8 * j;
   }

@@ -24,7 +24,7 @@ def launches(
 
     They take the address of the first of each `Desc`'s `nbytes`. The phases are those addresses
     modulo 16, and the two buffers must not overlap. Results and errors are those of
-    `kernels.cpu.prepare`, except for which NaN a cast gives.
+    `kernels.cpu.prepare`, except that a cast may give a NaN of other bits.
 
     >>> (launch,) = launches(Desc((256, 256)), Desc((256, 256), layout="ba"), None, 0, 0)
     >>> launch.blocks, launch.shared

@@ -98,7 +98,8 @@ def _code(kernel: str, source: DType, target: DType, product: int, padded: bool)
         f"#define CAST (Cast{{{spell_type(source)}, {spell_type(target)}, {product}}})\n"
         f"typedef u{8 * source.itemsize} Source;\n"
         f"typedef u{8 * target.itemsize} Target;\n"
-        f"constexpr bool PADDED = {'true' if padded else 'false'};\n"
-        f"constexpr int THREADS = {THREADS}, MAX_AXES = {MAX_AXES};\n"
+        f"#define PADDED {int(padded)}\n"
+        f"#define THREADS {THREADS}\n"
+        f"#define MAX_AXES {MAX_AXES}\n"
     )
     return "\n".join([read_source("machine"), read_source("casts"), variant, read_source(kernel)])

@@ -24,9 +24,30 @@ struct Params {
 constexpr int LANES = 16 / sizeof(Target);
 constexpr u32 PADDING = PADDED ? 0x80008000 : 0;
 typedef Pack<u32, (LANES < 8 ? LANES / 2 : 4)> Places;  // two to a word; 16 lanes take two packs
+typedef Pack<Target, LANES> Values;
+
+INLINE Values convert_chunk(const Source* numbers, const bool* padding, Scale scale) {
+  Values values;
+  bool any_rare = false;
+#pragma unroll
+  for (int j = 0; j < LANES; j++) {
+    values.at[j] = convert_usual(numbers[j], CAST, scale);
+    any_rare |= is_rare(numbers[j], CAST);
+  }
+  if (any_rare) {  // One branch for a chunk costs far less than a choice for each element.
+#pragma unroll
+    for (int j = 0; j < LANES; j++)
+      if (is_rare(numbers[j], CAST)) values.at[j] = convert_rare(numbers[j], CAST);
+  }
+#pragma unroll
+  for (int j = 0; j < LANES; j++)
+    if (padding[j]) values.at[j] = 0;
+  return values;
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__ table, const Params p) {
+repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__ table,
+       const Params p) {
   extern __shared__ Chunk tile[];
 
   i64 source = p.source, target = p.target;
@@ -62,6 +83,7 @@ repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__
   __syncthreads();
 
   const Places* gathers = (const Places*)(table + (stores + fetches + 1) / 2 * 2);
+#pragma unroll(LANES <= 4 ? 2 : 1)
   for (int i = threadIdx.x; i < stores; i += THREADS) {
     const u64 entry = table[i];
     Target* row = (Target*)(dst + target) + (entry >> 28);
@@ -73,19 +95,18 @@ repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__
     const int gather = (phase >> (int)p.phase_shift) * (int)p.row_chunks + chunk;
     const Places low = gathers[gather], high = LANES > 8 ? gathers[gather + (int)p.gathers] : low;
     const u32 row_place = ((entry & 0xffff) + source_phase) * 0x10001;
-    Pack<Target, LANES> values;
+    Source numbers[LANES];
+    bool padding[LANES];
 #pragma unroll
     for (int j = 0; j < LANES / 2; j++) {
-      const u32 within = (j < 4 ? low : high).at[j % 4], padding = (within | row_place) & PADDING;
+      const u32 within = (j < 4 ? low : high).at[j % 4], marks = (within | row_place) & PADDING;
       u32 places = (within & ~PADDING) + (row_place & ~PADDING);
       places ^= places >> (int)p.swizzle & 0x700070;
-      const Source even = *(const Source*)((const u8*)tile + (places & 0xffff));
-      const Source odd = *(const Source*)((const u8*)tile + (places >> 16));
-      values.at[2 * j] = convert(even, CAST, p.scale);
-      values.at[2 * j + 1] = convert(odd, CAST, p.scale);
-      if (padding & 0xffff) values.at[2 * j] = 0;
-      if (padding >> 16) values.at[2 * j + 1] = 0;
+      numbers[2 * j] = *(const Source*)((const u8*)tile + (places & 0xffff));
+      numbers[2 * j + 1] = *(const Source*)((const u8*)tile + (places >> 16));
+      padding[2 * j] = marks & 0xffff, padding[2 * j + 1] = marks >> 16;
     }
+    Values values = convert_chunk(numbers, padding, p.scale);
     if (whole) {
       store_chunk(row + start, *(Chunk*)&values);
     } else {

@@ -85,7 +85,9 @@ def tile_launch(box: Box, cast: Cast, buffers: Buffers) -> Launch | None:
     offset or the grid is too large for its field.
     """
     read, write = cast.source.itemsize, cast.target.itemsize
-    source_phase = 0 if box.blank else buffers.source_phase + box.source
+    if box.blank:  # It fetches nothing, but the kernel still adds the source's phase to places.
+        box = box._replace(source=-buffers.source_phase)
+    source_phase = buffers.source_phase + box.source
     target_phase = buffers.target_phase + box.target
     if source_phase % read or target_phase % write:
         return None

@@ -28,12 +28,18 @@ static inline void start_fetch(void* slot, const void* from) {
   fetches_in_flight[in_flight++] = {(Aligned*)slot, (const Aligned*)from};
 }
 static inline void finish_fetches() {
-  for (; in_flight; in_flight--) *fetches_in_flight[in_flight - 1].slot = *fetches_in_flight[in_flight - 1].from;
+  for (int k = 0; k < in_flight; k++) *fetches_in_flight[k].slot = *fetches_in_flight[k].from;
 }
 template <class Chunk> void store_chunk(void* to, Chunk chunk) { *(Chunk*)to = chunk; }
 
-static inline float multiply(float a, float b) { return a * b; }
-static inline double single_to_double(float x) { return x; }
-static inline float double_to_single(double x) { return x; }
-static inline float half_to_single(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-static inline unsigned short single_to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+// A card's arithmetic gives one NaN for all, where this machine's would keep sign and payload.
+static inline float one_nan(float x) { return x != x ? __uint_as_float(0x7fffffff) : x; }
+static inline float multiply(float a, float b) { return one_nan(a * b); }
+static inline double single_to_double(float x) { return one_nan(x); }
+static inline float double_to_single(double x) { return one_nan(x); }
+static inline float half_to_single(unsigned short bits) {
+  return one_nan(__builtin_bit_cast(_Float16, bits));
+}
+static inline unsigned short single_to_half(float x) {
+  return __builtin_bit_cast(unsigned short, (_Float16)one_nan(x));
+}

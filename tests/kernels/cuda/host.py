@@ -28,26 +28,20 @@ _running = threading.Lock()  # a kernel's thread and block numbers are globals
 
 
 @functools.cache
-def build(code):
-    """Return `code`, which may use all that host.h defines, as a loaded library."""
-    text = (_HERE / "host.h").read_text() + code
-    library = _BUILDS / f"{hashlib.sha256(repr((_COMPILER, text)).encode()).hexdigest()}.so"
-    if not library.exists():
+def load(code):
+    """Return a library that holds the kernel `code`, and `launch` from launcher.h."""
+    text = (_HERE / "host.h").read_text() + code + (_HERE / "launcher.h").read_text()
+    path = _BUILDS / f"{hashlib.sha256(repr((_COMPILER, text)).encode()).hexdigest()}.so"
+    if not path.exists():
         _BUILDS.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_BUILDS) as folder:
             built = f"{folder}/kernel.so"
             subprocess.run([*_COMPILER, "-xc++", "-", "-o", built], input=text.encode(), check=True)
-            os.replace(built, library)  # another process may be building it too
-    return ctypes.CDLL(str(library))
-
-
-@functools.cache
-def _launcher(code):
-    launch = build(code + (_HERE / "launcher.h").read_text()).launch
-    number, pointer = ctypes.c_uint, ctypes.c_void_p
-    launch.argtypes = [number, number, pointer, number, *[pointer] * 4, number]
-    launch.restype = ctypes.c_char_p
-    return launch
+            os.replace(built, path)  # another process may be building it too
+    library, number, pointer = ctypes.CDLL(str(path)), ctypes.c_uint, ctypes.c_void_p
+    library.launch.argtypes = [number, number, pointer, number, *[pointer] * 4, number]
+    library.launch.restype = ctypes.c_char_p
+    return library
 
 
 @functools.cache
@@ -60,5 +54,6 @@ def run_on_host(code, blocks, threads, shared, src, dst, table, params):
     assert 0 < blocks < 2**31 and 0 <= shared <= _SHARED_LIMIT
     with _running:
         tile = _shared_memory().ctypes.data + _SHARED_LIMIT - shared
-        fault = _launcher(code)(blocks, threads, tile, shared, src, dst, table, params, len(params))
+        launch = load(code).launch
+        fault = launch(blocks, threads, tile, shared, src, dst, table, params, len(params))
     assert fault is None, fault.decode()

@@ -26,7 +26,8 @@ static void __syncthreads() {
 
 // Return what went wrong, or null.
 extern "C" const char* launch(unsigned blocks, unsigned threads, u8* shared, unsigned shared_bytes,
-                              const u8* src, u8* dst, const i64* table, const u8* params, unsigned params_bytes) {
+                              const u8* src, u8* dst, const i64* table, const u8* params,
+                              unsigned params_bytes) {
   if (threads != THREADS) return "the kernel was compiled for another number of threads";
   if (params_bytes != sizeof(Params)) return "the parameters have the wrong size";
   arguments = {src, dst, table};
