@@ -7,9 +7,15 @@ from mmstore.formats.base import Locate
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import Image, read_bytes
 
-# There is no magic: a dictionary's version, then the length of an entry and the tag of its key.
-# A file past protobuf's 2 GiB has a magic and a length before that.
-_START = re.compile(rb"\x08[\x01\x02]\x12[\x80-\xff]{0,4}[\x01-\x7f]\x0a|ktnc....\x08", re.DOTALL)
+# There is no magic, so this is a dictionary's version, an entry's length and the tag of its key.
+_START = re.compile(
+    rb"""\x08\x02 \x12[\x80-\xff]{0,4}[\x01-\x7f] \x0a
+    # A TensorFlow SavedModel starts as version 1 does, up to where this has a key's first letter.
+    | \x08\x01 \x12[\x80-\xff]{0,4}[\x01-\x7f] \x0a[\x01-\x7f]\w
+    # Past 2 GiB a magic and a length come first.
+    | ktnc....\x08""",
+    re.DOTALL | re.VERBOSE,
+)
 _VERSION_1 = "BCN".encode("utf-16-le")
 
 

@@ -118,21 +118,21 @@ class _Parser:
         dtype, field = _DTYPES[message.integer(1)]
         desc = Desc(_shape(message.message(3)), dtype)
         span, source = message.message(field).span(1), self._source
-        if self._framed and not span.nbytes:
-            if dtype in ("float16", "int16"):
-                raise UnsupportedError(
-                    f"{source.name} is over 2 GiB and has {dtype} arrays, which CNTK writes there "
-                    "in another form than it reads. Save the model as float32"
-                )
-            span, self.end = Span(self.end, desc.nbytes), self.end + desc.nbytes
-        least = most = desc.nbytes * 2 if dtype == "float16" else desc.nbytes  # stored as float32
+        least = most = desc.nbytes * 2 if dtype == "float16" else desc.nbytes  # four bytes each
         if dtype == "int16":
             least, most = desc.nbytes // 2, desc.nbytes // 2 * 3
+        if outside := self._framed and not span.nbytes:
+            if dtype == "int16":
+                raise UnsupportedError(
+                    f"{source.name} is over 2 GiB and has int16 arrays, which CNTK writes there "
+                    "in a form that it cannot read itself. Save them as float32"
+                )
+            span, self.end = Span(self.end, least), self.end + least
         if not least <= span.nbytes <= most:
             raise Invalid(f"an array of {dtype} with shape {desc.shape} has {span.nbytes:,} bytes")
         memory: Memory
         if dtype == "float16":
-            narrow = functools.partial(_narrow, source, span.start)
+            narrow = functools.partial(_narrow, source, span.start, outside)
             memory = Decoded(source.name, desc.nbytes, source.mode, narrow)
         elif dtype == "int16":
             unpack = functools.partial(_unpack, source, span)
@@ -149,15 +149,19 @@ def _shape(message: Message) -> Shape:
     return tuple([signed(size) for size in reversed(sizes)])
 
 
-def _narrow(source: Image, start: int, out: Array, offset: int) -> None:
-    """Fill `out` with bytes of the float16 values that are stored at `start` as float32."""
+def _narrow(source: Image, start: int, outside: bool, out: Array, offset: int) -> None:
+    """Fill `out` with bytes of the float16 values that take four bytes each from `start` on.
+
+    In the message they are float32. `outside` it they are float16 and two stray bytes.
+    """
     for at in range(0, out.size, _PIECE):
         piece = out[at : at + _PIECE]
         first, odd = divmod(offset + at, 2)
-        wide = np.empty((odd + piece.size + 1) // 2, "<f4")
+        wide = np.empty((odd + piece.size + 1) // 2, "<u4" if outside else "<f4")
         source.read_into(wide.view(np.uint8), start + 4 * first)
         with np.errstate(all="ignore"):  # a signalling NaN is a value like any other
-            piece[:] = wide.astype(np.float16).view(np.uint8)[odd : odd + piece.size]
+            halves = wide.astype(np.uint16 if outside else np.float16)
+        piece[:] = halves.view(np.uint8)[odd : odd + piece.size]
 
 
 def _unpack(source: Image, span: Span, out: Array) -> None:

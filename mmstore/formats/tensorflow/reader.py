@@ -41,7 +41,7 @@ def read_bundle(path: str, mode: str) -> Contents:
         try:
             with refusing(path, "TensorFlow checkpoint"):
                 contents = _Reader(index, mode).contents()
-        except FormatError:
+        except (FormatError, FileNotFoundError):
             if index.file.is_at(path):
                 raise
         else:
