@@ -8,7 +8,7 @@ import numpy as np
 
 from mmstore.layout.dtypes import Array, DType
 from mmstore.memory import progress
-from mmstore.memory.pieces import boxes, element, gather
+from mmstore.memory.pieces import boxes, elements, gather
 from mmstore.memory.view import View
 
 _STEP = 1 << 16  # values widened at a time, so that the temporaries stay in the cache
@@ -56,7 +56,7 @@ def compare(a: View, b: View, tolerance: Tolerance) -> Difference | None:
     gap, index = largest
     if not count:
         return None
-    return Difference(count, gap, index, element(a, index).item(), element(b, index).item())
+    return Difference(count, gap, index, *[elements(view, [index]).item() for view in (a, b)])
 
 
 def are_close(a: Any, b: Any, tolerance: Tolerance) -> bool:
@@ -77,7 +77,9 @@ def _unequal(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
     wide = _holding(a.dtype, b.dtype)
     a, b = a.astype(wide), b.astype(wide)
     gaps = np.abs(a - b)
-    unequal = gaps > tolerance.atol + tolerance.rtol * np.abs(b)
+    unequal = gaps > (
+        tolerance.atol + tolerance.rtol * np.abs(b) if tolerance.rtol else tolerance.atol
+    )
     if not (finite := np.isfinite(gaps)).all():
         odd = ~finite
         same = _same(a.real[odd], b.real[odd]) & _same(a.imag[odd], b.imag[odd])

@@ -13,11 +13,10 @@ from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import opened, warn_of_damage
 from mmstore.cli._statistics import PASSES, Statistics, measure
 from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json
-from mmstore.layout.dtypes import Array
 from mmstore.memory import display, progress
 from mmstore.memory.contents import Item
 from mmstore.memory.display import edges, number_texts, plain, value_text
-from mmstore.memory.pieces import element, logical_size
+from mmstore.memory.pieces import elements, logical_size
 from mmstore.memory.view import View
 
 _EDGE_ROWS = 4
@@ -59,11 +58,15 @@ def run(args: Namespace) -> int:
 
 def _json(name: str, item: Item, found: Statistics) -> dict[str, Any]:
     shape = item.view.desc.shape
-    indices = [np.unravel_index(at, shape) for at in range(min(_FIRST, math.prod(shape)))]
-    first = [element(item.view, tuple(map(int, index))).item() for index in indices]
+    indices = [_index(at, shape) for at in range(min(_FIRST, math.prod(shape)))]
+    first = elements(item.view, indices).tolist()
     numbers = dataclasses.asdict(found)
     histogram = {key: numbers.pop(key) for key in ("edges", "counts")}
     return tensor_json(name, item) | numbers | {"histogram": histogram, "first": first}
+
+
+def _index(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(position, shape)))
 
 
 def _number(value: float | None, digits: int = 6) -> str:
@@ -102,7 +105,12 @@ def _print_tensor(screen: Screen, name: str, item: Item, found: Statistics) -> N
     if desc.dtype.kind == "c":
         screen.line(Span("Of the magnitudes:", "dim"))
     numbers = map(_number, (found.min, found.max, found.mean, found.std))
-    counts = [f"{found.count:,}", _alarm(found.nan), _alarm(found.infinite), f"{found.zero:,}"]
+    counts: list[Cell] = [
+        f"{found.count:,}",
+        _alarm(found.nan),
+        _alarm(found.infinite),
+        f"{found.zero:,}",
+    ]
     titles = heads("count", "NaN", "inf", "zero", "min", "max", "mean", "std")
     screen.table([titles, [*counts, *numbers]], right=range(8))
     if len(found.counts) > 1:
@@ -114,25 +122,17 @@ def _print_values(screen: Screen, view: View) -> None:
     """Print the first and last rows along the last axis, with as many columns as fit."""
     shape = view.desc.shape
     lead, length = shape[:-1], shape[-1] if shape else 1
-    rows = [
-        None if at is None else tuple(map(int, np.unravel_index(at, lead)))
-        for at in edges(math.prod(lead), _EDGE_ROWS)
-    ]
-    texts: dict[tuple[int, ...], str] = {}
-
-    def text(row: tuple[int, ...], column: int | None) -> str:
-        if column is None:
-            return "..."
-        if (index := (*row, column)[: len(shape)]) not in texts:
-            value: Array = element(view, index)
-            texts[index] = number_texts(value)[0]
-        return texts[index]
-
-    for count in range(max(1, min(screen.width // 8, 16)), 0, -1):
+    rows = [None if at is None else _index(at, lead) for at in edges(math.prod(lead), _EDGE_ROWS)]
+    most = max(1, min(screen.width // 8, 16))
+    shown = [c for c in edges(length, most) if c is not None]
+    places = [(row, column) for row in rows if row is not None for column in shown]
+    values = elements(view, [(*row, column)[: len(shape)] for row, column in places])
+    texts: dict[object, str] = dict(zip(places, number_texts(values), strict=True))
+    for count in range(most, 0, -1):
         columns = edges(length, count)
         grid = [
             [f"[{', '.join([*map(str, row), ':'] if shape else [])}]"]
-            + [text(row, column) for column in columns]
+            + [texts.get((row, column), "...") for column in columns]
             for row in rows
             if row is not None
         ]

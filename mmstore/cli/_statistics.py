@@ -107,7 +107,7 @@ def _real(values: Array) -> Array:
         # A NaN in either part is a NaN, though the magnitude of inf + nan*j is infinite.
         return np.where(np.isnan(values), np.nan, np.abs(values.astype(np.complex128)))
     if values.dtype.kind == "b":
-        return (values.view(np.uint8) != 0).view(np.uint8)
+        return values.astype(np.uint8)
     narrow = is_extended(values.dtype) or values.dtype == np.float16
     return values.astype(np.float32) if narrow else values
 

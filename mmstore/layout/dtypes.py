@@ -73,7 +73,9 @@ class _DTypes(Mapping[str, DType]):
 DTYPES: Mapping[str, DType] = _DTypes()
 _BY_NAME = _ByName({name: np.dtype(name) for name in _NUMPY_OTHERS + _NUMPY_FLOATS})
 # `dtype.name` is computed in Python on every call, which shows when there are many tensors.
-_NAMES = _Names({dtype.newbyteorder(o): name for name, dtype in _BY_NAME.items() for o in "S="})
+_NAMES = _Names(
+    {d: name for name, dtype in _BY_NAME.items() for d in (dtype.newbyteorder(), dtype)}
+)
 
 
 def _add(dtypes: Mapping[str, DType]) -> None:

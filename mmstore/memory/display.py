@@ -5,7 +5,6 @@ Whatever comes from a file stays text. A table is small and quick at any size of
 
 import html
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,8 @@ from mmstore.layout.geometry import is_dense
 from mmstore.layout.tags import Tag, spell_tag
 from mmstore.memory.atoms import Atom
 from mmstore.memory.contents import Contents, Item
-from mmstore.memory.pieces import element
+from mmstore.memory.decoded import Decoded
+from mmstore.memory.pieces import elements
 from mmstore.memory.structure import Decoder, Items, Node, Pairs, Path
 from mmstore.memory.view import View
 
@@ -29,6 +29,7 @@ _ROWS = 40  # of tensors, attributes or snapshots in one table
 _EDGE = 4  # values shown at each end of an axis
 _WIDTH = 120  # characters of one name or value
 _MAX_TAG_RANK = 12
+_MAX_DECODED = 64 << 20  # the last value of a compressed tensor may take decoding all of it
 
 
 def printable(text: str, limit: int | None = None) -> str:
@@ -181,7 +182,7 @@ def tensor_html(tensor: "Tensor") -> str:
     heads = ("shape", "dtype", "layout", "size", "role", "device")
     row = (*_description(tensor.desc), tensor.role or "", tensor.device)
     parts = [_table("Tensor", heads, [row], 1)]
-    if tensor.device == "cpu" and math.prod(tensor.shape):
+    if tensor.device == "cpu" and 0 not in tensor.shape and not _is_costly(tensor._view):
         try:
             parts.append(_values_table(tensor))
         except (Error, OSError) as error:  # the description still helps
@@ -190,28 +191,35 @@ def tensor_html(tensor: "Tensor") -> str:
     return f"<div>{''.join(parts)}{_attrs_table(attrs, len(tensor.attrs))}</div>"
 
 
+def _is_costly(view: View) -> bool:
+    return isinstance(view.memory, Decoded) and view.memory.nbytes > _MAX_DECODED
+
+
 def _description(desc: Desc) -> tuple[str, ...]:
     return str(desc.shape), dtype_text(desc), layout_text(desc), size_text(desc.nbytes)
 
 
 def _values_table(tensor: "Tensor") -> str:
-    """Return the corners of the first matrix, each value read alone."""
+    """Return the corners of the first matrix."""
     shape = tensor.shape
     lead = (0,) * (len(shape) - 2)
     rows, columns = (edges(length, _EDGE) for length in (1, 1, *shape)[-2:])
 
-    def cell(row: int | None, column: int | None) -> str:
-        if row is None or column is None:
-            return "..."
-        index = (*lead, row, column)[max(0, 2 - len(shape)) :]
-        if tensor._keys:  # it cuts through a block, so no `Desc` gives its offsets
-            return number_texts(np.asarray(tensor[index]).reshape(1))[0]
-        return number_texts(element(tensor._view, index))[0]
+    grid = itertools.product(rows, columns)
+    places = [(row, column) for row, column in grid if row is not None and column is not None]
+    indices = [(*lead, *place)[max(0, 2 - len(shape)) :] for place in places]
+    if tensor._keys:  # it cuts through a block, so no `Desc` gives its offsets
+        values = np.array([tensor[index] for index in indices], tensor.dtype)
+    else:
+        values = elements(tensor._view, indices)
+    texts: dict[object, str] = dict(zip(places, number_texts(values), strict=True))
 
     def label(index: int | None) -> str:
         return "..." if index is None else str(index)
 
-    body = [[label(r)] * (len(shape) > 1) + [cell(r, c) for c in columns] for r in rows]
+    body = [
+        [label(r)] * (len(shape) > 1) + [texts.get((r, c), "...") for c in columns] for r in rows
+    ]
     heads = [""] * (len(shape) > 1) + [label(c) for c in columns if shape]
     title = f"Values at [{'0, ' * len(lead)}:, :]" if lead else "Values"
     return _table(title, heads, body, len(body))

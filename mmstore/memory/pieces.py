@@ -1,7 +1,7 @@
 """Reading a tensor of any size and layout in boxes, with reads and not through its mapping."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from mmstore.layout.desc import Desc, assemble, digits
 from mmstore.layout.dtypes import Array, native_order
 from mmstore.layout.geometry import origin
+from mmstore.memory.decoded import Decoded
 from mmstore.memory.indexing import subview
 from mmstore.memory.view import Memory, View, shaped
 
@@ -16,25 +17,28 @@ Box: TypeAlias = tuple[range, ...]
 
 BOX_BYTES = 16 << 20
 _GAP = 4096  # bytes that are cheaper to read than to skip
+_NEAR = 256 << 10  # single values within such a stretch share a read
 
 
-def read_range(memory: Memory, out: Array, offset: int) -> None:
-    """Fill the flat bytes `out` from `offset` on, leaving no page of a file mapped."""
-    if (stored := memory.stored()) and not stored.shadowed:
-        stored.source.read_into(out, stored.start + offset)
-    else:
-        np.copyto(out, memory.data[offset : offset + out.size])
-
-
-def element(view: View, index: Sequence[int]) -> Array:
-    """Return an array of the one value at `index`."""
-    desc, offset = view.desc, origin(view.desc)
-    for rest, places in zip(index, digits(desc), strict=True):
+def elements(view: View, indices: Sequence[Sequence[int]]) -> Array:
+    """Return the values at a few indices. They are read in the file's order, neighbours together,
+    since a compressed file may have to start again for each read.
+    """
+    desc, width = view.desc, view.desc.dtype.itemsize
+    offsets = np.full(len(indices), origin(desc), np.int64)
+    for axis, places in enumerate(digits(desc) if indices else ()):
+        rest = np.array([index[axis] for index in indices], np.int64)
         for size, stride in places:
-            rest, value = divmod(rest, size)
-            offset += value * stride
-    out = np.empty(1, desc.dtype)
-    read_range(view.memory, out.view(np.uint8), view.offset + offset * out.itemsize)
+            rest, value = np.divmod(rest, size)
+            offsets += value * stride
+    out, read = np.empty(offsets.size, desc.dtype), _reader(view.memory)
+    stretches = offsets // (_NEAR // width)
+    for stretch in sorted(set(stretches.tolist())):
+        near = offsets[stretches == stretch]
+        first = int(near.min())
+        values = np.empty(int(near.max()) + 1 - first, desc.dtype)
+        read(values.view(np.uint8), view.offset + first * width)
+        out[stretches == stretch] = values[near - first]
     return out
 
 
@@ -65,15 +69,21 @@ def gather(view: View, box: Box) -> Array:
     if starts.size * length * width > 2 * BOX_BYTES and (halves := _halves(box, [view.desc])):
         axis = next(axis for axis, cut in enumerate(halves[0]) if cut != box[axis])
         return np.concatenate([gather(view, half) for half in halves], axis)
-    data = np.empty((starts.size, length * width), np.uint8)
-    if (stored := view.memory.stored()) and not stored.shadowed:  # asked once: it is not free
-        for run, start in zip(data, starts.tolist(), strict=True):
-            stored.source.read_into(run, stored.start + part.offset + start * width)
-    else:
-        for run, start in zip(data, starts.tolist(), strict=True):
-            read_range(view.memory, run, part.offset + start * width)
+    if starts.size > 1 and isinstance(view.memory, Decoded):
+        view.memory.data  # noqa: B018  # decoded once and kept, or each run would decode afresh
+    data, read = np.empty((starts.size, length * width), np.uint8), _reader(view.memory)
+    for run, start in zip(data, starts.tolist(), strict=True):
+        read(run, part.offset + start * width)
     values = _unblocked(assemble(desc.shape, desc.dtype, strides, desc.blocks), data.reshape(-1))
     return values.astype(native_order(desc.dtype), copy=False)
+
+
+def _reader(memory: Memory) -> Callable[[Array, int], None]:
+    """Return what fills flat bytes from an offset on, leaving no page of a file mapped."""
+    if (stored := memory.stored()) and not stored.shadowed:
+        return lambda out, offset: stored.source.read_into(out, stored.start + offset)
+    data = memory.data
+    return lambda out, offset: np.copyto(out, data[offset : offset + out.size])
 
 
 def _halves(box: Box, descs: Sequence[Desc]) -> tuple[Box, Box] | None:

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from mmstore.memory.decoded import Decoded
 from mmstore.memory.display import store_html, tensor_html
+from mmstore.memory.view import View
 from tests.memory.bits import DTYPES, noise
 
 OURS = {"div", "table", "caption", "thead", "tbody", "tr", "th", "td", "code"}
@@ -96,3 +98,8 @@ def test_every_dtype_shows(dtype):
 def test_a_tensor_on_a_gpu_shows_no_values():
     tensor = SimpleNamespace(desc=mm.Desc(3), shape=(3,), device="cuda:0", role=None, attrs={})
     assert Page(tensor_html(tensor)).rows[-1] == ["(3,)", "float32", "C", "12 B", "cuda:0"]
+
+
+def test_a_large_compressed_tensor_is_not_decoded():
+    memory = Decoded("a", 1 << 30, "r", lambda out, offset: pytest.fail("it was decoded"))
+    assert "Values" not in tensor_html(mm.Tensor(View(mm.Desc(1 << 30, "int8"), memory)))
