@@ -1,9 +1,9 @@
 """`open` and `Store`: many named tensors in one file."""
 
 import os
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from mmstore.api import remote
 from mmstore.api.attrs import StoreAttrs, TensorAttrs
@@ -179,7 +179,10 @@ class Store(MutableMapping[str, Tensor]):
 
     def as_zarr(self) -> Any:
         """Return a read-only Zarr store of the tensors as they are now, with nothing exported."""
-        return detect.module_of("zarr").as_zarr(self._contents())
+        # Another process can open a file again, but cannot see this one's private changes.
+        is_private = _mode(self._live()) == "c"
+        reopen = None if is_private else _Reopening(*self.__reduce__())
+        return detect.module_of("zarr").as_zarr(self._contents(), reopen)
 
     def close(self) -> None:
         """Seal what was written in place, and release the file. Views stay readable."""
@@ -248,6 +251,16 @@ class Store(MutableMapping[str, Tensor]):
             except Error as error:
                 raise named(error, (name,)) from None
         return items
+
+
+class _Reopening(NamedTuple):
+    """Gives a store's contents in another process. Unlike the store, it pickles after `close`."""
+
+    function: Callable[..., Store]
+    arguments: tuple[Any, ...]
+
+    def __call__(self) -> Contents:
+        return self.function(*self.arguments)._contents()
 
 
 def open(path: Any, mode: str = "r", *, at: str | None = None) -> Store:

@@ -48,6 +48,8 @@ class LazyItems(Mapping[str, Item]):
         self._made: dict[str, Item] = {}
 
     def __getitem__(self, name: str) -> Item:
+        if name not in self._names:
+            raise KeyError(name)
         # If two threads make one, both must get the same, or a tie would come apart.
         return self._made.get(name) or self._made.setdefault(name, self._make(name))
 

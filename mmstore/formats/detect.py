@@ -2,24 +2,24 @@
 
 import functools
 import importlib
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.formats.base import HEAD
-from mmstore.memory.channels import Channel
+from mmstore.memory.channels import Channel, physical_memory, spool
 from mmstore.memory.contents import Contents
 from mmstore.memory.files import cut_short
 from mmstore.memory.images import Image, ImageMemory, read_bytes
 from mmstore.memory.reading import Incoming, receive_all
+from mmstore.memory.view import Memory
 from mmstore.native.roots import DATA_START, MAGIC, SLOTS, is_root
 
 # A module with some of the functions that `base` describes.
 Format: TypeAlias = Any
 
 # Each is imported when its turn comes. The order matters where two could claim one file.
-_BY_HEAD = ("safetensors", "npy", "npz", "pytorch", "mxnet", "cntk", "tensorflow", "zarr")
-_BY_PATH = ("zarr", "sharded", "hub", "tensorflow", "mxnet")
+_BY_HEAD = ("safetensors", "npy", "npz", "pytorch", "mxnet", "cntk")
+_BY_PATH = ("zarr", "sharded", "hub", "tensorflow")
 _LAST = "idx"  # its magic is two zero bytes, as at the start of a TensorFlow index
 _STREAMING = ("safetensors", "npy", "idx")
 
@@ -75,12 +75,12 @@ def is_native(head: bytes) -> bool:
 
 def path_format(path: str) -> Format | None:
     """Return the format that takes `path` as a directory, a prefix or an index, if one does."""
-    return next((m for m in _having("matches_path", _BY_PATH) if m.matches_path(path)), None)
+    return next((m for m in map(module_of, _BY_PATH) if m.matches_path(path)), None)
 
 
 def file_format(head: bytes, path: str | None) -> tuple[Format | None, bool]:
     """Return the foreign format of a file, and whether it is to be read by its `path`."""
-    for module in _having("matches", _BY_HEAD):
+    for module in map(module_of, _BY_HEAD):
         if module.matches(head):
             return module, False
     if path is not None and (module := path_format(path)):
@@ -132,11 +132,20 @@ def read_image(module: Format, image: Image, *, alone: bool) -> tuple[Contents, 
 
 
 def read_channel(module: Format, channel: Channel) -> Contents:
-    """Return the contents of the foreign file that comes next. No data is taken yet."""
+    """Return the contents of the foreign file that comes next. No data is taken yet, if it fits."""
     contents: Contents
     contents, end = module.read(channel, functools.partial(Incoming, channel.name))
     contents.items = dict(contents.items)
-    contents.receive = lambda buffers: receive_all(channel, buffers, end)
+    if end < physical_memory():
+        contents.receive = lambda buffers: receive_all(channel, buffers, end)
+        return contents
+    # No checksum vouches for the header, so nothing this large is allocated on its word.
+    image = spool(channel, bytes(channel.position), end)
+    moved: dict[Memory, Memory] = {}
+    for name, item in contents.items.items():
+        if isinstance(old := item.view.memory, Incoming):
+            new = moved.setdefault(old, ImageMemory(image, old.start, old.nbytes))
+            contents.items[name] = item._replace(view=item.view._replace(memory=new))
     return contents
 
 
@@ -150,7 +159,3 @@ def check_format(named: str | None, found: Format | None, name: str) -> None:
 def no_snapshots(name: str) -> UnsupportedError:
     """Return the error for `at` with a foreign file."""
     return UnsupportedError(f"{name} is not a native file, so it has no snapshots")
-
-
-def _having(function: str, names: tuple[str, ...]) -> Iterator[Format]:
-    return (module for module in map(module_of, names) if hasattr(module, function))

@@ -5,15 +5,17 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 import msgspec
+import numpy as np
 
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.formats.base import LazyItems, lazy_items
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DTYPES, DType, dtype_name
+from mmstore.layout.dtypes import DTYPES, Array, DType, dtype_name
 from mmstore.layout.geometry import strided
 from mmstore.memory.contents import FLAT, Contents, Item
+from mmstore.memory.decoded import Decoded
 from mmstore.memory.reading import listing, warn
-from mmstore.memory.streaming import file_bundles
+from mmstore.memory.streaming import Streamed, file_bundles
 from mmstore.memory.structure import Node, Ref, is_mapping, references
 from mmstore.memory.ties import Member
 from mmstore.memory.view import View
@@ -40,6 +42,14 @@ class _Tensor(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     tie: _Tie | None = None
 
 
+class _Inline(msgspec.Struct, array_like=True, frozen=True):
+    """A row-major tensor that is here, and not among the format's own."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
 class _Extras(msgspec.Struct, omit_defaults=True):
     """`kind` and `role` hold for each tensor that has no entry, and `kind` for one without it."""
 
@@ -51,6 +61,7 @@ class _Extras(msgspec.Struct, omit_defaults=True):
     structure: Node = FLAT
     attrs: dict[str, Node] = {}
     added: list[str] = []
+    inline: dict[str, _Inline] = {}
 
 
 _DECODER = msgspec.json.Decoder(_Extras)
@@ -62,12 +73,14 @@ def encode_extras(
     ordered: bool = False,
     dtypes: Mapping[str, DType] | None = None,
     added: Sequence[str] = (),
+    inline: Mapping[str, Desc] | None = None,
 ) -> str | None:
     """Return JSON for all that a table of row-major arrays lacks, or `None` if it lacks nothing.
 
     Every name is to be written with its own values. `ordered` says that the format keeps their
     order. `dtypes` has the true type of each tensor that is written as plain bits. `added` names
     attributes that are written only for other programs, and are not to be read back.
+    The tensors in `inline` go into the JSON, with those descriptions, and are not to be written.
     """
     items, ties, dtypes = contents.items, _ties(contents), dtypes or {}
     labels = collections.Counter([(item.kind, item.role) for item in items.values()])
@@ -90,6 +103,9 @@ def encode_extras(
     if extras == _Extras(_VERSION):
         return None
     extras.added = list(added)
+    for name, desc in (inline or {}).items():
+        data = b"".join([slab.tobytes() for slab in Streamed(items[name].view, desc, []).slabs()])
+        extras.inline[name] = _Inline(dtype_name(desc.dtype), desc.shape, data)
     text = msgspec.json.encode(extras)
     check_size(len(text), contents.name)
     return text.decode()
@@ -100,11 +116,14 @@ def is_extras(text: str) -> bool:
     return text.startswith('{"version":')
 
 
-def apply_extras(contents: Contents, text: str | bytes, *, ties: bool = True) -> Contents:
+def apply_extras(
+    contents: Contents, text: str | bytes, *, ties: bool = True, mode: str = "r"
+) -> Contents:
     """Return `contents` as it was before the export that `text` describes.
 
     Another program may have changed the tensors since and kept the text. A structure that no
     longer fits is dropped with a warning. Without `ties`, each name keeps its own bytes.
+    `mode` is that of the file, for the tensors that are in the text.
     """
     try:
         extras = _DECODER.decode(text)
@@ -116,6 +135,10 @@ def apply_extras(contents: Contents, text: str | bytes, *, ties: bool = True) ->
             f"{contents.name}: its mmstore metadata has version {extras.version}; upgrade mmstore"
         )
     found, structure = contents.items, extras.structure
+    if extras.inline:
+        inline = {name: _unfolded(contents, name, t, mode) for name, t in extras.inline.items()}
+        joined = collections.ChainMap(inline, contents.items)
+        found = lazy_items(dict.fromkeys([*found, *inline]), joined.__getitem__)
     has_all = all(map(found.__contains__, placed))
     if not has_all or (len(placed) < len(found) and not is_mapping(structure)):
         warn(
@@ -140,7 +163,7 @@ def apply_extras(contents: Contents, text: str | bytes, *, ties: bool = True) ->
     attrs = {key: node for key, node in contents.attrs.items() if key not in extras.added}
     return dataclasses.replace(
         contents,
-        items=items if isinstance(found, LazyItems) else dict(items),
+        items=items if isinstance(contents.items, LazyItems) else dict(items),
         structure=structure,
         attrs={**extras.attrs, **attrs},
     )
@@ -148,6 +171,21 @@ def apply_extras(contents: Contents, text: str | bytes, *, ties: bool = True) ->
 
 def _invalid(contents: Contents, cause: str) -> FormatError:
     return FormatError(f"{contents.name}: its mmstore metadata is invalid: {cause}. Save it again")
+
+
+def _unfolded(contents: Contents, name: str, tensor: _Inline, mode: str) -> Item:
+    data = np.frombuffer(tensor.data, np.uint8)
+    try:
+        desc = Desc(tensor.shape, DTYPES[tensor.dtype])
+        if desc.nbytes != data.size:
+            raise LayoutError(f"it has {data.size:,} bytes")
+    except (KeyError, LayoutError) as error:
+        raise _invalid(contents, f"tensor {name!r}: {error}") from None
+
+    def read(out: Array, offset: int) -> None:
+        np.copyto(out, data[offset : offset + out.size])
+
+    return Item(View(desc, Decoded(contents.name, data.size, mode, read)))
 
 
 def _ties(contents: Contents) -> dict[str, _Tie]:

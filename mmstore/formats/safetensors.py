@@ -19,12 +19,14 @@ from mmstore.layout.dtypes import DType, dtype_name
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.images import read_bytes
 from mmstore.memory.streaming import write_in_order
+from mmstore.memory.structure import references
 from mmstore.memory.view import CACHE_LINE, Readable, View
 from mmstore.memory.writing import Writable
 
 STREAMS = True
 
 _MAX_HEADER = 100_000_000  # the format's own limit
+_MAX_INLINE = 16 << 20
 _METADATA_KEY, _EXTRAS_KEY = "__metadata__", "mmstore"
 # The library pads a header with at most 7 spaces, so 8 show that it has not rewritten the file.
 # If it has, and kept the metadata, tensors that were tied may have different values by now.
@@ -90,7 +92,9 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     extras = metadata.pop(_EXTRAS_KEY) if is_extras(metadata.get(_EXTRAS_KEY, "")) else None
     contents = Contents(lazy_items(entries, item), attrs=metadata, name=file)
     if extras:
-        contents = apply_extras(contents, extras, ties=header.endswith(_SIGNATURE))
+        contents = apply_extras(
+            contents, extras, ties=header.endswith(_SIGNATURE), mode=getattr(source, "mode", "r")
+        )
     return contents, start + nbytes
 
 
@@ -99,6 +103,8 @@ def write(
 ) -> None:
     """Write every name with its own row-major bytes, as the library requires of ties too."""
     descs = {name: row_major(item, floats) for name, item in contents.items.items()}
+    inline = _unlisted(contents, descs)
+    descs = {name: desc for name, desc in descs.items() if name not in inline}
     if _METADATA_KEY in descs:
         raise UnsupportedError(f"{target.name}: safetensors reserves {_METADATA_KEY!r}; rename it")
     for name, desc in descs.items():
@@ -113,7 +119,7 @@ def write(
     for name in order:
         desc, start, end = descs[name], end, end + descs[name].nbytes
         entries[name] = _Entry(_CODES[dtype_name(desc.dtype)], desc.shape, (start, end))
-    metadata = _metadata(contents)
+    metadata = _metadata(contents, inline)
     table = {**({_METADATA_KEY: metadata} if metadata else {}), **{n: entries[n] for n in descs}}
     header = msgspec.json.encode(table) + _SIGNATURE
     header += b" " * (-(8 + len(header)) % CACHE_LINE)
@@ -126,7 +132,17 @@ def write(
     write_in_order(target, len(header).to_bytes(8, "little") + header, tensors, direct=direct)
 
 
-def _metadata(contents: Contents) -> dict[str, str]:
+def _unlisted(contents: Contents, descs: dict[str, Desc]) -> dict[str, Desc]:
+    """Return what a module holds outside its state dict, if that is small enough for the header.
+
+    In the table, a buffer that is not persistent would make `load_state_dict` refuse the file.
+    """
+    state = set(references(contents.whole_structure(), recipes=False))
+    unlisted = {name: desc for name, desc in descs.items() if name not in state}
+    return unlisted if sum([desc.nbytes for desc in unlisted.values()]) <= _MAX_INLINE else {}
+
+
+def _metadata(contents: Contents, inline: dict[str, Desc]) -> dict[str, str]:
     """Return the attributes that are text as they are, and all else under one key."""
     plain = {k: v for k, v in contents.attrs.items() if isinstance(v, str) and k != _EXTRAS_KEY}
     rest = dataclasses.replace(
@@ -134,7 +150,7 @@ def _metadata(contents: Contents) -> dict[str, str]:
     )
     # transformers 4 refuses metadata that does not say this.
     added = {} if "format" in plain else {"format": "pt"}
-    extras = encode_extras(rest, ordered=True, added=list(added))
+    extras = encode_extras(rest, ordered=True, added=list(added), inline=inline)
     return plain if extras is None else {**added, **plain, _EXTRAS_KEY: extras}
 
 

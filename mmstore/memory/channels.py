@@ -67,7 +67,7 @@ class Channel:
     def __init__(self, stream: Any, action: str) -> None:
         self.name = channel_name(stream)
         self._stream = stream
-        self._position = 0
+        self.position = 0
         self._peeked = b""
         if isinstance(_unwrapped(stream), io.TextIOBase):
             raise UnsupportedError(
@@ -90,13 +90,13 @@ class Channel:
 
     def read_into(self, out: Bytes, offset: int) -> None:
         """Skip to `offset` and fill `out`, or raise `CorruptError` if the stream ends first."""
-        while self._position < offset:
-            self.read_into(bytearray(min(offset - self._position, CHUNK)), self._position)
-        assert offset == self._position
+        while self.position < offset:
+            self.read_into(bytearray(min(offset - self.position, CHUNK)), self.position)
+        assert offset == self.position
         rest = memoryview(out)  # type: ignore[arg-type]
         while rest:
             if not (count := self.read_some(rest[:CHUNK])):
-                raise cut_short(self.name, self._position, offset + len(out))
+                raise cut_short(self.name, self.position, offset + len(out))
             rest = rest[count:]
 
     def read_some(self, out: memoryview) -> int:
@@ -106,15 +106,15 @@ class Channel:
             out[:count], self._peeked = self._peeked[:count], self._peeked[count:]
         else:
             count = self._read_some(out)
-        self._position += count
+        self.position += count
         return count
 
     def write(self, data: Bytes, offset: int) -> None:
         """Write zeros up to `offset`, and then all of `data`."""
         stream = self._stream
-        if self._position < offset:
-            self.write(bytes(offset - self._position), self._position)
-        assert offset == self._position
+        if self.position < offset:
+            self.write(bytes(offset - self.position), self.position)
+        assert offset == self.position
         # A copy for a writer of unknown make, which may keep what it is given.
         known = isinstance(stream, socket.socket) or type(stream).__module__ in ("_io", "socket")
         rest = memoryview(data)  # type: ignore[arg-type]
@@ -132,7 +132,7 @@ class Channel:
                     count = 0
                     self._wait(select.POLLOUT)
                 count = len(piece) if count is None else count
-            rest, self._position = rest[count:], self._position + count
+            rest, self.position = rest[count:], self.position + count
 
     def flush(self, *, sync: bool) -> None:
         """Pass on what is buffered, and with `sync` to the disk if there is one behind it."""
@@ -177,6 +177,11 @@ class Channel:
         poller = select.poll()
         poller.register(fd, event)
         poller.poll()
+
+
+def physical_memory() -> int:
+    """Return how many bytes of memory the machine has."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def temporary_image(name: str) -> Image:

@@ -123,7 +123,7 @@ def fetch(
     if contents.receive:
         receive, contents.receive = contents.receive, None
         receive({**_holding_space(contents, outs), **outs})
-        outs = {}
+        outs = {memory: out for memory, out in outs.items() if isinstance(memory, Decoded)}
     wanted = [
         (view.memory, 0, view.memory.nbytes) if view.memory in outs else _range(view)
         for view in views.values()

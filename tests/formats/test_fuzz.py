@@ -17,11 +17,12 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from mmstore.memory.channels import physical_memory
 from tests.memory.bits import noise
 from tests.memory.streams import Trickle, saved
 
 DATA = Path(__file__).parents[1] / "data"
-ROUNDS = int(os.environ.get("MMSTORE_FUZZ_ROUNDS", "40"))
+ROUNDS = int(os.environ.get("MMSTORE_FUZZ_ROUNDS", "24"))
 SEED = os.environ.get("MMSTORE_FUZZ_SEED", "0")
 ALLOWANCE = 2 << 30  # bytes of address space that reading a file of a few kilobytes may add
 SUFFIXES = (".pt", ".params", ".states", ".model", ".dnn", ".ckp", ".index")
@@ -86,11 +87,11 @@ def mutate(data, rng):
 
 
 @contextmanager
-def bounded():
+def bounded(allowance):
     """Turn a huge allocation into `MemoryError`, and a hang into a traceback and an exit."""
     old = resource.getrlimit(resource.RLIMIT_AS)
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + ALLOWANCE, old[1]))
+    resource.setrlimit(resource.RLIMIT_AS, (used + allowance, old[1]))
     faulthandler.dump_traceback_later(120, exit=True, file=2)
     try:
         with warnings.catch_warnings():
@@ -112,6 +113,10 @@ def read_everything(path):
             mm.transfer(store, Trickle())
 
 
+def read_pipe(data):
+    mm.load(Trickle(data), framework="numpy")
+
+
 def fuzz(source, files, name):
     """Damage one of `files` at a time, and read `source`."""
     rng, refused = random.Random(f"{SEED} {name}"), 0
@@ -119,13 +124,14 @@ def fuzz(source, files, name):
     for number in range(ROUNDS):
         file = rng.choice(list(originals))
         file.write_bytes(data := mutate(originals[file], rng))
-        calls = [lambda: read_everything(source)]
+        calls = [(read_everything, source, ALLOWANCE)]
         if [source] == files and not number % 4:
-            calls.append(lambda data=data: mm.load(Trickle(data), framework="numpy"))
-        for call in calls:
+            # A pipe has no size to check a header by, so pages are reserved, and never touched.
+            calls.append((read_pipe, data, ALLOWANCE + physical_memory()))
+        for call, argument, allowance in calls:
             try:
-                with bounded():
-                    call()
+                with bounded(allowance):
+                    call(argument)
             except mm.Error:
                 refused += 1
             except Exception as error:

@@ -128,3 +128,18 @@ def test_a_refusal_leaves_the_target_as_it_was(file, state, options, message):
         with pytest.raises(mm.UnsupportedError, match=message):
             mm.save(state, target, format="safetensors", **options)
     assert (file.read_bytes(), pipe.held) == (b"old", b"")
+
+
+def test_a_buffer_that_is_not_persistent_is_kept_out_of_the_librarys_way(file, tmp_path):
+    def build():
+        model = nn.Linear(2, 2)
+        model.register_buffer("table", torch.rand(3), persistent=False)
+        return model
+
+    mm.save(source := build(), file)
+    safetensors.torch.load_model(target := build(), file, strict=True)
+    assert_same(target.state_dict(), source.state_dict())
+    for origin in sources(file.read_bytes(), tmp_path):
+        with torch.device("meta"):
+            hollow = build()
+        assert_same(mm.load(origin, into=hollow).table, source.table)

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from mmstore.formats import detect
 from mmstore.memory import decoded, streaming
 from mmstore.memory.decoded import Decoded
 from tests.memory.bits import assert_same, noise
-from tests.memory.streams import saved, sources
+from tests.memory.streams import Trickle, saved, sources
 
 STATE = {"w": noise((3, 2)), "b": noise(2, "int8")}
 
@@ -80,3 +81,13 @@ def test_decoded_bytes_are_made_once_and_only_when_used(monkeypatch, heap):
     assert_same([part, memory.data], [values[7:12], values])
     assert calls == [values.size]
     assert isinstance(memory.data.base, np.ndarray) == bool(heap)
+
+
+def test_a_pipe_is_not_believed_about_more_than_fits_in_memory(monkeypatch):
+    with pytest.raises(mm.CorruptError, match="cut short"):
+        mm.load(Trickle(b"\0\0\x08\2" + b"\x7f\0\0\0" * 2 + b"data"))
+    monkeypatch.setattr(detect, "physical_memory", lambda: 10)
+    state = {**STATE, "tied": STATE["w"]}
+    pipe = Trickle(saved(state, format="safetensors") + b"rest")
+    assert_same(loaded := mm.load(pipe), state)
+    assert loaded["tied"] is loaded["w"] and pipe.held == b"rest"
