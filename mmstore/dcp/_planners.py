@@ -5,6 +5,7 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.distributed.checkpoint import (
     DefaultLoadPlanner,
     DefaultSavePlanner,
@@ -70,6 +71,23 @@ class LoadPlanner(DefaultLoadPlanner):
 
     def __init__(self, *, allow_partial_load: bool = False) -> None:
         super().__init__(False, False, allow_partial_load)
+
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        metadata: Metadata | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        # The base gives meta tensors memory, but would also put None in the place of each object.
+        meta: dict[Any, Any] = {
+            path: value
+            for path, value in leaves(state_dict)
+            if isinstance(value, torch.Tensor) and value.is_meta
+        }
+        super().set_up_planner(meta, metadata, is_coordinator)
+        for path, tensor in meta.items():
+            put(state_dict, path, tensor)
+        self.original_state_dict = state_dict
 
     def create_local_plan(self) -> LoadPlan:
         assert self.metadata is not None

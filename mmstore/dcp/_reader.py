@@ -133,6 +133,12 @@ class Reader(Storage, StorageReader):
         contents = Contents(items, Items("list", [node]), name=self.checkpoint_id)
         old = planner.state_dict[item.dest_index.fqn]
         if contains(node, is_object) or state_of(old):
+            if old is None:
+                raise UnsupportedError(
+                    f"{self.checkpoint_id}: {item.dest_index.fqn!r} holds an object, and no class "
+                    "is taken from a file. Put one like it in the state dict, and load with "
+                    "mmstore.dcp.LoadPlanner, which fills it"
+                )
             return fill(contents, [old])[0]
         arrays = build_arrays(contents, None, None, share=False, verify=True) if items else {}
         return Values(arrays.__getitem__).decode(node)

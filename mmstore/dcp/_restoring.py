@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from mmstore.dcp._tensors import empty_like, is_distributed, local_parts
 from mmstore.errors import BusyError, Error, MismatchError, UnsupportedError
-from mmstore.formats.sharded.slices import Assembled, Request, part_of, whole_box
+from mmstore.formats.sharded.slices import Assembled, Request, part_of, row_major, whole_box
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import as_dtype
 from mmstore.memory.contents import Contents
@@ -26,6 +26,8 @@ from mmstore.networks.matching import Match
 from mmstore.networks.selecting import only
 from mmstore.networks.states import Open
 from mmstore.networks.upgrading import upgraded
+
+_NOWHERE = allocate(Desc(0))
 
 
 class Restoration:
@@ -86,7 +88,7 @@ def _target(array: Any) -> Target:
         return as_target(array)
     if any(as_target(part).put for _, part in local_parts(array)):
         raise UnsupportedError("a sharded tensor on the meta device has no memory; use `to_empty`")
-    return Target(Desc(tuple(array.shape), as_dtype(array.dtype)), allocate(Desc(0)), id)
+    return Target(row_major(tuple(array.shape), as_dtype(array.dtype)), _NOWHERE, id)
 
 
 def _serve(contents: Contents, requests: Sequence[Request], *, verify: bool) -> None:

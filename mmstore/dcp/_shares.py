@@ -11,7 +11,7 @@ import xxhash
 
 from mmstore.dcp._tensors import is_distributed, local_parts, team_of, world_size
 from mmstore.formats.sharded.index import Box, Entry, slice_name
-from mmstore.formats.sharded.slices import whole_box
+from mmstore.formats.sharded.slices import row_major, whole_box
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import as_dtype, dtype_name
 from mmstore.layout.geometry import packed
@@ -133,6 +133,7 @@ class _Flattened(Flattened):
         parts, distributed = self._planned(array), is_distributed(array)
         if parts is None and not distributed:
             return item_of(array)
+        distributed = distributed or hasattr(array, "__create_write_items__")  # DCP's protocol
         team = team_of(array) if distributed else self._rank
         team = None if self._settled and parts is not None else team
         parts = local_parts(array) if parts is None else parts
@@ -141,7 +142,7 @@ class _Flattened(Flattened):
         key = tuple([(box, p.device, p.data_ptr(), p.stride(), p.dtype) for box, p in parts])
         views = [(box, item_of(part).view) for box, part in parts]
         self.spread[memory := Memory(np.empty(0, np.uint8))] = distributed, team, views, key
-        view = View(Desc(tuple(array.shape), dtype), memory)
+        view = View(row_major(tuple(array.shape), dtype), memory)
         if isinstance(array, torch.nn.Parameter):
             return Item(view, "parameter" if array.requires_grad else "frozen", "param")
         return Item(view, "torch")

@@ -108,7 +108,7 @@ def read_index(directory: str) -> Index:
             raise
         raise FormatError(
             f"{directory} has no {INDEX}, so it is not a sharded checkpoint, or its save did not "
-            "finish. Use an earlier checkpoint"
+            "finish. Use an earlier one, or torch's FileSystemReader if that is what it needs"
         ) from None
     data = read_bytes(file, 0, min(file.size(), MAX_MANIFEST))
     magic, checksum, version = _HEADER.unpack_from(data.ljust(_HEADER.size))

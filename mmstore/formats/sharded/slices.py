@@ -32,6 +32,9 @@ from mmstore.memory.structure import Node, references
 from mmstore.memory.view import Memory, View
 from mmstore.networks.states import PER_RANK
 
+# Many tensors have one shape, and checking a new `Desc` costs more than reading a small slice.
+row_major = functools.lru_cache(4096)(Desc)
+
 
 class Request(NamedTuple):
     """A box of the tensor `name`, and the view that takes it. With no view it is only verified."""
@@ -119,7 +122,7 @@ class Checkpoint:
     def desc(self, name: str) -> Desc:
         """Return the description of a whole tensor."""
         entry = self.index.tensors[name]
-        return Desc(entry.shape, DTYPES[entry.dtype])
+        return row_major(entry.shape, DTYPES[entry.dtype])
 
     def read(self, requests: Iterable[Request], *, verify: bool) -> None:
         """Serve `requests` from the blocks that they touch, or raise `CorruptError`."""
@@ -191,15 +194,26 @@ class Assembled(Decoded):
     def __init__(self, checkpoint: Checkpoint, tensor: str, mode: str) -> None:
         self.checkpoint, self.tensor = checkpoint, tensor
         self.entry = checkpoint.index.tensors[tensor]
+        self._is_verified = False
         read = functools.partial(_read_bytes, checkpoint, tensor)
         super().__init__(checkpoint.name, checkpoint.desc(tensor).nbytes, mode, read)
 
+    @property
+    def data(self) -> Array:
+        if not self._is_verified:  # this is a copy, so unlike a mapping it can be vouched for
+            self._verify()
+        return super().data
+
     def check(self) -> bool:
         try:
-            self.checkpoint.read([Request(self.tensor, whole_box(self.entry.shape))], verify=True)
+            self._verify()
         except CorruptError:
             return False
         return True
+
+    def _verify(self) -> None:
+        self.checkpoint.read([Request(self.tensor, whole_box(self.entry.shape))], verify=True)
+        self._is_verified = True
 
 
 def whole_box(shape: Sequence[int]) -> Box:
@@ -236,7 +250,9 @@ def _read_bytes(checkpoint: Checkpoint, name: str, out: Array, offset: int) -> N
     memory = Memory(out if is_exact else np.empty((stop - first) * width, np.uint8))
     requests, at = [], 0
     for box in _boxes(desc.shape, first, stop):
-        requests.append(Request(name, box, view := View(Desc(box.shape, desc.dtype), memory, at)))
+        requests.append(
+            Request(name, box, view := View(row_major(box.shape, desc.dtype), memory, at))
+        )
         at = view.stop
     checkpoint.read(requests, verify=False)
     if not is_exact:
