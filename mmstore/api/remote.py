@@ -22,9 +22,7 @@ from mmstore.native.reader import ExtentMemory
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
 # What each kind of storage calls the fields that change when an object is replaced.
-_VERSION_FIELDS = frozenset(
-    ("size", "etag", "generation", "lastmodified", "last_modified", "mtime", "created", "blob_id")
-)
+_VERSION_FIELDS = re.compile(r"size|etag|generation|last.?modified|mtime|created|blob_id", re.I)
 
 
 def is_url(file: object) -> bool:
@@ -63,7 +61,7 @@ def local_path(url: str) -> str | None:
 
 def version_of(details: dict[str, Any]) -> dict[str, Any]:
     """Return the part of fsspec's `info` that tells an object from the one that replaces it."""
-    return {key: value for key, value in details.items() if key.lower() in _VERSION_FIELDS}
+    return {key: value for key, value in details.items() if _VERSION_FIELDS.fullmatch(key)}
 
 
 def url_image(url: str) -> Image:

@@ -179,8 +179,9 @@ class Checkpoints:
     def _team(self) -> Any:
         if not isinstance(self._folder, LocalFolder):
             raise UnsupportedError(
-                f"{self._folder.name}: sharded state needs a directory that every rank shares, "
-                "not a URL. Save there and upload it, or gather the state on one rank"
+                f"{self._folder.name}: state that differs by rank (shards, random generators) "
+                "needs a directory that all share, not a URL. Save there and upload it, or "
+                "gather the state on one rank"
             )
         self._ranks = self._ranks or ranks.new_ranks()
         return self._ranks
@@ -276,14 +277,11 @@ class Checkpoints:
 
     def _accept(self, name: str, step: int | None) -> None:
         """Note that `name` has been read, and warn of the newer ones that could not be."""
-        skipped = []
-        for entry in self._catalog.scan():
-            if entry.name == name:
-                entry.verified = True
-                for damaged in skipped if step is None else []:
+        entries = self._catalog.scan()
+        if read := next((entry for entry in entries if entry.name == name), None):
+            read.verified = True
+            for newer in entries[: entries.index(read)] if step is None else []:
+                if newer.damage:
                     warn(
-                        f"step {damaged.step} is damaged, so step {entry.step} is used: "
-                        f"{damaged.damage}"
+                        f"step {newer.step} is damaged, so step {read.step} is used: {newer.damage}"
                     )
-                return
-            skipped += [entry] if entry.damage else []

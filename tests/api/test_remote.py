@@ -1,9 +1,13 @@
+import functools
 import gc
 import gzip
+import http.server
+import io
 import itertools
 import sys
 import threading
 import tracemalloc
+import zipfile
 
 import fsspec
 import numpy as np
@@ -88,15 +92,15 @@ def test_no_byte_is_fetched_twice_and_select_fetches_little(fs, tmp_path, format
     assert fs.fetched() <= state["layer2"].nbytes + pages * PAGE
 
 
-@pytest.mark.parametrize("suffix", ["mms", "safetensors", "npz", "params"])
+@pytest.mark.parametrize("format", ["native", "safetensors", "npz"])
 @pytest.mark.parametrize("protocol", ["memory", "file"])
-def test_a_url_gets_the_bytes_that_a_path_does(tmp_path, protocol, suffix):
-    url, state = f"{protocol}://{tmp_path}/é [1].{suffix}", arrays(size=10)
+def test_a_url_gets_the_bytes_that_a_channel_does(tmp_path, protocol, format):
+    url, state = f"{protocol}://{tmp_path}/é [1].{format}", arrays(size=10)
     mm.save(arrays(1), url)
     mm.save(state, url)
-    mm.save(state, path := tmp_path / f"b.{suffix}")
+    mm.save(state, stream := io.BytesIO(), format=format)
     fs, name = fsspec.url_to_fs(url)
-    assert fs.cat_file(name) == path.read_bytes()
+    assert fs.cat_file(name) == stream.getvalue()
     assert_same(mm.load(url), state)
     fs.rm_file(name)
 
@@ -209,6 +213,24 @@ def test_a_failed_upload_leaves_the_old_object(tmp_path, monkeypatch, protocol, 
     gc.collect()
     assert_same(mm.load(url), arrays())
     assert len(fsspec.filesystem(protocol).ls(str(tmp_path))) == 1
+
+
+def test_a_web_server_that_ignores_ranges_is_read(tmp_path):
+    mm.save(state := arrays(), tmp_path / "a.mms")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            assert_same(mm.load(f"http://127.0.0.1:{server.server_port}/a.mms?download=1"), state)
+        finally:
+            server.shutdown()
+
+
+def test_a_chained_url_is_read(fs):
+    mm.save(state := arrays(), stream := io.BytesIO())
+    with fs.open("a.zip", "wb") as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a.mms", stream.getvalue())
+    assert_same(mm.load("zip://a.mms::watched://a.zip"), state)
 
 
 def test_what_is_not_a_file_is_named(fs):

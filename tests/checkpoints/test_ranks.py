@@ -1,3 +1,6 @@
+import torch
+from torch import nn
+
 import mmstore as mm
 from tests.dcp.launching import torchrun
 
@@ -10,3 +13,8 @@ def test_ranks_save_together_and_resume_on_another_number(tmp_path):
     checkpoints = mm.Checkpoints(tmp_path / "sharded_state_is_saved_pruned_and_resumed")
     found = {name: tensor.tolist() for name, tensor in checkpoints.load(2)["model"].items()}
     assert found == mm.load(tmp_path / "expected.mms")[2]
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    assert checkpoints.restore({"model": model, "optimizer": optimizer, "step": 0}, 2) == 2
+    assert model[0].weight.tolist() == found["0.weight"]
+    assert optimizer.state[model[0].weight]["exp_avg"].shape == (64, 8)
