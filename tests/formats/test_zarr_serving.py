@@ -1,18 +1,21 @@
 """`Store.as_zarr()` under Zarr, xarray and Dask."""
 
 import asyncio
-import functools
 import pickle
 import warnings
 
 import numpy as np
 import pytest
 import zarr
+from hypothesis import given, settings
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.core.buffer import default_buffer_prototype
 
 import mmstore as mm
 from mmstore.formats.zarr import as_zarr, serving
+from mmstore.memory.contents import Contents
+from mmstore.memory.exchange import item_of
+from mmstore.testing import tensors
 from tests.memory.bits import DTYPES, assert_same, noise
 
 PROTOTYPE = default_buffer_prototype()
@@ -58,11 +61,19 @@ def test_every_layout_over_many_chunks(path, small_chunks, layout):
     assert_same(array[1:4, 17:, 2, ::2], values[1:4, 17:, 2, ::2])
 
 
+@settings(max_examples=40)
+@given(tensors())
+def test_any_description(small_chunks, tensor):
+    store = as_zarr(Contents({"x": item_of(tensor)}))
+    assert_same(np.asarray(zarr.open_array(store, path="x", mode="r")[...]), np.asarray(tensor))
+
+
 def test_foreign_files(tmp_path, small_chunks):
     values = noise((41, 100), "int32")
     np.save(tmp_path / "a.npy", np.asfortranarray(values.astype(">i4")))
     zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(7, 7))
-    for name in ("a.npy", "a.zarr"):
+    np.savez_compressed(tmp_path / "a.npz", tensor=values)
+    for name in ("a.npy", "a.npz", "a.zarr"):
         sent = pickle.dumps(mm.open(tmp_path / name).as_zarr())
         assert len(sent) < 2048
         assert_same(zarr.open_array(pickle.loads(sent), path="tensor", mode="r")[...], values)
@@ -142,9 +153,7 @@ def test_a_pickle_is_a_reference(path):
 
 
 def test_a_pickle_of_many_tensors_is_as_small_and_notices_a_commit(path):
-    mm.save({f"t{n}": np.array([n]) for n in range(300)}, path)
-    reopen = functools.partial(mm.Store._contents, mm.open(path))
-    sent = pickle.dumps(as_zarr(reopen(), reopen))
+    sent = pickle.dumps(served({f"t{n}": np.array([n]) for n in range(300)}, path))
     assert len(sent) < 1024
     assert zarr.open_array(pickle.loads(sent), path="t299", mode="r")[0] == 299
     with mm.open(path, "r+") as store:

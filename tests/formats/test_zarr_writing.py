@@ -60,6 +60,24 @@ def test_zarr_itself_can_write_the_registered_types(path):
     assert mm.load(path).tolist() == [1.5, -2, 0.25, np.inf]
 
 
+@pytest.mark.skipif(zarr.__version__.startswith("3.1."), reason="it loads no data type plug-ins")
+def test_zarr_finds_the_types_through_an_entry_point(tmp_path, path):
+    mm.save({"plain": np.ones(1), "x": np.array([1.5], ml_dtypes.float8_e4m3fn)}, path)
+    (info := tmp_path / "plug_in-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: plug-in\nVersion: 1\n")
+    target = "mmstore.formats.zarr.dtypes:BFloat16"
+    (info / "entry_points.txt").write_text(f"[zarr.data_type]\nbfloat16 = {target}\n")
+    script = f"""
+import sys
+sys.path.append({str(tmp_path)!r})
+import zarr
+zarr.open_array({str(path / "plain")!r})[0]
+assert "ml_dtypes" not in sys.modules  # which is slow to import
+assert zarr.open_array({str(path / "x")!r})[0] == 1.5
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_the_defaults_compress_shard_and_checksum(path):
     mm.save({"x": np.zeros((3000, 1000), "f4")}, path)
     array = zarr.open_array(path / "x")

@@ -32,7 +32,7 @@ from mmstore.layout.dtypes import Array, dtype_name, native_order
 from mmstore.memory.contents import Contents
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.indexing import subview
-from mmstore.memory.ties import Bundle
+from mmstore.memory.streaming import Streamed
 from mmstore.memory.view import Memory, Reference, View, borrow
 
 _CHUNK = 4 << 20  # large for Dask's cost per task, and small to repack for a few elements
@@ -217,7 +217,7 @@ async def _chunk_bytes(part: View, chunk: Desc) -> Array:
 
 def _repacked(part: View, chunk: Desc) -> Array:
     desc = Desc(part.desc.shape, chunk.dtype)
-    data = np.concatenate([slab.copy() for slab in Bundle(part, desc, []).slabs()])
+    data = np.concatenate(list(Streamed(part, desc, []).slabs()))
     if desc == chunk:
         return data
     padded = np.zeros((*chunk.shape, chunk.dtype.itemsize), np.uint8)

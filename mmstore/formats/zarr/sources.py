@@ -83,7 +83,9 @@ def of_path(path: str) -> Source:
 def of_object(obj: Any) -> Source:
     """Return the source for a URL, or for a Zarr store, group or array."""
     if isinstance(obj, str):
-        return Source(obj, FsspecStore.from_url(obj.rstrip("/"), read_only=True))
+        store = FsspecStore.from_url(obj.rstrip("/"), read_only=True)
+        store.fs.invalidate_cache()  # a listing from before would hide the arrays added since
+        return Source(obj, store)
     if isinstance(obj, zarr.Group | zarr.Array):
         return Source(str(obj.store_path), obj.store, obj.path)
     if isinstance(obj, Store):

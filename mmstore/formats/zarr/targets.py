@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 from zarr.abc.store import Store
@@ -33,7 +34,7 @@ def replacing(path: str, *, sync: bool) -> Iterator[Store]:
 
         fs, inner = fsspec.url_to_fs(path)
         if "file" not in fs.protocol:
-            with _replacing_remote(path.rstrip("/")) as store:
+            with _replacing_remote(path.rstrip("/"), fs, inner.rstrip("/")) as store:
                 yield store
             return
         path = inner
@@ -62,13 +63,11 @@ def _check(name: str, keys: Iterable[str]) -> None:
 
 
 @contextmanager
-def _replacing_remote(url: str) -> Iterator[Store]:
+def _replacing_remote(url: str, fs: Any, root: str) -> Iterator[Store]:
     """Object storage cannot rename, so the root says that it is incomplete until it is not."""
-    import fsspec
-
-    fs, root = fsspec.url_to_fs(url)
     fs.invalidate_cache()
-    old = [path for path in fs.find(root) if not path.endswith("/")]
+    found = fs.find(root, detail=True)  # some servers list folders too
+    old = [path for path in found if found[path]["type"] != "directory" and path[-1] != "/"]
     _check(url, [path.removeprefix(root).lstrip("/") for path in old])
     top, record = f"{root}/zarr.json", Record(VERSION, complete=False)
     unfinished = encode(group_document({RECORD: msgspec.to_builtins(record)}))

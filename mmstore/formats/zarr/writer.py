@@ -30,7 +30,7 @@ from mmstore.formats.zarr.targets import replacing
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType
 from mmstore.memory.contents import Contents, Item
-from mmstore.memory.ties import Bundle
+from mmstore.memory.streaming import Streamed
 from mmstore.native.packing import stored_dtype
 
 _THREADS = 8
@@ -72,7 +72,7 @@ def _array_jobs(
     array = zarr.Array(
         zarr.AsyncArray(json.loads(encode(document)), StorePath(store, path), config)
     )
-    runs = _Runs(Bundle(item.view, desc, []).slabs())
+    runs = _Runs(Streamed(item.view, desc, []).slabs())
     for index in grid.indices(desc.shape, cell):
         box = grid.box_at(index, desc.shape, cell)
         shape = grid.extent(box)
