@@ -1,12 +1,59 @@
-"""What `torch.save` writes: a zip archive, or the five pickles that came before it."""
+"""What `torch.save` writes: a zip archive, or before that five pickles, or a tar archive."""
 
+import re
 import struct
 
-_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+from mmstore.formats.base import Locate
+from mmstore.memory.contents import Contents
+from mmstore.memory.images import Image, read_bytes
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_ZIP = b"PK\x03\x04"
+# torch puts data.pkl first, but a program that zips the folder again may start anywhere.
+_MEMBER = (
+    rb"[^/]+/(data\.pkl|data/\d+|byteorder|version|\.format_version|\.storage_alignment"
+    rb"|\.data/\w+|constants\.pkl|code/__torch__.*|extra/.+|archive_format|data/weights/.+)"
+)
 
 
 def matches(head: bytes) -> bool:
     """Return whether a file that starts with `head` looks like this format."""
-    if head.startswith(b"PK\x03\x04") and len(head) >= 30:
-        return head[30 : 30 + struct.unpack_from("<H", head, 26)[0]].endswith(b"/data.pkl")
-    return head.startswith(b"\x80") and _MAGIC in head[:23]
+    if _is_tar(head):
+        return b"sys_info\0" in head or b"storages\0" in head
+    if not head.startswith(_ZIP):
+        pickled = head[:1] == b"\x80" and b"\x8a\x0a" + _MAGIC.to_bytes(10, "little") in head[:23]
+        return pickled or head.startswith(b"L%dL\n" % _MAGIC)
+    name = _first_file(head)
+    is_zarr = b"zarr.json" in head or b"/.za" in head or b"/.zg" in head  # whose chunks are data/0
+    return name.endswith(b"/data.pkl") or (bool(re.fullmatch(_MEMBER, name)) and not is_zarr)
+
+
+def read(source: Image, locate: Locate) -> tuple[Contents, int]:
+    """Return what `torch.load` would, with the storages mapped, and where the file ends."""
+    from mmstore.formats.pytorch import files
+    from mmstore.formats.unpickling.flattening import naming
+
+    with naming(source):
+        head = read_bytes(source, 0, min(source.size(), 512))
+        if _is_tar(head):
+            from mmstore.formats.pytorch.tar import read_tar
+
+            return read_tar(source, locate), source.size()
+        if head.startswith(_ZIP):
+            return files.read_zip(source, locate), source.size()
+        return files.read_pickles(source, locate)
+
+
+def _is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar" and not head.startswith((_ZIP, b"\x80"))
+
+
+def _first_file(head: bytes) -> bytes:
+    """Return the name of the first member of an archive that is not a folder."""
+    at = 0
+    while 0 <= at <= len(head) - 30:
+        name = head[at + 30 : at + 30 + struct.unpack_from("<H", head, at + 26)[0]]
+        if not name.endswith((b"/", b".DS_Store")) and not name.startswith(b"__MACOSX/"):
+            return name
+        at = head.find(_ZIP, at + 30)
+    return b""

@@ -1,0 +1,76 @@
+"""Reading a `.states` file: a pickle of an optimizer's arrays, and perhaps of the optimizer."""
+
+import dataclasses
+import io
+from typing import Any
+
+from mmstore.formats.base import Locate
+from mmstore.formats.mxnet.records import Records, invalid
+from mmstore.formats.unpickling import arrays, python
+from mmstore.formats.unpickling.building import Builder, Parts, Table, typed
+from mmstore.formats.unpickling.flattening import contents_of, held
+from mmstore.formats.unpickling.parsing import Span, parse
+from mmstore.memory.contents import Contents
+from mmstore.memory.images import Image
+from mmstore.memory.structure import encode_attrs
+from mmstore.memory.tensor import Tensor
+from mmstore.memory.unpacking import ImageStream
+
+_ARRAYS = (
+    "ndarray.NDArray",
+    "ndarray.ndarray.NDArray",
+    "ndarray.sparse.CSRNDArray",
+    "ndarray.sparse.RowSparseNDArray",
+    "numpy.ndarray",
+)
+_OPTIMIZERS = (
+    *("AdaDelta", "AdaGrad", "Adam", "Adamax", "ccSGD", "DCASGD", "FTML", "Ftrl", "LAMB", "LARS"),
+    *("LBSGD", "Nadam", "NAG", "RMSProp", "SGD", "SGLD", "Signum"),
+)
+_SCHEDULERS = ("Cosine", "Factor", "MultiFactor", "Poly")
+_OBJECTS = (
+    *(f"optimizer.{module}{name}" for module in ("", "optimizer.") for name in _OPTIMIZERS),
+    *(f"optimizer.{name.lower()}.{name}" for name in _OPTIMIZERS),  # MXNet 2
+    "optimizer.contrib.GroupAdaGrad",
+    *(f"lr_scheduler.{name}Scheduler" for name in _SCHEDULERS),
+)
+_REMEDY = (
+    "If you trust the file, load it with MXNet, and save the arrays with "
+    "`updater.get_states(dump_optimizer=False)`"
+)
+
+
+def read(source: Image, locate: Locate) -> tuple[Contents, int]:
+    """Return each parameter's state, with any optimizer as an attribute, and the file's end."""
+    stream = io.BufferedReader(ImageStream(source))
+    parsed = parse(stream, source.size(), spans=True)
+
+    def array(parts: Parts) -> Tensor | None:
+        record = typed(parts.state["handle"], Span, bytes, bytearray, type(None))
+        if record is None:
+            return None
+        if isinstance(record, Span):
+            stream.seek(record.start)
+            records = Records(source, stream, record.start + record.nbytes, locate)
+        else:
+            records = Records(
+                source, io.BytesIO(record), len(record), lambda at, n: held(record, source, at, n)
+            )
+        make = records.array()
+        return make and make("optimizer", {})
+
+    own = {
+        **{f"mxnet.{name}": array for name in _ARRAYS},
+        **{f"mxnet.{name}": _object for name in _OBJECTS},
+    }
+    table = python.TABLE.join(arrays.TABLE).join(Table(own))
+    value = Builder(parsed, table, _REMEDY).build(parsed.root)
+    states, *optimizer = value if isinstance(value, tuple) and len(value) == 2 else [value]
+    if not isinstance(states, dict):
+        raise invalid(f"its states are a {type(states).__name__}, not a dict")
+    attrs = encode_attrs({"optimizer": optimizer[0]} if optimizer else None)
+    return dataclasses.replace(contents_of(states, source), attrs=attrs), parsed.nbytes
+
+
+def _object(parts: Parts) -> dict[str, Any]:
+    return {**python.attributes(parts), "class": str(parts.name)}

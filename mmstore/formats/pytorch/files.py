@@ -1,0 +1,95 @@
+"""The two containers of `torch.save`, each of which is a pickle and the bytes of its storages."""
+
+import io
+import struct
+from typing import Any
+
+from mmstore.errors import FormatError, UnsupportedError
+from mmstore.formats.base import Locate
+from mmstore.formats.pytorch.table import REMEDY, Unpickling, storage_id
+from mmstore.formats.unpickling import python
+from mmstore.formats.unpickling.building import Builder
+from mmstore.formats.unpickling.parsing import parse
+from mmstore.formats.zips import Archive
+from mmstore.memory.contents import Contents
+from mmstore.memory.files import cut_short
+from mmstore.memory.images import Image, read_bytes
+from mmstore.memory.unpacking import ImageStream
+from mmstore.memory.view import Memory
+
+_MAX_PICKLE = 2**32  # bytes, which holds any NumPy arrays too
+_PROTOCOL = 1001
+
+
+def _invalid(cause: str) -> FormatError:
+    return FormatError(f"invalid PyTorch file: {cause}. Copy or download it again")
+
+
+def read_zip(source: Image, locate: Locate) -> Contents:
+    """Return the contents of an archive, as torch has written since 1.6."""
+    members = Archive(source).members
+    pickles = [name for name in members if name.partition("/")[2] == "data.pkl"]
+    folder = pickles[0].removesuffix("data.pkl") if pickles else ""
+    if f"{folder}constants.pkl" in members:
+        raise UnsupportedError(
+            "it is a TorchScript archive, which is a program. If you trust it, take its weights "
+            "with `mmstore.save(torch.jit.load(path).state_dict(), new_path)`"
+        )
+    if len(pickles) != 1:
+        raise UnsupportedError(
+            f"it is a zip archive with {len(pickles)} data.pkl, where torch.save writes one. If "
+            "torch.export or torch.package wrote it, load it with that and save the state_dict()"
+        )
+    # `set_crc32_options(False)` leaves a zero in the place of every checksum.
+    has_sums = any(m._info.CRC or m._info.compress_type for m in members.values())
+
+    def read(name: str, limit: int) -> bytes:
+        member = members[folder + name]
+        if member.size > limit:
+            raise _invalid(f"its {name} is past the limit of {limit:,} bytes")
+        return member.read_all() if has_sums else read_bytes(source, member.start, member.size)
+
+    def memory_of(key: str) -> Memory:
+        if (member := members.get(f"{folder}data/{key}")) is None:
+            raise _invalid(f"it lacks storage {key!r:.100}")
+        return member.memory(0) if has_sums else locate(member.start, member.size)
+
+    order = read("byteorder", 16) if f"{folder}byteorder" in members else b"little"
+    if order not in (b"little", b"big"):
+        raise _invalid(f"its byte order is {order!r}")
+    data = read("data.pkl", _MAX_PICKLE)
+    parsed = parse(io.BytesIO(data), len(data))
+    return Unpickling(source, parsed, memory_of, big_endian=order == b"big").contents()
+
+
+def read_pickles(source: Image, locate: Locate) -> tuple[Contents, int]:
+    """Return the contents of the older file and its end. Its data is little-endian everywhere."""
+    stream, size = io.BufferedReader(ImageStream(source)), source.size()
+    _, protocol, _, parsed, keys = (parse(stream, size) for _ in range(5))
+    if type(protocol.root) is not int or protocol.root != _PROTOCOL:
+        raise _invalid(f"its version is not {_PROTOCOL}")
+    memories: dict[str, Memory] = {}
+
+    def memory_of(key: str) -> Memory:
+        if key not in memories:
+            raise _invalid(f"it lacks storage {key!r:.100}")
+        return memories[key]
+
+    unpickling = Unpickling(source, parsed, memory_of)
+    # Only the pickle says how wide the elements of each storage are.
+    ids = [storage_id(unpickling.persistent_id(raw)) for raw in parsed.ids if not _is_module(raw)]
+    widths = {found.key: found.dtype.itemsize for found in ids}
+    names, end = Builder(keys, python.TABLE, REMEDY).build(keys.root), stream.tell()
+    if not isinstance(names, list) or not all(isinstance(k, str) and k in widths for k in names):
+        raise _invalid("it lists a storage that its pickle does not have")
+    for key in names:
+        (count,) = struct.unpack("<Q", read_bytes(source, end, 8))
+        start, end = end + 8, end + 8 + count * widths[key]
+        if end > size:
+            raise cut_short(source.name, size, end)
+        memories[key] = locate(start, end - start)
+    return unpickling.contents(), end
+
+
+def _is_module(raw: Any) -> bool:
+    return type(raw) is tuple and raw[:1] == ("module",)

@@ -1,0 +1,276 @@
+"""The constructors for torch's own values, which make them without torch."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mmstore.errors import FormatError, LayoutError, UnsupportedError
+from mmstore.formats.pytorch import libraries
+from mmstore.formats.pytorch.storages import Storages, window
+from mmstore.formats.unpickling import arrays, python
+from mmstore.formats.unpickling.building import Builder, Parts, Table, plain, typed
+from mmstore.formats.unpickling.flattening import Size, Whole, contents_of
+from mmstore.formats.unpickling.parsing import PERSISTENT, Parsed
+from mmstore.layout.dtypes import DTYPES, DType
+from mmstore.memory.atoms import Atom
+from mmstore.memory.contents import Contents
+from mmstore.memory.images import Image
+from mmstore.memory.reading import listing, warn
+from mmstore.memory.tensor import Tensor, readable_view
+from mmstore.memory.view import Memory, View
+from mmstore.networks.torch_tensors import _COMPRESSED
+
+REMEDY = (
+    "If you trust the file, load it with `torch.load(path, weights_only=False)`, and save its "
+    "state_dict() or the parts that are data"
+)
+
+_TYPED = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexDouble": "complex128",
+    "ComplexFloat": "complex64",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+    "Untyped": "uint8",
+}
+_STORAGES = {
+    f"torch.{module}{name}Storage": dtype
+    for module in ("", "cuda.", "storage.")
+    for name, dtype in _TYPED.items()
+}
+# No array library has these, so they come as the unsigned integers that hold their bits.
+_BITS = {
+    **dict.fromkeys(("float4_e2m1fn_x2", "bits1x8", "bits2x4", "bits4x2", "bits8"), "uint8"),
+    "bits16": "uint16",
+}
+_DTYPES = (*DTYPES, *_BITS, "complex32", "qint8", "quint8", "qint32", "quint4x2", "quint2x4")
+_PER_CHANNEL = ("torch.per_channel_affine", "torch.per_channel_affine_float_qparams")
+_NAMES = (
+    *_STORAGES,
+    *_PER_CHANNEL,
+    *(f"torch.per_{name}" for name in ("tensor_affine", "tensor_symmetric", "channel_symmetric")),
+    "torch.Tensor",
+)
+# Protocol 0 has only text for a persistent id, so it writes what `str` makes of the tuple.
+_PRINTED_ID = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[\w:]+', (\d{1,19})[,)]")
+
+
+class StorageId(NamedTuple):
+    """A storage of `size` elements. The oldest files may use only a `part`: a start and a size."""
+
+    key: str
+    name: str
+    size: int
+    part: tuple[int, int]
+
+    @property
+    def dtype(self) -> DType:
+        """The type of its elements."""
+        return DTYPES[self.name]
+
+
+def storage_id(value: Any) -> StorageId:
+    """Return what a persistent id says. The device that the storage was on is of no account."""
+    if isinstance(value, str) and (found := _PRINTED_ID.match(value)):
+        value = ("storage", found[1], found[2], None, int(found[3]))
+    match value:
+        case ("storage", str(kind), str(key), _, int(count), *rest) if kind in _STORAGES:
+            match rest:
+                case [] | [None] if count >= 0:
+                    return StorageId(key, _STORAGES[kind], count, (0, count))
+                case [(_, int(start), int(size))] if 0 <= start <= start + size <= count:
+                    return StorageId(key, _STORAGES[kind], count, (start, size))
+    raise FormatError("the description of a storage is invalid. Copy or download it again")
+
+
+def _integers(values: Any) -> tuple[int, ...]:
+    return tuple([typed(value, int) for value in typed(values, tuple, list)])
+
+
+def _dtype_name(dtype: Any) -> str:
+    return str(typed(dtype, Atom).text)
+
+
+def _device(kind: str, index: int | None = None) -> Atom:
+    text = typed(kind, str) if index is None else f"{typed(kind, str)}:{typed(index, int)}"
+    return Atom("torch.device", text)
+
+
+def _parameter(data: Any, learns: Any = True, hooks: Any = None, state: Any = None) -> Any:
+    if isinstance(data, Whole):
+        return data
+    view, kind = readable_view(typed(data, Tensor)), "parameter" if learns else "frozen"
+    return Tensor(view, kind=kind, role="param", attrs=data.attrs)
+
+
+def _old_parameter(parts: Parts) -> Any:
+    """torch 0.3 and earlier put the values in the state, which ends in two flags."""
+    if parts.state is None:
+        return _parameter(*parts.args)
+    data, *_, learns, _ = typed(parts.state, tuple)
+    return _parameter(data, learns)
+
+
+def _sparse(layout: str, data: tuple[Any, ...]) -> Whole:
+    names = ("indices",) if layout == "torch.sparse_coo" else _COMPRESSED[layout]
+    fields = {name: typed(data[at], Tensor) for at, name in enumerate((*names, "values"))}
+    shape, *flags = data[len(fields) :]
+    own = {"coalesced": bool(flags and flags[0])} if layout == "torch.sparse_coo" else {}
+    return Whole(layout, {"shape": _integers(shape), **fields, **own})
+
+
+def _refusing(what: str, remedy: str) -> Callable[[Parts], Any]:
+    def refuse(_: Parts) -> Any:
+        raise UnsupportedError(f"{what} cannot be read. {remedy}")
+
+    return refuse
+
+
+class Unpickling:
+    """The pickle of `source`. `memory_of` gives the bytes of the storage that has a key."""
+
+    def __init__(
+        self,
+        source: Image,
+        parsed: Parsed,
+        memory_of: Callable[[str], Memory],
+        *,
+        big_endian: bool = False,
+    ) -> None:
+        self._source, self._root, self._memory_of = source, parsed.root, memory_of
+        self._memories: dict[str, Memory] = {}
+        self._defined: dict[str, Tensor] = {}
+        self._storages = Storages(source, big_endian=big_endian)
+        self._table = python.TABLE.join(arrays.TABLE).join(libraries.TABLE).join(self._own())
+        self._builder = Builder(parsed, self._table, REMEDY)
+
+    def persistent_id(self, raw: Any) -> Any:
+        """Return the value of one of the pickle's `ids`."""
+        return self._builder.build(raw)
+
+    def define(self, key: str, storage: Any, *layout: Any) -> None:
+        """Let the persistent id `key` stand for a tensor with an offset, a shape and strides."""
+        self._defined[key] = self._tensor(self._storage(storage), *layout)
+
+    def contents(self) -> Contents:
+        """Return the tensors and their structure."""
+        contents = contents_of(self._builder.build(self._root), self._source)
+        if names := [name for name, item in contents.items.items() if item.attrs]:
+            warn(
+                f"{self._source.name}: {listing(names)} have a packed dtype that only torch has, "
+                "and come as unsigned integers. `tensor.view(dtype)` gives them that dtype again"
+            )
+        return contents
+
+    def _own(self) -> Table:
+        functions: dict[str, Callable[..., Any]] = {
+            PERSISTENT: self._storage,
+            "torch._utils._rebuild_tensor": self._tensor,
+            "torch._utils._rebuild_tensor_v2": self._tensor,
+            "torch._utils._rebuild_tensor_v3": self._tensor_of_bytes,
+            "torch._utils._rebuild_qtensor": self._quantized,
+            "torch._utils._rebuild_sparse_tensor": _sparse,
+            "torch._utils._rebuild_sparse_csr_tensor": _sparse,
+            "torch._utils._rebuild_parameter": _parameter,
+            "torch._utils._rebuild_parameter_with_state": _parameter,
+            # From XLA and other devices that have no storages.
+            "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda t, *_: typed(t, Tensor),
+            "torch._tensor._rebuild_from_type": self._with_attributes,
+            "torch._tensor._rebuild_from_type_v2": self._with_attributes,
+            "torch.Size": lambda sizes: Size(_integers(sizes)),
+            "torch.device": _device,
+            "torch.serialization._get_layout": lambda name: typed(name, str),
+            "torch.torch_version.TorchVersion": lambda text: typed(text, str),
+        }
+        constructors = {
+            **{name: plain(function) for name, function in functions.items()},
+            "torch.nn.parameter.Parameter": _old_parameter,
+            "torch._C.Generator": self._generator,
+            "torch._utils._rebuild_meta_tensor_no_storage": _refusing(
+                "a meta tensor has no values, and", "Give it values, or leave it out"
+            ),
+            "torch._utils._rebuild_nested_tensor": _refusing(
+                "a nested tensor", "Save the list that its `unbind` gives"
+            ),
+        }
+        constants = {f"torch.{name}": Atom("torch.dtype", name) for name in _DTYPES}
+        return Table(constructors, {**constants, **{name: name for name in _NAMES}})
+
+    def _storage(self, value: Any) -> Tensor:
+        if isinstance(value, str) and value in self._defined:
+            return self._defined[value]
+        found = storage_id(value)
+        if found.key not in self._memories:
+            self._memories[found.key] = self._memory_of(found.key)
+        memory, width = self._memories[found.key], found.dtype.itemsize
+        if memory.nbytes != found.size * width:
+            raise FormatError(
+                f"its storage should have {found.size:,} elements of {found.name}, but has "
+                f"{memory.nbytes:,} bytes. Copy or download it again"
+            )
+        start, count = found.part
+        view = self._storages.typed(memory, start * width, count * width, found.name)
+        return Tensor(view, kind="torch")
+
+    def _tensor(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
+        """`rest` is `requires_grad`, which only a Parameter keeps, then hooks and lazy flags."""
+        view = _flat(storage)
+        if flags := rest[2] if len(rest) > 2 else None:
+            view = self._storages.resolved(view, typed(flags, dict))
+        try:
+            view = window(view, typed(offset, int), _integers(shape), _integers(strides))
+        except LayoutError as error:
+            raise ValueError(str(error)) from None
+        return Tensor(view, kind="torch", attrs=storage.attrs)
+
+    def _tensor_of_bytes(self, storage: Any, *args: Any) -> Tensor:
+        raw, name = _flat(storage), _dtype_name(args[5])
+        view = self._storages.typed(raw.memory, raw.offset, raw.desc.nbytes, _BITS.get(name, name))
+        attrs = {"torch_dtype": name} if name in _BITS else None
+        return self._tensor(Tensor(view, attrs=attrs), *args[:5], *args[6:])
+
+    def _with_attributes(self, maker: Any, kind: Any, args: Any, state: Any) -> Any:
+        """Return a tensor without the Python attributes that were set on it."""
+        if kind not in ("torch.Tensor", "torch.nn.parameter.Parameter") or "_type" in maker:
+            raise TypeError("it is not a tensor")
+        made = self._table.constructors[maker](Parts(maker, typed(args, tuple), [], [], None))
+        return typed(made, Tensor, Whole)
+
+    def _quantized(self, *args: Any) -> Whole:
+        values, (scheme, scale, zero, *rest) = self._tensor(*args[:4]), args[4]
+        if scheme in _PER_CHANNEL:
+            scale, zero, axis = self._list(scale), self._list(zero), typed(rest[0], int)
+        else:
+            scale, zero, axis = typed(scale, float), typed(zero, int), None
+        fields = {"values": values, "scale": scale, "zero_point": zero, "axis": axis}
+        return Whole("torch.quantized", {"shape": values.shape, **fields})
+
+    def _generator(self, parts: Parts) -> Whole:
+        device = typed(parts.args[0], Atom).text.partition(":")[0]
+        state = bytes(self._list(parts.state[2]))
+        return Whole("torch.Generator", {"device": device, "state": state})
+
+    def _list(self, value: Any) -> list[Any]:
+        if isinstance(value, list):
+            return value
+        view = readable_view(typed(value, Tensor))
+        (count,) = view.desc.shape
+        self._builder.spend(count >> 6)
+        return list(self._storages.values(view).tolist())
+
+
+def _flat(storage: Any) -> View:
+    view = readable_view(typed(storage, Tensor))
+    if view.desc.strides != (1,):
+        raise TypeError("a tensor stands for a storage")
+    return view

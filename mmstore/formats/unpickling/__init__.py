@@ -1,0 +1,5 @@
+"""Reading pickles as data. Nothing that one names is imported, looked up or called.
+
+`parsing` turns opcodes into a description of calls. `building` gives that description to a fixed
+table of constructors, to which `python` and `arrays` contribute. `flattening` makes `Contents`.
+"""

@@ -1,0 +1,113 @@
+"""The constructors for NumPy's arrays, scalars, dtypes and random generators."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from mmstore.errors import UnsupportedError
+from mmstore.formats.unpickling.building import Constructor, Parts, Table, plain, typed
+from mmstore.layout.dtypes import DTYPES, Array, DType, as_dtype
+from mmstore.networks import builtin
+
+_EXTENDED = [f"ml_dtypes.{name}" for name in DTYPES if not hasattr(np, name)]
+_BIT_GENERATORS = {
+    "_mt19937.MT19937",
+    "_pcg64.PCG64",
+    "_pcg64.PCG64DXSM",
+    "_philox.Philox",
+    "_sfc64.SFC64",
+}
+
+
+def _dtype(parts: Parts) -> DType:
+    code, order = parts.args[0], parts.state[1]
+    if code in _EXTENDED:
+        return DTYPES[code.removeprefix("ml_dtypes.")]
+    if not re.fullmatch(r"[biufcSUO]\d{1,9}", code):
+        raise UnsupportedError(
+            f"NumPy's dtype {code!r:.40} is not supported; save arrays of numbers or of text"
+        )
+    dtype: DType = np.dtype("O" if code[0] == "O" else code)
+    return dtype.newbyteorder(">" if order == ">" else "<")
+
+
+def _flat(data: Any, dtype: Any) -> Array:
+    data = data.encode() if isinstance(data, str) else typed(data, bytes, bytearray)
+    flat: Array = np.frombuffer(data, typed(dtype, np.dtype))
+    if dtype.kind == "U" and np.frombuffer(data, f"{dtype.byteorder}u4").max(initial=0) > 0x10FFFF:
+        raise ValueError("its text is not Unicode")
+    return flat
+
+
+def _shaped(flat: Array, shape: Any, order: Any) -> Any:
+    """Return an array of numbers as it is, and one of text or objects as nested lists."""
+    if len(typed(shape, tuple)) > 64 or math.prod([typed(n, int) for n in shape]) != flat.size:
+        raise ValueError("its shape does not fit its data")
+    array = flat.reshape(shape, order=order)
+    if array.dtype.kind in "SUO":
+        return array.tolist() if array.size else []
+    as_dtype(array.dtype)
+    return array
+
+
+def _array(parts: Parts) -> Any:
+    shape, dtype, is_fortran, data = parts.state[-4:]
+    is_objects = typed(dtype, np.dtype).kind == "O"
+    flat = np.fromiter(typed(data, list), object) if is_objects else _flat(data, dtype)
+    return _shaped(flat, shape, "F" if typed(is_fortran, int) else "C")
+
+
+def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Any:
+    array = _shaped(_flat(data, dtype), shape, "C" if order == "K" else order)
+    if order == "K" and isinstance(array, list):
+        return _flat(data, dtype).reshape(shape).transpose(axes).tolist() if array else []
+    return array.transpose(axes) if order == "K" else array
+
+
+def _scalar(dtype: Any, data: Any) -> Any:
+    if typed(dtype, np.dtype).kind in "SU" and not dtype.itemsize:
+        return dtype.type().item()
+    (scalar,) = _flat(data, dtype)
+    return scalar.item() if dtype.kind in "SU" else scalar
+
+
+def _generator(kind: str) -> Constructor:
+    def construct(parts: Parts) -> Any:
+        # NumPy 2 pairs a bit generator's state with its seed, and gives a Generator none.
+        state = parts.state[0] if isinstance(parts.state, tuple) else parts.state
+        state = parts.args[0].state if state is None else state
+        made = builtin.build(kind, typed(state, dict))
+        if made is state:
+            raise UnsupportedError("its bit generator is not one of NumPy's; save its `state`")
+        return made
+
+    return construct
+
+
+_CORE = {
+    "multiarray._reconstruct": _array,
+    "multiarray.scalar": plain(_scalar),
+    "numeric._frombuffer": plain(_from_buffer),
+}
+
+TABLE = Table(
+    {
+        "numpy.dtype": _dtype,
+        **{f"numpy.{core}.{n}": made for core in ("core", "_core") for n, made in _CORE.items()},
+        "numpy.random._pickle.__randomstate_ctor": _generator("numpy.RandomState"),
+        "numpy.random._pickle.__generator_ctor": _generator("numpy.Generator"),
+        "numpy.random._pickle.__bit_generator_ctor": _generator("numpy.BitGenerator"),
+        # The stream goes on from the state alone. Only `spawn` would need the seed.
+        "numpy.random.bit_generator.__pyx_unpickle_SeedSequence": lambda _: None,
+    },
+    {
+        **{f"numpy.{name}": np.dtype(name).type for name in DTYPES if hasattr(np, name)},
+        **{name: name for name in _EXTENDED},  # as text, since importing ml_dtypes is slow
+        "numpy.bool_": np.bool_,
+        "numpy.ndarray": "numpy.ndarray",
+        "numpy.random.bit_generator.SeedSequence": "numpy.random.SeedSequence",
+        **{f"numpy.random.{name}": f"numpy.random.{name}" for name in _BIT_GENERATORS},
+    },
+)
