@@ -10,6 +10,7 @@ import tempfile
 import time
 import uuid
 from contextlib import ExitStack
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -84,6 +85,7 @@ def fs():
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1")  # more volumes take 10 s to make
         patch.setenv("FSSPEC_S3", json.dumps(settings))
         patch.setitem(fsspec.config.conf, "s3", settings)
         # Not pytest's folder, whose path may be too long for a socket.
@@ -91,6 +93,9 @@ def fs():
         log = stack.enter_context(open(f"{folder}/log", "w+"))
         command = server_command(weed, folder, ports)
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        for name, port in list(zip(PORTS, ports, strict=True))[1::2]:
+            leftover = Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock")
+            stack.callback(leftover.unlink, missing_ok=True)  # no option moves these
         stack.callback(server.wait)
         stack.callback(server.kill)
         deadline = time.monotonic() + 120
