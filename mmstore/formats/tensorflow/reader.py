@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -22,7 +23,7 @@ from mmstore.formats.tensorflow.payloads import checksum, nested, read_strings
 from mmstore.formats.tensorflow.slices import Assembled, Piece, is_one_run, pieces_of
 from mmstore.formats.tensorflow.table import Table
 from mmstore.layout.desc import Desc, Shape
-from mmstore.layout.dtypes import DTYPES
+from mmstore.layout.dtypes import DTYPES, is_extended
 from mmstore.memory.contents import FLAT, Contents, Item
 from mmstore.memory.files import File, cut_short
 from mmstore.memory.images import Image, ImageMemory
@@ -155,7 +156,9 @@ class _Reader:
             return []
         whole = np.empty(entry.shape, object)
         for corner, part in pieces:
-            box = [slice(at, at + size) for at, size in zip(corner, part.shape, strict=True)]
+            box: list[Any] = [
+                slice(at, at + size) for at, size in zip(corner, part.shape, strict=True)
+            ]
             strings = read_strings(part, self._images[part.shard])
             whole[(*box, ...)] = np.array(strings, object).reshape(part.shape)
         return list(whole.flat)
@@ -194,8 +197,8 @@ class _Reader:
     def _desc(self, shape: Shape, name: str) -> Desc:
         if (shape, name) not in self._descs:
             dtype = DTYPES[name]
-            if dtype.itemsize > 1 and name != "bfloat16":  # which NumPy has in one order only
-                dtype = dtype.newbyteorder(self._header.order)
+            if self._header.order == ">" and not is_extended(dtype):  # those have one order only
+                dtype = dtype.newbyteorder(">")
             self._descs[shape, name] = Desc(shape, dtype)
         return self._descs[shape, name]
 

@@ -112,7 +112,7 @@ class Assembled(Decoded):
                 box, out = out[: math.prod(shape)].reshape(shape), out[math.prod(shape) :]
                 low = np.maximum(corners, corner)
                 high = np.minimum(corners + shapes, np.add(corner, shape))
-                for i in np.flatnonzero((low < high).all(axis=1)):
+                for i in np.flatnonzero((low < high).all(axis=1)).tolist():
                     part = memories[i].data.reshape(shapes[i])[..., :: -1 if swap else 1]
                     there = tuple(map(slice, low[i] - corners[i], high[i] - corners[i]))
                     box[tuple(map(slice, low[i] - corner, high[i] - corner))] = part[there]

@@ -19,8 +19,8 @@ from mmstore.layout.dtypes import Array, DType, dtype_name
 from mmstore.memory.atoms import Atom
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.files import File, round_up
+from mmstore.memory.streaming import Streamed
 from mmstore.memory.structure import Node, decode, is_mapping
-from mmstore.memory.ties import Bundle
 from mmstore.memory.view import CACHE_LINE
 from mmstore.native.packing import stored_dtype
 from mmstore.native.records import check_size
@@ -54,7 +54,7 @@ class Writer:
             if dtype_name(desc.dtype) not in _CODES:  # some of the 8-bit floats
                 as_bits[key] = desc.dtype
             entry = self._entry(key, item, desc)
-            self._payloads[key] = _Payload(entry, Bundle(item.view, desc, []).slabs)
+            self._payloads[key] = _Payload(entry, Streamed(item.view, desc, []).slabs)
         rest = dataclasses.replace(contents, structure=self._take_strings(contents.structure))
         self._extras = (encode_extras(rest, dtypes=as_bits) or "").encode()
 
