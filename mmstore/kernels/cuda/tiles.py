@@ -254,7 +254,8 @@ def _places(axes: list[_Axis], pitches: list[int], which: Iterable[int]) -> Arra
 
 def _swizzled(places: Array, shift: Array | int) -> Array:
     """Mix higher bits into which chunk of its line a place is in, to spread rows over banks."""
-    return places ^ (places >> shift & _LINE - _CHUNK)
+    mixed: Array = places ^ (places >> shift & _LINE - _CHUNK)
+    return mixed
 
 
 def _best_swizzle(places: Array) -> int:
@@ -296,8 +297,8 @@ def _fetches(axes: list[_Axis], staging: _Staging, swizzle: int) -> Array:
     places = _offsets([(axes[k].reads, staging.pitches[k]) for k in staging.across])[:, None]
     starts = np.arange(0, staging.span + 2 * _CHUNK, _CHUNK) - offsets % _CHUNK
     touched = (starts + _CHUNK > staging.phases[0]) & (starts < staging.span + staging.phases[-1])
-    fetches: Array = (offsets + starts) << 16 | _swizzled(places + starts, swizzle)
-    return fetches[touched]  # type: ignore[no-any-return]
+    fetches: Array = ((offsets + starts) << 16 | _swizzled(places + starts, swizzle))[touched]
+    return fetches
 
 
 def _grid_axis(axis: _Axis) -> list[int]:

@@ -112,7 +112,7 @@ def test_misaligned_elements_move_in_tiles_but_are_cast_plainly(
 
 @pytest.mark.parametrize("phases", [(1, 0), (15, 4), (6, 3)])
 def test_a_box_of_zeros_does_not_depend_on_where_the_source_is(prepare_cuda, phases):
-    source, target = Desc(3, U8), Desc(3, U8, "A65536a")
+    source, target = Desc(4, U8), Desc(4, U8, "A65536a")
     check(at_phases(prepare_cuda, *phases), source, target)
     assert kernels(source, target, phases) == ["elements", "tiles"]
 

@@ -11,7 +11,7 @@ from tests.kernels.cuda.nvrtc import compile_cuda
 
 # Flushing subnormal numbers cannot change what these give in casts.cu: they only tell NaN, or
 # round and limit to an integer.
-HARMLESS = re.compile(r"(setp\.(nan|num|neu?|equ?|ltu?|geu?)|min|max|cvt\.r[nz]i)\.ftz")
+HARMLESS = re.compile(r"(setp\.(nan|num|ltu?|geu?)|min|max|cvt\.r[nz]i)\.ftz")
 
 
 def build(kernel, arch, source, target, scale=None, padded=False):
