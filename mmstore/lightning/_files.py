@@ -54,9 +54,15 @@ def read(file: Any, device: str | None = None) -> Checkpoint:
             raise
     if not isinstance(state, dict):
         raise FormatError(f"{contents.name} holds a {type(state).__name__}, not a checkpoint")
-    for *outer, name in state.pop(_CONFIGS, ()):
-        table = state[outer[0]] if outer else state
-        table[name] = importlib.import_module("omegaconf").OmegaConf.create(table[name])
+    try:
+        for *outer, name in state.pop(_CONFIGS, ()):
+            table = state[outer[0]] if outer else state
+            table[name] = importlib.import_module("omegaconf").OmegaConf.create(table[name])
+    except (LookupError, TypeError, ValueError) as error:
+        raise FormatError(
+            f"{contents.name}: {_CONFIGS!r} does not fit its hyperparameters ({error!r}). "
+            "Load it with mmstore.load, and save it without that key"
+        ) from None
     return Checkpoint(state, decoder.unmade)
 
 

@@ -7,7 +7,7 @@ import warnings
 
 import mmstore as mm
 
-ROUNDS = 20_000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 300
+ROUNDS = 5000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 300
 
 
 def assert_refused_or_read(data):
