@@ -85,7 +85,6 @@ def fs():
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
-        patch.setenv("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1")  # more volumes take 10 s to make
         patch.setenv("FSSPEC_S3", json.dumps(settings))
         patch.setitem(fsspec.config.conf, "s3", settings)
         # Not pytest's folder, whose path may be too long for a socket.
