@@ -5,7 +5,7 @@ import importlib
 
 from bench import onednn  # noqa: F401  # it has to load before NumPy does
 
-BENCHMARKS = ["repack", "network", "store", "files"]
+BENCHMARKS = ["repack", "network", "store", "files", "gpu", "checkpoint", "formats"]
 
 
 def main() -> None:

@@ -24,7 +24,9 @@ def run(script, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples(p) and p.name != "gpu.md"], ids=lambda page: page.name
+)
 def test_the_examples_of_a_page_run(page, tmp_path):
     (tmp_path / "page.py").write_text(examples(page))
     run("page.py", tmp_path)

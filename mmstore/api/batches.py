@@ -84,6 +84,7 @@ class _Feed:
         axis %= len(source.shape)
         dtype = native_order(source.dtype) if dtype is None else as_dtype(dtype)
         self.device, self.is_upload = device, is_on_host and device != CPU
+        self._is_finished = is_on_host and device == CPU
         self.descs: dict[int, Desc] = {}
         self._gathers: dict[int, Callable[[Array], View]] = {}
         take = None if is_on_host else _gpu().gatherer(view, axis)
@@ -91,12 +92,12 @@ class _Feed:
             shape = (*source.shape[:axis], count, *source.shape[axis + 1 :])
             raw = packed(source, shape=shape, dtype=native_order(source.dtype))
             desc = packed(raw, dtype=dtype) if layout is None else Desc(shape, dtype, layout)
-            check_copy(raw, desc)
+            if not self._is_finished:
+                check_copy(raw, desc)
             if self.is_upload and desc != raw:
                 check_kernels()
             self.descs[count] = desc
             self._gathers[count] = take or _gather(view, axis, raw if self.is_upload else desc)
-        self._is_finished = is_on_host and device == CPU
 
     def gather(self, indices: Array) -> View:
         """Return the values at `indices`, on the source's device and perhaps in its form."""

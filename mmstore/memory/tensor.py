@@ -26,7 +26,7 @@ from mmstore.memory.view import CPU, Memory, Reference, View, borrow, shaped, vi
 
 
 class Tensor(NDArrayOperatorsMixin):
-    """A tensor in memory, in a file or on a GPU, indexed in logical coordinates whatever its layout.
+    """A tensor in memory, in a file or on a GPU, indexed in logical coordinates in any layout.
 
     Tensors come from `map_tensor`, `open`, `repack`, `zeros` and `batches`. Basic indexing gives
     a `Tensor` that shares memory, or a scalar. Advanced indexing, operators and ufuncs give new

@@ -26,7 +26,7 @@ class PageReader:
         self._direct: dict[Image, File | None] = {}
 
     def read(self, source: Readable, start: int, nbytes: int, pages: Array) -> None:
-        """Put bytes at their `page_offset` in `pages`, which starts on a page and has two to spare."""
+        """Put bytes at their `page_offset` in `pages`, which is aligned and has a page to spare."""
         lead = page_offset(source, start)
         if isinstance(source, Image) and (file := self._bypass(source, start, nbytes)):
             # Some file systems refuse only now. If the fault is real, the next read reports it.

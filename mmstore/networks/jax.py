@@ -101,7 +101,7 @@ def _array_state(value: Any, saved: Node, descs: Descs | None) -> State:
             yield cause
 
     def restore(new: Any) -> Any:
-        return _placed_like(value, new._view.memory.array if isinstance(new, Tensor) else new)
+        return _placed_like(value, _gpu().jax_array(new._view) if isinstance(new, Tensor) else new)
 
     # A JAX array cannot be changed, so loading fills a new one.
     if descs:
@@ -114,12 +114,14 @@ def _array_state(value: Any, saved: Node, descs: Descs | None) -> State:
 
 def _like(template: Any) -> Any:
     """Return an array to fill in place of `template`, which takes no memory until it is filled."""
-    if is_jax_on_gpu(template) and len(places := template.sharding.device_set) == 1:
-        from mmstore.memory.gpu.arrays import JaxMemory, is_worth_sharing
-
-        if is_worth_sharing(desc := Desc(template.shape, template.dtype)):
-            return Tensor(View(desc, JaxMemory(desc, *places)))
+    desc = Desc(template.shape, template.dtype) if is_jax_on_gpu(template) else None
+    if desc and len(places := template.sharding.device_set) == 1 and _gpu().is_worth_sharing(desc):
+        return Tensor(View(desc, _gpu().JaxMemory(desc, *places)))
     return np.empty(template.shape, template.dtype)
+
+
+def _gpu() -> Any:
+    return importlib.import_module("mmstore.memory.gpu.arrays")
 
 
 def _key_state(value: Any, saved: Node) -> State:

@@ -41,8 +41,8 @@ def allocate_for(bundle: Bundle, device: str, frameworks: set[str]) -> tuple[Vie
             new = import_torch().empty_strided(desc.shape, desc.strides, dtype=dtype, device=device)
         return view_of_torch(new), new
     if is_one and frameworks == {"jax"} and arrays.is_worth_sharing(desc):
-        view = View(desc, memory := arrays.JaxMemory(desc, jax.jax_device(device)))
-        return view, memory.array
+        view = View(desc, arrays.JaxMemory(desc, jax.jax_device(device)))
+        return view, arrays.jax_array(view)
     if frameworks == {"jax"}:  # JAX will move it
         return allocate(Desc(bundle.nbytes, "uint8"))._replace(desc=desc, offset=bundle.lead), None
     return View(desc, allocate(Desc(bundle.nbytes, "uint8"), device).memory, bundle.lead), None

@@ -21,6 +21,8 @@ _QUANTIZED = ("qint8", "quint8", "qint32")
 def state_of(tensor: Any, saved: Node) -> State | None:
     """Return the state of a tensor that has no single strided buffer."""
     torch = import_torch()
+    if hasattr(tensor, "local_shards"):  # a ShardedTensor, which raises at most questions
+        return None
     if tensor.layout is torch.strided and not tensor.is_quantized:
         return None
     plain, kind = tensor.detach(), str(tensor.layout)

@@ -160,13 +160,16 @@ class Card:
     def check(self, queue, start, nbytes):
         assert not self.knows_all_memory or self.device_at(start, nbytes) == queue.device
 
-    def copy(self, queue, source, target, nbytes, way):
-        """Queue a copy. As in CUDA, only pinned host memory is read or written late."""
-        assert nbytes > 0
+    def count(self, way):
         with self._lock:
             self.calls[way] += 1
             if self.fail_at == self.calls["upload"] + self.calls["download"]:
                 raise RuntimeError("cudaErrorLaunchFailure: unspecified launch failure")
+
+    def copy(self, queue, source, target, nbytes, way):
+        """Queue a copy. As in CUDA, only pinned host memory is read or written late."""
+        assert nbytes > 0
+        self.count(way)
         for start, is_on_host in ((source, way == "upload"), (target, way == "download")):
             if not is_on_host:
                 self.check(queue, start, nbytes)

@@ -1,6 +1,6 @@
 """Making a CPU build of torch treat tensors in a simulated card's memory as CUDA tensors.
 
-Copies and fills are queued on torch's current stream. No arithmetic is, so tests do that on the CPU.
+Copies and fills are queued on torch's current stream. Arithmetic is not, so tests avoid it.
 """
 
 import contextlib
@@ -30,6 +30,14 @@ def install(card, patch):
 
     def over(start, nbytes, owner):
         return torch.from_numpy(np.asarray(Loan(start, nbytes, owner, writable=True)))
+
+    def unowned(tensor):
+        """Return the same elements. Queued work does not keep them from going back to the pool."""
+        if index_of(tensor) is None:
+            return tensor.detach()
+        storage = tensor.untyped_storage()
+        flat = over(storage.data_ptr(), storage.nbytes(), None).view(tensor.dtype)
+        return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def new_like(model, index):
         nbytes = max(model.untyped_storage().nbytes(), 16)
@@ -93,9 +101,9 @@ def install(card, patch):
             return _Base.copy_(target, source, non_blocking)
         if (target.data_ptr(), target.stride()) == (source.data_ptr(), source.stride()):
             return target
-        card.calls["upload" if here is None else "download" if there is None else "copy"] += 1
+        card.count("upload" if here is None else "download" if there is None else "copy")
         stream = current_stream(here if there is None else there)
-        old, new = source.detach(), target.detach()
+        old, new = unowned(source), unowned(target)
         card.submit(stream.queue, lambda: _Base.copy_(new, old))
         if not non_blocking and None in (here, there):
             stream.synchronize()
@@ -104,7 +112,7 @@ def install(card, patch):
     def fill_(tensor, value):
         if (index := index_of(tensor)) is None:
             return _Base.fill_(tensor, value)
-        plain = tensor.detach()
+        plain = unowned(tensor)
         card.submit(current_stream(index).queue, lambda: _Base.fill_(plain, value))
         return tensor
 

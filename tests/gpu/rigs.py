@@ -26,7 +26,7 @@ def _forget():
 
 @contextlib.contextmanager
 def rig(*, real, with_cupy):
-    """Give `cupy` if there is to be any, the simulated `card` if there is one, and their `count`."""
+    """Give `cupy` and the simulated `card`, either of which may be `None`, and the GPU `count`."""
     with pytest.MonkeyPatch.context() as patch:
         if real and not torch.cuda.is_available():
             pytest.skip("there is no GPU")

@@ -62,6 +62,16 @@ def test_a_repack_is_ordered_with_the_streams_of_both_frameworks(gpu):
         assert (mm.repack(array, "ba").torch().cpu() == 8).all()
 
 
+def test_sharing_a_tensor_makes_it_ready_for_the_stream_that_is_current_then(gpu):
+    for stream, read in (
+        (torch.cuda.stream(torch.cuda.Stream()), lambda tensor: tensor.torch().cpu()),
+        (gpu.cupy.cuda.Stream(non_blocking=True), lambda tensor: tensor.cupy().get()),
+    ):
+        tensor = mm.repack(filled_late(7), "ba")
+        with stream:
+            assert (read(tensor) == 7).all()
+
+
 def test_a_repack_on_one_gpu_does_not_make_the_caller_wait(simulated):
     with torch.cuda.stream(torch.cuda.Stream()):
         source, target = filled_late(7), torch.empty(SHAPE, device="cuda")
@@ -102,8 +112,6 @@ def test_a_device_that_does_not_exist_is_refused(any_gpu, device):
 
 @pytest.mark.parametrize("call", ["save", "load"])
 def test_a_failed_copy_leaves_the_device_the_file_and_the_slots_in_order(simulated, path, call):
-    if not simulated.cupy:
-        pytest.skip("only CuPy's copies can be made to fail")
     mm.save(state(), path)
     tensors, card = moved(state(1), "cuda:1"), simulated.card
     card.fail_at = card.calls["upload"] + card.calls["download"] + 6
@@ -160,7 +168,7 @@ def test_without_cupy_a_call_that_needs_a_kernel_names_the_extra(gpu_without_cup
         lambda: mm.load(path, device="cuda"),
         there.cupy,
     ):
-        with pytest.raises(mm.DeviceError, match="needs CuPy.*'cuda12' or 'cuda13'"):
+        with pytest.raises(mm.DeviceError, match=r"needs CuPy.*'cuda12' or 'cuda13'"):
             call()
 
 

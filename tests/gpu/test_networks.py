@@ -12,6 +12,7 @@ from torch import nn
 import mmstore as mm
 from tests.gpu.rigs import keep_busy, used
 from tests.gpu.samples import assert_same, moved, state
+from tests.test_docs import ROOT, examples
 
 
 def trained(seed, device="cuda", steps=1):
@@ -83,6 +84,13 @@ def test_a_buffer_that_a_first_pass_makes_joins_its_module(any_gpu, path):
     source.lazy = torch.ones(4)
     mm.save(source, path)
     assert mm.load(path, into=Cached(0.0).to("cuda")).lazy.is_cuda
+
+
+def test_the_example_in_the_manual_runs(gpu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples(ROOT / "docs/gpu.md"), names := {})
+    assert names["x"].is_cuda and names["x"].is_contiguous(memory_format=torch.channels_last)
+    assert_same(names["fresh"].state_dict(), names["on_cpu"])
 
 
 def test_a_network_is_rebuilt_on_the_device(any_gpu, path):

@@ -150,13 +150,13 @@ def test_batches_are_those_of_the_cpu(gpu, start, end):
 
 
 def test_the_next_batch_is_read_ahead_and_spares_one_that_is_still_in_use(any_gpu):
-    source, copies = IMAGES.copy(), []
+    source = IMAGES.copy()
+    copies = torch.empty((7, 3, *IMAGES.shape[1:]), dtype=torch.uint8, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
-        for batch in mm.batches(source, size=3, device="cuda"):
+        for step, batch in enumerate(mm.batches(source, size=3, device="cuda")):
             keep_busy()
-            copies.append(torch.empty(batch.shape, dtype=torch.uint8, device="cuda"))
-            copies[-1].copy_(batch.torch(), non_blocking=True)
-        assert torch.equal(torch.cat([part.cpu() for part in copies]), torch.from_numpy(IMAGES))
+            copies[step].copy_(batch.torch(), non_blocking=True)
+        assert torch.equal(copies.cpu().flatten(0, 1), torch.from_numpy(IMAGES))
     if card := any_gpu.card:
         before, steps = card.calls["upload"], mm.batches(source, size=3, device="cuda")
         next(steps)

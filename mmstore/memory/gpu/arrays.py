@@ -9,7 +9,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType, as_dtype, dtype_name
 from mmstore.layout.geometry import origin, strided
 from mmstore.memory import dlpack
-from mmstore.memory.gpu.buffers import DeviceMemory, on_gpu
+from mmstore.memory.gpu.buffers import DeviceMemory, hand_over, on_gpu
 from mmstore.memory.gpu.drivers import Scope, check_cupy, cupy_driver, failure
 from mmstore.memory.torch_exchange import check_shareable, import_torch, torch_dtype
 from mmstore.memory.view import View
@@ -39,6 +39,7 @@ def as_cupy(view: View, dtype: DType | None = None) -> Any:
             f"CuPy cannot share the memory of {desc}: it is big-endian. "
             f"Copy it with mmstore.repack(tensor, dtype={dtype_name(desc.dtype)!r})"
         )
+    hand_over(memory)
     with Scope(memory.index):
         whole = cupy.cuda.UnownedMemory(view.address, desc.nbytes, memory, memory.index)
         pointer = cupy.cuda.MemoryPointer(whole, origin(desc) * width)
@@ -73,9 +74,9 @@ def as_torch(view: View) -> Any:
     with Scope(memory.index):
         if not desc.nbytes:  # it has no address for torch to look up
             return import_torch().empty(desc.shape, dtype=dtype, device=memory.device)
-        return shaped_torch(
-            desc, flat_torch(memory.index, view.address, desc.nbytes, memory), dtype
-        )
+        flat = flat_torch(memory.index, view.address, desc.nbytes, memory)
+    hand_over(memory)  # only now, since torch has no current stream before its first tensor
+    return shaped_torch(desc, flat, dtype)
 
 
 def export(view: View, options: dict[str, Any]) -> Any:
@@ -112,11 +113,11 @@ class JaxMemory(DeviceMemory):
                 raise failure(self.index, error) from None
         return self._start
 
-    @property
-    def array(self) -> Any:
-        """The JAX array."""
-        _ = self.address
-        return self.owner
+
+def jax_array(view: View) -> Any:
+    """Return the JAX array behind a view of `JaxMemory`."""
+    _ = view.address  # which makes it
+    return on_gpu(view).owner
 
 
 def is_worth_sharing(desc: Desc) -> bool:

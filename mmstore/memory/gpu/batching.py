@@ -1,6 +1,7 @@
 """Batches with a GPU at either end: gathered on one, or sent to one a step ahead."""
 
 import contextvars
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from mmstore.layout.dtypes import DTYPES, Array
 from mmstore.layout.geometry import strided
 from mmstore.memory.copying import converted
 from mmstore.memory.gpu.arrays import as_cupy, view_of_cupy
-from mmstore.memory.gpu.buffers import in_callers_order, on_gpu
+from mmstore.memory.gpu.buffers import hand_over, on_gpu
 from mmstore.memory.gpu.drivers import Scope, check_cupy
 from mmstore.memory.gpu.slots import Transfer, threads_for
 from mmstore.memory.gpu.uploading import upload_within
@@ -34,8 +35,8 @@ def prefetched(steps: Iterable[Sequence[Delivery]]) -> Iterator[list[View]]:
             targets = [allocate(desc, device) for _, desc, device in deliveries]
             threads = threads_for(sum([target.desc.nbytes for target in targets]))
             transfer = Transfer(map(on_gpu, targets), threads)
-            work = (_deliver, transfer, deliveries, targets, threads)
-            ready, coming = coming, helper.submit(contextvars.copy_context().run, *work)
+            work = functools.partial(_deliver, transfer, deliveries, targets, threads)
+            ready, coming = coming, helper.submit(contextvars.copy_context().run, work)
             if ready:
                 yield ready.result()
         if coming:
@@ -60,8 +61,7 @@ def gatherer(view: View, axis: int) -> Callable[[Array], View]:
     array = as_cupy(view, DTYPES.get(f"uint{8 * dtype.itemsize}"))  # CuPy lacks some dtypes
 
     def take(indices: Array) -> View:
-        with in_callers_order([on_gpu(view)]):
-            pass  # CuPy's stream now follows the others
+        hand_over(on_gpu(view))
         with Scope(memory.index):
             taken = view_of_cupy(array.take(cupy.asarray(indices), axis))
         return taken._replace(desc=strided(taken.desc.shape, dtype, taken.desc.strides))

@@ -89,6 +89,12 @@ def in_callers_order(memories: list[DeviceMemory]) -> Iterator[tuple[Driver, Str
                 cuda.wait(other, cuda.mark(main))
 
 
+def hand_over(memory: DeviceMemory) -> None:
+    """Make the caller's streams follow those that `memory` was made on, and each other."""
+    with in_callers_order([memory]):
+        pass
+
+
 def allocate(desc: Desc, device: str, *, zeroed: bool = False) -> View:
     """Return a view of new memory on a GPU. Gaps are always zeroed."""
     with Scope(index := gpu_index(device)) as cuda:

@@ -67,6 +67,10 @@ class _Ring:
         self._all: list[Slot] = []
         self._growing = threading.Lock()
 
+    @property
+    def nbytes(self) -> int:
+        return len(self._all) * (SLOT + _SPARE)
+
     def take(self, wanted: int, index: int) -> Slot:
         with self._growing:
             if len(self._all) < (2 * MAX_THREADS if self.free.empty() else wanted):
@@ -130,7 +134,7 @@ class Transfer:
     def receive(
         self, slot: Slot, out: Array, source: View, form: Desc, start: int, scale: float | None
     ) -> None:
-        """Queue filling `out`, a part of `slot`, with the bytes of `source` as `form` from `start`."""
+        """Queue filling `out`, in `slot`, with the bytes of `source` as `form` from `start` on."""
         with Scope(index := on_gpu(source).index) as cuda:
             stream, first = self._stream(cuda, slot, index), source.address
             if not (scale is None and self._is_verbatim(source.desc, form)):

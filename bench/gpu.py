@@ -1,0 +1,217 @@
+"""Files to a GPU and back beside the other loaders, and repacking beside torch and CuPy.
+
+It needs a card, CuPy and a CUDA build of torch. fastsafetensors and InstantTensor take part if
+they are installed.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import mmstore as mm
+from bench import gpu_repack
+
+_NATIVE, _SAFE, _TORCH = "model.mms", "model.safetensors", "model.pt"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--directory", type=Path, help="on the file system to be measured")
+    parser.add_argument("--layers", type=int, default=10, help="each is 0.4 GB at the usual width")
+    parser.add_argument("--width", type=int, default=4096)
+    parser.add_argument("--rounds", type=int, default=5)
+
+
+def main(args: argparse.Namespace) -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a GPU and a CUDA build of torch")
+    width, wide = args.width, args.width * 43 // 16
+    shapes = [(width, width)] * 4 + [(wide, width)] * 3 + [(width,)] * 2
+    state = {
+        f"layers.{layer}.weight{k}": torch.randn(shape).bfloat16().to("cuda")
+        for layer in range(args.layers)
+        for k, shape in enumerate(shapes)
+    }
+    nbytes = sum(tensor.nbytes for tensor in state.values())
+    print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, {nbytes / 1e9:.2f} GB\n")
+    with tempfile.TemporaryDirectory(dir=args.directory) as folder:
+        _memory(state, Path(folder))
+        _saves(state, Path(folder), nbytes, args.rounds)
+        _loads(state, Path(folder), nbytes, args.rounds)
+    gpu_repack.main(args.rounds)
+
+
+def _seconds(call: Callable[[], object]) -> tuple[float, object]:
+    import torch
+
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    result = call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def _sync(path: Path, *, evict: bool = False) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        if evict:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _memory(state: dict, folder: Path) -> None:
+    """Run before anything else, so that the slots are made in this."""
+    import torch
+
+    from mmstore.memory.gpu.slots import RING
+
+    free = torch.cuda.mem_get_info()[0]
+    mm.save(state, folder / _NATIVE, dtype="float32", sync=False)  # casts need scratch memory
+    mm.load(folder / _NATIVE, into=state)
+    device = free - torch.cuda.mem_get_info()[0]
+    print(
+        f"Extra memory: {RING.nbytes / 2**20:.0f} MiB pinned, {device / 2**20:.0f} MiB on the card"
+    )
+
+
+def _saves(state: dict, folder: Path, nbytes: int, rounds: int) -> None:
+    import safetensors.torch
+    import torch
+
+    def synced(save: Callable[[dict, Path], None]) -> Callable[[Path, bool], None]:
+        return lambda path, sync: (save(state, path), sync and _sync(path))
+
+    savers = {
+        _NATIVE: lambda path, sync: mm.save(state, path, sync=sync),
+        _SAFE: synced(safetensors.torch.save_file),
+        _TORCH: synced(torch.save),
+    }
+    print("\n| GPU to file, GB/s | mmstore | safetensors | torch | vs safetensors |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    for sync in (False, True):
+        times: dict[str, list[float]] = {name: [] for name in savers}
+        for _ in range(rounds):
+            for name, save in savers.items():
+                (path := folder / name).unlink(missing_ok=True)
+                os.sync()
+                times[name].append(_seconds(lambda: save(path, sync))[0])  # noqa: B023
+        rates = [nbytes / statistics.median(times[name]) / 1e9 for name in savers]
+        cells = " | ".join(f"{rate:.2f}" for rate in (*rates, rates[0] / rates[1]))
+        print(f"| {'Synced' if sync else 'No sync'} | {cells} |", flush=True)
+
+
+def _loaders(target: dict | None) -> dict[str, tuple[str, Callable[[str], dict]]]:
+    """Return the file and the call of each contender. The peers' names do not say mmstore."""
+    import safetensors.torch
+    import torch
+
+    loaders = {
+        "mmstore, unverified": (_NATIVE, lambda p: mm.load(p, device="cuda", verify=False)),
+        "mmstore, verified": (_NATIVE, lambda p: mm.load(p, device="cuda")),
+        "mmstore, safetensors file": (
+            _SAFE,
+            lambda p: mm.load(p, device="cuda", framework="torch"),
+        ),
+        "safetensors": (_SAFE, lambda p: safetensors.torch.load_file(p, device="cuda")),
+        "torch.load": (_TORCH, lambda p: torch.load(p, mmap=True, map_location="cuda")),
+    }
+    if target:
+        loaders["mmstore, verified, `into`"] = _NATIVE, lambda p: mm.load(p, into=target)
+    if importlib.util.find_spec("fastsafetensors"):
+        loaders["fastsafetensors"] = _SAFE, _fastsafetensors
+    if importlib.util.find_spec("instanttensor"):
+        loaders["InstantTensor, direct"] = _SAFE, lambda p: _instanttensor(p, {})
+        buffered = {"INSTANTTENSOR_BACKEND": "BUFFERED"}
+        loaders["InstantTensor, buffered"] = _SAFE, lambda p: _instanttensor(p, buffered)
+    return loaders
+
+
+def _fastsafetensors(path: str) -> dict:
+    from fastsafetensors import fastsafe_open
+
+    with fastsafe_open([path], device="cuda:0", nogds=True) as file:
+        # Its tensors end with the block. A copy on the card adds little to crossing the bus.
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+
+
+def _instanttensor(path: str, settings: dict[str, str]) -> dict:
+    import instanttensor
+
+    with (
+        mock.patch.dict(os.environ, settings),
+        instanttensor.safe_open(path, framework="pt", device=0) as file,
+    ):
+        return dict(file.tensors())
+
+
+def _first_call(name: str, folder: Path) -> float:
+    """Run in a new process, where only the CUDA context exists yet."""
+    import torch
+
+    torch.zeros(1, device="cuda")
+    file, load = _loaders(None)[name]
+    return _seconds(lambda: load(str(folder / file)))[0]
+
+
+def _bus_rate(nbytes: int, rounds: int) -> float:
+    import torch
+
+    pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+    there = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+    return nbytes / min(_seconds(lambda: there.copy_(pinned))[0] for _ in range(rounds + 1)) / 1e9
+
+
+def _loads(state: dict, folder: Path, nbytes: int, rounds: int) -> None:
+    import torch
+
+    target = {name: torch.empty(t.shape, dtype=t.dtype, device="cuda") for name, t in state.items()}
+    loaders, bus = _loaders(target), _bus_rate(nbytes, rounds)
+
+    def cache(path: Path) -> None:
+        with open(path, "rb") as file:
+            while file.read(64 << 20):
+                pass
+
+    def rates(prepare: Callable[[Path], None]) -> dict[str, float]:
+        times: dict[str, list[float]] = {name: [] for name in loaders}
+        for _ in range(rounds + 1):
+            for name, (file, load) in loaders.items():
+                prepare(folder / file)
+                for tensor in target.values():
+                    tensor.zero_()
+                seconds, found = _seconds(lambda: load(str(folder / file)))  # noqa: B023
+                if not all(torch.equal(found[key], tensor) for key, tensor in state.items()):
+                    raise SystemExit(f"{name} loaded other values")
+                times[name].append(seconds)
+                del found
+        return {name: nbytes / statistics.median(times[name][1:]) / 1e9 for name in loaders}
+
+    def first(name: str) -> str:
+        if name not in _loaders(None):
+            return ""
+        cache(folder / loaders[name][0])
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return f"{nbytes / pool.submit(_first_call, name, folder).result() / 1e9:.1f}"
+
+    warm, cold = rates(cache), rates(lambda path: _sync(path, evict=True))
+    peers = [name for name in loaders if "mmstore" not in name]
+    best_warm, best_cold = (max(table[name] for name in peers) for table in (warm, cold))
+    print(f"\nA copy from pinned memory runs at {bus:.1f} GB/s.\n")
+    print(
+        "| File to GPU, GB/s | First call | Cached | of pinned | vs peers | Uncached | vs peers |"
+    )
+    print("| --- |" + " ---: |" * 6)
+    for name in loaders:
+        print(
+            f"| {name} | {first(name)} | {warm[name]:.1f} | {warm[name] / bus:.0%} "
+            f"| {warm[name] / best_warm:.2f} | {cold[name]:.1f} | {cold[name] / best_cold:.2f} |",
+            flush=True,
+        )
