@@ -90,6 +90,6 @@ def put(state: Any, path: Path, value: Any) -> None:
         if isinstance(state, Mapping) and key not in state:
             key = next((own for own in state if str(own) == key), key)
         if depth == len(path):
-            state[key] = value  # type: ignore[index]
+            state[key] = value
         else:
             state = state[key]

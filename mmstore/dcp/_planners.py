@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import (
+from torch.distributed.checkpoint.default_planner import (
     DefaultLoadPlanner,
     DefaultSavePlanner,
+    create_default_local_load_plan,
+)
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import (
     LoadPlan,
-    Metadata,
     ReadItem,
     SavePlan,
-    TensorStorageMetadata,
     WriteItem,
+    WriteItemType,
 )
-from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
-from torch.distributed.checkpoint.metadata import StorageMeta
-from torch.distributed.checkpoint.planner import WriteItemType
 
 from mmstore.api.transfers import load, save
 from mmstore.dcp._keys import dotted, keys_of, leaves, put

@@ -5,15 +5,10 @@ import io
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import (
-    DefaultLoadPlanner,
-    LoadPlan,
-    Metadata,
-    ReadItem,
-    StorageReader,
-)
-from torch.distributed.checkpoint.metadata import StorageMeta
-from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
+from torch.distributed.checkpoint.storage import StorageReader
 
 from mmstore.api.transfers import save
 from mmstore.dcp._keys import put
@@ -141,7 +136,8 @@ class Reader(Storage, StorageReader):
                 )
             return fill(contents, [old])[0]
         arrays = build_arrays(contents, None, None, share=False, verify=True) if items else {}
-        return Values(arrays.__getitem__).decode(node)
+        value = Values(arrays.__getitem__).decode(node)
+        return io.BytesIO(value) if isinstance(old, io.BytesIO) and type(value) is bytes else value
 
 
 def _give(planner: Any, item: ReadItem, value: Any) -> None:

@@ -128,10 +128,11 @@ def _fresh_tensors(contents: Contents, match: Match) -> dict[str, Any]:
     fresh: dict[str, Any] = {}
     reused: dict[int, object] = {}
     for name in sorted(match.fresh):
-        view, old = contents.items[name].view, present.get(name)
+        view = contents.items[name].view
+        old: Any = present.get(name)
         shape, memory = view.desc.shape, view.memory
         was_spread = isinstance(memory, Assembled) and memory.entry.distributed
-        model = params.get(name) if old is None else old
+        model: Any = params.get(name) if old is None else old
         if model is None and was_spread and models:
             model = _model_for(contents.name, name, shape, models)
         if not is_distributed(model):

@@ -1,6 +1,7 @@
 """A rank's share of a state: the slices that it holds, and a report of them for the coordinator."""
 
 import dataclasses
+import io
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -24,6 +25,7 @@ from mmstore.memory.view import Memory, View
 from mmstore.networks.flatten import Flattened
 
 Parts: TypeAlias = list[tuple[Box, torch.Tensor]]
+Planned: TypeAlias = Callable[[Any], Parts | None]
 
 
 class Held(msgspec.Struct, array_like=True):
@@ -75,7 +77,7 @@ class Share:
 def share_of(
     state: Any,
     rank: int,
-    planned: Callable[[Any], Parts | None] = lambda _: None,
+    planned: Planned | None = None,
     *,
     settled: bool = False,
 ) -> Share:
@@ -117,9 +119,7 @@ def share_of(
 class _Flattened(Flattened):
     """A torch tensor is a view with no bytes, by whose memory `spread` has its parts."""
 
-    def __init__(
-        self, state: Any, rank: int, planned: Callable[[Any], Parts | None], settled: bool
-    ) -> None:
+    def __init__(self, state: Any, rank: int, planned: Planned | None, settled: bool) -> None:
         self.spread: dict[Memory, tuple[bool, int | None, list[tuple[Box, View]], object]] = {}
         self._rank, self._planned, self._settled = rank, planned, settled
         super().__init__(state)
@@ -127,10 +127,12 @@ class _Flattened(Flattened):
     def other(self, value: Any, path: Path) -> Node:
         if is_distributed(value) and not (self._refuse and self._refuse(value)):
             return self._tensor(value, path)
+        if self._planned and isinstance(value, io.BytesIO):  # DCP's users keep blobs in these
+            return self.encode(value.getvalue(), path)
         return super().other(value, path)
 
     def item_of(self, array: Any) -> Item:
-        parts, distributed = self._planned(array), is_distributed(array)
+        parts, distributed = self._planned(array) if self._planned else None, is_distributed(array)
         if parts is None and not distributed:
             return item_of(array)
         distributed = distributed or hasattr(array, "__create_write_items__")  # DCP's protocol

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,19 +18,14 @@ from mmstore.dcp._tensors import is_distributed, world_size
 from mmstore.errors import Error
 from mmstore.formats.sharded.directory import commit, discard, write_rank
 from mmstore.formats.sharded.slices import Checkpoint
-from mmstore.layout.geometry import packed
-from mmstore.memory import copying
-from mmstore.memory.contents import Contents, Item
+from mmstore.memory.contents import Contents
 from mmstore.memory.exchange import is_array
-from mmstore.memory.reading import fetch
 from mmstore.memory.structure import CONTAINERS, Pairs, children, encode_attrs
-from mmstore.memory.view import View, allocate
 from mmstore.networks.adapters import state_of
 from mmstore.networks.builtin import is_generator
 from mmstore.networks.states import Open
 
 T = TypeVar("T")
-Copy: TypeAlias = Callable[[Contents], Contents]
 
 
 def is_sharded(state: Any) -> bool:
@@ -72,7 +67,6 @@ class Ranks:
         self._group: Any = dist.new_group(backend="gloo") if dist.is_initialized() else None
         self._rank, self._size = dist.get_rank() if self._group else 0, world_size()
         self.is_coordinator = self._rank == 0
-        self._buffers: dict[str, View] = {}
 
     def broadcast(self, value: Any) -> Any:
         """Return the coordinator's `value`."""
@@ -81,15 +75,15 @@ class Ranks:
             dist.broadcast_object_list(box, 0, self._group)
         return box[0]
 
-    def stage(self, state: Any, copy: Copy | None = None) -> Share | Exception:
+    def stage(self, state: Any, copy: Callable[[Contents], Contents]) -> Share | Exception:
         """Return what `save` takes in place of `state`, which may then change. No rank is asked.
 
-        It is valid until the next call. `copy` is the caller's way to put this rank's slices
-        aside. A failure is returned, so that `save` can raise it on every rank.
+        `copy` puts this rank's slices aside. A failure is returned, so that `save` can raise it
+        on every rank.
         """
         try:
             share = share_of(state, self._rank)
-            return dataclasses.replace(share, slices=(copy or self._copy)(share.slices))
+            return dataclasses.replace(share, slices=copy(share.slices))
         except Exception as error:
             return error
 
@@ -148,18 +142,9 @@ class Ranks:
 
     def close(self) -> None:
         """Release the group, unless the job has ended it already."""
-        group, self._group, self._buffers = self._group, None, {}
+        group, self._group = self._group, None
         if group is not None and group in dist.distributed_c10d._world.pg_map:
             dist.destroy_process_group(group)
-
-    def _copy(self, slices: Contents) -> Contents:
-        fetch(slices)
-        old, self._buffers = self._buffers, {}
-        for name, item in slices.items.items():
-            buffer, desc = old.pop(name, None), packed(item.view.desc)
-            self._buffers[name] = buffer if buffer and buffer.desc == desc else allocate(desc)
-            copying.copy(item.view, self._buffers[name])
-        return Contents({name: Item(view) for name, view in self._buffers.items()})
 
     def _together(self, step: Callable[[], T]) -> T:
         """Return the result of `step`, once it has succeeded on every rank."""

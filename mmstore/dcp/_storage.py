@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch.distributed.checkpoint import (
+from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
+    TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.metadata import TensorProperties
 
 from mmstore.dcp._keys import is_torch_tensor, keys_of, stored_leaves
 from mmstore.errors import UnsupportedError

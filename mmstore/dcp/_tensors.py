@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor, Replicate, empty
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -26,6 +26,7 @@ def world_size() -> int:
 
 def local_parts(tensor: Any) -> list[tuple[Box, torch.Tensor]]:
     """Return each box of a distributed tensor that this rank has, unless it is empty."""
+    found: list[tuple[Sequence[int], torch.Tensor]]
     if isinstance(tensor, ShardedTensor):
         found = [(s.metadata.shard_offsets, s.tensor) for s in tensor.local_shards()]
     elif any(placement.is_partial() for placement in tensor.placements):

@@ -6,16 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import (
-    DefaultSavePlanner,
-    Metadata,
-    SavePlan,
-    StorageWriter,
-    WriteItem,
-)
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
-from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
 from mmstore.dcp._plan import plan as decide
 from mmstore.dcp._planners import STORAGE, SavePlanner

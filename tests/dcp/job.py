@@ -19,12 +19,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import mmstore as mm
+from mmstore.checkpoints.staging import Staging
 from mmstore.dcp import LoadPlanner, Reader, SavePlanner, Writer
 from mmstore.dcp._states import Ranks, is_sharded
 from mmstore.memory.files import File
@@ -185,7 +188,7 @@ class Job:
             train(state, state["rng"])
         saved = gathered({key: state[key] for key in ("model", "optimizer", "scheduler", "step")})
         self.once(lambda: torch.save(saved, self.folder / "fsdp.pt"))
-        staged = self.ranks.stage(state)
+        staged = self.ranks.stage(state, Staging().stage)
         arguments = staged, self.folder / "fsdp", {"loss": 0.5}
         (thread := threading.Thread(target=self.ranks.save, args=arguments)).start()
         for _ in range(2):
@@ -200,6 +203,30 @@ class Job:
                 train(target, target["rng"])
             assert_same(gathered({**target, "rng": target["rng"].get_state()}), expected)
 
+    def save_other_kinds_of_sharding(self):
+        """FSDP over tensor parallelism interleaves its placements, and ShardedTensor is older."""
+
+        def build(seed):
+            torch.manual_seed(seed)
+            return torch.nn.Sequential(torch.nn.Linear(6, 12), torch.nn.Linear(12, 6))
+
+        def state(seed):
+            styles = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+            model = parallelize_module(build(seed), self.grid["inner"], styles)
+            rows = torch.arange(8.0).reshape(4, 2)[self.rank, None] * (seed == 0)
+            shards = [sharded_tensor.Shard.from_tensor_and_offsets(rows, [self.rank, 0], self.rank)]
+            old = sharded_tensor.init_from_local_shards(shards, 4, 2)
+            return {"model": fully_shard(model, mesh=self.grid["outer"]), "old": old}
+
+        path, expected = self.folder / "kinds", gathered(build(0))
+        for save in (lambda: self.ranks.save(state(0), path), lambda: self.save(state(0), "kinds")):
+            save()
+            whole = {"model": expected, "old": torch.arange(8.0).reshape(4, 2)}
+            assert_same(gathered(mm.load(path)), whole)
+            for found in (self.ranks.restore(path, state(1)), self.load(state(1), "kinds")):
+                assert_same(gathered(found["model"]), expected)
+                assert_same(found["old"].local_tensor(), whole["old"][self.rank, None])
+
     def resume_other_optimizers(self):
         """Their state has other shapes than the parameters, and a plain object beside it."""
         for kind in (torch.optim.NAdam, torch.optim.SGD, Factored):
@@ -207,6 +234,7 @@ class Job:
             for each in (state, fresh):
                 options = {"momentum": 0.9} if kind is torch.optim.SGD else {}
                 each["optimizer"] = kind(each["model"].parameters(), lr=0.1, **options)
+                each["scheduler"] = torch.optim.lr_scheduler.StepLR(each["optimizer"], 1)
                 each["meter"] = types.SimpleNamespace(total=torch.zeros(2))
             state["meter"].total += 3
             train(state, torch.Generator())
@@ -283,7 +311,8 @@ class Job:
         ):
             self.ranks.save({"step": 2}, path)
         with pytest.raises(mm.UnsupportedError, match="'step'"):
-            self.ranks.save(self.ranks.stage({"step": threading.Lock() if last else 2}), path)
+            state = {"step": threading.Lock() if last else 2}
+            self.ranks.save(self.ranks.stage(state, Staging().stage), path)
         with pytest.raises(mm.MismatchError, match="do not make up 'rows'"):
             self.ranks.save({} if last else {"rows": self.blank()["rows"]}, path)
         with pytest.raises(mm.UnsupportedError, match=r"'sum'.*partial"):

@@ -39,6 +39,7 @@ CHECKS = {
         "keep_the_tensors_of_each_team",
         "resume_bit_for_bit",
         "save_a_stateful_wrapper",
+        "save_other_kinds_of_sharding",
     ],
     1: [*LOADS, "give_meta_tensors_memory"],
     2: [*LOADS, "resume_through_checkpoints", "resume_other_optimizers"],
@@ -105,7 +106,7 @@ def test_a_sharded_state_fills_an_unsharded_one(folder):
 def test_a_kill_in_a_first_save_leaves_no_checkpoint(folder):
     assert "SIGKILL" in (folder / "2.log").read_text()
     assert len(os.listdir(folder / "first")) == 2 and not sharded.matches_path(folder / "first")
-    with pytest.raises((mm.FormatError, IsADirectoryError)):
+    with pytest.raises(mm.FormatError):
         mm.load(folder / "first")
 
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import io
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 
 import mmstore as mm
 import mmstore.dcp
+from mmstore.checkpoints.staging import Staging
 from mmstore.dcp import LoadPlanner, Reader, SavePlanner, Writer
 from mmstore.dcp._states import Ranks
 from mmstore.memory.files import Directory, File
@@ -77,6 +79,7 @@ def test_values_that_are_not_plain_work_with_any_planners(tmp_path, no_pickle, s
         return {
             "pair": (torch.ones(2) * n, n),
             "array": np.arange(n),
+            "blob": io.BytesIO(bytes(n)),
             "rng": torch.Generator().manual_seed(n),
             "milestones": collections.Counter({30: n}),
             "list": [torch.tensor(n), {"bytes": bytes(n)}],
@@ -86,6 +89,7 @@ def test_values_that_are_not_plain_work_with_any_planners(tmp_path, no_pickle, s
     found = load(state(1), tmp_path, loader)
     assert found["pair"][0].tolist() == [3, 3] and found["array"].tolist() == [0, 1, 2]
     assert found["rng"].initial_seed() == 3
+    assert found["blob"].read() == bytes(3)
     assert found["milestones"] == {30: 3} and found["list"] == [3, {"bytes": bytes(3)}]
 
 
@@ -156,7 +160,7 @@ def test_every_difference_is_listed_and_nothing_changes(tmp_path):
 def test_what_cannot_be_saved_leaves_the_old_checkpoint(tmp_path):
     save({"step": 1}, tmp_path)
     (cycle := []).append(cycle)
-    for bad in (io.BytesIO(b"state"), torch.empty(2, device="meta"), cycle):
+    for bad in (threading.Lock(), torch.empty(2, device="meta"), cycle):
         error = failure(save, {"step": 2, "bad": bad}, tmp_path)
         assert isinstance(error, mm.UnsupportedError) and "'bad" in str(error)
     with pytest.raises(mm.UnsupportedError, match="use_collectives"):
@@ -181,7 +185,7 @@ def test_one_writer_and_a_cached_plan_serve_many_saves(tmp_path):
 def test_a_fresh_optimizer_resumes_bit_for_bit(tmp_path):
     ranks, state, fresh = Ranks(), training_state(0), training_state(1)
     train(state, torch.Generator())
-    staged = ranks.stage(state)
+    staged = ranks.stage(state, Staging().stage)
     train(state, torch.Generator())
     ranks.save(staged, tmp_path)
     train(ranks.restore(tmp_path, fresh), torch.Generator())

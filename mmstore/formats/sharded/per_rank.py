@@ -49,7 +49,7 @@ def for_anyone(structure: Node, tensors: Mapping[str, Entry]) -> tuple[Node, lis
 
 
 def _are_statistics(entries: Sequence[Entry | None]) -> bool:
-    forms = {e and (e.dtype, e.shape, e.role, e.distributed) for e in entries}
+    forms = {(e.dtype, e.shape, e.role, e.distributed) if e else None for e in entries}
     if len(forms) > 1 or (form := forms.pop()) is None:
         return False
     dtype, _, role, distributed = form
