@@ -133,8 +133,8 @@ def read_image(module: Format, image: Image, *, alone: bool) -> tuple[Contents, 
 
 def read_channel(module: Format, channel: Channel) -> Contents:
     """Return the contents of the foreign file that comes next. No data is taken yet, if it fits."""
-    contents: Contents
-    contents, end = module.read(channel, functools.partial(Incoming, channel.name))
+    read: tuple[Contents, int] = module.read(channel, functools.partial(Incoming, channel.name))
+    contents, end = read
     contents.items = dict(contents.items)
     if end < physical_memory():
         contents.receive = lambda buffers: receive_all(channel, buffers, end)

@@ -122,6 +122,10 @@ def _read_shard(path: str, mode: str) -> Contents:
         raise CorruptError(f"{path!r}, a part of the model, is missing. Download it")
     image = Image(File.open(path, os.O_RDONLY), mode)
     module, _ = detect.file_format(head := detect.head_of(image), None)
+    if module is None and (detect.is_native(head) or head.startswith(detect.GZIP)):
+        raise FormatError(
+            f"{path} is a native or a gzip file, not a shard. Open it by its own path"
+        )
     if module is None:
         raise detect.unrecognised(head, path)
     return detect.read_image(module, image, alone=True)[0]

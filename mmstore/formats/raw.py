@@ -60,8 +60,8 @@ class Template:
             return image.size() in self._choices or not is_other
         if not head or (recognised and not self.is_described):
             return False
-        is_other = detect.is_native(head) or detect.impostor(head)
-        return not is_other and image.size() in self._choices
+        is_known = detect.is_native(head) or detect.impostor(head)
+        return not is_known and image.size() in self._choices
 
     def limit(self, head: bytes) -> int:
         """Return how much of a pipe shows if its size is right, or 0 if it cannot be raw."""
