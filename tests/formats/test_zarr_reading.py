@@ -18,7 +18,7 @@ import mmstore as mm
 from mmstore.formats.zarr import chunks, read_object
 from tests.memory.bits import assert_same, noise
 
-pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*not have a Zarr V3 specification")
 versions = pytest.mark.parametrize("version", [2, 3])
 
 VALUES = noise((7, 5, 6), "int32")

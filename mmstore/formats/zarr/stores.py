@@ -12,7 +12,8 @@ from mmstore.errors import UnsupportedError
 class ReadOnlyStore(Store):
     """A subclass gives `get` and `exists`, and `keys` and `children` if it can be listed."""
 
-    supports_writes = supports_deletes = supports_listing = False
+    supports_writes = supports_deletes = supports_partial_writes = False
+    supports_listing: bool = False
 
     def __init__(self) -> None:
         super().__init__(read_only=True)
@@ -48,6 +49,9 @@ class ReadOnlyStore(Store):
 
     async def set(self, key: str, value: Buffer) -> None:
         self._check_writable()
+
+    async def set_partial_values(self, key_start_values: object) -> None:
+        self._check_writable()  # abstract in Zarr 3.1.0, and since removed
 
     async def delete(self, key: str) -> None:
         self._check_writable()
