@@ -106,8 +106,8 @@ def test_a_sharded_state_fills_an_unsharded_one(folder):
 def test_a_kill_in_a_first_save_leaves_no_checkpoint(folder):
     assert "SIGKILL" in (folder / "2.log").read_text()
     assert len(os.listdir(folder / "first")) == 2 and not sharded.matches_path(folder / "first")
-    with pytest.raises(mm.FormatError):
-        mm.load(folder / "first")
+    with pytest.raises(mm.FormatError, match="its save did not finish"):
+        sharded.read_attrs(folder / "first")
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -21,7 +21,7 @@ def for_rank(structure: Node, rank: int, *, others: bool = False) -> Node:
 
     def choose(variants: Variants, _: bool) -> Node:
         own = [node for ranks, node in variants if rank in ranks]
-        return own[0] if own else variants[0][1] if others else ABSENT
+        return own[0] if own else _apart(variants[0][1]) if others else ABSENT
 
     return _resolved(structure, choose)
 
@@ -35,6 +35,7 @@ def for_anyone(structure: Node, tensors: Mapping[str, Entry]) -> tuple[Node, lis
     statistics: list[str] = []
 
     def choose(variants: Variants, is_recipe: bool) -> Node:
+        variants = [(ranks, _apart(node)) for ranks, node in variants]
         first = variants[0][1]
         if len(variants) == 1 or is_recipe:
             return first
@@ -56,6 +57,18 @@ def _are_statistics(entries: Sequence[Entry | None]) -> bool:
     # A state dict does not say which tensors are buffers. Positions and generators are integers.
     is_buffer = role == "aux" or (role is None and dtype in DTYPES and is_float(DTYPES[dtype]))
     return is_buffer and not distributed
+
+
+def _apart(node: Node) -> Node:
+    """Return `node` without the ids of its objects, which other ranks gave to other objects."""
+    if isinstance(node, Items):
+        return Items(node.type, list(map(_apart, node.items)), node.fields)
+    if not isinstance(node, Pairs):
+        return node
+    recipe = node.recipe
+    if isinstance(recipe, Pairs):
+        recipe = Pairs(recipe.type, [pair for pair in recipe.items if pair[0] != "id"])
+    return Pairs(node.type, [(k, _apart(part)) for k, part in node.items], node.metadata, recipe)
 
 
 def _resolved(structure: Node, choose: Callable[[Variants, bool], Node]) -> Node:
