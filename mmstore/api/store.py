@@ -278,7 +278,9 @@ def open(path: Any, mode: str = "r", *, at: str | None = None) -> Store:
     path = path_of(path)
     if mode in ("r", "c"):
         return Store(open_path(path, mode, at))
-    if mode in ("r+", "a") and not os.path.isfile(path) and detect.path_format(path):
+    # A missing path may be a prefix, but in mode "a" it is a store to create.
+    is_other = os.path.isdir(path) or (mode == "r+" and not os.path.exists(path))
+    if mode in ("r+", "a") and is_other and detect.path_format(path):
         raise _not_native(path)
     if at is not None:
         raise UnsupportedError(f"snapshot {at!r} cannot be changed; use mode 'r', or rollback")

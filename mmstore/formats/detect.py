@@ -136,7 +136,7 @@ def read_channel(module: Format, channel: Channel) -> Contents:
     read: tuple[Contents, int] = module.read(channel, functools.partial(Incoming, channel.name))
     contents, end = read
     contents.items = dict(contents.items)
-    if end < physical_memory():
+    if 2 * end < physical_memory():  # what needs converting is held twice
         contents.receive = lambda buffers: receive_all(channel, buffers, end)
         return contents
     # No checksum vouches for the header, so nothing this large is allocated on its word.

@@ -89,3 +89,10 @@ def test_a_zarr_view_pickles_as_a_path_even_after_close(path):
         view = store.as_zarr()
     assert len(data := pickle.dumps(view)) < 1024
     assert zarr.open_group(pickle.loads(data), mode="r")["w7"][:].tolist() == [7, 7]
+
+
+def test_a_store_is_created_beside_an_index_of_the_same_name(tmp_path):
+    (tmp_path / "vectors.index").write_bytes(b"another program's")
+    with mm.open(tmp_path / "vectors", "a") as store:
+        store["w"] = np.ones(2)
+    assert list(mm.load(tmp_path / "vectors")) == ["w"]

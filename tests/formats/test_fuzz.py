@@ -10,7 +10,7 @@ import random
 import resource
 import shutil
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,7 @@ from tests.memory.bits import noise
 from tests.memory.streams import Trickle, saved
 
 DATA = Path(__file__).parents[1] / "data"
-ROUNDS = int(os.environ.get("MMSTORE_FUZZ_ROUNDS", "24"))
+ROUNDS = int(os.environ.get("MMSTORE_FUZZ_ROUNDS", "40"))
 SEED = os.environ.get("MMSTORE_FUZZ_SEED", "0")
 ALLOWANCE = 2 << 30  # bytes of address space that reading a file of a few kilobytes may add
 SUFFIXES = (".pt", ".params", ".states", ".model", ".dnn", ".ckp", ".index")
@@ -63,6 +63,7 @@ WRITERS = {
     "idx": write_bytes(lambda: b"\0\0\x0b\2\0\0\0\2\0\0\0\3" + bytes(12)),
     "gzip": write_bytes(lambda: gzip.compress(saved(STATE, format="safetensors"), mtime=0)),
     "shards": write_shards,
+    "ranks": lambda folder: shutil.copytree(DATA / "sharded-1/checkpoint", folder / "checkpoint"),
     "zarr": lambda folder: mm.save(STATE, folder / "a.zarr", sync=False),
 }
 
@@ -102,19 +103,25 @@ def bounded(allowance):
         resource.setrlimit(resource.RLIMIT_AS, old)
 
 
+def is_huge(store):
+    """A sparse, broadcast or chunked tensor may truly be huge. Listing it must still be cheap."""
+    return sum(t.desc.nbytes + np.prod(t.shape, dtype=float) for t in store.values()) > 1e8
+
+
 def read_everything(path):
     with mm.open(path) as store:
-        # A sparse, broadcast or chunked tensor may truly be huge. Listing it must still be cheap.
-        huge = sum(t.desc.nbytes + np.prod(t.shape, dtype=float) for t in store.values()) > 1e8
         dict(store.attrs), [dict(tensor.attrs) for tensor in store.values()]
-        if not huge:
+        if not is_huge(store):
             store.verify()
             mm.load(store, framework="numpy", verify=False)
             mm.transfer(store, Trickle())
 
 
-def read_pipe(data):
-    mm.load(Trickle(data), framework="numpy")
+def read_pipe(path):
+    with suppress(mm.Error), mm.open(path) as store:
+        if is_huge(store):
+            return
+    mm.load(Trickle(path.read_bytes()), framework="numpy")
 
 
 def fuzz(source, files, name):
@@ -123,11 +130,11 @@ def fuzz(source, files, name):
     originals = {file: data for file in files if (data := file.read_bytes())}
     for number in range(ROUNDS):
         file = rng.choice(list(originals))
-        file.write_bytes(data := mutate(originals[file], rng))
+        file.write_bytes(mutate(originals[file], rng))
         calls = [(read_everything, source, ALLOWANCE)]
         if [source] == files and not number % 4:
             # A pipe has no size to check a header by, so pages are reserved, and never touched.
-            calls.append((read_pipe, data, ALLOWANCE + physical_memory()))
+            calls.append((read_pipe, file, ALLOWANCE + physical_memory()))
         for call, argument, allowance in calls:
             try:
                 with bounded(allowance):
