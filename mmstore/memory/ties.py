@@ -128,7 +128,8 @@ def _together(groups: list[_Group], cast: DType | None, from_file: bool) -> Bund
     else:
         source = View(flat, first.view.memory.span(start, nbytes, groups))
     # A view of bytes may start the run in the middle of a wider view's element.
-    lead = start % max(group.view.desc.dtype.itemsize for group in groups) if cast is None else 0
+    widest = max(groups, key=lambda group: group.view.desc.dtype.itemsize)
+    lead = (start - widest.start) % widest.view.desc.dtype.itemsize if cast is None else 0
     members = []
     for group in groups:
         desc = group.view.desc

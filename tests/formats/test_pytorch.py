@@ -262,7 +262,7 @@ def test_an_omegaconf_configuration_comes_as_dicts_and_lists():
 def test_ties_and_strides_survive_a_load_and_a_conversion(saved, zipped, tmp_path):
     base = torch.arange(24.0).reshape(1, 2, 3, 4).contiguous(memory_format=torch.channels_last)
     path = saved({"a": base, "b": base.detach(), "row": base[0, 1], "own": base.clone()}, zipped)
-    for file in (path, mm.transfer(path, tmp_path / "x.mms")) if zipped else (path,):
+    for file in (path, mm.transfer(path, tmp_path / "x.mms")):
         loaded = mm.load(file)
         assert loaded["a"].stride()[1:] == base.stride()[1:]
         loaded["a"] += 100
