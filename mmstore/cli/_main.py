@@ -12,6 +12,7 @@ from typing import NoReturn
 import numpy as np
 
 from mmstore.cli._arguments import parse
+from mmstore.cli._sources import is_zarr
 from mmstore.cli._terminal import complain
 from mmstore.errors import Error
 from mmstore.layout.dtypes import use_stand_ins
@@ -33,20 +34,18 @@ _COMMANDS = {
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and end the process."""
-    if sys.argv[1:2] == ["info"]:
-        use_stand_ins()
-    status = run(sys.argv[1:])
+    status = run(sys.argv[1:], is_last=True)
     if status > 1:  # Python would try again to write what could not be written, and say so
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.exit(status)
 
 
-def run(argv: list[str]) -> int:
-    """Run a command, and return its exit status."""
+def run(argv: list[str], *, is_last: bool = False) -> int:
+    """Run a command, and return its exit status. `is_last` says that the process then ends."""
     # Held back, so that they neither break into a progress bar nor scroll out of sight.
     with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
         warnings.simplefilter("always", RuntimeWarning)
-        status, failure = _attempt(argv)
+        status, failure = _attempt(argv, is_last)
     with contextlib.suppress(OSError):
         if status != _PIPE_CLOSED:
             for message in dict.fromkeys(str(warning.message) for warning in caught):
@@ -56,10 +55,10 @@ def run(argv: list[str]) -> int:
     return status
 
 
-def _attempt(argv: list[str]) -> tuple[int, str | None]:
+def _attempt(argv: list[str], is_last: bool) -> tuple[int, str | None]:
     try:
         try:
-            status = _dispatch(parse(argv))
+            status = _dispatch(parse(argv), is_last)
         except SystemExit:  # after --help
             status = 0
         sys.stdout.flush()
@@ -79,7 +78,10 @@ def _attempt(argv: list[str]) -> tuple[int, str | None]:
     return status, None
 
 
-def _dispatch(args: Namespace) -> int:
+def _dispatch(args: Namespace, is_last: bool) -> int:
+    # Zarr needs the real types to open an array, whose metadata has a value of its type.
+    if is_last and args.command == "info" and not is_zarr(args.file):
+        use_stand_ins()
     module, function = _COMMANDS[args.command]
     status: int = getattr(importlib.import_module(f"mmstore.cli.{module}"), function)(args)
     return status

@@ -67,13 +67,20 @@ def opened(file: str, at: str | None) -> Iterator[Source]:
         engine.close()
 
 
+def is_zarr(file: str) -> bool:
+    """Return whether a path or a URL is a Zarr store, without importing Zarr."""
+    if remote.is_url(file):
+        return suffix_format(file) == "zarr"
+    return bool(detect.module_of("zarr").matches_path(file))
+
+
 def _engine(file: str, at: str | None) -> Engine:
     if file == STANDARD:
         if sys.stdin is None or sys.stdin.isatty():
             raise UnsupportedError("'-' reads standard input; pipe or redirect a file into it")
         return open_engine(channel_image(sys.stdin.buffer, "r") or _spooled(sys.stdin.buffer), at)
     if remote.is_url(file):
-        if suffix_format(file) == "zarr":
+        if is_zarr(file):
             return open_zarr(file, "r", at)
         return open_engine(remote.url_image(file), at)
     if is_special(file):

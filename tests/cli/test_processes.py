@@ -7,8 +7,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import numpy as np
 import pytest
+import torch
 
 import mmstore as mm
 from mmstore.memory import progress
@@ -94,23 +94,36 @@ def test_a_terminal_gets_colour_and_a_bar_and_never_a_file():
     assert text.count("status 2") == 3 and "MMS" not in text
 
 
-def test_info_lists_bfloat16_without_any_slow_import():
-    mm.save({"w": noise((3, 2), "bfloat16"), "f": noise(3, "float8_e5m2")}, "b.safetensors")
-    mm.save({"w": noise((3, 2), "bfloat16"), "type": noise(1, "bfloat16").dtype}, "b.mms")
-    mm.save({"w": noise((3, 2), "bfloat16"), "x": np.array(1.5, "bfloat16")[()]}, "c.mms")
+@pytest.mark.parametrize(
+    ("files", "slow"),
+    [
+        ("b.mms b.safetensors b.npz b.pt b.params b.tf", ""),
+        ("b.zarr", "ml_dtypes zarr"),
+        ("scalar.mms", "ml_dtypes"),
+    ],
+)
+def test_info_lists_bfloat16_the_same_without_slow_imports(cli, files, slow):
+    state = {"w": noise((3, 2), "bfloat16")}
+    for file in files.split():
+        if file == "b.pt":
+            torch.save({"w": torch.ones(3, 2, dtype=torch.bfloat16), "type": torch.bfloat16}, file)
+        elif file.endswith(".mms"):
+            value = state["w"][0, 0] if file == "scalar.mms" else state["w"].dtype
+            mm.save(state | {"f": noise(3, "float8_e5m2"), "value": value}, file)
+        else:
+            mm.save(state, file, format="tensorflow" if file == "b.tf" else None)
     code = """
         import contextlib, sys, mmstore.cli
-        for file in ("b.safetensors", "b.mms", "c.mms"):
+        for file in sys.argv[1:]:
             sys.argv = ["mmstore", "info", file]
             with contextlib.suppress(SystemExit):
                 mmstore.cli.main()
-            print("slow:", *{"ml_dtypes", "numba", "rich", "torch", "zarr"} & set(sys.modules))
+        print(*sorted({"ml_dtypes", "numba", "torch", "zarr"} & set(sys.modules)))
     """
-    result = run_python(code)
-    lines = [line.split() for line in result.stdout.splitlines()]
-    assert result.stderr == "" and lines.count(["w", "(3,", "2)", "bfloat16", "C", "12", "B"]) == 3
-    assert ["f", "(3,)", "float8_e5m2", "C", "3", "B"] in lines and ["x", "=", "1.5"] in lines
-    assert [line[1:] for line in lines if line[:1] == ["slow:"]] == [[], [], ["ml_dtypes"]]
+    expected = "".join(cli("info", file).out for file in files.split())
+    assert expected.count("(3, 2)  bfloat16") == len(files.split())
+    result = run_python(code, *files.split())
+    assert (result.stderr, result.stdout) == ("", f"{expected}{slow}\n")
 
 
 def test_a_large_tensor_is_streamed():
