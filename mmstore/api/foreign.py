@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmstore.errors import UnknownNameError
 from mmstore.formats.detect import Format
@@ -16,6 +16,16 @@ from mmstore.memory.structure import Node
 from mmstore.memory.unpacking import on_disk
 from mmstore.memory.view import Memory
 from mmstore.native.verifying import Report
+
+
+class Access(NamedTuple):
+    """What an `Image` says of how it was opened, for a format that may have many or none."""
+
+    name: str
+    mode: str
+
+    def why_read_only(self) -> str | None:
+        return None if self.mode == "c" else f"{self.name} is open with mode 'r'"
 
 
 class Foreign:
@@ -32,6 +42,7 @@ class Foreign:
     ) -> None:
         self.format, self.name = format, contents.name
         self.origin, self.mode, self.end = origin, mode, end
+        self.image = Access(self.name, mode)
         self._contents = contents
         self._used: set[Memory] = set()
         self._top = _identity(origin) if isinstance(origin, str) else ()

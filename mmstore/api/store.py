@@ -44,7 +44,7 @@ class Store(MutableMapping[str, Tensor]):
         if not isinstance(engine, Reader | Foreign):
             raise TypeError("a Store comes from mmstore.open")
         self._engine: Engine | None = engine
-        self._name = engine.name if isinstance(engine, Foreign) else engine.image.name
+        self._name = engine.image.name
         origin = _origin(engine)
         self._path = origin if isinstance(origin, str) else absolute(self._name)
 
@@ -144,7 +144,7 @@ class Store(MutableMapping[str, Tensor]):
     def refresh(self) -> None:
         """See the commits made since this store was opened, or the file that has replaced it."""
         engine = self._live()
-        origin, mode = _origin(engine), _mode(engine)
+        origin, mode = _origin(engine), engine.image.mode
         if isinstance(origin, Image):
             if not (mode == "r+" or engine.at is not None or origin.file.is_at(self._path)):
                 with suppress(FileNotFoundError):
@@ -180,7 +180,7 @@ class Store(MutableMapping[str, Tensor]):
     def as_zarr(self) -> Any:
         """Return a read-only Zarr store of the tensors as they are now, with nothing exported."""
         # Another process can open a file again, but cannot see this one's private changes.
-        is_private = _mode(self._live()) == "c"
+        is_private = self._live().image.mode == "c"
         reopen = None if is_private else _Reopening(*self.__reduce__())
         return detect.module_of("zarr").as_zarr(self._contents(), reopen)
 
@@ -232,7 +232,7 @@ class Store(MutableMapping[str, Tensor]):
     def _writer(self) -> Writer:
         if not isinstance(engine := self._live(), Writer):
             raise UnsupportedError(
-                f"{self._name} is open with mode {_mode(engine)!r}, so nothing can be "
+                f"{self._name} is open with mode {engine.image.mode!r}, so nothing can be "
                 "committed to it; open it with mode 'r+'"
             )
         with engine.turn:  # or another thread's commit in flight would look like a failed one
@@ -330,10 +330,6 @@ def check_mode(mode: str) -> None:
 def _origin(engine: Engine) -> Any:
     origin = engine.origin if isinstance(engine, Foreign) else engine.image
     return on_disk(origin) if isinstance(origin, Image) else origin
-
-
-def _mode(engine: Engine) -> str:
-    return engine.mode if isinstance(engine, Foreign) else engine.image.mode
 
 
 def _not_native(name: str) -> UnsupportedError:

@@ -125,3 +125,10 @@ def test_a_store_of_shards_pickles_refreshes_and_closes(model, name, monkeypatch
     for mode in ("r+", "a"):
         with pytest.raises(mm.UnsupportedError, match="not a native file"):
             mm.open(model / name, mode)
+
+
+@pytest.mark.parametrize("mode", ["r", "c"])
+def test_a_network_maps_its_shards(model, mode):
+    network = {name: torch.empty(4, 4) for name in STATE}
+    with mm.map_network(model, network, mode):
+        assert_same(network, STATE)
