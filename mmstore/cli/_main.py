@@ -16,6 +16,7 @@ from mmstore.cli._sources import is_zarr
 from mmstore.cli._terminal import complain
 from mmstore.errors import Error
 from mmstore.layout.dtypes import use_stand_ins
+from mmstore.memory.workers import share_one_heap
 
 _FAILED = 2
 # As a shell reports a process that the signal ended.
@@ -34,6 +35,7 @@ _COMMANDS = {
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and end the process."""
+    share_one_heap()
     status = run(sys.argv[1:], is_last=True)
     if status > 1:  # Python would try again to write what could not be written, and say so
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

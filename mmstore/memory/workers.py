@@ -7,10 +7,13 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from mmstore.memory.files import LIBC
+
 T = TypeVar("T")
 
 CHUNK = 4 << 20  # bytes in one piece: large enough that the GIL does not show
 _MAX_THREADS = 8  # enough to fill a disk's queue or the memory bus
+_M_ARENA_MAX = -8
 
 
 def threads_for(nbytes: int, *, waiting: bool = False) -> int:
@@ -19,6 +22,15 @@ def threads_for(nbytes: int, *, waiting: bool = False) -> int:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min(nbytes // CHUNK, _MAX_THREADS, _MAX_THREADS if waiting else cores or 1))
+
+
+def share_one_heap() -> None:
+    """Have all threads allocate from one heap. Only for a process that is mmstore's own.
+
+    glibc gives each thread a heap that keeps the slabs freed in it, which doubles a copy's memory.
+    """
+    if hasattr(LIBC, "mallopt"):
+        LIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 def run_all(

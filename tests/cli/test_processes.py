@@ -131,7 +131,8 @@ def test_a_large_tensor_is_streamed():
         store.create("x", mm.Desc((12_000, 8_000)))  # 384 MB
     code = """
         import sys
-        from mmstore.cli._main import run
+        from mmstore.cli._main import run, share_one_heap
+        share_one_heap()
         for line in ("verify big.mms", "convert big.mms o.safetensors", "diff big.mms big.mms",
                      "show big.mms", "compact big.mms"):
             assert run(line.split()) == 0
