@@ -12,6 +12,8 @@ from typing import Any
 
 from mmstore.api.engines import open_engine, open_path
 from mmstore.errors import UnsupportedError
+from mmstore.formats import detect
+from mmstore.formats.raw import Template
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import BytesImage, Image, ImageMemory
 from mmstore.memory.mirror import Mirror
@@ -91,13 +93,18 @@ def url_image(url: str) -> Image:
 
 
 @contextmanager
-def reading_url(url: str, at: str | None = None) -> Iterator[Contents]:
-    """Give the contents of the object at `url`, or of its snapshot `at`. No data is taken yet."""
-    path = local_path(url)
-    engine = open_path(path, "r", at) if path else open_engine(image := url_image(url), at)
+def reading_url(
+    url: str, at: str | None = None, *, format: str | None = None, raw: Template | None = None
+) -> Iterator[Contents]:
+    """Give the contents of the object at `url`, as `sources.reading` does. No data is taken yet."""
+    if path := local_path(url):
+        engine, image = open_path(path, "r", at, raw), None
+    else:
+        engine = open_engine(image := url_image(url), at, raw=raw)
     try:
         contents = engine.contents()
-        yield _incoming(contents, image) if not path and isinstance(image, Mirror) else contents
+        detect.check_format(format, getattr(engine, "format", None), contents.name)
+        yield _incoming(contents, image) if isinstance(image, Mirror) else contents
     finally:
         engine.close()
 
