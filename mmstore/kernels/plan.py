@@ -6,12 +6,13 @@ element of the target, and all of its block padding, exactly once.
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from mmstore.errors import LayoutError
 from mmstore.layout.desc import Desc, digits, jumps
-from mmstore.layout.geometry import origin, overlaps_itself
+from mmstore.layout.geometry import is_dense, origin, overlaps_itself
 
 
 class Loop(NamedTuple):
@@ -40,6 +41,8 @@ class Box(NamedTuple):
     blank: bool = False
 
 
+BY_TARGET_STEP = operator.attrgetter("target_step")
+
 # The (weight, stride) of each digit of an index, lowest first. The last digit has no limit.
 _Radix: TypeAlias = Sequence[tuple[int, int]]
 _NOWHERE: _Radix = ((1, 0),)
@@ -47,7 +50,7 @@ _NOWHERE: _Radix = ((1, 0),)
 
 def check_target(target: Desc) -> None:
     """Raise `LayoutError` unless each element of `target` has a place of its own."""
-    if overlaps_itself(target):
+    if not is_dense(target) and overlaps_itself(target):
         raise LayoutError(
             f"cannot write to {target}, in which elements share an address; "
             "use a target with no zero or overlapping strides"
@@ -82,11 +85,15 @@ def plan_axes(source: Desc, target: Desc, axes: Iterable[int]) -> tuple[Box, ...
     copies, spans = [], []
     for axis in axes:
         length, padded = target.shape[axis], target.padded_shape[axis]
+        if padded == 1:
+            continue
         write = jumps(padded, writes[axis]) or _NOWHERE
         pieces = _cover(0, length, jumps(length, reads[axis]) or _NOWHERE, write)
-        pieces[-1] = _pad(pieces[-1], length, padded, write)
+        if length < padded:
+            pieces[-1] = _pad(pieces[-1], length, padded, write)
+            length += sum(loop.padding for loop in pieces[-1].loops)
         copies.append(pieces)
-        spans.append((length + sum(loop.padding for loop in pieces[-1].loops), padded, write))
+        spans.append((length, padded, write))
 
     start = Box(origin(source), origin(target), ())
     boxes = list(_combine(start, copies))
@@ -104,14 +111,14 @@ def simplify(box: Box) -> Box:
     """Return the same copy with every loop moving forward in the target, sorted and merged."""
     source, target, forward = box.source, box.target, []
     for loop in box.loops:
-        count, source_step, target_step, _ = loop
+        count, source_step, target_step, padding = loop
         if target_step < 0:  # never padded: blocked layouts have no negative strides
             source, target = source + (count - 1) * source_step, target + (count - 1) * target_step
             loop = Loop(count, -source_step, -target_step)
-        if loop.extent > 1:
+        if count + padding > 1:
             forward.append(loop)
     loops: list[Loop] = []
-    for loop in sorted(forward, key=lambda loop: loop.target_step):
+    for loop in sorted(forward, key=BY_TARGET_STEP):
         if loops and not loops[-1].padding:
             count, source_step, target_step, _ = loops[-1]
             if (loop.source_step, loop.target_step) == (count * source_step, count * target_step):
@@ -143,14 +150,17 @@ def _offset(index: int, radix: _Radix) -> int:
 
 def _cover(start: int, stop: int, read: _Radix, write: _Radix) -> list[Box]:
     """Return boxes that visit the indices `start` to `stop` of one axis, the last index last."""
+    if len(read) == len(write) == 1 and stop - start > 1:  # most axes have no blocks
+        (_, old), (_, new) = *read, *write
+        return [Box(start * old, start * new, (Loop(stop - start, old, new),))]
     # Both layouts repeat with this period, even where their blocks do not divide each other.
     period = math.lcm(read[-1][0], write[-1][0])
     repeats = (stop - start) // period
     boxes = []
     if repeats:
         again = Loop(repeats, _offset(period, read), _offset(period, write))
-        once = _walk(start, start + period, read, write)
-        boxes = [box._replace(loops=(*box.loops, again)) if repeats > 1 else box for box in once]
+        for source, target, loops, _ in _walk(start, start + period, read, write):
+            boxes.append(Box(source, target, (*loops, again) if repeats > 1 else loops))
     return boxes + list(_walk(start + repeats * period, stop, read, write))
 
 
@@ -159,7 +169,7 @@ def _walk(index: int, stop: int, read: _Radix, write: _Radix) -> Iterator[Box]:
     while index < stop:
         span, loops = 1, []
         while True:
-            count = min(_repeats(index, stop, span, radix) for radix in (read, write))
+            count = min(_repeats(index, stop, span, read), _repeats(index, stop, span, write))
             if count < 2:
                 break
             loops.append(Loop(count, _offset(span, read), _offset(span, write)))
@@ -195,7 +205,9 @@ def _pad(last: Box, length: int, padded: int, write: _Radix) -> Box:
 def _combine(start: Box, axes: list[list[Box]]) -> Iterator[Box]:
     """Yield one box for each way to choose a piece of every axis."""
     for pieces in itertools.product(*axes):
-        source = start.source + sum([piece.source for piece in pieces])
-        target = start.target + sum([piece.target for piece in pieces])
-        loops = tuple([loop for piece in pieces for loop in piece.loops])
-        yield simplify(Box(source, target, loops, start.blank))
+        source, target, loops, blank = start
+        for piece in pieces:
+            source += piece.source
+            target += piece.target
+            loops += piece.loops
+        yield simplify(Box(source, target, loops, blank))

@@ -134,10 +134,10 @@ def test_plans_are_cached_and_a_new_shape_compiles_nothing():
         return prepare(Desc((side, side)), Desc((side, side), layout="ba"))
 
     assert plan(100) is plan(100)
-    before = compiler._dispatcher.cache_info().misses
+    before = compiler._overload.cache_info().misses
     for side in (101, 256, 777):
         plan(side)
-    assert compiler._dispatcher.cache_info().misses == before
+    assert compiler._overload.cache_info().misses == before
 
 
 @given(st.data(), shapes(KERNEL_SIDES, min_rank=1, max_elements=20_000))

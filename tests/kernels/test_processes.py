@@ -122,9 +122,7 @@ def test_an_install_with_no_writable_directory(install):
 def test_the_disk_cache_is_used_but_never_when_stale_or_damaged(install):
     code = """
     print(repack(np.float32([200]), "int8", None)[0])
-    from mmstore.kernels.cpu import compiler, program
-    kernel = compiler._dispatcher(program.Variant("elements", program.FUSED["float32", "int8"]))
-    print(len(kernel.stats.cache_hits))
+    print(int("numba.np.arraymath" not in sys.modules))  # only a compile needs that slow import
     """
     cache = {"NUMBA_CACHE_DIR": str(install / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
     assert run(code, install, **cache) == ["127", "0"]

@@ -12,7 +12,8 @@ from typing import Any
 from mmstore.errors import UnsupportedError
 from mmstore.kernels.cpu.program import Kernel, Variant
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+# Without Numba's runtime, a call does not allocate a reference count for each array.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -26,18 +27,19 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+@functools.cache
 def compiled(variant: Variant) -> Kernel:
     """Return the machine code for `variant`. It does not check the types of its arguments."""
     with _compiling:
-        # Not the dispatcher itself, whose first call imports modules, outside this lock.
-        (overload,) = _dispatcher(variant).overloads.values()
-    kernel: Kernel = overload.entry_point
+        # Not a dispatcher, whose first call imports modules, outside this lock.
+        kernel: Kernel = _overload(variant).entry_point
     return kernel
 
 
 @functools.cache
-def _dispatcher(variant: Variant) -> Any:
+def _overload(variant: Variant) -> Any:
     from numba import config, njit, types  # slow to import, and many programs never need it
+    from numba.core.compiler_lock import global_compiler_lock
 
     from mmstore.kernels.cpu.loops import KERNELS
 
@@ -50,12 +52,20 @@ def _dispatcher(variant: Variant) -> Any:
     parts = (variant.kernel, *variant.cast, *variant[2:], _source_digest())
     function.__qualname__ = "_".join(map(str, parts))
     buffer, words = types.uint8[::1], types.int64[::1]
-    signature = (buffer, buffer, words, words, types.float64, types.boolean, *[types.int64] * 2)
+    bases = types.Tuple((words, types.int64, words))
+    signature = (buffer, buffer, words, bases, types.float64, types.boolean, *[types.int64] * 2)
     try:
-        return njit(signature, cache=True, **_OPTIONS)(function)
+        dispatcher = njit(cache=True, **_OPTIONS)(function)
+        # `compile` would first import all that Numba can compile, SciPy included, even to load
+        # a kernel from disk. That takes twice as long as importing Numba.
+        with global_compiler_lock:
+            if overload := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
+                return overload
+        dispatcher.compile(signature)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
         # No directory is writable, the disk is full, or a cache file is damaged.
-        return njit(signature, **_OPTIONS)(function)
+        dispatcher = njit(signature, **_OPTIONS)(function)
+    return dispatcher.overloads[signature]
 
 
 @functools.cache

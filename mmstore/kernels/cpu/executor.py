@@ -12,7 +12,7 @@ from mmstore.kernels.cpu.chunked import cast_box
 from mmstore.kernels.cpu.compiler import compiled
 from mmstore.kernels.cpu.grid import Step
 from mmstore.kernels.cpu.pool import SHARE_BYTES, spread
-from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, Cast
+from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, Bases, Cast
 from mmstore.kernels.cpu.schedule import Buffers, schedule
 from mmstore.kernels.plan import (
     Box,
@@ -29,9 +29,10 @@ from mmstore.layout.geometry import packed
 
 Run: TypeAlias = Callable[[Array, Array], None]
 Gather: TypeAlias = Callable[[Array, Array, Array], None]
+_Launch: TypeAlias = Callable[[Array, Array, Bases], None]
 
 _BYTE = np.dtype(np.uint8)
-_ONCE = np.zeros(2, np.int64)
+_ONCE: Bases = (np.zeros(1, np.int64), 0, np.zeros(1, np.int64))
 _STREAM_BYTES = 4 << 20  # a target this large would only push everything else out of the cache
 
 
@@ -66,19 +67,22 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
     if cast is None:
         return _gather_then_cast(source, target, axis)
     reads = [Digit(n, step * source.dtype.itemsize) for n, step in digits(source)[axis]]
-    writes = _offsets(np.arange(count), digits(target)[axis]) * target.dtype.itemsize
+    writes = (
+        _offsets(np.arange(count, dtype=np.int64), digits(target)[axis]) * target.dtype.itemsize
+    )
     boxes = plan_axes(source, target, [k for k in range(len(source.shape)) if k != axis])
     furthest = sum(max(0, (size - 1) * step) for size, step in reads)
     launch = _bind(boxes, source, target, cast, None, Buffers(source.nbytes - furthest, count))
 
     def run(src: Array, dst: Array, indices: Array) -> None:
         src = _check_buffers(src, dst, source, target)
-        indices = indices.astype(np.int64)
+        indices = np.ascontiguousarray(indices, np.int64)
         if not _are_indices(indices, count, length):
             raise LayoutError(f"a gather needs {count} indices from 0 to {length - 1}: {indices}")
-        bases = np.empty(2 * count, np.int64)
-        bases[::2], bases[1::2] = _offsets(indices, reads), writes
-        launch(src, dst, bases)
+        if len(reads) == 1:
+            launch(src, dst, (indices, reads[0].stride, writes))
+        else:
+            launch(src, dst, (_offsets(indices, reads), 1, writes))
 
     return run
 
@@ -178,38 +182,41 @@ def _bind(
     cast: Cast,
     scale: float | None,
     buffers: Buffers,
-) -> Gather:
+) -> _Launch:
     """Return a call that takes both buffers, and `buffers.repeats` bases to run `boxes` at."""
     boxes = [_in_bytes(box, source, target) for box in boxes]
     if cast.source_size < source.dtype.itemsize:  # complex128 moves as two halves
         boxes = [simplify(box._replace(loops=(Loop(2, 8, 8), *box.loops))) for box in boxes]
     stream = target.nbytes >= _STREAM_BYTES
 
-    @functools.cache
-    def launches(aligned: bool) -> list[Gather]:
-        known = buffers._replace(stream=stream, aligned=aligned)
+    def launches(aligned: bool) -> list[_Launch]:
+        known = Buffers(buffers.readable, buffers.repeats, stream, aligned)
         return [_launch(s, scale, known) for box in boxes for s in schedule(box, cast, known)]
 
     usual = launches(True)
     if len(usual) == 1 and not stream:
         return usual[0]
+    by_alignment = {True: usual}
 
-    def launch_all(src: Array, dst: Array, bases: Array) -> None:
-        for launch in launches(False) if stream and dst.ctypes.data % LINE else usual:
+    def launch_all(src: Array, dst: Array, bases: Bases) -> None:
+        aligned = not (stream and dst.ctypes.data % LINE)
+        if aligned not in by_alignment:
+            by_alignment[aligned] = launches(aligned)
+        for launch in by_alignment[aligned]:
             launch(src, dst, bases)
 
     return launch_all
 
 
-def _launch(step: Step, scale: float | None, buffers: Buffers) -> Gather:
+def _launch(step: Step, scale: float | None, buffers: Buffers) -> _Launch:
     program, stream = step.program, buffers.stream
     items, nbytes = step.items * buffers.repeats, step.nbytes * buffers.repeats
     kernel, factor = compiled(step.variant), 1.0 if scale is None else scale
 
-    def launch(src: Array, dst: Array, bases: Array) -> None:
+    def launch(src: Array, dst: Array, bases: Bases) -> None:
         kernel(src, dst, program, bases, factor, stream, 0, items)
 
-    def launch_on_threads(src: Array, dst: Array, bases: Array) -> None:
+    def launch_on_threads(src: Array, dst: Array, bases: Bases) -> None:
         spread(functools.partial(kernel, src, dst, program, bases, factor, stream), items, nbytes)
 
     return launch if nbytes < 2 * SHARE_BYTES else launch_on_threads

@@ -1,17 +1,18 @@
 """Deal the loops of a box out to the rows and columns of a grid, and write it as a program."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.kernels.cpu.program import ABSENT, Header, Variant
-from mmstore.kernels.plan import Box, Loop, simplify
+from mmstore.kernels.cpu.program import ABSENT, LINE, Header, Variant
+from mmstore.kernels.plan import BY_TARGET_STEP, Box, Loop, simplify
 from mmstore.layout.dtypes import Array
 
 MAX_TABLE = 4096  # entries; a longer loop is split, so that a program is small at any shape
+_ORIGIN = np.zeros(1, np.int64)
+_NO_COLUMNS = np.full(LINE, ABSENT, np.int64)  # as many as the widest tile has
 
 
 class Step(NamedTuple):
@@ -35,7 +36,10 @@ class Pace(NamedTuple):
 
 def extent(loops: Sequence[Loop]) -> int:
     """Return how many places in the target nested `loops` write."""
-    return math.prod([loop.count + loop.padding for loop in loops])
+    places = 1
+    for count, _, _, padding in loops:
+        places *= count + padding
+    return places
 
 
 @dataclass
@@ -78,31 +82,39 @@ class Grid:
         if self.box.blank:
             row_source = np.full_like(row_source, ABSENT)
         rows, columns = len(row_source), max(len(column_source), least_columns)
-        absent = np.full(columns - len(column_source), ABSENT)
-        outer = sorted([loop for loop in self.outer if loop.count > 1], key=lambda loop: loop[2])
+        absent = _NO_COLUMNS[: columns - len(column_source)]
+        outer = sorted([loop for loop in self.outer if loop.count > 1], key=BY_TARGET_STEP)
         run = self.run[0].count * self.run[0].target_step // cast.target_size if self.run else 1
         start = self.box.source + row_start + column_start
-        header = Header(start, self.box.target, rows, columns, run, *pace)
+        down, across = -(-rows // pace.item_rows), -(-columns // pace.item_columns)
+        header = Header(start, self.box.target, rows, columns, run, down, across, *pace)
         tables = (row_source, row_target, column_source, absent, column_target, absent)
-        parts: Any = (header, *tables, *(loop[:3] for loop in outer))
+        parts: Any = (np.fromiter(header, np.int64), *tables, *[loop[:3] for loop in outer])
         grids = extent(outer)
-        items = grids * -(-rows // pace.item_rows) * -(-columns // pace.item_columns)
         nbytes = grids * rows * columns * run * (cast.source_size + cast.target_size)
-        return Step(variant, np.concatenate(parts, dtype=np.int64), items, nbytes)
+        return Step(variant, np.concatenate(parts, dtype=np.int64), grids * down * across, nbytes)
 
 
 def _tables(loops: list[Loop]) -> tuple[int, Array, Array]:
     """Return the least source offset, the source offsets above it, and the target offsets."""
     least = 0
-    source = target = np.zeros(1, np.int64)
+    source = target = _ORIGIN
     for count, source_step, target_step, padding in loops:
-        index = np.arange(count + padding, dtype=np.int64)[:, None]
         back = min(0, (count - 1) * source_step)
         least += back
-        grown = index * source_step + (source - back)
+        reads = _progression(-back, source_step, count + padding)
+        writes = _progression(0, target_step, count + padding)
+        if source is not _ORIGIN:
+            reads, writes = reads[:, None] + source, writes[:, None] + target
+            if source[-1] == ABSENT:
+                reads[:, source == ABSENT] = ABSENT
         if padding:
-            grown[count:] = ABSENT
-        if source[-1] == ABSENT:
-            grown[:, source == ABSENT] = ABSENT
-        source, target = grown.ravel(), (index * target_step + target).ravel()
+            reads[count:] = ABSENT
+        source, target = reads.ravel(), writes.ravel()
     return least, source, target
+
+
+def _progression(start: int, step: int, count: int) -> Array:
+    if not step:
+        return np.full(count, start, np.int64)
+    return np.arange(start, start + count * step, step, np.int64)

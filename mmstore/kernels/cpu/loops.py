@@ -1,25 +1,25 @@
 """The kernels, as Numba source. Each function here returns one, with its constants bound.
 
 A kernel does the work items `start` to `stop` of a program, at least one. The whole program is
-repeated for each `(source, target)` pair of offsets in `bases`. If `stream`, the target is too
-large for the cache, and aligned stores go around it. Kernels trust their arguments, which
-`executor` checks.
+repeated at each of `bases`. If `stream`, the target is too large for the cache, and aligned stores
+go around it. Kernels trust their arguments, which `executor` checks.
 
 Where a vector does not divide a length, the last one overlaps the one before, so nothing is masked.
 """
 
 from typing import TypeVar
 
-import numpy as np
 from numba import njit
 
 from mmstore.kernels.cpu import vectors as v
 from mmstore.kernels.cpu.program import (
     ABSENT,
+    ACROSS,
     AHEAD,
     ALIGNED,
     CASTS,
     COLUMNS,
+    DOWN,
     ITEM_COLUMNS,
     ITEM_ROWS,
     LINE,
@@ -34,6 +34,7 @@ from mmstore.kernels.cpu.program import (
     STRIP,
     TABLES,
     TARGET,
+    Bases,
     Kernel,
     Variant,
 )
@@ -52,19 +53,26 @@ def _helper(function: _Function) -> _Function:
 
 
 @_helper
-def _locate(program: Array, bases: Array, item: int) -> tuple[int, int, int, int, int, int]:
+def _divide(index: int, count: int) -> tuple[int, int]:
+    """Return `divmod`, whose cost would show where items are short rows of a batch."""
+    return (index, 0) if count == 1 else (index // count, index % count)
+
+
+@_helper
+def _locate(program: Array, bases: Bases, item: int) -> tuple[int, int, int, int, int, int]:
     """Return the source and target offsets of an item's grid, and its rows and columns."""
     rows, columns = program[ROWS], program[COLUMNS]
     height, width = program[ITEM_ROWS], program[ITEM_COLUMNS]
-    down, across = (rows + height - 1) // height, (columns + width - 1) // width
-    top, left = item % down * height, item // down % across * width
-    source, target, index = program[SOURCE], program[TARGET], item // down // across
+    index, down = _divide(item, program[DOWN])
+    index, across = _divide(index, program[ACROSS])
+    source, target, top, left = program[SOURCE], program[TARGET], down * height, across * width
     for k in range(TABLES + 2 * (rows + columns), len(program), 3):
-        source += index % program[k] * program[k + 1]
-        target += index % program[k] * program[k + 2]
-        index //= program[k]
-    source += bases[2 * index]
-    target += bases[2 * index + 1]
+        index, place = _divide(index, program[k])
+        source += place * program[k + 1]
+        target += place * program[k + 2]
+    indices, step, places = bases
+    source += indices[index] * step
+    target += places[index]
     return source, target, top, min(top + height, rows), left, min(left + width, columns)
 
 
@@ -91,11 +99,8 @@ def _prefetch_rows(start: int, table: int, count: int) -> None:
 
 
 @_helper
-def _stream_columns(_: Array, stage: int, pitch: int, target: int, table: int, count: int) -> None:
-    """Copy columns of `pitch` bytes from `stage` to the offsets in `table`, around the cache.
-
-    The array that owns `stage` is an argument so that Numba does not free it too early.
-    """
+def _stream_columns(stage: int, pitch: int, target: int, table: int, count: int) -> None:
+    """Copy columns of `pitch` bytes from `stage` to the offsets in `table`, around the cache."""
     column = 0
     while column < count and v.entry(table, column) != ABSENT:
         read, offset, length = stage + column * pitch, v.entry(table, column), 0
@@ -118,7 +123,7 @@ def elements(variant: Variant) -> Kernel:
         src: Array,
         dst: Array,
         program: Array,
-        bases: Array,
+        bases: Bases,
         scale: float,
         stream: bool,
         start: int,
@@ -149,7 +154,7 @@ def short_runs(variant: Variant) -> Kernel:
         src: Array,
         dst: Array,
         program: Array,
-        bases: Array,
+        bases: Bases,
         scale: float,
         stream: bool,
         start: int,
@@ -194,7 +199,7 @@ def long_runs(variant: Variant) -> Kernel:
         src: Array,
         dst: Array,
         program: Array,
-        bases: Array,
+        bases: Bases,
         scale: float,
         stream: bool,
         start: int,
@@ -243,7 +248,7 @@ def transpose(variant: Variant) -> Kernel:
         src: Array,
         dst: Array,
         program: Array,
-        bases: Array,
+        bases: Bases,
         scale: float,
         stream: bool,
         start: int,
@@ -287,7 +292,7 @@ def staged(variant: Variant) -> Kernel:
         src: Array,
         dst: Array,
         program: Array,
-        bases: Array,
+        bases: Bases,
         scale: float,
         stream: bool,
         start: int,
@@ -296,16 +301,17 @@ def staged(variant: Variant) -> Kernel:
         row_source, _, _, column_target = _tables(program)
         rows, columns, ahead = program[ROWS], program[COLUMNS], program[AHEAD]
         sequential = program[SEQUENTIAL] != 0
-        space = np.empty(lanes + STAGE_BYTES // 8 + LINE // 8, np.int64)
+        to = v.allocate(8 * lanes + LINE + STAGE_BYTES)  # a table of columns, and then the stage
+        if not to:
+            raise MemoryError
+        stage = to + 8 * lanes + LINE - 1 & -LINE
         for item in range(start, stop):
             source, target, top, bottom, left, right = _locate(program, bases, item)
             source, target = source + v.address(src), target + v.address(dst)
             top, left = min(top, rows - lanes), min(left, columns - lanes)
             pitch = (bottom - top) * write_size
             for k in range(lanes):
-                space[k] = k * pitch
-            to = v.address(space)
-            stage = to + 8 * lanes + LINE - 1 & -LINE
+                v.set_entry(to, k, k * pitch)
             for first in range(top, bottom, strip):
                 line = first * columns * read_size // LINE
                 for next_column in range(left, right, lanes):
@@ -321,8 +327,9 @@ def staged(variant: Variant) -> Kernel:
                         else:
                             _prefetch_rows(read + ahead, at, lanes)
                         v.transpose_tile(cast, lanes, ragged, read, at, write, to, scale, False)
-            to = column_target + 8 * left
-            _stream_columns(space, stage, pitch, target + top * write_size, to, right - left)
+            places = column_target + 8 * left
+            _stream_columns(stage, pitch, target + top * write_size, places, right - left)
+        v.release(to)
         v.fence()
 
     return kernel
@@ -337,7 +344,7 @@ def deinterleave(variant: Variant) -> Kernel:
         src: Array,
         dst: Array,
         program: Array,
-        bases: Array,
+        bases: Bases,
         scale: float,
         stream: bool,
         start: int,
@@ -367,7 +374,7 @@ def interleave(variant: Variant) -> Kernel:
         src: Array,
         dst: Array,
         program: Array,
-        bases: Array,
+        bases: Bases,
         scale: float,
         stream: bool,
         start: int,

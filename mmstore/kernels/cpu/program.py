@@ -11,8 +11,10 @@ from typing import NamedTuple, TypeAlias
 
 from mmstore.layout.dtypes import Array
 
+# Where a program is repeated: int64 source indices, the bytes in one, and int64 target offsets.
+Bases: TypeAlias = tuple[Array, int, Array]
 # Takes src, dst, program, bases, scale, stream, start and stop.
-Kernel: TypeAlias = Callable[[Array, Array, Array, Array, float, bool, int, int], None]
+Kernel: TypeAlias = Callable[[Array, Array, Array, Bases, float, bool, int, int], None]
 
 LINE = 64  # bytes in a cache line, and in the widest vector
 PAGE = 4096
@@ -32,15 +34,18 @@ class Header(NamedTuple):
     rows: int
     columns: int
     run: int  # contiguous elements in a cell
-    item_rows: int  # the part of the grid in one work item, the unit that threads share
+    down: int  # how many work items the grid has each way; they are the unit that threads share
+    across: int
+    item_rows: int  # the part of the grid in one of them
     item_columns: int
     ahead: int  # how far past each read to prefetch
     sequential: int  # whether the grid reads the source as one stream
     aligned: int  # whether every store is aligned if the grid's first is
 
 
-SOURCE, TARGET, ROWS, COLUMNS, RUN, ITEM_ROWS, ITEM_COLUMNS, AHEAD, SEQUENTIAL, ALIGNED = range(10)
 TABLES = len(Header._fields)
+SOURCE, TARGET, ROWS, COLUMNS, RUN, DOWN, ACROSS = range(7)
+ITEM_ROWS, ITEM_COLUMNS, AHEAD, SEQUENTIAL, ALIGNED = range(7, TABLES)
 
 
 class Cast(NamedTuple):

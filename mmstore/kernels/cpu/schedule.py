@@ -1,11 +1,12 @@
 """Choose the kernel for each box of a plan, and the order in which it meets memory. Pure."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from mmstore.kernels.cpu.grid import MAX_TABLE, Grid, Pace, Step, extent
 from mmstore.kernels.cpu.program import LINE, MOVES, PAGE, STAGE_BYTES, STRIP, Cast, Variant
-from mmstore.kernels.plan import Box, Loop, simplify, split_padding
+from mmstore.kernels.plan import BY_TARGET_STEP, Box, Loop, simplify, split_padding
 
 _SHORT_TABLE = 12  # entries under which a loop's overhead outweighs its work
 _LONG_TABLE = 1024  # entries past which another loop gains nothing
@@ -173,18 +174,19 @@ def _deal_contiguous(box: Box, cast: Cast) -> Grid:
     grid = Grid(box, list(box.loops))
     while True:
         rows, columns = extent(grid.rows), extent(grid.columns)
+        next_write, next_read = rows * cast.target_size, columns * cast.source_size
         options = []
         for loop in grid.outer:
-            fits = not loop.padding or rows * loop.extent <= MAX_TABLE
-            if loop.target_step == rows * cast.target_size and rows < _LONG_TABLE and fits:
+            _, source_step, target_step, padding = loop
+            fits = not padding or rows * loop.extent <= MAX_TABLE
+            if target_step == next_write and rows < _LONG_TABLE and fits:
                 options.append((rows, loop, grid.rows))
-            contiguous = loop.source_step == columns * cast.source_size and not loop.padding
-            if contiguous and columns < _LONG_TABLE:
+            if source_step == next_read and columns < _LONG_TABLE and not padding:
                 options.append((columns, loop, grid.columns))
         if not options:
             return grid
         # Both sides may want the same loop, and the shorter needs it more.
-        _, loop, side = min(options, key=lambda option: option[0])
+        _, loop, side = min(options, key=operator.itemgetter(0))
         grid.take(loop, side)
 
 
@@ -192,7 +194,7 @@ def _deal_by_locality(grid: Grid) -> None:
     """Give the rows the target's fastest loops, and the columns the source's."""
     while grid.outer and min(extent(grid.rows), extent(grid.columns)) < _SHORT_TABLE:
         if extent(grid.rows) <= extent(grid.columns):
-            grid.take(min(grid.outer, key=lambda loop: loop.target_step), grid.rows)
+            grid.take(min(grid.outer, key=BY_TARGET_STEP), grid.rows)
         else:
             grid.take(min(grid.outer, key=lambda loop: abs(loop.source_step)), grid.columns)
 

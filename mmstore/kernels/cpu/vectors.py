@@ -103,6 +103,28 @@ def entry(b: Builder, table: Value, index: Value) -> Value:
 
 
 @_operation
+def set_entry(b: Builder, table: Value, index: Value, word: Value) -> None:
+    """Change one word of an int64 table."""
+    _store(b, word, b.add(table, b.mul(index, I64(8))))
+
+
+@_operation
+def allocate(b: Builder, nbytes: Value) -> Value:
+    """Return the address of new memory, or 0 if there is none."""
+    kind = ir.FunctionType(I8.as_pointer(), [I64])
+    malloc = cgutils.get_or_insert_function(b.module, kind, "malloc")
+    return b.ptrtoint(b.call(malloc, [nbytes]), I64)
+
+
+@_operation
+def release(b: Builder, address: Value) -> None:
+    """Give back what `allocate` returned."""
+    kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer()])
+    free = cgutils.get_or_insert_function(b.module, kind, "free")
+    b.call(free, [b.inttoptr(address, I8.as_pointer())])
+
+
+@_operation
 def copy_bytes(b: Builder, source: Value, target: Value, count: Value) -> None:
     """Copy any number of bytes, through the cache."""
     pointers = [b.inttoptr(address, I8.as_pointer()) for address in (target, source)]
