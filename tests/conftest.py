@@ -1,5 +1,6 @@
 import os
 
+import ml_dtypes  # noqa: F401  # tests give NumPy the names of its dtypes
 import pytest
 from hypothesis import HealthCheck, settings
 

@@ -7,20 +7,25 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from mmstore.api.engines import is_zarr
+from mmstore.api.remote import is_url
 from mmstore.api.repack import zeros
-from mmstore.api.sources import is_file, reading
-from mmstore.api.store import Store
+from mmstore.api.sources import is_file, is_special, reading, suffix_format
+from mmstore.api.store import Store, path_of
 from mmstore.api.targets import write
 from mmstore.errors import Error, UnsupportedError
 from mmstore.formats.detect import READ
 from mmstore.formats.raw import Template
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import DType, as_dtype, is_float
+from mmstore.memory.contents import Contents
 from mmstore.memory.devices import as_device
 from mmstore.memory.reading import StaleError
+from mmstore.memory.replacing import Replacement
 from mmstore.memory.structure import children, encode_attrs, references
+from mmstore.memory.torch_exchange import import_torch
 from mmstore.memory.view import CPU
-from mmstore.networks.building import FRAMEWORKS, build_arrays
+from mmstore.networks.building import FRAMEWORKS, TORCH_KINDS, build_arrays
+from mmstore.networks.crowds import crowd_writer, load_crowd
 from mmstore.networks.filling import fill
 from mmstore.networks.flatten import flatten
 from mmstore.networks.rebuilding import Rebuilder, Values
@@ -56,6 +61,12 @@ def save(
     if isinstance(obj, str | os.PathLike) and os.path.isfile(obj):
         raise UnsupportedError(f"this would save the name {obj!r}; to copy the file, use transfer")
     floats, added = _floats(dtype), encode_attrs(attrs)
+    is_plain = floats is None and not (layouts or options) and _is_native_path(file, format)
+    if is_plain and (write_crowd := crowd_writer(obj, added)):
+        with Replacement(path_of(file)) as replacement:
+            write_crowd(replacement.file)
+            replacement.publish(sync=sync)
+        return
     is_stored = isinstance(obj, Store) or is_zarr(obj)
     with reading(obj) if is_stored else nullcontext(flatten(obj)) as contents:
         contents = dataclasses.replace(contents, attrs={**contents.attrs, **added})
@@ -103,6 +114,10 @@ def load(
         raise UnsupportedError("a rebuilt network has the framework it was saved with")
     select = select if isinstance(select, str | None) else list(select)
 
+    is_plain = at is None and select is None and floats is None and not (mmap or rebuild)
+    is_plain = is_plain and device in (None, CPU) and _is_native_path(file, format or "native")
+    if is_plain and (crowd := load_crowd(path_of(file), into, framework, verify=verify)):
+        return crowd
     into, raw = _raw_template(into, format)
 
     def attempt() -> Any:
@@ -116,12 +131,11 @@ def load(
                 return fill(contents, into, strict=strict, verify=verify, device=device)
             structure = contents.whole_structure()
             wanted = only(contents, set(references(structure, recipes=rebuild)))
+            kind = framework or (None if rebuild else _framework_for(wanted))
             arrays = build_arrays(
-                wanted, framework, floats, share=mmap, verify=verify and not mmap, device=device
+                wanted, kind, floats, share=mmap, verify=verify and not mmap, device=device
             )
-            decoder = (
-                Rebuilder(arrays.__getitem__) if rebuild else Values(arrays.__getitem__, framework)
-            )
+            decoder = Rebuilder(arrays.__getitem__) if rebuild else Values(arrays.__getitem__, kind)
             try:
                 return decoder.decode(structure)
             except Error as error:
@@ -153,6 +167,22 @@ def transfer(source: Any, target: T) -> T:
     else:
         result = load(source, into=target) if is_file(source) else fill(flatten(source), target)
     return result  # type: ignore[no-any-return]
+
+
+def _is_native_path(file: Any, format: str | None) -> bool:
+    if not isinstance(file, str | os.PathLike) or is_url(file) or is_special(path_of(file)):
+        return False
+    return (format or suffix_format(path_of(file))) == "native"
+
+
+def _framework_for(contents: Contents) -> str | None:
+    """Return `"numpy"` if some tensors are torch's and torch is not installed."""
+    try:
+        if any(item.kind in TORCH_KINDS for item in contents.items.values()):
+            import_torch()
+    except UnsupportedError:
+        return "numpy"
+    return None
 
 
 def _raw_template(into: Any, format: str | None) -> tuple[Any, Template | None]:

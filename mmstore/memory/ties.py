@@ -10,6 +10,7 @@ import numpy as np
 from mmstore.layout.desc import Desc, assemble
 from mmstore.layout.dtypes import DTYPES, Array, DType
 from mmstore.layout.geometry import is_dense, packed
+from mmstore.memory.collecting import uncollected
 from mmstore.memory.copying import converted
 from mmstore.memory.cutting import SLAB, pieces
 from mmstore.memory.view import CPU, Loan, View, shaped
@@ -64,6 +65,7 @@ class _Group(NamedTuple):
         return self.start + self.view.desc.nbytes
 
 
+@uncollected
 def bundles(
     views: Mapping[str, View],
     dtypes: Mapping[str, DType],

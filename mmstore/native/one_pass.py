@@ -1,6 +1,6 @@
 """A fresh file, written and read strictly in order, so that a pipe can carry it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from mmstore.layout.desc import MAX_BYTES
 from mmstore.layout.dtypes import Array
@@ -8,13 +8,14 @@ from mmstore.memory.channels import Channel
 from mmstore.memory.contents import Contents
 from mmstore.memory.files import PAGE, File, round_up
 from mmstore.memory.reading import Incoming, receive_all
+from mmstore.memory.structure import Node
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import Memory, Stored
 from mmstore.memory.writing import Run, Writable, write_runs
 from mmstore.native import records
 from mmstore.native.manifest import Manifest, Structure, read_linked, split_sums, start_manifest
 from mmstore.native.packing import entries, pack
-from mmstore.native.records import SUM, Extent, Record, encode_record, invalid, read_record
+from mmstore.native.records import SUM, Entry, Extent, Record, encode_record, invalid, read_record
 from mmstore.native.roots import DATA_START, ONE_PASS, Link, Root
 
 
@@ -22,15 +23,27 @@ def write_one_pass(
     target: Writable, contents: Contents, bundles: Sequence[Bundle], *, direct: bool = False
 ) -> None:
     """Write the roots, a record of everything, the data, and a record of its checksums."""
+
+    def write_data(starts: Sequence[int]) -> list[str]:
+        runs = [Run.of(start, bundle) for start, bundle in zip(starts, bundles, strict=True)]
+        return write_runs(target, runs, records.BLOCK, direct=direct)
+
+    tensors, sizes = entries(contents.items, enumerate(bundles)), [b.nbytes for b in bundles]
+    write_tables(target, contents.structure, contents.attrs, tensors, sizes, write_data)
+
+
+def write_tables(
+    target: Writable,
+    structure: Node,
+    attrs: Mapping[str, Node],
+    tensors: dict[str, Entry],
+    sizes: Sequence[int],
+    write_data: Callable[[Sequence[int]], list[str]],
+) -> None:
+    """Write a file around extents of `sizes`. Given their starts, `write_data` gives their sums."""
     manifest = Manifest(
-        target.name,
-        records.BLOCK,
-        next_extent=len(bundles),
-        structure=Structure.of(contents.structure),
-        tensors=entries(contents.items, enumerate(bundles)),
-        attrs=dict(contents.attrs),
+        target.name, records.BLOCK, len(sizes), Structure.of(structure), tensors, attrs=dict(attrs)
     )
-    sizes = [bundle.nbytes for bundle in bundles]
     offsets, length = pack(sizes)
     # The record says where the data is, and the data comes after it. Leave room until it fits.
     base, needed = 0, DATA_START + PAGE
@@ -52,8 +65,7 @@ def write_one_pass(
     if isinstance(target, File):
         target.reserve(0, root.end)
     target.write(root.encode() * 2 + first, 0)
-    runs = [Run.of(base + at, b) for at, b in zip(offsets, bundles, strict=True)]
-    target.write(trailer(write_runs(target, runs, manifest.block, direct=direct)), head.start)
+    target.write(trailer(write_data([base + offset for offset in offsets])), head.start)
 
 
 def read_one_pass(channel: Channel, root: Root) -> Contents:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType, is_float, native_order
+from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Item
 from mmstore.memory.files import PAGE, round_up
 from mmstore.memory.ties import Bundle, bundles
@@ -33,6 +34,7 @@ def to_bundles(
     return bundles(views, dtypes, layouts or {})
 
 
+@uncollected
 def entries(items: Mapping[str, Item], placed: Iterable[tuple[int, Bundle]]) -> dict[str, Entry]:
     """Return the entries of `items`, in their order, given the number of each bundle's extent."""
     found = {

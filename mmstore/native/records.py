@@ -89,6 +89,10 @@ class Entries(MutableMapping[str, Entry]):
         self._table[name] = entry
         return entry
 
+    def parse_all(self) -> list[Entry]:
+        """Return every entry, in one call to the parser. Raises `ValueError` for a bad one."""
+        return _ENTRIES.decode(msgspec.json.encode(list(self._table.values())))
+
     def __setitem__(self, name: str, entry: Entry) -> None:
         self._table[name] = entry
 
@@ -124,6 +128,7 @@ class Record(msgspec.Struct, Generic[E], omit_defaults=True):
 NewRecord: TypeAlias = Record[Entry | None]
 ReadRecord: TypeAlias = Record[msgspec.Raw]
 
+_ENTRIES = msgspec.json.Decoder(list[Entry])
 _DECODER = msgspec.json.Decoder(ReadRecord)
 _ENTRY: "msgspec.json.Decoder[Entry | None]" = msgspec.json.Decoder(Entry | None)
 

@@ -12,6 +12,7 @@ from mmstore.errors import MismatchError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import packed
+from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import converted, copy_with_gpu, involves_gpu, is_byte_copy
 from mmstore.memory.exchange import Target, as_target, mark_changed
@@ -84,6 +85,7 @@ def _is_plain_read(source: View, target: Target) -> bool:
     return whole and target.put is None and is_byte_copy(source.desc, target.desc)
 
 
+@uncollected
 def without_repeats(
     contents: Contents, slots: Sequence[tuple[str, Slot]], strict: bool
 ) -> list[tuple[View, Target]]:
@@ -103,6 +105,7 @@ def without_repeats(
     return [(contents.items[name].view, slot.target) for name, slot in chosen.values()]
 
 
+@uncollected
 def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
     """Return whether writing a target could change a source, through any mapping."""
     spans = []

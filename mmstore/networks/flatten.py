@@ -8,6 +8,7 @@ from typing import Any
 
 from mmstore.errors import Error, UnsupportedError
 from mmstore.memory.atoms import Atom
+from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import is_array, item_of
 from mmstore.memory.structure import (
@@ -43,6 +44,7 @@ def named(error: Error, path: Path) -> Error:
 class Flattened(Encoder):
     """The `contents` of a value, with the `arrays` that are its own and the `objects` in it."""
 
+    @uncollected
     def __init__(self, value: Any, items: dict[str, Item] | None = None, first_id: int = 0) -> None:
         super().__init__()
         self.arrays: dict[str, Any] = {}

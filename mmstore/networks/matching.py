@@ -10,6 +10,7 @@ import numpy as np
 
 from mmstore.errors import Error, UnsupportedError
 from mmstore.memory.atoms import scalar_node
+from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import Target, as_target, is_array, source_view, widened
 from mmstore.memory.frameworks import device_of
@@ -86,6 +87,7 @@ class Match:
     trusted to have made. To `rewind` is to undo what has grown in the target since it was saved.
     """
 
+    @uncollected
     def __init__(
         self,
         contents: Contents,

@@ -1,0 +1,69 @@
+"""Many ordinary arrays at once, as addresses. That costs a tenth of making a `View` of each."""
+
+import functools
+import sys
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmstore.errors import Error
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import as_dtype
+from mmstore.layout.geometry import strided
+
+
+class Plain(NamedTuple):
+    """Row-major arrays on the host, all of one `kind`, none empty and no two sharing a byte."""
+
+    kind: str | None
+    descs: list[Desc]
+    addresses: list[int]
+    owners: list[Any]  # which keep the bytes there, whatever another thread does
+
+
+def as_plain(arrays: Collection[Any], *, writable: bool = False) -> Plain | None:
+    """Return where `arrays` are, or `None` if any needs more care than copying its bytes."""
+    classes, kind = set(map(type, arrays)), None
+    if classes == {np.ndarray}:
+        if writable and not all(array.flags.writeable for array in arrays):
+            return None
+        descs = [_row_major(a.dtype, a.shape, a.strides, a.itemsize) for a in arrays]
+        addresses, owners = [array.ctypes.data for array in arrays], list(arrays)
+    elif classes == {getattr(sys.modules.get("torch"), "Tensor", None)}:
+        if not all(map(_is_plain_torch, arrays)):
+            return None
+        kind, descs = "torch", [_row_major(t.dtype, t.shape, t.stride(), 1) for t in arrays]
+        addresses, owners = [t.data_ptr() for t in arrays], [t.untyped_storage() for t in arrays]
+    else:
+        return None
+    found = [desc for desc in descs if desc]
+    if len(found) < len(descs):
+        return None
+    order = np.argsort(starts := np.array(addresses))
+    stops = starts + np.array([desc.nbytes for desc in found])
+    are_apart = (stops[order][:-1] <= starts[order][1:]).all()
+    return Plain(kind, found, addresses, owners) if are_apart else None
+
+
+def _is_plain_torch(tensor: Any) -> bool:
+    if tensor.layout is not sys.modules["torch"].strided or not tensor.is_cpu:
+        return False
+    if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+        return False
+    stop = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    return bool(stop <= tensor.untyped_storage().nbytes())  # a storage can be freed under it
+
+
+@functools.lru_cache(4096)
+def _row_major(
+    dtype: Any, shape: tuple[int, ...], steps: tuple[int, ...], unit: int
+) -> Desc | None:
+    try:
+        desc = strided(tuple(shape), as_dtype(dtype), tuple([step // unit for step in steps]))
+    except (Error, ZeroDivisionError):
+        return None
+    is_whole = steps == tuple([step * unit for step in desc.strides])
+    return (
+        desc if is_whole and desc.layout is None and desc.dtype.isnative and desc.nbytes else None
+    )

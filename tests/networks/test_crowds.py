@@ -1,0 +1,173 @@
+"""Dicts of many small arrays take a shorter way, which must not show in any result."""
+
+import collections
+import gc
+import io
+
+import numpy as np
+import pytest
+import torch
+
+import mmstore as mm
+from mmstore.api import transfers
+from mmstore.native import crowds
+from tests.gpu.samples import assert_same
+
+SHAPES = [(), (1,), (3, 1, 5), (17,), (64,)]
+DTYPES = [torch.float32, torch.int8, torch.float64, torch.bool, torch.bfloat16]
+
+
+def tensors(seed=0):
+    torch.manual_seed(seed)
+    state = {
+        f"layer/{k}": torch.randint(0, 9, SHAPES[k % 5]).to(DTYPES[k // 5 % 5]) for k in range(600)
+    }
+    return {**state, "page": torch.rand(20_000), "": torch.rand(2)}
+
+
+def arrays(seed=0):
+    return {name: np.array(mm.repack(tensor)) for name, tensor in tensors(seed).items()}
+
+
+def ordered(seed=0):
+    state = collections.OrderedDict(tensors(seed))
+    state._metadata = {"": {"version": 1}}
+    return state
+
+
+def general(value, **options):
+    mm.save(value, channel := io.BytesIO(), **options)
+    return channel.getvalue()
+
+
+@pytest.mark.parametrize("make", [tensors, arrays, ordered])
+def test_the_file_and_what_it_loads_as_are_the_usual_ones(path, make, monkeypatch):
+    monkeypatch.setattr(crowds, "CHUNK", 10_000)
+    state, target = make(), make(1)
+    expected = general(state, attrs={"epoch": 3})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transfers, "flatten", None)
+        mm.save(state, path, attrs={"epoch": 3})
+    assert path.read_bytes() == expected
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transfers, "reading", None)
+        results = [mm.load(path), mm.load(path, verify=False), mm.load(path, into=target)]
+        as_torch, as_numpy = (mm.load(path, framework=name) for name in ("torch", "numpy"))
+    assert results[2] is target
+    for result in results:
+        assert type(result) is type(state) and general(result, attrs={"epoch": 3}) == expected
+    assert_same(as_torch, tensors())
+    assert general(dict(as_numpy)) == general(arrays())
+    assert all(array.flags.owndata and array.flags.writeable for array in as_numpy.values())
+
+
+def freed():
+    tensor = torch.ones(3)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+ODD = {
+    "tied": lambda state: state["page"],
+    "overlapping": lambda state: state["page"][5:9],
+    "turned": lambda _: torch.rand(3, 4).T,
+    "sliced": lambda _: torch.rand(8)[::2],
+    "empty": lambda _: torch.rand(0),
+    "conjugate": lambda _: torch.rand(3, dtype=torch.complex64).conj(),
+    "sparse": lambda _: torch.eye(3).to_sparse(),
+    "parameter": lambda _: torch.nn.Parameter(torch.rand(3)),
+    "numpy": lambda _: np.ones(3),
+    "number": lambda _: 7,
+    "large": lambda _: torch.rand(1_100_000),
+}
+
+
+@pytest.mark.parametrize("odd", ODD)
+def test_one_odd_value_gets_its_usual_care(path, odd):
+    def make(seed):
+        return (state := tensors(seed)) | {"odd": ODD[odd](state)}
+
+    mm.save(state := make(0), path)
+    assert path.read_bytes() == general(state) == general(mm.load(path))
+    assert general(mm.load(path, into=make(1))) == general(state)
+
+
+@pytest.mark.parametrize("key", [7, "é", "\ud800"], ids=["integer", "accent", "surrogate"])
+def test_one_odd_key_is_kept(path, key):
+    mm.save(state := {key: np.ones(2), **arrays()}, path)
+    assert path.read_bytes() == general(state) and key in mm.load(path)
+
+
+@pytest.mark.parametrize("value", [np.ones(3, ">f4"), np.broadcast_to(np.ones(1), 3)], ids=str)
+def test_one_odd_array_is_converted(path, value):
+    mm.save(state := {**arrays(), "odd": value}, path)
+    assert path.read_bytes() == general(state)
+
+
+def test_what_cannot_be_saved_is_refused_by_name(path):
+    for state in (tensors() | {"odd": freed()}, arrays() | {"odd": np.array(["text"])}):
+        with pytest.raises(mm.UnsupportedError, match="'odd'"):
+            mm.save(state, path)
+
+
+def test_a_module_loads_without_its_unlisted_buffers(path):
+    module = torch.nn.ParameterList([torch.rand(2) for _ in range(600)])
+    module.register_buffer("table", torch.ones(2), persistent=False)
+    mm.save(module, path)
+    assert list(mm.load(path)) == list(module.state_dict())
+
+
+def test_damage_is_named_and_the_target_untouched(path):
+    mm.save(state := arrays(), path)
+    data = bytearray(path.read_bytes())
+    data[data.index(state["page"].tobytes()) + 9] ^= 1
+    path.write_bytes(data)
+    for into in (None, target := arrays(1)):
+        with pytest.raises(mm.CorruptError, match="'page'"):
+            mm.load(path, into=into)
+    assert general(target) == general(arrays(1))
+
+
+def test_a_target_that_differs_is_refused_or_converted_as_usual(path):
+    mm.save(arrays(), path)
+    frozen = np.zeros(20_000, np.float32)
+    frozen.flags.writeable = False
+    for change, error in (
+        ({"more": np.ones(1)}, mm.MismatchError),
+        ({"page": np.ones(5, np.float32)}, mm.MismatchError),
+        ({"page": frozen}, mm.UnsupportedError),
+    ):
+        with pytest.raises(error):
+            mm.load(path, into=arrays(1) | change)
+    wide = mm.load(path, into=arrays(1) | {"page": np.zeros(20_000)})["page"]
+    np.testing.assert_array_equal(wide, arrays()["page"])
+
+
+def test_autograd_notices_the_write(path):
+    mm.save(tensors(), path)
+    target = tensors(1)
+    loss = (torch.ones(2, requires_grad=True) * target[""]).sum()
+    mm.load(path, into=target)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_a_store_that_has_been_changed_loads_as_it_is_now(path):
+    mm.save(state := arrays(), path)
+    with mm.open(path, "r+") as store:
+        store["layer/3"] = state["layer/3"] = np.arange(17, dtype=np.float32)
+        store["page"][0] = state["page"][0] = 5
+    assert general(mm.load(path)) == general(state)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_collector_is_left_as_it_was_found(path, enabled):
+    try:
+        gc.enable() if enabled else gc.disable()
+        with pytest.raises(mm.UnsupportedError):
+            mm.save([np.array(["text"])], path)
+        mm.save([np.ones(3)], path)
+        mm.load(path, into=[np.ones(3)])
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
