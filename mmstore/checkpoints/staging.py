@@ -1,18 +1,23 @@
 """Copying a state aside, so that training can go on while the copy is written."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array
 from mmstore.memory.contents import Contents
-from mmstore.memory.copying import copy, copy_bytes
+from mmstore.memory.copying import copy
 from mmstore.memory.reading import fetch
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import CPU, View, allocate
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 from mmstore.native.packing import pack, to_bundles
+
+_Run: TypeAlias = tuple[Array, Array]  # some bytes, and their place in the buffer
+_SHARES = 2  # for each thread at least, so that a slow one does not keep the others waiting
 
 
 class Staging:
@@ -58,30 +63,36 @@ class Staging:
             self._host = allocate(Desc(nbytes, "uint8"))
         memory = self._host.memory
         targets = [View(b.desc, memory, at + b.lead) for b, at in zip(bundles, starts, strict=True)]
-        run_all(lambda: _call_each, _batches(bundles, targets), threads_for(nbytes))
+        runs = []
+        for bundle, at, target in zip(bundles, starts, targets, strict=True):
+            if bundle.is_verbatim():
+                runs.append((bundle.source.bytes(), memory.data[at : at + bundle.nbytes]))
+            else:
+                copy(bundle.source, target)
+        threads = threads_for(nbytes)
+        # Only past tens of megabytes does libc's memcpy bypass the cache, which is much faster.
+        share = max(CHUNK, nbytes // (threads * _SHARES))
+        run_all(lambda: _copy_each, list(_batches(runs, share)), threads)
         return targets
 
 
-def _batches(
-    bundles: Sequence[Bundle], targets: Sequence[View]
-) -> Iterator[list[Callable[[], None]]]:
-    """Yield the copies in batches of about one chunk, whatever the sizes of the tensors."""
-    batch: list[Callable[[], None]] = []
+def _batches(runs: Sequence[_Run], share: int) -> Iterator[list[_Run]]:
+    """Yield the copies, with those over `share` bytes cut and those under a chunk joined."""
+    batch: list[_Run] = []
     size = 0
-    for bundle, target in zip(bundles, targets, strict=True):
-        if not bundle.is_verbatim():
-            yield [functools.partial(copy, bundle.source, target)]
+    for old, new in runs:
+        if old.size > share:
+            count = -(-old.size // share)
+            pieces = zip(np.array_split(old, count), np.array_split(new, count), strict=True)
+            yield from ([run] for run in pieces)
             continue
-        old, new = bundle.source.bytes(), target.bytes()
-        for at in range(0, old.size, CHUNK):
-            piece = old[at : at + CHUNK]
-            batch.append(functools.partial(copy_bytes, piece, new[at : at + CHUNK]))
-            if (size := size + piece.size) >= CHUNK:
-                yield batch
-                batch, size = [], 0
+        batch.append((old, new))
+        if (size := size + old.size) >= CHUNK:
+            yield batch
+            batch, size = [], 0
     yield batch
 
 
-def _call_each(calls: list[Callable[[], None]]) -> None:
-    for call in calls:
-        call()
+def _copy_each(runs: list[_Run]) -> None:
+    for old, new in runs:
+        new[:] = old
