@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import mmstore as mm
-from bench import sharded
+from bench import report, sharded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,17 +26,22 @@ def main(args: argparse.Namespace) -> None:
     import torch
 
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    print("| Caller blocked | mmstore | memcpy | DCP `async_save` | times memcpy | vs DCP |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    columns = ["Caller blocked", "mmstore", "memcpy", "DCP `async_save`", "times memcpy", "vs DCP"]
+    table = report.Table("Background saves", columns, note=f"Medians of {args.rounds} turns.")
     for device, size in (("cpu", args.host_mb), ("cuda", args.gpu_mb * torch.cuda.is_available())):
         if size:
             with tempfile.TemporaryDirectory(dir=args.directory) as folder:
                 ours, copy, dcp = _blocking(device, size, args.tensors, Path(folder), args.rounds)
-            cells = " | ".join(f"{seconds * 1e3:,.1f} ms" for seconds in (ours, copy, dcp))
+            cells = [f"{seconds * 1e3:,.1f} ms" for seconds in (ours, copy, dcp)]
             title = f"{size:,} MB in {args.tensors:,} tensors, {device}"
-            print(f"| {title} | {cells} | {ours / copy:.2f} | {dcp / ours:.2f} |", flush=True)
+            times = {"mmstore": ours, "memcpy": copy, "DCP": dcp}
+            table.row(title, *cells, f"{ours / copy:.2f}", f"{dcp / ours:.2f}", seconds=times)
+            work = f"Caller blocked, {title}"
+            report.at_most(f"{work}: time against memcpy", ours / copy, 1.3)
+            report.at_most(f"{work}: time against `async_save`", ours / dcp, 1)
+            if device == "cuda":
+                report.at_most(work, ours * 1e3, 10, "ms")
     if not args.no_ranks:
-        print()
         sharded.main(args)
 
 

@@ -1,100 +1,159 @@
-"""`save` and `load` beside safetensors and `torch.save`, on large and on small tensors."""
+"""`save` and `load` beside six other libraries, the disk's own rates and memcpy.
+
+It needs Linux, and downloads ResNet-50 and GPT-2. All take turns, in an order that rotates, with
+the same threads, sync and cache state. What they load is checked every time.
+"""
 
 import argparse
+import gc
 import os
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import mmstore as mm
+from bench import disk, file_targets, report, workloads
+from bench.file_peers import LIBRARIES
+from bench.file_turns import UNVERIFIED, Contender
+from bench.repack_peers import with_memcpy
+from bench.turns import Turn, race
+from bench.workloads import FRAMEWORKS, WORKLOADS, State
 
-_PEERS = ("mmstore", "safetensors", "torch")
+# In the order of the run: the loads read what the durable save has left.
+ROWS = {
+    "unsynced": "Save with no sync",
+    "durable": "Durable save",
+    "uncached": "Uncached load",
+    "new": "Load new tensors",
+    "into": "Load into existing tensors",
+}
+_TITLES = ROWS | {"unverified": "Load into, `verify=False`"}
+_PEERS = list(LIBRARIES)[1:]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--directory", type=Path, help="on the file system to be measured")
-    parser.add_argument("--rounds", type=int, default=5)
+    add = parser.add_argument
+    add("--directory", type=Path, help="on the file system to be measured")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    add("--frameworks", nargs="+", choices=list(FRAMEWORKS), default=list(FRAMEWORKS))
+    add("--peers", nargs="*", choices=[*_PEERS, "limit"], default=[*_PEERS, "limit"])
+    add("--rows", nargs="+", choices=list(ROWS), default=list(ROWS))
+    add("--rounds", type=int, default=3, help="the least that a row gets")
+    add("--seconds", type=float, default=3, help="a row gets more rounds until it took this long")
+    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("--large-mib", type=int, default=1024, help="of all the large tensors together")
+    add("--small-count", type=int, default=100_000)
 
 
 def main(args: argparse.Namespace) -> None:
     import torch
 
-    print("| Work | mmstore | safetensors | torch | vs the better peer |")
-    print("| --- | ---: | ---: | ---: | ---: |")
-    with tempfile.TemporaryDirectory(dir=args.directory) as folder:
-        for title, count, size in (("64 of 16 MiB", 64, 4 << 20), ("20,000 of 256 B", 20_000, 64)):
-            state = {f"layer{index}.weight": torch.rand(size) for index in range(count)}
-            _compare(title, state, Path(folder), args.rounds)
+    os.environ["MMSTORE_THREADS"] = str(args.threads)
+    torch.set_num_threads(args.threads)
+    with (
+        tempfile.TemporaryDirectory(dir=args.directory) as folder,
+        ThreadPoolExecutor(args.threads) as pool,
+    ):
+        run = _Run(args, Path(folder), pool)
+        for workload in args.workloads:
+            title, arrays = workloads.build(workload, args)
+            for framework in args.frameworks:
+                state = workloads.convert(arrays, framework)
+                run.compare(workload, framework, f"{title} as {FRAMEWORKS[framework]}", state)
 
 
-def _compare(title: str, state: dict, folder: Path, rounds: int) -> None:
-    import safetensors.torch
-    import torch
+class _Run:
+    def __init__(self, args: argparse.Namespace, folder: Path, pool: ThreadPoolExecutor):
+        self.args, self.folder, self.pool = args, folder, pool
+        self.rows = [row for row in ROWS if row in args.rows]
+        self.limited = "limit" in args.peers
+        report.note(
+            f"Times are medians in ms, on {args.threads} threads, and a ratio above 1 is a win. "
+            "A peer's time is that of its best way, and no peer verifies. The limit is memcpy, or "
+            "the disk's direct rate for a durable save and an uncached load."
+        )
+        if self.limited and {"durable", "uncached"} & set(self.rows):
+            self.writer, self.reader = disk.fastest(folder / "limit", args.large_mib << 18)
+            report.note(f"The disk writes best in {self.writer}, and reads best in {self.reader}.")
 
-    paths = {name: folder / f"{name}.bin" for name in _PEERS}
-    target = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
-    savers = {"safetensors": safetensors.torch.save_file, "torch": torch.save}
-    # Both peers are at their fastest when they map the file, so that the copy is the only one.
-    mappers = {
-        "safetensors": safetensors.torch.load_file,
-        "torch": lambda p: torch.load(p, mmap=True),
-    }
+    def compare(self, workload: str, framework: str, title: str, state: State) -> None:
+        nbytes = sum(tensor.nbytes for tensor in state.values())
+        contenders = self._contenders(framework, state)
+        scales = {each.name: each.scale for each in contenders if each.scale > 1}
+        note = f"{len(state):,} tensors, {report.figure(nbytes / 1e6)} MB."
+        if scales:
+            parts = ", ".join(f"{c.name} {len(c.state):,}" for c in contenders if c.name in scales)
+            note += f" A time with ≈ is scaled up from fewer, to save minutes: {parts}."
+        names = [each.name for each in contenders] + ["limit"] * self.limited
+        columns = ["Work", *names, "vs the best peer", "vs the limit"]
+        table = report.Table(title, columns, note=note)
+        hold = file_targets.overhead if workload == "small" else file_targets.speed
+        for row in self.rows:
+            _prepare(row, contenders)
+            turns = [turn for each in contenders for turn in getattr(each, row)()]
+            turns += [self._limit(row, nbytes)] if self.limited else []
+            best = race(turns, self.args.rounds, self.args.seconds)
+            lines = {row: best}
+            if unverified := best.pop(UNVERIFIED, None):
+                lines["unverified"] = best | {"mmstore": unverified}
+            for key, line in lines.items():
+                seconds = {name: line[name].median * scales.get(name, 1) for name in names}
+                table.row(
+                    _TITLES[key],
+                    *_cells(seconds, scales),
+                    workload=workload,
+                    framework=framework,
+                    row=key,
+                    nbytes=nbytes,
+                    seconds=seconds,
+                    scales=scales,
+                    ways={name: line[name].way for name in names},
+                    samples={name: line[name].samples for name in names},
+                )
+                hold(title, key, _TITLES[key], seconds)
+        paths = [self.folder / name for name in ("mmstore", "safetensors")]
+        if workload == "small" and all(path.exists() for path in paths):
+            file_targets.size(title, *paths)
+        for path in list(self.folder.iterdir()):
+            disk.remove(path)
+        gc.unfreeze()
 
-    def save(name: str, sync: bool) -> None:
-        if name == "mmstore":
-            mm.save(state, paths[name], sync=sync)
-            return
-        savers[name](state, paths[name])
-        if sync:
-            with open(paths[name], "rb") as file:
-                os.fsync(file.fileno())
+    def _contenders(self, framework: str, state: State) -> list[Contender]:
+        target = workloads.blank(state, framework)
+        contenders = [
+            Contender(name, make(framework, self.args.threads), self.folder / name, state, target)
+            for name, (make, frameworks) in LIBRARIES.items()
+            if framework in frameworks and name in ("mmstore", *self.args.peers)
+        ]
+        for contender in contenders:
+            contender.warm_up()
+        gc.collect()
+        gc.freeze()  # or each turn's collection would walk the benchmark's own objects
+        return contenders
 
-    def remove(name: str) -> None:
-        paths[name].unlink(missing_ok=True)
-        os.sync()
+    def _limit(self, row: str, nbytes: int) -> Turn:
+        if row == "durable":
+            writer = self.writer
+            return Turn(
+                "limit", str(writer), lambda: writer.write(nbytes), lambda: disk.remove(writer.path)
+            )
+        if row == "uncached":
+            if "durable" not in self.rows:
+                self.writer.write(nbytes)
+            return Turn("limit", str(self.reader), lambda: self.reader.read(nbytes))
+        return Turn("limit", "memcpy", with_memcpy(nbytes, self.pool, self.args.threads))
 
-    def rehearse(name: str) -> None:
-        # A virtual machine gives idle memory back to its host, and whoever came first would pay.
-        remove(name)
-        save(name, False)
-        paths[name].unlink()
 
-    def load(name: str) -> dict:
-        if name == "mmstore":
-            return mm.load(paths[name])
-        return {key: tensor.clone() for key, tensor in mappers[name](paths[name]).items()}
+def _prepare(row: str, contenders: list[Contender]) -> None:
+    for contender in contenders:
+        if row in ("uncached", "new", "into") and not contender.path.exists():
+            contender.save(True)
+        if row in ("new", "into") and not contender.cached:
+            disk.cache(contender.path)
+            contender.cached = True
 
-    def fill(name: str, verify: bool) -> dict:
-        if name == "mmstore":
-            return mm.load(paths[name], into=target, verify=verify)
-        return {
-            key: target[key].copy_(tensor) for key, tensor in mappers[name](paths[name]).items()
-        }
 
-    def clear(_: str) -> None:
-        for tensor in target.values():
-            tensor.zero_()
-
-    def row(work: str, before: Callable[[str], None], call: Callable[[str], dict | None]) -> None:
-        times: dict[str, list[float]] = {name: [] for name in _PEERS}
-        for _ in range(rounds):
-            for name in _PEERS:
-                before(name)
-                start = time.perf_counter()
-                result = call(name)
-                times[name].append(time.perf_counter() - start)
-                if result and not all(torch.equal(result[key], state[key]) for key in state):
-                    raise SystemExit(f"{name} loaded other values")
-                del result
-        ours, *theirs = (statistics.median(times[name]) for name in _PEERS)
-        cells = " | ".join(f"{seconds * 1e3:,.0f} ms" for seconds in (ours, *theirs))
-        print(f"| {work}, {title} | {cells} | {min(theirs) / ours:.2f} |", flush=True)
-
-    row("Durable save", remove, lambda name: save(name, True))
-    row("Save with no sync", rehearse, lambda name: save(name, False))
-    os.sync()
-    row("Load into new tensors", clear, load)
-    row("Load into existing tensors", clear, lambda name: fill(name, True))
-    row("The same with `verify=False`", clear, lambda name: fill(name, False))
+def _cells(seconds: dict[str, float], scales: dict[str, float]) -> list[str]:
+    times = ["≈" * (name in scales) + report.figure(time * 1e3) for name, time in seconds.items()]
+    peer = min((time for name, time in seconds.items() if name in _PEERS), default=None)
+    others = (peer, seconds.get("limit"))
+    return times + [report.figure(other / seconds["mmstore"]) if other else "" for other in others]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import mmstore as mm
+from bench import report
 
 _WIDTH = 2048  # a layer of 16 MiB
 
@@ -18,11 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    print("| Work | mmstore | Beside it | Ratio |\n| --- | --- | --- | --- |")
+    note = f"Medians of {args.rounds} turns. A ratio below 1 is a win."
+    table = report.Table("Mapped networks", ["Work", "mmstore", "Beside it", "Ratio"], note=note)
     with tempfile.TemporaryDirectory(dir=args.directory) as folder:
         for optimizer in ("SGD", "Adam"):
-            _training(Path(folder) / f"{optimizer}.mms", optimizer, args.rounds)
-        _serving(Path(folder), args.rounds)
+            _training(table, Path(folder) / f"{optimizer}.mms", optimizer, args.rounds)
+        _serving(table, Path(folder), args.rounds)
 
 
 def _seconds(call: Callable[[], object]) -> float:
@@ -31,9 +33,14 @@ def _seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _row(work: str, ours: list[float], peer: str, theirs: list[float]) -> None:
+def _row(
+    table: report.Table, work: str, ours: list[float], peer: str, theirs: list[float]
+) -> float:
+    """Return the ratio of the medians."""
     a, b = statistics.median(ours), statistics.median(theirs)
-    print(f"| {work} | {a * 1e3:.1f} ms | {peer} {b * 1e3:.1f} ms | {a / b:.2f} |", flush=True)
+    cells = [f"{a * 1e3:.1f} ms", f"{peer} {b * 1e3:.1f} ms", f"{a / b:.2f}"]
+    table.row(work, *cells, seconds={"mmstore": a, peer.replace("`", ""): b})
+    return a / b
 
 
 def _model(layers: int):
@@ -44,7 +51,7 @@ def _model(layers: int):
     return torch.nn.Sequential(*(layer for pair in pairs for layer in pair))
 
 
-def _training(path: Path, name: str, rounds: int) -> None:
+def _training(table: report.Table, path: Path, name: str, rounds: int) -> None:
     import torch
 
     batch = torch.randn(64, _WIDTH)
@@ -80,12 +87,15 @@ def _training(path: Path, name: str, rounds: int) -> None:
     if not all(torch.equal(a, b) for a, b in pairs):
         raise SystemExit("the mapped run has drifted from the one on the heap")
     size = f"{name}, {path.stat().st_size / 1e6:.0f} MB of state"
-    _row(f"A step ({size})", later, "heap", reference)
-    _row(f"The first step after `flush()` ({name})", first, "heap", reference)
-    _row(f"`flush()` ({name})", flushes, "`save`", saves)
+    steps = {f"A step ({size})": later, f"The first step after `flush()` ({name})": first}
+    for work, times in steps.items():
+        report.at_most(
+            f"{work}: time against the heap", _row(table, work, times, "heap", reference), 1.15
+        )
+    _row(table, f"`flush()` ({name})", flushes, "`save`", saves)
 
 
-def _serving(folder: Path, rounds: int) -> None:
+def _serving(table: report.Table, folder: Path, rounds: int) -> None:
     import safetensors.torch
     import torch
 
@@ -108,4 +118,5 @@ def _serving(folder: Path, rounds: int) -> None:
             if not torch.equal(model(x), source(x)):
                 raise SystemExit(f"{name} gave another output")
     work = f"Mapping {(folder / 'serve.mms').stat().st_size / 1e9:.2f} GB for inference"
-    _row(work, times["mmstore"], "safetensors with `assign=True`", times["safetensors"])
+    _row(table, work, times["mmstore"], "safetensors with `assign=True`", times["safetensors"])
+    report.at_most(work, statistics.median(times["mmstore"]) * 1e3, 50, "ms")

@@ -18,6 +18,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import mmstore as mm
+from bench import report
 from bench.timing import best_seconds
 
 ROW = np.ones((1, 1024), np.float32)
@@ -37,12 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    print("| Work | Usual size | Ten times that | Target | Met |")
-    print("| --- | --- | --- | --- | --- |")
+    table = report.Table(
+        "Stores", ["Work", "Usual size", "Ten times that", "Target", "Met"], left=5
+    )
     for name in args.only or GROUPS:
         with tempfile.TemporaryDirectory(dir=args.directory) as folder:
-            for *cells, met in GROUPS[name](Path(folder)):
-                print(f"| {' | '.join(cells)} | {'yes' if met else 'NO'} |", flush=True)
+            for row in GROUPS[name](Path(folder)):
+                table.row(*row[:-1], "yes" if row.met else "NO")
+                report.target(row.work, row.target, f"{row.usual}; {row.tenfold}", row.met)
 
 
 def _state(count: int, floats: int, value: float = 0) -> dict[str, np.ndarray]:

@@ -1,0 +1,28 @@
+"""`import mmstore` beside `import numpy`, each in a new process."""
+
+import argparse
+import functools
+import subprocess
+import sys
+
+from bench import report
+from bench.turns import Turn, race
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=int, default=15)
+
+
+def main(args: argparse.Namespace) -> None:
+    def start(module: str) -> None:
+        subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
+
+    start("mmstore")  # it may have bytecode to write, and files to bring into the cache
+    turns = [Turn(name, "", functools.partial(start, name)) for name in ("mmstore", "numpy")]
+    seconds = {name: turn.median for name, turn in race(turns, args.rounds).items()}
+    more = seconds["mmstore"] - seconds["numpy"]
+    note = f"Medians of {args.rounds} turns, with Python's own start."
+    table = report.Table("Import", ["Work", "mmstore", "NumPy", "Difference"], note=note)
+    cells = [f"{time * 1e3:.0f} ms" for time in (*seconds.values(), more)]
+    table.row("Start Python and import", *cells, seconds=seconds)
+    report.at_most("`import mmstore` beyond `import numpy`", more * 1e3, 100, "ms")
