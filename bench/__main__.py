@@ -6,6 +6,7 @@ measured in the temporary directory, which TMPDIR sets.
 """
 
 import argparse
+import compileall
 import datetime
 import functools
 import importlib
@@ -67,6 +68,8 @@ def main() -> None:
 
 
 def _one(name: str, options: list[str], output: Path | None) -> None:
+    # As an install does. With PYTHONDONTWRITEBYTECODE, each new process would compile it again.
+    compileall.compile_dir(Path(__file__).parent.parent / "mmstore", quiet=1)
     module = importlib.import_module(f"bench.{name}")
     parser = argparse.ArgumentParser(prog=f"python -m bench {name}", description=module.__doc__)
     module.add_arguments(parser)

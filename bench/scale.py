@@ -4,6 +4,7 @@ It needs Linux, and free memory of twice the larger size.
 """
 
 import argparse
+import gc
 import multiprocessing
 import statistics
 import tempfile
@@ -99,6 +100,7 @@ def _measure(path: Path, gigabytes: float) -> dict[str, Cost]:
 
 
 def _cost(call: Callable[[], object], floor: list[int]) -> Cost:
+    gc.collect()
     trim()  # what the benchmark itself has freed is no part of the cost
     peaks, done = [_resident()], threading.Event()
 
