@@ -81,7 +81,7 @@ class Repack:
 
         Raises `MismatchError`, before anything is written, unless both are laid out as planned.
         """
-        read, (desc, write, put) = source_view(source), as_target(target)
+        read, (desc, write, put, _) = source_view(source), as_target(target)
         if read.desc is not self._source and read.desc != self._source:
             raise _mismatch("source", self._source, read.desc)
         run = self._run

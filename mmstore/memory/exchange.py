@@ -54,18 +54,22 @@ def item_of(value: Any) -> Item:
 
 
 class Target(NamedTuple):
-    """An array to be filled. If it has no `put`, writing to `view` is all that it takes."""
+    """An array to be filled. If it has no `put`, writing to `view` is all that it takes.
+
+    `put` is given new memory on the host that is laid out as `desc`, or any view if it `converts`.
+    """
 
     desc: Desc
     view: View
     put: Callable[[View], object] | None = None
+    converts: bool = False
 
     def fill(self, source: View) -> None:
         """Give the array the values of `source`."""
         if self.put is None:
             copy(source, self.view)
         else:
-            self.put(converted(source, self.desc))
+            self.put(source if self.converts else converted(source, self.desc))
 
 
 def as_target(value: Any, device: str = CPU) -> Target:
@@ -81,9 +85,14 @@ def as_target(value: Any, device: str = CPU) -> Target:
     if is_torch(value) and value.is_meta:  # it has no memory, so it is given the new values'
         desc = packed(desc_of_torch(value))
         nothing = allocate(Desc(0))
-        return Target(
-            desc, nothing, lambda new: repoint(value, as_torch(desc, new.bytes()).to(device))
-        )
+        if device != CPU:
+            from mmstore.memory.gpu.arrays import sent_to_torch
+
+            def put(new: View) -> None:
+                repoint(value, sent_to_torch(new, desc, device))
+
+            return Target(desc, nothing, put, converts=True)
+        return Target(desc, nothing, lambda new: repoint(value, as_torch(desc, new.bytes())))
     if is_torch(value):
         view = view_of_torch(value)
         if not is_lazy(value):

@@ -40,6 +40,8 @@ def framework_view(value: Any) -> View | None:
 
 def is_jax_on_gpu(array: Any) -> bool:
     """Return whether a JAX array, or a template for one, is placed on GPUs."""
+    if "host" in (getattr(array.sharding, "memory_kind", None) or ""):  # offloaded
+        return False
     places = getattr(array.sharding, "device_set", ())
     return any(place.platform in ("gpu", "cuda") for place in places)
 

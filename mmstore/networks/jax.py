@@ -90,9 +90,12 @@ def build_key(fields: dict[str, Any]) -> Any:
     return import_jax().random.wrap_key_data(fields["data"], impl=fields["impl"])
 
 
+def _is_tied(template: Any) -> bool:
+    return getattr(template, "committed", True)
+
+
 def _placed_like(template: Any, new: Any) -> Any:
-    committed = getattr(template, "committed", True)
-    return import_jax().device_put(new, template.sharding if committed else None)
+    return import_jax().device_put(new, template.sharding if _is_tied(template) else None)
 
 
 def _array_state(value: Any, saved: Node, descs: Descs | None) -> State:
@@ -116,7 +119,7 @@ def _like(template: Any) -> Any:
     """Return an array to fill in place of `template`, which takes no memory until it is filled."""
     desc = Desc(template.shape, template.dtype) if is_jax_on_gpu(template) else None
     if desc and len(places := template.sharding.device_set) == 1 and _gpu().is_worth_sharing(desc):
-        return Tensor(View(desc, _gpu().JaxMemory(desc, *places)))
+        return Tensor(View(desc, _gpu().JaxMemory(desc, *places, committed=_is_tied(template))))
     return np.empty(template.shape, template.dtype)
 
 

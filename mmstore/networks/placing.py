@@ -3,19 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
-from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import packed
 from mmstore.memory.contents import Contents
-from mmstore.memory.copying import converted
+from mmstore.memory.copying import converted, on_host
 from mmstore.memory.gpu import arrays
-from mmstore.memory.gpu.buffers import gpu_index
-from mmstore.memory.gpu.drivers import Scope, check_cupy
+from mmstore.memory.gpu.drivers import check_cupy
 from mmstore.memory.gpu.parts import flat_bytes
 from mmstore.memory.gpu.uploading import is_checked_on_the_way, upload
 from mmstore.memory.reading import StaleError, fetch
 from mmstore.memory.ties import Bundle
-from mmstore.memory.torch_exchange import import_torch, torch_dtype, torch_obstacle, view_of_torch
+from mmstore.memory.torch_exchange import torch_obstacle, view_of_torch
 from mmstore.memory.view import Memory, View, allocate
 from mmstore.networks import jax
 from mmstore.networks.selecting import only
@@ -29,34 +27,33 @@ def allocate_for(bundle: Bundle, device: str, frameworks: set[str]) -> tuple[Vie
     desc = bundle.desc
     if "numpy" in frameworks:
         check_cupy("an array on a GPU that is neither torch's nor JAX's (see `framework`)")
-    if "torch" in frameworks and not import_torch().cuda.is_available():
-        raise DeviceError(
-            f"this build of torch cannot use {device}; install one for CUDA, or load CuPy arrays "
-            "with framework='numpy'"
-        )
     is_one = not bundle.lead and {member[1:] for member in bundle.members} == {(desc, 0)}
     if is_one and frameworks == {"torch"}:
-        with Scope(gpu_index(device)):
-            dtype = torch_dtype(desc.dtype)
-            new = import_torch().empty_strided(desc.shape, desc.strides, dtype=dtype, device=device)
+        new = arrays.new_torch(desc, device)
         return view_of_torch(new), new
     if is_one and frameworks == {"jax"} and arrays.is_worth_sharing(desc):
         view = View(desc, arrays.JaxMemory(desc, jax.jax_device(device)))
         return view, arrays.jax_array(view)
+    flat = Desc(bundle.nbytes, "uint8")
     if frameworks == {"jax"}:  # JAX will move it
-        return allocate(Desc(bundle.nbytes, "uint8"))._replace(desc=desc, offset=bundle.lead), None
-    return View(desc, allocate(Desc(bundle.nbytes, "uint8"), device).memory, bundle.lead), None
+        return allocate(flat)._replace(desc=desc, offset=bundle.lead), None
+    if "torch" in frameworks:
+        return View(desc, view_of_torch(arrays.new_torch(flat, device)).memory, bundle.lead), None
+    return View(desc, allocate(flat, device).memory, bundle.lead), None
 
 
 def wrap(view: View, device: str, framework: str) -> Any:
     """Return an array of `framework` for part of what `allocate_for` gave."""
     if framework == "jax":
         return jax.to_jax(converted(view, Desc(view.desc.shape, view.desc.dtype)).array(), device)
+    # A card faults on an element that is not aligned to its whole size, even a complex one.
+    is_aligned, desc = not view.address % view.desc.dtype.itemsize, packed(view.desc)
     if framework == "numpy":
-        return arrays.as_cupy(view)
-    if torch_obstacle(view.desc, view.address):
-        view = converted(view, packed(view.desc), device)
-    return arrays.as_torch(view)
+        return arrays.as_cupy(view if is_aligned else converted(view, desc, device))
+    if is_aligned and not torch_obstacle(view.desc, view.address):
+        return arrays.as_torch(view)
+    held = on_host(flat_bytes(view))._replace(desc=view.desc)  # torch's copies cannot read it
+    return arrays.sent_to_torch(held, desc, device)
 
 
 def ends(bundle: Bundle, target: View) -> tuple[View, View]:

@@ -98,7 +98,8 @@ def common_device(tensors: Iterable[Any]) -> str:
 
 def _flatten_for_cudnn(rnn: Any) -> None:
     """Give weights that have just come to a GPU the one buffer that cuDNN wants."""
-    weights = [weight for weight in rnn.parameters(recurse=False) if weight.is_cuda]
+    plain = import_torch().nn.Parameter  # a sharded one has no storage, and is not to be moved
+    weights = [w for w in rnn.parameters(recurse=False) if type(w) is plain and w.is_cuda]
     if len({weight.untyped_storage().data_ptr() for weight in weights}) > 1:
         rnn.flatten_parameters()
 

@@ -51,16 +51,18 @@ class Queue:
 class Block:
     """An allocation. A pool hands it out again as soon as it is dropped, as real ones do."""
 
-    def __init__(self, card, device, data, pooled):
+    def __init__(self, card, device, data, pool):
         self.device_id, self.data, self.ptr = device, data, data.ctypes.data
-        weakref.finalize(self, card.release, device, data, pooled)
+        weakref.finalize(self, card.release, device, data, pool)
 
 
 class Card:
     def __init__(self, capacity=1 << 30):
         self.capacity = capacity
         self.used, self.peak = [0, 0], [0, 0]
+        self.spare = {"torch": 0, "cupy": 0}  # bytes that a pool keeps from the other
         self.pinned = {}
+        self.returned = collections.Counter()  # bytes that have gone back to each pool
         self.calls = collections.Counter()
         self.fail_at = None  # the number of the copy that raises
         self.knows_all_memory = True
@@ -91,24 +93,26 @@ class Card:
         """Return this thread's stream for each device, which each framework keeps for itself."""
         return vars(self._local).setdefault(framework, {})
 
-    def allocate(self, nbytes, *, pooled=True, device=None):
+    def allocate(self, nbytes, pool, device=None):
         device, nbytes = self.device if device is None else device, max(nbytes, 1)
         with self._lock:
-            if self.used[device] + nbytes > self.capacity:
+            kept = sum(size for name, size in self.spare.items() if name != pool)
+            if self.used[device] + kept + nbytes > self.capacity:
                 raise OutOfMemory(f"Out of memory allocating {nbytes:,} bytes")
             self.used[device] += nbytes
             self.peak[device] = max(self.peak[device], self.used[device])
-            free = self._pool[device, nbytes] if pooled else []
+            free = self._pool[device, nbytes] if pool else []
             data = free.pop() if free else _aligned(nbytes)
             if data.ctypes.data not in self._blocks:
                 bisect.insort(self._starts, data.ctypes.data)
                 self._blocks[data.ctypes.data] = device, data
-            return Block(self, device, data, pooled)
+            return Block(self, device, data, pool)
 
-    def release(self, device, data, pooled):
+    def release(self, device, data, pool):
         with self._lock:
             self.used[device] -= data.size
-            if pooled:
+            if pool:
+                self.returned[pool] += data.size
                 self._pool[device, data.size].append(data)
 
     def device_at(self, start, nbytes=1):

@@ -4,7 +4,7 @@ import types
 
 import numpy as np
 
-from tests.gpu.card import raw
+from tests.gpu.card import OutOfMemory, raw
 
 
 class CUDARuntimeError(RuntimeError):
@@ -107,7 +107,13 @@ def build(card):
             self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
 
     def alloc(size):
-        return MemoryPointer(card.allocate(size), 0)
+        return MemoryPointer(card.allocate(size, "cupy"), 0)
+
+    def Memory(size):
+        try:
+            return card.allocate(size, None)
+        except OutOfMemory:
+            raise CUDARuntimeError("cudaErrorMemoryAllocation: out of memory") from None
 
     class ndarray:
         def __init__(self, shape, dtype, memptr=None, strides=None):
@@ -180,10 +186,12 @@ def build(card):
     null = Stream(ptr=0)
     cupy = types.ModuleType("cupy")
     vars(cupy).update(ndarray=ndarray, asarray=asarray, RawKernel=RawKernel)
+    pool = types.SimpleNamespace(free_all_blocks=lambda: card.spare.update(cupy=0))
+    cupy.get_default_memory_pool = lambda: pool
     cupy.cuda = types.SimpleNamespace(
         runtime=Runtime(card),
         compiler=types.SimpleNamespace(CompileException=SyntaxError),
-        Memory=lambda size: card.allocate(size, pooled=False),
+        Memory=Memory,
         **{kind.__name__: kind for kind in (Stream, Event, Device, UnownedMemory, MemoryPointer)},
         alloc=alloc,
         get_current_stream=get_current_stream,

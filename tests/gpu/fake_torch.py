@@ -42,7 +42,7 @@ def install(card, patch):
     def new_like(model, index):
         nbytes = max(model.untyped_storage().nbytes(), 16)
         try:
-            block = card.allocate(nbytes, device=index)
+            block = card.allocate(nbytes, "torch", index)
         except OutOfMemory:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate") from None
         flat = over(block.ptr, nbytes, block).view(model.dtype)
@@ -63,6 +63,7 @@ def install(card, patch):
             return as_tensor(value, *more, **options)
         fields = value.__cuda_array_interface__
         start, (nbytes,) = fields["data"][0], fields["shape"]
+        assert type(start) is type(nbytes) is int  # torch takes no NumPy integer here
         assert fields["typestr"] == "|u1" and card.device_at(start, nbytes) == gpu(
             options["device"]
         )
@@ -82,9 +83,13 @@ def install(card, patch):
         def synchronize(self):
             card.finish(self.queue)
 
+    def default_stream(device):
+        with card.selected(device):
+            return Stream(queue=card.queue(0))
+
     def current_stream(device=None):
-        with card.selected(card.device if device is None else device):
-            return card.current("torch").get(card.device) or Stream(queue=card.queue(0))
+        device = card.device if device is None else device
+        return card.current("torch").get(device) or default_stream(device)
 
     @contextlib.contextmanager
     def on_stream(stream):
@@ -154,10 +159,11 @@ def install(card, patch):
         "is_current_stream_capturing": lambda: False,
         "device_count": lambda: 2,
         "current_device": lambda: card.device,
-        "set_device": card.select,
+        "empty_cache": lambda: card.spare.update(torch=0),
         "device": card.selected,
         "mem_get_info": lambda: (card.capacity - card.used[card.device], card.capacity),
         "current_stream": current_stream,
+        "default_stream": default_stream,
         "stream": on_stream,
         "Stream": Stream,
         "synchronize": card.finish_all,

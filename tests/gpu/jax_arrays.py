@@ -5,12 +5,14 @@ Without a card, JAX's CPU arrays pass for a simulated GPU's, which still checks 
 
 import io
 import sys
+from types import SimpleNamespace as Space
 
 import jax
 import numpy as np
 import pytest
 
 import mmstore as mm
+from mmstore.memory.frameworks import is_jax_on_gpu
 from tests.gpu.rigs import rig
 from tests.gpu.samples import saved
 
@@ -37,6 +39,10 @@ def check(gpu, platform):
     assert_same(mm.load(io.BytesIO(data)), tree(0), "cpu")
     assert_same(mm.load(io.BytesIO(data), into=dict(template)), tree(0), platform)
     assert_same(template, tree(1), platform)
+    for tied in (False, True):
+        like = jax.device_put(tree(1), jax.devices()[0] if tied else None)
+        loaded = mm.load(io.BytesIO(data), into=like)
+        assert {array.committed for array in loaded.values()} == {tied}
     uploads = calls("upload")
     assert uploads != 0
     assert_same(mm.load(io.BytesIO(data), device="cuda"), tree(0), platform)
@@ -48,7 +54,16 @@ def check(gpu, platform):
     np.testing.assert_array_equal(mm.repack(first["large"], "ba", device="cuda"), tree(0)["large"])
 
 
+def check_offloading():
+    def placed(kind):
+        sharding = Space(device_set=[Space(platform="gpu")], memory_kind=kind)
+        return is_jax_on_gpu(Space(sharding=sharding))
+
+    assert placed("device") and not placed("pinned_host")
+
+
 def main(real):
+    check_offloading()
     with rig(real=real, with_cupy=True) as gpu, pytest.MonkeyPatch.context() as patch:
         if not real:
             gpu.card.knows_all_memory = False

@@ -21,7 +21,7 @@ def _forget():
     for cached in (drivers.driver, drivers.cupy_driver):
         cached.cache_clear()
     sys.modules.pop("mmstore.memory.gpu.cupy_driver", None)
-    slots.RING.reset()
+    slots.RING.__init__()
 
 
 @contextlib.contextmanager

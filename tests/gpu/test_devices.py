@@ -1,5 +1,6 @@
 """Streams, several GPUs, failures, and machines that lack a GPU or CuPy."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -9,6 +10,8 @@ import pytest
 import torch
 
 import mmstore as mm
+from mmstore.memory.gpu import drivers, slots
+from mmstore.memory.torch_exchange import view_of_torch
 from tests.gpu.rigs import keep_busy, used
 from tests.gpu.samples import assert_same, moved, saved, state
 
@@ -131,6 +134,88 @@ def test_running_out_of_memory_is_a_clear_error_that_holds_nothing(simulated, pa
     assert (mm.load(path, device="cuda:1", select="3")["3"].cpu() == 1).all()
 
 
+def test_a_meta_model_that_does_not_fit_is_a_clear_error(simulated, path):
+    mm.save(torch.nn.Linear(*SHAPE), path)
+    simulated.card.capacity = 1000
+    with pytest.raises(mm.DeviceError, match="cuda:0 is out of memory"):
+        mm.load(path, into=torch.nn.Linear(*SHAPE, device="meta"), device="cuda")
+
+
+@pytest.mark.parametrize("pool", ["torch", "cupy"])
+def test_what_a_pool_has_spare_is_taken_before_giving_up(simulated_cupy, pool):
+    there, card = torch.ones(SHAPE).to("cuda"), simulated_cupy.card
+    card.spare[pool] = card.capacity
+    assert saved(there, dtype="float16") == saved(torch.ones(SHAPE), dtype="float16")
+    card.spare[pool] = card.capacity
+    assert np.asarray(mm.repack(there, "ba")).all()
+
+
+def test_memory_that_training_gives_up_is_not_left_in_cupys_pool(simulated_cupy, tmp_path):
+    flat = torch.ones(1000)
+    mm.save({"flat": flat, "part": flat[5:]}, path := tmp_path / "overlapping")
+    with mm.Checkpoints(tmp_path / "run") as checkpoints:
+        checkpoints.save(0, mm.load(path, device="cuda"), wait=False)
+    assert used(simulated_cupy) == 0 == simulated_cupy.card.returned["cupy"]
+
+
+def test_a_forked_child_frees_no_slot(simulated_cupy):
+    saved(moved(state()))
+    pinned = set(simulated_cupy.card.pinned)
+    if not (child := os.fork()):
+        os._exit(set(simulated_cupy.card.pinned) != pinned)
+    assert pinned and os.waitpid(child, 0)[1] == 0
+
+
+def test_cuda_is_the_device_that_torch_has_only_meant_to_go_back_to(simulated_cupy, monkeypatch):
+    with monkeypatch.context() as patch, simulated_cupy.card.selected(1):
+        patch.setattr(torch.cuda, "current_device", lambda: 0)
+        assert mm.zeros(mm.Desc(3), "cuda").device == "cuda:0"
+
+
+def test_a_torch_without_cuda_is_named_as_the_cause(simulated_cupy, path, monkeypatch):
+    mm.save(torch.nn.Linear(2, 2), path)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        for call in (
+            mm.zeros(mm.Desc(3), "cuda").torch,
+            lambda: mm.load(path, device="cuda"),
+            lambda: mm.load(path, into=torch.nn.Linear(2, 2, device="meta"), device="cuda"),
+        ):
+            with pytest.raises(mm.DeviceError, match="this build of torch"):
+                call()
+
+
+def test_a_cupy_that_cannot_compile_names_the_extra(simulated_cupy):
+    def compile(_):
+        raise RuntimeError("Failed to find CUDA headers.")
+
+    simulated_cupy.cupy.RawKernel.compile = compile
+    with pytest.raises(mm.DeviceError, match=r"'cuda13'.*Failed to find CUDA headers"):
+        mm.repack(np.ones((2, 3)), "ba", device="cuda")
+
+
+def test_a_stream_that_two_slots_share_waits_before_either_copies(simulated):
+    source = view_of_torch(filled_late(7))
+    transfer, cuda = slots.Transfer([source.memory], 2), drivers.driver()
+    stream, wait = cuda.new_stream(), cuda.wait
+    first, second = slots.Slot(0), slots.Slot(0)
+    first._streams[0] = second._streams[0] = stream
+
+    def receive(slot):
+        part = source._replace(desc=mm.Desc(1, "float32"))
+        transfer.receive(slot, slot.data[:4], part, part.desc, 0, None)
+
+    def overtaken(*arguments):
+        del cuda.wait
+        receive(second)  # as another thread might, just now
+        wait(*arguments)
+
+    cuda.wait = overtaken
+    with transfer:
+        receive(first)
+    assert [slot.data[:4].view(np.float32)[0] for slot in (first, second)] == [7, 7]
+
+
 def test_a_tensor_larger_than_the_card_is_a_clear_error(card):
     before = used(card)
     with pytest.raises(mm.DeviceError, match="out of memory"):
@@ -192,6 +277,25 @@ def test_nothing_touches_cuda_until_a_gpu_is_named(path):
     before, error = run(code).stdout.splitlines()
     assert before == "[]"
     assert "neither CuPy nor torch finds a GPU" in error and "'cuda13'" in error
+
+
+def test_real_cupy_arrays_are_made_and_read_back_as_they_are_described():
+    code = """if True:
+        import contextlib, cupy, mmstore as mm
+        from mmstore.memory.gpu import arrays, buffers
+        from mmstore.memory.view import View
+        arrays.check_cupy, arrays.scope = lambda _: cupy, contextlib.nullcontext
+        arrays.hand_over = buffers.caller_streams = lambda _: ()
+        for dtype in ("float32", "bfloat16", "float8_e5m2", "bool", "complex128"):
+            for shape, strides in (((3, 4), (-1, 5)), ((), None), ((0, 2), (2, -1))):
+                desc = mm.Desc(shape, dtype, strides)
+                start = 4096 if desc.nbytes else 0
+                array = arrays.as_cupy(View(desc, buffers.DeviceMemory(1, start, desc.nbytes, 0)))
+                view = arrays.view_of_cupy(array)
+                print((view.desc, view.address, view.memory.device) == (desc, start, "cuda:1"))
+    """
+    pytest.importorskip("cupy_backends")
+    assert run(code).stdout.split() == ["True"] * 15
 
 
 def test_the_stand_in_for_cupy_has_the_real_names_and_arguments():

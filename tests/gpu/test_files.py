@@ -108,6 +108,19 @@ def test_ties_and_overlaps_are_kept(any_gpu, path):
     assert_same(loaded, tied(flat))
 
 
+def test_overlapping_views_that_a_card_cannot_use_are_copied(any_gpu, path):
+    base = np.arange(16, dtype=np.complex128).view(np.uint8)
+    views = {"odd": base[1:17].view("f4"), "pair": base[4:20].view("c8"), "back": base[::-1]}
+    mm.save({"base": base, **views}, path)
+    for framework in ("torch", "numpy") if any_gpu.cupy else ("torch",):
+        loaded = mm.load(path, device="cuda", framework=framework)
+        for name, view in views.items():
+            array = loaded[name]
+            start = array.data_ptr() if framework == "torch" else array.data.ptr
+            assert not start % view.itemsize
+            assert mm.transfer(array, np.empty(view.shape, view.dtype)).tobytes() == view.tobytes()
+
+
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 @pytest.mark.parametrize(("name", "offset"), [("large", 5 * SLOT + 1), ("small7", 2)])
 def test_damage_is_refused(any_gpu, path, name, offset, dtype):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import mmstore as mm
+from mmstore.networks.torch_modules import _flatten_for_cudnn
 from tests.gpu.rigs import keep_busy, used
 from tests.gpu.samples import assert_same, moved, state
 from tests.test_docs import ROOT, examples
@@ -134,6 +135,31 @@ def test_rnn_weights_in_one_buffer_are_saved_and_filled_in_place(any_gpu, path):
     assert_same(target.state_dict(), expected)
 
 
+@pytest.mark.parametrize("way", ["meta", "rebuild"])
+def test_an_rnn_that_has_come_to_a_gpu_is_flattened(simulated, path, monkeypatch, way):
+    def flatten(rnn):
+        calls.append(all(weight.is_cuda for weight in rnn._flat_weights))
+
+    mm.save(nn.GRU(3, 4), path)
+    options = {"rebuild": True} if way == "rebuild" else {"into": nn.GRU(3, 4, device="meta")}
+    calls = []
+    monkeypatch.setattr(nn.GRU, "flatten_parameters", flatten)
+    mm.load(path, device="cuda", **options)
+    assert calls[-1]
+
+
+def test_the_weights_of_a_sharded_rnn_are_not_asked_for_their_storage():
+    class Sharded(torch.Tensor):
+        is_cuda = True
+
+        def untyped_storage(self):
+            pytest.fail("a DTensor has none")
+
+    rnn = nn.GRU(3, 4)
+    rnn.weight_ih_l0 = nn.Parameter(torch.ones(12, 3).as_subclass(Sharded))
+    _flatten_for_cudnn(rnn)
+
+
 @pytest.mark.parametrize("way", ["into", "meta", "rebuild"])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_cudnn_rnn_runs_on_either_side_with_no_warning(card, path, kind, way):
@@ -182,5 +208,6 @@ def test_a_background_save_has_the_state_at_the_call(any_gpu, tmp_path, monkeypa
             expected = {**state(), "host": torch.ones(3), "cut": torch.ones(9, 4)}
             expected["large"].fill_(step)
             assert_same(checkpoints.load(step), expected)
-    assert held[0] >= size if has_room else held[0] < size / 2
-    assert held[1] < held[0] + size / 2 and used(any_gpu) - before < size / 2
+    if any_gpu.card or not any_gpu.cupy:  # real CuPy counts only what is in its pool
+        assert held[0] >= size if has_room else held[0] < size / 2
+        assert held[1] < held[0] + size / 2 and used(any_gpu) - before < size / 2

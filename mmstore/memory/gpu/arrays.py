@@ -4,14 +4,15 @@ import functools
 import sys
 from typing import Any
 
-from mmstore.errors import LayoutError
+from mmstore.errors import DeviceError, LayoutError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType, as_dtype, dtype_name
 from mmstore.layout.geometry import origin, strided
 from mmstore.memory import dlpack
-from mmstore.memory.gpu.buffers import DeviceMemory, hand_over, on_gpu
-from mmstore.memory.gpu.drivers import Scope, check_cupy, cupy_driver, failure
-from mmstore.memory.torch_exchange import check_shareable, import_torch, torch_dtype
+from mmstore.memory.copying import copy
+from mmstore.memory.gpu.buffers import DeviceMemory, gpu_index, hand_over, on_gpu
+from mmstore.memory.gpu.drivers import check_cupy, cupy_driver, failure, scope
+from mmstore.memory.torch_exchange import check_shareable, import_torch, torch_dtype, view_of_torch
 from mmstore.memory.view import View
 
 # JAX moves a smaller array as fast by itself, and may share one buffer among equal scalars.
@@ -40,7 +41,7 @@ def as_cupy(view: View, dtype: DType | None = None) -> Any:
             f"Copy it with mmstore.repack(tensor, dtype={dtype_name(desc.dtype)!r})"
         )
     hand_over(memory)
-    with Scope(memory.index):
+    with scope(memory.index):
         whole = cupy.cuda.UnownedMemory(view.address, desc.nbytes, memory, memory.index)
         pointer = cupy.cuda.MemoryPointer(whole, origin(desc) * width)
         strides = tuple([step * width for step in desc.strides])
@@ -66,14 +67,37 @@ def shaped_torch(desc: Desc, flat: Any, dtype: Any) -> Any:
     return flat.view(dtype).as_strided(desc.shape, tuple(map(abs, desc.strides)))
 
 
+def new_torch(desc: Desc, device: str) -> Any:
+    """Return a torch tensor in torch's own pool, for a dense `desc` that torch can have."""
+    torch, dtype = check_torch(device), torch_dtype(desc.dtype)
+    with scope(gpu_index(device)):
+        return torch.empty_strided(desc.shape, desc.strides, dtype=dtype, device=device)
+
+
+def sent_to_torch(source: View, desc: Desc, device: str) -> Any:
+    """Return what `new_torch` does, with the values of `source`."""
+    copy(source, view_of_torch(tensor := new_torch(desc, device)))
+    return tensor
+
+
+def check_torch(device: str) -> Any:
+    """Return the torch module, or raise `DeviceError` if it was built without CUDA."""
+    if not (torch := import_torch()).cuda.is_available():
+        raise DeviceError(
+            f"this build of torch cannot use {device}; install one for CUDA, or use CuPy arrays, "
+            "which `load` gives with framework='numpy'"
+        )
+    return torch
+
+
 def as_torch(view: View) -> Any:
     """Return a torch tensor that shares the memory of a view."""
     desc, memory = view.desc, on_gpu(view)
     check_shareable(desc, view.address)
-    dtype = torch_dtype(desc.dtype)
-    with Scope(memory.index):
+    torch, dtype = check_torch(memory.device), torch_dtype(desc.dtype)
+    with scope(memory.index):
         if not desc.nbytes:  # it has no address for torch to look up
-            return import_torch().empty(desc.shape, dtype=dtype, device=memory.device)
+            return torch.empty(desc.shape, dtype=dtype, device=memory.device)
         flat = flat_torch(memory.index, view.address, desc.nbytes, memory)
     hand_over(memory)  # only now, since torch has no current stream before its first tensor
     return shaped_torch(desc, flat, dtype)
@@ -81,7 +105,7 @@ def as_torch(view: View) -> Any:
 
 def export(view: View, options: dict[str, Any]) -> Any:
     """Return a DLPack capsule for a view. `options` are the consumer's arguments."""
-    with Scope(on_gpu(view).index):
+    with scope(on_gpu(view).index):
         if not cupy_driver():
             return as_torch(view).__dlpack__(**options)
         return dlpack.export_as(view.desc.dtype, functools.partial(as_cupy, view), options)
@@ -91,27 +115,34 @@ class JaxMemory(DeviceMemory):
     """The buffer of a JAX array. Without an array, one is made when the address is first needed.
 
     JAX arrays never change, so only such a new one is written, before anyone has seen it. It comes
-    from JAX because JAX has usually claimed most of the card.
+    from JAX because JAX has usually claimed most of the card. One that is `committed` is tied to
+    its GPU, and a computation on several refuses it.
     """
 
-    __slots__ = ("_desc", "_place")
+    __slots__ = ("_committed", "_desc", "_place")
     is_private = True
 
-    def __init__(self, desc: Desc, place: Any, array: Any = None) -> None:
+    def __init__(
+        self, desc: Desc, place: Any, array: Any = None, *, committed: bool = True
+    ) -> None:
         super().__init__(place.local_hardware_id, 0, desc.nbytes, array)
-        self._desc, self._place = desc, place
+        self._desc, self._place, self._committed = desc, place, committed
 
     @property
     def address(self) -> int:
         if not self._start:
             try:
                 if self.owner is None:
-                    zeros = sys.modules["jax"].numpy.zeros
-                    self.owner = zeros(self._desc.shape, self._desc.dtype, device=self._place)
+                    self.owner = self._new_array()
                 self._start = self.owner.block_until_ready().unsafe_buffer_pointer()
             except RuntimeError as error:
                 raise failure(self.index, error) from None
         return self._start
+
+    def _new_array(self) -> Any:
+        jax, place = sys.modules["jax"], self._place if self._committed else None
+        with jax.default_device(self._place):
+            return jax.numpy.zeros(self._desc.shape, self._desc.dtype, device=place)
 
 
 def jax_array(view: View) -> Any:

@@ -12,7 +12,7 @@ from mmstore.layout.geometry import strided
 from mmstore.memory.copying import converted
 from mmstore.memory.gpu.arrays import as_cupy, view_of_cupy
 from mmstore.memory.gpu.buffers import hand_over, on_gpu
-from mmstore.memory.gpu.drivers import Scope, check_cupy
+from mmstore.memory.gpu.drivers import check_cupy, scope
 from mmstore.memory.gpu.slots import Transfer, threads_for
 from mmstore.memory.gpu.uploading import upload_within
 from mmstore.memory.view import View, allocate
@@ -62,7 +62,7 @@ def gatherer(view: View, axis: int) -> Callable[[Array], View]:
 
     def take(indices: Array) -> View:
         hand_over(on_gpu(view))
-        with Scope(memory.index):
+        with scope(memory.index):
             taken = view_of_cupy(array.take(cupy.asarray(indices), axis))
         return taken._replace(desc=strided(taken.desc.shape, dtype, taken.desc.strides))
 

@@ -9,7 +9,7 @@ from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
-from mmstore.memory.gpu.drivers import Driver, Scope, Stream, caller_streams
+from mmstore.memory.gpu.drivers import Driver, Stream, caller_streams, scope
 from mmstore.memory.view import Memory, View
 
 
@@ -76,7 +76,7 @@ def streams_of(index: int, memories: Iterable[DeviceMemory]) -> list[Stream]:
 @contextmanager
 def in_callers_order(memories: list[DeviceMemory]) -> Iterator[tuple[Driver, Stream]]:
     """Give a stream for work on one GPU, which then counts as queued on all the caller's."""
-    with Scope(index := memories[0].index) as cuda:
+    with scope(index := memories[0].index) as cuda:
         main, *others = streams_of(index, memories)
         for other in others:
             cuda.wait(main, cuda.mark(other))
@@ -97,7 +97,7 @@ def hand_over(memory: DeviceMemory) -> None:
 
 def allocate(desc: Desc, device: str, *, zeroed: bool = False) -> View:
     """Return a view of new memory on a GPU. Gaps are always zeroed."""
-    with Scope(index := gpu_index(device)) as cuda:
+    with scope(index := gpu_index(device)) as cuda:
         start, owner = cuda.allocate(desc.nbytes)
     memory = DeviceMemory(index, start, desc.nbytes, owner)
     if desc.nbytes and (zeroed or not is_dense(desc)):

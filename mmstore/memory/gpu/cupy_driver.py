@@ -1,7 +1,11 @@
 """CUDA through CuPy, which compiles and launches the repack kernels."""
 
 import functools
+import sys
+import threading
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import cupy
@@ -10,7 +14,7 @@ import numpy as np
 from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
-from mmstore.memory.gpu.drivers import Stream
+from mmstore.memory.gpu.drivers import INSTALL, Stream
 from mmstore.memory.view import Loan, address
 
 _runtime = cupy.cuda.runtime
@@ -40,20 +44,28 @@ class Driver:
     def current(self) -> int:
         return int(_runtime.getDevice())
 
-    def select(self, index: int) -> None:
-        _runtime.setDevice(index)
+    @contextmanager
+    def selected(self, index: int) -> Iterator[None]:
+        if (before := self.current()) != index:
+            _runtime.setDevice(index)
+        try:
+            yield
+        finally:
+            # A new thread starts on device 0. Going back would take memory there for a context.
+            if before != index and not threading.current_thread().name.startswith("mmstore"):
+                _runtime.setDevice(before)
 
     def room(self) -> tuple[int, int]:
         free, total = _runtime.memGetInfo()
         return free, total
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
-        pointer = cupy.cuda.alloc(nbytes)
+        pointer = _claim(cupy.cuda.alloc, nbytes)
         return pointer.ptr, pointer
 
     def reserve(self, stream: Stream, nbytes: int) -> tuple[int, object]:
         # Not from the pool, whose blocks may still be in use on the stream that gave them back.
-        memory = cupy.cuda.Memory(nbytes)
+        memory = _claim(cupy.cuda.Memory, nbytes)
         return memory.ptr, memory
 
     def pin(self, nbytes: int) -> Array:
@@ -101,6 +113,16 @@ class Driver:
             kernel(grid, block, arguments, shared_mem=shared, stream=stream)
 
 
+def _claim(allocator: Callable[[int], Any], nbytes: int) -> Any:
+    """Allocate, if need be from what the pools have spare: in training that is all of the card."""
+    with suppress(MemoryError, _runtime.CUDARuntimeError):
+        return allocator(nbytes)
+    cupy.get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    return allocator(nbytes)
+
+
 @functools.lru_cache(_PLANS)
 def _plan(
     cuda: Driver,
@@ -139,9 +161,9 @@ def _kernel(code: str, index: int) -> Any:
     kernel = cupy.RawKernel(code, ENTRY, options=OPTIONS)
     try:
         kernel.compile()
-    except cupy.cuda.compiler.CompileException as error:
+    except (cupy.cuda.compiler.CompileException, RuntimeError) as error:
         raise DeviceError(
-            f"the repack kernel does not compile for cuda:{index}; it needs compute capability "
-            f"7.5 or later, and an NVRTC that knows the card: {error}"
+            f"the repack kernel does not compile for cuda:{index}. It needs compute capability 7.5 "
+            f"or later, CUDA's headers and an NVRTC that knows the card; {INSTALL} ({error})"
         ) from None
     return kernel

@@ -3,16 +3,16 @@
 import functools
 import importlib
 import sys
-import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from types import TracebackType
 from typing import Any, Protocol
 
 from mmstore.errors import DeviceError, Error
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 
-_INSTALL = "install mmstore's extra 'cuda12' or 'cuda13', whichever matches the CUDA version"
+INSTALL = "install mmstore's extra 'cuda12' or 'cuda13', whichever matches the CUDA version"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +35,8 @@ class Driver(Protocol):
     def current(self) -> int:
         """Return the index of this thread's device."""
 
-    def select(self, index: int) -> None:
-        """Make a device this thread's."""
+    def selected(self, index: int) -> AbstractContextManager[object]:
+        """Make a device this thread's for a block."""
 
     def room(self) -> tuple[int, int]:
         """Return the free and the total bytes of the device."""
@@ -45,7 +45,7 @@ class Driver(Protocol):
         """Return the address and the owner of memory for use after the caller's streams."""
 
     def reserve(self, stream: Stream, nbytes: int) -> tuple[int, object]:
-        """Like `allocate`, for use on `stream` at once."""
+        """Like `allocate`, for use on `stream` at once. When it is dropped, torch can have it."""
 
     def pin(self, nbytes: int) -> Array:
         """Return page-locked host memory, which every device can use."""
@@ -93,7 +93,7 @@ def driver() -> Driver:
         return found
     raise DeviceError(
         "device 'cuda' cannot be used: neither CuPy nor torch finds a GPU. "
-        f"On a machine with an NVIDIA card and its driver, {_INSTALL}"
+        f"On a machine with an NVIDIA card and its driver, {INSTALL}"
     )
 
 
@@ -108,7 +108,7 @@ def _working(package: str) -> Driver | None:
 
 def needs_cupy(what: str) -> DeviceError:
     """Return the error for something that torch's own copies cannot do."""
-    return DeviceError(f"{what} needs CuPy, which is missing or finds no GPU; {_INSTALL}")
+    return DeviceError(f"{what} needs CuPy, which is missing or finds no GPU; {INSTALL}")
 
 
 def check_cupy(what: str) -> Any:
@@ -122,7 +122,9 @@ def check_index(index: int | None) -> int:
     """Return `index`, or that of the current GPU for `None`. Raises `DeviceError`."""
     cuda = driver()
     if index is None:
-        return cuda.current()
+        # torch does not really go back to a GPU that it has never used, so only it knows.
+        torch = _started_torch()
+        return int(torch.cuda.current_device()) if torch else cuda.current()
     if index >= (count := cuda.count()):
         raise DeviceError(f"device 'cuda:{index}' does not exist; the last is 'cuda:{count - 1}'")
     return index
@@ -131,7 +133,7 @@ def check_index(index: int | None) -> int:
 def caller_streams(index: int) -> tuple[Stream, ...]:
     """Return the streams on which torch and CuPy would now put this thread's work."""
     streams = []
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    if torch := _started_torch():
         current = torch.cuda.current_stream(index)
         streams.append(Stream(index, current.cuda_stream, current))
     if cupy_driver():
@@ -140,31 +142,22 @@ def caller_streams(index: int) -> tuple[Stream, ...]:
     return tuple(dict.fromkeys(streams))
 
 
-class Scope:
-    """A block in which a GPU is the current one, and whatever CUDA raises is a `DeviceError`."""
+def _started_torch() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
 
-    __slots__ = ("_before", "_index")
 
-    def __init__(self, index: int) -> None:
-        self._index = index
-
-    def __enter__(self) -> Driver:
-        cuda = driver()
-        try:
-            self._before = cuda.current()
-            if self._before != self._index:
-                cuda.select(self._index)
-        except RuntimeError as error:
-            raise failure(self._index, error) from None
-        return cuda
-
-    def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        # A new thread starts on device 0. Going back would take memory there for a context.
-        is_ours = threading.current_thread().name.startswith("mmstore")
-        if self._before != self._index and not is_ours:
-            driver().select(self._before)
-        if isinstance(error, RuntimeError | MemoryError) and not isinstance(error, Error):
-            raise failure(self._index, error) from None
+@contextmanager
+def scope(index: int) -> Iterator[Driver]:
+    """Give a block in which a GPU is the current one, and what CUDA raises is a `DeviceError`."""
+    cuda = driver()
+    try:
+        with cuda.selected(index):
+            yield cuda
+    except Error:
+        raise
+    except (RuntimeError, MemoryError) as error:
+        raise failure(index, error) from None
 
 
 def failure(index: int, error: BaseException) -> DeviceError:

@@ -1,6 +1,5 @@
 """The pinned slots through which every byte crosses the bus, and one transfer's use of them."""
 
-import os
 import queue
 import threading
 from collections.abc import Iterable, Iterator
@@ -15,7 +14,7 @@ from mmstore.memory import workers
 from mmstore.memory.copying import is_byte_copy
 from mmstore.memory.files import PAGE
 from mmstore.memory.gpu.buffers import DeviceMemory, on_gpu, streams_of
-from mmstore.memory.gpu.drivers import Driver, Scope, Stream, driver
+from mmstore.memory.gpu.drivers import Driver, Stream, driver, scope
 from mmstore.memory.view import View, address
 
 SLOT = workers.CHUNK  # bytes of data in one. With 1 MiB, threads mostly wait for the GIL
@@ -26,11 +25,12 @@ _SPARE = 3 * PAGE  # to start on a page, and for a direct read to overshoot at b
 class Slot:
     """Pinned memory that starts on a page, with a stream and scratch memory on each GPU used.
 
-    Pinning takes far longer than a copy, so slots are kept for the life of the process.
+    Pinning takes far longer than a copy, so slots are kept for the life of the process. A forked
+    child keeps them too: freeing one is a CUDA call, which it cannot make.
     """
 
     def __init__(self, index: int) -> None:
-        with Scope(index) as cuda:
+        with scope(index) as cuda:
             pinned = cuda.pin(SLOT + _SPARE)
         self.data = pinned[-address(pinned) % PAGE :]
         self.busy: set[Stream] = set()
@@ -60,9 +60,6 @@ class _Ring:
     """The free slots, oldest first: that one's copy is the most likely to be over."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self.free: queue.SimpleQueue[Slot] = queue.SimpleQueue()
         self._all: list[Slot] = []
         self._growing = threading.Lock()
@@ -80,7 +77,6 @@ class _Ring:
 
 
 RING = _Ring()
-os.register_at_fork(after_in_child=RING.reset)
 
 
 class Transfer:
@@ -101,7 +97,7 @@ class Transfer:
             busy = [
                 memory for memory in memories if memory.index == index and not memory.is_settled
             ]
-            with Scope(index) as cuda:
+            with scope(index) as cuda:
                 self._marks[index] = list(map(cuda.mark, streams_of(index, busy) if busy else ()))
 
     def __enter__(self) -> Self:
@@ -123,7 +119,7 @@ class Transfer:
     def send(self, slot: Slot, at: int, form: Desc, target: View, scale: float | None) -> None:
         """Queue the copy of a tensor that lies `at` bytes into `slot` as `form`."""
         data = slot.data[at : at + form.nbytes]
-        with Scope(index := on_gpu(target).index) as cuda:
+        with scope(index := on_gpu(target).index) as cuda:
             stream = self._stream(cuda, slot, index)
             if scale is None and self._is_verbatim(form, target.desc):
                 cuda.upload(stream, data, target.address)
@@ -135,7 +131,7 @@ class Transfer:
         self, slot: Slot, out: Array, source: View, form: Desc, start: int, scale: float | None
     ) -> None:
         """Queue filling `out`, in `slot`, with the bytes of `source` as `form` from `start` on."""
-        with Scope(index := on_gpu(source).index) as cuda:
+        with scope(index := on_gpu(source).index) as cuda:
             stream, first = self._stream(cuda, slot, index), source.address
             if not (scale is None and self._is_verbatim(source.desc, form)):
                 scratch = slot.scratch(cuda, stream)
@@ -150,9 +146,9 @@ class Transfer:
     def _stream(self, cuda: Driver, slot: Slot, index: int) -> Stream:
         stream = slot.stream(cuda, index)
         if stream not in self._used:
-            self._used.add(stream)
             for mark in self._marks[index]:
                 cuda.wait(stream, mark)
+            self._used.add(stream)  # only now, since torch may give two slots the same stream
         return stream
 
 
@@ -174,5 +170,5 @@ def threads_for(nbytes: int) -> int:
 
 def _finish(streams: Iterable[Stream]) -> None:
     for stream in streams:
-        with Scope(stream.index) as cuda:
+        with scope(stream.index) as cuda:
             cuda.finish(stream)

@@ -9,7 +9,7 @@ from mmstore.memory.copying import is_byte_copy
 from mmstore.memory.files import round_up
 from mmstore.memory.gpu.buffers import DeviceMemory, in_callers_order, on_gpu
 from mmstore.memory.gpu.copying import copy_all
-from mmstore.memory.gpu.drivers import Scope
+from mmstore.memory.gpu.drivers import caller_streams, scope
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import Memory, View
 
@@ -72,10 +72,10 @@ class Stage:
 
 def _new_buffer(index: int, nbytes: int) -> Memory:
     # Others may take the room in the meantime, and a process may be held to a share of the card.
-    with suppress(DeviceError), Scope(index) as cuda:
+    with suppress(DeviceError), scope(index) as cuda:
         free, total = cuda.room()
         if free - nbytes >= total // _HEADROOM:
-            start, owner = cuda.allocate(nbytes)
+            start, owner = cuda.reserve(caller_streams(index)[0], nbytes)
             return _Settled(index, start, nbytes, owner)
-    with Scope(index) as cuda:
+    with scope(index) as cuda:
         return Memory(cuda.pin(nbytes))

@@ -1,5 +1,6 @@
 """CUDA through torch's own copies, for when CuPy is not installed. It has no kernels."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -22,8 +23,9 @@ class Driver:
     def current(self) -> int:
         return torch.cuda.current_device()
 
-    def select(self, index: int) -> None:
-        torch.cuda.set_device(index)
+    def selected(self, index: int) -> AbstractContextManager[object]:
+        # Going back with `set_device` would take memory for a context on a GPU that is not in use.
+        return torch.cuda.device(index)
 
     def room(self) -> tuple[int, int]:
         return torch.cuda.mem_get_info()
@@ -33,8 +35,11 @@ class Driver:
         return tensor.data_ptr(), tensor
 
     def reserve(self, stream: Stream, nbytes: int) -> tuple[int, object]:
-        with torch.cuda.stream(stream.owner):
-            return self.allocate(nbytes)
+        # All on one stream, since torch sets 20 MiB aside for each stream that allocates.
+        with torch.cuda.stream(default := torch.cuda.default_stream(stream.index)):
+            found = self.allocate(nbytes)
+        self.wait(stream, default.record_event())
+        return found
 
     def pin(self, nbytes: int) -> Array:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
