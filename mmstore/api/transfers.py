@@ -64,7 +64,7 @@ def save(
     is_plain = floats is None and not (layouts or options) and _is_native_path(file, format)
     if is_plain and (write_crowd := crowd_writer(obj, added)):
         with Replacement(path_of(file)) as replacement:
-            write_crowd(replacement.file)
+            write_crowd(replacement.file, direct=sync)
             replacement.publish(sync=sync)
         return
     is_stored = isinstance(obj, Store) or is_zarr(obj)

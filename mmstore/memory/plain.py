@@ -1,4 +1,4 @@
-"""Many ordinary arrays at once, as addresses. That costs a tenth of making a `View` of each."""
+"""Many ordinary arrays at once, as addresses, which costs far less than a `View` of each."""
 
 import functools
 import sys

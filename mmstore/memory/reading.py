@@ -2,9 +2,9 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,7 +17,7 @@ from mmstore.memory.copying import copy_bytes
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.files import round_up
 from mmstore.memory.images import ImageMemory
-from mmstore.memory.view import CACHE_LINE, Memory, Readable, Stored, View
+from mmstore.memory.view import CACHE_LINE, Memory, Range, Readable, Stored, View
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 _PIECE = 512 << 10  # small enough to be hashed from the L2 cache
@@ -28,8 +28,10 @@ class StaleError(BusyError):
     """A checksum failed because a writer has since changed the tensor."""
 
 
-class _Block(NamedTuple):
-    memory: Memory
+class Block(NamedTuple):
+    """Bytes of a file to read into `out`, or to check against `expected`, or both."""
+
+    key: Any
     source: Readable
     start: int
     nbytes: int
@@ -59,32 +61,48 @@ def read_blocks(
 
     A memory that has a buffer in `outs` is read into it on the way, and must be wanted whole.
     """
-    blocks: dict[tuple[int, int], _Block] = {}
+    blocks: dict[tuple[int, int], Block] = {}
     for memory, start, stop in wanted:
         stored, out = memory.stored(), outs.get(memory)
         if out is not None and (stored is None or stored.shadowed):
             copy_bytes(memory.data, out)
             out = None
-        if stored and (out is not None or (verify and stored.sums)):
-            for at in range(start - start % stored.block, stop, stored.block):
-                nbytes = min(stored.block, memory.nbytes - at)
-                expected = stored.sums[at // stored.block] if verify and stored.sums else None
-                part = None if out is None else out[at : at + nbytes]
-                if expected or part is not None:
-                    block = _Block(memory, stored.source, stored.start + at, nbytes, part, expected)
-                    blocks[id(memory), at] = block
-    damaged: set[Memory] = set()
+        if stored:
+            for block in blocks_of(
+                memory, stored, memory.nbytes, (start, stop), out, verify=verify
+            ):
+                blocks[id(memory), block.start] = block
+    return read_all(blocks.values())
 
-    def start_worker() -> Callable[[list[_Block]], None]:
+
+def blocks_of(
+    key: Any, stored: Stored, nbytes: int, wanted: Range, out: Array | None, *, verify: bool
+) -> list[Block]:
+    """Return the blocks that hold the range `wanted` of `nbytes`, all of which `out` would take."""
+    blocks, step, sums = [], stored.block, stored.sums if verify else ()
+    for at in (
+        range(wanted[0] - wanted[0] % step, wanted[1], step) if sums or out is not None else ()
+    ):
+        size, expected = min(step, nbytes - at), sums[at // step] if sums else None
+        if expected or out is not None:
+            part = None if out is None else out[at : at + size]
+            blocks.append(Block(key, stored.source, stored.start + at, size, part, expected))
+    return blocks
+
+
+def read_all(blocks: Collection[Block]) -> set[Any]:
+    """Read blocks on several threads, and return the keys of those that fail their checksum."""
+    damaged: set[Any] = set()
+
+    def start_worker() -> Callable[[list[Block]], None]:
         scratch = new_scratch()
-        return lambda batch: damaged.update(b.memory for b in batch if not _read(b, scratch))
+        return lambda batch: damaged.update(b.key for b in batch if not _read(b, scratch))
 
-    total = sum([block.nbytes for block in blocks.values()])
-    run_all(start_worker, _batches(blocks.values()), threads_for(total))
+    run_all(start_worker, _batches(blocks), threads_for(sum([block.nbytes for block in blocks])))
     return damaged
 
 
-def _read(block: _Block, scratch: Array) -> bool:
+def _read(block: Block, scratch: Array) -> bool:
     if block.out is None:
         return (
             digest(block.source, block.start, block.nbytes, scratch).hexdigest() == block.expected
@@ -100,7 +118,7 @@ def _read(block: _Block, scratch: Array) -> bool:
     return hasher.hexdigest() == block.expected
 
 
-def _batches(blocks: Iterable[_Block]) -> Iterator[list[_Block]]:
+def _batches(blocks: Iterable[Block]) -> Iterator[list[Block]]:
     batch, size = [], 0
     for block in blocks:
         batch.append(block)

@@ -1,11 +1,12 @@
-"""A flat mapping of thousands of small arrays, written and read as tables.
+"""A flat mapping of many ordinary arrays, written and read as tables.
 
-The general pipeline makes a dozen objects for each tensor, which costs a hundred times as much as
-moving its bytes. This writes the very same file. It has no errors of its own: at anything unusual,
-damage included, it returns `None` having changed nothing, and the general pipeline takes over.
+The general pipeline makes a dozen objects for each tensor, which costs as much as moving 250 KB.
+This writes the very same file. It has no errors of its own: at anything unusual, damage included,
+it gives up having changed nothing, and the general pipeline takes over.
 """
 
 import ctypes
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,32 +17,35 @@ import xxhash
 
 from mmstore.errors import Error
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import dtype_name
+from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.memory.files import PAGE, File
 from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.plain import Plain
+from mmstore.memory.reading import blocks_of, read_all
 from mmstore.memory.structure import Node, Pairs, is_mapping
+from mmstore.memory.view import Loan, Stored, address
 from mmstore.memory.workers import CHUNK
-from mmstore.memory.writing import Writable
+from mmstore.memory.writing import Run, write_runs
 from mmstore.native import records
+from mmstore.native.manifest import split_sums
 from mmstore.native.one_pass import write_tables
 from mmstore.native.reader import Reader, read_root
 from mmstore.native.records import Entry
 
-MANY = 500  # tensors, from which the difference is worth a look
-_MEAN = 32 << 10  # bytes in a tensor, past which several threads gain more than tables do
-_SUM_TEXT = 20  # bytes of a record that one extent's checksum takes at the least
-
-
-def is_crowd(sizes: Sequence[int]) -> bool:
-    """Return whether tensors of these sizes are many and small, each under a single checksum."""
-    return len(sizes) >= MANY and sum(sizes) <= _MEAN * len(sizes) and max(sizes) <= records.BLOCK
+MANY = 64  # tensors, from which the difference is worth a look
+_TINY = 16 << 10  # mean bytes in a tensor, below which a call for each costs more than threads gain
 
 
 def write_crowd(
-    target: Writable, names: Sequence[str], plain: Plain, structure: Node, attrs: Mapping[str, Node]
+    file: File,
+    names: Sequence[str],
+    plain: Plain,
+    structure: Node,
+    attrs: Mapping[str, Node],
+    *,
+    direct: bool,
 ) -> None:
-    """Write what `write_one_pass` would, for arrays whose sizes are `is_crowd`."""
+    """Write what `write_one_pass` would."""
     sizes = [desc.nbytes for desc in plain.descs]
     entries = {
         name: Entry(dtype_name(desc.dtype), desc.shape, key, kind=plain.kind)
@@ -49,24 +53,36 @@ def write_crowd(
     }
 
     def write_data(starts: Sequence[int]) -> list[str]:
-        sums = []
-        for group in _groups(starts, sizes):
-            first, last = starts[group[0]], group[-1]
-            chunk = bytearray(starts[last] + sizes[last] - first)
-            for k in group:
-                data = ctypes.string_at(plain.addresses[k], sizes[k])
-                chunk[starts[k] - first : starts[k] - first + sizes[k]] = data
-                sums.append(xxhash.xxh3_64_hexdigest(data))
-            target.write(chunk, first)
-        return sums
+        if _are_tiny(sizes, records.BLOCK):
+            return _write_joined(file, starts, sizes, plain.addresses)
+        runs = [
+            Run(start, size, functools.partial(list, [_bytes_at(source, size)]))
+            for start, size, source in zip(starts, sizes, plain.addresses, strict=True)
+        ]
+        return write_runs(file, runs, records.BLOCK, direct=direct)
 
-    write_tables(target, structure, attrs, entries, sizes, write_data)
+    write_tables(file, structure, attrs, entries, sizes, write_data)
+
+
+def _write_joined(
+    file: File, starts: Sequence[int], sizes: Sequence[int], sources: Sequence[int]
+) -> list[str]:
+    sums = []
+    for group, first, nbytes in _groups(starts, sizes):
+        chunk = bytearray(nbytes)
+        for k in group:
+            data = ctypes.string_at(sources[k], sizes[k])
+            chunk[starts[k] - first : starts[k] - first + sizes[k]] = data
+            sums.append(xxhash.xxh3_64_hexdigest(data))
+        file.write(chunk, first)
+    return sums
 
 
 class Crowd(NamedTuple):
     """The tensors of a file, all of one `kind`, that stand under their names in `mapping`."""
 
     image: Image
+    block: int
     mapping: Pairs
     kind: str | None
     names: list[str]
@@ -74,16 +90,31 @@ class Crowd(NamedTuple):
     starts: list[int]
     sums: list[str]
 
-    def chunks(self, *, verify: bool) -> Iterator[tuple[range, bytes, int] | None]:
-        """Yield some tensors' numbers, bytes that hold them and where those start, or `None`."""
-        starts, sizes = self.starts, [desc.nbytes for desc in self.descs]
-        for group in _groups(starts, sizes):
-            first, last = starts[group[0]], group[-1]
-            data = read_bytes(self.image, first, starts[last] + sizes[last] - first)
+    def read(self, targets: Sequence[int] | None, *, verify: bool) -> bool:
+        """Copy each tensor to its address if given any, and return whether all are intact."""
+        sizes = [desc.nbytes for desc in self.descs]
+        if _are_tiny(sizes, self.block):
+            return self._read_joined(sizes, targets, verify)
+        blocks = []
+        for k, size in enumerate(sizes):
+            stored = Stored(self.image, self.starts[k], split_sums(self.sums[k]), self.block)
+            out = _bytes_at(targets[k], size) if targets else None
+            blocks += blocks_of(k, stored, size, (0, size), out, verify=verify)
+        return not read_all(blocks)
+
+    def _read_joined(self, sizes: list[int], targets: Sequence[int] | None, verify: bool) -> bool:
+        starts = self.starts
+        for group, first, nbytes in _groups(starts, sizes):
+            data = read_bytes(self.image, first, nbytes)
             parts = (data[starts[k] - first : starts[k] - first + sizes[k]] for k in group)
-            expected = self.sums[group.start : group.stop]
-            is_intact = not verify or list(map(xxhash.xxh3_64_hexdigest, parts)) == expected
-            yield (group, data, first) if is_intact else None
+            found = map(xxhash.xxh3_64_hexdigest, parts)
+            if verify and list(found) != self.sums[group.start : group.stop]:
+                return False
+            if targets:
+                base = address(np.frombuffer(data, np.uint8)) - first
+                for k in group:
+                    ctypes.memmove(targets[k], base + starts[k], sizes[k])
+        return True
 
 
 @contextmanager
@@ -93,8 +124,7 @@ def opened(path: str) -> Iterator[Crowd | None]:
     try:
         with suppress(Error, OSError, ValueError, LookupError, RecursionError):
             root = read_root(image := Image(File.open(path, os.O_RDONLY)))
-            # The last record lists the checksums, so its length tells before any is parsed.
-            if root.head.length // _SUM_TEXT >= max(MANY, root.end // (2 * _MEAN)):
+            if root.head.length >= MANY * records.SUM:  # in a fresh file it lists the checksums
                 crowd = _as_crowd(reader := Reader(image))
         yield crowd
     finally:
@@ -113,19 +143,27 @@ def _as_crowd(reader: Reader) -> Crowd | None:
     kinds, keys = {entry.kind for entry in entries}, [entry.extent for entry in entries]
     descs, extents = [entry.desc() for entry in entries], [manifest.extents[key] for key in keys]
     starts, sizes = [extent.start for extent in extents], [desc.nbytes for desc in descs]
-    is_plain = not any(e.offset or e.strides is not None for e in entries) and all(sizes)
+    sums = [manifest.sums(key) or "" for key in keys]
+    is_plain = not any(e.offset or e.strides is not None for e in entries) and all(sums)
     is_packed = sizes == [extent.length for extent in extents] and (np.diff(starts) > 0).all()
-    if len(kinds) != 1 or not (is_plain and is_packed and is_crowd(sizes)):
+    if len(entries) < MANY or len(kinds) > 1 or not (is_plain and is_packed):
         return None
-    sums = [manifest.checksums[key] for key in keys]
-    if max(sizes) > manifest.block or set(map(len, sums)) != {records.SUM}:
-        return None
-    return Crowd(reader.image, mapping, kinds.pop(), list(tensors), descs, starts, sums)
+    names = list(tensors)
+    return Crowd(reader.image, manifest.block, mapping, kinds.pop(), names, descs, starts, sums)
 
 
-def _groups(starts: Sequence[int], sizes: Sequence[int]) -> Iterator[range]:
-    """Yield the numbers of neighbours that about fill a chunk. `starts` only go up."""
+def _are_tiny(sizes: Sequence[int], block: int) -> bool:
+    return sum(sizes) <= _TINY * len(sizes) and max(sizes) <= block
+
+
+def _bytes_at(start: int, nbytes: int) -> Array:
+    return np.asarray(Loan(start, nbytes, None, writable=True))
+
+
+def _groups(starts: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[range, int, int]]:
+    """Yield the numbers, the start and the length of neighbours that about fill a chunk."""
     first = np.array(starts)
     gaps = first[1:] - first[:-1] - np.array(sizes[:-1])
     cuts = (np.flatnonzero((np.diff(first // CHUNK) > 0) | (gaps > PAGE)) + 1).tolist()
-    return map(range, [0, *cuts], [*cuts, len(starts)])
+    for group in map(range, [0, *cuts], [*cuts, len(starts)]):
+        yield group, starts[group[0]], starts[group[-1]] + sizes[group[-1]] - starts[group[0]]

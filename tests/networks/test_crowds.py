@@ -1,4 +1,4 @@
-"""Dicts of many small arrays take a shorter way, which must not show in any result."""
+"""Dicts of many arrays take a shorter way, which must not show in any result."""
 
 import collections
 import gc
@@ -10,7 +10,7 @@ import torch
 
 import mmstore as mm
 from mmstore.api import transfers
-from mmstore.native import crowds
+from mmstore.native import crowds, records
 from tests.gpu.samples import assert_same
 
 SHAPES = [(), (1,), (3, 1, 5), (17,), (64,)]
@@ -20,7 +20,7 @@ DTYPES = [torch.float32, torch.int8, torch.float64, torch.bool, torch.bfloat16]
 def tensors(seed=0):
     torch.manual_seed(seed)
     state = {
-        f"layer/{k}": torch.randint(0, 9, SHAPES[k % 5]).to(DTYPES[k // 5 % 5]) for k in range(600)
+        f"layer/{k}": torch.randint(0, 9, SHAPES[k % 5]).to(DTYPES[k // 5 % 5]) for k in range(100)
     }
     return {**state, "page": torch.rand(20_000), "": torch.rand(2)}
 
@@ -40,9 +40,16 @@ def general(value, **options):
     return channel.getvalue()
 
 
+@pytest.fixture(autouse=True, params=["tiny", "large"])
+def both_ways(request, monkeypatch):
+    """Move the bytes as if the tensors were tiny, and as if some took several checksums."""
+    if request.param == "large":
+        monkeypatch.setattr(records, "BLOCK", 16 << 10)
+
+
 @pytest.mark.parametrize("make", [tensors, arrays, ordered])
 def test_the_file_and_what_it_loads_as_are_the_usual_ones(path, make, monkeypatch):
-    monkeypatch.setattr(crowds, "CHUNK", 10_000)
+    monkeypatch.setattr(crowds, "CHUNK", 3000)
     state, target = make(), make(1)
     expected = general(state, attrs={"epoch": 3})
     with pytest.MonkeyPatch.context() as patch:
@@ -111,7 +118,7 @@ def test_what_cannot_be_saved_is_refused_by_name(path):
 
 
 def test_a_module_loads_without_its_unlisted_buffers(path):
-    module = torch.nn.ParameterList([torch.rand(2) for _ in range(600)])
+    module = torch.nn.ParameterList([torch.rand(2) for _ in range(100)])
     module.register_buffer("table", torch.ones(2), persistent=False)
     mm.save(module, path)
     assert list(mm.load(path)) == list(module.state_dict())
