@@ -155,6 +155,22 @@ def test_a_huge_sparse_array_is_listed_without_being_decoded(tmp_path):
     assert mm.open(tmp_path / "x")["0"].shape == (2**40, 2)
 
 
+def test_a_sparse_array_that_no_machine_holds_is_named_when_loaded():
+    file = params(record([2**57, 2], np.float32([[1, 2]]), [5]), ONE, names=[b"big", b"small"])
+    with pytest.raises(mm.Error, match=r"'big', takes 1,152,.*`select`") as raised:
+        mm.load(file)
+    assert isinstance(raised.value, MemoryError)
+    assert mm.load(io.BytesIO(file.getvalue()), select="small")["small"].tolist() == [1]
+
+
+def test_a_sparse_array_saved_while_mxnet_was_still_computing_it():
+    """Its record counts no values, and has them."""
+    array, _ = mm.load(DATA / "unawaited_csr.params")
+    assert array.tolist() == [[0, 1, 0], [0, 0, 0], [2, 0, 3]]
+    rows = record([3], TWO, [0, 2]).replace(shape(2), shape(0), 1)
+    assert mm.load(params(rows))[0].tolist() == [1, 0, 2]
+
+
 ONE, TWO = record([1], np.float32([1])), np.float32([1, 2])
 INCONSISTENT = {
     "names": (params(ONE, ONE, names=[b"a"]), "2 arrays and 1 names"),
@@ -163,7 +179,7 @@ INCONSISTENT = {
     "rank": (params(record([1] * 33, TWO[:1])), "33 axes"),
     "negative": (params(record([-2], TWO)), "negative"),
     "long": (params(record([2**40], TWO)), "cut short"),
-    "parts": (params(record([3], TWO, [0])), "does not fit"),
+    "parts": (params(record([3, 2], TWO, [0, 1])), "does not fit"),
     "row": (params(record([3], TWO, [0, 3])), "out of range"),
     "negative row": (params(record([3], TWO, [-1, 0])), "out of range"),
     "row order": (params(record([3], TWO, [1, 1])), "out of order"),

@@ -47,7 +47,7 @@ def test_damaged_gzip_is_refused_and_no_gzip_is_mapped(tmp_path):
         mm.open(file, "r+")
 
 
-@pytest.mark.parametrize("suffix", ["mms", "safetensors", "npz"])
+@pytest.mark.parametrize("suffix", ["mms", "safetensors", "npz", "params"])
 @pytest.mark.parametrize("dtype", [None, "float64"])
 def test_converting_a_compressed_file_holds_only_slabs(tmp_path, monkeypatch, suffix, dtype):
     state = {"long": np.arange(6 << 20, dtype="f4") // 1000, "columns": np.eye(300, order="F")}

@@ -2,11 +2,10 @@
 
 import dataclasses
 import io
+import json
 import os
 import re
 from typing import Any
-
-import msgspec
 
 from mmstore.errors import Error
 from mmstore.formats.base import Locate
@@ -69,11 +68,11 @@ def _symbol(source: Image) -> tuple[dict[str, Node], dict[str, dict[str, float]]
         if os.path.getsize(path) > _MAX_SYMBOL:
             raise ValueError(f"it is past the limit of {_MAX_SYMBOL:,} bytes")
         with open(path, "rb") as file:
-            graph = msgspec.json.decode(file.read().removeprefix(b"\xef\xbb\xbf"))
+            graph = json.load(file)
         variables = [node for node in graph["nodes"] if node["op"] == "null"]
         found = {role + node["name"]: _multipliers(node) for node in variables for role in ROLES}
         return encode_attrs({"symbol": graph}), found
-    except (*_BAD_SYMBOL, msgspec.DecodeError) as error:
+    except _BAD_SYMBOL as error:
         warn(
             f"{path} is not a symbol that can be read ({error!r:.200}), so {source.name} comes "
             "without its graph and multipliers. Copy it again"

@@ -63,7 +63,9 @@ class Records:
         if not storage:
             return functools.partial(_tensor, self._view(desc), {})
         indices = [(self._dtype(), self._shape()) for _ in range(storage)]
-        values = self._view(self._desc(stored_shape, dtype))
+        # MXNet writes the count of values before it waits for the array to be computed, so that
+        # may be an old one. It goes by the length of the last index array itself.
+        values = self._view(self._desc(indices[-1][1][:1] + stored_shape[1:], dtype))
         views = [self._view(self._desc(sizes, kind)) for kind, sizes in indices]
         try:
             dense = densified(self._source, desc, values, views)

@@ -11,9 +11,8 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, DType, dtype_name, is_float
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.reading import listing, warn
-from mmstore.memory.streaming import file_bundles
+from mmstore.memory.streaming import Streamed, file_bundles
 from mmstore.memory.structure import Items, Node, Ref, is_mapping, references
-from mmstore.memory.ties import Bundle
 from mmstore.memory.writing import Writable
 from mmstore.native.packing import stored_dtype
 
@@ -55,7 +54,7 @@ def write(contents: Contents, target: Writable, floats: DType | None) -> None:
         put(
             struct.pack(f"<Iii{rank}qiii", V3 if scalars else V2, 0, rank, *desc.shape, *_CPU, code)
         )
-        for slab in Bundle(items[name].view, desc, []).slabs():
+        for slab in Streamed(items[name].view, desc, []).slabs():
             put(slab.data)
     names = [] if is_list else [name.encode() for name in items]
     put(b"".join([struct.pack("<Q", len(names)), *(struct.pack("<Q", len(n)) + n for n in names)]))
