@@ -40,8 +40,10 @@ def open_path(path: str, mode: str, at: str | None, raw: Template | None = None)
     """Return the reader for a file, a directory or a prefix. See `open_engine` for `raw`."""
     try:
         file = File.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a named pipe would hang here
-    except (FileNotFoundError, IsADirectoryError):
+    except (FileNotFoundError, IsADirectoryError) as error:
         if (module := detect.path_format(path)) is None:
+            if isinstance(error, IsADirectoryError):
+                raise detect.unrecognised_directory(path) from None
             raise
     else:
         file.check_regular()

@@ -1,7 +1,6 @@
 """A foreign file behind the same reading calls as a native one."""
 
 import dataclasses
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +8,8 @@ from mmstore.errors import UnknownNameError
 from mmstore.formats.detect import Format
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.decoded import Decoded
-from mmstore.memory.files import File, Identity
+from mmstore.memory.directories import identity_at
+from mmstore.memory.files import Identity
 from mmstore.memory.images import Image, ImageMemory
 from mmstore.memory.reading import check_all
 from mmstore.memory.structure import Node
@@ -45,7 +45,7 @@ class Foreign:
         self.image = Access(self.name, mode)
         self._contents = contents
         self._used: set[Memory] = set()
-        self._top = _identity(origin) if isinstance(origin, str) else ()
+        self._top = identity_at(origin) if isinstance(origin, str) else ()
 
     def names(self) -> list[str]:
         return list(self._contents.items)
@@ -98,10 +98,3 @@ class Foreign:
     def _images(self) -> Iterator[Image]:
         memories = (item.view.memory for item in self.contents().items.values())
         return (memory.image for memory in memories if isinstance(memory, ImageMemory))
-
-
-def _identity(path: str) -> Identity:
-    try:
-        return File(os.open(path, os.O_RDONLY), path).identity()
-    except FileNotFoundError:  # a prefix
-        return ()

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self
 
+from mmstore.api.opening import check_mode, path_of
 from mmstore.api.sources import reading
-from mmstore.api.store import Store, check_mode, open, path_of
+from mmstore.api.store import Store, open
 from mmstore.errors import Error, LayoutError, MismatchError
 from mmstore.layout.geometry import packed
 from mmstore.memory.contents import FLAT, Contents

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.api.opening import check_mode, path_of
 from mmstore.api.sources import is_special
-from mmstore.api.store import check_mode, path_of
 from mmstore.errors import Error, FormatError, LayoutError, MismatchError, UnsupportedError
 from mmstore.formats import idx, npy, safetensors
 from mmstore.formats.detect import GZIP, file_format, head_of, is_native, read_image, unrecognised

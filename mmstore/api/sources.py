@@ -10,16 +10,20 @@ from typing import Any
 from mmstore.api import remote
 from mmstore.api.engines import Engine, is_zarr, open_engine, open_path, open_zarr
 from mmstore.api.foreign import Foreign
-from mmstore.api.store import Store, path_of
+from mmstore.api.opening import again, path_of
+from mmstore.api.store import Store
+from mmstore.errors import Error, UnsupportedError
 from mmstore.formats import detect
 from mmstore.formats.raw import Template
 from mmstore.memory.channels import Channel, channel_image, is_channel, spool
 from mmstore.memory.contents import Contents
-from mmstore.memory.images import read_bytes
+from mmstore.memory.files import File
+from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.unpacking import Unpacked
 from mmstore.native.one_pass import read_one_pass
 from mmstore.native.roots import DATA_START, ONE_PASS, decode_slots, newest
 
+# Not .pt, .pth, .ckpt or .bin: those formats are only read, and the names get native files.
 _SUFFIXES = {
     ".safetensors": "safetensors",
     ".npy": "npy",
@@ -27,6 +31,10 @@ _SUFFIXES = {
     ".params": "mxnet",
     ".zarr": "zarr",
 }
+
+
+class TooLargeError(MemoryError, UnsupportedError):
+    """What was to be loaded does not fit in memory. Callers catch one of its bases."""
 
 
 def is_file(value: object) -> bool:
@@ -44,13 +52,21 @@ def is_special(path: str) -> bool:
 
 
 def suffix_format(path: str) -> str:
-    """Return the format that a path or a URL is named for.
+    """Return the format that a path or a URL is named for. A native `.index` file stays native.
 
     >>> suffix_format("a.NPZ"), suffix_format("s3://b/a.zarr/"), suffix_format("a.pt")
     ('npz', 'zarr', 'native')
     """
+    if os.path.splitext(path)[1] == ".index":  # in lower case, as TensorFlow looks for it
+        return "native" if _is_native_file(path) else "tensorflow"
     name = (path.partition("?")[0] if remote.is_url(path) else path).rstrip("/").lower()
     return _SUFFIXES.get("." + name.rpartition(".")[2], "native") if "." in name else "native"
+
+
+def _is_native_file(path: str) -> bool:
+    return os.path.isfile(path) and detect.is_native(
+        detect.head_of(Image(File.open(path, os.O_RDONLY)))
+    )
 
 
 def reading(
@@ -68,7 +84,7 @@ def reading(
     if isinstance(file, Store):
         if at is None and mode == "r":
             return _giving(file._contents())
-        return _closing(file._again(mode, at))
+        return _closing(again(file._live(), mode, at))
     if is_zarr(file):
         return _closing(open_zarr(file, mode, at), format)
     if is_channel(file):
@@ -79,10 +95,9 @@ def reading(
         and remote.is_url(file := remote.local_path(file) or file)
     ):
         if (format or suffix_format(file)) == "zarr":
+            remote.filesystem(file)  # which says what is to be installed
             return _closing(open_zarr(file, mode, at))
-        if raw and (raw.is_named or raw.is_described):
-            return _closing(open_engine(remote.url_image(file), at, raw=raw), format)
-        return remote.reading_url(file, at)
+        return remote.reading_url(file, at, format=format, raw=raw)
     if is_special(path := path_of(file)):
         return _reading_special(path, at, format, raw)
     return _closing(open_path(path, mode, at, raw), format)
@@ -90,7 +105,8 @@ def reading(
 
 @contextmanager
 def _giving(contents: Contents) -> Iterator[Contents]:
-    yield contents
+    with _explaining_size(contents):
+        yield contents
 
 
 @contextmanager
@@ -98,9 +114,26 @@ def _closing(engine: Engine, format: str | None = None) -> Iterator[Contents]:
     try:
         contents = engine.contents()
         detect.check_format(format, getattr(engine, "format", None), contents.name)
-        yield contents
+        with _explaining_size(contents):
+            yield contents
     finally:
         engine.close()
+
+
+@contextmanager
+def _explaining_size(contents: Contents) -> Iterator[None]:
+    """A few bytes of a sparse or compressed file can stand for more than any machine holds."""
+    try:
+        yield
+    except MemoryError as error:
+        sizes = {name: item.view.desc.nbytes for name, item in contents.items.items()}
+        if isinstance(error, Error) or not sizes:
+            raise
+        name = max(sizes, key=sizes.__getitem__)
+        raise TooLargeError(
+            f"{contents.name} does not fit in memory: its largest tensor, {name!r}, takes "
+            f"{sizes[name]:,} bytes as {contents.items[name].view.desc}. Load less with `select`"
+        ) from error
 
 
 @contextmanager

@@ -1,14 +1,14 @@
 """`open` and `Store`: many named tensors in one file."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
-from mmstore.api import remote
+from mmstore.api import opening
 from mmstore.api.attrs import StoreAttrs, TensorAttrs
-from mmstore.api.engines import Engine, absolute, is_zarr, open_engine, open_path, open_zarr
+from mmstore.api.engines import Engine, absolute, open_engine, open_path
 from mmstore.api.foreign import Foreign
+from mmstore.api.opening import path_of as path_of
 from mmstore.errors import Error, MismatchError, UnsupportedError
 from mmstore.formats import detect
 from mmstore.layout.desc import Desc
@@ -17,17 +17,12 @@ from mmstore.memory.exchange import item_of
 from mmstore.memory.files import Identity
 from mmstore.memory.images import Image, open_same
 from mmstore.memory.reading import fetch
-from mmstore.memory.replacing import Replacement, lock_path
 from mmstore.memory.structure import check_name
 from mmstore.memory.tensor import Tensor
-from mmstore.memory.unpacking import on_disk
 from mmstore.native import appending, compacting, edits, snapshots, verifying
-from mmstore.native.one_pass import write_one_pass
 from mmstore.native.reader import Reader
 from mmstore.native.writer import Writer
 from mmstore.networks.flatten import named
-
-MODES = ("r", "r+", "a", "w", "x", "c")
 
 
 class Store(MutableMapping[str, Tensor]):
@@ -45,7 +40,7 @@ class Store(MutableMapping[str, Tensor]):
             raise TypeError("a Store comes from mmstore.open")
         self._engine: Engine | None = engine
         self._name = engine.image.name
-        origin = _origin(engine)
+        origin = opening.origin_of(engine)
         self._path = origin if isinstance(origin, str) else absolute(self._name)
 
     @property
@@ -143,23 +138,8 @@ class Store(MutableMapping[str, Tensor]):
 
     def refresh(self) -> None:
         """See the commits made since this store was opened, or the file that has replaced it."""
-        engine = self._live()
-        origin, mode = _origin(engine), engine.image.mode
-        if isinstance(origin, Image):
-            if not (mode == "r+" or engine.at is not None or origin.file.is_at(self._path)):
-                with suppress(FileNotFoundError):
-                    self._engine = open_path(self._path, mode, None)
-                    return
-            if isinstance(engine, Reader):
-                engine.refresh()
-        elif isinstance(engine, Foreign):
-            with suppress(FileNotFoundError):
-                new = self._again(mode, None)
-                # Mode "c" has private changes to keep while the files are the same.
-                if mode == "r" or not (
-                    isinstance(new, Foreign) and new.identity() == engine.identity()
-                ):
-                    self._engine = new
+        if new := opening.refreshed(self._live(), self._path):
+            self._engine = new
 
     def verify(self) -> verifying.Report:
         """Check every byte of the file as it is now. The report has `ok`, `damaged`, `unsealed`."""
@@ -207,22 +187,12 @@ class Store(MutableMapping[str, Tensor]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         engine = self._live()
-        if isinstance(origin := _origin(engine), Image):
+        if isinstance(origin := opening.origin_of(engine), Image):
             return _reopen, (origin.file.path, origin.identity, engine.at)
         assert isinstance(engine, Foreign)
         if isinstance(origin, str):
             return _reopen_several, (origin, engine.identity())
         return open, (origin[0],)
-
-    def _again(self, mode: str, at: str | None) -> Engine:
-        """Return another reader of what this store was read from."""
-        engine = self._live()
-        origin = engine.origin if isinstance(engine, Foreign) else engine.image
-        if isinstance(origin, Image):
-            return open_engine(Image(origin.file, mode), engine.at if at is None else at)
-        if isinstance(origin, str):
-            return open_path(origin, mode, at)
-        return open_zarr(origin[0], mode, at)
 
     def _live(self) -> Engine:
         if (engine := self._engine) is None:
@@ -230,7 +200,9 @@ class Store(MutableMapping[str, Tensor]):
         return engine
 
     def _writer(self) -> Writer:
-        if not isinstance(engine := self._live(), Writer):
+        if isinstance(engine := self._live(), Foreign):
+            raise opening.not_native(self._name)
+        if not isinstance(engine, Writer):
             raise UnsupportedError(
                 f"{self._name} is open with mode {engine.image.mode!r}, so nothing can be "
                 "committed to it; open it with mode 'r+'"
@@ -270,80 +242,7 @@ def open(path: Any, mode: str = "r", *, at: str | None = None) -> Store:
     to create, or `"c"` for private changes to elements. `at` names a snapshot to read.
     A foreign format opens with `"r"` or `"c"`, and so does a Zarr store, group or array.
     """
-    check_mode(mode)
-    if is_zarr(path):
-        if mode not in ("r", "c"):
-            raise _not_native(str(path))
-        return Store(open_zarr(path, mode, at))
-    path = path_of(path)
-    if mode in ("r", "c"):
-        return Store(open_path(path, mode, at))
-    # A missing path may be a prefix, but in mode "a" it is a store to create.
-    is_other = os.path.isdir(path) or (mode == "r+" and not os.path.exists(path))
-    if mode in ("r+", "a") and is_other and detect.path_format(path):
-        raise _not_native(path)
-    if at is not None:
-        raise UnsupportedError(f"snapshot {at!r} cannot be changed; use mode 'r', or rollback")
-    if mode in ("w", "x") or (mode == "a" and not os.path.exists(path)):
-        try:
-            return Store(_create(path, exclusive=mode != "w"))
-        except FileExistsError:
-            if mode != "a":
-                raise
-    file, lock = lock_path(path)
-    try:
-        head = detect.head_of(Image(file))
-        if mode == "a" and not head:  # as `tempfile` makes them
-            return Store(_create(path, locked=True))
-        if not detect.is_native(head):
-            if head.startswith(detect.GZIP) or detect.file_format(head, path)[0]:
-                raise _not_native(path)
-            raise detect.unrecognised(head, path)
-        kept, lock = lock, None  # type: ignore[assignment]
-        return Store(Writer(file, kept))
-    finally:
-        if lock:
-            lock.release()
-
-
-def path_of(file: Any) -> str:
-    """Return a local path as text."""
-    if remote.is_url(file):
-        raise UnsupportedError(
-            f"{file} is a URL, and only a local file can be mapped; read it with `load`, "
-            "or copy it here with `transfer`"
-        )
-    if not isinstance(file, str | os.PathLike):
-        raise UnsupportedError(
-            f"expected a path, got a {type(file).__name__}; a file's bytes go in an io.BytesIO, "
-            "which `load` reads"
-        )
-    return os.fsdecode(file)
-
-
-def check_mode(mode: str) -> None:
-    """Refuse an unknown mode."""
-    if mode not in MODES:
-        raise UnsupportedError(f"mode {mode!r} is not one of {', '.join(map(repr, MODES))}")
-
-
-def _origin(engine: Engine) -> Any:
-    origin = engine.origin if isinstance(engine, Foreign) else engine.image
-    return on_disk(origin) if isinstance(origin, Image) else origin
-
-
-def _not_native(name: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{name} is not a native file, so it opens only with mode 'r' or 'c'. "
-        "Convert it with mmstore.transfer(path, 'new.mms')"
-    )
-
-
-def _create(path: str, *, exclusive: bool = False, locked: bool = False) -> Writer:
-    with Replacement(path, exclusive=exclusive, locked=locked) as replacement:
-        write_one_pass(replacement.file, Contents({}), [])
-        replacement.publish()
-        return Writer(replacement.file, replacement.keep_lock())
+    return Store(opening.engine_for(path, mode, at))
 
 
 def _reopen(path: str, identity: Identity, at: str | None) -> Store:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmstore.api import remote
+from mmstore.api.opening import path_of
 from mmstore.api.sources import is_special, suffix_format
-from mmstore.api.store import Store, path_of
+from mmstore.api.store import Store
 from mmstore.errors import Error, MismatchError, UnsupportedError
 from mmstore.formats.detect import module_of
 from mmstore.layout.desc import Desc, Layout
@@ -69,6 +70,8 @@ def write(
     if isinstance(file, Store):
         edits.replace(file._writer(), contents, to_bundles())
     elif format in _SEVERAL_FILES:
+        if remote.is_url(file):
+            remote.filesystem(name)  # which says what is to be installed
         module_of(format).write_path(contents, name, floats, sync=sync, **(options or {}))
     elif is_stream:
         _to_stream(file, emit, sync)

@@ -10,7 +10,7 @@ import numpy as np
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.formats.base import LazyItems, lazy_items
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DTYPES, Array, DType, dtype_name
+from mmstore.layout.dtypes import DTYPES, DType, dtype_name
 from mmstore.layout.geometry import strided
 from mmstore.memory.contents import FLAT, Contents, Item
 from mmstore.memory.decoded import Decoded
@@ -181,11 +181,7 @@ def _unfolded(contents: Contents, name: str, tensor: _Inline, mode: str) -> Item
             raise LayoutError(f"it has {data.size:,} bytes")
     except (KeyError, LayoutError) as error:
         raise _invalid(contents, f"tensor {name!r}: {error}") from None
-
-    def read(out: Array, offset: int) -> None:
-        np.copyto(out, data[offset : offset + out.size])
-
-    return Item(View(desc, Decoded(contents.name, data.size, mode, read)))
+    return Item(View(desc, Decoded.holding(contents.name, data, mode)))
 
 
 def _ties(contents: Contents) -> dict[str, _Tie]:

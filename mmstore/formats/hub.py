@@ -1,5 +1,6 @@
 """Models as the Hugging Face hub has them: a directory, or a JSON index of shards beside it."""
 
+import json
 import os
 import re
 from pathlib import PurePosixPath
@@ -87,7 +88,8 @@ def _is_index(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         head = file.read(_SNIFF).removeprefix(b"\xef\xbb\xbf")
-    return head.lstrip().startswith(b"{") and b"\0" not in head and b'"weight_map"' in head
+    is_json = head.lstrip().startswith(b"{") or path.endswith(".index.json")
+    return is_json and b"\0" not in head and b'"weight_map"' in head
 
 
 def _read_index(path: str, mode: str) -> Contents:
@@ -95,8 +97,8 @@ def _read_index(path: str, mode: str) -> Contents:
     try:
         if image.size() > MAX_MANIFEST:
             raise ValueError(f"it is past the limit of {MAX_MANIFEST:,} bytes")
-        text = read_bytes(image, 0, image.size()).removeprefix(b"\xef\xbb\xbf")
-        index = msgspec.json.decode(text, type=_Index)
+        # Not msgspec's parser: Python's writes NaN, and its errors give the line.
+        index = msgspec.convert(json.loads(read_bytes(image, 0, image.size())), _Index)
         attrs = encode_attrs(index.metadata)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise FormatError(f"{path}: invalid index of shards: {error}. Download it again") from None

@@ -16,7 +16,7 @@ from mmstore.formats.base import Locate, lazy_items, row_major
 from mmstore.formats.extras import apply_extras, encode_extras, is_extras
 from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc
 from mmstore.layout.dtypes import DType, dtype_name
-from mmstore.memory.contents import Contents, Item
+from mmstore.memory.contents import FLAT, Contents, Item
 from mmstore.memory.images import read_bytes
 from mmstore.memory.streaming import write_in_order
 from mmstore.memory.structure import references
@@ -90,7 +90,7 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
         return Item(View(desc, locate(start + entry.data_offsets[0], desc.nbytes)))
 
     extras = metadata.pop(_EXTRAS_KEY) if is_extras(metadata.get(_EXTRAS_KEY, "")) else None
-    contents = Contents(lazy_items(entries, item), attrs=metadata, name=file)
+    contents = Contents(lazy_items(entries, item), FLAT, metadata, file)
     if extras:
         contents = apply_extras(
             contents, extras, ties=header.endswith(_SIGNATURE), mode=getattr(source, "mode", "r")
@@ -197,12 +197,14 @@ def _checked_size(entries: dict[str, _Entry], file: str) -> int:
 def _walk(entries: Iterable[_Entry]) -> tuple[int, _Entry | None]:
     """Return how far the tensors follow each other, and the first that does not."""
     end, prod, widths = 0, math.prod, _WIDTHS
-    for entry in entries:
-        start, stop = entry.data_offsets
-        code = entry.dtype
-        if start != end or code not in widths or stop - start != prod(entry.shape) * widths[code]:
-            return end, entry
-        end = stop
+    try:
+        for entry in entries:
+            start, stop = entry.data_offsets
+            if stop - start != prod(entry.shape) * widths[entry.dtype] or start != end:
+                return end, entry
+            end = stop
+    except KeyError:
+        return end, entry
     return end, None
 
 

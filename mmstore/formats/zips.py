@@ -53,29 +53,31 @@ class Archive:
             end = member.start + info.compress_size
         # `zipfile` stops early, and silently, in a damaged directory, so count the members.
         tail = read_bytes(image, max(0, image.size() - len(self.comment) - 22), 22)
-        (count,) = struct.unpack_from("<H", tail, 10)
+        count, comment = struct.unpack_from("<H8xH", tail, 10)
         is_whole = tail.startswith(b"PK\x05\x06") and count in (len(archive.infolist()), 0xFFFF)
         if end > archive.start_dir or not is_whole:
             raise _misplaced(image.name)
+        if lacking := comment - len(self.comment):  # where an export has its structure
+            raise cut_short(image.name, image.size(), image.size() + lacking)
 
 
 class Member:
-    """One file in an archive, which has `size` bytes once it is unpacked."""
+    """One file in an archive, which has `size` bytes once it is unpacked, and their `crc`."""
 
     def __init__(self, image: Image, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
         self.name, self.size = f"{image.name}: member {info.filename!r}", info.file_size
         self.image, self._archive, self._info = image, archive, info
-        self.extra = info.extra
-        self._is_stored = info.compress_type == zipfile.ZIP_STORED
+        self.extra, self.crc = info.extra, info.CRC
+        self.is_stored = info.compress_type == zipfile.ZIP_STORED
         if info.flag_bits & _ENCRYPTED or info.compress_type not in (0, zipfile.ZIP_DEFLATED):
             raise UnsupportedError(
                 f"{self.name} is encrypted, or compressed with another method than deflate. "
-                "Save it again with NumPy"
+                "Unpack it, and zip it again with no password and no compression"
             )
         magic, name, extra = _LOCAL.unpack(read_bytes(image, info.header_offset, _LOCAL.size))
         self.start: int = info.header_offset + _LOCAL.size + name + extra
         packed = info.compress_size
-        fits = self.size == packed if self._is_stored else self.size <= packed * _MAX_RATIO
+        fits = self.size == packed if self.is_stored else self.size <= packed * _MAX_RATIO
         # The name is written twice, and no CRC covers it.
         encoded = info.orig_filename.encode("utf-8" if info.flag_bits & 0x800 else "cp437")
         is_named = read_bytes(image, info.header_offset + _LOCAL.size, name) == encoded
@@ -89,7 +91,7 @@ class Member:
         """Fill `out`. Compressed bytes are quickest read in order, and are checked at their end."""
         if offset + len(out) > self.size:
             raise cut_short(self.name, self.size, offset + len(out))
-        if self._is_stored:
+        if self.is_stored:
             self.image.read_into(out, self.start + offset)
             return
         rest = memoryview(out)  # type: ignore[arg-type]
@@ -126,11 +128,11 @@ class Member:
                 self.read_into(piece := scratch[: self.size - at], at)
                 crc = zlib.crc32(piece.data, crc)
             self.rewind()
-            return crc == self._info.CRC
+            return crc == self.crc
 
     def memory(self, offset: int) -> Memory:
         """Return the bytes from `offset` on."""
-        return _Mapped(self, offset) if self._is_stored else _Inflated(self, offset)
+        return _Mapped(self, offset) if self.is_stored else _Inflated(self, offset)
 
 
 class _Mapped(ImageMemory):

@@ -44,6 +44,11 @@ class Decoded(Memory):
         memory.is_whole = True
         return memory
 
+    @classmethod
+    def holding(cls, name: str, data: Array, mode: str) -> Self:
+        """Return memory for flat bytes that came out of a file, which is as writable as that is."""
+        return cls(name, data.size, mode, lambda out, at: np.copyto(out, data[at : at + out.size]))
+
     @property
     def data(self) -> Array:
         with self._turn:

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 import xxhash
 
 from mmstore.errors import BusyError
-from mmstore.memory.files import LIBC, Directory, File, naming
+from mmstore.memory.files import LIBC, Directory, File, Identity, naming
 from mmstore.memory.locks import NO_LOCKS, WriterLock
 from mmstore.memory.workers import run_all
 
@@ -71,6 +71,14 @@ def files_below(directory: str) -> Iterator[str]:
                     pending.append(f"{folder}{entry.name}/")
                 else:
                     yield folder + entry.name
+
+
+def identity_at(path: str) -> Identity:
+    """Return what tells the directory or file at `path` from any other, or `()` if none is."""
+    try:
+        return File(os.open(path, os.O_RDONLY), path).identity()
+    except FileNotFoundError:
+        return ()
 
 
 def exchange(one: str, other: str) -> None:

@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,6 +83,20 @@ def test_raw_bytes_load_from_a_url(tmp_path):
     mm.save(STATE, url := f"memory://{tmp_path.name}/raw", format="raw")
     target = {name: np.zeros_like(array) for name, array in STATE.items()}
     assert_same(mm.load(url, into=target, format="raw"), STATE)
+    assert_same(mm.load(url, into={n: np.zeros_like(a) for n, a in STATE.items()}), STATE)
+
+
+def test_a_url_is_held_to_the_format_that_is_named(tmp_path):
+    mm.save(STATE, url := f"memory://{tmp_path.name}/a.npz")
+    with pytest.raises(mm.FormatError, match="has format 'npz', not 'native'"):
+        mm.load(url, format="native")
+
+
+def test_a_zarr_url_without_fsspec_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    for call in (mm.load, lambda url: mm.save(STATE, url)):
+        with pytest.raises(mm.UnsupportedError, match=r"mmstore\[fsspec\]"):
+            call("memory://nowhere/a.zarr")
 
 
 def test_a_zarr_view_pickles_as_a_path_even_after_close(path):
@@ -96,3 +112,51 @@ def test_a_store_is_created_beside_an_index_of_the_same_name(tmp_path):
     with mm.open(tmp_path / "vectors", "a") as store:
         store["w"] = np.ones(2)
     assert list(mm.load(tmp_path / "vectors")) == ["w"]
+
+
+def test_the_suffix_index_is_tensorflows_unless_a_store_is_there(tmp_path):
+    (tmp_path / "run").mkdir()
+    for _ in range(2):
+        mm.save(STATE, tmp_path / "run.index")
+    assert_same(mm.load(tmp_path / "run.index", format="tensorflow"), STATE)
+    with mm.open(tmp_path / "ours.index", "w"), pytest.raises(mm.BusyError):
+        mm.save(STATE, tmp_path / "ours.index")
+    for name in ("ours.index", "A.INDEX", ".index", "a.pth", "a.ckpt", "a.bin"):
+        mm.save(STATE, tmp_path / name)
+        assert_same(mm.load(tmp_path / name, format="native"), STATE)
+
+
+def test_a_tensorflow_index_without_its_path_asks_for_it(tmp_path):
+    mm.save(STATE, ours := tmp_path / "a.index")
+    for index in (ours, Path(__file__).parents[1] / "data/tensorflow/two_shards.index"):
+        with pytest.raises(mm.FormatError, match=r"TensorFlow checkpoint.*Pass its path"):
+            mm.load(io.BytesIO(index.read_bytes()))
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        (None, r"no Zarr store.*It is empty"),
+        ("notes.txt", r"no Zarr store.*'notes\.txt'"),
+        ("rank-00000-0123456789abcdef.mms", "save did not finish"),
+        ("__0_0.distcp", "dcp_to_torch_save"),
+    ],
+)
+def test_a_directory_of_no_format_says_what_was_expected(tmp_path, entry, message):
+    if entry:
+        (tmp_path / entry).touch()
+    with pytest.raises(IsADirectoryError, match=message) as raised:
+        mm.load(tmp_path)
+    assert isinstance(raised.value, mm.FormatError) and raised.value.filename == str(tmp_path)
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+
+def test_a_zarr_opens_by_its_metadata_file(tmp_path):
+    mm.save(STATE, tmp_path / "a.zarr")
+    assert_same(mm.load(tmp_path / "a.zarr/zarr.json"), STATE)
+
+
+def test_a_change_to_a_foreign_store_points_to_converting_it(tmp_path):
+    mm.save(STATE, tmp_path / "a.npz")
+    with pytest.raises(mm.UnsupportedError, match="Convert it"):
+        mm.open(tmp_path / "a.npz")["c"] = np.ones(1)

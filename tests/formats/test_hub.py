@@ -132,3 +132,12 @@ def test_a_network_maps_its_shards(model, mode):
     network = {name: torch.empty(4, 4) for name in STATE}
     with mm.map_network(model, network, mode):
         assert_same(network, STATE)
+
+
+def test_an_edited_index_is_read_as_python_would_read_it(model):
+    index = {**json.loads((model / INDEX).read_text()), "metadata": {"loss": float("inf")}}
+    (model / INDEX).write_text(json.dumps(index))
+    assert mm.open(model).attrs["loss"] == float("inf")
+    (model / INDEX).write_text("// mine\n" + json.dumps(index))
+    with pytest.raises(mm.FormatError, match=r"invalid index of shards: .*line 1"):
+        mm.open(model)

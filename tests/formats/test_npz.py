@@ -169,3 +169,11 @@ def test_a_npy_file_says_what_it_cannot_hold(tmp_path):
     with pytest.warns(RuntimeWarning, match="structure around 'w' and the attributes 'note'"):
         mm.save({"w": noise(2, "bfloat16")}, file, dtype="float32", attrs={"note": 1})
     assert np.load(file).dtype == np.float32
+
+
+def test_an_export_that_has_lost_the_end_of_its_comment_is_refused():
+    data = saved({"w": np.ones(2), "step": 7}, format="npz")
+    comment = zipfile.ZipFile(io.BytesIO(data)).comment
+    for lost in (1, len(comment) - 3, len(comment)):
+        with pytest.raises(mm.CorruptError, match="cut short"):
+            mm.load(io.BytesIO(data[:-lost]))

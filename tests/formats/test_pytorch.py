@@ -498,3 +498,10 @@ def test_random_damage_gives_only_mmstore_errors(saved, form):
     if form == "deflated":
         rezip(path, method=zipfile.ZIP_DEFLATED)
     assert_refused_or_read(path.read_bytes())
+
+
+def test_what_a_failed_save_leaves_is_explained(tmp_path):
+    with pytest.raises(TypeError):
+        torch.save({"module": io}, tmp_path / "x.pt")
+    with pytest.raises(mm.FormatError, match=r"x\.pt: it holds no data"):
+        mm.load(tmp_path / "x.pt")

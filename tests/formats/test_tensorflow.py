@@ -426,6 +426,21 @@ def test_targets_that_would_not_read_back(prefix, tmp_path):
     assert prefix.read_text() == "mine"
 
 
+def test_another_programs_index_is_not_replaced(tmp_path):
+    (tmp_path / "vectors.index").write_bytes(b"IxF2 and so on")
+    with pytest.raises(FileExistsError, match="not TensorFlow's"):
+        save({"w": GRID}, tmp_path / "vectors")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"IxF2 and so on"]
+
+
+def test_a_state_file_whose_lines_end_in_carriage_returns(tmp_path):
+    for name in ("old", "new"):
+        save({name: GRID}, tmp_path / name)
+    state = b'model_checkpoint_path: "new"\rall_model_checkpoint_paths: "old"\r'
+    (tmp_path / "checkpoint").write_bytes(state)
+    assert list(mm.load(tmp_path)) == ["new"]
+
+
 def test_replacing_removes_old_shards_and_keeps_permissions_and_open_views(prefix, tmp_path):
     for file in FIXTURES.glob("two_shards.[di]*"):
         os.chmod(shutil.copy(file, prefix.with_suffix(file.suffix)), 0o600)

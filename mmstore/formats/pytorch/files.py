@@ -19,6 +19,7 @@ from mmstore.memory.view import Memory
 
 _MAX_PICKLE = 2**32  # bytes, which holds any NumPy arrays too
 _PROTOCOL = 1001
+_LAST_WRITTEN = ("version", "byteorder", ".data/serialization_id")  # as the archive is closed
 
 
 def _invalid(cause: str) -> FormatError:
@@ -35,13 +36,15 @@ def read_zip(source: Image, locate: Locate) -> Contents:
             "it is a TorchScript archive, which is a program. If you trust it, take its weights "
             "with `mmstore.save(torch.jit.load(path).state_dict(), new_path)`"
         )
+    if not pickles and all(name.partition("/")[2] in _LAST_WRITTEN for name in members):
+        raise FormatError("it holds no data, as when torch.save has raised an error. Save it again")
     if len(pickles) != 1:
         raise UnsupportedError(
             f"it is a zip archive with {len(pickles)} data.pkl, where torch.save writes one. If "
             "torch.export or torch.package wrote it, load it with that and save the state_dict()"
         )
     # `set_crc32_options(False)` leaves a zero in the place of every checksum.
-    has_sums = any(m._info.CRC or m._info.compress_type for m in members.values())
+    has_sums = any(member.crc or not member.is_stored for member in members.values())
 
     def read(name: str, limit: int) -> bytes:
         member = members[folder + name]

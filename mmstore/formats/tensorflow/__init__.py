@@ -30,8 +30,10 @@ def read_path(path: str, mode: str) -> Contents:
 
 def write_path(contents: Contents, path: str, floats: DType | None, *, sync: bool) -> None:
     """Write a bundle. `path` is its prefix, or the name of one of its files."""
-    from mmstore.formats.tensorflow.replacing import replace_bundle
+    from mmstore.formats.tensorflow.replacing import check_prefix, replace_bundle
     from mmstore.formats.tensorflow.writer import Writer
 
     prefix = path.removesuffix(INDEX) if path.endswith(INDEX) else DATA.sub("", path)
+    if path != prefix + INDEX:
+        check_prefix(prefix)
     replace_bundle(prefix, Writer(contents, prefix, floats), sync=sync)

@@ -14,7 +14,9 @@ DATA = re.compile(r"\.data-\d{5,}-of-\d{5,}\Z")
 
 _STATE = "checkpoint"  # the text file that names a directory's newest prefix
 _STATE_HEAD = 64 << 10
-_NEWEST = re.compile(rb"""^\s*model_checkpoint_path\s*:\s*(["'])(.*)\1""", re.MULTILINE)
+_NEWEST = re.compile(
+    rb"""^\s*model_checkpoint_path\s*:\s*(["'])((?:\\.|[^\\\n])*?)\1""", re.MULTILINE
+)
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")
 _SAVED_MODEL = os.path.join("variables", "variables")
 
@@ -42,7 +44,7 @@ def find_index(path: str) -> str | None:
                 f"Put {os.path.basename(index)} beside it"
             )
         return index
-    if _is_table(path):
+    if is_table(path):
         return path
     folder, name = os.path.split(path)
     if name == _STATE:
@@ -54,7 +56,8 @@ def find_index(path: str) -> str | None:
     return index if os.path.isfile(index) else None
 
 
-def _is_table(path: str) -> bool:
+def is_table(path: str) -> bool:
+    """Return whether the file at `path` is an index, or what is left of one."""
     file = File.open(path, os.O_RDONLY)
     size = file.size()
     if size >= len(MAGIC) and read_bytes(file, size - len(MAGIC), len(MAGIC)) == MAGIC:
@@ -69,12 +72,12 @@ def _in_directory(folder: str) -> str | None:
     if os.path.isfile(index := os.path.join(folder, _SAVED_MODEL + INDEX)):
         return index
     paths = [os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(INDEX)]
-    found = sorted(path for path in paths if os.path.isfile(path) and _is_table(path))
+    found = sorted(path for path in paths if os.path.isfile(path) and is_table(path))
     if len(found) > 1:
         names = [os.path.basename(path).removesuffix(INDEX) for path in found]
         raise FormatError(
             f"{folder} has the TensorFlow checkpoints {listing(names)}, and no file "
-            f"{_STATE!r} to say which is the newest. Add one of those names to the path"
+            f"{_STATE!r} that says which is the newest. Add one of those names to the path"
         )
     return found[0] if found else None
 
@@ -95,7 +98,7 @@ def _newest(folder: str) -> str | None:
         prefix = os.path.join(folder, *tail)
         if os.path.isfile(prefix + INDEX):
             return prefix + INDEX
-        if os.path.isfile(prefix) and _is_table(prefix):
+        if os.path.isfile(prefix) and is_table(prefix):
             return prefix
     raise FormatError(
         f"{state} names the TensorFlow checkpoint {named[-500:]!r}, which is not in that "

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from mmstore.errors import UnsupportedError
-from mmstore.formats.tensorflow.paths import DATA, INDEX, data_path
+from mmstore.formats.tensorflow.paths import DATA, INDEX, data_path, is_table
 from mmstore.formats.tensorflow.writer import Writer
 from mmstore.memory.files import Directory, File, naming
 from mmstore.memory.locks import NO_LOCKS
@@ -24,7 +24,11 @@ _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 
 def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:
     """Write `prefix.index` and its data file, and remove the data files of the old bundle."""
-    _check_target(prefix)
+    if os.path.islink(prefix + INDEX):
+        raise UnsupportedError(
+            f"{prefix}{INDEX} is a symbolic link, and writing through it would part the index from "
+            "its data. Save to the prefix that it points to, or remove it"
+        )
     folder, stem = os.path.split(prefix)
     usual = data_path(stem, 0, 1)
     with naming(prefix), _turn(os.path.join(folder, f".{stem}.lock")), ExitStack() as stack:
@@ -55,7 +59,8 @@ def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:
             directory.remove(first)
 
 
-def _check_target(prefix: str) -> None:
+def check_prefix(prefix: str) -> None:
+    """Refuse a prefix that would not find the bundle, or whose index is some other file."""
     if os.path.isdir(prefix) or not os.path.basename(prefix):
         cause = "A TensorFlow checkpoint is named by a prefix, such as DIRECTORY/model"
         raise IsADirectoryError(errno.EISDIR, cause, prefix)
@@ -64,11 +69,10 @@ def _check_target(prefix: str) -> None:
             f"{prefix} is a file, which would be read in place of a TensorFlow checkpoint with "
             "that prefix. Remove it, or choose another prefix"
         )
-    if os.path.islink(prefix + INDEX):
-        raise UnsupportedError(
-            f"{prefix}{INDEX} is a symbolic link, and writing through it would part the index from "
-            "its data. Save to the prefix that it points to, or remove it"
-        )
+    is_there = os.path.isfile(index := prefix + INDEX) and not os.path.islink(index)
+    if is_there and os.path.getsize(index) and not is_table(index):
+        cause = "Not replacing a file that is not TensorFlow's. Choose another prefix, or remove it"
+        raise FileExistsError(errno.EEXIST, cause, index)
 
 
 @contextmanager

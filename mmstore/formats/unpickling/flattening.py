@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from mmstore.errors import Error, FormatError
-from mmstore.layout.dtypes import Array
 from mmstore.memory.atoms import Atom
 from mmstore.memory.contents import Contents
 from mmstore.memory.decoded import Decoded
@@ -46,12 +45,7 @@ def contents_of(value: Any, source: Image) -> Contents:
 
 def held(data: Any, source: Image, start: int = 0, nbytes: int = -1) -> Decoded:
     """Return memory for bytes that came out of `source`, which is as writable as that is."""
-    flat = np.frombuffer(data, np.uint8, nbytes, start)
-
-    def read(out: Array, offset: int) -> None:
-        np.copyto(out, flat[offset : offset + out.size])
-
-    return Decoded(source.name, flat.size, source.mode, read)
+    return Decoded.holding(source.name, np.frombuffer(data, np.uint8, nbytes, start), source.mode)
 
 
 @contextmanager

@@ -13,11 +13,13 @@ MARKERS = ("zarr.json", ".zgroup", ".zarray")
 
 
 def matches_path(path: str) -> bool:
-    """Return whether `path` is a directory or a zip archive with Zarr's metadata at its top."""
+    """Return whether `path` is Zarr's metadata, or a directory or a zip archive that has it."""
     if os.path.isdir(path):
         return any(os.path.isfile(os.path.join(path, name)) for name in MARKERS)
     if not os.path.isfile(path):
         return False
+    if os.path.basename(path) in MARKERS:
+        return True
     try:
         with zipfile.ZipFile(path) as archive:
             return top_of_archive(archive.namelist()) is not None
@@ -42,6 +44,8 @@ def read_path(path: str, mode: str) -> Contents:
     """Return the arrays of a directory or a zip archive. No chunk is read yet."""
     from mmstore.formats.zarr import reader, sources
 
+    if os.path.basename(path) in MARKERS and os.path.isfile(path):
+        path = os.path.dirname(path) or os.curdir
     return reader.read(sources.of_path(path), mode)
 
 

@@ -13,7 +13,8 @@ from zarr.storage import FsspecStore, LocalStore, ZipStore
 
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
 from mmstore.formats.zarr import top_of_archive
-from mmstore.memory.files import File, Identity
+from mmstore.memory.directories import identity_at
+from mmstore.memory.files import Identity
 from mmstore.memory.reading import StaleError
 
 
@@ -58,7 +59,7 @@ class Source(NamedTuple):
         try:
             yield
         finally:
-            if self.origin and _identity(self.origin[0]) != self.origin[1]:
+            if self.origin and identity_at(self.origin[0]) != self.origin[1]:
                 raise StaleError(
                     f"{self.name} has been replaced, moved or deleted since it was opened; "
                     "open it again"
@@ -77,7 +78,7 @@ def of_path(path: str) -> Source:
     while os.path.isfile(os.path.join(above := os.path.dirname(top), "zarr.json")) and above != top:
         top = above
     store = LocalStore(top, read_only=True)
-    return Source(path, store, real[len(top) :].strip("/"), (real, _identity(real)))
+    return Source(path, store, real[len(top) :].strip("/"), (real, identity_at(real)))
 
 
 def of_object(obj: Any) -> Source:
@@ -91,10 +92,3 @@ def of_object(obj: Any) -> Source:
     if isinstance(obj, Store):
         return Source(str(obj), obj)
     raise UnsupportedError(f"a {type(obj).__name__} is not a Zarr store, group or array")
-
-
-def _identity(directory: str) -> Identity:
-    try:
-        return File(os.open(directory, os.O_RDONLY), directory).identity()
-    except FileNotFoundError:
-        return ()
