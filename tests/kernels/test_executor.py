@@ -163,3 +163,15 @@ def test_a_gather_refuses_indices_that_do_not_fit(indices):
     run = prepare_gather(Desc((5, 3), U8), Desc((2, 3), U8), 0)
     with pytest.raises(LayoutError, match="2 indices from 0 to 4"):
         run(np.zeros(15, U8), np.zeros(6, U8), np.array(indices))
+
+
+@pytest.mark.parametrize("dtype", [U8, "int32"])
+@pytest.mark.parametrize(
+    ("row", "layout"), [((), "a"), ((70,), "ab"), ((700,), "ab"), ((40, 50), "acb")]
+)
+def test_a_gather_widens_labels_without_changing_them(dtype, row, layout):
+    source, target = Desc((90, *row), dtype), Desc((64, *row), "int64", layout)
+    src, indices = oracle.noise(source.nbytes), np.arange(89, 25, -1)
+    dst = guarded(np.zeros(target.nbytes, U8), at_end=True)
+    prepare_gather(source, target, 0)(guarded(src, True, False), dst, indices)
+    np.testing.assert_array_equal(oracle.read(dst, target), oracle.read(src, source)[indices])

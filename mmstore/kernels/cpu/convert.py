@@ -27,6 +27,8 @@ def convert(b: Builder, bits: Value, cast: Cast, scale: Value) -> Value:
     """Return the bits of `cast` applied to `bits` times the float64 `scale`."""
     if cast.source == "bits":
         return bits
+    if cast.target == "int64":  # never scaled
+        return (b.zext if cast.source == "uint8" else b.sext)(bits, _like(bits, ir.IntType(64)))
     if cast.source == "float64":
         product = b.fmul(b.bitcast(bits, _like(bits, F64)), _splat(b, scale, bits))
         single = b.fptrunc(product, _like(bits, F32))

@@ -12,7 +12,7 @@ from mmstore.kernels.cpu.chunked import cast_box
 from mmstore.kernels.cpu.compiler import compiled
 from mmstore.kernels.cpu.grid import Step
 from mmstore.kernels.cpu.pool import SHARE_BYTES, spread
-from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, Bases, Cast
+from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, WIDENED, Bases, Cast
 from mmstore.kernels.cpu.schedule import Buffers, schedule
 from mmstore.kernels.plan import (
     Box,
@@ -63,7 +63,7 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
     if target.shape != (*source.shape[:axis], count, *source.shape[axis + 1 :]):
         raise LayoutError(f"cannot gather {target.shape} along axis {axis} of {source.shape}")
     check_target(target)
-    cast = _kernel_cast(source.dtype, target.dtype, None)
+    cast = _kernel_cast(source.dtype, target.dtype, None, FUSED | WIDENED)
     if cast is None:
         return _gather_then_cast(source, target, axis)
     reads = [Digit(n, step * source.dtype.itemsize) for n, step in digits(source)[axis]]
@@ -95,7 +95,7 @@ def _fine_print(target: Desc, scale: float | None) -> object:
 @functools.lru_cache(1024)
 def _prepare(source: Desc, target: Desc, scale: float | None, _key: object) -> Run:
     boxes = plan_repack(source, target)
-    cast = _kernel_cast(source.dtype, target.dtype, scale)
+    cast = _kernel_cast(source.dtype, target.dtype, scale, FUSED)
     if cast is None:
         parts = [part for box in boxes for part in split_padding(_in_bytes(box, source, target))]
 
@@ -159,13 +159,15 @@ def _wrong_buffer(role: str, desc: Desc, buffer: Array) -> MismatchError:
     )
 
 
-def _kernel_cast(source: DType, target: DType, scale: float | None) -> Cast | None:
+def _kernel_cast(
+    source: DType, target: DType, scale: float | None, casts: dict[tuple[str, str], Cast]
+) -> Cast | None:
     """Return the cast that kernels do this with, if they can. Raises as `check_cast` does."""
     check_cast(source, target)
     if source == target and scale is None:
         return MOVES[min(source.itemsize, 8)]
     if source.isnative and target.isnative:
-        return FUSED.get((dtype_name(source), dtype_name(target)))
+        return casts.get((dtype_name(source), dtype_name(target)))
     return None
 
 

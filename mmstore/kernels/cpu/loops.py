@@ -48,7 +48,7 @@ _Function = TypeVar("_Function")
 def _helper(function: _Function) -> _Function:
     """Compile `function` for kernels to call, without the wrappers that Python would need."""
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    compiled: _Function = njit(**options)(function)
+    compiled: _Function = njit(forceinline=True, **options)(function)
     return compiled
 
 
@@ -161,22 +161,30 @@ def short_runs(variant: Variant) -> Kernel:
         stop: int,
     ) -> None:
         row_source, row_target, column_source, column_target = _tables(program)
-        last, ahead = program[RUN] - lanes, program[AHEAD]
+        last, ahead, cell = program[RUN] - lanes, program[AHEAD], program[RUN] * read_size
+        sequential = stream and program[SEQUENTIAL] != 0
         for item in range(start, stop):
             source, target, top, bottom, left, right = _locate(program, bases, item)
             source, target = source + v.address(src), target + v.address(dst)
             whole = stream and program[ALIGNED] != 0 and target % (lanes * write_size) == 0
+            line, lines = top * program[COLUMNS] * cell // LINE, (bottom - top) * cell // LINE
             for column in range(left, right):
                 reads = source + v.entry(column_source, column)
                 writes = target + v.entry(column_target, column)
+                if sequential:
+                    _prefetch_pages(source, line + column * lines, lines)
+                if not last and (sequential or not stream):  # the cells of a blocked layout
+                    for row in range(top, bottom):
+                        read, write = v.entry(row_source, row), v.entry(row_target, row)
+                        v.move(cast, lanes, reads + read, writes + write, scale, whole)
+                    continue
                 for row in range(top, bottom):
-                    read, write = (
-                        reads + v.entry(row_source, row),
-                        writes + v.entry(row_target, row),
-                    )
+                    read = reads + v.entry(row_source, row)
+                    write = writes + v.entry(row_target, row)
                     k = 0
                     while True:
-                        v.prefetch(read + k * read_size + ahead)
+                        if not sequential:
+                            v.prefetch(read + k * read_size + ahead)
                         v.move(
                             cast, lanes, read + k * read_size, write + k * write_size, scale, whole
                         )

@@ -69,7 +69,11 @@ _FUSED = [
 ]
 MOVES = {size: Cast("bits", "bits", size, size) for size in (1, 2, 4, 8)}
 FUSED = {(old, new): Cast(old, new, _SIZES[old], _SIZES[new]) for old, new in _FUSED}
-CASTS = (*MOVES.values(), *FUSED.values())
+# For the labels of a batch, which NumPy would take longer to start on than the images take.
+WIDENED = {
+    (old, "int64"): Cast(old, "int64", size, 8) for old, size in (("uint8", 1), ("int32", 4))
+}
+CASTS = (*MOVES.values(), *FUSED.values(), *WIDENED.values())
 
 
 class Variant(NamedTuple):

@@ -95,7 +95,9 @@ def _as_runs(box: Box, cast: Cast) -> _Choice | None:
     elif grid.columns:
         ahead = 8 * grid.columns[0].source_step
     aligned = _is_aligned(width, written, [*grid.rows, *grid.columns])
-    pace = Pace(item_rows, item_columns, ahead, aligned=aligned and width == LINE)
+    sequential = _is_even([*grid.columns, *grid.rows], "source_step", read)
+    sequential = sequential and extent(grid.columns) <= item_columns and not read % LINE
+    pace = Pace(item_rows, item_columns, ahead, sequential, aligned and width == LINE)
     return grid.step(Variant("short_runs", unit, lanes), pace), grid.rest
 
 
