@@ -15,7 +15,10 @@ LIBRARY: Any = ctypes.CDLL(_PATH) if _PATH else None
 _DTYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 _CPU, _IN_ORDER, _INFERENCE, _DIRECT = 1, 1, 96, 1
 _SOURCE, _TARGET, _WEIGHTS = 1, 17, 33
-_FIRST_TAG, _TAG_LIMIT = 2, 1024
+_FIRST_TAG, _TAG_LIMIT, _ANY_TAG = 2, 1024, 1
+_QUERY_STRIDES, _QUERY_WEIGHTS = 14, 131
+_QUERY_BLOCK_COUNT, _QUERY_BLOCK_SIZES, _QUERY_BLOCK_AXES = 263, 264, 265
+_CACHE_CAPACITY = 1024  # oneDNN's default
 
 
 def set_threads(count: int) -> None:
@@ -35,15 +38,72 @@ def reorder(source: tuple[Any, int], target: tuple[Any, int]) -> Callable[[], No
     return _bind(plan, {_SOURCE: source, _TARGET: target})
 
 
+def reorders(pairs: Sequence[tuple[tuple[Any, int], tuple[Any, int]]]) -> Callable[[], None]:
+    """Return a call that creates and runs a reorder for each pair of operands."""
+    engine = _engine()
+    stream = _new("stream_create", engine, _IN_ORDER)
+    jobs = [(old[0], new[0], _arguments({_SOURCE: old, _TARGET: new})) for old, new in pairs]
+
+    def run() -> None:
+        for source, target, arguments in jobs:
+            plan = _new("reorder_primitive_desc_create", source, engine, target, engine, None)
+            primitive = _new("primitive_create", plan)
+            status = LIBRARY.dnnl_primitive_execute(primitive, stream, 2, arguments)
+            _check("primitive_execute", status)
+            LIBRARY.dnnl_primitive_destroy(primitive)
+            LIBRARY.dnnl_primitive_desc_destroy(plan)
+
+    return run
+
+
+def forget_primitives() -> None:
+    """Empty oneDNN's cache, so that each primitive is created as if for the first time."""
+    for capacity in (0, _CACHE_CAPACITY):
+        _check("set_primitive_cache_capacity", LIBRARY.dnnl_set_primitive_cache_capacity(capacity))
+
+
+def picked_weights(shape: Sequence[int], side: int, stride: int) -> ctypes.c_void_p:
+    """Return the descriptor that oneDNN picks for float32 weights, given one square image."""
+    outputs, inputs, window, _ = shape
+    source, weights, target = (
+        _new("memory_desc_create_with_tag", 4, _dims(dims), _DTYPES["float32"], _ANY_TAG)
+        for dims in ((1, inputs, side, side), shape, (1, outputs, side // stride, side // stride))
+    )
+    query = LIBRARY.dnnl_primitive_desc_query_md
+    query.restype = ctypes.c_void_p
+    plan = _convolution(source, weights, target, stride, window // 2)
+    return ctypes.c_void_p(query(plan, _QUERY_WEIGHTS, 0))
+
+
+def blocking(descriptor: ctypes.c_void_p, rank: int) -> tuple[list[int], list[tuple[int, int]]]:
+    """Return the strides and the blocks, as `Desc.blocked` takes them."""
+
+    def query(what: int, result: Any) -> Any:
+        status = LIBRARY.dnnl_memory_desc_query(descriptor, what, ctypes.byref(result))
+        _check("memory_desc_query", status)
+        return result
+
+    count = query(_QUERY_BLOCK_COUNT, ctypes.c_int()).value
+    strides, axes, sizes = (
+        query(what, ctypes.POINTER(ctypes.c_int64)())
+        for what in (_QUERY_STRIDES, _QUERY_BLOCK_AXES, _QUERY_BLOCK_SIZES)
+    )
+    return strides[:rank], list(zip(axes[:count], sizes[:count], strict=True))
+
+
 def convolution(
     source: tuple[Any, int], weights: tuple[Any, int], target: tuple[Any, int], padding: int
 ) -> Callable[[], None]:
     """Return a call that runs a 2-D convolution of stride 1 on exactly these layouts."""
-    operands = (source[0], weights[0], None, target[0])
-    geometry = (_dims([1, 1]), _dims([0, 0]), _dims([padding] * 2), _dims([padding] * 2))
-    create = "convolution_forward_primitive_desc_create"
-    plan = _new(create, _engine(), _INFERENCE, _DIRECT, *operands, *geometry, None)
+    plan = _convolution(source[0], weights[0], target[0], 1, padding)
     return _bind(plan, {_SOURCE: source, _WEIGHTS: weights, _TARGET: target})
+
+
+def _convolution(source: Any, weights: Any, target: Any, stride: int, padding: int) -> Any:
+    geometry = [_dims([value] * 2) for value in (stride, 0, padding, padding)]
+    create = "convolution_forward_primitive_desc_create"
+    operands = (source, weights, None, target)
+    return _new(create, _engine(), _INFERENCE, _DIRECT, *operands, *geometry, None)
 
 
 def _check(name: str, status: int) -> None:
@@ -73,14 +133,15 @@ def _tags() -> dict[str, int]:
     return {name(value).decode(): value for value in range(_FIRST_TAG, _TAG_LIMIT)}
 
 
-def _bind(plan: ctypes.c_void_p, operands: dict[int, tuple[Any, int]]) -> Callable[[], None]:
-    primitive, stream = _new("primitive_create", plan), _new("stream_create", _engine(), _IN_ORDER)
+def _arguments(operands: dict[int, tuple[Any, int]]) -> Any:
     words = []
     for role, (descriptor, address) in operands.items():
-        words += [
-            role,
-            _new("memory_create", descriptor, _engine(), ctypes.c_void_p(address)).value,
-        ]
-    arguments = (ctypes.c_uint64 * len(words))(*words)
-    execute, count = LIBRARY.dnnl_primitive_execute, len(operands)
+        memory = _new("memory_create", descriptor, _engine(), ctypes.c_void_p(address))
+        words += [role, memory.value]
+    return (ctypes.c_uint64 * len(words))(*words)
+
+
+def _bind(plan: ctypes.c_void_p, operands: dict[int, tuple[Any, int]]) -> Callable[[], None]:
+    primitive, stream = _new("primitive_create", plan), _new("stream_create", _engine(), _IN_ORDER)
+    execute, count, arguments = LIBRARY.dnnl_primitive_execute, len(operands), _arguments(operands)
     return lambda: _check("primitive_execute", execute(primitive, stream, count, arguments))

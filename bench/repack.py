@@ -9,13 +9,16 @@ import importlib
 import importlib.util
 import math
 import os
+import statistics
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import mmstore as mm
-from bench import onednn, repack_peers
+from bench import onednn, repack_peers, repack_planning, report
 from bench.timing import best_seconds
 
 
@@ -26,12 +29,13 @@ class Case(NamedTuple):
     target: str
     source_dtype: str = "float32"
     target_dtype: str = "float32"
+    memory: str = "heap"  # or "files" for two mappings, or "arrays" to pass NumPy arrays
 
 
 ACTIVATIONS, RAGGED, IMAGES = (64, 256, 56, 56), (64, 250, 56, 56), (64, 3, 224, 224)
 WEIGHTS, MATRIX = (512, 512, 3, 3), (8192, 8192)
 NCHW, NHWC, NCHW16C = "abcd", "acdb", "aBcd16b"
-CASES = [
+LARGE = [
     Case("nchw to nhwc", ACTIVATIONS, NCHW, NHWC),
     Case("nhwc to nchw", ACTIVATIONS, NHWC, NCHW),
     Case("nchw to nChw16c", ACTIVATIONS, NCHW, NCHW16C),
@@ -48,20 +52,45 @@ CASES = [
     Case("transpose bfloat16", MATRIX, "ab", "ba", "bfloat16", "bfloat16"),
     Case("transpose uint8", MATRIX, "ab", "ba", "uint8", "uint8"),
     Case("float32 to bfloat16", MATRIX, "ab", "ab", "float32", "bfloat16"),
-    Case("uint8 nhwc to float32 nchw", IMAGES, NHWC, NCHW, "uint8", "float32"),
+    Case("uint8 nhwc to float32 nchw", (128, 3, 224, 224), NHWC, NCHW, "uint8", "float32"),
+]
+MAPPED = [case._replace(memory="files") for case in LARGE[:7]]
+SMALL = [
     Case("oihw to OIhw16i16o", WEIGHTS, "abcd", "ABcd16b16a"),
     Case("oihw to hwio", WEIGHTS, "abcd", "cdba"),
-    Case("nchw to nChw16c, in cache", (1, 128, 28, 28), NCHW, NCHW16C),
-    Case("nchw to nChw16c, tiny", (1, 16, 4, 4), NCHW, NCHW16C),
+    Case("oihw to OIhw16i16o", (128, 128, 3, 3), "abcd", "ABcd16b16a"),
+    Case("nchw to nChw16c", (8, 256, 28, 28), NCHW, NCHW16C),
+    Case("nchw to nChw16c", (1, 128, 56, 56), NCHW, NCHW16C),
+    Case("nchw to nChw16c", (1, 128, 28, 28), NCHW, NCHW16C),
+    Case("nchw to nhwc", (1, 128, 28, 28), NCHW, NHWC),
+    Case("nhwc to nChw16c", (1, 128, 28, 28), NHWC, NCHW16C),
+    Case("nchw to nChw16c", (1, 128, 14, 14), NCHW, NCHW16C),
 ]
+TINY = [
+    Case("nchw to nChw16c", (1, 16, 4, 4), NCHW, NCHW16C),
+    Case("nchw to nChw16c, file mappings", (1, 16, 4, 4), NCHW, NCHW16C, memory="files"),
+    Case("nchw to nhwc, NumPy arrays", (1, 16, 4, 4), NCHW, NHWC, memory="arrays"),
+]
+TABLES = {
+    "large": ("Large repacks in heap memory", LARGE),
+    "mapped": ("Large repacks between file mappings", MAPPED),
+    "small": ("Weights, and tensors that fit the cache", SMALL),
+    "tiny": ("Tiny repacks", TINY),
+}
+PARTS = [*TABLES, "resnet", "first"]
 CONTENDERS = ["mmstore", "oneDNN", "torch", "NumPy", "memcpy"]
-_TINY_BYTES = 1 << 16
+_OF_MEMCPY = {"aligned 32-bit": 0.8, "16-bit": 0.7, "8-bit": 0.55, "unaligned rows": 0.55}
+
+Seconds = dict[str, float]
+Results = list[tuple[Case, Seconds]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
+    parser.add_argument("--directory", help="where to put the files")
 
 
 def main(args: argparse.Namespace) -> None:
@@ -72,29 +101,60 @@ def main(args: argparse.Namespace) -> None:
     if onednn.LIBRARY:
         onednn.set_threads(args.threads)
     else:
-        print("ONEDNN_LIB is not set, so oneDNN is left out.")
-    print(f"GB/s of bytes read plus written, or µs a call. Best time on {args.threads} threads.\n")
-    _print_row("Case", ["MB", *CONTENDERS, "vs oneDNN", "vs memcpy"])
-    _print_row("---", ["---:"] * (len(CONTENDERS) + 3))
+        report.note("ONEDNN_LIB is not set, so oneDNN is left out.")
     with ThreadPoolExecutor(args.threads) as pool:
-        for case in CASES:
-            if args.only in case.name:
-                _report(case, *_measure(case, torch, pool, args))
+        results = {part: _table(part, torch, pool, args) for part in TABLES}
+    _state_targets(**results)
+    if "resnet" in args.parts:
+        repack_planning.resnet(3 * args.rounds)
+    if "first" in args.parts:
+        repack_planning.first_repack(args.rounds)
+
+
+def _table(part: str, torch: Any, pool: ThreadPoolExecutor, args: argparse.Namespace) -> Results:
+    """Measure and print the chosen cases of one table."""
+    title, cases = TABLES[part]
+    if not (cases := [case for case in cases if part in args.parts and args.only in case.name]):
+        return []
+    is_large = part in ("large", "mapped")
+    unit = "GB/s of bytes read plus bytes written" if is_large else "Microseconds a call"
+    columns = ["Case", "MB", *CONTENDERS, "vs oneDNN", "vs memcpy"]
+    table = report.Table(title, columns, note=f"{unit}, at best, on {args.threads} threads.")
+    results = []
+    for case in cases:
+        with tempfile.TemporaryDirectory(dir=args.directory) as directory:
+            moved, seconds = _measure(case, Path(directory), torch, pool, args)
+        figures = {k: moved / time / 1e9 if is_large else time * 1e6 for k, time in seconds.items()}
+        cells = [report.figure(figures[name]) if name in figures else "-" for name in CONTENDERS]
+        cells += [
+            f"{seconds[name] / seconds['mmstore']:.2f}" if name in seconds else "-"
+            for name in ("oneDNN", "memcpy")
+        ]
+        name = f"{case.name}, {'x'.join(map(str, case.shape))}" if part == "small" else case.name
+        table.row(name, f"{moved / 1e6:.3g}", *cells, seconds=seconds, bytes=moved)
+        results.append((case, seconds))
+    return results
 
 
 def _measure(
-    case: Case, torch: Any, pool: ThreadPoolExecutor, args: argparse.Namespace
-) -> tuple[int, dict[str, float]]:
+    case: Case, directory: Path, torch: Any, pool: ThreadPoolExecutor, args: argparse.Namespace
+) -> tuple[int, Seconds]:
     """Return the bytes that `case` reads and writes, and each contender's time."""
-    source = mm.zeros(mm.Desc(case.shape, case.source_dtype, case.source))
-    target = mm.zeros(mm.Desc(case.shape, case.target_dtype, case.target))
+
+    def new(name: str, desc: mm.Desc) -> mm.Tensor:
+        is_mapped = case.memory == "files"
+        return mm.map_tensor(directory / name, desc, mode="w") if is_mapped else mm.zeros(desc)
+
+    source = new("source", mm.Desc(case.shape, case.source_dtype, case.source))
+    target = new("target", mm.Desc(case.shape, case.target_dtype, case.target))
     values = np.random.default_rng(0).random(math.prod(source.desc.padded_shape), np.float32)
     source.buffer.view(source.dtype)[:] = values * 255
 
     plan, copies = mm.Repack(source.desc, target.desc), repack_peers.strided_copies(source, target)
+    old, into = (source.numpy(), target.numpy()) if case.memory == "arrays" else (source, target)
     calls = {
         "NumPy": repack_peers.with_numpy(copies, pool, args.threads),
-        "mmstore": lambda: plan(source, target),
+        "mmstore": lambda: plan(old, into),
     }
     if torch:
         calls["torch"] = repack_peers.with_torch(copies, torch)
@@ -113,21 +173,41 @@ def _measure(
         if not np.array_equal(target.buffer, expected):
             raise SystemExit(f"{case.name}: {name} disagrees with NumPy")
     moved = source.desc.nbytes + target.desc.nbytes
-    calls["memcpy"] = repack_peers.with_memcpy(moved // 2, pool, args.threads)
+    pair = [new(name, mm.Desc(moved // 2, "uint8")).numpy() for name in ("from", "to")]
+    calls["memcpy"] = repack_peers.with_memcpy(pair[0], pair[1], pool, args.threads)
     return moved, best_seconds(calls, args.rounds)
 
 
-def _report(case: Case, moved: int, seconds: dict[str, float]) -> None:
-    def speed(time: float) -> str:
-        return f"{time * 1e6:.1f} µs" if moved < _TINY_BYTES else f"{moved / time / 1e9:.1f}"
+def _state_targets(large: Results, mapped: Results, small: Results, tiny: Results) -> None:
+    def worst(work: str, results: Results, peer: str, bound: float) -> None:
+        if ratios := _ratios(results, peer):
+            report.at_least(f"{work}, worst case against {peer}", min(ratios), bound)
+        elif results:
+            report.target(f"{work} against {peer}", f"at least {bound} times", "left out", None)
 
-    speeds = [speed(seconds[name]) if name in seconds else "-" for name in CONTENDERS]
-    ratios = [
-        f"{seconds[name] / seconds['mmstore']:.2f}" if name in seconds else "-"
-        for name in ("oneDNN", "memcpy")
-    ]
-    _print_row(case.name, [f"{round(moved / 1e6, 0 if moved > 1e6 else 3):g}", *speeds, *ratios])
+    worst("Large repacks", large, "oneDNN", 1.4)
+    worst("Large repacks between files", mapped, "oneDNN", 1.4)
+    if ratios := _ratios(large + mapped, "oneDNN"):
+        mean = statistics.geometric_mean(ratios)
+        report.at_least("Large repacks, geometric mean against oneDNN", mean, 2.5)
+    for kind, bound in _OF_MEMCPY.items():
+        alike = [result for result in large + mapped if _kind(result[0]) == kind]
+        worst(f"Large repacks, {kind}", alike, "memcpy", bound)
+    blocks = [r for r in large + mapped if {r[0].source, r[0].target} == {NHWC, NCHW16C}]
+    worst("nhwc to and from nChw16c", blocks, "oneDNN", 0.9)
+    for work, is_weights in (("Repacks of weights", True), ("Repacks in the cache", False)):
+        worst(work, [r for r in small if r[0].name.startswith("oihw") == is_weights], "oneDNN", 0.9)
+    if tiny:
+        slowest = max(seconds["mmstore"] for _, seconds in tiny)
+        report.at_most("A planned repack of a tiny tensor, worst case", slowest * 1e6, 5, "µs")
 
 
-def _print_row(name: str, cells: list[str]) -> None:
-    print(f"| {name:27} |", *(f"{cell:>9} |" for cell in cells), flush=True)
+def _ratios(results: Results, peer: str) -> list[float]:
+    return [seconds[peer] / seconds["mmstore"] for _, seconds in results if peer in seconds]
+
+
+def _kind(case: Case) -> str:
+    """Return which of the targets against memcpy applies."""
+    if case.target == NHWC and case.shape[1] % 16:
+        return "unaligned rows"
+    return {"float32": "aligned 32-bit", "bfloat16": "16-bit", "uint8": "8-bit"}[case.target_dtype]

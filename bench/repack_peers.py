@@ -61,11 +61,12 @@ def with_torch(copies: list[Copy], torch: Any) -> Call:
     return lambda: [new.zero_() if old is None else new.copy_(old) for new, old in pairs]
 
 
-def with_memcpy(nbytes: int, pool: ThreadPoolExecutor, threads: int) -> Call:
-    """Return a call that copies `nbytes` and changes no layout."""
-    source, target = (mm.zeros(mm.Desc(nbytes, "uint8")).numpy() for _ in range(2))
+def with_memcpy(
+    source: np.ndarray, target: np.ndarray, pool: ThreadPoolExecutor, threads: int
+) -> Call:
+    """Return a call that copies flat bytes and changes no layout."""
     source[:] = 1  # untouched memory is one shared page, which would be read from the cache
-    shares = threads if nbytes >= _THREADED_BYTES else 1
+    shares = threads if source.nbytes >= _THREADED_BYTES else 1
     jobs = [
         (new.ctypes.data_as(ctypes.c_void_p), old.ctypes.data_as(ctypes.c_void_p), old.size)
         for new, old in zip(*(np.array_split(a, shares) for a in (target, source)), strict=True)

@@ -1,0 +1,124 @@
+"""Shuffled `batches` with a cast, beside `numpy.memmap` indexing plus `astype`.
+
+Both read the same cached file in the same order. NumPy indexes a plain array over its memmap,
+which is faster than the subclass, and is also tried with `take`; the faster of the two counts.
+"""
+
+import argparse
+import collections
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import mmstore as mm
+from bench import report
+from bench.timing import best_seconds
+
+
+class Case(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    size: int
+    dtype: str = "uint8"
+    layout: str | None = None
+    labels: bool = False
+    in_store: bool = False
+
+
+FASHION, PHOTOS = (60_000, 1, 28, 28), (2048, 3, 224, 224)
+CASES = [
+    Case("Fashion-MNIST", FASHION, 64),
+    Case("Fashion-MNIST", FASHION, 128),
+    Case("Fashion-MNIST", FASHION, 256),
+    Case("Fashion-MNIST with labels", FASHION, 64, labels=True),
+    Case("Fashion-MNIST with labels", FASHION, 256, labels=True),
+    Case("Fashion-MNIST in a store", FASHION, 64, in_store=True),
+    Case("CIFAR-10", (50_000, 3, 32, 32), 128),
+    Case("float16 embeddings of 768", (100_000, 768), 256, "float16"),
+    Case("224x224 images", PHOTOS, 32),
+    Case("224x224 images", PHOTOS, 128),
+    Case("224x224 images, nhwc to nchw", PHOTOS, 32, layout="nhwc"),
+]
+Pass = Callable[[], Iterator[Any]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    parser.add_argument("--only", default="", help="run the cases whose name contains this")
+    parser.add_argument("--directory", help="where to put the files")
+
+
+def main(args: argparse.Namespace) -> None:
+    table = report.Table(
+        "Shuffled batches, cast to float32",
+        ["Case", "Batch", "mmstore", "numpy.memmap", "Ratio"],
+        note="Microseconds a batch, from the best whole pass. Sources are uint8 unless named, "
+        "and labels become int64.",
+    )
+    ratios = []
+    for case in CASES:
+        if args.only in case.name:
+            with tempfile.TemporaryDirectory(dir=args.directory) as directory:
+                seconds = _measure(case, Path(directory), args.rounds)
+            ours, theirs = seconds["mmstore"], min(seconds["indexing"], seconds["take"])
+            cells = [report.figure(time * 1e6) for time in (ours, theirs)]
+            table.row(case.name, case.size, *cells, f"{theirs / ours:.2f}", seconds=seconds)
+            ratios.append(theirs / ours)
+    if ratios:
+        report.at_least("Shuffled batches against numpy.memmap, worst case", min(ratios), 2)
+
+
+def _measure(case: Case, directory: Path, rounds: int) -> dict[str, float]:
+    """Return each contender's seconds for one batch."""
+    rng, length = np.random.default_rng(0), case.shape[0]
+    descs = [mm.Desc(case.shape, case.dtype, case.layout)]
+    descs += [mm.Desc(length, "uint8")] * case.labels
+    tensors, arrays = [], []
+    for k, desc in enumerate(descs):
+        stored = [case.shape[axis] for axis in (0, 2, 3, 1)] if desc.layout else desc.shape
+        path = directory / f"{k}.bin"
+        rng.integers(0, 256, stored, np.uint8).astype(desc.dtype).tofile(path)
+        arrays.append(np.asarray(np.memmap(path, desc.dtype, "r", shape=tuple(stored))))
+        tensors.append(mm.map_tensor(path, desc, mode="r"))
+    if case.in_store:
+        mm.save({"images": tensors[0]}, directory / "data.mms", sync=False)
+        tensors[0] = mm.open(directory / "data.mms")["images"]
+
+    def with_mmstore() -> Iterator[Any]:
+        form: Any = {"dtype": ("float32", "int64")[: len(tensors)], "layout": "C"}
+        return mm.batches(*tensors, size=case.size, shuffle=True, seed=1, **form)
+
+    passes = {
+        "mmstore": with_mmstore,
+        "indexing": _with_numpy(case, arrays, np.ndarray.__getitem__),
+        "take": _with_numpy(case, arrays, lambda array, indices: array.take(indices, 0)),
+    }
+    for steps in zip(*(start() for start in passes.values()), strict=True):
+        parts = [step if case.labels else (step,) for step in steps]
+        if not all(
+            np.array_equal(a, b) for x in parts[1:] for a, b in zip(parts[0], x, strict=True)
+        ):
+            raise SystemExit(f"{case.name}: mmstore disagrees with NumPy")
+
+    def drained(start: Pass) -> Callable[[], object]:
+        return lambda: collections.deque(start(), 1)  # as a loop does, it holds the last batch
+
+    best = best_seconds({name: drained(start) for name, start in passes.items()}, rounds)
+    return {name: time / math.ceil(length / case.size) for name, time in best.items()}
+
+
+def _with_numpy(case: Case, arrays: list[np.ndarray], pick: Callable[..., np.ndarray]) -> Pass:
+    def steps() -> Iterator[Any]:
+        order = np.random.default_rng(1).permutation(case.shape[0])
+        for start in range(0, len(order), case.size):
+            indices = order[start : start + case.size]
+            images = pick(arrays[0], indices)
+            images = images.transpose(0, 3, 1, 2) if case.layout else images
+            images = images.astype(np.float32, "C")
+            yield (images, pick(arrays[1], indices).astype(np.int64)) if case.labels else images
+
+    return steps
