@@ -1,16 +1,21 @@
-"""The examples in the README and the manual run, and their links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its reference is true to the code."""
 
+import importlib
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from hypothesis.strategies import SearchStrategy
 
 import mmstore as mm
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = ["mmstore", "mmstore.rnn", "mmstore.testing", "mmstore.dcp", "mmstore.lightning"]
 
 
 def examples(page):
@@ -49,7 +54,70 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors, f"{target}#{anchor}"
 
 
-def test_the_readme_lists_every_page_and_the_manual_every_name():
-    readme, manual = PAGES[0].read_text(), "".join(page.read_text() for page in PAGES[1:])
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-    assert [name for name in mm.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+def test_the_readme_lists_every_page():
+    table = PAGES[0].read_text().partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
+
+
+def reference(module):
+    """Return the rows that the API reference has for a module, as the code in each cell."""
+    page = (ROOT / "docs/api.md").read_text()
+    section = page.partition(f"\n## `{module}`\n")[2].partition("\n## ")[0]
+    rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("| `")]
+    return [[re.findall("`(.*?)`", cell) for cell in row] for row in rows]
+
+
+class Elided:
+    def __repr__(self):
+        return "..."
+
+
+def spelled(name, value):
+    """Return a name as the reference must write it: with its arguments, if users call it."""
+    is_error = isinstance(value, type) and issubclass(value, Exception)
+    if not callable(value) or is_error or value in (mm.Store, mm.Tensor):
+        return name
+    parameters = [
+        p.replace(
+            annotation=p.empty,
+            default=Elided() if isinstance(p.default, SearchStrategy) else p.default,
+        )
+        for p in inspect.signature(value).parameters.values()
+        if p.name != "self"
+    ]
+    return name + str(inspect.Signature(parameters)).replace("'", '"')
+
+
+def members(name, value):
+    """Return what mmstore gives a class or an object, less the hooks that a framework calls."""
+    kind = value if isinstance(value, type) else type(value)
+    names = set(vars(value)) if value is not kind and hasattr(value, "__dict__") else set()
+    for base in kind.__mro__:
+        if base.__module__.startswith("mmstore."):
+            names |= set(vars(base))
+    for base in kind.__mro__:
+        if base.__module__.startswith(("torch.", "lightning")):
+            names -= set(vars(base))
+    return [spelled(f"{name}.{n}", getattr(kind, n, None)) for n in names if n[0] != "_"]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_reference_has_every_public_name_and_signature(name, path):
+    module, expected = importlib.import_module(name), []
+    for key in module.__all__:
+        if f"{name}.{key}" not in MODULES:
+            expected.append(spelled(key, value := getattr(module, key)))
+            expected += members(key, value) if isinstance(value, type) else []
+    if module is mm:  # two results whose classes have no public name
+        with mm.map_network(path, {"weight": np.ones(2)}) as mapped:
+            expected += members("mapped", mapped) + members("report", mapped.store.verify())
+    assert sorted(code for row in reference(name) for code in row[0]) == sorted(expected)
+
+
+def test_the_reference_has_the_bases_of_each_error():
+    listed = {row[0][0]: row[1] for row in reference("mmstore") if row[0][0].endswith("Error")}
+    assert listed == {
+        name: [base.__name__ for base in getattr(mm, name).__bases__ if base is not mm.Error]
+        for name in mm.__all__
+        if name.endswith("Error")
+    }
