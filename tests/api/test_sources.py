@@ -109,6 +109,8 @@ def test_a_zarr_view_pickles_as_a_path_even_after_close(path):
 
 def test_a_store_is_created_beside_an_index_of_the_same_name(tmp_path):
     (tmp_path / "vectors.index").write_bytes(b"another program's")
+    with pytest.raises(FileNotFoundError):
+        mm.load(tmp_path / "vectors")
     with mm.open(tmp_path / "vectors", "a") as store:
         store["w"] = np.ones(2)
     assert list(mm.load(tmp_path / "vectors")) == ["w"]

@@ -505,3 +505,16 @@ def test_what_a_failed_save_leaves_is_explained(tmp_path):
         torch.save({"module": io}, tmp_path / "x.pt")
     with pytest.raises(mm.FormatError, match=r"x\.pt: it holds no data"):
         mm.load(tmp_path / "x.pt")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64], ids=str)
+def test_a_tensor_that_an_older_torch_saved_from_a_tpu(tmp_path, dtype):
+    values = torch.arange(6).reshape(2, 3).to(dtype)
+    array = (values.float() if dtype.is_floating_point else values).numpy()
+
+    class OnTpu:
+        def __reduce__(self):
+            return torch._utils._rebuild_device_tensor_from_numpy, (array, dtype, "xla:0", False)
+
+    torch.save({"w": OnTpu()}, tmp_path / "x.pt")
+    torch.testing.assert_close(mm.load(tmp_path / "x.pt")["w"], values, rtol=0, atol=0)

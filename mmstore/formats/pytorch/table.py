@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.formats.pytorch import libraries
 from mmstore.formats.pytorch.storages import Storages, window
 from mmstore.formats.unpickling import arrays, python
 from mmstore.formats.unpickling.building import Builder, Parts, Table, plain, typed
-from mmstore.formats.unpickling.flattening import Size, Whole, contents_of
+from mmstore.formats.unpickling.flattening import Size, Whole, contents_of, held
 from mmstore.formats.unpickling.parsing import PERSISTENT, Parsed
 from mmstore.layout.dtypes import DTYPES, DType
 from mmstore.memory.atoms import Atom
@@ -17,7 +19,7 @@ from mmstore.memory.contents import Contents
 from mmstore.memory.images import Image
 from mmstore.memory.reading import listing, warn
 from mmstore.memory.tensor import Tensor, readable_view
-from mmstore.memory.view import Memory, View
+from mmstore.memory.view import Memory, View, view_of_array
 from mmstore.networks.torch_tensors import _COMPRESSED
 
 REMEDY = (
@@ -185,6 +187,7 @@ class Unpickling:
             "torch._utils._rebuild_parameter_with_state": _parameter,
             # From XLA and other devices that have no storages.
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda t, *_: typed(t, Tensor),
+            "torch._utils._rebuild_device_tensor_from_numpy": self._of_array,
             "torch._tensor._rebuild_from_type": self._with_attributes,
             "torch._tensor._rebuild_from_type_v2": self._with_attributes,
             "torch.Size": lambda sizes: Size(_integers(sizes)),
@@ -238,6 +241,12 @@ class Unpickling:
         view = self._storages.typed(raw.memory, raw.offset, raw.desc.nbytes, _BITS.get(name, name))
         attrs = {"torch_dtype": name} if name in _BITS else None
         return self._tensor(Tensor(view, attrs=attrs), *args[:5], *args[6:])
+
+    def _of_array(self, array: Any, dtype: Any, *_: Any) -> Tensor:
+        """NumPy lacks bfloat16, so the array may be wider than the tensor."""
+        self._builder.spend(typed(array, np.ndarray).size)
+        view = view_of_array(array.astype(DTYPES[_dtype_name(dtype)], copy=False))
+        return Tensor(View(view.desc, held(view.bytes(), self._source)), kind="torch")
 
     def _with_attributes(self, maker: Any, kind: Any, args: Any, state: Any) -> Any:
         """Return a tensor without the Python attributes that were set on it."""

@@ -34,7 +34,10 @@ def find_index(path: str) -> str | None:
     if os.path.isdir(path):
         return _in_directory(path)
     if not os.path.exists(path):
-        return path + INDEX if os.path.isfile(path + INDEX) else None
+        # Other programs have files of that name too, and beside one the path is just missing.
+        index = path + INDEX
+        is_ours = os.path.isfile(index) and (os.path.getsize(index) < 2 or is_table(index))
+        return index if is_ours else None
     if not os.path.isfile(path):
         return None
     if shard := DATA.search(path):
