@@ -11,6 +11,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import mmstore as mm
 from bench import disk, file_targets, report, workloads
 from bench.file_peers import LIBRARIES
 from bench.file_turns import UNVERIFIED, Contender
@@ -140,7 +141,10 @@ class _Run:
             if "durable" not in self.rows:
                 self.writer.write(nbytes)
             return Turn("limit", str(self.reader), lambda: self.reader.read(nbytes))
-        return Turn("limit", "memcpy", with_memcpy(nbytes, self.pool, self.args.threads))
+        source, target = (mm.zeros(mm.Desc(nbytes, "uint8")).numpy() for _ in range(2))
+        copy = with_memcpy(source, target, self.pool, self.args.threads)
+        copy()  # the target's pages are made at their first write
+        return Turn("limit", "memcpy", copy)
 
 
 def _prepare(row: str, contenders: list[Contender]) -> None:

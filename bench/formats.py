@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import mmstore as mm
+from bench import report
 from bench.timing import best_seconds
 
 _MMSTORE = [sys.executable, "-m", "mmstore"]
@@ -33,11 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(dir=args.directory) as name:
         folder, nbytes = Path(name), int(args.gigabytes * 1e9)
-        print(f"| {args.gigabytes:g} GB | Time | Own memory | With mapped pages |")
-        print("| --- | ---: | ---: | ---: |")
-        _commands(folder, nbytes, _TENSORS, "bfloat16", args.rounds)
-        _commands(folder, nbytes, 1, "float32", args.rounds)
-        print()
+        columns = [f"{args.gigabytes:g} GB", "Time", "Own memory", "With mapped pages"]
+        table = report.Table("The command line", columns)
+        _commands(table, folder, nbytes, _TENSORS, "bfloat16", args.rounds)
+        _commands(table, folder, nbytes, 1, "float32", args.rounds)
         _one_tensor(folder, args.rounds)
 
 
@@ -50,7 +50,9 @@ def _write(path: Path, nbytes: int, count: int, dtype: str) -> None:
     mm.save(state, path)
 
 
-def _commands(folder: Path, nbytes: int, count: int, dtype: str, rounds: int) -> None:
+def _commands(
+    table: report.Table, folder: Path, nbytes: int, count: int, dtype: str, rounds: int
+) -> None:
     native, foreign, other = (folder / n for n in ("a.mms", "b.safetensors", "c.mms"))
     _write(native, nbytes, count, dtype)
     what = f"{count} {dtype} tensor{'s' * (count > 1)}"
@@ -59,7 +61,13 @@ def _commands(folder: Path, nbytes: int, count: int, dtype: str, rounds: int) ->
         runs = [_run([*_MMSTORE, *map(str, arguments), "--json"]) for _ in range(repeats)]
         seconds = statistics.median(run[0] for run in runs)
         own, whole = (max(run[at] for run in runs) >> 10 for at in (1, 2))
-        print(f"| {title}, {what} | {seconds:.2f} s | {own} MiB | {whole} MiB |", flush=True)
+        cells = [f"{seconds:.2f} s", f"{own} MiB", f"{whole} MiB"]
+        table.row(f"{title}, {what}", *cells, seconds=seconds, own_mib=own, mapped_mib=whole)
+        work = f"{title}, {nbytes / 1e9:g} GB in {what}"
+        if arguments[0] == "info":
+            report.at_most(work, seconds, 0.5, "s")
+        else:
+            report.at_most(f"{work}: own memory", own, 512, "MiB")
         return runs[0][3]
 
     def check(holds: bool, claim: str) -> None:
@@ -105,8 +113,9 @@ def _one_tensor(folder: Path, rounds: int) -> None:
     from safetensors import safe_open
     from safetensors.numpy import save_file
 
-    print("| Open a safetensors file and take one tensor | mmstore | safetensors | Ratio |")
-    print("| --- | ---: | ---: | ---: |")
+    heading = "Open a safetensors file and take one tensor"
+    note = f"Best times in {rounds} turns. A ratio above 1 is a win."
+    table = report.Table(heading, ["Tensor", "mmstore", "safetensors", "Ratio"], note=note)
     path, rng = folder / "one.safetensors", np.random.default_rng(0)
 
     def compare(count: int, size: int, title: str) -> None:
@@ -129,8 +138,10 @@ def _one_tensor(folder: Path, rounds: int) -> None:
             if not all(np.array_equal(call(), expected) for call in calls.values()):
                 raise SystemExit("the values differ")
             a, b = best_seconds(calls, rounds).values()
-            cells = f"{a * 1e6:,.0f} µs | {b * 1e6:,.0f} µs | {b / a:.2f}"
-            print(f"| {title} of {count:,} tensors, {framework} | {cells} |", flush=True)
+            work = f"{title} of {count:,} tensors, {framework}"
+            cells = [f"{a * 1e6:,.0f} µs", f"{b * 1e6:,.0f} µs", f"{b / a:.2f}"]
+            table.row(work, *cells, seconds={"mmstore": a, "safetensors": b})
+            report.at_least(f"{heading}, {work}: speed against safetensors", b / a, 1)
 
     compare(10, 1 << 10, "4 KiB")
     compare(_TENSORS, 1 << 10, "4 KiB")

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from bench import report
+
 _RANKS = 2
 _COLUMNS = 1024
 _THREADS = (1, 2, 8)  # of DCP's writer, whose best is the one compared
@@ -26,26 +28,25 @@ def main(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(dir=args.directory) as folder:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={_RANKS}"]
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command += [__file__, folder, str(args.rounds), str(args.megabytes)]
+        command += ["--module", __name__, folder, str(args.rounds), str(args.megabytes)]
         threads = str(max(1, (os.cpu_count() or 1) // _RANKS))
         env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": threads}
-        # Or this directory's modules would hide those of the same names from the ranks.
-        subprocess.run(command, env={**env, "PYTHONSAFEPATH": "1"}, check=True)
+        subprocess.run(command, env=env, check=True)
 
 
 def _run_rank(folder: Path, rounds: int, megabytes: int) -> None:
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
-    if not dist.get_rank():
-        print(f"| Work on {_RANKS} ranks | mmstore | DCP's file system storage | Speed-up |")
-        print("| --- | ---: | ---: | ---: |")
+    columns = [f"Work on {_RANKS} ranks", "mmstore", "DCP's file system storage", "Speed-up"]
+    note = f"Medians of {rounds} turns."
+    table = None if dist.get_rank() else report.Table("Sharded checkpoints", columns, note=note)
     for count in (64, 1024):
-        _compare(folder, rounds, count, max(_RANKS, (megabytes << 18) // _COLUMNS // count))
+        _compare(table, folder, rounds, count, max(_RANKS, (megabytes << 18) // _COLUMNS // count))
     dist.destroy_process_group()
 
 
-def _compare(folder: Path, rounds: int, count: int, rows: int) -> None:
+def _compare(table: report.Table | None, folder: Path, rounds: int, count: int, rows: int) -> None:
     import torch
     import torch.distributed as dist
     import torch.distributed.checkpoint as dcp
@@ -110,9 +111,11 @@ def _compare(folder: Path, rounds: int, count: int, rows: int) -> None:
                 if not all(torch.equal(a.to_local(), b.to_local()) for a, b in pairs):
                     raise SystemExit(f"{name} loaded other values")
         ours, *theirs = map(statistics.median, times.values())
-        cells = f"{ours * 1e3:,.0f} ms | {min(theirs) * 1e3:,.0f} ms | {min(theirs) / ours:.2f}"
-        if not dist.get_rank():
-            print(f"| {work}, {count:,} of {rows * _COLUMNS / 2**18:g} MiB | {cells} |", flush=True)
+        if table:
+            title, peer = f"{work}, {count:,} of {rows * _COLUMNS / 2**18:g} MiB", min(theirs)
+            cells = [f"{ours * 1e3:,.0f} ms", f"{peer * 1e3:,.0f} ms", f"{peer / ours:.2f}"]
+            table.row(title, *cells, seconds={"mmstore": ours, "DCP": peer})
+            report.at_least(f"{title}, {_RANKS} ranks: speed against DCP", peer / ours, 1.3)
 
     row("Durable save", remove, save)
     row("Load from the page cache", warm, load)
