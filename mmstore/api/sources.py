@@ -17,8 +17,7 @@ from mmstore.formats import detect
 from mmstore.formats.raw import Template
 from mmstore.memory.channels import Channel, channel_image, is_channel, spool
 from mmstore.memory.contents import Contents
-from mmstore.memory.files import File
-from mmstore.memory.images import Image, read_bytes
+from mmstore.memory.images import read_bytes
 from mmstore.memory.unpacking import Unpacked
 from mmstore.native.one_pass import read_one_pass
 from mmstore.native.roots import DATA_START, ONE_PASS, decode_slots, newest
@@ -52,21 +51,13 @@ def is_special(path: str) -> bool:
 
 
 def suffix_format(path: str) -> str:
-    """Return the format that a path or a URL is named for. A native `.index` file stays native.
+    """Return the format that a path or a URL is named for.
 
     >>> suffix_format("a.NPZ"), suffix_format("s3://b/a.zarr/"), suffix_format("a.pt")
     ('npz', 'zarr', 'native')
     """
-    if os.path.splitext(path)[1] == ".index":  # in lower case, as TensorFlow looks for it
-        return "native" if _is_native_file(path) else "tensorflow"
     name = (path.partition("?")[0] if remote.is_url(path) else path).rstrip("/").lower()
     return _SUFFIXES.get("." + name.rpartition(".")[2], "native") if "." in name else "native"
-
-
-def _is_native_file(path: str) -> bool:
-    return os.path.isfile(path) and detect.is_native(
-        detect.head_of(Image(File.open(path, os.O_RDONLY)))
-    )
 
 
 def reading(

@@ -7,10 +7,11 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from mmstore.api.engines import is_zarr
+from mmstore.api.opening import path_of
 from mmstore.api.remote import is_url
 from mmstore.api.repack import zeros
 from mmstore.api.sources import is_file, is_special, reading, suffix_format
-from mmstore.api.store import Store, path_of
+from mmstore.api.store import Store
 from mmstore.api.targets import write
 from mmstore.errors import Error, UnsupportedError
 from mmstore.formats.detect import READ

@@ -54,9 +54,16 @@ class File:
     @classmethod
     def open(cls, path: str, flags: int) -> "File":
         """Open `path`, which must not be a directory."""
-        file = cls(os.open(path, flags, 0o666), path, os.path.realpath(path))
-        if os.path.isdir(path):
+        file = cls(os.open(path, flags, 0o666), path)
+        status = os.fstat(file.fd)
+        if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        try:  # one call, where `realpath` makes one for each part
+            file.path = os.readlink(f"{_DESCRIPTORS}/{file.fd}")
+        except OSError:
+            file.path = ""
+        if not file.path.startswith("/") or file.path.endswith(" (deleted)"):
+            file.path = os.path.realpath(path)
         return file
 
     @classmethod

@@ -166,6 +166,11 @@ class ImageMemory(Memory):
     def stored(self) -> Stored | None:
         return Stored(self.image, self.start, shadowed=self.image.mode == "c")
 
+    def is_only_in_file(self) -> bool:
+        image = self.image
+        is_plain = type(self) is ImageMemory and type(image) is Image
+        return is_plain and image.mode == "r" and not image._windows
+
     def place(self) -> tuple[object, int] | None:
         return self.image.identity, self.image.base + self.start
 

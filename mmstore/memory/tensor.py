@@ -123,6 +123,15 @@ class Tensor(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         view = self._view
         if elements.is_array_view(view):
+            if copy and view.desc.layout is None and view.memory.is_only_in_file():
+                # A mapping that serves one copy costs more than the read.
+                array = np.empty(view.desc.shape, view.desc.dtype)
+                stored = view.memory.stored()
+                assert stored
+                stored.source.read_into(
+                    array.reshape(-1).view(np.uint8), stored.start + view.offset
+                )
+                return np.asarray(array, dtype)
             array = shaped(view.desc, borrow(view.bytes(), writable=False))
             return np.array(array, dtype, copy=copy)
         if copy is False:

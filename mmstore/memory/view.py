@@ -131,6 +131,10 @@ class Memory:
         """Return whether the bytes match a foreign format's own checksum, if they have one."""
         return None
 
+    def is_only_in_file(self) -> bool:
+        """Return whether nothing is mapped yet, so that `stored` is the quicker way to a copy."""
+        return False
+
     def is_stale(self) -> bool:
         """Return whether another handle has changed these bytes since `stored` was true."""
         return False

@@ -37,11 +37,11 @@ _TINY = 16 << 10  # mean bytes in a tensor, below which a call for each costs mo
 
 
 def write_crowd(
-    file: File,
     names: Sequence[str],
     plain: Plain,
     structure: Node,
     attrs: Mapping[str, Node],
+    file: File,
     *,
     direct: bool,
 ) -> None:

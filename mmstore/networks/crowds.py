@@ -29,8 +29,9 @@ def crowd_writer(value: Any, attrs: Mapping[str, Node]) -> Callable[..., None] |
     if attributes.keys() - {"_metadata"} or not (plain := as_plain(arrays.values())):
         return None
     getattr(hollow, "__dict__", {}).update(attributes)
-    parts = {"names": list(arrays), "plain": plain, "structure": Encoder().encode(hollow)}
-    return functools.partial(crowds.write_crowd, attrs=attrs, **parts)
+    return functools.partial(
+        crowds.write_crowd, list(arrays), plain, Encoder().encode(hollow), attrs
+    )
 
 
 def load_crowd(path: str, into: Any, framework: str | None, *, verify: bool) -> Any:

@@ -139,6 +139,7 @@ run = new_run("Adam", 0)
 mapped = mm.map_network(sys.argv[1], run)
 train(*run.values(), 2)
 mapped.snapshot("epoch-1")
+torch.save({name: part.state_dict() for name, part in run.items()}, sys.argv[1] + ".pt")
 real, calls = torch.Tensor.addcdiv_, iter(range(3))
 def update(*arguments, **options):
     return os.kill(os.getpid(), 9) if next(calls) == 2 else real(*arguments, **options)
@@ -152,16 +153,16 @@ def test_a_kill_in_the_middle_of_a_step(path):
         [sys.executable, "-c", KILLED_IN_A_STEP, path], cwd=Path(__file__).parents[2]
     )
     assert done.returncode == -signal.SIGKILL
-    heap, run = new_run("Adam", 0), new_run("Adam", 1)
-    train(*heap.values(), 2)
+    # From the killed process itself, since torch's last bits can differ from one to the next.
+    before, run = torch.load(f"{path}.pt"), new_run("Adam", 1)
     with pytest.warns(RuntimeWarning, match=r"rollback\('epoch-1'\)") as seen:
         mapped = mm.map_network(path, run)
     with mapped:
         assert len(seen) == 1
-        assert not torch.equal(run["model"][0].weight, heap["model"][0].weight)
-        assert torch.equal(run["model"][3].weight, heap["model"][3].weight)
+        assert not torch.equal(run["model"][0].weight, before["model"]["0.weight"])
+        assert torch.equal(run["model"][3].weight, before["model"]["3.weight"])
         mapped.rollback("epoch-1")
-    assert_same(mm.load(path), states(heap))
+    assert_same(mm.load(path), before)
 
 
 def test_an_exception_leaves_the_file_unsealed(path):

@@ -116,20 +116,14 @@ def test_a_store_is_created_beside_an_index_of_the_same_name(tmp_path):
     assert list(mm.load(tmp_path / "vectors")) == ["w"]
 
 
-def test_the_suffix_index_is_tensorflows_unless_a_store_is_there(tmp_path):
-    (tmp_path / "run").mkdir()
-    for _ in range(2):
-        mm.save(STATE, tmp_path / "run.index")
-    assert_same(mm.load(tmp_path / "run.index", format="tensorflow"), STATE)
-    with mm.open(tmp_path / "ours.index", "w"), pytest.raises(mm.BusyError):
-        mm.save(STATE, tmp_path / "ours.index")
-    for name in ("ours.index", "A.INDEX", ".index", "a.pth", "a.ckpt", "a.bin"):
+def test_a_suffix_that_names_no_written_format_gets_a_native_file(tmp_path):
+    for name in ("a.index", "a.pt", "a.pth", "a.ckpt", "a.bin"):
         mm.save(STATE, tmp_path / name)
         assert_same(mm.load(tmp_path / name, format="native"), STATE)
 
 
 def test_a_tensorflow_index_without_its_path_asks_for_it(tmp_path):
-    mm.save(STATE, ours := tmp_path / "a.index")
+    mm.save(STATE, ours := tmp_path / "a.index", format="tensorflow")
     for index in (ours, Path(__file__).parents[1] / "data/tensorflow/two_shards.index"):
         with pytest.raises(mm.FormatError, match=r"TensorFlow checkpoint.*Pass its path"):
             mm.load(io.BytesIO(index.read_bytes()))

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,3 +128,16 @@ def test_a_truncated_file_never_touches_the_target(tmp_path):
             with pytest.raises(mm.FormatError):
                 mm.load(source, into=target)
     assert not target["a"].any()
+
+
+def test_a_copy_of_a_tensor_needs_no_mapping_and_shows_private_changes(tmp_path):
+    state = {"w": np.arange(6.0).reshape(2, 3), "one": np.array(7), "none": np.ones((0, 2))}
+    mm.save(state, path := tmp_path / "a.safetensors")
+    store = mm.open(path)
+    for name, array in state.items():
+        np.testing.assert_array_equal(np.array(store[name]), array, strict=True)
+    assert np.array(store["w"][1], "int8").tolist() == [3, 4, 5]
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    private = mm.open(path, "c")["w"]
+    private[0] = 9
+    assert np.array(private)[0].tolist() == [9, 9, 9]
