@@ -9,6 +9,7 @@ from mmstore.api import remote
 from mmstore.errors import UnsupportedError
 from mmstore.memory.files import Directory, File
 from mmstore.memory.images import Image
+from mmstore.memory.making import make_durably
 
 
 class Listed(NamedTuple):
@@ -24,7 +25,7 @@ class LocalFolder:
 
     def __init__(self, path: str) -> None:
         self.name = os.path.realpath(path)  # the process may change its directory during a save
-        _make(self.name)
+        make_durably(self.name)
         # The inode tells apart the disks of two machines that have the same path.
         self.key = f"{os.stat(self.name).st_ino}:{self.name!a}"
 
@@ -119,11 +120,3 @@ def open_folder(directory: object) -> Folder:
     name = os.fsdecode(directory)
     path = remote.local_path(name) if remote.is_url(name) else name
     return RemoteFolder(name) if path is None else LocalFolder(path)
-
-
-def _make(path: str) -> None:
-    """Make a directory and its parents. A power cut would take unsynced ones with their files."""
-    if not os.path.isdir(path):
-        _make(parent := os.path.dirname(path))
-        os.makedirs(path, exist_ok=True)
-        Directory(parent).sync()

@@ -5,6 +5,7 @@ import errno
 import os
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 from mmstore.api.targets import write
@@ -14,9 +15,10 @@ from mmstore.checkpoints.background import Job
 from mmstore.checkpoints.catalog import Catalog, Entry
 from mmstore.checkpoints.folders import LocalFolder, open_folder
 from mmstore.checkpoints.marks import Mark, as_count, as_metrics, name_of
+from mmstore.checkpoints.resuming import accept, choose
 from mmstore.checkpoints.retention import Retention
 from mmstore.checkpoints.staging import Staging
-from mmstore.errors import CorruptError, FormatError, UnsupportedError
+from mmstore.errors import FormatError, UnsupportedError
 from mmstore.memory.reading import warn
 from mmstore.memory.structure import check_name, encode_attrs
 from mmstore.networks.flatten import flatten
@@ -51,7 +53,7 @@ class Checkpoints:
         )
         self._folder = open_folder(directory)
         self._catalog = Catalog(self._folder)
-        self._replicas = ranks.Replicas(self._folder.key)
+        self._replicas = ranks.Replicas(self._folder.name, self._folder.key)
         self._staging = Staging()
         self._turn = threading.RLock()  # two threads must not stage into the same buffers
         self._job: Job | None = None
@@ -101,12 +103,14 @@ class Checkpoints:
                 return
             self.wait()
             scores = as_metrics(metrics)
-            if sharded := self._is_joint(state, lambda: self._replicas.all_save(self._folder.name)):
-                put = self._putting_shards(state, stage=not wait)
-            elif self._replicas.is_writer():
-                put = self._putting_file(state, stage=not wait)
-            else:
+            writer = self._writer(step, state)
+            if writer == "other":
+                # A `state_dict` may be a collective. What it raises is the writer's to report.
+                with suppress(Exception):
+                    flatten(state)
                 return
+            sharded = writer == "all"
+            put = (self._putting_shards if sharded else self._putting_file)(state, stage=not wait)
             name = name_of(step, sharded=sharded)
 
             def work() -> None:
@@ -127,7 +131,11 @@ class Checkpoints:
         """
         if into is None:
             raise UnsupportedError("restore needs the objects to fill; `load` returns new ones")
-        sharded = self._is_joint(into, lambda: any(e.sharded and e.mark for e in self._settled()))
+        self._replicas.join()
+        own = ranks.own_part(into)
+        sharded = own == "shards" or (
+            own == "generators" and any(e.sharded and e.mark for e in self._settled())
+        )
 
         def fill(path: str) -> None:
             filled = self._team().restore(path, into) if sharded else load(path, into=into)
@@ -164,30 +172,38 @@ class Checkpoints:
                     team, self._ranks = self._ranks, None
                     if team:
                         team.close()
+                    self._replicas.leave()
 
     def _settled(self) -> list[Entry]:
         with self._turn:
             self.wait()
             return self._catalog.scan()
 
-    def _is_joint(self, state: Any, all_call: Callable[[], bool]) -> bool:
-        """Return whether the ranks act on `state` together. Generators alone do not force that."""
-        return ranks.differs_by_rank(state) and (
-            self._ranks is not None or ranks.has_shards(state) or all_call()
-        )
+    def _writer(self, step: int, state: Any) -> ranks.Writer:
+        own, is_local = ranks.own_part(state), isinstance(self._folder, LocalFolder)
+        if own == "shards":
+            return "all"
+        writer = self._replicas.writer(step, together=bool(own) and is_local)
+        if own and not is_local and writer == "other":
+            warn(
+                f"{self._folder.name}: a checkpoint at a URL has only one rank's random "
+                "generators. To keep each one's own, save to a directory that all ranks share"
+            )
+        return writer
 
     def _team(self) -> Any:
         if not isinstance(self._folder, LocalFolder):
             raise UnsupportedError(
-                f"{self._folder.name}: state that differs by rank (shards, random generators) "
-                "needs a directory that all share, not a URL. Save there and upload it, or "
-                "gather the state on one rank"
+                f"{self._folder.name}: a sharded state needs a directory that all ranks share, "
+                "not a URL. Save there and upload it, or gather the state on one rank"
             )
-        self._ranks = self._ranks or ranks.new_ranks()
+        from mmstore.dcp._states import Ranks
+
+        self._ranks = self._ranks or Ranks()
         return self._ranks
 
     def _decide(self, sharded: bool, decide: Callable[[], Any]) -> Any:
-        return ranks.decided(self._team(), decide) if sharded else decide()
+        return self._team().decided(decide) if sharded else decide()
 
     def _putting_file(self, state: Any, *, stage: bool) -> Callable[[str, dict[str, Any]], None]:
         # The structure is already a copy: it holds the values that are not tensors.
@@ -241,47 +257,14 @@ class Checkpoints:
         failures: dict[str, str] = {}
         with self._turn:
             self.wait()
-            self._replicas.join()
-            while choice := self._decide(sharded, lambda: self._choose(step, failures)):
+            while choice := self._decide(sharded, lambda: choose(self._catalog, step, failures)):
                 name, found = choice
                 try:
                     result = read(self._folder.path(name))
                 except (FormatError, FileNotFoundError) as error:
                     failures[name] = str(error)
                     continue
-                self._decide(sharded, lambda: self._accept(name, step))  # noqa: B023
+                self._decide(sharded, lambda: accept(self._catalog, name, step))  # noqa: B023
                 self._has_begun = True
                 return found, result
         return None, None
-
-    def _choose(self, step: int | None, failures: Mapping[str, str]) -> tuple[str, int] | None:
-        """Return the name and the step of the next checkpoint to try, or raise if none is left."""
-        entries = [entry for entry in self._catalog.scan() if entry.mark or entry.damage]
-        for entry in entries:
-            entry.damage = failures.get(entry.name, entry.damage)
-        wanted = [entry for entry in entries if step in (None, entry.step)]
-        if sound := next((entry for entry in wanted if entry.is_sound), None):
-            return sound.name, sound.step
-        if wanted:
-            what = "every checkpoint is" if step is None else f"step {step} is"
-            causes = "".join(f"\n  {entry.damage}" for entry in wanted[:20])
-            raise CorruptError(
-                f"{self._folder.name}: {what} damaged. Copy the files again, or move them away "
-                f"to start afresh:{causes}"
-            )
-        if step is not None:
-            there = ", ".join(str(entry.step) for entry in entries[:20] if entry.is_sound) or "none"
-            cause = f"Step {step} has no checkpoint; the newest are {there}"
-            raise FileNotFoundError(errno.ENOENT, cause, self._folder.name)
-        return None
-
-    def _accept(self, name: str, step: int | None) -> None:
-        """Note that `name` has been read, and warn of the newer ones that could not be."""
-        entries = self._catalog.scan()
-        if read := next((entry for entry in entries if entry.name == name), None):
-            read.verified = True
-            for newer in entries[: entries.index(read)] if step is None else []:
-                if newer.damage:
-                    warn(
-                        f"step {newer.step} is damaged, so step {read.step} is used: {newer.damage}"
-                    )

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
-from mmstore.dcp._tensors import is_distributed, local_parts, team_of, world_size
+from mmstore.dcp._tensors import is_distributed, local_parts, team_of
 from mmstore.formats.sharded.index import Box, Entry, slice_name
 from mmstore.formats.sharded.slices import row_major, whole_box
 from mmstore.layout.desc import Desc
@@ -58,11 +58,11 @@ class Share:
     tensors: dict[str, Held]
     slices: Contents
 
-    def report(self) -> Report:
-        """Return the report, which takes hashing whatever other ranks may have as well."""
+    def report(self, ranks: int) -> Report:
+        """Return the report, which takes hashing whatever the other `ranks` may have as well."""
         tensors = dict(self.tensors)
         for name, held in tensors.items():
-            if held.team is not None and world_size() > 1:
+            if held.team is not None and ranks > 1:
                 views = [self.slices.items[slice_name(name, b.start)].view for b in held.boxes]
                 digests = tensors[held.tie].digests if held.tie else []
                 digests = digests or list(map(_digest, views))

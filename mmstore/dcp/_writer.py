@@ -16,6 +16,7 @@ from mmstore.dcp._plan import plan as decide
 from mmstore.dcp._planners import STORAGE, SavePlanner
 from mmstore.dcp._shares import Parts, Share, share_of
 from mmstore.dcp._storage import Storage, describe, done, items_of
+from mmstore.dcp._tensors import world_size
 from mmstore.errors import UnsupportedError
 from mmstore.formats.sharded.directory import commit, write_rank
 from mmstore.formats.sharded.index import Box, Index
@@ -48,7 +49,7 @@ class Writer(Storage, StorageWriter):
         if not isinstance(planner := plan.storage_data, SavePlanner):
             return plan
         self._share = self._share_of(planner._nested, plan.items, planner, settled=False)
-        return SavePlan([], self._share.report())
+        return SavePlan([], self._share.report(world_size()))
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if self._share is None:
@@ -65,7 +66,7 @@ class Writer(Storage, StorageWriter):
             state = planner.state_dict
             state = unflatten_state_dict(state, planner.mappings) if planner.mappings else state
             share = self._share_of(state, plan.items, planner, settled=True)
-            slices, report = share.slices.items, share.report()
+            slices, report = share.slices.items, share.report(world_size())
         else:
             raise UnsupportedError(
                 f"{self.checkpoint_id}: a {type(planner).__name__} gives values only as bytes, "

@@ -10,6 +10,7 @@ from mmstore.api.remote import filesystem, is_url, local_path
 from mmstore.errors import UnsupportedError
 from mmstore.lightning import _files
 from mmstore.memory.devices import as_device
+from mmstore.memory.making import make_durably
 
 # `lightning` and `pytorch_lightning` are copies of one library, and each accepts only plug-ins
 # that derive from its own class.
@@ -35,7 +36,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
             )
         path = os.fspath(path)
         if local := local_path(path) if is_url(path) else path:  # object stores have no directories
-            os.makedirs(os.path.dirname(local) or ".", exist_ok=True)
+            make_durably(os.path.dirname(local))
         _files.write(checkpoint, path)
 
     def load_checkpoint(

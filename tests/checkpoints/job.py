@@ -3,6 +3,8 @@
 import errno
 import os
 import sys
+import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 import mmstore as mm
 from mmstore.checkpoints import manager, ranks
+from mmstore.dcp._states import Ranks
 from mmstore.memory.files import File
 
 
@@ -130,14 +133,102 @@ def each_rank_keeps_its_generator(folder):
 def one_rank_alone_waits_for_no_other(folder):
     if dist.get_rank() == 0:
         with mm.Checkpoints(folder) as checkpoints, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ranks, "_PATIENCE", (0.1, 0.1))
+            patch.setattr(ranks, "_FOR_HIGHER", 0.1)
             state = {"rng": torch.Generator()}
             assert checkpoints.restore(state) is None
             checkpoints.save(1, {"w": torch.ones(2)}, wait=False)
-            with pytest.warns(RuntimeWarning, match="not every rank saves"):
+            with pytest.warns(RuntimeWarning, match="not every rank came to save step 2"):
                 checkpoints.save(2, state)
-            checkpoints.save(3, state)
+            with warnings.catch_warnings(action="error"):
+                checkpoints.save(3, state)
             assert checkpoints.restore(state) == 3
+
+
+def generators_are_kept_whenever_all_ranks_come(folder):
+    rank = dist.get_rank()
+    state = {"rng": torch.Generator().manual_seed(rank)}
+
+    def save_on_rank_0(step):
+        if rank == 0:
+            with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match="came"):
+                patch.setattr(ranks, "_FOR_HIGHER", 0.1)
+                checkpoints.save(step, state)
+        dist.barrier()
+
+    with mm.Checkpoints(folder) as checkpoints:
+        dist.barrier()
+        save_on_rank_0(1)
+        if rank:  # too late
+            checkpoints.save(1, state)
+        dist.barrier()
+        checkpoints.save(2, state)
+        checkpoints.save(3, state)
+        save_on_rank_0(3)
+        found = [checkpoints.load(step)["rng"] for step in (1, 2, 3)]
+    assert [g.initial_seed() for g in (found[0], *found[1].values(), found[2])] == [0, 0, 1, 0]
+
+
+def generators_do_not_stop_a_save_to_a_url(_):
+    checkpoints = mm.Checkpoints("memory://generators")
+    dist.barrier()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        checkpoints.save(1, {"rng": torch.Generator()})
+    assert checkpoints.steps == ([] if dist.get_rank() else [1])
+    assert any("only one rank's" in str(w.message) for w in caught) == bool(dist.get_rank())
+
+
+def a_save_that_nobody_writes_is_not_silent(folder):
+    checkpoints = mm.Checkpoints(folder)
+    dist.barrier()
+    with pytest.warns(RuntimeWarning, match="what rank 1 saves is not written"):
+        if dist.get_rank():
+            checkpoints.save(1, {})
+            checkpoints.save(2, {})
+        dist.barrier()
+        checkpoints.close()
+
+
+def a_state_dict_may_be_a_collective(folder):
+    class Gathered:
+        def state_dict(self):
+            dist.all_reduce(total := torch.ones(1))
+            return {"total": total}
+
+        def load_state_dict(self, new):
+            self.total = new["total"].item()
+
+    with mm.Checkpoints(folder) as checkpoints:
+        dist.barrier()
+        checkpoints.save(1, state := Gathered())
+        dist.all_reduce(torch.tensor([100.0]))
+        assert checkpoints.restore(state) == 1 and state.total == 2
+
+
+def a_background_save_outlasts_the_process_group(folder):
+    """This ends the job."""
+    checkpoints, ended, rank = mm.Checkpoints(folder), threading.Event(), dist.get_rank()
+    state = {"model": new_state(0)["model"], "position": torch.tensor([rank])}
+    with pytest.MonkeyPatch.context() as patch:
+        save = Ranks.save
+        patch.setattr(Ranks, "save", lambda *arguments: ended.wait(60) and save(*arguments))
+        checkpoints.save(1, state, wait=False)
+        dist.destroy_process_group()
+        ended.set()
+        checkpoints.close()
+    assert checkpoints.load()["position"] == {0: 0, 1: 1}
+
+
+def what_a_killed_job_left_in_the_store_does_no_harm(folder):
+    """torchrun may keep its store when it restarts the ranks."""
+    state, names = new_state(0), dist.distributed_c10d._world
+    count = names.group_count
+    with mm.Checkpoints(folder) as checkpoints:
+        checkpoints.save(1, state)
+    names.group_count = count  # as in a new process
+    dist.group.WORLD.get_group_store().append("mmstore/groups/asking", "a-dead-rank ")
+    time.sleep(0.1 * dist.get_rank())  # so that some look before others have written
+    with mm.Checkpoints(folder) as checkpoints:
+        assert checkpoints.restore(state) == 1
 
 
 def another_world_size_resumes(folder):
@@ -172,13 +263,24 @@ CASES = {
         a_rank_with_a_directory_of_its_own_writes,
         each_rank_keeps_its_generator,
         one_rank_alone_waits_for_no_other,
+        generators_are_kept_whenever_all_ranks_come,
+        generators_do_not_stop_a_save_to_a_url,
+        a_save_that_nobody_writes_is_not_silent,
+        a_state_dict_may_be_a_collective,
+        a_background_save_outlasts_the_process_group,
     ],
-    "resume": [another_world_size_resumes, a_single_file_is_resumed_as_shards],
+    "resume": [
+        another_world_size_resumes,
+        a_single_file_is_resumed_as_shards,
+        what_a_killed_job_left_in_the_store_does_no_harm,
+    ],
 }
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for case in CASES[sys.argv[1]]:
-        case(Path(sys.argv[2]) / case.__name__)
         dist.barrier()
-    dist.destroy_process_group()
+        case(Path(sys.argv[2]) / case.__name__)
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()

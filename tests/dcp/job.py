@@ -29,7 +29,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import mmstore as mm
 from mmstore.checkpoints.staging import Staging
 from mmstore.dcp import LoadPlanner, Reader, SavePlanner, Writer
-from mmstore.dcp._states import Ranks, is_sharded
+from mmstore.dcp._differences import own_part
+from mmstore.dcp._states import Ranks
 from mmstore.memory.files import File
 from tests.dcp.states import (
     assert_same,
@@ -182,8 +183,8 @@ class Job:
 
     def resume_bit_for_bit(self):
         state = {**self.fsdp(0), "rng": torch.Generator().manual_seed(self.rank)}
-        assert is_sharded(state) and is_sharded({"optimizer": state["optimizer"]})
-        assert is_sharded({"rng": state["rng"]}) and not is_sharded(training_state(0))
+        assert own_part(state) == own_part({"optimizer": state["optimizer"]}) == "shards"
+        assert own_part({"rng": state["rng"]}) == "generators" and not own_part(training_state(0))
         for _ in range(2):
             train(state, state["rng"])
         saved = gathered({key: state[key] for key in ("model", "optimizer", "scheduler", "step")})

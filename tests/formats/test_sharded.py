@@ -266,3 +266,9 @@ def test_saving_and_removing_touch_only_the_checkpoints_own_files(saved):
     write_rank(str(saved), 0, {})  # as a killed save leaves it
     sharded.remove(saved)
     assert not saved.exists()
+
+
+def test_one_file_is_not_taken_for_a_directory(tmp_path):
+    mm.save({"a": A}, tmp_path / "step.mms")
+    with pytest.raises(mm.FormatError, match="is one file, not a sharded checkpoint"):
+        read_index(str(tmp_path / "step.mms"))

@@ -11,6 +11,7 @@ from mmstore.errors import MismatchError
 from mmstore.formats.sharded.index import INDEX, Index, RankFile, encode_index, file_name
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.files import Directory, File, naming
+from mmstore.memory.making import make_durably
 from mmstore.memory.reading import fetch
 from mmstore.memory.replacing import Replacement
 from mmstore.memory.structure import Node
@@ -29,7 +30,7 @@ def write_rank(directory: str, rank: int, slices: Mapping[str, Item]) -> RankFil
     attrs: dict[str, Node] = {"file": name}
     contents = Contents(dict(slices), attrs=attrs, name=path)
     fetch(contents)  # or damage in a mapped source would get a new checksum
-    _make(os.path.abspath(directory))
+    make_durably(directory)
     with naming(path):
         folder = Directory(directory)
         file = File(folder.create(name), path, path)
@@ -89,11 +90,3 @@ def _sweep(folder: Directory, kept: Container[str]) -> None:
         if _RANK_FILE.fullmatch(name) and name not in kept:
             with suppress(FileNotFoundError):
                 folder.remove(name)
-
-
-def _make(directory: str) -> None:
-    """Create a directory and its parents so that a power cut keeps them. Ranks race to do it."""
-    if not os.path.isdir(directory):
-        _make(parent := os.path.dirname(directory))
-        os.makedirs(directory, exist_ok=True)
-        Directory(parent).sync()

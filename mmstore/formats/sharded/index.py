@@ -103,6 +103,11 @@ def read_index(directory: str) -> Index:
     path = os.path.join(directory, INDEX)
     try:
         file = File.open(path, os.O_RDONLY)
+    except NotADirectoryError:
+        raise FormatError(
+            f"{directory} is one file, not a sharded checkpoint. Read it with `mmstore.load`, or "
+            "into a sharded state with `Checkpoints.restore`"
+        ) from None
     except FileNotFoundError:
         if not os.path.isdir(directory):
             raise

@@ -1,0 +1,134 @@
+"""Passing values and failures between the ranks of a job."""
+
+import pickle
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from mmstore.dcp._tensors import world_size
+from mmstore.errors import BusyError, Error
+
+T = TypeVar("T")
+
+
+class Group:
+    """The ranks of this job. Each makes one, and then makes the same calls in the same order.
+
+    They talk over a gloo group of their own, so a save on a background thread does not cross
+    training's collectives. torch does not know of that group, so the save also outlasts
+    `destroy_process_group`. Calls must not overlap. Without a process group there is one rank.
+    """
+
+    def __init__(self) -> None:
+        self.size = world_size()
+        self.rank = dist.get_rank() if self.size > 1 else 0
+        self._group: Any = _connect(self.rank, self.size) if self.size > 1 else None
+
+    def together(self, step: Callable[[], T]) -> T:
+        """Return the result of `step`, once it has succeeded on every rank."""
+        failure = None
+        try:
+            result = step()
+        except Exception as error:
+            failure = error
+        lowest = torch.tensor([self.rank if failure else self.size], device="cpu")
+        if self.size > 1:
+            self._group.allreduce(lowest, dist.ReduceOp.MIN).wait()
+        if (rank := int(lowest)) == self.size:
+            return result
+        first = self.broadcast(failure and _portable(failure, self.rank), rank)
+        if failure and (rank == self.rank or type(failure) is type(first)):
+            raise failure
+        raise first from failure
+
+    def decided(self, decide: Callable[[], Any]) -> Any:
+        """Run `decide` on rank 0 alone, and give every rank its result or its failure."""
+        return self.broadcast(self.together(lambda: None if self.rank else decide()))
+
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        """Return the `value` of the rank `source`."""
+        if self.size == 1:
+            return value
+        move = lambda data: self._group.broadcast(data, source)  # noqa: E731
+        return _give(value, move) if self.rank == source else _take(move)
+
+    def gather(self, value: Any) -> Any:
+        """Return everyone's `value` on rank 0, and `None` elsewhere."""
+        if self.rank == 0:
+            return [value, *map(self._receive, range(1, self.size))]
+        self._send(value, 0)
+        return None
+
+    def scatter(self, values: Any) -> Any:
+        """Return this rank's one of rank 0's `values`."""
+        if self.rank:
+            return self._receive(0)
+        for rank in range(1, self.size):
+            self._send(values[rank], rank)
+        return values[0]
+
+    def close(self) -> None:
+        """Release the connections."""
+        self._group = None
+
+    def _send(self, value: Any, rank: int) -> None:
+        _give(value, lambda data: self._group.send([data], rank, 0))
+
+    def _receive(self, rank: int) -> Any:
+        return _take(lambda data: self._group.recv([data], rank, 0))
+
+
+def _connect(rank: int, size: int) -> Any:
+    """Return a gloo group that has met under a name which no other has had.
+
+    Not `new_group`: the store can outlive a restart by torchrun, and then has the addresses of
+    dead processes under the names that torch would use.
+    """
+    job: Any = dist
+    store = job.PrefixStore("mmstore/groups", job.group.WORLD.get_group_store())
+    name = secrets.token_hex(8)
+    if rank:
+        store.append("asking", f"{name} ")
+        name = store.get(name).decode()
+        store.add(name, 1)
+    else:
+        store.append("asking", "")
+        end, told = time.monotonic() + store.timeout.total_seconds(), set[str]()
+        while store.add(name, 0) < size - 1:
+            if time.monotonic() > end:
+                raise BusyError(
+                    "not every rank has come to save or restore a state of which each has a part. "
+                    "Make the same calls on all ranks"
+                )
+            for asked in set(store.get("asking").decode().split()) - told:
+                store.set(asked, name)
+                told.add(asked)
+            time.sleep(0.005)
+        store.set("asking", "")
+    return job.ProcessGroupGloo(job.PrefixStore(name, store), rank, size)
+
+
+def _give(value: T, move: Callable[[torch.Tensor], Any]) -> T:
+    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    move(torch.tensor([len(data)], device="cpu")).wait()
+    move(data).wait()
+    return value
+
+
+def _take(move: Callable[[torch.Tensor], Any]) -> Any:
+    move(size := torch.tensor([0], device="cpu")).wait()
+    move(data := torch.empty(int(size), dtype=torch.uint8, device="cpu")).wait()
+    return pickle.loads(data.numpy().data)  # from a rank of this job, as in torch's collectives
+
+
+def _portable(error: Exception, rank: int) -> Exception:
+    """Return what the other ranks raise for an error of `rank`."""
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, f"{error.strerror} (on rank {rank})", error.filename)
+    if isinstance(error, Error):
+        return type(error)(f"on rank {rank}: {error}")
+    return Error(f"rank {rank} failed with {error!r}")
