@@ -14,9 +14,9 @@ from mmstore.cli._sources import opened, warn_of_damage
 from mmstore.cli._statistics import PASSES, Statistics, measure
 from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json
 from mmstore.memory import display, progress
+from mmstore.memory.boxes import elements, logical_size
 from mmstore.memory.contents import Item
 from mmstore.memory.display import edges, number_texts, plain, value_text
-from mmstore.memory.pieces import elements, logical_size
 from mmstore.memory.view import View
 
 _EDGE_ROWS = 4

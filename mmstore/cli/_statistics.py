@@ -8,7 +8,7 @@ import numpy as np
 
 from mmstore.layout.dtypes import Array, is_extended
 from mmstore.memory import progress
-from mmstore.memory.pieces import boxes, gather
+from mmstore.memory.boxes import boxes, gather
 from mmstore.memory.view import View
 
 PASSES = 2

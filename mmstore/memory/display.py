@@ -16,9 +16,9 @@ from mmstore.layout.dtypes import Array, dtype_name, import_extended, is_extende
 from mmstore.layout.geometry import is_dense
 from mmstore.layout.tags import Tag, spell_tag
 from mmstore.memory.atoms import Atom
+from mmstore.memory.boxes import elements
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.decoded import Decoded
-from mmstore.memory.pieces import elements
 from mmstore.memory.structure import Decoder, Items, Node, Pairs, Path
 from mmstore.memory.view import View
 

@@ -8,16 +8,22 @@ import numpy as np
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, native_order
 from mmstore.layout.geometry import is_dense
+from mmstore.memory.boxes import gather, gather_cost
 from mmstore.memory.contents import Item
+from mmstore.memory.copying import converted
+from mmstore.memory.cutting import pieces
 from mmstore.memory.decoded import Decoded, new_space
 from mmstore.memory.files import File
 from mmstore.memory.images import ImageMemory
 from mmstore.memory.ties import Bundle, bundles
-from mmstore.memory.view import Memory, Stored, View
+from mmstore.memory.view import Memory, Stored, View, view_of_array
 from mmstore.memory.workers import CHUNK
 from mmstore.memory.writing import Run, Writable, write_runs
 
 _SLAB = 16 << 20  # bytes read at a time
+# Turning a tall matrix reads all of it for each few columns. Past this, its mapping is far quicker.
+_MAX_PASSES = 16
+_MAX_PART = 64 << 20  # a larger one, which blocks kept from being cut, would be held twice
 
 
 class Streamed(Bundle):
@@ -37,13 +43,31 @@ class Streamed(Bundle):
             stored.source.read_into(data, stored.start + offset)
             yield from Bundle(View(old, Memory(data)), self.desc, [], self.lead).slabs()
         else:
-            yield from super().slabs()
+            yield from self._gathered() or super().slabs()
 
     def _keeps_order(self) -> bool:
         """Return whether each element stays where it is, whatever happens to its type."""
         old, new = self.source.desc, self.desc
         plain = not (self.lead or old.blocks or new.blocks) and is_dense(old)
         return self.is_verbatim() or (plain and old.strides == new.strides)
+
+    def _gathered(self) -> Iterator[Array] | None:
+        """Return slabs that are each read from all over the source, if that is worth it."""
+        if not is_dense(self.desc):
+            return None
+        whole = View(self.desc, self.source.memory)
+        parts = list(pieces(whole, self.source, 2 * _SLAB, in_order=True))
+        if max([part.desc.nbytes for part, _ in parts]) > _MAX_PART:
+            return None
+        cost = sum([gather_cost(source.desc) for _, source in parts])
+        if cost > _MAX_PASSES * self.source.desc.nbytes:
+            return None
+
+        def slab(part: View, source: View) -> Array:
+            values = gather(source, tuple(map(range, source.desc.shape)))
+            return converted(view_of_array(values), part.desc).bytes()
+
+        return itertools.chain([np.zeros(self.lead, np.uint8)], itertools.starmap(slab, parts))
 
     def _read_in_order(self, stored: Stored) -> Iterator[Array]:
         old, new = self.source.desc, self.desc

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmstore as mm
-from mmstore.memory import pieces
+from mmstore.memory import boxes
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.view import Memory, View
 from tests.layout.strategies import descs, shapes
@@ -18,31 +18,31 @@ from tests.memory.bits import noise
 def test_boxes_of_two_layouts_hold_every_value_once(shape, data, box_bytes, gap):
     both = [data.draw(descs(shape, dtype)) for dtype in ("int32", ">i2")]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "BOX_BYTES", box_bytes)
-        patch.setattr(pieces, "_GAP", gap)
-        patch.setattr(pieces, "_NEAR", box_bytes)
+        patch.setattr(boxes, "BOX_BYTES", box_bytes)
+        patch.setattr(boxes, "_GAP", gap)
+        patch.setattr(boxes, "_NEAR", box_bytes)
         for desc in both:
             view = View(desc, Memory(noise(desc.nbytes + 8, "uint8")), 8)
             expected, seen = np.asarray(mm.Tensor(view)), np.zeros(shape, int)
-            for box in pieces.boxes(*both):
+            for box in boxes.boxes(*both):
                 where = tuple(slice(cut.start, cut.stop) for cut in box)
-                assert np.array_equal(pieces.gather(view, box), expected[where])
+                assert np.array_equal(boxes.gather(view, box), expected[where])
                 seen[where] += 1
                 ends = [tuple(cut[end] for cut in box) for end in (-1, 0)]
-                assert list(pieces.elements(view, ends)) == [expected[end] for end in ends]
+                assert list(boxes.elements(view, ends)) == [expected[end] for end in ends]
             assert (seen == 1).all()
 
 
 def test_a_matrix_and_its_transpose_are_cut_into_squares():
     shape = (1 << 16, 1 << 16)
-    box = next(pieces.boxes(mm.Desc(shape), mm.Desc(shape, layout="ba")))
+    box = next(boxes.boxes(mm.Desc(shape), mm.Desc(shape, layout="ba")))
     assert list(map(len, box)) == [2048, 2048]
-    assert len(next(pieces.boxes(mm.Desc(shape)))[1]) == 1 << 16
+    assert len(next(boxes.boxes(mm.Desc(shape)))[1]) == 1 << 16
 
 
 def test_compressed_bytes_are_not_decoded_again_for_each_run(monkeypatch):
-    monkeypatch.setattr(pieces, "BOX_BYTES", 1 << 12)
-    monkeypatch.setattr(pieces, "_GAP", 0)
+    monkeypatch.setattr(boxes, "BOX_BYTES", 1 << 12)
+    monkeypatch.setattr(boxes, "_GAP", 0)
     values, asked = noise((256, 256), "uint8"), []
 
     def read(out, offset):
@@ -50,6 +50,6 @@ def test_compressed_bytes_are_not_decoded_again_for_each_run(monkeypatch):
         out[:] = values.reshape(-1)[offset : offset + out.size]
 
     view = View(mm.Desc(values.shape, "uint8"), Decoded("a", values.size, "r", read))
-    for rows, columns in pieces.boxes(view.desc, mm.Desc(values.shape, "uint8", "ba")):
-        assert np.array_equal(pieces.gather(view, (rows, columns)), values[np.ix_(rows, columns)])
+    for rows, columns in boxes.boxes(view.desc, mm.Desc(values.shape, "uint8", "ba")):
+        assert np.array_equal(boxes.gather(view, (rows, columns)), values[np.ix_(rows, columns)])
     assert asked == [0]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -61,21 +61,28 @@ def boxes(*descs: Desc) -> Iterator[Box]:
 
 
 def gather(view: View, box: Box) -> Array:
-    """Return the values in one of `boxes`, in this machine's byte order and with any strides."""
+    """Return the values in a box of whole blocks, in this machine's byte order and any strides."""
     part = subview(view, list(box))
     assert part is not None
     desc, width = part.desc, view.desc.dtype.itemsize
-    starts, length, strides = _runs(desc)
-    if starts.size * length * width > 2 * BOX_BYTES and (halves := _halves(box, [view.desc])):
+    runs = _runs(desc)
+    count, nbytes = runs.number, runs.length * width
+    if count * nbytes > 2 * BOX_BYTES and (halves := _halves(box, [view.desc])):
         axis = next(axis for axis, cut in enumerate(halves[0]) if cut != box[axis])
         return np.concatenate([gather(view, half) for half in halves], axis)
-    if starts.size > 1 and isinstance(view.memory, Decoded):
+    if count > 1 and isinstance(view.memory, Decoded):
         view.memory.data  # noqa: B018  # decoded once and kept, or each run would decode afresh
-    data, read = np.empty((starts.size, length * width), np.uint8), _reader(view.memory)
-    for run, start in zip(data, starts.tolist(), strict=True):
+    data, read = np.empty((count, nbytes), np.uint8), _reader(view.memory)
+    for run, start in zip(data, runs.starts(), strict=True):
         read(run, part.offset + start * width)
-    values = _unblocked(assemble(desc.shape, desc.dtype, strides, desc.blocks), data.reshape(-1))
-    return values.astype(native_order(desc.dtype), copy=False)
+    joined = assemble(desc.shape, desc.dtype, runs.strides, desc.blocks)
+    return _unblocked(joined, data.reshape(-1)).astype(native_order(desc.dtype), copy=False)
+
+
+def gather_cost(desc: Desc) -> int:
+    """Return the length of one read that would take as long as it takes to `gather` `desc`."""
+    runs = _runs(desc)
+    return runs.number * (runs.length * desc.dtype.itemsize + _GAP)
 
 
 def _reader(memory: Memory) -> Callable[[Array, int], None]:
@@ -105,19 +112,37 @@ def _halves(box: Box, descs: Sequence[Desc]) -> tuple[Box, Box] | None:
     return (*before, cut[:middle], *after), (*before, cut[middle:], *after)
 
 
-def _runs(desc: Desc) -> tuple[Array, int, tuple[int, ...]]:
-    """Return the starts and the length of the runs to read, and their strides once joined."""
+class _Runs(NamedTuple):
+    """Reads of `length` elements each, as nested loops of a count and a step, innermost first."""
+
+    loops: list[tuple[int, int]]
+    length: int
+    strides: tuple[int, ...]  # of the values once the runs are joined
+
+    @property
+    def number(self) -> int:
+        return math.prod(count for count, _ in self.loops)
+
+    def starts(self) -> list[int]:
+        starts = np.zeros(1, np.int64)
+        for count, step in self.loops:
+            starts = np.add.outer(np.arange(count) * step, starts).reshape(-1)
+        return list(starts.tolist())
+
+
+def _runs(desc: Desc) -> _Runs:
     outer = [places[-1] for places in digits(desc)]
-    starts, strides = np.zeros(1, np.int64), list(desc.strides)
-    length = math.prod(size for _, size in desc.blocks)
+    loops: list[tuple[int, int]] = []
+    strides, length = list(desc.strides), math.prod(size for _, size in desc.blocks)
     for axis in sorted(range(len(outer)), key=lambda axis: abs(outer[axis].stride)):
         count, step = outer[axis].size, abs(outer[axis].stride)
-        if starts.size == 1 and (step - length) * desc.dtype.itemsize <= _GAP:
+        if not loops and (step - length) * desc.dtype.itemsize <= _GAP:
             length += (count - 1) * step
         elif count > 1:
-            strides[axis] = starts.size * length * (1 if strides[axis] > 0 else -1)
-            starts = np.add.outer(np.arange(count) * step, starts).reshape(-1)
-    return starts, length, tuple(strides)
+            joined = length * math.prod(count for count, _ in loops)
+            strides[axis] = joined if strides[axis] > 0 else -joined
+            loops.append((count, step))
+    return _Runs(loops, length, tuple(strides))
 
 
 def _unblocked(desc: Desc, data: Array) -> Array:
