@@ -64,7 +64,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        parser.add_argument("file", metavar="FILE", help=file)
+        parser.add_argument("file", metavar="FILE", type=_name, help=file)
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
         if name != "compact":
             parser.add_argument("--at", metavar="LABEL", help="read this snapshot of FILE")
@@ -87,13 +87,19 @@ def parse(argv: list[str]) -> argparse.Namespace:
     command("verify", "check every tensor and snapshot against its checksums")
 
     add = command("diff", "compare two files in any formats, or two states of one").add_argument
-    add("other", metavar="OTHER", nargs="?", help="the second file (default: FILE as it is now)")
+    add(
+        "other",
+        metavar="OTHER",
+        nargs="?",
+        type=_name,
+        help="the second file (default: FILE as it is now)",
+    )
     add("--other-at", metavar="LABEL", help="read this snapshot of OTHER")
     add("--rtol", metavar="X", type=_tolerance, help="allow a gap of X times the value in OTHER")
     add("--atol", metavar="X", type=_tolerance, help="allow a gap of X; either lets dtypes differ")
 
     add = command("convert", "copy a file to another format, dtype or layout").add_argument
-    add("output", metavar="OUTPUT", help="a path or a URL, or - for standard output")
+    add("output", metavar="OUTPUT", type=_name, help="a path or a URL, or - for standard output")
     add(
         "--format",
         metavar="FORMAT",
@@ -121,6 +127,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if args.command is None:
         top.error("a command is required")
     return args
+
+
+def _name(text: str) -> str:
+    if not text:  # as a shell passes a variable that is not set
+        raise argparse.ArgumentTypeError("the name is empty")
+    return text
 
 
 def _bins(text: str) -> int:

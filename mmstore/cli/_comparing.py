@@ -1,6 +1,7 @@
 """Comparing the values of two tensors of one shape, in any layouts and dtypes, box by box."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from mmstore.layout.dtypes import Array, DType
 from mmstore.memory import progress
-from mmstore.memory.pieces import boxes, elements, gather
+from mmstore.memory.boxes import boxes, elements, gather
 from mmstore.memory.view import View
 
 _STEP = 1 << 16  # values widened at a time, so that the temporaries stay in the cache
@@ -67,6 +68,8 @@ def are_close(a: Any, b: Any, tolerance: Tolerance) -> bool:
         return len(a) == len(b) and all(
             are_close(*pair, tolerance) for pair in zip(a, b, strict=True)
         )
+    if isinstance(a, Mapping):
+        return a.keys() == b.keys() and all(are_close(a[key], b[key], tolerance) for key in a)
     if isinstance(a, float | complex):
         return not _unequal(np.array([a]), np.array([b]), tolerance)[0].size
     return bool(a == b)

@@ -15,15 +15,20 @@ from mmstore.cli._names import leaves, matching, with_parts
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import STANDARD, Source, opened, unsealed, verdicts, warn_of_unsealed
 from mmstore.cli._terminal import Screen, Span, print_json
-from mmstore.errors import CorruptError, UnsupportedError
+from mmstore.errors import CorruptError, Error, UnsupportedError
 from mmstore.memory import progress
 from mmstore.memory.contents import Contents
 from mmstore.memory.display import counted, data_size
 from mmstore.memory.reading import listing, warn
 from mmstore.networks.selecting import narrow
 
-# Names that promise a format which is only read. A native file under one would mislead.
-_READ_ONLY = (".pt", ".pth", ".ckpt", ".bin", ".index", ".model", ".dnn", ".idx", ".h5", ".gz")
+# Names that promise a format which is not written. A native file under one would mislead.
+_FOREIGN = (
+    *(".pt", ".pth", ".ckpt", ".bin", ".distcp", ".index", ".model", ".dnn", ".idx", ".states"),
+    *(".h5", ".hdf5", ".keras", ".pb", ".tflite", ".onnx", ".gguf", ".msgpack", ".pkl", ".pickle"),
+    *(".joblib", ".mat", ".nc", ".json", ".csv", ".txt"),
+    *(".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst"),
+)
 
 
 def run(args: Namespace) -> int:
@@ -32,23 +37,25 @@ def run(args: Namespace) -> int:
     file = _target(args, format)
     with progress_bar(), opened(args.file, args.at) as source:
         left = [label for label in source.snapshots if label != args.at]
-        if source.snapshots and _is_same_file(args.file, target):
-            raise UnsupportedError(
-                f"{target} would lose its snapshots {listing(source.snapshots)}; "
-                "convert to another name"
-            )
+        if (source.snapshots or source.has_more) and _is_same_file(args.file, target):
+            lost = "later saves" if source.has_more else f"snapshots {listing(source.snapshots)}"
+            raise UnsupportedError(f"{target} would lose its {lost}; convert to another name")
         contents = source.contents
         if args.select:
-            matching(leaves(contents), args.select, source.title)  # to refuse a mistyped one
-            contents = narrow(
-                contents, [each for given in args.select for each in with_parts(given)]
-            )
+            found = leaves(contents)
+            matching(found, args.select, source.title)  # to refuse a mistyped one
+            globs = [each for given in args.select for each in with_parts(given, found)]
+            contents = narrow(contents, globs)
         layouts: dict[str, Any] = {}
         for pattern, layout in args.layout:
             layouts.setdefault(pattern, layout)
         contents = dataclasses.replace(contents, items=metered(_verified(source, contents).items))
         progress.begin("Converting", data_size(item.view for item in contents.items.values()))
-        targets.write(contents, file, format, args.dtype, layouts)
+        try:
+            targets.write(contents, file, format, args.dtype, layouts)
+        except Error as error:
+            error.args = (str(error).replace("`layouts`", "--layout"),)  # as `save` calls it
+            raise
     if left:
         warn(f"{source.title}: snapshots are not copied ({listing(left)}); --at converts one")
     count = len(contents.items)
@@ -63,7 +70,7 @@ def run(args: Namespace) -> int:
 def _format(args: Namespace) -> str:
     if args.format:
         return str(args.format)
-    if args.output.lower().endswith(_READ_ONLY):
+    if args.output.lower().endswith(_FOREIGN):
         raise UnsupportedError(
             f"{args.output}: this suffix does not name a format that mmstore writes; use .mms, "
             ".safetensors, .npy, .npz, .params or .zarr, or give --format"
@@ -115,6 +122,9 @@ def _is_standard_output(path: str) -> bool:
 
 
 def _is_same_file(source: str, target: str) -> bool:
+    source, target = ((remote.is_url(n) and remote.local_path(n)) or n for n in (source, target))
+    if remote.is_url(source) and remote.is_url(target):
+        return remote.filesystem(source) == remote.filesystem(target)
     try:
         status = os.fstat(sys.stdin.fileno()) if source == STANDARD else os.stat(source)
         return os.path.samestat(status, os.stat(target))

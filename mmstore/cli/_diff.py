@@ -15,9 +15,9 @@ from mmstore.cli._terminal import Cell, Screen, Span, print_json
 from mmstore.errors import UnsupportedError
 from mmstore.layout.dtypes import dtype_name
 from mmstore.memory import progress
+from mmstore.memory.boxes import logical_size
 from mmstore.memory.contents import Item
 from mmstore.memory.display import counted, plain, value_text
-from mmstore.memory.pieces import logical_size
 from mmstore.memory.reading import listing
 
 Finding = dict[str, Any]
@@ -118,7 +118,7 @@ def _unequal_attrs(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
     return [
         key
         for key in {**a, **b}
-        if key not in a or key not in b or value_text(a[key], None) != value_text(b[key], None)
+        if key not in a or key not in b or not are_close(a[key], b[key], Tolerance())
     ]
 
 

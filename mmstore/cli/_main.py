@@ -36,6 +36,8 @@ _COMMANDS = {
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and end the process."""
     share_one_heap()
+    if sys.stderr is None:  # it was closed, as by `2>&-`
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     status = run(sys.argv[1:], is_last=True)
     if status > 1:  # Python would try again to write what could not be written, and say so
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -58,6 +60,8 @@ def run(argv: list[str], *, is_last: bool = False) -> int:
 
 
 def _attempt(argv: list[str], is_last: bool) -> tuple[int, str | None]:
+    if sys.stdout is None:
+        return _FAILED, "standard output is closed; redirect it to /dev/null instead"
     try:
         try:
             status = _dispatch(parse(argv), is_last)

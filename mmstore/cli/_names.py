@@ -1,6 +1,7 @@
 """Everything in a file that has a name: its tensors, and the plain values around them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from glob import escape
 from typing import Any, TypeAlias
 
 from mmstore.errors import MismatchError
@@ -31,35 +32,51 @@ def leaves(contents: Contents) -> dict[str, Leaf]:
             for key, part in parts(node, path).items():
                 walk(part, (*path, key))
         else:
-            name = first = label(path or ("value",))
-            count = 1
-            while name in found or name in contents.items:
-                count += 1
-                name = f"{first}~{count}"
-            found[name] = node
+            found[unused(label(path or ("value",)), found, contents.items)] = node
 
     walk(contents.whole_structure(), ())
     return found | contents.items  # a recipe has tensors too
 
 
-def with_parts(glob: str) -> list[str]:
-    """Return the globs for what `glob` names, and for all that is under that."""
-    return [glob, f"{glob.removesuffix('/')}/*"]
+def unused(first: str, *taken: Container[str]) -> str:
+    """Return `first`, or if that is taken `first~2`, `first~3` and so on."""
+    name, count = first, 1
+    while any(name in names for names in taken):
+        count += 1
+        name = f"{first}~{count}"
+    return name
+
+
+def with_parts(glob: str, names: Iterable[str]) -> list[str]:
+    """Return the globs for what `glob` names, and for all that is under that.
+
+    One that is among `names` as it stands is no pattern, so `w[0]` does not take `w0` too.
+    """
+    folder = f"{glob.removesuffix('/')}/"
+    if any(name == glob or name.startswith(folder) for name in names):
+        glob, folder = escape(glob), escape(folder)
+    return [glob, f"{folder}*"]
 
 
 def matching(found: Mapping[str, Leaf], globs: Iterable[str], title: str) -> dict[str, Leaf]:
     """Return what the globs name, and all that is under it. Each must match something."""
     chosen: set[str] = set()
     for glob in globs:
-        matches = matcher(with_parts(glob))
+        matches = matcher(with_parts(glob, found))
         if not (names := list(filter(matches, found))):
-            import difflib
-
-            near = difflib.get_close_matches(glob, list(found)[:_SUGGESTED_FROM])
+            near = _suggestions(glob, list(found))
             hint = f"did you mean {listing(near)}?" if near else "`mmstore info` lists the names"
             raise MismatchError(f"{title}: nothing is called {glob!r}; {hint}")
         chosen.update(names)
     return {name: leaf for name, leaf in found.items() if name in chosen}
+
+
+def _suggestions(glob: str, names: list[str]) -> list[str]:
+    import difflib
+
+    if any(name.startswith(f"{glob}.") for name in names):  # a module of PyTorch's
+        return [f"{glob}.*"]
+    return difflib.get_close_matches(glob, names[:_SUGGESTED_FROM])
 
 
 def _is_group(node: Node) -> bool:

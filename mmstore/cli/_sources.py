@@ -37,6 +37,7 @@ class Source:
     contents: Contents
     snapshots: list[str]
     engine: Engine
+    has_more: bool  # whether other saves follow this one in the file
 
 
 @contextmanager
@@ -61,8 +62,12 @@ def opened(file: str, at: str | None) -> Iterator[Source]:
     try:
         contents = engine.contents()
         title = contents.name + ("" if at is None else f"@{at}")
-        _warn_of_more(engine, contents.name)
-        yield Source(title, _format_name(engine), contents, engine.snapshots(), engine)
+        if has_more := _has_more(engine):
+            warn(
+                f"{contents.name} holds several saves, one after another, "
+                "and only the first is read"
+            )
+        yield Source(title, _format_name(engine), contents, engine.snapshots(), engine, has_more)
     finally:
         engine.close()
 
@@ -118,12 +123,12 @@ def _format_name(engine: Engine) -> str:
     return "npz" if name == "npy" and head.startswith(b"PK") else name
 
 
-def _warn_of_more(engine: Engine, name: str) -> None:
+def _has_more(engine: Engine) -> bool:
     image = engine.image if isinstance(engine, Reader) else engine.origin
     if isinstance(image, Image) and (rest := image.size() - engine.end) > 0:
         head = read_bytes(image, engine.end, min(rest, detect.NATIVE_HEAD))
-        if detect.is_native(head) or detect.module_of("npy").matches(head):
-            warn(f"{name} holds several saves, one after another, and only the first is read")
+        return bool(detect.is_native(head) or detect.module_of("npy").matches(head))
+    return False
 
 
 def verdicts(items: Mapping[str, Item], *, thorough: bool = False) -> dict[str, bool | None]:

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TextIO
 
+from mmstore.cli._names import unused
 from mmstore.memory.display import printable, value_text
 
 _WIDEST = 72  # a longer cell sticks out, and does not push its whole column aside
@@ -117,10 +118,11 @@ def _json_value(value: Any) -> Any:
         return value if math.isfinite(value) else json.dumps(value)
     if isinstance(value, Mapping | Namespace):
         pairs = (value if isinstance(value, Mapping) else vars(value)).items()
-        return {
-            _json_value(key) if isinstance(key, str) else value_text(key, None): _json_value(item)
-            for key, item in pairs
-        }
+        found: dict[str, Any] = {}
+        for key, item in pairs:
+            text = _json_value(key) if isinstance(key, str) else value_text(key, None)
+            found[unused(text, found)] = _json_value(item)  # 1 may stand beside "1"
+        return found
     if isinstance(value, list | tuple):
         return [_json_value(item) for item in value]
     return value_text(value, None)

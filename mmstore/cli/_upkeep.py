@@ -5,6 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from mmstore.api import store
+from mmstore.api.remote import is_url
 from mmstore.api.sources import is_special
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import STANDARD, opened, unsealed, verdicts
@@ -81,11 +82,10 @@ def _print_report(title: str, report: dict[str, Any]) -> None:
 
 def compact(args: Namespace) -> int:
     """Rewrite a native file without its free space."""
-    if args.file == STANDARD or is_special(args.file):
+    if args.file == STANDARD or is_url(args.file) or is_special(args.file):
         raise UnsupportedError(
-            "compact replaces a file in place, so it needs a regular file's path"
+            "compact works in place, so it needs a regular file's path, and not a pipe or a URL"
         )
-    store.path_of(args.file)
     with progress_bar():
         with opened(args.file, None) as source:
             if source.format != "native":

@@ -115,3 +115,48 @@ def test_damage_does_not_get_a_new_checksum(cli):
 
 def test_a_device_needs_no_force(cli):
     assert cli("convert", "a.mms", os.devnull).status == 0
+
+
+@pytest.mark.parametrize("where", ["file", "memory"])
+def test_a_url_does_not_lose_its_own_snapshots(cli, where, tmp_path):
+    with mm.open("a.mms", "r+") as store:
+        store.snapshot("best")
+    data, url = Path("a.mms").read_bytes(), f"{where}://{tmp_path}/a.mms"
+    fs, path = fsspec.url_to_fs(url)
+    fs.pipe(path, data)
+    for source in [url, "a.mms"] if where == "file" else [url]:
+        assert "would lose its snapshots 'best'" in cli("convert", source, url, "-f").error
+    assert fs.cat(path) == data
+    assert "regular file's path" in cli("compact", url).error
+    fs.rm(path)
+
+
+def test_a_file_does_not_lose_its_later_saves(cli):
+    Path("two.mms").write_bytes(data := Path("a.mms").read_bytes() * 2)
+    result = cli("convert", "two.mms", "two.mms", "-f")
+    assert result.status == 2 and "would lose its later saves" in result.err
+    assert Path("two.mms").read_bytes() == data
+
+
+@pytest.mark.parametrize("name", ["o.onnx", "o.GGUF", "o.pkl", "o.hdf5", "o.zarr.zip"])
+def test_no_native_file_goes_under_another_formats_name(cli, name):
+    assert "give --format" in cli("convert", "a.mms", name).error
+    assert os.listdir() == ["a.mms"]
+
+
+def test_errors_speak_of_flags_and_of_empty_names(cli):
+    assert "leave out --layout" in cli("convert", "a.mms", "o.zarr", "--layout", "ids=C").error
+    assert "in --layout matches no" in cli("convert", "a.mms", "o", "--layout", "no=C").error
+    for line in (["convert", "a.mms", ""], ["diff", "a.mms", ""], ["info", ""]):
+        assert "the name is empty" in cli(*line).error
+
+
+def test_an_exact_name_is_no_pattern(cli):
+    one = np.ones(1)
+    mm.save({"w[0]": one, "w0": one, "l[1]": {"a": one}, "l1": {"a": one}, "fc.w": one}, "a.mms")
+    flags = ["--select", "w[0]", "--select", "l[1]"]
+    listed = cli("info", "a.mms", "--json", *flags).json["tensors"]
+    assert cli("convert", "a.mms", "o.mms", *flags).status == 0
+    assert [tensor["name"] for tensor in listed] == list(mm.open("o.mms")) == ["w[0]", "l[1]/a"]
+    assert cli("show", "a.mms", "w[01]", "--json").json["tensors"][0]["name"] == "w0"
+    assert "did you mean 'fc.*'?" in cli("show", "a.mms", "fc").error

@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 import mmstore as mm
 from mmstore.cli import _comparing
-from mmstore.memory import pieces
+from mmstore.memory import boxes
 from tests.cli.support import flip
 from tests.memory.bits import DTYPES, noise
 
@@ -25,7 +25,7 @@ def differences(cli, a, b, *arguments):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_one_changed_element_is_found_across_layouts(cli, monkeypatch, dtype):
-    monkeypatch.setattr(pieces, "BOX_BYTES", 512)
+    monkeypatch.setattr(boxes, "BOX_BYTES", 512)
     monkeypatch.setattr(_comparing, "_STEP", 10)
     array = noise((19, 5, 23), dtype)
     array[17, 3, 9] = 1
@@ -115,3 +115,10 @@ def test_a_difference_that_is_damage_says_which_file_has_it(cli):
     status, out, err = cli("diff", "a.mms", "b.mms")
     assert status == 1 and "1234.5 -> 1234.5000000000002" in out
     assert err.startswith("mmstore: warning: b.mms: the checksum") and "a.mms" not in err
+
+
+def test_attributes_are_compared_by_value(cli):
+    nan = float("nan")
+    mm.save({}, "a.mms", attrs={"order": {"a": nan, "b": 2}, "value": {"a": 1}})
+    mm.save({}, "b.mms", attrs={"order": {"b": 2, "a": nan}, "value": {"a": 2}})
+    assert cli("diff", "a.mms", "b.mms", "--json").json["attrs"] == ["value"]

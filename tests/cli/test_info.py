@@ -193,3 +193,16 @@ def test_help_mentions_only_what_the_manual_has(cli, command):
     manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
     flags = {word.strip("[],") for word in out.split() if word.strip("[").startswith("--")}
     assert status == 0 and flags and [flag for flag in flags if flag not in manual] == []
+
+
+def test_json_keeps_keys_that_are_the_same_text(cli):
+    mm.save({}, "a.mms", attrs={"table": {1: "number", "1": "text"}})
+    assert cli("info", "a.mms", "--json").json["attrs"] == {"table": {"1": "number", "1~2": "text"}}
+
+
+def test_directories_have_the_formats_that_the_manual_names(cli, tmp_path):
+    (tmp_path / "model").mkdir()
+    mm.save({"w": np.ones(2)}, "model/model.safetensors")
+    sharded = Path(__file__).parents[1] / "data/sharded-1/checkpoint"
+    names = [cli("info", folder, "--json").json["format"] for folder in ("model", sharded)]
+    assert names == ["hub", "sharded"]

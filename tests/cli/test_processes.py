@@ -66,6 +66,20 @@ def test_a_closed_pipe_ends_the_command_quietly():
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
+def test_a_closed_standard_error_changes_no_answer():
+    for file, status in (("a.mms", 0), ("missing.mms", 2)):
+        command = ["sh", "-c", '"$@" 2>&-', "sh", *MMSTORE, "verify", file, "--json"]
+        result = subprocess.run(command, **PIPES)
+        assert (result.returncode, result.stdout[:1]) == (status, b"" if status else b"{")
+
+
+def test_a_closed_standard_output_is_refused_before_any_work(cli):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "stdout", None)
+        assert "standard output is closed" in cli("convert", "a.mms", "b.mms").error
+    assert os.listdir() == ["a.mms"]
+
+
 def test_ctrl_c_gives_one_line_and_no_file():
     command = [*MMSTORE, "convert", "-", "b.mms"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, **PIPES) as process:
