@@ -13,8 +13,9 @@ from mmstore.memory.writing import Run, write_runs
 from mmstore.native.draft import Draft
 from mmstore.native.edits import put_in, write_extents
 from mmstore.native.in_place import check_blocks, check_not_lent, relocate, would_hide_damage
+from mmstore.native.operations import operation
 from mmstore.native.records import SUM, Entry, Extent
-from mmstore.native.writer import Writer, operation
+from mmstore.native.writer import Writer
 
 _MAX_HASHERS = 1024  # tensors that can be appended to in turn without reading their last blocks
 

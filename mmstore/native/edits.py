@@ -19,10 +19,11 @@ from mmstore.memory.writing import Run, write_runs
 from mmstore.native.draft import Draft
 from mmstore.native.in_place import check_not_lent, seal
 from mmstore.native.manifest import NO_STRUCTURE, Structure
+from mmstore.native.operations import operation
 from mmstore.native.packing import LARGE, entries, pack, to_bundles
 from mmstore.native.records import Entry, Extent
 from mmstore.native.roots import DATA_START
-from mmstore.native.writer import Writer, operation
+from mmstore.native.writer import Writer
 
 _PACK = 1 << 20  # small extents are packed into runs of this size, which fit ordinary holes
 

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from mmstore.errors import MismatchError
+from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.files import Identity, cut_short
 from mmstore.memory.images import Image, ImageMemory, open_same, read_bytes
@@ -12,7 +12,7 @@ from mmstore.memory.reading import read_blocks
 from mmstore.memory.structure import Node
 from mmstore.memory.view import Memory, Reference, Stored
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
-from mmstore.native.roots import DATA_START, Link, Root, decode_slots, newest
+from mmstore.native.roots import DATA_START, ROOT_SIZE, Link, Root, decode_slots, is_root, newest
 
 _RECHECKS = 3  # of a failed checksum, in a file whose writer keeps committing
 
@@ -207,3 +207,18 @@ def find_extent(
         memory = _Found(reader, key)
         memory.reader = reader
         return memory
+
+
+def check_writable(reader: Reader) -> None:
+    """Raise `UnsupportedError` if the file can be read, but a commit would harm it."""
+    image, root = reader.image, reader.root
+    if root.write_features:
+        raise UnsupportedError(
+            f"{image.name}: writing to the file takes features {root.write_features:#x}, which "
+            "this release lacks. Open it with mode 'r', or upgrade mmstore"
+        )
+    if image.size() >= root.end + ROOT_SIZE and is_root(read_bytes(image, root.end, ROOT_SIZE)):
+        raise UnsupportedError(
+            f"{image.name}: another network follows the first in this file, and a commit would "
+            "overwrite it. Load them in turn from the open file, and save each to its own"
+        )

@@ -6,8 +6,9 @@ from mmstore.errors import UnsupportedError
 from mmstore.native.draft import Draft
 from mmstore.native.in_place import check_not_lent, known_sums, relocate, seal
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
+from mmstore.native.operations import operation
 from mmstore.native.records import Extent, invalid
-from mmstore.native.writer import Writer, operation
+from mmstore.native.writer import Writer
 
 
 def check_no_transaction(writer: Writer, action: str) -> None:

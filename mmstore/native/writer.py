@@ -1,48 +1,36 @@
 """The one writer of a native file: its lock, its drafts and their commits."""
 
 import collections
-import functools
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from typing import Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
 import xxhash
 
-from mmstore.errors import BusyError, FormatError, UnsupportedError
+from mmstore.errors import UnsupportedError
 from mmstore.layout.dtypes import Array
 from mmstore.memory.files import File
-from mmstore.memory.images import Image, read_bytes
+from mmstore.memory.images import Image
 from mmstore.memory.interrupts import uninterrupted
-from mmstore.memory.locks import FORK_GUARD, WriterLock, as_ranges, merged
+from mmstore.memory.locks import FORK_GUARD, WriterLock, as_ranges
 from mmstore.memory.reading import warn
 from mmstore.memory.view import Memory
+from mmstore.native import turns
 from mmstore.native.draft import Draft, Exposure, Tables
+from mmstore.native.frozen import Frozen, survey
 from mmstore.native.in_place import Family, LiveMemory, seal
 from mmstore.native.journal import Journal
-from mmstore.native.manifest import Manifest, link_ranges, read_manifest
-from mmstore.native.reader import Reader, read_slots
+from mmstore.native.manifest import Manifest, link_ranges
+from mmstore.native.reader import Reader, check_writable, read_slots
 from mmstore.native.records import encode_record
-from mmstore.native.roots import ROOT_SIZE, Link, is_root
+from mmstore.native.roots import Link
 from mmstore.native.space import Space
 
-P = ParamSpec("P")
-
-# The outermost drafts that belong to this thread or task, and to the helpers that it starts.
-_claims: "ContextVar[tuple[weakref.ref[Draft], ...]]" = ContextVar("claims", default=())
 _writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
-
-
-class Frozen(NamedTuple):
-    """The bytes that a snapshot needs, and the starts of its extents."""
-
-    ranges: Array
-    starts: Array
 
 
 class Writer(Reader):
@@ -87,7 +75,7 @@ class Writer(Reader):
 
     def _attach(self, file: File, lock: WriterLock) -> None:
         super().__init__(Image(file, "r+"))
-        _check_writable(self)
+        check_writable(self)
         self.pins.release()  # the writer accounts for its own needs in `_in_use`
         manifest = self.committed
         manifest.tensors = dict(manifest.tensors)  # every entry is parsed, and so known to be valid
@@ -110,7 +98,7 @@ class Writer(Reader):
     @property
     def tables(self) -> Tables:
         """The tables as the calling thread sees them: with its own drafts, and no other's."""
-        return next(self._own_drafts(), self._tables)
+        return next(turns.own(self._drafts), self._tables)
 
     @property
     def manifest(self) -> Manifest:
@@ -129,7 +117,7 @@ class Writer(Reader):
 
     def transaction(self) -> Draft | None:
         """Return the innermost transaction of the calling thread."""
-        return next((draft for draft in self._own_drafts() if draft.explicit), None)
+        return next((draft for draft in turns.own(self._drafts) if draft.explicit), None)
 
     def check_open(self) -> None:
         """Raise unless the store can be changed."""
@@ -195,8 +183,9 @@ class Writer(Reader):
 
     def frozen(self) -> list[Frozen]:
         """Return what each committed snapshot needs."""
+        known, end = self._frozen, self.journal.root.end
         links = self.committed.snapshots.values()
-        self._frozen = {link: self._frozen.get(link) or self._survey(link) for link in links}
+        self._frozen = {link: known.get(link) or survey(self.image, link, end) for link in links}
         return list(self._frozen.values())
 
     def seal_all(self) -> None:
@@ -267,38 +256,21 @@ class Writer(Reader):
 
     def is_outside(self) -> bool:
         """Return whether a draft is open that belongs to another thread or asyncio task."""
-        drafts = self._drafts
-        if not drafts or drafts[0].has_ended:
-            return False
-        return not any(claim() is drafts[0] for claim in _claims.get())
+        return turns.is_outside(self._drafts)
 
     def check_turn(self) -> None:
         """Raise `BusyError` if `turn` was got only because its holder runs on this same thread."""
         self.check_open()
         if ended := next((draft for draft in self._drafts if draft.has_ended), None):
             self._leave(ended, kept=False)  # an interrupt cut that call short
-        if self.is_outside():
-            raise BusyError(
-                f"{self.image.name}: another task of this thread has a transaction open, and "
-                "this change would share its fate. Do not await inside a transaction"
-            )
-        if self._drafts and not self._drafts[-1].is_open:
-            raise BusyError(
-                f"{self.image.name}: the store is in the middle of a change, which this one has "
-                "interrupted. In a signal handler, set a flag or raise, and save afterwards"
-            )
-
-    def _own_drafts(self) -> Iterator[Draft]:
-        """Yield the caller's drafts, innermost first."""
-        drafts = [] if self.is_outside() else self._drafts
-        return (draft for draft in reversed(drafts) if not draft.has_ended)
+        # A copy, since a signal handler may start and end a draft during the call.
+        turns.check_turn(tuple(self._drafts), self.image.name)
 
     def _new_draft(self, *, explicit: bool) -> Draft:
         self.check_turn()
         draft = Draft(self.tables, explicit=explicit)
         if not self._drafts:
-            others = [c for c in _claims.get() if (other := c()) and not other.has_ended]
-            _claims.set((*others, weakref.ref(draft)))
+            turns.claim(draft)
         return draft
 
     def _keep(self, draft: Draft) -> bool:
@@ -363,17 +335,6 @@ class Writer(Reader):
         manifest = [self.committed.ranges(), link_ranges(self.journal.chain.links)]
         return np.concatenate([*manifest, *(f.ranges for f in self.frozen()), self._held()])
 
-    def _survey(self, link: Link) -> Frozen:
-        end = self.journal.root.end
-        try:
-            manifest, chain = read_manifest(self.image, link, end)
-            extents = manifest.checked_ranges(chain, end)
-        except FormatError:
-            # Nobody can tell what it needs, so nothing is reused until it is dropped.
-            return Frozen(as_ranges([(0, end)]), np.zeros(1, np.int64))
-        ranges = merged(np.concatenate([extents, link_ranges(chain)]))
-        return Frozen(ranges, np.sort(np.append(extents[:, 0], 0)))
-
     def _become_inherited(self) -> None:
         self.turn, self._drafts, self._file_lock = threading.RLock(), [], None
         self._settle()
@@ -381,32 +342,6 @@ class Writer(Reader):
             f"{self.image.name} was opened before this process was forked, so it is read-only here"
         )
         self.pins.narrow(self.committed.ranges())
-
-
-def operation(
-    change: Callable[Concatenate[Writer, Draft, P], None],
-) -> Callable[Concatenate[Writer, P], None]:
-    """Make `change` one atomic edit. Its callers leave out the draft."""
-
-    def call(writer: Writer, /, *arguments: P.args, **options: P.kwargs) -> None:
-        writer.edit(lambda draft: change(writer, draft, *arguments, **options))
-
-    functools.update_wrapper(call, change)
-    return call
-
-
-def _check_writable(reader: Reader) -> None:
-    image, root = reader.image, reader.root
-    if root.write_features:
-        raise UnsupportedError(
-            f"{image.name}: writing to the file takes features {root.write_features:#x}, which "
-            "this release lacks. Open it with mode 'r', or upgrade mmstore"
-        )
-    if image.size() >= root.end + ROOT_SIZE and is_root(read_bytes(image, root.end, ROOT_SIZE)):
-        raise UnsupportedError(
-            f"{image.name}: another network follows the first in this file, and a commit would "
-            "overwrite it. Load them in turn from the open file, and save each to its own"
-        )
 
 
 def _after_fork_in_child() -> None:

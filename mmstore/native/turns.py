@@ -1,0 +1,45 @@
+"""Which thread or asyncio task a writer's open drafts belong to. They come outermost first."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+
+from mmstore.errors import BusyError
+from mmstore.native.draft import Draft
+
+# The outermost drafts that belong to this thread or task, and to the helpers that it starts.
+_claims: "ContextVar[tuple[weakref.ref[Draft], ...]]" = ContextVar("claims", default=())
+
+
+def claim(draft: Draft) -> None:
+    """Make an outermost draft the caller's."""
+    others = [c for c in _claims.get() if (other := c()) and not other.has_ended]
+    _claims.set((*others, weakref.ref(draft)))
+
+
+def is_outside(drafts: Sequence[Draft]) -> bool:
+    """Return whether a draft is open that belongs to another thread or task."""
+    if not drafts or drafts[0].has_ended:
+        return False
+    return not any(claimed() is drafts[0] for claimed in _claims.get())
+
+
+def own(drafts: Sequence[Draft]) -> Iterator[Draft]:
+    """Yield the caller's drafts, innermost first."""
+    drafts = tuple(drafts)  # another thread may start one meanwhile
+    mine = () if is_outside(drafts) else drafts
+    return (draft for draft in reversed(mine) if not draft.has_ended)
+
+
+def check_turn(drafts: Sequence[Draft], name: str) -> None:
+    """Raise `BusyError` unless the caller may start a draft on top of these."""
+    if is_outside(drafts):
+        raise BusyError(
+            f"{name}: another task of this thread has a transaction open, and "
+            "this change would share its fate. Do not await inside a transaction"
+        )
+    if drafts and not drafts[-1].is_open:
+        raise BusyError(
+            f"{name}: the store is in the middle of a change, which this one has "
+            "interrupted. In a signal handler, set a flag or raise, and save afterwards"
+        )
