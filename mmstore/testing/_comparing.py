@@ -1,0 +1,138 @@
+"""How an object differs from what was loaded, or from the copy that it was loaded into."""
+
+import argparse
+import collections
+import enum
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mmstore.layout.dtypes import Array, native_order
+from mmstore.memory.exchange import is_array
+from mmstore.memory.frameworks import is_cupy
+from mmstore.memory.structure import Path, label
+from mmstore.memory.tensor import Tensor
+from mmstore.memory.torch_exchange import is_torch
+from mmstore.testing._inspecting import (
+    NUMPY_RANDOM,
+    SEQUENCES,
+    elements_of,
+    has_state_dict,
+    is_handle,
+    parts_of,
+)
+
+# What loads as its own type. Any other object that has parts loads as a dict.
+_KEPT = (
+    *SEQUENCES,
+    *NUMPY_RANDOM,
+    random.Random,
+    collections.OrderedDict,
+    collections.Counter,
+    argparse.Namespace,
+)
+
+
+def _bits(array: Array) -> bytes:
+    return array.astype(native_order(array.dtype), copy=False).tobytes()
+
+
+def _difference(old: Any, new: Any) -> str | None:
+    """Return how two leaves differ."""
+    if is_array(old):
+        a, b = elements_of(old), elements_of(new)
+        if (a.shape, a.dtype.name) != (b.shape, b.dtype.name):
+            return f"was {a.dtype.name}{list(a.shape)} and is {b.dtype.name}{list(b.shape)}"
+        return None if _bits(a) == _bits(b) else "has other values"
+    if isinstance(old, float | complex | np.generic):
+        same = np.array(old).tobytes() == np.array(new).tobytes()
+    else:
+        same = is_handle(old) or old == new
+    return None if same else f"was {old!r} and is {new!r}"
+
+
+def _may_load_as(old: Any, new: Any, *, in_state: bool) -> bool:
+    """Return whether `load` may give `new` for `old`, having no class to rebuild it with."""
+    if isinstance(old, Tensor) or (in_state and is_torch(old)):
+        return is_array(new) if isinstance(old, Tensor) else is_torch(new)
+    if isinstance(old, np.ndarray) or is_cupy(old):
+        return type(new) is np.ndarray
+    if isinstance(old, tuple) and hasattr(old, "_fields"):
+        return bool(getattr(new, "_fields", None) == old._fields)
+    if parts_of(old) is None:
+        return type(new) is type(old) or is_handle(old)
+    return type(new) is (type(old) if isinstance(old, _KEPT) else dict)
+
+
+def loading_problems(original: Any, loaded: Any) -> Iterator[str]:
+    """Yield how `loaded` differs in bits, types, strides and ties."""
+    arrays: list[tuple[str, Array, Array]] = []
+
+    def compare(old: Any, new: Any, path: Path, in_state: bool) -> Iterator[str]:
+        name = repr(label(path)) if path else "the object"
+        if has_state_dict(old):
+            yield from compare(old.state_dict(), new, path, True)
+        elif isinstance(old, enum.Enum):
+            yield from compare(old.value, new, path, in_state)
+        elif not _may_load_as(old, new, in_state=in_state):
+            yield f"{name} was a {type(old).__name__} and loads as a {type(new).__name__}"
+        elif (ours := parts_of(old)) is not None:
+            theirs = parts_of(new) or {}
+            if repr(list(ours)) != repr(list(theirs)):
+                yield f"{name} had the keys {list(ours)} and loads with {list(theirs)}"
+                return
+            for (key, part), other in zip(ours.items(), theirs.values(), strict=True):
+                yield from compare(part, other, (*path, key), in_state)
+        elif difference := _difference(old, new):
+            yield f"{name} {difference} after loading"
+        elif is_array(old):
+            a = elements_of(old)
+            # Blocked, lazy and big-endian arrays are converted, which gives them a new place.
+            if a.dtype.isnative and np.may_share_memory(a, elements_of(old)):
+                arrays.append((name, a, elements_of(new)))
+
+    yield from compare(original, loaded, (), False)
+    for name, a, b in arrays:
+        dense = a.transpose(np.argsort(a.strides)).flags.f_contiguous
+        if dense and any(
+            n > 1 and s != t for n, s, t in zip(a.shape, a.strides, b.strides, strict=True)
+        ):
+            yield f"{name} had the strides {a.strides} and loads with {b.strides}"
+    for (one, a, b), (other, c, d) in itertools.combinations(arrays, 2):
+        if (shared := np.shares_memory(a, c)) != np.shares_memory(b, d):
+            yield f"{one} and {other} {'no longer' if shared else 'now'} share memory"
+
+
+def filling_problems(original: Any, filled: Any) -> Iterator[str]:
+    """Yield what loading into a scrambled copy did not bring back."""
+    seen: dict[tuple[int, int], object] = {}
+
+    def compare(old: Any, new: Any, path: Path) -> Iterator[str]:
+        name = repr(label(path)) if path else "the object"
+        if type(old) is not type(new) and not _is_alike(old, new):
+            yield f"{name} was a {type(old).__name__} and is a {type(new).__name__}"
+        elif (ours := parts_of(old)) is None:
+            if difference := _difference(old, new):
+                yield f"{name} {difference}"
+        elif (id(old), id(new)) not in seen:
+            seen[id(old), id(new)] = old, new
+            theirs = parts_of(new) or {}
+            # An object may gain attributes, as when one was only its class's default before.
+            if not (
+                ours.keys() <= theirs.keys() and (has_state_dict(old) or len(ours) == len(theirs))
+            ):
+                yield f"{name} had the keys {list(ours)} and has {list(theirs)}"
+                return
+            for key, part in ours.items():
+                yield from compare(part, theirs[key], (*path, key))
+
+    for problem in compare(original, filled, ()):
+        yield f"{problem} after loading into a changed copy, so it is not saved or not restored"
+
+
+def _is_alike(old: Any, new: Any) -> bool:
+    """Return whether `new` is the copy that `scrambled_copy` or `load` makes of an array."""
+    return isinstance(old, Tensor | np.ndarray) and type(new) is np.ndarray
