@@ -17,7 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import mmstore as mm
-from bench import gpu_repack
+from bench import gpu_repack, report
 
 _NATIVE, _SAFE, _TORCH = "model.mms", "model.safetensors", "model.pt"
 
@@ -42,7 +42,7 @@ def main(args: argparse.Namespace) -> None:
         for k, shape in enumerate(shapes)
     }
     nbytes = sum(tensor.nbytes for tensor in state.values())
-    print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, {nbytes / 1e9:.2f} GB\n")
+    report.note(f"{torch.cuda.get_device_name()}, with {nbytes / 1e9:.2f} GB of bfloat16.")
     with tempfile.TemporaryDirectory(dir=args.directory) as folder:
         _memory(state, Path(folder))
         _saves(state, Path(folder), nbytes, args.rounds)
@@ -77,9 +77,8 @@ def _memory(state: dict, folder: Path) -> None:
     mm.save(state, folder / _NATIVE, dtype="float32", sync=False)  # casts need scratch memory
     mm.load(folder / _NATIVE, into=state)
     device = free - torch.cuda.mem_get_info()[0]
-    print(
-        f"Extra memory: {RING.nbytes / 2**20:.0f} MiB pinned, {device / 2**20:.0f} MiB on the card"
-    )
+    report.at_most("GPU: extra pinned memory", RING.nbytes / 2**20, 256, "MiB")
+    report.at_most("GPU: extra memory on the card", device / 2**20, 256, "MiB")
 
 
 def _saves(state: dict, folder: Path, nbytes: int, rounds: int) -> None:
@@ -94,8 +93,8 @@ def _saves(state: dict, folder: Path, nbytes: int, rounds: int) -> None:
         _SAFE: synced(safetensors.torch.save_file),
         _TORCH: synced(torch.save),
     }
-    print("\n| GPU to file, GB/s | mmstore | safetensors | torch | vs safetensors |")
-    print("| --- | ---: | ---: | ---: | ---: |")
+    columns = ["Work", "mmstore", "safetensors", "torch", "vs safetensors"]
+    table = report.Table("GPU to file", columns, note="In GB/s.")
     for sync in (False, True):
         times: dict[str, list[float]] = {name: [] for name in savers}
         for _ in range(rounds):
@@ -104,8 +103,9 @@ def _saves(state: dict, folder: Path, nbytes: int, rounds: int) -> None:
                 os.sync()
                 times[name].append(_seconds(lambda: save(path, sync))[0])  # noqa: B023
         rates = [nbytes / statistics.median(times[name]) / 1e9 for name in savers]
-        cells = " | ".join(f"{rate:.2f}" for rate in (*rates, rates[0] / rates[1]))
-        print(f"| {'Synced' if sync else 'No sync'} | {cells} |", flush=True)
+        work, ratio = "synced" if sync else "no sync", rates[0] / rates[1]
+        table.row(work.capitalize(), *(f"{rate:.2f}" for rate in (*rates, ratio)))
+        report.at_least(f"GPU to file, {work}, against safetensors", ratio, 2.5 if sync else 4)
 
 
 def _loaders(target: dict | None) -> dict[str, tuple[str, Callable[[str], dict]]]:
@@ -204,14 +204,17 @@ def _loads(state: dict, folder: Path, nbytes: int, rounds: int) -> None:
     warm, cold = rates(cache), rates(lambda path: _sync(path, evict=True))
     peers = [name for name in loaders if "mmstore" not in name]
     best_warm, best_cold = (max(table[name] for name in peers) for table in (warm, cold))
-    print(f"\nA copy from pinned memory runs at {bus:.1f} GB/s.\n")
-    print(
-        "| File to GPU, GB/s | First call | Cached | of pinned | vs peers | Uncached | vs peers |"
-    )
-    print("| --- |" + " ---: |" * 6)
+    columns = ["Loader", "First call", "Cached", "of pinned", "vs peers", "Uncached", "vs peers"]
+    note = f"In GB/s. A copy from pinned memory runs at {bus:.1f}."
+    table = report.Table("File to GPU", columns, note=note)
     for name in loaders:
-        print(
-            f"| {name} | {first(name)} | {warm[name]:.1f} | {warm[name] / bus:.0%} "
-            f"| {warm[name] / best_warm:.2f} | {cold[name]:.1f} | {cold[name] / best_cold:.2f} |",
-            flush=True,
-        )
+        share, lead, cold_lead = warm[name] / bus, warm[name] / best_warm, cold[name] / best_cold
+        cached = f"{warm[name]:.1f}", f"{share:.0%}", f"{lead:.2f}"
+        table.row(name, first(name), *cached, f"{cold[name]:.1f}", f"{cold_lead:.2f}")
+        if name in peers:
+            continue
+        is_verified = ", verified" in name
+        report.at_least(f"File to GPU ({name}) against pinned", share, 0.8 if is_verified else 0.9)
+        report.at_least(f"Uncached file to GPU ({name}) against peers", cold_lead, 1)
+        if not is_verified:
+            report.at_least(f"File to GPU ({name}) against peers", lead, 1.5)

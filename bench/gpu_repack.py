@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable
 
 import mmstore as mm
+from bench import report
 
 _SWAP = (0, 2, 1)
 # For each layout: the shape and the target's tag. Then the same as the peers must be told it, which
@@ -30,12 +31,15 @@ _CASES = [
 
 
 def main(rounds: int) -> None:
-    print("\n| Repack, GB/s read and written | Copy | mmstore | torch | CuPy | of a copy |")
-    print("| --- |" + " ---: |" * 5)
+    columns = ["Case", "Copy", "mmstore", "torch", "CuPy", "of a copy"]
+    table = report.Table("Repack on a GPU", columns, note="In GB/s of bytes read and written.")
     for title, old, new in _CASES:
-        rates = _rates(old, new, *_LAYOUTS[title], rounds)
-        cells = " | ".join(f"{rate:,.0f}" for rate in rates)
-        print(f"| {title}, {old} to {new} | {cells} | {rates[1] / rates[0]:.0%} |", flush=True)
+        copy, ours, *peers = rates = _rates(old, new, *_LAYOUTS[title], rounds)
+        case, share = f"{title}, {old} to {new}", ours / copy
+        table.row(case, *(f"{rate:,.0f}" for rate in rates), f"{share:.0%}")
+        bound = 0.55 if title == "misaligned rows" else 0.85
+        report.at_least(f"GPU repack against a copy: {case}", share, bound)
+        report.at_least(f"GPU repack against peers: {case}", ours / max(peers), 1)
 
 
 def _rates(

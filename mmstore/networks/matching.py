@@ -117,16 +117,22 @@ class Match:
             )
         if len(self.items) == 1 and is_array(state.tree if state else target):
             saved = Ref(*self.items)
-        self.finish = self._match(target, saved, _Place())
+        finish = self._match(target, saved, _Place())
         self._slots.conclude(set(references(saved, recipes=False)) - self._spared)
         self._slots.check(contents.name, strict=strict, spare=spare)
         self.slots, self.fresh = self._slots.pairs, self._slots.fresh
+        self._finish = [finish]
 
     def prepare(self, arrays: Mapping[str, Any]) -> None:
         """Make the new values, so that a fault in one shows before the target changes."""
         self._arrays = {**arrays, **self._slots.aliases}
         decoder = Rebuilder(self._arrays.__getitem__)
         self._values = [decoder.decode(node, path) for node, path in self._taken]
+
+    def finish(self) -> Any:
+        """Put the new values in place, and return the target or what replaces it."""
+        # The calls refer back to this. Kept, they would hold the tensors until a collection.
+        return self._finish.pop()()
 
     def _state_of(self, value: Any, saved: Node) -> State | None:
         return state_of(value, saved, lambda name: self.items[name].view.desc)

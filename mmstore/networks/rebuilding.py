@@ -7,7 +7,7 @@ from typing import Any
 
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.memory.atoms import Atom
-from mmstore.memory.structure import Decoder, Items, Node, Pairs, Path, label
+from mmstore.memory.structure import Decoder, Items, Node, Pairs, Path, Ref, label
 from mmstore.memory.torch_exchange import import_torch, is_torch
 from mmstore.networks import builtin
 from mmstore.networks.builtin import is_generator
@@ -60,8 +60,12 @@ class Rebuilder(Values):
     """
 
     def __init__(self, tensor: Callable[[str], Any], *, shells: bool = False) -> None:
-        super().__init__(lambda name: self.parameter(tensor(name)))
+        super().__init__(tensor)
         self.shells = shells
+
+    def decode(self, node: Node, path: Path = ()) -> Any:
+        value = super().decode(node, path)
+        return self.parameter(value) if isinstance(node, Ref) else value
 
     def parameter(self, tensor: Any, learns: bool | None = None) -> Any:
         """Return the one Parameter over the memory of `tensor`, if it is one or `learns` is set."""

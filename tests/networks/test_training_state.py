@@ -1,8 +1,11 @@
 """A run that is saved and resumed is bit-identical to one that never stopped."""
 
 import copy
+import gc
 import io
 import random
+import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -267,12 +270,14 @@ import mmstore as mm
 state = mm.load(sys.argv[1], framework="numpy")
 print(type(state["model"]["table.weight"]).__name__, state["extras"][1:3])
 print(sorted(state["optimizer"]["state"][0]["momentum_buffer"]))
-try: mm.load(sys.argv[1])
+print(type(mm.load(sys.argv[1])["model"]["table.weight"]).__name__)
+try: mm.load(sys.argv[1], framework="torch")
 except mm.UnsupportedError as error: print("framework='numpy'" in str(error))
 """
     assert run_python(code, path).splitlines() == [
         "ndarray [(2,), dtype(bfloat16)]",
         "['coalesced', 'indices', 'shape', 'values']",
+        "ndarray",
         "True",
     ]
 
@@ -321,3 +326,23 @@ def test_the_name_of_a_file_is_not_saved_in_its_place(path, tmp_path):
     with pytest.raises(mm.UnsupportedError, match="use transfer"):
         mm.save(tmp_path / "other.mms", path)
     assert mm.load(path) == [1]
+
+
+@pytest.mark.parametrize("options", [{}, {"rebuild": True}, {"into": None}], ids=str)
+def test_what_is_loaded_is_freed_as_soon_as_it_is_dropped(path, options):
+    train(*(run := new_run("Adam", 0)).values(), 1)
+    mm.save(run if "into" in options else run["model"], path)
+    mm.load(path)  # the first call imports, and that leaves garbage of its own
+    gc.disable()
+    try:
+        run = mm.load(path, **({"into": new_run("Adam", 1)} if "into" in options else options))
+        if "into" in options:
+            tensor = next(iter(run["optimizer"].state.values()))["exp_avg"]
+        else:
+            tensor = run[0].weight if options else run["0.weight"]
+        held = weakref.ref(tensor)
+        del run, tensor
+        assert held() is None
+        assert str(path) not in Path("/proc/self/maps").read_text()
+    finally:
+        gc.enable()
