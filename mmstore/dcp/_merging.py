@@ -6,7 +6,7 @@ from typing import TypeAlias
 import msgspec
 
 from mmstore.formats.sharded.per_rank import per_rank
-from mmstore.memory.structure import Items, Node, Pairs, Ref, is_mapping, references
+from mmstore.memory.structure import Items, Node, Pairs, Ref, is_mapping, map_references, references
 from mmstore.networks.states import is_per_rank
 
 # The names of the tensors that are a rank's own, by the name that they share and the rank.
@@ -87,11 +87,4 @@ def _mentions(node: Node, renamed: Renamed) -> bool:
 
 
 def _rename(node: Node, rank: int, renamed: Renamed) -> Node:
-    if isinstance(node, Ref):
-        return Ref(renamed.get(node.name, {}).get(rank, node.name))
-    if isinstance(node, Items):
-        return Items(node.type, [_rename(item, rank, renamed) for item in node.items], node.fields)
-    if isinstance(node, Pairs):
-        pairs = [(key, _rename(part, rank, renamed)) for key, part in node.items]
-        return Pairs(node.type, pairs, node.metadata, _rename(node.recipe, rank, renamed))
-    return node
+    return map_references(node, lambda ref: Ref(renamed.get(ref.name, {}).get(rank, ref.name)))

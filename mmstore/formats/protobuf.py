@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
-from mmstore.errors import FormatError, LayoutError
+from mmstore.errors import CorruptError, FormatError, LayoutError
 
 Data: TypeAlias = bytes | memoryview
 
@@ -15,6 +15,10 @@ _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 
 class Invalid(FormatError):
     """Says only what is wrong. `refusing` adds the file and the remedy."""
+
+
+class CutShort(Invalid):
+    """A message ends before all of it is there."""
 
 
 class Span(NamedTuple):
@@ -30,7 +34,8 @@ def refusing(name: str, what: str) -> Iterator[None]:
     try:
         yield
     except (Invalid, LayoutError) as error:
-        raise FormatError(f"{name}: invalid {what}: {error}. Copy or download it again") from None
+        kind = CorruptError if isinstance(error, CutShort) else FormatError
+        raise kind(f"{name}: invalid {what}: {error}. Copy or download it again") from None
 
 
 def read_varint(data: Data, at: int, stop: int) -> tuple[int, int]:
@@ -48,7 +53,7 @@ def read_varint(data: Data, at: int, stop: int) -> tuple[int, int]:
             raise Invalid("a number has more than 64 bits")
         if byte < 0x80:
             return value, at
-    raise Invalid("a number is cut short")
+    raise CutShort("a number is cut short")
 
 
 def signed(value: int) -> int:
@@ -87,7 +92,7 @@ class Message:
                     nbytes, at = read_varint(data, at, stop)
                 value, at = at, at + nbytes
                 if at > stop:
-                    raise Invalid(f"a field is cut short by {at - stop:,} bytes")
+                    raise CutShort(f"a field is cut short by {at - stop:,} bytes")
             self._fields.setdefault(number, []).append((wire, value, nbytes))
             self._count()
 

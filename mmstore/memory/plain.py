@@ -51,8 +51,10 @@ def _is_plain_torch(tensor: Any) -> bool:
         return False
     if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return False
-    stop = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-    return bool(stop <= tensor.untyped_storage().nbytes())  # a storage can be freed under it
+    # A storage can be freed under its tensor, and a gradient that is known to be zero has none.
+    start = tensor.storage_offset() * tensor.itemsize
+    has_room = start + tensor.nbytes <= tensor.untyped_storage().nbytes()
+    return bool(has_room and tensor.data_ptr() not in (0, start))
 
 
 @functools.lru_cache(4096)

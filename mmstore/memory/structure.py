@@ -246,6 +246,18 @@ def references(node: Node, depth: int = 0, *, recipes: bool = True) -> Iterator[
             yield from references(node.recipe, depth + 1)
 
 
+def map_references(node: Node, change: Callable[[Ref], Node]) -> Node:
+    """Return `node` with what `change` gives for each tensor, those in recipes included."""
+    if isinstance(node, Ref):
+        return change(node)
+    if isinstance(node, Items):
+        return Items(node.type, [map_references(item, change) for item in node.items], node.fields)
+    if isinstance(node, Pairs):
+        pairs = [(key, map_references(part, change)) for key, part in node.items]
+        return Pairs(node.type, pairs, node.metadata, map_references(node.recipe, change))
+    return node
+
+
 def _sequence(node: Items, items: list[Any], torch: bool) -> Any:
     if node.type == "torch.Size":
         return import_torch().Size(items) if torch else tuple(items)

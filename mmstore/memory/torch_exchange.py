@@ -68,6 +68,11 @@ def view_of_torch(tensor: Any) -> View:
     if not (tensor.is_cpu or tensor.is_cuda):
         raise unusable(tensor.device)
     wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wrapped and hasattr(tensor, "full_tensor"):
+        raise UnsupportedError(
+            "a DTensor is spread over ranks; use mmstore.Checkpoints or mmstore.dcp on all of "
+            "them, or gather it with `full_tensor`"
+        )
     if wrapped or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnsupportedError(
             "only dense torch tensors are supported, not sparse, quantized, nested, oneDNN or "
@@ -79,6 +84,8 @@ def view_of_torch(tensor: Any) -> View:
     start = tensor.storage_offset() * desc.dtype.itemsize
     if desc.nbytes and start + desc.nbytes > storage.nbytes():
         raise UnsupportedError("the tensor's storage has been freed or shrunk; restore it first")
+    if desc.nbytes and tensor.data_ptr() in (0, start):
+        raise UnsupportedError("the tensor has no memory, as inside `functionalize`; pass a clone")
     # The view holds the storage, since `tensor.data = ...` would free it under the tensor.
     if tensor.is_cpu:
         loan = Loan(tensor.data_ptr(), desc.nbytes, storage, writable=True)
@@ -89,7 +96,9 @@ def view_of_torch(tensor: Any) -> View:
 
 
 def values_of_torch(tensor: Any) -> View:
-    """Return a view of the values of `tensor`, which copies only if it `is_lazy`."""
+    """Return a view of the values of `tensor`, which copies only if its bytes do not have them."""
+    if type(tensor) is import_torch().Tensor and tensor._is_zerotensor():  # as some gradients are
+        tensor = tensor.detach().clone()
     view = view_of_torch(tensor)
     return view_of_torch(tensor.detach().resolve_conj().resolve_neg()) if is_lazy(tensor) else view
 

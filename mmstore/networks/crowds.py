@@ -29,9 +29,10 @@ def crowd_writer(value: Any, attrs: Mapping[str, Node]) -> Callable[..., None] |
     if attributes.keys() - {"_metadata"} or not (plain := as_plain(arrays.values())):
         return None
     getattr(hollow, "__dict__", {}).update(attributes)
-    return functools.partial(
-        crowds.write_crowd, list(arrays), plain, Encoder().encode(hollow), attrs
-    )
+    with suppress(Error):
+        structure = Encoder().encode(hollow)
+        return functools.partial(crowds.write_crowd, list(arrays), plain, structure, attrs)
+    return None
 
 
 def load_crowd(path: str, into: Any, framework: str | None, *, verify: bool) -> Any:
@@ -41,7 +42,7 @@ def load_crowd(path: str, into: Any, framework: str | None, *, verify: bool) -> 
     with crowds.opened(path) as crowd:
         if crowd and into is not None:
             return _fill(crowd, into, verify)
-        with suppress(Error):
+        with suppress(Error, MemoryError, RuntimeError):  # the last is torch out of memory
             return crowd and _build(crowd, framework, verify)
     return None
 

@@ -18,6 +18,7 @@ from mmstore.memory.structure import (
     check_depth,
     is_mapping,
     label,
+    map_references,
     parts,
     references,
 )
@@ -99,11 +100,4 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
 
 def _forget(node: Node, kept: Container[str], gap: Node) -> Node:
     """Return a recipe with `gap` for each tensor that was not selected."""
-    if isinstance(node, Ref) and node.name not in kept:
-        return gap
-    if isinstance(node, Items):
-        return Items(node.type, [_forget(item, kept, gap) for item in node.items], node.fields)
-    if isinstance(node, Pairs):
-        pairs = [(key, _forget(item, kept, gap)) for key, item in node.items]
-        return Pairs(node.type, pairs, node.metadata, _forget(node.recipe, kept, gap))
-    return node
+    return map_references(node, lambda ref: ref if ref.name in kept else gap)

@@ -320,6 +320,8 @@ class Job:
             self.ranks.save(
                 {"sum": DTensor.from_local(torch.ones(2), self.line, [Partial()])}, path
             )
+        with pytest.raises(mm.UnsupportedError, match=r"'rows'.*mmstore\.Checkpoints"):
+            mm.save({"rows": self.blank()["rows"]}, self.folder / "never.mms")
         with pytest.raises(mm.MismatchError, match="cannot see rank-00001"):
             self.ranks.save({"step": 2}, self.folder / f"local-{self.rank}")
         dist.barrier()

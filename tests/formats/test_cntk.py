@@ -290,3 +290,10 @@ def test_fuzzed_files():
         print(fuzz(300))
     """
     assert 50 < int(run_python(code)) < 1200
+
+
+def test_a_file_that_is_cut_short_counts_as_damaged(tmp_path):
+    data = ( / "dense.model").read_bytes()
+    (tmp_path / "cut.model").write_bytes(data[: len(data) // 2])
+    with pytest.raises(mm.CorruptError, match="cut short"):
+        mm.open(tmp_path / "cut.model")

@@ -74,6 +74,11 @@ def freed():
     return tensor
 
 
+def zero_gradient():
+    values = torch.ones(300, requires_grad=True)
+    return torch.autograd.grad(torch.sgn(values).sum(), values)[0]
+
+
 ODD = {
     "tied": lambda state: state["page"],
     "overlapping": lambda state: state["page"][5:9],
@@ -109,6 +114,25 @@ def test_one_odd_key_is_kept(path, key):
 def test_one_odd_array_is_converted(path, value):
     mm.save(state := {**arrays(), "odd": value}, path)
     assert path.read_bytes() == general(state)
+
+
+@pytest.mark.parametrize("make", [dict, tensors])
+def test_a_gradient_that_has_no_memory_is_saved_as_zeros(path, make):
+    mm.save(make() | {"odd": zero_gradient(), "part": zero_gradient()[7:]}, path)
+    assert torch.equal(mm.load(path)["odd"], torch.zeros(300))
+    assert torch.equal(mm.load(path)["part"], torch.zeros(293))
+    with pytest.raises(mm.UnsupportedError, match=r"'odd'.*no memory"):
+        mm.load(path, into=make() | {"odd": zero_gradient(), "part": torch.ones(293)})
+
+
+def test_running_out_of_memory_gets_the_usual_error(path, monkeypatch):
+    def empty(shape, *more, real=np.empty):
+        return real(1 << 60, np.uint8) if shape == (20_000,) else real(shape, *more)
+
+    mm.save(arrays(), path)
+    monkeypatch.setattr(np, "empty", empty)
+    with pytest.raises(mm.Error, match=r"does not fit in memory.*'page'"):
+        mm.load(path)
 
 
 def test_what_cannot_be_saved_is_refused_by_name(path):

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from mmstore.formats.protobuf import Invalid
+from mmstore.formats.protobuf import CutShort, Invalid
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.structure import Encoder, Node, Path, Ref, label
 from mmstore.memory.view import View
@@ -65,7 +65,7 @@ def contents_of(dictionary: dict[str, Any], name: str) -> Contents:
 
 def _require(dictionary: dict[str, Any], keys: set[str]) -> None:
     if missing := keys - dictionary.keys():
-        raise Invalid(f"it lacks {min(missing)!r}, and so is probably cut short")
+        raise CutShort(f"it lacks {min(missing)!r}, and so is probably cut short")
 
 
 def _get(owner: Any, key: str, kind: type[T], default: T | None = None) -> T:
