@@ -1,7 +1,9 @@
 """`batches`: mini-batches gathered from tensors, and repacked on the way."""
 
+import collections
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,13 +13,16 @@ from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.kernels.cpu import prepare_gather
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import Array, as_dtype, native_order
-from mmstore.layout.geometry import packed
+from mmstore.layout.geometry import is_dense, packed
 from mmstore.memory.copying import check_copy, converted
 from mmstore.memory.devices import as_device, check_kernels
 from mmstore.memory.exchange import source_view
 from mmstore.memory.frameworks import device_of
+from mmstore.memory.images import ImageMemory
 from mmstore.memory.tensor import Tensor
-from mmstore.memory.view import CPU, View, allocate
+from mmstore.memory.view import CPU, Memory, View, allocate
+
+_BYTE = np.dtype(np.uint8)
 
 
 def batches(
@@ -134,12 +139,36 @@ def _gather(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
     run = prepare_gather(view.desc, desc, axis)
     zeroed = desc.padded_shape[axis] > desc.shape[axis]  # a gather leaves that padding alone
 
+    # An open file's bytes stay where they are, while a writable store may move them.
+    read = functools.cache(view.bytes) if isinstance(view.memory, ImageMemory) else view.bytes
+    new = _recycled(desc) if is_dense(desc) and not zeroed else None
+
     def gather(indices: Array) -> View:
-        batch = allocate(desc, zeroed=zeroed)
-        run(view.bytes(), batch.bytes(), indices)
-        return batch
+        data = new() if new else allocate(desc, zeroed=zeroed).bytes()
+        run(read(), data, indices)
+        return View(desc, Memory(data))
 
     return gather
+
+
+def _recycled(desc: Desc) -> Callable[[], Array]:
+    """Return a function that gives bytes for `desc`, the last but one's if nothing holds them.
+
+    The system takes longer to supply new pages than a gather takes to fill them.
+    """
+    recent: collections.deque[tuple[Callable[[], object], memoryview | None]]
+    recent = collections.deque([(lambda: None, None)] * 2, 2)
+
+    def new() -> Array:
+        holder, block = recent[0]
+        if block is None or holder() is not None:
+            block = allocate(desc).bytes().data
+        # Every view of an array that was made from a memoryview keeps that array alive.
+        data = np.frombuffer(block, _BYTE)
+        recent.append((weakref.ref(data), block))
+        return data
+
+    return new
 
 
 def _gpu() -> Any:

@@ -3,22 +3,26 @@
 import functools
 from typing import Any, TypeVar
 
+import numpy as np
+
 from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.kernels.casts import check_scale
 from mmstore.kernels.cpu import prepare
 from mmstore.layout.desc import Desc, Layout
-from mmstore.layout.dtypes import as_dtype
-from mmstore.layout.geometry import packed
+from mmstore.layout.dtypes import Array, as_dtype
+from mmstore.layout.geometry import is_dense, packed
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.copying import check_copy, converted, copy_with_gpu, involves_gpu, source_bytes
 from mmstore.memory.devices import as_device, check_kernels
 from mmstore.memory.exchange import as_target, mark_changed, source_view
 from mmstore.memory.frameworks import device_of
+from mmstore.memory.mapped import MappedMemory
 from mmstore.memory.reading import fetch
 from mmstore.memory.tensor import Tensor
 from mmstore.memory.view import CPU, Memory, allocate
 
 _Array = TypeVar("_Array")
+_BYTE = np.dtype(np.uint8)
 
 
 def zeros(desc: Desc, device: Any = "cpu") -> Tensor:
@@ -67,7 +71,7 @@ class Repack:
     [2, -10, 127]
     """
 
-    __slots__ = ("_run", "_scale", "_source", "_target")
+    __slots__ = ("_run", "_scale", "_source", "_source_form", "_target", "_target_form")
 
     def __init__(self, source_desc: Desc, target_desc: Desc, *, scale: float | None = None) -> None:
         _check_desc(source_desc)
@@ -75,12 +79,21 @@ class Repack:
         self._source, self._target = source_desc, target_desc
         self._scale = check_scale(scale, source_desc.dtype, target_desc.dtype)
         self._run = prepare(source_desc, target_desc, self._scale)
+        self._source_form, self._target_form = _array_form(source_desc), _array_form(target_desc)
 
     def __call__(self, source: Any, target: _Array) -> _Array:
         """Fill `target` from `source` and return it. The two may overlap.
 
         Raises `MismatchError`, before anything is written, unless both are laid out as planned.
         """
+        src = _plain_bytes(source, self._source, self._source_form)
+        dst = None if src is None else _plain_bytes(target, self._target, self._target_form)
+        if src is not None and dst is not None:
+            if type(target) is Tensor and type(target._view.memory) is MappedMemory:
+                target._view.memory.check_writable()
+                src = source_bytes(source_view(source), target._view)
+            self._run(src, dst)
+            return target
         read, (desc, write, put, _) = source_view(source), as_target(target)
         if read.desc is not self._source and read.desc != self._source:
             raise _mismatch("source", self._source, read.desc)
@@ -117,6 +130,27 @@ class Repack:
     def __repr__(self) -> str:
         scale = "" if self._scale is None else f", scale={self._scale!r}"
         return f"Repack({self._source!r}, {self._target!r}{scale})"
+
+
+def _array_form(desc: Desc) -> object:
+    """Return the shape, strides and dtype of a NumPy array without gaps that `desc` describes."""
+    if desc.blocks or not is_dense(desc):
+        return None
+    return desc.shape, tuple([step * desc.dtype.itemsize for step in desc.strides]), desc.dtype
+
+
+def _plain_bytes(value: Any, desc: Desc, form: object) -> Array | None:
+    """Return the bytes of `value`, if a glance shows that it is in `desc` and in no store.
+
+    Describing an array in full would take longer than repacking a small one.
+    """
+    if type(value) is Tensor:
+        view = value._view
+        if view.desc is desc and type(view.memory) in (Memory, MappedMemory) and not value._keys:
+            return view.bytes()
+    elif type(value) is np.ndarray and (value.shape, value.strides, value.dtype) == form:
+        return value.ravel("K").view(_BYTE)
+    return None
 
 
 def _check_desc(desc: object) -> None:

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -119,3 +121,46 @@ def test_a_tuple_of_numpy_types_is_not_taken_for_strides():
     x = np.ones((2, 2), "uint8")
     batch = next(iter(mm.batches(x, x, size=2, dtype=(np.int32, np.float32))))
     assert [tensor.dtype for tensor in batch] == [np.int32, np.float32]
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda batch: batch,
+        lambda batch: batch[1:],
+        lambda batch: batch.numpy()[::2],
+        lambda batch: batch.buffer,
+        lambda batch: memoryview(batch.numpy()),
+        lambda batch: batch.torch()[0],
+        torch.from_dlpack,
+        np.from_dlpack,
+    ],
+    ids=["tensor", "view", "numpy", "buffer", "memoryview", "torch", "dlpack", "numpy-dlpack"],
+)
+def test_memory_is_not_used_again_while_anything_holds_it(keep):
+    held = []
+    for step, batch in enumerate(mm.batches(IMAGES, size=5, dtype="float32")):
+        if step % 3 == 0:
+            held.append((part := keep(batch), np.asarray(part).copy()))
+    assert all(np.array_equal(np.asarray(part), values) for part, values in held)
+
+
+def test_memory_that_nothing_holds_is_used_again():
+    found = mm.batches(IMAGES, size=5, dtype="float32")
+    tracemalloc.start()
+    nbytes = next(found).desc.nbytes + next(found).desc.nbytes
+    tracemalloc.clear_traces()
+    firsts = [batch[0, 0, 0, 0] for batch in found]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert firsts == IMAGES[10::5, 0, 0, 0].tolist() and peak < nbytes // 4
+
+
+@pytest.mark.parametrize("layout", ["aBcd16b", "Abcd16a", (5000, 1000, 30, 1)])
+def test_what_was_written_to_padding_or_gaps_does_not_reach_a_later_batch(layout):
+    for start, batch in zip(
+        range(0, 50, 5), mm.batches(IMAGES, size=5, layout=layout), strict=True
+    ):
+        assert np.array_equal(batch.buffer, mm.repack(IMAGES[start : start + 5], layout).buffer)
+        batch.buffer[:] = 0xFF
+        del batch

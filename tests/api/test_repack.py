@@ -1,3 +1,4 @@
+import math
 import pickle
 
 import ml_dtypes
@@ -191,3 +192,24 @@ def test_a_plan_between_two_mappings_of_one_file(tmp_path):
     )
     mm.Repack(rows.desc, columns.desc)(rows, columns)
     assert (tmp_path / "square").read_bytes() == values.T.tobytes()
+
+
+@given(st.data(), shapes(), st.sampled_from(["uint8", ">i2", "complex128"]))
+def test_a_plan_writes_through_numpy_arrays_in_any_axis_order(data, shape, dtype):
+    def array(seed):
+        order = data.draw(st.permutations(range(len(shape))))
+        values = np.arange(seed, seed + math.prod(shape)).astype(dtype)
+        values = values.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+        return values, mm.Desc(shape, dtype, [step // values.itemsize for step in values.strides])
+
+    (source, old), (target, new) = array(0), array(1)
+    assert mm.Repack(old, new)(source, target) is target
+    assert np.array_equal(target, source)
+
+
+def test_a_plan_refuses_a_mapping_that_is_read_only(tmp_path):
+    (tmp_path / "zeros").write_bytes(bytes(PLAIN.nbytes))
+    target = mm.map_tensor(tmp_path / "zeros", PLAIN, mode="r")
+    with pytest.raises(mm.UnsupportedError, match="mapped with mode 'r'"):
+        mm.Repack(PLAIN, target.desc)(IMAGES, target)
+    assert not target.buffer.any()
