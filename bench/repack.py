@@ -152,7 +152,7 @@ def _measure(
 
     plan, copies = mm.Repack(source.desc, target.desc), repack_peers.strided_copies(source, target)
     old, into = (source.numpy(), target.numpy()) if case.memory == "arrays" else (source, target)
-    calls = {
+    calls: dict[str, repack_peers.Call] = {
         "NumPy": repack_peers.with_numpy(copies, pool, args.threads),
         "mmstore": lambda: plan(old, into),
     }

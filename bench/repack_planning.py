@@ -53,7 +53,7 @@ def resnet(rounds: int) -> None:
             target.buffer[:] = 0xA5
         call()
         outputs.append(np.concatenate([target.buffer for _, target in pairs]))
-    if not np.array_equal(*outputs):
+    if not np.array_equal(outputs[0], outputs[1]):
         raise SystemExit("ResNet-50: mmstore disagrees with oneDNN")
 
     megabytes = sum(source.desc.nbytes for source, _ in pairs) / 1e6

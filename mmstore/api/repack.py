@@ -89,9 +89,10 @@ class Repack:
         src = _plain_bytes(source, self._source, self._source_form)
         dst = None if src is None else _plain_bytes(target, self._target, self._target_form)
         if src is not None and dst is not None:
-            if type(target) is Tensor and type(target._view.memory) is MappedMemory:
+            if isinstance(target, Tensor) and type(target._view.memory) is MappedMemory:
                 target._view.memory.check_writable()
-                src = source_bytes(source_view(source), target._view)
+                if type(source) is Tensor:
+                    src = source_bytes(source._view, target._view)
             self._run(src, dst)
             return target
         read, (desc, write, put, _) = source_view(source), as_target(target)

@@ -117,4 +117,4 @@ def _tables(loops: list[Loop]) -> tuple[int, Array, Array]:
 def _progression(start: int, step: int, count: int) -> Array:
     if not step:
         return np.full(count, start, np.int64)
-    return np.arange(start, start + count * step, step, np.int64)
+    return np.arange(start, start + count * step, step, dtype=np.int64)
