@@ -293,7 +293,7 @@ def test_fuzzed_files():
 
 
 def test_a_file_that_is_cut_short_counts_as_damaged(tmp_path):
-    data = ( / "dense.model").read_bytes()
+    data = (FIXTURES / "dense.model").read_bytes()
     (tmp_path / "cut.model").write_bytes(data[: len(data) // 2])
     with pytest.raises(mm.CorruptError, match="cut short"):
         mm.open(tmp_path / "cut.model")
