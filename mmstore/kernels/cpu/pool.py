@@ -15,8 +15,7 @@ from mmstore.errors import UnsupportedError
 
 # Waking a thread takes about as long as moving this many bytes.
 SHARE_BYTES = 1 << 20
-# The least in a share, for each thread that there is. Threads queue for the GIL between shares.
-_GRAIN_BYTES = 1 << 17
+_SHARES_PER_THREAD = 4  # so that a core taken by another process holds up little
 
 
 def thread_count() -> int:
@@ -38,30 +37,19 @@ def spread(work: Callable[[int, int], None], items: int, nbytes: int) -> None:
     if threads == 1:
         work(0, items)
         return
-    grain = min(items // threads, items * threads * _GRAIN_BYTES // nbytes)
-    # The caller keeps the end for itself, so that it seldom has to sleep and be woken.
-    shared = items - grain // 2
-    job = _Job(work, shared, threads, max(grain, 1))
+    job = _Job(work, items, threads * min(_SHARES_PER_THREAD, most // threads))
     try:
         _helpers.invite(job, threads - 1)
         job.take_part()
-        if shared < items:
-            work(shared, items)
     finally:
         job.finish()
 
 
 class _Job:
-    def __init__(
-        self, work: Callable[[int, int], None], items: int, threads: int, grain: int
-    ) -> None:
-        # Shares shrink, so that threads end together even if one starts late or loses its core.
-        self._waiting, start = [], 0
-        while start < items:
-            stop = min(items, start + max(grain, (items - start) // (2 * threads)))
-            self._waiting.append((work, start, stop))
-            start = stop
-        self._waiting.reverse()
+    def __init__(self, work: Callable[[int, int], None], items: int, shares: int) -> None:
+        self._waiting = [
+            (work, items * k // shares, items * (k + 1) // shares) for k in reversed(range(shares))
+        ]
         self._at_work: list[threading.Lock] = []
         self._error: Exception | None = None
 
