@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from mmstore.errors import LayoutError, MismatchError, UnsupportedError
-from mmstore.kernels.cpu import prepare_gather
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import Array, as_dtype, native_order
 from mmstore.layout.geometry import is_dense, packed
@@ -136,6 +135,8 @@ def _parts(
 
 def _gather(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
     """Return the function that makes a batch on the host from indices of `axis`."""
+    from mmstore.kernels.cpu import prepare_gather  # a fifth of the time to import mmstore
+
     run = prepare_gather(view.desc, desc, axis)
     zeroed = desc.padded_shape[axis] > desc.shape[axis]  # a gather leaves that padding alone
 

@@ -1,13 +1,13 @@
 """`repack`, `Repack` and `zeros`: tensors in another layout or dtype."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.kernels.casts import check_scale
-from mmstore.kernels.cpu import prepare
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import Array, as_dtype
 from mmstore.layout.geometry import is_dense, packed
@@ -78,7 +78,7 @@ class Repack:
         _check_desc(target_desc)
         self._source, self._target = source_desc, target_desc
         self._scale = check_scale(scale, source_desc.dtype, target_desc.dtype)
-        self._run = prepare(source_desc, target_desc, self._scale)
+        self._run = _prepare(source_desc, target_desc, self._scale)
         self._source_form, self._target_form = _array_form(source_desc), _array_form(target_desc)
 
     def __call__(self, source: Any, target: _Array) -> _Array:
@@ -103,7 +103,7 @@ class Repack:
             if desc != self._target:
                 raise _mismatch("target", self._target, desc)
             if desc.blocks != self._target.blocks:  # what is padding in one is a gap in the other
-                run = prepare(self._source, desc, self._scale)
+                run = _prepare(self._source, desc, self._scale)
         into = write if put is None else allocate(desc)
         if type(into.memory) is type(read.memory) is Memory:  # nothing to keep track of
             run(read.bytes(), into.bytes())
@@ -131,6 +131,12 @@ class Repack:
     def __repr__(self) -> str:
         scale = "" if self._scale is None else f", scale={self._scale!r}"
         return f"Repack({self._source!r}, {self._target!r}{scale})"
+
+
+def _prepare(source: Desc, target: Desc, scale: float | None) -> Callable[[Array, Array], None]:
+    from mmstore.kernels.cpu import prepare  # a fifth of the time to import mmstore
+
+    return prepare(source, target, scale)
 
 
 def _array_form(desc: Desc) -> object:

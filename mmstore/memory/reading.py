@@ -11,6 +11,7 @@ import xxhash
 
 from mmstore.errors import BusyError, CorruptError, FormatError, UnsupportedError
 from mmstore.layout.dtypes import Array
+from mmstore.memory import uncached
 from mmstore.memory.channels import Channel, temporary_image
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import copy_bytes
@@ -93,12 +94,23 @@ def blocks_of(
 def read_all(blocks: Collection[Block]) -> set[Any]:
     """Read blocks on several threads, and return the keys of those that fail their checksum."""
     damaged: set[Any] = set()
+    total = sum([block.nbytes for block in blocks])
+    largest = max(blocks, key=lambda block: block.nbytes) if total >= 2 * CHUNK else None
+    is_cold = bool(largest and uncached.is_on_disk(largest.source, largest.start, largest.nbytes))
 
     def start_worker() -> Callable[[list[Block]], None]:
         scratch = new_scratch()
-        return lambda batch: damaged.update(b.key for b in batch if not _read(b, scratch))
 
-    run_all(start_worker, _batches(blocks), threads_for(sum([block.nbytes for block in blocks])))
+        def work(batch: list[Block]) -> None:
+            for block in batch:
+                if is_cold:
+                    uncached.cache(block.source, block.start, block.nbytes)
+                if not _read(block, scratch):
+                    damaged.add(block.key)
+
+        return work
+
+    run_all(start_worker, _batches(blocks), threads_for(total, waiting=is_cold))
     return damaged
 
 

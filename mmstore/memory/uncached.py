@@ -1,4 +1,4 @@
-"""Reading past the page cache, which is faster for bytes that it does not have."""
+"""Reading bytes that the page cache does not have: past it, or into it in large pages."""
 
 import ctypes
 import mmap
@@ -6,9 +6,11 @@ import os
 from contextlib import suppress
 
 from mmstore.layout.dtypes import Array
+from mmstore.memory import advice
 from mmstore.memory.files import LIBC, PAGE, File, round_up
 from mmstore.memory.images import Image
 from mmstore.memory.view import Readable
+from mmstore.memory.windows import Window
 
 _WORTH_ASKING = 1 << 20
 _SAMPLE = 16  # pages that speak for a whole read
@@ -37,11 +39,33 @@ class PageReader:
         source.read_into(pages[lead : lead + nbytes], start)
 
     def _bypass(self, image: Image, start: int, nbytes: int) -> File | None:
-        if nbytes < _WORTH_ASKING or image.file.fd < 0 or _is_cached(image, start, nbytes):
+        if not is_on_disk(image, start, nbytes):
             return None
         if image not in self._direct:
             self._direct.setdefault(image, image.file.direct(os.O_RDONLY))
         return self._direct[image]
+
+
+def is_on_disk(source: Readable, start: int, nbytes: int) -> bool:
+    """Return whether reading a large range would have to wait for the disk."""
+    # Not a subclass, whose file may have only what has been fetched or unpacked so far.
+    if type(source) is not Image or nbytes < _WORTH_ASKING:
+        return False
+    return not _is_cached(source, start, nbytes)
+
+
+def cache(source: Readable, start: int, nbytes: int) -> None:
+    """Bring a range into the page cache in pages of 2 MiB. A read asks the disk for far less."""
+    if isinstance(source, Image) and is_on_disk(source, start, nbytes):
+        window = _window(source, start, nbytes)
+        advice.prefer_large_pages(window.address(window.start), window.stop - window.start)
+        advice.populate(window.address(source.base + start), nbytes)
+
+
+def _window(image: Image, start: int, nbytes: int) -> Window:
+    """Map a range and some more. Not with the image's own window, which would keep the pages."""
+    start += image.base
+    return Window(image.file, start, start + max(nbytes, advice.LARGE_PAGE), shared=False)
 
 
 def _is_cached(image: Image, start: int, nbytes: int) -> bool:

@@ -16,6 +16,7 @@ from mmstore.memory.view import CPU, address
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
+_PIECE = 512 << 10  # stays in the L2 cache from its copy, through its hash, to its write
 
 
 class Writable(Protocol):
@@ -70,6 +71,7 @@ def write_runs(
     )
     room = min(max(CHUNK, block), total + PAGE * len(runs)) + PAGE
     threads = threads_for(total, waiting=bypass is not None) if is_file else 1
+    is_cached = is_file and bypass is None
 
     def write(chunk: _Chunk, slot: Array) -> None:
         at = 0
@@ -88,15 +90,32 @@ def write_runs(
         sink = bypass if bypass and aligned else target
         sink.write(slot[: chunk.stop - chunk.start], chunk.start)
 
+    def write_in_pieces(chunk: _Chunk, slot: Array) -> None:
+        piece = chunk.blocks[0]
+        if piece.nbytes <= _PIECE:
+            write(chunk, slot)
+            return
+        hasher, at = xxhash.xxh3_64(), piece.start
+        for part in piece.parts:
+            # On the file's own multiples, or the kernel would fill its cache with small pages.
+            for data in np.split(part, range(_PIECE - at % _PIECE, part.size, _PIECE)):
+                np.copyto(copied := slot[: data.size], data)
+                hasher.update(copied.data)
+                target.write(copied, at)
+                at += data.size
+        sums[piece.run][(piece.start - runs[piece.run].start) // block] = hasher.hexdigest()
+        target.write(bytes(chunk.stop - at), at)
+
     def start_worker() -> Callable[[_Chunk], None]:
         slot = np.frombuffer(mmap.mmap(-1, room, mmap.MAP_PRIVATE), np.uint8)
         prefer_large_pages(address(slot), room)  # a direct write takes one segment for each page
-        return lambda chunk: write(chunk, slot)
+        return lambda chunk: (write_in_pieces if is_cached else write)(chunk, slot)
 
     if block <= CHUNK and any(run.on_gpu for run in runs):
         _write_from_gpu(runs, block, write, threads)
     else:
-        run_all(start_worker, _chunks(_blocks(runs, block)), threads)
+        limit = _PIECE if is_cached else CHUNK
+        run_all(start_worker, _chunks(_blocks(runs, block), limit), threads)
     return ["".join(run) for run in sums]
 
 
@@ -116,7 +135,7 @@ def _write_from_gpu(
             run._replace(slabs=functools.partial(outflow.slabs, run.on_gpu)) if run.on_gpu else run
             for run in runs
         ]
-        run_all(lambda: work, _chunks(_blocks(runs, block)), threads)
+        run_all(lambda: work, _chunks(_blocks(runs, block), CHUNK), threads)
 
 
 def _blocks(runs: Sequence[Run], block: int) -> Iterator[_Block]:
@@ -135,12 +154,13 @@ def _blocks(runs: Sequence[Run], block: int) -> Iterator[_Block]:
             yield _Block(start, filled, parts, index)
 
 
-def _chunks(blocks: Iterable[_Block]) -> Iterator[_Chunk]:
+def _chunks(blocks: Iterable[_Block], limit: int) -> Iterator[_Chunk]:
+    """Join neighbours up to `limit` bytes. A block that has more is a chunk by itself."""
     held: list[_Block] = []
     start = stop = 0
     for block in blocks:
         adjacent = stop <= block.start <= round_up(stop, PAGE)
-        if held and not (adjacent and block.start + block.nbytes - start <= CHUNK):
+        if held and not (adjacent and block.start + block.nbytes - start <= limit):
             yield _Chunk(start, block.start if adjacent else stop, held)
             held = []
         if not held:
