@@ -114,7 +114,7 @@ def write_runs(
     if block <= CHUNK and any(run.on_gpu for run in runs):
         _write_from_gpu(runs, block, write, threads)
     else:
-        limit = _PIECE if is_cached else CHUNK
+        limit = min(_PIECE, CHUNK) if is_cached else CHUNK
         run_all(start_worker, _chunks(_blocks(runs, block), limit), threads)
     return ["".join(run) for run in sums]
 
