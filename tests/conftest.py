@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import ml_dtypes  # noqa: F401  # tests give NumPy the names of its dtypes
 import pytest
@@ -14,6 +15,13 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 collect_ignore = ["networks/frameworks.py", "gpu/jax_arrays.py"]  # importing these would start JAX
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Dask's cluster sets OMP_NUM_THREADS, and a later test's child would then round otherwise."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

@@ -153,7 +153,6 @@ def test_a_kill_in_the_middle_of_a_step(path):
         [sys.executable, "-c", KILLED_IN_A_STEP, path], cwd=Path(__file__).parents[2]
     )
     assert done.returncode == -signal.SIGKILL
-    # From the killed process itself, since torch's last bits can differ from one to the next.
     before, run = torch.load(f"{path}.pt"), new_run("Adam", 1)
     with pytest.warns(RuntimeWarning, match=r"rollback\('epoch-1'\)") as seen:
         mapped = mm.map_network(path, run)
