@@ -8,7 +8,6 @@ from mmstore.api import opening
 from mmstore.api.attrs import StoreAttrs, TensorAttrs
 from mmstore.api.engines import Engine, absolute, open_engine, open_path
 from mmstore.api.foreign import Foreign
-from mmstore.api.opening import path_of as path_of
 from mmstore.errors import Error, MismatchError, UnsupportedError
 from mmstore.formats import detect
 from mmstore.layout.desc import Desc

@@ -26,6 +26,11 @@ def as_device(device: Any) -> str | None:
     return f"cuda:{check_index(int(match[1]) if match[1] else None)}"
 
 
+def gpu_index(device: str) -> int:
+    """Return the number in a GPU's name from `as_device`."""
+    return int(device.removeprefix("cuda:"))
+
+
 def check_kernels() -> None:
     """Raise `DeviceError` unless layouts and dtypes can be changed on a GPU."""
     from mmstore.memory.gpu.drivers import check_cupy

@@ -15,6 +15,7 @@ from mmstore.layout.dtypes import Array, DType, dtype_name, native_order
 from mmstore.layout.geometry import packed, strided
 from mmstore.memory import dlpack, elements
 from mmstore.memory.copying import converted, copy, on_host, source_bytes
+from mmstore.memory.devices import gpu_index
 from mmstore.memory.frameworks import framework_view
 from mmstore.memory.indexing import (
     as_basic,
@@ -89,7 +90,7 @@ class Tensor(NDArrayOperatorsMixin):
         """The physical bytes as a flat uint8 array, writable if the tensor is. CuPy's on a GPU."""
         view = self._whole_view()
         if self.device != CPU:
-            return _gpu().as_cupy(view._replace(desc=Desc(view.desc.nbytes, "uint8")))
+            return _gpu().as_cupy(view.flat())
         return view.memory.lend(view.offset, view.stop)
 
     def numpy(self) -> Array:
@@ -169,7 +170,7 @@ class Tensor(NDArrayOperatorsMixin):
     def __dlpack_device__(self) -> tuple[int, int]:
         if self.device == CPU:
             return dlpack.CPU_DEVICE
-        return dlpack.CUDA, int(self.device.removeprefix("cuda:"))
+        return dlpack.CUDA, gpu_index(self.device)
 
     def __getitem__(self, key: Any) -> Any:
         key = _as_key(key)

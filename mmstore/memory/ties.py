@@ -195,8 +195,8 @@ def _slabs(source: View, desc: Desc) -> Iterator[Array]:
         if source.memory.device == CPU:
             yield source.bytes()
             return
-        desc = Desc(desc.nbytes, "uint8")
-        source = source._replace(desc=desc)
+        source = source.flat()
+        desc = source.desc
     if not is_dense(desc):
         yield converted(source, desc).bytes()
         return

@@ -57,15 +57,11 @@ def is_on_disk(source: Readable, start: int, nbytes: int) -> bool:
 def cache(source: Readable, start: int, nbytes: int) -> None:
     """Bring a range into the page cache in pages of 2 MiB. A read asks the disk for far less."""
     if isinstance(source, Image) and is_on_disk(source, start, nbytes):
-        window = _window(source, start, nbytes)
+        # Not the image's own window, which would keep the pages mapped.
+        start += source.base
+        window = Window(source.file, start, start + max(nbytes, advice.LARGE_PAGE), shared=False)
         advice.prefer_large_pages(window.address(window.start), window.stop - window.start)
-        advice.populate(window.address(source.base + start), nbytes)
-
-
-def _window(image: Image, start: int, nbytes: int) -> Window:
-    """Map a range and some more. Not with the image's own window, which would keep the pages."""
-    start += image.base
-    return Window(image.file, start, start + max(nbytes, advice.LARGE_PAGE), shared=False)
+        advice.populate(window.address(start), nbytes)
 
 
 def _is_cached(image: Image, start: int, nbytes: int) -> bool:

@@ -16,6 +16,7 @@ Reference: TypeAlias = tuple[Callable[..., "Memory"], tuple[Any, ...]]
 
 CACHE_LINE = 64
 CPU = "cpu"
+_BYTE = np.dtype(np.uint8)
 
 
 class Readable(Protocol):
@@ -168,6 +169,10 @@ class View(NamedTuple):
     def bytes(self) -> Array:
         """Return the flat bytes, for mmstore's own use."""
         return self.memory.data[self.offset : self.offset + self.desc.nbytes]
+
+    def flat(self) -> "View":
+        """Return the view of these bytes as a vector, on any device."""
+        return self._replace(desc=strided((self.desc.nbytes,), _BYTE, (1,)))
 
     def is_alias(self, other: "View") -> bool:
         """Return whether `other` is these very elements, at the same address."""

@@ -9,7 +9,6 @@ from mmstore.memory.contents import Contents
 from mmstore.memory.copying import converted, on_host
 from mmstore.memory.gpu import arrays
 from mmstore.memory.gpu.drivers import check_cupy
-from mmstore.memory.gpu.parts import flat_bytes
 from mmstore.memory.gpu.uploading import is_checked_on_the_way, upload
 from mmstore.memory.reading import StaleError, fetch
 from mmstore.memory.ties import Bundle
@@ -52,14 +51,14 @@ def wrap(view: View, device: str, framework: str) -> Any:
         return arrays.as_cupy(view if is_aligned else converted(view, desc, device))
     if is_aligned and not torch_obstacle(view.desc, view.address):
         return arrays.as_torch(view)
-    held = on_host(flat_bytes(view))._replace(desc=view.desc)  # torch's copies cannot read it
+    held = on_host(view.flat())._replace(desc=view.desc)  # torch's copies cannot read it
     return arrays.sent_to_torch(held, desc, device)
 
 
 def ends(bundle: Bundle, target: View) -> tuple[View, View]:
     """Return the source and the target of the copy that brings `bundle` to `target`."""
     if bundle.is_verbatim():
-        return flat_bytes(bundle.source), flat_bytes(target)
+        return bundle.source.flat(), target.flat()
     return bundle.source, target
 
 

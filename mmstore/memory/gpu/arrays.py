@@ -10,7 +10,8 @@ from mmstore.layout.dtypes import DType, as_dtype, dtype_name
 from mmstore.layout.geometry import origin, strided
 from mmstore.memory import dlpack
 from mmstore.memory.copying import copy
-from mmstore.memory.gpu.buffers import DeviceMemory, gpu_index, hand_over, on_gpu
+from mmstore.memory.devices import gpu_index
+from mmstore.memory.gpu.buffers import DeviceMemory, hand_over, on_gpu
 from mmstore.memory.gpu.drivers import check_cupy, cupy_driver, failure, scope
 from mmstore.memory.torch_exchange import check_shareable, import_torch, torch_dtype, view_of_torch
 from mmstore.memory.view import View

@@ -9,6 +9,7 @@ from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
+from mmstore.memory.devices import gpu_index
 from mmstore.memory.gpu.drivers import Driver, Stream, caller_streams, scope
 from mmstore.memory.view import Memory, View
 
@@ -60,11 +61,6 @@ def on_gpu(view: View) -> DeviceMemory:
     """Return the memory of a view that is known to be on a GPU."""
     assert isinstance(view.memory, DeviceMemory)
     return view.memory
-
-
-def gpu_index(device: str) -> int:
-    """Return the number in a name from `as_device`."""
-    return int(device.removeprefix("cuda:"))
 
 
 def streams_of(index: int, memories: Iterable[DeviceMemory]) -> list[Stream]:

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from mmstore.layout.geometry import packed
 from mmstore.memory.copying import is_byte_copy
 from mmstore.memory.cutting import SLAB, pieces
-from mmstore.memory.gpu.buffers import allocate, in_callers_order, on_gpu
+from mmstore.memory.gpu.buffers import in_callers_order, on_gpu
 from mmstore.memory.gpu.downloading import download
 from mmstore.memory.gpu.drivers import driver
 from mmstore.memory.gpu.uploading import upload
-from mmstore.memory.view import CPU, View
-from mmstore.memory.view import allocate as allocate_on_host
+from mmstore.memory.view import CPU, View, allocate
 
 
 def copy_all(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> None:
@@ -63,6 +62,6 @@ def _within_one(pairs: Sequence[tuple[View, View]], scale: float | None) -> None
 
 def _through_host(source: View, target: View, scale: float | None) -> None:
     for part, counterpart in pieces(_apart(source, target), target, SLAB, in_order=False):
-        held = allocate_on_host(packed(part.desc))
+        held = allocate(packed(part.desc))
         download([(part, held)])
         upload([(held, counterpart)], scale)

@@ -14,7 +14,7 @@ from mmstore.memory.cutting import pieces
 from mmstore.memory.files import round_up
 from mmstore.memory.gpu import slots
 from mmstore.memory.gpu.buffers import on_gpu
-from mmstore.memory.gpu.parts import Part, flat_bytes, parts
+from mmstore.memory.gpu.parts import Part, parts
 from mmstore.memory.gpu.slots import Transfer, check_fits
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import CACHE_LINE, Memory, View
@@ -83,7 +83,7 @@ class Outflow(Transfer):
     def slabs(self, bundle: Bundle) -> Iterator[Array | Pending]:
         """Yield what `bundle.slabs` does, leaving on the GPU all that can be fetched in ranges."""
         if bundle.is_verbatim():
-            source = flat_bytes(bundle.source)
+            source = bundle.source.flat()
             yield Pending(source, source.desc, range(bundle.nbytes))
             return
         if not is_dense(bundle.desc) or not self.has_kernels:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DTYPES
 from mmstore.layout.geometry import is_dense, packed, strided
 from mmstore.memory.copying import is_byte_copy
 from mmstore.memory.cutting import pieces
@@ -29,14 +28,15 @@ def is_elementwise(old: Desc, new: Desc) -> bool:
 def parts(source: View, target: View, limit: int, *, as_source: bool) -> Iterator[Part]:
     """Yield parts whose form is that of the source or else the target, in at most `limit` bytes."""
     lead, other = (source, target) if as_source else (target, source)
-    cut = _runs if is_elementwise(source.desc, target.desc) else _boxes
-    for part, counterpart in cut(lead, other, limit) if lead.desc.nbytes else ():
+    if not lead.desc.nbytes:
+        return
+    if is_elementwise(source.desc, target.desc):
+        cuts = _runs(lead, other, limit)
+    else:
+        cuts = pieces(lead, other, limit, in_order=False)
+    for part, counterpart in cuts:
         form = packed(part.desc)
         yield Part(part, form, counterpart) if as_source else Part(counterpart, form, part)
-
-
-def _boxes(lead: View, other: View, limit: int) -> Iterator[tuple[View, View]]:
-    return pieces(lead, other, limit, in_order=False)
 
 
 def _runs(lead: View, other: View, limit: int) -> Iterator[tuple[View, View]]:
@@ -49,8 +49,3 @@ def _runs(lead: View, other: View, limit: int) -> Iterator[tuple[View, View]]:
             View(strided(shape, ours, (1,)), lead.memory, lead.offset + at * ours.itemsize),
             View(strided(shape, theirs, (1,)), other.memory, other.offset + at * theirs.itemsize),
         )
-
-
-def flat_bytes(view: View) -> View:
-    """Return all the bytes of a view as a vector."""
-    return View(strided((view.desc.nbytes,), DTYPES["uint8"], (1,)), view.memory, view.offset)
