@@ -6,29 +6,25 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mmstore.errors import LayoutError, MismatchError, UnsupportedError
+from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.kernels.casts import check_scale
 from mmstore.kernels.cpu.chunked import cast_box
 from mmstore.kernels.cpu.compiler import compiled
 from mmstore.kernels.cpu.grid import Step
 from mmstore.kernels.cpu.pool import SHARE_BYTES, spread
-from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, WIDENED, Bases, Cast
+from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, Bases, Cast
 from mmstore.kernels.cpu.schedule import Buffers, schedule
 from mmstore.kernels.plan import (
     Box,
     Loop,
-    check_target,
-    plan_axes,
     plan_repack,
     simplify,
     split_padding,
 )
-from mmstore.layout.desc import Desc, Digit, digits
+from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, check_cast, dtype_name
-from mmstore.layout.geometry import packed
 
 Run: TypeAlias = Callable[[Array, Array], None]
-Gather: TypeAlias = Callable[[Array, Array, Array], None]
 _Launch: TypeAlias = Callable[[Array, Array, Bases], None]
 
 _BYTE = np.dtype(np.uint8)
@@ -53,40 +49,6 @@ def prepare(source: Desc, target: Desc, scale: float | None = None) -> Run:
     return _prepare(source, target, scale, _fine_print(target, scale))
 
 
-def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
-    """Return `run(src, dst, indices)`, which repacks the slices at `indices` of `axis`.
-
-    The shapes may differ along `axis` only. All else is as in `prepare`, except that block padding
-    past the end of `axis` itself may be left alone.
-    """
-    length, count = source.shape[axis], target.shape[axis]
-    if target.shape != (*source.shape[:axis], count, *source.shape[axis + 1 :]):
-        raise LayoutError(f"cannot gather {target.shape} along axis {axis} of {source.shape}")
-    check_target(target)
-    cast = _kernel_cast(source.dtype, target.dtype, None, FUSED | WIDENED)
-    if cast is None:
-        return _gather_then_cast(source, target, axis)
-    reads = [Digit(n, step * source.dtype.itemsize) for n, step in digits(source)[axis]]
-    writes = (
-        _offsets(np.arange(count, dtype=np.int64), digits(target)[axis]) * target.dtype.itemsize
-    )
-    boxes = plan_axes(source, target, [k for k in range(len(source.shape)) if k != axis])
-    furthest = sum(max(0, (size - 1) * step) for size, step in reads)
-    launch = _bind(boxes, source, target, cast, None, Buffers(source.nbytes - furthest, count))
-
-    def run(src: Array, dst: Array, indices: Array) -> None:
-        src = _check_buffers(src, dst, source, target)
-        indices = np.ascontiguousarray(indices, np.int64)
-        if not _are_indices(indices, count, length):
-            raise LayoutError(f"a gather needs {count} indices from 0 to {length - 1}: {indices}")
-        if len(reads) == 1:
-            launch(src, dst, (indices, reads[0].stride, writes))
-        else:
-            launch(src, dst, (_offsets(indices, reads), 1, writes))
-
-    return run
-
-
 def _fine_print(target: Desc, scale: float | None) -> object:
     """Return what equal arguments may still differ in: which bytes are padding, a zero's sign."""
     return target.blocks and (target.strides, target.blocks), scale == 0 and repr(scale)
@@ -95,52 +57,25 @@ def _fine_print(target: Desc, scale: float | None) -> object:
 @functools.lru_cache(1024)
 def _prepare(source: Desc, target: Desc, scale: float | None, _key: object) -> Run:
     boxes = plan_repack(source, target)
-    cast = _kernel_cast(source.dtype, target.dtype, scale, FUSED)
+    cast = kernel_cast(source.dtype, target.dtype, scale, FUSED)
     if cast is None:
         parts = [part for box in boxes for part in split_padding(_in_bytes(box, source, target))]
 
         def run_in_numpy(src: Array, dst: Array) -> None:
-            src = _check_buffers(src, dst, source, target)
+            src = check_buffers(src, dst, source, target)
             for part in parts:
                 cast_box(part, source.dtype, target.dtype, scale, src, dst)
 
         return run_in_numpy
-    launch = _bind(boxes, source, target, cast, scale, Buffers(source.nbytes))
+    launch = bind(boxes, source, target, cast, scale, Buffers(source.nbytes))
 
     def run(src: Array, dst: Array) -> None:
-        launch(_check_buffers(src, dst, source, target), dst, _ONCE)
+        launch(check_buffers(src, dst, source, target), dst, _ONCE)
 
     return run
 
 
-def _gather_then_cast(source: Desc, target: Desc, axis: int) -> Gather:
-    middle = packed(target, dtype=source.dtype)
-    gather, cast = prepare_gather(source, middle, axis), prepare(middle, target)
-
-    def run(src: Array, dst: Array, indices: Array) -> None:
-        gathered = np.empty(middle.nbytes, np.uint8)
-        gather(src, gathered, indices)
-        cast(gathered, dst)
-
-    return run
-
-
-def _are_indices(indices: Array, count: int, length: int) -> bool:
-    if indices.shape != (count,):
-        return False
-    # Seen as unsigned, a negative index is too large. `argmax` starts far faster than `max`.
-    return not count or 0 <= indices.item(indices.view(np.uint64).argmax()) < length
-
-
-def _offsets(indices: Array, axis: list[Digit]) -> Array:
-    size, stride = axis[0]
-    if len(axis) == 1:
-        return indices * stride
-    higher, value = np.divmod(indices, size)
-    return _offsets(higher, axis[1:]) + _offsets(value, axis[:1])
-
-
-def _check_buffers(src: Array, dst: Array, source: Desc, target: Desc) -> Array:
+def check_buffers(src: Array, dst: Array, source: Desc, target: Desc) -> Array:
     """Raise unless kernels may use both buffers. Return `src`, copied if `dst` overlaps it."""
     flags = dst.flags
     if src.shape != (source.nbytes,) or src.dtype != _BYTE or not src.flags.c_contiguous:
@@ -159,7 +94,7 @@ def _wrong_buffer(role: str, desc: Desc, buffer: Array) -> MismatchError:
     )
 
 
-def _kernel_cast(
+def kernel_cast(
     source: DType, target: DType, scale: float | None, casts: dict[tuple[str, str], Cast]
 ) -> Cast | None:
     """Return the cast that kernels do this with, if they can. Raises as `check_cast` does."""
@@ -177,7 +112,7 @@ def _in_bytes(box: Box, source: Desc, target: Desc) -> Box:
     return Box(box.source * read, box.target * write, tuple(loops), box.blank)
 
 
-def _bind(
+def bind(
     boxes: Iterable[Box],
     source: Desc,
     target: Desc,
