@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from mmstore.api.foreign import Foreign
 from mmstore.errors import FormatError
-from mmstore.formats import detect
+from mmstore.formats import detect, impostors
 from mmstore.formats.detect import Format
 from mmstore.formats.raw import SizeError, Template
 from mmstore.memory.files import File
@@ -43,7 +43,7 @@ def open_path(path: str, mode: str, at: str | None, raw: Template | None = None)
     except (FileNotFoundError, IsADirectoryError) as error:
         if (module := detect.path_format(path)) is None:
             if isinstance(error, IsADirectoryError):
-                raise detect.unrecognised_directory(path) from None
+                raise impostors.unrecognised_directory(path) from None
             raise
     else:
         file.check_regular()
@@ -95,8 +95,8 @@ def _open_several(module: Format, path: str, mode: str, at: str | None, end: int
 
 def _unrecognised(image: Image, head: bytes, raw: Template | None) -> FormatError:
     name = f"{image.name}, unpacked from gzip," if isinstance(image, Unpacked) else image.name
-    error = detect.unrecognised(head, name)
-    if raw and head and not detect.impostor(head) and (note := raw.difference(image)):
+    error = impostors.unrecognised(head, name)
+    if raw and head and not impostors.impostor(head) and (note := raw.difference(image)):
         return SizeError(f"{error}. {note}")
     return error
 

@@ -11,7 +11,8 @@ from mmstore.api.opening import check_mode, path_of
 from mmstore.api.sources import is_special
 from mmstore.errors import Error, FormatError, LayoutError, MismatchError, UnsupportedError
 from mmstore.formats import idx, npy, safetensors
-from mmstore.formats.detect import GZIP, file_format, head_of, is_native, read_image, unrecognised
+from mmstore.formats.detect import GZIP, file_format, head_of, is_native, read_image
+from mmstore.formats.impostors import unrecognised
 from mmstore.layout.desc import MAX_BYTES, Desc, assemble
 from mmstore.layout.dtypes import dtype_name
 from mmstore.memory.channels import channel_name, is_channel, regular_descriptor

@@ -8,7 +8,7 @@ from mmstore.api import remote
 from mmstore.api.engines import Engine, is_zarr, open_engine, open_path, open_zarr
 from mmstore.api.foreign import Foreign
 from mmstore.errors import UnsupportedError
-from mmstore.formats import detect
+from mmstore.formats import detect, impostors
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import Image
 from mmstore.memory.replacing import Replacement, lock_path
@@ -50,7 +50,7 @@ def engine_for(path: Any, mode: str, at: str | None) -> Engine:
         if not detect.is_native(head):
             if head.startswith(detect.GZIP) or detect.file_format(head, path)[0]:
                 raise not_native(path)
-            raise detect.unrecognised(head, path)
+            raise impostors.unrecognised(head, path)
         kept, lock = lock, None  # type: ignore[assignment]
         return Writer(file, kept)
     finally:

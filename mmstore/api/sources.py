@@ -13,7 +13,7 @@ from mmstore.api.foreign import Foreign
 from mmstore.api.opening import again, path_of
 from mmstore.api.store import Store
 from mmstore.errors import Error, UnsupportedError
-from mmstore.formats import detect
+from mmstore.formats import detect, impostors
 from mmstore.formats.raw import Template
 from mmstore.memory.channels import Channel, channel_image, is_channel, spool
 from mmstore.memory.contents import Contents
@@ -174,6 +174,6 @@ def _reading_channel(
     elif raw and (limit := raw.limit(head)):
         image = spool(channel, b"", None, limit)
     else:
-        raise detect.unrecognised(head, channel.name)
+        raise impostors.unrecognised(head, channel.name)
     with _closing(open_engine(image, at, alone=False, raw=raw), format) as contents:
         yield contents

@@ -11,7 +11,7 @@ from mmstore.api import remote
 from mmstore.api.engines import Engine, open_engine, open_path, open_zarr
 from mmstore.api.sources import is_special, suffix_format
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.formats import detect
+from mmstore.formats import detect, impostors
 from mmstore.memory import progress
 from mmstore.memory.channels import Channel, channel_image, temporary_image
 from mmstore.memory.contents import Contents, Item
@@ -100,7 +100,7 @@ def _spooled(stream: Any) -> Image:
     head = channel.peek(detect.NATIVE_HEAD)
     packed = head.startswith((detect.GZIP, b"PK"))
     if not (detect.is_native(head) or packed or detect.file_format(head, None)[0]):
-        raise detect.unrecognised(head, channel.name)  # now, since it may never end
+        raise impostors.unrecognised(head, channel.name)  # now, since it may never end
     progress.begin("Receiving", None)
     image, piece, size = temporary_image(channel.name), memoryview(bytearray(CHUNK)), 0
     while count := channel.read_some(piece):

@@ -3,8 +3,8 @@
 `detect` imports a module only when it is needed, and uses whichever of these it defines:
 
 - `matches(head) -> bool` tells the format by the start of a file.
-- `read(source, locate) -> (contents, end)` reads one file. `source` is an `Image`, unless the
-  module sets `STREAMS`, which says that the header comes first and a pipe can be read as it is.
+- `read(source, locate) -> (contents, end)` reads one file. `source` is an `Image`, or for the
+  formats that `detect` streams, perhaps a pipe, which can only be read in order.
 - `matches_path(path) -> bool` and `read_path(path, mode) -> contents` do the same for a directory,
   a prefix or an index of several files.
 - `write(contents, target, floats)` writes one stream, at offsets that only go forward.
@@ -24,8 +24,6 @@ from mmstore.native.packing import stored_dtype
 
 # Gives the memory for (start, nbytes) of the file, without reading it.
 Locate: TypeAlias = Callable[[int, int], Memory]
-
-HEAD = 10  # bytes that tell the formats apart; the shortest valid safetensors file has as many
 
 
 def lone_tensor(name: str, desc: Desc, start: int, locate: Locate) -> tuple[Contents, int]:

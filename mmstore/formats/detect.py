@@ -1,19 +1,15 @@
 """Telling formats apart by their content, and reading the foreign ones."""
 
-import errno
 import functools
 import importlib
-import os
-import re
 from typing import Any, TypeAlias
 
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.formats.base import HEAD
 from mmstore.memory.channels import Channel, physical_memory, spool
 from mmstore.memory.contents import Contents
 from mmstore.memory.files import cut_short
 from mmstore.memory.images import Image, ImageMemory, read_bytes
-from mmstore.memory.reading import Incoming, listing, receive_all
+from mmstore.memory.reading import Incoming, receive_all
 from mmstore.memory.view import Memory
 from mmstore.native.roots import DATA_START, MAGIC, SLOTS, is_root
 
@@ -24,7 +20,8 @@ Format: TypeAlias = Any
 _BY_HEAD = ("safetensors", "npy", "npz", "pytorch", "mxnet", "cntk")
 _BY_PATH = ("zarr", "sharded", "hub", "tensorflow")
 _LAST = "idx"  # its magic is two zero bytes, as at the start of a TensorFlow index
-_STREAMING = ("safetensors", "npy", "idx")
+_STREAMING = ("safetensors", "npy", "idx")  # whose header comes first
+_HEAD = 10  # bytes that tell those apart; the shortest valid safetensors file has as many
 
 # The names that `load` takes, and the modules that each covers beside its own.
 READ = {
@@ -35,51 +32,18 @@ READ = {
 }
 
 NATIVE_HEAD = DATA_START + 8  # both roots, and the start of a fresh file's first record
-_RECORD = b"mms-rec\n"
 GZIP = b"\x1f\x8b\x08"
-
-# What else is found under a model's name, by how it starts.
-_TEXTS = {
-    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
-    b"<": "an HTML or XML page, probably an error from a download. Download it again",
-    b"{": "JSON text, perhaps an error from a download or an index of other files",
-}
-_BINARIES = {
-    GZIP: "compressed with gzip more than once. Unpack it first",
-    b"PK\x03\x04": "a zip archive, but not one of NumPy or PyTorch, or one that is cut short. "
-    "If it is a Zarr, pass its path",
-    b"\x89HDF": "an HDF5 file. Load it with h5py",
-    b"\x89MMS": "an mmstore file whose start is damaged, as by a copy in text mode. Copy it again",
-    **{
-        bytes(
-            [0x80, protocol, opcode]
-        ): "a pickle, which could run code. Load it with its framework"
-        for protocol in range(2, 6)
-        for opcode in b"\x95(])}c\x8a"
-    },
-}
-# The empty key, and then a header: the number of data files, perhaps a byte order, and version 1.
-_TENSORFLOW_INDEX = re.compile(rb"\0\0.{1,4}\x08.{1,3}(\x10\x01)?\x1a\x02\x08\x01", re.DOTALL)
-# What a directory of no known format evidently is, by the name of a file in it.
-_DIRECTORIES = {
-    r"rank-\d+-\w+\.mms": "is a sharded checkpoint whose save did not finish. Use an earlier one",
-    r".*\.distcp": "was written by torch's FileSystemWriter. Make one file of it with "
-    "torch.distributed.checkpoint.format_utils.dcp_to_torch_save",
-}
-_CONTROLS = frozenset(range(32)) - set(b"\t\n\r")
-
-
-class DirectoryError(IsADirectoryError, FormatError):
-    """A directory is in no format that mmstore reads. Callers catch one of its bases."""
-
-    def __str__(self) -> str:
-        return f"{self.filename} {self.strerror}"
 
 
 @functools.cache
 def module_of(name: str) -> Format:
     """Return the module of a format."""
     return importlib.import_module(f"mmstore.formats.{name}")
+
+
+def name_of(module: Format | None) -> str:
+    """Undo `module_of`. `None` is the native format, and what is no module reads raw bytes."""
+    return "native" if module is None else getattr(module, "__name__", "raw").rpartition(".")[2]
 
 
 def head_of(image: Image) -> bytes:
@@ -107,46 +71,11 @@ def file_format(head: bytes, path: str | None) -> tuple[Format | None, bool]:
     return (module_of(_LAST) if module_of(_LAST).matches(head) else None), False
 
 
-def impostor(head: bytes) -> str | None:
-    """Return what a file of no known format evidently is, with the remedy."""
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if MAGIC in head or head[DATA_START:] == _RECORD:
-        return _BINARIES[b"\x89MMS"]
-    if _TENSORFLOW_INDEX.match(head):
-        return "the index of a TensorFlow checkpoint, whose data is in other files. Pass its path"
-    is_text = _CONTROLS.isdisjoint(text[:256]) and text[:8].isascii()
-    known, start = (_TEXTS, text) if is_text else (_BINARIES, head)
-    return next((what for magic, what in known.items() if start.startswith(magic)), None)
-
-
-def unrecognised(head: bytes, name: str) -> FormatError:
-    """Return the error for a file of no known format, which says what it is."""
-    other = (
-        "not an mmstore file, nor in another format that mmstore reads. "
-        "Raw bytes need map_tensor and a Desc, or load with format='raw' and `into`"
-    )
-    if not head:
-        return FormatError(f"{name} is empty, or is at its end")
-    return FormatError(f"{name} is {impostor(head) or other}")
-
-
-def unrecognised_directory(path: str) -> DirectoryError:
-    """Return the error for a directory of no known format, which says what was looked for."""
-    names = sorted(os.listdir(path))
-    other = (
-        "is a directory with no Zarr store (zarr.json, .zgroup), model (such as model.safetensors) "
-        "or checkpoint (an index) at its top. "
-        + (f"Pass the path of one of its entries: {listing(names, 5)}" if names else "It is empty")
-    )
-    found = (what for form, what in _DIRECTORIES.items() for n in names if re.fullmatch(form, n))
-    return DirectoryError(errno.EISDIR, next(found, other), path)
-
-
 def streaming_format(channel: Channel) -> Format | None:
     """Return the format that comes next in a channel, if it can be read as it arrives."""
-    # What is peeked is gone from the stream, and an IDX file can be shorter than `HEAD`.
+    # What is peeked is gone from the stream, and an IDX file can be shorter than `_HEAD`.
     head = channel.peek(8)
-    head = head if any(head[4:]) else channel.peek(HEAD)
+    head = head if any(head[4:]) else channel.peek(_HEAD)
     return next((module for module in map(module_of, _STREAMING) if module.matches(head)), None)
 
 
@@ -184,7 +113,7 @@ def read_channel(module: Format, channel: Channel) -> Contents:
 
 def check_format(named: str | None, found: Format | None, name: str) -> None:
     """Refuse a file that is not in the format that was `named`. `None` is the native one."""
-    actual = "native" if found is None else getattr(found, "__name__", "raw").rpartition(".")[2]
+    actual = name_of(found)
     if named is not None and actual != named and actual not in READ[named]:
         raise FormatError(f"{name} has format {actual!r}, not {named!r}; leave out `format`")
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from mmstore.errors import CorruptError, FormatError
-from mmstore.formats import detect
+from mmstore.formats import detect, impostors
 from mmstore.formats.base import lazy_items
 from mmstore.memory.contents import Contents
 from mmstore.memory.files import File
@@ -129,7 +129,7 @@ def _read_shard(path: str, mode: str) -> Contents:
             f"{path} is a native or a gzip file, not a shard. Open it by its own path"
         )
     if module is None:
-        raise detect.unrecognised(head, path)
+        raise impostors.unrecognised(head, path)
     return detect.read_image(module, image, alone=True)[0]
 
 

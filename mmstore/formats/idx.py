@@ -10,8 +10,6 @@ from mmstore.memory.contents import Contents
 from mmstore.memory.images import read_bytes
 from mmstore.memory.view import Readable
 
-STREAMS = True
-
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 

@@ -21,8 +21,6 @@ from mmstore.memory.structure import Ref
 from mmstore.memory.view import Readable
 from mmstore.memory.writing import Writable
 
-STREAMS = True
-
 _MAX_HEADER = 10_000  # NumPy's own limit
 # The header is a Python literal. The last two are how the parser refuses deep nesting.
 _BAD_LITERAL = (

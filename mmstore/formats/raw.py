@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmstore.errors import Error, FormatError, MismatchError
-from mmstore.formats import detect
+from mmstore.formats import detect, impostors
 from mmstore.formats.base import Locate, row_major
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType
@@ -56,16 +56,16 @@ class Template:
         """Return whether to read `image` as raw bytes, even if it might be `recognised`."""
         if self.is_named:
             # Bytes of the wrong size are better explained by what they evidently are.
-            is_other = detect.impostor(head) and not detect.is_native(head)
+            is_other = impostors.impostor(head) and not detect.is_native(head)
             return image.size() in self._choices or not is_other
         if not head or (recognised and not self.is_described):
             return False
-        is_known = detect.is_native(head) or detect.impostor(head)
+        is_known = detect.is_native(head) or impostors.impostor(head)
         return not is_known and image.size() in self._choices
 
     def limit(self, head: bytes) -> int:
         """Return how much of a pipe shows if its size is right, or 0 if it cannot be raw."""
-        if not self.is_named and (not head or detect.impostor(head) or not self._choices):
+        if not self.is_named and (not head or impostors.impostor(head) or not self._choices):
             return 0
         self._limited = True
         return max(self._choices) + 1

@@ -23,8 +23,6 @@ from mmstore.memory.structure import references
 from mmstore.memory.view import CACHE_LINE, Readable, View
 from mmstore.memory.writing import Writable
 
-STREAMS = True
-
 _MAX_HEADER = 100_000_000  # the format's own limit
 _MAX_INLINE = 16 << 20
 _METADATA_KEY, _EXTRAS_KEY = "__metadata__", "mmstore"
