@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 from mmstore.errors import LayoutError
 from mmstore.layout.dtypes import DType, as_dtype
-from mmstore.layout.tags import Blocks, Tag, parse_tag, spell_tag
+from mmstore.layout.tags import MAX_TAG_RANK, Blocks, Tag, block_size, parse_tag, spell_tag
 
 Shape: TypeAlias = tuple[int, ...]
 Layout: TypeAlias = str | Sequence[int] | None
@@ -17,7 +17,6 @@ MAX_RANK = 32
 MAX_BYTES = 2**62  # so that sums of offsets cannot overflow the kernels' 64-bit integers
 MAX_BLOCKS = 12  # oneDNN's own limit
 MAX_TILE = 2**24  # elements in the product of all blocks; oneDNN's largest has 4,096
-_MAX_TAG_RANK = 12
 
 
 class Digit(NamedTuple):
@@ -96,7 +95,7 @@ class Desc:
         if nbytes > desc.nbytes:
             return assemble(desc.shape, desc.dtype, steps, pairs, nbytes=nbytes)
         tag = Tag(axis_order(desc), pairs)
-        if 0 < len(steps) <= _MAX_TAG_RANK and tag_strides(desc.shape, tag) == steps:
+        if 0 < len(steps) <= MAX_TAG_RANK and tag_strides(desc.shape, tag) == steps:
             return cls(desc.shape, desc.dtype, spell_tag(tag))
         return desc
 
@@ -176,8 +175,7 @@ def tag_strides(shape: Shape, tag: Tag) -> Shape:
     strides, step = [0] * len(shape), math.prod([size for _, size in tag.blocks])
     for axis in reversed(tag.order):
         strides[axis] = step
-        block = math.prod([size for owner, size in tag.blocks if owner == axis])
-        step *= max(1, -(-shape[axis] // block))
+        step *= max(1, -(-shape[axis] // block_size(tag.blocks, axis)))
     return tuple(strides)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmstore.layout.desc import Desc, Shape, assemble, axis_order, digits, tag_strides
 from mmstore.layout.dtypes import Array, DType
-from mmstore.layout.tags import Tag
+from mmstore.layout.tags import Blocks, Tag
 
 # Interleaved strides are tested element by element up to this size, and presumed to clash above.
 _EXACT_OVERLAP_LIMIT = 1 << 22
@@ -26,16 +26,16 @@ def origin(desc: Desc) -> int:
     )
 
 
-def axis_offsets(desc: Desc, axis: int) -> Array:
-    """Return what each index of `axis` adds to `origin`, in elements.
+def axis_offsets(desc: Desc, axis: int, indices: Array | None = None) -> Array:
+    """Return what int64 `indices` of `axis`, or else all, each add to `origin`, in elements.
 
     >>> axis_offsets(Desc((3, 2), "int8", "Ab2a"), 0).tolist()
     [0, 1, 4]
     """
-    index = np.arange(desc.shape[axis], dtype=np.int64)
-    offsets = np.zeros_like(index)
+    rest = np.arange(desc.shape[axis], dtype=np.int64) if indices is None else indices
+    offsets = np.zeros_like(rest)
     for size, stride in digits(desc)[axis]:
-        index, value = np.divmod(index, max(size, 1))
+        rest, value = np.divmod(rest, max(size, 1))
         offsets += value * stride
     return offsets
 
@@ -88,9 +88,7 @@ def packed(desc: Desc, *, shape: Shape | None = None, dtype: DType | None = None
 
 
 @functools.lru_cache(4096)
-def strided(
-    shape: Shape, dtype: DType, strides: Shape, blocks: tuple[tuple[int, int], ...] = ()
-) -> Desc:
+def strided(shape: Shape, dtype: DType, strides: Shape, blocks: Blocks = ()) -> Desc:
     """Return the `Desc` with these strides, which says `layout=None` if they are row-major."""
     if not blocks and strides == tag_strides(shape, Tag(tuple(range(len(shape))), ())):
         return Desc(shape, dtype)

@@ -1,6 +1,7 @@
 """oneDNN's format tags, such as `nhwc` and `OIhw4i16o4i`, parsed by grammar."""
 
 import functools
+import math
 import re
 import string
 from typing import NamedTuple, TypeAlias
@@ -9,12 +10,12 @@ from mmstore.errors import LayoutError
 
 Blocks: TypeAlias = tuple[tuple[int, int], ...]
 
+MAX_TAG_RANK = 12  # oneDNN's own limit
+
 # Each family spells the logical axes in order. A tag's set of letters picks its family.
 _DOMAINS = "x nc ncw nchw ncdhw oi oiw oihw oidhw goiw goihw goidhw tn tnc ldnc ldio ldgo ldigo"
-_FAMILIES = {
-    frozenset(letters): letters
-    for letters in [*_DOMAINS.split(), *(string.ascii_lowercase[:n] for n in range(1, 13))]
-}
+_PLAIN = [string.ascii_lowercase[:n] for n in range(1, MAX_TAG_RANK + 1)]
+_FAMILIES = {frozenset(letters): letters for letters in [*_DOMAINS.split(), *_PLAIN]}
 
 # These names do not spell the layout that oneDNN gives them.
 _IRREGULAR = {
@@ -75,3 +76,12 @@ def spell_tag(tag: Tag) -> str:
     letters, blocked = string.ascii_lowercase, {axis for axis, _ in tag.blocks}
     outer = (letters[axis].upper() if axis in blocked else letters[axis] for axis in tag.order)
     return "".join(outer) + "".join(f"{size}{letters[axis]}" for axis, size in tag.blocks)
+
+
+def block_size(blocks: Blocks, axis: int) -> int:
+    """Return how many indices of `axis` lie in one whole block, which is 1 if it has none.
+
+    >>> block_size(parse_tag("OIhw4i16o4i").blocks, 1)
+    16
+    """
+    return math.prod([size for owner, size in blocks if owner == axis]) if blocks else 1

@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from mmstore.layout.desc import Desc, assemble, digits
 from mmstore.layout.dtypes import Array, native_order
-from mmstore.layout.geometry import origin
+from mmstore.layout.geometry import axis_offsets, origin
+from mmstore.memory.cutting import Box, compact_boxes, halves
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.indexing import subview
 from mmstore.memory.view import Memory, View, shaped
-
-Box: TypeAlias = tuple[range, ...]
 
 BOX_BYTES = 16 << 20
 _GAP = 4096  # bytes that are cheaper to read than to skip
@@ -26,11 +25,8 @@ def elements(view: View, indices: Sequence[Sequence[int]]) -> Array:
     """
     desc, width = view.desc, view.desc.dtype.itemsize
     offsets = np.full(len(indices), origin(desc), np.int64)
-    for axis, places in enumerate(digits(desc) if indices else ()):
-        rest = np.array([index[axis] for index in indices], np.int64)
-        for size, stride in places:
-            rest, value = np.divmod(rest, size)
-            offsets += value * stride
+    for axis, column in enumerate(zip(*indices, strict=True)):
+        offsets += axis_offsets(desc, axis, np.array(column, np.int64))
     out, read = np.empty(offsets.size, desc.dtype), _reader(view.memory)
     stretches = offsets // (_NEAR // width)
     for stretch in sorted(set(stretches.tolist())):
@@ -48,16 +44,8 @@ def logical_size(desc: Desc) -> int:
 
 
 def boxes(*descs: Desc) -> Iterator[Box]:
-    """Cut the shape that `descs` share into boxes that are small, and compact in each layout."""
-    whole = tuple(map(range, descs[0].shape))
-    limit = BOX_BYTES // max(desc.dtype.itemsize for desc in descs)
-    pending = [whole] if all(whole) else []
-    while pending:
-        box = pending.pop()
-        if math.prod(map(len, box)) > limit and (halves := _halves(box, descs)):
-            pending += reversed(halves)
-        else:
-            yield box
+    """Return boxes of a size to `gather`, which cover the shape that `descs` share."""
+    return compact_boxes(descs, BOX_BYTES)
 
 
 def gather(view: View, box: Box) -> Array:
@@ -67,9 +55,9 @@ def gather(view: View, box: Box) -> Array:
     desc, width = part.desc, view.desc.dtype.itemsize
     runs = _runs(desc)
     count, nbytes = runs.number, runs.length * width
-    if count * nbytes > 2 * BOX_BYTES and (halves := _halves(box, [view.desc])):
-        axis = next(axis for axis, cut in enumerate(halves[0]) if cut != box[axis])
-        return np.concatenate([gather(view, half) for half in halves], axis)
+    if count * nbytes > 2 * BOX_BYTES and (both := halves(box, [view.desc])):
+        axis = next(axis for axis, cut in enumerate(both[0]) if cut != box[axis])
+        return np.concatenate([gather(view, half) for half in both], axis)
     if count > 1 and isinstance(view.memory, Decoded):
         view.memory.data  # noqa: B018  # decoded once and kept, or each run would decode afresh
     data, read = np.empty((count, nbytes), np.uint8), _reader(view.memory)
@@ -91,25 +79,6 @@ def _reader(memory: Memory) -> Callable[[Array, int], None]:
         return lambda out, offset: stored.source.read_into(out, stored.start + offset)
     data = memory.data
     return lambda out, offset: np.copyto(out, data[offset : offset + out.size])
-
-
-def _halves(box: Box, descs: Sequence[Desc]) -> tuple[Box, Box] | None:
-    """Cut between blocks, across the axis that leaves the longest runs in the worst layout."""
-    best = None
-    for axis, cut in enumerate(box):
-        blocks = [math.prod(size for a, size in desc.blocks if a == axis) for desc in descs]
-        unit = math.lcm(*blocks)
-        if len(cut) > unit:
-            reach = min(
-                abs(d.strides[axis]) * len(cut) / b for d, b in zip(descs, blocks, strict=True)
-            )
-            if best is None or reach > best[0]:
-                best = reach, axis, -(-len(cut) // unit) // 2 * unit
-    if best is None:
-        return None
-    _, axis, middle = best
-    before, cut, after = box[:axis], box[axis], box[axis + 1 :]
-    return (*before, cut[:middle], *after), (*before, cut[middle:], *after)
 
 
 class _Runs(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from mmstore.layout.desc import Desc, Shape, digits
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import axis_offsets, origin, strided
+from mmstore.layout.tags import block_size
 from mmstore.memory.view import Range, View
 
 # A basic index, spelled out: an int or a range for each axis, and None for each new axis.
@@ -43,12 +44,18 @@ def as_basic(key: tuple[Any, ...], shape: Shape) -> Basic | None:
     return basic
 
 
+def basic_key(basic: Basic) -> tuple[Any, ...]:
+    """Return `basic` as NumPy takes it, with an ellipsis so that it never selects a scalar.
+
+    >>> basic_key([1, range(2, -1, -1)])
+    (1, slice(2, None, -1), Ellipsis)
+    """
+    return (*[_slice(item) if isinstance(item, range) else item for item in basic], ...)
+
+
 def subview(view: View, basic: Basic) -> View | None:
     """Return the view that `basic` selects, or `None` if it cuts through a block."""
     desc = view.desc
-    block = [1] * len(desc.shape)
-    for axis, size in desc.blocks:
-        block[axis] *= size
     blocked = {axis for axis, _ in desc.blocks}
     shape: list[int] = []
     strides: list[int] = []
@@ -65,13 +72,13 @@ def subview(view: View, basic: Basic) -> View | None:
                 return None
             start += item * desc.strides[axis]
             continue
-        step = item.step if len(item) > 1 else 1
-        ragged = item.start % block[axis] or (
-            len(item) % block[axis] and item.start + len(item) != desc.shape[axis]
+        step, block = item.step if len(item) > 1 else 1, block_size(desc.blocks, axis)
+        ragged = item.start % block or (
+            len(item) % block and item.start + len(item) != desc.shape[axis]
         )
         if (blocked and step < 0) or (axis in blocked and (step != 1 or ragged)):
             return None
-        start += item.start // block[axis] * desc.strides[axis]
+        start += item.start // block * desc.strides[axis]
         moved[axis] = len(shape)
         shape.append(len(item))
         strides.append(step * desc.strides[axis])
@@ -128,3 +135,9 @@ def _as_integer(item: Any) -> Any:
     if "bool" in str(getattr(item, "dtype", "")) or not hasattr(item, "__index__"):
         return NotImplemented
     return operator.index(item)
+
+
+def _slice(indices: range) -> slice:
+    if not indices:
+        return slice(0, 0)
+    return slice(indices.start, indices.stop if indices.stop >= 0 else None, indices.step)
