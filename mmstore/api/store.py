@@ -180,7 +180,7 @@ class Store(MutableMapping[str, Tensor]):
         return f"<Store {self._name!r}, {state}>"
 
     def _repr_html_(self) -> str | None:
-        from mmstore.memory.display import store_html
+        from mmstore.memory.notebook import store_html
 
         return None if self._engine is None else store_html(self._contents(), self.snapshots)
 

@@ -11,19 +11,15 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mmstore.errors import DeviceError, LayoutError, UnsupportedError
 from mmstore.layout.desc import Desc, Shape
-from mmstore.layout.dtypes import Array, DType, dtype_name, native_order
-from mmstore.layout.geometry import packed, strided
-from mmstore.memory import dlpack, elements
+from mmstore.layout.dtypes import Array, DType
+from mmstore.layout.geometry import packed
+from mmstore.memory import dlpack, elements, protocols
 from mmstore.memory.copying import converted, copy, on_host, source_bytes
 from mmstore.memory.devices import gpu_index
 from mmstore.memory.frameworks import framework_view
-from mmstore.memory.indexing import (
-    as_basic,
-    selected_shape,
-    subview,
-)
-from mmstore.memory.torch_exchange import as_torch, is_torch, torch_obstacle
-from mmstore.memory.view import CPU, Memory, Reference, View, borrow, shaped, view_of_array
+from mmstore.memory.indexing import as_basic, basic_key, selected_shape, subview
+from mmstore.memory.torch_exchange import as_torch, is_torch
+from mmstore.memory.view import CPU, Memory, Reference, View, shaped
 
 
 class Tensor(NDArrayOperatorsMixin):
@@ -122,50 +118,10 @@ class Tensor(NDArrayOperatorsMixin):
         self._view.memory.flush(self._view.offset, self._view.stop)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        view = self._view
-        if elements.is_array_view(view):
-            if copy and view.desc.layout is None and view.memory.is_only_in_file():
-                # A mapping that serves one copy costs more than the read.
-                array = np.empty(view.desc.shape, view.desc.dtype)
-                stored = view.memory.stored()
-                assert stored
-                stored.source.read_into(
-                    array.reshape(-1).view(np.uint8), stored.start + view.offset
-                )
-                return np.asarray(array, dtype)
-            array = shaped(view.desc, borrow(view.bytes(), writable=False))
-            return np.array(array, dtype, copy=copy)
-        if copy is False:
-            cause = "is blocked" if view.desc.blocks else f"is on {self.device}"
-            raise LayoutError(f"{view.desc} {cause}, so NumPy can only have a copy of it")
-        array = np.asarray(elements.read(view, self._keys), dtype)
-        # Read-only like the views, or a write to this copy would vanish without a word.
-        array.flags.writeable = bool(copy)
-        return array
+        return protocols.as_array(self._view, self._keys, dtype, copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        view, is_moved = self._view, options.get("dl_device") == dlpack.CPU_DEVICE
-        if self.device != CPU and is_moved and options.get("copy") is not False:
-            return dlpack.export(np.array(self, native_order(self.dtype)), options)
-        if options.get("copy") and self.device != CPU:
-            desc, options = Desc(self.shape, native_order(self.dtype)), {**options, "copy": None}
-            view = converted(readable_view(self), desc, self.device)
-        elif options.get("copy"):
-            return dlpack.export(np.array(self, native_order(self.dtype)), options)
-        # Held to torch's limits, since it aborts the process on a capsule that is past them.
-        if cause := torch_obstacle(view.desc, view.address):
-            raise BufferError(
-                f"DLPack cannot share {view.desc}: {cause}. Ask for a copy, or make one with "
-                f"mmstore.repack(tensor, layout='C', dtype={dtype_name(self.dtype)!r})"
-            )
-        if self.device != CPU:
-            return _gpu().export(view, options)
-        data = view.memory.lend_unguarded(view.offset, view.stop)
-        if view.memory.why_read_only() and (options.get("max_version") or (0,))[0] >= 1:
-            data = borrow(data, writable=False)
-        # An axis of one element may still have a negative stride.
-        forward = strided(self.shape, self.dtype, tuple(map(abs, view.desc.strides)))
-        return dlpack.export(shaped(forward, data), options)
+        return protocols.as_capsule(self._view, self._keys, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if self.device == CPU:
@@ -258,7 +214,7 @@ class Tensor(NDArrayOperatorsMixin):
         return f"<Tensor {self.desc!r}{place}{state}>"
 
     def _repr_html_(self) -> str:
-        from mmstore.memory.display import tensor_html
+        from mmstore.memory.notebook import tensor_html
 
         return tensor_html(self)
 
@@ -295,10 +251,7 @@ class Tensor(NDArrayOperatorsMixin):
         view = None if self._keys else subview(self._view, basic)
         if view is not None:
             return self._over(view, ())
-        spelled = [
-            item if item is None or isinstance(item, int) else _slice(item) for item in basic
-        ]
-        return self._over(self._view, (*self._keys, (*spelled, ...)))
+        return self._over(self._view, (*self._keys, basic_key(basic)))
 
     def _whole_view(self) -> View:
         if self._keys:
@@ -333,7 +286,7 @@ class Tensor(NDArrayOperatorsMixin):
 
 def readable_view(tensor: Tensor) -> View:
     """Return a view of the values of `tensor`, copied only if it cuts through a block."""
-    return view_of_array(np.asarray(tensor)) if tensor._keys else tensor._view
+    return protocols.readable(tensor._view, tensor._keys)
 
 
 def _from_reference(
@@ -365,9 +318,3 @@ def _gpu() -> Any:
 
 def _as_key(key: Any) -> tuple[Any, ...]:
     return tuple(map(_plain, key)) if isinstance(key, tuple) else (_plain(key),)
-
-
-def _slice(indices: range) -> slice:
-    if not indices:
-        return slice(0, 0)
-    return slice(indices.start, indices.stop if indices.stop >= 0 else None, indices.step)

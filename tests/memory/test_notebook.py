@@ -8,7 +8,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.memory.decoded import Decoded
-from mmstore.memory.display import store_html, tensor_html
+from mmstore.memory.notebook import store_html, tensor_html
 from mmstore.memory.view import View
 from tests.memory.bits import DTYPES, noise
 
