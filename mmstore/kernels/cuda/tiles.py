@@ -1,4 +1,4 @@
-"""Cut a box into tiles, and make the table that tiles.cu moves each of them by.
+"""Cut a box into tiles, and lay one out in shared memory.
 
 A box counts in bytes here. A *phase* is an address modulo a chunk, and a *place* is an offset in
 the shared memory that holds a tile.
@@ -8,35 +8,25 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
+from mmstore.kernels.plan import Loop
 
-from mmstore.kernels.cuda.program import MAX_AXES, THREADS, Cast, Launch
-from mmstore.kernels.plan import Box, Loop
-from mmstore.layout.dtypes import Array
-
-_CHUNK = 16
+CHUNK = 16
 _SECTOR = 32  # the least that the card's memory transfers
-_LINE = 128  # of the cache, and also one row of the banks of shared memory
-_WARP = 32
 # Half of this makes the rows of a byte transpose too short, and twice pushes the table out of L1.
 _TILE_BYTES = 16384
 _SHARED_BYTES = 48000
-_PADDING = 0x8000  # marks a place, and so limits the places of a padded tile
+PADDING = 0x8000  # marks a place, and so limits the places of a padded tile
 _ROW_CHUNKS = 4000  # the table has 12 bits for a chunk's number
-_REACH = 1 << 36  # and 36 for an offset within a tile
-_BLOCKS = 1 << 31
-_SWIZZLES = np.arange(3, 10)
 
 
-class Buffers(NamedTuple):
-    """All that a launch depends on in the two buffers."""
+class Side(NamedTuple):
+    """A box in one buffer: the bytes in an element, and the phase of the first."""
 
-    source_bytes: int
-    source_phase: int
-    target_phase: int
+    size: int
+    phase: int
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     """A loop cut into tiles that are `size` long and start `step` apart."""
 
     loop: Loop
@@ -59,7 +49,7 @@ class _Axis(NamedTuple):
         return -(-self.last // self.step) + 1
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """A tile in the target: its first `rank` axes make rows of `length` adjacent elements."""
 
     rank: int
@@ -68,7 +58,7 @@ class _Rows(NamedTuple):
     seam: int | None  # the axis along which tiles overlap by a chunk
 
 
-class _Staging(NamedTuple):
+class Staging(NamedTuple):
     """A tile in shared memory: one strip of `span` source bytes for each index of `across`."""
 
     span: int
@@ -78,64 +68,28 @@ class _Staging(NamedTuple):
     nbytes: int
 
 
-def tile_launch(box: Box, cast: Cast, buffers: Buffers) -> Launch | None:
-    """Return the launch that carries out `box`, or `None` if the kernel cannot.
+class Tile(NamedTuple):
+    """The form that all tiles of a box have."""
 
-    It cannot if elements are misaligned, if the padded loops do not fit in one tile, or if an
-    offset or the grid is too large for its field.
-    """
-    read, write = cast.source.itemsize, cast.target.itemsize
-    if box.blank:  # It fetches nothing, but the kernel still adds the source's phase to places.
-        box = box._replace(source=-buffers.source_phase)
-    source_phase = buffers.source_phase + box.source
-    target_phase = buffers.target_phase + box.target
-    if source_phase % read or target_phase % write:
-        return None
-    loops = box.loops or (Loop(1, 0, write),)
-    padded = box.blank or any(loop.padding for loop in loops)
+    axes: list[Axis]
+    rows: Rows
+    staging: Staging
+    lowest: int  # the source offset of its lowest byte from its first element
+
+
+def fit_tile(loops: Sequence[Loop], source: Side, target: Side, *, padded: bool) -> Tile | None:
+    """Return the largest tile that fits shared memory, or `None` if the padded loops do not."""
+    read, write = source.size, target.size
     elements = 2 * _TILE_BYTES // (read + write)
+    room = PADDING if padded else _SHARED_BYTES
     while sizes := _tile_shape(loops, read, write, elements):
-        axes, rows = _find_rows(list(map(_Axis, loops, sizes, sizes)), target_phase, write)
+        axes, rows = _find_rows(list(map(Axis, loops, sizes, sizes)), target.phase, write)
         lowest = sum([min(0, (axis.reads - 1) * axis.loop.source_step) for axis in axes])
-        staging = _stage(axes, source_phase + lowest, read)
-        room = _PADDING if padded else _SHARED_BYTES
-        if staging.nbytes <= room and rows.length * write <= _ROW_CHUNKS * _CHUNK:
-            break
+        staging = _stage(axes, source.phase + lowest, read)
+        if staging.nbytes <= room and rows.length * write <= _ROW_CHUNKS * CHUNK:
+            return Tile(axes, rows, staging, lowest)
         elements //= 2
-    else:
-        return None
-
-    grid = [k for k, axis in enumerate(axes) if axis.last]
-    blocks = math.prod([axis.tiles for axis in axes])
-    reach = sum([(a.size - 1) * max(abs(a.loop.source_step), a.loop.target_step) for a in axes])
-    if len(grid) > MAX_AXES or blocks >= _BLOCKS or reach >= _REACH:
-        return None
-
-    stores, gathers, swizzle = _stores(axes, rows, staging, write)
-    fetches = _fetches(axes, staging, swizzle)
-    if box.blank:
-        stores, fetches = stores | _PADDING, fetches[:0]
-    phases, row_chunks, lanes = gathers.shape
-    # 16 places are too wide for one load, so their second halves follow all the first halves.
-    gathers = gathers.reshape(phases * row_chunks, -1, min(lanes, 8)).swapaxes(0, 1)
-    filler = np.zeros((len(stores) + len(fetches)) % 2, np.int64)  # aligns the gathers
-    parts = stores, fetches, filler, gathers.astype(np.uint16).ravel()
-
-    words = [box.source + lowest, box.target, buffers.source_bytes]
-    words += len(stores), len(fetches), phases * row_chunks
-    words += rows.length, row_chunks, rows.phases.step.bit_length() - 1, swizzle
-    words += grid.index(rows.seam) if rows.seam in grid else -1, len(grid)
-    for k in grid:
-        words += _grid_axis(axes[k])
-    words += [0] * 7 * (MAX_AXES - len(grid))
-    return Launch(
-        cast.code("tiles", padded=padded),
-        blocks,
-        THREADS,
-        -(-staging.nbytes // _LINE) * _LINE,  # the swizzle moves chunks within a line
-        np.concatenate([part.view(np.uint8) for part in parts]),
-        cast.params(words),
-    )
+    return None
 
 
 def _tile_shape(loops: Sequence[Loop], read: int, write: int, elements: int) -> list[int] | None:
@@ -172,16 +126,16 @@ def _even_out(loop: Loop, size: int) -> int:
 
 def _phases(start: int, moves: Iterable[int]) -> range:
     """Return every phase that sums of `moves` can lead to from `start`."""
-    grain = math.gcd(_CHUNK, *moves)
-    return range(start % grain, _CHUNK, grain)
+    grain = math.gcd(CHUNK, *moves)
+    return range(start % grain, CHUNK, grain)
 
 
-def _starts(axes: list[_Axis]) -> list[tuple[int, Loop]]:
+def _starts(axes: list[Axis]) -> list[tuple[int, Loop]]:
     """Return the distances along each loop that the start of any tile is a sum of."""
     return [(n, axis.loop) for axis in axes if axis.last for n in (axis.step, axis.last)]
 
 
-def _find_rows(axes: list[_Axis], phase: int, write: int) -> tuple[list[_Axis], _Rows]:
+def _find_rows(axes: list[Axis], phase: int, write: int) -> tuple[list[Axis], Rows]:
     """Return a tile's rows in the target, and its axes, one of which may have grown."""
     rank, nbytes = 0, write
     for axis in axes:
@@ -196,20 +150,20 @@ def _find_rows(axes: list[_Axis], phase: int, write: int) -> tuple[list[_Axis], 
         return _phases(phase, moves + [axis.loop.target_step for axis in axes[rank:]])
 
     seam = None
-    if nbytes >= 4 * _CHUNK and row_phases()[-1]:
+    if nbytes >= 4 * CHUNK and row_phases()[-1]:
         # Tiles would meet inside a chunk, which each would store element by element. With a
         # chunk of overlap, one of them has it whole.
         seam = rank - 1
         loop, size, step = axes[seam]
-        size = min(loop.extent, size + -(-_CHUNK // loop.target_step))
-        axes = [*axes[:seam], _Axis(loop, size, step), *axes[rank:]]
+        size = min(loop.extent, size + -(-CHUNK // loop.target_step))
+        axes = [*axes[:seam], Axis(loop, size, step), *axes[rank:]]
         nbytes = size * loop.target_step
     found = row_phases()
-    phases = range(found.start // write, _CHUNK // write, found.step // write)
-    return axes, _Rows(rank, nbytes // write, phases, seam)
+    phases = range(found.start // write, CHUNK // write, found.step // write)
+    return axes, Rows(rank, nbytes // write, phases, seam)
 
 
-def _stage(axes: list[_Axis], phase: int, read: int) -> _Staging:
+def _stage(axes: list[Axis], phase: int, read: int) -> Staging:
     """Lay a tile out in shared memory so that every byte has the same phase in each strip."""
     steps = [axis.loop.source_step for axis in axes]
     phases = _phases(phase, [n * loop.source_step for n, loop in _starts(axes)])
@@ -218,93 +172,15 @@ def _stage(axes: list[_Axis], phase: int, read: int) -> _Staging:
     for k in sorted(range(len(axes)), key=lambda k: abs(steps[k])):
         if axes[k].reads == 1:
             continue
-        if across or abs(steps[k]) > span + _CHUNK:
+        if across or abs(steps[k]) > span + CHUNK:
             across.append(k)
         else:  # a gap this small is fetched anyway
             span += (axes[k].reads - 1) * abs(steps[k])
     # Strips are fetched as whole chunks, and no two may share one.
-    nbytes = span + phases[-1] + (_CHUNK - 1) * any(steps[k] % _CHUNK for k in across)
+    nbytes = span + phases[-1] + (CHUNK - 1) * any(steps[k] % CHUNK for k in across)
     pitches = list(steps)
     for k in across:
-        pitch = nbytes + (abs(steps[k]) - nbytes) % _CHUNK
+        pitch = nbytes + (abs(steps[k]) - nbytes) % CHUNK
         pitches[k] = pitch if steps[k] > 0 else -pitch
         nbytes += (axes[k].reads - 1) * pitch
-    return _Staging(span, across, pitches, phases, nbytes)
-
-
-def _offsets(loops: Iterable[tuple[int, int]]) -> Array:
-    """Return all offsets of nested `(count, step)` loops, the first fastest, from the lowest."""
-    offsets = np.zeros(1, np.int64)
-    for count, step in loops:
-        offsets = (
-            (np.arange(count) * step - min(0, (count - 1) * step))[:, None] + offsets
-        ).ravel()
-    return offsets
-
-
-def _places(axes: list[_Axis], pitches: list[int], which: Iterable[int]) -> Array:
-    """Return the place of each index of the axes `which`, or `_PADDING`."""
-    which = list(which)
-    places = _offsets([(axes[k].reads, pitches[k]) for k in which])
-    reads = [axes[k].reads for k in reversed(which)]
-    marked = np.full([axes[k].size for k in reversed(which)], _PADDING, np.int64)
-    marked[tuple(map(slice, reads))] = places.reshape(reads)
-    return marked.ravel()
-
-
-def _swizzled(places: Array, shift: Array | int) -> Array:
-    """Mix higher bits into which chunk of its line a place is in, to spread rows over banks."""
-    mixed: Array = places ^ (places >> shift & _LINE - _CHUNK)
-    return mixed
-
-
-def _best_swizzle(places: Array) -> int:
-    """Return the shift under which warps that read `places` wait the least for a bank."""
-    warps = -(-len(places) // _WARP)
-    words = np.unique(np.arange(len(places)) // _WARP << 20 | places >> 2)  # a repeat is free
-    banks = _swizzled(words << 2 & 0xFFFF, _SWIZZLES[:, None]) >> 2 & 31
-    bins = ((_SWIZZLES[:, None] - _SWIZZLES[0]) * warps + (words >> 20)) * 32 + banks
-    queues = np.bincount(bins.ravel(), minlength=len(_SWIZZLES) * warps * 32)
-    return int(_SWIZZLES[queues.reshape(-1, warps, 32).max(2).sum(1).argmin()])
-
-
-def _stores(
-    axes: list[_Axis], rows: _Rows, staging: _Staging, write: int
-) -> tuple[Array, Array, int]:
-    """Return the table's stores, its gathers by phase, chunk and lane, and the swizzle."""
-    lanes, pitches = _CHUNK // write, staging.pitches
-    outer = sorted(range(rows.rank, len(axes)), key=lambda k: abs(pitches[k]))
-    offsets = _offsets([(axes[k].size, axes[k].loop.target_step // write) for k in outer])
-    row_entries = offsets << 28 | _places(axes, pitches, outer)
-    row_chunks = -(-(rows.length + rows.phases[-1]) // lanes)
-    # A warp takes one cache line from each of four rows that are neighbours in shared memory.
-    # The first chunk of a misaligned row is seldom whole, so it goes last.
-    row, chunk = np.divmod(np.arange(len(offsets) * row_chunks), row_chunks)
-    line = (chunk - (rows.phases[-1] > 0)) % row_chunks // (_LINE // _CHUNK)
-    stores = (row_entries[row] | chunk << 16)[np.argsort(line, kind="stable")]
-
-    index = np.arange(row_chunks * lanes) - np.array(rows.phases)[:, None]
-    gathers = _places(axes, pitches, range(rows.rank)).take(index, mode="clip")
-    gathers = gathers.reshape(-1, row_chunks, lanes)
-    first = stores[: 2 * _WARP]
-    sample = (first & 0xFFFF) + gathers[0, first >> 16 & 0xFFF, 0]
-    return stores, gathers, _best_swizzle(sample)
-
-
-def _fetches(axes: list[_Axis], staging: _Staging, swizzle: int) -> Array:
-    """Return the table's fetches: each chunk that a strip touches, at any of its phases."""
-    offsets = _offsets([(axes[k].reads, axes[k].loop.source_step) for k in staging.across])[:, None]
-    places = _offsets([(axes[k].reads, staging.pitches[k]) for k in staging.across])[:, None]
-    starts = np.arange(0, staging.span + 2 * _CHUNK, _CHUNK) - offsets % _CHUNK
-    touched = (starts + _CHUNK > staging.phases[0]) & (starts < staging.span + staging.phases[-1])
-    fetches: Array = ((offsets + starts) << 16 | _swizzled(places + starts, swizzle))[touched]
-    return fetches
-
-
-def _grid_axis(axis: _Axis) -> list[int]:
-    """Return an `Axis` of tiles.cu."""
-    # Multiplying and shifting by these divides any number below 2**31 exactly.
-    shift = 31 + (axis.tiles - 1).bit_length()
-    reciprocal = (1 << shift) // axis.tiles + 1
-    steps = axis.loop.source_step, axis.loop.target_step
-    return [axis.tiles, reciprocal, shift, *[n * s for n in (axis.step, axis.last) for s in steps]]
+    return Staging(span, across, pitches, phases, nbytes)
