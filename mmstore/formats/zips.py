@@ -8,12 +8,10 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-import numpy as np
-
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
-from mmstore.memory.decoded import Decoded
+from mmstore.formats.checked import CheckedDecoded, CheckedMapping, read_pieces
 from mmstore.memory.files import Bytes, cut_short
-from mmstore.memory.images import Image, ImageMemory, read_bytes
+from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.unpacking import ImageStream
 from mmstore.memory.view import Memory, Stored
 
@@ -123,46 +121,31 @@ class Member:
             passed, self._passed = self._passed, False
             if passed:
                 return True
-            crc, scratch = 0, np.empty(min(self.size, _PIECE), np.uint8)
-            for at in range(0, self.size, _PIECE):
-                self.read_into(piece := scratch[: self.size - at], at)
+            crc = 0
+            for piece in read_pieces(self, 0, self.size):
                 crc = zlib.crc32(piece.data, crc)
             self.rewind()
             return crc == self.crc
 
     def memory(self, offset: int) -> Memory:
         """Return the bytes from `offset` on."""
-        return _Mapped(self, offset) if self.is_stored else _Inflated(self, offset)
-
-
-class _Mapped(ImageMemory):
-    __slots__ = ("_member",)
-
-    def __init__(self, member: Member, offset: int) -> None:
-        super().__init__(member.image, member.start + offset, member.size - offset)
-        self._member = member
-
-    def check(self) -> bool:
-        return self._member.check()
-
-
-class _Inflated(Decoded):
-    def __init__(self, member: Member, offset: int) -> None:
-        super().__init__(
-            member.image.name,
-            member.size - offset,
-            member.image.mode,
-            lambda out, at: member.read_into(out, offset + at),
+        image, nbytes = self.image, self.size - offset
+        if self.is_stored:
+            return CheckedMapping(image, self.start + offset, nbytes, self.check)
+        return _Inflated(
+            image.name,
+            nbytes,
+            image.mode,
+            lambda out, at: self.read_into(out, offset + at),
+            self.check,
         )
-        self._member = member
 
+
+class _Inflated(CheckedDecoded):
     def stored(self) -> Stored | None:
         # As one block, since threads that took turns would each inflate it from the start.
         stored = super().stored()
         return stored and stored._replace(block=max(1, self.nbytes))
-
-    def check(self) -> bool:
-        return self._member.check()
 
 
 def _misplaced(name: str) -> FormatError:

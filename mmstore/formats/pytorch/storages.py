@@ -5,21 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from mmstore.errors import CorruptError, FormatError
+from mmstore.formats.checked import CheckedDecoded
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DTYPES, Array, DType, dtype_name, is_extended
+from mmstore.layout.dtypes import DTYPES, Array, dtype_name, is_extended
 from mmstore.layout.geometry import strided
-from mmstore.memory.decoded import Decoded
 from mmstore.memory.images import Image
 from mmstore.memory.view import Memory, View
-
-
-class _Derived(Decoded):
-    """Other values than the file has, whose checksum is that of `base`."""
-
-    base: Memory
-
-    def check(self) -> bool | None:
-        return self.base.check()
 
 
 class Storages:
@@ -64,19 +55,20 @@ class Storages:
     def _derive(
         self, view: View, how: str, desc: Desc, function: Callable[[Array, Array], object]
     ) -> View:
-        def fill(out: Array) -> None:
+        def fill(out: Array, _: int) -> None:
             function(view.array(), out.view(desc.dtype))
 
         if (view, how) not in self._derived:
-            memory = _Derived.whole(self._source.name, desc.nbytes, self._source.mode, fill)
-            memory.base = view.memory
+            source = self._source
+            memory = CheckedDecoded(source.name, desc.nbytes, source.mode, fill, view.memory.check)
+            memory.is_whole = True
             self._derived[view, how] = View(desc, memory)
         return self._derived[view, how]
 
 
 def window(storage: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
     """Return the part of a flat `storage` that a tensor has. The numbers count elements."""
-    dtype: DType = storage.desc.dtype
+    dtype = storage.desc.dtype
     if min((offset, *shape, *strides)) < 0:
         raise ValueError("a size, a stride or the offset is negative")
     desc, start = strided(shape, dtype, strides), offset * dtype.itemsize

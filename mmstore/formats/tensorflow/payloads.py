@@ -11,8 +11,9 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 
+from mmstore.formats.checked import PIECE
 from mmstore.formats.protobuf import Invalid, read_varint, varint
-from mmstore.formats.tensorflow.checksums import PIECE, extend, extend_from, masked
+from mmstore.formats.tensorflow.checksums import extend, extend_from, masked
 from mmstore.formats.tensorflow.entries import STRING, VARIANT, Entry
 from mmstore.layout.desc import Shape
 from mmstore.memory.atoms import Atom

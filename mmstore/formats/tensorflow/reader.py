@@ -1,6 +1,7 @@
 """A bundle to `Contents`."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -12,15 +13,15 @@ import msgspec
 import numpy as np
 
 from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError
+from mmstore.formats.checked import CheckedDecoded, CheckedMapping
 from mmstore.formats.extras import apply_extras
 from mmstore.formats.protobuf import Invalid, refusing
 from mmstore.formats.tensorflow import entries
-from mmstore.formats.tensorflow.checksums import Checked
 from mmstore.formats.tensorflow.entries import GRAPH, STRING, Entry, Header
 from mmstore.formats.tensorflow.labels import labelled
 from mmstore.formats.tensorflow.paths import INDEX, data_path
 from mmstore.formats.tensorflow.payloads import checksum, nested, read_strings
-from mmstore.formats.tensorflow.slices import Assembled, Piece, is_one_run, pieces_of
+from mmstore.formats.tensorflow.slices import Piece, assembler, is_one_run, pieces_of
 from mmstore.formats.tensorflow.table import Table
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DTYPES, is_extended
@@ -149,7 +150,7 @@ class _Reader:
         """Return the elements of a string tensor, or `None` if it is damaged or too large."""
         lists_and_strings = sum(itertools.accumulate(entry.shape, int.__mul__, initial=1))
         cost = _STRING_COST * lists_and_strings + sum([piece.entry.size for piece in pieces])
-        if cost > self._string_room or not _Test(self._images, self._header.order, pieces)():
+        if cost > self._string_room or not _is_intact(self._images, self._header.order, pieces):
             return None
         self._string_room -= cost
         if not math.prod(entry.shape):
@@ -164,7 +165,8 @@ class _Reader:
         return list(whole.flat)
 
     def _item(self, name: str, entry: Entry, pieces: list[Piece]) -> Item:
-        is_intact, first = _Test(self._images, self._header.order, pieces), pieces[0].entry
+        is_intact = functools.partial(_is_intact, self._images, self._header.order, pieces)
+        first = pieces[0].entry
         image = self._images[first.shard]
         dtype = entries.PLAIN.get(entry.code) or entries.QUANTIZED.get(entry.code)
         if dtype is None:
@@ -178,7 +180,7 @@ class _Reader:
                 entries.TRUE_DTYPE: true_dtype,
                 entries.TRUE_SHAPE: Items("tuple", list(entry.shape)),
             }
-            stored = Checked(image, first.offset, first.size, is_intact)
+            stored = CheckedMapping(image, first.offset, first.size, is_intact)
             return Item(View(Desc(first.size, "uint8"), stored), attrs=attrs)
         desc = self._desc(entry.shape, dtype)
         for _, part in pieces:
@@ -187,10 +189,11 @@ class _Reader:
         swap = self._header.order == ">" and dtype == "bfloat16"
         memory: Memory
         if is_one_run(pieces, entry.shape) and not swap:
-            memory = Checked(image, first.offset, desc.nbytes, is_intact)
+            memory = CheckedMapping(image, first.offset, desc.nbytes, is_intact)
         else:
             parts = [ImageMemory(self._images[e.shard], e.offset, e.size) for _, e in pieces]
-            memory = Assembled(self._name, self._mode, desc, pieces, parts, is_intact, swap=swap)
+            read = assembler(desc, pieces, parts, swap=swap)
+            memory = CheckedDecoded(self._name, desc.nbytes, self._mode, read, is_intact)
         attrs = {entries.TRUE_DTYPE: f"q{dtype}"} if entry.code in entries.QUANTIZED else {}
         return Item(View(desc, memory), attrs=attrs)
 
@@ -203,16 +206,8 @@ class _Reader:
         return self._descs[shape, name]
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Test:
-    """Says, when called, whether each of `pieces` matches its checksum."""
-
-    images: dict[int, Image]
-    order: str
-    pieces: list[Piece]
-
-    def __call__(self) -> bool:
-        return all(checksum(e, self.images[e.shard], self.order) == e.crc for _, e in self.pieces)
+def _is_intact(images: dict[int, Image], order: str, pieces: list[Piece]) -> bool:
+    return all(checksum(entry, images[entry.shard], order) == entry.crc for _, entry in pieces)
 
 
 def _with_strings(contents: Contents, values: dict[str, Node]) -> Node:

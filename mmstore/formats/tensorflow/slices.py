@@ -11,7 +11,6 @@ from mmstore.formats.protobuf import Invalid
 from mmstore.formats.tensorflow.entries import Entry
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array
-from mmstore.memory.decoded import Decoded
 from mmstore.memory.view import Memory
 
 _PRIME = 2**61 - 1
@@ -85,43 +84,29 @@ def is_one_run(pieces: Sequence[Piece], shape: Shape) -> bool:
     return True
 
 
-class Assembled(Decoded):
-    """The row-major bytes of `desc`, gathered from `pieces`, whose bytes are `memories`.
+def assembler(
+    desc: Desc, pieces: Sequence[Piece], memories: Sequence[Memory], *, swap: bool
+) -> Callable[[Array, int], None]:
+    """Return what reads the row-major bytes of `desc` from `pieces`, whose bytes are `memories`.
 
     `swap` reverses the bytes of each element.
     """
+    # With the bytes of an element as one more axis, any range of bytes is a few boxes.
+    width = desc.dtype.itemsize
+    corners = np.array([(*piece.corner, 0) for piece in pieces])
+    shapes = np.array([(*piece.entry.shape, width) for piece in pieces])
 
-    def __init__(
-        self,
-        name: str,
-        mode: str,
-        desc: Desc,
-        pieces: Sequence[Piece],
-        memories: Sequence[Memory],
-        is_intact: Callable[[], bool],
-        *,
-        swap: bool,
-    ) -> None:
-        # With the bytes of an element as one more axis, any range of bytes is a few boxes.
-        width = desc.dtype.itemsize
-        corners = np.array([(*piece.corner, 0) for piece in pieces])
-        shapes = np.array([(*piece.entry.shape, width) for piece in pieces])
+    def read(out: Array, offset: int) -> None:
+        for corner, shape in _boxes((*desc.shape, width), offset, offset + out.size):
+            box, out = out[: math.prod(shape)].reshape(shape), out[math.prod(shape) :]
+            low = np.maximum(corners, corner)
+            high = np.minimum(corners + shapes, np.add(corner, shape))
+            for i in np.flatnonzero((low < high).all(axis=1)).tolist():
+                part = memories[i].data.reshape(shapes[i])[..., :: -1 if swap else 1]
+                there = tuple(map(slice, low[i] - corners[i], high[i] - corners[i]))
+                box[tuple(map(slice, low[i] - corner, high[i] - corner))] = part[there]
 
-        def read(out: Array, offset: int) -> None:
-            for corner, shape in _boxes((*desc.shape, width), offset, offset + out.size):
-                box, out = out[: math.prod(shape)].reshape(shape), out[math.prod(shape) :]
-                low = np.maximum(corners, corner)
-                high = np.minimum(corners + shapes, np.add(corner, shape))
-                for i in np.flatnonzero((low < high).all(axis=1)).tolist():
-                    part = memories[i].data.reshape(shapes[i])[..., :: -1 if swap else 1]
-                    there = tuple(map(slice, low[i] - corners[i], high[i] - corners[i]))
-                    box[tuple(map(slice, low[i] - corner, high[i] - corner))] = part[there]
-
-        super().__init__(name, desc.nbytes, mode, read)
-        self._is_intact = is_intact
-
-    def check(self) -> bool:
-        return self._is_intact()
+    return read
 
 
 def _boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:

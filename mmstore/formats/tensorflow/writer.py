@@ -8,9 +8,11 @@ import msgspec
 import numpy as np
 
 from mmstore.errors import UnsupportedError
+from mmstore.formats.base import row_major
+from mmstore.formats.checked import PIECE
 from mmstore.formats.extras import encode_extras
 from mmstore.formats.tensorflow import entries
-from mmstore.formats.tensorflow.checksums import PIECE, extend, masked
+from mmstore.formats.tensorflow.checksums import extend, masked
 from mmstore.formats.tensorflow.entries import STRING, VARIANT, Entry, Header
 from mmstore.formats.tensorflow.payloads import checksum, encode_strings, unnested
 from mmstore.formats.tensorflow.table import encode_table
@@ -22,7 +24,6 @@ from mmstore.memory.files import File, round_up
 from mmstore.memory.streaming import Streamed
 from mmstore.memory.structure import Node, decode, is_mapping
 from mmstore.memory.view import CACHE_LINE
-from mmstore.native.packing import stored_dtype
 from mmstore.native.records import check_size
 
 _CODES = {name: code for code, name in entries.PLAIN.items()}
@@ -50,7 +51,7 @@ class Writer:
                     f"{name}: TensorFlow cannot hold a tensor called {key!r}, since it reserves "
                     "the empty name and those that start with a zero byte. Rename it"
                 )
-            desc = Desc(item.view.desc.shape, stored_dtype(item, floats))
+            desc = row_major(item, floats)
             if dtype_name(desc.dtype) not in _CODES:  # some of the 8-bit floats
                 as_bits[key] = desc.dtype
             entry = self._entry(key, item, desc)

@@ -15,6 +15,7 @@ from zarr.core.buffer import cpu
 from zarr.core.sync import sync as wait
 from zarr.storage import StorePath
 
+from mmstore.formats.base import row_major
 from mmstore.formats.zarr import dtypes as dtypes  # registers them
 from mmstore.formats.zarr import grid
 from mmstore.formats.zarr.hierarchy import (
@@ -31,7 +32,6 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.streaming import Streamed
-from mmstore.native.packing import stored_dtype
 
 _THREADS = 8
 _IN_FLIGHT = 64 << 20  # bytes being encoded; Zarr needs about three times as many to do it
@@ -50,7 +50,7 @@ def write(
             for group in tree.groups:
                 yield 0, partial(_describe, store, group, group_document())
             for array, item in tree.items.items():
-                yield from _array_jobs(store, array, item, stored_dtype(item, floats), chosen)
+                yield from _array_jobs(store, array, item, row_major(item, floats), chosen)
 
         _run(jobs())
         _describe(store, "", tree.root)  # last, since it is what says that the rest is there
@@ -61,9 +61,9 @@ def _describe(store: Store, path: str, document: Document) -> None:
 
 
 def _array_jobs(
-    store: Store, path: str, item: Item, dtype: DType, options: Options
+    store: Store, path: str, item: Item, desc: Desc, options: Options
 ) -> Iterator[_Job]:
-    desc = Desc(item.view.desc.shape, dtype)
+    dtype = desc.dtype
     cell, codecs = options.layout(desc)
     document = array_document(item, dtype, cell, codecs)
     yield 0, partial(_describe, store, path, document)
@@ -108,9 +108,10 @@ def _run(jobs: Iterable[_Job]) -> None:
     with ThreadPoolExecutor(_THREADS, "mmstore-io") as pool:
         for nbytes, job in jobs:
             running.append((nbytes, pool.submit(job)))
-            while len(running) > _THREADS or sum([n for n, _ in running]) + nbytes > _IN_FLIGHT:
-                if not running:
-                    break
+            # The next job is taken to be as large as this one.
+            while running and (
+                len(running) > _THREADS or sum([n for n, _ in running]) + nbytes > _IN_FLIGHT
+            ):
                 running.popleft()[1].result()
         for _, future in running:
             future.result()

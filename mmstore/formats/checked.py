@@ -1,0 +1,50 @@
+"""Memory for which a foreign format has a checksum of its own."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from mmstore.layout.dtypes import Array
+from mmstore.memory.decoded import Decoded
+from mmstore.memory.images import Image, ImageMemory
+from mmstore.memory.view import Readable
+
+# Says whether the checksum holds, if there is one. It reads the file, and so no private change.
+Test: TypeAlias = Callable[[], bool | None]
+
+PIECE = 512 << 10  # small enough to be summed from the L2 cache
+
+
+class CheckedMapping(ImageMemory):
+    """Part of a file, and its `test`."""
+
+    __slots__ = ("_test",)
+
+    def __init__(self, image: Image, start: int, nbytes: int, test: Test) -> None:
+        super().__init__(image, start, nbytes)
+        self._test = test
+
+    def check(self) -> bool | None:
+        return self._test()
+
+
+class CheckedDecoded(Decoded):
+    """Decoded bytes, and the `test` of those that they are made from."""
+
+    def __init__(
+        self, name: str, nbytes: int, mode: str, read: Callable[[Array, int], object], test: Test
+    ) -> None:
+        super().__init__(name, nbytes, mode, read)
+        self._test = test
+
+    def check(self) -> bool | None:
+        return self._test()
+
+
+def read_pieces(source: Readable, start: int, nbytes: int) -> Iterator[Array]:
+    """Yield some bytes of `source` to be summed. Each piece is overwritten by the next."""
+    scratch = np.empty(min(PIECE, nbytes), np.uint8)
+    for at in range(0, nbytes, PIECE):
+        source.read_into(piece := scratch[: nbytes - at], start + at)
+        yield piece
