@@ -10,10 +10,11 @@ from typing import Any
 
 from mmstore.api import remote, targets
 from mmstore.api.sources import is_special, suffix_format
+from mmstore.cli._checking import unsealed, verdicts, warn_of_unsealed
 from mmstore.cli._metering import metered
 from mmstore.cli._names import leaves, matching, with_parts
 from mmstore.cli._progress import progress_bar
-from mmstore.cli._sources import STANDARD, Source, opened, unsealed, verdicts, warn_of_unsealed
+from mmstore.cli._sources import STANDARD, Source, opened
 from mmstore.cli._terminal import Screen, Span, print_json
 from mmstore.errors import CorruptError, Error, UnsupportedError
 from mmstore.memory import progress

@@ -7,10 +7,11 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mmstore.cli._checking import warn_of_damage
 from mmstore.cli._comparing import Tolerance, are_close, compare
 from mmstore.cli._names import Leaf, leaves, matching, plain_attrs
 from mmstore.cli._progress import progress_bar
-from mmstore.cli._sources import STANDARD, opened, warn_of_damage
+from mmstore.cli._sources import STANDARD, opened
 from mmstore.cli._terminal import Cell, Screen, Span, print_json
 from mmstore.errors import UnsupportedError
 from mmstore.layout.dtypes import dtype_name

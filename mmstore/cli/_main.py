@@ -22,16 +22,6 @@ _FAILED = 2
 # As a shell reports a process that the signal ended.
 _INTERRUPTED, _PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
-# Each is imported only to be run.
-_COMMANDS = {
-    "info": ("_info", "run"),
-    "show": ("_show", "run"),
-    "verify": ("_upkeep", "verify"),
-    "diff": ("_diff", "run"),
-    "convert": ("_convert", "run"),
-    "compact": ("_upkeep", "compact"),
-}
-
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and end the process."""
@@ -88,6 +78,6 @@ def _dispatch(args: Namespace, is_last: bool) -> int:
     # Zarr needs the real types to open an array, whose metadata has a value of its type.
     if is_last and args.command == "info" and not is_zarr(args.file):
         use_stand_ins()
-    module, function = _COMMANDS[args.command]
-    status: int = getattr(importlib.import_module(f"mmstore.cli.{module}"), function)(args)
+    # Each command has a module, which is imported only to be run.
+    status: int = importlib.import_module(f"mmstore.cli._{args.command}").run(args)
     return status

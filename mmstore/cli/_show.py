@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.cli._checking import warn_of_damage
 from mmstore.cli._names import leaves, matching, plain_attrs, tensor_json
 from mmstore.cli._progress import progress_bar
-from mmstore.cli._sources import opened, warn_of_damage
+from mmstore.cli._sources import opened
 from mmstore.cli._statistics import PASSES, Statistics, measure
 from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json
 from mmstore.memory import display, progress

@@ -1,8 +1,8 @@
-"""Opening what a command is given to read, and checking its tensors on the way."""
+"""Opening what a command is given to read."""
 
 import builtins
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,18 +14,13 @@ from mmstore.errors import FormatError, UnsupportedError
 from mmstore.formats import detect, impostors
 from mmstore.memory import progress
 from mmstore.memory.channels import Channel, channel_image, temporary_image
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.decoded import Decoded
+from mmstore.memory.contents import Contents
 from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.reading import check_all, listing, warn
-from mmstore.memory.view import Memory
+from mmstore.memory.reading import warn
 from mmstore.memory.workers import CHUNK
 from mmstore.native.reader import Reader
-from mmstore.native.verifying import failing
 
 STANDARD = "-"
-
-_BATCH = 256 << 20  # bytes whose foreign checksums are checked between two reports of progress
 
 
 @dataclass(frozen=True)
@@ -45,11 +40,6 @@ def opened(file: str, at: str | None) -> Iterator[Source]:
     """Give a path, a URL or standard input, all with random access. No tensor is read yet."""
     try:
         engine = _engine(file, at)
-    except IsADirectoryError:
-        raise FormatError(
-            f"{file} is a directory with no Zarr store, model or checkpoint at its top; "
-            "name a file in it"
-        ) from None
     except FormatError as error:
         # The library's remedy for raw bytes names Python calls.
         cause, raw, _ = str(error).partition("Raw bytes need map_tensor")
@@ -67,7 +57,8 @@ def opened(file: str, at: str | None) -> Iterator[Source]:
                 f"{contents.name} holds several saves, one after another, "
                 "and only the first is read"
             )
-        yield Source(title, _format_name(engine), contents, engine.snapshots(), engine, has_more)
+        format = detect.name_of(None if isinstance(engine, Reader) else engine.format)
+        yield Source(title, format, contents, engine.snapshots(), engine, has_more)
     finally:
         engine.close()
 
@@ -110,73 +101,9 @@ def _spooled(stream: Any) -> Image:
     return Image(image.file)
 
 
-def _format_name(engine: Engine) -> str:
-    if isinstance(engine, Reader):
-        return "native"
-    if isinstance(engine.origin, list):
-        return "zarr"
-    if isinstance(engine.origin, str):
-        module, head = detect.path_format(engine.origin), b""
-    else:
-        module, _ = detect.file_format(head := detect.head_of(engine.origin), None)
-    name: str = module.__name__.rpartition(".")[2] if module else "unknown"
-    return "npz" if name == "npy" and head.startswith(b"PK") else name
-
-
 def _has_more(engine: Engine) -> bool:
     image = engine.image if isinstance(engine, Reader) else engine.origin
     if isinstance(image, Image) and (rest := image.size() - engine.end) > 0:
         head = read_bytes(image, engine.end, min(rest, detect.NATIVE_HEAD))
         return bool(detect.is_native(head) or detect.module_of("npy").matches(head))
     return False
-
-
-def verdicts(items: Mapping[str, Item], *, thorough: bool = False) -> dict[str, bool | None]:
-    """Return whether each tensor matches its checksums, or `None` if it has none.
-
-    If `thorough`, those without any are read too, and fail if they cannot be decoded.
-    """
-    summed, others = [], []
-    found: dict[Memory, bool | None] = {}
-    for memory in dict.fromkeys(item.view.memory for item in items.values()):
-        if (stored := memory.stored()) and stored.sums:
-            summed.append(memory)
-        elif type(memory).check is not Memory.check or (thorough and isinstance(memory, Decoded)):
-            others.append(memory)
-    progress.begin("Verifying", sum([memory.nbytes for memory in (*summed, *others)]))
-    failed = failing([(memory, 0, memory.nbytes) for memory in summed])
-    for memory in summed:
-        found[memory] = memory not in failed or (None if memory.is_stale() else False)
-    batch, size = [], 0
-    for memory in others:
-        batch.append(memory)
-        size += memory.nbytes
-        if size >= _BATCH or memory is others[-1]:
-            found |= check_all(batch, thorough=thorough)
-            progress.advance(size)
-            batch, size = [], 0
-    return {name: found.get(item.view.memory) for name, item in items.items()}
-
-
-def unsealed(items: Mapping[str, Item]) -> list[str]:
-    """Return the names of the tensors that have been changed in place and not yet summed."""
-    return [name for name, i in items.items() if (s := i.view.memory.stored()) and s.unsealed]
-
-
-def warn_of_damage(source: Source, items: Mapping[str, Item]) -> None:
-    """Say so if values that are about to be reported are not known to be those that were saved."""
-    if damaged := [name for name, verdict in verdicts(items).items() if verdict is False]:
-        warn(
-            f"{source.title}: the checksum does not match for {listing(damaged)}, "
-            "so these are not the values that were saved"
-        )
-    warn_of_unsealed(source, unsealed(items))
-
-
-def warn_of_unsealed(source: Source, names: list[str]) -> None:
-    """Say which tensors could not be verified, if any."""
-    if names:
-        warn(
-            f"{source.title}: {listing(names)} cannot be verified, being unsealed: "
-            "a writer is changing it in place, or was killed while it did"
-        )

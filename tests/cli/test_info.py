@@ -206,3 +206,8 @@ def test_directories_have_the_formats_that_the_manual_names(cli, tmp_path):
     sharded = Path(__file__).parents[1] / "data/sharded-1/checkpoint"
     names = [cli("info", folder, "--json").json["format"] for folder in ("model", sharded)]
     assert names == ["hub", "sharded"]
+
+
+def test_a_directory_of_no_known_format_is_explained_as_the_library_does(cli):
+    Path("__0_0.distcp").touch()
+    assert "dcp_to_torch_save" in cli("info", ".").error

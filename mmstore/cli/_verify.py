@@ -1,23 +1,20 @@
-"""`mmstore verify` and `mmstore compact`: the upkeep of a file."""
+"""`mmstore verify`: every byte of a file against its checksums."""
 
-import os
 from argparse import Namespace
 from typing import Any
 
-from mmstore.api import store
-from mmstore.api.remote import is_url
-from mmstore.api.sources import is_special
+from mmstore.cli._checking import verdicts
 from mmstore.cli._progress import progress_bar
-from mmstore.cli._sources import STANDARD, opened, unsealed, verdicts
+from mmstore.cli._sources import opened
 from mmstore.cli._terminal import Screen, Span, print_json
-from mmstore.errors import CorruptError, UnsupportedError
-from mmstore.memory.display import counted, size_text
-from mmstore.memory.reading import listing, warn
+from mmstore.errors import CorruptError
+from mmstore.memory.display import counted
+from mmstore.memory.reading import warn
 from mmstore.native import verifying
 from mmstore.native.reader import Reader, read_slots
 
 
-def verify(args: Namespace) -> int:
+def run(args: Namespace) -> int:
     """Check a file against its checksums. Returns 1 if it is damaged."""
     report: dict[str, Any] = {"file": args.file, "format": None, "ok": False, "error": None}
     report |= {"verified": 0, "damaged": [], "unsealed": [], "unchecked": [], "snapshots": []}
@@ -78,35 +75,3 @@ def _print_report(title: str, report: dict[str, Any]) -> None:
         screen.line("value cannot be detected.")
     if report["unsealed"]:
         screen.line("An unsealed tensor is being changed in place, or its writer was killed.")
-
-
-def compact(args: Namespace) -> int:
-    """Rewrite a native file without its free space."""
-    if args.file == STANDARD or is_url(args.file) or is_special(args.file):
-        raise UnsupportedError(
-            "compact works in place, so it needs a regular file's path, and not a pipe or a URL"
-        )
-    with progress_bar():
-        with opened(args.file, None) as source:
-            if source.format != "native":
-                raise UnsupportedError(
-                    f"{args.file} is in the {source.format} format, which has no free space; "
-                    "only native files are compacted"
-                )
-        with store.open(args.file, "r+") as opened_store:
-            before, sealed = os.path.getsize(args.file), unsealed(source.contents.items)
-            opened_store.compact()
-            after = os.path.getsize(args.file)
-    if sealed:
-        warn(
-            f"{args.file}: {listing(sealed)} had been left unsealed by a writer, "
-            "and is now sealed with the values that it had"
-        )
-    if args.json:
-        print_json({"file": args.file, "bytes_before": before, "bytes_after": after})
-    else:
-        freed = f"{size_text(before - after)} freed" if after < before else "nothing to free"
-        Screen().line(
-            Span(args.file, "bold"), f": {size_text(before)} -> {size_text(after)}, {freed}"
-        )
-    return 0

@@ -1,0 +1,64 @@
+"""Checking tensors against their checksums, with progress, for commands that go on to use them."""
+
+from collections.abc import Mapping
+
+from mmstore.cli._sources import Source
+from mmstore.memory import progress
+from mmstore.memory.contents import Item
+from mmstore.memory.decoded import Decoded
+from mmstore.memory.reading import check_all, listing, warn
+from mmstore.memory.view import Memory
+from mmstore.native.verifying import failing
+
+_BATCH = 256 << 20  # bytes whose foreign checksums are checked between two reports of progress
+
+
+def verdicts(items: Mapping[str, Item], *, thorough: bool = False) -> dict[str, bool | None]:
+    """Return whether each tensor matches its checksums, or `None` if it has none.
+
+    If `thorough`, those without any are read too, and fail if they cannot be decoded.
+    """
+    summed, others = [], []
+    found: dict[Memory, bool | None] = {}
+    for memory in dict.fromkeys(item.view.memory for item in items.values()):
+        if (stored := memory.stored()) and stored.sums:
+            summed.append(memory)
+        elif type(memory).check is not Memory.check or (thorough and isinstance(memory, Decoded)):
+            others.append(memory)
+    progress.begin("Verifying", sum([memory.nbytes for memory in (*summed, *others)]))
+    failed = failing([(memory, 0, memory.nbytes) for memory in summed])
+    for memory in summed:
+        found[memory] = memory not in failed or (None if memory.is_stale() else False)
+    batch, size = [], 0
+    for memory in others:
+        batch.append(memory)
+        size += memory.nbytes
+        if size >= _BATCH or memory is others[-1]:
+            found |= check_all(batch, thorough=thorough)
+            progress.advance(size)
+            batch, size = [], 0
+    return {name: found.get(item.view.memory) for name, item in items.items()}
+
+
+def unsealed(items: Mapping[str, Item]) -> list[str]:
+    """Return the names of the tensors that have been changed in place and not yet summed."""
+    return [name for name, i in items.items() if (s := i.view.memory.stored()) and s.unsealed]
+
+
+def warn_of_damage(source: Source, items: Mapping[str, Item]) -> None:
+    """Say so if values that are about to be reported are not known to be those that were saved."""
+    if damaged := [name for name, verdict in verdicts(items).items() if verdict is False]:
+        warn(
+            f"{source.title}: the checksum does not match for {listing(damaged)}, "
+            "so these are not the values that were saved"
+        )
+    warn_of_unsealed(source, unsealed(items))
+
+
+def warn_of_unsealed(source: Source, names: list[str]) -> None:
+    """Say which tensors could not be verified, if any."""
+    if names:
+        warn(
+            f"{source.title}: {listing(names)} cannot be verified, being unsealed: "
+            "a writer is changing it in place, or was killed while it did"
+        )

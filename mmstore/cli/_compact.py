@@ -1,0 +1,47 @@
+"""`mmstore compact`: giving back the free space of a native file."""
+
+import os
+from argparse import Namespace
+
+from mmstore.api import store
+from mmstore.api.remote import is_url
+from mmstore.api.sources import is_special
+from mmstore.cli._checking import unsealed
+from mmstore.cli._progress import progress_bar
+from mmstore.cli._sources import STANDARD, opened
+from mmstore.cli._terminal import Screen, Span, print_json
+from mmstore.errors import UnsupportedError
+from mmstore.memory.display import size_text
+from mmstore.memory.reading import listing, warn
+
+
+def run(args: Namespace) -> int:
+    """Rewrite a native file without its free space."""
+    if args.file == STANDARD or is_url(args.file) or is_special(args.file):
+        raise UnsupportedError(
+            "compact works in place, so it needs a regular file's path, and not a pipe or a URL"
+        )
+    with progress_bar():
+        with opened(args.file, None) as source:
+            if source.format != "native":
+                raise UnsupportedError(
+                    f"{args.file} is in the {source.format} format, which has no free space; "
+                    "only native files are compacted"
+                )
+        with store.open(args.file, "r+") as opened_store:
+            before, sealed = os.path.getsize(args.file), unsealed(source.contents.items)
+            opened_store.compact()
+            after = os.path.getsize(args.file)
+    if sealed:
+        warn(
+            f"{args.file}: {listing(sealed)} had been left unsealed by a writer, "
+            "and is now sealed with the values that it had"
+        )
+    if args.json:
+        print_json({"file": args.file, "bytes_before": before, "bytes_after": after})
+    else:
+        freed = f"{size_text(before - after)} freed" if after < before else "nothing to free"
+        Screen().line(
+            Span(args.file, "bold"), f": {size_text(before)} -> {size_text(after)}, {freed}"
+        )
+    return 0
