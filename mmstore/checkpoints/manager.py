@@ -5,11 +5,14 @@ import errno
 import os
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Self
 
+from mmstore.api.engines import is_zarr
+from mmstore.api.sources import reading
+from mmstore.api.store import Store
 from mmstore.api.targets import write
-from mmstore.api.transfers import load
+from mmstore.api.transfers import load, save
 from mmstore.checkpoints import ranks
 from mmstore.checkpoints.background import Job
 from mmstore.checkpoints.catalog import Catalog, Entry
@@ -206,10 +209,14 @@ class Checkpoints:
         return self._team().decided(decide) if sharded else decide()
 
     def _putting_file(self, state: Any, *, stage: bool) -> Callable[[str, dict[str, Any]], None]:
-        # The structure is already a copy: it holds the values that are not tensors.
-        contents = self._staging.stage(flatten(state)) if stage else flatten(state)
+        if not stage:
+            return lambda path, attrs: save(state, path, format="native", attrs=attrs)
+        is_stored = isinstance(state, Store) or is_zarr(state)
+        with reading(state) if is_stored else nullcontext(flatten(state)) as contents:
+            # The structure is already a copy: it holds the values that are not tensors.
+            copy = self._staging.stage(contents)
         return lambda path, attrs: write(
-            dataclasses.replace(contents, attrs=encode_attrs(attrs)), path, "native"
+            dataclasses.replace(copy, attrs={**copy.attrs, **encode_attrs(attrs)}), path, "native"
         )
 
     def _putting_shards(self, state: Any, *, stage: bool) -> Callable[[str, dict[str, Any]], None]:

@@ -107,8 +107,7 @@ def of_replicas_only_the_lowest_rank_writes(folder):
     checkpoints, rank, writes = mm.Checkpoints(folder), dist.get_rank(), []
     dist.barrier()
     with pytest.MonkeyPatch.context() as patch:
-        real = manager.write
-        patch.setattr(manager, "write", lambda *a: writes.append(real(*a)))
+        patch.setattr(manager, "save", lambda *a, **k: writes.append(mm.save(*a, **k)))
         checkpoints.save(1, {"rank": rank})
     dist.barrier()
     assert len(writes) == (rank == 0) and checkpoints.load() == {"rank": 0}

@@ -56,6 +56,16 @@ def test_each_step_is_an_ordinary_file_and_the_names_sort(run):
         resumed(again, 5)
 
 
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize("kind", ["store", "zarr"])
+def test_an_open_file_is_saved_with_its_structure_and_attributes(tmp_path, path, kind, wait):
+    mm.save({"model": {"w": np.ones(1)}, "step": 3}, path, attrs={"note": "kept"})
+    with mm.open(path) as store, mm.Checkpoints(tmp_path / "run") as checkpoints:
+        checkpoints.save(3, store if kind == "store" else store.as_zarr(), wait=wait)
+    assert checkpoints.load() == {"model": {"w": [1]}, "step": 3}
+    assert mm.open(file_of(tmp_path / "run", 3)).attrs["note"] == "kept"
+
+
 def test_every_skips_steps_without_looking_at_them(run):
     checkpoints = filled(run, range(8), every=3)
     checkpoints.save(8, object(), metrics={"loss": object()})
