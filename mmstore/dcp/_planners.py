@@ -101,9 +101,9 @@ class LoadPlanner(DefaultLoadPlanner):
             elif key not in saved or key in self.state_dict:
                 lines += [] if self.allow_partial_load else [f"missing: {label(path)!r}"]
             elif isinstance(entry := saved[key], TensorStorageMetadata) and entry.size != (
-                shape := getattr(value, "shape", None)
+                shape := value.size() if callable(getattr(value, "size", None)) else None
             ):
-                ours = f"shape {tuple(shape)}" if shape is not None else "no tensor"
+                ours = f"shape {tuple(shape)}" if shape is not None else "no tensor of torch's"
                 lines.append(f"{label(path)!r} has shape {tuple(entry.size)}, the target {ours}")
             else:
                 self.state_dict[key], self.mappings[key] = value, path

@@ -21,7 +21,7 @@ from mmstore.formats.sharded.slices import Checkpoint, Request
 from mmstore.memory.contents import Contents
 from mmstore.memory.exchange import as_target, mark_changed
 from mmstore.memory.reading import listing
-from mmstore.memory.structure import Items, Node, Ref, references
+from mmstore.memory.structure import Node, Pairs, Ref, references
 from mmstore.networks.adapters import state_of
 from mmstore.networks.building import build_arrays
 from mmstore.networks.filling import fill
@@ -115,7 +115,7 @@ class Reader(Storage, StorageReader):
         }
 
     def _value(self, planner: Any, item: ReadItem, node: Node) -> Any:
-        """Return what is not a tensor. No class comes from a file, so an object is filled."""
+        """Return what is not torch's tensor. No class comes from a file, so an object is filled."""
         is_known = isinstance(planner, LoadPlanner) or (
             type(planner).load_bytes is DefaultLoadPlanner.load_bytes
         )
@@ -124,17 +124,19 @@ class Reader(Storage, StorageReader):
                 f"{self.checkpoint_id}: a {type(planner).__name__} may unpickle what it is given. "
                 "Derive the planner from mmstore.dcp.LoadPlanner"
             )
-        items = self._checkpoint.items(references(node), "r")
-        contents = Contents(items, Items("list", [node]), name=self.checkpoint_id)
-        old = planner.state_dict[item.dest_index.fqn]
-        if contains(node, is_object) or state_of(old):
+        key, items = item.dest_index.fqn, self._checkpoint.items(references(node), "r")
+        contents = Contents(items, Pairs("dict", [(key, node)]), name=self.checkpoint_id)
+        old = planner.state_dict[key]
+        # Replacing a torch tensor with a NumPy array would leave its model as it was.
+        is_tensor = isinstance(node, Ref) and isinstance(old, torch.Tensor)
+        if is_tensor or contains(node, is_object) or state_of(old):
             if old is None:
                 raise UnsupportedError(
-                    f"{self.checkpoint_id}: {item.dest_index.fqn!r} holds an object, and no class "
-                    "is taken from a file. Put one like it in the state dict, and load with "
+                    f"{self.checkpoint_id}: {key!r} holds an object, and no class is taken from a "
+                    "file. Put one like it in the state dict, and load with "
                     "mmstore.dcp.LoadPlanner, which fills it"
                 )
-            return fill(contents, [old])[0]
+            return fill(contents, {key: old})[key]
         arrays = build_arrays(contents, None, None, share=False, verify=True) if items else {}
         value = Values(arrays.__getitem__).decode(node)
         return io.BytesIO(value) if isinstance(old, io.BytesIO) and type(value) is bytes else value

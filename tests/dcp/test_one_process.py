@@ -103,6 +103,22 @@ def test_any_layout_and_dtype_is_filled(tmp_path):
     assert_same(load(target, tmp_path), expected)
 
 
+@pytest.mark.parametrize("loader", [LoadPlanner, dcp.DefaultLoadPlanner])
+def test_a_tensor_is_filled_in_place_from_a_numpy_array(tmp_path, loader):
+    save({"weight": np.ones((1, 2), "float32")}, tmp_path)
+    model = torch.nn.Linear(2, 1, bias=False)
+    load(model.state_dict(), tmp_path, loader)
+    assert model.weight.tolist() == [[1, 1]]
+    error = failure(load, {"weight": torch.zeros(3)}, tmp_path, loader)
+    assert isinstance(error, mm.MismatchError) and "'weight' has shape (1, 2)" in str(error)
+
+
+def test_a_numpy_array_in_the_place_of_a_tensor_is_a_mismatch(tmp_path):
+    save({"weight": torch.ones(2)}, tmp_path)
+    error = failure(load, {"weight": np.zeros(2, "float32")}, tmp_path)
+    assert isinstance(error, mm.MismatchError) and "no tensor of torch's" in str(error)
+
+
 def test_an_object_is_filled_since_no_class_comes_from_a_file(tmp_path, no_pickle):
     save({"settings": Settings(3, np.ones(2))}, tmp_path)
     load({"settings": (settings := Settings(0, np.zeros(2)))}, tmp_path)
