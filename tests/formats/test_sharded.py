@@ -228,8 +228,14 @@ def test_a_later_version_is_refused(saved):
     checked = (2).to_bytes(4, "little") + b"anything"
     magic = (saved / INDEX).read_bytes()[:8]
     (saved / INDEX).write_bytes(magic + xxhash.xxh3_64_digest(checked) + checked)
-    with pytest.raises(mm.FormatError, match=r"version 2.*Upgrade"):
+    with pytest.raises(mm.UnsupportedError, match=r"version 2.*Upgrade"):
         mm.load(saved)
+    # Were it taken for damage, a run would go back to an older step and move this one away.
+    with mm.Checkpoints(saved.parent / "run") as checkpoints:
+        checkpoints.save(1, {})
+        saved.rename(saved.parent / "run" / "step-000000000002")
+        with pytest.raises(mm.UnsupportedError, match="Upgrade"):
+            checkpoints.restore({})
 
 
 FAULTS = {

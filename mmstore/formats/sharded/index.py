@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple, TypeAlias
 import msgspec
 import xxhash
 
-from mmstore.errors import CorruptError, FormatError
+from mmstore.errors import CorruptError, FormatError, UnsupportedError
 from mmstore.memory.files import File
 from mmstore.memory.images import read_bytes
 from mmstore.memory.structure import Node
@@ -120,7 +120,7 @@ def read_index(directory: str) -> Index:
     if magic != _MAGIC or xxhash.xxh3_64_digest(data[_CHECKED_FROM:]) != checksum:
         raise CorruptError(f"{path}: the index is damaged or cut short. Copy the checkpoint again")
     if version != _VERSION:
-        raise FormatError(
+        raise UnsupportedError(
             f"{path} has version {version}, and this release reads {_VERSION}. Upgrade mmstore"
         )
     try:
