@@ -1,15 +1,15 @@
 """Reading any box of a sharded tensor from the files that have its parts."""
 
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from mmstore.errors import CorruptError, FormatError
+from mmstore.formats.runs import boxes_between
 from mmstore.formats.sharded import per_rank
 from mmstore.formats.sharded.index import (
     Box,
@@ -249,32 +249,10 @@ def _read_bytes(checkpoint: Checkpoint, name: str, out: Array, offset: int) -> N
     is_exact = (stop - first) * width == out.size
     memory = Memory(out if is_exact else np.empty((stop - first) * width, np.uint8))
     requests, at = [], 0
-    for box in _boxes(desc.shape, first, stop):
-        requests.append(
-            Request(name, box, view := View(row_major(box.shape, desc.dtype), memory, at))
-        )
+    for start, shape in boxes_between(desc.shape, first, stop):
+        view = View(row_major(shape, desc.dtype), memory, at)
+        requests.append(Request(name, Box(start, shape), view))
         at = view.stop
     checkpoint.read(requests, verify=False)
     if not is_exact:
         out[:] = memory.data[offset % width :][: out.size]
-
-
-def _boxes(shape: tuple[int, ...], first: int, stop: int) -> Iterator[Box]:
-    """Yield the boxes that make up a run of elements in row-major order.
-
-    >>> [tuple(box) for box in _boxes((4, 3), 2, 9)]
-    [((0, 2), (1, 1)), ((1, 0), (2, 3))]
-    """
-    if not shape and first < stop:
-        yield Box((), ())
-    row = math.prod(shape[1:])
-    while shape and first < stop:
-        index, inner = divmod(first, row)
-        if rows := 0 if inner else (stop - first) // row:
-            yield Box((index, *[0] * len(shape[1:])), (rows, *shape[1:]))
-            first += rows * row
-        else:
-            end = min(row, inner + stop - first)
-            for start, size in _boxes(shape[1:], inner, end):
-                yield Box((index, *start), (1, *size))
-            first += end - inner
