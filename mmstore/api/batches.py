@@ -1,27 +1,25 @@
 """`batches`: mini-batches gathered from tensors, and repacked on the way."""
 
-import collections
 import functools
 import operator
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import Array, as_dtype, native_order
-from mmstore.layout.geometry import is_dense, packed
+from mmstore.layout.geometry import packed
 from mmstore.memory.copying import check_copy, converted
 from mmstore.memory.devices import as_device, check_kernels
 from mmstore.memory.exchange import source_view
 from mmstore.memory.frameworks import device_of
-from mmstore.memory.images import ImageMemory
+from mmstore.memory.gathering import host_gatherer
 from mmstore.memory.tensor import Tensor
-from mmstore.memory.view import CPU, Memory, View, allocate
+from mmstore.memory.view import CPU, View
 
-_BYTE = np.dtype(np.uint8)
+_Take: TypeAlias = Callable[[Array], View]
 
 
 def batches(
@@ -68,14 +66,14 @@ def batches(
 
     def selections() -> Iterator[Array]:
         for start in range(0, length, size):
-            stop = min(start + size, length)
-            yield np.arange(start, stop) if order is None else order[start:stop]
+            if order is None:
+                yield np.arange(start, min(start + size, length))
+            else:
+                yield order[start : start + size]
 
-    def steps() -> Iterator[Any]:
-        for parts in _parts(feeds, selections):
-            yield tuple(map(Tensor, parts)) if len(parts) > 1 else Tensor(parts[0])
-
-    return steps()
+    if any(feed.is_upload for feed in feeds):
+        return _steps_with_uploads(feeds, selections)
+    return _steps(feeds, selections())
 
 
 class _Feed:
@@ -88,88 +86,56 @@ class _Feed:
         axis %= len(source.shape)
         dtype = native_order(source.dtype) if dtype is None else as_dtype(dtype)
         self.device, self.is_upload = device, is_on_host and device != CPU
-        self._is_finished = is_on_host and device == CPU
         self.descs: dict[int, Desc] = {}
-        self._gathers: dict[int, Callable[[Array], View]] = {}
+        # The values at some indices, on the source's device and perhaps in its form.
+        self.gathers: dict[int, _Take] = {}
+        self.parts: dict[int, _Take] = {}  # the same, as the batch has them
+        is_finished = is_on_host and device == CPU
         take = None if is_on_host else _gpu().gatherer(view, axis)
         for count in counts:
             shape = (*source.shape[:axis], count, *source.shape[axis + 1 :])
             raw = packed(source, shape=shape, dtype=native_order(source.dtype))
             desc = packed(raw, dtype=dtype) if layout is None else Desc(shape, dtype, layout)
-            if not self._is_finished:
+            if not is_finished:
                 check_copy(raw, desc)
             if self.is_upload and desc != raw:
                 check_kernels()
             self.descs[count] = desc
-            self._gathers[count] = take or _gather(view, axis, raw if self.is_upload else desc)
-
-    def gather(self, indices: Array) -> View:
-        """Return the values at `indices`, on the source's device and perhaps in its form."""
-        return self._gathers[len(indices)](indices)
-
-    def part(self, indices: Array) -> View:
-        """Return the values at `indices` as the batch has them."""
-        view = self.gather(indices)
-        return view if self._is_finished else converted(view, self.descs[len(indices)], self.device)
+            gather = take or host_gatherer(view, axis, raw if self.is_upload else desc)
+            self.gathers[count] = gather
+            self.parts[count] = gather if is_finished else _converting(gather, desc, device)
 
 
-def _parts(
+def _converting(gather: _Take, desc: Desc, device: str) -> _Take:
+    return lambda indices: converted(gather(indices), desc, device)
+
+
+def _steps(feeds: Sequence[_Feed], selections: Iterator[Array]) -> Iterator[Any]:
+    first, *others = [feed.parts for feed in feeds]
+    for indices in selections:
+        count = len(indices)
+        step: Any = Tensor(first[count](indices))
+        if others:
+            step = (step,)
+            for parts in others:  # a comprehension would cost a call, which shows in small batches
+                step += (Tensor(parts[count](indices)),)
+        yield step
+
+
+def _steps_with_uploads(
     feeds: Sequence[_Feed], selections: Callable[[], Iterator[Array]]
-) -> Iterator[list[View]]:
+) -> Iterator[Any]:
     uploads = [feed for feed in feeds if feed.is_upload]
-    if not uploads:
-        for indices in selections():
-            yield [feed.part(indices) for feed in feeds]
-        return
-    deliveries = (
-        [
-            _gpu().Delivery(functools.partial(f.gather, indices), f.descs[len(indices)], f.device)
-            for f in uploads
-        ]
-        for indices in selections()
-    )
+
+    def delivery(feed: _Feed, indices: Array) -> Any:
+        gather = functools.partial(feed.gathers[len(indices)], indices)
+        return _gpu().Delivery(gather, feed.descs[len(indices)], feed.device)
+
+    deliveries = ([delivery(feed, indices) for feed in uploads] for indices in selections())
     for arrived, indices in zip(_gpu().prefetched(deliveries), selections(), strict=True):
         sent = dict(zip(uploads, arrived, strict=True))
-        yield [sent.get(feed) or feed.part(indices) for feed in feeds]
-
-
-def _gather(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
-    """Return the function that makes a batch on the host from indices of `axis`."""
-    from mmstore.kernels.cpu import prepare_gather  # a fifth of the time to import mmstore
-
-    run = prepare_gather(view.desc, desc, axis)
-    zeroed = desc.padded_shape[axis] > desc.shape[axis]  # a gather leaves that padding alone
-
-    # An open file's bytes stay where they are, while a writable store may move them.
-    read = functools.cache(view.bytes) if isinstance(view.memory, ImageMemory) else view.bytes
-    new = _recycled(desc) if is_dense(desc) and not zeroed else None
-
-    def gather(indices: Array) -> View:
-        data = new() if new else allocate(desc, zeroed=zeroed).bytes()
-        run(read(), data, indices)
-        return View(desc, Memory(data))
-
-    return gather
-
-
-def _recycled(desc: Desc) -> Callable[[], Array]:
-    """Return a function that gives bytes for `desc`, the last but one's if nothing holds them.
-
-    The system takes longer to supply new pages than a gather takes to fill them.
-    """
-    recent: collections.deque[tuple[Callable[[], object], memoryview | None]]
-    recent = collections.deque([(lambda: None, None)] * 2, 2)
-
-    def new() -> Array:
-        holder, block = recent[0]
-        if block is None or holder() is not None:
-            block = allocate(desc).bytes().data
-        # Every view of an array that was made from a memoryview keeps that array alive.
-        data = np.frombuffer(block, _BYTE)
-        recent.append((weakref.ref(data), block))
-        return data
-
-    return new
+        step = [Tensor(sent.get(feed) or feed.parts[len(indices)](indices)) for feed in feeds]
+        yield tuple(step) if len(step) > 1 else step[0]
 
 
 def _gpu() -> Any:

@@ -10,9 +10,9 @@ from mmstore.kernels.cpu.executor import bind, check_buffers, kernel_cast, prepa
 from mmstore.kernels.cpu.program import FUSED, WIDENED
 from mmstore.kernels.cpu.schedule import Buffers
 from mmstore.kernels.plan import check_target, plan_axes
-from mmstore.layout.desc import Desc, Digit, digits
+from mmstore.layout.desc import Desc, digits
 from mmstore.layout.dtypes import Array
-from mmstore.layout.geometry import packed
+from mmstore.layout.geometry import axis_offsets, packed
 
 Gather: TypeAlias = Callable[[Array, Array, Array], None]
 
@@ -23,37 +23,46 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
     The shapes may differ along `axis` only. All else is as in `prepare`, except that block padding
     past the end of `axis` itself may be left alone.
     """
+    gather = prepare_gather_unchecked(source, target, axis)
     length, count = source.shape[axis], target.shape[axis]
+
+    def run(src: Array, dst: Array, indices: Array) -> None:
+        src = check_buffers(src, dst, source, target)
+        indices = np.ascontiguousarray(indices, np.int64)
+        if indices.shape != (count,) or (
+            count and not 0 <= indices.min() <= indices.max() < length
+        ):
+            raise LayoutError(f"a gather needs {count} indices from 0 to {length - 1}: {indices}")
+        gather(src, dst, indices)
+
+    return run
+
+
+def prepare_gather_unchecked(source: Desc, target: Desc, axis: int) -> Gather:
+    """Like `prepare_gather`, for arguments that are known to be right, the indices flat int64."""
+    count = target.shape[axis]
     if target.shape != (*source.shape[:axis], count, *source.shape[axis + 1 :]):
         raise LayoutError(f"cannot gather {target.shape} along axis {axis} of {source.shape}")
     check_target(target)
     cast = kernel_cast(source.dtype, target.dtype, None, FUSED | WIDENED)
     if cast is None:
         return _gather_then_cast(source, target, axis)
-    reads = [Digit(n, step * source.dtype.itemsize) for n, step in digits(source)[axis]]
-    writes = (
-        _offsets(np.arange(count, dtype=np.int64), digits(target)[axis]) * target.dtype.itemsize
-    )
+    reads, width = digits(source)[axis], source.dtype.itemsize
+    writes = axis_offsets(target, axis) * target.dtype.itemsize
     boxes = plan_axes(source, target, [k for k in range(len(source.shape)) if k != axis])
-    furthest = sum(max(0, (size - 1) * step) for size, step in reads)
+    furthest = sum(max(0, (size - 1) * step) for size, step in reads) * width
     launch = bind(boxes, source, target, cast, None, Buffers(source.nbytes - furthest, count))
-
-    def run(src: Array, dst: Array, indices: Array) -> None:
-        src = check_buffers(src, dst, source, target)
-        indices = np.ascontiguousarray(indices, np.int64)
-        if not _are_indices(indices, count, length):
-            raise LayoutError(f"a gather needs {count} indices from 0 to {length - 1}: {indices}")
-        if len(reads) == 1:
-            launch(src, dst, (indices, reads[0].stride, writes))
-        else:
-            launch(src, dst, (_offsets(indices, reads), 1, writes))
-
-    return run
+    if len(reads) > 1:  # the axis is blocked
+        return lambda src, dst, at: launch(
+            src, dst, (axis_offsets(source, axis, at), width, writes)
+        )
+    step = reads[0].stride * width
+    return lambda src, dst, indices: launch(src, dst, (indices, step, writes))
 
 
 def _gather_then_cast(source: Desc, target: Desc, axis: int) -> Gather:
     middle = packed(target, dtype=source.dtype)
-    gather, cast = prepare_gather(source, middle, axis), prepare(middle, target)
+    gather, cast = prepare_gather_unchecked(source, middle, axis), prepare(middle, target)
 
     def run(src: Array, dst: Array, indices: Array) -> None:
         gathered = np.empty(middle.nbytes, np.uint8)
@@ -61,18 +70,3 @@ def _gather_then_cast(source: Desc, target: Desc, axis: int) -> Gather:
         cast(gathered, dst)
 
     return run
-
-
-def _are_indices(indices: Array, count: int, length: int) -> bool:
-    if indices.shape != (count,):
-        return False
-    # Seen as unsigned, a negative index is too large. `argmax` starts far faster than `max`.
-    return not count or 0 <= indices.item(indices.view(np.uint64).argmax()) < length
-
-
-def _offsets(indices: Array, axis: list[Digit]) -> Array:
-    size, stride = axis[0]
-    if len(axis) == 1:
-        return indices * stride
-    higher, value = np.divmod(indices, size)
-    return _offsets(higher, axis[1:]) + _offsets(value, axis[:1])

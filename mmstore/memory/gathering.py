@@ -1,0 +1,63 @@
+"""Taking batches from a view on the host, into memory that is used again once it is dropped."""
+
+import functools
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array
+from mmstore.layout.geometry import is_dense
+from mmstore.memory.images import ImageMemory
+from mmstore.memory.mapped import MappedMemory
+from mmstore.memory.view import Memory, View, allocate
+
+_BYTE = np.dtype(np.uint8)
+
+
+class _Batch(Memory):
+    """Writable bytes that are nobody else's, so they are lent without a `Loan`, which is slow."""
+
+    __slots__ = ()
+
+    def lend(self, start: int, stop: int) -> Array:
+        return self._data[start:stop]
+
+    lend_unguarded = lend
+
+
+def host_gatherer(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
+    """Return the function that takes indices of `axis` from `view`, into new memory as `desc`.
+
+    It trusts that they are flat int64, within the axis, and as many as `desc` has.
+    """
+    from mmstore.kernels.cpu import gather  # a fifth of the time to import mmstore
+
+    read: Callable[[], Array]
+    if isinstance(view.memory, ImageMemory | MappedMemory) or type(view.memory) in (Memory, _Batch):
+        read = functools.cache(view.bytes)
+        run = gather.prepare_gather_unchecked(view.desc, desc, axis)
+    else:  # a writable store may move its bytes between two batches
+        read, run = view.bytes, gather.prepare_gather(view.desc, desc, axis)
+    zeroed = desc.padded_shape[axis] > desc.shape[axis]  # a gather leaves that padding alone
+    is_reusable = is_dense(desc) and not zeroed  # whatever a user wrote there will be replaced
+    # The last two batches' memory, and what says whether each is still held. The system takes
+    # longer to supply new pages than a gather takes to fill them, and these may be in the cache.
+    older: tuple[memoryview, Callable[[], object]] | None = None
+    newer = older
+
+    def take(indices: Array) -> View:
+        nonlocal older, newer
+        if older and older[1]() is None:
+            block = older[0]
+        else:
+            block = allocate(desc, zeroed=zeroed).bytes().data
+        # Every view of an array that was made from a memoryview keeps that array alive.
+        data = np.frombuffer(block, _BYTE)
+        if is_reusable:
+            older, newer = newer, (block, weakref.ref(data))
+        run(read(), data, indices)
+        return View(desc, _Batch(data))
+
+    return take
