@@ -28,7 +28,7 @@ from mmstore.memory.view import CPU, View, allocate, has_element_strides, view_o
 
 def is_array(value: object) -> bool:
     """Return whether `value` is a `Tensor`, a NumPy or CuPy array, or a torch tensor."""
-    return isinstance(value, Tensor | np.ndarray) or is_torch(value) or is_cupy(value)
+    return isinstance(value, (Tensor, np.ndarray)) or is_torch(value) or is_cupy(value)
 
 
 def source_view(value: Any) -> View:
@@ -125,10 +125,10 @@ def widened(new: Any, old: Any) -> Any:
     return new
 
 
-def mark_changed(value: object) -> None:
-    """Tell autograd that a torch tensor was written, so that a stale graph raises."""
-    if is_torch(value):
-        import_torch().autograd.graph.increment_version(value)
+def mark_changed(*values: object) -> None:
+    """Tell autograd which torch tensors were written, so that a stale graph raises."""
+    if tensors := list(filter(is_torch, values)):
+        import_torch().autograd.graph.increment_version(tensors)
 
 
 def _plain_array(value: Any) -> Array:

@@ -4,9 +4,10 @@ import argparse
 import collections
 import functools
 import itertools
+import operator
 import struct
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeGuard
 
 import msgspec
@@ -49,8 +50,12 @@ class Pairs(msgspec.Struct, tag="mapping", tag_field="tag", array_like=True, fro
 
 Node: TypeAlias = bool | int | float | str | Ref | Atom | Items | Pairs | None
 
-CONTAINERS = (Mapping, argparse.Namespace, list, tuple)
+CONTAINERS = (dict, list, tuple, Mapping, argparse.Namespace)
 
+# Commonest by far, and no subclass, so they are spared the questions that other values are asked.
+BARE = frozenset([dict, list, tuple])
+
+_VALUE = operator.itemgetter(1)
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"ordered_dict": collections.OrderedDict, "counter": collections.Counter, "dict": dict}
 
@@ -67,7 +72,7 @@ def label(path: Path) -> str:
     ('model/fc.weight', 'tensor')
     """
     text = "/".join(map(str, path)) if path else "tensor"
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def check_name(name: object, what: str) -> str:
@@ -81,12 +86,12 @@ class Encoder:
     """Turns Python values into nodes. A subclass adds tensors by overriding `other`."""
 
     def __init__(self) -> None:
-        self._open: set[int] = set()
+        self._open: set[int] = set()  # a number for each level above the value in hand
 
     def encode(self, value: Any, path: Path = ()) -> Node:
         """Return the node for `value`, or raise `UnsupportedError` that names its `path`."""
         try:
-            if (node := scalar_node(value)) is not NotImplemented:
+            if type(value) not in BARE and (node := scalar_node(value)) is not NotImplemented:
                 return node  # type: ignore[no-any-return]
         except UnsupportedError as error:
             raise UnsupportedError(f"{label(path)!r}: {error}") from None
@@ -107,6 +112,11 @@ class Encoder:
 
     def other(self, value: Any, path: Path) -> Node:
         """Return the node for anything but a scalar."""
+        if type(value) is dict:
+            return Pairs("dict", self._pairs(value, path))
+        if type(value) in BARE:
+            items = [self.encode(item, (*path, key)) for key, item in enumerate(value)]
+            return Items(type(value).__name__, items)
         if isinstance(value, argparse.Namespace):
             return Pairs("namespace", self._pairs(vars(value), path))
         if isinstance(value, Mapping):
@@ -157,8 +167,10 @@ def encode_attrs(attrs: Mapping[str, Any] | None) -> dict[str, Node]:
 
 def children(value: Any) -> Iterator[tuple[Any, Any]]:
     """Yield the key and the value of each part of a mapping, a namespace or a sequence."""
-    if isinstance(value, Mapping | argparse.Namespace):
-        return iter((value if isinstance(value, Mapping) else vars(value)).items())
+    if isinstance(value, (dict, Mapping)):  # the first is much the quicker to tell
+        return iter(value.items())
+    if isinstance(value, argparse.Namespace):
+        return iter(vars(value).items())
     return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
 
 
@@ -174,7 +186,7 @@ class Decoder:
             if self.tensor is None:
                 raise FormatError(f"tensor {node.name!r} stands where only plain values can")
             return self.tensor(node.name)
-        if not isinstance(node, Atom | Items | Pairs):
+        if not isinstance(node, (Atom, Items, Pairs)):
             return node
         check_depth(len(path))
         try:
@@ -200,6 +212,8 @@ class Decoder:
         values = {key: self.decode(part, (*path, key)) for key, part in parts(node, path).items()}
         if isinstance(node, Items):
             return _sequence(node, list(values.values()), self.torch)
+        if node.metadata is None:
+            return _mapping(node, values, None)
         return _mapping(node, values, decode(node.metadata, path=(*path, "_metadata")))
 
 
@@ -215,9 +229,8 @@ def parts(node: Node, path: Path = ()) -> dict[Any, Node]:
         return dict(zip(node.fields[1:] if named else itertools.count(), node.items, strict=False))
     if not isinstance(node, Pairs):
         return {}
-    keys = Decoder(torch=bool(sys.modules.get("torch")))
     try:
-        found = {k if type(k) is str else keys.decode(k, (*path, "")): v for k, v in node.items}
+        found = {k if type(k) is str else _key(k, path): v for k, v in node.items}
     except TypeError:
         found = {}
     if len(found) < len(node.items):
@@ -227,23 +240,35 @@ def parts(node: Node, path: Path = ()) -> dict[Any, Node]:
     return found
 
 
+def _key(node: Node, path: Path) -> Any:
+    return Decoder(torch=bool(sys.modules.get("torch"))).decode(node, (*path, ""))
+
+
 def check_depth(depth: int) -> None:
     """Refuse a stored structure that is nested too deeply."""
     if depth > MAX_DEPTH:
         raise FormatError(f"the structure is nested past the limit of {MAX_DEPTH} levels")
 
 
-def references(node: Node, depth: int = 0, *, recipes: bool = True) -> Iterator[str]:
-    """Yield the name of each tensor under `node`, with or without those in recipes."""
-    if isinstance(node, Ref):
-        yield node.name
-    elif isinstance(node, Items | Pairs):
-        check_depth(depth)
-        for item in node.items:
-            part = item[1] if isinstance(item, tuple) else item
-            yield from references(part, depth + 1, recipes=recipes)
-        if recipes and isinstance(node, Pairs):
-            yield from references(node.recipe, depth + 1)
+def references(node: Node, *, recipes: bool = True) -> list[str]:
+    """Return the name of each tensor under `node`, with or without those in recipes."""
+    names: list[str] = []
+    _collect([node], names, 0, recipes)
+    return names
+
+
+def _collect(nodes: Iterable[Node], names: list[str], depth: int, recipes: bool) -> None:
+    for node in nodes:
+        if type(node) is Ref:
+            names.append(node.name)
+        elif type(node) is Pairs:
+            check_depth(depth)
+            _collect(map(_VALUE, node.items), names, depth + 1, recipes)
+            if recipes and node.recipe:
+                _collect([node.recipe], names, depth + 1, recipes)
+        elif type(node) is Items:
+            check_depth(depth)
+            _collect(node.items, names, depth + 1, recipes)
 
 
 def map_references(node: Node, change: Callable[[Ref], Node]) -> Node:

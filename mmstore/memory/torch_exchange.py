@@ -1,5 +1,6 @@
 """Sharing memory with single torch tensors. torch is imported only when one is asked for."""
 
+import functools
 import sys
 from typing import Any
 
@@ -29,6 +30,14 @@ def is_torch(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_ordinary_torch(value: Any) -> bool:
+    """Return whether `value` is a strided `Tensor` or `Parameter`, of no subclass."""
+    torch: Any = sys.modules.get("torch")
+    if not is_torch(value) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return value.layout is torch.strided and not value.is_quantized
+
+
 def is_lazy(tensor: Any) -> bool:
     """Return whether the values of `tensor` are the conjugate or negative of its bytes."""
     return bool(tensor.is_conj() or tensor.is_neg())
@@ -44,7 +53,12 @@ def torch_dtype(dtype: DType) -> Any:
 
 def desc_of_torch(tensor: Any) -> Desc:
     """Return the description of a strided tensor."""
-    return strided(tuple(tensor.shape), as_dtype(tensor.dtype), tensor.stride())
+    return _desc(tensor.shape, tensor.dtype, tensor.stride())
+
+
+@functools.lru_cache(4096)
+def _desc(shape: Any, dtype: Any, strides: tuple[int, ...]) -> Desc:
+    return strided(tuple(shape), as_dtype(dtype), strides)
 
 
 def repoint(tensor: Any, new: Any) -> None:
@@ -84,15 +98,16 @@ def view_of_torch(tensor: Any) -> View:
     start = tensor.storage_offset() * desc.dtype.itemsize
     if desc.nbytes and start + desc.nbytes > storage.nbytes():
         raise UnsupportedError("the tensor's storage has been freed or shrunk; restore it first")
-    if desc.nbytes and tensor.data_ptr() in (0, start):
+    pointer = tensor.data_ptr()
+    if desc.nbytes and pointer in (0, start):
         raise UnsupportedError("the tensor has no memory, as inside `functionalize`; pass a clone")
     # The view holds the storage, since `tensor.data = ...` would free it under the tensor.
     if tensor.is_cpu:
-        loan = Loan(tensor.data_ptr(), desc.nbytes, storage, writable=True)
-        return View(desc, Memory(np.asarray(loan)))
+        loan = Loan(pointer, desc.nbytes, storage, writable=True)
+        return View(desc, Memory(np.asarray(loan), pointer))
     from mmstore.memory.gpu.buffers import DeviceMemory
 
-    return View(desc, DeviceMemory(tensor.device.index, tensor.data_ptr(), desc.nbytes, storage))
+    return View(desc, DeviceMemory(tensor.device.index, pointer, desc.nbytes, storage))
 
 
 def values_of_torch(tensor: Any) -> View:

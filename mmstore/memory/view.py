@@ -63,20 +63,28 @@ def address(array: Array) -> int:
     return array.ctypes.data
 
 
+def bytes_at(start: int, nbytes: int) -> Array:
+    """Return the bytes at an address, which the caller keeps alive."""
+    return np.asarray(Loan(start, nbytes, None, writable=True))
+
+
 def borrow(data: Array, *, writable: bool) -> Array:
     """Return `data` under a new `Loan`. NumPy will not let a read-only one be made writable."""
     return np.asarray(Loan(address(data), data.size, data, writable=writable))
 
 
 class Memory:
-    """Bytes in this process. Subclasses tie them to a file, or have them on a GPU."""
+    """Bytes in this process. Subclasses tie them to a file, or have them on a GPU.
 
-    __slots__ = ("__weakref__", "_data")
+    A caller that knows the address of `data` gives it as `at`, since NumPy is slow to tell.
+    """
+
+    __slots__ = ("__weakref__", "_at", "_data")
 
     device = CPU
 
-    def __init__(self, data: Array) -> None:
-        self._data = data
+    def __init__(self, data: Array, at: int = 0) -> None:
+        self._data, self._at = data, at
 
     @property
     def data(self) -> Array:
@@ -91,7 +99,7 @@ class Memory:
     @property
     def address(self) -> int:
         """Where the bytes start. The host and the GPUs have one space of addresses between them."""
-        return address(self.data)
+        return (self._at if type(self) is Memory else 0) or address(self.data)
 
     def span(self, start: int, nbytes: int, owner: object) -> "Memory":
         """Return memory to read at the address `start` of the same device, kept by `owner`."""

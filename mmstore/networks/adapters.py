@@ -10,6 +10,7 @@ import numpy as np
 
 from mmstore.memory.exchange import is_array
 from mmstore.memory.structure import Node
+from mmstore.memory.torch_exchange import is_ordinary_torch
 from mmstore.networks import builtin, objects
 from mmstore.networks.states import ABSENT, Descs, State
 
@@ -24,7 +25,7 @@ def state_of(value: Any, saved: Node = ABSENT, descs: Descs | None = None) -> St
     To load from the node `saved`, give `descs` for its tensors. The arrays in the state's tree
     can then be written to.
     """
-    if type(value) in _PLAIN:
+    if type(value) in _PLAIN or is_ordinary_torch(value):
         return None
     for name in _FRAMEWORKS:
         if sys.modules.get(name) and (state := _adapter(name)(value, saved, descs)):

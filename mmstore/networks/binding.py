@@ -94,11 +94,10 @@ def _replace(value: Any, seen: dict[int, tuple[Any, Any, bool]]) -> tuple[Any, b
 
 def _replace_parts(value: Any, seen: dict[int, tuple[Any, Any, bool]]) -> tuple[Any, bool]:
     if hasattr(type(value), "named_modules"):  # whose NumPy arrays are not in its state dict
-        from mmstore.networks.torch_recipes import is_attribute
+        from mmstore.networks.torch_recipes import ordinary
 
         for module in value.modules():
-            own = {name: part for name, part in vars(module).items() if is_attribute(module, name)}
-            vars(module).update(_replace(own, seen)[0])
+            vars(module).update(_replace(ordinary(module, vars(module)), seen)[0])
         return value, False
     if isinstance(value, Open):
         return _replace(value.value, seen)

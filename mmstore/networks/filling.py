@@ -54,8 +54,7 @@ def _fill(contents: Contents, match: Match, strict: bool, verify: bool) -> Any:
     )
     match.prepare(fresh.finish())
     copy_all(without_repeats(contents, match.slots, strict))
-    for _, slot in match.slots:
-        mark_changed(slot.value)
+    mark_changed(*[slot.value for _, slot in match.slots])
     return match.finish()
 
 

@@ -1,9 +1,10 @@
 """Python objects to `Contents`."""
 
+import collections
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from mmstore.errors import Error, UnsupportedError
@@ -12,6 +13,7 @@ from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import is_array, item_of
 from mmstore.memory.structure import (
+    BARE,
     CONTAINERS,
     Encoder,
     Node,
@@ -27,6 +29,8 @@ from mmstore.networks.objects import code_node, holds_array, opaque_node
 from mmstore.networks.states import Open, State, plain_node
 
 _RECIPE_DEPTH = 4  # levels between an object's node and a value in its recipe
+_IN_RECIPE = State(None, id, "aux", type="object")
+_SCALARS = frozenset([bool, int, float, str, type(None)])
 # JAX trees are plain containers, so only convention tells what their parts are for.
 _JAX_ROLES = {"params": "param", "batch_stats": "aux", "opt_state": "optimizer"}
 
@@ -59,6 +63,8 @@ class Flattened(Encoder):
         self.contents = Contents(self._items, _without_plain_names(self.encode(value)))
 
     def other(self, value: Any, path: Path) -> Node:
+        if type(value) in BARE:
+            return super().other(value, path)
         if isinstance(value, Atom):
             return value
         if isinstance(value, Open):
@@ -81,15 +87,17 @@ class Flattened(Encoder):
         if isinstance(value, CONTAINERS):
             _check_no_attributes(value, path)
             if type(value).__module__.startswith("optax."):
-                return self._owned(State(value, id, "optimizer"), super().other, path)
+                return self._owned(State(None, id, "optimizer"), super().other, value, path)
         elif node := code_node(value) or self._handle(value):
             return node
         return super().other(value, path)
 
-    def _owned(self, state: State, encode: Callable[[Any, Path], Node], path: Path) -> Node:
+    def _owned(
+        self, state: State, encode: Callable[[Any, Path], Node], value: Any, path: Path
+    ) -> Node:
         self._owners.append((state, len(path)))
         try:
-            return encode(state.tree, path)
+            return encode(value, path)
         finally:
             self._owners.pop()
 
@@ -101,7 +109,7 @@ class Flattened(Encoder):
         return None
 
     def _object(self, value: Any, state: State, path: Path) -> Node:
-        node = self._owned(state, self.encode, path)
+        node = self._owned(state, self.encode, state.tree, path)
         if not isinstance(node, Pairs) or not (state.type or state.recipe):
             return node
         outer, self._path = self._path, path
@@ -117,26 +125,26 @@ class Flattened(Encoder):
 
     def attempt(self, value: Any, key: str, refuse: Callable[[Any], bool] | None) -> Node:
         """Encode what belongs under `key`, as an opaque atom if it holds anything to `refuse`."""
-        outer, counts = self._refuse, [len(table) for table in self._tables()]
-        levels = {id(level): level for level in [object() for _ in range(_RECIPE_DEPTH)]}
+        if type(value) in _SCALARS:
+            return self.encode(value)
+        tables = self._items, self.arrays, self.objects
+        outer, counts = self._refuse, list(map(len, tables))
+        # Numbers that are no object's id, and that no outer call has taken.
+        levels = range(-len(self._open) - _RECIPE_DEPTH, -len(self._open))
         self._refuse = refuse
         self._open.update(levels)
         try:
-            state = State(value, id, "aux", type="object")
-            return self._owned(state, self.encode, (*self._path, key))
+            return self._owned(_IN_RECIPE, self.encode, value, (*self._path, key))
         except Error:
             if refuse is None:
                 raise
-            for table, count in zip(self._tables(), counts, strict=True):
+            for table, count in zip(tables, counts, strict=True):
                 while len(table) > count:
                     table.popitem()
             return Atom("opaque", type(value).__qualname__)
         finally:
             self._refuse = outer
             self._open.difference_update(levels)
-
-    def _tables(self) -> tuple[dict[Any, Any], ...]:
-        return self._items, self.arrays, self.objects
 
     def item_of(self, array: Any) -> Item:
         """Return what stands for an array. A subclass overrides this for distributed ones."""
@@ -149,10 +157,10 @@ class Flattened(Encoder):
         except Error as error:
             raise named(error, path) from None
         item, _ = self._seen[id(value)]
-        kind, role = item.kind, None
+        kind, role, is_copy = item.kind, None, False
         for state, depth in self._owners:
-            roles = state.roles
-            if isinstance(roles, Mapping):
+            roles, is_copy = state.roles, is_copy or state.copies
+            if isinstance(roles, dict):
                 roles = roles.get(path[depth]) if depth < len(path) else None
                 kind = "torch" if roles == "aux" and kind in ("parameter", "frozen") else kind
             kind = state.kind or kind
@@ -160,13 +168,11 @@ class Flattened(Encoder):
         if kind == "jax" and role is None:
             role = next((_JAX_ROLES[key] for key in path if key in _JAX_ROLES), None)
         role = "param" if kind in ("parameter", "frozen") and role == "aux" else role
-        name = stem = label(path)
-        for count in itertools.count(2):
-            if name not in self._items:
-                break
-            name = f"{stem}~{count}"
+        if (name := label(path)) in self._items:
+            names = (f"{name}~{count}" for count in itertools.count(2))
+            name = next(free for free in names if free not in self._items)
         self._items[name] = Item(item.view, kind, role or item.role, item.attrs)
-        if not any(state.copies for state, _ in self._owners):
+        if not is_copy:
             self.arrays[name] = value
         return Ref(name)
 
@@ -176,6 +182,8 @@ def _check_no_attributes(container: Any, path: Path) -> None:
     if isinstance(container, dict | list | tuple) and (own := getattr(container, "__dict__", None)):
         listed = {id(part) for _, part in children(container)}
         for name, part in own.items():
+            if name == "_metadata" and isinstance(container, collections.OrderedDict):
+                continue  # it is saved, and refused there if it has a tensor
             if id(part) not in listed and (holds_array(part) or hasattr(part, "state_dict")):
                 raise UnsupportedError(
                     f"{label(path)!r} is a {type(container).__name__} that would lose its "

@@ -110,14 +110,15 @@ class Match:
         self._values: list[Any] = []
         self._arrays: dict[str, Any] = {}
         saved = contents.whole_structure()
-        state = self._state_of(target, ABSENT)
-        if not (is_array(target) or isinstance(target, CONTAINERS) or state):
+        if len(self.items) == 1:
+            state = self._state_of(target, ABSENT)
+            saved = Ref(*self.items) if is_array(state.tree if state else target) else saved
+        finish = self._match(target, saved, _Place())
+        is_known = self.states or is_array(target) or isinstance(target, CONTAINERS)
+        if not (is_known or self._state_of(target, ABSENT)):
             raise UnsupportedError(
                 f"cannot load into a {type(target).__name__}; pass an array or a network"
             )
-        if len(self.items) == 1 and is_array(state.tree if state else target):
-            saved = Ref(*self.items)
-        finish = self._match(target, saved, _Place())
         self._slots.conclude(set(references(saved, recipes=False)) - self._spared)
         self._slots.check(contents.name, strict=strict, spare=spare)
         self.slots, self.fresh = self._slots.pairs, self._slots.fresh

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     )
 
 
-def stateful(value: Any, saved: Node, descs: Descs | None, roles: str | Mapping[str, str]) -> State:
+def stateful(value: Any, saved: Node, descs: Descs | None, roles: str | dict[str, str]) -> State:
     """Return the state of an object that has `state_dict` and `load_state_dict`."""
     entry, present = registration(type(value)), value.state_dict()
 
@@ -138,10 +138,13 @@ def shadows(kind: type, name: object) -> bool:
     """Return whether an attribute called `name` would hide a method of `kind`."""
     if not isinstance(name, str) or _is_special(name):
         return True
-    if dataclasses.is_dataclass(kind) and name in kind.__dataclass_fields__:
-        return False
-    member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
-    return callable(member) or isinstance(member, classmethod | functools.partialmethod)
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            member = base.__dict__[name]
+            is_field = dataclasses.is_dataclass(kind) and name in kind.__dataclass_fields__
+            is_method = isinstance(member, classmethod | functools.partialmethod)
+            return (is_method or callable(member)) and not is_field
+    return False
 
 
 def code_node(value: Any) -> Atom | None:

@@ -13,6 +13,8 @@ from mmstore.memory.structure import Items, Node, Pairs, Path, Ref, check_depth,
 ABSENT = Atom("absent", "")
 PER_RANK = "per_rank"  # the type of a mapping from each rank of a job to the value that it had
 
+_BRANCHES = (Items, Pairs)
+
 Descs: TypeAlias = Callable[[str], Desc]
 
 
@@ -46,7 +48,7 @@ class State(NamedTuple):
     # Takes the tree once it is filled. Returns a replacement, or None if the object was changed.
     restore: Callable[[Any], Any]
     # The role of every tensor, or of those under each key.
-    roles: str | Mapping[Any, str] | None = None
+    roles: str | dict[Any, str] | None = None
     # What its tensors load as, where that is not what they are in the tree.
     kind: str | None = None
     # The stored mapping's type and recipe.
@@ -75,9 +77,9 @@ class State(NamedTuple):
 
 def plain_node(value: Any) -> Node:
     """Return the node for a recipe, which is dicts, lists, JSON's scalars and finished nodes."""
-    if isinstance(value, Mapping):
+    if type(value) is dict:
         return Pairs("dict", [(key, plain_node(part)) for key, part in value.items()])
-    if isinstance(value, list):
+    if type(value) is list:
         return Items("list", list(map(plain_node, value)))
     node: Node = value
     return node
@@ -95,13 +97,20 @@ def is_code(node: Node) -> bool:
 
 def is_object(node: Node) -> bool:
     """Return whether `node` was an object that only its class could make again."""
-    return isinstance(node, Pairs) and not recipe_of(node).keys() <= {"id"}
+    return isinstance(node, Pairs) and bool(node.recipe) and not recipe_of(node).keys() <= {"id"}
 
 
 def contains(node: Node, test: Callable[[Node], bool], depth: int = 0) -> bool:
     """Return whether `node` or any part of it passes `test`."""
-    check_depth(depth)
-    return test(node) or any(contains(part, test, depth + 1) for part in parts(node).values())
+    if test(node):
+        return True
+    if isinstance(node, _BRANCHES) and node.items:
+        check_depth(depth + 1)
+        for item in node.items:
+            part = item[1] if isinstance(item, tuple) else item
+            if contains(part, test, depth + 1) if isinstance(part, _BRANCHES) else test(part):
+                return True
+    return False
 
 
 def is_data(node: Node) -> bool:

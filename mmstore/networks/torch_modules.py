@@ -1,7 +1,7 @@
 """The state of a torch module: its state dict, and what that leaves out."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from mmstore.memory.atoms import Atom
 from mmstore.memory.frameworks import device_of
@@ -24,13 +24,12 @@ from mmstore.networks.states import (
 )
 from mmstore.networks.torch_recipes import (
     EXTRA_STATE,
-    is_attribute,
+    Entry,
     is_torchs_own,
     join,
     module_recipes,
+    ordinary,
 )
-
-_Entries: TypeAlias = dict[str, tuple[Any, Registration]]
 
 
 class _Part(NamedTuple):
@@ -46,21 +45,26 @@ class _Part(NamedTuple):
 def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
     """Return the state of a module and all that is in it."""
     torch = import_torch()
-    entries = {
-        prefix: (module, registration(type(module)))
-        for prefix, module in root.named_modules(remove_duplicate=False)
-    }
+    found = dict(root.named_modules(remove_duplicate=False))
+    kinds = {kind: registration(kind) for kind in set(map(type, found.values()))}
+    entries = {prefix: (module, kinds[type(module)]) for prefix, module in found.items()}
+    firsts = {id(module): prefix for prefix, module in reversed(found.items())}
+    distinct = {prefix: entries[prefix] for prefix, m in found.items() if firsts[id(m)] == prefix}
+    has_marks = any(entry.aux or entry.skip for entry in kinds.values())
+    sizing = set(filter(_has_own_loader, kinds))
     tree, roles = root.state_dict(keep_vars=True), {}
     for key, value in list(tree.items()):
-        learns = isinstance(value, torch.nn.Parameter) and not _is_marked(key, entries, "aux")
-        roles[key] = "param" if learns else "aux"
-        if _is_marked(key, entries, "skip"):
+        prefix, _, name = key.rpartition(".")
+        is_aux = has_marks and _is_marked(key, entries, "aux")
+        roles[key] = "param" if isinstance(value, torch.nn.Parameter) and not is_aux else "aux"
+        kind = type(found.get(prefix))
+        if has_marks and _is_marked(key, entries, "skip"):
             del tree[key]
-        elif is_torch(value) and torch.nn.parameter.is_lazy(value):
+        elif torch.nn.parameter.is_lazy(value):
             tree[key] = Open(None)
-        elif key.rpartition(".")[2] == EXTRA_STATE or _sizes_itself(key, value, entries):
+        elif name == EXTRA_STATE or (kind in sizing and _is_placeholder(value, kind)):
             tree[key] = Open(value)
-    unlisted = list(_unlisted(root, saved, descs, entries)) if descs else []
+    unlisted = list(_unlisted(distinct, saved, descs)) if descs else []
     tree.update({part.key: part.value for part in unlisted})
     if isinstance(saved, Pairs) and unlisted:
         more = [(part.key, part.node) for part in unlisted if part.node is not ABSENT]
@@ -71,29 +75,59 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
         for key, module, name, old, _ in unlisted:
             if (value := new.pop(key)) is not (old.value if isinstance(old, Open) else old):
                 setattr(module, name, value)
-        # Tensors that were filled in place are copied to themselves, which costs nothing. The
-        # call is for hooks, extra state, and entries that were made for the state dict.
-        for key in [key for key, value in new.items() if value is None or _is_meta(value)]:
-            if key.rpartition(".")[2] != EXTRA_STATE:
-                del new[key]
-        if isinstance(metadata, dict):
-            new._metadata = metadata
-        root.load_state_dict(new, strict=False)
-        for module, _ in entries.values():
+        if not _is_loaded(found, new):
+            _load_state_dict(root, new, metadata)
+        for module, _ in distinct.values():
             if isinstance(module, torch.nn.RNNBase):
                 _flatten_for_cudnn(module)
 
     def recipe(cook: Cook) -> dict[str, Any]:
-        return {"modules": module_recipes(root, cook)}
+        return {"modules": module_recipes(distinct, cook)}
 
     state = State(tree, restore, roles, "torch", recipe=recipe, saved=saved if unlisted else None)
-    return state._replace(device=common_device(root.parameters())) if descs else state
+    if not descs:
+        return state
+    params = [
+        p for module in found.values() for _, p in module._parameters.items() if p is not None
+    ]
+    return state._replace(device=common_device(params))
 
 
 def common_device(tensors: Iterable[Any]) -> str:
     """Return the GPU that has all of `tensors`, or else the CPU."""
-    devices = set(map(device_of, tensors))
-    return devices.pop() if len(devices) == 1 else CPU
+    samples = list({tensor.device: tensor for tensor in tensors}.values())
+    return device_of(samples[0]) if len(samples) == 1 else CPU
+
+
+def _is_loaded(modules: dict[str, Any], state: dict[str, Any]) -> bool:
+    """Return whether `load_state_dict` would only copy each tensor of `state` to itself.
+
+    That call takes longer than reading the tensors, and its time grows with the square of a
+    module's width.
+    """
+    nn = import_torch().nn
+    # Batch normalization's own loader only supplies a counter that an old file lacks.
+    idle = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
+    if getattr(modules[""].load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
+        return False
+    own = {}
+    for prefix, module in modules.items():
+        has_hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+        if has_hooks or getattr(module._load_from_state_dict, "__func__", None) not in idle:
+            return False
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            own[join(prefix, name)] = tensor
+    return all(own.get(key, ABSENT) is value for key, value in state.items())
+
+
+def _load_state_dict(root: Any, state: Any, metadata: Any) -> None:
+    """Run the hooks, and hand over extra state and entries that were made for the state dict."""
+    for key in [key for key, value in state.items() if value is None or _is_meta(value)]:
+        if key.rpartition(".")[2] != EXTRA_STATE:
+            del state[key]
+    if isinstance(metadata, dict):
+        state._metadata = metadata
+    root.load_state_dict(state, strict=False)
 
 
 def _flatten_for_cudnn(rnn: Any) -> None:
@@ -104,20 +138,21 @@ def _flatten_for_cudnn(rnn: Any) -> None:
         rnn.flatten_parameters()
 
 
-def _sizes_itself(key: str, value: Any, entries: _Entries) -> bool:
-    """Return whether a buffer is a placeholder that its module sizes when it is loaded."""
-    module, _ = entries.get(key.rpartition(".")[0], (None, None))
-    loader = getattr(type(module), "_load_from_state_dict", None)
-    own = loader not in (None, import_torch().nn.Module._load_from_state_dict)
-    observes = type(module).__module__.startswith("torch.ao.quantization")
-    return own and is_torch(value) and (observes or not value.numel())
+def _has_own_loader(kind: Any) -> bool:
+    return kind._load_from_state_dict is not import_torch().nn.Module._load_from_state_dict
+
+
+def _is_placeholder(value: Any, kind: type) -> bool:
+    """Return whether a module of `kind`, which has its own loader, will size this buffer."""
+    observes = kind.__module__.startswith("torch.ao.quantization")
+    return is_torch(value) and (observes or not value.numel())
 
 
 def _is_meta(value: Any) -> bool:
     return is_torch(value) and value.is_meta
 
 
-def _is_marked(key: str, entries: _Entries, mark: str) -> bool:
+def _is_marked(key: str, entries: dict[str, Entry], mark: str) -> bool:
     """Return whether any module on the way to `key` registered the next name as `mark`."""
     prefix = ""
     for name in key.split("."):
@@ -127,18 +162,21 @@ def _is_marked(key: str, entries: _Entries, mark: str) -> bool:
     return False
 
 
-def _unlisted(root: Any, saved: Node, descs: Descs, entries: _Entries) -> Iterator[_Part]:
+def _unlisted(modules: dict[str, Entry], saved: Node, descs: Descs) -> Iterator[_Part]:
     """Yield what to load besides the module's present state dict."""
     recipes, listed = parts(recipe_of(saved).get("modules")), parts(saved)
     is_partial = _has_gaps(saved)
-    for prefix, module in root.named_modules():
-        recipe, entry = parts(recipes.get(prefix)), entries[prefix][1]
+    for prefix, (module, entry) in modules.items():
+        is_custom = not is_torchs_own(module)
+        if not (is_custom or len(module._buffers)):
+            continue
+        recipe = parts(recipes.get(prefix))
         buffers = parts(recipe.get("buffers"))
         found: dict[str, tuple[Any, Node]] = {}
         for name, buffer in module._buffers.items():
             node = buffers.get(name)
             if name not in getattr(module, "_non_persistent_buffers_set", ()):
-                if buffer is None and not is_torchs_own(module) and join(prefix, name) in listed:
+                if buffer is None and is_custom and join(prefix, name) in listed:
                     found[name] = Open(None), ABSENT  # it is made by the first pass
                 elif buffer is not None and name in buffers and node is None:
                     found[name] = Open(buffer, derived=True), None
@@ -146,10 +184,10 @@ def _unlisted(root: Any, saved: Node, descs: Descs, entries: _Entries) -> Iterat
                 found[name] = buffer, node if is_tensor(node) else ABSENT
             elif is_tensor(node):
                 found[name] = Open(buffer, derived=name not in entry.aux), node
-        attrs = parts(recipe.get("attrs"))
+        attrs = parts(recipe.get("attrs")) if is_custom else {}
         # Of a module that was selected in part, only a whole group of attributes is taken.
         chosen = not is_partial or any(contains(node, is_tensor) for node in attrs.values())
-        if not is_torchs_own(module) and chosen and not _has_gaps(recipe.get("attrs")):
+        if is_custom and chosen and not _has_gaps(recipe.get("attrs")):
             found |= _attributes(module, attrs, descs, entry, prefix)
         for name, (value, node) in found.items():
             if name not in entry.skip:
@@ -160,12 +198,7 @@ def _attributes(
     module: Any, saved: dict[Any, Node], descs: Descs, entry: Registration, prefix: str
 ) -> dict[str, tuple[Any, Node]]:
     """Return the ordinary attributes of a custom module that are state, with their saved nodes."""
-    ours = {
-        n: v for n, v in vars(module).items() if is_attribute(module, n) and n not in entry.skip
-    }
-    saved = {
-        n: node for n, node in saved.items() if is_attribute(module, n) and n not in entry.skip
-    }
+    ours, saved = (ordinary(module, values, entry.skip) for values in (vars(module), saved))
     # State and the numbers beside it, such as a queue and its position, only work together.
     has_state = any(contains(node, _is_state) for node in saved.values()) or any(
         objects.holds_array(ours.get(name)) for name in saved

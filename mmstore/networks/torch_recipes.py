@@ -1,15 +1,18 @@
 """The architecture of a torch module as plain data: its class, its settings and its parts."""
 
 import functools
-from typing import Any
+import itertools
+from collections.abc import Container, Mapping
+from typing import Any, TypeAlias
 
 from mmstore.memory.exchange import is_array
+from mmstore.memory.structure import Node, Pairs
 from mmstore.memory.torch_exchange import import_torch
 from mmstore.networks import objects
-from mmstore.networks.registry import registration
-from mmstore.networks.states import (
-    Cook,
-)
+from mmstore.networks.registry import Registration
+from mmstore.networks.states import Cook
+
+Entry: TypeAlias = tuple[Any, Registration]  # a module, and how its class is saved
 
 EXTRA_STATE = "_extra_state"
 
@@ -62,77 +65,93 @@ def join(prefix: str, name: str) -> str:
 
 def is_torchs_own(module: Any) -> bool:
     """Return whether torch defines the class of `module`, so that its state dict is complete."""
+    if stock_name(type(module)):
+        return True
     kind = import_torch().nn.utils.parametrize.type_before_parametrizations(module)
     if kind.__module__.startswith("torch.distributed.fsdp"):  # it puts a mixin before the class
         kind = kind.__bases__[-1]
     return bool(kind.__module__.partition(".")[0] == "torch")
 
 
-def is_attribute(module: Any, name: Any) -> bool:
-    """Return whether `name` is free to be an ordinary attribute of `module`."""
-    if objects.shadows(type(module), name) or name in internals():
-        return False
-    return all(
-        name not in table for table in (module._parameters, module._buffers, module._modules)
-    )
+def ordinary(module: Any, values: Mapping[Any, Any], skip: Container[str] = ()) -> dict[str, Any]:
+    """Return those of `values` whose names are free to be ordinary attributes of `module`."""
+    kind, taken = type(module), internals()
+    return {
+        name: value
+        for name, value in values.items()
+        if not (name in taken or name in skip or objects.shadows(kind, name))
+        and not (name in module._parameters or name in module._buffers or name in module._modules)
+    }
 
 
-def module_recipes(root: Any, cook: Cook) -> dict[str, Any]:
-    """Return what it takes to make each module in `root` again, by its dotted path."""
-    torch = import_torch()
-    modules = dict(root.named_modules())
-    places = {id(module): prefix for prefix, module in modules.items()}
+def module_recipes(modules: Mapping[str, Entry], cook: Cook) -> dict[str, Node]:
+    """Return what it takes to make each of `modules` again, by its dotted path."""
+    nn = import_torch().nn
+    places = {id(module): prefix for prefix, (module, _) in modules.items()}
 
     def is_module(value: Any) -> bool:
-        return isinstance(value, torch.nn.Module)
+        return isinstance(value, nn.Module)
 
     def is_not_plain(value: Any) -> bool:
-        return is_array(value) or isinstance(value, torch.nn.Module)
+        return is_array(value) or isinstance(value, nn.Module)
 
-    recipes = {}
-    for prefix, module in modules.items():
-        entry, own = registration(type(module)), is_torchs_own(module)
-        attrs, buffers = {}, {}
-        for name, value in vars(module).items():
-            if name not in entry.skip and name not in _RNN_CACHES and is_attribute(module, name):
-                refuse = None if name in entry.aux else is_not_plain if own else is_module
-                attrs[name] = cook.attempt(value, join(prefix, name), refuse)
-        unsaved = getattr(module, "_non_persistent_buffers_set", ())
+    recipes: dict[str, Node] = {}
+    for prefix, (module, entry) in modules.items():
+        refuse = is_not_plain if is_torchs_own(module) else is_module
+        attrs = [
+            (name, cook.attempt(value, join(prefix, name), None if name in entry.aux else refuse))
+            for name, value in ordinary(module, vars(module), entry.skip).items()
+            if name not in _RNN_CACHES
+        ]
+        buffers: list[tuple[str, Node]] = []
         for name, buffer in module._buffers.items():
+            unsaved = getattr(module, "_non_persistent_buffers_set", ())
             if name in unsaved and buffer is not None and name not in entry.skip:
-                buffers[name] = cook.attempt(buffer, join(prefix, name), lambda _: False)
+                buffers.append((name, cook.attempt(buffer, join(prefix, name), lambda _: False)))
             else:
-                buffers[name] = None if buffer is None else True
-        tables = {
+                buffers.append((name, None if buffer is None else True))
+        tables: dict[str, list[tuple[Any, Any]]] = {
             "attrs": attrs,
-            "parameters": {
-                n: p if p is None else p.requires_grad for n, p in module._parameters.items()
-            },
+            "parameters": [
+                (n, p if p is None else p.requires_grad) for n, p in module._parameters.items()
+            ],
             "buffers": buffers,
-            "children": {n: m if m is None else places[id(m)] for n, m in module._modules.items()},
+            "children": [
+                (n, m if m is None else places[id(m)]) for n, m in module._modules.items()
+            ],
         }
-        recipe = objects.header(entry._replace(name=stock_name(type(module)) or entry.name))
+        recipe = objects.header(entry)
+        recipe["class"] = stock_name(type(module)) or entry.name
         recipe["id"] = cook.identify(module)
-        for table, values in tables.items():
-            if kept := {name: value for name, value in values.items() if name not in entry.skip}:
-                recipe[table] = kept
-        if obstacle := _obstacle(module):
+        for table, pairs in tables.items():
+            if (
+                kept := [pair for pair in pairs if pair[0] not in entry.skip]
+                if entry.skip
+                else pairs
+            ):
+                recipe[table] = Pairs("dict", kept)
+        if obstacle := _obstacle(module, nn):
             recipe["obstacle"] = obstacle
-        recipes[prefix] = recipe
+        recipes[prefix] = Pairs("dict", list(recipe.items()))
     return recipes
 
 
-def _obstacle(module: Any) -> str | None:
+def _obstacle(module: Any, nn: Any) -> str | None:
     """Return what about `module` only its own program could set up again."""
-    torch = import_torch()
-    if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy, and has not had its first forward pass"
-    if torch.nn.utils.parametrize.is_parametrized(module):
+    # A parametrization gives its module a new class.
+    if not stock_name(type(module)) and nn.utils.parametrize.is_parametrized(module):
         return "it has a parametrization"
-    if hooks := [name for name, value in vars(module).items() if name.endswith("_hooks") and value]:
+    own = vars(module)
+    if hooks := [name for name in _hook_names(tuple(own)) if own[name]]:
         return f"it has hooks ({', '.join(name.strip('_') for name in hooks)})"
-    if patched := [
-        n for n, v in vars(module).items() if callable(v) and objects.shadows(type(module), n)
-    ]:
-        return f"its method {patched[0]} has been replaced"
+    for name in itertools.compress(own, map(callable, own.values())):
+        if objects.shadows(type(module), name):
+            return f"its method {name} has been replaced"
     return None
+
+
+@functools.lru_cache(256)
+def _hook_names(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.endswith("_hooks")]

@@ -24,8 +24,7 @@ def has_other_versions(structure: Node) -> bool:
 
 def upgraded(contents: Contents, *, verify: bool) -> Contents:
     """Return `contents` with each outdated object as today's class would have saved it."""
-    structure = contents.whole_structure()
-    if not has_other_versions(structure):
+    if not (any_registered() and has_other_versions(structure := contents.whole_structure())):
         return contents
     if contents.receive:  # a channel can be read only once
         fetch(contents, verify=verify)
