@@ -12,9 +12,9 @@ import numpy as np
 
 import mmstore as mm
 from bench import onednn, report
+from bench.timing import rest
 from mmstore.kernels.cpu import executor
 
-_REST_SECONDS = 0.03  # OpenMP's threads spin for a while, and would slow the next contender
 _FIRST_REPACKS = """
 import time
 import mmstore as mm
@@ -110,7 +110,7 @@ def _medians(calls: dict[str, Callable[[], None]], rounds: int, forget: bool) ->
             executor._prepare.cache_clear()  # a user never needs this, so it has no public name
             onednn.forget_primitives()
         for name, call in calls.items():
-            time.sleep(_REST_SECONDS)
+            rest()
             start = time.perf_counter()
             call()
             times[name].append(time.perf_counter() - start)

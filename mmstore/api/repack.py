@@ -134,9 +134,9 @@ class Repack:
 
 
 def _prepare(source: Desc, target: Desc, scale: float | None) -> Callable[[Array, Array], None]:
-    from mmstore.kernels.cpu import prepare  # a fifth of the time to import mmstore
+    from mmstore.kernels.cpu import prepare_unchecked  # a fifth of the time to import mmstore
 
-    return prepare(source, target, scale)
+    return prepare_unchecked(source, target, scale)
 
 
 def _array_form(desc: Desc) -> object:

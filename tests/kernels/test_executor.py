@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmstore import Desc, LayoutError, MismatchError, UnsupportedError
-from mmstore.kernels.cpu import compiler, executor, prepare, prepare_gather
+from mmstore.kernels.cpu import compiler, executor, prepare, prepare_gather, prepare_unchecked
 from tests.kernels import oracle
 from tests.kernels.checks import check, check_any_layouts
 from tests.kernels.guarded import guarded
@@ -17,7 +17,7 @@ from tests.layout.strategies import KERNEL_SIDES, descs, shapes
 @pytest.fixture
 def kernels_used(monkeypatch):
     used, compiled = set(), compiler.compiled
-    monkeypatch.setattr(executor, "compiled", lambda v: used.add(v.kernel) or compiled(v))
+    monkeypatch.setattr(compiler, "compiled", lambda v: used.add(v.kernel) or compiled(v))
     executor._prepare.cache_clear()
     return used
 
@@ -131,13 +131,13 @@ def test_a_read_only_target_is_refused():
 
 def test_plans_are_cached_and_a_new_shape_compiles_nothing():
     def plan(side):
-        return prepare(Desc((side, side)), Desc((side, side), layout="ba"))
+        return prepare_unchecked(Desc((side, side)), Desc((side, side), layout="ba"))
 
     assert plan(100) is plan(100)
-    before = compiler._overload.cache_info().misses
+    before = compiler.compiled.cache_info().misses
     for side in (101, 256, 777):
         plan(side)
-    assert compiler._overload.cache_info().misses == before
+    assert compiler.compiled.cache_info().misses == before
 
 
 @given(st.data(), shapes(KERNEL_SIDES, min_rank=1, max_elements=20_000))

@@ -1,69 +1,116 @@
+"""The hand-over between threads, with a Python function in the place of a kernel."""
+
+import ctypes
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mmstore import UnsupportedError
-from mmstore.kernels.cpu.pool import SHARE_BYTES, spread, thread_count
+from mmstore.kernels.cpu import compiler, pool
+from mmstore.kernels.cpu.grid import Step
+from mmstore.kernels.cpu.program import ITEM_BYTES, NO_MEMORY, SHARE_BYTES, STATUS, TABLES
+from mmstore.kernels.cpu.schedule import Buffers
+
+KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
+@pytest.fixture(autouse=True)
+def three_threads(monkeypatch):
+    monkeypatch.setenv("MMSTORE_THREADS", "3")
+    monkeypatch.setattr(compiler, "compiled", lambda work: ctypes.cast(work, ctypes.c_void_p).value)
+    monkeypatch.setattr(pool._pool, "expiry", 0)
+
+
+def run(work, items, item_bytes=1 << 20):
+    program, kernel = np.zeros(TABLES, np.int64), KERNEL(work)
+    program[ITEM_BYTES] = item_bytes
+    launch = pool.launcher([Step(kernel, program, items)], None, Buffers(0))
+    launch(np.zeros(1, np.uint8), np.zeros(1, np.uint8))
+
+
+def owners(threads=3):
+    """Return the thread that did each item, of a job in which all threads must work at once."""
+    together, names = threading.Barrier(threads, timeout=30), {}
+
+    def work(job, start, stop):
+        together.wait()
+        names[start] = threading.get_native_id()
+
+    run(work, threads)
+    return [names[item] for item in range(threads)]
+
+
+@pytest.mark.parametrize("item_bytes", [1, SHARE_BYTES, 1 << 20, 1 << 30])
 @pytest.mark.parametrize("items", [1, 2, 3, 7, 1000])
-def test_every_item_is_done_once(monkeypatch, items):
-    monkeypatch.setenv("MMSTORE_THREADS", "3")
-    done = []
-    spread(lambda start, stop: done.extend(range(start, stop)), items, 100 * SHARE_BYTES)
-    assert sorted(done) == list(range(items))
+def test_every_item_is_done_once(items, item_bytes):
+    ranges = []
+    run(lambda job, start, stop: ranges.append(range(start, stop)), items, item_bytes)
+    assert sorted(item for part in ranges for item in part) == list(range(items))
+    assert all(ranges)
 
 
-def test_as_many_threads_work_at_once_as_were_asked_for(monkeypatch):
-    monkeypatch.setenv("MMSTORE_THREADS", "3")
-    together, names = threading.Barrier(3, timeout=30), set()
+def test_all_threads_work_at_once_and_each_gets_the_same_part_again():
+    first = owners()
+    assert len(set(first)) == 3 and first[0] == threading.get_native_id()
+    assert [owners() for _ in range(5)] == [first] * 5
 
-    def work(start, stop):
-        names.add(threading.get_ident())
+
+def test_idle_helpers_fall_asleep_and_wake_again():
+    first, deadline = owners(), time.monotonic() + 30
+    for helper in first[1:]:
+        while "(sleeping)" not in Path(f"/proc/self/task/{helper}/status").read_text():
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+    assert owners() == first
+
+
+def test_a_caller_waits_for_a_helper_that_has_begun():
+    together, done = threading.Barrier(2, timeout=30), []
+
+    def work(job, start, stop):
         together.wait()
-
-    spread(work, 3, 3 * SHARE_BYTES)
-    assert len(names) == 3
-
-
-def test_an_error_on_a_helper_reaches_the_caller(monkeypatch):
-    monkeypatch.setenv("MMSTORE_THREADS", "2")
-    together, caller = threading.Barrier(2, timeout=30), threading.get_ident()
-
-    def work(start, stop):
-        together.wait()
-        if threading.get_ident() != caller:
-            raise MemoryError
-
-    with pytest.raises(MemoryError):
-        spread(work, 2, 2 * SHARE_BYTES)
-
-
-def test_an_interrupted_caller_waits_for_its_helpers(monkeypatch):
-    monkeypatch.setenv("MMSTORE_THREADS", "2")
-    together, caller, done = threading.Barrier(2, timeout=30), threading.get_ident(), []
-
-    def work(start, stop):
-        together.wait()
-        if threading.get_ident() == caller:
-            raise KeyboardInterrupt
-        time.sleep(0.1)
+        time.sleep(0.05 * start)
         done.append(start)
 
-    with pytest.raises(KeyboardInterrupt):
-        spread(work, 8, 8 * SHARE_BYTES)
-    assert len(done) == 1
+    run(work, 2)
+    assert sorted(done) == [0, 1]
+
+
+def test_a_caller_does_without_helpers_that_are_busy():
+    together, names = threading.Barrier(4, timeout=30), []
+    with ThreadPoolExecutor(1) as other:
+        blocked = other.submit(run, lambda *_: (together.wait(), together.wait()), 3)
+        together.wait()
+        run(lambda *_: names.append(threading.get_ident()), 3)
+        together.wait()
+        blocked.result()
+    assert names == [threading.get_ident()] * 3
+
+
+def test_a_helper_that_finds_no_memory_fails_the_call():
+    together = threading.Barrier(2, timeout=30)
+
+    def work(job, start, stop):
+        together.wait()
+        if start:
+            ctypes.c_int64.from_address(job + 8 * STATUS).value = NO_MEMORY
+
+    with pytest.raises(MemoryError):
+        run(work, 2)
 
 
 def test_the_default_follows_cpu_affinity(monkeypatch):
     monkeypatch.delenv("MMSTORE_THREADS", raising=False)
     allowed = os.sched_getaffinity(0)
-    assert thread_count() == len(allowed)
+    assert pool.thread_count() == len(allowed)
     os.sched_setaffinity(0, [min(allowed)])
     try:
-        assert thread_count() == 1
+        assert pool.thread_count() == 1
     finally:
         os.sched_setaffinity(0, allowed)
 
@@ -72,4 +119,4 @@ def test_the_default_follows_cpu_affinity(monkeypatch):
 def test_a_bad_thread_count_is_refused(monkeypatch, setting):
     monkeypatch.setenv("MMSTORE_THREADS", setting)
     with pytest.raises(UnsupportedError, match="MMSTORE_THREADS"):
-        thread_count()
+        run(lambda *_: None, 2)

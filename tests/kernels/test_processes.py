@@ -32,6 +32,9 @@ def transposes(side=1024):
     values = np.arange(side * side, dtype=np.float32).reshape(side, side)
     return np.array_equal(repack(values, "float32", "ba"), values.T.ravel())
 
+def threads():
+    return len(os.listdir("/proc/self/task"))
+
 def in_child(check):
     if (child := os.fork()) == 0:
         signal.alarm(60)
@@ -78,12 +81,51 @@ def test_a_child_forked_while_the_pool_is_busy_gets_a_pool_of_its_own():
 
     stop, results = threading.Event(), [transposes()]
     (busy := threading.Thread(target=keep_busy)).start()
-    print(all(in_child(lambda: transposes() and threading.active_count() == 3) for _ in range(15)))
+    print(all(in_child(lambda: transposes() and threads() == 3) for _ in range(15)))
     stop.set()
     busy.join()
     print(all(results))
     """
     assert run(code) == ["True", "True"]
+
+
+def test_one_thread_starts_no_other():
+    code = "transposes(4); before = threads(); print(transposes(), threads() - before)"
+    assert run(code, MMSTORE_THREADS="1") == ["True", "0"]
+
+
+def test_a_repack_goes_on_if_no_thread_can_be_started():
+    code = """
+    import ctypes
+    transposes(4)
+    libc, settings, before = ctypes.CDLL(None), ctypes.create_string_buffer(256), threads()
+    libc.pthread_attr_init(settings)
+    libc.pthread_attr_setstacksize(settings, ctypes.c_size_t(1 << 60))
+    libc.pthread_setattr_default_np(settings)
+    print(transposes(), transposes(), threads() - before)
+    """
+    assert run(code) == ["True", "True", "0"]
+
+
+def test_an_interrupt_leaves_no_thread_writing():
+    code = """
+    import time
+    values, dst = np.ones(1 << 23, np.uint8), np.empty(1 << 23, np.uint8)
+    plan = prepare(Desc((1024, 2048)), Desc((1024, 2048), layout="ba"))
+    plan(values, dst)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(10):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.003)
+            while True:
+                plan(values, dst)
+        except KeyboardInterrupt:
+            dst[:] = 0
+        time.sleep(0.002)
+        assert not dst.any()
+    print(transposes())
+    """
+    assert run(code) == ["True"]
 
 
 def test_a_child_forked_during_a_compile_can_compile(tmp_path):

@@ -1,16 +1,21 @@
 """The route for casts that have no kernel: NumPy converts a box in pieces that fit the cache."""
 
+import contextlib
 import math
+import sys
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mmstore.kernels.casts import cast
-from mmstore.kernels.cpu.pool import spread
+from mmstore.kernels.cpu.pool import thread_count
 from mmstore.kernels.plan import Box, Loop
 from mmstore.layout.dtypes import Array, DType
 
 _CHUNK = 1 << 16  # elements
+_THREAD_BYTES = 2 << 20  # read plus written; starting a thread for less gains nothing
 
 
 def cast_box(
@@ -31,10 +36,44 @@ def cast_box(
     length = _CHUNK // math.prod(shape[axis + 1 :])
     pieces = (*shape[:axis], -(-shape[axis] // length))
 
-    def work(start: int, stop: int) -> None:
-        for item in range(start, stop):
-            *outer, piece = np.unravel_index(item, pieces)
-            index: Any = (*outer, slice(piece * length, (piece + 1) * length))
-            write[index] = cast(read[index], target, scale)
+    def work(item: int) -> None:
+        *outer, piece = np.unravel_index(item, pieces)
+        index: Any = (*outer, slice(piece * length, (piece + 1) * length))
+        write[index] = cast(read[index], target, scale)
 
-    spread(work, math.prod(pieces), read.nbytes + write.nbytes)
+    threads = min(thread_count(), (read.nbytes + write.nbytes) // _THREAD_BYTES)
+    spread(work, math.prod(pieces), threads)
+
+
+def spread(work: Callable[[int], None], items: int, threads: int) -> None:
+    """Call `work` on each of `items`, here and on threads that end with the call.
+
+    The kernels' helpers cannot run Python, and an executor refuses work at interpreter exit.
+    """
+    waiting = list(reversed(range(items)))
+    errors: list[Exception] = []
+
+    def take_part() -> None:
+        while True:
+            try:
+                item = waiting.pop()
+            except IndexError:
+                return
+            try:
+                work(item)
+            except Exception as error:
+                errors.append(error)
+                waiting.clear()
+
+    others = [threading.Thread(target=take_part, name="mmstore-cast") for _ in range(threads - 1)]
+    try:
+        with contextlib.suppress(RuntimeError):  # at exit, or past a limit on threads
+            for other in [] if sys.is_finalizing() else others:
+                other.start()
+        take_part()
+    finally:
+        waiting.clear()  # after an interrupt too, nothing may be written once the caller has left
+        for other in filter(threading.Thread.is_alive, others):
+            other.join()
+    if errors:
+        raise errors[0]

@@ -1,5 +1,6 @@
 """Compile each variant of a kernel once, and keep it on disk where that is possible."""
 
+import ctypes
 import functools
 import hashlib
 import importlib.resources
@@ -7,65 +8,101 @@ import logging  # noqa: F401  # for the order of fork hooks, below
 import os
 import pickle
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from mmstore.errors import UnsupportedError
-from mmstore.kernels.cpu.program import Kernel, Variant
+from mmstore.kernels.cpu.program import Variant
 
 # Without Numba's runtime, a call does not allocate a reference count for each array.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
-_compiling = threading.RLock()
+_Kept = TypeVar("_Kept")
+
+COMPILING = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child forked during a compile, or an import for one, would inherit locks held for ever.
     # The last hook registered runs first. This one must wait before logging's takes a lock that
     # the compile needs in order to finish.
     os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling.release,
+        before=COMPILING.acquire,
+        after_in_parent=COMPILING.release,
+        after_in_child=COMPILING.release,
     )
 
 
 @functools.cache
-def compiled(variant: Variant) -> Kernel:
-    """Return the machine code for `variant`. It does not check the types of its arguments."""
-    with _compiling:
-        # Not a dispatcher, whose first call imports modules, outside this lock.
-        kernel: Kernel = _overload(variant).entry_point
-    return kernel
+def compiled(variant: Variant) -> int:
+    """Return the address of the kernel for `variant`."""
+    with COMPILING:
+        from mmstore.kernels.cpu.loops import KERNELS  # Numba is slow to import
+
+        name = "_".join(map(str, (variant.kernel, *variant.cast, *variant[2:])))
+        return _c_function(KERNELS[variant.kernel](variant), name)
 
 
 @functools.cache
-def _overload(variant: Variant) -> Any:
-    from numba import config, njit, types  # slow to import, and many programs never need it
-    from numba.core.compiler_lock import global_compiler_lock
+def helper() -> int:
+    """Return the address of `team.serve`."""
+    with COMPILING:
+        from mmstore.kernels.cpu.team import serve
 
-    from mmstore.kernels.cpu.loops import KERNELS
+        return _c_function(serve, "serve")
+
+
+@functools.cache
+def runner() -> Callable[..., int]:
+    """Return `team.run`, which does not check the types of its arguments."""
+    with COMPILING:
+        from numba import int64, types, uint8
+
+        from mmstore.kernels.cpu.team import run
+
+        buffer, words = uint8[::1], int64[::1]
+        bases = types.Tuple((words, int64, words))
+        signature = (int64, int64, buffer, buffer, words, bases, int64, int64)
+        # Not a dispatcher, whose first call imports modules, outside this lock.
+        entry: Callable[..., int] = _overload(run, "run", signature, "cfunc").entry_point
+    return entry
+
+
+def immortal(value: _Kept) -> _Kept:
+    """Never free `value`, which a helper may still be using while the interpreter exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+def _c_function(function: Callable[..., None], name: str) -> int:
+    from numba import int64
+
+    overload = _overload(function, name, (int64,) * function.__code__.co_argcount, "cpython")
+    return int(overload.library.get_pointer_to_function(overload.fndesc.llvm_cfunc_wrapper_name))
+
+
+def _overload(function: Any, name: str, signature: tuple[Any, ...], unwanted_wrapper: str) -> Any:
+    """Return the machine code of `function`, which lasts as long as the process."""
+    from numba import config, njit
+    from numba.core.compiler_lock import global_compiler_lock
 
     if config.DISABLE_JIT:
         raise UnsupportedError("repack kernels exist only compiled; unset NUMBA_DISABLE_JIT")
-    function = KERNELS[variant.kernel](variant)
     # Numba names cache files after the function, and watches only the file that defines it. With
-    # the digest, an edit to any file here misses the cache. With the variant, two processes that
-    # compile different ones at once cannot write over each other's files.
-    parts = (variant.kernel, *variant.cast, *variant[2:], _source_digest())
-    function.__qualname__ = "_".join(map(str, parts))
-    buffer, words = types.uint8[::1], types.int64[::1]
-    bases = types.Tuple((words, types.int64, words))
-    signature = (buffer, buffer, words, bases, types.float64, types.boolean, *[types.int64] * 2)
+    # the digest, an edit to any file here misses the cache. With the name, two processes that
+    # compile different variants at once cannot write over each other's files.
+    function.__qualname__ = f"{name}_{_source_digest()}"
+    options = {**_OPTIONS, f"no_{unwanted_wrapper}_wrapper": True}
     try:
-        dispatcher = njit(cache=True, **_OPTIONS)(function)
+        dispatcher = njit(cache=True, **options)(function)
         # `compile` would first import all that Numba can compile, SciPy included, even to load
         # a kernel from disk. That takes twice as long as importing Numba.
         with global_compiler_lock:
             if overload := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
-                return overload
+                return immortal(overload)
         dispatcher.compile(signature)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
         # No directory is writable, the disk is full, or a cache file is damaged.
-        dispatcher = njit(signature, **_OPTIONS)(function)
-    return dispatcher.overloads[signature]
+        dispatcher = njit(signature, **options)(function)
+    return immortal(dispatcher.overloads[signature])
 
 
 @functools.cache

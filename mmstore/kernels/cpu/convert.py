@@ -5,16 +5,13 @@ half-precision and rounding instructions into library calls on CPUs that lack th
 does not link that library.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 
+from mmstore.kernels.cpu.machine import F32, F64, I32, I64, Builder, Value
 from mmstore.kernels.cpu.program import Cast
 
-Builder: TypeAlias = Any
-Value: TypeAlias = Any
-
-I32, F32, F64 = ir.IntType(32), ir.FloatType(), ir.DoubleType()
 _INFINITY = 0x7F800000
 _HALF_REBIAS = (127 - 15) << 23
 _HALF_MIN_NORMAL = (127 - 14) << 23
@@ -24,11 +21,12 @@ _ROUNDER = 1.5 * 2**23  # adding this leaves a small number, rounded to even, in
 
 
 def convert(b: Builder, bits: Value, cast: Cast, scale: Value) -> Value:
-    """Return the bits of `cast` applied to `bits` times the float64 `scale`."""
+    """Return the bits of `cast` applied to `bits` times `scale`, the bits of a float64."""
     if cast.source == "bits":
         return bits
     if cast.target == "int64":  # never scaled
-        return (b.zext if cast.source == "uint8" else b.sext)(bits, _like(bits, ir.IntType(64)))
+        return (b.zext if cast.source == "uint8" else b.sext)(bits, _like(bits, I64))
+    scale = b.bitcast(scale, F64)
     if cast.source == "float64":
         product = b.fmul(b.bitcast(bits, _like(bits, F64)), _splat(b, scale, bits))
         single = b.fptrunc(product, _like(bits, F32))

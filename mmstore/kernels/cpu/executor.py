@@ -6,29 +6,19 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mmstore.errors import MismatchError, UnsupportedError
+from mmstore.errors import MismatchError
 from mmstore.kernels.casts import check_scale
 from mmstore.kernels.cpu.chunked import cast_box
-from mmstore.kernels.cpu.compiler import compiled
-from mmstore.kernels.cpu.grid import Step
-from mmstore.kernels.cpu.pool import SHARE_BYTES, spread
+from mmstore.kernels.cpu.pool import ONCE, Launch, check_writable, launcher
 from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, Bases, Cast
 from mmstore.kernels.cpu.schedule import Buffers, schedule
-from mmstore.kernels.plan import (
-    Box,
-    Loop,
-    plan_repack,
-    simplify,
-    split_padding,
-)
+from mmstore.kernels.plan import Box, Loop, plan_repack, simplify, split_padding
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, check_cast, dtype_name
 
 Run: TypeAlias = Callable[[Array, Array], None]
-_Launch: TypeAlias = Callable[[Array, Array, Bases], None]
 
 _BYTE = np.dtype(np.uint8)
-_ONCE: Bases = (np.zeros(1, np.int64), 0, np.zeros(1, np.int64))
 _STREAM_BYTES = 4 << 20  # a target this large would only push everything else out of the cache
 
 
@@ -45,6 +35,12 @@ def prepare(source: Desc, target: Desc, scale: float | None = None) -> Run:
     >>> dst.tolist()
     [1, 3, 2, 4]
     """
+    run = prepare_unchecked(source, target, scale)
+    return lambda src, dst: run(check_buffers(src, dst, source, target), dst)
+
+
+def prepare_unchecked(source: Desc, target: Desc, scale: float | None = None) -> Run:
+    """Like `prepare`, for buffers that are known to be flat bytes of the right lengths."""
     scale = check_scale(scale, source.dtype, target.dtype)
     return _prepare(source, target, scale, _fine_print(target, scale))
 
@@ -57,34 +53,26 @@ def _fine_print(target: Desc, scale: float | None) -> object:
 @functools.lru_cache(1024)
 def _prepare(source: Desc, target: Desc, scale: float | None, _key: object) -> Run:
     boxes = plan_repack(source, target)
-    cast = kernel_cast(source.dtype, target.dtype, scale, FUSED)
-    if cast is None:
-        parts = [part for box in boxes for part in split_padding(_in_bytes(box, source, target))]
+    if cast := kernel_cast(source.dtype, target.dtype, scale, FUSED):
+        return bind(boxes, source, target, cast, scale, Buffers(source.nbytes))
+    parts = [part for box in boxes for part in split_padding(_in_bytes(box, source, target))]
 
-        def run_in_numpy(src: Array, dst: Array) -> None:
-            src = check_buffers(src, dst, source, target)
-            for part in parts:
-                cast_box(part, source.dtype, target.dtype, scale, src, dst)
+    def run_in_numpy(src: Array, dst: Array) -> None:
+        check_writable(dst)
+        src = src.copy() if np.may_share_memory(src, dst) else src
+        for part in parts:
+            cast_box(part, source.dtype, target.dtype, scale, src, dst)
 
-        return run_in_numpy
-    launch = bind(boxes, source, target, cast, scale, Buffers(source.nbytes))
-
-    def run(src: Array, dst: Array) -> None:
-        launch(check_buffers(src, dst, source, target), dst, _ONCE)
-
-    return run
+    return run_in_numpy
 
 
 def check_buffers(src: Array, dst: Array, source: Desc, target: Desc) -> Array:
-    """Raise unless kernels may use both buffers. Return `src`, copied if `dst` overlaps it."""
-    flags = dst.flags
+    """Return `src`, if both buffers are flat bytes of the right lengths."""
     if src.shape != (source.nbytes,) or src.dtype != _BYTE or not src.flags.c_contiguous:
         raise _wrong_buffer("source", source, src)
-    if dst.shape != (target.nbytes,) or dst.dtype != _BYTE or not flags.c_contiguous:
+    if dst.shape != (target.nbytes,) or dst.dtype != _BYTE or not dst.flags.c_contiguous:
         raise _wrong_buffer("target", target, dst)
-    if not flags.writeable:
-        raise UnsupportedError("the target is read-only; map it in a writable mode, or copy it")
-    return src.copy() if np.may_share_memory(src, dst) else src
+    return src
 
 
 def _wrong_buffer(role: str, desc: Desc, buffer: Array) -> MismatchError:
@@ -119,41 +107,23 @@ def bind(
     cast: Cast,
     scale: float | None,
     buffers: Buffers,
-) -> _Launch:
+) -> Launch:
     """Return a call that takes both buffers, and `buffers.repeats` bases to run `boxes` at."""
     boxes = [_in_bytes(box, source, target) for box in boxes]
     if cast.source_size < source.dtype.itemsize:  # complex128 moves as two halves
         boxes = [simplify(box._replace(loops=(Loop(2, 8, 8), *box.loops))) for box in boxes]
     stream = target.nbytes >= _STREAM_BYTES
 
-    def launches(aligned: bool) -> list[_Launch]:
+    def for_alignment(aligned: bool) -> Launch:
         known = Buffers(buffers.readable, buffers.repeats, stream, aligned)
-        return [_launch(s, scale, known) for box in boxes for s in schedule(box, cast, known)]
+        return launcher([s for box in boxes for s in schedule(box, cast, known)], scale, known)
 
-    usual = launches(True)
-    if len(usual) == 1 and not stream:
-        return usual[0]
-    by_alignment = {True: usual}
+    launches = {True: for_alignment(True)}
 
-    def launch_all(src: Array, dst: Array, bases: Bases) -> None:
-        aligned = not (stream and dst.ctypes.data % LINE)
-        if aligned not in by_alignment:
-            by_alignment[aligned] = launches(aligned)
-        for launch in by_alignment[aligned]:
-            launch(src, dst, bases)
+    def launch(src: Array, dst: Array, bases: Bases = ONCE) -> None:
+        aligned = not dst.ctypes.data % LINE
+        if aligned not in launches:
+            launches[aligned] = for_alignment(aligned)
+        launches[aligned](src, dst, bases)
 
-    return launch_all
-
-
-def _launch(step: Step, scale: float | None, buffers: Buffers) -> _Launch:
-    program, stream = step.program, buffers.stream
-    items, nbytes = step.items * buffers.repeats, step.nbytes * buffers.repeats
-    kernel, factor = compiled(step.variant), 1.0 if scale is None else scale
-
-    def launch(src: Array, dst: Array, bases: Bases) -> None:
-        kernel(src, dst, program, bases, factor, stream, 0, items)
-
-    def launch_on_threads(src: Array, dst: Array, bases: Bases) -> None:
-        spread(functools.partial(kernel, src, dst, program, bases, factor, stream), items, nbytes)
-
-    return launch if nbytes < 2 * SHARE_BYTES else launch_on_threads
+    return launch if stream else launches[True]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.kernels.cpu.program import ABSENT, LINE, Header, Variant
+from mmstore.kernels.cpu.program import ABSENT, LINE, TABLES, Header, Variant
 from mmstore.kernels.plan import BY_TARGET_STEP, Box, Loop, simplify
 from mmstore.layout.dtypes import Array
 
@@ -21,7 +21,6 @@ class Step(NamedTuple):
     variant: Variant
     program: Array
     items: int
-    nbytes: int  # read and written
 
 
 class Pace(NamedTuple):
@@ -87,12 +86,12 @@ class Grid:
         run = self.run[0].count * self.run[0].target_step // cast.target_size if self.run else 1
         start = self.box.source + row_start + column_start
         down, across = -(-rows // pace.item_rows), -(-columns // pace.item_columns)
-        header = Header(start, self.box.target, rows, columns, run, down, across, *pace)
+        item_bytes = rows * columns * run * (cast.source_size + cast.target_size) // (down * across)
+        sizes = (run, down, across, item_bytes, TABLES + 2 * (rows + columns) + 3 * len(outer))
+        header = Header(start, self.box.target, rows, columns, *sizes, *pace)
         tables = (row_source, row_target, column_source, absent, column_target, absent)
         parts: Any = (np.fromiter(header, np.int64), *tables, *[loop[:3] for loop in outer])
-        grids = extent(outer)
-        nbytes = grids * rows * columns * run * (cast.source_size + cast.target_size)
-        return Step(variant, np.concatenate(parts, dtype=np.int64), grids * down * across, nbytes)
+        return Step(variant, np.concatenate(parts, dtype=np.int64), extent(outer) * down * across)
 
 
 def _tables(loops: list[Loop]) -> tuple[int, Array, Array]:

@@ -1,107 +1,108 @@
-"""Threads that share one piece of work. Safe across `fork`, at exit and between callers.
+"""Run steps from Python, on the threads of this process. `team` is the compiled half."""
 
-The caller works too, and waits only for shares that a helper has begun. So helpers that are busy,
-missing or stopped by the interpreter's shutdown cost speed and never progress.
-"""
-
-import contextlib
 import os
-import queue
-import sys
-import threading
-from collections.abc import Callable
+import time
+from collections.abc import Iterable
+from typing import Protocol
+
+import numpy as np
 
 from mmstore.errors import UnsupportedError
+from mmstore.kernels.cpu import compiler
+from mmstore.kernels.cpu.grid import Step
+from mmstore.kernels.cpu.program import (
+    ITEM_BYTES,
+    KERNEL,
+    LINE,
+    OVERLAP,
+    SCALE,
+    SHARE_BYTES,
+    SLOT,
+    STREAM,
+    Bases,
+)
+from mmstore.kernels.cpu.schedule import Buffers
+from mmstore.layout.dtypes import Array
 
-# Waking a thread takes about as long as moving this many bytes.
-SHARE_BYTES = 1 << 20
-_SHARES_PER_THREAD = 4  # so that a core taken by another process holds up little
+ONCE: Bases = (np.zeros(1, np.int64), 0, np.zeros(1, np.int64))
+MAX_THREADS = 1024
+_CALL_BYTES = 1 << 28  # Ctrl-C takes effect only between calls of compiled code
+_RECOUNT_SECONDS = 1e-3  # counting at every call would take as long as a small repack
+
+
+class Launch(Protocol):
+    """Carries out some steps at each of `bases`.
+
+    It trusts that the buffers are flat bytes of the right lengths. They may overlap. Raises
+    `UnsupportedError` if `dst` is read-only.
+    """
+
+    def __call__(self, src: Array, dst: Array, bases: Bases = ONCE) -> None: ...
 
 
 def thread_count() -> int:
     """Return `MMSTORE_THREADS`, or else the number of CPUs that this process may run on."""
-    setting = os.environ.get("MMSTORE_THREADS")
-    if not setting:
-        if hasattr(os, "sched_getaffinity"):
-            return len(os.sched_getaffinity(0))
-        return os.cpu_count() or 1
-    if not setting.isdecimal() or int(setting) < 1:
-        raise UnsupportedError(f"MMSTORE_THREADS must be a positive integer or unset: {setting!r}")
-    return int(setting)
+    if setting := os.environ.get("MMSTORE_THREADS"):
+        if not setting.isdecimal() or int(setting) < 1:
+            raise UnsupportedError(
+                f"MMSTORE_THREADS must be a positive integer or unset: {setting!r}"
+            )
+        count = int(setting)
+    else:
+        count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(count or 1, MAX_THREADS)
 
 
-def spread(work: Callable[[int, int], None], items: int, nbytes: int) -> None:
-    """Call `work(start, stop)` on ranges that cover `items`, which move `nbytes` in all."""
-    most = min(items, nbytes // SHARE_BYTES)
-    threads = min(most, thread_count()) if most > 1 else 1
-    if threads == 1:
-        work(0, items)
-        return
-    job = _Job(work, items, threads * min(_SHARES_PER_THREAD, most // threads))
-    try:
-        _helpers.invite(job, threads - 1)
-        job.take_part()
-    finally:
-        job.finish()
+def launcher(steps: Iterable[Step], scale: float | None, buffers: Buffers) -> Launch:
+    """Return the call that carries out `steps`, whose kernels are compiled here."""
+    calls, largest = [], 0
+    for variant, program, items in steps:
+        program[KERNEL], program[STREAM] = compiler.compiled(variant), buffers.stream
+        program.view(np.float64)[SCALE] = 1 if scale is None else scale
+        items, item_bytes = items * buffers.repeats, program.item(ITEM_BYTES)
+        most = max(1, _CALL_BYTES // item_bytes)
+        calls += [(program, k, min(k + most, items)) for k in range(0, items, most)]
+        largest = max(largest, items * item_bytes)
+    run, board, is_shared = compiler.runner(), _pool.address, largest >= 2 * SHARE_BYTES
+
+    def launch(src: Array, dst: Array, bases: Bases = ONCE) -> None:
+        check_writable(dst)
+        if is_shared and time.monotonic() > _pool.expiry:
+            _pool.recount()
+        for program, start, stop in calls:
+            while status := run(board, _pool.threads, src, dst, program, bases, start, stop):
+                if status != OVERLAP:
+                    raise MemoryError
+                src = src.copy()
+
+    return launch
 
 
-class _Job:
-    def __init__(self, work: Callable[[int, int], None], items: int, shares: int) -> None:
-        self._waiting = [
-            (work, items * k // shares, items * (k + 1) // shares) for k in reversed(range(shares))
-        ]
-        self._at_work: list[threading.Lock] = []
-        self._error: Exception | None = None
-
-    def take_part(self) -> None:
-        while True:
-            try:
-                work, start, stop = self._waiting.pop()
-            except IndexError:
-                return
-            work(start, stop)
-
-    def assist(self) -> None:
-        with (busy := threading.Lock()):
-            self._at_work.append(busy)  # before taking a share, so that `finish` cannot miss it
-            try:
-                self.take_part()
-            except Exception as error:
-                self._error = error
-
-    def finish(self) -> None:
-        # After an interrupt too, no helper may go on writing once the caller has left.
-        self._waiting.clear()
-        for busy in self._at_work:
-            with busy:
-                pass
-        if self._error:
-            raise self._error
+def check_writable(dst: Array) -> None:
+    """Raise `UnsupportedError` if `dst` is read-only."""
+    if not dst.flags.writeable:
+        raise UnsupportedError("the target is read-only; map it in a writable mode, or copy it")
 
 
-class _Helpers:
+class _Pool:
+    """The board on which helpers find their jobs, and how many threads a job may have."""
+
     def __init__(self) -> None:
-        self.reset()
+        memory = compiler.immortal(np.zeros(MAX_THREADS * SLOT + LINE, np.uint8))
+        self._board = memory[-memory.ctypes.data % LINE :][: MAX_THREADS * SLOT].view(np.int64)
+        self.address = self._board.ctypes.data
+        self.threads, self.expiry = 1, 0.0
 
-    def reset(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._starting = threading.Lock()
-        self._started = 0
+    def recount(self) -> None:
+        threads = thread_count()
+        if threads > 1:
+            self._board[0] = compiler.helper()
+        self.threads, self.expiry = threads, time.monotonic() + _RECOUNT_SECONDS
 
-    def invite(self, job: _Job, count: int) -> None:
-        # No thread can be started while the interpreter shuts down, or past a process limit.
-        with self._starting, contextlib.suppress(RuntimeError):
-            while self._started < count and not sys.is_finalizing():
-                threading.Thread(target=self._serve, name="mmstore-repack", daemon=True).start()
-                self._started += 1
-        for _ in range(min(count, self._started)):
-            self._jobs.put(job)
-
-    def _serve(self) -> None:
-        while True:
-            self._jobs.get().assist()
+    def forget_helpers(self) -> None:
+        self._board[1:], self.expiry = 0, 0.0
 
 
-_helpers = _Helpers()
+_pool = _Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helpers.reset)  # threads do not survive a fork
+    os.register_at_fork(after_in_child=_pool.forget_helpers)  # threads do not survive a fork

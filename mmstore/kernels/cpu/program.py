@@ -4,6 +4,9 @@ A kernel sweeps a grid of rows and columns, once for each step of some outer loo
 in either buffer is the sum of its row's and its column's. A program is one int64 array: a `Header`,
 four tables (row source, row target, column source and column target offsets), and then the count,
 source step and target step of each outer loop. All offsets are in bytes.
+
+A kernel is a C function of the address of a job, which gives a program its buffers, and of the
+range of work items to do.
 """
 
 from collections.abc import Callable
@@ -13,11 +16,12 @@ from mmstore.layout.dtypes import Array
 
 # Where a program is repeated: int64 source indices, the bytes in one, and int64 target offsets.
 Bases: TypeAlias = tuple[Array, int, Array]
-# Takes src, dst, program, bases, scale, stream, start and stop.
-Kernel: TypeAlias = Callable[[Array, Array, Array, Bases, float, bool, int, int], None]
+Kernel: TypeAlias = Callable[[int, int, int], None]
 
 LINE = 64  # bytes in a cache line, and in the widest vector
 PAGE = 4096
+SLOT = 2 * LINE  # keeps threads' words apart, since CPUs fetch lines in pairs
+SHARE_BYTES = 1 << 16  # the least, read plus written, that is worth handing to another thread
 # One sequential read stream gets about half of memory's speed, so kernels read this many at once.
 STREAMS = 8
 STRIP = 32  # rows that are read side by side; the hardware prefetches no more streams than this
@@ -36,16 +40,27 @@ class Header(NamedTuple):
     run: int  # contiguous elements in a cell
     down: int  # how many work items the grid has each way; they are the unit that threads share
     across: int
-    item_rows: int  # the part of the grid in one of them
+    item_bytes: int  # what one of them reads and writes, on average
+    length: int  # of the program, in words
+    item_rows: int  # the part of the grid in a work item
     item_columns: int
     ahead: int  # how far past each read to prefetch
     sequential: int  # whether the grid reads the source as one stream
     aligned: int  # whether every store is aligned if the grid's first is
+    # A schedule leaves these to whoever runs it.
+    kernel: int = 0  # its address
+    scale: int = 0  # the bits of a float64
+    stream: int = 0  # whether aligned stores go around the cache
 
 
 TABLES = len(Header._fields)
-SOURCE, TARGET, ROWS, COLUMNS, RUN, DOWN, ACROSS = range(7)
-ITEM_ROWS, ITEM_COLUMNS, AHEAD, SEQUENTIAL, ALIGNED = range(7, TABLES)
+SOURCE, TARGET, ROWS, COLUMNS, RUN, DOWN, ACROSS, ITEM_BYTES, LENGTH = range(9)
+ITEM_ROWS, ITEM_COLUMNS, AHEAD, SEQUENTIAL, ALIGNED, KERNEL, SCALE, STREAM = range(9, TABLES)
+
+# The words of a job: the addresses of a program and its buffers, its `Bases`, and a status.
+JOB_WORDS = 7
+PROGRAM, SRC, DST, INDICES, INDEX_STEP, PLACES, STATUS = range(JOB_WORDS)
+DONE, OVERLAP, NO_MEMORY = range(3)
 
 
 class Cast(NamedTuple):

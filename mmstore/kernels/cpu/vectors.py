@@ -5,43 +5,18 @@ Addresses are int64 and need no alignment. `cast` is an index into `CASTS`. Argu
 """
 
 import contextlib
-import functools
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from mmstore.kernels.cpu.convert import I32, Builder, Value, convert
+from mmstore.kernels.cpu.convert import convert
+from mmstore.kernels.cpu.machine import I32, I64, Builder, Value, operation, word
 from mmstore.kernels.cpu.program import ABSENT, CASTS
 
-I8, I64 = ir.IntType(8), ir.IntType(64)
 _GROUP = 16  # bytes; shuffles that stay inside such a group are the cheap ones on every CPU
 _REGISTERS = 16  # vectors of a tile that stay in registers; a larger tile goes by the stack
-
-
-def _operation(emit: Callable[..., Value]) -> Any:
-    """Turn a function that emits IR into one that kernels call, without its first argument."""
-    signature = inspect.signature(emit)
-    constant = [parameter.annotation is int for parameter in signature.parameters.values()][1:]
-    result = types.void if signature.return_annotation is None else types.int64
-
-    @functools.wraps(emit)
-    def declare(_: Any, *kinds: Any) -> Any:
-        if not all(isinstance(k, types.Literal) for k, c in zip(kinds, constant, strict=True) if c):
-            return None
-
-        def lower(context: Any, b: Builder, _: Any, values: list[Value]) -> Value:
-            triples = zip(kinds, constant, values, strict=True)
-            value = emit(b, *(kind.literal_value if c else v for kind, c, v in triples))
-            return context.get_dummy_value() if value is None else value
-
-        return result(*kinds), lower
-
-    return intrinsic(prefer_literal=True)(declare)
 
 
 def _vector(size: int, lanes: int) -> Any:
@@ -53,7 +28,7 @@ def _load(b: Builder, address: Value, kind: Any) -> Value:
 
 
 def _entry(b: Builder, table: Value, index: int) -> Value:
-    return _load(b, b.add(table, I64(8 * index)), I64)
+    return b.load(word(b, table, I64(index)))
 
 
 def _store(b: Builder, vector: Value, address: Value, stream: Value | bool = False) -> None:
@@ -81,63 +56,13 @@ def _read(b: Builder, cast: int, lanes: int, address: Value, scale: Value) -> Va
     return convert(b, bits, CASTS[cast], scale)
 
 
-@_operation
-def prefetch(b: Builder, address: Value) -> None:
-    """Start loading a cache line. This is a hint, which never faults whatever the address."""
-    kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
-    function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
-    for_reading, into_level_2, as_data = I32(0), I32(2), I32(1)
-    b.call(function, [b.inttoptr(address, I8.as_pointer()), for_reading, into_level_2, as_data])
-
-
-@_operation
-def fence(b: Builder) -> None:
-    """Make streamed stores visible to other threads."""
-    b.fence("seq_cst")
-
-
-@_operation
-def entry(b: Builder, table: Value, index: Value) -> Value:
-    """Return one word of an int64 table."""
-    return _load(b, b.add(table, b.mul(index, I64(8))), I64)
-
-
-@_operation
-def set_entry(b: Builder, table: Value, index: Value, word: Value) -> None:
-    """Change one word of an int64 table."""
-    _store(b, word, b.add(table, b.mul(index, I64(8))))
-
-
-@_operation
-def allocate(b: Builder, nbytes: Value) -> Value:
-    """Return the address of new memory, or 0 if there is none."""
-    kind = ir.FunctionType(I8.as_pointer(), [I64])
-    malloc = cgutils.get_or_insert_function(b.module, kind, "malloc")
-    return b.ptrtoint(b.call(malloc, [nbytes]), I64)
-
-
-@_operation
-def release(b: Builder, address: Value) -> None:
-    """Give back what `allocate` returned."""
-    kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer()])
-    free = cgutils.get_or_insert_function(b.module, kind, "free")
-    b.call(free, [b.inttoptr(address, I8.as_pointer())])
-
-
-@_operation
-def copy_bytes(b: Builder, source: Value, target: Value, count: Value) -> None:
-    """Copy any number of bytes, through the cache."""
-    pointers = [b.inttoptr(address, I8.as_pointer()) for address in (target, source)]
-    cgutils.raw_memcpy(b, *pointers, count, 1)
-
-
-@_operation
+@operation
 def clear(b: Builder, cast: int, target: Value) -> None:
     """Write one element of zero bytes."""
     _store(b, _vector(CASTS[cast].target_size, 1)(None), target)
 
 
-@_operation
+@operation
 def move(
     b: Builder, cast: int, lanes: int, source: Value, target: Value, scale: Value, stream: Value
 ) -> None:
@@ -145,7 +70,7 @@ def move(
     _store(b, _read(b, cast, lanes, source, scale), target, stream if lanes > 1 else False)
 
 
-@_operation
+@operation
 def split_channels(
     b: Builder,
     cast: int,
@@ -165,7 +90,7 @@ def split_channels(
         _store(b, convert(b, plane, CASTS[cast], scale), address, stream)
 
 
-@_operation
+@operation
 def join_channels(
     b: Builder,
     cast: int,
@@ -202,14 +127,14 @@ def _zip(b: Builder, vectors: list[Value], unit: int, span: int) -> list[Value]:
     size = vectors[0].type.count * vectors[0].type.element.width // 8
     piles = [vectors]
     while len(piles[0]) > 1:
-        word = min(unit, 8)  # LLVM has no good lowering for wider elements
-        kind, count, half = _vector(word, size // word), size // word, span // word // 2
+        width = min(unit, 8)  # LLVM has no good lowering for wider elements
+        kind, count, half = _vector(width, size // width), size // width, span // width // 2
         low = [
             side * count + start + piece + k
             for start in range(0, count, 2 * half)
-            for piece in range(0, half, unit // word)
+            for piece in range(0, half, unit // width)
             for side in (0, 1)
-            for k in range(unit // word)
+            for k in range(unit // width)
         ]
         piles = [
             [
@@ -253,7 +178,7 @@ def _store_columns(
                         _store(b, vector, b.add(target, offset), bypass)
 
 
-@_operation
+@operation
 def transpose_tile(
     b: Builder,
     cast: int,
@@ -295,13 +220,3 @@ def transpose_tile(
     with cgutils.for_range(b, I64(height)) as loop:
         first = b.gep(spill, [b.mul(loop.index, I64(count))])
         finish(loop.index, [b.load(b.gep(first, [I64(k)])) for k in range(count)])
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def address(_: Any, array: Any) -> Any:
-    """Return the address of an array's first element."""
-
-    def lower(context: Any, b: Builder, _: Any, values: list[Value]) -> Value:
-        return b.ptrtoint(context.make_array(array)(context, b, values[0]).data, I64)
-
-    return types.int64(array), lower
