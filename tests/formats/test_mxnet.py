@@ -1,5 +1,6 @@
 """Files that MXNet wrote against what it read back, and the files that mmstore writes for it."""
 
+import collections
 import io
 import json
 import pathlib
@@ -11,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
+import torch
 
 import mmstore as mm
 from mmstore.formats.mxnet import sparse
@@ -240,6 +242,39 @@ def test_what_is_lost_is_said_once(tmp_path):
         assert part in message
     loaded = {name: array.tolist() for name, array in mm.load(tmp_path / "x.params").items()}
     assert loaded == {"n/a": [1, 1], "n/b": [1, 1], "short": [-5], "byte": [0.375]}
+
+
+ONES = np.ones(2)
+CHANGED = {
+    "empty": ({}, "an empty dict, which loads as a list", list),
+    "tuple": ((ONES,), "a tuple, which loads as a list", list),
+    "named": (collections.namedtuple("Pair", "a")(ONES), "a namedtuple, which", list),
+    "counter": (collections.Counter(a=ONES), "a counter, which loads as a dict", dict),
+    "state dict": (torch.nn.Linear(1, 1).state_dict(), "`_metadata`", dict),
+    "module": (torch.nn.Linear(1, 1), "`_metadata`.*outside its state dict", dict),
+}
+
+
+@pytest.mark.parametrize("case", CHANGED)
+def test_a_container_that_does_not_come_back_as_it_was_is_said(case, tmp_path):
+    value, message, kind = CHANGED[case]
+    with pytest.warns(RuntimeWarning, match=message):
+        mm.save(value, tmp_path / "x.params")
+    assert type(mm.load(tmp_path / "x.params")) is kind
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [[], [ONES], {"a": ONES}, collections.OrderedDict(a=ONES)])
+def test_a_list_or_a_dict_of_arrays_loses_nothing(value, tmp_path):
+    mm.save(value, tmp_path / "x.params")
+    np.testing.assert_equal(mm.load(tmp_path / "x.params"), value)
+
+
+def test_a_name_that_could_not_be_read_back_is_refused(tmp_path):
+    mm.save({(name := "é" * 2**19): ONES}, tmp_path / "x.params")
+    with pytest.raises(mm.UnsupportedError, match="past the limit"):
+        mm.save({f"{name}x": ONES}, tmp_path / "x.params")
+    assert list(mm.load(tmp_path / "x.params")) == [name]
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "uint64"])

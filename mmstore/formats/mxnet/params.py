@@ -19,8 +19,8 @@ from mmstore.memory.structure import Node, encode_attrs
 from mmstore.memory.unpacking import ImageStream, on_disk
 
 ROLES = {"arg:": "param", "aux:": "aux"}
-_MAX_SYMBOL = 100_000_000  # bytes
-_MAX_NAME = 1 << 20
+MAX_NAME = 1 << 20  # bytes
+_MAX_SYMBOL = 100_000_000
 _BAD_SYMBOL = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, Error)
 
 
@@ -48,8 +48,8 @@ def read(source: Image, locate: Locate) -> tuple[Contents, int]:
 
 def _name(records: Records) -> str:
     (length,) = records.numbers("Q")
-    if length > _MAX_NAME:
-        raise invalid(f"a name of {length:,} bytes is past the limit of {_MAX_NAME:,}")
+    if length > MAX_NAME:
+        raise invalid(f"a name of {length:,} bytes is past the limit of {MAX_NAME:,}")
     try:
         return records.take(length).decode()
     except UnicodeDecodeError as error:

@@ -3,16 +3,19 @@
 import struct
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from mmstore.errors import UnsupportedError
 from mmstore.formats.mxnet import MAGIC
-from mmstore.formats.mxnet.params import ROLES
+from mmstore.formats.mxnet.params import MAX_NAME, ROLES
 from mmstore.formats.mxnet.records import DTYPE_NAMES, V2, V3
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, DType, dtype_name, is_float
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.reading import listing, warn
-from mmstore.memory.streaming import Streamed, file_bundles
-from mmstore.memory.structure import Items, Node, Ref, is_mapping, references
+from mmstore.memory.streaming import file_bundles, write_in_order
+from mmstore.memory.structure import Items, Node, Pairs, Ref, is_mapping, references
+from mmstore.memory.view import View, view_of_array
 from mmstore.memory.writing import Writable
 from mmstore.native.packing import stored_dtype
 
@@ -32,32 +35,39 @@ def write(contents: Contents, target: Writable, floats: DType | None) -> None:
         for name, item in items.items()
     }
     is_list = isinstance(structure, Items) and structure.items == list(map(Ref, items))
+    names = [] if is_list else [_encoded(name, target) for name in items]
     widened = [name for name, desc in descs.items() if desc.dtype != dtypes[name]]
     # MXNet takes a V2 record of no axes for a missing array, and one version for the whole file.
     scalars = [name for name, desc in descs.items() if not desc.shape]
-    lost = "; ".join(_losses(contents, items, widened, is_list or _is_flat(structure)))
+    lost = "; ".join([*_lost_structure(structure, is_list), *_losses(contents, items, widened)])
     notes = [f"a .params file cannot hold {lost}. The native format can"] if lost else []
     if scalars:
         notes.append(f"MXNet loads it only under `mx.np_shape()`, since {listing(scalars)} is 0-d")
     if notes:
         warn(f"{target.name}: {'. '.join(notes)}")
-    offset = 0
-
-    def put(data: bytes | memoryview) -> None:
-        nonlocal offset
-        target.write(data, offset)
-        offset += len(data)
-
-    put(MAGIC + struct.pack("<Q", len(items)))
+    version = V3 if scalars else V2
+    parts: list[tuple[View, Desc]] = []
     for name, desc in descs.items():
         rank, code = len(desc.shape), DTYPE_NAMES.index(dtype_name(desc.dtype))
-        put(
-            struct.pack(f"<Iii{rank}qiii", V3 if scalars else V2, 0, rank, *desc.shape, *_CPU, code)
+        head = struct.pack(f"<Iii{rank}qiii", version, 0, rank, *desc.shape, *_CPU, code)
+        parts += [_verbatim(head), (items[name].view, desc)]
+    table = [struct.pack("<Q", len(names)), *[struct.pack("<Q", len(n)) + n for n in names]]
+    parts.append(_verbatim(b"".join(table)))
+    write_in_order(target, MAGIC + struct.pack("<Q", len(items)), parts, direct=False)
+
+
+def _verbatim(data: bytes) -> tuple[View, Desc]:
+    view = view_of_array(np.frombuffer(data, np.uint8))
+    return view, view.desc
+
+
+def _encoded(name: str, target: Writable) -> bytes:
+    if len(data := name.encode()) > MAX_NAME:
+        raise UnsupportedError(
+            f"{target.name}: the name of tensor {name[:80]!r} is past the limit of {MAX_NAME:,} "
+            "bytes. Rename it"
         )
-        for slab in Streamed(items[name].view, desc, []).slabs():
-            put(slab.data)
-    names = [] if is_list else [name.encode() for name in items]
-    put(b"".join([struct.pack("<Q", len(names)), *(struct.pack("<Q", len(n)) + n for n in names)]))
+    return data
 
 
 def _writable_dtype(dtype: DType, name: str, target: Writable) -> DType:
@@ -72,17 +82,22 @@ def _writable_dtype(dtype: DType, name: str, target: Writable) -> DType:
     return DTYPES[_WIDER.get(own, own)]
 
 
-def _is_flat(structure: Node) -> bool:
-    if not is_mapping(structure):
-        return isinstance(structure, Ref)
-    return all(isinstance(part, Ref) and key == part.name for key, part in structure.items)
-
-
-def _losses(
-    contents: Contents, items: Mapping[str, Item], widened: list[str], is_plain: bool
-) -> Iterator[str]:
-    if not is_plain or len(items) < len(contents.items):
+def _lost_structure(top: Node, is_list: bool) -> Iterator[str]:
+    """Yield what `top` has beyond a list of arrays, or a dict of them under their own names."""
+    is_flat = is_mapping(top) and all(type(k) is str and v == Ref(k) for k, v in top.items)
+    if not (is_list or is_flat or isinstance(top, Ref)):
         yield "nesting, or values that are not tensors"
+    elif isinstance(top, Pairs) and not top.items:  # with no names to tell it by
+        yield "an empty dict, which loads as a list"
+    elif isinstance(top, Items | Pairs) and top.type not in ("list", "dict", "ordered_dict"):
+        yield f"a {top.type}, which loads as a {'list' if is_list else 'dict'}"
+    if isinstance(top, Pairs) and top.metadata is not None:
+        yield "the `_metadata` of a state dict"
+    if isinstance(top, Pairs) and top.recipe is not None:
+        yield "what an object has outside its state dict"
+
+
+def _losses(contents: Contents, items: Mapping[str, Item], widened: list[str]) -> Iterator[str]:
     if tied := [member.name for bundle in file_bundles(items) for member in bundle.members[1:]]:
         yield f"the ties of {listing(tied)}, which are written as copies"
     if widened:
