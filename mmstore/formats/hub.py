@@ -33,7 +33,7 @@ _USUAL = [
 ]
 _SUFFIXES = (".safetensors.index.json", ".bin.index.json", ".safetensors")
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\..*)")
-_SNIFF = 64 << 10  # bytes of a JSON file in which an index has begun its table
+_SNIFF = 64 << 10  # bytes of a JSON file in which to look for the table of an index
 
 
 class _Index(msgspec.Struct):
@@ -88,8 +88,9 @@ def _is_index(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         head = file.read(_SNIFF).removeprefix(b"\xef\xbb\xbf")
-    is_json = head.lstrip().startswith(b"{") or path.endswith(".index.json")
-    return is_json and b"\0" not in head and b'"weight_map"' in head
+    # Any one may be missing: it was renamed, has a comment on top, or has long metadata first.
+    signs = [path.endswith(".index.json"), head.lstrip().startswith(b"{"), b'"weight_map"' in head]
+    return sum(signs) >= 2 and b"\0" not in head
 
 
 def _read_index(path: str, mode: str) -> Contents:

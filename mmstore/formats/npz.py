@@ -29,6 +29,7 @@ from mmstore.native.records import MAX_MANIFEST
 # The extras go in the archive's comment, where NumPy does not see them, unless they are too long.
 _EXTRAS = "__mmstore__.json"
 _MAX_FIELD = 0xFFFF  # bytes in a comment or a name
+_MAX_PATH = 4096
 _MAX_TEXT = 16 << 20  # bytes in the arrays of text of one file, which become Python values
 _EMPTY = b"PK\x05\x06" + bytes(16)
 _LOCAL_HEADER = 30 + 20  # with the field that zip64 adds
@@ -38,8 +39,9 @@ _PADDED = b"\x35\xd9"  # the number of the field that Android's zipalign pads wi
 def matches(head: bytes) -> bool:
     """Return whether `head` starts a zip archive that is empty or begins with a `.npy` file."""
     name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
-    is_ours = head.startswith(b"PK\x03\x04") and name.endswith((b".npy", _EXTRAS.encode()))
-    return is_ours or head.startswith(_EMPTY)
+    # The end of a very long name is not in `head`, and only a tensor's can be longer than a path.
+    is_ours = name.endswith((b".npy", _EXTRAS.encode())) or len(name) > _MAX_PATH
+    return (head.startswith(b"PK\x03\x04") and is_ours) or head.startswith(_EMPTY)
 
 
 def read(source: Image, locate: Locate) -> tuple[Contents, int]:

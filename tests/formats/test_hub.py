@@ -141,3 +141,12 @@ def test_an_edited_index_is_read_as_python_would_read_it(model):
     (model / INDEX).write_text("// mine\n" + json.dumps(index))
     with pytest.raises(mm.FormatError, match=r"invalid index of shards: .*line 1"):
         mm.open(model)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_the_table_may_come_after_long_metadata(model, encoding):
+    table = json.loads((model / INDEX).read_text())["weight_map"]
+    index = {"metadata": {"card": "x" * 100_000}, "weight_map": table}
+    (model / INDEX).write_text(json.dumps(index), encoding)
+    for source in (model, model / INDEX):
+        assert_same(load_sorted(source), STATE)

@@ -177,3 +177,10 @@ def test_an_export_that_has_lost_the_end_of_its_comment_is_refused():
     for lost in (1, len(comment) - 3, len(comment)):
         with pytest.raises(mm.CorruptError, match="cut short"):
             mm.load(io.BytesIO(data[:-lost]))
+
+
+@pytest.mark.parametrize("length", [4092, 9000, 65531])
+def test_the_first_name_may_be_as_long_as_any(length):
+    arrays = {"x" * length: np.ones(2)}
+    for data in (saved(arrays, format="npz"), npz_bytes(np.savez, **arrays)):
+        assert_same(mm.load(io.BytesIO(data)), arrays)
