@@ -17,6 +17,7 @@ from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import STANDARD, Source, opened
 from mmstore.cli._terminal import Screen, Span, print_json
 from mmstore.errors import CorruptError, Error, UnsupportedError
+from mmstore.formats.tensorflow.paths import INDEX, prefix_of
 from mmstore.memory import progress
 from mmstore.memory.contents import Contents
 from mmstore.memory.display import counted, data_size
@@ -103,8 +104,8 @@ def _existing(target: str, format: str) -> str | None:
         return target if fs.exists(path) else None
     names = [target]
     if format == "tensorflow":
-        prefix = target.removesuffix(".index")
-        names += [f"{prefix}.index", *glob(f"{escape(prefix)}.data-*-of-*")]
+        prefix = prefix_of(target)
+        names += [prefix + INDEX, *glob(f"{escape(prefix)}.data-*-of-*")]
     return next((name for name in names if os.path.lexists(name.rstrip(os.sep) or name)), None)
 
 

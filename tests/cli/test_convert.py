@@ -50,6 +50,13 @@ def test_nothing_is_replaced_without_force(cli, format):
     assert list(mm.load(OUTPUTS[format][0])) == ["ids"]
 
 
+@pytest.mark.parametrize("name", ["o", "o.index", "o.data-00000-of-00003"])
+def test_a_tensorflow_checkpoint_exists_under_each_of_its_names(cli, name):
+    mm.save({"old": np.ones(1)}, "o", format="tensorflow")
+    assert "already exists" in cli("convert", "a.mms", name, "--format", "tensorflow").error
+    assert list(mm.load("o")) == ["old"]
+
+
 def test_a_link_to_nowhere_counts_as_existing(cli):
     os.symlink("elsewhere", "o.mms")
     assert "already exists" in cli("convert", "a.mms", "o.mms").error

@@ -433,11 +433,12 @@ def test_another_programs_index_is_not_replaced(tmp_path):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"IxF2 and so on"]
 
 
-def test_a_state_file_whose_lines_end_in_carriage_returns(tmp_path):
+@pytest.mark.parametrize(("mark", "end"), [("", "\r"), ("\ufeff", "\r\n")], ids=["mac", "notepad"])
+def test_a_state_file_as_editors_save_it(tmp_path, mark, end):
     for name in ("old", "new"):
         save({name: GRID}, tmp_path / name)
-    state = b'model_checkpoint_path: "new"\rall_model_checkpoint_paths: "old"\r'
-    (tmp_path / "checkpoint").write_bytes(state)
+    state = f'{mark}model_checkpoint_path: "new"{end}all_model_checkpoint_paths: "old"{end}'
+    (tmp_path / "checkpoint").write_bytes(state.encode())
     assert list(mm.load(tmp_path)) == ["new"]
 
 

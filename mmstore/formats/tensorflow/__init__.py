@@ -4,7 +4,7 @@ import errno
 import os
 
 from mmstore.errors import FormatError
-from mmstore.formats.tensorflow.paths import DATA, INDEX, find_index
+from mmstore.formats.tensorflow.paths import INDEX, find_index, prefix_of
 from mmstore.layout.dtypes import DType
 from mmstore.memory.contents import Contents
 
@@ -33,7 +33,7 @@ def write_path(contents: Contents, path: str, floats: DType | None, *, sync: boo
     from mmstore.formats.tensorflow.replacing import check_prefix, replace_bundle
     from mmstore.formats.tensorflow.writer import Writer
 
-    prefix = path.removesuffix(INDEX) if path.endswith(INDEX) else DATA.sub("", path)
+    prefix = prefix_of(path)
     if path != prefix + INDEX:
         check_prefix(prefix)
     replace_bundle(prefix, Writer(contents, prefix, floats), sync=sync)

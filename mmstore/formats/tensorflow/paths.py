@@ -15,7 +15,8 @@ DATA = re.compile(r"\.data-\d{5,}-of-\d{5,}\Z")
 _STATE = "checkpoint"  # the text file that names a directory's newest prefix
 _STATE_HEAD = 64 << 10
 _NEWEST = re.compile(
-    rb"""^\s*model_checkpoint_path\s*:\s*(["'])((?:\\.|[^\\\n])*?)\1""", re.MULTILINE
+    rb"""^(?:\xef\xbb\xbf)?\s*model_checkpoint_path\s*:\s*(["'])((?:\\.|[^\\\n])*?)\1""",
+    re.MULTILINE,
 )
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")
 _SAVED_MODEL = os.path.join("variables", "variables")
@@ -24,6 +25,11 @@ _SAVED_MODEL = os.path.join("variables", "variables")
 def data_path(prefix: str, shard: int, shards: int) -> str:
     """Return the path of one of a bundle's data files."""
     return f"{prefix}.data-{shard:05}-of-{shards:05}"
+
+
+def prefix_of(path: str) -> str:
+    """Return the prefix of a bundle, given that or the name of one of its files."""
+    return path.removesuffix(INDEX) if path.endswith(INDEX) else DATA.sub("", path)
 
 
 def find_index(path: str) -> str | None:
