@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from mmstore.layout.dtypes import Array, DType
 from mmstore.memory import progress
 from mmstore.memory.boxes import boxes, elements, gather
+from mmstore.memory.display import plain
+from mmstore.memory.structure import Node
 from mmstore.memory.view import View
 
 _STEP = 1 << 16  # values widened at a time, so that the temporaries stay in the cache
@@ -60,16 +63,20 @@ def compare(a: View, b: View, tolerance: Tolerance) -> Difference | None:
     return Difference(count, gap, index, *[elements(view, [index]).item() for view in (a, b)])
 
 
-def are_close(a: Any, b: Any, tolerance: Tolerance) -> bool:
+def are_close(a: Node, b: Node, tolerance: Tolerance) -> bool:
     """Return whether two plain values are equal, the floats in them to within `tolerance`."""
+    # As stored, a NaN equals itself even in a key, a set or a namespace.
+    is_same = msgspec.json.encode(a) == msgspec.json.encode(b)
+    return is_same or _close(plain(a), plain(b), tolerance)
+
+
+def _close(a: Any, b: Any, tolerance: Tolerance) -> bool:
     if type(a) is not type(b):
         return False
     if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(
-            are_close(*pair, tolerance) for pair in zip(a, b, strict=True)
-        )
+        return len(a) == len(b) and all(_close(*pair, tolerance) for pair in zip(a, b, strict=True))
     if isinstance(a, Mapping):
-        return a.keys() == b.keys() and all(are_close(a[key], b[key], tolerance) for key in a)
+        return a.keys() == b.keys() and all(_close(a[key], b[key], tolerance) for key in a)
     if isinstance(a, float | complex):
         return not _unequal(np.array([a]), np.array([b]), tolerance)[0].size
     return bool(a == b)

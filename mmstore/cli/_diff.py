@@ -9,7 +9,7 @@ from typing import Any
 
 from mmstore.cli._checking import warn_of_damage
 from mmstore.cli._comparing import Tolerance, are_close, compare
-from mmstore.cli._names import Leaf, leaves, matching, plain_attrs
+from mmstore.cli._names import Leaf, leaves, matching
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import STANDARD, opened
 from mmstore.cli._terminal import Cell, Screen, Span, print_json
@@ -20,6 +20,7 @@ from mmstore.memory.boxes import logical_size
 from mmstore.memory.contents import Item
 from mmstore.memory.display import counted, plain, value_text
 from mmstore.memory.reading import listing
+from mmstore.memory.structure import Node
 
 Finding = dict[str, Any]
 
@@ -48,7 +49,7 @@ def run(args: Namespace) -> int:
             warn_of_damage(source, {name: source.contents.items[name] for name in unequal})
     notes = [finding for finding in findings if tolerant and finding["kind"] == "dtype"]
     differences = [finding for finding in findings if not tolerant or finding["kind"] != "dtype"]
-    attrs = _unequal_attrs(plain_attrs(a.contents.attrs), plain_attrs(b.contents.attrs))
+    attrs = _unequal_attrs(a.contents.attrs, b.contents.attrs)
     names = left | right
     if args.json:
         print_json(
@@ -101,8 +102,8 @@ def _findings(
             continue
         a, b = left[name], right[name]
         if not (isinstance(a, Item) and isinstance(b, Item)):
-            x, y = ("<tensor>" if isinstance(leaf, Item) else plain(leaf) for leaf in (a, b))
-            if isinstance(a, Item) or isinstance(b, Item) or not are_close(x, y, tolerance):
+            if isinstance(a, Item) or isinstance(b, Item) or not are_close(a, b, tolerance):
+                x, y = ("<tensor>" if isinstance(leaf, Item) else plain(leaf) for leaf in (a, b))
                 yield {"name": name, "kind": "value", "a": x, "b": y}
             continue
         old, new = a.view.desc, b.view.desc
@@ -115,7 +116,7 @@ def _findings(
             yield {"name": name, "kind": "elements", "of": size, **dataclasses.asdict(difference)}
 
 
-def _unequal_attrs(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
+def _unequal_attrs(a: Mapping[str, Node], b: Mapping[str, Node]) -> list[str]:
     return [
         key
         for key in {**a, **b}

@@ -1,5 +1,7 @@
 """`diff`: exact unless told otherwise, across formats, layouts and dtypes."""
 
+import argparse
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -122,3 +124,13 @@ def test_attributes_are_compared_by_value(cli):
     mm.save({}, "a.mms", attrs={"order": {"a": nan, "b": 2}, "value": {"a": 1}})
     mm.save({}, "b.mms", attrs={"order": {"b": 2, "a": nan}, "value": {"a": 2}})
     assert cli("diff", "a.mms", "b.mms", "--json").json["attrs"] == ["value"]
+
+
+def test_a_nan_equals_itself_wherever_it_is(cli):
+    for name, number in (("a.mms", 1), ("b.mms", 1), ("c.mms", True)):
+        values = {"set": {np.nan}, "number": number}
+        attrs = {"args": argparse.Namespace(best=np.nan), "keys": {np.nan: 1}}
+        mm.save(values, name, attrs=attrs)
+    same, other = (cli("diff", "a.mms", name, "--json").json for name in ("b.mms", "c.mms"))
+    assert (same["differences"], same["attrs"]) == ([], [])
+    assert [found["name"] for found in other["differences"]] == ["number"]
