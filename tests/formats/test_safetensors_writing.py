@@ -66,6 +66,21 @@ def test_ties_load_under_every_name_and_come_back_tied(file, tmp_path):
         assert [name for name, tensor in loaded.items() if tensor.any()] == ["equal"]
 
 
+def test_a_tied_model_loads_in_the_library_as_the_manual_says(file):
+    def build():
+        model = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 4))
+        model[1].weight = model[0].weight
+        return model
+
+    mm.save(source := build(), file)
+    (first := build()).load_state_dict(safetensors.torch.load_file(file))
+    missing, unexpected = safetensors.torch.load_model(second := build(), file, strict=False)
+    assert (missing, unexpected) == (set(), ["1.weight"])
+    safetensors.torch.save_model(source, file)  # which keeps one name of the two
+    for model in (first, second, mm.load(file, into=build())):
+        assert_same(model.state_dict(), source.state_dict())
+
+
 def test_sharing_that_cannot_be_kept_is_reported(file):
     flat = np.arange(6)
     with pytest.warns(RuntimeWarning, match="'b' overlap"):
