@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import functools
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +28,7 @@ from mmstore.formats.zarr.paths import ancestors, join
 from mmstore.formats.zarr.stores import ReadOnlyStore
 from mmstore.layout.desc import Desc, Shape, axis_order
 from mmstore.layout.dtypes import Array, dtype_name, native_order
+from mmstore.layout.tags import block_size
 from mmstore.memory.contents import Contents
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.indexing import subview
@@ -198,8 +198,7 @@ def _reopened(reopen: Callable[[], Contents], fingerprint: str) -> MappedStore:
 @functools.lru_cache(1024)
 def _chunk_shape(desc: Desc) -> Shape:
     """Return a shape that is made of whole blocks, and is close together in memory."""
-    axes = range(len(desc.shape))
-    block = tuple([math.prod([n for a, n in desc.blocks if a == axis]) for axis in axes])
+    block = tuple([block_size(desc.blocks, axis) for axis in range(len(desc.shape))])
     cell = grid.cell_shape(desc, _CHUNK, block, axis_order(desc))
     return tuple([max(1, min(sizes)) for sizes in zip(cell, desc.shape, strict=True)])
 
