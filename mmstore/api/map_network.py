@@ -159,7 +159,7 @@ class MappedNetwork:
         """Commit the network's structure and values, and bind each tensor that is not bound."""
         writer = self.store._writer()
         with writer.turn:
-            flat = self._flatten()
+            flat = _bindable(self._network)
             contents = flat.contents
             added = [name for name in self.store if name not in self._names]
             self._names = set(contents.items)
@@ -189,9 +189,6 @@ class MappedNetwork:
             if place := memory.place():
                 image.cache_in_large_pages(place[1], memory.nbytes)
 
-    def _flatten(self) -> Flattened:
-        return _bindable(self._network)
-
     def _unbound(self, flat: Flattened) -> dict[str, View]:
         """Return where the store has each array that does not live there.
 
@@ -206,7 +203,7 @@ class MappedNetwork:
         return views
 
     def _warn_if_loose(self) -> None:
-        if loose := list(self._unbound(self._flatten())):
+        if loose := list(self._unbound(_bindable(self._network))):
             self._loose.update(loose)
             warn(
                 f"{self.store._name}: {listing(loose)} cannot be bound, since its owner hands out "
@@ -230,7 +227,7 @@ class MappedNetwork:
             self.store.close()
 
     def _unbind(self) -> None:
-        flat = self._flatten()
+        flat = _bindable(self._network)
         items = {
             name: item._replace(kind="torch" if is_torch(flat.arrays[name]) else None)
             for name, item in flat.contents.items.items()

@@ -10,10 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from mmstore.api.engines import open_engine, open_path
 from mmstore.errors import UnsupportedError
-from mmstore.formats import detect
-from mmstore.formats.raw import Template
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import BytesImage, Image, ImageMemory
 from mmstore.memory.mirror import Mirror
@@ -92,25 +89,10 @@ def url_image(url: str) -> Image:
     )
 
 
-@contextmanager
-def reading_url(
-    url: str, at: str | None = None, *, format: str | None = None, raw: Template | None = None
-) -> Iterator[Contents]:
-    """Give the contents of the object at `url`, as `sources.reading` does. No data is taken yet."""
-    if path := local_path(url):
-        engine, image = open_path(path, "r", at, raw), None
-    else:
-        engine = open_engine(image := url_image(url), at, raw=raw)
-    try:
-        contents = engine.contents()
-        detect.check_format(format, getattr(engine, "format", None), contents.name)
-        yield _incoming(contents, image) if isinstance(image, Mirror) else contents
-    finally:
-        engine.close()
-
-
-def _incoming(contents: Contents, mirror: Mirror) -> Contents:
+def incoming(contents: Contents, mirror: Image) -> Contents:
     """Let the tensors that are wanted be fetched all at once, if they are plain ranges of bytes."""
+    if not isinstance(mirror, Mirror):
+        return contents
     memories: dict[Memory, Incoming] = {}
     for old in {item.view.memory for item in contents.items.values()}:
         if not (isinstance(old, ExtentMemory) or type(old) is ImageMemory):

@@ -4,7 +4,7 @@ import builtins
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 from mmstore.api import remote
@@ -50,6 +50,12 @@ def is_special(path: str) -> bool:
     return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
 
 
+def is_local(file: object) -> bool:
+    """Return whether `file` is the path of something on a disk, or of nothing yet."""
+    is_path = isinstance(file, str | os.PathLike) and not remote.is_url(file)
+    return is_path and not is_special(path_of(file))
+
+
 def suffix_format(path: str) -> str:
     """Return the format that a path or a URL is named for.
 
@@ -74,48 +80,39 @@ def reading(
     """
     if isinstance(file, Store):
         if at is None and mode == "r":
-            return _giving(file._contents())
+            return contents_of(file._live())
         return _closing(again(file._live(), mode, at))
     if is_zarr(file):
         return _closing(open_zarr(file, mode, at), format)
     if is_channel(file):
         return _reading_channel(file, at, mode, format, raw)
-    if (
-        remote.is_url(file)
-        and mode == "r"
-        and remote.is_url(file := remote.local_path(file) or file)
-    ):
-        if (format or suffix_format(file)) == "zarr":
-            remote.filesystem(file)  # which says what is to be installed
-            return _closing(open_zarr(file, mode, at))
-        return remote.reading_url(file, at, format=format, raw=raw)
+    if remote.is_url(file) and mode == "r":
+        if not (path := remote.local_path(file)):
+            return _reading_url(file, at, format, raw)
+        file = path
     if is_special(path := path_of(file)):
         return _reading_special(path, at, format, raw)
     return _closing(open_path(path, mode, at, raw), format)
 
 
-@contextmanager
-def _giving(contents: Contents) -> Iterator[Contents]:
-    with _explaining_size(contents):
-        yield contents
+def contents_of(engine: Engine, format: str | None = None) -> AbstractContextManager[Contents]:
+    """Give the contents of `engine`, which stays open, if it is in the `format` named."""
+    contents = engine.contents()
+    detect.check_format(format, getattr(engine, "format", None), contents.name)
+    return _explaining_size(contents)
 
 
 @contextmanager
 def _closing(engine: Engine, format: str | None = None) -> Iterator[Contents]:
-    try:
-        contents = engine.contents()
-        detect.check_format(format, getattr(engine, "format", None), contents.name)
-        with _explaining_size(contents):
-            yield contents
-    finally:
-        engine.close()
+    with closing(engine), contents_of(engine, format) as contents:
+        yield contents
 
 
 @contextmanager
-def _explaining_size(contents: Contents) -> Iterator[None]:
+def _explaining_size(contents: Contents) -> Iterator[Contents]:
     """A few bytes of a sparse or compressed file can stand for more than any machine holds."""
     try:
-        yield
+        yield contents
     except MemoryError as error:
         sizes = {name: item.view.desc.nbytes for name, item in contents.items.items()}
         if isinstance(error, Error) or not sizes:
@@ -125,6 +122,20 @@ def _explaining_size(contents: Contents) -> Iterator[None]:
             f"{contents.name} does not fit in memory: its largest tensor, {name!r}, takes "
             f"{sizes[name]:,} bytes as {contents.items[name].view.desc}. Load less with `select`"
         ) from error
+
+
+@contextmanager
+def _reading_url(
+    url: str, at: str | None, format: str | None, raw: Template | None
+) -> Iterator[Contents]:
+    if (format or suffix_format(url)) == "zarr":
+        remote.filesystem(url)  # which says what is to be installed
+        with _closing(open_zarr(url, "r", at)) as contents:
+            yield contents
+        return
+    image = remote.url_image(url)
+    with _closing(open_engine(image, at, raw=raw), format) as contents:
+        yield remote.incoming(contents, image)
 
 
 @contextmanager

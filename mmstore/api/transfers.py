@@ -3,14 +3,13 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import closing
 from typing import Any, TypeVar
 
-from mmstore.api.engines import is_zarr
+from mmstore.api.engines import Engine, is_zarr, open_path
 from mmstore.api.opening import path_of
-from mmstore.api.remote import is_url
 from mmstore.api.repack import zeros
-from mmstore.api.sources import is_file, is_special, reading, suffix_format
+from mmstore.api.sources import contents_of, is_file, is_local, reading, suffix_format
 from mmstore.api.store import Store
 from mmstore.api.targets import write
 from mmstore.errors import Error, UnsupportedError
@@ -18,6 +17,7 @@ from mmstore.formats.detect import READ
 from mmstore.formats.raw import Template
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import DType, as_dtype, is_float
+from mmstore.memory.collecting import BRIEF, resume, uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.devices import as_device
 from mmstore.memory.reading import StaleError
@@ -25,6 +25,7 @@ from mmstore.memory.replacing import Replacement
 from mmstore.memory.structure import children, encode_attrs, references
 from mmstore.memory.torch_exchange import import_torch
 from mmstore.memory.view import CPU
+from mmstore.native.reader import Reader
 from mmstore.networks.building import FRAMEWORKS, TORCH_KINDS, build_arrays
 from mmstore.networks.crowds import crowd_writer, load_crowd
 from mmstore.networks.filling import fill
@@ -62,16 +63,31 @@ def save(
     if isinstance(obj, str | os.PathLike) and os.path.isfile(obj):
         raise UnsupportedError(f"this would save the name {obj!r}; to copy the file, use transfer")
     floats, added = _floats(dtype), encode_attrs(attrs)
-    is_plain = floats is None and not (layouts or options) and _is_native_path(file, format)
+    is_on_disk = is_local(file)
+    is_native = is_on_disk and (format or suffix_format(path_of(file))) == "native"
+    is_plain = is_native and floats is None and not (layouts or options)
     if is_plain and (write_crowd := crowd_writer(obj, added)):
         with Replacement(path_of(file)) as replacement:
             write_crowd(replacement.file, direct=sync)
             replacement.publish(sync=sync)
         return
-    is_stored = isinstance(obj, Store) or is_zarr(obj)
-    with reading(obj) if is_stored else nullcontext(flatten(obj)) as contents:
+
+    def put(contents: Contents) -> None:
         contents = dataclasses.replace(contents, attrs={**contents.attrs, **added})
         write(contents, file, format, floats, layouts, sync, options)
+
+    @uncollected
+    def put_flattened() -> None:
+        contents = flatten(obj)
+        if not is_on_disk or sum([i.view.desc.nbytes for i in contents.items.values()]) > BRIEF:
+            resume()
+        put(contents)
+
+    if isinstance(obj, Store) or is_zarr(obj):
+        with reading(obj) as contents:
+            put(contents)
+    else:
+        put_flattened()
 
 
 def load(
@@ -115,33 +131,47 @@ def load(
         raise UnsupportedError("a rebuilt network has the framework it was saved with")
     select = select if isinstance(select, str | None) else list(select)
 
-    is_plain = at is None and select is None and floats is None and not (mmap or rebuild)
-    is_plain = is_plain and device in (None, CPU) and _is_native_path(file, format or "native")
-    if is_plain and (crowd := load_crowd(path_of(file), into, framework, verify=verify)):
-        return crowd
     into, raw = _raw_template(into, format)
+    mode = "c" if mmap else "r"
+    is_plain = select is None and floats is None and not (mmap or rebuild)
+    is_plain = is_plain and device in (None, CPU) and format in (None, "native")
+
+    def take(contents: Contents) -> Any:
+        if select is not None:
+            contents = narrow(contents, select, gaps=not isinstance(into, Store | None))
+        if isinstance(into, Store):
+            write(contents, into)
+            return into
+        if into is not None:
+            return fill(contents, into, strict=strict, verify=verify, device=device)
+        structure = contents.whole_structure()
+        wanted = only(contents, set(references(structure, recipes=rebuild)))
+        kind = framework or (None if rebuild else _framework_for(wanted))
+        arrays = build_arrays(
+            wanted, kind, floats, share=mmap, verify=verify and not mmap, device=device
+        )
+        decoder = Rebuilder(arrays.__getitem__) if rebuild else Values(arrays.__getitem__, kind)
+        try:
+            return decoder.decode(structure)
+        except Error as error:
+            error.args = (f"{contents.name}: {error}",)
+            raise
+
+    def take_from(engine: Engine) -> Any:
+        if is_plain and (crowd := load_crowd(engine, into, framework, verify=verify)):
+            return crowd
+        with contents_of(engine, format) as contents:
+            return take(contents)
 
     def attempt() -> Any:
-        with reading(file, at, "c" if mmap else "r", format=format, raw=raw) as contents:
-            if select is not None:
-                contents = narrow(contents, select, gaps=not isinstance(into, Store | None))
-            if isinstance(into, Store):
-                write(contents, into)
-                return into
-            if into is not None:
-                return fill(contents, into, strict=strict, verify=verify, device=device)
-            structure = contents.whole_structure()
-            wanted = only(contents, set(references(structure, recipes=rebuild)))
-            kind = framework or (None if rebuild else _framework_for(wanted))
-            arrays = build_arrays(
-                wanted, kind, floats, share=mmap, verify=verify and not mmap, device=device
-            )
-            decoder = Rebuilder(arrays.__getitem__) if rebuild else Values(arrays.__getitem__, kind)
-            try:
-                return decoder.decode(structure)
-            except Error as error:
-                error.args = (f"{contents.name}: {error}",)
-                raise
+        if not is_local(file):
+            with reading(file, at, mode, format=format, raw=raw) as contents:
+                return take(contents)
+        with closing(open_path(path_of(file), mode, at, raw)) as engine:
+            # The size of another format's file says little about what it unpacks to.
+            is_brief = isinstance(engine, Reader) and engine.end <= BRIEF
+            may_wait = isinstance(into, Store)  # for another thread's transaction
+            return (uncollected(take_from) if is_brief and not may_wait else take_from)(engine)
 
     for _ in range(0 if isinstance(file, Store) else _ATTEMPTS - 1):
         try:
@@ -168,12 +198,6 @@ def transfer(source: Any, target: T) -> T:
     else:
         result = load(source, into=target) if is_file(source) else fill(flatten(source), target)
     return result  # type: ignore[no-any-return]
-
-
-def _is_native_path(file: Any, format: str | None) -> bool:
-    if not isinstance(file, str | os.PathLike) or is_url(file) or is_special(path_of(file)):
-        return False
-    return (format or suffix_format(path_of(file))) == "native"
 
 
 def _framework_for(contents: Contents) -> str | None:

@@ -21,6 +21,7 @@ from mmstore.memory.torch_exchange import (
     is_lazy,
     is_torch,
     repoint,
+    values_of_torch,
     view_of_torch,
 )
 from mmstore.memory.view import CPU, View, allocate, has_element_strides, view_of_array
@@ -43,14 +44,15 @@ def source_view(value: Any) -> View:
 
 def item_of(value: Any) -> Item:
     """Return an array with what a file records of it."""
+    if is_torch(value):
+        view = values_of_torch(value)
+        if isinstance(value, import_torch().nn.Parameter):
+            return Item(view, "parameter" if value.requires_grad else "frozen", "param")
+        return Item(view, "torch")
     view = source_view(value)
     if isinstance(value, Tensor):
         return Item(view, value._kind, value.role, encode_attrs(value.attrs))
-    if not is_torch(value):
-        return Item(view, "jax" if type(value) is not np.ndarray and is_jax(value) else None)
-    if isinstance(value, import_torch().nn.Parameter):
-        return Item(view, "parameter" if value.requires_grad else "frozen", "param")
-    return Item(view, "torch")
+    return Item(view, "jax" if type(value) is not np.ndarray and is_jax(value) else None)
 
 
 class Target(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mmstore.memory.devices import as_device
-from mmstore.memory.torch_exchange import is_torch, values_of_torch
+from mmstore.memory.torch_exchange import is_ordinary_torch, is_torch, values_of_torch
 from mmstore.memory.view import CPU, View, view_of_array
 
 
@@ -48,6 +48,8 @@ def is_jax_on_gpu(array: Any) -> bool:
 
 def device_of(array: Any) -> str:
     """Return where a `Tensor` or any framework's array is. One that is in many places has none."""
+    if is_ordinary_torch(array) and array.is_cpu:
+        return CPU
     if is_jax(array):
         is_on_one = is_jax_on_gpu(array) and len(array.devices()) == 1
         return as_device(*array.devices()) or CPU if is_on_one else CPU

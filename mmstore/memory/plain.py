@@ -11,6 +11,7 @@ from mmstore.errors import Error
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import as_dtype
 from mmstore.layout.geometry import strided
+from mmstore.memory.collecting import uncollected
 
 
 class Plain(NamedTuple):
@@ -22,6 +23,7 @@ class Plain(NamedTuple):
     owners: list[Any]  # which keep the bytes there, whatever another thread does
 
 
+@uncollected
 def as_plain(arrays: Collection[Any], *, writable: bool = False) -> Plain | None:
     """Return where `arrays` are, or `None` if any needs more care than copying its bytes."""
     classes, kind = set(map(type, arrays)), None

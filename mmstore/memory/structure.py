@@ -241,6 +241,8 @@ def parts(node: Node, path: Path = ()) -> dict[Any, Node]:
 
 
 def _key(node: Node, path: Path) -> Any:
+    if type(node) is int:
+        return node
     return Decoder(torch=bool(sys.modules.get("torch"))).decode(node, (*path, ""))
 
 

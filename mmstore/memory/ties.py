@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,16 +79,50 @@ def bundles(
     `layouts` gives some tensors a new `Desc`, which the names tied to them follow. Tensors
     `from_file` share only within one memory, whose bytes are not touched, and are never expanded.
     """
+    starts = {
+        name: (id(view.memory), view.offset) if from_file else (0, view.address)
+        for name, view in views.items()
+    }
+    touching = _touching(views, starts)
+    found: dict[str, Bundle] = {}  # by its first name
     groups: dict[Any, _Group] = {}
     for name, view in views.items():
-        space, start = (id(view.memory), 0) if from_file else (0, view.memory.address)
-        start += view.offset
-        key = (space, start, view.desc, dtypes[name]) if view.desc.nbytes else name
-        groups.setdefault(key, _Group(space, start, view, [])).names.append(name)
+        desc = view.desc
+        if name in touching or name in layouts or (from_file and _is_expanded(desc)):
+            key = (starts[name], desc, dtypes[name]) if desc.nbytes else name
+            groups.setdefault(key, _Group(*starts[name], view, [])).names.append(name)
+        else:
+            found[name] = _alone(view, packed(desc, dtype=dtypes[name]), [name])
+    order = {name: index for index, name in enumerate(views)} if groups else {}
+    for bundle in _bundled(groups.values(), dtypes, layouts, from_file):
+        bundle.members.sort(key=lambda member: order[member.name])
+        found[bundle.members[0].name] = bundle
+    return [found[name] for name in views if name in found]
+
+
+def _touching(views: Mapping[str, View], starts: Mapping[str, tuple[int, int]]) -> set[str]:
+    """Return the names whose bytes, from a start in some space, reach into another's."""
+    found: set[str] = set()
+    reach, furthest = (-1, 0), ""
+    for name in sorted(starts, key=starts.__getitem__):
+        space, start = starts[name]
+        if (space, start) < reach:
+            found.update((name, furthest))
+        if (stop := (space, start + views[name].desc.nbytes)) > reach:
+            reach, furthest = stop, name
+    return found
+
+
+def _bundled(
+    groups: Iterable[_Group],
+    dtypes: Mapping[str, DType],
+    layouts: Mapping[str, Desc],
+    from_file: bool,
+) -> list[Bundle]:
     result: list[Bundle] = []
     # Views can stay overlapped only if the same cast applies to each element of them.
     compatible: dict[Any, list[_Group]] = defaultdict(list)
-    for group in groups.values():
+    for group in groups:
         old, new = group.view.desc.dtype, dtypes[group.names[0]]
         if layouts and (chosen := [layouts[name] for name in group.names if name in layouts]):
             split: dict[Desc, list[str]] = defaultdict(list)
@@ -105,10 +139,7 @@ def bundles(
                 result.append(_alone(view, packed(view.desc, dtype=dtypes[names[0]]), names))
             else:
                 result.append(_together(sharing, cast and cast[1], from_file))
-    order = {name: index for index, name in enumerate(views)}
-    for bundle in result:
-        bundle.members.sort(key=lambda member: order[member.name])
-    return sorted(result, key=lambda bundle: order[bundle.members[0].name])
+    return result
 
 
 def _is_expanded(desc: Desc) -> bool:

@@ -4,14 +4,12 @@ import functools
 import sys
 from typing import Any
 
-import numpy as np
-
 from mmstore.errors import LayoutError, UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, as_dtype, dtype_name, is_extended
 from mmstore.layout.geometry import origin, strided
 from mmstore.memory.devices import unusable
-from mmstore.memory.view import Loan, Memory, View, address, shaped
+from mmstore.memory.view import View, address, lent_memory, shaped
 
 
 def import_torch() -> Any:
@@ -103,8 +101,7 @@ def view_of_torch(tensor: Any) -> View:
         raise UnsupportedError("the tensor has no memory, as inside `functionalize`; pass a clone")
     # The view holds the storage, since `tensor.data = ...` would free it under the tensor.
     if tensor.is_cpu:
-        loan = Loan(pointer, desc.nbytes, storage, writable=True)
-        return View(desc, Memory(np.asarray(loan), pointer))
+        return View(desc, lent_memory(pointer, desc.nbytes, storage))
     from mmstore.memory.gpu.buffers import DeviceMemory
 
     return View(desc, DeviceMemory(tensor.device.index, pointer, desc.nbytes, storage))

@@ -157,6 +157,11 @@ class Memory:
         return None
 
 
+def lent_memory(start: int, nbytes: int, owner: object) -> Memory:
+    """Return the writable host memory at an address, which `owner` keeps."""
+    return Memory(np.asarray(Loan(start, nbytes, owner, writable=True)), start)
+
+
 class View(NamedTuple):
     """A tensor's bytes: `desc.nbytes` of them, `offset` bytes into `memory`."""
 

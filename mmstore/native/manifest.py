@@ -191,6 +191,8 @@ class Manifest:
 
 def split_sums(text: str) -> list[str]:
     """Return the checksums that are joined in `text`."""
+    if len(text) == SUM:
+        return [text]
     return [text[at : at + SUM] for at in range(0, len(text), SUM)]
 
 

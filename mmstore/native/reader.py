@@ -35,7 +35,7 @@ def read_root(image: Image) -> Root:
 class ExtentMemory(ImageMemory):
     """One extent as one generation has it. Its bytes stay pinned for as long as it lives."""
 
-    __slots__ = ("_block", "_pins", "_snapshot", "extent", "key", "sums")
+    __slots__ = ("_block", "_pins", "_snapshot", "_stored", "extent", "key", "sums")
 
     def __init__(self, reader: "Reader", key: int) -> None:
         manifest = reader.manifest
@@ -43,11 +43,18 @@ class ExtentMemory(ImageMemory):
         super().__init__(reader.image, self.extent.start, self.extent.length)
         self.sums, self._block = manifest.sums(key), manifest.block
         self._pins, self._snapshot = reader.pins, reader.snapshot_in_view
+        self._stored: Stored | None = None
         self._pins.add_view(self)
 
     def stored(self) -> Stored:
-        sums, private = split_sums(self.sums or ""), self.image.mode == "c"
-        return Stored(self.image, self.start, sums, self._block, self.sums is None, private)
+        if self._stored is None:
+            sums, private = split_sums(self.sums or ""), self.image.mode == "c"
+            unsealed = self.sums is None
+            self._stored = Stored(self.image, self.start, sums, self._block, unsealed, private)
+        return self._stored
+
+    def is_only_in_file(self) -> bool:
+        return type(self.image) is Image and self.image.mode == "r" and not self.image._windows
 
     def is_stale(self) -> bool:
         for _ in range(_RECHECKS):

@@ -23,9 +23,8 @@ from mmstore.memory.torch_exchange import (
     import_torch,
     torch_dtype,
     torch_obstacle,
-    view_of_torch,
 )
-from mmstore.memory.view import CPU, Memory, View, shaped
+from mmstore.memory.view import CPU, Memory, View, lent_memory, shaped
 from mmstore.native.packing import stored_dtype
 from mmstore.networks import jax
 from mmstore.networks.selecting import only
@@ -71,9 +70,10 @@ class Arrays:
             for name, view in views.items()
             if view.desc.blocks or (name in devices and self._kinds[name] == "jax")
         }
-        for name, kind in self._kinds.items():
+        firsts = {(dtypes[name], kind): name for name, kind in reversed(self._kinds.items())}
+        for (dtype, kind), name in firsts.items():
             try:
-                _check_dtype(dtypes[name], kind)
+                _check_dtype(dtype, kind)
             except UnsupportedError as error:
                 raise UnsupportedError(f"{contents.name}: tensor {name!r}: {error}") from None
         fetched = {view.memory for view in views.values() if view.memory.device == CPU}
@@ -128,8 +128,8 @@ class Arrays:
         if not bundle.lead and forms == {(desc, 0, True)}:
             dtype = torch_dtype(desc.dtype)
             tensor = import_torch().empty_strided(desc.shape, desc.strides, dtype=dtype, device=CPU)
-            prefer_large_pages(tensor.data_ptr(), desc.nbytes)  # as NumPy does for its own
-            return View(desc, view_of_torch(tensor).memory), tensor
+            prefer_large_pages(at := tensor.data_ptr(), desc.nbytes)  # as NumPy does for its own
+            return View(desc, lent_memory(at, desc.nbytes, tensor)), tensor
         is_numpy = not any(self._kinds[member.name] == "jax" for member in bundle.members)
         if not bundle.lead and forms == {(desc, 0, False)} and desc.layout is None and is_numpy:
             array = np.empty(desc.shape, desc.dtype)

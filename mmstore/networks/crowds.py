@@ -19,6 +19,7 @@ from mmstore.memory.torch_exchange import import_torch, torch_dtype
 from mmstore.memory.view import address
 from mmstore.native import crowds
 from mmstore.native.crowds import Crowd
+from mmstore.native.reader import Reader
 
 
 def crowd_writer(value: Any, attrs: Mapping[str, Node]) -> Callable[..., None] | None:
@@ -35,15 +36,20 @@ def crowd_writer(value: Any, attrs: Mapping[str, Node]) -> Callable[..., None] |
     return None
 
 
-def load_crowd(path: str, into: Any, framework: str | None, *, verify: bool) -> Any:
-    """Return what `load` would."""
+def load_crowd(engine: object, into: Any, framework: str | None, *, verify: bool) -> Any:
+    """Return what `load` would make of an open file."""
+    if not isinstance(engine, Reader) or engine.count() < crowds.MANY:
+        return None
     if into is not None and not _is_large_dict(into):
         return None
-    with crowds.opened(path) as crowd:
-        if crowd and into is not None:
-            return _fill(crowd, into, verify)
-        with suppress(Error, MemoryError, RuntimeError):  # the last is torch out of memory
-            return crowd and _build(crowd, framework, verify)
+    try:
+        crowd = crowds._as_crowd(engine)
+    except (Error, ValueError, LookupError, RecursionError):
+        return None
+    if crowd and into is not None:
+        return _fill(crowd, into, verify)
+    with suppress(Error, MemoryError, RuntimeError):  # the last is torch out of memory
+        return crowd and _build(crowd, framework, verify)
     return None
 
 

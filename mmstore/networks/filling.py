@@ -49,9 +49,9 @@ def fill(
 
 def _fill(contents: Contents, match: Match, strict: bool, verify: bool) -> Any:
     fresh = Arrays(only(contents, match.fresh), devices=match.devices)
-    fetch(
-        only(contents, match.fresh | {name for name, _ in match.slots}), fresh.outs, verify=verify
-    )
+    # What is only to be filled is fetched for its checksums, or because a channel cannot wait.
+    filled = {name for name, _ in match.slots} if verify or contents.receive else set()
+    fetch(only(contents, match.fresh | filled), fresh.outs, verify=verify)
     match.prepare(fresh.finish())
     copy_all(without_repeats(contents, match.slots, strict))
     mark_changed(*[slot.value for _, slot in match.slots])
@@ -74,7 +74,8 @@ def copy_all(pairs: Sequence[tuple[View, Target]]) -> None:
     copy_with_gpu(crossing)
     with ExitStack() as stack:
         for view in direct.values():
-            stack.enter_context(view.writing(whole=True))
+            if type(view.memory) is not Memory:  # which `as_target` has found to be writable
+                stack.enter_context(view.writing(whole=True))
         outs: dict[Memory, Array] = {memory: view.bytes() for memory, view in direct.items()}
         read_blocks([(memory, 0, memory.nbytes) for memory in outs], outs, verify=False)
 
@@ -107,6 +108,9 @@ def without_repeats(
 @uncollected
 def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
     """Return whether writing a target could change a source, through any mapping."""
+    is_unmapped = all(view.memory.is_only_in_file() for view in sources)
+    if is_unmapped and not any(view.memory.place() for view in targets):
+        return False  # and the file need not be mapped to learn its addresses
     spans = []
     for side, views in enumerate((sources, targets)):
         for view in views:

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from mmstore.errors import Error, UnsupportedError
-from mmstore.memory.atoms import Atom
+from mmstore.memory.atoms import Atom, scalar_node
 from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import is_array, item_of
 from mmstore.memory.structure import (
     BARE,
     CONTAINERS,
+    MAX_DEPTH,
     Encoder,
+    Items,
     Node,
     Pairs,
     Path,
@@ -24,6 +26,7 @@ from mmstore.memory.structure import (
     is_mapping,
     label,
 )
+from mmstore.memory.torch_exchange import is_ordinary_torch
 from mmstore.networks.adapters import state_of
 from mmstore.networks.objects import code_node, holds_array, opaque_node
 from mmstore.networks.states import Open, State, plain_node
@@ -65,6 +68,8 @@ class Flattened(Encoder):
     def other(self, value: Any, path: Path) -> Node:
         if type(value) in BARE:
             return super().other(value, path)
+        if is_ordinary_torch(value) and not self._refuse:
+            return self._tensor(value, path)
         if isinstance(value, Atom):
             return value
         if isinstance(value, Open):
@@ -127,6 +132,9 @@ class Flattened(Encoder):
         """Encode what belongs under `key`, as an opaque atom if it holds anything to `refuse`."""
         if type(value) in _SCALARS:
             return self.encode(value)
+        is_shallow = len(self._open) + _RECIPE_DEPTH < MAX_DEPTH
+        if type(value) is tuple and is_shallow and _SCALARS.issuperset(map(type, value)):
+            return Items("tuple", list(map(scalar_node, value)))  # as most settings of a layer are
         tables = self._items, self.arrays, self.objects
         outer, counts = self._refuse, list(map(len, tables))
         # Numbers that are no object's id, and that no outer call has taken.

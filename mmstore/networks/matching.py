@@ -2,9 +2,8 @@
 
 import argparse
 import collections
-import enum
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from mmstore.memory.exchange import Target, as_target, is_array, source_view, wi
 from mmstore.memory.frameworks import device_of
 from mmstore.memory.structure import (
     CONTAINERS,
-    MAX_DEPTH,
     Items,
     Node,
     Pairs,
@@ -30,12 +28,12 @@ from mmstore.memory.structure import (
 )
 from mmstore.memory.view import CPU
 from mmstore.networks.adapters import state_of
-from mmstore.networks.building import TORCH_KINDS
 from mmstore.networks.builtin import is_generator
 from mmstore.networks.containers import hollow, put_parts, refill
 from mmstore.networks.flatten import named
 from mmstore.networks.objects import is_same_class
-from mmstore.networks.rebuilding import Rebuilder, can_make
+from mmstore.networks.places import Place, Rule
+from mmstore.networks.rebuilding import can_make
 from mmstore.networks.slots import Slot, Slots
 from mmstore.networks.states import (
     ABSENT,
@@ -47,33 +45,7 @@ from mmstore.networks.states import (
     is_per_rank,
     is_tensor,
 )
-
-# Puts values in place, and returns what the part has become.
-Finish: TypeAlias = Callable[[], Any]
-
-
-class _Rule(enum.Enum):
-    """Who decides which tensors there are."""
-
-    TARGET = enum.auto()  # in plain containers and a module's state dict
-    OBJECT = enum.auto()  # the same, but a placeholder takes what a first step would have made
-    SOURCE = enum.auto()  # in what is `Open`
-
-
-class _Place(NamedTuple):
-    path: Path = ()
-    depth: int = 0
-    rule: _Rule = _Rule.TARGET
-    optional: bool = False  # in a module's ordinary attribute, where objects may go unused
-    device: str = CPU  # of new torch tensors that replace none
-
-    def inside(self, *key: Any) -> "_Place":
-        if self.depth > MAX_DEPTH:
-            raise UnsupportedError(
-                f"{label(self.path[:8])!r} of the target contains itself, or is nested past the "
-                f"limit of {MAX_DEPTH} levels"
-            )
-        return _Place((*self.path, *key), self.depth + 1, self.rule, self.optional, self.device)
+from mmstore.networks.taking import Finish, Taken
 
 
 class Match:
@@ -100,20 +72,17 @@ class Match:
         targets: Callable[[Any], Target] = as_target,
     ) -> None:
         self.items = dict(contents.items)
-        self.devices: dict[str, str] = {}
         self.states: list[tuple[Any, State, Path]] = []
         self._rewind, self._exact, self._targets = rewind, exact, targets
         self._users = collections.Counter([item.view.memory for item in self.items.values()])
         self._slots = Slots(self.items)
-        self._taken: list[tuple[Node, Path]] = []
+        self._taken = Taken(self.items, self._slots)
         self._spared: set[str] = set()
-        self._values: list[Any] = []
-        self._arrays: dict[str, Any] = {}
         saved = contents.whole_structure()
         if len(self.items) == 1:
             state = self._state_of(target, ABSENT)
             saved = Ref(*self.items) if is_array(state.tree if state else target) else saved
-        finish = self._match(target, saved, _Place())
+        finish = self._match(target, saved, Place())
         is_known = self.states or is_array(target) or isinstance(target, CONTAINERS)
         if not (is_known or self._state_of(target, ABSENT)):
             raise UnsupportedError(
@@ -122,13 +91,12 @@ class Match:
         self._slots.conclude(set(references(saved, recipes=False)) - self._spared)
         self._slots.check(contents.name, strict=strict, spare=spare)
         self.slots, self.fresh = self._slots.pairs, self._slots.fresh
+        self.devices = self._taken.devices
         self._finish = [finish]
 
     def prepare(self, arrays: Mapping[str, Any]) -> None:
         """Make the new values, so that a fault in one shows before the target changes."""
-        self._arrays = {**arrays, **self._slots.aliases}
-        decoder = Rebuilder(self._arrays.__getitem__)
-        self._values = [decoder.decode(node, path) for node, path in self._taken]
+        self._taken.make(arrays)
 
     def finish(self) -> Any:
         """Put the new values in place, and return the target or what replaces it."""
@@ -138,17 +106,17 @@ class Match:
     def _state_of(self, value: Any, saved: Node) -> State | None:
         return state_of(value, saved, lambda name: self.items[name].view.desc)
 
-    def _match(self, value: Any, saved: Node, place: _Place) -> Finish:
+    def _match(self, value: Any, saved: Node, place: Place) -> Finish:
         if isinstance(value, Open):
             if value.derived and not self._exact:
                 if saved is None:  # then the source lacks it
                     return self._match(value.value, ABSENT, place)
                 saved = ABSENT
-            place = place._replace(rule=_Rule.SOURCE, optional=value.optional)
+            place = place._replace(rule=Rule.SOURCE, optional=value.optional)
             return self._match(value.value, saved, place)
         if is_per_rank(saved):
-            return self._take(saved, place)
-        if place.rule is _Rule.SOURCE:
+            return self._taken.add(saved, place)
+        if place.rule is Rule.SOURCE:
             return self._follow_source(value, saved, place)
         if state := self._state_of(value, saved):
             return self._match_state(value, state, saved, place)
@@ -158,18 +126,18 @@ class Match:
         if is_array(value):
             return self._match_array(value, saved, place)
         if self._is_placeholder(value, saved, place):
-            return self._take(saved, place)
+            return self._taken.add(saved, place)
         is_plain = is_data(saved) and not contains(saved, is_tensor)
         if isinstance(value, CONTAINERS) and (
             not (place.path and is_plain) or self._has_parts(value, place)
         ):
             return self._match_container(value, saved, place)
         if is_plain and (isinstance(value, CONTAINERS) or _is_scalar(value)):
-            take = self._take(saved, place)
+            take = self._taken.add(saved, place)
             return lambda: refill(value, take())
         return self._keep(value, saved, place)
 
-    def _follow_source(self, value: Any, saved: Node, place: _Place) -> Finish:
+    def _follow_source(self, value: Any, saved: Node, place: Place) -> Finish:
         """Take all of `saved`, but for what only the target can have: its code and its objects."""
         if saved is ABSENT:
             return lambda: value
@@ -179,14 +147,14 @@ class Match:
         if is_array(value) and self._must_stay(value, saved):
             return self._match_array(value, saved, place)
         is_sequence = isinstance(saved, Items) and not saved.type.endswith(("set", "Size"))
-        alike = isinstance(value, CONTAINERS) and (is_sequence or is_mapping(saved))
+        alike = (is_sequence or is_mapping(saved)) and isinstance(value, CONTAINERS)
         if alike and (not is_data(saved) or self._has_parts(value, place)):
             return self._follow_container(value, saved, place)
         if not can_make(saved):
             return self._keep(value, saved, place)
-        take = self._take(saved, place)
+        take = self._taken.add(saved, place)
         if is_array(value):
-            self._follow_device(value, saved)
+            self._taken.follow_device(value, saved)
             return lambda: widened(take(), value)
         return (lambda: refill(value, take())) if place.optional else take
 
@@ -198,9 +166,9 @@ class Match:
             return desc is None or desc.shape != tuple(value.shape)
         return isinstance(value, CONTAINERS) and dict(children(value)).keys() != parts(saved).keys()
 
-    def _follow_container(self, value: Any, saved: Node, place: _Place) -> Finish:
+    def _follow_container(self, value: Any, saved: Node, place: Place) -> Finish:
         old = dict(children(value))
-        empty = self._take(hollow(saved), place)
+        empty = self._taken.add(hollow(saved), place)
         finishes = {
             key: self._match(old.get(key), node, place.inside(key))
             for key, node in parts(saved, place.path).items()
@@ -216,26 +184,27 @@ class Match:
         """
         if not isinstance(saved, Ref) or getattr(array, "grad_fn", None) is not None:
             return False
-        view = self.items[saved.name].view
+        item = self.items[saved.name]
+        shared = getattr(array, "requires_grad", False) or self._users[item.view.memory] > 1
+        if not (shared or (item.role == "optimizer" and device_of(array) != CPU)):
+            return False
         try:
             desc = self._targets(array).desc
         except Error:
             return False
-        shared = getattr(array, "requires_grad", False) or self._users[view.memory] > 1
-        shared = shared or (self.items[saved.name].role == "optimizer" and device_of(array) != CPU)
-        return bool(shared) and (desc.shape, desc.dtype) == (view.desc.shape, view.desc.dtype)
+        return (desc.shape, desc.dtype) == (item.view.desc.shape, item.view.desc.dtype)
 
-    def _is_placeholder(self, value: Any, saved: Node, place: _Place) -> bool:
+    def _is_placeholder(self, value: Any, saved: Node, place: Place) -> bool:
         """Return whether `value` only stands for tensors or objects that a step will make."""
         is_number = isinstance(value, int | float | np.generic)
         if is_number and isinstance(saved, Ref):
-            return place.rule is _Rule.OBJECT or not self.items[saved.name].view.desc.shape
+            return place.rule is Rule.OBJECT or not self.items[saved.name].view.desc.shape
         is_empty = value is None or (isinstance(value, CONTAINERS) and not list(children(value)))
         if not is_empty or not place.path or not can_make(saved):
             return False
-        return place.rule is _Rule.OBJECT if contains(saved, is_tensor) else not is_data(saved)
+        return place.rule is Rule.OBJECT if contains(saved, is_tensor) else not is_data(saved)
 
-    def _has_parts(self, container: Any, place: _Place) -> bool:
+    def _has_parts(self, container: Any, place: Place) -> bool:
         """Return whether a container holds anything but plain values."""
         return any(
             self._has_parts(part, place.inside(key))
@@ -244,53 +213,31 @@ class Match:
             for key, part in children(container)
         )
 
-    def _keep(self, value: Any, saved: Node, place: _Place) -> Finish:
+    def _keep(self, value: Any, saved: Node, place: Place) -> Finish:
         """Leave `value` as it is. An object that the source has here is then one too many."""
         if not place.optional and contains(saved, is_object) and not contains(saved, is_tensor):
             self._slots.extra.append(f"{label(place.path)!r}, which holds an object")
         return lambda: value
 
-    def _take(self, saved: Node, place: _Place) -> Finish:
-        if contains(saved, is_per_rank):
-            self._slots.problems.append(
-                f"{label(place.path)!r} had its own value on each rank, so it takes as many ranks "
-                "as saved it. Leave it out of the target, and set it anew"
-            )
-        self._slots.fresh.update(references(saved))
-        for name in references(saved) if place.device != CPU else ():
-            item = self.items[name]
-            # torch keeps an optimizer's step count on the CPU unless it is told otherwise.
-            if item.kind in TORCH_KINDS and (item.view.desc.shape or item.role != "optimizer"):
-                self.devices[name] = place.device
-        self._taken.append((saved, place.path))
-        index = len(self._taken) - 1
-        return lambda: self._values[index]
-
-    def _follow_device(self, old: Any, saved: Node) -> None:
-        """Put what replaces the array `old` where that is."""
-        for name in references(saved):
-            self.devices.pop(name, None)
-            if (device := device_of(old)) != CPU:
-                self.devices[name] = device
-
-    def _match_array(self, value: Any, saved: Node, place: _Place) -> Finish:
-        in_object = place.rule is _Rule.OBJECT and isinstance(saved, Ref)
+    def _match_array(self, value: Any, saved: Node, place: Place) -> Finish:
+        in_object = place.rule is Rule.OBJECT and isinstance(saved, Ref)
         try:
             slot = Slot(place.path, value, self._targets(value))
         except Error as error:
             if in_object and isinstance(error, UnsupportedError):  # such as a read-only input
-                return self._take(saved, place)
+                return self._taken.add(saved, place)
             raise named(error, place.path) from None
         if isinstance(saved, int | float) and not slot.target.desc.shape:  # a counter, once
             name = f"{label(place.path)}\0"
             self.items[name], saved = Item(source_view(np.array(saved))), Ref(name)
-        name_or_none = saved.name if isinstance(saved, Ref) else None
-        self._slots.add(slot, name_or_none, replaceable=in_object)
-        if in_object:
-            self._follow_device(value, saved)
-        return lambda: self._arrays[name_or_none or ""] if self._slots.is_replaced(slot) else value
+        source = saved.name if isinstance(saved, Ref) else None
+        self._slots.add(slot, source, replaceable=in_object)
+        if not in_object or source is None:
+            return lambda: value
+        self._taken.follow_device(value, saved)
+        return lambda: self._taken.arrays[source] if self._slots.is_replaced(slot) else value
 
-    def _match_state(self, value: Any, state: State, saved: Node, place: _Place) -> Finish:
+    def _match_state(self, value: Any, state: State, saved: Node, place: Place) -> Finish:
         self.states.append((value, state, place.path))
         if isinstance(state.tree, Open) and saved is ABSENT:
             self._slots.missing.append(
@@ -299,13 +246,13 @@ class Match:
             return lambda: value
         if state.objections and saved is not ABSENT:
             self._slots.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
-        rule = _Rule.OBJECT if state.type == "object" else _Rule.TARGET
+        rule = Rule.OBJECT if state.type == "object" else Rule.TARGET
         place = place.inside()._replace(rule=rule, device=state.device)
         first, node = len(self._slots.unmatched), saved if state.saved is None else state.saved
         if isinstance(state.tree, dict):
             inner = self._match_container(state.tree, node, place, is_same_class(value, saved))
         elif isinstance(state.tree, Open) and state.type:  # a value that is made whole
-            inner = self._take(node if is_data(node) else None, place)
+            inner = self._taken.add(node if is_data(node) else None, place)
         else:
             node = Pairs(node.type, node.items, node.metadata) if isinstance(node, Pairs) else node
             inner = self._match(state.tree, node, place)
@@ -322,7 +269,7 @@ class Match:
         return finish
 
     def _match_container(
-        self, value: Any, saved: Node, place: _Place, grows: bool = False
+        self, value: Any, saved: Node, place: Place, grows: bool = False
     ) -> Finish:
         """Match part by part. A mapping gains the other values, and tensors too if it `grows`."""
         old, theirs = dict(children(value)), parts(saved, place.path)
@@ -345,7 +292,7 @@ class Match:
             if contains(node, is_per_rank):  # leaving it out is how the rest is resharded
                 self._spared.update(references(node))
             elif can_gain and is_data(node) and (grows or not contains(node, is_tensor)):
-                finishes[key] = self._take(node, place.inside(key))
+                finishes[key] = self._taken.add(node, place.inside(key))
             else:
                 self._keep(None, node, place.inside(key))
 

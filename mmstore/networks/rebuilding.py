@@ -33,8 +33,9 @@ class Values(Decoder):
         return self._made[key]
 
     def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
-        shared = recipe_of(node).get("id") if is_generator(node) else None
-        return self.once(shared, lambda: self._value(node, path))
+        if not is_generator(node):
+            return self._value(node, path)
+        return self.once(recipe_of(node).get("id"), lambda: self._value(node, path))
 
     def _value(self, node: Atom | Items | Pairs, path: Path) -> Any:
         value = super().build(node, path)
@@ -133,14 +134,14 @@ class Rebuilder(Values):
 
 def can_make(node: Node) -> bool:
     """Return whether `node` is data, or plain objects of registered classes that hold data."""
+    return not contains(node, _is_unknown)
 
-    def is_unknown(part: Node) -> bool:
-        if not is_object(part):
-            return is_code(part)
-        plain = isinstance(part, Pairs) and part.type in ("object", "enum")
-        return not (plain and registered(recipe_of(part).get("class")))
 
-    return not contains(node, is_unknown)
+def _is_unknown(node: Node) -> bool:
+    if not is_object(node):
+        return is_code(node)
+    plain = isinstance(node, Pairs) and node.type in ("object", "enum")
+    return not (plain and registered(recipe_of(node).get("class")))
 
 
 def _code(node: Atom, path: Path) -> Any:

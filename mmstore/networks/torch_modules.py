@@ -69,13 +69,16 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
     if isinstance(saved, Pairs) and unlisted:
         more = [(part.key, part.node) for part in unlisted if part.node is not ABSENT]
         saved = Pairs(saved.type, [*saved.items, *more], saved.metadata)
-    metadata = decode(saved.metadata) if isinstance(saved, Pairs) else None
+    is_stock = bool(descs) and _loads_only_by_copying(found)
+    # Only a hook or a loader of the module's own has a use for this.
+    metadata = decode(saved.metadata) if isinstance(saved, Pairs) and not is_stock else None
 
     def restore(new: Any) -> None:
         for key, module, name, old, _ in unlisted:
             if (value := new.pop(key)) is not (old.value if isinstance(old, Open) else old):
                 setattr(module, name, value)
-        if not _is_loaded(found, new):
+        # The call would copy each tensor to itself, which takes longer than reading the file.
+        if not (is_stock and _are_own(found, new)):
             _load_state_dict(root, new, metadata)
         for module, _ in distinct.values():
             if isinstance(module, torch.nn.RNNBase):
@@ -99,24 +102,27 @@ def common_device(tensors: Iterable[Any]) -> str:
     return device_of(samples[0]) if len(samples) == 1 else CPU
 
 
-def _is_loaded(modules: dict[str, Any], state: dict[str, Any]) -> bool:
-    """Return whether `load_state_dict` would only copy each tensor of `state` to itself.
-
-    That call takes longer than reading the tensors, and its time grows with the square of a
-    module's width.
-    """
+def _loads_only_by_copying(modules: dict[str, Any]) -> bool:
+    """Return whether `load_state_dict` runs no hook and no method but torch's plain ones."""
     nn = import_torch().nn
     # Batch normalization's own loader only supplies a counter that an old file lacks.
-    idle = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
+    plain = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
     if getattr(modules[""].load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
         return False
-    own = {}
-    for prefix, module in modules.items():
-        has_hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-        if has_hooks or getattr(module._load_from_state_dict, "__func__", None) not in idle:
-            return False
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            own[join(prefix, name)] = tensor
+    return all(
+        getattr(module._load_from_state_dict, "__func__", None) in plain
+        and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+        for module in modules.values()
+    )
+
+
+def _are_own(modules: dict[str, Any], state: dict[str, Any]) -> bool:
+    """Return whether each value in `state` is the very parameter or buffer that its key names."""
+    own = {
+        join(prefix, name): tensor
+        for prefix, module in modules.items()
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+    }
     return all(own.get(key, ABSENT) is value for key, value in state.items())
 
 

@@ -10,7 +10,7 @@ import torch
 
 import mmstore as mm
 from mmstore.api import transfers
-from mmstore.native import crowds, records
+from mmstore.native import crowds, manifest, records
 from tests.gpu.samples import assert_same
 
 SHAPES = [(), (1,), (3, 1, 5), (17,), (64,)]
@@ -57,7 +57,7 @@ def test_the_file_and_what_it_loads_as_are_the_usual_ones(path, make, monkeypatc
         mm.save(state, path, attrs={"epoch": 3})
     assert path.read_bytes() == expected
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transfers, "reading", None)
+        patch.setattr(transfers, "contents_of", None)
         results = [mm.load(path), mm.load(path, verify=False), mm.load(path, into=target)]
         as_torch, as_numpy = (mm.load(path, framework=name) for name in ("torch", "numpy"))
     assert results[2] is target
@@ -202,3 +202,12 @@ def test_the_collector_is_left_as_it_was_found(path, enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("into", [None, tensors])
+def test_a_file_that_is_no_crowd_is_parsed_once(path, into, monkeypatch):
+    mm.save(state := tensors() | {"step": 7}, path)
+    read, calls = manifest.read_record, []
+    monkeypatch.setattr(manifest, "read_record", lambda *a: calls.append(a[1]) or read(*a))
+    assert general(mm.load(path, into=into and into(1))) == general(state)
+    assert len(calls) == len(set(calls)) > 0
