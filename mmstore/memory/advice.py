@@ -23,12 +23,11 @@ def drop_cached(file: File, offset: int, nbytes: int) -> None:
         os.posix_fadvise(file.fd, offset, nbytes, os.POSIX_FADV_DONTNEED)
 
 
-def populate(start: int, nbytes: int) -> None:
-    """Map a file's pages now. A read error here is no SIGBUS."""
-    if sys.platform == "linux":
-        _advise(start, nbytes, _MADV_POPULATE_READ)
+def populate(start: int, nbytes: int) -> bool:
+    """Map a file's pages now, and return whether that worked. A read error here is no SIGBUS."""
+    return sys.platform == "linux" and _advise(start, nbytes, _MADV_POPULATE_READ)
 
 
-def _advise(start: int, nbytes: int, advice: int) -> None:
+def _advise(start: int, nbytes: int, advice: int) -> bool:
     first = start - start % mmap.PAGESIZE
-    LIBC.madvise(ctypes.c_void_p(first), ctypes.c_size_t(start + nbytes - first), advice)
+    return not LIBC.madvise(ctypes.c_void_p(first), ctypes.c_size_t(start + nbytes - first), advice)

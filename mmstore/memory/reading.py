@@ -1,58 +1,29 @@
-"""The way out of a file: large parallel reads, with each piece hashed while it is in the cache."""
+"""Making `Contents` ready to be read: received, verified, and copied where they are wanted."""
 
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from mmstore.errors import BusyError, CorruptError, FormatError, UnsupportedError
 from mmstore.layout.dtypes import Array
-from mmstore.memory import uncached
+from mmstore.memory.blocks import Block, blocks_of, read_all
 from mmstore.memory.channels import Channel, temporary_image
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import copy_bytes
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.files import round_up
 from mmstore.memory.images import ImageMemory
-from mmstore.memory.view import CACHE_LINE, Memory, Range, Readable, Stored, View
-from mmstore.memory.workers import CHUNK, run_all, threads_for
+from mmstore.memory.view import CACHE_LINE, Memory, Stored, View, address
+from mmstore.memory.workers import run_all, threads_for
 
-_PIECE = 512 << 10  # small enough to be hashed from the L2 cache
 _HOLD_IN_MEMORY = 128 << 20  # a channel's bytes wait in a temporary file when there are more
 
 
 class StaleError(BusyError):
     """A checksum failed because a writer has since changed the tensor."""
-
-
-class Block(NamedTuple):
-    """Bytes of a file to read into `out`, or to check against `expected`, or both."""
-
-    key: Any
-    source: Readable
-    start: int
-    nbytes: int
-    out: Array | None
-    expected: str | None
-
-
-def digest(source: Readable, start: int, nbytes: int, scratch: Array) -> "xxhash.xxh3_64":
-    """Return the hasher's state after some bytes of `source`, read through `scratch`."""
-    hasher = xxhash.xxh3_64()
-    for at in range(0, nbytes, scratch.size):
-        piece = scratch[: nbytes - at]
-        source.read_into(piece, start + at)
-        hasher.update(piece.data)
-    return hasher
-
-
-def new_scratch() -> Array:
-    """Return a buffer for `digest`."""
-    return np.empty(_PIECE, np.uint8)
 
 
 def read_blocks(
@@ -69,76 +40,11 @@ def read_blocks(
             copy_bytes(memory.data, out)
             out = None
         if stored:
-            for block in blocks_of(
-                memory, stored, memory.nbytes, (start, stop), out, verify=verify
-            ):
+            assert out is None or (out.size == memory.nbytes and out.flags.carray)
+            at = None if out is None else address(out)
+            for block in blocks_of(memory, stored, memory.nbytes, (start, stop), at, verify=verify):
                 blocks[id(memory), block.start] = block
     return read_all(blocks.values())
-
-
-def blocks_of(
-    key: Any, stored: Stored, nbytes: int, wanted: Range, out: Array | None, *, verify: bool
-) -> list[Block]:
-    """Return the blocks that hold the range `wanted` of `nbytes`, all of which `out` would take."""
-    blocks, step, sums = [], stored.block, stored.sums if verify else ()
-    for at in (
-        range(wanted[0] - wanted[0] % step, wanted[1], step) if sums or out is not None else ()
-    ):
-        size, expected = min(step, nbytes - at), sums[at // step] if sums else None
-        if expected or out is not None:
-            part = None if out is None else out[at : at + size]
-            blocks.append(Block(key, stored.source, stored.start + at, size, part, expected))
-    return blocks
-
-
-def read_all(blocks: Collection[Block]) -> set[Any]:
-    """Read blocks on several threads, and return the keys of those that fail their checksum."""
-    damaged: set[Any] = set()
-    total = sum([block.nbytes for block in blocks])
-    largest = max(blocks, key=lambda block: block.nbytes) if total >= 2 * CHUNK else None
-    is_cold = bool(largest and uncached.is_on_disk(largest.source, largest.start, largest.nbytes))
-
-    def start_worker() -> Callable[[list[Block]], None]:
-        scratch = new_scratch()
-
-        def work(batch: list[Block]) -> None:
-            for block in batch:
-                if is_cold:
-                    uncached.cache(block.source, block.start, block.nbytes)
-                if not _read(block, scratch):
-                    damaged.add(block.key)
-
-        return work
-
-    run_all(start_worker, _batches(blocks), threads_for(total, waiting=is_cold))
-    return damaged
-
-
-def _read(block: Block, scratch: Array) -> bool:
-    if block.out is None:
-        return (
-            digest(block.source, block.start, block.nbytes, scratch).hexdigest() == block.expected
-        )
-    if block.expected is None:
-        block.source.read_into(block.out, block.start)
-        return True
-    hasher = xxhash.xxh3_64()
-    for at in range(0, block.nbytes, _PIECE):
-        piece = block.out[at : at + _PIECE]
-        block.source.read_into(piece, block.start + at)
-        hasher.update(piece.data)
-    return hasher.hexdigest() == block.expected
-
-
-def _batches(blocks: Iterable[Block]) -> Iterator[list[Block]]:
-    batch, size = [], 0
-    for block in blocks:
-        batch.append(block)
-        size += block.nbytes
-        if size >= CHUNK:
-            yield batch
-            batch, size = [], 0
-    yield batch
 
 
 def fetch(

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
 
@@ -14,19 +15,39 @@ from mmstore.memory.files import Directory, File, naming
 from mmstore.memory.locks import NO_LOCKS, WriterLock
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
-_SWEEP_GAP = 8  # saves that ran side by side, and ended, leave gaps in the numbers of temporaries
+SWEEP_GAP = 8  # saves that ran side by side, and ended, leave gaps in the numbers of temporaries
 
 
 def lock_path(path: str, *, brief: bool = False) -> tuple[File, WriterLock]:
     """Open `path` for writing and take its writer lock."""
     while True:
-        file = File.open(path, os.O_RDWR | os.O_NONBLOCK)
+        try:
+            file = File.open(path, os.O_RDWR | os.O_NONBLOCK)  # or a device could hang here
+        except BlockingIOError:  # a reader has a lease, and gives way to one who waits
+            file = File.open(path, os.O_RDWR)
         file.check_regular()
         lock = WriterLock(file, brief=brief)
         # If a save came in between, commits would go to a file that has no name.
         if file.is_at(path):
             return file, lock
         lock.release()
+
+
+def hidden_names(name: str, suffix: str) -> Iterator[str]:
+    """Yield the names under which what will be called `name` may be prepared."""
+    # Predictable, so that finding litter needs no listing of a large directory.
+    stem = xxhash.xxh3_64_hexdigest(os.fsencode(name))
+    return (f".mmstore-{stem}-{number}.{suffix}" for number in itertools.count())
+
+
+def inherit_permissions(new: int | str, old: str) -> None:
+    """Give a descriptor or a path the owner and the mode of what is at `old`, if anything is."""
+    with suppress(FileNotFoundError):
+        status = os.stat(old)
+        with suppress(OSError):
+            os.chown(new, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
+        with suppress(PermissionError):  # on a file system that has no modes
+            os.chmod(new, stat.S_IMODE(status.st_mode))
 
 
 class Replacement:
@@ -95,7 +116,7 @@ class Replacement:
                 return self._link_first()
             if not (old or self._locked or self._lock is None):
                 return False
-            for name in self._temporary_names():
+            for name in hidden_names(self._name, "tmp"):
                 if self._temporary:
                     break
                 with suppress(FileExistsError):
@@ -140,21 +161,16 @@ class Replacement:
                 raise
             return None
 
-    def _temporary_names(self) -> "map[str]":
-        # Predictable, so that finding litter needs no listing of a large directory.
-        stem = xxhash.xxh3_64_hexdigest(os.fsencode(self._name))
-        return map(f".mmstore-{stem}-{{}}.tmp".format, itertools.count())
-
     def _sweep(self) -> None:
         """Remove the temporaries of killed saves. A running save holds the lock of its own."""
         missing = 0
-        for name in self._temporary_names():
+        for name in hidden_names(self._name, "tmp"):
             try:
                 _, lock = lock_path(os.path.join(self._directory.path, name), brief=True)
             except (Error, PermissionError):
                 continue
             except OSError:
-                if (missing := missing + 1) == _SWEEP_GAP:
+                if (missing := missing + 1) == SWEEP_GAP:
                     return
                 continue
             with suppress(OSError):
@@ -164,15 +180,15 @@ class Replacement:
     def _create(self) -> None:
         if (fd := self._directory.create_unnamed()) is not None:
             self._adopt(File(fd, self._path))
-            self._inherit_permissions()
+            inherit_permissions(self.file.fd, self._target)
             return
-        for name in self._temporary_names():
+        for name in hidden_names(self._name, "tmp"):
             path = os.path.join(self._directory.path, name)
             with suppress(FileExistsError, BusyError):
                 self._adopt(File(self._directory.create(name), self._path, path))
                 if self.file.is_at(path):  # or another save swept it before it was locked
                     self._temporary = name
-                    self._inherit_permissions()
+                    inherit_permissions(self.file.fd, self._target)
                     return
 
     def _adopt(self, file: File) -> None:
@@ -182,11 +198,3 @@ class Replacement:
         except OSError as error:
             if error.errno not in NO_LOCKS:
                 raise
-
-    def _inherit_permissions(self) -> None:
-        with suppress(FileNotFoundError):
-            old = os.stat(self._target)
-            with suppress(OSError):
-                os.fchown(self.file.fd, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
-            with suppress(PermissionError):  # on a file system that has no modes
-                os.fchmod(self.file.fd, stat.S_IMODE(old.st_mode))

@@ -2,16 +2,25 @@
 
 import ctypes
 import mmap
+import operator
 import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import TypeAlias
 
 from mmstore.layout.dtypes import Array
 from mmstore.memory import advice
+from mmstore.memory.advice import LARGE_PAGE
 from mmstore.memory.files import LIBC, PAGE, File, round_up
 from mmstore.memory.images import Image
 from mmstore.memory.view import Readable
 from mmstore.memory.windows import Window
+from mmstore.memory.workers import CHUNK, run_all, threads_for
 
+Span: TypeAlias = tuple[Readable, int, int]  # from a start to a stop
+
+_LEAD = 32  # spans; further ahead, a file larger than memory would push itself out of the cache
 _WORTH_ASKING = 1 << 20
 _SAMPLE = 16  # pages that speak for a whole read
 
@@ -54,13 +63,58 @@ def is_on_disk(source: Readable, start: int, nbytes: int) -> bool:
     return not _is_cached(source, start, nbytes)
 
 
-def cache(source: Readable, start: int, nbytes: int) -> None:
+class ReadAhead:
+    """Keeps the disk busy with the spans that come next, while a reader works through them."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self._spans, self._is_over = spans, False
+        self._nbytes = sum([stop - start for _, start, stop in spans])
+        self._room = threading.Semaphore(_LEAD)
+        large = [span for span in spans if span[2] - span[1] >= _WORTH_ASKING]
+        self.is_needed = self._nbytes >= 2 * CHUNK and any(
+            is_on_disk(source, start, stop - start)
+            for source, start, stop in large[len(large) // 2 :][:1] + large[-1:]
+        )
+
+    def advance(self) -> None:
+        """Say that the reader has come to another span."""
+        if self.is_needed:
+            self._room.release()
+
+    def beside(self, read: Callable[[], None]) -> None:
+        """Call `read`, and meanwhile fetch the spans if they are not in the page cache."""
+        threads = threads_for(self._nbytes, waiting=True)
+
+        def read_and_stop() -> None:
+            try:
+                read()
+            finally:
+                self._is_over = True
+                self._room.release()
+
+        def fetch() -> None:
+            run_all(lambda: lambda span: cache(*span), self._paced(), threads)
+
+        if self.is_needed:
+            run_all(lambda: operator.call, [read_and_stop, fetch], min(threads, 2))
+        else:
+            read()
+
+    def _paced(self) -> Iterator[Span]:
+        for span in self._spans:
+            if self._is_over or not self._room.acquire():
+                return
+            yield span
+
+
+def cache(source: Readable, start: int, stop: int) -> None:
     """Bring a range into the page cache in pages of 2 MiB. A read asks the disk for far less."""
-    if isinstance(source, Image) and is_on_disk(source, start, nbytes):
+    if isinstance(source, Image) and is_on_disk(source, start, nbytes := stop - start):
         # Not the image's own window, which would keep the pages mapped.
         start += source.base
-        window = Window(source.file, start, start + max(nbytes, advice.LARGE_PAGE), shared=False)
-        advice.prefer_large_pages(window.address(window.start), window.stop - window.start)
+        first, last = start - start % LARGE_PAGE, round_up(start + nbytes, LARGE_PAGE)
+        window = Window(source.file, first, last, shared=False)
+        advice.prefer_large_pages(window.address(first), last - first)
         advice.populate(window.address(start), nbytes)
 
 

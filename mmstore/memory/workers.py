@@ -5,11 +5,13 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeAlias, TypeVar
 
 from mmstore.memory.files import LIBC
 
 T = TypeVar("T")
+Work: TypeAlias = Callable[[T], object]
 
 CHUNK = 4 << 20  # bytes in one piece: large enough that the GIL does not show
 _MAX_THREADS = 8  # enough to fill a disk's queue or the memory bus
@@ -34,26 +36,30 @@ def share_one_heap() -> None:
 
 
 def run_all(
-    start_worker: Callable[[], Callable[[T], object]], items: Iterable[T], threads: int
+    start_worker: Callable[[], Work[T] | AbstractContextManager[Work[T]]],
+    items: Iterable[T],
+    threads: int,
 ) -> None:
     """Hand each item to a worker, in order, and raise the first failure once all have stopped.
 
-    Each thread calls `start_worker` once, so it can own a buffer. The threads last for this call
-    only, which leaves nothing for a fork to break. `items` is advanced by one thread at a time.
-    They run in the caller's context, so they see what its transaction has changed.
+    Each thread calls `start_worker` once, so it can own a buffer, or a context that ends with its
+    work. The threads last for this call only, which leaves nothing for a fork to break. They run
+    in the caller's context, so they see what its transaction has changed. `items` is advanced by
+    one thread at a time.
     """
     queue, turn = iter(items), threading.Lock()
     failures: list[BaseException] = []
 
     def drain() -> None:
         try:
-            work = start_worker()
-            while not failures:
-                with turn:
-                    item = next(queue, None)
-                if item is None:
-                    return
-                work(item)
+            made = start_worker()
+            with made if isinstance(made, AbstractContextManager) else nullcontext(made) as work:
+                while not failures:
+                    with turn:
+                        item = next(queue, None)
+                    if item is None:
+                        return
+                    work(item)
         except BaseException as error:
             failures.append(error)
 

@@ -16,7 +16,9 @@ from mmstore.memory.view import CPU, address
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
-_PIECE = 512 << 10  # stays in the L2 cache from its copy, through its hash, to its write
+_PIECE = 256 << 10  # stays in the L2 cache from its copy, through its hash, to its write
+_DIRECT_PIECE = 4 << 20
+_ZEROS = np.zeros(PAGE, np.uint8)
 
 
 class Writable(Protocol):
@@ -69,54 +71,72 @@ def write_runs(
     bypass = (
         target.direct() if isinstance(target, File) and direct and total >= _DIRECT_FROM else None
     )
-    room = min(max(CHUNK, block), total + PAGE * len(runs)) + PAGE
     threads = threads_for(total, waiting=bypass is not None) if is_file else 1
-    is_cached = is_file and bypass is None
 
-    def write(chunk: _Chunk, slot: Array) -> None:
-        at = 0
-        for piece in chunk.blocks:
-            first = piece.start - chunk.start
-            slot[at:first], at = 0, first
-            for part in piece.parts:
-                if isinstance(part, np.ndarray):
-                    slot[at : at + part.size] = part
-                at += part.size
-            # Hashing a copy keeps the checksums true even if another thread changes the source.
-            index = (piece.start - runs[piece.run].start) // block
-            sums[piece.run][index] = xxhash.xxh3_64_hexdigest(slot[first:at].data)
-        slot[at : chunk.stop - chunk.start] = 0
-        aligned = chunk.start % PAGE == chunk.stop % PAGE == 0
-        sink = bypass if bypass and aligned else target
-        sink.write(slot[: chunk.stop - chunk.start], chunk.start)
-
-    def write_in_pieces(chunk: _Chunk, slot: Array) -> None:
-        piece = chunk.blocks[0]
-        if piece.nbytes <= _PIECE:
-            write(chunk, slot)
-            return
-        hasher, at = xxhash.xxh3_64(), piece.start
-        for part in piece.parts:
-            # On the file's own multiples, or the kernel would fill its cache with small pages.
-            for data in np.split(part, range(_PIECE - at % _PIECE, part.size, _PIECE)):
-                np.copyto(copied := slot[: data.size], data)
-                hasher.update(copied.data)
-                target.write(copied, at)
-                at += data.size
-        sums[piece.run][(piece.start - runs[piece.run].start) // block] = hasher.hexdigest()
-        target.write(bytes(chunk.stop - at), at)
+    def write(chunk: _Chunk, slot: Array, grain: int) -> None:
+        stage = _Stage(target, bypass, slot, chunk.start, grain)
+        for start, _, parts, run in chunk.blocks:
+            stage.pad_to(start)
+            hasher = xxhash.xxh3_64()
+            for part in parts:
+                stage.add(part, hasher)
+            sums[run][(start - runs[run].start) // block] = hasher.hexdigest()
+        stage.pad_to(chunk.stop)
+        stage.flush()
 
     def start_worker() -> Callable[[_Chunk], None]:
+        room = _DIRECT_PIECE if bypass else _PIECE
         slot = np.frombuffer(mmap.mmap(-1, room, mmap.MAP_PRIVATE), np.uint8)
         prefer_large_pages(address(slot), room)  # a direct write takes one segment for each page
-        return lambda chunk: (write_in_pieces if is_cached else write)(chunk, slot)
+        # On the file's own multiples, or the kernel would fill its cache with small pages.
+        return lambda chunk: write(chunk, slot, PAGE if bypass else room)
 
     if block <= CHUNK and any(run.on_gpu for run in runs):
-        _write_from_gpu(runs, block, write, threads)
+        _write_from_gpu(runs, block, lambda chunk, slot: write(chunk, slot, 1), threads)
     else:
-        limit = min(_PIECE, CHUNK) if is_cached else CHUNK
-        run_all(start_worker, _chunks(_blocks(runs, block), limit), threads)
+        run_all(start_worker, _chunks(_blocks(runs, block), CHUNK, 2 * CHUNK), threads)
     return ["".join(run) for run in sums]
+
+
+class _Stage:
+    """Bytes on their way to `target` from `start` on, written each time that `slot` is full.
+
+    It counts as full early, at a multiple of `grain` in the file.
+    """
+
+    def __init__(
+        self, target: Writable, bypass: File | None, slot: Array, start: int, grain: int
+    ) -> None:
+        self._target, self._bypass, self._slot, self._start = target, bypass, slot, start
+        self._filled, self._room = 0, slot.size - start % grain
+
+    def add(self, part: Any, hasher: "xxhash.xxh3_64 | None" = None) -> None:
+        """Take an array, or pass over what a GPU has already put in the slot."""
+        done = 0
+        while done < part.size:
+            if self._filled == self._room:
+                self.flush()
+            space = self._slot[self._filled : min(self._room, self._filled + part.size - done)]
+            if isinstance(part, np.ndarray):
+                space[:] = part[done : done + space.size]
+            if hasher:  # of the copy, which stays true even if another thread changes the source
+                hasher.update(space.data)
+            self._filled, done = self._filled + space.size, done + space.size
+
+    def pad_to(self, offset: int) -> None:
+        """Add zeros up to `offset`, which is at most a page away."""
+        if gap := offset - self._start - self._filled:
+            self.add(_ZEROS[:gap])
+
+    def flush(self) -> None:
+        """Write what is held. Only whole pages can bypass the cache."""
+        data, start, paged = self._slot[: self._filled], self._start, 0
+        if self._bypass and not start % PAGE:
+            paged = data.size - data.size % PAGE
+            self._bypass.write(data[:paged], start)
+        if paged < data.size:
+            self._target.write(data[paged:], start + paged)
+        self._start, self._filled, self._room = start + data.size, 0, self._slot.size
 
 
 def _write_from_gpu(
@@ -135,7 +155,7 @@ def _write_from_gpu(
             run._replace(slabs=functools.partial(outflow.slabs, run.on_gpu)) if run.on_gpu else run
             for run in runs
         ]
-        run_all(lambda: work, _chunks(_blocks(runs, block), CHUNK), threads)
+        run_all(lambda: work, _chunks(_blocks(runs, block), CHUNK, CHUNK), threads)
 
 
 def _blocks(runs: Sequence[Run], block: int) -> Iterator[_Block]:
@@ -154,13 +174,17 @@ def _blocks(runs: Sequence[Run], block: int) -> Iterator[_Block]:
             yield _Block(start, filled, parts, index)
 
 
-def _chunks(blocks: Iterable[_Block], limit: int) -> Iterator[_Chunk]:
-    """Join neighbours up to `limit` bytes. A block that has more is a chunk by itself."""
+def _chunks(blocks: Iterable[_Block], limit: int, most: int) -> Iterator[_Chunk]:
+    """Join neighbours up to `limit` bytes, or up to `most` where a cut would be inside a page.
+
+    A block that has more is a chunk by itself.
+    """
     held: list[_Block] = []
     start = stop = 0
     for block in blocks:
         adjacent = stop <= block.start <= round_up(stop, PAGE)
-        if held and not (adjacent and block.start + block.nbytes - start <= limit):
+        fits = block.start + block.nbytes - start <= (most if block.start % PAGE else limit)
+        if held and not (adjacent and fits):
             yield _Chunk(start, block.start if adjacent else stop, held)
             held = []
         if not held:

@@ -4,9 +4,9 @@ from mmstore.errors import LayoutError, MismatchError
 from mmstore.layout.desc import Desc, axis_order, digits, tag_strides
 from mmstore.layout.geometry import is_dense, packed, strided
 from mmstore.layout.tags import Tag, parse_tag
+from mmstore.memory.blocks import digest, new_scratch
 from mmstore.memory.contents import Item
 from mmstore.memory.copying import check_copy
-from mmstore.memory.reading import digest, new_scratch
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import View
 from mmstore.memory.writing import Run, write_runs

@@ -17,13 +17,14 @@ import xxhash
 
 from mmstore.errors import Error
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array, dtype_name
+from mmstore.layout.dtypes import dtype_name
+from mmstore.memory.blocks import Block, blocks_of, read_all
+from mmstore.memory.collecting import uncollected
 from mmstore.memory.files import PAGE, File
-from mmstore.memory.images import Image, read_bytes
+from mmstore.memory.images import Image
 from mmstore.memory.plain import Plain
-from mmstore.memory.reading import blocks_of, read_all
 from mmstore.memory.structure import Node, Pairs, is_mapping
-from mmstore.memory.view import Loan, Stored, address
+from mmstore.memory.view import Stored, bytes_at
 from mmstore.memory.workers import CHUNK
 from mmstore.memory.writing import Run, write_runs
 from mmstore.native import records
@@ -56,7 +57,7 @@ def write_crowd(
         if _are_tiny(sizes, records.BLOCK):
             return _write_joined(file, starts, sizes, plain.addresses)
         runs = [
-            Run(start, size, functools.partial(list, [_bytes_at(source, size)]))
+            Run(start, size, functools.partial(list, [bytes_at(source, size)]))
             for start, size, source in zip(starts, sizes, plain.addresses, strict=True)
         ]
         return write_runs(file, runs, records.BLOCK, direct=direct)
@@ -92,29 +93,19 @@ class Crowd(NamedTuple):
 
     def read(self, targets: Sequence[int] | None, *, verify: bool) -> bool:
         """Copy each tensor to its address if given any, and return whether all are intact."""
-        sizes = [desc.nbytes for desc in self.descs]
-        if _are_tiny(sizes, self.block):
-            return self._read_joined(sizes, targets, verify)
-        blocks = []
-        for k, size in enumerate(sizes):
-            stored = Stored(self.image, self.starts[k], split_sums(self.sums[k]), self.block)
-            out = _bytes_at(targets[k], size) if targets else None
-            blocks += blocks_of(k, stored, size, (0, size), out, verify=verify)
-        return not read_all(blocks)
+        return not read_all(self._blocks(targets, verify))
 
-    def _read_joined(self, sizes: list[int], targets: Sequence[int] | None, verify: bool) -> bool:
-        starts = self.starts
-        for group, first, nbytes in _groups(starts, sizes):
-            data = read_bytes(self.image, first, nbytes)
-            parts = (data[starts[k] - first : starts[k] - first + sizes[k]] for k in group)
-            found = map(xxhash.xxh3_64_hexdigest, parts)
-            if verify and list(found) != self.sums[group.start : group.stop]:
-                return False
-            if targets:
-                base = address(np.frombuffer(data, np.uint8)) - first
-                for k in group:
-                    ctypes.memmove(targets[k], base + starts[k], sizes[k])
-        return True
+    @uncollected
+    def _blocks(self, targets: Sequence[int] | None, verify: bool) -> list[Block]:
+        blocks, image = [], self.image
+        outs = targets or [None] * len(self.starts)
+        for start, desc, out, sums in zip(self.starts, self.descs, outs, self.sums, strict=True):
+            if (size := desc.nbytes) <= self.block:
+                blocks.append(Block(None, image, start, size, out, sums if verify else None))
+            else:
+                stored = Stored(image, start, split_sums(sums), self.block)
+                blocks += blocks_of(None, stored, size, (0, size), out, verify=verify)
+        return blocks
 
 
 @contextmanager
@@ -154,10 +145,6 @@ def _as_crowd(reader: Reader) -> Crowd | None:
 
 def _are_tiny(sizes: Sequence[int], block: int) -> bool:
     return sum(sizes) <= _TINY * len(sizes) and max(sizes) <= block
-
-
-def _bytes_at(start: int, nbytes: int) -> Array:
-    return np.asarray(Loan(start, nbytes, None, writable=True))
 
 
 def _groups(starts: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[range, int, int]]:

@@ -1,8 +1,10 @@
 """Large transfers to and from files that the page cache does not have."""
 
+import fcntl
 import io
 import mmap
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +36,8 @@ def test_a_load_from_the_disk_leaves_the_file_cached_and_unmapped(path, monkeypa
     mm.save(STATE, path)
     if not uncached.is_on_disk(evict(path), 0, 8 << 20):
         pytest.skip("this file system keeps every file in memory")
-    calls, populate = [], uncached.advice.populate
-    monkeypatch.setattr(uncached.advice, "populate", lambda *a: calls.append(populate(*a)))
+    calls, cache = [], uncached.cache
+    monkeypatch.setattr(uncached, "cache", lambda *a: calls.append(cache(*a)))
     loaded = mm.load(path)
     assert calls and all(np.array_equal(loaded[name], STATE[name]) for name in STATE)
     assert str(path) not in Path("/proc/self/maps").read_text()
@@ -53,3 +55,41 @@ def test_an_image_that_fills_its_file_as_it_goes_is_never_read_past(path):
     pages = np.frombuffer(mmap.mmap(-1, 3 << 20), np.uint8)
     uncached.PageReader().read(Lazy(evict(path).file), 0, 2 << 20, pages)
     assert (pages[: 2 << 20] == 7).all()
+
+
+def test_reading_ahead_keeps_its_distance_and_ends_with_the_reader(monkeypatch):
+    def read():
+        for wanted in (uncached._LEAD, uncached._LEAD + 1):
+            while len(fetched) < wanted:
+                time.sleep(0.001)
+            time.sleep(0.02)
+            assert sorted(fetched) == spans[:wanted]
+            if wanted == uncached._LEAD:
+                ahead.advance()
+        raise KeyboardInterrupt
+
+    spans, fetched = [("file", k << 22, k + 1 << 22) for k in range(100)], []
+    monkeypatch.setattr(uncached, "is_on_disk", lambda *_: True)
+    monkeypatch.setattr(uncached, "cache", lambda *span: fetched.append(span))
+    with pytest.raises(KeyboardInterrupt):
+        (ahead := uncached.ReadAhead(spans)).beside(read)
+    assert len(fetched) <= uncached._LEAD + 2
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_a_large_file_of_ragged_tensors_is_what_a_channel_gets(path, monkeypatch, sync):
+    sizes = [*RANDOM.integers(1, 70_000, 300), (4 << 20) + 1, 9, 4 << 20, 17 << 20, 3]
+    state = {str(k): RANDOM.integers(1, 256, n, np.uint8) for k, n in enumerate(sizes)}
+    cached, write = [], File.write
+
+    def counted(file, data, offset):
+        if not fcntl.fcntl(file.fd, fcntl.F_GETFL) & os.O_DIRECT:
+            cached.append(len(data))
+        write(file, data, offset)
+
+    monkeypatch.setattr(File, "write", counted)
+    mm.save(state, path, sync=sync)
+    mm.save(state, channel := io.BytesIO())
+    assert path.read_bytes() == channel.getvalue()
+    if sync and File.open(str(path), os.O_RDONLY).direct():
+        assert sum(cached) < sum(sizes) / 3

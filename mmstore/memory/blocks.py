@@ -1,0 +1,169 @@
+"""The way out of a file: blocks read on several threads, and hashed while they are in the cache."""
+
+import ctypes
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from mmstore.layout.dtypes import Array
+from mmstore.memory import uncached
+from mmstore.memory.files import PAGE
+from mmstore.memory.leases import Lease
+from mmstore.memory.view import Range, Readable, Stored, address, bytes_at
+from mmstore.memory.workers import CHUNK, run_all, threads_for
+
+_PIECE = 512 << 10  # small enough to be hashed from the L2 cache
+_TINY = 16 << 10  # mean bytes in a block, below which a call for each costs more than a copy
+_MAP_FROM = 8 << 20
+_COMPILE_AFTER = 1 << 30  # bytes on which the faster copy saves the time that compiling it takes
+
+_copied = 0  # by this process, in reads that the faster copy could have served
+
+
+class Block(NamedTuple):
+    """Bytes of a file to read to the address `out`, or to check against `expected`, or both."""
+
+    key: Any
+    source: Readable
+    start: int
+    nbytes: int
+    out: int | None
+    expected: str | None
+
+
+class _Batch(NamedTuple):
+    """Blocks that follow one another in a file."""
+
+    source: Readable
+    start: int
+    stop: int
+    blocks: list[Block]
+
+    def is_crowded(self) -> bool:
+        return 1 < len(self.blocks) >= (self.stop - self.start) / _TINY
+
+
+def digest(source: Readable, start: int, nbytes: int, scratch: Array) -> "xxhash.xxh3_64":
+    """Return the hasher's state after some bytes of `source`, read through `scratch`."""
+    hasher = xxhash.xxh3_64()
+    for at in range(0, nbytes, scratch.size):
+        piece = scratch[: nbytes - at]
+        source.read_into(piece, start + at)
+        hasher.update(piece.data)
+    return hasher
+
+
+def new_scratch() -> Array:
+    """Return a buffer for `digest`."""
+    return np.empty(_PIECE, np.uint8)
+
+
+def blocks_of(
+    key: Any, stored: Stored, nbytes: int, wanted: Range, out: int | None, *, verify: bool
+) -> list[Block]:
+    """Return the blocks that hold the range `wanted` of `nbytes`, all of which `out` would take."""
+    blocks, step, sums = [], stored.block, stored.sums if verify else ()
+    for at in range(wanted[0] - wanted[0] % step, wanted[1], step) if sums or out else ():
+        size, expected = min(step, nbytes - at), sums[at // step] if sums else None
+        if expected or out:
+            part = out and out + at
+            blocks.append(Block(key, stored.source, stored.start + at, size, part, expected))
+    return blocks
+
+
+def read_all(blocks: Collection[Block]) -> set[Any]:
+    """Read blocks, and return the keys of those that fail their checksum."""
+    batches = list(_batches(blocks))
+    # Threads would only take turns at the Python of a crowded batch.
+    total = sum([batch.stop - batch.start for batch in batches if not batch.is_crowded()])
+    is_mapped = total >= _MAP_FROM
+    copy = _copy_for(total) if is_mapped and any(b.out for b in blocks) else ctypes.memmove
+    damaged: set[Any] = set()
+    ahead = uncached.ReadAhead([batch[:3] for batch in batches])
+
+    @contextmanager
+    def start_worker() -> Iterator[Callable[[_Batch], None]]:
+        def work(batch: _Batch) -> None:
+            source, start, stop, members = batch
+            ahead.advance()
+            at = lease.locate(source, start, stop) if is_mapped else None
+            if at is None and batch.is_crowded():
+                source.read_into(joined := np.empty(stop - start, np.uint8), start)
+                at = address(joined)
+            if at is not None:
+                damaged.update(_take(batch, at, copy))
+                return
+            if ahead.is_needed:
+                uncached.cache(source, start, stop)
+            damaged.update(block.key for block in members if not _read(block, scratch))
+
+        scratch = new_scratch()
+        with Lease() as lease:
+            yield work
+
+    ahead.beside(lambda: run_all(start_worker, batches, threads_for(total)))
+    return damaged
+
+
+def _copy_for(nbytes: int) -> Callable[[int, int, int], object]:
+    global _copied
+    _copied += nbytes
+    if _copied < _COMPILE_AFTER:
+        return ctypes.memmove
+    from mmstore.kernels.cpu.bypass import bypassing_copy
+
+    return bypassing_copy()
+
+
+def _take(batch: _Batch, at: int, copy: Callable[[int, int, int], object]) -> Iterator[Any]:
+    """Serve a batch from unchanging bytes at `at`, and yield the keys of the blocks that fail."""
+    data = bytes_at(at, batch.stop - batch.start).data
+    for key, _, start, nbytes, out, expected in batch.blocks:
+        start -= batch.start
+        if out and expected and nbytes > _PIECE:
+            hasher = xxhash.xxh3_64()
+            for done in range(0, nbytes, _PIECE):
+                size = min(_PIECE, nbytes - done)
+                copy(out + done, at + start + done, size)
+                hasher.update(data[start + done : start + done + size])
+            if hasher.hexdigest() != expected:
+                yield key
+            continue
+        if out:
+            copy(out, at + start, nbytes)
+        if expected and xxhash.xxh3_64_hexdigest(data[start : start + nbytes]) != expected:
+            yield key
+
+
+def _read(block: Block, scratch: Array) -> bool:
+    _, source, start, nbytes, out, expected = block
+    if not out:
+        return digest(source, start, nbytes, scratch).hexdigest() == expected
+    target = bytes_at(out, nbytes)
+    if expected is None:
+        source.read_into(target, start)
+        return True
+    hasher = xxhash.xxh3_64()
+    for at in range(0, nbytes, _PIECE):
+        source.read_into(piece := target[at : at + _PIECE], start + at)
+        hasher.update(piece.data)
+    return hasher.hexdigest() == expected
+
+
+def _batches(blocks: Iterable[Block]) -> Iterator[_Batch]:
+    held: list[Block] = []
+    start = stop = 0
+    for block in blocks:
+        follows = held and block.source is held[0].source and stop <= block.start < stop + PAGE
+        if held and (not follows or stop - start >= CHUNK):
+            yield _Batch(held[0].source, start, stop, held)
+            held = []
+        if not held:
+            start = block.start
+        held.append(block)
+        stop = block.start + block.nbytes
+    if held:
+        yield _Batch(held[0].source, start, stop, held)

@@ -1,0 +1,85 @@
+"""Reading a file through a mapping, with no risk that a truncation kills the process.
+
+While a process holds a read lease, Linux makes whoever would write to the file or truncate it
+wait. The holder looks before each piece, and gives way as soon as anyone is waiting.
+"""
+
+import ctypes
+import fcntl
+import os
+import signal
+from contextlib import suppress
+from typing import Self
+
+from mmstore.memory import advice
+from mmstore.memory.files import LIBC, File
+from mmstore.memory.images import Image
+from mmstore.memory.view import Readable
+from mmstore.memory.windows import Window
+
+# ext4, XFS, Btrfs, tmpfs and overlayfs. On a network's file system a writer need not ask us.
+_LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630)
+_MOST_MAPPED = 16 << 20  # or all that has been read would count as this process's memory
+
+
+class Lease:
+    """One thread's hold on one file at a time.
+
+    There is none on a file that belongs to another user, or that anyone has open for writing.
+    """
+
+    def __init__(self) -> None:
+        self._source: Readable | None = None
+        self._file: File | None = None
+        self._window: Window | None = None
+        self._mapped = 0  # bytes, since the window was last emptied
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._release()
+
+    def locate(self, source: Readable, start: int, stop: int) -> int | None:
+        """Return the address of some bytes, good until the next call, or `None`: read them."""
+        if source is not self._source:
+            self._release()
+            self._source = source
+            # Not a subclass, whose file may have only what has been fetched or unpacked so far.
+            if type(source) is Image and hasattr(fcntl, "F_SETLEASE"):
+                with suppress(OSError):
+                    self._take(source.file)
+        file, window = self._file, self._window
+        if file and window and isinstance(source, Image):
+            if self._mapped >= _MOST_MAPPED:
+                window.forget_writes(0, window.stop)
+                self._mapped = 0
+            start, stop = source.base + start, source.base + stop
+            self._mapped += stop - start
+            # Mapping the pages now turns a read error into a refusal, where a fault would kill.
+            is_there = stop <= window.stop and advice.populate(window.address(start), stop - start)
+            if is_there and fcntl.fcntl(file.fd, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
+                return window.address(start)
+        self._release()
+        return None
+
+    def _take(self, file: File) -> None:
+        status = (ctypes.c_ulong * 32)()
+        if LIBC.fstatfs(file.fd, status) or status[0] not in _LOCAL:
+            return
+        file = self._file = file.reopen(os.O_RDONLY)
+        # A writer's arrival sends a signal, by default a fatal one. Ours is harmless, then off.
+        fcntl.fcntl(file.fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(file.fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(file.fd, fcntl.F_SETOWN, 0)
+        if size := file.size():
+            self._window = window = Window(file, 0, size, shared=False)
+            advice.prefer_large_pages(window.address(0), size)
+
+    def _release(self) -> None:
+        """Let writers in. The same file is not leased again."""
+        file, self._file, self._window, self._mapped = self._file, None, None, 0
+        if file:
+            with suppress(OSError):  # closing is not enough if a forked child has a copy
+                fcntl.fcntl(file.fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            file.close()

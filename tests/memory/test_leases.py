@@ -1,0 +1,155 @@
+"""Large loads, which read through a mapping while no writer wants the file."""
+
+import fcntl
+import os
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mmstore as mm
+from mmstore.memory import blocks, leases
+from mmstore.memory.files import File
+from tests.memory.streams import run_python
+
+RANDOM = np.random.default_rng(0)
+SIZES = (5, 9_000_001, 77, 600_000, 33_000, 12 << 20)
+FEW = {str(n): RANDOM.integers(1, 256, n, np.uint8) for n in SIZES}
+MANY = FEW | {f"tiny{n}": RANDOM.integers(1, 256, n, np.uint8) for n in range(1, 400)}
+
+
+def blank(state):
+    return {name: np.zeros_like(array) for name, array in state.items()}
+
+
+def same(found, expected):
+    return all(np.array_equal(found[name], array) for name, array in expected.items())
+
+
+@pytest.fixture
+def mapped(path, monkeypatch):
+    """A list that says of each batch whether it was read through a mapping."""
+    path.touch()
+    with open(path, "rb") as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError:
+            pytest.skip("this file system has no leases")
+    answers, locate = [], leases.Lease.locate
+
+    def recorded(*arguments):
+        answers.append((at := locate(*arguments)) is not None)
+        return at
+
+    monkeypatch.setattr(leases.Lease, "locate", recorded)
+    return answers
+
+
+def holds_a_lease(path):
+    lines = Path("/proc/locks").read_text().splitlines()
+    return any("LEASE" in line and f":{path.stat().st_ino} " in line for line in lines)
+
+
+@pytest.mark.parametrize("state", [FEW, MANY], ids=["few", "many"])
+@pytest.mark.parametrize("way", ["memmove", "bypass", "read"])
+def test_each_way_gives_the_values_and_finds_damage(path, mapped, monkeypatch, state, way):
+    monkeypatch.setattr(blocks, "_COMPILE_AFTER", 0 if way == "bypass" else 1 << 62)
+    mm.save(state, path, sync=False)
+    data = path.read_bytes()
+    with open(path, "r+b" if way == "read" else "rb"):
+        for verify in (True, False):
+            assert same(mm.load(path, verify=verify), state)
+            assert same(mm.load(path, into=blank(state), verify=verify), state)
+        assert set(mapped) == {way != "read"}
+        for name in ("77", "600000", "9000001"):
+            damaged = bytearray(data)
+            damaged[data.index(state[name][-50:].tobytes()) + 49] ^= 1
+            path.write_bytes(damaged)
+            for target in (None, untouched := blank(state)):
+                with pytest.raises(mm.CorruptError, match=f"for '{name}'\\."):
+                    mm.load(path, into=target)
+            assert same(untouched, blank(state))
+    assert not holds_a_lease(path) and str(path) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_save_over_a_file_that_is_being_loaded_waits_its_turn(path, mapped, monkeypatch):
+    mm.save(FEW, path, sync=False)
+    saver, take = threading.Thread(target=mm.save, args=[{"new": np.ones(1)}, path]), blocks._take
+
+    def take_after_a_writer_came(*arguments):
+        if saver.ident is None:
+            saver.start()
+            while saver.is_alive() and "BREAKING" not in Path("/proc/locks").read_text():
+                time.sleep(0.001)
+        return take(*arguments)
+
+    monkeypatch.setattr(blocks, "threads_for", lambda _: 1)
+    monkeypatch.setattr(blocks, "_take", take_after_a_writer_came)
+    assert same(mm.load(path), FEW) and mapped[0] and not any(mapped[1:])
+    saver.join()
+    assert list(mm.load(path)) == ["new"]
+
+
+@pytest.mark.parametrize("when", ["in a batch", "before the lease"])
+def test_a_file_that_is_truncated_during_a_load_is_an_error_and_no_crash(path, mapped, when):
+    mm.save(FEW, path, sync=False)
+    code = """
+        import os, subprocess, sys, time, mmstore as mm
+        from mmstore.memory import blocks, leases
+        path, take, lease = sys.argv[1], blocks._take, leases.Lease._take
+        def take_late(*arguments):
+            writer = subprocess.Popen([sys.executable, "-c", f"open({path!r}, 'wb')"])
+            while writer.poll() is None and "BREAKING" not in open("/proc/locks").read():
+                time.sleep(0.001)
+            return take(*arguments)
+        if sys.argv[2] == "in a batch":
+            blocks._take = take_late
+        else:
+            leases.Lease._take = lambda *arguments: (os.truncate(path, 9000), lease(*arguments))
+        read = mm.memory.files.File.read_into
+        def read_late(file, out, offset):
+            if offset > 4 << 20 and len(out) > 1 << 16:
+                open(path, "ab").close()
+                while os.path.getsize(path) > 9000:
+                    time.sleep(0.001)
+            read(file, out, offset)
+        mm.memory.files.File.read_into = read_late
+        blocks.threads_for = lambda _: 1
+        try:
+            mm.load(path)
+        except mm.CorruptError as error:
+            print(error)
+    """
+    result = run_python(code, path, when)
+    assert result.returncode == 0 and "cut short" in result.stdout
+
+
+def test_a_failure_leaves_no_lease(path, mapped, monkeypatch):
+    def interrupted(*_):
+        assert holds_a_lease(path)
+        raise KeyboardInterrupt
+
+    mm.save(FEW, path, sync=False)
+    monkeypatch.setattr(blocks, "_take", interrupted)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        mm.load(path)
+    assert kept.traceback and not holds_a_lease(path)
+    os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+
+
+def test_pages_that_cannot_be_mapped_are_read_so_that_the_error_is_raised(
+    path, mapped, monkeypatch
+):
+    def failing(file, out, offset):
+        if len(out) > 1 << 16:
+            raise OSError(5, "Input/output error")
+        read(file, out, offset)
+
+    mm.save(FEW, path, sync=False)
+    read = File.read_into
+    monkeypatch.setattr(leases.advice, "populate", lambda *_: False)
+    monkeypatch.setattr(File, "read_into", failing)
+    with pytest.raises(OSError, match="Input/output"):
+        mm.load(path)
