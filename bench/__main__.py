@@ -31,6 +31,7 @@ BENCHMARKS = {
     "repack": [],
     "batches": [],
     "files": [],
+    "first_loads": [],
     "scale": [],
     "store": [],
     "network": [],

@@ -112,8 +112,8 @@ def _ratios(tables: list[Table]) -> Figure:
         rows = [row["data"]["seconds"] for row in table["rows"]]
         for name in dict.fromkeys(name for row in rows for name in row if name != "mmstore"):
             dots = [(row[name] / row["mmstore"], at) for at, row in enumerate(rows) if name in row]
-            if name in ("limit", "memcpy"):
-                look = {"marker": "|", "s": 110, "color": _INK}
+            if name in ("limit", "memcpy", "floor"):
+                look = {"marker": "2" if name == "floor" else "|", "s": 110, "color": _INK}
             else:
                 spare = _SPARE_COLORS[(len(colors) - len(_COLORS)) % len(_SPARE_COLORS)]
                 look = {"color": colors.setdefault(name, spare), "alpha": 0.85}

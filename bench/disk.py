@@ -23,10 +23,7 @@ class Direct:
 
     def __init__(self, path: Path, block: int, depth: int):
         self.path, self.block, self.depth = path, block, depth
-        # In huge pages, so that a request is few segments.
-        memory = mm.zeros(mm.Desc(block * depth + _PAGE, "uint8")).numpy()
-        memory = memory[-memory.ctypes.data % _PAGE :][: block * depth]
-        self._buffers = memory.reshape(depth, block)
+        self._buffers = pages(block * depth).reshape(depth, block)
         self._buffers[:] = np.random.default_rng(0).integers(0, 256, block, np.uint8)
 
     def __str__(self) -> str:
@@ -40,20 +37,32 @@ class Direct:
             self._move(os.pwritev, file.fileno(), nbytes)
             os.fsync(file.fileno())
 
-    def read(self, nbytes: int) -> None:
+    def read(self, nbytes: int, kept: np.ndarray | None = None) -> None:
+        """Read into `kept`, or else into the same few buffers over and over."""
         with open(os.open(self.path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
-            self._move(os.preadv, file.fileno(), nbytes)
+            self._move(os.preadv, file.fileno(), nbytes, kept)
 
-    def _move(self, call: Callable[..., int], descriptor: int, nbytes: int) -> None:
+    def _move(
+        self, call: Callable[..., int], descriptor: int, nbytes: int, kept: np.ndarray | None = None
+    ) -> None:
         nbytes += -nbytes % _PAGE
         offsets = iter(range(0, nbytes, self.block))
 
         def work(buffer: np.ndarray) -> int:
-            return sum(call(descriptor, [buffer[: nbytes - at]], at) for at in offsets)
+            def space(at: int) -> np.ndarray:
+                return buffer[: nbytes - at] if kept is None else kept[at : at + self.block]
+
+            return sum(call(descriptor, [space(at)], at) for at in offsets)
 
         with ThreadPoolExecutor(self.depth) as pool:
             if (moved := sum(pool.map(work, self._buffers))) != nbytes:
                 raise SystemExit(f"the disk moved {moved:,} of {nbytes:,} bytes")
+
+
+def pages(nbytes: int) -> np.ndarray:
+    """Return new memory for direct requests. It is in huge pages, so that each has few segments."""
+    memory = mm.zeros(mm.Desc(nbytes + 2 * _PAGE, "uint8")).numpy()
+    return memory[-memory.ctypes.data % _PAGE :][: nbytes + -nbytes % _PAGE]
 
 
 def fastest(path: Path, nbytes: int) -> tuple[Direct, Direct]:
@@ -89,14 +98,14 @@ def sync(path: Path) -> None:
     if path.is_dir():
         os.sync()  # far sooner than each of its files in turn
     else:
-        _fsync(path)
-        _fsync(path.parent)
+        fsync(path)
+        fsync(path.parent)
 
 
 def remove(path: Path) -> None:
     """Remove a file or a directory, and leave no work for the next contender's sync."""
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    _fsync(path.parent)
+    fsync(path.parent)
 
 
 def evict(path: Path) -> None:
@@ -116,7 +125,8 @@ def cache(path: Path) -> None:
                 pass
 
 
-def _fsync(path: Path) -> None:
+def fsync(path: Path) -> None:
+    """Sync one file or directory."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

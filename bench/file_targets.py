@@ -13,8 +13,10 @@ def speed(title: str, row: str, work: str, seconds: dict[str, float]) -> None:
     def against(bound: float, *peers: str) -> None:
         if found := [peer for peer in peers if peer in seconds]:
             name = " and ".join(found).replace("limit", "the disk")
-            ratio = min(seconds[peer] for peer in found) / seconds["mmstore"]
-            report.at_least(f"{work}, {title}: speed against {name}", ratio, bound)
+            best = min(seconds[peer] for peer in found)
+            floor = best / seconds["floor"] if "floor" in seconds else None
+            label = f"{work}, {title}: speed against {name}"
+            report.at_least(label, best / seconds["mmstore"], bound, floor=floor)
 
     match row:
         case "durable":

@@ -1,4 +1,4 @@
-"""`save` and `load` beside six other libraries, the disk's own rates and memcpy.
+"""`save` and `load` beside six other libraries, the disk's own rates and the bare steps.
 
 It needs Linux, and downloads ResNet-50 and GPT-2. All take turns, in an order that rotates, with
 the same threads, sync and cache state. What they load is checked every time.
@@ -11,12 +11,10 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import mmstore as mm
-from bench import disk, file_targets, report, workloads
+from bench import disk, file_targets, floors, report, workloads
 from bench.file_peers import LIBRARIES
 from bench.file_turns import UNVERIFIED, Contender
-from bench.repack_peers import with_memcpy
-from bench.turns import Turn, race
+from bench.turns import race
 from bench.workloads import FRAMEWORKS, WORKLOADS, State
 
 # In the order of the run: the loads read what the durable save has left.
@@ -64,17 +62,18 @@ def main(args: argparse.Namespace) -> None:
 
 class _Run:
     def __init__(self, args: argparse.Namespace, folder: Path, pool: ThreadPoolExecutor):
-        self.args, self.folder, self.pool = args, folder, pool
+        self.args, self.folder = args, folder
         self.rows = [row for row in ROWS if row in args.rows]
-        self.limited = "limit" in args.peers
+        self.floors = None
         report.note(
             f"Times are medians in ms, on {args.threads} threads, and a ratio above 1 is a win. "
-            "A peer's time is that of its best way, and no peer verifies. The limit is memcpy, or "
-            "the disk's direct rate for a durable save and an uncached load."
+            "A peer's time is that of its best way, and no peer verifies. The limit is the disk's "
+            "direct rate, and the floor is the bare steps that the work cannot do without."
         )
-        if self.limited and {"durable", "uncached"} & set(self.rows):
-            self.writer, self.reader = disk.fastest(folder / "limit", args.large_mib << 18)
-            report.note(f"The disk writes best in {self.writer}, and reads best in {self.reader}.")
+        if "limit" in args.peers:
+            writer, reader = disk.fastest(folder / "limit", args.large_mib << 18)
+            report.note(f"The disk writes best in {writer}, and reads best in {reader}.")
+            self.floors = floors.Floors(writer, reader, pool, args.threads)
 
     def compare(self, workload: str, framework: str, title: str, state: State) -> None:
         nbytes = sum(tensor.nbytes for tensor in state.values())
@@ -84,31 +83,32 @@ class _Run:
         if scales:
             parts = ", ".join(f"{c.name} {len(c.state):,}" for c in contenders if c.name in scales)
             note += f" A time with ≈ is scaled up from fewer, to save minutes: {parts}."
-        names = [each.name for each in contenders] + ["limit"] * self.limited
-        columns = ["Work", *names, "vs the best peer", "vs the limit"]
+        names = [each.name for each in contenders] + ["limit", "floor"] * bool(self.floors)
+        columns = ["Work", *names, "vs the best peer", "vs the floor"]
         table = report.Table(title, columns, note=note)
         hold = file_targets.overhead if workload == "small" else file_targets.speed
         for row in self.rows:
             _prepare(row, contenders)
             turns = [turn for each in contenders for turn in getattr(each, row)()]
-            turns += [self._limit(row, nbytes)] if self.limited else []
+            turns += getattr(self.floors, row)(nbytes) if self.floors else []
             best = race(turns, self.args.rounds, self.args.seconds)
             lines = {row: best}
             if unverified := best.pop(UNVERIFIED, None):
-                lines["unverified"] = best | {"mmstore": unverified}
+                bare = {"floor": best.pop(floors.UNVERIFIED)} if self.floors else {}
+                lines["unverified"] = best | {"mmstore": unverified} | bare
             for key, line in lines.items():
-                seconds = {name: line[name].median * scales.get(name, 1) for name in names}
+                seconds = {name: turn.median * scales.get(name, 1) for name, turn in line.items()}
                 table.row(
                     _TITLES[key],
-                    *_cells(seconds, scales),
+                    *_cells(names, seconds, scales),
                     workload=workload,
                     framework=framework,
                     row=key,
                     nbytes=nbytes,
                     seconds=seconds,
                     scales=scales,
-                    ways={name: line[name].way for name in names},
-                    samples={name: line[name].samples for name in names},
+                    ways={name: turn.way for name, turn in line.items()},
+                    samples={name: turn.samples for name, turn in line.items()},
                 )
                 hold(title, key, _TITLES[key], seconds)
         paths = [self.folder / name for name in ("mmstore", "safetensors")]
@@ -131,21 +131,6 @@ class _Run:
         gc.freeze()  # or each turn's collection would walk the benchmark's own objects
         return contenders
 
-    def _limit(self, row: str, nbytes: int) -> Turn:
-        if row == "durable":
-            writer = self.writer
-            return Turn(
-                "limit", str(writer), lambda: writer.write(nbytes), lambda: disk.remove(writer.path)
-            )
-        if row == "uncached":
-            if "durable" not in self.rows:
-                self.writer.write(nbytes)
-            return Turn("limit", str(self.reader), lambda: self.reader.read(nbytes))
-        source, target = (mm.zeros(mm.Desc(nbytes, "uint8")).numpy() for _ in range(2))
-        copy = with_memcpy(source, target, self.pool, self.args.threads)
-        copy()  # the target's pages are made at their first write
-        return Turn("limit", "memcpy", copy)
-
 
 def _prepare(row: str, contenders: list[Contender]) -> None:
     for contender in contenders:
@@ -156,8 +141,9 @@ def _prepare(row: str, contenders: list[Contender]) -> None:
             contender.cached = True
 
 
-def _cells(seconds: dict[str, float], scales: dict[str, float]) -> list[str]:
-    times = ["≈" * (name in scales) + report.figure(time * 1e3) for name, time in seconds.items()]
+def _cells(names: list[str], seconds: dict[str, float], scales: dict[str, float]) -> list[str]:
+    found = {n: "≈" * (n in scales) + report.figure(time * 1e3) for n, time in seconds.items()}
+    times = [found.get(name, "") for name in names]
     peer = min((time for name, time in seconds.items() if name in _PEERS), default=None)
-    others = (peer, seconds.get("limit"))
+    others = (peer, seconds.get("floor"))
     return times + [report.figure(other / seconds["mmstore"]) if other else "" for other in others]

@@ -49,9 +49,13 @@ def target(work: str, goal: str, measured: str, met: bool | None, value: Any = N
     _record("target", work=work, goal=goal, measured=measured, met=met, value=value)
 
 
-def at_least(work: str, value: float, bound: float, unit: str = "times") -> None:
-    """Record the target that `value` is `bound` or more."""
+def at_least(
+    work: str, value: float, bound: float, unit: str = "times", *, floor: float | None = None
+) -> None:
+    """Record the target that `value` is `bound` or more. `floor` is what the bare steps reach."""
     goal, measured = f"at least {bound:g} {unit}".strip(), f"{figure(value)} {unit}".strip()
+    if floor is not None and value < bound:
+        measured += f"; the floor reaches {figure(floor)}"
     target(work, goal, measured, value >= bound, float(value))
 
 

@@ -38,12 +38,14 @@ def test_a_table_is_printed_as_markdown_and_recorded(recorded, capsys):
 def test_the_summary_shows_misses_and_failures(recorded):
     report.at_least("fast", np.float64(1.3), 1.3)
     report.at_least("slow", 1.299, 1.3)  # it is rounded for show, but not to pass
+    report.at_least("bound", 1.1, 1.3, floor=1.2)
     report.at_most("big", 1234.5, 256, "MiB")
     summary = results.targets({"x": recorded() | {"failed": True}}).splitlines()
-    assert "1 of 4 are met." in summary
-    assert summary[-4:] == [
+    assert "1 of 5 are met." in summary
+    assert summary[-5:] == [
         "| x | fast | at least 1.3 times | 1.30 times | yes |",
         "| x | slow | at least 1.3 times | 1.30 times | NO |",
+        "| x | bound | at least 1.3 times | 1.10 times; the floor reaches 1.20 | NO |",
         "| x | big | at most 256 MiB | 1,234 MiB | NO |",
         "| x | It failed, so targets may be missing |  |  | not measured |",
     ]
@@ -102,7 +104,14 @@ def test_a_small_run_gives_tables_targets_and_charts(tmp_path):
     assert found["machine"]["versions"]["numpy"] == np.__version__
     assert [len(table["rows"]) for table in found["tables"]] == [6, 6]
     for row in (row for table in found["tables"] for row in table["rows"]):
-        assert list(row["data"]["seconds"]) == ["mmstore", "safetensors", "torch.save", "limit"]
+        limit = ["limit"] * (row["data"]["row"] in ("durable", "uncached"))
+        assert list(row["data"]["seconds"]) == [
+            "mmstore",
+            "safetensors",
+            "torch.save",
+            *limit,
+            "floor",
+        ]
         assert report.line(row["cells"]) in done.stdout
     assert len(found["targets"]) == 11
     assert all(target["work"] in done.stdout for target in found["targets"])
