@@ -23,6 +23,7 @@ from mmstore.memory.structure import Node, Path
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import Memory, View
 from mmstore.networks.flatten import Flattened
+from mmstore.networks.torch import is_zero_redundancy
 
 Parts: TypeAlias = list[tuple[Box, torch.Tensor]]
 Planned: TypeAlias = Callable[[Any], Parts | None]
@@ -127,6 +128,8 @@ class _Flattened(Flattened):
     def other(self, value: Any, path: Path) -> Node:
         if is_distributed(value) and not (self._refuse and self._refuse(value)):
             return self._tensor(value, path)
+        if is_zero_redundancy(value):
+            return self.encode(_own_state(value), path)
         if self._planned and isinstance(value, io.BytesIO):  # DCP's users keep blobs in these
             return self.encode(value.getvalue(), path)
         return super().other(value, path)
@@ -148,6 +151,14 @@ class _Flattened(Flattened):
         if isinstance(array, torch.nn.Parameter):
             return Item(view, "parameter" if array.requires_grad else "frozen", "param")
         return Item(view, "torch")
+
+
+def _own_state(optimizer: Any) -> dict[str, Any]:
+    """Return this rank's part of the state dict, which only one rank could have whole."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    own = optimizer.optim.state
+    state = {index: own[param] for index, param in enumerate(params) if param in own}
+    return {**torch.optim.Optimizer.state_dict(optimizer), "state": state}
 
 
 def _digest(view: View) -> str:

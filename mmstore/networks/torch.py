@@ -1,15 +1,17 @@
 """The adapter for torch: modules, optimizers, generators and the tensors that are not dense."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+from mmstore.errors import UnsupportedError
 from mmstore.layout.dtypes import as_dtype
 from mmstore.memory.structure import Node, decode, parts
 from mmstore.memory.torch_exchange import import_torch, is_torch, torch_dtype
 from mmstore.networks import objects, torch_tensors
 from mmstore.networks.builtin import whole
 from mmstore.networks.registry import registration
-from mmstore.networks.states import Descs, State, recipe_of
+from mmstore.networks.states import Descs, Open, State, recipe_of
 from mmstore.networks.torch_modules import common_device, module_state
 
 
@@ -21,7 +23,7 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     if isinstance(value, torch.nn.Module):
         return module_state(value, saved, descs)
     if isinstance(value, torch.optim.Optimizer):
-        return _optimizer_state(value, saved)
+        return _optimizer_state(value, saved, to_load=descs is not None)
     if isinstance(value, torch.Generator):
 
         def restore(new: Any) -> None:
@@ -49,7 +51,27 @@ def _generator_state(fields: dict[str, Any]) -> Any:
     return torch.tensor(list(fields["state"]), dtype=torch.uint8, device="cpu")
 
 
-def _optimizer_state(optimizer: Any, saved: Node) -> State:
+def is_zero_redundancy(value: Any) -> bool:
+    """Return whether `value` is an optimizer of whose state each rank has a part."""
+    module = sys.modules.get("torch.distributed.optim")
+    return isinstance(value, getattr(module, "ZeroRedundancyOptimizer", ()))
+
+
+def _state_dict(optimizer: Any, *, to_load: bool) -> Any:
+    if not is_zero_redundancy(optimizer):
+        return optimizer.state_dict()
+    if to_load:  # its own method raises until the state has been gathered
+        return import_torch().optim.Optimizer.state_dict(optimizer)
+    try:
+        return optimizer.state_dict()
+    except RuntimeError as error:
+        raise UnsupportedError(
+            "this rank has only a part of the optimizer's state; call its "
+            "consolidate_state_dict() on all ranks before each save, and save on rank 0"
+        ) from error
+
+
+def _optimizer_state(optimizer: Any, saved: Node, *, to_load: bool) -> State:
     groups = optimizer.param_groups
     params = [param for group in groups for param in group["params"]]
     shapes = [[] if _is_lazy(p) else list(p.shape) for p in params]
@@ -77,13 +99,15 @@ def _optimizer_state(optimizer: Any, saved: Node) -> State:
         # moments of a bfloat16 model.
         keys = [key for group in new["param_groups"] for key in group["params"]]
         for key, param in zip(keys, params, strict=True):
-            for name, part in new["state"].get(key, {}).items() if own else ():
+            for name, part in (new["state"].get(key) or {}).items() if own else ():
                 if name in own and is_torch(part):
                     device = optimizer.state[param][name].device
                     optimizer.state[param][name] = part.to(device, own[name])
 
-    return objects.stateful(optimizer, saved, None, "optimizer")._replace(
-        restore=restore,
+    return State(
+        Open(_state_dict(optimizer, to_load=to_load)),
+        restore,
+        "optimizer",
         recipe=lambda _: {**header, "shapes": shapes, "dtypes": _own_dtypes(optimizer)},
         objections=objections,
         device=common_device(params),

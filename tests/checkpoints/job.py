@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import mmstore as mm
 from mmstore.checkpoints import manager, ranks
@@ -203,6 +204,46 @@ def a_state_dict_may_be_a_collective(folder):
         assert checkpoints.restore(state) == 1 and state.total == 2
 
 
+def zero_state(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1 / (seed + 1))
+    return {"model": model, "optimizer": optimizer}
+
+
+def zero_step(state):
+    state["optimizer"].zero_grad()
+    state["model"](torch.ones(2, 8)).square().mean().backward()
+    state["optimizer"].step()
+    return [param.tolist() for param in state["model"].parameters()]
+
+
+def a_zero_redundancy_optimizer_is_resumed(folder):
+    """Step 1 is one file. Step 2 has generators, so each rank writes its own part."""
+    state, own = zero_state(0), {"rng": torch.Generator().manual_seed(dist.get_rank())}
+    zero_step(state)
+    with pytest.raises(mm.UnsupportedError, match=r"'optimizer'.*consolidate_state_dict"):
+        mm.save(state, folder / "never.mms")
+    with mm.Checkpoints(folder) as checkpoints:
+        state["optimizer"].consolidate_state_dict()
+        checkpoints.save(1, state)
+        checkpoints.save(2, state | own)
+        expected = zero_step(state)
+        for step, more in ((1, {}), (2, own)):
+            for target in (zero_state(1), state):
+                assert checkpoints.restore(target | more, step) == step
+                assert zero_step(target) == expected
+
+
+def a_zero_redundancy_optimizer_is_resharded(folder):
+    zero_step(state := zero_state(0))
+    expected = zero_step(state)
+    with mm.Checkpoints(folder.parent / "a_zero_redundancy_optimizer_is_resumed") as checkpoints:
+        for step in (1, 2):
+            checkpoints.restore(fresh := zero_state(1), step)
+            assert zero_step(fresh) == expected
+
+
 def a_background_save_outlasts_the_process_group(folder):
     """This ends the job."""
     checkpoints, ended, rank = mm.Checkpoints(folder), threading.Event(), dist.get_rank()
@@ -266,10 +307,12 @@ CASES = {
         generators_do_not_stop_a_save_to_a_url,
         a_save_that_nobody_writes_is_not_silent,
         a_state_dict_may_be_a_collective,
+        a_zero_redundancy_optimizer_is_resumed,
         a_background_save_outlasts_the_process_group,
     ],
     "resume": [
         another_world_size_resumes,
+        a_zero_redundancy_optimizer_is_resharded,
         a_single_file_is_resumed_as_shards,
         what_a_killed_job_left_in_the_store_does_no_harm,
     ],

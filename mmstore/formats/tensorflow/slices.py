@@ -1,13 +1,14 @@
 """Tensors that are stored as boxes of elements, each under a key of its own and in any file."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from mmstore.formats.protobuf import Invalid
+from mmstore.formats.runs import boxes_between
 from mmstore.formats.tensorflow.entries import Entry
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array
@@ -97,7 +98,7 @@ def assembler(
     shapes = np.array([(*piece.entry.shape, width) for piece in pieces])
 
     def read(out: Array, offset: int) -> None:
-        for corner, shape in _boxes((*desc.shape, width), offset, offset + out.size):
+        for corner, shape in boxes_between((*desc.shape, width), offset, offset + out.size):
             box, out = out[: math.prod(shape)].reshape(shape), out[math.prod(shape) :]
             low = np.maximum(corners, corner)
             high = np.minimum(corners + shapes, np.add(corner, shape))
@@ -107,18 +108,3 @@ def assembler(
                 box[tuple(map(slice, low[i] - corner, high[i] - corner))] = part[there]
 
     return read
-
-
-def _boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """Yield the corner and shape of each box that a range of row-major positions is made of.
-
-    >>> list(_boxes((4, 3), 2, 10))
-    [((0, 2), (1, 1)), ((1, 0), (2, 3)), ((3, 0), (1, 1))]
-    """
-    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    while start < stop:
-        corner = tuple([start // step % size for step, size in zip(steps, shape, strict=True)])
-        axis = next(a for a, step in enumerate(steps) if not start % step and start + step <= stop)
-        count = min((stop - start) // steps[axis], shape[axis] - corner[axis])
-        yield corner, (*[1] * axis, count, *shape[axis + 1 :])
-        start += count * steps[axis]
