@@ -67,6 +67,11 @@ def overlaps_itself(desc: Desc) -> bool:
     return bool(np.unique(offsets).size < count)
 
 
+def padding_key(desc: Desc) -> object:
+    """Return what a cache of plans needs beside a target: equal ones may differ in padding."""
+    return desc.blocks and (desc.strides, desc.blocks)
+
+
 def packed(desc: Desc, *, shape: Shape | None = None, dtype: DType | None = None) -> Desc:
     """Return a dense `Desc` with the axis order and blocks of `desc`.
 

@@ -81,6 +81,23 @@ def test_a_batch_owns_its_memory():
     assert source[:25].tolist() + second.numpy().tolist() == list(LABELS)
 
 
+def test_a_source_is_read_as_each_batch_is_asked_for():
+    source = np.zeros((6, 100), np.uint8)
+    for step, batch in enumerate(mm.batches(source, size=2, shuffle=True, dtype="float32")):
+        assert (batch.numpy() == step).all()
+        source += 1
+
+
+def test_a_tensor_that_its_store_moves_during_a_pass_is_followed(tmp_path):
+    with mm.open(tmp_path / "data.mms", "w") as store:
+        store["images"], store["labels"] = IMAGES, LABELS
+        found = mm.batches(store["images"], size=25)
+        np.testing.assert_array_equal(next(found), IMAGES[:25])
+        store.compact()
+        store["images"][25:] = 7
+        assert (next(found).numpy() == 7).all()
+
+
 def test_big_endian_sources_give_batches_that_torch_can_take():
     assert next(mm.batches(LABELS.astype(">i4"), size=3)).torch().tolist() == [0, 1, 2]
 

@@ -1,20 +1,32 @@
 """Repack the slices of a tensor that a list of indices picks."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from mmstore.errors import LayoutError
+from mmstore.kernels.cpu.compiler import COMPILING
 from mmstore.kernels.cpu.executor import bind, check_buffers, kernel_cast, prepare
-from mmstore.kernels.cpu.program import FUSED, WIDENED
+from mmstore.kernels.cpu.grid import Grid, Pace, Step
+from mmstore.kernels.cpu.pool import launcher
+from mmstore.kernels.cpu.program import FUSED, ITEM_BYTES, LINE, MOVES, WIDENED, Cast, Variant
 from mmstore.kernels.cpu.schedule import Buffers
-from mmstore.kernels.plan import check_target, plan_axes
+from mmstore.kernels.plan import Box, Loop, check_target, plan_axes
 from mmstore.layout.desc import Desc, digits
 from mmstore.layout.dtypes import Array
-from mmstore.layout.geometry import axis_offsets, packed
+from mmstore.layout.geometry import axis_offsets, packed, padding_key
 
 Gather: TypeAlias = Callable[[Array, Array, Array], None]
+
+_MAX_KEPT_INDICES = 4096  # a plan has an offset for each
+# A smaller batch stays in the caller's own cache. Another core would speed up the gather, but the
+# loop would lose more than that in fetching that core's half.
+_MIN_SHARED_BYTES = 1 << 19
+_MAX_BATCH_BYTES = 4 << 20  # a larger batch is streamed past the cache
+_MAX_ROW_BYTES = 1 << 14  # beside a longer row, finding it costs nothing
+_AHEAD_BYTES = 3072  # about what a core can have on its way from memory
 
 
 def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
@@ -40,6 +52,12 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
 
 def prepare_gather_unchecked(source: Desc, target: Desc, axis: int) -> Gather:
     """Like `prepare_gather`, for arguments that are known to be right, the indices flat int64."""
+    plan = _plan if target.shape[axis] <= _MAX_KEPT_INDICES else _plan.__wrapped__
+    return plan(source, target, axis, padding_key(target))
+
+
+@functools.lru_cache(64)
+def _plan(source: Desc, target: Desc, axis: int, _key: object) -> Gather:
     count = target.shape[axis]
     if target.shape != (*source.shape[:axis], count, *source.shape[axis + 1 :]):
         raise LayoutError(f"cannot gather {target.shape} along axis {axis} of {source.shape}")
@@ -51,13 +69,43 @@ def prepare_gather_unchecked(source: Desc, target: Desc, axis: int) -> Gather:
     writes = axis_offsets(target, axis) * target.dtype.itemsize
     boxes = plan_axes(source, target, [k for k in range(len(source.shape)) if k != axis])
     furthest = sum(max(0, (size - 1) * step) for size, step in reads) * width
-    launch = bind(boxes, source, target, cast, None, Buffers(source.nbytes - furthest, count))
+    buffers = Buffers(source.nbytes - furthest, count)
+    if rows := _as_rows(boxes, source, target, cast):
+        with COMPILING:  # it imports Numba
+            import mmstore.kernels.cpu.rows  # noqa: F401
+
+        launch = launcher([rows], None, buffers)
+    else:
+        launch = bind(boxes, source, target, cast, None, buffers)
     if len(reads) > 1:  # the axis is blocked
         return lambda src, dst, at: launch(
             src, dst, (axis_offsets(source, axis, at), width, writes)
         )
     step = reads[0].stride * width
     return lambda src, dst, indices: launch(src, dst, (indices, step, writes))
+
+
+def _as_rows(boxes: Sequence[Box], source: Desc, target: Desc, cast: Cast) -> Step | None:
+    """Return the step for slices that are each one short run in both layouts, if these are."""
+    if len(boxes) != 1 or len(boxes[0].loops) > 1 or target.nbytes >= _MAX_BATCH_BYTES:
+        return None
+    (box,), read, write = boxes, source.dtype.itemsize, target.dtype.itemsize
+    (run,) = box.loops or [Loop(1, 1, 1)]
+    if box.blank or run != Loop(run.count, 1, 1) or run.count * read > _MAX_ROW_BYTES:
+        return None
+    lanes = 1
+    if run.count * write >= LINE:
+        cast = MOVES[1] if cast.source == "bits" else cast  # one kernel then serves every dtype
+        lanes = LINE // cast.target_size
+    elif run.count * write > cast.target_size:  # neither a vector, nor one number such as a label
+        return None
+    grid = Grid(Box(box.source * read, box.target * write, ()), [])
+    grid.run.append(Loop(run.count * write // cast.target_size, cast.source_size, cast.target_size))
+    lead = 1 + _AHEAD_BYTES // max(run.count * read, LINE)
+    step = grid.step(Variant("rows", cast, lanes), Pace(1, 1, lead))
+    if target.nbytes < _MIN_SHARED_BYTES:
+        step.program[ITEM_BYTES] = 1  # so it does not look worth sharing
+    return step
 
 
 def _gather_then_cast(source: Desc, target: Desc, axis: int) -> Gather:

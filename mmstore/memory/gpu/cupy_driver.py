@@ -14,6 +14,7 @@ import numpy as np
 from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
+from mmstore.layout.geometry import padding_key
 from mmstore.memory.gpu.drivers import INSTALL, Stream
 from mmstore.memory.view import Loan, address
 
@@ -105,8 +106,7 @@ class Driver:
     def repack(
         self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: float | None
     ) -> None:
-        # Equal descriptions may differ in which bytes are padding, and equal scales in their sign.
-        fine_print = new.blocks and (new.strides, new.blocks), repr(scale)
+        fine_print = padding_key(new), repr(scale)  # equal scales may differ in their sign
         plan = _plan(self, stream.index, old, new, scale, source % 16, target % 16, fine_print)
         for kernel, grid, block, shared, table, params in plan:
             arguments = np.uint64(source), np.uint64(target), np.uint64(table.ptr), params

@@ -1,0 +1,82 @@
+"""The kernel for a gather of short, contiguous rows into the cache, as Numba source.
+
+It spends next to nothing on finding a row, which the general kernels cannot: they take a quarter
+longer over a batch of small images.
+"""
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from mmstore.kernels.cpu import machine as m
+from mmstore.kernels.cpu import vectors as v
+from mmstore.kernels.cpu.items import header
+from mmstore.kernels.cpu.loops import KERNELS
+from mmstore.kernels.cpu.program import (
+    AHEAD,
+    CASTS,
+    DST,
+    INDEX_STEP,
+    INDICES,
+    LINE,
+    PLACES,
+    RUN,
+    SCALE,
+    SOURCE,
+    SRC,
+    TARGET,
+    Kernel,
+    Variant,
+)
+
+_ONE = int(np.float64(1).view(np.int64))
+_WRITE_AHEAD = 16 * LINE  # stores fetch their lines one by one, and prefetches side by side
+
+
+def rows(variant: Variant) -> Kernel:
+    """Copy one run of at least a vector at each base, and prefetch the run `AHEAD` bases on."""
+    cast, lanes = CASTS.index(variant.cast), variant.lanes
+    read_size, write_size = variant.cast.source_size, variant.cast.target_size
+    stretch = max(lanes, LINE // read_size)  # the elements in a line or two of the source
+    # A known scale compiles to nothing. A float is still multiplied, which quiets a NaN.
+    is_integer = "int" in variant.cast.source
+
+    def kernel(job: int, start: int, stop: int) -> None:
+        run, lead = header(job, RUN), header(job, AHEAD)
+        scale = _ONE if is_integer else header(job, SCALE)
+        source = m.entry(job, SRC) + header(job, SOURCE)
+        target = m.entry(job, DST) + header(job, TARGET)
+        indices, places = m.entry(job, INDICES), m.entry(job, PLACES)
+        step = m.entry(job, INDEX_STEP)
+        for item in range(start, stop):
+            read, write = source + m.entry(indices, item) * step, target + m.entry(places, item)
+            ahead = source + m.entry(indices, min(item + lead, stop - 1)) * step
+            done = 0
+            while done + stretch < run:
+                for part in range(0, stretch * read_size, LINE):
+                    _prefetch_near(ahead + done * read_size + part)
+                for part in range(0, stretch, lanes):
+                    k = done + part
+                    _prefetch_near(write + k * write_size + _WRITE_AHEAD)
+                    v.move(cast, lanes, read + k * read_size, write + k * write_size, scale, False)
+                done += stretch
+            _prefetch_near(ahead + done * read_size)
+            _prefetch_near(ahead + run * read_size - 1)
+            while done < run:
+                k = min(done, run - lanes)
+                v.move(cast, lanes, read + k * read_size, write + k * write_size, scale, False)
+                done += lanes
+
+    return kernel
+
+
+@m.operation
+def _prefetch_near(b: m.Builder, address: m.Value) -> None:
+    """Like `machine.prefetch`, but into the first-level cache."""
+    kind = ir.FunctionType(ir.VoidType(), [m.I8.as_pointer(), m.I32, m.I32, m.I32])
+    function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+    for_reading, into_level_1, as_data = m.I32(0), m.I32(3), m.I32(1)
+    b.call(function, [b.inttoptr(address, m.I8.as_pointer()), for_reading, into_level_1, as_data])
+
+
+KERNELS["rows"] = rows
