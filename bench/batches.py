@@ -2,10 +2,14 @@
 
 Both read the same cached file in the same order. NumPy indexes a plain array over its memmap,
 which is faster than the subclass, and is also tried with `take`; the faster of the two counts.
+
+The target is for a loop that only takes each batch. What a second core wrote is then still in that
+core's cache, so another ratio has the loop read all of each batch as well.
 """
 
 import argparse
 import collections
+import functools
 import math
 import tempfile
 from collections.abc import Callable, Iterator
@@ -55,21 +59,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     table = report.Table(
         "Shuffled batches, cast to float32",
-        ["Case", "Batch", "mmstore", "numpy.memmap", "Ratio"],
+        ["Case", "Batch", "mmstore", "numpy.memmap", "Ratio", "Read too", "Fixed", "Fill", "Limit"],
         note="Microseconds a batch, from the best whole pass. Sources are uint8 unless named, "
-        "and labels become int64.",
+        "and labels become int64. Read too is the ratio when the loop also finds the maximum of "
+        "each batch, as a NumPy array. Fixed is mmstore's time for rows of one element: the "
+        "shuffle and the interpreter. Fill is the time to write a constant to a batch, and Limit "
+        "the ratio that those two leave one core if reading the source took no time.",
     )
     ratios = []
     for case in CASES:
         if args.only in case.name:
             with tempfile.TemporaryDirectory(dir=args.directory) as directory:
                 seconds = _measure(case, Path(directory), args.rounds)
-            ours, theirs = seconds["mmstore"], min(seconds["indexing"], seconds["take"])
-            cells = [report.figure(time * 1e6) for time in (ours, theirs)]
-            table.row(case.name, case.size, *cells, f"{theirs / ours:.2f}", seconds=seconds)
+            ours, fixed, fill = seconds["mmstore"], seconds["fixed"], seconds["fill"]
+            theirs = min(seconds["indexing"], seconds["take"])
+            read = min(seconds["indexing, read"], seconds["take, read"]) / seconds["mmstore, read"]
+            cells = [*_microseconds(ours, theirs), f"{theirs / ours:.2f}", f"{read:.2f}"]
+            cells += [*_microseconds(fixed, fill), f"{theirs / (fixed + fill):.2f}"]
+            table.row(case.name, case.size, *cells, seconds=seconds)
             ratios.append(theirs / ours)
     if ratios:
         report.at_least("Shuffled batches against numpy.memmap, worst case", min(ratios), 2)
+
+
+def _microseconds(*seconds: float) -> list[str]:
+    return [report.figure(time * 1e6) for time in seconds]
 
 
 def _measure(case: Case, directory: Path, rounds: int) -> dict[str, float]:
@@ -88,12 +102,8 @@ def _measure(case: Case, directory: Path, rounds: int) -> dict[str, float]:
         mm.save({"images": tensors[0]}, directory / "data.mms", sync=False)
         tensors[0] = mm.open(directory / "data.mms")["images"]
 
-    def with_mmstore() -> Iterator[Any]:
-        form: Any = {"dtype": ("float32", "int64")[: len(tensors)], "layout": "C"}
-        return mm.batches(*tensors, size=case.size, shuffle=True, seed=1, **form)
-
     passes = {
-        "mmstore": with_mmstore,
+        "mmstore": _with_mmstore(case, tensors),
         "indexing": _with_numpy(case, arrays, np.ndarray.__getitem__),
         "take": _with_numpy(case, arrays, lambda array, indices: array.take(indices, 0)),
     }
@@ -104,11 +114,31 @@ def _measure(case: Case, directory: Path, rounds: int) -> dict[str, float]:
         ):
             raise SystemExit(f"{case.name}: mmstore disagrees with NumPy")
 
-    def drained(start: Pass) -> Callable[[], object]:
-        return lambda: collections.deque(start(), 1)  # as a loop does, it holds the last batch
+    calls: dict[str, Callable[[], object]]
+    calls = {name: functools.partial(_drain, start) for name, start in passes.items()}
+    calls |= {f"{name}, read": functools.partial(_read, start) for name, start in passes.items()}
+    single = [np.zeros(length, desc.dtype) for desc in descs]
+    calls["fixed"] = functools.partial(_drain, _with_mmstore(case, single))
+    count = math.ceil(length / case.size)
+    # Two in turn, since a loop still holds one batch while the next is made.
+    outputs = [mm.zeros(mm.Desc((case.size, *case.shape[1:]))).buffer for _ in range(2)]
+    calls["fill"] = lambda: [outputs[k % 2].fill(1) for k in range(count)]
+    return {name: time / count for name, time in best_seconds(calls, rounds).items()}
 
-    best = best_seconds({name: drained(start) for name, start in passes.items()}, rounds)
-    return {name: time / math.ceil(length / case.size) for name, time in best.items()}
+
+def _drain(start: Pass) -> None:
+    collections.deque(start(), 1)  # as a loop does, it holds the last batch
+
+
+def _read(start: Pass) -> None:
+    for step in start():
+        for part in step if isinstance(step, tuple) else (step,):
+            (part.numpy() if isinstance(part, mm.Tensor) else part).max()
+
+
+def _with_mmstore(case: Case, tensors: list[Any]) -> Pass:
+    form: Any = {"dtype": ("float32", "int64")[: len(tensors)], "layout": "C"}
+    return lambda: mm.batches(*tensors, size=case.size, shuffle=True, seed=1, **form)
 
 
 def _with_numpy(case: Case, arrays: list[np.ndarray], pick: Callable[..., np.ndarray]) -> Pass:
