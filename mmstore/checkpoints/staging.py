@@ -1,23 +1,17 @@
 """Copying a state aside, so that training can go on while the copy is written."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
-
-import numpy as np
+from collections.abc import Sequence
+from typing import Any
 
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array
+from mmstore.memory.bulk import copy_apart
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import copy
 from mmstore.memory.reading import fetch
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import CPU, View, allocate
-from mmstore.memory.workers import CHUNK, run_all, threads_for
 from mmstore.native.packing import pack, to_bundles
-
-_Run: TypeAlias = tuple[Array, Array]  # some bytes, and their place in the buffer
-_SHARES = 2  # for each thread at least, so that a slow one does not keep the others waiting
 
 
 class Staging:
@@ -69,30 +63,5 @@ class Staging:
                 runs.append((bundle.source.bytes(), memory.data[at : at + bundle.nbytes]))
             else:
                 copy(bundle.source, target)
-        threads = threads_for(nbytes)
-        # Only past tens of megabytes does libc's memcpy bypass the cache, which is much faster.
-        share = max(CHUNK, nbytes // (threads * _SHARES))
-        run_all(lambda: _copy_each, list(_batches(runs, share)), threads)
+        copy_apart(runs)
         return targets
-
-
-def _batches(runs: Sequence[_Run], share: int) -> Iterator[list[_Run]]:
-    """Yield the copies, with those over `share` bytes cut and those under a chunk joined."""
-    batch: list[_Run] = []
-    size = 0
-    for old, new in runs:
-        if old.size > share:
-            count = -(-old.size // share)
-            pieces = zip(np.array_split(old, count), np.array_split(new, count), strict=True)
-            yield from ([run] for run in pieces)
-            continue
-        batch.append((old, new))
-        if (size := size + old.size) >= CHUNK:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _copy_each(runs: list[_Run]) -> None:
-    for old, new in runs:
-        new[:] = old

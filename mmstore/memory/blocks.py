@@ -1,6 +1,5 @@
 """The way out of a file: blocks read on several threads, and hashed while they are in the cache."""
 
-import ctypes
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import xxhash
 
 from mmstore.layout.dtypes import Array
 from mmstore.memory import uncached
+from mmstore.memory.bulk import BULK, Copy, copy_for
 from mmstore.memory.files import PAGE
 from mmstore.memory.leases import Lease
 from mmstore.memory.view import Range, Readable, Stored, address, bytes_at
@@ -17,10 +17,6 @@ from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 _PIECE = 512 << 10  # small enough to be hashed from the L2 cache
 _TINY = 16 << 10  # mean bytes in a block, below which a call for each costs more than a copy
-_MAP_FROM = 8 << 20
-_COMPILE_AFTER = 1 << 30  # bytes on which the faster copy saves the time that compiling it takes
-
-_copied = 0  # by this process, in reads that the faster copy could have served
 
 
 class Block(NamedTuple):
@@ -79,8 +75,8 @@ def read_all(blocks: Collection[Block]) -> set[Any]:
     batches = list(_batches(blocks))
     # Threads would only take turns at the Python of a crowded batch.
     total = sum([batch.stop - batch.start for batch in batches if not batch.is_crowded()])
-    is_mapped = total >= _MAP_FROM
-    copy = _copy_for(total) if is_mapped and any(b.out for b in blocks) else ctypes.memmove
+    is_mapped = total >= BULK
+    copy = copy_for(total if any(block.out for block in blocks) else 0)
     damaged: set[Any] = set()
     ahead = uncached.ReadAhead([batch[:3] for batch in batches])
 
@@ -108,17 +104,7 @@ def read_all(blocks: Collection[Block]) -> set[Any]:
     return damaged
 
 
-def _copy_for(nbytes: int) -> Callable[[int, int, int], object]:
-    global _copied
-    _copied += nbytes
-    if _copied < _COMPILE_AFTER:
-        return ctypes.memmove
-    from mmstore.kernels.cpu.bypass import bypassing_copy
-
-    return bypassing_copy()
-
-
-def _take(batch: _Batch, at: int, copy: Callable[[int, int, int], object]) -> Iterator[Any]:
+def _take(batch: _Batch, at: int, copy: Copy) -> Iterator[Any]:
     """Serve a batch from unchanging bytes at `at`, and yield the keys of the blocks that fail."""
     data = bytes_at(at, batch.stop - batch.start).data
     for key, _, start, nbytes, out, expected in batch.blocks:

@@ -8,8 +8,8 @@ from mmstore.errors import LayoutError, MismatchError
 from mmstore.layout.desc import Desc, axis_order
 from mmstore.layout.dtypes import Array, check_cast, dtype_name
 from mmstore.layout.geometry import is_dense, overlaps_itself, packed
+from mmstore.memory.bulk import copy_bytes
 from mmstore.memory.view import CPU, View, allocate, shaped
-from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 # Below this NumPy transposes a tensor in less time than it takes to plan a repack.
 _SMALL = 256 << 10
@@ -94,18 +94,6 @@ def converted(source: View, desc: Desc, device: str = CPU) -> View:
 def on_host(view: View) -> View:
     """Return `view`, or a copy of it if it is on a GPU."""
     return view if view.memory.device == CPU else converted(view, packed(view.desc))
-
-
-def copy_bytes(source: Array, target: Array) -> None:
-    """Copy flat bytes, on several threads if there are many."""
-    if source.size < 2 * CHUNK or np.may_share_memory(source, target):
-        np.copyto(target, source)
-        return
-
-    def work(start: int) -> None:
-        np.copyto(target[start : start + CHUNK], source[start : start + CHUNK])
-
-    run_all(lambda: work, range(0, source.size, CHUNK), threads_for(source.size))
 
 
 def _numpy_suffices(source: Desc, target: Desc) -> bool:

@@ -10,9 +10,9 @@ import numpy as np
 from mmstore.errors import BusyError, CorruptError, FormatError, UnsupportedError
 from mmstore.layout.dtypes import Array
 from mmstore.memory.blocks import Block, blocks_of, read_all
+from mmstore.memory.bulk import copy_bytes
 from mmstore.memory.channels import Channel, temporary_image
 from mmstore.memory.contents import Contents
-from mmstore.memory.copying import copy_bytes
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.files import round_up
 from mmstore.memory.images import ImageMemory

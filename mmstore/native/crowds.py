@@ -98,7 +98,7 @@ class Crowd(NamedTuple):
     @uncollected
     def _blocks(self, targets: Sequence[int] | None, verify: bool) -> list[Block]:
         blocks, image = [], self.image
-        outs = targets or [None] * len(self.starts)
+        outs: Sequence[int | None] = targets or [None] * len(self.starts)
         for start, desc, out, sums in zip(self.starts, self.descs, outs, self.sums, strict=True):
             if (size := desc.nbytes) <= self.block:
                 blocks.append(Block(None, image, start, size, out, sums if verify else None))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.memory import blocks, leases
+from mmstore.memory import blocks, bulk, leases
 from mmstore.memory.files import File
 from tests.memory.streams import run_python
 
@@ -55,7 +55,7 @@ def holds_a_lease(path):
 @pytest.mark.parametrize("state", [FEW, MANY], ids=["few", "many"])
 @pytest.mark.parametrize("way", ["memmove", "bypass", "read"])
 def test_each_way_gives_the_values_and_finds_damage(path, mapped, monkeypatch, state, way):
-    monkeypatch.setattr(blocks, "_COMPILE_AFTER", 0 if way == "bypass" else 1 << 62)
+    monkeypatch.setattr(bulk, "_COMPILE_AFTER", 0 if way == "bypass" else 1 << 62)
     mm.save(state, path, sync=False)
     data = path.read_bytes()
     with open(path, "r+b" if way == "read" else "rb"):

@@ -8,12 +8,9 @@ import ctypes
 import functools
 import platform
 from collections.abc import Callable
-from typing import TypeAlias
 
 from mmstore.kernels.cpu.compiler import COMPILING
 from mmstore.kernels.cpu.program import LINE, PAGE, STREAMS
-
-Copy: TypeAlias = Callable[[int, int, int], object]  # target, source, bytes
 
 _ROUND = STREAMS * PAGE  # so many pages are copied side by side, a line of each in turn
 _MOVE = """
@@ -59,7 +56,7 @@ tail:
 
 
 @functools.cache
-def bypassing_copy() -> Copy:
+def bypassing_copy() -> Callable[[int, int, int], object]:
     """Return `copy(target, source, nbytes)`, for addresses of bytes that do not overlap.
 
     It is libc's on other processors than x86-64, and in a process that may not compile.
@@ -73,7 +70,7 @@ def bypassing_copy() -> Copy:
             return ctypes.memmove
 
 
-def _compile() -> Copy:
+def _compile() -> Callable[[int, int, int], object]:
     from llvmlite import binding as llvm
 
     llvm.initialize_native_target()
