@@ -8,7 +8,7 @@ from mmstore.errors import UnsupportedError
 from mmstore.memory.contents import Item
 from mmstore.memory.structure import Node, decode, encode_attrs
 from mmstore.native import edits
-from mmstore.native.in_place import LiveMemory
+from mmstore.native.live import LiveMemory
 
 if TYPE_CHECKING:
     from mmstore.api.store import Store

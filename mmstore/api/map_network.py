@@ -19,7 +19,8 @@ from mmstore.memory.tensor import Tensor
 from mmstore.memory.torch_exchange import is_torch
 from mmstore.memory.view import View
 from mmstore.native import edits
-from mmstore.native.in_place import LiveMemory, expose
+from mmstore.native.in_place import expose
+from mmstore.native.live import LiveMemory
 from mmstore.native.packing import to_bundles
 from mmstore.native.writer import Writer
 from mmstore.networks import binding

@@ -6,23 +6,20 @@ lock, so the next one can tell what a killed save has left, and clears it.
 
 import ctypes
 import errno
-import itertools
 import os
 import shutil
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-import xxhash
-
 from mmstore.errors import BusyError
 from mmstore.memory.files import LIBC, Directory, File, Identity, naming
 from mmstore.memory.locks import NO_LOCKS, WriterLock
+from mmstore.memory.replacing import SWEEP_GAP, hidden_names, inherit_permissions
 from mmstore.memory.workers import run_all
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
-_SWEEP_GAP = 8  # saves that ran side by side, and ended, leave gaps in the numbers
 _SYNC_THREADS = 8  # a journal commits the syncs that are waiting together
 
 
@@ -46,9 +43,8 @@ def replacing_directory(
     try:
         with naming(path):
             os.mkdir(work.new)
-            with suppress(FileNotFoundError):
-                # At once, so that new files inherit the group. The holder keeps others out.
-                _inherit_permissions(work.new, os.stat(target))
+            # At once, so that new files inherit the group. The holder keeps others out.
+            inherit_permissions(work.new, target)
         yield work.new
         with naming(path):
             if sync:
@@ -155,10 +151,8 @@ class _Work:
 
 
 def _names(target: str) -> Iterator[str]:
-    # Predictable, so that finding litter needs no listing of a large directory.
     folder, name = os.path.split(target)
-    stem = xxhash.xxh3_64_hexdigest(os.fsencode(name))
-    return (os.path.join(folder, f".mmstore-{stem}-{n}.dir") for n in itertools.count())
+    return (os.path.join(folder, hidden) for hidden in hidden_names(name, "dir"))
 
 
 def _sweep(target: str) -> None:
@@ -167,19 +161,12 @@ def _sweep(target: str) -> None:
         try:
             status = os.lstat(name)
         except OSError:
-            if (missing := missing + 1) == _SWEEP_GAP:
+            if (missing := missing + 1) == SWEEP_GAP:
                 return
             continue
         if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
             with suppress(BusyError, OSError):
                 _Work(name, target, fresh=False).clear()
-
-
-def _inherit_permissions(path: str, old: os.stat_result) -> None:
-    with suppress(OSError):
-        os.chown(path, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
-    with suppress(PermissionError):  # on a file system that has no modes
-        os.chmod(path, stat.S_IMODE(old.st_mode))
 
 
 def _sync_tree(top: str) -> None:

@@ -96,9 +96,7 @@ def _copy(writer: Writer, replacement: Replacement) -> None:
     for label in writer.snapshots():  # each as a change to the one before, while that pays
         manifest, generation = placed(saved[label], {}), live.snapshots[label].generation
         change = _difference(previous, manifest, chain.links[-1], generation) if links else None
-        data = encode_record(change, file.name) if change else b""
-        if whole := not (change and chain.can_extend(len(data))):
-            data = encode_record(manifest.whole(generation), file.name)
+        data, whole = chain.encode_next(change, manifest, generation, file.name)
         previous, links[label] = manifest, write(data, generation)
         chain.add(links[label], whole=whole)
     generation = writer.journal.root.head.generation + 1

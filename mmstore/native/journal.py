@@ -6,6 +6,8 @@ from contextlib import suppress
 
 from mmstore.memory.files import PAGE, Directory, File, round_up
 from mmstore.native import records
+from mmstore.native.manifest import Manifest
+from mmstore.native.records import NewRecord, encode_record
 from mmstore.native.roots import SLOTS, Link, Root
 
 _SPARE_RECORDS = 16  # changes allowed beyond those that the whole record's size pays for
@@ -27,7 +29,15 @@ class Chain:
             self._bytes += link.length
             self._change_pages += round_up(link.length, PAGE)
 
-    def can_extend(self, nbytes: int) -> bool:
+    def encode_next(
+        self, change: NewRecord | None, manifest: Manifest, generation: int, name: str
+    ) -> tuple[bytes, bool]:
+        """Return the record of `manifest`, as `change` if it may be, and whether it is whole."""
+        if change and self._can_extend(len(data := encode_record(change, name))):
+            return data, False
+        return encode_record(manifest.whole(generation), name), True
+
+    def _can_extend(self, nbytes: int) -> bool:
         """Return whether the next record may be a change of `nbytes`, and need not be whole.
 
         A whole record is due once the changes take as much room as the last whole one, which keeps

@@ -22,11 +22,11 @@ from mmstore.memory.view import Memory
 from mmstore.native import turns
 from mmstore.native.draft import Draft, Exposure, Tables
 from mmstore.native.frozen import Frozen, survey
-from mmstore.native.in_place import Family, LiveMemory, seal
+from mmstore.native.in_place import seal
 from mmstore.native.journal import Journal
+from mmstore.native.live import Family, LiveMemory
 from mmstore.native.manifest import Manifest, link_ranges
 from mmstore.native.reader import Reader, check_writable, read_slots
-from mmstore.native.records import encode_record
 from mmstore.native.roots import Link
 from mmstore.native.space import Space
 
@@ -173,10 +173,9 @@ class Writer(Reader):
     def write_record(self, draft: Draft) -> tuple[Link, bool]:
         """Write the record for `draft`, and return where it is and whether it is whole."""
         head = self.journal.root.head
-        change = draft.change(head)
-        data = encode_record(change, self.image.name) if change else b""
-        if whole := not (change and self.journal.chain.can_extend(len(data))):
-            data = encode_record(draft.manifest.whole(head.generation + 1), self.image.name)
+        data, whole = self.journal.chain.encode_next(
+            draft.change(head), draft.manifest, head.generation + 1, self.image.name
+        )
         start, _ = self.allocate(len(data), record=True)
         self.image.file.write(data, start)
         return Link(start, len(data), head.generation + 1), whole
