@@ -158,20 +158,22 @@ def load(
             raise
 
     def take_from(engine: Engine) -> Any:
-        if is_plain and (crowd := load_crowd(engine, into, framework, verify=verify)):
-            return crowd
-        with contents_of(engine, format) as contents:
-            return take(contents)
+        with closing(engine):
+            if is_plain and (crowd := load_crowd(engine, into, framework, verify=verify)):
+                return crowd
+            with contents_of(engine, format) as contents:
+                return take(contents)
 
     def attempt() -> Any:
         if not is_local(file):
             with reading(file, at, mode, format=format, raw=raw) as contents:
                 return take(contents)
-        with closing(open_path(path_of(file), mode, at, raw)) as engine:
-            # The size of another format's file says little about what it unpacks to.
-            is_brief = isinstance(engine, Reader) and engine.end <= BRIEF
-            may_wait = isinstance(into, Store)  # for another thread's transaction
-            return (uncollected(take_from) if is_brief and not may_wait else take_from)(engine)
+        engine = open_path(path_of(file), mode, at, raw)
+        # Another format may unpack to any size, and a store may wait for another thread's turn.
+        is_brief = isinstance(engine, Reader) and engine.end <= BRIEF
+        if is_brief and not isinstance(into, Store):
+            return uncollected(take_from)(engine)
+        return take_from(engine)
 
     for _ in range(0 if isinstance(file, Store) else _ATTEMPTS - 1):
         try:

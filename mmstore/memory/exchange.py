@@ -84,23 +84,8 @@ def as_target(value: Any, device: str = CPU) -> Target:
         if not value._keys:
             return Target(value.desc, value._view)
         return Target(value.desc, value._view, lambda new: value.__setitem__(..., new.array()))
-    if is_torch(value) and value.is_meta:  # it has no memory, so it is given the new values'
-        desc = packed(desc_of_torch(value))
-        nothing = allocate(Desc(0))
-        if device != CPU:
-            from mmstore.memory.gpu.arrays import sent_to_torch
-
-            def put(new: View) -> None:
-                repoint(value, sent_to_torch(new, desc, device))
-
-            return Target(desc, nothing, put, converts=True)
-        return Target(desc, nothing, lambda new: repoint(value, as_torch(desc, new.bytes())))
     if is_torch(value):
-        view = view_of_torch(value)
-        if not is_lazy(value):
-            return Target(view.desc, view)
-        desc = Desc(view.desc.shape, view.desc.dtype)
-        return Target(desc, view, lambda new: value.data.copy_(as_torch(desc, new.bytes())))
+        return _meta_target(value, device) if value.is_meta else _torch_target(value)
     if is_cupy(value):
         view = source_view(value)
         return Target(view.desc, view)
@@ -112,6 +97,28 @@ def as_target(value: Any, device: str = CPU) -> Target:
     view = view_of_array(array[..., None].view(np.uint8))
     view.memory.check_writable()
     return Target(Desc(array.shape, array.dtype), view, lambda new: np.copyto(array, new.array()))
+
+
+def _torch_target(value: Any) -> Target:
+    view = view_of_torch(value)
+    if not is_lazy(value):
+        return Target(view.desc, view)
+    desc = Desc(view.desc.shape, view.desc.dtype)
+    return Target(desc, view, lambda new: value.data.copy_(as_torch(desc, new.bytes())))
+
+
+def _meta_target(value: Any, device: str) -> Target:
+    """A meta tensor has no memory, so it is given that of the new values."""
+    desc = packed(desc_of_torch(value))
+    nothing = allocate(Desc(0))
+    if device != CPU:
+        from mmstore.memory.gpu.arrays import sent_to_torch
+
+        def put(new: View) -> None:
+            repoint(value, sent_to_torch(new, desc, device))
+
+        return Target(desc, nothing, put, converts=True)
+    return Target(desc, nothing, lambda new: repoint(value, as_torch(desc, new.bytes())))
 
 
 def widened(new: Any, old: Any) -> Any:

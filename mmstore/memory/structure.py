@@ -54,6 +54,7 @@ CONTAINERS = (dict, list, tuple, Mapping, argparse.Namespace)
 
 # Commonest by far, and no subclass, so they are spared the questions that other values are asked.
 BARE = frozenset([dict, list, tuple])
+SCALARS = frozenset([bool, int, float, str, type(None)])
 
 _VALUE = operator.itemgetter(1)
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from mmstore.memory.exchange import is_array
-from mmstore.memory.structure import Node
+from mmstore.memory.structure import BARE, SCALARS, Node
 from mmstore.memory.torch_exchange import is_ordinary_torch
 from mmstore.networks import builtin, objects
 from mmstore.networks.states import ABSENT, Descs, State
 
 # Keras first, since its layers may be torch modules or JAX trees as well.
 _FRAMEWORKS = ("keras", "torch", "jax")
-_PLAIN = frozenset([np.ndarray, dict, list, tuple, str, int, float, bool, type(None)])
+_PLAIN = BARE | SCALARS | {np.ndarray}
 
 
 def state_of(value: Any, saved: Node = ABSENT, descs: Descs | None = None) -> State | None:

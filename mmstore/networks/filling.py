@@ -48,19 +48,25 @@ def fill(
 
 
 def _fill(contents: Contents, match: Match, strict: bool, verify: bool) -> Any:
+    # No array can be over a file that is not mapped. This is asked first, since reading maps it.
+    is_unmapped = all(item.view.memory.is_only_in_file() for item in contents.items.values())
+    is_apart = is_unmapped and not any(slot.target.view.memory.place() for _, slot in match.slots)
     fresh = Arrays(only(contents, match.fresh), devices=match.devices)
     # What is only to be filled is fetched for its checksums, or because a channel cannot wait.
     filled = {name for name, _ in match.slots} if verify or contents.receive else set()
     fetch(only(contents, match.fresh | filled), fresh.outs, verify=verify)
     match.prepare(fresh.finish())
-    copy_all(without_repeats(contents, match.slots, strict))
+    copy_all(without_repeats(contents, match.slots, strict), is_apart=is_apart)
     mark_changed(*[slot.value for _, slot in match.slots])
     return match.finish()
 
 
-def copy_all(pairs: Sequence[tuple[View, Target]]) -> None:
-    """Copy each source to its target, as if all sources were read first."""
-    if _overlap([source for source, _ in pairs], [target.view for _, target in pairs]):
+def copy_all(pairs: Sequence[tuple[View, Target]], *, is_apart: bool) -> None:
+    """Copy each source to its target, as if all sources were read first.
+
+    `is_apart` promises that no target has a source's bytes.
+    """
+    if not is_apart and _overlap([pair[0] for pair in pairs], [pair[1].view for pair in pairs]):
         pairs = [(converted(source, packed(source.desc)), target) for source, target in pairs]
     direct: dict[Memory, View] = {}
     crossing = []
@@ -108,9 +114,6 @@ def without_repeats(
 @uncollected
 def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
     """Return whether writing a target could change a source, through any mapping."""
-    is_unmapped = all(view.memory.is_only_in_file() for view in sources)
-    if is_unmapped and not any(view.memory.place() for view in targets):
-        return False  # and the file need not be mapped to learn its addresses
     spans = []
     for side, views in enumerate((sources, targets)):
         for view in views:

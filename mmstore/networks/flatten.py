@@ -16,6 +16,7 @@ from mmstore.memory.structure import (
     BARE,
     CONTAINERS,
     MAX_DEPTH,
+    SCALARS,
     Encoder,
     Items,
     Node,
@@ -33,7 +34,6 @@ from mmstore.networks.states import Open, State, plain_node
 
 _RECIPE_DEPTH = 4  # levels between an object's node and a value in its recipe
 _IN_RECIPE = State(None, id, "aux", type="object")
-_SCALARS = frozenset([bool, int, float, str, type(None)])
 # JAX trees are plain containers, so only convention tells what their parts are for.
 _JAX_ROLES = {"params": "param", "batch_stats": "aux", "opt_state": "optimizer"}
 
@@ -130,12 +130,12 @@ class Flattened(Encoder):
 
     def attempt(self, value: Any, key: str, refuse: Callable[[Any], bool] | None) -> Node:
         """Encode what belongs under `key`, as an opaque atom if it holds anything to `refuse`."""
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return self.encode(value)
         is_shallow = len(self._open) + _RECIPE_DEPTH < MAX_DEPTH
-        if type(value) is tuple and is_shallow and _SCALARS.issuperset(map(type, value)):
+        if type(value) is tuple and is_shallow and SCALARS.issuperset(map(type, value)):
             return Items("tuple", list(map(scalar_node, value)))  # as most settings of a layer are
-        tables = self._items, self.arrays, self.objects
+        tables: list[dict[Any, Any]] = [self._items, self.arrays, self.objects]
         outer, counts = self._refuse, list(map(len, tables))
         # Numbers that are no object's id, and that no outer call has taken.
         levels = range(-len(self._open) - _RECIPE_DEPTH, -len(self._open))

@@ -26,6 +26,7 @@ from mmstore.memory.structure import (
     parts,
     references,
 )
+from mmstore.memory.torch_exchange import is_ordinary_torch
 from mmstore.memory.view import CPU
 from mmstore.networks.adapters import state_of
 from mmstore.networks.builtin import is_generator
@@ -107,6 +108,9 @@ class Match:
         return state_of(value, saved, lambda name: self.items[name].view.desc)
 
     def _match(self, value: Any, saved: Node, place: Place) -> Finish:
+        is_usual = place.rule is Rule.TARGET and isinstance(saved, Ref) and not self._rewind
+        if is_usual and is_ordinary_torch(value):  # where the questions below would lead
+            return self._match_array(value, saved, place)
         if isinstance(value, Open):
             if value.derived and not self._exact:
                 if saved is None:  # then the source lacks it

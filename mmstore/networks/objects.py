@@ -13,7 +13,7 @@ import numpy as np
 
 from mmstore.memory.atoms import Atom
 from mmstore.memory.exchange import is_array
-from mmstore.memory.structure import CONTAINERS, Node, Ref, children, label, parts
+from mmstore.memory.structure import CONTAINERS, SCALARS, Node, Ref, children, label, parts
 from mmstore.networks.registry import Registration, registration
 from mmstore.networks.states import Descs, Open, State, recipe_of
 
@@ -96,6 +96,8 @@ def misshapen(value: Any, saved: Node, descs: Descs, path: tuple[Any, ...]) -> I
 
 def holds_array(value: Any, depth: int = 8) -> bool:
     """Return whether there is an array in `value`, or near the top of its containers."""
+    if type(value) in SCALARS:
+        return False
     if isinstance(value, CONTAINERS):
         return depth > 0 and any(holds_array(part, depth - 1) for _, part in children(value))
     return not isinstance(value, np.generic | type) and (is_array(value) or _is_array_like(value))
