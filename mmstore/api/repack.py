@@ -23,6 +23,7 @@ from mmstore.memory.view import CPU, Memory, allocate
 
 _Array = TypeVar("_Array")
 _BYTE = np.dtype(np.uint8)
+_UNTRACKED = (Memory, MappedMemory)  # host memory whose writes no store must know of
 
 
 def zeros(desc: Desc, device: Any = "cpu") -> Tensor:
@@ -152,9 +153,10 @@ def _plain_bytes(value: Any, desc: Desc, form: object) -> Array | None:
     Describing an array in full would take longer than repacking a small one.
     """
     if type(value) is Tensor:
-        view = value._view
-        if view.desc is desc and type(view.memory) in (Memory, MappedMemory) and not value._keys:
-            return view.bytes()
+        own, memory, offset = value._view
+        if own is desc and type(memory) in _UNTRACKED and not value._keys:
+            data: Array = memory._data
+            return data if len(data) == desc.nbytes else data[offset : offset + desc.nbytes]
     elif type(value) is np.ndarray and (value.shape, value.strides, value.dtype) == form:
         return value.ravel("K").view(_BYTE)
     return None

@@ -49,7 +49,7 @@ class Grid:
     outer: list[Loop]
     rows: list[Loop] = field(default_factory=list)
     columns: list[Loop] = field(default_factory=list)
-    run: list[Loop] = field(default_factory=list)  # a contiguous loop that makes up each cell
+    run: list[Loop] = field(default_factory=list)  # one loop that makes up each cell
     rest: list[Box] = field(default_factory=list)  # the parts of the box that are left out
 
     def take(self, loop: Loop, into: list[Loop], limit: int = MAX_TABLE) -> None:

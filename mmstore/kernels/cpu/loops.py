@@ -209,43 +209,60 @@ def _stream_columns(stage: int, pitch: int, target: int, table: int, count: int)
         m.copy_bytes(read + tail, write + tail, length - tail)
 
 
-def deinterleave(variant: Variant) -> Kernel:
-    """Copy rows of a few channels, such as RGB pixels, to one plane for each channel."""
-    cast, lanes, channels = CASTS.index(variant.cast), variant.lanes, variant.channels
-    pixel, write_size = channels * variant.cast.source_size, variant.cast.target_size
+def unblock(variant: Variant) -> Kernel:
+    """Transpose a run of rows that are one vector each, and follow one another in the source.
+
+    Tiles are taken from several places in turn, since reading is what takes the time.
+    """
+    cast, lanes, ragged = CASTS.index(variant.cast), variant.lanes, int(variant.ragged)
+    pitch, write_size = lanes * variant.cast.source_size, variant.cast.target_size
+    tile = lanes * pitch
 
     def kernel(job: int, start: int, stop: int) -> None:
-        planes, pixels, scale = tables(job)[3], header(job, ROWS), header(job, SCALE)
+        columns, scale, tiles = tables(job)[3], header(job, SCALE), header(job, RUN) // lanes
+        length = -(-tiles // STREAMS) | 1  # odd, since streams in step would share cache sets
+        rows = m.reserve(8 * lanes)
+        for k in range(lanes):
+            m.set_entry(rows, k, k * pitch)
         for item in range(start, stop):
-            source, target, top, bottom, _, _ = locate(job, item)
+            source, target, _, _, _, _ = locate(job, item)
             whole = streams(job, target, LINE)
-            for following in range(top, bottom, lanes):
-                k = min(following, pixels - lanes)
-                read, write = source + k * pixel, target + k * write_size
-                v.split_channels(cast, lanes, channels, read, write, planes, scale, whole)
+            for turn in range(length * STREAMS):
+                for k in range(turn * (tile // LINE), (turn + 1) * (tile // LINE)):
+                    m.prefetch(source + (k % STREAMS * length + 1) * tile + k // STREAMS * LINE)
+                place = turn % STREAMS * length + turn // STREAMS
+                if place < tiles:
+                    read, write = source + place * tile, target + place * lanes * write_size
+                    v.transpose_tile(cast, lanes, ragged, read, rows, write, columns, scale, whole)
 
     return kernel
 
 
-def interleave(variant: Variant) -> Kernel:
-    """Copy a few planes to pixels that have one channel from each."""
+def pixels(variant: Variant) -> Kernel:
+    """Copy pixels of a few channels, such as RGB, to a plane for each, or `"interleave"` them."""
     cast, lanes, channels = CASTS.index(variant.cast), variant.lanes, variant.channels
-    read_size, pixel = variant.cast.source_size, channels * variant.cast.target_size
+    joins = int(variant.kernel == "interleave")
+    read_step = variant.cast.source_size * (1 if joins else channels)
+    write_step = variant.cast.target_size * (channels if joins else 1)
 
     def kernel(job: int, start: int, stop: int) -> None:
-        planes, pixels, scale = tables(job)[0], header(job, COLUMNS), header(job, SCALE)
+        row_source, _, _, column_target = tables(job)
+        planes, scale = row_source if joins else column_target, header(job, SCALE)
+        count = header(job, COLUMNS if joins else ROWS)
         for item in range(start, stop):
-            source, target, _, _, left, right = locate(job, item)
+            source, target, _, _, _, _ = locate(job, item)
             whole = streams(job, target, LINE)
-            for following in range(left, right, lanes):
-                k = min(following, pixels - lanes)
-                read, write = source + k * read_size, target + k * pixel
-                v.join_channels(cast, lanes, channels, read, write, planes, scale, whole)
+            for following in range(0, count, lanes):
+                k = min(following, count - lanes)
+                read, write = source + k * read_step, target + k * write_step
+                v.move_pixels(cast, channels, joins, read, write, planes, scale, whole)
 
     return kernel
 
 
 KERNELS = {
-    make.__name__: make
-    for make in (elements, short_runs, long_runs, transpose, deinterleave, interleave)
-} | {"staged": transpose}
+    **{make.__name__: make for make in (elements, short_runs, long_runs, transpose, unblock)},
+    "staged": transpose,
+    "deinterleave": pixels,
+    "interleave": pixels,
+}

@@ -25,7 +25,7 @@ from mmstore.kernels.cpu.schedule import Buffers
 from mmstore.layout.dtypes import Array
 
 ONCE: Bases = (np.zeros(1, np.int64), 0, np.zeros(1, np.int64))
-MAX_THREADS = 1024
+_MAX_THREADS = 256
 _CALL_BYTES = 1 << 28  # Ctrl-C takes effect only between calls of compiled code
 _RECOUNT_SECONDS = 1e-3  # counting at every call would take as long as a small repack
 
@@ -50,7 +50,7 @@ def thread_count() -> int:
         count = int(setting)
     else:
         count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(count or 1, MAX_THREADS)
+    return min(count or 1, _MAX_THREADS)
 
 
 def launcher(steps: Iterable[Step], scale: float | None, buffers: Buffers) -> Launch:
@@ -88,8 +88,8 @@ class _Pool:
     """The board on which helpers find their jobs, and how many threads a job may have."""
 
     def __init__(self) -> None:
-        memory = compiler.immortal(np.zeros(MAX_THREADS * SLOT + LINE, np.uint8))
-        self._board = memory[-memory.ctypes.data % LINE :][: MAX_THREADS * SLOT].view(np.int64)
+        memory = compiler.immortal(np.zeros(_MAX_THREADS * SLOT + LINE, np.uint8))
+        self._board = memory[-memory.ctypes.data % LINE :][: _MAX_THREADS * SLOT].view(np.int64)
         self.address = self._board.ctypes.data
         self.threads, self.expiry = 1, 0.0
 

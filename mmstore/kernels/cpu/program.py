@@ -37,7 +37,7 @@ class Header(NamedTuple):
     target: int
     rows: int
     columns: int
-    run: int  # contiguous elements in a cell
+    run: int  # elements in a cell, contiguous in the target
     down: int  # how many work items the grid has each way; they are the unit that threads share
     across: int
     item_bytes: int  # what one of them reads and writes, on average

@@ -15,6 +15,7 @@ _MIN_SPLIT_ELEMENTS = 1 << 14  # a smaller box loses more to a second call than 
 _ITEM_BYTES = 1 << 17  # enough that finding a work item's place costs nothing
 _LONG_RUN_BYTES = 2048  # in a shorter run the unaligned ends cost more than streaming saves
 _MAX_RUN_BYTES = 1 << 18  # a longer run is cut up, for threads to share
+_UNBLOCK_BYTES = 1 << 20  # read by one work item; each of its streams starts with a stall
 _VECTOR_BYTES = (LINE, 32, 16)
 
 # A step, if there is one, and the boxes that it leaves to do.
@@ -127,7 +128,10 @@ def _as_tiles(box: Box, cast: Cast, buffers: Buffers) -> _Choice | None:
     cramped = widths and lanes != widths[0] and extent(box.loops) >= _MIN_SPLIT_ELEMENTS
     if cramped and (parts := _split_off_end(box)):
         return None, parts
-    return (_transpose(grid, cast, lanes, buffers), grid.rest) if lanes else None
+    if not lanes:
+        return None
+    unblocked = buffers.stream and _unblock(box, grid.columns, cast, lanes, buffers)
+    return unblocked or (_transpose(grid, cast, lanes, buffers), grid.rest)
 
 
 def _split_off_end(box: Box) -> list[Box]:
@@ -141,6 +145,23 @@ def _split_off_end(box: Box) -> list[Box]:
     most = Box(box.source, box.target, (*others, loop._replace(count=count)))
     last = Box(source, target, (*others, loop._replace(count=end)))
     return [simplify(most), simplify(last)]
+
+
+def _unblock(
+    box: Box, columns: list[Loop], cast: Cast, lanes: int, buffers: Buffers
+) -> _Choice | None:
+    """Stream the blocks of a layout such as `nChw16c` out to planes, if each makes whole lines."""
+    rows, *others = box.loops
+    are_blocks = rows[1:] == (lanes * cast.source_size, cast.target_size, 0)
+    are_blocks &= extent(columns) <= lanes and not any(loop.padding for loop in others)
+    whole_lines = buffers.aligned and lanes * cast.target_size == LINE and not box.target % LINE
+    whole_lines &= _is_aligned(LINE, rows.count * cast.target_size, others)
+    if not (are_blocks and whole_lines and rows.count >= _LONG_TABLE):
+        return None
+    grid = Grid(box, [loop for loop in box.loops if loop not in columns], columns=columns)
+    grid.take(rows, grid.run, _UNBLOCK_BYTES // rows.source_step)
+    variant = Variant("unblock", cast, lanes, ragged=extent(columns) < lanes)
+    return grid.step(variant, Pace(1, lanes, aligned=True), lanes), grid.rest
 
 
 def _transpose(grid: Grid, cast: Cast, lanes: int, buffers: Buffers) -> Step:

@@ -13,7 +13,7 @@ from numba.core import cgutils
 
 from mmstore.kernels.cpu.convert import convert
 from mmstore.kernels.cpu.machine import I32, I64, Builder, Value, operation, word
-from mmstore.kernels.cpu.program import ABSENT, CASTS
+from mmstore.kernels.cpu.program import ABSENT, CASTS, LINE
 
 _GROUP = 16  # bytes; shuffles that stay inside such a group are the cheap ones on every CPU
 _REGISTERS = 16  # vectors of a tile that stay in registers; a larger tile goes by the stack
@@ -71,45 +71,40 @@ def move(
 
 
 @operation
-def split_channels(
+def move_pixels(
     b: Builder,
     cast: int,
-    lanes: int,
     channels: int,
+    joins: int,
     source: Value,
     target: Value,
     planes: Value,
     scale: Value,
     stream: Value,
 ) -> None:
-    """Copy `lanes` interleaved pixels to the planes at the offsets in the table `planes`."""
-    pixels = _load(b, source, _vector(CASTS[cast].source_size, lanes * channels))
-    for channel in range(channels):
-        plane = _shuffle(b, pixels, pixels, range(channel, lanes * channels, channels))
-        address = b.add(target, _entry(b, planes, channel))
-        _store(b, convert(b, plane, CASTS[cast], scale), address, stream)
+    """Write a line for each channel, to the planes at the offsets in the table `planes`.
+
+    If `joins`, the planes are read instead, and the lines are those of interleaved pixels.
+    """
+    lanes = LINE // CASTS[cast].target_size
+    offsets = [_entry(b, planes, channel) for channel in range(channels)]
+    if joins:
+        lines = _join(b, [_read_row(b, cast, lanes, source, offset, scale) for offset in offsets])
+        offsets = [I64(k * LINE) for k in range(channels)]
+    else:
+        pixels = _load(b, source, _vector(CASTS[cast].source_size, lanes * channels))
+        picks = [range(channel, lanes * channels, channels) for channel in range(channels)]
+        lines = [convert(b, _shuffle(b, pixels, pixels, k), CASTS[cast], scale) for k in picks]
+    for line, offset in zip(lines, offsets, strict=True):
+        _store(b, line, b.add(target, offset), stream)
 
 
-@operation
-def join_channels(
-    b: Builder,
-    cast: int,
-    lanes: int,
-    channels: int,
-    source: Value,
-    target: Value,
-    planes: Value,
-    scale: Value,
-    stream: Value,
-) -> None:
-    """Interleave `lanes` pixels from the planes at the offsets in the table `planes`."""
-    read = [_read_row(b, cast, lanes, source, _entry(b, planes, c), scale) for c in range(channels)]
-    read += read[:1] * (4 - channels)
-    low, high = (_shuffle(b, read[k], read[k + 1], range(2 * lanes)) for k in (0, 2))
+def _join(b: Builder, planes: list[Value]) -> list[Value]:
+    """Interleave the elements of two to four vectors."""
+    lanes, channels, four = planes[0].type.count, len(planes), (planes * 2)[:4]
+    low, high = (_shuffle(b, four[k], four[k + 1], range(2 * lanes)) for k in (0, 2))
     picks = [channel * lanes + pixel for pixel in range(lanes) for channel in range(channels)]
-    for start in range(0, lanes * channels, lanes):
-        address = b.add(target, I64(start * CASTS[cast].target_size))
-        _store(b, _shuffle(b, low, high, picks[start : start + lanes]), address, stream)
+    return [_shuffle(b, low, high, picks[k : k + lanes]) for k in range(0, len(picks), lanes)]
 
 
 def _read_row(
