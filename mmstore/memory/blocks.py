@@ -70,13 +70,21 @@ def blocks_of(
     return blocks
 
 
-def read_all(blocks: Collection[Block]) -> set[Any]:
-    """Read blocks, and return the keys of those that fail their checksum."""
+def read_all(blocks: Collection[Block], *, check_first: bool = False) -> set[Any]:
+    """Read blocks, and return the keys of those that fail their checksum.
+
+    With `check_first` they are read twice, and nothing is copied unless all are intact.
+    """
     batches = list(_batches(blocks))
     # Threads would only take turns at the Python of a crowded batch.
     total = sum([batch.stop - batch.start for batch in batches if not batch.is_crowded()])
-    is_mapped = total >= BULK
-    copy = copy_for(total if any(block.out for block in blocks) else 0)
+    if check_first and (damaged := _sweep(batches, total, None, verify=True)):
+        return damaged
+    copy = copy_for(total) if any(block.out for block in blocks) else None
+    return _sweep(batches, total, copy, verify=not check_first)
+
+
+def _sweep(batches: list[_Batch], total: int, copy: Copy | None, *, verify: bool) -> set[Any]:
     damaged: set[Any] = set()
     ahead = uncached.ReadAhead([batch[:3] for batch in batches])
 
@@ -85,16 +93,16 @@ def read_all(blocks: Collection[Block]) -> set[Any]:
         def work(batch: _Batch) -> None:
             source, start, stop, members = batch
             ahead.advance()
-            at = lease.locate(source, start, stop) if is_mapped else None
+            at = lease.locate(source, start, stop) if total >= BULK else None
             if at is None and batch.is_crowded():
                 source.read_into(joined := np.empty(stop - start, np.uint8), start)
                 at = address(joined)
             if at is not None:
-                damaged.update(_take(batch, at, copy))
+                damaged.update(_take(batch, at, copy, verify))
                 return
             if ahead.is_needed:
                 uncached.cache(source, start, stop)
-            damaged.update(block.key for block in members if not _read(block, scratch))
+            damaged.update(b.key for b in members if not _read(b, scratch, bool(copy), verify))
 
         scratch = new_scratch()
         with Lease() as lease:
@@ -104,12 +112,12 @@ def read_all(blocks: Collection[Block]) -> set[Any]:
     return damaged
 
 
-def _take(batch: _Batch, at: int, copy: Copy) -> Iterator[Any]:
+def _take(batch: _Batch, at: int, copy: Copy | None, verify: bool) -> Iterator[Any]:
     """Serve a batch from unchanging bytes at `at`, and yield the keys of the blocks that fail."""
-    data = bytes_at(at, batch.stop - batch.start).data
+    data, first = bytes_at(at, batch.stop - batch.start).data, batch.start
     for key, _, start, nbytes, out, expected in batch.blocks:
-        start -= batch.start
-        if out and expected and nbytes > _PIECE:
+        start -= first
+        if copy and out and verify and expected and nbytes > _PIECE:
             hasher = xxhash.xxh3_64()
             for done in range(0, nbytes, _PIECE):
                 size = min(_PIECE, nbytes - done)
@@ -118,18 +126,24 @@ def _take(batch: _Batch, at: int, copy: Copy) -> Iterator[Any]:
             if hasher.hexdigest() != expected:
                 yield key
             continue
-        if out:
+        if copy and out:
             copy(out, at + start, nbytes)
-        if expected and xxhash.xxh3_64_hexdigest(data[start : start + nbytes]) != expected:
+        if (
+            verify
+            and expected
+            and xxhash.xxh3_64_hexdigest(data[start : start + nbytes]) != expected
+        ):
             yield key
 
 
-def _read(block: Block, scratch: Array) -> bool:
+def _read(block: Block, scratch: Array, copies: bool, verify: bool) -> bool:
+    """Serve a block by plain reads, and return whether it is intact."""
     _, source, start, nbytes, out, expected = block
-    if not out:
-        return digest(source, start, nbytes, scratch).hexdigest() == expected
+    expected = expected if verify else None
+    if not (copies and out):
+        return not expected or digest(source, start, nbytes, scratch).hexdigest() == expected
     target = bytes_at(out, nbytes)
-    if expected is None:
+    if not expected:
         source.read_into(target, start)
         return True
     hasher = xxhash.xxh3_64()
@@ -141,15 +155,14 @@ def _read(block: Block, scratch: Array) -> bool:
 
 def _batches(blocks: Iterable[Block]) -> Iterator[_Batch]:
     held: list[Block] = []
-    start = stop = 0
+    current, first, stop = None, 0, 0
     for block in blocks:
-        follows = held and block.source is held[0].source and stop <= block.start < stop + PAGE
-        if held and (not follows or stop - start >= CHUNK):
-            yield _Batch(held[0].source, start, stop, held)
-            held = []
-        if not held:
-            start = block.start
+        _, source, start, nbytes, _, _ = block
+        if source is not current or not stop <= start < stop + PAGE or stop - first >= CHUNK:
+            if held:
+                yield _Batch(held[0].source, first, stop, held)
+            held, current, first = [], source, start
         held.append(block)
-        stop = block.start + block.nbytes
+        stop = start + nbytes
     if held:
-        yield _Batch(held[0].source, start, stop, held)
+        yield _Batch(held[0].source, first, stop, held)

@@ -7,15 +7,12 @@ it gives up having changed nothing, and the general pipeline takes over.
 
 import ctypes
 import functools
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from mmstore.errors import Error
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import dtype_name
 from mmstore.memory.blocks import Block, blocks_of, read_all
@@ -30,7 +27,7 @@ from mmstore.memory.writing import Run, write_runs
 from mmstore.native import records
 from mmstore.native.manifest import split_sums
 from mmstore.native.one_pass import write_tables
-from mmstore.native.reader import Reader, read_root
+from mmstore.native.reader import Reader
 from mmstore.native.records import Entry
 
 MANY = 64  # tensors, from which the difference is worth a look
@@ -91,14 +88,13 @@ class Crowd(NamedTuple):
     starts: list[int]
     sums: list[str]
 
-    def read(self, targets: Sequence[int] | None, *, verify: bool) -> bool:
-        """Copy each tensor to its address if given any, and return whether all are intact."""
-        return not read_all(self._blocks(targets, verify))
+    def read(self, targets: Sequence[int], *, verify: bool, check_first: bool = False) -> bool:
+        """Copy each tensor to its address, as `read_all` does. Return whether all are intact."""
+        return not read_all(self._blocks(targets, verify), check_first=check_first)
 
     @uncollected
-    def _blocks(self, targets: Sequence[int] | None, verify: bool) -> list[Block]:
+    def _blocks(self, outs: Sequence[int], verify: bool) -> list[Block]:
         blocks, image = [], self.image
-        outs: Sequence[int | None] = targets or [None] * len(self.starts)
         for start, desc, out, sums in zip(self.starts, self.descs, outs, self.sums, strict=True):
             if (size := desc.nbytes) <= self.block:
                 blocks.append(Block(None, image, start, size, out, sums if verify else None))
@@ -108,22 +104,8 @@ class Crowd(NamedTuple):
         return blocks
 
 
-@contextmanager
-def opened(path: str) -> Iterator[Crowd | None]:
-    """Give the tensors of a regular file if it is native and they are a crowd."""
-    reader = crowd = None
-    try:
-        with suppress(Error, OSError, ValueError, LookupError, RecursionError):
-            root = read_root(image := Image(File.open(path, os.O_RDONLY)))
-            if root.head.length >= MANY * records.SUM:  # in a fresh file it lists the checksums
-                crowd = _as_crowd(reader := Reader(image))
-        yield crowd
-    finally:
-        if reader:
-            reader.close()
-
-
-def _as_crowd(reader: Reader) -> Crowd | None:
+def as_crowd(reader: Reader) -> Crowd | None:
+    """Return the tensors of a native file if they are a crowd."""
     manifest = reader.manifest
     mapping, tensors = manifest.structure.node, manifest.tensors
     if not is_mapping(mapping) or mapping.type not in ("dict", "ordered_dict"):

@@ -43,7 +43,7 @@ def load_crowd(engine: object, into: Any, framework: str | None, *, verify: bool
     if into is not None and not _is_large_dict(into):
         return None
     try:
-        crowd = crowds._as_crowd(engine)
+        crowd = crowds.as_crowd(engine)
     except (Error, ValueError, LookupError, RecursionError):
         return None
     if crowd and into is not None:
@@ -80,9 +80,10 @@ def _build(crowd: Crowd, framework: str | None, verify: bool) -> Any:
 def _fill(crowd: Crowd, into: Any, verify: bool) -> Any:
     arrays = list(map(into.get, crowd.names))
     plain = as_plain(arrays, writable=True) if len(into) == len(arrays) else None
-    if not plain or plain.descs != crowd.descs or (verify and not crowd.read(None, verify=True)):
+    if not plain or plain.descs != crowd.descs:
         return None
-    crowd.read(plain.addresses, verify=False)
+    if not crowd.read(plain.addresses, verify=verify, check_first=verify):
+        return None
     if plain.kind == "torch":
         import_torch().autograd.graph.increment_version(arrays)
     return into
