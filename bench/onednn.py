@@ -134,7 +134,7 @@ def _tags() -> dict[str, int]:
 
 
 def _arguments(operands: dict[int, tuple[Any, int]]) -> Any:
-    words = []
+    words: list[Any] = []
     for role, (descriptor, address) in operands.items():
         memory = _new("memory_create", descriptor, _engine(), ctypes.c_void_p(address))
         words += [role, memory.value]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from mmstore.memory.tensor import Tensor
 from mmstore.memory.view import CPU, Memory, allocate
 
 _Array = TypeVar("_Array")
+_Run: TypeAlias = Callable[[Array, Array], None]
 _BYTE = np.dtype(np.uint8)
 _UNTRACKED = (Memory, MappedMemory)  # host memory whose writes no store must know of
 
@@ -72,14 +73,22 @@ class Repack:
     [2, -10, 127]
     """
 
-    __slots__ = ("_run", "_scale", "_source", "_source_form", "_target", "_target_form")
+    __slots__ = (
+        "_run",
+        "_scale",
+        "_source",
+        "_source_form",
+        "_target",
+        "_target_form",
+        "_unchecked",
+    )
 
     def __init__(self, source_desc: Desc, target_desc: Desc, *, scale: float | None = None) -> None:
         _check_desc(source_desc)
         _check_desc(target_desc)
         self._source, self._target = source_desc, target_desc
         self._scale = check_scale(scale, source_desc.dtype, target_desc.dtype)
-        self._run = _prepare(source_desc, target_desc, self._scale)
+        self._run, self._unchecked = _prepare(source_desc, target_desc, self._scale)
         self._source_form, self._target_form = _array_form(source_desc), _array_form(target_desc)
 
     def __call__(self, source: Any, target: _Array) -> _Array:
@@ -94,7 +103,7 @@ class Repack:
                 target._view.memory.check_writable()
                 if type(source) is Tensor:
                     src = source_bytes(source._view, target._view)
-            self._run(src, dst)
+            self._unchecked(src, dst)
             return target
         read, (desc, write, put, _) = source_view(source), as_target(target)
         if read.desc is not self._source and read.desc != self._source:
@@ -104,7 +113,7 @@ class Repack:
             if desc != self._target:
                 raise _mismatch("target", self._target, desc)
             if desc.blocks != self._target.blocks:  # what is padding in one is a gap in the other
-                run = _prepare(self._source, desc, self._scale)
+                run, _ = _prepare(self._source, desc, self._scale)
         into = write if put is None else allocate(desc)
         if type(into.memory) is type(read.memory) is Memory:  # nothing to keep track of
             run(read.bytes(), into.bytes())
@@ -134,10 +143,11 @@ class Repack:
         return f"Repack({self._source!r}, {self._target!r}{scale})"
 
 
-def _prepare(source: Desc, target: Desc, scale: float | None) -> Callable[[Array, Array], None]:
-    from mmstore.kernels.cpu import prepare_unchecked  # a fifth of the time to import mmstore
+def _prepare(source: Desc, target: Desc, scale: float | None) -> tuple[_Run, _Run]:
+    """Return the repack of any two buffers, and that of two from `_plain_bytes`."""
+    from mmstore.kernels.cpu import prepare, prepare_unchecked  # a fifth of mmstore's import time
 
-    return prepare_unchecked(source, target, scale)
+    return prepare(source, target, scale), prepare_unchecked(source, target, scale)
 
 
 def _array_form(desc: Desc) -> object:
@@ -156,7 +166,9 @@ def _plain_bytes(value: Any, desc: Desc, form: object) -> Array | None:
         own, memory, offset = value._view
         if own is desc and type(memory) in _UNTRACKED and not value._keys:
             data: Array = memory._data
-            return data if len(data) == desc.nbytes else data[offset : offset + desc.nbytes]
+            if offset or len(data) > desc.nbytes:
+                data = data[offset : offset + desc.nbytes]
+            return data if len(data) == desc.nbytes else None
     elif type(value) is np.ndarray and (value.shape, value.strides, value.dtype) == form:
         return value.ravel("K").view(_BYTE)
     return None

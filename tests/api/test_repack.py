@@ -122,6 +122,13 @@ def test_a_plan_runs_many_times_on_arrays_of_any_kind():
         np.testing.assert_array_equal(back, IMAGES + k)
 
 
+def test_a_plan_between_parts_of_one_tensor_touches_only_its_target():
+    tensor = mm.repack(np.arange(12, dtype=np.float32).reshape(4, 3))
+    source, target = tensor[2], tensor[0]
+    mm.Repack(source.desc, target.desc, scale=2)(source, target)
+    assert tensor.numpy().ravel().tolist() == [12, 14, 16, *range(3, 12)]
+
+
 def test_reverse_divides_by_the_scale():
     plan = mm.Repack(mm.Desc(3), mm.Desc(3, "int8"), scale=4)
     stored = plan(np.float32([0.3, -1, 100]), np.empty(3, np.int8))

@@ -15,6 +15,7 @@ from mmstore.kernels.cpu.schedule import Buffers, schedule
 from mmstore.kernels.plan import Box, Loop, plan_repack, simplify, split_padding
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, check_cast, dtype_name
+from mmstore.layout.geometry import padding_key
 
 Run: TypeAlias = Callable[[Array, Array], None]
 
@@ -35,19 +36,20 @@ def prepare(source: Desc, target: Desc, scale: float | None = None) -> Run:
     >>> dst.tolist()
     [1, 3, 2, 4]
     """
-    run = prepare_unchecked(source, target, scale)
-    return lambda src, dst: run(check_buffers(src, dst, source, target), dst)
+    unchecked = prepare_unchecked(source, target, scale)
+
+    def run(src: Array, dst: Array) -> None:
+        check_buffers(src, dst, source, target)
+        unchecked(src, dst)
+
+    return run
 
 
 def prepare_unchecked(source: Desc, target: Desc, scale: float | None = None) -> Run:
     """Like `prepare`, for buffers that are known to be flat bytes of the right lengths."""
     scale = check_scale(scale, source.dtype, target.dtype)
-    return _prepare(source, target, scale, _fine_print(target, scale))
-
-
-def _fine_print(target: Desc, scale: float | None) -> object:
-    """Return what equal arguments may still differ in: which bytes are padding, a zero's sign."""
-    return target.blocks and (target.strides, target.blocks), scale == 0 and repr(scale)
+    sign = scale == 0 and repr(scale)  # the two zeros are equal as keys
+    return _prepare(source, target, scale, (padding_key(target), sign))
 
 
 @functools.lru_cache(1024)
@@ -66,13 +68,12 @@ def _prepare(source: Desc, target: Desc, scale: float | None, _key: object) -> R
     return run_in_numpy
 
 
-def check_buffers(src: Array, dst: Array, source: Desc, target: Desc) -> Array:
-    """Return `src`, if both buffers are flat bytes of the right lengths."""
+def check_buffers(src: Array, dst: Array, source: Desc, target: Desc) -> None:
+    """Raise `MismatchError` unless both buffers are flat bytes of the right lengths."""
     if src.shape != (source.nbytes,) or src.dtype != _BYTE or not src.flags.c_contiguous:
         raise _wrong_buffer("source", source, src)
     if dst.shape != (target.nbytes,) or dst.dtype != _BYTE or not dst.flags.c_contiguous:
         raise _wrong_buffer("target", target, dst)
-    return src
 
 
 def _wrong_buffer(role: str, desc: Desc, buffer: Array) -> MismatchError:

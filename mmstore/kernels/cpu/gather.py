@@ -39,7 +39,7 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
     length, count = source.shape[axis], target.shape[axis]
 
     def run(src: Array, dst: Array, indices: Array) -> None:
-        src = check_buffers(src, dst, source, target)
+        check_buffers(src, dst, source, target)
         indices = np.ascontiguousarray(indices, np.int64)
         if indices.shape != (count,) or (
             count and not 0 <= indices.min() <= indices.max() < length

@@ -42,15 +42,14 @@ class Launch(Protocol):
 
 def thread_count() -> int:
     """Return `MMSTORE_THREADS`, or else the number of CPUs that this process may run on."""
-    if setting := os.environ.get("MMSTORE_THREADS"):
-        if not setting.isdecimal() or int(setting) < 1:
-            raise UnsupportedError(
-                f"MMSTORE_THREADS must be a positive integer or unset: {setting!r}"
-            )
-        count = int(setting)
-    else:
-        count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(count or 1, _MAX_THREADS)
+    setting = os.environ.get("MMSTORE_THREADS")
+    if not setting:
+        if hasattr(os, "sched_getaffinity"):
+            return len(os.sched_getaffinity(0))
+        return os.cpu_count() or 1
+    if not setting.isdecimal() or int(setting) < 1:
+        raise UnsupportedError(f"MMSTORE_THREADS must be a positive integer or unset: {setting!r}")
+    return int(setting)
 
 
 def launcher(steps: Iterable[Step], scale: float | None, buffers: Buffers) -> Launch:
@@ -94,7 +93,7 @@ class _Pool:
         self.threads, self.expiry = 1, 0.0
 
     def recount(self) -> None:
-        threads = thread_count()
+        threads = min(thread_count(), _MAX_THREADS)
         if threads > 1:
             self._board[0] = compiler.helper()
         self.threads, self.expiry = threads, time.monotonic() + _RECOUNT_SECONDS
