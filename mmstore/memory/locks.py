@@ -166,7 +166,9 @@ class Pins:
             if kept is not None:
                 self._kept = merged(kept, _MAX_PINS)
             if self._file and self._kept is not None:
-                ranges = merged(np.concatenate([self._kept, self.viewed()]), _MAX_PINS)
+                ranges = self._kept
+                if self._views:
+                    ranges = merged(np.concatenate([ranges, self.viewed()]), _MAX_PINS)
                 for start, stop in gaps(ranges + self._base, _FIRST_PIN, FOREVER).tolist():
                     _lock(self._file, fcntl.F_UNLCK, start, stop)
 

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,10 +33,12 @@ def as_plain(arrays: Collection[Any], *, writable: bool = False) -> Plain | None
         descs = [_row_major(a.dtype, a.shape, a.strides, a.itemsize) for a in arrays]
         addresses, owners = [array.ctypes.data for array in arrays], list(arrays)
     elif classes == {getattr(sys.modules.get("torch"), "Tensor", None)}:
-        if not all(map(_is_plain_torch, arrays)):
+        if not _are_strided_on_host(arrays):
             return None
         kind, descs = "torch", [_row_major(t.dtype, t.shape, t.stride(), 1) for t in arrays]
         addresses, owners = [t.data_ptr() for t in arrays], [t.untyped_storage() for t in arrays]
+        if not all(map(_has_memory, arrays, addresses, owners)):
+            return None
     else:
         return None
     found = [desc for desc in descs if desc]
@@ -48,15 +50,20 @@ def as_plain(arrays: Collection[Any], *, writable: bool = False) -> Plain | None
     return Plain(kind, found, addresses, owners) if are_apart else None
 
 
-def _is_plain_torch(tensor: Any) -> bool:
-    if tensor.layout is not sys.modules["torch"].strided or not tensor.is_cpu:
-        return False
-    if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
-        return False
+def _are_strided_on_host(tensors: Iterable[Any]) -> bool:
+    dense = sys.modules["torch"].strided
+    return all(
+        t.layout is dense
+        and t.is_cpu
+        and not (t.is_quantized or t.is_nested or t.is_conj() or t.is_neg())
+        for t in tensors
+    )
+
+
+def _has_memory(tensor: Any, address: int, storage: Any) -> bool:
     # A storage can be freed under its tensor, and a gradient that is known to be zero has none.
     start = tensor.storage_offset() * tensor.itemsize
-    has_room = start + tensor.nbytes <= tensor.untyped_storage().nbytes()
-    return bool(has_room and tensor.data_ptr() not in (0, start))
+    return bool(start + tensor.nbytes <= storage.nbytes() and address not in (0, start))
 
 
 @functools.lru_cache(4096)
