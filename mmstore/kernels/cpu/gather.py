@@ -7,7 +7,6 @@ from typing import TypeAlias
 import numpy as np
 
 from mmstore.errors import LayoutError
-from mmstore.kernels.cpu.compiler import COMPILING
 from mmstore.kernels.cpu.executor import bind, check_buffers, kernel_cast, prepare
 from mmstore.kernels.cpu.grid import Grid, Pace, Step
 from mmstore.kernels.cpu.pool import launcher
@@ -71,9 +70,6 @@ def _plan(source: Desc, target: Desc, axis: int, _key: object) -> Gather:
     furthest = sum(max(0, (size - 1) * step) for size, step in reads) * width
     buffers = Buffers(source.nbytes - furthest, count)
     if rows := _as_rows(boxes, source, target, cast):
-        with COMPILING:  # it imports Numba
-            import mmstore.kernels.cpu.rows  # noqa: F401
-
         launch = launcher([rows], None, buffers)
     else:
         launch = bind(boxes, source, target, cast, None, buffers)

@@ -30,6 +30,7 @@ from mmstore.kernels.cpu.program import (
     Kernel,
     Variant,
 )
+from mmstore.kernels.cpu.rows import rows as gathered_rows
 
 _BYTES = CASTS.index(MOVES[1])
 
@@ -262,6 +263,7 @@ def pixels(variant: Variant) -> Kernel:
 
 KERNELS = {
     **{make.__name__: make for make in (elements, short_runs, long_runs, transpose, unblock)},
+    "rows": gathered_rows,
     "staged": transpose,
     "deinterleave": pixels,
     "interleave": pixels,

@@ -119,9 +119,13 @@ def pause(b: Builder) -> None:
 @operation
 def prefetch(b: Builder, address: Value) -> None:
     """Start loading a cache line. This is a hint, which never faults whatever the address."""
-    for_reading, into_level_2, as_data = I32(0), I32(2), I32(1)
-    arguments = [b.inttoptr(address, I8.as_pointer()), for_reading, into_level_2, as_data]
-    _call(b, "llvm.prefetch.p0", arguments, ir.VoidType())
+    _prefetch(b, address, locality=2)
+
+
+@operation
+def prefetch_near(b: Builder, address: Value) -> None:
+    """Like `prefetch`, but into the first-level cache, and not only the second."""
+    _prefetch(b, address, locality=3)
 
 
 @operation
@@ -159,6 +163,12 @@ def call_at(b: Builder, function: Value, arguments: Value) -> None:
     words = cgutils.unpack_tuple(b, arguments)
     kind = ir.FunctionType(ir.VoidType(), [I64] * len(words))
     b.call(b.inttoptr(function, kind.as_pointer()), words)
+
+
+def _prefetch(b: Builder, address: Value, locality: int) -> None:
+    for_reading, as_data = I32(0), I32(1)
+    arguments = [b.inttoptr(address, I8.as_pointer()), for_reading, I32(locality), as_data]
+    _call(b, "llvm.prefetch.p0", arguments, ir.VoidType())
 
 
 def _call(b: Builder, name: str, arguments: list[Value], result: Any) -> Value:

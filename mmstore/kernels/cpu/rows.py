@@ -5,13 +5,10 @@ longer over a batch of small images.
 """
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
 
 from mmstore.kernels.cpu import machine as m
 from mmstore.kernels.cpu import vectors as v
 from mmstore.kernels.cpu.items import header
-from mmstore.kernels.cpu.loops import KERNELS
 from mmstore.kernels.cpu.program import (
     AHEAD,
     CASTS,
@@ -54,29 +51,17 @@ def rows(variant: Variant) -> Kernel:
             done = 0
             while done + stretch < run:
                 for part in range(0, stretch * read_size, LINE):
-                    _prefetch_near(ahead + done * read_size + part)
+                    m.prefetch_near(ahead + done * read_size + part)
                 for part in range(0, stretch, lanes):
                     k = done + part
-                    _prefetch_near(write + k * write_size + _WRITE_AHEAD)
+                    m.prefetch_near(write + k * write_size + _WRITE_AHEAD)
                     v.move(cast, lanes, read + k * read_size, write + k * write_size, scale, False)
                 done += stretch
-            _prefetch_near(ahead + done * read_size)
-            _prefetch_near(ahead + run * read_size - 1)
+            m.prefetch_near(ahead + done * read_size)
+            m.prefetch_near(ahead + run * read_size - 1)
             while done < run:
                 k = min(done, run - lanes)
                 v.move(cast, lanes, read + k * read_size, write + k * write_size, scale, False)
                 done += lanes
 
     return kernel
-
-
-@m.operation
-def _prefetch_near(b: m.Builder, address: m.Value) -> None:
-    """Like `machine.prefetch`, but into the first-level cache."""
-    kind = ir.FunctionType(ir.VoidType(), [m.I8.as_pointer(), m.I32, m.I32, m.I32])
-    function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
-    for_reading, into_level_1, as_data = m.I32(0), m.I32(3), m.I32(1)
-    b.call(function, [b.inttoptr(address, m.I8.as_pointer()), for_reading, into_level_1, as_data])
-
-
-KERNELS["rows"] = rows
