@@ -4,11 +4,11 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from mmstore.api import remote
 from mmstore.api.engines import Engine, is_zarr, open_engine, open_path, open_zarr
 from mmstore.api.foreign import Foreign
 from mmstore.errors import UnsupportedError
 from mmstore.formats import detect, impostors
+from mmstore.memory.channels import is_url
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import Image
 from mmstore.memory.replacing import Replacement, lock_path
@@ -96,7 +96,7 @@ def refreshed(engine: Engine, path: str) -> Engine | None:
 
 def path_of(file: Any) -> str:
     """Return a local path as text."""
-    if remote.is_url(file):
+    if is_url(file):
         raise UnsupportedError(
             f"{file} is a URL, and only a local file can be mapped; read it with `load`, "
             "or copy it here with `transfer`"

@@ -19,18 +19,8 @@ from mmstore.memory.replacing import Replacement
 from mmstore.memory.view import Memory
 from mmstore.native.reader import ExtentMemory
 
-_URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
 # What each kind of storage calls the fields that change when an object is replaced.
 _VERSION_FIELDS = re.compile(r"size|etag|generation|last.?modified|mtime|created|blob_id", re.I)
-
-
-def is_url(file: object) -> bool:
-    """Return whether `file` is text that starts with a protocol.
-
-    >>> [is_url(file) for file in ("s3://bucket/a.mms", "runs/a://b", "a.mms")]
-    [True, False, False]
-    """
-    return isinstance(file, str) and _URL.match(file) is not None
 
 
 def filesystem(url: str) -> tuple[Any, str]:

@@ -15,7 +15,7 @@ from mmstore.api.store import Store
 from mmstore.errors import Error, UnsupportedError
 from mmstore.formats import detect, impostors
 from mmstore.formats.raw import Template
-from mmstore.memory.channels import Channel, channel_image, is_channel, spool
+from mmstore.memory.channels import Channel, channel_image, is_channel, is_url, spool
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import read_bytes
 from mmstore.memory.unpacking import Unpacked
@@ -52,7 +52,7 @@ def is_special(path: str) -> bool:
 
 def is_local(file: object) -> bool:
     """Return whether `file` is the path of something on a disk, or of nothing yet."""
-    is_path = isinstance(file, str | os.PathLike) and not remote.is_url(file)
+    is_path = isinstance(file, str | os.PathLike) and not is_url(file)
     return is_path and not is_special(path_of(file))
 
 
@@ -62,7 +62,7 @@ def suffix_format(path: str) -> str:
     >>> suffix_format("a.NPZ"), suffix_format("s3://b/a.zarr/"), suffix_format("a.pt")
     ('npz', 'zarr', 'native')
     """
-    name = (path.partition("?")[0] if remote.is_url(path) else path).rstrip("/").lower()
+    name = (path.partition("?")[0] if is_url(path) else path).rstrip("/").lower()
     return _SUFFIXES.get("." + name.rpartition(".")[2], "native") if "." in name else "native"
 
 
@@ -86,7 +86,7 @@ def reading(
         return _closing(open_zarr(file, mode, at), format)
     if is_channel(file):
         return _reading_channel(file, at, mode, format, raw)
-    if remote.is_url(file) and mode == "r":
+    if is_url(file) and mode == "r":
         if not (path := remote.local_path(file)):
             return _reading_url(file, at, format, raw)
         file = path

@@ -12,7 +12,7 @@ from mmstore.errors import Error, MismatchError, UnsupportedError
 from mmstore.formats.detect import module_of
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import DType
-from mmstore.memory.channels import Channel, channel_name, is_channel
+from mmstore.memory.channels import Channel, channel_name, is_channel, is_url
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import check_copy
 from mmstore.memory.reading import fetch, listing
@@ -46,7 +46,7 @@ def write(
     if isinstance(file, Store) or is_stream:
         name, format = channel_name(file) if is_stream else file._name, format or "native"
     else:
-        name = file if remote.is_url(file) else path_of(file)
+        name = file if is_url(file) else path_of(file)
         format = format or suffix_format(name)
     _check_request(file, name, format, layouts, options)
     chosen = _chosen_layouts(contents, floats, layouts or {})
@@ -70,12 +70,12 @@ def write(
     if isinstance(file, Store):
         edits.replace(file._writer(), contents, to_bundles())
     elif format in _SEVERAL_FILES:
-        if remote.is_url(file):
+        if is_url(file):
             remote.filesystem(name)  # which says what is to be installed
         module_of(format).write_path(contents, name, floats, sync=sync, **(options or {}))
     elif is_stream:
         _to_stream(file, emit, sync)
-    elif remote.is_url(file):
+    elif is_url(file):
         with remote.writing_url(name) as stream:
             _to_stream(stream, emit, False, name)
     elif is_special(name):
@@ -104,7 +104,7 @@ def _check_request(file: Any, name: str, format: str, layouts: object, options: 
     if isinstance(file, Store) and format != "native":
         raise UnsupportedError(f"{name} is a Store, so it stays native; pass a path for {format}")
     if format in _SEVERAL_FILES and (
-        is_channel(file) or is_special(name) or (remote.is_url(name) and format != "zarr")
+        is_channel(file) or is_special(name) or (is_url(name) and format != "zarr")
     ):
         raise UnsupportedError(f"{name}: format {format!r} has several files; pass a local path")
     if layouts and format not in _WITH_LAYOUTS:

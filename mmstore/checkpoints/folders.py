@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from mmstore.api import remote
 from mmstore.errors import UnsupportedError
+from mmstore.memory.channels import is_url
 from mmstore.memory.files import Directory, File
 from mmstore.memory.images import Image
 from mmstore.memory.making import make_durably
@@ -118,5 +119,5 @@ def open_folder(directory: object) -> Folder:
             f"`directory` must be a path or a URL, got a {type(directory).__name__}"
         )
     name = os.fsdecode(directory)
-    path = remote.local_path(name) if remote.is_url(name) else name
+    path = remote.local_path(name) if is_url(name) else name
     return RemoteFolder(name) if path is None else LocalFolder(path)

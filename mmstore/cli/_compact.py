@@ -4,13 +4,13 @@ import os
 from argparse import Namespace
 
 from mmstore.api import store
-from mmstore.api.remote import is_url
 from mmstore.api.sources import is_special
 from mmstore.cli._checking import unsealed
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import STANDARD, opened
 from mmstore.cli._terminal import Screen, Span, print_json
 from mmstore.errors import UnsupportedError
+from mmstore.memory.channels import is_url
 from mmstore.memory.display import size_text
 from mmstore.memory.reading import listing, warn
 

@@ -19,6 +19,7 @@ from mmstore.cli._terminal import Screen, Span, print_json
 from mmstore.errors import CorruptError, Error, UnsupportedError
 from mmstore.formats.tensorflow.paths import INDEX, prefix_of
 from mmstore.memory import progress
+from mmstore.memory.channels import is_url
 from mmstore.memory.contents import Contents
 from mmstore.memory.display import counted, data_size
 from mmstore.memory.reading import listing, warn
@@ -99,7 +100,7 @@ def _target(args: Namespace, format: str) -> Any:
 
 
 def _existing(target: str, format: str) -> str | None:
-    if remote.is_url(target):
+    if is_url(target):
         fs, path = remote.filesystem(target)
         return target if fs.exists(path) else None
     names = [target]
@@ -124,8 +125,8 @@ def _is_standard_output(path: str) -> bool:
 
 
 def _is_same_file(source: str, target: str) -> bool:
-    source, target = ((remote.is_url(n) and remote.local_path(n)) or n for n in (source, target))
-    if remote.is_url(source) and remote.is_url(target):
+    source, target = ((is_url(n) and remote.local_path(n)) or n for n in (source, target))
+    if is_url(source) and is_url(target):
         return remote.filesystem(source) == remote.filesystem(target)
     try:
         status = os.fstat(sys.stdin.fileno()) if source == STANDARD else os.stat(source)

@@ -13,11 +13,10 @@ from mmstore.api.sources import is_special, suffix_format
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.formats import detect, impostors
 from mmstore.memory import progress
-from mmstore.memory.channels import Channel, channel_image, temporary_image
+from mmstore.memory.channels import Channel, channel_image, is_url, spool
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.reading import warn
-from mmstore.memory.workers import CHUNK
 from mmstore.native.reader import Reader
 
 STANDARD = "-"
@@ -65,7 +64,7 @@ def opened(file: str, at: str | None) -> Iterator[Source]:
 
 def is_zarr(file: str) -> bool:
     """Return whether a path or a URL is a Zarr store, without importing Zarr."""
-    if remote.is_url(file):
+    if is_url(file):
         return suffix_format(file) == "zarr"
     return bool(detect.module_of("zarr").matches_path(file))
 
@@ -75,7 +74,7 @@ def _engine(file: str, at: str | None) -> Engine:
         if sys.stdin is None or sys.stdin.isatty():
             raise UnsupportedError("'-' reads standard input; pipe or redirect a file into it")
         return open_engine(channel_image(sys.stdin.buffer, "r") or _spooled(sys.stdin.buffer), at)
-    if remote.is_url(file):
+    if is_url(file):
         if is_zarr(file):
             return open_zarr(file, "r", at)
         return open_engine(remote.url_image(file), at)
@@ -93,12 +92,7 @@ def _spooled(stream: Any) -> Image:
     if not (detect.is_native(head) or packed or detect.file_format(head, None)[0]):
         raise impostors.unrecognised(head, channel.name)  # now, since it may never end
     progress.begin("Receiving", None)
-    image, piece, size = temporary_image(channel.name), memoryview(bytearray(CHUNK)), 0
-    while count := channel.read_some(piece):
-        image.file.write(piece[:count], size)
-        progress.advance(count)
-        size += count
-    return Image(image.file)
+    return Image(spool(channel, b"", None, each=progress.advance).file)
 
 
 def _has_more(engine: Engine) -> bool:

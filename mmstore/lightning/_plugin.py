@@ -6,9 +6,10 @@ import importlib.util
 import os
 from typing import Any
 
-from mmstore.api.remote import filesystem, is_url, local_path
+from mmstore.api.remote import filesystem, local_path
 from mmstore.errors import UnsupportedError
 from mmstore.lightning import _files
+from mmstore.memory.channels import is_url
 from mmstore.memory.devices import as_device
 from mmstore.memory.making import make_durably
 

@@ -4,12 +4,13 @@ import errno
 import gzip
 import io
 import os
+import re
 import select
 import socket
 import stat
 import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmstore.errors import CorruptError, UnsupportedError
@@ -17,6 +18,17 @@ from mmstore.layout.desc import MAX_BYTES
 from mmstore.memory.files import Bytes, File, cut_short
 from mmstore.memory.images import BytesImage, Image
 from mmstore.memory.workers import CHUNK
+
+_URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
+
+
+def is_url(file: object) -> bool:
+    """Return whether `file` is text that starts with a protocol.
+
+    >>> [is_url(file) for file in ("s3://bucket/a.mms", "runs/a://b", "a.mms")]
+    [True, False, False]
+    """
+    return isinstance(file, str) and _URL.match(file) is not None
 
 
 def is_channel(value: object) -> bool:
@@ -190,10 +202,17 @@ def temporary_image(name: str) -> Image:
         return Image(File(os.dup(handle.fileno()), name), "r+")
 
 
-def spool(channel: Channel, head: bytes, size: int | None, limit: int = MAX_BYTES) -> Image:
+def spool(
+    channel: Channel,
+    head: bytes,
+    size: int | None,
+    limit: int = MAX_BYTES,
+    each: Callable[[int], None] | None = None,
+) -> Image:
     """Return a copy of the first `size` bytes of `channel`, of which `head` has been read.
 
     Without a `size` it is a copy of all that is left, or of the first `limit` bytes of that.
+    `each` hears how many bytes each piece has.
     """
     image = temporary_image(channel.name)
     image.file.write(head, 0)
@@ -202,6 +221,8 @@ def spool(channel: Channel, head: bytes, size: int | None, limit: int = MAX_BYTE
     while offset < stop and (count := channel.read_some(piece[: stop - offset])):
         image.file.write(piece[:count], offset)
         offset += count
+        if each:
+            each(count)
     if size is not None and offset < size:
         raise cut_short(channel.name, offset, size)
     image.make_read_only()

@@ -14,7 +14,7 @@ from mmstore.errors import BusyError, Error
 from mmstore.memory.files import Directory, File, naming
 from mmstore.memory.locks import NO_LOCKS, WriterLock
 
-_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 SWEEP_GAP = 8  # saves that ran side by side, and ended, leave gaps in the numbers of temporaries
 
 
@@ -134,7 +134,7 @@ class Replacement:
         except FileExistsError:
             return False
         except OSError as error:
-            if error.errno not in _NO_LINKS or not self._temporary:
+            if error.errno not in NO_LINKS or not self._temporary:
                 raise
             if os.path.exists(self._target):
                 return False

@@ -9,7 +9,7 @@ from mmstore.networks.builtin import whole
 from mmstore.networks.states import State
 
 # The index parts of each compressed layout, under the names of their methods.
-_COMPRESSED = {
+COMPRESSED = {
     "torch.sparse_csr": ("crow_indices", "col_indices"),
     "torch.sparse_bsr": ("crow_indices", "col_indices"),
     "torch.sparse_csc": ("ccol_indices", "row_indices"),
@@ -34,8 +34,8 @@ def state_of(tensor: Any, saved: Node) -> State | None:
         return State(plain.to_dense(), restore, kind="mkldnn", copies=True)
     if tensor.is_quantized:
         kind, fields = "torch.quantized", _quantized_fields(plain)
-    elif kind in _COMPRESSED:
-        fields = {name: getattr(plain, name)() for name in (*_COMPRESSED[kind], "values")}
+    elif kind in COMPRESSED:
+        fields = {name: getattr(plain, name)() for name in (*COMPRESSED[kind], "values")}
     elif tensor.is_sparse:
         # Not `indices()`, which would need the sum of repeated entries, and that rounds.
         fields = {"indices": plain._indices(), "values": plain._values()}
@@ -64,8 +64,8 @@ def build(kind: str, fields: dict[str, Any]) -> Any:
             is_coalesced=fields["coalesced"],
             check_invariants=True,
         )
-    if kind in _COMPRESSED:
-        indices = [fields[name].contiguous() for name in _COMPRESSED[kind]]
+    if kind in COMPRESSED:
+        indices = [fields[name].contiguous() for name in COMPRESSED[kind]]
         layout = getattr(torch, kind.removeprefix("torch."))
         return torch.sparse_compressed_tensor(
             *indices, fields["values"], fields["shape"], layout=layout, check_invariants=True

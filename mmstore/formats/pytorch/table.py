@@ -20,7 +20,7 @@ from mmstore.memory.images import Image
 from mmstore.memory.reading import listing, warn
 from mmstore.memory.tensor import Tensor, readable_view
 from mmstore.memory.view import Memory, View, view_of_array
-from mmstore.networks.torch_tensors import _COMPRESSED
+from mmstore.networks.torch_tensors import COMPRESSED
 
 REMEDY = (
     "If you trust the file, load it with `torch.load(path, weights_only=False)`, and save its "
@@ -124,7 +124,7 @@ def _old_parameter(parts: Parts) -> Any:
 
 
 def _sparse(layout: str, data: tuple[Any, ...]) -> Whole:
-    names = ("indices",) if layout == "torch.sparse_coo" else _COMPRESSED[layout]
+    names = ("indices",) if layout == "torch.sparse_coo" else COMPRESSED[layout]
     fields = {name: typed(data[at], Tensor) for at, name in enumerate((*names, "values"))}
     shape, *flags = data[len(fields) :]
     own = {"coalesced": bool(flags and flags[0])} if layout == "torch.sparse_coo" else {}

@@ -17,9 +17,7 @@ from mmstore.formats.tensorflow.paths import DATA, INDEX, data_path, is_table
 from mmstore.formats.tensorflow.writer import Writer
 from mmstore.memory.files import Directory, File, naming
 from mmstore.memory.locks import NO_LOCKS
-from mmstore.memory.replacing import Replacement, lock_path
-
-_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+from mmstore.memory.replacing import NO_LINKS, Replacement, lock_path
 
 
 def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:
@@ -103,7 +101,7 @@ def _link(directory: Directory, old: str, new: str) -> bool:
     try:
         directory.link(old, new)
     except OSError as error:
-        if error.errno not in _NO_LINKS:
+        if error.errno not in NO_LINKS:
             raise
         return False
     return True

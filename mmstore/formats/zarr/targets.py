@@ -17,11 +17,11 @@ from mmstore.formats.zarr import MARKERS
 from mmstore.formats.zarr.attributes import RECORD
 from mmstore.formats.zarr.hierarchy import VERSION, Record, encode, group_document
 from mmstore.formats.zarr.paths import METADATA
+from mmstore.memory.channels import is_url
 from mmstore.memory.directories import files_below, replacing_directory
 
 # A chunk in either version, one that Zarr was killed while writing, or a file manager's note.
 _DISPOSABLE = re.compile(r"c|(c\.)?\d+(\.\d+)*|.*\.[0-9a-f]{32}\.partial|\.DS_Store|Thumbs\.db")
-_URL = re.compile(r"[a-zA-Z][\w+.:-]+://")
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def replacing(path: str, *, sync: bool) -> Iterator[Store]:
     """Give an empty store, which is what `path` holds if the block ends well."""
     if path.lower().endswith(".zip"):
         raise UnsupportedError(f"{path}: a Zarr is written as a directory; save it, then zip that")
-    if _URL.match(path):
+    if is_url(path):
         import fsspec
 
         fs, inner = fsspec.url_to_fs(path)
