@@ -31,6 +31,10 @@ from mmstore.networks.torch_recipes import (
     ordinary,
 )
 
+_LOADER = "_load_from_state_dict"
+# Where loaders only copy. Batch normalization's also supplies a counter that an old file lacks.
+_PLAIN_LOADERS = {"torch.nn.modules.module", "torch.nn.modules.batchnorm"}
+
 
 class _Part(NamedTuple):
     """The attribute `name` of `module`, which stands under `key` and was saved as `node`."""
@@ -45,6 +49,7 @@ class _Part(NamedTuple):
 def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
     """Return the state of a module and all that is in it."""
     torch = import_torch()
+    tree, roles = root.state_dict(keep_vars=True), {}  # first, since it may add or replace modules
     found = dict(root.named_modules(remove_duplicate=False))
     kinds = {kind: registration(kind) for kind in set(map(type, found.values()))}
     entries = {prefix: (module, kinds[type(module)]) for prefix, module in found.items()}
@@ -52,7 +57,6 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
     distinct = {prefix: entries[prefix] for prefix, m in found.items() if firsts[id(m)] == prefix}
     has_marks = any(entry.aux or entry.skip for entry in kinds.values())
     sizing = set(filter(_has_own_loader, kinds))
-    tree, roles = root.state_dict(keep_vars=True), {}
     for key, value in list(tree.items()):
         prefix, _, name = key.rpartition(".")
         is_aux = has_marks and _is_marked(key, entries, "aux")
@@ -69,7 +73,7 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
     if isinstance(saved, Pairs) and unlisted:
         more = [(part.key, part.node) for part in unlisted if part.node is not ABSENT]
         saved = Pairs(saved.type, [*saved.items, *more], saved.metadata)
-    is_stock = bool(descs) and _loads_only_by_copying(found)
+    is_stock = bool(descs) and _loads_only_by_copying(found, kinds)
     # Only a hook or a loader of the module's own has a use for this.
     metadata = decode(saved.metadata) if isinstance(saved, Pairs) and not is_stock else None
 
@@ -102,26 +106,38 @@ def common_device(tensors: Iterable[Any]) -> str:
     return device_of(samples[0]) if len(samples) == 1 else CPU
 
 
-def _loads_only_by_copying(modules: dict[str, Any]) -> bool:
+def _loads_only_by_copying(modules: dict[str, Any], kinds: Iterable[type]) -> bool:
     """Return whether `load_state_dict` runs no hook and no method but torch's plain ones."""
-    nn = import_torch().nn
-    # Batch normalization's own loader only supplies a counter that an old file lacks.
-    plain = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
-    if getattr(modules[""].load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
+    # Those of every base, since batch normalization's loader goes on to a mixin's.
+    methods = [
+        vars(base)[_LOADER] for kind in kinds for base in kind.__mro__ if _LOADER in vars(base)
+    ]
+    root = modules[""]
+    methods.append(type(root).load_state_dict)
+    # Libraries patch torch's own classes, and `functools.wraps` forges all else about a function.
+    homes = {getattr(method, "__globals__", {}).get("__name__") for method in methods}
+    if "load_state_dict" in vars(root) or not homes <= _PLAIN_LOADERS:
         return False
-    return all(
-        getattr(module._load_from_state_dict, "__func__", None) in plain
-        and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+    return not any(
+        module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+        or _LOADER in vars(module)
         for module in modules.values()
     )
 
 
 def _are_own(modules: dict[str, Any], state: dict[str, Any]) -> bool:
-    """Return whether each value in `state` is the very parameter or buffer that its key names."""
+    """Return whether each value in `state` is the very parameter or buffer that its key names.
+
+    One of a subclass does not count, since its `copy_` may do more than copy.
+    """
+    torch = import_torch()
+    plain = (torch.nn.Parameter, torch.Tensor)
     own = {
         join(prefix, name): tensor
         for prefix, module in modules.items()
         for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if type(tensor) in plain
     }
     return all(own.get(key, ABSENT) is value for key, value in state.items())
 

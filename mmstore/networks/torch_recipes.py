@@ -124,11 +124,8 @@ def module_recipes(modules: Mapping[str, Entry], cook: Cook) -> dict[str, Node]:
         recipe["class"] = stock_name(type(module)) or entry.name
         recipe["id"] = cook.identify(module)
         for table, pairs in tables.items():
-            if (
-                kept := [pair for pair in pairs if pair[0] not in entry.skip]
-                if entry.skip
-                else pairs
-            ):
+            kept = [pair for pair in pairs if pair[0] not in entry.skip] if entry.skip else pairs
+            if kept:
                 recipe[table] = Pairs("dict", kept)
         if obstacle := _obstacle(module, nn):
             recipe["obstacle"] = obstacle

@@ -1,6 +1,8 @@
 """Whatever a module does in `load_state_dict` still happens, though a plain one skips the call."""
 
 import collections
+import copy
+import functools
 
 import pytest
 import torch
@@ -43,6 +45,63 @@ def test_a_modules_own_code_is_run_once_with_its_entries(add):
     round_trip(source := small_net(0), into=target)
     assert seen == [["3.weight", "3.bias"]]
     assert_same(target.state_dict(), source.state_dict())
+
+
+def test_the_loader_of_a_mixin_behind_batch_normalization_is_run():
+    class Caching(nn.Module):
+        def _load_from_state_dict(self, *arguments):
+            super()._load_from_state_dict(*arguments)
+            self.scale = self.running_var.rsqrt()
+
+    class Norm(nn.BatchNorm1d, Caching):
+        pass
+
+    (source := Norm(2)).running_var.fill_(4)
+    assert round_trip(source, into=Norm(2)).scale.tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "calls"),
+    [
+        (nn.Module, "load_state_dict", 1),
+        (nn.Module, "_load_from_state_dict", 5),
+        (nn.BatchNorm1d, "_load_from_state_dict", 1),
+    ],
+)
+def test_a_patch_on_torchs_own_class_is_run(kind, name, calls, monkeypatch):
+    method, seen = getattr(kind, name), []
+    patch = functools.wraps(method)(lambda *a, **k: seen.append(name) or method(*a, **k))
+    monkeypatch.setattr(kind, name, patch)
+    round_trip(small_net(0), into=small_net(1))
+    assert len(seen) == calls
+
+
+def test_a_tensor_subclass_is_told_of_the_copy():
+    class Caching(nn.Parameter):
+        def copy_(self, other):
+            self.total = other.sum().item()
+            return super().copy_(other)
+
+    source, target = nn.Linear(2, 2), nn.Linear(2, 2)
+    target.weight = Caching(torch.zeros(2, 2))
+    assert round_trip(source, into=target).weight.total == source.weight.sum().item()
+
+
+def adding(model, *_):
+    if len(model) == 4:
+        model.append(nn.Linear(2, 2))
+
+
+def replacing(model, *_):
+    model[0] = copy.deepcopy(model[0])
+
+
+@pytest.mark.parametrize("change", [adding, replacing])
+def test_giving_the_state_dict_may_change_the_modules(change):
+    source, target = small_net(0), small_net(1)
+    for model in (source, target):
+        model.register_state_dict_pre_hook(change)
+    assert_same(round_trip(source, into=target).state_dict(), source.state_dict())
 
 
 def test_a_plain_module_is_not_copied_to_itself(monkeypatch):
