@@ -1,6 +1,7 @@
 """Writing `Contents` to whatever `save` and `transfer` are given: a path, a channel or a store."""
 
 import builtins
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from mmstore.memory.copying import check_copy
 from mmstore.memory.reading import fetch, listing
 from mmstore.memory.replacing import Replacement
 from mmstore.memory.streaming import file_bundles
+from mmstore.memory.structure import Node
 from mmstore.memory.ties import Bundle
 from mmstore.memory.writing import Writable
 from mmstore.native import edits
@@ -40,8 +42,11 @@ def write(
     layouts: Mapping[str, Layout] | None = None,
     sync: bool = True,
     options: Mapping[str, Any] | None = None,
+    attrs: Mapping[str, Node] | None = None,
 ) -> None:
     """Verify `contents` and write them. The arguments are those of `save`."""
+    if attrs:
+        contents = dataclasses.replace(contents, attrs={**contents.attrs, **attrs})
     is_stream = not isinstance(file, Store) and is_channel(file)
     if isinstance(file, Store) or is_stream:
         name, format = channel_name(file) if is_stream else file._name, format or "native"

@@ -1,18 +1,18 @@
 """`save`, `load` and `transfer`: the calls that copy."""
 
-import dataclasses
+import functools
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from mmstore.api.engines import Engine, is_zarr, open_path
+from mmstore.api.engines import is_zarr
+from mmstore.api.loading import Load
 from mmstore.api.opening import path_of
 from mmstore.api.repack import zeros
-from mmstore.api.sources import contents_of, is_file, is_local, reading, suffix_format
+from mmstore.api.sources import is_file, is_local, reading, suffix_format
 from mmstore.api.store import Store
 from mmstore.api.targets import write
-from mmstore.errors import Error, UnsupportedError
+from mmstore.errors import UnsupportedError
 from mmstore.formats.detect import READ
 from mmstore.formats.raw import Template
 from mmstore.layout.desc import Desc, Layout
@@ -20,22 +20,15 @@ from mmstore.layout.dtypes import DType, as_dtype, is_float
 from mmstore.memory.collecting import BRIEF, resume, uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.devices import as_device
-from mmstore.memory.reading import StaleError
 from mmstore.memory.replacing import Replacement
-from mmstore.memory.structure import children, encode_attrs, references
-from mmstore.memory.torch_exchange import import_torch
+from mmstore.memory.structure import children, encode_attrs
 from mmstore.memory.view import CPU
-from mmstore.native.reader import Reader
-from mmstore.networks.building import FRAMEWORKS, TORCH_KINDS, build_arrays
-from mmstore.networks.crowds import crowd_writer, load_crowd
+from mmstore.networks.building import FRAMEWORKS
+from mmstore.networks.crowds import crowd_writer
 from mmstore.networks.filling import fill
 from mmstore.networks.flatten import flatten
-from mmstore.networks.rebuilding import Rebuilder, Values
-from mmstore.networks.selecting import narrow, only
 
 T = TypeVar("T")
-
-_ATTEMPTS = 5  # at loading a file that a writer keeps changing in place
 
 
 def save(
@@ -71,23 +64,30 @@ def save(
             write_crowd(replacement.file, direct=sync)
             replacement.publish(sync=sync)
         return
-
-    def put(contents: Contents) -> None:
-        contents = dataclasses.replace(contents, attrs={**contents.attrs, **added})
-        write(contents, file, format, floats, layouts, sync, options)
-
-    @uncollected
-    def put_flattened() -> None:
-        contents = flatten(obj)
-        if not is_on_disk or sum([i.view.desc.nbytes for i in contents.items.values()]) > BRIEF:
-            resume()
-        put(contents)
-
+    put = functools.partial(
+        write,
+        file=file,
+        format=format,
+        attrs=added,
+        floats=floats,
+        layouts=layouts,
+        sync=sync,
+        options=options,
+    )
     if isinstance(obj, Store) or is_zarr(obj):
         with reading(obj) as contents:
             put(contents)
     else:
-        put_flattened()
+        _put_flattened(obj, put, is_on_disk)
+
+
+@uncollected
+def _put_flattened(obj: Any, put: Callable[[Contents], None], is_on_disk: bool) -> None:
+    """After a brief save, the contents are gone before the collector can walk them."""
+    contents = flatten(obj)
+    if not is_on_disk or sum([item.view.desc.nbytes for item in contents.items.values()]) > BRIEF:
+        resume()
+    put(contents)
 
 
 def load(
@@ -130,57 +130,10 @@ def load(
     if rebuild and framework:
         raise UnsupportedError("a rebuilt network has the framework it was saved with")
     select = select if isinstance(select, str | None) else list(select)
-
     into, raw = _raw_template(into, format)
-    mode = "c" if mmap else "r"
-    is_plain = select is None and floats is None and not (mmap or rebuild)
-    is_plain = is_plain and device in (None, CPU) and format in (None, "native")
-
-    def take(contents: Contents) -> Any:
-        if select is not None:
-            contents = narrow(contents, select, gaps=not isinstance(into, Store | None))
-        if isinstance(into, Store):
-            write(contents, into)
-            return into
-        if into is not None:
-            return fill(contents, into, strict=strict, verify=verify, device=device)
-        structure = contents.whole_structure()
-        wanted = only(contents, set(references(structure, recipes=rebuild)))
-        kind = framework or (None if rebuild else _framework_for(wanted))
-        arrays = build_arrays(
-            wanted, kind, floats, share=mmap, verify=verify and not mmap, device=device
-        )
-        decoder = Rebuilder(arrays.__getitem__) if rebuild else Values(arrays.__getitem__, kind)
-        try:
-            return decoder.decode(structure)
-        except Error as error:
-            error.args = (f"{contents.name}: {error}",)
-            raise
-
-    def take_from(engine: Engine) -> Any:
-        with closing(engine):
-            if is_plain and (crowd := load_crowd(engine, into, framework, verify=verify)):
-                return crowd
-            with contents_of(engine, format) as contents:
-                return take(contents)
-
-    def attempt() -> Any:
-        if not is_local(file):
-            with reading(file, at, mode, format=format, raw=raw) as contents:
-                return take(contents)
-        engine = open_path(path_of(file), mode, at, raw)
-        # Another format may unpack to any size, and a store may wait for another thread's turn.
-        is_brief = isinstance(engine, Reader) and engine.end <= BRIEF
-        if is_brief and not isinstance(into, Store):
-            return uncollected(take_from)(engine)
-        return take_from(engine)
-
-    for _ in range(0 if isinstance(file, Store) else _ATTEMPTS - 1):
-        try:
-            return attempt()
-        except StaleError:
-            continue
-    return attempt()
+    return Load(
+        into, raw, format, at, select, framework, device, floats, mmap, verify, strict, rebuild
+    ).run(file)
 
 
 def transfer(source: Any, target: T) -> T:
@@ -200,16 +153,6 @@ def transfer(source: Any, target: T) -> T:
     else:
         result = load(source, into=target) if is_file(source) else fill(flatten(source), target)
     return result  # type: ignore[no-any-return]
-
-
-def _framework_for(contents: Contents) -> str | None:
-    """Return `"numpy"` if some tensors are torch's and torch is not installed."""
-    try:
-        if any(item.kind in TORCH_KINDS for item in contents.items.values()):
-            import_torch()
-    except UnsupportedError:
-        return "numpy"
-    return None
 
 
 def _raw_template(into: Any, format: str | None) -> tuple[Any, Template | None]:

@@ -1,4 +1,8 @@
-"""Holding off Python's cycle collector while many small objects are made."""
+"""Holding off Python's cycle collector while many small objects are made.
+
+A pause raises the collector's threshold. Its switch is the program's, which may use it at any
+moment, from a hook or from another thread.
+"""
 
 import functools
 import gc
@@ -11,7 +15,10 @@ T = TypeVar("T")
 
 BRIEF = 512 << 20  # bytes that a disk moves in about a second
 
-_is_paused = False
+# New objects between collections during a pause. It bounds the garbage of code that runs meanwhile,
+# and is no round number, so that it is not taken for a threshold of the program's.
+_PAUSED = 4_000_037
+_usual = 0
 
 
 def uncollected(call: Callable[P, T]) -> Callable[P, T]:
@@ -23,26 +30,23 @@ def uncollected(call: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(call)
     def paused(*arguments: P.args, **options: P.kwargs) -> T:
-        global _is_paused
-        if not gc.isenabled():
+        global _usual
+        if not 0 < (threshold := gc.get_threshold()[0]) < _PAUSED:
             return call(*arguments, **options)
         try:
-            _is_paused = True
-            gc.disable()
+            _usual = threshold
+            gc.set_threshold(_PAUSED)
             return call(*arguments, **options)
         finally:
-            gc.enable()
-            _is_paused = False
+            resume()
 
     return paused
 
 
 def resume() -> None:
-    """End a pause early, whichever thread began it."""
-    global _is_paused
-    if _is_paused:
-        _is_paused = False
-        gc.enable()
+    """End a pause, whichever thread began it. A threshold that the program has set since stays."""
+    if gc.get_threshold()[0] == _PAUSED:
+        gc.set_threshold(_usual)
 
 
 # A child does not have the thread that would end the pause, such as a background save's.

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.api import transfers
+from mmstore.api import loading, transfers
 from mmstore.native import crowds, manifest, records
 from tests.gpu.samples import assert_same
 
@@ -57,7 +57,7 @@ def test_the_file_and_what_it_loads_as_are_the_usual_ones(path, make, monkeypatc
         mm.save(state, path, attrs={"epoch": 3})
     assert path.read_bytes() == expected
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transfers, "contents_of", None)
+        patch.setattr(loading, "contents_of", None)
         results = [mm.load(path), mm.load(path, verify=False), mm.load(path, into=target)]
         as_torch, as_numpy = (mm.load(path, framework=name) for name in ("torch", "numpy"))
     assert results[2] is target

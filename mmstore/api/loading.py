@@ -1,0 +1,114 @@
+"""Carrying out a `load` whose arguments have been checked."""
+
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from mmstore.api.engines import Engine, open_path
+from mmstore.api.opening import path_of
+from mmstore.api.sources import contents_of, is_local, reading
+from mmstore.api.store import Store
+from mmstore.api.targets import write
+from mmstore.errors import Error, UnsupportedError
+from mmstore.formats.raw import Template
+from mmstore.layout.dtypes import DType
+from mmstore.memory.collecting import BRIEF, uncollected
+from mmstore.memory.contents import Contents
+from mmstore.memory.reading import StaleError
+from mmstore.memory.structure import references
+from mmstore.memory.torch_exchange import import_torch
+from mmstore.memory.view import CPU
+from mmstore.native.reader import Reader
+from mmstore.networks.building import TORCH_KINDS, build_arrays
+from mmstore.networks.crowds import load_crowd
+from mmstore.networks.filling import fill
+from mmstore.networks.rebuilding import Rebuilder, Values
+from mmstore.networks.selecting import narrow, only
+
+_ATTEMPTS = 5  # at loading a file that a writer keeps changing in place
+
+
+class Load(NamedTuple):
+    """The options of `load`. `floats` is its `dtype`, and `raw` says how to read raw bytes."""
+
+    into: Any
+    raw: Template | None
+    format: str | None
+    at: str | None
+    select: str | list[str] | None
+    framework: str | None
+    device: str | None
+    floats: DType | None
+    mmap: bool
+    verify: bool
+    strict: bool
+    rebuild: bool
+
+    def run(self, file: Any) -> Any:
+        """Return what `load` does."""
+        for _ in range(0 if isinstance(file, Store) else _ATTEMPTS - 1):
+            try:
+                return self._attempt(file)
+            except StaleError:
+                continue
+        return self._attempt(file)
+
+    def _attempt(self, file: Any) -> Any:
+        mode = "c" if self.mmap else "r"
+        if not is_local(file):
+            with reading(file, self.at, mode, format=self.format, raw=self.raw) as contents:
+                return self._take(contents)
+        engine = open_path(path_of(file), mode, self.at, self.raw)
+        # Another format may unpack to any size, and a store may wait for another thread's turn.
+        if isinstance(engine, Reader) and engine.end <= BRIEF and not isinstance(self.into, Store):
+            return uncollected(self._take_and_close)(engine)
+        return self._take_and_close(engine)
+
+    def _take_and_close(self, engine: Engine) -> Any:
+        with closing(engine):
+            if self._is_plain() and (
+                crowd := load_crowd(engine, self.into, self.framework, verify=self.verify)
+            ):
+                return crowd
+            with contents_of(engine, self.format) as contents:
+                return self._take(contents)
+
+    def _is_plain(self) -> bool:
+        """Return whether all that is wanted is a host copy of each tensor of a native file."""
+        is_copy = self.select is None and self.floats is None and not (self.mmap or self.rebuild)
+        return is_copy and self.device in (None, CPU) and self.format in (None, "native")
+
+    def _take(self, contents: Contents) -> Any:
+        into = self.into
+        if self.select is not None:
+            contents = narrow(contents, self.select, gaps=not isinstance(into, Store | None))
+        if into is None:
+            return self._build(contents)
+        if isinstance(into, Store):
+            write(contents, into)
+            return into
+        return fill(contents, into, strict=self.strict, verify=self.verify, device=self.device)
+
+    def _build(self, contents: Contents) -> Any:
+        structure = contents.whole_structure()
+        wanted = only(contents, set(references(structure, recipes=self.rebuild)))
+        kind = self.framework or (None if self.rebuild else _framework_for(wanted))
+        verify = self.verify and not self.mmap
+        arrays = build_arrays(
+            wanted, kind, self.floats, share=self.mmap, verify=verify, device=self.device
+        )
+        tensor = arrays.__getitem__
+        try:
+            return (Rebuilder(tensor) if self.rebuild else Values(tensor, kind)).decode(structure)
+        except Error as error:
+            error.args = (f"{contents.name}: {error}",)
+            raise
+
+
+def _framework_for(contents: Contents) -> str | None:
+    """Return `"numpy"` if some tensors are torch's and torch is not installed."""
+    try:
+        if any(item.kind in TORCH_KINDS for item in contents.items.values()):
+            import_torch()
+    except UnsupportedError:
+        return "numpy"
+    return None
