@@ -140,3 +140,12 @@ def test_a_module_gives_its_state_dict_once():
 def test_what_is_no_network_is_refused(saved):
     with pytest.raises(mm.UnsupportedError, match="cannot load into a"):
         round_trip(saved(), into=len)
+
+
+def test_autograd_is_told_by_a_torch_that_takes_one_tensor_at_a_time(monkeypatch):
+    increment = torch.autograd.graph.increment_version
+    monkeypatch.setattr(torch.autograd.graph, "increment_version", lambda t: increment([t]))
+    loss = (target := small_net(1))(torch.randn(3, 4)).sum()
+    round_trip(small_net(0), into=target)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
