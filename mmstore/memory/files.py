@@ -1,4 +1,4 @@
-"""The file layer. Every read, write, sync and rename goes through it, so tests can replace it."""
+"""The file layer. A native file is written, synced and renamed here, so tests can replace it."""
 
 import ctypes
 import errno

@@ -1,6 +1,7 @@
 """The account of which saved tensor goes to which existing array, and of what is left over."""
 
 import collections
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from mmstore.memory.structure import Path, label
 from mmstore.memory.torch_exchange import is_torch
 from mmstore.networks.building import TORCH_KINDS
 from mmstore.networks.flatten import named
+
+_WRAPPERS = {"module.": "DistributedDataParallel", "_orig_mod.": "torch.compile"}
 
 
 class Slot(NamedTuple):
@@ -120,7 +123,9 @@ class Slots:
             lines += [f"extra in the source: {name}" for name in ([] if spare else self.extra)]
         if lines:
             remedy = "Build the target like the source"
-            if unrelated:
+            if wrapper := _wrapper_remedy(self.missing, self.extra):
+                remedy = wrapper
+            elif unrelated:
                 remedy = "No name matches. Nest the target as the source is, as in {'model': model}"
             elif not self.problems:
                 remedy += "; `load` can also narrow it with `select`, or take strict=False"
@@ -156,3 +161,14 @@ class Slots:
             if array is not None and is_torch(array) == (item.kind in TORCH_KINDS):
                 self.aliases[name] = array.detach() if item.kind == "torch" else array
                 self.fresh.remove(name)
+
+
+def _wrapper_remedy(missing: list[str], extra: list[str]) -> str | None:
+    """Return what to do if the names on the two sides differ only by wrappers' prefixes."""
+    prefix = re.compile(rf"(?<![^'/.])({'|'.join(map(re.escape, _WRAPPERS))})")
+    ours, theirs = ({prefix.sub("", name) for name in names} for names in (missing, extra))
+    found = sorted(set(prefix.findall(" ".join([*missing, *extra]))))
+    if not (found and ours & theirs):
+        return None
+    causes = " and ".join(f"{text!r}, which {_WRAPPERS[text]} adds" for text in found)
+    return f"The names differ by {causes}. Save and load the inner model, or wrap both sides alike"
