@@ -136,8 +136,10 @@ def widened(new: Any, old: Any) -> Any:
 
 def mark_changed(*values: object) -> None:
     """Tell autograd which torch tensors were written, so that a stale graph raises."""
-    for tensor in filter(is_torch, values):  # one at a time, since older releases take no list
-        import_torch().autograd.graph.increment_version(tensor)
+    if tensors := list(filter(is_torch, values)):
+        increment = import_torch().autograd.graph.increment_version
+        for tensor in tensors:  # one at a time, since older releases take no list
+            increment(tensor)
 
 
 def _plain_array(value: Any) -> Array:

@@ -62,7 +62,9 @@ class Image:
             window = self._window
             if window is None or start + nbytes > window.stop:
                 stop = max(start + nbytes, self.file.size(), 2 * window.stop if window else 0)
-                window = self._window = Window(self.file, 0, stop, shared=self._shared)
+                window = self._window = Window(
+                    self.file, 0, stop, shared=self._shared, identity=self.identity
+                )
                 self._windows.add(window)
         return window.address(start), window
 

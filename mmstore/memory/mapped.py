@@ -16,7 +16,9 @@ class MappedMemory(Memory):
     def __init__(self, file: File, start: int, nbytes: int, mode: str) -> None:
         self._start, self._mode, self._name = start, mode, file.name
         self._path, self._identity = file.path, file.identity()
-        window = self._window = Window(file, start, start + nbytes, shared=mode not in ("r", "c"))
+        shared = mode not in ("r", "c")
+        window = Window(file, start, start + nbytes, shared=shared, identity=self._identity)
+        self._window = window
         super().__init__(np.asarray(Loan(window.address(start), nbytes, window, writable=True)))
 
     def why_read_only(self) -> str | None:

@@ -1,11 +1,14 @@
 """File mappings, made through libc: `mmap.mmap` costs a descriptor each, and cannot be remapped."""
 
+import bisect
 import ctypes
 import mmap
 import os
 import sys
+from collections.abc import Callable
+from typing import NamedTuple
 
-from mmstore.memory.files import LIBC, File
+from mmstore.memory.files import LIBC, File, Identity
 
 _MAP_FIXED = 0x10
 # Without it a private mapping counts against memory, and a file larger than that cannot be mapped.
@@ -20,19 +23,57 @@ LIBC.munmap.argtypes = [_POINTER, _SIZE]
 LIBC.msync.argtypes = LIBC.madvise.argtypes = [_POINTER, _SIZE, _INT]
 
 
+class _Shown(NamedTuple):
+    """`nbytes` of a file from `start` on, which are mapped at `base`."""
+
+    base: int
+    nbytes: int
+    identity: Identity
+    start: int
+    shared: bool
+
+
+_shown: dict[int, _Shown] = {}  # by address, the windows that users may have arrays over
+
+
+def shared_files() -> set[Identity]:
+    """Return the files that a write to an array in this process could change."""
+    return {shown.identity for shown in _shown.copy().values() if shown.shared}
+
+
+def place_finder() -> Callable[[int], tuple[Identity, int] | None]:
+    """Return a function from an address to the file and the offset that are mapped there."""
+    found = sorted(_shown.copy().values())
+
+    def find(address: int) -> tuple[Identity, int] | None:
+        if index := bisect.bisect(found, address, key=lambda shown: shown.base):
+            base, nbytes, identity, start, _ = found[index - 1]
+            if address < base + nbytes:
+                return identity, start + address - base
+        return None
+
+    return find
+
+
 class Window:
     """Bytes `start` to `stop` of a file, mapped for as long as this object lives.
 
     The pages are always writable, since torch ignores read-only flags and would crash. Unless
     the window is `shared`, a write stays in this process. It may reach past the end of the file.
+    With the file's `identity`, a bare array over the window can be traced back to it.
     """
 
     _base: int | None = None
 
-    def __init__(self, file: File, start: int, stop: int, *, shared: bool) -> None:
+    def __init__(
+        self, file: File, start: int, stop: int, *, shared: bool, identity: Identity | None = None
+    ) -> None:
         self.start, self.stop = start - start % mmap.PAGESIZE, max(stop, start + 1)
         self._name = file.name
         self._base = self._map(file, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
+        if identity:
+            nbytes = self.stop - self.start
+            _shown[self._base] = _Shown(self._base, nbytes, identity, self.start, shared)
 
     def address(self, offset: int) -> int:
         """Return where the file's byte at `offset` is."""
@@ -71,6 +112,8 @@ class Window:
         code = ctypes.get_errno()
         return OSError(code, os.strerror(code), self._name)
 
-    def __del__(self, munmap: object = LIBC.munmap) -> None:  # module globals may be gone at exit
+    # The defaults are there because module globals may be gone at exit.
+    def __del__(self, munmap: object = LIBC.munmap, shown: dict[int, _Shown] = _shown) -> None:
         if self._base is not None and callable(munmap):
+            shown.pop(self._base, None)
             munmap(self._base, self.stop - self.start)

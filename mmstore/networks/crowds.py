@@ -13,10 +13,12 @@ import numpy as np
 
 from mmstore.errors import Error
 from mmstore.memory.advice import prefer_large_pages
+from mmstore.memory.exchange import mark_changed
 from mmstore.memory.plain import as_plain
 from mmstore.memory.structure import Encoder, Node, decode
 from mmstore.memory.torch_exchange import import_torch, torch_dtype
 from mmstore.memory.view import address
+from mmstore.memory.windows import shared_files
 from mmstore.native import crowds
 from mmstore.native.crowds import Crowd
 from mmstore.native.reader import Reader
@@ -80,10 +82,10 @@ def _build(crowd: Crowd, framework: str | None, verify: bool) -> Any:
 def _fill(crowd: Crowd, into: Any, verify: bool) -> Any:
     arrays = list(map(into.get, crowd.names))
     plain = as_plain(arrays, writable=True) if len(into) == len(arrays) else None
-    if not plain or plain.descs != crowd.descs:
+    if not plain or plain.descs != crowd.descs or crowd.image.identity in shared_files():
         return None
     if not crowd.read(plain.addresses, verify=verify, check_first=verify):
         return None
     if plain.kind == "torch":
-        import_torch().autograd.graph.increment_version(arrays)
+        mark_changed(*arrays)
     return into

@@ -18,6 +18,7 @@ from mmstore.memory.copying import converted, copy_with_gpu, involves_gpu, is_by
 from mmstore.memory.exchange import Target, as_target, mark_changed
 from mmstore.memory.reading import fetch, read_blocks
 from mmstore.memory.view import CPU, Memory, View
+from mmstore.memory.windows import place_finder, shared_files
 from mmstore.networks.building import Arrays, releasing
 from mmstore.networks.matching import Match
 from mmstore.networks.selecting import only
@@ -48,9 +49,9 @@ def fill(
 
 
 def _fill(contents: Contents, match: Match, strict: bool, verify: bool) -> Any:
-    # No array can be over a file that is not mapped. This is asked first, since reading maps it.
-    is_unmapped = all(item.view.memory.is_only_in_file() for item in contents.items.values())
-    is_apart = is_unmapped and not any(slot.target.view.memory.place() for _, slot in match.slots)
+    # Asked first, since reading may map the file. A `Tensor` may have a place and no mapping yet.
+    is_apart = _is_out_of_reach(contents)
+    is_apart = is_apart and not any(slot.target.view.memory.place() for _, slot in match.slots)
     fresh = Arrays(only(contents, match.fresh), devices=match.devices)
     # What is only to be filled is fetched for its checksums, or because a channel cannot wait.
     filled = {name for name, _ in match.slots} if verify or contents.receive else set()
@@ -59,6 +60,14 @@ def _fill(contents: Contents, match: Match, strict: bool, verify: bool) -> Any:
     copy_all(without_repeats(contents, match.slots, strict), is_apart=is_apart)
     mark_changed(*[slot.value for _, slot in match.slots])
     return match.finish()
+
+
+def _is_out_of_reach(contents: Contents) -> bool:
+    """Return whether all of `contents` is in files that no array of this process can change."""
+    memories, shared = [item.view.memory for item in contents.items.values()], shared_files()
+    if not all(memory.is_only_in_file() for memory in memories):
+        return False
+    return not shared or not any((at := m.place()) and at[0] in shared for m in memories)
 
 
 def copy_all(pairs: Sequence[tuple[View, Target]], *, is_apart: bool) -> None:
@@ -114,13 +123,15 @@ def without_repeats(
 @uncollected
 def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
     """Return whether writing a target could change a source, through any mapping."""
-    spans = []
+    spans, find_place = [], place_finder()
     for side, views in enumerate((sources, targets)):
         for view in views:
             if nbytes := view.desc.nbytes:
                 spans.append(((), start := view.address, start + nbytes, side))
                 if place := view.memory.place():
                     spans.append((place[0], start := place[1] + view.offset, start + nbytes, side))  # type: ignore[arg-type]
+                elif view.memory.device == CPU and (found := find_place(start)):
+                    spans.append((found[0], found[1], found[1] + nbytes, side))  # type: ignore[arg-type]
     reach: dict[object, int] = {}
     for space, start, stop, side in sorted(spans):
         if start < reach.get((space, 1 - side), 0):

@@ -306,3 +306,24 @@ def test_autograd_notices_a_parameter_that_was_loaded_under_it():
     mm.transfer(nn.Linear(2, 2), model)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*unsealed")
+@pytest.mark.parametrize("count, size", [(2, 3), (2, 3 << 20), (70, 5000)])
+@pytest.mark.parametrize(
+    "export",
+    [mm.Tensor.numpy, mm.Tensor.torch, lambda tensor: tensor],
+    ids=["numpy", "torch", "Tensor"],
+)
+@pytest.mark.parametrize("way", ["path", "store", "arrays"])
+def test_a_file_loads_into_arrays_over_its_own_other_tensors(path, count, size, export, way):
+    mm.save({str(k): np.full(size, k, "f4") for k in range(count)}, path)
+    with mm.open(path, "r+") as store:
+        shifted = {str(k): export(store[str((k + 1) % count)]) for k in range(count)}
+        source = path if way == "path" else mm.open(path)
+        if way == "arrays":
+            source = {name: np.asarray(tensor) for name, tensor in source.items()}
+        mm.transfer(source, shifted)
+        assert [set(np.asarray(array).tolist()) for array in shifted.values()] == [
+            {k} for k in range(count)
+        ]
