@@ -8,10 +8,9 @@ import numpy as np
 import xxhash
 
 from mmstore.layout.dtypes import Array
-from mmstore.memory import uncached
+from mmstore.memory import leases, uncached
 from mmstore.memory.bulk import BULK, Copy, copy_for
 from mmstore.memory.files import PAGE
-from mmstore.memory.leases import Lease
 from mmstore.memory.view import Range, Readable, Stored, address, bytes_at
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 
@@ -86,14 +85,17 @@ def read_all(blocks: Collection[Block], *, check_first: bool = False) -> set[Any
 
 def _sweep(batches: list[_Batch], total: int, copy: Copy | None, *, verify: bool) -> set[Any]:
     damaged: set[Any] = set()
+    held: list[leases.Lease] = []
     ahead = uncached.ReadAhead([batch[:3] for batch in batches])
+    may_lease = total >= BULK and any(leases.is_leasable(batch.source) for batch in batches)
 
     @contextmanager
     def start_worker() -> Iterator[Callable[[_Batch], None]]:
         def work(batch: _Batch) -> None:
             source, start, stop, members = batch
-            ahead.advance()
-            at = lease.locate(source, start, stop) if total >= BULK else None
+            if not ahead.advance():
+                return
+            at = lease.locate(source, start, stop) if may_lease else None
             if at is None and batch.is_crowded():
                 source.read_into(joined := np.empty(stop - start, np.uint8), start)
                 at = address(joined)
@@ -105,10 +107,17 @@ def _sweep(batches: list[_Batch], total: int, copy: Copy | None, *, verify: bool
             damaged.update(b.key for b in members if not _read(b, scratch, bool(copy), verify))
 
         scratch = new_scratch()
-        with Lease() as lease:
+        held.append(lease := leases.Lease())
+        with lease:
             yield work
 
-    ahead.beside(lambda: run_all(start_worker, batches, threads_for(total)))
+    aside = may_lease and leases.runs_handlers()
+    try:
+        ahead.beside(lambda: run_all(start_worker, batches, threads_for(total)), aside=aside)
+    except BaseException:
+        for lease in held:  # Ctrl-C may have cut a release short, and tracebacks can live long
+            lease.release()
+        raise
     return damaged
 
 

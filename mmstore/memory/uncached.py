@@ -4,9 +4,10 @@ import ctypes
 import mmap
 import operator
 import os
-import threading
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import TypeAlias
 
 from mmstore.layout.dtypes import Array
@@ -69,40 +70,51 @@ class ReadAhead:
     def __init__(self, spans: Sequence[Span]) -> None:
         self._spans, self._is_over = spans, False
         self._nbytes = sum([stop - start for _, start, stop in spans])
-        self._room = threading.Semaphore(_LEAD)
+        # An item for each span that the reader has come to. Ctrl-C can leave a semaphore locked.
+        self._room: SimpleQueue[None] = SimpleQueue()
         large = [span for span in spans if span[2] - span[1] >= _WORTH_ASKING]
         self.is_needed = self._nbytes >= 2 * CHUNK and any(
             is_on_disk(source, start, stop - start)
             for source, start, stop in large[len(large) // 2 :][:1] + large[-1:]
         )
 
-    def advance(self) -> None:
-        """Say that the reader has come to another span."""
+    def advance(self) -> bool:
+        """Say that the reader has come to another span, and return whether it is still wanted."""
         if self.is_needed:
-            self._room.release()
+            self._room.put(None)
+        return not self._is_over
 
-    def beside(self, read: Callable[[], None]) -> None:
-        """Call `read`, and meanwhile fetch the spans if they are not in the page cache."""
+    def beside(self, read: Callable[[], None], *, aside: bool = False) -> None:
+        """Call `read`, and meanwhile fetch the spans if they are not in the page cache.
+
+        `aside` asks for it to be called on another thread even if they are.
+        """
         threads = threads_for(self._nbytes, waiting=True)
 
         def read_and_stop() -> None:
             try:
                 read()
             finally:
-                self._is_over = True
-                self._room.release()
+                self._stop()
 
         def fetch() -> None:
             run_all(lambda: lambda span: cache(*span), self._paced(), threads)
 
-        if self.is_needed:
-            run_all(lambda: operator.call, [read_and_stop, fetch], min(threads, 2))
+        if (self.is_needed or aside) and not sys.is_finalizing():
+            calls = [read_and_stop, fetch] if self.is_needed else [read]
+            run_all(lambda: operator.call, calls, len(calls), cancel=self._stop)
         else:
             read()
 
+    def _stop(self) -> None:
+        self._is_over = True
+        self._room.put(None)
+
     def _paced(self) -> Iterator[Span]:
-        for span in self._spans:
-            if self._is_over or not self._room.acquire():
+        for number, span in enumerate(self._spans):
+            if number >= _LEAD:
+                self._room.get()
+            if self._is_over:
                 return
             yield span
 

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeAlias, TypeVar
 
 from mmstore.memory.files import LIBC
@@ -39,6 +39,8 @@ def run_all(
     start_worker: Callable[[], Work[T] | AbstractContextManager[Work[T]]],
     items: Iterable[T],
     threads: int,
+    *,
+    cancel: Callable[[], None] | None = None,
 ) -> None:
     """Hand each item to a worker, in order, and raise the first failure once all have stopped.
 
@@ -46,6 +48,9 @@ def run_all(
     work. The threads last for this call only, which leaves nothing for a fork to break. They run
     in the caller's context, so they see what its transaction has changed. `items` is advanced by
     one thread at a time.
+
+    With `cancel` the caller's thread only waits, so that no signal handler runs in the middle of
+    the work. It is called, perhaps more than once, to hurry the workers after an interruption.
     """
     queue, turn = iter(items), threading.Lock()
     failures: list[BaseException] = []
@@ -63,23 +68,39 @@ def run_all(
         except BaseException as error:
             failures.append(error)
 
-    helpers = []
-    for _ in range(threads - 1):
-        helper = threading.Thread(
-            target=contextvars.copy_context().run, args=[drain], name="mmstore-io"
-        )
+    def assist(busy: threading.Lock) -> None:
+        with busy:
+            if not failures:
+                drain()
+
+    # However this call ends, no helper outlasts it: the caller is about to free the memory and
+    # close the file that they use. `join` alone will not do, since a Ctrl-C in `start` leaves a
+    # thread that cannot be joined yet, and one in `join` marks a running thread as finished.
+    wanted, process = threads if cancel else threads - 1, os.getpid()
+    locks = [threading.Lock() for _ in range(wanted)]
+    helpers: list[threading.Thread] = []
+    try:
+        with suppress(RuntimeError):  # as in an atexit handler; the caller's thread does the rest
+            for busy in locks:
+                run = contextvars.copy_context().run
+                helper = threading.Thread(target=run, args=[assist, busy], name="mmstore-io")
+                helper.start()
+                helpers.append(helper)
+        if len(helpers) < threads:
+            drain()
+        for helper in helpers:
+            helper.join()
+    except BaseException as error:
+        failures.append(error)
+    while True:
         try:
-            helper.start()
-        except RuntimeError:  # as in an atexit handler; the caller's thread does the rest
+            if failures and cancel:
+                cancel()
+            for busy in locks if os.getpid() == process else ():  # a signal handler may fork
+                with busy:
+                    pass
             break
-        helpers.append(helper)
-    drain()
-    for helper in helpers:
-        # Even after Ctrl-C: the caller is about to close the file that the helpers are using.
-        while helper.is_alive():
-            try:
-                helper.join()
-            except BaseException as error:
-                failures.append(error)
+        except BaseException as error:
+            failures.append(error)
     if failures:
         raise failures[0]

@@ -1,7 +1,10 @@
 """Large loads, which read through a mapping while no writer wants the file."""
 
 import fcntl
+import itertools
 import os
+import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -153,3 +156,85 @@ def test_pages_that_cannot_be_mapped_are_read_so_that_the_error_is_raised(
     monkeypatch.setattr(File, "read_into", failing)
     with pytest.raises(OSError, match="Input/output"):
         mm.load(path)
+
+
+def test_ctrl_c_at_any_step_leaves_no_lease(path, mapped, monkeypatch):
+    def watch(frame, event, _):
+        code = frame.f_code
+        ours = code.co_filename in (leases.__file__, blocks.__file__) or code.co_name == "__exit__"
+        if event == "call" and ours and not code.co_flags & 0x20 and not next(calls):
+            raise KeyboardInterrupt
+
+    mm.save({"a": np.ones(9 << 20, np.uint8)}, path, sync=False)
+    monkeypatch.setattr(blocks, "threads_for", lambda _: 1)
+    monkeypatch.setattr(leases, "runs_handlers", lambda: False)
+    for count in itertools.count():
+        calls = itertools.count(-count)
+        sys.setprofile(watch)
+        try:
+            mm.load(path)
+            break
+        except KeyboardInterrupt:
+            assert not holds_a_lease(path)
+        finally:
+            sys.setprofile(None)
+    assert count > 10 and any(mapped)
+
+
+def test_a_signal_handler_may_save_over_the_file_that_is_being_loaded(path, mapped, monkeypatch):
+    def save(*_):
+        assert threading.get_ident() not in holders
+        mm.save({"new": np.ones(1)}, path, sync=False)
+
+    def take_at_a_signal(*arguments):
+        if not holders:
+            holders.append(threading.get_ident())
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return take(*arguments)
+
+    mm.save(FEW, path, sync=False)
+    holders, take, before = [], blocks._take, signal.signal(signal.SIGUSR1, save)
+    monkeypatch.setattr(blocks, "threads_for", lambda _: 1)
+    monkeypatch.setattr(blocks, "_take", take_at_a_signal)
+    try:
+        assert same(mm.load(path), FEW) and mapped[0]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert list(mm.load(path)) == ["new"]
+
+
+def test_a_forked_child_does_not_keep_the_lease_of_a_killed_parent(path, mapped):
+    mm.save(FEW, path, sync=False)
+    code = """
+        import os, sys, time, mmstore as mm
+        from mmstore.memory import blocks
+        def leases():
+            inode = f":{os.stat(sys.argv[1]).st_ino} "
+            return sum("LEASE" in line and inode in line for line in open("/proc/locks"))
+        def fork_and_die(*_):
+            parent, before = os.getpid(), leases()
+            if not os.fork():
+                while os.getppid() == parent:
+                    time.sleep(0.001)
+                print(before, leases(), flush=True)
+            os._exit(0)
+        blocks._take, blocks.threads_for = fork_and_die, lambda _: 1
+        mm.load(sys.argv[1])
+    """
+    assert run_python(code, path).stdout == "1 0\n"
+
+
+def test_a_process_that_locks_its_memory_can_load(path):
+    mm.save(state := {"a": np.ones(40 << 20, np.uint8)}, path, sync=False)
+    code = """
+        import ctypes, mmap, sys, mmstore as mm
+        try:
+            assert not ctypes.CDLL(None).mlockall(2)
+            mmap.mmap(-1, 256 << 20).close()
+        except (AssertionError, OSError):
+            sys.exit(77)
+        print(mm.load(sys.argv[1])["a"].sum())
+    """
+    if (result := run_python(code, path)).returncode == 77:
+        pytest.skip("this user may lock little memory")
+    assert result.stdout == f"{state['a'].size}\n"

@@ -4,6 +4,8 @@ import fcntl
 import io
 import mmap
 import os
+import signal
+import threading
 import time
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.memory import uncached
+from mmstore.memory import blocks, uncached
 from mmstore.memory.files import File
 from mmstore.memory.images import Image
 
@@ -93,3 +95,25 @@ def test_a_large_file_of_ragged_tensors_is_what_a_channel_gets(path, monkeypatch
     assert path.read_bytes() == channel.getvalue()
     if sync and File.open(str(path), os.O_RDONLY).direct():
         assert sum(cached) < sum(sizes) / 3
+
+
+def test_ctrl_c_ends_a_load_from_the_disk_at_the_next_batch(path, monkeypatch):
+    def advance(ahead):
+        if not steps:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+        steps.append(step(ahead))
+        return steps[-1]
+
+    mm.save({"a": np.ones(20 << 20, np.uint8)}, path, sync=False)
+    steps, step = [], uncached.ReadAhead.advance
+    monkeypatch.setattr(uncached, "is_on_disk", lambda *_: True)
+    monkeypatch.setattr(uncached.ReadAhead, "advance", advance)
+    monkeypatch.setattr(blocks, "threads_for", lambda _: 1)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            mm.load(path, into={"a": (target := np.zeros(20 << 20, np.uint8))}, verify=False)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert steps and not target[8 << 20 :].any()
