@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from mmstore import UnsupportedError
 from mmstore.kernels.cpu import compiler, pool
@@ -33,16 +35,20 @@ def run(work, items, item_bytes=1 << 20):
     launch(np.zeros(1, np.uint8), np.zeros(1, np.uint8))
 
 
-def owners(threads=3):
-    """Return the thread that did each item, of a job in which all threads must work at once."""
-    together, names = threading.Barrier(threads, timeout=30), {}
+def on_each_thread(ask, threads=3):
+    """Return what `ask` gives at each item, of a job in which all threads must work at once."""
+    together, answers = threading.Barrier(threads, timeout=30), {}
 
     def work(job, start, stop):
         together.wait()
-        names[start] = threading.get_native_id()
+        answers[start] = ask()
 
     run(work, threads)
-    return [names[item] for item in range(threads)]
+    return [answers[item] for item in range(threads)]
+
+
+def owners():
+    return on_each_thread(threading.get_native_id)
 
 
 @pytest.mark.parametrize("item_bytes", [1, SHARE_BYTES, 1 << 20, 1 << 30])
@@ -67,6 +73,27 @@ def test_idle_helpers_fall_asleep_and_wake_again():
             assert time.monotonic() < deadline
             time.sleep(0.001)
     assert owners() == first
+
+
+def test_helpers_flush_denormals_only_while_their_caller_does():
+    denormal = np.uint32([1]).view(np.float32)
+
+    def is_flushed():
+        return not (denormal * 2).view(np.uint32)[0]
+
+    try:
+        for flush in (True, False, True, False):
+            assert torch.set_flush_denormal(flush)
+            assert on_each_thread(is_flushed) == [flush] * 3
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_helpers_take_no_signals_but_their_own_faults():
+    _, *helpers = on_each_thread(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, []))
+    for blocked in helpers:
+        assert {signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD} <= blocked
+        assert not {signal.SIGSEGV, signal.SIGBUS} & blocked
 
 
 def test_a_caller_waits_for_a_helper_that_has_begun():

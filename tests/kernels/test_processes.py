@@ -128,6 +128,17 @@ def test_an_interrupt_leaves_no_thread_writing():
     assert run(code) == ["True"]
 
 
+def test_a_signal_that_the_program_blocks_waits_for_it():
+    code = """
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGUSR1])
+    print(transposes(), threads())
+    print(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]) == {signal.SIGUSR1})
+    os.kill(os.getpid(), signal.SIGTERM)
+    print(signal.sigwait([signal.SIGTERM]) == signal.SIGTERM)
+    """
+    assert run(code, OPENBLAS_NUM_THREADS="1") == ["True", "3", "True", "True"]
+
+
 def test_a_child_forked_during_a_compile_can_compile(tmp_path):
     code = """
     from numba.core import event

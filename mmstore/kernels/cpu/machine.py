@@ -22,6 +22,7 @@ _Function = TypeVar("_Function")
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 F32, F64 = ir.FloatType(), ir.DoubleType()
+_IS_X86 = binding.get_process_triple().startswith("x86_64")
 
 
 def inlined(function: _Function) -> _Function:
@@ -112,8 +113,23 @@ def fence(b: Builder) -> None:
 @operation
 def pause(b: Builder) -> None:
     """Leave the core to its other hardware thread for a moment, on x86."""
-    if binding.get_process_triple().startswith("x86_64"):
+    if _IS_X86:
         _call(b, "llvm.x86.sse2.pause", [], ir.VoidType())
+
+
+@operation
+def save_float_mode(b: Builder, address: Value) -> None:
+    """Write how this thread rounds, and whether it flushes denormals, in at most 32 bytes."""
+    # On x86, libc's calls also cover the unused x87 unit, which adds 0.1 microseconds to a job.
+    name = "llvm.x86.sse.stmxcsr" if _IS_X86 else "fegetenv"
+    _call(b, name, [b.inttoptr(address, I8.as_pointer())], ir.VoidType())
+
+
+@operation
+def adopt_float_mode(b: Builder, address: Value) -> None:
+    """Give this thread the mode that `save_float_mode` wrote."""
+    name = "llvm.x86.sse.ldmxcsr" if _IS_X86 else "fesetenv"
+    _call(b, name, [b.inttoptr(address, I8.as_pointer())], ir.VoidType())
 
 
 @operation

@@ -8,6 +8,8 @@ helpers that have begun, so one that is busy, descheduled or missing costs speed
 A helper spins on its mailbox for a moment after a job, and then sleeps.
 """
 
+import signal
+
 from mmstore.kernels.cpu import machine as m
 from mmstore.kernels.cpu.machine import inlined
 from mmstore.kernels.cpu.program import (
@@ -36,9 +38,14 @@ _NAP_MICROSECONDS = 50
 _WAKE_BYTES = 1 << 19  # for each thread; less is done before a helper has woken
 # A part is cut into shares, so that a helper that starts late or loses its core holds up little.
 _GRAIN_BYTES, _MOST_SHARES = 1 << 19, 16
+# The signals that a thread raises itself, which `faulthandler` could not report if it blocked them.
+_FAULTS = tuple(map(int, (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)))
+_SET_MASK = int(signal.SIG_SETMASK)
+_SIGSET_BYTES = 128  # Linux's `sigset_t`, which is the largest
 
 # A job is one slot, and then a slot for each thread that counts the shares taken from its part.
-_THREADS, _SHARES, _START, _ITEMS = range(JOB_WORDS, JOB_WORDS + 4)
+# `_FLOAT_MODE` has the rest of the first slot.
+_THREADS, _SHARES, _START, _ITEMS, _FLOAT_MODE = range(JOB_WORDS, JOB_WORDS + 5)
 # A mailbox is one slot of the board.
 _STATE, _NUMBER, _LOCK, _THREAD, _LAST_WANTED = range(5)
 # A state is one of these, the address of a job on offer, or that plus `_TAKEN`.
@@ -82,6 +89,8 @@ def run(
     m.set_entry(job, _ITEMS, items)
     for number in range(threads):
         m.set_entry(job + (1 + number) * SLOT, 0, 0)
+    if threads > 1:
+        m.save_float_mode(job + 8 * _FLOAT_MODE)
 
     missed = working = True
     while working:
@@ -106,6 +115,9 @@ def serve(mailbox: int) -> None:
         job = m.observe(mailbox, _STATE)
         if job != _IDLE:
             if m.replace(mailbox, _STATE, job, job + _TAKEN) == job:
+                # Whether denormals are flushed is set for each thread. Without the caller's
+                # setting, values would depend on which thread happened to take a share.
+                m.adopt_float_mode(job + 8 * _FLOAT_MODE)
                 while _do_share(job, m.entry(mailbox, _NUMBER)):
                     pass
                 m.publish(mailbox, _STATE, _IDLE)
@@ -137,8 +149,23 @@ def _offer(board: int, number: int, job: int, is_large: bool) -> bool:
         m.call("PyThread_acquire_lock", (lock, 1))
         m.set_entry(mailbox, _LOCK, lock)
         m.set_entry(mailbox, _NUMBER, number)
-        m.call("pthread_create", (mailbox + 8 * _THREAD, 0, m.entry(board, 0), mailbox))
+        _start_helper(m.entry(board, 0), mailbox)
     return True
+
+
+@inlined
+def _start_helper(function: int, mailbox: int) -> None:
+    """Start a thread that takes none of the signals that are sent to the process.
+
+    One that the program has blocked, to wait for it or put it off, would otherwise end it here.
+    """
+    blocked, callers = m.reserve(_SIGSET_BYTES), m.reserve(_SIGSET_BYTES)
+    m.call("sigfillset", (blocked,))
+    for fault in _FAULTS:
+        m.call("sigdelset", (blocked, fault))
+    m.call("pthread_sigmask", (_SET_MASK, blocked, callers))  # a new thread inherits the mask
+    m.call("pthread_create", (mailbox + 8 * _THREAD, 0, function, mailbox))
+    m.call("pthread_sigmask", (_SET_MASK, callers, 0))
 
 
 @inlined
