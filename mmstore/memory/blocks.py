@@ -1,5 +1,6 @@
 """The way out of a file: blocks read on several threads, and hashed while they are in the cache."""
 
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -69,25 +70,32 @@ def blocks_of(
     return blocks
 
 
-def read_all(blocks: Collection[Block], *, check_first: bool = False) -> set[Any]:
+def read_all(
+    blocks: Collection[Block], *, check_first: bool = False, is_foreign: bool = False
+) -> set[Any]:
     """Read blocks, and return the keys of those that fail their checksum.
 
     With `check_first` they are read twice, and nothing is copied unless all are intact.
+    `is_foreign` says that some lie in a file that another library may write.
     """
     batches = list(_batches(blocks))
     # Threads would only take turns at the Python of a crowded batch.
     total = sum([batch.stop - batch.start for batch in batches if not batch.is_crowded()])
-    if check_first and (damaged := _sweep(batches, total, None, verify=True)):
+    may_lease = total >= BULK and any(leases.is_leasable(batch.source) for batch in batches)
+    # `torch.save` on another thread would wait for the lease with the GIL, which giving way needs.
+    may_lease = may_lease and not (is_foreign and threading.active_count() > 1)
+    if check_first and (damaged := _sweep(batches, total, None, may_lease, verify=True)):
         return damaged
     copy = copy_for(total) if any(block.out for block in blocks) else None
-    return _sweep(batches, total, copy, verify=not check_first)
+    return _sweep(batches, total, copy, may_lease, verify=not check_first)
 
 
-def _sweep(batches: list[_Batch], total: int, copy: Copy | None, *, verify: bool) -> set[Any]:
+def _sweep(
+    batches: list[_Batch], total: int, copy: Copy | None, may_lease: bool, *, verify: bool
+) -> set[Any]:
     damaged: set[Any] = set()
     held: list[leases.Lease] = []
     ahead = uncached.ReadAhead([batch[:3] for batch in batches])
-    may_lease = total >= BULK and any(leases.is_leasable(batch.source) for batch in batches)
 
     @contextmanager
     def start_worker() -> Iterator[Callable[[_Batch], None]]:

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -238,3 +239,11 @@ def test_a_process_that_locks_its_memory_can_load(path):
     if (result := run_python(code, path)).returncode == 77:
         pytest.skip("this user may lock little memory")
     assert result.stdout == f"{state['a'].size}\n"
+
+
+@pytest.mark.parametrize("format", [None, "safetensors"])
+def test_beside_other_threads_only_a_native_file_is_leased(path, mapped, format):
+    mm.save(state := FEW | {"empty": np.zeros(0)}, path, format=format, sync=False)
+    with ThreadPoolExecutor(1) as pool:
+        assert same(pool.submit(mm.load, path, verify=False).result(), state)
+    assert any(mapped) == (format is None)
