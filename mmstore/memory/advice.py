@@ -8,7 +8,7 @@ import sys
 from mmstore.memory.files import LIBC, File
 
 LARGE_PAGE = 2 << 20
-_MADV_POPULATE_READ = 22
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 
 
 def prefer_large_pages(start: int, nbytes: int) -> None:
@@ -26,6 +26,12 @@ def drop_cached(file: File, offset: int, nbytes: int) -> None:
 def populate(start: int, nbytes: int) -> bool:
     """Map a file's pages now, and return whether that worked. A read error here is no SIGBUS."""
     return sys.platform == "linux" and _advise(start, nbytes, _MADV_POPULATE_READ)
+
+
+def is_read_only(start: int) -> bool:
+    """Return whether the kernel says that the byte at `start` can be read but not written."""
+    is_refused = sys.platform == "linux" and not _advise(start, 1, _MADV_POPULATE_WRITE)
+    return is_refused and populate(start, 1)
 
 
 def _advise(start: int, nbytes: int, advice: int) -> bool:

@@ -9,6 +9,7 @@ from mmstore.errors import UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, as_dtype, is_float
 from mmstore.layout.geometry import packed
+from mmstore.memory.advice import is_read_only
 from mmstore.memory.contents import Item
 from mmstore.memory.copying import converted, copy
 from mmstore.memory.frameworks import framework_view, is_cupy, is_jax
@@ -101,6 +102,10 @@ def as_target(value: Any, device: str = CPU) -> Target:
 
 def _torch_target(value: Any) -> Target:
     view = view_of_torch(value)
+    # torch has no read-only flag, and a write would kill the process. What it owns can be resized.
+    is_borrowed = value.is_cpu and view.desc.nbytes and not value.untyped_storage().resizable()
+    if is_borrowed and is_read_only(view.address):
+        raise UnsupportedError("cannot write to this tensor: its memory is read-only; pass a clone")
     if not is_lazy(value):
         return Target(view.desc, view)
     desc = Desc(view.desc.shape, view.desc.dtype)

@@ -11,6 +11,7 @@ from mmstore.errors import Error
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import as_dtype
 from mmstore.layout.geometry import strided
+from mmstore.memory.advice import is_read_only
 from mmstore.memory.collecting import uncollected
 
 
@@ -38,6 +39,11 @@ def as_plain(arrays: Collection[Any], *, writable: bool = False) -> Plain | None
         kind, descs = "torch", [_row_major(t.dtype, t.shape, t.stride(), 1) for t in arrays]
         addresses, owners = [t.data_ptr() for t in arrays], [t.untyped_storage() for t in arrays]
         if not all(map(_has_memory, arrays, addresses, owners)):
+            return None
+        borrowed = (
+            at for at, owner in zip(addresses, owners, strict=True) if not owner.resizable()
+        )
+        if writable and any(map(is_read_only, borrowed)):
             return None
     else:
         return None
