@@ -60,7 +60,7 @@ class Floors:
         self._writer.write(nbytes)
         return [
             Turn("limit", str(reader), lambda: reader.read(nbytes)),
-            Turn("floor", "the same into new memory", keep, lambda: touch(nbytes)),
+            Turn("floor", "the same into new memory", keep, lambda: touch(2 * nbytes)),
         ]
 
     def new(self, nbytes: int) -> list[Turn]:
@@ -70,7 +70,7 @@ class Floors:
             return target
 
         source = np.ones(nbytes, np.uint8)
-        return [Turn("floor", "memcpy into new memory", copy, copy)]
+        return [Turn("floor", "memcpy into new memory", copy, lambda: touch(2 * nbytes))]
 
     def into(self, nbytes: int) -> list[Turn]:
         def check_and_copy() -> None:

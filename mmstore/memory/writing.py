@@ -16,7 +16,7 @@ from mmstore.memory.view import CPU, address
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
-_PIECE = 256 << 10  # stays in the L2 cache from its copy, through its hash, to its write
+_PIECE = 512 << 10  # stays in the L2 cache from its copy, through its hash, to its write
 _DIRECT_PIECE = 4 << 20
 _ZEROS = np.zeros(PAGE, np.uint8)
 
@@ -94,7 +94,9 @@ def write_runs(
     if block <= CHUNK and any(run.on_gpu for run in runs):
         _write_from_gpu(runs, block, lambda chunk, slot: write(chunk, slot, 1), threads)
     else:
-        run_all(start_worker, _chunks(_blocks(runs, block), CHUNK, 2 * CHUNK), threads)
+        # Where two chunks meet, the page cache is filled with small pages.
+        limit = 2 * CHUNK if is_file and not bypass else CHUNK
+        run_all(start_worker, _chunks(_blocks(runs, block), limit, 2 * CHUNK), threads)
     return ["".join(run) for run in sums]
 
 

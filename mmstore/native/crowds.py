@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import dtype_name
+from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.memory.blocks import Block, blocks_of, read_all
 from mmstore.memory.collecting import uncollected
 from mmstore.memory.files import PAGE, File
@@ -54,12 +54,16 @@ def write_crowd(
         if _are_tiny(sizes, records.BLOCK):
             return _write_joined(file, starts, sizes, plain.addresses)
         runs = [
-            Run(start, size, functools.partial(list, [bytes_at(source, size)]))
+            Run(start, size, functools.partial(_one_slab, source, size))
             for start, size, source in zip(starts, sizes, plain.addresses, strict=True)
         ]
         return write_runs(file, runs, records.BLOCK, direct=direct)
 
     write_tables(file, structure, attrs, entries, sizes, write_data)
+
+
+def _one_slab(source: int, nbytes: int) -> list[Array]:
+    return [bytes_at(source, nbytes)]
 
 
 def _write_joined(

@@ -9,7 +9,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.formats import detect
-from mmstore.memory import decoded, streaming
+from mmstore.memory import decoded, streaming, writing
 from mmstore.memory.decoded import Decoded
 from tests.memory.bits import assert_same, noise
 from tests.memory.streams import Trickle, saved, sources
@@ -53,6 +53,7 @@ def test_converting_a_compressed_file_holds_only_slabs(tmp_path, monkeypatch, su
     state = {"long": np.arange(6 << 20, dtype="f4") // 1000, "columns": np.eye(300, order="F")}
     np.savez_compressed(source := tmp_path / "source.npz", **state)
     monkeypatch.setattr(streaming, "_SLAB", 1 << 18)
+    monkeypatch.setattr(writing, "CHUNK", 1 << 20)
     monkeypatch.setattr(Decoded, "data", property(lambda _: pytest.fail("all of it was kept")))
     mm.repack(np.ones(2, "f4"), dtype=dtype)  # so that imports do not count
     mm.repack(np.eye(300, order="F"), "C")
