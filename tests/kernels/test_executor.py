@@ -36,6 +36,8 @@ F32, BF16, U8 = "float32", "bfloat16", "uint8"
         ("transpose", (1100, 1024), "ba", "ab", (F32, F32)),
         ("transpose", (300, 16384), "ba", "ab", (U8, U8)),
         ("transpose", (4200, 512), "ba", "ab", (BF16, BF16)),
+        ("transpose", (2113, 4160), "ba", "ab", (U8, U8)),  # too many pages for one strip
+        ("transpose", (2080, 2049), "ab", "ba", (BF16, BF16)),
         ("transpose", (520, 1024), "ba", "ab", ("int64", "int64")),
         ("transpose", (3, 250, 56, 56), "nchw", "nChw16c", (F32, BF16)),
         ("transpose", (2, 3, 224, 224), "nchw", "nChw16c", (F32, F32)),

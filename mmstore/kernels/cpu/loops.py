@@ -148,9 +148,10 @@ def transpose(variant: Variant) -> Kernel:
 
     def kernel(job: int, start: int, stop: int) -> None:
         row_source, _, _, column_target = tables(job)
-        rows, columns, ahead = header(job, ROWS), header(job, COLUMNS), header(job, AHEAD)
+        rows, columns = header(job, ROWS), header(job, COLUMNS)
         scale, stream = header(job, SCALE), header(job, STREAM) != 0
         sequential = stream and header(job, SEQUENTIAL) != 0
+        ahead = header(job, AHEAD) if stream and not sequential else 0
         if staged:
             table = m.call("malloc", (8 * lanes + LINE + STAGE_BYTES,))  # and then the stage
             if not table:
@@ -161,29 +162,33 @@ def transpose(variant: Variant) -> Kernel:
             source, target, top, bottom, left, right = locate(job, item)
             top, left = min(top, rows - lanes), min(left, columns - lanes)
             whole = not staged and streams(job, target, lanes * write_size)
-            pitch = (bottom - top) * write_size
+            pitch, width = (bottom - top) * write_size, (right - left) * read_size
             if staged:
                 for k in range(lanes):
                     m.set_entry(table, k, k * pitch)
             for first in range(top, bottom, strip):
                 line = first * columns * read_size // LINE
+                # The last tiles of a strip prefetch the first of the strip below, unless the item
+                # has every row, since the next one is then beside it.
+                wrapped = ahead
+                if 0 < ahead < width and first + strip < rows and bottom - top < rows:
+                    down = m.entry(row_source, first + strip) - m.entry(row_source, first)
+                    wrapped += down - width
                 for next_column in range(left, right, lanes):
                     column = min(next_column, right - lanes)
                     read = source + column * read_size
+                    lead = ahead if (right - column) * read_size > ahead else wrapped
                     if staged:
                         writes, to = stage + (column - left) * pitch - top * write_size, table
                     else:
                         writes, to = target, column_target + 8 * column
                     for next_row in range(first, min(first + strip, bottom), lanes):
                         row = min(next_row, bottom - lanes)
-                        write, at = writes + row * write_size, row_source + 8 * row
+                        out, at = writes + row * write_size, row_source + 8 * row
                         if sequential:
                             prefetch_pages(source, line, tile_lines)
                             line += tile_lines
-                        elif stream:
-                            for k in range(lanes):
-                                m.prefetch(read + ahead + m.entry(at, k))
-                        v.transpose_tile(cast, lanes, ragged, read, at, write, to, scale, whole)
+                        v.transpose_tile(cast, lanes, ragged, read, at, out, to, scale, whole, lead)
             if staged:
                 places = column_target + 8 * left
                 _stream_columns(stage, pitch, target + top * write_size, places, right - left)
@@ -234,7 +239,9 @@ def unblock(variant: Variant) -> Kernel:
                 place = turn % STREAMS * length + turn // STREAMS
                 if place < tiles:
                     read, write = source + place * tile, target + place * lanes * write_size
-                    v.transpose_tile(cast, lanes, ragged, read, rows, write, columns, scale, whole)
+                    v.transpose_tile(
+                        cast, lanes, ragged, read, rows, write, columns, scale, whole, 0
+                    )
 
     return kernel
 

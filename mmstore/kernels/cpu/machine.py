@@ -135,13 +135,13 @@ def adopt_float_mode(b: Builder, address: Value) -> None:
 @operation
 def prefetch(b: Builder, address: Value) -> None:
     """Start loading a cache line. This is a hint, which never faults whatever the address."""
-    _prefetch(b, address, locality=2)
+    emit_prefetch(b, address)
 
 
 @operation
 def prefetch_near(b: Builder, address: Value) -> None:
     """Like `prefetch`, but into the first-level cache, and not only the second."""
-    _prefetch(b, address, locality=3)
+    emit_prefetch(b, address, locality=3)
 
 
 @operation
@@ -181,7 +181,8 @@ def call_at(b: Builder, function: Value, arguments: Value) -> None:
     b.call(b.inttoptr(function, kind.as_pointer()), words)
 
 
-def _prefetch(b: Builder, address: Value, locality: int) -> None:
+def emit_prefetch(b: Builder, address: Value, locality: int = 2) -> None:
+    """Emit a `prefetch` as part of another operation."""
     for_reading, as_data = I32(0), I32(1)
     arguments = [b.inttoptr(address, I8.as_pointer()), for_reading, I32(locality), as_data]
     _call(b, "llvm.prefetch.p0", arguments, ir.VoidType())

@@ -16,6 +16,7 @@ _ITEM_BYTES = 1 << 17  # enough that finding a work item's place costs nothing
 _LONG_RUN_BYTES = 2048  # in a shorter run the unaligned ends cost more than streaming saves
 _MAX_RUN_BYTES = 1 << 18  # a longer run is cut up, for threads to share
 _UNBLOCK_BYTES = 1 << 20  # read by one work item; each of its streams starts with a stall
+_MAX_PAGES = 2048  # that one strip writes to; a core's TLB holds no more
 _VECTOR_BYTES = (LINE, 32, 16)
 
 # A step, if there is one, and the boxes that it leaves to do.
@@ -175,7 +176,8 @@ def _transpose(grid: Grid, cast: Cast, lanes: int, buffers: Buffers) -> Step:
     whole_lines = aligned and (lanes * write_size == LINE or (interleaved and rows == lanes))
     pitch = columns * read_size
     sequential = pitch <= PAGE // 2 and _is_even(grid.rows, "source_step", pitch)
-    ahead = 2 * lanes * read_size if write_size >= 4 else 0
+    tiles_ahead = 2 if write_size >= 4 else 1  # a tile of narrow elements takes long enough
+    ahead = max(LINE, tiles_ahead * lanes * read_size)
     if buffers.stream and not whole_lines and (interleaved or rows * write_size >= 8 * LINE):
         # Each column of an item is one write, whose two ends do not stream: so make it long.
         item_rows = rows
@@ -187,6 +189,11 @@ def _transpose(grid: Grid, cast: Cast, lanes: int, buffers: Buffers) -> Step:
         return grid.step(Variant("staged", cast, lanes, ragged=ragged), pace, lanes)
     strip = max(STRIP, lanes)
     item_columns = columns if columns < MAX_TABLE else PAGE // read_size
+    if buffers.stream:
+        # The next strip writes to the same pages, and should not have to look each up again.
+        pages = item_columns * min(PAGE, *[loop.target_step for loop in grid.columns]) // PAGE
+        if pages > _MAX_PAGES:
+            item_columns = _ceil(item_columns, _ceil(pages, _MAX_PAGES) * lanes) * lanes
     item_rows = strip * max(1, _ITEM_BYTES // (strip * item_columns * (read_size + write_size)))
     pace = Pace(item_rows, item_columns, ahead, sequential, whole_lines)
     return grid.step(Variant("transpose", cast, lanes, ragged=ragged), pace, lanes)
@@ -226,6 +233,10 @@ def _item_shape(grid: Grid, cell_bytes: int) -> tuple[int, int]:
     """Return the rows and columns of a work item for a kernel that goes down each column."""
     rows = min(extent(grid.rows), STRIP) if grid.columns else MAX_TABLE
     return rows, max(1, _ITEM_BYTES // (rows * cell_bytes))
+
+
+def _ceil(count: int, size: int) -> int:
+    return -(-count // size)
 
 
 def _is_even(loops: Iterable[Loop], side: str, step: int) -> bool:

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from mmstore.kernels.cpu.convert import convert
-from mmstore.kernels.cpu.machine import I32, I64, Builder, Value, operation, word
+from mmstore.kernels.cpu.machine import I32, I64, Builder, Value, emit_prefetch, operation, word
 from mmstore.kernels.cpu.program import ABSENT, CASTS, LINE
 
 _GROUP = 16  # bytes; shuffles that stay inside such a group are the cheap ones on every CPU
@@ -185,11 +185,21 @@ def transpose_tile(
     columns: Value,
     scale: Value,
     stream: Value,
+    ahead: Value,
 ) -> None:
-    """Copy a square of `lanes` rows, at the offsets in the table `rows`, to as many `columns`."""
+    """Copy a square of `lanes` rows, at the offsets in the table `rows`, to as many `columns`.
+
+    Prefetch `ahead` bytes past each row, unless that is 0.
+    """
     size = CASTS[cast].target_size
     width, height = lanes * size, _GROUP // size
     count = lanes // height
+
+    def prefetch(first: int, turn: Value, share: int) -> None:
+        table = b.add(rows, b.mul(turn, I64(8 * share)))
+        with b.if_then(b.icmp_signed("!=", ahead, I64(0))):
+            for row in range(first, first + share):
+                emit_prefetch(b, b.add(b.add(source, ahead), _entry(b, table, row)))
 
     def band(k: Value) -> list[Value]:
         table = b.add(rows, b.mul(k, I64(8 * height)))
@@ -201,6 +211,7 @@ def transpose_tile(
         _store_columns(b, _zip(b, vectors, _GROUP, width), offsets, target, ragged, stream)
 
     if lanes <= _REGISTERS:
+        prefetch(0, I64(0), lanes)
         bands = [band(I64(k)) for k in range(count)]
         for k in range(height):
             finish(I64(k), [vectors[k] for vectors in bands])
@@ -208,10 +219,14 @@ def transpose_tile(
     # Numba's own `alloca_once` also zeroes the memory, which takes LLVM many seconds to compile.
     with b.goto_entry_block():
         spill = b.alloca(_vector(8, width // 8), lanes)
+    # A core has too few slots to await all these rows at once, and would stall with no shuffle to
+    # do meanwhile. So each turn of both loops prefetches its share.
     with cgutils.for_range(b, I64(count)) as loop:
+        prefetch(lanes // 2, loop.index, height // 2)
         for k, vector in enumerate(band(loop.index)):
             slot = b.gep(spill, [b.add(loop.index, I64(k * count))])
             b.store(b.bitcast(vector, _vector(8, width // 8)), slot)
     with cgutils.for_range(b, I64(height)) as loop:
+        prefetch(0, loop.index, count // 2)
         first = b.gep(spill, [b.mul(loop.index, I64(count))])
         finish(loop.index, [b.load(b.gep(first, [I64(k)])) for k in range(count)])
