@@ -23,7 +23,10 @@ class Direct:
 
     def __init__(self, path: Path, block: int, depth: int):
         self.path, self.block, self.depth = path, block, depth
-        self._buffers = pages(block * depth).reshape(depth, block)
+        # In huge pages, so that a request is few segments.
+        memory = mm.zeros(mm.Desc(block * depth + _PAGE, "uint8")).numpy()
+        memory = memory[-memory.ctypes.data % _PAGE :][: block * depth]
+        self._buffers = memory.reshape(depth, block)
         self._buffers[:] = np.random.default_rng(0).integers(0, 256, block, np.uint8)
 
     def __str__(self) -> str:
@@ -37,32 +40,20 @@ class Direct:
             self._move(os.pwritev, file.fileno(), nbytes)
             os.fsync(file.fileno())
 
-    def read(self, nbytes: int, kept: np.ndarray | None = None) -> None:
-        """Read into `kept`, or else into the same few buffers over and over."""
+    def read(self, nbytes: int) -> None:
         with open(os.open(self.path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
-            self._move(os.preadv, file.fileno(), nbytes, kept)
+            self._move(os.preadv, file.fileno(), nbytes)
 
-    def _move(
-        self, call: Callable[..., int], descriptor: int, nbytes: int, kept: np.ndarray | None = None
-    ) -> None:
+    def _move(self, call: Callable[..., int], descriptor: int, nbytes: int) -> None:
         nbytes += -nbytes % _PAGE
         offsets = iter(range(0, nbytes, self.block))
 
         def work(buffer: np.ndarray) -> int:
-            def space(at: int) -> np.ndarray:
-                return buffer[: nbytes - at] if kept is None else kept[at : at + self.block]
-
-            return sum(call(descriptor, [space(at)], at) for at in offsets)
+            return sum(call(descriptor, [buffer[: nbytes - at]], at) for at in offsets)
 
         with ThreadPoolExecutor(self.depth) as pool:
             if (moved := sum(pool.map(work, self._buffers))) != nbytes:
                 raise SystemExit(f"the disk moved {moved:,} of {nbytes:,} bytes")
-
-
-def pages(nbytes: int) -> np.ndarray:
-    """Return new memory for direct requests. It is in huge pages, so that each has few segments."""
-    memory = mm.zeros(mm.Desc(nbytes + 2 * _PAGE, "uint8")).numpy()
-    return memory[-memory.ctypes.data % _PAGE :][: nbytes + -nbytes % _PAGE]
 
 
 def fastest(path: Path, nbytes: int) -> tuple[Direct, Direct]:

@@ -1,5 +1,7 @@
 """The bare steps that each kind of save or load cannot do without, with no library around them."""
 
+import functools
+import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +14,7 @@ from bench.repack_peers import with_memcpy
 from bench.turns import Turn, touch
 
 UNVERIFIED = "floor, unverified"
-_PIECE = 256 << 10
+_PIECE, _BLOCK = 256 << 10, 4 << 20
 
 
 class Floors:
@@ -51,26 +53,31 @@ class Floors:
         ]
 
     def uncached(self, nbytes: int) -> list[Turn]:
-        def keep() -> np.ndarray:
-            reader.read(nbytes, kept := disk.pages(nbytes))
+        def load(depth: int) -> np.ndarray:
+            def take(at: int) -> None:
+                os.preadv(file.fileno(), [block := kept[at : at + _BLOCK]], at)
+                xxhash.xxh3_64_digest(block)
+
+            memory = mmap.mmap(-1, nbytes + -nbytes % mmap.PAGESIZE, mmap.MAP_PRIVATE)
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            kept, direct = np.frombuffer(memory, np.uint8), os.O_RDONLY | os.O_DIRECT
+            with (
+                open(os.open(self._path, direct), "rb", 0) as file,
+                ThreadPoolExecutor(depth) as pool,
+            ):
+                list(pool.map(take, range(0, nbytes, _BLOCK)))
             return kept
 
-        reader = self._reader
+        reader, way = self._reader, "direct reads into new memory at depth {}, and XXH3"
         disk.remove(self._path)
         self._writer.write(nbytes)
-        return [
-            Turn("limit", str(reader), lambda: reader.read(nbytes)),
-            Turn("floor", "the same into new memory", keep, lambda: touch(2 * nbytes)),
+        return [Turn("limit", str(reader), lambda: reader.read(nbytes))] + [
+            Turn("floor", way.format(n), functools.partial(load, n), lambda: touch(2 * nbytes))
+            for n in (4, 8)
         ]
 
     def new(self, nbytes: int) -> list[Turn]:
-        def copy() -> np.ndarray:
-            target = _new(nbytes)
-            list(self._pool.map(np.copyto, self._shares(target), self._shares(source)))
-            return target
-
-        source = np.ones(nbytes, np.uint8)
-        return [Turn("floor", "memcpy into new memory", copy, lambda: touch(2 * nbytes))]
+        return []  # its time goes to page faults, whose cost depends on who allocates and how
 
     def into(self, nbytes: int) -> list[Turn]:
         def check_and_copy() -> None:

@@ -105,12 +105,13 @@ def test_a_small_run_gives_tables_targets_and_charts(tmp_path):
     assert [len(table["rows"]) for table in found["tables"]] == [6, 6]
     for row in (row for table in found["tables"] for row in table["rows"]):
         limit = ["limit"] * (row["data"]["row"] in ("durable", "uncached"))
+        floor = ["floor"] * (row["data"]["row"] != "new")
         assert list(row["data"]["seconds"]) == [
             "mmstore",
             "safetensors",
             "torch.save",
             *limit,
-            "floor",
+            *floor,
         ]
         assert report.line(row["cells"]) in done.stdout
     assert len(found["targets"]) == 11
