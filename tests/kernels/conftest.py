@@ -49,7 +49,7 @@ def prepare_cuda(request, monkeypatch):
 @pytest.fixture
 def everything_is_large(monkeypatch):
     """Take the paths of a tensor that outgrows the cache, without needing one."""
-    monkeypatch.setattr(executor, "_STREAM_BYTES", 0)
+    monkeypatch.setattr(executor, "streamed_from", lambda: 0)
     executor._prepare.cache_clear()
     yield
     executor._prepare.cache_clear()

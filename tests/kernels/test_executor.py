@@ -7,7 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmstore import Desc, LayoutError, MismatchError, UnsupportedError
-from mmstore.kernels.cpu import compiler, executor, prepare, prepare_gather, prepare_unchecked
+from mmstore.kernels.cpu import (
+    compiler,
+    executor,
+    prepare,
+    prepare_gather,
+    prepare_unchecked,
+    processor,
+)
 from tests.kernels import oracle
 from tests.kernels.checks import check, check_any_layouts
 from tests.kernels.guarded import guarded
@@ -69,8 +76,28 @@ F32, BF16, U8 = "float32", "bfloat16", "uint8"
 )
 def test_each_kernel_at_full_size(kernels_used, monkeypatch, kernel, shape, source, target, dtypes):
     monkeypatch.setenv("MMSTORE_THREADS", "3")
+    monkeypatch.setattr(processor, "is_amd", lambda: False)  # the shapes are sized for a Xeon
     check(prepare, Desc(shape, dtypes[0], source), Desc(shape, dtypes[1], target))
     assert kernel in kernels_used if kernel else not kernels_used
+
+
+@pytest.mark.parametrize(("images", "kernel"), [(2, "transpose"), (4, "staged")])
+def test_zen_writes_a_larger_target_through_its_cache(kernels_used, monkeypatch, images, kernel):
+    monkeypatch.setattr(processor, "is_amd", lambda: True)
+    shape = (images, 250, 56, 56)
+    check(prepare, Desc(shape, F32, "nchw"), Desc(shape, F32, "nhwc"))
+    assert kernel in kernels_used
+
+
+@pytest.mark.parametrize("is_amd", [False, True])
+def test_blocks_become_planes_on_either_makers_processor(monkeypatch, is_amd):
+    used, build = set(), compiler.compiled.__wrapped__  # which forgets the other maker's kernel
+    monkeypatch.setattr(compiler, "compiled", lambda v: used.add(v.kernel) or build(v))
+    monkeypatch.setattr(processor, "is_amd", lambda: is_amd)
+    executor._prepare.cache_clear()
+    shape = (4, 250, 56, 56)
+    check(prepare, Desc(shape, F32, "nChw16c"), Desc(shape, F32, "nchw"))
+    assert "unblock" in used
 
 
 def test_more_than_two_billion_elements():

@@ -3,7 +3,7 @@ import pytest
 
 from mmstore import Desc
 from mmstore.kernels.casts import cast
-from mmstore.kernels.cpu import prepare_gather
+from mmstore.kernels.cpu import compiler, gather, prepare_gather, processor
 from tests.kernels import oracle
 from tests.kernels.guarded import guarded
 
@@ -34,6 +34,14 @@ def test_rows_of_every_length_near_a_vector_or_a_line(old, new):
         for pitch in (length, length + 3, -length):
             source = Desc((7, length), old, (pitch, 1))
             check(source, Desc((6, length), new, (abs(pitch), 1)), indices)
+
+
+@pytest.mark.parametrize("is_amd", [False, True])
+def test_rows_on_either_makers_processor(monkeypatch, is_amd):
+    monkeypatch.setattr(compiler, "compiled", compiler.compiled.__wrapped__)
+    monkeypatch.setattr(processor, "is_amd", lambda: is_amd)
+    gather._plan.cache_clear()
+    check(Desc((9, 785), "uint8"), Desc((3, 785), "float32"), np.array([8, 0, 4]))
 
 
 def test_rows_that_threads_share(monkeypatch):

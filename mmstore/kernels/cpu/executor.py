@@ -10,6 +10,7 @@ from mmstore.errors import MismatchError
 from mmstore.kernels.casts import check_scale
 from mmstore.kernels.cpu.chunked import cast_box
 from mmstore.kernels.cpu.pool import ONCE, Launch, check_writable, launcher
+from mmstore.kernels.cpu.processor import streamed_from
 from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, Bases, Cast
 from mmstore.kernels.cpu.schedule import Buffers, schedule
 from mmstore.kernels.plan import Box, Loop, plan_repack, simplify, split_padding
@@ -20,7 +21,6 @@ from mmstore.layout.geometry import padding_key
 Run: TypeAlias = Callable[[Array, Array], None]
 
 _BYTE = np.dtype(np.uint8)
-_STREAM_BYTES = 4 << 20  # a target this large would only push everything else out of the cache
 
 
 def prepare(source: Desc, target: Desc, scale: float | None = None) -> Run:
@@ -113,7 +113,7 @@ def bind(
     boxes = [_in_bytes(box, source, target) for box in boxes]
     if cast.source_size < source.dtype.itemsize:  # complex128 moves as two halves
         boxes = [simplify(box._replace(loops=(Loop(2, 8, 8), *box.loops))) for box in boxes]
-    stream = target.nbytes >= _STREAM_BYTES
+    stream = target.nbytes >= streamed_from()
 
     def for_alignment(aligned: bool) -> Launch:
         known = Buffers(buffers.readable, buffers.repeats, stream, aligned)

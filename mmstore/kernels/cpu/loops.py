@@ -9,6 +9,7 @@ Where a vector does not divide a length, the last one overlaps the one before, s
 from mmstore.kernels.cpu import machine as m
 from mmstore.kernels.cpu import vectors as v
 from mmstore.kernels.cpu.items import header, locate, prefetch_pages, streams, tables
+from mmstore.kernels.cpu.processor import copy_streams
 from mmstore.kernels.cpu.program import (
     ABSENT,
     AHEAD,
@@ -222,21 +223,21 @@ def unblock(variant: Variant) -> Kernel:
     """
     cast, lanes, ragged = CASTS.index(variant.cast), variant.lanes, int(variant.ragged)
     pitch, write_size = lanes * variant.cast.source_size, variant.cast.target_size
-    tile = lanes * pitch
+    tile, places = lanes * pitch, copy_streams()
 
     def kernel(job: int, start: int, stop: int) -> None:
         columns, scale, tiles = tables(job)[3], header(job, SCALE), header(job, RUN) // lanes
-        length = -(-tiles // STREAMS) | 1  # odd, since streams in step would share cache sets
+        length = -(-tiles // places) | 1  # odd, since streams in step would share cache sets
         rows = m.reserve(8 * lanes)
         for k in range(lanes):
             m.set_entry(rows, k, k * pitch)
         for item in range(start, stop):
             source, target, _, _, _, _ = locate(job, item)
             whole = streams(job, target, LINE)
-            for turn in range(length * STREAMS):
+            for turn in range(length * places):
                 for k in range(turn * (tile // LINE), (turn + 1) * (tile // LINE)):
-                    m.prefetch(source + (k % STREAMS * length + 1) * tile + k // STREAMS * LINE)
-                place = turn % STREAMS * length + turn // STREAMS
+                    m.prefetch(source + (k % places * length + 1) * tile + k // places * LINE)
+                place = turn % places * length + turn // places
                 if place < tiles:
                     read, write = source + place * tile, target + place * lanes * write_size
                     v.transpose_tile(

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from mmstore.errors import UnsupportedError
+from mmstore.kernels.cores import usable_cores
 from mmstore.kernels.cpu import compiler
 from mmstore.kernels.cpu.grid import Step
 from mmstore.kernels.cpu.program import (
@@ -44,9 +45,7 @@ def thread_count() -> int:
     """Return `MMSTORE_THREADS`, or else the number of CPUs that this process may run on."""
     setting = os.environ.get("MMSTORE_THREADS")
     if not setting:
-        if hasattr(os, "sched_getaffinity"):
-            return len(os.sched_getaffinity(0))
-        return os.cpu_count() or 1
+        return usable_cores()
     if not setting.isdecimal() or int(setting) < 1:
         raise UnsupportedError(f"MMSTORE_THREADS must be a positive integer or unset: {setting!r}")
     return int(setting)

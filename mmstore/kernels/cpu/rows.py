@@ -7,6 +7,7 @@ longer over a batch of small images.
 import numpy as np
 
 from mmstore.kernels.cpu import machine as m
+from mmstore.kernels.cpu import processor
 from mmstore.kernels.cpu import vectors as v
 from mmstore.kernels.cpu.items import header
 from mmstore.kernels.cpu.program import (
@@ -37,6 +38,7 @@ def rows(variant: Variant) -> Kernel:
     stretch = max(lanes, LINE // read_size)  # the elements in a line or two of the source
     # A known scale compiles to nothing. A float is still multiplied, which quiets a NaN.
     is_integer = "int" in variant.cast.source
+    is_near = not processor.is_amd()  # Zen is faster if rows go only to its second-level cache
 
     def kernel(job: int, start: int, stop: int) -> None:
         run, lead = header(job, RUN), header(job, AHEAD)
@@ -51,17 +53,25 @@ def rows(variant: Variant) -> Kernel:
             done = 0
             while done + stretch < run:
                 for part in range(0, stretch * read_size, LINE):
-                    m.prefetch_near(ahead + done * read_size + part)
+                    _prefetch(ahead + done * read_size + part, is_near)
                 for part in range(0, stretch, lanes):
                     k = done + part
                     m.prefetch_near(write + k * write_size + _WRITE_AHEAD)
                     v.move(cast, lanes, read + k * read_size, write + k * write_size, scale, False)
                 done += stretch
-            m.prefetch_near(ahead + done * read_size)
-            m.prefetch_near(ahead + run * read_size - 1)
+            _prefetch(ahead + done * read_size, is_near)
+            _prefetch(ahead + run * read_size - 1, is_near)
             while done < run:
                 k = min(done, run - lanes)
                 v.move(cast, lanes, read + k * read_size, write + k * write_size, scale, False)
                 done += lanes
 
     return kernel
+
+
+@m.inlined
+def _prefetch(address: int, is_near: bool) -> None:
+    if is_near:
+        m.prefetch_near(address)
+    else:
+        m.prefetch(address)
