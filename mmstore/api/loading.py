@@ -1,6 +1,6 @@
 """Carrying out a `load` whose arguments have been checked."""
 
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, NamedTuple
 
 from mmstore.api.engines import Engine, open_path
@@ -16,6 +16,7 @@ from mmstore.memory.contents import Contents
 from mmstore.memory.reading import StaleError
 from mmstore.memory.structure import references
 from mmstore.memory.torch_exchange import import_torch
+from mmstore.memory.uncached import head_start
 from mmstore.memory.view import CPU
 from mmstore.native.reader import Reader
 from mmstore.networks.building import TORCH_KINDS, build_arrays
@@ -64,13 +65,19 @@ class Load(NamedTuple):
         return self._take_and_close(engine)
 
     def _take_and_close(self, engine: Engine) -> Any:
-        with closing(engine):
+        with closing(engine), self._head_start(engine):
             if self._is_plain() and (
                 crowd := load_crowd(engine, self.into, self.framework, verify=self.verify)
             ):
                 return crowd
             with contents_of(engine, self.format) as contents:
                 return self._take(contents)
+
+    def _head_start(self, engine: Engine) -> AbstractContextManager[None]:
+        is_whole = self.select is None and self.at is None and not self.mmap
+        if is_whole and self.strict and self.device in (None, CPU) and isinstance(engine, Reader):
+            return head_start(engine.image, engine.end)
+        return nullcontext()
 
     def _is_plain(self) -> bool:
         """Return whether all that is wanted is a host copy of each tensor of a native file."""

@@ -5,7 +5,6 @@ import dataclasses
 import errno
 import os
 import re
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -138,7 +137,7 @@ def _uploading(fs: Any, path: str) -> Iterator[Any]:
 @contextmanager
 def _renaming(fs: Any, path: str) -> Iterator[Any]:
     folder, slash, _ = path.rpartition("/")
-    temporary = f"{folder}{slash}.mmstore-{secrets.token_hex(8)}.tmp"
+    temporary = f"{folder}{slash}.mmstore-{os.urandom(8).hex()}.tmp"
     if fs.isdir(path):  # a move would put the file inside it
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), fs.unstrip_protocol(path))
     try:

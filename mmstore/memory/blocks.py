@@ -10,12 +10,15 @@ import xxhash
 
 from mmstore.layout.dtypes import Array
 from mmstore.memory import leases, uncached
-from mmstore.memory.bulk import BULK, Copy, copy_for
+from mmstore.memory.bulk import BULK, Copy, Hash, copy_for, hash_for
 from mmstore.memory.files import PAGE
 from mmstore.memory.view import Range, Readable, Stored, address, bytes_at
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 _PIECE = 512 << 10  # small enough to be hashed from the L2 cache
+_LONG = 4 * CHUNK  # a batch of a large load; between two, Python runs from a cold cache
+_LARGE = 16 * _LONG
+_QUICK = 128 << 10  # bytes in a block, from which our own hash is the faster
 _TINY = 16 << 10  # mean bytes in a block, below which a call for each costs more than a copy
 
 
@@ -42,11 +45,14 @@ class _Batch(NamedTuple):
         return 1 < len(self.blocks) >= (self.stop - self.start) / _TINY
 
 
-def digest(source: Readable, start: int, nbytes: int, scratch: Array) -> "xxhash.xxh3_64":
-    """Return the hasher's state after some bytes of `source`, read through `scratch`."""
+def digest(source: Readable, start: int, nbytes: int, buffer: Array) -> "xxhash.xxh3_64":
+    """Return the hasher's state after some bytes of `source`, read into `buffer`.
+
+    That is either large enough to keep them all, or from `new_scratch`.
+    """
     hasher = xxhash.xxh3_64()
-    for at in range(0, nbytes, scratch.size):
-        piece = scratch[: nbytes - at]
+    for at in range(0, nbytes, _PIECE):
+        piece = buffer[at % buffer.size :][: min(_PIECE, nbytes - at)]
         source.read_into(piece, start + at)
         hasher.update(piece.data)
     return hasher
@@ -78,7 +84,7 @@ def read_all(
     With `check_first` they are read twice, and nothing is copied unless all are intact.
     `is_foreign` says that some lie in a file that another library may write.
     """
-    batches = list(_batches(blocks))
+    batches = list(_batches(blocks, CHUNK))
     # Threads would only take turns at the Python of a crowded batch.
     total = sum([batch.stop - batch.start for batch in batches if not batch.is_crowded()])
     may_lease = total >= BULK and any(leases.is_leasable(batch.source) for batch in batches)
@@ -95,7 +101,12 @@ def _sweep(
 ) -> set[Any]:
     damaged: set[Any] = set()
     held: list[leases.Lease] = []
+    quick = hash_for(total) if may_lease and not copy else None
     ahead = uncached.ReadAhead([batch[:3] for batch in batches])
+    share = leases.MOST_MAPPED // (threads := threads_for(total))
+    if total >= _LARGE and not ahead.is_needed:
+        blocks = [block for batch in batches for block in batch.blocks]
+        batches = list(_batches(blocks, min(_LONG, share)))
 
     @contextmanager
     def start_worker() -> Iterator[Callable[[_Batch], None]]:
@@ -108,20 +119,20 @@ def _sweep(
                 source.read_into(joined := np.empty(stop - start, np.uint8), start)
                 at = address(joined)
             if at is not None:
-                damaged.update(_take(batch, at, copy, verify))
+                damaged.update(_take(batch, at, copy, verify, quick))
                 return
             if ahead.is_needed:
                 uncached.cache(source, start, stop)
             damaged.update(b.key for b in members if not _read(b, scratch, bool(copy), verify))
 
         scratch = new_scratch()
-        held.append(lease := leases.Lease())
+        held.append(lease := leases.Lease(share))
         with lease:
             yield work
 
     aside = may_lease and leases.runs_handlers()
     try:
-        ahead.beside(lambda: run_all(start_worker, batches, threads_for(total)), aside=aside)
+        ahead.beside(lambda: run_all(start_worker, batches, threads), aside=aside)
     except BaseException:
         for lease in held:  # Ctrl-C may have cut a release short, and tracebacks can live long
             lease.release()
@@ -129,53 +140,54 @@ def _sweep(
     return damaged
 
 
-def _take(batch: _Batch, at: int, copy: Copy | None, verify: bool) -> Iterator[Any]:
-    """Serve a batch from unchanging bytes at `at`, and yield the keys of the blocks that fail."""
-    data, first = bytes_at(at, batch.stop - batch.start).data, batch.start
+def _take(batch: _Batch, at: int, copy: Copy | None, verify: bool, quick: Hash | None) -> set[Any]:
+    """Serve a batch from unchanging bytes at `at`, and return the keys of the blocks that fail."""
+    data, first, damaged = bytes_at(at, batch.stop - batch.start).data, batch.start, set()
     for key, _, start, nbytes, out, expected in batch.blocks:
         start -= first
-        if copy and out and verify and expected and nbytes > _PIECE:
-            hasher = xxhash.xxh3_64()
-            for done in range(0, nbytes, _PIECE):
-                size = min(_PIECE, nbytes - done)
-                copy(out + done, at + start + done, size)
-                hasher.update(data[start + done : start + done + size])
-            if hasher.hexdigest() != expected:
-                yield key
+        if not (verify and expected):
+            if copy and out:
+                copy(out, at + start, nbytes)
             continue
         if copy and out:
-            copy(out, at + start, nbytes)
-        if (
-            verify
-            and expected
-            and xxhash.xxh3_64_hexdigest(data[start : start + nbytes]) != expected
-        ):
-            yield key
+            found = _copy_and_hash(copy, out, at + start, data[start : start + nbytes])
+        elif quick and nbytes >= _QUICK and f"{quick(at + start, nbytes):016x}" == expected:
+            continue
+        else:  # only the library's word makes a block damaged
+            found = xxhash.xxh3_64_hexdigest(data[start : start + nbytes])
+        if found != expected:
+            damaged.add(key)
+    return damaged
+
+
+def _copy_and_hash(copy: Copy, out: int, at: int, data: memoryview) -> str:
+    if len(data) <= _PIECE:
+        copy(out, at, len(data))
+        return xxhash.xxh3_64_hexdigest(data)
+    hasher = xxhash.xxh3_64()
+    for done in range(0, len(data), _PIECE):
+        copy(out + done, at + done, len(piece := data[done : done + _PIECE]))
+        hasher.update(piece)
+    return hasher.hexdigest()
 
 
 def _read(block: Block, scratch: Array, copies: bool, verify: bool) -> bool:
     """Serve a block by plain reads, and return whether it is intact."""
     _, source, start, nbytes, out, expected = block
-    expected = expected if verify else None
-    if not (copies and out):
-        return not expected or digest(source, start, nbytes, scratch).hexdigest() == expected
-    target = bytes_at(out, nbytes)
-    if not expected:
-        source.read_into(target, start)
-        return True
-    hasher = xxhash.xxh3_64()
-    for at in range(0, nbytes, _PIECE):
-        source.read_into(piece := target[at : at + _PIECE], start + at)
-        hasher.update(piece.data)
-    return hasher.hexdigest() == expected
+    buffer = bytes_at(out, nbytes) if copies and out else scratch
+    if verify and expected:
+        return digest(source, start, nbytes, buffer).hexdigest() == expected
+    if buffer is not scratch:
+        source.read_into(buffer, start)
+    return True
 
 
-def _batches(blocks: Iterable[Block]) -> Iterator[_Batch]:
+def _batches(blocks: Iterable[Block], limit: int) -> Iterator[_Batch]:
     held: list[Block] = []
     current, first, stop = None, 0, 0
     for block in blocks:
         _, source, start, nbytes, _, _ = block
-        if source is not current or not stop <= start < stop + PAGE or stop - first >= CHUNK:
+        if source is not current or not stop <= start < stop + PAGE or stop - first >= limit:
             if held:
                 yield _Batch(held[0].source, first, stop, held)
             held, current, first = [], source, start

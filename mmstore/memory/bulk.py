@@ -1,4 +1,4 @@
-"""Copying many bytes as they are, on several threads and past the CPU's cache."""
+"""Copying and hashing more bytes than the CPU's cache holds."""
 
 import ctypes
 import sys
@@ -12,6 +12,7 @@ from mmstore.memory.view import address
 from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 Copy: TypeAlias = Callable[[int, int, int], object]  # as memmove
+Hash: TypeAlias = Callable[[int, int], int]  # XXH3 of the bytes at an address, 1 KiB or more
 Pair: TypeAlias = tuple[Array, Array]  # flat bytes, and where they go
 
 BULK = 8 << 20  # bytes that would not stay in the cache anyway
@@ -25,11 +26,27 @@ _copied = 0  # in bulk, by this process
 def copy_for(nbytes: int) -> Copy:
     """Return the best copy for the pieces of a transfer of `nbytes`, none of which may overlap."""
     global _copied
-    if nbytes < BULK or sys.is_finalizing() or (_copied := _copied + nbytes) < _COMPILE_AFTER:
+    is_worth_it = _is_worth_compiling(nbytes)
+    _copied += nbytes if nbytes >= BULK else 0
+    if not is_worth_it:
         return ctypes.memmove
     from mmstore.kernels.cpu.bypass import bypassing_copy
 
     return bypassing_copy()
+
+
+def hash_for(nbytes: int) -> Hash | None:
+    """Return a hash for the pieces of `nbytes` in main memory, if it would beat the library's."""
+    if not _is_worth_compiling(nbytes):
+        return None
+    from mmstore.kernels.cpu.checksum import streamed_hash
+    from mmstore.kernels.cpu.processor import copy_streams
+
+    return streamed_hash() if copy_streams() > 1 else None
+
+
+def _is_worth_compiling(nbytes: int) -> bool:
+    return nbytes >= BULK and _copied + nbytes >= _COMPILE_AFTER and not sys.is_finalizing()
 
 
 def copy_bytes(source: Array, target: Array) -> None:

@@ -22,7 +22,7 @@ from mmstore.memory.windows import Window
 
 # ext4, XFS, Btrfs, tmpfs and overlayfs. On a network's file system a writer need not ask us.
 _LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630)
-_MOST_MAPPED = 16 << 20  # or all that has been read would count as this process's memory
+MOST_MAPPED = 64 << 20  # by all threads, or what has been read would count as the process's memory
 # The signals at which programs save. Asking about all would take a twentieth of a small load.
 _WARNINGS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2")
 
@@ -47,12 +47,13 @@ def runs_handlers() -> bool:
 
 
 class Lease:
-    """One thread's hold on one file at a time.
+    """One thread's hold on one file at a time, of which it keeps `share` bytes mapped.
 
     There is none on a file that belongs to another user, or that anyone has open for writing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, share: int) -> None:
+        self._share = share
         self._source: Readable | None = None
         self._file: File | None = None
         self._window: Window | None = None
@@ -74,7 +75,7 @@ class Lease:
                     self._take(source.file)
         file, window = self._file, self._window
         if file and window and isinstance(source, Image):
-            if self._mapped >= _MOST_MAPPED:
+            if self._mapped + stop - start > self._share:
                 window.forget_writes(0, window.stop)
                 self._mapped = 0
             start, stop = source.base + start, source.base + stop

@@ -42,7 +42,8 @@ def read_blocks(
             out = None
         if stored:
             is_foreign = is_foreign or (start < stop and not stored.sums)
-            assert out is None or (out.size == memory.nbytes and out.flags.carray)
+            if out is not None and not (out.size == memory.nbytes and out.flags.carray):
+                raise ValueError("a buffer must be writable, flat and as long as its memory")
             at = None if out is None else address(out)
             for block in blocks_of(memory, stored, memory.nbytes, (start, stop), at, verify=verify):
                 blocks[id(memory), block.start] = block

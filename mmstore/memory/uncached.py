@@ -5,8 +5,9 @@ import mmap
 import operator
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import TypeAlias
 
@@ -22,7 +23,9 @@ from mmstore.memory.workers import CHUNK, run_all, threads_for
 Span: TypeAlias = tuple[Readable, int, int]  # from a start to a stop
 
 _LEAD = 32  # spans; further ahead, a file larger than memory would push itself out of the cache
+_HEAD_START = 32 << 20  # what a fast disk reads while a model's tensors are matched or allocated
 _WORTH_ASKING = 1 << 20
+_REGION = 8 * CHUNK  # bytes for which one answer stands, since asking is slow beside a GPU's bus
 _SAMPLE = 16  # pages that speak for a whole read
 
 
@@ -36,6 +39,7 @@ class PageReader:
 
     def __init__(self) -> None:
         self._direct: dict[Image, File | None] = {}
+        self._on_disk: dict[tuple[Image, int], bool] = {}
 
     def read(self, source: Readable, start: int, nbytes: int, pages: Array) -> None:
         """Put bytes at their `page_offset` in `pages`, which is aligned and has a page to spare."""
@@ -49,7 +53,11 @@ class PageReader:
         source.read_into(pages[lead : lead + nbytes], start)
 
     def _bypass(self, image: Image, start: int, nbytes: int) -> File | None:
-        if not is_on_disk(image, start, nbytes):
+        if nbytes < _WORTH_ASKING:
+            return None
+        if (region := (image, start // _REGION)) not in self._on_disk:
+            self._on_disk[region] = is_on_disk(image, start, nbytes)
+        if not self._on_disk[region]:
             return None
         if image not in self._direct:
             self._direct.setdefault(image, image.file.direct(os.O_RDONLY))
@@ -121,13 +129,35 @@ class ReadAhead:
 
 def cache(source: Readable, start: int, stop: int) -> None:
     """Bring a range into the page cache in pages of 2 MiB. A read asks the disk for far less."""
-    if isinstance(source, Image) and is_on_disk(source, start, nbytes := stop - start):
-        # Not the image's own window, which would keep the pages mapped.
-        start += source.base
-        first, last = start - start % LARGE_PAGE, round_up(start + nbytes, LARGE_PAGE)
-        window = Window(source.file, first, last, shared=False)
-        advice.prefer_large_pages(window.address(first), last - first)
-        advice.populate(window.address(start), nbytes)
+    if isinstance(source, Image) and is_on_disk(source, start, stop - start):
+        _fetcher(source, start, stop)()
+
+
+@contextmanager
+def head_start(image: Image, end: int) -> Iterator[None]:
+    """Have the disk deliver the first of `end` bytes, while a block prepares to read them all."""
+    stop, helper = min(end, _HEAD_START), None
+    is_worth_it = stop >= 2 * CHUNK and type(image) is Image and not sys.is_finalizing()
+    # Asking maps an image, and a fill from a mapped one must look for overlaps. So ask another.
+    if is_worth_it and is_on_disk(Image(image.file, base=image.base), 0, stop):
+        helper = threading.Thread(target=_fetcher(image, 0, stop), name="mmstore-io")
+        with suppress(RuntimeError):  # as in an atexit handler
+            helper.start()
+    try:
+        yield
+    finally:
+        if helper and helper.is_alive():
+            helper.join()
+
+
+def _fetcher(image: Image, start: int, stop: int) -> Callable[[], object]:
+    """Return the one call that caches a range. Each further call would wait for the GIL."""
+    start, stop = image.base + start, image.base + stop
+    first, last = start - start % LARGE_PAGE, round_up(stop, LARGE_PAGE)
+    # Not the image's own window, which would keep the pages mapped.
+    window = Window(image.file, first, last, shared=False)
+    advice.prefer_large_pages(window.address(first), last - first)
+    return lambda: advice.populate(window.address(start), stop - start)
 
 
 def _is_cached(image: Image, start: int, nbytes: int) -> bool:

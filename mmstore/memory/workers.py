@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeAlias, TypeVar
 
+from mmstore.kernels.cores import usable_cores
 from mmstore.memory.files import LIBC
 
 T = TypeVar("T")
@@ -22,8 +23,9 @@ def threads_for(nbytes: int, *, waiting: bool = False) -> int:
     """Return how many threads should move `nbytes`. Those `waiting` on a disk need no core."""
     if sys.is_finalizing():  # a new thread would never start
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(nbytes // CHUNK, _MAX_THREADS, _MAX_THREADS if waiting else cores or 1))
+    # The disk is idle while all prepare their first chunk or finish their last, so each has many.
+    most = max(2, nbytes // (8 * CHUNK)) if waiting else usable_cores()
+    return max(1, min(nbytes // CHUNK, _MAX_THREADS, most))
 
 
 def share_one_heap() -> None:

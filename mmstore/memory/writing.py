@@ -18,6 +18,7 @@ from mmstore.memory.workers import CHUNK, run_all, threads_for
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
 _PIECE = 512 << 10  # stays in the L2 cache from its copy, through its hash, to its write
 _DIRECT_PIECE = 4 << 20
+_BRIEF = 64 << 10  # bytes that are copied in less time than another thread takes to wake
 _ZEROS = np.zeros(PAGE, np.uint8)
 
 
@@ -114,12 +115,19 @@ class _Stage:
 
     def add(self, part: Any, hasher: "xxhash.xxh3_64 | None" = None) -> None:
         """Take an array, or pass over what a GPU has already put in the slot."""
+        is_here = isinstance(part, np.ndarray)
+        if hasher and is_here and part.size <= min(_BRIEF, self._room - self._filled):
+            held = self._slot.data[self._filled : self._filled + part.size]
+            held[:] = part.data  # NumPy would hand over the GIL
+            hasher.update(held)
+            self._filled += part.size
+            return
         done = 0
         while done < part.size:
             if self._filled == self._room:
                 self.flush()
             space = self._slot[self._filled : min(self._room, self._filled + part.size - done)]
-            if isinstance(part, np.ndarray):
+            if is_here:
                 space[:] = part[done : done + space.size]
             if hasher:  # of the copy, which stays true even if another thread changes the source
                 hasher.update(space.data)

@@ -71,3 +71,13 @@ def test_ml_dtypes_is_imported_by_the_first_use_of_its_types(first, path):
         assert {first} == sys.modules["ml_dtypes"].bfloat16
     """
     assert heavy_imports(code, path) == "['ml_dtypes']"
+
+
+def test_an_exit_handler_can_make_the_first_save_to_a_url(tmp_path):
+    """fsspec needs a module of the standard library that cannot be imported by then."""
+    code = """
+        import atexit, sys, numpy as np, mmstore as mm
+        atexit.register(mm.save, {"w": np.ones(2)}, f"file://{sys.argv[1]}/a.mms")
+    """
+    assert run_python(code, tmp_path).stderr == ""
+    assert mm.load(tmp_path / "a.mms")["w"].tolist() == [1, 1]

@@ -1,5 +1,6 @@
 """What only a real process shows: pipes, terminals, signals, imports and memory."""
 
+import functools
 import os
 import pty
 import signal
@@ -82,7 +83,8 @@ def test_a_closed_standard_output_is_refused_before_any_work(cli):
 
 def test_ctrl_c_gives_one_line_and_no_file():
     command = [*MMSTORE, "convert", "-", "b.mms"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, **PIPES) as process:
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job won't
+    with subprocess.Popen(command, stdin=subprocess.PIPE, preexec_fn=heed, **PIPES) as process:
         with open("a.mms", "rb") as file:  # more than a pipe holds, so it has started to read
             process.stdin.write(file.read(200_000))
         process.stdin.flush()

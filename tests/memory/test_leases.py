@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from mmstore.kernels.cpu import processor
 from mmstore.memory import blocks, bulk, leases
 from mmstore.memory.files import File
 from tests.memory.streams import run_python
@@ -60,6 +61,8 @@ def holds_a_lease(path):
 @pytest.mark.parametrize("way", ["memmove", "bypass", "read"])
 def test_each_way_gives_the_values_and_finds_damage(path, mapped, monkeypatch, state, way):
     monkeypatch.setattr(bulk, "_COMPILE_AFTER", 0 if way == "bypass" else 1 << 62)
+    monkeypatch.setattr(blocks, "_LARGE", 0 if way == "bypass" else 1 << 62)
+    monkeypatch.setattr(processor, "is_amd", lambda: False)  # AMD's have no use for our own hash
     mm.save(state, path, sync=False)
     data = path.read_bytes()
     with open(path, "r+b" if way == "read" else "rb"):
@@ -247,3 +250,24 @@ def test_beside_other_threads_only_a_native_file_is_leased(path, mapped, format)
     with ThreadPoolExecutor(1) as pool:
         assert same(pool.submit(mm.load, path, verify=False).result(), state)
     assert any(mapped) == (format is None)
+
+
+def test_a_fault_in_the_quick_hash_cannot_make_a_good_file_damaged(path, mapped, monkeypatch):
+    asked = []
+    monkeypatch.setattr(blocks, "hash_for", lambda _: lambda *span: asked.append(span) or 0)
+    mm.save(FEW, path, sync=False)
+    assert same(mm.load(path, into=blank(FEW)), FEW) and asked
+
+
+def test_what_has_been_read_does_not_stay_mapped(path, mapped, monkeypatch):
+    def resident():
+        entries = Path("/proc/self/smaps").read_text().split(str(path))[1:]
+        return sum(int(entry.split("Rss:")[1].split()[0]) << 10 for entry in entries)
+
+    mm.save({"a": np.ones(64 << 20, np.uint8)}, path, sync=False)
+    sizes, take = [], blocks._take
+    monkeypatch.setattr(leases, "MOST_MAPPED", 10 << 20)
+    monkeypatch.setattr(blocks, "threads_for", lambda _: 1)
+    monkeypatch.setattr(blocks, "_take", lambda *a: sizes.append(resident()) or take(*a))
+    mm.load(path)
+    assert 8 << 20 <= max(sizes) <= 10 << 20  # two batches, and the large pages at their ends
