@@ -47,13 +47,13 @@ class Driver:
 
     @contextmanager
     def selected(self, index: int) -> Iterator[None]:
-        if (before := self.current()) != index:
-            _runtime.setDevice(index)
+        before = self.current()
+        _runtime.setDevice(index)
         try:
             yield
         finally:
             # A new thread starts on device 0. Going back would take memory there for a context.
-            if before != index and not threading.current_thread().name.startswith("mmstore"):
+            if not threading.current_thread().name.startswith("mmstore"):
                 _runtime.setDevice(before)
 
     def room(self) -> tuple[int, int]:
@@ -89,9 +89,8 @@ class Driver:
     def finish(self, stream: Stream) -> None:
         _runtime.streamSynchronize(stream.ptr)
 
-    def upload(self, stream: Stream, source: Array, target: int) -> None:
-        way = _runtime.memcpyHostToDevice
-        _runtime.memcpyAsync(target, address(source), source.size, way, stream.ptr)
+    def upload(self, stream: Stream, source: int, target: int, nbytes: int) -> None:
+        _runtime.memcpyAsync(target, source, nbytes, _runtime.memcpyHostToDevice, stream.ptr)
 
     def download(self, stream: Stream, source: int, target: Array) -> None:
         way = _runtime.memcpyDeviceToHost
@@ -141,7 +140,7 @@ def _plan(
     stream, plan = _table_stream(cuda, index), []
     for launch in launches(old, new, scale, source_phase, target_phase):
         start, table = cuda.reserve(stream, launch.table.size)
-        cuda.upload(stream, launch.table, start)
+        cuda.upload(stream, address(launch.table), start, launch.table.size)
         cuda.finish(stream)
         params = launch.params.view(f"V{launch.params.size}")
         shape = (launch.blocks,), (launch.threads,), launch.shared

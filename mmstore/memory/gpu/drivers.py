@@ -62,8 +62,8 @@ class Driver(Protocol):
     def finish(self, stream: Stream) -> None:
         """Return once `stream` has done all its work."""
 
-    def upload(self, stream: Stream, source: Array, target: int) -> None:
-        """Copy pinned bytes to an address."""
+    def upload(self, stream: Stream, source: int, target: int, nbytes: int) -> None:
+        """Copy bytes from the host, where they should be pinned."""
 
     def download(self, stream: Stream, source: int, target: Array) -> None:
         """Fill pinned bytes from an address."""
@@ -152,8 +152,11 @@ def scope(index: int) -> Iterator[Driver]:
     """Give a block in which a GPU is the current one, and what CUDA raises is a `DeviceError`."""
     cuda = driver()
     try:
-        with cuda.selected(index):
+        if cuda.current() == index:
             yield cuda
+        else:
+            with cuda.selected(index):
+                yield cuda
     except Error:
         raise
     except (RuntimeError, MemoryError) as error:

@@ -33,6 +33,7 @@ class Slot:
         with scope(index) as cuda:
             pinned = cuda.pin(SLOT + _SPARE)
         self.data = pinned[-address(pinned) % PAGE :]
+        self.address = address(self.data)  # NumPy is slow to tell
         self.busy: set[Stream] = set()
         self._streams: dict[int, Stream] = {}
         self._scratch: dict[int, tuple[int, object]] = {}
@@ -118,14 +119,19 @@ class Transfer:
 
     def send(self, slot: Slot, at: int, form: Desc, target: View, scale: float | None) -> None:
         """Queue the copy of a tensor that lies `at` bytes into `slot` as `form`."""
-        data = slot.data[at : at + form.nbytes]
-        with scope(index := on_gpu(target).index) as cuda:
-            stream = self._stream(cuda, slot, index)
-            if scale is None and self._is_verbatim(form, target.desc):
-                cuda.upload(stream, data, target.address)
-            else:
-                cuda.upload(stream, data, scratch := slot.scratch(cuda, stream))
-                cuda.repack(stream, form, scratch, target.desc, target.address, scale)
+        index = on_gpu(target).index
+        if scale is None and self._is_verbatim(form, target.desc):
+            self.send_bytes(slot, at, form.nbytes, index, target.address)
+            return
+        with scope(index) as cuda:
+            scratch = slot.scratch(cuda, stream := self._stream(cuda, slot, index))
+            cuda.upload(stream, slot.address + at, scratch, form.nbytes)
+            cuda.repack(stream, form, scratch, target.desc, target.address, scale)
+
+    def send_bytes(self, slot: Slot, at: int, nbytes: int, index: int, target: int) -> None:
+        """Queue the copy of bytes in `slot` to an address on the GPU `index`."""
+        with scope(index) as cuda:
+            cuda.upload(self._stream(cuda, slot, index), slot.address + at, target, nbytes)
 
     def receive(
         self, slot: Slot, out: Array, source: View, form: Desc, start: int, scale: float | None

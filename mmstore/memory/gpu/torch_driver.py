@@ -10,6 +10,7 @@ from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import origin
 from mmstore.memory.gpu.arrays import flat_torch, shaped_torch
 from mmstore.memory.gpu.drivers import Stream, needs_cupy
+from mmstore.memory.view import bytes_at
 
 
 class Driver:
@@ -57,8 +58,9 @@ class Driver:
     def finish(self, stream: Stream) -> None:
         stream.owner.synchronize()
 
-    def upload(self, stream: Stream, source: Array, target: int) -> None:
-        _copy(stream, torch.from_numpy(source), flat_torch(stream.index, target, source.size))
+    def upload(self, stream: Stream, source: int, target: int, nbytes: int) -> None:
+        host = torch.from_numpy(bytes_at(source, nbytes))
+        _copy(stream, host, flat_torch(stream.index, target, nbytes))
 
     def download(self, stream: Stream, source: int, target: Array) -> None:
         _copy(stream, flat_torch(stream.index, source, target.size), torch.from_numpy(target))

@@ -1,7 +1,7 @@
 """The way to a GPU: threads read into pinned slots, and hash them while they cross the bus."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import xxhash
 
@@ -18,20 +18,22 @@ from mmstore.memory.view import CACHE_LINE, Memory, Readable, Stored, View
 from mmstore.memory.workers import run_all
 
 
-class _Placed(NamedTuple):
-    """A part, where it goes in a slot, and the checksum that it must have."""
+class _Piece(NamedTuple):
+    """`nbytes` of `source` that fit a slot, and that `file` has at `start` unless it is `None`.
 
-    part: Part
-    at: int
-    expected: str | None
+    They go to a `Part`, or as they are to an address on a GPU. The bus takes a slot in less time
+    than Python takes to describe and send a `Part`, and only one thread runs Python.
+    """
 
-
-class _Chunk(NamedTuple):
-    """What fills a slot: one read of `file` from `start`, or else a copy of each part."""
-
+    source: Memory
+    nbytes: int
     file: Readable | None
     start: int
-    placed: list[_Placed]
+    expected: str | None
+    target: Part | tuple[int, int]
+
+
+_Chunk: TypeAlias = list[tuple[_Piece, int]]  # what fills a slot, and where each piece is in it
 
 
 def is_checked_on_the_way(source: View, target: Desc) -> bool:
@@ -71,24 +73,30 @@ def upload_within(
     def work(chunk: _Chunk) -> None:
         with transfer.slot() as slot:
             _fill(slot, chunk, reader)
-            for part, at, _ in chunk.placed:
-                transfer.send(slot, at, part.form, part.target, scale)
-            for part, at, expected in chunk.placed:
-                data = slot.data[at : at + part.form.nbytes].data
-                if expected and xxhash.xxh3_64_hexdigest(data) != expected:
-                    damaged.add(part.source.memory)
+            for piece, at in chunk:
+                if isinstance(target := piece.target, Part):
+                    transfer.send(slot, at, target.form, target.target, scale)
+                else:
+                    transfer.send_bytes(slot, at, piece.nbytes, *target)
+            data = slot.data.data
+            for (source, nbytes, _, _, expected, _), at in chunk:
+                if expected and xxhash.xxh3_64_hexdigest(data[at : at + nbytes]) != expected:
+                    damaged.add(source)
 
-    run_all(lambda: work, _chunks(_parts(pairs, transfer.has_kernels, verify)), threads)
+    pieces = _pieces(pairs, transfer.has_kernels, scale, verify)
+    run_all(lambda: work, _chunks(pieces), threads)
     return damaged
 
 
 def _fill(slot: Slot, chunk: _Chunk, reader: PageReader) -> None:
-    if chunk.file is None:
-        for part, at, _ in chunk.placed:
-            copy(part.source, View(part.form, Memory(slot.data), at))
-    else:
-        first, last = chunk.placed[0], chunk.placed[-1]
-        reader.read(chunk.file, chunk.start, last.at + last.part.form.nbytes - first.at, slot.data)
+    (first, lead), (last, at) = chunk[0], chunk[-1]
+    if first.file is not None:
+        reader.read(first.file, first.start, at + last.nbytes - lead, slot.data)
+        return
+    for piece, at in chunk:
+        part = piece.target
+        assert isinstance(part, Part)
+        copy(part.source, View(part.form, Memory(slot.data), at))
 
 
 def _readable(view: View) -> Stored | None:
@@ -96,36 +104,48 @@ def _readable(view: View) -> Stored | None:
     return None if stored is None or stored.shadowed else stored
 
 
-def _parts(
-    pairs: Iterable[tuple[View, View]], has_kernels: bool, verify: bool
-) -> Iterator[tuple[Part, Stored | None, str | None]]:
-    """Yield each part in the order of its file, with that file if it has the very bytes."""
+def _pieces(
+    pairs: Iterable[tuple[View, View]], has_kernels: bool, scale: float | None, verify: bool
+) -> Iterator[_Piece]:
+    """Yield the pieces of all sources, in the order of their files."""
     located = [(_readable(source), source, target) for source, target in pairs]
     located.sort(key=lambda item: (id(item[0].source), item[0].start) if item[0] else (0, 0))
     for stored, source, target in located:
+        memory, (file, start) = source.memory, stored[:2] if stored else (None, 0)
         checked = stored if verify and is_checked_on_the_way(source, target.desc) else None
         limit = checked.block if checked else slots.SLOT
+        if stored and scale is None and is_byte_copy(source.desc, target.desc):
+            index, base, stop = on_gpu(target).index, target.address - source.offset, source.stop
+            for at in range(source.offset, stop, limit):
+                expected, size = checked.sums[at // limit] if checked else None, stop - at
+                yield _Piece(
+                    memory, min(size, limit), file, start + at, expected, (index, base + at)
+                )
+            continue
         for part in parts(source, target, limit, as_source=has_kernels):
-            is_as_stored = part.source.desc == check_fits(part.form)
+            is_as_stored, at = part.source.desc == check_fits(part.form), part.source.offset
             if not has_kernels:  # nothing after the host will zero the padding
                 is_as_stored = is_byte_copy(part.source.desc, part.form)
-            expected = checked.sums[part.source.offset // limit] if checked else None
-            yield part, stored if is_as_stored else None, expected
+            expected, size = checked.sums[at // limit] if checked else None, part.form.nbytes
+            yield _Piece(memory, size, file if is_as_stored else None, start + at, expected, part)
 
 
-def _chunks(parts: Iterable[tuple[Part, Stored | None, str | None]]) -> Iterator[_Chunk]:
-    """Let small parts share a slot, and one read if they are neighbours in a file."""
-    chunk, filled = _Chunk(None, 0, []), 0
-    for part, stored, expected in parts:
-        file, start = (stored.source, stored.start + part.source.offset) if stored else (None, 0)
-        lead = chunk.placed[0].at if chunk.placed else 0
-        at = lead + start - chunk.start if stored else round_up(filled, CACHE_LINE)
-        is_next = file is chunk.file and filled <= at <= filled + PAGE
-        if not (chunk.placed and is_next and at + part.form.nbytes <= lead + slots.SLOT):
-            if chunk.placed:
+def _chunks(pieces: Iterable[_Piece]) -> Iterator[_Chunk]:
+    """Let small pieces share a slot, and one read if they are neighbours in a file."""
+    chunk: _Chunk = []
+    filled = 0
+    for piece in pieces:
+        _, nbytes, file, start, _, _ = piece
+        if chunk:
+            first, lead = chunk[0]
+            at = round_up(filled, CACHE_LINE) if file is None else lead + start - first.start
+            is_next = file is first.file and filled <= at <= filled + PAGE
+            if not (is_next and at + nbytes <= lead + slots.SLOT):
                 yield chunk
-            chunk, at = _Chunk(file, start, []), 0 if file is None else page_offset(file, start)
-        chunk.placed.append(_Placed(part, at, expected))
-        filled = at + part.form.nbytes
-    if chunk.placed:
+                chunk = []
+        if not chunk:
+            at = 0 if file is None else page_offset(file, start)
+        chunk.append((piece, at))
+        filled = at + nbytes
+    if chunk:
         yield chunk
