@@ -169,6 +169,17 @@ def apply_extras(
     )
 
 
+def add_texts(contents: Contents, texts: Mapping[str, Node]) -> list[str]:
+    """Put text that another program has added at an export's top, and return what has no place."""
+    if not (texts and is_mapping(top := contents.structure)):
+        return list(texts)
+    used = [*contents.items, *[key for key, _ in top.items]]
+    added = [(name, text) for name, text in texts.items() if name not in used]
+    tensors = [] if top.items else [(name, Ref(name)) for name in contents.items]
+    contents.structure = msgspec.structs.replace(top, items=[*top.items, *tensors, *added])
+    return [name for name in texts if name in used]
+
+
 def _invalid(contents: Contents, cause: str) -> FormatError:
     return FormatError(f"{contents.name}: its mmstore metadata is invalid: {cause}. Save it again")
 

@@ -11,11 +11,11 @@ import numpy as np
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.formats import npy
 from mmstore.formats.base import Locate
-from mmstore.formats.extras import apply_extras, encode_extras, is_extras
+from mmstore.formats.extras import add_texts, apply_extras, encode_extras, is_extras
 from mmstore.formats.zips import Archive, Member
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, is_extended
-from mmstore.memory.contents import FLAT, Contents, Item
+from mmstore.memory.contents import Contents, Item
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.files import Bytes, File
 from mmstore.memory.images import Image, read_bytes
@@ -80,12 +80,19 @@ def read(source: Image, locate: Locate) -> tuple[Contents, int]:
         member.rewind()
     if others:
         warn(f"{source.name}: {listing(others)} is not a .npy file, and is left out")
-    structure = FLAT if len(parts) == len(items) else Pairs("dict", list(parts.items()))
-    contents = Contents(items, structure, name=source.name)
-    if is_extras(extras) and structure is FLAT:
+    contents = Contents(items, name=source.name)
+    texts = [name for name in parts if name not in items]
+    if is_extras(extras):
         # If another program has replaced a member, tensors that were tied may differ by now.
         ours = [_PADDED in m.extra for path, m in archive.members.items() if path != _EXTRAS]
         contents = apply_extras(contents, extras, ties=all(ours))
+        if texts := add_texts(contents, {name: parts[name] for name in texts}):
+            warn(
+                f"{source.name}: what was saved has no place for {listing(texts)}, so the arrays "
+                "load as a flat dict, without the other values that were saved"
+            )
+    if texts:
+        contents.structure = Pairs("dict", list(parts.items()))
     untyped = {n: i for n, i in bits.items() if not is_extended(contents.items[n].view.desc.dtype)}
     return dataclasses.replace(contents, items={**contents.items, **untyped}), source.size()
 

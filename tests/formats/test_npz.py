@@ -106,6 +106,22 @@ def test_text_loads_as_values_and_objects_are_never_unpickled(file, savez):
     assert mm.open(file).verify().unsealed == ["config"]
 
 
+def test_text_that_is_added_to_an_export_hides_nothing_of_it(file):
+    def save_and_add(state):
+        mm.save(state, file)
+        with zipfile.ZipFile(file, "a") as archive, archive.open("title.npy", "w") as member:
+            np.save(member, "run")
+
+    save_and_add(state := {"model": {"w": noise(3, "bfloat16")}, "step": 3})
+    assert_same(mm.load(file), {**state, "title": "run"})
+    save_and_add({"0": (half := state["model"]["w"])})
+    assert list(mm.load(file)) == ["0", "title"]
+    for state in ([half], {"0": half, "title": 1}):
+        save_and_add(state)
+        with pytest.warns(RuntimeWarning, match="no place for 'title'"):
+            assert_same(mm.load(file), {"0": half, "title": "run"})
+
+
 def test_a_member_that_is_no_array_is_reported(file):
     np.savez(file, w=np.ones(1))
     with zipfile.ZipFile(file, "a") as archive:

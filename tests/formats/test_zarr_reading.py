@@ -17,6 +17,7 @@ from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, TransposeCodec
 import mmstore as mm
 from mmstore.formats.zarr import chunks, read_object
 from tests.memory.bits import assert_same, noise
+from tests.memory.streams import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not have a Zarr V3 specification")
 versions = pytest.mark.parametrize("version", [2, 3])
@@ -296,3 +297,24 @@ def test_fuzzed_metadata_loads_or_raises_an_error_of_ours(path, writer, rounds=1
             assert "upgrade" in str(error)
         file.write_text(text)
     assert refused > rounds // 3
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "mm.load, path",
+        "mm.load, mm.open(path)",
+        "mm.save, {'w': np.zeros(3)}, path",
+    ],
+)
+def test_an_exit_handler_that_gets_no_thread_does_not_blame_the_files(call, tmp_path):
+    mm.save({"w": np.ones(3)}, path := tmp_path / "a.zarr")
+    code = f"""
+        import atexit, sys, numpy as np, mmstore as mm
+        path = sys.argv[1]
+        atexit.register({call})
+    """
+    last = run_python(code, path).stderr.splitlines()[-1]
+    assert last.startswith("RuntimeError: ") and "shutdown" in last
+    assert mm.load(path)["w"].tolist() == [1, 1, 1]
+    assert list(tmp_path.iterdir()) == [path]

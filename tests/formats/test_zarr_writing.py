@@ -368,3 +368,15 @@ def test_urls(path, monkeypatch):
     assert_same(mm.load(url), OLD)
     mm.save(NEW, path.as_uri())
     assert_same(mm.load(path.as_uri()), NEW)
+
+
+def test_text_that_zarr_adds_comes_last_or_is_reported(path):
+    def save_and_add(state):
+        mm.save(state, path)
+        zarr.open_group(path).create_array("title", shape=(1,), dtype=str)[0] = "run"
+
+    save_and_add({"w": np.ones(2)})
+    assert list(loaded := mm.load(path)) == ["w", "title"] and loaded["title"] == ["run"]
+    save_and_add([np.ones(2), np.ones(3)])
+    with pytest.warns(RuntimeWarning, match="no place for 'title'"):
+        assert [array.size for array in mm.load(path)] == [2, 3]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmstore.errors import CorruptError, LayoutError, UnsupportedError
-from mmstore.formats.extras import apply_extras
+from mmstore.formats.extras import add_texts, apply_extras
 from mmstore.formats.zarr import attributes
 from mmstore.formats.zarr.arrays import foreign_codec, open_array
 from mmstore.formats.zarr.chunks import ArrayMemory, LastBand
@@ -27,7 +27,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import native_order
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.reading import listing, warn
-from mmstore.memory.structure import Encoder, Node, Pairs, Ref, encode_attrs, is_mapping, label
+from mmstore.memory.structure import Encoder, Node, Pairs, Ref, encode_attrs, label
 from mmstore.memory.view import View
 
 # Text is read when the hierarchy is opened, so there is a limit to it.
@@ -147,10 +147,8 @@ def _restored(contents: Contents, record: Record, texts: dict[str, Node]) -> Con
     saved = Contents({name: Item(item.view) for name, item in found.items()}, name=contents.name)
     if record.extras is not None:
         saved = apply_extras(saved, record.extras)
-    if texts and is_mapping(top := saved.structure):
-        used = [*found, *[key for key, _ in top.items]]
-        added = [(name, text) for name, text in texts.items() if name not in used]
-        saved.structure = Pairs(top.type, [*top.items, *added], top.metadata, top.recipe)
+    if left := add_texts(saved, texts):
+        warn(f"{saved.name}: what was saved has no place for {listing(left)}, which is left out")
     items = {
         name: item._replace(attrs=attributes.merge(found[name].attrs, item.attrs))
         for name, item in saved.items.items()

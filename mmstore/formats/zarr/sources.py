@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,9 @@ from mmstore.formats.zarr import top_of_archive
 from mmstore.memory.directories import identity_at
 from mmstore.memory.files import Identity
 from mmstore.memory.reading import StaleError
+
+# Python has no class for these, and some codecs raise a `RuntimeError` for damage.
+_NO_THREAD = re.compile("cannot schedule new futures|can't (start|create) new thread")
 
 
 class Source(NamedTuple):
@@ -37,6 +41,8 @@ class Source(NamedTuple):
         except Error:
             raise
         except Exception as cause:  # each codec has errors of its own, and many are accidents
+            if isinstance(cause, RuntimeError) and _NO_THREAD.match(str(cause)):
+                raise  # as in an exit handler; the files are not at fault
             # gzip and bz2 raise an OSError too, but with no number.
             if isinstance(cause, ConnectionError | PermissionError | TimeoutError) or (
                 isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL)
