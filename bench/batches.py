@@ -16,11 +16,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 
 import mmstore as mm
 from bench import report
 from bench.timing import best_seconds
+from mmstore.kernels.cpu import machine
 
 
 class Case(NamedTuple):
@@ -48,6 +50,7 @@ CASES = [
     Case("224x224 images, nhwc to nchw", PHOTOS, 32, layout="nhwc"),
 ]
 Pass = Callable[[], Iterator[Any]]
+_AHEAD_BYTES = 6144  # of rows that the bare loop asks for before it needs them
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,23 +62,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     table = report.Table(
         "Shuffled batches, cast to float32",
-        ["Case", "Batch", "mmstore", "numpy.memmap", "Ratio", "Read too", "Fixed", "Fill", "Limit"],
+        ["Case", "Batch", "mmstore", "numpy.memmap", "Ratio", "Read too", "Fixed", "Bare", "Limit"],
         note="Microseconds a batch, from the best whole pass. Sources are uint8 unless named, "
         "and labels become int64. Read too is the ratio when the loop also finds the maximum of "
         "each batch, as a NumPy array. Fixed is mmstore's time for rows of one element: the "
-        "shuffle and the interpreter. Fill is the time to write a constant to a batch, and Limit "
-        "the ratio that those two leave one core if reading the source took no time.",
+        "shuffle and the interpreter. Bare is a compiled loop on one core that gathers and casts "
+        "a whole pass with no Python, and Limit the ratio that those two leave.",
     )
     ratios = []
     for case in CASES:
         if args.only in case.name:
             with tempfile.TemporaryDirectory(dir=args.directory) as directory:
                 seconds = _measure(case, Path(directory), args.rounds)
-            ours, fixed, fill = seconds["mmstore"], seconds["fixed"], seconds["fill"]
+            ours, fixed, bare = seconds["mmstore"], seconds["fixed"], seconds["bare"]
             theirs = min(seconds["indexing"], seconds["take"])
             read = min(seconds["indexing, read"], seconds["take, read"]) / seconds["mmstore, read"]
             cells = [*_microseconds(ours, theirs), f"{theirs / ours:.2f}", f"{read:.2f}"]
-            cells += [*_microseconds(fixed, fill), f"{theirs / (fixed + fill):.2f}"]
+            cells += [*_microseconds(fixed, bare), f"{theirs / (fixed + bare):.2f}"]
             table.row(case.name, case.size, *cells, seconds=seconds)
             ratios.append(theirs / ours)
     if ratios:
@@ -120,10 +123,24 @@ def _measure(case: Case, directory: Path, rounds: int) -> dict[str, float]:
     single = [np.zeros(length, desc.dtype) for desc in descs]
     calls["fixed"] = functools.partial(_drain, _with_mmstore(case, single))
     count = math.ceil(length / case.size)
+    rows = arrays[0].reshape(length, -1).view(f"u{arrays[0].itemsize}")  # Numba has no float16
     # Two in turn, since a loop still holds one batch while the next is made.
-    outputs = [mm.zeros(mm.Desc((case.size, *case.shape[1:]))).buffer for _ in range(2)]
-    calls["fill"] = lambda: [outputs[k % 2].fill(1) for k in range(count)]
+    outputs = mm.zeros(mm.Desc((2 * case.size, rows.shape[1]))).numpy()
+    calls["bare"] = functools.partial(_bare_pass, rows, rng.permutation(length), outputs)
     return {name: time / count for name, time in best_seconds(calls, rounds).items()}
+
+
+@numba.njit
+def _bare_pass(rows: np.ndarray, order: np.ndarray, outputs: np.ndarray) -> None:
+    nbytes = rows.strides[0]
+    lead = _AHEAD_BYTES // nbytes
+    for k, index in enumerate(order):
+        ahead = machine.address(rows) + order[min(k + lead, len(order) - 1)] * nbytes
+        for offset in range(0, nbytes + 63 if lead else 0, 64):
+            machine.prefetch(ahead + offset)
+        row, output = rows[index], outputs[k % len(outputs)]
+        for column in range(len(row)):
+            output[column] = row[column]
 
 
 def _drain(start: Pass) -> None:

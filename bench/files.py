@@ -36,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--frameworks", nargs="+", choices=list(FRAMEWORKS), default=list(FRAMEWORKS))
     add("--peers", nargs="*", choices=[*_PEERS, "limit"], default=[*_PEERS, "limit"])
     add("--rows", nargs="+", choices=list(ROWS), default=list(ROWS))
-    add("--rounds", type=int, default=3, help="the least that a row gets")
+    add("--rounds", type=int, default=7, help="the least that a row gets; the first two run cold")
+    add("--small-rounds", type=int, default=3, help="the same for the small tensors")
     add("--seconds", type=float, default=3, help="a row gets more rounds until it took this long")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--large-mib", type=int, default=1024, help="of all the large tensors together")
@@ -67,8 +68,8 @@ class _Run:
         self.floors = None
         report.note(
             f"Times are medians in ms, on {args.threads} threads, and a ratio above 1 is a win. "
-            "A peer's time is that of its best way, and no peer verifies. The limit is the disk's "
-            "direct rate, and the floor is the bare steps that the work cannot do without."
+            "A peer's time is that of its best way, and no peer verifies. The limit is that of "
+            "the disk or its cache, and the floor is the bare steps that the work needs."
         )
         if "limit" in args.peers:
             writer, reader = disk.fastest(folder / "limit", args.large_mib << 18)
@@ -87,11 +88,12 @@ class _Run:
         columns = ["Work", *names, "vs the best peer", "vs the floor"]
         table = report.Table(title, columns, note=note)
         hold = file_targets.overhead if workload == "small" else file_targets.speed
+        rounds = self.args.small_rounds if workload == "small" else self.args.rounds
         for row in self.rows:
             _prepare(row, contenders)
             turns = [turn for each in contenders for turn in getattr(each, row)()]
             turns += getattr(self.floors, row)(nbytes) if self.floors else []
-            best = race(turns, self.args.rounds, self.args.seconds)
+            best = race(turns, rounds, self.args.seconds)
             lines = {row: best}
             if unverified := best.pop(UNVERIFIED, None):
                 bare = {"floor": best.pop(floors.UNVERIFIED)} if self.floors else {}

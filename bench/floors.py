@@ -3,6 +3,7 @@
 import functools
 import mmap
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,9 +13,12 @@ import mmstore as mm
 from bench import disk
 from bench.repack_peers import with_memcpy
 from bench.turns import Turn, touch
+from mmstore.kernels.cpu.bypass import bypassing_copy
+from mmstore.kernels.cpu.checksum import streamed_hash
+from mmstore.kernels.cpu.processor import copy_streams
 
 UNVERIFIED = "floor, unverified"
-_PIECE, _BLOCK = 256 << 10, 4 << 20
+_PIECE, _BLOCK = 512 << 10, 4 << 20
 
 
 class Floors:
@@ -25,31 +29,71 @@ class Floors:
         self._path = writer.path
 
     def unsynced(self, nbytes: int) -> list[Turn]:
-        def write() -> None:
-            with open(path, "wb", 0) as file:
-                os.posix_fallocate(file.fileno(), 0, nbytes)
-                for at in range(0, nbytes, _PIECE):
-                    file.write(piece[: nbytes - at])
+        def repeat(descriptor: int) -> None:
+            for at in range(0, nbytes, _PIECE // 2):
+                os.pwrite(descriptor, pieces[0, : min(_PIECE // 2, nbytes - at)], at)
 
-        def rehearse() -> None:
-            write()
-            disk.remove(path)
+        def stage(descriptor: int) -> None:
+            def work(piece: np.ndarray) -> None:
+                for at in starts:
+                    (held := piece[: nbytes - at])[:] = source[at : at + _PIECE]
+                    xxhash.xxh3_64_digest(held)
+                    os.pwrite(descriptor, held, at)
 
-        path, piece = self._path.with_name("floor"), np.ones(_PIECE, np.uint8)
-        way = "writes to the page cache from the CPU's cache"
-        return [Turn("floor", way, write, rehearse, lambda _: disk.remove(path))]
+            starts = iter(range(0, nbytes, _PIECE))
+            list(self._pool.map(work, pieces))
+
+        def hash_beside(descriptor: int) -> None:
+            hashed = self._pool.submit(xxhash.xxh3_64_digest, source)
+            for at in range(0, nbytes, _BLOCK):
+                os.pwrite(descriptor, source[at : at + _BLOCK], at)
+            hashed.result()
+
+        def turn(name: str, way: str, fill: Callable[[int], None]) -> Turn:
+            def write() -> None:
+                with open(path, "wb", 0) as file:
+                    os.posix_fallocate(file.fileno(), 0, nbytes)
+                    fill(file.fileno())
+
+            return Turn(name, way, write, lambda: (write(), remove()), lambda _: remove())
+
+        remove = functools.partial(disk.remove, path := self._path.with_name("floor"))
+        source, pieces = np.ones(nbytes, np.uint8), np.ones((self._threads, _PIECE), np.uint8)
+        return [
+            turn("limit", "writes of one piece that stays in the CPU's cache", repeat),
+            turn("floor", "each thread copies, hashes and writes a piece", stage),
+            turn("floor", "one thread writes while another hashes", hash_beside),
+        ]
 
     def durable(self, nbytes: int) -> list[Turn]:
-        def replace() -> None:
-            writer.write(nbytes)
-            writer.path.rename(renamed)
+        def replace(slots: np.ndarray) -> None:
+            # A direct write needs aligned memory, which a tensor's is not.
+            def work(slot: np.ndarray) -> None:
+                for at in starts:
+                    (held := slot[: source.size - at])[:] = source[at : at + _BLOCK]
+                    xxhash.xxh3_64_digest(held)
+                    os.pwrite(file.fileno(), held, at)
+
+            starts, direct = iter(range(0, nbytes, _BLOCK)), os.O_WRONLY | os.O_DIRECT
+            with (
+                open(os.open(self._path, direct | os.O_CREAT), "wb", 0) as file,
+                ThreadPoolExecutor(len(slots)) as pool,
+            ):
+                os.posix_fallocate(file.fileno(), 0, source.size)
+                list(pool.map(work, slots))
+                os.fsync(file.fileno())
+            self._path.rename(renamed)
             disk.fsync(renamed.parent)
 
         writer, renamed = self._writer, self._path.with_name("floor")
-        around = (lambda: disk.remove(writer.path), lambda _: renamed.rename(writer.path))
-        return [
-            Turn("limit", str(writer), lambda: writer.write(nbytes), around[0]),
-            Turn("floor", "the same, a rename and a sync of the directory", replace, *around),
+        words = (nbytes + -nbytes % mmap.PAGESIZE) // 8
+        source = np.random.default_rng(0).bit_generator.random_raw(words).view(np.uint8)
+        around = (lambda: disk.remove(self._path), lambda _: renamed.rename(self._path))
+        way = "{} threads copy, hash and write directly; a rename, and a sync of the directory"
+        slots = _paged(8 * _BLOCK).reshape(-1, _BLOCK)
+        return [Turn("limit", str(writer), lambda: writer.write(nbytes), around[0])] + [
+            Turn("floor", way.format(n), functools.partial(replace, slots[:n]), *around)
+            for n in (4, 8)
         ]
 
     def uncached(self, nbytes: int) -> list[Turn]:
@@ -58,9 +102,7 @@ class Floors:
                 os.preadv(file.fileno(), [block := kept[at : at + _BLOCK]], at)
                 xxhash.xxh3_64_digest(block)
 
-            memory = mmap.mmap(-1, nbytes + -nbytes % mmap.PAGESIZE, mmap.MAP_PRIVATE)
-            memory.madvise(mmap.MADV_HUGEPAGE)
-            kept, direct = np.frombuffer(memory, np.uint8), os.O_RDONLY | os.O_DIRECT
+            kept, direct = _paged(nbytes), os.O_RDONLY | os.O_DIRECT
             with (
                 open(os.open(self._path, direct), "rb", 0) as file,
                 ThreadPoolExecutor(depth) as pool,
@@ -80,21 +122,37 @@ class Floors:
         return []  # its time goes to page faults, whose cost depends on who allocates and how
 
     def into(self, nbytes: int) -> list[Turn]:
-        def check_and_copy() -> None:
-            list(self._pool.map(xxhash.xxh3_64_digest, self._shares(source)))
-            copy()
+        def hash_all() -> None:
+            list(self._pool.map(_quickest_hash, sources))
 
-        source = _new(nbytes)
-        copy = with_memcpy(source, _new(nbytes), self._pool, self._threads)
-        copy()  # the target's pages are made at their first write
-        return [
-            Turn("floor", "XXH3, then memcpy", check_and_copy),
-            Turn(UNVERIFIED, "memcpy", copy),
+        def bypass() -> None:
+            list(self._pool.map(_bypassing_copy, np.array_split(target, self._threads), sources))
+
+        source, target = _new(nbytes), _new(nbytes)
+        sources = np.array_split(source, self._threads)
+        memcpy = with_memcpy(source, target, self._pool, self._threads)
+        hash_all(), bypass()  # the code is compiled, and the target's pages made, at first use
+        copies = {"memcpy": memcpy, "a copy that bypasses the cache": bypass}
+        return [Turn(UNVERIFIED, way, copy) for way, copy in copies.items()] + [
+            Turn("floor", f"XXH3, then {way}", lambda copy=copy: (hash_all(), copy()))
+            for way, copy in copies.items()
         ]
 
-    def _shares(self, data: np.ndarray) -> list[np.ndarray]:
-        return np.array_split(data, self._threads)
+
+def _quickest_hash(data: np.ndarray) -> int:
+    quick = streamed_hash() if data.size >= _PIECE and copy_streams() > 1 else None
+    return quick(data.ctypes.data, data.size) if quick else xxhash.xxh3_64_intdigest(data)
+
+
+def _bypassing_copy(target: np.ndarray, source: np.ndarray) -> None:
+    bypassing_copy()(target.ctypes.data, source.ctypes.data, source.size)
 
 
 def _new(nbytes: int) -> np.ndarray:
     return mm.zeros(mm.Desc(nbytes, "uint8")).numpy()
+
+
+def _paged(nbytes: int) -> np.ndarray:
+    memory = mmap.mmap(-1, nbytes + -nbytes % mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

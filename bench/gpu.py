@@ -37,7 +37,7 @@ def main(args: argparse.Namespace) -> None:
     width, wide = args.width, args.width * 43 // 16
     shapes = [(width, width)] * 4 + [(wide, width)] * 3 + [(width,)] * 2
     state = {
-        f"layers.{layer}.weight{k}": torch.randn(shape).bfloat16().to("cuda")
+        f"layers.{layer}.weight{k}": torch.randn(shape, dtype=torch.bfloat16, device="cuda")
         for layer in range(args.layers)
         for k, shape in enumerate(shapes)
     }

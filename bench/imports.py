@@ -10,7 +10,7 @@ from bench.turns import Turn, race
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=41)
 
 
 def main(args: argparse.Namespace) -> None:

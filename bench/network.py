@@ -195,7 +195,6 @@ def _serving(table: report.Table, folder: Path, rounds: int) -> None:
     source = _model(64)
     mm.save(source, folder / "serve.mms")
     safetensors.torch.save_file(source.state_dict(), folder / "serve.safetensors")
-    x = torch.randn(_WIDTH)
     contenders = {
         "mmstore": lambda model: mm.map_network(folder / "serve.mms", model, "r"),
         "safetensors": lambda model: model.load_state_dict(
@@ -208,8 +207,9 @@ def _serving(table: report.Table, folder: Path, rounds: int) -> None:
             with torch.device("meta"):
                 model = _model(64)
             times[name].append(_seconds(lambda bind=bind, model=model: bind(model)))
-            if not torch.equal(model(x), source(x)):
-                raise SystemExit(f"{name} gave another output")
+            # Not the outputs, whose last bits depend on how the weights are aligned.
+            if not all(map(torch.equal, model.parameters(), source.parameters())):
+                raise SystemExit(f"{name} gave other weights")
     work = f"Mapping {(folder / 'serve.mms').stat().st_size / 1e9:.2f} GB for inference"
     _row(table, work, times["mmstore"], "safetensors with `assign=True`", times["safetensors"])
     report.at_most(work, statistics.median(times["mmstore"]) * 1e3, 50, "ms")

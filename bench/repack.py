@@ -87,7 +87,7 @@ Results = list[tuple[Case, Seconds]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    parser.add_argument("--rounds", type=int, default=15, help="turns that each contender gets")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--directory", help="where to put the files")
@@ -106,9 +106,9 @@ def main(args: argparse.Namespace) -> None:
         results = {part: _table(part, torch, pool, args) for part in TABLES}
     _state_targets(**results)
     if "resnet" in args.parts:
-        repack_planning.resnet(3 * args.rounds)
+        repack_planning.resnet(args.rounds)
     if "first" in args.parts:
-        repack_planning.first_repack(args.rounds)
+        repack_planning.first_repack(max(1, args.rounds // 3))
 
 
 def _table(part: str, torch: Any, pool: ThreadPoolExecutor, args: argparse.Namespace) -> Results:

@@ -4,6 +4,7 @@ It needs Linux, and free memory of twice the larger size.
 """
 
 import argparse
+import functools
 import gc
 import multiprocessing
 import statistics
@@ -23,6 +24,7 @@ from bench.turns import touch, trim
 
 _TENSORS_PER_GB = 60
 _UNSYNCED = "Save with no sync"
+_DISK = "The disk's own direct writes"
 _LINEAR = 1.2  # what a byte may cost at the larger size, against the smaller
 _MOST_MIB = 256
 
@@ -61,6 +63,9 @@ def main(args: argparse.Namespace) -> None:
         costs = [run[work] for run in runs[small] + runs[large]]
         own, mapped = max(c.own_mib for c in costs), max(c.mapped_mib for c in costs)
         cells = [f"{short:.2f} s", f"{long:.2f} s", f"{long / short:.1f} times"]
+        if work == _DISK:
+            table.row(work, *cells, "", "", seconds=[short, long])
+            continue
         cells += [f"{own:,.0f} MiB", f"{mapped:,.0f} MiB"]
         table.row(work, *cells, seconds=[short, long], own_mib=own, mapped_mib=mapped)
         report.at_most(f"{work}, {large:g} GB: memory beyond the tensors", own, _MOST_MIB, "MiB")
@@ -83,6 +88,8 @@ def _measure(path: Path, gigabytes: float) -> dict[str, Cost]:
     costs = {}
     touch(nbytes)
     costs[_UNSYNCED] = _cost(lambda: mm.save(state, path, sync=False), floor)
+    disk.remove(path)
+    costs[_DISK] = _cost(functools.partial(disk.Direct(path, 4 << 20, 8).write, nbytes), floor)
     disk.remove(path)
     costs["Durable save"] = _cost(lambda: mm.save(state, path), floor)
     for name in names:

@@ -104,7 +104,7 @@ def test_a_small_run_gives_tables_targets_and_charts(tmp_path):
     assert found["machine"]["versions"]["numpy"] == np.__version__
     assert [len(table["rows"]) for table in found["tables"]] == [6, 6]
     for row in (row for table in found["tables"] for row in table["rows"]):
-        limit = ["limit"] * (row["data"]["row"] in ("durable", "uncached"))
+        limit = ["limit"] * (row["data"]["row"] in ("durable", "unsynced", "uncached"))
         floor = ["floor"] * (row["data"]["row"] != "new")
         assert list(row["data"]["seconds"]) == [
             "mmstore",
