@@ -210,3 +210,20 @@ def test_kernels_run_without_avx512(cpu, features):
     print(np.array_equal(repack(image, "int8", "ba"), np.rint(image).clip(-128, 127).T.ravel()))
     """
     assert run(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features) == ["True"] * 3
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
+def test_tiles_taken_in_halves_without_avx512_match_the_oracle():
+    code = """
+    from tests.kernels.checks import check
+
+    for channels in (3, 8, 9, 16, 27, 48):  # padding that ends in either half of a tile, or none
+        shape = (4, channels, 40, 37)
+        for old, new in [("abcd", "aBcd16b"), ("aBcd16b", "abcd"), ("abcd", "acdb")]:
+            check(prepare, Desc(shape, "float32", old), Desc(shape, "float32", new))
+        check(prepare, Desc(shape, "uint8"), Desc(shape, "float32", "aBcd16b"), -2.0)
+    check(prepare, Desc((2048, 2048)), Desc((2048, 2048), layout="ba"))  # around the cache
+    print("ok")
+    """
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+avx,+avx2"}
+    assert run(code, Path(__file__).parents[2], **target) == ["ok"]

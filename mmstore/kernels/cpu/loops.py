@@ -32,6 +32,7 @@ from mmstore.kernels.cpu.program import (
     Variant,
 )
 from mmstore.kernels.cpu.rows import rows as gathered_rows
+from mmstore.kernels.cpu.tiles import transpose_tile
 
 _BYTES = CASTS.index(MOVES[1])
 
@@ -189,7 +190,7 @@ def transpose(variant: Variant) -> Kernel:
                         if sequential:
                             prefetch_pages(source, line, tile_lines)
                             line += tile_lines
-                        v.transpose_tile(cast, lanes, ragged, read, at, out, to, scale, whole, lead)
+                        transpose_tile(cast, lanes, ragged, read, at, out, to, scale, whole, lead)
             if staged:
                 places = column_target + 8 * left
                 _stream_columns(stage, pitch, target + top * write_size, places, right - left)
@@ -240,9 +241,7 @@ def unblock(variant: Variant) -> Kernel:
                 place = turn % places * length + turn // places
                 if place < tiles:
                     read, write = source + place * tile, target + place * lanes * write_size
-                    v.transpose_tile(
-                        cast, lanes, ragged, read, rows, write, columns, scale, whole, 0
-                    )
+                    transpose_tile(cast, lanes, ragged, read, rows, write, columns, scale, whole, 0)
 
     return kernel
 
