@@ -1,10 +1,12 @@
 """`import mmstore` beside `import numpy`, each in a new process."""
 
 import argparse
+import compileall
 import functools
 import subprocess
 import sys
 
+import mmstore
 from bench import report
 from bench.turns import Turn, race
 
@@ -17,7 +19,8 @@ def main(args: argparse.Namespace) -> None:
     def start(module: str) -> None:
         subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
 
-    start("mmstore")  # it may have bytecode to write, and files to bring into the cache
+    compileall.compile_dir(mmstore.__path__[0], quiet=1)  # as an installer does, and did for NumPy
+    start("mmstore")  # to bring its files into the cache
     turns = [Turn(name, "", functools.partial(start, name)) for name in ("mmstore", "numpy")]
     seconds = {name: turn.median for name, turn in race(turns, args.rounds).items()}
     more = seconds["mmstore"] - seconds["numpy"]

@@ -11,6 +11,7 @@ from mmstore.formats.detect import Format
 from mmstore.formats.raw import SizeError, Template
 from mmstore.memory.files import File
 from mmstore.memory.images import Image
+from mmstore.memory.imported import if_imported
 from mmstore.memory.unpacking import Unpacked
 from mmstore.native.reader import Reader
 
@@ -22,8 +23,7 @@ _ZARR_TYPES = (("zarr.abc.store", "Store"), ("zarr", "Group"), ("zarr", "Array")
 def is_zarr(value: object) -> bool:
     """Return whether `value` is a store, a group or an array of Zarr's, without importing it."""
     return "zarr" in sys.modules and any(
-        isinstance(value, getattr(sys.modules.get(module), name, ()))
-        for module, name in _ZARR_TYPES
+        isinstance(value, if_imported(module, name)) for module, name in _ZARR_TYPES
     )
 
 

@@ -8,8 +8,7 @@ from mmstore.errors import UnknownNameError
 from mmstore.formats.detect import Format
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.decoded import Decoded
-from mmstore.memory.directories import identity_at
-from mmstore.memory.files import Identity
+from mmstore.memory.files import Identity, identity_at
 from mmstore.memory.images import Image, ImageMemory
 from mmstore.memory.reading import check_all
 from mmstore.memory.structure import Node

@@ -1,14 +1,11 @@
 """Binary channels: file objects, pipes and sockets, which may read and write in short pieces."""
 
 import errno
-import gzip
 import io
 import os
 import re
 import select
-import socket
 import stat
-import tempfile
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,6 +14,7 @@ from mmstore.errors import CorruptError, UnsupportedError
 from mmstore.layout.desc import MAX_BYTES
 from mmstore.memory.files import Bytes, File, cut_short
 from mmstore.memory.images import BytesImage, Image
+from mmstore.memory.imported import if_imported
 from mmstore.memory.workers import CHUNK
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
@@ -38,7 +36,11 @@ def is_channel(value: object) -> bool:
     if isinstance(value, Mapping | os.PathLike) or hasattr(type(value), "state_dict"):
         return False
     methods = ("read", "readinto", "write")
-    return isinstance(value, socket.socket) or any(callable(getattr(value, m, 0)) for m in methods)
+    return _is_socket(value) or any(callable(getattr(value, m, 0)) for m in methods)
+
+
+def _is_socket(value: object) -> bool:
+    return isinstance(value, if_imported("socket", "socket"))
 
 
 def channel_name(stream: Any) -> str:
@@ -59,7 +61,13 @@ def regular_descriptor(stream: Any) -> int | None:
 
 
 def _unwrapped(stream: Any) -> Any:
-    return stream.file if isinstance(stream, tempfile._TemporaryFileWrapper) else stream
+    is_wrapper = isinstance(stream, if_imported("tempfile", "_TemporaryFileWrapper"))
+    return stream.file if is_wrapper else stream
+
+
+def unpacking_errors() -> tuple[type[Exception], ...]:
+    """Return what a stream that unpacks raises at damage."""
+    return (EOFError, zlib.error, *if_imported("gzip", "BadGzipFile"))
 
 
 def channel_image(stream: Any, mode: str) -> Image | None:
@@ -85,7 +93,7 @@ class Channel:
             raise UnsupportedError(
                 f"{self.name} is a text stream; open it in binary mode, or pass its `buffer`"
             )
-        if isinstance(stream, socket.socket):
+        if _is_socket(stream):
             return
         able = getattr(stream, {"read": "readable", "write": "writable"}[action], None)
         if not (able() if able else hasattr(stream, action) or hasattr(stream, action + "into")):
@@ -128,12 +136,12 @@ class Channel:
             self.write(bytes(offset - self.position), self.position)
         assert offset == self.position
         # A copy for a writer of unknown make, which may keep what it is given.
-        known = isinstance(stream, socket.socket) or type(stream).__module__ in ("_io", "socket")
+        known = _is_socket(stream) or type(stream).__module__ in ("_io", "socket")
         rest = memoryview(data)  # type: ignore[arg-type]
         while rest:
             piece = rest if known else bytes(rest[: 1 << 20])
             try:
-                count = (stream.send if isinstance(stream, socket.socket) else stream.write)(piece)
+                count = (stream.send if _is_socket(stream) else stream.write)(piece)
             except BlockingIOError as error:
                 count = getattr(error, "characters_written", 0)
                 self._wait(select.POLLOUT)
@@ -162,7 +170,7 @@ class Channel:
         while True:
             count: int | None = None
             try:
-                if isinstance(stream, socket.socket):
+                if _is_socket(stream):
                     count = stream.recv_into(out)
                 elif hasattr(stream, "readinto"):
                     count = stream.readinto(out)
@@ -171,7 +179,7 @@ class Channel:
                     out[:count] = piece
             except BlockingIOError:
                 pass
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:  # from one that unpacks
+            except unpacking_errors() as error:
                 raise CorruptError(
                     f"{self.name}: the compressed data is cut short or damaged ({error}). "
                     "Copy or download it again"
@@ -198,6 +206,8 @@ def physical_memory() -> int:
 
 def temporary_image(name: str) -> Image:
     """Return an empty file that vanishes with its last view, to hold what a channel sent."""
+    import tempfile  # few programs need it, and it imports every compressor
+
     with tempfile.TemporaryFile() as handle:
         return Image(File(os.dup(handle.fileno()), name), "r+")
 

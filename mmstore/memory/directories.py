@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from mmstore.errors import BusyError
-from mmstore.memory.files import LIBC, Directory, File, Identity, naming
+from mmstore.memory.files import LIBC, Directory, File, naming
 from mmstore.memory.locks import NO_LOCKS, WriterLock
 from mmstore.memory.replacing import SWEEP_GAP, hidden_names, inherit_permissions
 from mmstore.memory.workers import run_all
@@ -67,14 +67,6 @@ def files_below(directory: str) -> Iterator[str]:
                     pending.append(f"{folder}{entry.name}/")
                 else:
                     yield folder + entry.name
-
-
-def identity_at(path: str) -> Identity:
-    """Return what tells the directory or file at `path` from any other, or `()` if none is."""
-    try:
-        return File(os.open(path, os.O_RDONLY), path).identity()
-    except FileNotFoundError:
-        return ()
 
 
 def exchange(one: str, other: str) -> None:

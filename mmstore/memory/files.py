@@ -231,6 +231,14 @@ class Directory:
                 raise
 
 
+def identity_at(path: str) -> Identity:
+    """Return what tells the directory or file at `path` from any other, or `()` if none is."""
+    try:
+        return File(os.open(path, os.O_RDONLY), path).identity()
+    except FileNotFoundError:
+        return ()
+
+
 def cut_short(name: str, size: int, needed: int) -> CorruptError:
     """Return the error for a file of `size` bytes that should have at least `needed`."""
     return CorruptError(

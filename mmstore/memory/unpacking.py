@@ -1,12 +1,10 @@
 """Unpacking gzip into a temporary file, so that what is inside can be mapped."""
 
-import gzip
 import io
-import zlib
 from typing import Any
 
 from mmstore.errors import CorruptError
-from mmstore.memory.channels import temporary_image
+from mmstore.memory.channels import temporary_image, unpacking_errors
 from mmstore.memory.images import Image
 from mmstore.memory.workers import CHUNK
 
@@ -43,13 +41,15 @@ class Unpacked(Image):
     """The bytes inside the gzip file `packed`, whose CRC they have passed."""
 
     def __init__(self, packed: Image) -> None:
+        import gzip
+
         file, size = temporary_image(packed.name).file, 0
         try:
             with gzip.GzipFile(fileobj=ImageStream(packed)) as stream:
                 while piece := stream.read(CHUNK):
                     file.write(piece, size)
                     size += len(piece)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except unpacking_errors() as error:
             raise CorruptError(
                 f"{packed.name}: its gzip data is cut short or damaged ({error}). "
                 "Copy or download it again"

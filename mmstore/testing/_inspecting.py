@@ -15,6 +15,7 @@ import numpy as np
 from mmstore.layout.dtypes import Array
 from mmstore.memory.copying import on_host
 from mmstore.memory.exchange import is_array, source_view
+from mmstore.memory.imported import if_imported
 from mmstore.memory.tensor import Tensor
 from mmstore.memory.torch_exchange import is_torch
 
@@ -25,7 +26,7 @@ NUMPY_RANDOM = (np.random.Generator, np.random.RandomState)
 
 def is_module(value: Any) -> bool:
     """Return whether `value` is a torch module, without importing torch."""
-    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    return isinstance(value, if_imported("torch.nn", "Module"))
 
 
 def has_extra_state(module: Any) -> bool:

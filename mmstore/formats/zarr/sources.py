@@ -14,8 +14,7 @@ from zarr.storage import FsspecStore, LocalStore, ZipStore
 
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
 from mmstore.formats.zarr import top_of_archive
-from mmstore.memory.directories import identity_at
-from mmstore.memory.files import Identity
+from mmstore.memory.files import Identity, identity_at
 from mmstore.memory.reading import StaleError
 
 # Python has no class for these, and some codecs raise a `RuntimeError` for damage.
