@@ -18,7 +18,7 @@ from mmstore.kernels.cpu.checksum import streamed_hash
 from mmstore.kernels.cpu.processor import copy_streams
 
 UNVERIFIED = "floor, unverified"
-_PIECE, _BLOCK = 512 << 10, 4 << 20
+_PIECE, _LARGE_PAGE, _BLOCK = 512 << 10, 2 << 20, 4 << 20
 
 
 class Floors:
@@ -29,19 +29,19 @@ class Floors:
         self._path = writer.path
 
     def unsynced(self, nbytes: int) -> list[Turn]:
-        def repeat(descriptor: int) -> None:
-            for at in range(0, nbytes, _PIECE // 2):
-                os.pwrite(descriptor, pieces[0, : min(_PIECE // 2, nbytes - at)], at)
+        def repeat(size: int, descriptor: int) -> None:
+            for at in range(0, nbytes, size):
+                os.pwrite(descriptor, pieces[0, : min(size, nbytes - at)], at)
 
-        def stage(descriptor: int) -> None:
+        def stage(size: int, descriptor: int) -> None:
             def work(piece: np.ndarray) -> None:
                 for at in starts:
-                    (held := piece[: nbytes - at])[:] = source[at : at + _PIECE]
+                    (held := piece[: nbytes - at])[:] = source[at : at + size]
                     xxhash.xxh3_64_digest(held)
                     os.pwrite(descriptor, held, at)
 
-            starts = iter(range(0, nbytes, _PIECE))
-            list(self._pool.map(work, pieces))
+            starts = iter(range(0, nbytes, size))
+            list(self._pool.map(work, pieces[:, :size]))
 
         def hash_beside(descriptor: int) -> None:
             hashed = self._pool.submit(xxhash.xxh3_64_digest, source)
@@ -58,10 +58,18 @@ class Floors:
             return Turn(name, way, write, lambda: (write(), remove()), lambda _: remove())
 
         remove = functools.partial(disk.remove, path := self._path.with_name("floor"))
-        source, pieces = np.ones(nbytes, np.uint8), np.ones((self._threads, _PIECE), np.uint8)
+        source, pieces = np.ones(nbytes, np.uint8), np.ones((self._threads, _BLOCK), np.uint8)
         return [
-            turn("limit", "writes of one piece that stays in the CPU's cache", repeat),
-            turn("floor", "each thread copies, hashes and writes a piece", stage),
+            *(
+                turn("limit", f"the same {size >> 10} KiB again", functools.partial(repeat, size))
+                for size in (_PIECE // 2, _LARGE_PAGE)
+            ),
+            *(
+                turn(
+                    "floor", f"each thread stages {size >> 10} KiB", functools.partial(stage, size)
+                )
+                for size in (_PIECE, _LARGE_PAGE)
+            ),
             turn("floor", "one thread writes while another hashes", hash_beside),
         ]
 

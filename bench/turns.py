@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from bench.timing import rest
+
 _MOST_ROUNDS = 15
 _HOPELESS = 2  # times the time of the contender's best way
 
@@ -33,6 +35,7 @@ class Turn:
         gc.collect()
         self.before()
         trim()  # or whoever uses malloc would get pages that the last turn has faulted in
+        rest()  # or OpenMP's threads, which spin after `before`, would have a core to themselves
         start = time.perf_counter()
         result = self.call()
         self.samples.append(time.perf_counter() - start)

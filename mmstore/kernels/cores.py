@@ -1,6 +1,16 @@
-"""How many threads can run at once."""
+"""How many cores there are, and of what make."""
 
+import functools
 import os
+from contextlib import suppress
+
+
+@functools.cache
+def is_amd() -> bool:
+    """Return whether Linux says that AMD made the processor."""
+    with suppress(OSError), open("/proc/cpuinfo", "rb") as info:
+        return b"AuthenticAMD" in info.read(256)
+    return False
 
 
 def usable_cores() -> int:

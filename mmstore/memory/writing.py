@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import xxhash
 
+from mmstore.kernels.cores import is_amd
 from mmstore.layout.dtypes import Array
 from mmstore.memory.advice import prefer_large_pages
 from mmstore.memory.files import PAGE, Bytes, File, round_up
@@ -17,6 +18,7 @@ from mmstore.memory.workers import CHUNK, run_all, threads_for
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
 _PIECE = 512 << 10  # stays in the L2 cache from its copy, through its hash, to its write
+_AMD_PIECE = 2 << 20  # Zen's L3 is fast enough, and the file is then cached in large pages
 _DIRECT_PIECE = 4 << 20
 _BRIEF = 64 << 10  # bytes that are copied in less time than another thread takes to wake
 _ZEROS = np.zeros(PAGE, np.uint8)
@@ -73,6 +75,7 @@ def write_runs(
         target.direct() if isinstance(target, File) and direct and total >= _DIRECT_FROM else None
     )
     threads = threads_for(total, waiting=bypass is not None) if is_file else 1
+    room = _DIRECT_PIECE if bypass else _AMD_PIECE if threads > 1 and is_amd() else _PIECE
 
     def write(chunk: _Chunk, slot: Array, grain: int) -> None:
         stage = _Stage(target, bypass, slot, chunk.start, grain)
@@ -86,7 +89,6 @@ def write_runs(
         stage.flush()
 
     def start_worker() -> Callable[[_Chunk], None]:
-        room = _DIRECT_PIECE if bypass else _PIECE
         slot = np.frombuffer(mmap.mmap(-1, room, mmap.MAP_PRIVATE), np.uint8)
         prefer_large_pages(address(slot), room)  # a direct write takes one segment for each page
         # On the file's own multiples, or the kernel would fill its cache with small pages.

@@ -1,17 +1,7 @@
 """Where Intel's and AMD's processors want different things. Each choice affects only speed."""
 
-import functools
-from contextlib import suppress
-
+from mmstore.kernels.cores import is_amd
 from mmstore.kernels.cpu.program import STREAMS
-
-
-@functools.cache
-def is_amd() -> bool:
-    """Return whether Linux says that AMD made the processor."""
-    with suppress(OSError), open("/proc/cpuinfo", "rb") as info:
-        return b"AuthenticAMD" in info.read(256)
-    return False
 
 
 def copy_streams() -> int:
