@@ -1,5 +1,6 @@
 """One save on a thread of its own. Its failure reaches the caller, or else the exit."""
 
+import concurrent.futures.thread  # noqa: F401  # its exit hook must be older than ours
 import functools
 import os
 import sys
@@ -52,7 +53,6 @@ class Job:
 @functools.cache
 def _register() -> None:
     # Not `atexit`: by then thread pools refuse work, and an upload needs one to look up its host.
-    # `mmstore` has imported their module, so its hook is older than this one, and runs after it.
     threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
 
 
