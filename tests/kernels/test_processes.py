@@ -215,8 +215,10 @@ def test_kernels_run_without_avx512(cpu, features):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
 def test_tiles_taken_in_halves_without_avx512_match_the_oracle():
     code = """
+    from mmstore.kernels.cpu import tiles
     from tests.kernels.checks import check
 
+    assert not tiles._line_fits_a_register()
     for channels in (3, 8, 9, 16, 27, 48):  # padding that ends in either half of a tile, or none
         shape = (4, channels, 40, 37)
         for old, new in [("abcd", "aBcd16b"), ("aBcd16b", "abcd"), ("abcd", "acdb")]:

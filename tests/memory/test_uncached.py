@@ -93,8 +93,9 @@ def test_reading_ahead_keeps_its_distance_and_ends_with_the_reader(monkeypatch):
     assert len(fetched) <= uncached._LEAD + 2
 
 
-@pytest.mark.parametrize("sync", [False, True])
-def test_a_large_file_of_ragged_tensors_is_what_a_channel_gets(path, monkeypatch, sync):
+@pytest.mark.parametrize(("sync", "is_amd"), [(False, False), (False, True), (True, False)])
+def test_a_large_file_of_ragged_tensors_is_what_a_channel_gets(path, monkeypatch, sync, is_amd):
+    monkeypatch.setattr("mmstore.memory.writing.is_amd", lambda: is_amd)
     sizes = [*RANDOM.integers(1, 70_000, 300), (4 << 20) + 1, 9, 4 << 20, 17 << 20, 3]
     state = {str(k): RANDOM.integers(1, 256, n, np.uint8) for k, n in enumerate(sizes)}
     cached, write = [], File.write

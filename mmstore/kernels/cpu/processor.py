@@ -13,3 +13,8 @@ def streamed_from() -> int:
     """Return the size from which a target is written faster around the cache than through it."""
     # A Xeon's third level is hardly faster than its memory. Zen's 32 MiB are twice as fast.
     return 10 << 20 if is_amd() else 4 << 20
+
+
+def prefetches_near() -> bool:
+    """Return whether a gather should prefetch its rows as far as the first-level cache."""
+    return not is_amd()  # Zen is faster if they go only to its second

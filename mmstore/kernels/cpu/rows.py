@@ -38,7 +38,7 @@ def rows(variant: Variant) -> Kernel:
     stretch = max(lanes, LINE // read_size)  # the elements in a line or two of the source
     # A known scale compiles to nothing. A float is still multiplied, which quiets a NaN.
     is_integer = "int" in variant.cast.source
-    is_near = not processor.is_amd()  # Zen is faster if rows go only to its second-level cache
+    is_near = processor.prefetches_near()
 
     def kernel(job: int, start: int, stop: int) -> None:
         run, lead = header(job, RUN), header(job, AHEAD)
