@@ -19,6 +19,7 @@ from mmstore.memory.reading import fetch
 from mmstore.memory.structure import check_name
 from mmstore.memory.tensor import Tensor
 from mmstore.native import appending, compacting, edits, snapshots, verifying
+from mmstore.native.draft import Draft
 from mmstore.native.reader import Reader
 from mmstore.native.writer import Writer
 from mmstore.networks.flatten import named
@@ -77,7 +78,8 @@ class Store(MutableMapping[str, Tensor]):
         """Bind several names to copies of tensors, in one commit. Ties among them are kept."""
         writer = self._writer()
         items = self._items(dict(other, **more))
-        with writer.turn:
+
+        def change(draft: Draft) -> None:
             # A tensor under its own name, as after `+=`, stays. Unless a new name is tied to it.
             own = {
                 n
@@ -87,7 +89,9 @@ class Store(MutableMapping[str, Tensor]):
             tied = {item.view.memory for name, item in items.items() if name not in own}
             changed = {n: i for n, i in items.items() if n not in own or i.view.memory in tied}
             fetch(Contents(changed))
-            edits.put(writer, changed)
+            edits.put_in(writer, draft, changed)
+
+        writer.edit(change)
 
     def setdefault(self, name: str, default: Any = None) -> Tensor:
         """Return the tensor called `name`, having stored `default` if there was none."""

@@ -1,12 +1,15 @@
 """One save on a thread of its own. Its failure reaches the caller, or else the exit."""
 
-import concurrent.futures.thread  # noqa: F401  # its exit hook must be older than ours
 import functools
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+
+with suppress(RuntimeError):  # in an exit handler
+    import concurrent.futures.thread  # noqa: F401  # its exit hook must be older than ours
 
 _unclaimed: set["Job"] = set()
 os.register_at_fork(after_in_child=_unclaimed.clear)  # a parent's saves are not its child's
@@ -18,7 +21,10 @@ class Job:
     def __init__(self, work: Callable[[], object], name: str) -> None:
         self._name = name
         self._failure: BaseException | None = None
-        self._done = threading.Event()  # not `join`, which forgets a thread after Ctrl-C
+        # Not `join`, which forgets a thread after Ctrl-C. Nor an `Event`, whose own lock a signal
+        # handler would wait for, if it came in the middle of `wait`.
+        self._is_done, self._running = False, threading.Lock()
+        self._running.acquire()
         _unclaimed.add(self)
         try:
             _wait_at_exit()
@@ -29,12 +35,14 @@ class Job:
 
     def is_running(self) -> bool:
         """Return whether `wait` would block."""
-        return self in _unclaimed and not self._done.is_set()
+        return self in _unclaimed and not self._is_done
 
     def wait(self) -> None:
         """Wait for the end. The first call raises what the work raised."""
         if self in _unclaimed:
-            self._done.wait()
+            if not self._is_done:
+                with self._running:
+                    pass
             _unclaimed.discard(self)
             failure, self._failure = self._failure, None
             if failure:
@@ -47,7 +55,8 @@ class Job:
             error.add_note(f"This was raised by the background save of {self._name}")
             self._failure = error
         finally:
-            self._done.set()
+            self._is_done = True
+            self._running.release()
 
 
 @functools.cache

@@ -61,7 +61,7 @@ class Checkpoints:
         self._turn = threading.RLock()  # two threads must not stage into the same buffers
         self._job: Job | None = None
         self._ranks: Any = None
-        self._closed = self._has_begun = self._has_warned = False
+        self._closed = self._is_saving = self._has_begun = self._has_warned = False
 
     def __enter__(self) -> Self:
         return self
@@ -104,27 +104,12 @@ class Checkpoints:
                 if self._job and not self._ranks and not self._job.is_running():
                     self.wait()
                 return
-            self.wait()
-            scores = as_metrics(metrics)
-            writer = self._writer(step, state)
-            if writer == "other":
-                # A `state_dict` may be a collective. What it raises is the writer's to report.
-                with suppress(Exception):
-                    flatten(state)
-                return
-            sharded = writer == "all"
-            put = (self._putting_shards if sharded else self._putting_file)(state, stage=not wait)
-            name = name_of(step, sharded=sharded)
-
-            def work() -> None:
-                branch = self._decide(sharded, lambda: self._make_way(step, sharded))
-                put(self._folder.path(name), Mark(step, branch, scores).attrs())
-                self._decide(sharded, lambda: self._prune(name))
-
-            if wait:
-                work()
-            else:
-                self._job = Job(work, self._folder.path(name))
+            is_nested = self._is_saving  # in a signal handler, which must leave the buffers alone
+            try:
+                self._is_saving = True
+                self._save(step, state, metrics, wait or is_nested)
+            finally:
+                self._is_saving = is_nested
 
     def restore(self, into: Any, step: int | None = None) -> int | None:
         """Fill `into` from the newest checkpoint that verifies, or from `step`; return its step.
@@ -176,6 +161,29 @@ class Checkpoints:
                     if team:
                         team.close()
                     self._replicas.leave()
+
+    def _save(self, step: int, state: Any, metrics: Mapping[str, Any] | None, wait: bool) -> None:
+        self.wait()
+        scores = as_metrics(metrics)
+        writer = self._writer(step, state)
+        if writer == "other":
+            # A `state_dict` may be a collective. What it raises is the writer's to report.
+            with suppress(Exception):
+                flatten(state)
+            return
+        sharded = writer == "all"
+        put = (self._putting_shards if sharded else self._putting_file)(state, stage=not wait)
+        name = name_of(step, sharded=sharded)
+
+        def work() -> None:
+            branch = self._decide(sharded, lambda: self._make_way(step, sharded))
+            put(self._folder.path(name), Mark(step, branch, scores).attrs())
+            self._decide(sharded, lambda: self._prune(name))
+
+        if wait:
+            work()
+        else:
+            self._job = Job(work, self._folder.path(name))
 
     def _settled(self) -> list[Entry]:
         with self._turn:

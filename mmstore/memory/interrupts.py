@@ -1,10 +1,20 @@
-"""Holding Ctrl-C back for the few steps that cannot be left half done."""
+"""Signals in the few steps that cannot be left half done."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+from mmstore.errors import BusyError
+
+
+def interrupting(name: str, what: str) -> BusyError:
+    """Return the error for a handler's change, which cannot wait for the one it has interrupted."""
+    return BusyError(
+        f"{name}: {what} is in the middle of a change, which this one has interrupted. "
+        "In a signal handler, set a flag or raise, and save afterwards"
+    )
 
 
 @contextmanager

@@ -18,6 +18,7 @@ import numpy as np
 from mmstore.errors import BusyError
 from mmstore.layout.dtypes import Array
 from mmstore.memory.files import PAGE, File, naming
+from mmstore.memory.interrupts import interrupting
 from mmstore.memory.view import Range
 
 # Held across a fork. State that a child must find whole is changed only under it.
@@ -49,6 +50,7 @@ class WriterLock:
     """
 
     def __init__(self, file: File, *, brief: bool = False) -> None:
+        self._keeper: int | None = None  # the thread that has shut the gate, or is about to
         with FORK_GUARD:
             self._file = file.reopen(os.O_RDWR)
             _writer_locks.add(self)
@@ -76,13 +78,26 @@ class WriterLock:
 
     def shut_gate(self) -> None:
         """Make others wait for the lock, where they would be refused it."""
-        if _HAS_RANGES:
+        if not _HAS_RANGES:
+            return
+        self._keeper = threading.get_ident()
+        try:
+            _lock(self._file, fcntl.F_WRLCK, _GATE, _GATE + 1)
+        except (BlockingIOError, PermissionError):
+            if self._would_wait_for_itself():
+                raise interrupting(self._file.name, "the file") from None
             _lock(self._file, fcntl.F_WRLCK, _GATE, _GATE + 1, wait=True)
+
+    def _would_wait_for_itself(self) -> bool:
+        with FORK_GUARD:
+            own = [k for k in _writer_locks if k is not self and k._keeper == self._keeper]
+        return any(os.path.sameopenfile(lock._file.fd, self._file.fd) for lock in own)
 
     def open_gate(self) -> None:
         """Undo `shut_gate`."""
         if _HAS_RANGES:
             _lock(self._file, fcntl.F_UNLCK, _GATE, _GATE + 1)
+        self._keeper = None
 
     def pinned(self) -> list[Range]:
         """Return the ranges that readers hold, which is all of them if there is no telling."""
@@ -106,6 +121,7 @@ class WriterLock:
         with suppress(OSError, ValueError):
             if _HAS_RANGES:
                 _lock(self._file, fcntl.F_UNLCK, 0, FOREVER)
+        self._keeper = None
         self._file.close()
 
 
@@ -222,6 +238,7 @@ def _after_fork_in_parent() -> None:
 def _after_fork_in_child() -> None:
     FORK_GUARD.release()
     for lock in _writer_locks:
+        lock._keeper = None
         lock._file.close()  # not `release`: that would unlock for the parent too
     while _for_child:
         pins, successor = _for_child.pop()

@@ -41,9 +41,6 @@ def put_in(writer: Writer, draft: Draft, items: Mapping[str, Item]) -> None:
         draft.set_tensor(name, msgspec.structs.replace(entry, role=role))
 
 
-put = operation(put_in)
-
-
 @operation
 def create(writer: Writer, draft: Draft, name: str, desc: Desc) -> None:
     """Add a tensor of zeros, writing only where the file has held something before."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 from mmstore.errors import BusyError
+from mmstore.memory.interrupts import interrupting
 from mmstore.native.draft import Draft
 
 # The outermost drafts that belong to this thread or task, and to the helpers that it starts.
@@ -38,8 +39,10 @@ def check_turn(drafts: Sequence[Draft], name: str) -> None:
             f"{name}: another task of this thread has a transaction open, and "
             "this change would share its fate. Do not await inside a transaction"
         )
-    if drafts and not drafts[-1].is_open:
-        raise BusyError(
-            f"{name}: the store is in the middle of a change, which this one has "
-            "interrupted. In a signal handler, set a flag or raise, and save afterwards"
-        )
+    check_not_interrupting(drafts, name)
+
+
+def check_not_interrupting(drafts: Sequence[Draft], name: str) -> None:
+    """Raise `BusyError` if the innermost draft is being changed or committed."""
+    if drafts and not (drafts[-1].is_open or drafts[-1].has_ended):
+        raise interrupting(name, "the store")

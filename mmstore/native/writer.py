@@ -121,6 +121,11 @@ class Writer(Reader):
 
     def check_open(self) -> None:
         """Raise unless the store can be changed."""
+        if self.journal.in_doubt:  # as it also is during a commit that is going well
+            turns.check_not_interrupting(tuple(self._drafts), self.image.name)
+        self._check_sound()
+
+    def _check_sound(self) -> None:
         with FORK_GUARD:  # `compact` swaps the image under it
             if cause := self.image.why_read_only():
                 raise UnsupportedError(f"cannot change the store: {cause}")
@@ -273,7 +278,7 @@ class Writer(Reader):
         return draft
 
     def _keep(self, draft: Draft) -> bool:
-        self.check_open()
+        self._check_sound()
         if not self._drafts or self._drafts[-1] is not draft:
             raise UnsupportedError(
                 f"{self.image.name}: two transactions of one thread overlapped, so both "
