@@ -50,6 +50,7 @@ CASES = [
     Case("224x224 images, nhwc to nchw", PHOTOS, 32, layout="nhwc"),
 ]
 Pass = Callable[[], Iterator[Any]]
+_ONE_CORE_BYTES = 512 << 10  # a larger batch gets more cores, so the bare loop does not bound it
 _AHEAD_BYTES = 6144  # of rows that the bare loop asks for before it needs them
 
 
@@ -67,7 +68,8 @@ def main(args: argparse.Namespace) -> None:
         "and labels become int64. Read too is the ratio when the loop also finds the maximum of "
         "each batch, as a NumPy array. Fixed is mmstore's time for rows of one element: the "
         "shuffle and the interpreter. Bare is a compiled loop on one core that gathers and casts "
-        "a whole pass with no Python, and Limit the ratio that those two leave.",
+        "a whole pass with no Python, and Limit the ratio that those two leave. These three are "
+        "given for the batches that stay on one core.",
     )
     ratios = []
     for case in CASES:
@@ -78,7 +80,9 @@ def main(args: argparse.Namespace) -> None:
             theirs = min(seconds["indexing"], seconds["take"])
             read = min(seconds["indexing, read"], seconds["take, read"]) / seconds["mmstore, read"]
             cells = [*_microseconds(ours, theirs), f"{theirs / ours:.2f}", f"{read:.2f}"]
-            cells += [*_microseconds(fixed, bare), f"{theirs / (fixed + bare):.2f}"]
+            bound = [*_microseconds(fixed, bare), f"{theirs / (fixed + bare):.2f}"]
+            is_on_one_core = 4 * case.size * math.prod(case.shape[1:]) < _ONE_CORE_BYTES
+            cells += bound if is_on_one_core else [""] * len(bound)
             table.row(case.name, case.size, *cells, seconds=seconds)
             ratios.append(theirs / ours)
     if ratios:
