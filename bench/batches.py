@@ -23,6 +23,7 @@ import mmstore as mm
 from bench import report
 from bench.timing import best_seconds
 from mmstore.kernels.cpu import machine
+from mmstore.kernels.cpu.gather import _MIN_SHARED_BYTES
 
 
 class Case(NamedTuple):
@@ -50,7 +51,6 @@ CASES = [
     Case("224x224 images, nhwc to nchw", PHOTOS, 32, layout="nhwc"),
 ]
 Pass = Callable[[], Iterator[Any]]
-_ONE_CORE_BYTES = 512 << 10  # a larger batch gets more cores, so the bare loop does not bound it
 _AHEAD_BYTES = 6144  # of rows that the bare loop asks for before it needs them
 
 
@@ -76,13 +76,15 @@ def main(args: argparse.Namespace) -> None:
         if args.only in case.name:
             with tempfile.TemporaryDirectory(dir=args.directory) as directory:
                 seconds = _measure(case, Path(directory), args.rounds)
-            ours, fixed, bare = seconds["mmstore"], seconds["fixed"], seconds["bare"]
+            ours = seconds["mmstore"]
             theirs = min(seconds["indexing"], seconds["take"])
             read = min(seconds["indexing, read"], seconds["take, read"]) / seconds["mmstore, read"]
             cells = [*_microseconds(ours, theirs), f"{theirs / ours:.2f}", f"{read:.2f}"]
-            bound = [*_microseconds(fixed, bare), f"{theirs / (fixed + bare):.2f}"]
-            is_on_one_core = 4 * case.size * math.prod(case.shape[1:]) < _ONE_CORE_BYTES
-            cells += bound if is_on_one_core else [""] * len(bound)
+            if "bare" in seconds:
+                fixed, bare = seconds["fixed"], seconds["bare"]
+                cells += [*_microseconds(fixed, bare), f"{theirs / (fixed + bare):.2f}"]
+            else:
+                cells += [""] * 3
             table.row(case.name, case.size, *cells, seconds=seconds)
             ratios.append(theirs / ours)
     if ratios:
@@ -124,13 +126,14 @@ def _measure(case: Case, directory: Path, rounds: int) -> dict[str, float]:
     calls: dict[str, Callable[[], object]]
     calls = {name: functools.partial(_drain, start) for name, start in passes.items()}
     calls |= {f"{name}, read": functools.partial(_read, start) for name, start in passes.items()}
-    single = [np.zeros(length, desc.dtype) for desc in descs]
-    calls["fixed"] = functools.partial(_drain, _with_mmstore(case, single))
+    if 4 * case.size * math.prod(case.shape[1:]) < _MIN_SHARED_BYTES:  # so it stays on one core
+        single = [np.zeros(length, desc.dtype) for desc in descs]
+        calls["fixed"] = functools.partial(_drain, _with_mmstore(case, single))
+        rows = arrays[0].reshape(length, -1)
+        # Two in turn, since a loop still holds one batch while the next is made.
+        outputs = mm.zeros(mm.Desc((2 * case.size, rows.shape[1]))).numpy()
+        calls["bare"] = functools.partial(_bare_pass, rows, rng.permutation(length), outputs)
     count = math.ceil(length / case.size)
-    rows = arrays[0].reshape(length, -1).view(f"u{arrays[0].itemsize}")  # Numba has no float16
-    # Two in turn, since a loop still holds one batch while the next is made.
-    outputs = mm.zeros(mm.Desc((2 * case.size, rows.shape[1]))).numpy()
-    calls["bare"] = functools.partial(_bare_pass, rows, rng.permutation(length), outputs)
     return {name: time / count for name, time in best_seconds(calls, rounds).items()}
 
 

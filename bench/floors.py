@@ -34,14 +34,7 @@ class Floors:
                 os.pwrite(descriptor, pieces[0, : min(size, nbytes - at)], at)
 
         def stage(size: int, descriptor: int) -> None:
-            def work(piece: np.ndarray) -> None:
-                for at in starts:
-                    (held := piece[: nbytes - at])[:] = source[at : at + size]
-                    xxhash.xxh3_64_digest(held)
-                    os.pwrite(descriptor, held, at)
-
-            starts = iter(range(0, nbytes, size))
-            list(self._pool.map(work, pieces[:, :size]))
+            _write_staged(self._pool, source, pieces[:, :size], descriptor)
 
         def hash_beside(descriptor: int) -> None:
             hashed = self._pool.submit(xxhash.xxh3_64_digest, source)
@@ -76,19 +69,13 @@ class Floors:
     def durable(self, nbytes: int) -> list[Turn]:
         def replace(slots: np.ndarray) -> None:
             # A direct write needs aligned memory, which a tensor's is not.
-            def work(slot: np.ndarray) -> None:
-                for at in starts:
-                    (held := slot[: source.size - at])[:] = source[at : at + _BLOCK]
-                    xxhash.xxh3_64_digest(held)
-                    os.pwrite(file.fileno(), held, at)
-
-            starts, direct = iter(range(0, nbytes, _BLOCK)), os.O_WRONLY | os.O_DIRECT
+            direct = os.O_WRONLY | os.O_DIRECT
             with (
                 open(os.open(self._path, direct | os.O_CREAT), "wb", 0) as file,
                 ThreadPoolExecutor(len(slots)) as pool,
             ):
                 os.posix_fallocate(file.fileno(), 0, source.size)
-                list(pool.map(work, slots))
+                _write_staged(pool, source, slots, file.fileno())
                 os.fsync(file.fileno())
             self._path.rename(renamed)
             disk.fsync(renamed.parent)
@@ -145,6 +132,21 @@ class Floors:
             Turn("floor", f"XXH3, then {way}", lambda copy=copy: (hash_all(), copy()))
             for way, copy in copies.items()
         ]
+
+
+def _write_staged(
+    pool: ThreadPoolExecutor, source: np.ndarray, slots: np.ndarray, descriptor: int
+) -> None:
+    """Copy, hash and write `source`, with a thread for each row of `slots`."""
+
+    def work(slot: np.ndarray) -> None:
+        for at in starts:
+            (held := slot[: source.size - at])[:] = source[at : at + slot.size]
+            xxhash.xxh3_64_digest(held)
+            os.pwrite(descriptor, held, at)
+
+    starts = iter(range(0, source.size, slots.shape[1]))
+    list(pool.map(work, slots))
 
 
 def _quickest_hash(data: np.ndarray) -> int:
