@@ -1,8 +1,8 @@
 """The way out of a file: blocks read on several threads, and hashed while they are in the cache."""
 
+import functools
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +10,17 @@ import xxhash
 
 from mmstore.layout.dtypes import Array
 from mmstore.memory import leases, uncached
-from mmstore.memory.bulk import BULK, Copy, Hash, copy_for, hash_for
+from mmstore.memory.bulk import BULK, Copy, Hash, copy_briefly, copy_for, hash_for
 from mmstore.memory.files import PAGE
 from mmstore.memory.view import Range, Readable, Stored, address, bytes_at
-from mmstore.memory.workers import CHUNK, run_all, threads_for
+from mmstore.memory.workers import BRIEF, CHUNK, run_all, threads_for
 
 _PIECE = 512 << 10  # small enough to be hashed from the L2 cache
 _LONG = 4 * CHUNK  # a batch of a large load; between two, Python runs from a cold cache
 _LARGE = 16 * _LONG
+# Mapped pages count as the process's memory. So many bytes are being read, and as many have been.
+_MAPPED = 32 << 20
+_KEPT_WHOLE = 128 << 20  # bytes that may stay mapped from the check to the copy
 _QUICK = 128 << 10  # bytes in a block, from which our own hash is the faster
 _TINY = 16 << 10  # mean bytes in a block, below which a call for each costs more than a copy
 
@@ -90,53 +93,62 @@ def read_all(
     may_lease = total >= BULK and any(leases.is_leasable(batch.source) for batch in batches)
     # `torch.save` on another thread would wait for the lease with the GIL, which giving way needs.
     may_lease = may_lease and not (is_foreign and threading.active_count() > 1)
-    if check_first and (damaged := _sweep(batches, total, None, may_lease, verify=True)):
-        return damaged
-    copy = copy_for(total) if any(block.out for block in blocks) else None
-    return _sweep(batches, total, copy, may_lease, verify=not check_first)
+    is_kept = check_first and sum([batch.stop - batch.start for batch in batches]) <= _KEPT_WHOLE
+    lease = leases.Lease(_KEPT_WHOLE if is_kept else _MAPPED)
+    sweep = functools.partial(_sweep, batches, total, lease if may_lease else None)
+    aside = may_lease and leases.runs_handlers()
+    try:
+        damaged = sweep(None, verify=True, aside=aside) if check_first else set()
+        if not damaged:
+            copy = copy_for(total) if any(block.out for block in blocks) else None
+            damaged = sweep(copy, verify=not check_first, aside=aside)
+        lease.release()
+    except BaseException:
+        lease.release()  # Ctrl-C may have cut a release short, and tracebacks can live long
+        raise
+    return damaged
 
 
 def _sweep(
-    batches: list[_Batch], total: int, copy: Copy | None, may_lease: bool, *, verify: bool
+    batches: list[_Batch],
+    total: int,
+    lease: leases.Lease | None,
+    copy: Copy | None,
+    *,
+    verify: bool,
+    aside: bool,
 ) -> set[Any]:
+    """Make one pass. With `aside` the lease is held only by other threads than the caller's."""
     damaged: set[Any] = set()
-    held: list[leases.Lease] = []
-    quick = hash_for(total) if may_lease and not copy else None
-    ahead = uncached.ReadAhead([batch[:3] for batch in batches])
-    share = leases.MOST_MAPPED // (threads := threads_for(total))
+    quick = hash_for(total) if lease and not copy else None
+    ahead, threads = uncached.ReadAhead([batch[:3] for batch in batches]), threads_for(total)
     if total >= _LARGE and not ahead.is_needed:
         blocks = [block for batch in batches for block in batch.blocks]
-        batches = list(_batches(blocks, min(_LONG, share)))
+        batches = list(_batches(blocks, min(_LONG, _MAPPED // threads)))
 
-    @contextmanager
-    def start_worker() -> Iterator[Callable[[_Batch], None]]:
-        def work(batch: _Batch) -> None:
-            source, start, stop, members = batch
-            if not ahead.advance():
-                return
-            at = lease.locate(source, start, stop) if may_lease else None
-            if at is None and batch.is_crowded():
-                source.read_into(joined := np.empty(stop - start, np.uint8), start)
-                at = address(joined)
-            if at is not None:
-                damaged.update(_take(batch, at, copy, verify, quick))
-                return
-            if ahead.is_needed:
-                uncached.cache(source, start, stop)
-            damaged.update(b.key for b in members if not _read(b, scratch, bool(copy), verify))
+    def work(scratch: Array, batch: _Batch) -> None:
+        def take(at: int) -> None:
+            damaged.update(_take(batch, at, copy, verify, quick))
 
-        scratch = new_scratch()
-        held.append(lease := leases.Lease(share))
-        with lease:
-            yield work
+        source, start, stop, members = batch
+        if not ahead.advance() or (lease and lease.read(source, start, stop, take)):
+            return
+        if batch.is_crowded():
+            source.read_into(joined := np.empty(stop - start, np.uint8), start)
+            take(address(joined))
+            return
+        if ahead.is_needed:
+            uncached.cache(source, start, stop)
+        damaged.update(b.key for b in members if not _read(b, scratch, bool(copy), verify))
 
-    aside = may_lease and leases.runs_handlers()
-    try:
-        ahead.beside(lambda: run_all(start_worker, batches, threads), aside=aside)
-    except BaseException:
-        for lease in held:  # Ctrl-C may have cut a release short, and tracebacks can live long
-            lease.release()
-        raise
+    def read() -> None:
+        try:
+            run_all(lambda: functools.partial(work, new_scratch()), batches, threads)
+        finally:
+            if lease and aside:
+                lease.release()
+
+    ahead.beside(read, aside=aside)
     return damaged
 
 
@@ -147,7 +159,7 @@ def _take(batch: _Batch, at: int, copy: Copy | None, verify: bool, quick: Hash |
         start -= first
         if not (verify and expected):
             if copy and out:
-                copy(out, at + start, nbytes)
+                (copy if nbytes > BRIEF else copy_briefly)(out, at + start, nbytes)
             continue
         if copy and out:
             found = _copy_and_hash(copy, out, at + start, data[start : start + nbytes])
@@ -162,7 +174,7 @@ def _take(batch: _Batch, at: int, copy: Copy | None, verify: bool, quick: Hash |
 
 def _copy_and_hash(copy: Copy, out: int, at: int, data: memoryview) -> str:
     if len(data) <= _PIECE:
-        copy(out, at, len(data))
+        (copy if len(data) > BRIEF else copy_briefly)(out, at, len(data))
         return xxhash.xxh3_64_hexdigest(data)
     hasher = xxhash.xxh3_64()
     for done in range(0, len(data), _PIECE):

@@ -22,6 +22,9 @@ _SHARES = 2  # for each thread at least, so that a slow one does not keep the ot
 
 _copied = 0  # in bulk, by this process
 
+copy_briefly = ctypes.PyDLL(None).memmove  # keeps the GIL, which would take longer to get back
+copy_briefly.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
 
 def copy_for(nbytes: int) -> Copy:
     """Return the best copy for the pieces of a transfer of `nbytes`, none of which may overlap."""

@@ -10,19 +10,19 @@ import os
 import signal
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Self, TypeGuard
+from typing import TypeGuard
 
 from mmstore.memory import advice
-from mmstore.memory.files import LIBC, File
+from mmstore.memory.files import LIBC, PAGE, File
 from mmstore.memory.images import Image
-from mmstore.memory.locks import FORK_GUARD
-from mmstore.memory.view import Readable
+from mmstore.memory.locks import FORK_GUARD, as_ranges, merged
+from mmstore.memory.view import Range, Readable
 from mmstore.memory.windows import Window
 
 # ext4, XFS, Btrfs, tmpfs and overlayfs. On a network's file system a writer need not ask us.
 _LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630)
-MOST_MAPPED = 64 << 20  # by all threads, or what has been read would count as the process's memory
 # The signals at which programs save. Asking about all would take a twentieth of a small load.
 _WARNINGS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2")
 
@@ -47,48 +47,65 @@ def runs_handlers() -> bool:
 
 
 class Lease:
-    """One thread's hold on one file at a time, of which it keeps `share` bytes mapped.
+    """A load's hold on the file that it has come to, which its threads share.
 
     There is none on a file that belongs to another user, or that anyone has open for writing.
+    Up to `kept` bytes stay mapped after they have been read.
     """
 
-    def __init__(self, share: int) -> None:
-        self._share = share
-        self._source: Readable | None = None
+    def __init__(self, kept: int) -> None:
+        self._kept, self._turn = kept, threading.Lock()
+        self._holds: list[_Hold] = []  # the last, and earlier ones that a thread is still reading
+
+    def read(self, source: Readable, start: int, stop: int, use: Callable[[int], object]) -> bool:
+        """Call `use` with the address of some bytes, or return `False` if they must be read."""
+        with self._turn:
+            if (hold := next((h for h in self._holds if h.source is source), None)) is None:
+                self._holds.append(hold := _Hold(source))
+                self._give_way()
+                with suppress(OSError):
+                    hold.take()
+            hold.readers += 1
+        try:
+            if (at := hold.locate(start, stop)) is not None:
+                use(at)
+                hold.finish(start, stop, self._kept)
+            return at is not None
+        finally:
+            with self._turn:
+                hold.readers -= 1
+                self._give_way()
+
+    def release(self) -> None:
+        """Let writers in. No thread may be reading."""
+        for hold in self._holds:
+            hold.release()
+        self._holds = []
+
+    def _give_way(self) -> None:
+        for hold in [hold for hold in self._holds if not hold.readers]:
+            if hold is not self._holds[-1]:
+                hold.release()
+                self._holds.remove(hold)
+            elif hold.is_over:
+                hold.release()  # it stays in the list, so that the file is not leased again
+
+
+class _Hold:
+    """The lease on one file, and the window through which `readers` threads are reading it."""
+
+    def __init__(self, source: Readable) -> None:
+        self.source, self.readers, self.is_over = source, 0, False
+        self._base = 0
         self._file: File | None = None
         self._window: Window | None = None
-        self._mapped = 0  # bytes, since the window was last emptied
+        self._finished: set[Range] = set()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
-    def locate(self, source: Readable, start: int, stop: int) -> int | None:
-        """Return the address of some bytes, good until the next call, or `None`: read them."""
-        if source is not self._source:
-            self.release()
-            self._source = source
-            if is_leasable(source):
-                with suppress(OSError):
-                    self._take(source.file)
-        file, window = self._file, self._window
-        if file and window and isinstance(source, Image):
-            if self._mapped + stop - start > self._share:
-                window.forget_writes(0, window.stop)
-                self._mapped = 0
-            start, stop = source.base + start, source.base + stop
-            self._mapped += stop - start
-            # Mapping the pages now turns a read error into a refusal, where a fault would kill.
-            is_there = stop <= window.stop and advice.populate(window.address(start), stop - start)
-            if is_there and fcntl.fcntl(file.fd, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
-                return window.address(start)
-        self.release()
-        return None
-
-    def _take(self, file: File) -> None:
-        status = (ctypes.c_ulong * 32)()
+    def take(self) -> None:
+        status, source = (ctypes.c_ulong * 32)(), self.source
+        if not is_leasable(source):
+            return
+        file, self._base = source.file, source.base
         if LIBC.fstatfs(file.fd, status) or status[0] not in _LOCAL:
             return
         # This fails under `mlockall`, where a window would be a copy of all of the file.
@@ -105,13 +122,33 @@ class Lease:
             self._window = window = Window(file, 0, size, shared=False)
             advice.prefer_large_pages(window.address(0), size)
 
+    def locate(self, start: int, stop: int) -> int | None:
+        """Return the address of some bytes, or `None` from now on, as when a writer is waiting."""
+        file, window, start, stop = self._file, self._window, self._base + start, self._base + stop
+        if file and window and not self.is_over:
+            # Mapping the pages now turns a read error into a refusal, where a fault would kill.
+            is_there = stop <= window.stop and advice.populate(window.address(start), stop - start)
+            if is_there and fcntl.fcntl(file.fd, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
+                return window.address(start)
+        self.is_over = True
+        return None
+
+    def finish(self, start: int, stop: int, kept: int) -> None:
+        """Say that some bytes have been read, and unmap all that have if they pass `kept`."""
+        self._finished.add((self._base + start, self._base + stop))
+        finished = self._finished.copy()  # other threads add to it
+        if self._window and sum([stop - start for start, stop in finished]) > kept:
+            self._finished -= finished
+            # With the padding between them, since each call interrupts every core.
+            for start, stop in merged(as_ranges(list(finished)), least_gap=PAGE).tolist():
+                self._window.forget_writes(start, stop)
+
     def release(self) -> None:
-        """Let writers in. The same file is not leased again."""
         if file := self._file:
             with suppress(OSError, ValueError):  # closing is not enough if a new child has a copy
                 fcntl.fcntl(file.fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
             file.close()
-        self._file, self._window, self._mapped = None, None, 0
+        self._file = self._window = None
 
 
 def _close_in_child() -> None:

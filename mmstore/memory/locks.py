@@ -180,7 +180,8 @@ class Pins:
         """Unpin all but the views and `kept`, which is remembered. What stays must be pinned."""
         with FORK_GUARD:
             if kept is not None:
-                self._kept = merged(kept, _MAX_PINS)
+                # A writer takes only whole pages, and each gap costs a call.
+                self._kept = merged(kept, _MAX_PINS, least_gap=PAGE)
             if self._file and self._kept is not None:
                 ranges = self._kept
                 if self._views:
@@ -194,7 +195,7 @@ def as_ranges(pairs: list[Range]) -> Array:
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
-def merged(ranges: Array, limit: int | None = None) -> Array:
+def merged(ranges: Array, limit: int | None = None, *, least_gap: int = 1) -> Array:
     """Return sorted, disjoint ranges that cover `ranges`, closing small gaps to meet `limit`.
 
     >>> merged(as_ranges([(9, 12), (0, 4), (2, 6), (20, 21)]), 2).tolist()
@@ -205,7 +206,7 @@ def merged(ranges: Array, limit: int | None = None) -> Array:
         return ranges
     starts, stops = np.sort(ranges[:, 0]), np.sort(ranges[:, 1])
     widths = starts[1:] - stops[:-1]
-    cuts = np.flatnonzero(widths > 0)
+    cuts = np.flatnonzero(widths >= least_gap)
     if limit and len(cuts) >= limit:
         cuts = np.sort(cuts[np.argpartition(-widths[cuts], limit - 1)[: limit - 1]])
     return np.column_stack([starts[np.append(0, cuts + 1)], stops[np.append(cuts, -1)]])

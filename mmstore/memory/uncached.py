@@ -18,7 +18,7 @@ from mmstore.memory.files import LIBC, PAGE, File, round_up
 from mmstore.memory.images import Image
 from mmstore.memory.view import Readable
 from mmstore.memory.windows import Window
-from mmstore.memory.workers import CHUNK, run_all, threads_for
+from mmstore.memory.workers import CHUNK, readers_for, run_all
 
 Span: TypeAlias = tuple[Readable, int, int]  # from a start to a stop
 
@@ -97,7 +97,7 @@ class ReadAhead:
 
         `aside` asks for it to be called on another thread even if they are.
         """
-        threads = threads_for(self._nbytes, waiting=True)
+        threads = readers_for(self._nbytes)
 
         def read_and_stop() -> None:
             try:
@@ -138,8 +138,7 @@ def head_start(image: Image, end: int) -> Iterator[None]:
     """Have the disk deliver the first of `end` bytes, while a block prepares to read them all."""
     stop, helper = min(end, _HEAD_START), None
     is_worth_it = stop >= 2 * CHUNK and type(image) is Image and not sys.is_finalizing()
-    # Asking maps an image, and a fill from a mapped one must look for overlaps. So ask another.
-    if is_worth_it and is_on_disk(Image(image.file, base=image.base), 0, stop):
+    if is_worth_it and is_on_disk(image, 0, stop):
         helper = threading.Thread(target=_fetcher(image, 0, stop), name="mmstore-io")
         with suppress(RuntimeError):  # as in an atexit handler
             helper.start()
@@ -162,9 +161,9 @@ def _fetcher(image: Image, start: int, stop: int) -> Callable[[], object]:
 
 def _is_cached(image: Image, start: int, nbytes: int) -> bool:
     # The middle, since the kernel reads ahead from wherever a header or a neighbour ended.
-    middle, _window = image.locate(start + nbytes // 2, nbytes // 2)
-    count = min(_SAMPLE, nbytes // 2 // mmap.PAGESIZE)
-    resident = ctypes.create_string_buffer(count)
-    first = ctypes.c_void_p(middle - middle % mmap.PAGESIZE)
-    failed = LIBC.mincore(first, ctypes.c_size_t(count * mmap.PAGESIZE), resident)
+    middle, count = image.base + start + nbytes // 2, min(_SAMPLE, nbytes // 2 // mmap.PAGESIZE)
+    # Not the image's own window, since a fill from a mapped image must look for overlaps.
+    window = Window(image.file, middle, middle + count * mmap.PAGESIZE, shared=False)
+    resident, first = ctypes.create_string_buffer(count), window.address(window.start)
+    failed = LIBC.mincore(ctypes.c_void_p(first), ctypes.c_size_t(count * mmap.PAGESIZE), resident)
     return bool(failed) or any(page & 1 for page in resident.raw)

@@ -15,17 +15,33 @@ T = TypeVar("T")
 Work: TypeAlias = Callable[[T], object]
 
 CHUNK = 4 << 20  # bytes in one piece: large enough that the GIL does not show
-_MAX_THREADS = 8  # enough to fill a disk's queue or the memory bus
+BRIEF = 64 << 10  # bytes that are copied in less time than another thread takes to wake
+_MAX_THREADS = 8  # enough to fill the memory bus, or a disk's queue of reads
+_MAX_WRITERS = 12
 _M_ARENA_MAX = -8
 
 
-def threads_for(nbytes: int, *, waiting: bool = False) -> int:
-    """Return how many threads should move `nbytes`. Those `waiting` on a disk need no core."""
+def threads_for(nbytes: int) -> int:
+    """Return how many threads should move `nbytes` in memory."""
+    return _at_most(min(_MAX_THREADS, usable_cores()), nbytes)
+
+
+def readers_for(nbytes: int) -> int:
+    """Return how many threads should wait for the disk to deliver `nbytes`. They need no core."""
+    # None has its first chunk until nearly all have, so each has many.
+    return _at_most(min(_MAX_THREADS, max(2, nbytes // (8 * CHUNK))), nbytes)
+
+
+def writers_for(nbytes: int) -> int:
+    """Return how many threads should write `nbytes` past the page cache."""
+    # The disk needs a full queue even while some of them are staging their next chunk.
+    return _at_most(min(_MAX_WRITERS, max(2, nbytes // (3 * CHUNK))), nbytes)
+
+
+def _at_most(threads: int, nbytes: int) -> int:
     if sys.is_finalizing():  # a new thread would never start
         return 1
-    # The disk is idle while all prepare their first chunk or finish their last, so each has many.
-    most = max(2, nbytes // (8 * CHUNK)) if waiting else usable_cores()
-    return max(1, min(nbytes // CHUNK, _MAX_THREADS, most))
+    return max(1, min(nbytes // CHUNK, threads))
 
 
 def share_one_heap() -> None:

@@ -14,13 +14,12 @@ from mmstore.memory.advice import prefer_large_pages
 from mmstore.memory.files import PAGE, Bytes, File, round_up
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import CPU, address
-from mmstore.memory.workers import CHUNK, run_all, threads_for
+from mmstore.memory.workers import BRIEF, CHUNK, run_all, threads_for, writers_for
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
 _PIECE = 512 << 10  # stays in the L2 cache from its copy, through its hash, to its write
 _AMD_PIECE = 2 << 20  # Zen's L3 is fast enough, and the file is then cached in large pages
 _DIRECT_PIECE = 4 << 20
-_BRIEF = 64 << 10  # bytes that are copied in less time than another thread takes to wake
 _ZEROS = np.zeros(PAGE, np.uint8)
 
 
@@ -74,7 +73,7 @@ def write_runs(
     bypass = (
         target.direct() if isinstance(target, File) and direct and total >= _DIRECT_FROM else None
     )
-    threads = threads_for(total, waiting=bypass is not None) if is_file else 1
+    threads = writers_for(total) if bypass else threads_for(total) if is_file else 1
     room = _DIRECT_PIECE if bypass else _AMD_PIECE if threads > 1 and is_amd() else _PIECE
 
     def write(chunk: _Chunk, slot: Array, grain: int) -> None:
@@ -98,8 +97,8 @@ def write_runs(
         _write_from_gpu(runs, block, lambda chunk, slot: write(chunk, slot, 1), threads)
     else:
         # Where two chunks meet, the page cache is filled with small pages.
-        limit = 2 * CHUNK if is_file and not bypass else CHUNK
-        run_all(start_worker, _chunks(_blocks(runs, block), limit, 2 * CHUNK), threads)
+        limit = CHUNK if bypass or not is_file else 4 * CHUNK if threads == 2 else 2 * CHUNK
+        run_all(start_worker, _chunks(_blocks(runs, block), limit, max(limit, 2 * CHUNK)), threads)
     return ["".join(run) for run in sums]
 
 
@@ -118,7 +117,7 @@ class _Stage:
     def add(self, part: Any, hasher: "xxhash.xxh3_64 | None" = None) -> None:
         """Take an array, or pass over what a GPU has already put in the slot."""
         is_here = isinstance(part, np.ndarray)
-        if hasher and is_here and part.size <= min(_BRIEF, self._room - self._filled):
+        if hasher and is_here and part.size <= min(BRIEF, self._room - self._filled):
             held = self._slot.data[self._filled : self._filled + part.size]
             held[:] = part.data  # NumPy would hand over the GIL
             hasher.update(held)

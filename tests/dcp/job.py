@@ -136,7 +136,7 @@ class Job:
             counts.append(len(out))
             read(file, out, offset)
 
-        unmapped = mock.patch.object(Lease, "locate", return_value=None)  # so that all is counted
+        unmapped = mock.patch.object(Lease, "read", return_value=False)  # so that all is counted
         with mock.patch.object(File, "read_into", counted), unmapped:
             self.load(state, "tensors")
         needed = state["tensors"]["large"].to_local().nbytes

@@ -17,6 +17,7 @@ import mmstore as mm
 from mmstore.kernels.cpu import processor
 from mmstore.memory import blocks, bulk, leases
 from mmstore.memory.files import File
+from mmstore.memory.images import Image
 from tests.memory.streams import run_python
 
 RANDOM = np.random.default_rng(0)
@@ -42,13 +43,13 @@ def mapped(path, monkeypatch):
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         except OSError:
             pytest.skip("this file system has no leases")
-    answers, locate = [], leases.Lease.locate
+    answers, read = [], leases.Lease.read
 
     def recorded(*arguments):
-        answers.append((at := locate(*arguments)) is not None)
-        return at
+        answers.append(is_mapped := read(*arguments))
+        return is_mapped
 
-    monkeypatch.setattr(leases.Lease, "locate", recorded)
+    monkeypatch.setattr(leases.Lease, "read", recorded)
     return answers
 
 
@@ -105,7 +106,7 @@ def test_a_file_that_is_truncated_during_a_load_is_an_error_and_no_crash(path, m
     code = """
         import os, subprocess, sys, time, mmstore as mm
         from mmstore.memory import blocks, leases
-        path, take, lease = sys.argv[1], blocks._take, leases.Lease._take
+        path, take, lease = sys.argv[1], blocks._take, leases._Hold.take
         def take_late(*arguments):
             writer = subprocess.Popen([sys.executable, "-c", f"open({path!r}, 'wb')"])
             while writer.poll() is None and "BREAKING" not in open("/proc/locks").read():
@@ -114,7 +115,7 @@ def test_a_file_that_is_truncated_during_a_load_is_an_error_and_no_crash(path, m
         if sys.argv[2] == "in a batch":
             blocks._take = take_late
         else:
-            leases.Lease._take = lambda *arguments: (os.truncate(path, 9000), lease(*arguments))
+            leases._Hold.take = lambda *arguments: (os.truncate(path, 9000), lease(*arguments))
         read = mm.memory.files.File.read_into
         def read_late(file, out, offset):
             if offset > 4 << 20 and len(out) > 1 << 16:
@@ -259,15 +260,65 @@ def test_a_fault_in_the_quick_hash_cannot_make_a_good_file_damaged(path, mapped,
     assert same(mm.load(path, into=blank(FEW)), FEW) and asked
 
 
-def test_what_has_been_read_does_not_stay_mapped(path, mapped, monkeypatch):
-    def resident():
-        entries = Path("/proc/self/smaps").read_text().split(str(path))[1:]
-        return sum(int(entry.split("Rss:")[1].split()[0]) << 10 for entry in entries)
+def resident(path):
+    entries = Path("/proc/self/smaps").read_text().split(str(path))[1:]
+    return sum(int(entry.split("Rss:")[1].split()[0]) << 10 for entry in entries)
 
-    mm.save({"a": np.ones(64 << 20, np.uint8)}, path, sync=False)
+
+@pytest.mark.parametrize("way", ["new", "into, too large to keep", "into"])
+def test_what_has_been_read_stays_mapped_only_for_the_copy_after_a_check(
+    path, mapped, monkeypatch, way
+):
+    mm.save(state := MANY | {"a": np.ones(42 << 20, np.uint8)}, path, sync=False)
     sizes, take = [], blocks._take
-    monkeypatch.setattr(leases, "MOST_MAPPED", 10 << 20)
+    monkeypatch.setattr(blocks, "_MAPPED", 6 << 20)
+    monkeypatch.setattr(blocks, "_KEPT_WHOLE", (64 if way == "into" else 60) << 20)
     monkeypatch.setattr(blocks, "threads_for", lambda _: 1)
-    monkeypatch.setattr(blocks, "_take", lambda *a: sizes.append(resident()) or take(*a))
-    mm.load(path)
-    assert 8 << 20 <= max(sizes) <= 10 << 20  # two batches, and the large pages at their ends
+    monkeypatch.setattr(blocks, "_take", lambda *a: sizes.append(resident(path)) or take(*a))
+    monkeypatch.setattr(leases, "runs_handlers", lambda: False)
+    assert same(mm.load(path, into=None if way == "new" else blank(state)), state)
+    if way == "into":
+        assert min(sizes[len(sizes) // 2 :]) > 62 << 20
+    else:  # what is kept, one batch, and the large pages at their ends
+        assert 8 << 20 <= max(sizes) <= 18 << 20
+
+
+def test_a_writer_waits_for_the_last_thread_that_reads_the_mapping(path, mapped):
+    def while_one_reads(_):
+        writer.start()
+        while "BREAKING" not in Path("/proc/locks").read_text():
+            time.sleep(0.001)
+        assert not lease.read(image, 0, 8, pytest.fail)  # as another thread would ask
+        assert holds_a_lease(path) and writer.is_alive()
+
+    path.write_bytes(bytes(8))
+    image, lease = Image(File.open(str(path), os.O_RDONLY)), leases.Lease(0)
+    writer = threading.Thread(target=path.write_bytes, args=[b"12345678"])
+    assert lease.read(image, 0, 8, while_one_reads) and not holds_a_lease(path)
+    writer.join()
+    assert not lease.read(image, 0, 8, pytest.fail)
+
+
+def test_a_file_is_let_go_once_all_threads_have_moved_on_to_another(path, mapped):
+    def held():
+        return [holds_a_lease(each) for each in paths]
+
+    paths, lease, seen = [path.with_name(name) for name in "ab"], leases.Lease(0), []
+    for each in paths:
+        each.write_bytes(bytes(8))
+    a, b = (Image(File.open(str(each), os.O_RDONLY)) for each in paths)
+    lease.read(a, 0, 8, lambda _: lease.read(b, 0, 8, lambda _: seen.append(held())))
+    seen.append(held())
+    lease.read(a, 0, 8, lambda _: seen.append(held()))
+    lease.release()
+    assert [*seen, held()] == [[True, True], [False, True], [True, False], [False, False]]
+
+
+def test_no_lease_is_held_between_two_passes_where_a_handler_may_run(path, mapped, monkeypatch):
+    mm.save(MANY, path, sync=False)
+    between, copy_for = [], blocks.copy_for
+    monkeypatch.setattr(leases, "runs_handlers", lambda: True)
+    monkeypatch.setattr(
+        blocks, "copy_for", lambda total: between.append(holds_a_lease(path)) or copy_for(total)
+    )
+    assert same(mm.load(path, into=blank(MANY)), MANY) and all(mapped) and between == [False]

@@ -66,20 +66,27 @@ def test_the_writer_finds_every_pin(file):
     first.hold_all()
     assert lock.pinned() == [(PAGE, FOREVER)]
     second.hold_all()
-    first.narrow(as_ranges([(5000, 6000), (9000, 9100)]))
-    second.narrow(as_ranges([(5500, 7000), (4500, 4600)]))
+    first.narrow(as_ranges([(9000, 10_000), (20_000, 20_100)]))
+    second.narrow(as_ranges([(9500, 11_000), (4500, 4600)]))
     found = merged(as_ranges(lock.pinned())).tolist()
-    assert found == [[4500, 4600], [5000, 7000], [9000, 9100]]
+    assert found == [[4500, 4600], [9000, 11_000], [20_000, 20_100]]
     del first, second
     assert lock.pinned() == []
 
 
 def test_many_ranges_become_a_few_dozen_pins(file):
     lock, pins = WriterLock(file), Pins(file)
-    wanted = [(start, start + 3) for start in range(PAGE, 50_000, 7)]
+    wanted = [(start, start + 3) for start in range(PAGE, 5_000_000, 7000)]
     pins.hold_all()
     pins.narrow(as_ranges(wanted))
     assert len(lock.pinned()) <= 64 and points(wanted) <= points(lock.pinned())
+
+
+def test_a_gap_is_left_unpinned_only_if_a_page_could_fit_in_it(file):
+    lock, pins = WriterLock(file), Pins(file)
+    pins.hold_all()
+    pins.narrow(as_ranges([(PAGE, PAGE + 1), (2 * PAGE, 3 * PAGE), (4 * PAGE, 5 * PAGE)]))
+    assert sorted(lock.pinned()) == [(PAGE, 3 * PAGE), (4 * PAGE, 5 * PAGE)]
 
 
 def test_a_child_has_pins_of_its_own_which_die_with_it(file):
