@@ -24,6 +24,7 @@ from mmstore.networks.crowds import load_crowd
 from mmstore.networks.filling import fill
 from mmstore.networks.rebuilding import Rebuilder, Values
 from mmstore.networks.selecting import narrow, only
+from mmstore.networks.states import Known
 
 _ATTEMPTS = 5  # at loading a file that a writer keeps changing in place
 
@@ -65,13 +66,14 @@ class Load(NamedTuple):
         return self._take_and_close(engine)
 
     def _take_and_close(self, engine: Engine) -> Any:
+        known: Known = {}
         with closing(engine), self._head_start(engine):
-            if self._is_plain() and (
-                crowd := load_crowd(engine, self.into, self.framework, verify=self.verify)
-            ):
-                return crowd
+            if self._is_plain():
+                crowd = load_crowd(engine, self.into, self.framework, known, verify=self.verify)
+                if crowd is not None:
+                    return crowd
             with contents_of(engine, self.format) as contents:
-                return self._take(contents)
+                return self._take(contents, known)
 
     def _head_start(self, engine: Engine) -> AbstractContextManager[None]:
         is_whole = self.select is None and self.at is None and not self.mmap
@@ -84,7 +86,7 @@ class Load(NamedTuple):
         is_copy = self.select is None and self.floats is None and not (self.mmap or self.rebuild)
         return is_copy and self.device in (None, CPU) and self.format in (None, "native")
 
-    def _take(self, contents: Contents) -> Any:
+    def _take(self, contents: Contents, known: Known | None = None) -> Any:
         into = self.into
         if self.select is not None:
             contents = narrow(contents, self.select, gaps=not isinstance(into, Store | None))
@@ -93,7 +95,9 @@ class Load(NamedTuple):
         if isinstance(into, Store):
             write(contents, into)
             return into
-        return fill(contents, into, strict=self.strict, verify=self.verify, device=self.device)
+        return fill(
+            contents, into, strict=self.strict, verify=self.verify, device=self.device, known=known
+        )
 
     def _build(self, contents: Contents) -> Any:
         structure = contents.whole_structure()

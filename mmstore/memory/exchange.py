@@ -13,6 +13,7 @@ from mmstore.memory.advice import is_read_only
 from mmstore.memory.contents import Item
 from mmstore.memory.copying import converted, copy
 from mmstore.memory.frameworks import framework_view, is_cupy, is_jax
+from mmstore.memory.imported import if_imported
 from mmstore.memory.structure import encode_attrs
 from mmstore.memory.tensor import Tensor, readable_view
 from mmstore.memory.torch_exchange import (
@@ -141,10 +142,14 @@ def widened(new: Any, old: Any) -> Any:
 
 def mark_changed(*values: object) -> None:
     """Tell autograd which torch tensors were written, so that a stale graph raises."""
-    if tensors := list(filter(is_torch, values)):
+    kind = if_imported("torch", "Tensor")
+    if tensors := [value for value in values if isinstance(value, kind)]:
         increment = import_torch().autograd.graph.increment_version
-        for tensor in tensors:  # one at a time, since older releases take no list
-            increment(tensor)
+        try:
+            increment(tensors)
+        except (RuntimeError, TypeError):  # older releases take no list
+            for tensor in tensors:
+                increment(tensor)
 
 
 def _plain_array(value: Any) -> Array:

@@ -1,8 +1,9 @@
 """Many ordinary arrays at once, as addresses, which costs far less than a `View` of each."""
 
 import functools
+import operator
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,10 @@ from mmstore.layout.dtypes import as_dtype
 from mmstore.layout.geometry import strided
 from mmstore.memory.advice import is_read_only
 from mmstore.memory.collecting import uncollected
+from mmstore.memory.imported import if_imported
+
+_NBYTES = operator.attrgetter("nbytes")
+_FORM = operator.attrgetter("layout", "is_cpu", "is_quantized", "is_nested")
 
 
 class Plain(NamedTuple):
@@ -27,49 +32,51 @@ class Plain(NamedTuple):
 @uncollected
 def as_plain(arrays: Collection[Any], *, writable: bool = False) -> Plain | None:
     """Return where `arrays` are, or `None` if any needs more care than copying its bytes."""
-    classes, kind = set(map(type, arrays)), None
+    classes, tensors = set(map(type, arrays)), set(if_imported("torch", "Tensor"))
+    if writable:  # a parameter is filled like any tensor, but saved as another kind
+        tensors.update(if_imported("torch.nn", "Parameter"))
     if classes == {np.ndarray}:
-        if writable and not all(array.flags.writeable for array in arrays):
-            return None
-        descs = [_row_major(a.dtype, a.shape, a.strides, a.itemsize) for a in arrays]
-        addresses, owners = [array.ctypes.data for array in arrays], list(arrays)
-    elif classes == {getattr(sys.modules.get("torch"), "Tensor", None)}:
-        if not _are_strided_on_host(arrays):
-            return None
-        kind, descs = "torch", [_row_major(t.dtype, t.shape, t.stride(), 1) for t in arrays]
-        addresses, owners = [t.data_ptr() for t in arrays], [t.untyped_storage() for t in arrays]
-        if not all(map(_has_memory, arrays, addresses, owners)):
-            return None
-        borrowed = (
-            at for at, owner in zip(addresses, owners, strict=True) if not owner.resizable()
-        )
-        if writable and any(map(is_read_only, borrowed)):
-            return None
+        plain = _of_numpy(arrays, writable)
+    elif classes and classes <= tensors:
+        plain = _of_torch(arrays, writable)
     else:
         return None
-    found = [desc for desc in descs if desc]
-    if len(found) < len(descs):
+    if not plain:
         return None
-    order = np.argsort(starts := np.array(addresses))
-    stops = starts + np.array([desc.nbytes for desc in found])
-    are_apart = (stops[order][:-1] <= starts[order][1:]).all()
-    return Plain(kind, found, addresses, owners) if are_apart else None
+    stops = sorted(map(operator.add, plain.addresses, map(_NBYTES, plain.descs)))
+    return plain if all(map(operator.le, stops, sorted(plain.addresses)[1:])) else None
 
 
-def _are_strided_on_host(tensors: Iterable[Any]) -> bool:
-    dense = sys.modules["torch"].strided
-    return all(
-        t.layout is dense
-        and t.is_cpu
-        and not (t.is_quantized or t.is_nested or t.is_conj() or t.is_neg())
-        for t in tensors
+def _of_numpy(arrays: Collection[Any], writable: bool) -> Plain | None:
+    descs: list[Any] = [_row_major(a.dtype, a.shape, a.strides, a.itemsize) for a in arrays]
+    if not all(descs) or (writable and not all(array.flags.writeable for array in arrays)):
+        return None
+    return Plain(None, descs, [array.ctypes.data for array in arrays], list(arrays))
+
+
+def _of_torch(arrays: Collection[Any], writable: bool) -> Plain | None:
+    tensor, dense = sys.modules["torch"].Tensor, sys.modules["torch"].strided
+    # `map` over the class's own methods takes half the time of a loop that looks each one up.
+    if set(map(_FORM, arrays)) != {(dense, True, False, False)}:
+        return None
+    if any(map(tensor.is_conj, arrays)) or any(map(tensor.is_neg, arrays)):
+        return None
+    descs: list[Any] = [_row_major(t.dtype, t.shape, tensor.stride(t), 1) for t in arrays]
+    if not all(descs):
+        return None
+    addresses, owners = (
+        list(map(tensor.data_ptr, arrays)),
+        list(map(tensor.untyped_storage, arrays)),
     )
-
-
-def _has_memory(tensor: Any, address: int, storage: Any) -> bool:
-    # A storage can be freed under its tensor, and a gradient that is known to be zero has none.
-    start = tensor.storage_offset() * tensor.itemsize
-    return bool(start + tensor.nbytes <= storage.nbytes() and address not in (0, start))
+    offsets = map(tensor.storage_offset, arrays)
+    for desc, at, offset, owner in zip(descs, addresses, offsets, owners, strict=True):
+        # A storage can be freed under its tensor, and a gradient that is known to be zero has none.
+        start = offset * desc.dtype.itemsize
+        if start + desc.nbytes > owner.nbytes() or at in (0, start):
+            return None
+        if writable and not owner.resizable() and is_read_only(at):
+            return None
+    return Plain("torch", descs, addresses, owners)
 
 
 @functools.lru_cache(4096)

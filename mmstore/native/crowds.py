@@ -16,11 +16,11 @@ import xxhash
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.memory.blocks import Block, blocks_of, read_all
-from mmstore.memory.collecting import uncollected
+from mmstore.memory.collecting import BRIEF, resume, uncollected
 from mmstore.memory.files import PAGE, File
 from mmstore.memory.images import Image
 from mmstore.memory.plain import Plain
-from mmstore.memory.structure import Node, Pairs, is_mapping
+from mmstore.memory.structure import Node, Pairs, is_mapping, references
 from mmstore.memory.view import Stored, bytes_at
 from mmstore.memory.workers import CHUNK
 from mmstore.memory.writing import Run, write_runs
@@ -34,6 +34,7 @@ MANY = 64  # tensors, from which the difference is worth a look
 _TINY = 16 << 10  # mean bytes in a tensor, below which a call for each costs more than threads gain
 
 
+@uncollected
 def write_crowd(
     names: Sequence[str],
     plain: Plain,
@@ -44,7 +45,8 @@ def write_crowd(
     direct: bool,
 ) -> None:
     """Write what `write_one_pass` would."""
-    sizes = [desc.nbytes for desc in plain.descs]
+    if sum(sizes := [desc.nbytes for desc in plain.descs]) > BRIEF:
+        resume()
     entries = {
         name: Entry(dtype_name(desc.dtype), desc.shape, key, kind=plain.kind)
         for key, (name, desc) in enumerate(zip(names, plain.descs, strict=True))
@@ -81,12 +83,12 @@ def _write_joined(
 
 
 class Crowd(NamedTuple):
-    """The tensors of a file, all of one `kind`, that stand under their names in `mapping`."""
+    """The tensors of a file, which stand under their names in `mapping`."""
 
     image: Image
     block: int
     mapping: Pairs
-    kind: str | None
+    kinds: set[str | None]
     names: list[str]
     descs: list[Desc]
     starts: list[int]
@@ -108,13 +110,15 @@ class Crowd(NamedTuple):
         return blocks
 
 
-def as_crowd(reader: Reader) -> Crowd | None:
-    """Return the tensors of a native file if they are a crowd."""
+def as_crowd(reader: Reader, *, of_module: bool) -> Crowd | None:
+    """Return the tensors of a native file if they are a crowd. Those `of_module` may be one."""
     manifest = reader.manifest
     mapping, tensors = manifest.structure.node, manifest.tensors
     if not is_mapping(mapping) or mapping.type not in ("dict", "ordered_dict"):
         return None
-    if mapping.items or mapping.recipe or not isinstance(tensors, records.Entries):
+    if mapping.items or not isinstance(tensors, records.Entries):
+        return None
+    if mapping.recipe and (not of_module or references(mapping)):
         return None
     entries = tensors.parse_all()
     kinds, keys = {entry.kind for entry in entries}, [entry.extent for entry in entries]
@@ -123,10 +127,10 @@ def as_crowd(reader: Reader) -> Crowd | None:
     sums = [manifest.sums(key) or "" for key in keys]
     is_plain = not any(e.offset or e.strides is not None for e in entries) and all(sums)
     is_packed = sizes == [extent.length for extent in extents] and (np.diff(starts) > 0).all()
-    if len(entries) < MANY or len(kinds) > 1 or not (is_plain and is_packed):
+    if len(entries) < MANY or not (is_plain and is_packed):
         return None
     names = list(tensors)
-    return Crowd(reader.image, manifest.block, mapping, kinds.pop(), names, descs, starts, sums)
+    return Crowd(reader.image, manifest.block, mapping, kinds, names, descs, starts, sums)
 
 
 def _are_tiny(sizes: Sequence[int], block: int) -> bool:

@@ -1,4 +1,4 @@
-"""Flat dicts of many ordinary arrays, to and from the tables of `native.crowds`.
+"""Flat dicts and modules of many ordinary arrays, to and from the tables of `native.crowds`.
 
 Each call returns `None`, having changed nothing, for what the general pipeline must handle.
 """
@@ -9,19 +9,24 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from mmstore.errors import Error
 from mmstore.memory.advice import prefer_large_pages
 from mmstore.memory.exchange import mark_changed
+from mmstore.memory.imported import if_imported
 from mmstore.memory.plain import as_plain
-from mmstore.memory.structure import Encoder, Node, decode
+from mmstore.memory.structure import Encoder, Node, Ref, decode
 from mmstore.memory.torch_exchange import import_torch, torch_dtype
 from mmstore.memory.view import address
 from mmstore.memory.windows import shared_files
 from mmstore.native import crowds
 from mmstore.native.crowds import Crowd
 from mmstore.native.reader import Reader
+from mmstore.networks.adapters import state_of
+from mmstore.networks.states import Known
+from mmstore.networks.upgrading import has_other_versions
 
 
 def crowd_writer(value: Any, attrs: Mapping[str, Node]) -> Callable[..., None] | None:
@@ -38,18 +43,23 @@ def crowd_writer(value: Any, attrs: Mapping[str, Node]) -> Callable[..., None] |
     return None
 
 
-def load_crowd(engine: object, into: Any, framework: str | None, *, verify: bool) -> Any:
-    """Return what `load` would make of an open file."""
+def load_crowd(
+    engine: object, into: Any, framework: str | None, known: Known, *, verify: bool
+) -> Any:
+    """Return what `load` would make of an open file. A module's state is left in `known`."""
     if not isinstance(engine, Reader) or engine.count() < crowds.MANY:
         return None
-    if into is not None and not _is_large_dict(into):
+    is_module = isinstance(into, if_imported("torch.nn", "Module"))
+    if not (into is None or is_module or _is_large_dict(into)):
         return None
     try:
-        crowd = crowds.as_crowd(engine)
+        crowd = crowds.as_crowd(engine, of_module=is_module)
     except (Error, ValueError, LookupError, RecursionError):
         return None
+    if crowd and is_module:
+        return _fill_module(crowd, into, known, verify)
     if crowd and into is not None:
-        return _fill(crowd, into, verify)
+        return into if _fill(crowd, into, verify) else None
     with suppress(Error, MemoryError, RuntimeError):  # the last is torch out of memory
         return crowd and _build(crowd, framework, verify)
     return None
@@ -60,8 +70,8 @@ def _is_large_dict(value: Any) -> bool:
 
 
 def _build(crowd: Crowd, framework: str | None, verify: bool) -> Any:
-    kind = framework or crowd.kind or "numpy"
-    if crowd.kind not in (None, "torch") or kind not in ("numpy", "torch"):
+    kind = framework or ("torch" if "torch" in crowd.kinds else "numpy")
+    if crowd.kinds not in ({None}, {"torch"}) or kind not in ("numpy", "torch"):
         return None
     if kind == "numpy":
         arrays: list[Any] = [np.empty(desc.shape, desc.dtype) for desc in crowd.descs]
@@ -79,13 +89,29 @@ def _build(crowd: Crowd, framework: str | None, verify: bool) -> Any:
     return mapping
 
 
-def _fill(crowd: Crowd, into: Any, verify: bool) -> Any:
+def _fill_module(crowd: Crowd, module: Any, known: Known, verify: bool) -> Any:
+    saved = msgspec.structs.replace(crowd.mapping, items=[(n, Ref(n)) for n in crowd.names])
+    if has_other_versions(saved):
+        return None
+    state = state_of(module, saved, dict(zip(crowd.names, crowd.descs, strict=True)).__getitem__)
+    assert state
+    known[id(module)] = state
+    # With any of these, `Match` would do more than pair the tensors by name.
+    if state.saved or state.type or state.copies or state.objections:
+        return None
+    if not (isinstance(state.tree, dict) and _fill(crowd, state.tree, verify)):
+        return None
+    state.restored(state.tree, ())
+    return module
+
+
+def _fill(crowd: Crowd, into: dict[Any, Any], verify: bool) -> bool:
     arrays = list(map(into.get, crowd.names))
     plain = as_plain(arrays, writable=True) if len(into) == len(arrays) else None
     if not plain or plain.descs != crowd.descs or crowd.image.identity in shared_files():
-        return None
+        return False
     if not crowd.read(plain.addresses, verify=verify, check_first=verify):
-        return None
+        return False
     if plain.kind == "torch":
         mark_changed(*arrays)
-    return into
+    return True

@@ -23,6 +23,7 @@ from mmstore.networks.building import Arrays, releasing
 from mmstore.networks.matching import Match
 from mmstore.networks.selecting import only
 from mmstore.networks.slots import Slot
+from mmstore.networks.states import Known
 from mmstore.networks.upgrading import upgraded
 
 
@@ -35,6 +36,7 @@ def fill(
     exact: bool = False,
     rewind: bool = False,
     device: str | None = None,
+    known: Known | None = None,
 ) -> Any:
     """Give `target` the values in `contents`, and return it. A tuple may come back as a new one.
 
@@ -42,7 +44,9 @@ def fill(
     """
     contents = upgraded(contents, verify=verify)
     targets = functools.partial(as_target, device=device or CPU)
-    match = Match(contents, target, strict=strict, exact=exact, rewind=rewind, targets=targets)
+    match = Match(
+        contents, target, strict=strict, exact=exact, rewind=rewind, targets=targets, known=known
+    )
     contents = dataclasses.replace(contents, items=match.items)
     with releasing():
         return _fill(contents, match, strict, verify)

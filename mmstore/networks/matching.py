@@ -38,6 +38,7 @@ from mmstore.networks.rebuilding import can_make
 from mmstore.networks.slots import Slot, Slots
 from mmstore.networks.states import (
     ABSENT,
+    Known,
     Open,
     State,
     contains,
@@ -71,6 +72,7 @@ class Match:
         exact: bool = False,
         rewind: bool = False,
         targets: Callable[[Any], Target] = as_target,
+        known: Known | None = None,
     ) -> None:
         self.items = dict(contents.items)
         self.states: list[tuple[Any, State, Path]] = []
@@ -79,6 +81,7 @@ class Match:
         self._slots = Slots(self.items)
         self._taken = Taken(self.items, self._slots)
         self._spared: set[str] = set()
+        self._known = known or {}
         saved = contents.whole_structure()
         if len(self.items) == 1:
             state = self._state_of(target, ABSENT)
@@ -105,7 +108,8 @@ class Match:
         return self._finish.pop()()
 
     def _state_of(self, value: Any, saved: Node) -> State | None:
-        return state_of(value, saved, lambda name: self.items[name].view.desc)
+        known = self._known.pop(id(value), None)
+        return known or state_of(value, saved, lambda name: self.items[name].view.desc)
 
     def _match(self, value: Any, saved: Node, place: Place) -> Finish:
         is_usual = place.rule is Rule.TARGET and isinstance(saved, Ref) and not self._rewind

@@ -75,6 +75,10 @@ class State(NamedTuple):
             ) from error
 
 
+# States that have been taken, by the id of their object. Taking one again would repeat its hooks.
+Known: TypeAlias = dict[int, State]
+
+
 def plain_node(value: Any) -> Node:
     """Return the node for a recipe, which is dicts, lists, JSON's scalars and finished nodes."""
     if type(value) is dict:
