@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mmstore as mm
-from bench import onednn, repack_peers, repack_planning, report
+from bench import onednn, repack_floor, repack_peers, repack_planning, report
 from bench.timing import best_seconds
 
 
@@ -118,17 +118,20 @@ def _table(part: str, torch: Any, pool: ThreadPoolExecutor, args: argparse.Names
         return []
     is_large = part in ("large", "mapped")
     unit = "GB/s of bytes read plus bytes written" if is_large else "Microseconds a call"
-    columns = ["Case", "MB", *CONTENDERS, "vs oneDNN", "vs memcpy"]
-    table = report.Table(title, columns, note=f"{unit}, at best, on {args.threads} threads.")
+    note = f"{unit}, at best, on {args.threads} threads."
+    if is_large:
+        note += " The floor reads and writes the same buffers in order, with no layout or cast."
+    names, others = CONTENDERS + ["floor"] * is_large, ["oneDNN", "memcpy"] + ["floor"] * is_large
+    table = report.Table(title, ["Case", "MB", *names, *(f"vs {n}" for n in others)], note=note)
     results = []
     for case in cases:
         with tempfile.TemporaryDirectory(dir=args.directory) as directory:
-            moved, seconds = _measure(case, Path(directory), torch, pool, args)
+            moved, seconds = _measure(case, Path(directory), torch, pool, args, is_large)
         figures = {k: moved / time / 1e9 if is_large else time * 1e6 for k, time in seconds.items()}
-        cells = [report.figure(figures[name]) if name in figures else "-" for name in CONTENDERS]
+        cells = [report.figure(figures[name]) if name in figures else "-" for name in names]
         cells += [
             f"{seconds[name] / seconds['mmstore']:.2f}" if name in seconds else "-"
-            for name in ("oneDNN", "memcpy")
+            for name in others
         ]
         name = f"{case.name}, {'x'.join(map(str, case.shape))}" if part == "small" else case.name
         table.row(name, f"{moved / 1e6:.3g}", *cells, seconds=seconds, bytes=moved)
@@ -137,7 +140,12 @@ def _table(part: str, torch: Any, pool: ThreadPoolExecutor, args: argparse.Names
 
 
 def _measure(
-    case: Case, directory: Path, torch: Any, pool: ThreadPoolExecutor, args: argparse.Namespace
+    case: Case,
+    directory: Path,
+    torch: Any,
+    pool: ThreadPoolExecutor,
+    args: argparse.Namespace,
+    has_floor: bool,
 ) -> tuple[int, Seconds]:
     """Return the bytes that `case` reads and writes, and each contender's time."""
 
@@ -175,21 +183,28 @@ def _measure(
     moved = source.desc.nbytes + target.desc.nbytes
     pair = [new(name, mm.Desc(moved // 2, "uint8")).numpy() for name in ("from", "to")]
     calls["memcpy"] = repack_peers.with_memcpy(pair[0], pair[1], pool, args.threads)
-    return moved, best_seconds(calls, args.rounds)
+    bare = repack_floor.ways(source.buffer, target.buffer, pool, args.threads) if has_floor else []
+    floors = {f"floor {k}": call for k, call in enumerate(bare)}
+    seconds = best_seconds(calls | floors, args.rounds)
+    return moved, seconds | ({"floor": min(map(seconds.pop, floors))} if floors else {})
 
 
 def _state_targets(large: Results, mapped: Results, small: Results, tiny: Results) -> None:
     def worst(work: str, results: Results, peer: str, bound: float) -> None:
         if ratios := _ratios(results, peer):
-            report.at_least(f"{work}, worst case against {peer}", min(ratios), bound)
+            floor = _ratios([results[ratios.index(min(ratios))]], peer, "floor") or [None]
+            report.at_least(
+                f"{work}, worst case against {peer}", min(ratios), bound, floor=floor[0]
+            )
         elif results:
             report.target(f"{work} against {peer}", f"at least {bound} times", "left out", None)
 
     worst("Large repacks", large, "oneDNN", 1.4)
     worst("Large repacks between files", mapped, "oneDNN", 1.4)
     if ratios := _ratios(large + mapped, "oneDNN"):
-        mean = statistics.geometric_mean(ratios)
-        report.at_least("Large repacks, geometric mean against oneDNN", mean, 2.5)
+        mean, bare = statistics.geometric_mean(ratios), _ratios(large + mapped, "oneDNN", "floor")
+        floor = statistics.geometric_mean(bare) if bare else None
+        report.at_least("Large repacks, geometric mean against oneDNN", mean, 2.5, floor=floor)
     for kind, bound in _OF_MEMCPY.items():
         alike = [result for result in large + mapped if _kind(result[0]) == kind]
         worst(f"Large repacks, {kind}", alike, "memcpy", bound)
@@ -202,8 +217,8 @@ def _state_targets(large: Results, mapped: Results, small: Results, tiny: Result
         report.at_most("A planned repack of a tiny tensor, worst case", slowest * 1e6, 5, "µs")
 
 
-def _ratios(results: Results, peer: str) -> list[float]:
-    return [seconds[peer] / seconds["mmstore"] for _, seconds in results if peer in seconds]
+def _ratios(results: Results, peer: str, ours: str = "mmstore") -> list[float]:
+    return [times[peer] / times[ours] for _, times in results if peer in times and ours in times]
 
 
 def _kind(case: Case) -> str:
