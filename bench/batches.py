@@ -10,6 +10,7 @@ core's cache, so another ratio has the loop read all of each batch as well.
 import argparse
 import collections
 import functools
+import itertools
 import math
 import tempfile
 from collections.abc import Callable, Iterator
@@ -63,15 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     table = report.Table(
         "Shuffled batches, cast to float32",
-        ["Case", "Batch", "mmstore", "numpy.memmap", "Ratio", "Read too", "Fixed", "Bare", "Limit"],
+        ["Case", "Batch", "mmstore", "numpy.memmap", "Ratio", "Read too", "Floor", "Its ratio"],
         note="Microseconds a batch, from the best whole pass. Sources are uint8 unless named, "
         "and labels become int64. Read too is the ratio when the loop also finds the maximum of "
-        "each batch, as a NumPy array. Fixed is mmstore's time for rows of one element: the "
-        "shuffle and the interpreter. Bare is a compiled loop on one core that gathers and casts "
-        "a whole pass with no Python, and Limit the ratio that those two leave. These three are "
-        "given for the batches that stay on one core.",
+        "each batch, as a NumPy array. The floor is the shuffle and one compiled call a batch, "
+        "into two buffers that take turns. It is given for the batches that stay on one core.",
     )
-    ratios = []
     for case in CASES:
         if args.only in case.name:
             with tempfile.TemporaryDirectory(dir=args.directory) as directory:
@@ -80,15 +78,11 @@ def main(args: argparse.Namespace) -> None:
             theirs = min(seconds["indexing"], seconds["take"])
             read = min(seconds["indexing, read"], seconds["take, read"]) / seconds["mmstore, read"]
             cells = [*_microseconds(ours, theirs), f"{theirs / ours:.2f}", f"{read:.2f}"]
-            if "bare" in seconds:
-                fixed, bare = seconds["fixed"], seconds["bare"]
-                cells += [*_microseconds(fixed, bare), f"{theirs / (fixed + bare):.2f}"]
-            else:
-                cells += [""] * 3
+            floor = theirs / seconds["floor"] if "floor" in seconds else None
+            cells += [*_microseconds(seconds["floor"]), f"{floor:.2f}"] if floor else ["", ""]
             table.row(case.name, case.size, *cells, seconds=seconds)
-            ratios.append(theirs / ours)
-    if ratios:
-        report.at_least("Shuffled batches against numpy.memmap, worst case", min(ratios), 2)
+            work = f"Shuffled batches of {case.size}, {case.name}: speed against numpy.memmap"
+            report.at_least(work, theirs / ours, 2, floor=floor)
 
 
 def _microseconds(*seconds: float) -> list[str]:
@@ -116,38 +110,54 @@ def _measure(case: Case, directory: Path, rounds: int) -> dict[str, float]:
         "indexing": _with_numpy(case, arrays, np.ndarray.__getitem__),
         "take": _with_numpy(case, arrays, lambda array, indices: array.take(indices, 0)),
     }
-    for steps in zip(*(start() for start in passes.values()), strict=True):
+    floors = {}
+    if 4 * case.size * math.prod(case.shape[1:]) < _MIN_SHARED_BYTES:  # so it stays on one core
+        floors["floor"] = _with_bare_loop(case, arrays)
+    for steps in zip(*(start() for start in (passes | floors).values()), strict=True):
         parts = [step if case.labels else (step,) for step in steps]
         if not all(
             np.array_equal(a, b) for x in parts[1:] for a, b in zip(parts[0], x, strict=True)
         ):
-            raise SystemExit(f"{case.name}: mmstore disagrees with NumPy")
+            raise SystemExit(f"{case.name}: the contenders disagree")
 
     calls: dict[str, Callable[[], object]]
-    calls = {name: functools.partial(_drain, start) for name, start in passes.items()}
+    calls = {name: functools.partial(_drain, start) for name, start in (passes | floors).items()}
     calls |= {f"{name}, read": functools.partial(_read, start) for name, start in passes.items()}
-    if 4 * case.size * math.prod(case.shape[1:]) < _MIN_SHARED_BYTES:  # so it stays on one core
-        single = [np.zeros(length, desc.dtype) for desc in descs]
-        calls["fixed"] = functools.partial(_drain, _with_mmstore(case, single))
-        rows = arrays[0].reshape(length, -1)
-        # Two in turn, since a loop still holds one batch while the next is made.
-        outputs = mm.zeros(mm.Desc((2 * case.size, rows.shape[1]))).numpy()
-        calls["bare"] = functools.partial(_bare_pass, rows, rng.permutation(length), outputs)
     count = math.ceil(length / case.size)
     return {name: time / count for name, time in best_seconds(calls, rounds).items()}
 
 
+def _with_bare_loop(case: Case, arrays: list[np.ndarray]) -> Pass:
+    length, size = case.shape[0], case.size
+    rows, labels = arrays[0].reshape(length, -1), arrays[1] if case.labels else None
+    # Two in turn, since a loop still holds one batch while the next is made.
+    images = mm.zeros(mm.Desc((2, size, *case.shape[1:]))).numpy()
+    buffers = [(each, each.reshape(size, -1), np.zeros(size, np.int64)) for each in images]
+
+    def steps() -> Iterator[Any]:
+        order = np.random.default_rng(1).permutation(length)
+        for start, (batch, flat, wide) in zip(range(0, length, size), itertools.cycle(buffers)):
+            if (count := _bare_batch(rows, labels, order, start, flat, wide)) < size:
+                batch, wide = batch[:count], wide[:count]
+            yield (batch, wide) if case.labels else batch
+
+    return steps
+
+
 @numba.njit
-def _bare_pass(rows: np.ndarray, order: np.ndarray, outputs: np.ndarray) -> None:
-    nbytes = rows.strides[0]
+def _bare_batch(rows: Any, labels: Any, order: Any, start: int, flat: Any, wide: Any) -> int:
+    nbytes, count = rows.strides[0], min(len(flat), len(order) - start)
     lead = _AHEAD_BYTES // nbytes
-    for k, index in enumerate(order):
-        ahead = machine.address(rows) + order[min(k + lead, len(order) - 1)] * nbytes
-        for offset in range(0, nbytes + 63 if lead else 0, 64):
+    for k in range(count):
+        ahead = machine.address(rows) + order[min(start + k + lead, len(order) - 1)] * nbytes
+        for offset in range(0, nbytes + 63, 64):
             machine.prefetch(ahead + offset)
-        row, output = rows[index], outputs[k % len(outputs)]
+        row, output = rows[order[start + k]], flat[k]
         for column in range(len(row)):
             output[column] = row[column]
+        if labels is not None:
+            wide[k] = labels[order[start + k]]
+    return count
 
 
 def _drain(start: Pass) -> None:

@@ -1,6 +1,6 @@
 """`save` and `load` beside six other libraries, the disk's own rates and the bare steps.
 
-It needs Linux, and downloads ResNet-50 and GPT-2. All take turns, in an order that rotates, with
+It needs Linux, and downloads ResNet-50 and GPT-2. All take turns, in an order that changes, with
 the same threads, sync and cache state. What they load is checked every time.
 """
 

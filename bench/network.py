@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import mmstore as mm
 from bench import disk, report, workloads
-from bench.turns import Turn, race
+from bench.turns import Turn, race, touch
 
 _WIDTH = 2048  # a layer of 16 MiB
 
@@ -111,9 +111,13 @@ def _save_and_load(
 
         return Turn(who, "", call, lambda: workloads.clear(_tensors(target)), check)
 
+    def saving(who: str, path: Path, call: Callable[[], object]) -> Turn:
+        return Turn(who, "", call, lambda: (disk.remove(path), touch(nbytes)))
+
+    nbytes = sum(tensor.nbytes for tensor in expected.values())
     saves = [
-        Turn("mmstore", "", lambda: mm.save(source, ours, sync=False), lambda: disk.remove(ours)),
-        Turn(peer.name, "", lambda: peer.save(source, theirs), lambda: disk.remove(theirs)),
+        saving("mmstore", ours, lambda: mm.save(source, ours, sync=False)),
+        saving(peer.name, theirs, lambda: peer.save(source, theirs)),
     ]
     loads = [
         loading("verified", lambda: mm.load(ours, into=target)),

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -45,16 +46,16 @@ class Turn:
 def race(turns: Sequence[Turn], rounds: int, seconds: float = 0) -> dict[str, Turn]:
     """Return each contender's way with the best median, after at least `rounds` rounds.
 
-    There are more rounds until `seconds` have passed. Each starts with another turn. A way that
-    is far behind another of the same contender gets no further turn.
+    There are more rounds until `seconds` have passed. Each has another order, since a turn can
+    leave the disk busy for the next. A way that is far behind another of the same contender gets
+    no further turn.
     """
     turns, end = list(turns), time.perf_counter() + seconds
     best: dict[str, Turn] = {}
     for index in range(max(rounds, _MOST_ROUNDS)):
         if index >= rounds and time.perf_counter() >= end:
             break
-        first = index % len(turns)
-        for turn in turns[first:] + turns[:first]:
+        for turn in random.Random(index).sample(turns, len(turns)):
             turn.take()
         for name in dict.fromkeys(turn.contender for turn in turns):
             best[name] = min((t for t in turns if t.contender == name), key=lambda t: t.median)

@@ -1,5 +1,6 @@
 """The benchmarks' report, charts and checks. Nothing here depends on how long anything takes."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -57,13 +58,21 @@ def test_a_save_with_no_sync_is_held_to_the_faster_peer(recorded):
     assert [(t["value"], t["met"]) for t in recorded()["targets"]] == [(1.25, False)]
 
 
-def test_turns_rotate_and_a_contender_is_given_its_best_way(monkeypatch):
+def test_no_turn_always_follows_the_same_one(monkeypatch):
+    order = []
+    monkeypatch.setattr(turns.gc, "collect", lambda: 0)
+    monkeypatch.setattr(turns, "rest", lambda: 0)
+    turns.race([turns.Turn(name, "", lambda name=name: order.append(name)) for name in "abc"], 7)
+    assert all("".join(pair) in "".join(order) for pair in itertools.permutations("abc", 2))
+
+
+def test_a_contender_is_given_its_best_way(monkeypatch):
     order, costs = [], {"a": 1, "b": 5, "c": 50}
     monkeypatch.setattr(turns.time, "perf_counter", lambda: sum(map(costs.get, order)))
     monkeypatch.setattr(turns.gc, "collect", lambda: 0)
     ways = [("ours", "a"), ("peer", "b"), ("peer", "c")]
     best = turns.race([turns.Turn(*way, lambda way=way: order.append(way[1])) for way in ways], 3)
-    assert "".join(order) == "abc" + "ba" + "ab"
+    assert "".join(sorted(order)) == "aaabbbc"
     assert {name: turn.samples for name, turn in best.items()} == {"ours": [1] * 3, "peer": [5] * 3}
 
 
