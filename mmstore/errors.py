@@ -45,3 +45,12 @@ class UnknownNameError(MismatchError, KeyError):
     """A file has no tensor or snapshot of this name. Callers catch one of its bases."""
 
     __str__ = Exception.__str__  # KeyError's would put the message in quotes
+
+
+def an(name: object) -> str:
+    """Return the name of a class with its article, for a message.
+
+    >>> an("int"), an("OrderedDict"), an("ndarray"), an("uint8"), an("list")
+    ('an int', 'an OrderedDict', 'an ndarray', 'a uint8', 'a list')
+    """
+    return f"{'an' if str(name).lower().startswith((*'aeio', 'nd')) else 'a'} {name}"

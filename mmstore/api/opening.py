@@ -6,7 +6,7 @@ from typing import Any
 
 from mmstore.api.engines import Engine, is_zarr, open_engine, open_path, open_zarr
 from mmstore.api.foreign import Foreign
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.formats import detect, impostors
 from mmstore.memory.channels import is_url
 from mmstore.memory.contents import Contents
@@ -103,7 +103,7 @@ def path_of(file: Any) -> str:
         )
     if not isinstance(file, str | os.PathLike):
         raise UnsupportedError(
-            f"expected a path, got a {type(file).__name__}; a file's bytes go in an io.BytesIO, "
+            f"expected a path, got {an(type(file).__name__)}; a file's bytes go in an io.BytesIO, "
             "which `load` reads"
         )
     return os.fsdecode(file)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from mmstore.errors import MismatchError, UnsupportedError
+from mmstore.errors import MismatchError, UnsupportedError, an
 from mmstore.kernels.casts import check_scale
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import Array, as_dtype
@@ -177,7 +177,7 @@ def _plain_bytes(value: Any, desc: Desc, form: object) -> Array | None:
 def _check_desc(desc: object) -> None:
     if not isinstance(desc, Desc):
         raise UnsupportedError(
-            f"expected a Desc, got a {type(desc).__name__}; "
+            f"expected a Desc, got {an(type(desc).__name__)}; "
             "pass mmstore.Desc(shape, dtype, layout), or a Tensor's `desc`"
         )
 

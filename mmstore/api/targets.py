@@ -9,7 +9,7 @@ from mmstore.api import remote
 from mmstore.api.opening import path_of
 from mmstore.api.sources import is_special, suffix_format
 from mmstore.api.store import Store
-from mmstore.errors import Error, MismatchError, UnsupportedError
+from mmstore.errors import Error, MismatchError, UnsupportedError, an
 from mmstore.formats.detect import module_of
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import DType
@@ -115,7 +115,7 @@ def _check_request(file: Any, name: str, format: str, layouts: object, options: 
     if layouts and format not in _WITH_LAYOUTS:
         raise UnsupportedError(f"{name}: format {format!r} is row-major; leave out `layouts`")
     if not isinstance(options, Mapping | None):
-        raise UnsupportedError(f"`options` must be a mapping, got a {type(options).__name__}")
+        raise UnsupportedError(f"`options` must be a mapping, got {an(type(options).__name__)}")
     if options and format != "zarr":
         raise UnsupportedError(f"{name}: format {format!r} takes no options; leave them out")
 

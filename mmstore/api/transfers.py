@@ -12,7 +12,7 @@ from mmstore.api.repack import zeros
 from mmstore.api.sources import is_file, is_local, reading, suffix_format
 from mmstore.api.store import Store
 from mmstore.api.targets import write
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.formats.detect import READ
 from mmstore.formats.raw import Template
 from mmstore.layout.desc import Desc, Layout
@@ -50,7 +50,7 @@ def save(
     """
     if not is_file(file) or is_zarr(file):
         raise UnsupportedError(
-            f"cannot save to a {type(file).__name__}; the call is save(obj, file), where file is "
+            f"cannot save to {an(type(file).__name__)}; the call is save(obj, file), where file is "
             "a path, a binary file object, a socket or a Store"
         )
     if isinstance(obj, str | os.PathLike) and os.path.isfile(obj):

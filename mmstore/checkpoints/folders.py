@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from mmstore.api import remote
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.memory.channels import is_url
 from mmstore.memory.files import Directory, File
 from mmstore.memory.images import Image
@@ -116,7 +116,7 @@ def open_folder(directory: object) -> Folder:
     """Return the folder that a path or a URL names."""
     if not isinstance(directory, str | os.PathLike):
         raise UnsupportedError(
-            f"`directory` must be a path or a URL, got a {type(directory).__name__}"
+            f"`directory` must be a path or a URL, got {an(type(directory).__name__)}"
         )
     name = os.fsdecode(directory)
     path = remote.local_path(name) if is_url(name) else name

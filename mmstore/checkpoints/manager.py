@@ -21,7 +21,7 @@ from mmstore.checkpoints.marks import Mark, as_count, as_metrics, name_of
 from mmstore.checkpoints.resuming import accept, choose
 from mmstore.checkpoints.retention import Retention
 from mmstore.checkpoints.staging import Staging
-from mmstore.errors import FormatError, UnsupportedError
+from mmstore.errors import FormatError, UnsupportedError, an
 from mmstore.memory.reading import warn
 from mmstore.memory.structure import check_name, encode_attrs
 from mmstore.networks.flatten import flatten
@@ -129,7 +129,7 @@ class Checkpoints:
             filled = self._team().restore(path, into) if sharded else load(path, into=into)
             if filled is not into:
                 raise UnsupportedError(
-                    f"{path}: a {type(into).__name__} cannot be changed in place, and restore "
+                    f"{path}: {an(type(into).__name__)} cannot be changed in place, and restore "
                     "returns only the step. Save and restore a dict that holds it"
                 )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.memory.structure import check_name
 
 PREFIX = "step-"
@@ -70,7 +70,7 @@ def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     """Return each metric as a float. It may come as a tensor of one element."""
     if not isinstance(metrics, Mapping | None):
         raise UnsupportedError(
-            f"`metrics` must map names to numbers, got a {type(metrics).__name__}"
+            f"`metrics` must map names to numbers, got {an(type(metrics).__name__)}"
         )
     return {check_name(k, "a metric's name"): _number(k, v) for k, v in (metrics or {}).items()}
 
@@ -84,7 +84,7 @@ def _number(name: str, value: Any) -> float:
         ) from error
     if not isinstance(number, numbers.Real):
         raise UnsupportedError(
-            f"metric {name!r} must be a real number, got a {type(number).__name__}; "
+            f"metric {name!r} must be a real number, got {an(type(number).__name__)}; "
             "other values belong in the state"
         )
     return float(number)

@@ -15,7 +15,7 @@ from mmstore.dcp._keys import put
 from mmstore.dcp._planners import STORAGE, LoadPlanner
 from mmstore.dcp._restoring import check_same
 from mmstore.dcp._storage import Storage, describe, done, items_of
-from mmstore.errors import Error, MismatchError, UnsupportedError
+from mmstore.errors import Error, MismatchError, UnsupportedError, an
 from mmstore.formats.sharded.index import Box
 from mmstore.formats.sharded.slices import Checkpoint, Request
 from mmstore.memory.contents import Contents
@@ -121,8 +121,8 @@ class Reader(Storage, StorageReader):
         )
         if not is_known:
             raise UnsupportedError(
-                f"{self.checkpoint_id}: a {type(planner).__name__} may unpickle what it is given. "
-                "Derive the planner from mmstore.dcp.LoadPlanner"
+                f"{self.checkpoint_id}: {an(type(planner).__name__)} may unpickle what it is "
+                "given. Derive the planner from mmstore.dcp.LoadPlanner"
             )
         key, items = item.dest_index.fqn, self._checkpoint.items(references(node), "r")
         contents = Contents(items, Pairs("dict", [(key, node)]), name=self.checkpoint_id)

@@ -17,7 +17,7 @@ from mmstore.dcp._planners import STORAGE, SavePlanner
 from mmstore.dcp._shares import Parts, Share, share_of
 from mmstore.dcp._storage import Storage, describe, done, items_of
 from mmstore.dcp._tensors import world_size
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.formats.sharded.directory import commit, write_rank
 from mmstore.formats.sharded.index import Box, Index
 from mmstore.formats.sharded.per_rank import for_rank
@@ -69,7 +69,7 @@ class Writer(Storage, StorageWriter):
             slices, report = share.slices.items, share.report(world_size())
         else:
             raise UnsupportedError(
-                f"{self.checkpoint_id}: a {type(planner).__name__} gives values only as bytes, "
+                f"{self.checkpoint_id}: {an(type(planner).__name__)} gives values only as bytes, "
                 "which may be pickles. Derive the planner from mmstore.dcp.SavePlanner"
             )
         file = write_rank(self.checkpoint_id, self._rank, slices)

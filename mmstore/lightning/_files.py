@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mmstore.api.sources import reading
 from mmstore.api.transfers import save
-from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError
+from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError, an
 from mmstore.memory.structure import Node, Path
 from mmstore.networks.building import build_arrays
 from mmstore.networks.rebuilding import Rebuilder, Values
@@ -53,7 +53,7 @@ def read(file: Any, device: str | None = None) -> Checkpoint:
             error.args = (f"{contents.name}: {error}",)
             raise
     if not isinstance(state, dict):
-        raise FormatError(f"{contents.name} holds a {type(state).__name__}, not a checkpoint")
+        raise FormatError(f"{contents.name} holds {an(type(state).__name__)}, not a checkpoint")
     try:
         for *outer, name in state.pop(_CONFIGS, ()):
             table = state[outer[0]] if outer else state

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from mmstore.api.remote import filesystem, local_path
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.lightning import _files
 from mmstore.memory.channels import is_url
 from mmstore.memory.devices import as_device
@@ -65,6 +65,6 @@ def check_location(map_location: Any) -> Any:
     if callable(map_location) or isinstance(map_location, dict):
         raise UnsupportedError(
             "a checkpoint does not record devices, so `map_location` must be one device, "
-            f"not a {type(map_location).__name__}"
+            f"not {an(type(map_location).__name__)}"
         )
     return map_location

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, as_dtype, is_float
 from mmstore.layout.geometry import packed
@@ -155,7 +155,7 @@ def mark_changed(*values: object) -> None:
 def _plain_array(value: Any) -> Array:
     if not isinstance(value, np.ndarray | np.generic):
         raise UnsupportedError(
-            f"expected a Tensor, a NumPy array or a torch tensor, got a {type(value).__name__}"
+            f"expected a Tensor, a NumPy array or a torch tensor, got {an(type(value).__name__)}"
         )
     if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
         raise UnsupportedError(
@@ -163,7 +163,8 @@ def _plain_array(value: Any) -> Array:
         )
     if any(isinstance(part, np.ndarray) for part in getattr(value, "__dict__", {}).values()):
         raise UnsupportedError(
-            f"a {type(value).__name__} would lose the arrays in its attributes; keep them beside it"
+            f"{an(type(value).__name__)} would lose the arrays in its attributes; "
+            "keep them beside it"
         )
     as_dtype(value.dtype)
     return np.asarray(value)

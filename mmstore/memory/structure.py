@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 import msgspec
 
-from mmstore.errors import Error, FormatError, UnsupportedError
+from mmstore.errors import Error, FormatError, UnsupportedError, an
 from mmstore.memory.atoms import Atom, atom_value, is_text, scalar_node
 from mmstore.memory.torch_exchange import import_torch
 
@@ -137,7 +137,7 @@ class Encoder:
                 return Items("torch.Size", items)
             return Items("list" if isinstance(value, list) else "tuple", items)
         raise UnsupportedError(
-            f"{label(path)!r} is a {type(value).__qualname__}, which cannot be saved here. "
+            f"{label(path)!r} is {an(type(value).__qualname__)}, which cannot be saved here. "
             "Convert it to a list, a dict, or a plain value"
         )
 
@@ -159,7 +159,7 @@ class Encoder:
 def encode_attrs(attrs: Mapping[str, Any] | None) -> dict[str, Node]:
     """Return the nodes for named values that hold no tensors."""
     if not isinstance(attrs, Mapping | None):
-        raise UnsupportedError(f"attrs must be a mapping, got a {type(attrs).__name__}")
+        raise UnsupportedError(f"attrs must be a mapping, got {an(type(attrs).__name__)}")
     return {
         check_name(key, "an attribute's name"): Encoder().encode(value, ("attrs", key))
         for key, value in (attrs or {}).items()

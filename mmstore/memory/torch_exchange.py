@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from mmstore.errors import LayoutError, UnsupportedError
+from mmstore.errors import LayoutError, UnsupportedError, an
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, as_dtype, dtype_name, is_extended
 from mmstore.layout.geometry import origin, strided
@@ -88,7 +88,7 @@ def view_of_torch(tensor: Any) -> View:
     if wrapped or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnsupportedError(
             "only dense torch tensors are supported, not sparse, quantized, nested, oneDNN or "
-            f"wrapper ones (this is a {type(tensor).__name__} of {tensor.dtype} in "
+            f"wrapper ones (this is {an(type(tensor).__name__)} of {tensor.dtype} in "
             f"{tensor.layout}); convert it with `to_dense` or `dequantize`"
         )
     desc = desc_of_torch(tensor)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.errors import an
 from mmstore.memory.structure import Node, Pairs, decode, parts
 from mmstore.networks.states import Open, State
 
@@ -59,7 +60,7 @@ def whole(
 
     def objections() -> Iterator[str]:
         if not isinstance(saved, Pairs) or saved.type != kind:
-            yield f"the target is a {kind}, and the source is not"
+            yield f"the target is {an(kind)}, and the source is not"
             return
         for key in same:
             if (theirs := decode(parts(saved).get(key))) != fields[key]:

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from mmstore.errors import Error, UnsupportedError
+from mmstore.errors import Error, UnsupportedError, an
 from mmstore.memory.atoms import Atom, scalar_node
 from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents, Item
@@ -194,7 +194,7 @@ def _check_no_attributes(container: Any, path: Path) -> None:
                 continue  # it is saved, and refused there if it has a tensor
             if id(part) not in listed and (holds_array(part) or hasattr(part, "state_dict")):
                 raise UnsupportedError(
-                    f"{label(path)!r} is a {type(container).__name__} that would lose its "
+                    f"{label(path)!r} is {an(type(container).__name__)} that would lose its "
                     f"attribute {name!r}; make it an item, or give the class a state_dict"
                 )
 

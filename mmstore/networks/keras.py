@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.errors import an
 from mmstore.memory.structure import Node, decode, parts
 from mmstore.networks.states import Descs, Open, State
 
@@ -77,7 +78,7 @@ def _optimizer_state(optimizer: Any, saved: Node) -> State:
 
     def objections() -> Iterator[str]:
         if (theirs := decode(parts(saved).get("class", kind))) != kind:
-            yield f"it is a {theirs}, the target a {kind}"
+            yield f"it is {an(theirs)}, the target {an(kind)}"
         if parts(saved).get("built") and not optimizer.built:
             yield "the target is not built; call optimizer.build(model.trainable_variables) first"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.errors import Error, UnsupportedError
+from mmstore.errors import Error, UnsupportedError, an
 from mmstore.memory.atoms import scalar_node
 from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents, Item
@@ -90,7 +90,7 @@ class Match:
         is_known = self.states or is_array(target) or isinstance(target, CONTAINERS)
         if not (is_known or self._state_of(target, ABSENT)):
             raise UnsupportedError(
-                f"cannot load into a {type(target).__name__}; pass an array or a network"
+                f"cannot load into {an(type(target).__name__)}; pass an array or a network"
             )
         self._slots.conclude(set(references(saved, recipes=False)) - self._spared)
         self._slots.check(contents.name, strict=strict, spare=spare)
@@ -249,7 +249,7 @@ class Match:
         self.states.append((value, state, place.path))
         if isinstance(state.tree, Open) and saved is ABSENT:
             self._slots.missing.append(
-                f"{label(place.path)!r}, the state of a {type(value).__name__}"
+                f"{label(place.path)!r}, the state of {an(type(value).__name__)}"
             )
             return lambda: value
         if state.objections and saved is not ABSENT:

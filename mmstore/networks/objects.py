@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.errors import an
 from mmstore.memory.atoms import Atom
 from mmstore.memory.exchange import is_array
 from mmstore.memory.structure import CONTAINERS, SCALARS, Node, Ref, children, label, parts
@@ -74,7 +75,7 @@ def stateful(value: Any, saved: Node, descs: Descs | None, roles: str | dict[str
         ours = dict(children(present)) if isinstance(present, CONTAINERS) else {}
         lacking = [str(key) for key in ours if key not in theirs]
         if lacking and recipe_of(saved) and not is_same_class(value, saved):
-            yield f"it is a {recipe_of(saved).get('class')}, which lacks {', '.join(lacking)}"
+            yield f"it is {an(recipe_of(saved).get('class'))}, which lacks {', '.join(lacking)}"
         for key in ours.keys() - entry.aux if descs else ():
             yield from misshapen(ours[key], theirs.get(key), descs, (key,))  # type: ignore[arg-type]
 

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from mmstore.errors import FormatError, UnsupportedError
+from mmstore.errors import FormatError, UnsupportedError, an
 from mmstore.memory.atoms import Atom
 from mmstore.memory.structure import Decoder, Items, Node, Pairs, Path, Ref, label
 from mmstore.memory.torch_exchange import import_torch, is_torch
@@ -148,7 +148,7 @@ def _code(node: Atom, path: Path) -> Any:
     name = node.text
     if node.type == "opaque":
         raise UnsupportedError(
-            f"cannot rebuild {label(path)!r}, a {name}, which a file cannot hold. Before saving, "
+            f"cannot rebuild {label(path)!r}, {an(name)}, which a file cannot hold. Before saving, "
             "register it by name if it is a function, or list it in its class's skip=. "
             "Or build the network in code, and load with into="
         )

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.layout.dtypes import as_dtype
 from mmstore.memory.structure import Node, decode, parts
 from mmstore.memory.torch_exchange import import_torch, is_torch, torch_dtype
@@ -88,7 +88,7 @@ def _optimizer_state(optimizer: Any, saved: Node, *, to_load: bool) -> State:
             return
         lacking = sorted({key for key in optimizer.defaults for g in theirs if key not in g})
         if lacking and recipe.get("class", header["class"]) != header["class"]:
-            yield f"it is a {recipe['class']}, which lacks the target's {', '.join(lacking)}"
+            yield f"it is {an(recipe['class'])}, which lacks the target's {', '.join(lacking)}"
         for index, shape in enumerate(decode(recipe.get("shapes")) or ()):
             if index < len(shapes) and shape != shapes[index] and not _is_lazy(params[index]):
                 yield f"its parameter {index} has shape {shape}, the target's {shapes[index]}"

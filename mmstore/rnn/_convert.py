@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.layout.dtypes import Array
 from mmstore.rnn import _flat, _keras, _onednn
 from mmstore.rnn._inputs import checked
@@ -58,7 +58,7 @@ def unpack(packed: Any, spec: Spec, convention: str, *, moments: bool = False) -
 
 def _check_arguments(spec: object, convention: object) -> None:
     if not isinstance(spec, Spec):
-        raise UnsupportedError(f"spec must be an mmstore.rnn.Spec, got a {type(spec).__name__}")
+        raise UnsupportedError(f"spec must be an mmstore.rnn.Spec, got {an(type(spec).__name__)}")
     if not isinstance(convention, str) or convention not in _CONVENTIONS:
         raise UnsupportedError(
             f"convention {convention!r} is not supported; "

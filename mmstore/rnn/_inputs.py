@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mmstore.errors import DeviceError, MismatchError, UnsupportedError
+from mmstore.errors import DeviceError, MismatchError, UnsupportedError, an
 from mmstore.layout.dtypes import Array, DType, native_order
 from mmstore.memory.copying import on_host
 from mmstore.memory.exchange import source_view
@@ -31,7 +31,7 @@ def checked(given: Any, shapes: Shapes, spec: Spec) -> Arrays:
     if not isinstance(given, Mapping):
         raise UnsupportedError(
             f"expected a dict of arrays under names such as {next(iter(shapes))!r}, "
-            f"got a {type(given).__name__}"
+            f"got {an(type(given).__name__)}"
         )
     arrays = {name: as_array(name, given[name]) for name in shapes if name in given}
     problems = [

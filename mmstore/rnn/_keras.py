@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.layout.dtypes import Array
 from mmstore.rnn._gates import merge_biases, reordered, reset_before_error, split_bias
 from mmstore.rnn._inputs import Arrays, checked
@@ -34,7 +34,7 @@ def unpack(packed: Any, spec: Spec, *, moments: bool) -> Arrays:
     _refuse_projection(spec)
     if not isinstance(packed, list | tuple):
         raise UnsupportedError(
-            f"expected the list that Keras's get_weights() returns, got a {type(packed).__name__}"
+            f"expected the list that Keras's get_weights() returns, got {an(type(packed).__name__)}"
         )
     shapes = _shapes(spec)
     names = [*shapes, *(f"item {index}" for index in range(len(shapes), len(packed)))]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.errors import an
 from mmstore.layout.dtypes import Array, native_order
 from mmstore.memory.exchange import is_array
 from mmstore.memory.frameworks import is_cupy
@@ -78,7 +79,7 @@ def loading_problems(original: Any, loaded: Any) -> Iterator[str]:
         elif isinstance(old, enum.Enum):
             yield from compare(old.value, new, path, in_state)
         elif not _may_load_as(old, new, in_state=in_state):
-            yield f"{name} was a {type(old).__name__} and loads as a {type(new).__name__}"
+            yield f"{name} was {an(type(old).__name__)} and loads as {an(type(new).__name__)}"
         elif (ours := parts_of(old)) is not None:
             theirs = parts_of(new) or {}
             if repr(list(ours)) != repr(list(theirs)):
@@ -113,7 +114,7 @@ def filling_problems(original: Any, filled: Any) -> Iterator[str]:
     def compare(old: Any, new: Any, path: Path) -> Iterator[str]:
         name = repr(label(path)) if path else "the object"
         if type(old) is not type(new) and not _is_alike(old, new):
-            yield f"{name} was a {type(old).__name__} and is a {type(new).__name__}"
+            yield f"{name} was {an(type(old).__name__)} and is {an(type(new).__name__)}"
         elif (ours := parts_of(old)) is None:
             if difference := _difference(old, new):
                 yield f"{name} {difference}"

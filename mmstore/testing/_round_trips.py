@@ -6,6 +6,7 @@ import tempfile
 from typing import Any
 
 from mmstore.api.transfers import load, save
+from mmstore.errors import an
 from mmstore.memory.exchange import is_array
 from mmstore.testing._comparing import filling_problems, loading_problems
 from mmstore.testing._inspecting import parts_of
@@ -28,7 +29,7 @@ def assert_round_trips(obj: Any) -> None:
                 save(obj, file, sync=False)
                 problems += filling_problems(obj, load(file, into=scrambled_copy(obj)))
             if problems:
-                heading = f"a {type(obj).__qualname__} does not round-trip through {route}:"
+                heading = f"{an(type(obj).__qualname__)} does not round-trip through {route}:"
                 raise AssertionError("\n  ".join([heading, *problems]))
 
 

@@ -74,6 +74,24 @@ def test_an_image_that_fills_its_file_as_it_goes_is_never_read_past(path):
     assert (pages[: 2 << 20] == 7).all()
 
 
+def test_pages_of_a_partly_cached_file_bypass_the_cache_only_where_it_lacks_them(path, monkeypatch):
+    monkeypatch.setattr(uncached, "_REGION", size := 4 << 20)
+    path.write_bytes(data := RANDOM.bytes(3 * size))
+    image = evict(path)
+    if not (uncached.is_on_disk(image, 0, size) and image.file.direct(os.O_RDONLY)):
+        pytest.skip("this file system cannot be read past its cache")
+    with open(path, "r+b", 0) as file:  # a read would also fetch its neighbours
+        os.pwrite(file.fileno(), data[size : 2 * size], size)
+    cached, read_into = [], Image.read_into
+    monkeypatch.setattr(Image, "read_into", lambda *a: cached.append(a[2]) or read_into(*a))
+    reader, pages = uncached.PageReader(), np.frombuffer(mmap.mmap(-1, size), np.uint8)
+    for start in range(7, len(data), size // 2):
+        nbytes = min(size // 2, len(data) - start)
+        reader.read(image, start, nbytes, pages)
+        assert pages[7 : 7 + nbytes].tobytes() == data[start : start + nbytes]
+    assert cached == [size + 7, size + size // 2 + 7]
+
+
 def test_reading_ahead_keeps_its_distance_and_ends_with_the_reader(monkeypatch):
     def read():
         for wanted in (uncached._LEAD, uncached._LEAD + 1):

@@ -168,7 +168,7 @@ def keras_state_must_mean_the_same(_):
     run, target = new_keras(0), keras_model(1)
     step_keras(run)
     target.compile(keras.optimizers.Adamax(), "mse")
-    with pytest.raises(mm.MismatchError, match="Adam, the target a Adamax"):
+    with pytest.raises(mm.MismatchError, match="Adam, the target an Adamax"):
         round_trip(run["model"], into=target)
     assert not target.optimizer.built
     source, target = keras.layers.Normalization(), keras.layers.Normalization()

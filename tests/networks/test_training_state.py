@@ -192,7 +192,7 @@ def test_another_optimizer_is_refused_before_the_model_changes(make, message):
 
 
 def test_an_optimizer_that_the_file_lacks_is_missing():
-    with pytest.raises(mm.MismatchError, match="'optimizer', the state of a Adam"):
+    with pytest.raises(mm.MismatchError, match="'optimizer', the state of an Adam"):
         round_trip({"model": small_net()}, into=new_run("Adam", 0))
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import io
 from typing import Any
 
+from mmstore.errors import an
 from mmstore.formats.base import Locate
 from mmstore.formats.mxnet.records import Records, invalid
 from mmstore.formats.unpickling import arrays, python
@@ -67,7 +68,7 @@ def read(source: Image, locate: Locate) -> tuple[Contents, int]:
     value = Builder(parsed, table, _REMEDY).build(parsed.root)
     states, *optimizer = value if isinstance(value, tuple) and len(value) == 2 else [value]
     if not isinstance(states, dict):
-        raise invalid(f"its states are a {type(states).__name__}, not a dict")
+        raise invalid(f"its states are {an(type(states).__name__)}, not a dict")
     attrs = encode_attrs({"optimizer": optimizer[0]} if optimizer else None)
     return dataclasses.replace(contents_of(states, source), attrs=attrs), parsed.nbytes
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.formats.mxnet import MAGIC
 from mmstore.formats.mxnet.params import MAX_NAME, ROLES
 from mmstore.formats.mxnet.records import DTYPE_NAMES, V2, V3
@@ -90,7 +90,7 @@ def _lost_structure(top: Node, is_list: bool) -> Iterator[str]:
     elif isinstance(top, Pairs) and not top.items:  # with no names to tell it by
         yield "an empty dict, which loads as a list"
     elif isinstance(top, Items | Pairs) and top.type not in ("list", "dict", "ordered_dict"):
-        yield f"a {top.type}, which loads as a {'list' if is_list else 'dict'}"
+        yield f"{an(top.type)}, which loads as a {'list' if is_list else 'dict'}"
     if isinstance(top, Pairs) and top.metadata is not None:
         yield "the `_metadata` of a state dict"
     if isinstance(top, Pairs) and top.recipe is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
+from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError, an
 from mmstore.formats.unpickling.parsing import PERSISTENT, Call, Name, Parsed, Span
 from mmstore.memory.structure import MAX_DEPTH, Path, label
 
@@ -62,7 +62,7 @@ def plain(function: Callable[..., Any]) -> Constructor:
 def typed(value: Any, *kinds: type) -> Any:
     """Return `value` if it is one of `kinds`."""
     if not isinstance(value, kinds):
-        raise TypeError(f"a {type(value).__name__} stands for a {kinds[0].__name__}")
+        raise TypeError(f"{an(type(value).__name__)} stands for {an(kinds[0].__name__)}")
     return value
 
 

@@ -12,7 +12,7 @@ import zarr
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, ZipStore
 
-from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
+from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError, an
 from mmstore.formats.zarr import top_of_archive
 from mmstore.memory.files import Identity, identity_at
 from mmstore.memory.reading import StaleError
@@ -96,4 +96,4 @@ def of_object(obj: Any) -> Source:
         return Source(str(obj.store_path), obj.store, obj.path)
     if isinstance(obj, Store):
         return Source(str(obj), obj)
-    raise UnsupportedError(f"a {type(obj).__name__} is not a Zarr store, group or array")
+    raise UnsupportedError(f"{an(type(obj).__name__)} is not a Zarr store, group or array")
