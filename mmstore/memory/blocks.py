@@ -1,6 +1,7 @@
 """The way out of a file: blocks read on several threads, and hashed while they are in the cache."""
 
 import functools
+import math
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -94,17 +95,25 @@ def read_all(
     # `torch.save` on another thread would wait for the lease with the GIL, which giving way needs.
     may_lease = may_lease and not (is_foreign and threading.active_count() > 1)
     is_kept = check_first and sum([batch.stop - batch.start for batch in batches]) <= _KEPT_WHOLE
-    lease = leases.Lease(_KEPT_WHOLE if is_kept else _MAPPED)
-    sweep = functools.partial(_sweep, batches, total, lease if may_lease else None)
     aside = may_lease and leases.runs_handlers()
+    first = leases.Lease(math.inf if is_kept and not aside else _MAPPED)
+    last = leases.Lease(_MAPPED) if aside else first  # a handler may fork between the two
+    # Either may be compiled now, which no writer should have to wait for.
+    is_copy = any(block.out for block in blocks)
+    quick = hash_for(total) if may_lease and (check_first or not is_copy) else None
+    copy = copy_for(total) if is_copy else None
+
+    def sweep(lease: leases.Lease, copy: Copy | None, verify: bool) -> set[Any]:
+        held = lease if may_lease else None
+        return _sweep(batches, total, held, copy, quick, verify=verify, aside=aside)
+
     try:
-        damaged = sweep(None, verify=True, aside=aside) if check_first else set()
-        if not damaged:
-            copy = copy_for(total) if any(block.out for block in blocks) else None
-            damaged = sweep(copy, verify=not check_first, aside=aside)
-        lease.release()
+        damaged = sweep(first, None, True) if check_first else set()
+        damaged = damaged or sweep(last, copy, not check_first)
+        last.release()
     except BaseException:
-        lease.release()  # Ctrl-C may have cut a release short, and tracebacks can live long
+        first.release()  # Ctrl-C may have cut a release short, and tracebacks can live long
+        last.release()
         raise
     return damaged
 
@@ -114,13 +123,13 @@ def _sweep(
     total: int,
     lease: leases.Lease | None,
     copy: Copy | None,
+    quick: Hash | None,
     *,
     verify: bool,
     aside: bool,
 ) -> set[Any]:
     """Make one pass. With `aside` the lease is held only by other threads than the caller's."""
     damaged: set[Any] = set()
-    quick = hash_for(total) if lease and not copy else None
     ahead, threads = uncached.ReadAhead([batch[:3] for batch in batches]), threads_for(total)
     if total >= _LARGE and not ahead.is_needed:
         blocks = [block for batch in batches for block in batch.blocks]

@@ -53,7 +53,7 @@ class Lease:
     Up to `kept` bytes stay mapped after they have been read.
     """
 
-    def __init__(self, kept: int) -> None:
+    def __init__(self, kept: float) -> None:
         self._kept, self._turn = kept, threading.Lock()
         self._holds: list[_Hold] = []  # the last, and earlier ones that a thread is still reading
 
@@ -69,7 +69,9 @@ class Lease:
         try:
             if (at := hold.locate(start, stop)) is not None:
                 use(at)
-                hold.finish(start, stop, self._kept)
+                with self._turn:
+                    spent = hold.finish(start, stop, self._kept)
+                hold.unmap(spent)
             return at is not None
         finally:
             with self._turn:
@@ -99,7 +101,8 @@ class _Hold:
         self._base = 0
         self._file: File | None = None
         self._window: Window | None = None
-        self._finished: set[Range] = set()
+        self._finished: list[Range] = []
+        self._nbytes = 0  # of those
 
     def take(self) -> None:
         status, source = (ctypes.c_ulong * 32)(), self.source
@@ -133,14 +136,19 @@ class _Hold:
         self.is_over = True
         return None
 
-    def finish(self, start: int, stop: int, kept: int) -> None:
-        """Say that some bytes have been read, and unmap all that have if they pass `kept`."""
-        self._finished.add((self._base + start, self._base + stop))
-        finished = self._finished.copy()  # other threads add to it
-        if self._window and sum([stop - start for start, stop in finished]) > kept:
-            self._finished -= finished
+    def finish(self, start: int, stop: int, kept: float) -> list[Range]:
+        """Say that some bytes have been read, and give up all that have if they pass `kept`."""
+        self._finished.append((self._base + start, self._base + stop))
+        self._nbytes += stop - start
+        if self._nbytes <= kept:
+            return []
+        spent, self._finished, self._nbytes = self._finished, [], 0
+        return spent
+
+    def unmap(self, ranges: list[Range]) -> None:
+        if self._window and ranges:
             # With the padding between them, since each call interrupts every core.
-            for start, stop in merged(as_ranges(list(finished)), least_gap=PAGE).tolist():
+            for start, stop in merged(as_ranges(ranges), least_gap=PAGE).tolist():
                 self._window.forget_writes(start, stop)
 
     def release(self) -> None:
@@ -148,7 +156,10 @@ class _Hold:
             with suppress(OSError, ValueError):  # closing is not enough if a new child has a copy
                 fcntl.fcntl(file.fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
             file.close()
-        self._file = self._window = None
+        window, self._file, self._window = self._window, None, None
+        if window:  # the slow part of unmapping, since Ctrl-C during a `__del__` is lost
+            with suppress(OSError):
+                window.forget_writes(0, window.stop)
 
 
 def _close_in_child() -> None:

@@ -314,11 +314,31 @@ def test_a_file_is_let_go_once_all_threads_have_moved_on_to_another(path, mapped
     assert [*seen, held()] == [[True, True], [False, True], [True, False], [False, False]]
 
 
-def test_no_lease_is_held_between_two_passes_where_a_handler_may_run(path, mapped, monkeypatch):
+@pytest.mark.parametrize("has_handlers", [True, False])
+def test_no_lease_is_held_while_compiling_or_where_a_handler_may_run(
+    path, mapped, monkeypatch, has_handlers
+):
+    def watch(name):
+        def watched(*arguments, **options):
+            held.setdefault(name, []).append(holds_a_lease(path))
+            return call(*arguments, **options)
+
+        call = getattr(blocks, name)
+        monkeypatch.setattr(blocks, name, watched)
+
     mm.save(MANY, path, sync=False)
-    between, copy_for = [], blocks.copy_for
-    monkeypatch.setattr(leases, "runs_handlers", lambda: True)
-    monkeypatch.setattr(
-        blocks, "copy_for", lambda total: between.append(holds_a_lease(path)) or copy_for(total)
-    )
-    assert same(mm.load(path, into=blank(MANY)), MANY) and all(mapped) and between == [False]
+    held = {}
+    monkeypatch.setattr(leases, "runs_handlers", lambda: has_handlers)
+    watch("copy_for"), watch("hash_for"), watch("_sweep")
+    assert same(mm.load(path, into=blank(MANY)), MANY) and all(mapped)
+    assert held == {"copy_for": [False], "hash_for": [False], "_sweep": [False, not has_handlers]}
+
+
+def test_each_range_is_unmapped_once_and_many_at_a_time(path, mapped, monkeypatch):
+    path.write_bytes(bytes(1000 << 13))
+    image, lease, calls = Image(File.open(str(path), os.O_RDONLY)), leases.Lease(99 << 12), []
+    monkeypatch.setattr(leases._Hold, "unmap", lambda _, ranges: calls.append(ranges))
+    ranges = [(k << 13, (k << 13) + 4096) for k in range(1000)]
+    assert all(lease.read(image, *span, lambda _: None) for span in ranges)
+    lease.release()
+    assert list(filter(None, calls)) == [ranges[k : k + 100] for k in range(0, 1000, 100)]
