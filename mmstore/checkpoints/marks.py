@@ -3,6 +3,7 @@
 import numbers
 import operator
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,7 +62,8 @@ def as_count(value: Any, what: str, least: int) -> int:
         count = least - 1
     if isinstance(value, bool) or not least <= count < 10**_DIGITS:
         raise UnsupportedError(
-            f"`{what}` must be an integer from {least} to {10**_DIGITS - 1:,}, got {value!r}"
+            f"`{what}` must be an integer from {least} to {10**_DIGITS - 1:,}, "
+            f"got {reprlib.repr(value)}"
         )
     return count
 

@@ -96,10 +96,7 @@ def _fill_module(crowd: Crowd, module: Any, known: Known, verify: bool) -> Any:
     state = state_of(module, saved, dict(zip(crowd.names, crowd.descs, strict=True)).__getitem__)
     assert state
     known[id(module)] = state
-    # With any of these, `Match` would do more than pair the tensors by name.
-    if state.saved or state.type or state.copies or state.objections:
-        return None
-    if not (isinstance(state.tree, dict) and _fill(crowd, state.tree, verify)):
+    if state.handed or not _fill(crowd, state.tree, verify):
         return None
     state.restored(state.tree, ())
     return module

@@ -20,6 +20,7 @@ from mmstore.memory.reading import fetch, read_blocks
 from mmstore.memory.view import CPU, Memory, View
 from mmstore.memory.windows import place_finder, shared_files
 from mmstore.networks.building import Arrays, releasing
+from mmstore.networks.handing import hand_over
 from mmstore.networks.matching import Match
 from mmstore.networks.selecting import only
 from mmstore.networks.slots import Slot
@@ -49,10 +50,10 @@ def fill(
     )
     contents = dataclasses.replace(contents, items=match.items)
     with releasing():
-        return _fill(contents, match, strict, verify)
+        return _fill(contents, match, strict, verify, exact)
 
 
-def _fill(contents: Contents, match: Match, strict: bool, verify: bool) -> Any:
+def _fill(contents: Contents, match: Match, strict: bool, verify: bool, exact: bool) -> Any:
     # Asked first, since reading may map the file. A `Tensor` may have a place and no mapping yet.
     is_apart = _is_out_of_reach(contents)
     is_apart = is_apart and not any(slot.target.view.memory.place() for _, slot in match.slots)
@@ -61,8 +62,14 @@ def _fill(contents: Contents, match: Match, strict: bool, verify: bool) -> Any:
     filled = {name for name, _ in match.slots} if verify or contents.receive else set()
     fetch(only(contents, match.fresh | filled), fresh.outs, verify=verify)
     match.prepare(fresh.finish())
-    copy_all(without_repeats(contents, match.slots, strict), is_apart=is_apart)
-    mark_changed(*[slot.value for _, slot in match.slots])
+    pairs = without_repeats(contents, match.slots, strict)
+    slots, copies = hand_over(contents.items, match)
+    if exact:  # the file is the network's memory, so a hook cannot keep other values
+        slots = match.slots
+    elif copies:
+        pairs = without_repeats(contents, slots, strict=False)
+    copy_all(pairs + copies, is_apart=is_apart)
+    mark_changed(*[slot.value for _, slot in slots])
     return match.finish()
 
 

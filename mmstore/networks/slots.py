@@ -17,7 +17,7 @@ from mmstore.memory.torch_exchange import is_torch
 from mmstore.networks.building import TORCH_KINDS
 from mmstore.networks.flatten import named
 
-_WRAPPERS = {"module.": "DistributedDataParallel", "_orig_mod.": "torch.compile"}
+_WRAPPERS = {"module.": "DataParallel or DistributedDataParallel", "_orig_mod.": "torch.compile"}
 
 
 class Slot(NamedTuple):

@@ -63,14 +63,18 @@ class State(NamedTuple):
     foreign: str | None = None
     # Where torch tensors go that it does not have yet.
     device: str = "cpu"
+    # Torch tensors of the tree that `restore` would rather fill itself. A load that copies puts a
+    # new one with the source's values in the place of each, or `None` if the source has none.
+    handed: dict[Any, Any] | None = None
 
     def restored(self, tree: Any, path: Path) -> Any:
         """Call `restore`, which runs other people's code, and name the place if that fails."""
         try:
             return self.restore(tree)
         except (LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+            name = repr(label(path)) if path else "the network"
             raise MismatchError(
-                f"{label(path)!r} refused the saved state ({error!r}), after other parts of the "
+                f"{name} refused the saved state ({error!r}), after other parts of the "
                 "target had been filled. Load all of it, into an object like the one that was saved"
             ) from error
 

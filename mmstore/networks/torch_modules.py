@@ -9,7 +9,7 @@ from mmstore.memory.reading import warn
 from mmstore.memory.structure import Node, Pairs, decode, parts
 from mmstore.memory.torch_exchange import import_torch, is_torch
 from mmstore.memory.view import CPU
-from mmstore.networks import objects
+from mmstore.networks import objects, torch_loaders
 from mmstore.networks.builtin import is_generator
 from mmstore.networks.registry import Registration, registration
 from mmstore.networks.states import (
@@ -22,6 +22,7 @@ from mmstore.networks.states import (
     is_tensor,
     recipe_of,
 )
+from mmstore.networks.torch_loaders import is_meta
 from mmstore.networks.torch_recipes import (
     EXTRA_STATE,
     Entry,
@@ -30,10 +31,6 @@ from mmstore.networks.torch_recipes import (
     module_recipes,
     ordinary,
 )
-
-_LOADER = "_load_from_state_dict"
-# Where loaders only copy. Batch normalization's also supplies a counter that an old file lacks.
-_PLAIN_LOADERS = {"torch.nn.modules.module", "torch.nn.modules.batchnorm"}
 
 
 class _Part(NamedTuple):
@@ -68,12 +65,14 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
             tree[key] = Open(None)
         elif name == EXTRA_STATE or (kind in sizing and _is_placeholder(value, kind)):
             tree[key] = Open(value)
+    is_stock = bool(descs) and torch_loaders.only_copies(found, kinds)
+    theirs = torch_loaders.intercepted(found, tree) if descs and not is_stock else {}
+    handed = dict(theirs)
     unlisted = list(_unlisted(distinct, saved, descs)) if descs else []
     tree.update({part.key: part.value for part in unlisted})
     if isinstance(saved, Pairs) and unlisted:
         more = [(part.key, part.node) for part in unlisted if part.node is not ABSENT]
         saved = Pairs(saved.type, [*saved.items, *more], saved.metadata)
-    is_stock = bool(descs) and _loads_only_by_copying(found, kinds)
     # Only a hook or a loader of the module's own has a use for this.
     metadata = decode(saved.metadata) if isinstance(saved, Pairs) and not is_stock else None
 
@@ -82,8 +81,9 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
             if (value := new.pop(key)) is not (old.value if isinstance(old, Open) else old):
                 setattr(module, name, value)
         # The call would copy each tensor to itself, which takes longer than reading the file.
-        if not (is_stock and _are_own(found, new)):
-            _load_state_dict(root, new, metadata)
+        if not (is_stock and torch_loaders.are_own(found, new)):
+            given = {k: t for k, t in handed.items() if new.get(k) is theirs[k] and t is not new[k]}
+            torch_loaders.load_state_dict(root, new, metadata, given)
         for module, _ in distinct.values():
             if isinstance(module, torch.nn.RNNBase):
                 _flatten_for_cudnn(module)
@@ -97,59 +97,13 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
     params = [
         p for module in found.values() for _, p in module._parameters.items() if p is not None
     ]
-    return state._replace(device=common_device(params))
+    return state._replace(device=common_device(params), handed=handed)
 
 
 def common_device(tensors: Iterable[Any]) -> str:
     """Return the GPU that has all of `tensors`, or else the CPU."""
     samples = list({tensor.device: tensor for tensor in tensors}.values())
     return device_of(samples[0]) if len(samples) == 1 else CPU
-
-
-def _loads_only_by_copying(modules: dict[str, Any], kinds: Iterable[type]) -> bool:
-    """Return whether `load_state_dict` runs no hook and no method but torch's plain ones."""
-    # Those of every base, since batch normalization's loader goes on to a mixin's.
-    methods = [
-        vars(base)[_LOADER] for kind in kinds for base in kind.__mro__ if _LOADER in vars(base)
-    ]
-    root = modules[""]
-    methods.append(type(root).load_state_dict)
-    # Libraries patch torch's own classes, and `functools.wraps` forges all else about a function.
-    homes = {getattr(method, "__globals__", {}).get("__name__") for method in methods}
-    if "load_state_dict" in vars(root) or not homes <= _PLAIN_LOADERS:
-        return False
-    return not any(
-        module._load_state_dict_pre_hooks
-        or module._load_state_dict_post_hooks
-        or _LOADER in vars(module)
-        for module in modules.values()
-    )
-
-
-def _are_own(modules: dict[str, Any], state: dict[str, Any]) -> bool:
-    """Return whether each value in `state` is the very parameter or buffer that its key names.
-
-    One of a subclass does not count, since its `copy_` may do more than copy.
-    """
-    torch = import_torch()
-    plain = (torch.nn.Parameter, torch.Tensor)
-    own = {
-        join(prefix, name): tensor
-        for prefix, module in modules.items()
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        if type(tensor) in plain
-    }
-    return all(own.get(key, ABSENT) is value for key, value in state.items())
-
-
-def _load_state_dict(root: Any, state: Any, metadata: Any) -> None:
-    """Run the hooks, and hand over extra state and entries that were made for the state dict."""
-    for key in [key for key, value in state.items() if value is None or _is_meta(value)]:
-        if key.rpartition(".")[2] != EXTRA_STATE:
-            del state[key]
-    if isinstance(metadata, dict):
-        state._metadata = metadata
-    root.load_state_dict(state, strict=False)
 
 
 def _flatten_for_cudnn(rnn: Any) -> None:
@@ -168,10 +122,6 @@ def _is_placeholder(value: Any, kind: type) -> bool:
     """Return whether a module of `kind`, which has its own loader, will size this buffer."""
     observes = kind.__module__.startswith("torch.ao.quantization")
     return is_torch(value) and (observes or not value.numel())
-
-
-def _is_meta(value: Any) -> bool:
-    return is_torch(value) and value.is_meta
 
 
 def _is_marked(key: str, entries: dict[str, Entry], mark: str) -> bool:
@@ -202,7 +152,7 @@ def _unlisted(modules: dict[str, Entry], saved: Node, descs: Descs) -> Iterator[
                     found[name] = Open(None), ABSENT  # it is made by the first pass
                 elif buffer is not None and name in buffers and node is None:
                     found[name] = Open(buffer, derived=True), None
-            elif _is_meta(buffer):
+            elif is_meta(buffer):
                 found[name] = buffer, node if is_tensor(node) else ABSENT
             elif is_tensor(node):
                 found[name] = Open(buffer, derived=name not in entry.aux), node
@@ -233,7 +183,7 @@ def _attributes(
     if differences:  # a cache, or a table that the constructor sized
         warn(f"the attributes of {type(module).__name__} are left as they are: {min(differences)}")
     found: dict[str, tuple[Any, Node]] = {
-        name: (value, ABSENT) for name, value in ours.items() if _is_meta(value)
+        name: (value, ABSENT) for name, value in ours.items() if is_meta(value)
     }
     for name, node in saved.items():
         together = has_state and not differences and name != "training" and not _is_setting(node)

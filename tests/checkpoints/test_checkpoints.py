@@ -127,9 +127,9 @@ def test_a_metric_that_is_no_number_is_refused(tmp_path, metrics):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("step", [-1, 1.5, "1", True, None, 10**12, {}], ids=str)
+@pytest.mark.parametrize("step", [-1, 1.5, "1", True, None, 10**12, {}, [0] * 99])
 def test_a_step_is_a_count(tmp_path, step):
-    with pytest.raises(mm.UnsupportedError, match="`step` must be an integer"):
+    with pytest.raises(mm.UnsupportedError, match=r"`step` must be an integer.{,200}$"):
         mm.Checkpoints(tmp_path).save(step, {})
 
 

@@ -32,11 +32,13 @@ def own_loader(model, seen):
 
 
 def patched_loader(model, seen):
-    model[3]._load_from_state_dict = lambda state, *_: seen.append(list(state))
+    load = model[3]._load_from_state_dict
+    model[3]._load_from_state_dict = lambda state, *a: seen.append(list(state)) or load(state, *a)
 
 
 def own_call(model, seen):
-    model.load_state_dict = lambda state, strict: seen.append(list(state)[-2:])
+    load = model.load_state_dict
+    model.load_state_dict = lambda state, strict: seen.append(list(state)[-2:]) or load(state)
 
 
 @pytest.mark.parametrize("add", [pre_hook, post_hook, own_loader, patched_loader, own_call])

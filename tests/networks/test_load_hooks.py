@@ -1,0 +1,189 @@
+"""Code that intercepts a module's load gives what it gives with torch's own `load_state_dict`."""
+
+import io
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import mmstore as mm
+from mmstore.networks import handing
+from tests.networks.support import assert_same, round_trip
+
+
+def network(seed, layers=2):
+    torch.manual_seed(seed)
+    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+
+
+def swap(_, state):
+    state["0.weight"], state["1.weight"] = state["1.weight"], state["0.weight"]
+
+
+def keep(model, state):
+    state["0.weight"] = model[0].weight.detach().clone()
+
+
+def drop(_, state):
+    del state["0.weight"]
+
+
+def turn(_, state):
+    state["0.weight"] = state["0.weight"].t()
+
+
+def double_in_place(_, state):
+    state["0.weight"] *= 2
+
+
+def blend(model, state):
+    state["0.weight"] = (state["0.weight"] + model[0].weight.detach()) / 2
+
+
+def dequantize(_, state):
+    if state["1.bias"].dtype == torch.int8:
+        state["1.bias"] = state["1.bias"] / 127
+
+
+def as_hook(model, change):
+    model.register_load_state_dict_pre_hook(lambda module, state, *_: change(module, state))
+    return model
+
+
+def as_loader(model, change):
+    class Changing(nn.Sequential):
+        def _load_from_state_dict(self, state, *more):
+            change(self, state)
+            super()._load_from_state_dict(state, *more)
+
+    return Changing(*model)
+
+
+def as_call(model, change):
+    class Changing(nn.Sequential):
+        def load_state_dict(self, state, strict=True):
+            change(self, state := dict(state))
+            super().load_state_dict(state, strict)
+
+    return Changing(*model)
+
+
+@pytest.mark.filterwarnings("ignore:a hook or a loader")
+@pytest.mark.parametrize("change", [swap, keep, drop, turn, double_in_place, blend, dequantize])
+@pytest.mark.parametrize("intercepting", [as_hook, as_loader, as_call])
+@pytest.mark.parametrize("source", ["native", "many", "safetensors", "channel", "network"])
+def test_the_result_is_torchs(path, change, intercepting, source):
+    layers = 40 if source == "many" else 2
+    state = network(0, layers).state_dict()
+    if change is dequantize:
+        state["1.bias"] = torch.tensor([127, -127, 5, 0], dtype=torch.int8)
+    ours, theirs = (intercepting(network(1, layers), change) for _ in range(2))
+    before, kept = list(ours.parameters()), {key: t.clone() for key, t in state.items()}
+    if source == "network":
+        mm.transfer(state, ours)
+    elif source == "channel":
+        round_trip(state, into=ours)
+    else:
+        mm.save(state, path, format="safetensors" if source == "safetensors" else None)
+        mm.load(path, into=ours)
+    assert_same(dict(state), kept)
+    theirs.load_state_dict(state, strict=False)
+    assert_same(ours.state_dict(), theirs.state_dict())
+    assert all(old is new for old, new in zip(before, ours.parameters(), strict=True))
+
+
+def test_an_entry_that_torch_reports_as_missing_is_not_dropped_in_silence():
+    with pytest.warns(RuntimeWarning, match=r"of Sequential left out the saved '0\.weight'$"):
+        round_trip(network(0), into=as_hook(network(1), drop))
+
+
+def negating(module):
+    def negate(_module, state, prefix, *_):
+        for key in [key for key in state if key.startswith(prefix)]:
+            state[key] = -state[key]
+
+    module.register_load_state_dict_pre_hook(negate)
+    return module
+
+
+def test_an_entry_that_the_source_lacks_is_not_offered():
+    state = network(0).state_dict()
+    del state["0.bias"]
+    target = round_trip({"net": state}, into={"net": negating(network(1))}, strict=False)["net"]
+    assert torch.equal(target[0].bias, network(1)[0].bias)
+    assert torch.equal(target[0].weight, -state["0.weight"])
+
+
+@pytest.mark.parametrize("hooked", [0, 1])
+def test_of_tied_names_the_last_counts(hooked):
+    source, ours, theirs = network(0), network(1), network(1)
+    for model in (source, ours, theirs):
+        model[1].weight = model[0].weight
+        negating(model[hooked])
+    theirs.load_state_dict(source.state_dict())
+    assert_same(round_trip(source, into=ours).state_dict(), theirs.state_dict())
+
+
+def test_a_tie_that_would_lose_a_tensor_is_still_refused():
+    target = negating(network(1))
+    target[1].weight = target[0].weight
+    with pytest.raises(mm.MismatchError, match="ties them"):
+        round_trip(network(0), into=target)
+
+
+def test_a_module_on_the_meta_device_gets_memory_and_the_changed_values():
+    target = round_trip(network(0), into=negating(network(1).to("meta")))
+    assert torch.equal(target[1].weight, -network(0)[1].weight)
+
+
+def test_a_dtype_that_torch_lacks_comes_as_the_targets():
+    state = {"weight": np.full((1, 1), 1.5, ml_dtypes.float8_e3m4)}
+    assert round_trip(state, into=negating(nn.Linear(1, 1, False))).weight.item() == -1.5
+
+
+def test_a_name_that_only_the_state_dict_knows_is_still_loaded():
+    def rename(_module, state, *_):
+        state["gamma"] = state.pop("0.weight")
+
+    source, target = network(0), as_hook(network(1), lambda *_: None)
+    for model in (source, target):
+        model.register_state_dict_post_hook(rename)
+    assert torch.equal(round_trip(source, into=target)[0].weight, source[0].weight)
+
+
+def test_damage_is_found_before_any_hook_runs():
+    mm.save(source := network(0), channel := io.BytesIO())
+    data = bytearray(channel.getvalue())
+    data[data.index(source[1].weight.detach().numpy().tobytes())] ^= 1
+    with pytest.raises(mm.CorruptError, match=r"1\.weight"):
+        mm.load(io.BytesIO(data), into=as_hook(network(1), pytest.fail))
+
+
+def test_only_what_foreign_code_sees_takes_new_memory(monkeypatch):
+    def make(seed):
+        normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+        model = nn.Sequential(*network(seed, 10), negating(nn.PReLU()), normed)
+        model.insert(1, negating(nn.Linear(3, 2, False)))  # "1." starts none of "10." to "12."
+        model.register_load_state_dict_post_hook(lambda *_: None)
+        return model.append(nn.InstanceNorm1d(4, affine=True))
+
+    shapes, empty = [], handing._empty
+    monkeypatch.setattr(handing, "_empty", lambda v, d: shapes.append(v.desc.shape) or empty(v, d))
+    round_trip(make(0), into=make(1))
+    assert sorted(shapes) == [(1,), (2, 3)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mapped_network_takes_the_files_values_whatever_a_hook_drops(path):
+    mm.save(source := network(0), path)
+    with mm.map_network(path, target := as_hook(network(1), drop)):
+        assert_same(target.state_dict(), source.state_dict())
+    assert torch.equal(mm.load(path)["0.weight"], source[0].weight)
+
+
+def test_a_swap_loses_nothing_of_a_mapped_network(path):
+    mm.save(source := network(0), path)
+    with mm.map_network(path, target := as_hook(network(1), swap)):
+        assert all(torch.equal(target[k].weight, source[1 - k].weight) for k in (0, 1))
