@@ -78,6 +78,7 @@ def _measure(path: Path, gigabytes: float) -> dict[str, Cost]:
     count = max(1, round(gigabytes * _TENSORS_PER_GB))
     noise = np.random.default_rng(0).integers(0, 2**31, int(gigabytes * 1e9) // count // 4, "u4")
     nbytes, names = count * noise.nbytes, [f"layers.{i}.weight" for i in range(count)]
+    _save_halved({"compiles the cast": noise}, path)
     floor = [used + nbytes for used in _resident()]
     state = {name: noise + index for index, name in enumerate(names)}
 
@@ -90,6 +91,8 @@ def _measure(path: Path, gigabytes: float) -> dict[str, Cost]:
     costs[_UNSYNCED] = _cost(lambda: mm.save(state, path, sync=False), floor)
     disk.remove(path)
     costs[_DISK] = _cost(functools.partial(disk.Direct(path, 4 << 20, 8).write, nbytes), floor)
+    disk.remove(path)
+    costs["Durable save as float16"] = _cost(functools.partial(_save_halved, state, path), floor)
     disk.remove(path)
     costs["Durable save"] = _cost(lambda: mm.save(state, path), floor)
     for name in names:
@@ -104,6 +107,10 @@ def _measure(path: Path, gigabytes: float) -> dict[str, Cost]:
     costs["Uncached load"] = _cost(lambda: state.update(mm.load(path)), floor)
     check(state)
     return costs
+
+
+def _save_halved(state: dict[str, np.ndarray], path: Path) -> None:
+    mm.save({name: array.view("f4") for name, array in state.items()}, path, dtype="float16")
 
 
 def _cost(call: Callable[[], object], floor: list[int]) -> Cost:

@@ -31,6 +31,9 @@ class Streamed(Bundle):
 
     __slots__ = ()
 
+    def allocates(self) -> bool:
+        return isinstance(self.source.memory, ImageMemory | Decoded) or super().allocates()
+
     def slabs(self) -> Iterator[Array]:
         old, memory, offset = self.source
         stored = memory.stored() if isinstance(memory, ImageMemory | Decoded) else None
@@ -106,13 +109,14 @@ def write_in_order(
     """Write `header` and then each view as its `Desc`, with nothing in between."""
 
     def slabs() -> Iterator[Array]:
-        parts = (Streamed(view, desc, []).slabs() for view, desc in tensors if desc.nbytes)
-        return itertools.chain(
-            [np.frombuffer(header, np.uint8)], itertools.chain.from_iterable(parts)
-        )
+        yield np.frombuffer(header, np.uint8)
+        for part in parts:
+            yield from part.slabs()
 
+    parts = [Streamed(view, desc, []) for view, desc in tensors if desc.nbytes]
     nbytes = len(header) + sum([desc.nbytes for _, desc in tensors])
     if isinstance(target, File):
         target.reserve(0, nbytes)
     # As one run, its chunks start on pages wherever the tensors do, which direct writes need.
-    write_runs(target, [Run(0, nbytes, slabs)], CHUNK, direct=direct)
+    run = Run(0, nbytes, slabs, allocates=any(map(Streamed.allocates, parts)))
+    write_runs(target, [run], CHUNK, direct=direct)

@@ -45,6 +45,10 @@ class Bundle(NamedTuple):
         old, new = self.source.desc, self.desc
         return not self.lead and old == new and old.blocks == new.blocks and is_dense(new)
 
+    def allocates(self) -> bool:
+        """Return whether `slabs` yields new memory."""
+        return self.source.memory.device != CPU or not self.is_verbatim()
+
     def slabs(self) -> Iterator[Array]:
         """Yield the run in order and on the host, never converting more than a slab at a time."""
         if self.lead:

@@ -6,7 +6,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import TypeAlias, TypeVar
+from queue import SimpleQueue
+from typing import Generic, TypeAlias, TypeVar
 
 from mmstore.kernels.cores import usable_cores
 from mmstore.memory.files import LIBC
@@ -53,12 +54,38 @@ def share_one_heap() -> None:
         LIBC.mallopt(_M_ARENA_MAX, 1)
 
 
+class _Feed(Generic[T]):
+    """Items that one thread makes, one ahead of those who ask for them."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._items = items
+        # Ctrl-C can leave a bounded queue locked.
+        self._asked: SimpleQueue[bool] = SimpleQueue()
+        self._given: SimpleQueue[T | None] = SimpleQueue()
+
+    def take(self) -> T | None:
+        self._asked.put(True)
+        return self._given.get()
+
+    def serve(self) -> None:
+        for item in self._items:
+            if not self._asked.get():
+                break
+            self._given.put(item)
+        self.stop()
+
+    def stop(self) -> None:
+        self._asked.put(False)
+        self._given.put(None)
+
+
 def run_all(
     start_worker: Callable[[], Work[T] | AbstractContextManager[Work[T]]],
     items: Iterable[T],
     threads: int,
     *,
     cancel: Callable[[], None] | None = None,
+    fed: bool = False,
 ) -> None:
     """Hand each item to a worker, in order, and raise the first failure once all have stopped.
 
@@ -69,8 +96,13 @@ def run_all(
 
     With `cancel` the caller's thread only waits, so that no signal handler runs in the middle of
     the work. It is called, perhaps more than once, to hurry the workers after an interruption.
+
+    If the workers are `fed`, the caller's thread only advances `items`. That is for items that
+    take new memory, since glibc gives each thread a heap that keeps what is freed in it.
     """
     queue, turn = iter(items), threading.Lock()
+    if feed := _Feed(items) if fed and threads > 1 else None:
+        queue, cancel = iter(feed.take, None), feed.stop
     failures: list[BaseException] = []
 
     def drain() -> None:
@@ -85,6 +117,8 @@ def run_all(
                     work(item)
         except BaseException as error:
             failures.append(error)
+            if feed:
+                feed.stop()
 
     def assist(busy: threading.Lock) -> None:
         with busy:
@@ -104,7 +138,10 @@ def run_all(
                 helper = threading.Thread(target=run, args=[assist, busy], name="mmstore-io")
                 helper.start()
                 helpers.append(helper)
-        if len(helpers) < threads:
+        if feed and helpers:
+            feed.serve()
+        elif len(helpers) < threads:
+            queue = iter(items) if feed else queue
             drain()
         for helper in helpers:
             helper.join()

@@ -38,12 +38,13 @@ class Run(NamedTuple):
     nbytes: int
     slabs: Callable[[], Iterable[Any]]
     on_gpu: Bundle | None = None  # what `slabs` would copy, which is faster to take from there
+    allocates: bool = True  # whether the slabs are new memory
 
     @classmethod
     def of(cls, start: int, bundle: Bundle) -> "Run":
         """Return the run that writes `bundle`."""
         on_gpu = None if bundle.source.memory.device == CPU else bundle
-        return cls(start, bundle.nbytes, bundle.slabs, on_gpu)
+        return cls(start, bundle.nbytes, bundle.slabs, on_gpu, bundle.allocates())
 
 
 class _Block(NamedTuple):
@@ -76,14 +77,18 @@ def write_runs(
     threads = writers_for(total) if bypass else threads_for(total) if is_file else 1
     room = _DIRECT_PIECE if bypass else _AMD_PIECE if threads > 1 and is_amd() else _PIECE
 
+    def add(stage: _Stage, start: int, _: int, parts: list[Any], run: int) -> None:
+        stage.pad_to(start)
+        hasher = xxhash.xxh3_64()
+        for part in parts:
+            stage.add(part, hasher)
+        sums[run][(start - runs[run].start) // block] = hasher.hexdigest()
+
     def write(chunk: _Chunk, slot: Array, grain: int) -> None:
         stage = _Stage(target, bypass, slot, chunk.start, grain)
-        for start, _, parts, run in chunk.blocks:
-            stage.pad_to(start)
-            hasher = xxhash.xxh3_64()
-            for part in parts:
-                stage.add(part, hasher)
-            sums[run][(start - runs[run].start) // block] = hasher.hexdigest()
+        chunk.blocks.reverse()
+        while chunk.blocks:  # so that no slab is held while the disk is awaited
+            add(stage, *chunk.blocks.pop())
         stage.pad_to(chunk.stop)
         stage.flush()
 
@@ -98,7 +103,9 @@ def write_runs(
     else:
         # Where two chunks meet, the page cache is filled with small pages.
         limit = CHUNK if bypass or not is_file else 4 * CHUNK if threads == 2 else 2 * CHUNK
-        run_all(start_worker, _chunks(_blocks(runs, block), limit, max(limit, 2 * CHUNK)), threads)
+        chunks = _chunks(_blocks(runs, block), limit, max(limit, 2 * CHUNK))
+        is_fed = sum([run.nbytes for run in runs if run.allocates]) > 2 * CHUNK
+        run_all(start_worker, chunks, threads, fed=is_fed)
     return ["".join(run) for run in sums]
 
 

@@ -56,7 +56,7 @@ def write_crowd(
         if _are_tiny(sizes, records.BLOCK):
             return _write_joined(file, starts, sizes, plain.addresses)
         runs = [
-            Run(start, size, functools.partial(_one_slab, source, size))
+            Run(start, size, functools.partial(_one_slab, source, size), allocates=False)
             for start, size, source in zip(starts, sizes, plain.addresses, strict=True)
         ]
         return write_runs(file, runs, records.BLOCK, direct=direct)

@@ -113,7 +113,7 @@ def relocate(writer: "Writer", draft: Draft, key: int, capacity: int) -> str:
     with FORK_GUARD:
         old = ExtentMemory(writer, key)
     start, _ = writer.allocate(capacity)
-    run = Run(start, old.nbytes, lambda: [old.data])
+    run = Run(start, old.nbytes, lambda: [old.data], allocates=False)
     (sums,) = write_runs(writer.image.file, [run], draft.manifest.block, direct=True)
     draft.add_extent(key, Extent(start, old.nbytes, capacity))
     if (exposure := draft.exposed.get(key)) is not None:

@@ -1,5 +1,6 @@
 """The threads of one transfer, which hold raw addresses and so must never outlast it."""
 
+import itertools
 import signal
 import threading
 import time
@@ -44,12 +45,50 @@ def test_no_helper_is_at_work_after_ctrl_c(monkeypatch, step, cancel):
     assert finished
 
 
-@pytest.mark.parametrize("cancel", [None, lambda: None], ids=["working", "waiting"])
-def test_the_caller_does_the_work_if_no_thread_can_start(monkeypatch, cancel):
+@pytest.mark.parametrize("way", [{}, {"cancel": lambda: None}, {"fed": True}])
+def test_the_caller_does_the_work_if_no_thread_can_start(monkeypatch, way):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     done = []
-    run_all(lambda: done.append, range(5), 3, cancel=cancel)
+    run_all(lambda: done.append, range(5), 3, **way)
     assert done == list(range(5))
+
+
+def test_fed_workers_get_every_item_from_the_caller_who_keeps_one_ahead():
+    def items():
+        for item in range(200):
+            assert threading.current_thread() is threading.main_thread()
+            assert item - len(done) <= 3
+            yield item
+
+    def work(item):
+        assert threading.current_thread() is not threading.main_thread()
+        done.append(item)
+
+    done = []
+    run_all(lambda: work, items(), 3, fed=True)
+    assert sorted(done) == list(range(200))
+
+
+@pytest.mark.parametrize("where", ["items", "start", "one item", "every item"])
+def test_a_failure_on_either_side_ends_a_feed(where):
+    def fail_if(is_here):
+        if is_here:
+            raise KeyboardInterrupt
+
+    def items():
+        for item in itertools.count():
+            fail_if(where == "items" and item == 9)
+            yield item
+
+    def start_worker():
+        fail_if(where == "start")
+        return lambda item: fail_if(where == "every item" or (where == "one item" and item == 9))
+
+    threads = threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        run_all(start_worker, items(), 4, fed=True)
+    while threading.active_count() > threads:
+        time.sleep(0.001)

@@ -156,3 +156,25 @@ def test_a_store_larger_than_memory_is_written_tensor_by_tensor(path):
     assert int(run_python(code, path)) < 32 << 10
     assert path.stat().st_size > 256 << 20 and report(path) == ([], [])
     path.unlink()
+
+
+@pytest.mark.parametrize("way", ["cast", "layout", "file"])
+def test_a_save_that_converts_holds_few_slabs_however_many_threads_write(path, way):
+    code = """
+        os.fsync = lambda fd: None
+        def kib(field):
+            return int(open("/proc/self/status").read().split(field)[1].split()[0])
+
+        path, way = sys.argv[1:]
+        options = {"cast": {"dtype": "float64"}, "layout": {"layouts": {"*": "ba"}}, "file": {}}
+        state = {str(k): np.ones((3584 if way == "cast" else 7168, 1024), "f4") for k in range(12)}
+        mm.save({"0": state["0"][:999]}, path, **options[way])  # compiles the kernel
+        if way == "file":
+            mm.save(state, path + ".from", sync=False)
+        start = kib("VmRSS:")
+        mm.save(mm.open(path + ".from") if way == "file" else state, path, **options[way])
+        print(kib("VmHWM:") - start)
+    """
+    assert int(run_python(code, path, way)) < 220 << 10
+    for made in path.parent.iterdir():
+        made.unlink()
