@@ -90,14 +90,17 @@ def test_zen_writes_a_larger_target_through_its_cache(kernels_used, monkeypatch,
 
 
 @pytest.mark.parametrize("is_amd", [False, True])
-def test_blocks_become_planes_on_either_makers_processor(monkeypatch, is_amd):
+@pytest.mark.parametrize(
+    ("kernel", "layout", "dtype"), [("unblock", "nChw16c", F32), ("long_runs", "nchw", BF16)]
+)
+def test_streams_on_either_makers_processor(monkeypatch, is_amd, kernel, layout, dtype):
     used, build = set(), compiler.compiled.__wrapped__  # which forgets the other maker's kernel
     monkeypatch.setattr(compiler, "compiled", lambda v: used.add(v.kernel) or build(v))
     monkeypatch.setattr(processor, "is_amd", lambda: is_amd)
     executor._prepare.cache_clear()
     shape = (4, 250, 56, 56)
-    check(prepare, Desc(shape, F32, "nChw16c"), Desc(shape, F32, "nchw"))
-    assert "unblock" in used
+    check(prepare, Desc(shape, F32, layout), Desc(shape, dtype, "nchw"))
+    assert kernel in used
 
 
 def test_more_than_two_billion_elements():

@@ -9,7 +9,7 @@ Where a vector does not divide a length, the last one overlaps the one before, s
 from mmstore.kernels.cpu import machine as m
 from mmstore.kernels.cpu import vectors as v
 from mmstore.kernels.cpu.items import header, locate, prefetch_pages, streams, tables
-from mmstore.kernels.cpu.processor import copy_streams
+from mmstore.kernels.cpu.processor import copy_streams, unblocking
 from mmstore.kernels.cpu.program import (
     ABSENT,
     AHEAD,
@@ -26,7 +26,6 @@ from mmstore.kernels.cpu.program import (
     STAGE_BYTES,
     STATUS,
     STREAM,
-    STREAMS,
     STRIP,
     Kernel,
     Variant,
@@ -78,9 +77,11 @@ def short_runs(variant: Variant) -> Kernel:
                 writes = target + m.entry(column_target, column)
                 if sequential:
                     prefetch_pages(source, line + column * lines, lines)
-                if not last and (sequential or not stream):  # the cells of a blocked layout
+                if not last:  # the cells of a blocked layout
                     for row in range(top, bottom):
                         read, write = m.entry(row_source, row), m.entry(row_target, row)
+                        if stream and not sequential:
+                            m.prefetch(reads + read + ahead)
                         v.move(cast, lanes, reads + read, writes + write, scale, whole)
                     continue
                 for row in range(top, bottom):
@@ -104,7 +105,7 @@ def long_runs(variant: Variant) -> Kernel:
     """Copy one run of many cache lines for each work item, with its stores aligned."""
     cast, lanes = CASTS.index(variant.cast), variant.lanes
     read_size, write_size = variant.cast.source_size, variant.cast.target_size
-    page, read_bytes = PAGE // read_size, lanes * read_size
+    page, read_bytes, pages = PAGE // read_size, lanes * read_size, copy_streams()
 
     def kernel(job: int, start: int, stop: int) -> None:
         scale, stream, run = header(job, SCALE), header(job, STREAM) != 0, header(job, RUN)
@@ -116,14 +117,14 @@ def long_runs(variant: Variant) -> Kernel:
             whole, done = stream and target % write_size == 0, -target % LINE // write_size
             if done:
                 v.move(cast, lanes, source, target, scale, False)
-            while done + STREAMS * page <= run:
+            while done + pages * page <= run:
                 for first in range(done, done + page, lanes):
-                    for k in range(first, first + STREAMS * page, page):
+                    for k in range(first, first + pages * page, page):
                         read = source + k * read_size
                         for part in range(0, read_bytes, LINE):
-                            m.prefetch(read + part + STREAMS * PAGE)
+                            m.prefetch(read + part + pages * PAGE)
                         v.move(cast, lanes, read, target + k * write_size, scale, whole)
-                done += STREAMS * page
+                done += pages * page
             while done + lanes <= run:
                 read = source + done * read_size
                 for part in range(0, read_bytes, LINE):
@@ -224,7 +225,7 @@ def unblock(variant: Variant) -> Kernel:
     """
     cast, lanes, ragged = CASTS.index(variant.cast), variant.lanes, int(variant.ragged)
     pitch, write_size = lanes * variant.cast.source_size, variant.cast.target_size
-    tile, places = lanes * pitch, copy_streams()
+    tile, (places, lead) = lanes * pitch, unblocking()
 
     def kernel(job: int, start: int, stop: int) -> None:
         columns, scale, tiles = tables(job)[3], header(job, SCALE), header(job, RUN) // lanes
@@ -237,7 +238,7 @@ def unblock(variant: Variant) -> Kernel:
             whole = streams(job, target, LINE)
             for turn in range(length * places):
                 for k in range(turn * (tile // LINE), (turn + 1) * (tile // LINE)):
-                    m.prefetch(source + (k % places * length + 1) * tile + k // places * LINE)
+                    m.prefetch(source + (k % places * length + lead) * tile + k // places * LINE)
                 place = turn % places * length + turn // places
                 if place < tiles:
                     read, write = source + place * tile, target + place * lanes * write_size

@@ -9,6 +9,11 @@ def copy_streams() -> int:
     return 1 if is_amd() else STREAMS  # Zen's prefetcher keeps up with one, and loses by more
 
 
+def unblocking() -> tuple[int, int]:
+    """Return from how many places to read a blocked layout, and how many tiles to prefetch."""
+    return (2, 2) if is_amd() else (STREAMS, 1)
+
+
 def streamed_from() -> int:
     """Return the size from which a target is written faster around the cache than through it."""
     # A Xeon's third level is hardly faster than its memory. Zen's 32 MiB are twice as fast.
