@@ -1,6 +1,8 @@
 """Code that intercepts a module's load gives what it gives with torch's own `load_state_dict`."""
 
+import gc
 import io
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -159,6 +161,18 @@ def test_damage_is_found_before_any_hook_runs():
     data[data.index(source[1].weight.detach().numpy().tobytes())] ^= 1
     with pytest.raises(mm.CorruptError, match=r"1\.weight"):
         mm.load(io.BytesIO(data), into=as_hook(network(1), pytest.fail))
+
+
+def test_the_new_tensors_go_with_the_load_and_need_no_collection(path):
+    mm.save(network(0), path)
+    seen = []
+    target = as_hook(network(1), lambda _, state: seen.extend(map(weakref.ref, state.values())))
+    gc.disable()
+    try:
+        mm.load(path, into=target)
+        assert [tensor() for tensor in seen] == [None] * 4
+    finally:
+        gc.enable()
 
 
 def test_only_what_foreign_code_sees_takes_new_memory(monkeypatch):
