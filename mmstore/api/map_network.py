@@ -16,7 +16,7 @@ from mmstore.memory.contents import FLAT, Contents
 from mmstore.memory.exchange import Target, as_target, source_view
 from mmstore.memory.reading import fetch, listing, warn
 from mmstore.memory.tensor import Tensor
-from mmstore.memory.torch_exchange import is_torch
+from mmstore.memory.torch_exchange import is_meta, is_torch
 from mmstore.memory.view import View
 from mmstore.native import edits
 from mmstore.native.in_place import expose
@@ -261,7 +261,7 @@ def _bindable(network: Any) -> Flattened:
 
 def _replaceable(value: Any) -> Target:
     """Describe an array whose memory will be replaced, and so need not be writable."""
-    if is_torch(value) and value.is_meta:
+    if is_meta(value):
         return as_target(value)
     view = source_view(value)
     binding.check_on_host("a tensor", view)

@@ -14,7 +14,7 @@ from mmstore.memory import leases, uncached
 from mmstore.memory.bulk import BULK, Copy, Hash, copy_briefly, copy_for, hash_for
 from mmstore.memory.files import PAGE
 from mmstore.memory.view import Range, Readable, Stored, address, bytes_at
-from mmstore.memory.workers import BRIEF, CHUNK, run_all, threads_for
+from mmstore.memory.workers import BRIEF_COPY, CHUNK, run_all, threads_for
 
 _PIECE = 512 << 10  # small enough to be hashed from the L2 cache
 _LONG = 4 * CHUNK  # a batch of a large load; between two, Python runs from a cold cache
@@ -168,7 +168,7 @@ def _take(batch: _Batch, at: int, copy: Copy | None, verify: bool, quick: Hash |
         start -= first
         if not (verify and expected):
             if copy and out:
-                (copy if nbytes > BRIEF else copy_briefly)(out, at + start, nbytes)
+                (copy if nbytes > BRIEF_COPY else copy_briefly)(out, at + start, nbytes)
             continue
         if copy and out:
             found = _copy_and_hash(copy, out, at + start, data[start : start + nbytes])
@@ -183,7 +183,7 @@ def _take(batch: _Batch, at: int, copy: Copy | None, verify: bool, quick: Hash |
 
 def _copy_and_hash(copy: Copy, out: int, at: int, data: memoryview) -> str:
     if len(data) <= _PIECE:
-        (copy if len(data) > BRIEF else copy_briefly)(out, at, len(data))
+        (copy if len(data) > BRIEF_COPY else copy_briefly)(out, at, len(data))
         return xxhash.xxh3_64_hexdigest(data)
     hasher = xxhash.xxh3_64()
     for done in range(0, len(data), _PIECE):

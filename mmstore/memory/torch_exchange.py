@@ -36,6 +36,11 @@ def is_ordinary_torch(value: Any) -> bool:
     return value.layout is torch.strided and not value.is_quantized
 
 
+def is_meta(value: Any) -> bool:
+    """Return whether `value` is a torch tensor that has no memory."""
+    return is_torch(value) and value.is_meta
+
+
 def is_lazy(tensor: Any) -> bool:
     """Return whether the values of `tensor` are the conjugate or negative of its bytes."""
     return bool(tensor.is_conj() or tensor.is_neg())

@@ -16,7 +16,7 @@ T = TypeVar("T")
 Work: TypeAlias = Callable[[T], object]
 
 CHUNK = 4 << 20  # bytes in one piece: large enough that the GIL does not show
-BRIEF = 64 << 10  # bytes that are copied in less time than another thread takes to wake
+BRIEF_COPY = 64 << 10  # bytes that are copied in less time than another thread takes to wake
 _MAX_THREADS = 8  # enough to fill the memory bus, or a disk's queue of reads
 _MAX_WRITERS = 12
 _M_ARENA_MAX = -8

@@ -14,7 +14,7 @@ from mmstore.memory.advice import prefer_large_pages
 from mmstore.memory.files import PAGE, Bytes, File, round_up
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import CPU, address
-from mmstore.memory.workers import BRIEF, CHUNK, run_all, threads_for, writers_for
+from mmstore.memory.workers import BRIEF_COPY, CHUNK, run_all, threads_for, writers_for
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
 _PIECE = 512 << 10  # stays in the L2 cache from its copy, through its hash, to its write
@@ -124,7 +124,7 @@ class _Stage:
     def add(self, part: Any, hasher: "xxhash.xxh3_64 | None" = None) -> None:
         """Take an array, or pass over what a GPU has already put in the slot."""
         is_here = isinstance(part, np.ndarray)
-        if hasher and is_here and part.size <= min(BRIEF, self._room - self._filled):
+        if hasher and is_here and part.size <= min(BRIEF_COPY, self._room - self._filled):
             held = self._slot.data[self._filled : self._filled + part.size]
             held[:] = part.data  # NumPy would hand over the GIL
             hasher.update(held)

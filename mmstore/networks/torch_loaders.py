@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mmstore.memory.reading import listing, warn
-from mmstore.memory.torch_exchange import import_torch, is_ordinary_torch, is_torch
+from mmstore.memory.torch_exchange import import_torch, is_meta, is_ordinary_torch
 from mmstore.networks.states import ABSENT
 from mmstore.networks.torch_recipes import EXTRA_STATE, join
 
@@ -84,11 +84,6 @@ def load_state_dict(root: Any, state: Any, metadata: Any, handed: Mapping[str, A
     missing = [key for key in getattr(result, "missing_keys", ()) if handed.get(key) is not None]
     if skipped := [key for key in missing if not handed[key].to(own[key]).equal(own[key])]:
         warn(f"a hook or a loader of {type(root).__name__} left out the saved {listing(skipped)}")
-
-
-def is_meta(value: Any) -> bool:
-    """Return whether `value` is a torch tensor that has no memory."""
-    return is_torch(value) and value.is_meta
 
 
 def _loaders(kind: type) -> list[Any]:

@@ -7,7 +7,7 @@ from mmstore.memory.atoms import Atom
 from mmstore.memory.frameworks import device_of
 from mmstore.memory.reading import warn
 from mmstore.memory.structure import Node, Pairs, decode, parts
-from mmstore.memory.torch_exchange import import_torch, is_torch
+from mmstore.memory.torch_exchange import import_torch, is_meta, is_torch
 from mmstore.memory.view import CPU
 from mmstore.networks import objects, torch_loaders
 from mmstore.networks.builtin import is_generator
@@ -22,7 +22,6 @@ from mmstore.networks.states import (
     is_tensor,
     recipe_of,
 )
-from mmstore.networks.torch_loaders import is_meta
 from mmstore.networks.torch_recipes import (
     EXTRA_STATE,
     Entry,
