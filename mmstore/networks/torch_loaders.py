@@ -44,6 +44,8 @@ def intercepted(modules: dict[str, Any], state: Mapping[str, Any]) -> dict[str, 
     if _any_foreign([root.load_state_dict]):
         prefixes = ("",)
     seen = {id(value) for key, value in state.items() if key.startswith(prefixes)}
+    # A wrapper may have renamed the keys, as that for activation checkpointing does.
+    seen.update(id(t) for key, t in _own_tensors(modules) if key.startswith(prefixes))
     # By identity, since of tied names the last one counts.
     return {key: t for key, t in state.items() if id(t) in seen and is_ordinary_torch(t)}
 
@@ -55,12 +57,7 @@ def are_own(modules: dict[str, Any], state: dict[str, Any]) -> bool:
     """
     torch = import_torch()
     plain = (torch.nn.Parameter, torch.Tensor)
-    own = {
-        join(prefix, name): tensor
-        for prefix, module in modules.items()
-        for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        if type(tensor) in plain
-    }
+    own = {key: tensor for key, tensor in _own_tensors(modules) if type(tensor) in plain}
     return all(own.get(key, ABSENT) is value for key, value in state.items())
 
 
@@ -84,6 +81,14 @@ def load_state_dict(root: Any, state: Any, metadata: Any, handed: Mapping[str, A
     missing = [key for key in getattr(result, "missing_keys", ()) if handed.get(key) is not None]
     if skipped := [key for key in missing if not handed[key].to(own[key]).equal(own[key])]:
         warn(f"a hook or a loader of {type(root).__name__} left out the saved {listing(skipped)}")
+
+
+def _own_tensors(modules: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [
+        (join(prefix, name), tensor)
+        for prefix, module in modules.items()
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+    ]
 
 
 def _loaders(kind: type) -> list[Any]:

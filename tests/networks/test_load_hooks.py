@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import mmstore as mm
 from mmstore.networks import handing
@@ -99,6 +100,21 @@ def test_the_result_is_torchs(path, change, intercepting, source):
 def test_an_entry_that_torch_reports_as_missing_is_not_dropped_in_silence():
     with pytest.warns(RuntimeWarning, match=r"of Sequential left out the saved '0\.weight'$"):
         round_trip(network(0), into=as_hook(network(1), drop))
+
+
+@pytest.mark.parametrize("layers", [2, 40])
+def test_a_hook_inside_a_wrapper_that_renames_the_keys(path, layers):
+    def swap_inside(_module, state, prefix, *_):
+        first, second = f"{prefix}0.weight", f"{prefix}1.weight"
+        state[first], state[second] = state[second], state[first]
+
+    def wrapped(seed):
+        (inner := network(seed, layers)).register_load_state_dict_pre_hook(swap_inside)
+        return nn.Sequential(checkpoint_wrapper(inner), nn.Linear(4, 4))
+
+    mm.save(source := wrapped(0), path)
+    (theirs := wrapped(1)).load_state_dict(source.state_dict())
+    assert_same(mm.load(path, into=wrapped(1)).state_dict(), theirs.state_dict())
 
 
 def negating(module):
