@@ -56,7 +56,7 @@ _AHEAD_BYTES = 6144  # of rows that the bare loop asks for before it needs them
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    parser.add_argument("--rounds", type=int, default=15, help="turns that each contender gets")
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--directory", help="where to put the files")
 

@@ -1,6 +1,7 @@
 """`batches`: mini-batches gathered from tensors, and repacked on the way."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -65,11 +66,13 @@ def batches(
     order = np.random.default_rng(seed).permutation(length) if shuffle else None
 
     def selections() -> Iterator[Array]:
-        for start in range(0, length, size):
-            if order is None:
-                yield np.arange(start, min(start + size, length))
-            else:
-                yield order[start : start + size]
+        whole = length - length % size
+        if order is None:
+            yield from map(np.arange, range(0, whole, size), itertools.count(size, size))
+        elif whole:
+            yield from order[:whole].reshape(-1, size)
+        if whole < length:
+            yield np.arange(whole, length) if order is None else order[whole:]
 
     if any(feed.is_upload for feed in feeds):
         return _steps_with_uploads(feeds, selections)

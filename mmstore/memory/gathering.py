@@ -1,8 +1,9 @@
 """Taking batches from a view on the host, into memory that is used again once it is dropped."""
 
 import functools
-import weakref
 from collections.abc import Callable
+from sys import getrefcount
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from mmstore.layout.geometry import is_dense
 from mmstore.memory.images import ImageMemory
 from mmstore.memory.mapped import MappedMemory
 from mmstore.memory.view import Memory, View, allocate
+
+# Whoever can reach a batch's bytes holds a reference to one of these.
+_Parts: TypeAlias = tuple[View, Memory, Array]
 
 _BYTE = np.dtype(np.uint8)
 
@@ -42,22 +46,32 @@ def host_gatherer(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
         read, run = view.bytes, gather.prepare_gather(view.desc, desc, axis)
     zeroed = desc.padded_shape[axis] > desc.shape[axis]  # a gather leaves that padding alone
     is_reusable = is_dense(desc) and not zeroed  # whatever a user wrote there will be replaced
-    # The last two batches' memory, and what says whether each is still held. The system takes
-    # longer to supply new pages than a gather takes to fill them, and these may be in the cache.
-    older: tuple[memoryview, Callable[[], object]] | None = None
-    newer = older
+    # The last two batches. The system takes longer to supply new pages than a gather takes to fill
+    # them, and these may be in the cache. Even new objects for them would show in a small batch.
+    older: _Parts | None = None
+    newer, unheld = older, 0
 
     def take(indices: Array) -> View:
-        nonlocal older, newer
-        if older and older[1]() is None:
-            block = older[0]
+        nonlocal older, newer, unheld
+        if older and _references(older) == unheld:
+            parts = older
         else:
-            block = allocate(desc, zeroed=zeroed).bytes().data
-        # Every view of an array that was made from a memoryview keeps that array alive.
-        data = np.frombuffer(block, _BYTE)
+            parts = _new_parts(desc, zeroed)
+            unheld = _references(parts)
         if is_reusable:
-            older, newer = newer, (block, weakref.ref(data))
-        run(read(), data, indices)
-        return View(desc, _Batch(data))
+            older, newer = newer, parts
+        run(read(), parts[2], indices)
+        return parts[0]
 
     return take
+
+
+def _new_parts(desc: Desc, zeroed: bool) -> _Parts:
+    # Every view of an array that was made from a memoryview refers to that array.
+    data = np.frombuffer(allocate(desc, zeroed=zeroed).bytes().data, _BYTE)
+    return View(desc, memory := _Batch(data)), memory, data
+
+
+def _references(parts: _Parts) -> int:
+    # In this order a thread that lets go of one for the next is always seen to hold something.
+    return getrefcount(parts[0]) + getrefcount(parts[1]) + getrefcount(parts[2])

@@ -1,3 +1,4 @@
+import copy
 import tracemalloc
 
 import numpy as np
@@ -151,8 +152,9 @@ def test_a_tuple_of_numpy_types_is_not_taken_for_strides():
         lambda batch: batch.torch()[0],
         torch.from_dlpack,
         np.from_dlpack,
+        copy.copy,
     ],
-    ids=["tensor", "view", "numpy", "buffer", "memoryview", "torch", "dlpack", "numpy-dlpack"],
+    ids=["tensor", "view", "numpy", "buffer", "memoryview", "torch", "dlpack", "np-dlpack", "copy"],
 )
 def test_memory_is_not_used_again_while_anything_holds_it(keep):
     held = []
@@ -160,6 +162,17 @@ def test_memory_is_not_used_again_while_anything_holds_it(keep):
         if step % 3 == 0:
             held.append((part := keep(batch), np.asarray(part).copy()))
     assert all(np.array_equal(np.asarray(part), values) for part, values in held)
+
+
+def test_a_pass_over_a_batch_keeps_it():
+    passes = [mm.batches(batch, size=5) for batch in mm.batches(IMAGES, size=5)]
+    assert np.array_equal(np.concatenate([next(each) for each in passes]), IMAGES)
+
+
+def test_a_batch_in_used_memory_has_attributes_of_its_own():
+    for batch in mm.batches(IMAGES, size=5):
+        assert not batch.attrs
+        batch.attrs["seen"] = True
 
 
 def test_memory_that_nothing_holds_is_used_again():

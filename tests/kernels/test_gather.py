@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmstore import Desc
+from mmstore import Desc, UnsupportedError
 from mmstore.kernels.casts import cast
 from mmstore.kernels.cpu import compiler, gather, prepare_gather, processor
 from tests.kernels import oracle
@@ -57,3 +57,14 @@ def test_equal_targets_with_different_padding_do_not_share_a_plan():
         src, dst = np.arange(6, dtype=np.uint8), np.full(8, 9, np.uint8)
         prepare_gather(Desc((2, 3), "uint8"), target, 0)(src, dst, np.array([1, 0]))
         assert dst.tolist() == [3, 4, 5, between, 0, 1, 2, between]
+
+
+def test_a_short_gather_may_overlap_its_source_and_refuses_a_read_only_target():
+    run = prepare_gather(desc := Desc((3, 64), "uint8"), desc, 0)
+    data, indices = np.arange(192, dtype=np.uint8), np.array([2, 0, 1])
+    expected = data.reshape(3, 64)[indices].ravel()
+    run(data, data, indices)
+    assert np.array_equal(data, expected)
+    data.flags.writeable = False
+    with pytest.raises(UnsupportedError, match="read-only"):
+        run(expected, data, indices)

@@ -1,23 +1,21 @@
 """Repack the slices of a tensor that a list of indices picks."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 
 from mmstore.errors import LayoutError
 from mmstore.kernels.cpu.executor import bind, check_buffers, kernel_cast, prepare
 from mmstore.kernels.cpu.grid import Grid, Pace, Step
-from mmstore.kernels.cpu.pool import launcher
-from mmstore.kernels.cpu.program import FUSED, ITEM_BYTES, LINE, MOVES, WIDENED, Cast, Variant
+from mmstore.kernels.cpu.pool import brief_gather, check_writable, launcher
+from mmstore.kernels.cpu.processor import bytes_in_flight
+from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, WIDENED, Cast, Gather, Variant
 from mmstore.kernels.cpu.schedule import Buffers
 from mmstore.kernels.plan import Box, Loop, check_target, plan_axes
 from mmstore.layout.desc import Desc, digits
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import axis_offsets, packed, padding_key
-
-Gather: TypeAlias = Callable[[Array, Array, Array], None]
 
 _MAX_KEPT_INDICES = 4096  # a plan has an offset for each
 # A smaller batch stays in the caller's own cache. Another core would speed up the gather, but the
@@ -25,7 +23,6 @@ _MAX_KEPT_INDICES = 4096  # a plan has an offset for each
 _MIN_SHARED_BYTES = 1 << 19
 _MAX_BATCH_BYTES = 4 << 20  # a larger batch is streamed past the cache
 _MAX_ROW_BYTES = 1 << 14  # beside a longer row, finding it costs nothing
-_AHEAD_BYTES = 3072  # about what a core can have on its way from memory
 
 
 def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
@@ -39,18 +36,19 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
 
     def run(src: Array, dst: Array, indices: Array) -> None:
         check_buffers(src, dst, source, target)
+        check_writable(dst)
         indices = np.ascontiguousarray(indices, np.int64)
         if indices.shape != (count,) or (
             count and not 0 <= indices.min() <= indices.max() < length
         ):
             raise LayoutError(f"a gather needs {count} indices from 0 to {length - 1}: {indices}")
-        gather(src, dst, indices)
+        gather(src.copy() if np.may_share_memory(src, dst) else src, dst, indices)
 
     return run
 
 
 def prepare_gather_unchecked(source: Desc, target: Desc, axis: int) -> Gather:
-    """Like `prepare_gather`, for arguments that are known to be right, the indices flat int64."""
+    """Like `prepare_gather`, for right arguments: buffers that are apart, and flat int64s."""
     plan = _plan if target.shape[axis] <= _MAX_KEPT_INDICES else _plan.__wrapped__
     return plan(source, target, axis, padding_key(target))
 
@@ -69,7 +67,10 @@ def _plan(source: Desc, target: Desc, axis: int, _key: object) -> Gather:
     boxes = plan_axes(source, target, [k for k in range(len(source.shape)) if k != axis])
     furthest = sum(max(0, (size - 1) * step) for size, step in reads) * width
     buffers = Buffers(source.nbytes - furthest, count)
-    if rows := _as_rows(boxes, source, target, cast):
+    rows = _as_rows(boxes, source, target, cast)
+    if rows and len(reads) == 1 and target.nbytes < _MIN_SHARED_BYTES:
+        return brief_gather(rows, reads[0].stride * width, writes)
+    if rows:
         launch = launcher([rows], None, buffers)
     else:
         launch = bind(boxes, source, target, cast, None, buffers)
@@ -97,11 +98,8 @@ def _as_rows(boxes: Sequence[Box], source: Desc, target: Desc, cast: Cast) -> St
         return None
     grid = Grid(Box(box.source * read, box.target * write, ()), [])
     grid.run.append(Loop(run.count * write // cast.target_size, cast.source_size, cast.target_size))
-    lead = 1 + _AHEAD_BYTES // max(run.count * read, LINE)
-    step = grid.step(Variant("rows", cast, lanes), Pace(1, 1, lead))
-    if target.nbytes < _MIN_SHARED_BYTES:
-        step.program[ITEM_BYTES] = 1  # so it does not look worth sharing
-    return step
+    lead = 1 + bytes_in_flight() // max(run.count * read, LINE)
+    return grid.step(Variant("rows", cast, lanes), Pace(1, 1, lead))
 
 
 def _gather_then_cast(source: Desc, target: Desc, axis: int) -> Gather:

@@ -21,6 +21,7 @@ from mmstore.kernels.cpu.program import (
     SLOT,
     STREAM,
     Bases,
+    Gather,
 )
 from mmstore.kernels.cpu.schedule import Buffers
 from mmstore.layout.dtypes import Array
@@ -54,10 +55,9 @@ def thread_count() -> int:
 def launcher(steps: Iterable[Step], scale: float | None, buffers: Buffers) -> Launch:
     """Return the call that carries out `steps`, whose kernels are compiled here."""
     calls, largest = [], 0
-    for variant, program, items in steps:
-        program[KERNEL], program[STREAM] = compiler.compiled(variant), buffers.stream
-        program.view(np.float64)[SCALE] = 1 if scale is None else scale
-        items, item_bytes = items * buffers.repeats, program.item(ITEM_BYTES)
+    for step in steps:
+        program = _finished(step, scale, stream=buffers.stream)
+        items, item_bytes = step.items * buffers.repeats, program.item(ITEM_BYTES)
         most = max(1, _CALL_BYTES // item_bytes)
         calls += [(program, k, min(k + most, items)) for k in range(0, items, most)]
         largest = max(largest, items * item_bytes)
@@ -74,6 +74,28 @@ def launcher(steps: Iterable[Step], scale: float | None, buffers: Buffers) -> La
                 src = src.copy()
 
     return launch
+
+
+def brief_gather(step: Step, index_step: int, places: Array) -> Gather:
+    """Return the call that carries out `step` at each of some indices, on the caller's thread.
+
+    It takes a third of the time to start that a `Launch` does. It trusts that `dst` is writable
+    and apart from `src`, and that the kernel needs no memory.
+    """
+    program, items = _finished(step, None, stream=False), step.items * len(places)
+    run, board = compiler.runner(), _pool.address
+
+    def gather(src: Array, dst: Array, indices: Array) -> None:
+        run(board, 1, src, dst, program, (indices, index_step, places), 0, items)
+
+    return gather
+
+
+def _finished(step: Step, scale: float | None, *, stream: bool) -> Array:
+    variant, program, _ = step
+    program[KERNEL], program[STREAM] = compiler.compiled(variant), stream
+    program.view(np.float64)[SCALE] = 1 if scale is None else scale
+    return program
 
 
 def check_writable(dst: Array) -> None:

@@ -20,6 +20,11 @@ def streamed_from() -> int:
     return 10 << 20 if is_amd() else 4 << 20
 
 
+def bytes_in_flight() -> int:
+    """Return about how much a core can have on its way from memory."""
+    return 6144 if is_amd() else 3072
+
+
 def prefetches_near() -> bool:
     """Return whether a gather should prefetch its rows as far as the first-level cache."""
     return not is_amd()  # Zen is faster if they go only to its second

@@ -16,6 +16,7 @@ from mmstore.layout.dtypes import Array
 
 # Where a program is repeated: int64 source indices, the bytes in one, and int64 target offsets.
 Bases: TypeAlias = tuple[Array, int, Array]
+Gather: TypeAlias = Callable[[Array, Array, Array], None]  # takes `src`, `dst` and such indices
 Kernel: TypeAlias = Callable[[int, int, int], None]
 
 LINE = 64  # bytes in a cache line, and in the widest vector

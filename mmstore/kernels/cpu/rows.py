@@ -47,6 +47,9 @@ def rows(variant: Variant) -> Kernel:
         target = m.entry(job, DST) + header(job, TARGET)
         indices, places = m.entry(job, INDICES), m.entry(job, PLACES)
         step = m.entry(job, INDEX_STEP)
+        for item in range(start, min(start + lead, stop)):  # no earlier row asks for these
+            for part in range(0, run * read_size, LINE):
+                m.prefetch(source + m.entry(indices, item) * step + part)
         for item in range(start, stop):
             read, write = source + m.entry(indices, item) * step, target + m.entry(places, item)
             ahead = source + m.entry(indices, min(item + lead, stop - 1)) * step
