@@ -15,7 +15,6 @@ from bench.repack_peers import with_memcpy
 from bench.turns import Turn, touch
 from mmstore.kernels.cpu.bypass import bypassing_copy
 from mmstore.kernels.cpu.checksum import streamed_hash
-from mmstore.kernels.cpu.processor import copy_streams
 
 UNVERIFIED = "floor, unverified"
 _PIECE, _LARGE_PAGE, _BLOCK = 512 << 10, 2 << 20, 4 << 20
@@ -150,7 +149,7 @@ def _write_staged(
 
 
 def _quickest_hash(data: np.ndarray) -> int:
-    quick = streamed_hash() if data.size >= _PIECE and copy_streams() > 1 else None
+    quick = streamed_hash() if data.size >= _PIECE else None
     return quick(data.ctypes.data, data.size) if quick else xxhash.xxh3_64_intdigest(data)
 
 

@@ -9,6 +9,7 @@ from mmstore.memory.files import LIBC, File
 
 LARGE_PAGE = 2 << 20
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
+_LOW_BIT = b"\0\1" * 128
 
 
 def prefer_large_pages(start: int, nbytes: int) -> None:
@@ -26,6 +27,18 @@ def drop_cached(file: File, offset: int, nbytes: int) -> None:
 def populate(start: int, nbytes: int) -> bool:
     """Map a file's pages now, and return whether that worked. A read error here is no SIGBUS."""
     return sys.platform == "linux" and _advise(start, nbytes, _MADV_POPULATE_READ)
+
+
+def residence(start: int, nbytes: int) -> bytes:
+    """Return 1 for each page of a mapped range that is in memory, and 0 for each that is not.
+
+    It is empty if the kernel does not tell.
+    """
+    first = start - start % mmap.PAGESIZE
+    length = start + nbytes - first
+    states = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))
+    failed = LIBC.mincore(ctypes.c_void_p(first), ctypes.c_size_t(length), states)
+    return b"" if failed else states.raw.translate(_LOW_BIT)
 
 
 def is_read_only(start: int) -> bool:

@@ -43,9 +43,8 @@ def hash_for(nbytes: int) -> Hash | None:
     if not _is_worth_compiling(nbytes):
         return None
     from mmstore.kernels.cpu.checksum import streamed_hash
-    from mmstore.kernels.cpu.processor import copy_streams
 
-    return streamed_hash() if copy_streams() > 1 else None
+    return streamed_hash()
 
 
 def _is_worth_compiling(nbytes: int) -> bool:

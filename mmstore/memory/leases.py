@@ -101,7 +101,7 @@ class _Hold:
         self._base = 0
         self._file: File | None = None
         self._window: Window | None = None
-        self._finished: list[Range] = []
+        self._finished: dict[Range, None] = {}  # and still mapped
         self._nbytes = 0  # of those
 
     def take(self) -> None:
@@ -129,20 +129,25 @@ class _Hold:
         """Return the address of some bytes, or `None` from now on, as when a writer is waiting."""
         file, window, start, stop = self._file, self._window, self._base + start, self._base + stop
         if file and window and not self.is_over:
-            # Mapping the pages now turns a read error into a refusal, where a fault would kill.
-            is_there = stop <= window.stop and advice.populate(window.address(start), stop - start)
+            is_there = stop <= window.stop and self._map(window.address(start), start, stop)
             if is_there and fcntl.fcntl(file.fd, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
                 return window.address(start)
         self.is_over = True
         return None
 
+    def _map(self, at: int, start: int, stop: int) -> bool:
+        # Asking about pages that were mapped a moment ago is far quicker than mapping them again.
+        pages = advice.residence(at, stop - start) if (start, stop) in self._finished else b""
+        # Mapping the pages now turns a read error into a refusal, where a fault would kill.
+        return (bool(pages) and 0 not in pages) or advice.populate(at, stop - start)
+
     def finish(self, start: int, stop: int, kept: float) -> list[Range]:
         """Say that some bytes have been read, and give up all that have if they pass `kept`."""
-        self._finished.append((self._base + start, self._base + stop))
+        self._finished[self._base + start, self._base + stop] = None
         self._nbytes += stop - start
         if self._nbytes <= kept:
             return []
-        spent, self._finished, self._nbytes = self._finished, [], 0
+        spent, self._finished, self._nbytes = list(self._finished), {}, 0
         return spent
 
     def unmap(self, ranges: list[Range]) -> None:

@@ -1,6 +1,5 @@
 """Reading bytes that the page cache does not have: past it, or into it in large pages."""
 
-import ctypes
 import mmap
 import operator
 import os
@@ -14,7 +13,7 @@ from typing import TypeAlias
 from mmstore.layout.dtypes import Array
 from mmstore.memory import advice
 from mmstore.memory.advice import LARGE_PAGE
-from mmstore.memory.files import LIBC, PAGE, File, round_up
+from mmstore.memory.files import PAGE, File, round_up
 from mmstore.memory.images import Image
 from mmstore.memory.view import Readable
 from mmstore.memory.windows import Window
@@ -164,6 +163,5 @@ def _is_cached(image: Image, start: int, nbytes: int) -> bool:
     middle, count = image.base + start + nbytes // 2, min(_SAMPLE, nbytes // 2 // mmap.PAGESIZE)
     # Not the image's own window, since a fill from a mapped image must look for overlaps.
     window = Window(image.file, middle, middle + count * mmap.PAGESIZE, shared=False)
-    resident, first = ctypes.create_string_buffer(count), window.address(window.start)
-    failed = LIBC.mincore(ctypes.c_void_p(first), ctypes.c_size_t(count * mmap.PAGESIZE), resident)
-    return bool(failed) or any(page & 1 for page in resident.raw)
+    pages = advice.residence(window.address(window.start), count * mmap.PAGESIZE)
+    return not pages or 1 in pages

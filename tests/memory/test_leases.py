@@ -15,7 +15,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.kernels.cpu import processor
-from mmstore.memory import blocks, bulk, leases
+from mmstore.memory import advice, blocks, bulk, leases
 from mmstore.memory.files import File
 from mmstore.memory.images import Image
 from tests.memory.streams import run_python
@@ -342,3 +342,18 @@ def test_each_range_is_unmapped_once_and_many_at_a_time(path, mapped, monkeypatc
     assert all(lease.read(image, *span, lambda _: None) for span in ranges)
     lease.release()
     assert list(filter(None, calls)) == [ranges[k : k + 100] for k in range(0, 1000, 100)]
+
+
+def test_a_range_is_mapped_again_only_if_the_kernel_has_taken_it_back(path, mapped, monkeypatch):
+    with open(path, "wb") as file:
+        file.write(bytes(nbytes := 1 << 16))
+        os.fsync(file.fileno())
+    image, lease, seen = Image(File.open(str(path), os.O_RDONLY)), leases.Lease(1 << 30), []
+    assert lease.read(image, 0, nbytes, seen.append)
+    monkeypatch.setattr(advice, "populate", lambda *_: False)  # as after a read error
+    assert lease.read(image, 0, nbytes, seen.append)
+    lease._holds[0].unmap([(0, nbytes)])
+    advice.drop_cached(image.file, 0, nbytes)
+    if 0 not in advice.residence(seen[0], nbytes):
+        pytest.skip("this file system keeps its pages")
+    assert not lease.read(image, 0, nbytes, pytest.fail)

@@ -2,10 +2,23 @@
 
 import ctypes
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mmstore.kernels.cpu.compiler import COMPILING
+
+PREFETCH = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
+
+
+def prefetches(pointer: str, at: str, leads: Iterable[int]) -> str:
+    """Return the code that asks for the lines so far past the offset `at`. It never faults."""
+    return "".join(
+        f"""
+  %lead{lead} = add i64 {at}, {lead}
+  %ahead{lead} = getelementptr i8, ptr {pointer}, i64 %lead{lead}
+  call void @llvm.prefetch.p0(ptr %ahead{lead}, i32 0, i32 3, i32 1)"""
+        for lead in leads
+    )
 
 
 def assembled(source: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:

@@ -7,8 +7,8 @@ import ctypes
 import functools
 from collections.abc import Callable
 
-from mmstore.kernels.cpu.assembly import assembled
-from mmstore.kernels.cpu.processor import copy_streams
+from mmstore.kernels.cpu.assembly import PREFETCH, assembled, prefetches
+from mmstore.kernels.cpu.processor import copy_lead, copy_streams
 from mmstore.kernels.cpu.program import LINE, PAGE
 
 _STEP = 2 * LINE
@@ -22,7 +22,7 @@ _STORE = """
   store <{step} x i8> %data{k}, ptr %to{k}, align {line}, !nontemporal !{{i32 1}}"""
 
 
-def _source(streams: int) -> str:
+def _source(streams: int, lead: int) -> str:
     """Return a copy that works on so many pages side by side, a step of each in turn."""
     whole = streams * PAGE
     moves = "".join(
@@ -31,6 +31,7 @@ def _source(streams: int) -> str:
         for k in range(streams)
     )
     return f"""
+{PREFETCH}
 declare i64 @llvm.umin.i64(i64, i64)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare void @llvm.x86.sse.sfence()
@@ -52,6 +53,7 @@ round:
   br i1 %is_last, label %tail, label %lines
 lines:
   %at = phi i64 [%done, %round], [%next_line, %lines]
+  {prefetches("%source", "%at", range(lead, lead + _STEP, LINE) if lead else [])}
   {moves}
   %next_line = add i64 %at, {_STEP}
   %has_more = icmp ult i64 %next_line, %page_end
@@ -72,5 +74,5 @@ def bypassing_copy() -> Callable[[int, int, int], object]:
 
     It is libc's where it cannot be `assembled`.
     """
-    source, pointer = _source(copy_streams()), ctypes.c_void_p
+    source, pointer = _source(copy_streams(), copy_lead()), ctypes.c_void_p
     return assembled(source, None, pointer, pointer, ctypes.c_size_t) or ctypes.memmove

@@ -1,17 +1,17 @@
-"""XXH3 of bytes that are in main memory, read from several pages side by side.
+"""XXH3 of bytes that are in main memory, read in the way that suits the processor.
 
-One core waits less for eight streams than for the single one that the xxhash library reads. The
-hash allows it: each KiB gives a sum of its own, and only adding up those sums must go in order.
+The xxhash library reads one stream, and prefetches only a few lines. A Zen waits less if it asks
+pages ahead, and a Xeon if it reads eight side by side. The hash allows that: each KiB gives a sum
+of its own, and only adding up those sums must go in order.
 """
 
 import ctypes
 import functools
 from collections.abc import Callable
 
-from mmstore.kernels.cpu.assembly import assembled
-from mmstore.kernels.cpu.program import PAGE, STREAMS
-
-_ROUND = STREAMS * PAGE
+from mmstore.kernels.cpu.assembly import PREFETCH, assembled, prefetches
+from mmstore.kernels.cpu.processor import copy_lead, copy_streams
+from mmstore.kernels.cpu.program import PAGE
 
 # The constants and the steps are those of the XXH3 specification, for 64 bits and no seed.
 _SECRET = bytes.fromhex(
@@ -77,20 +77,23 @@ def _stream(k: int) -> str:
   store {_V} %new{k}, ptr %place{k}"""
 
 
-_SOURCE = f"""
+def _source(streams: int, lead: int) -> str:
+    whole = streams * PAGE
+    return f"""
+{PREFETCH}
 @secret = private constant [{len(_SECRET)} x i8] [{", ".join(f"i8 {b}" for b in _SECRET)}], align 64
 declare i64 @llvm.vector.reduce.add.v4i64(<4 x i64>)
 
 define i64 @main(ptr %data, i64 %nbytes) {{
 start:
-  %sums = alloca [{_ROUND // _KIB} x {_V}]
-  store [{_ROUND // _KIB} x {_V}] zeroinitializer, ptr %sums
+  %sums = alloca [{whole // _KIB} x {_V}]
+  store [{whole // _KIB} x {_V}] zeroinitializer, ptr %sums
   %last = sub i64 %nbytes, {_STRIPE}
   br label %round
 round:
   %done = phi i64 [0, %start], [%next_round, %join]
   %state = phi {_V} [{_vector(*_START)}, %start], [%joined, %join]
-  %next_round = add i64 %done, {_ROUND}
+  %next_round = add i64 %done, {whole}
   %is_whole = icmp ult i64 %next_round, %nbytes
   br i1 %is_whole, label %stripes, label %tail
 stripes:
@@ -99,7 +102,8 @@ stripes:
   %kib = udiv i64 %step, {_KIB}
   %first_sum = getelementptr {_V}, ptr %sums, i64 %kib
   {_key_for("%key", "%step")}
-  {"".join(map(_stream, range(STREAMS)))}
+  {"".join(map(_stream, range(streams)))}
+  {prefetches("%data", "%at", [lead] if lead else [])}
   %next_step = add i64 %step, {_STRIPE}
   %has_stripes = icmp ult i64 %next_step, {PAGE}
   br i1 %has_stripes, label %stripes, label %join
@@ -112,7 +116,7 @@ join:
   %added = add {_V} %joining, %sum
   {_scramble("%joined", "%added")}
   %next_index = add i64 %index, 1
-  %has_sums = icmp ult i64 %next_index, {_ROUND // _KIB}
+  %has_sums = icmp ult i64 %next_index, {whole // _KIB}
   br i1 %has_sums, label %join, label %round
 tail:
   %rest = phi i64 [%done, %round], [%next_rest, %stripe]
@@ -154,4 +158,5 @@ merge:
 @functools.cache
 def streamed_hash() -> Callable[[int, int], int] | None:
     """Return `hash(address, nbytes)` for more than 240 bytes, if it can be `assembled`."""
-    return assembled(_SOURCE, ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t)
+    source = _source(copy_streams(), copy_lead())
+    return assembled(source, ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t)

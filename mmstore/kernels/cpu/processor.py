@@ -9,6 +9,11 @@ def copy_streams() -> int:
     return 1 if is_amd() else STREAMS  # Zen's prefetcher keeps up with one, and loses by more
 
 
+def copy_lead() -> int:
+    """Return how many bytes ahead such a pass should prefetch, or 0 if it should not."""
+    return 8192 if is_amd() else 0
+
+
 def unblocking() -> tuple[int, int]:
     """Return from how many places to read a blocked layout, and how many tiles to prefetch."""
     return (2, 2) if is_amd() else (STREAMS, 1)
