@@ -16,7 +16,7 @@ def prefetches(pointer: str, at: str, leads: Iterable[int]) -> str:
         f"""
   %lead{lead} = add i64 {at}, {lead}
   %ahead{lead} = getelementptr i8, ptr {pointer}, i64 %lead{lead}
-  call void @llvm.prefetch.p0(ptr %ahead{lead}, i32 0, i32 3, i32 1)"""
+  call void @llvm.prefetch.p0(ptr %ahead{lead}, i32 0, i32 0, i32 1)"""
         for lead in leads
     )
 
