@@ -105,7 +105,8 @@ def read_all(
 
     def sweep(lease: leases.Lease, copy: Copy | None, verify: bool) -> set[Any]:
         held = lease if may_lease else None
-        return _sweep(batches, total, held, copy, quick, verify=verify, aside=aside)
+        ahead = uncached.ReadAhead([b[:3] for b in batches], are_cached=is_kept and not verify)
+        return _sweep(batches, total, ahead, held, copy, quick, verify=verify, aside=aside)
 
     try:
         damaged = sweep(first, None, True) if check_first else set()
@@ -121,6 +122,7 @@ def read_all(
 def _sweep(
     batches: list[_Batch],
     total: int,
+    ahead: uncached.ReadAhead,
     lease: leases.Lease | None,
     copy: Copy | None,
     quick: Hash | None,
@@ -130,7 +132,7 @@ def _sweep(
 ) -> set[Any]:
     """Make one pass. With `aside` the lease is held only by other threads than the caller's."""
     damaged: set[Any] = set()
-    ahead, threads = uncached.ReadAhead([batch[:3] for batch in batches]), threads_for(total)
+    threads = threads_for(total)
     if total >= _LARGE and not ahead.is_needed:
         blocks = [block for batch in batches for block in batch.blocks]
         batches = list(_batches(blocks, min(_LONG, _MAPPED // threads)))

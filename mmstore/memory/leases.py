@@ -17,7 +17,7 @@ from typing import TypeGuard
 from mmstore.memory import advice
 from mmstore.memory.files import LIBC, PAGE, File
 from mmstore.memory.images import Image
-from mmstore.memory.locks import FORK_GUARD, as_ranges, merged
+from mmstore.memory.locks import FORK_GUARD
 from mmstore.memory.view import Range, Readable
 from mmstore.memory.windows import Window
 
@@ -152,9 +152,15 @@ class _Hold:
 
     def unmap(self, ranges: list[Range]) -> None:
         if self._window and ranges:
-            # With the padding between them, since each call interrupts every core.
-            for start, stop in merged(as_ranges(ranges), least_gap=PAGE).tolist():
-                self._window.forget_writes(start, stop)
+            # With the padding between them, since each call interrupts every core. `merged` would
+            # run from a cold cache, and take longer than the call.
+            first = reach = min(ranges)[0]
+            for start, stop in sorted(ranges):
+                if start - reach >= PAGE:
+                    self._window.forget_writes(first, reach)
+                    first = start
+                reach = max(reach, stop)
+            self._window.forget_writes(first, reach)
 
     def release(self) -> None:
         if file := self._file:

@@ -74,12 +74,12 @@ def is_on_disk(source: Readable, start: int, nbytes: int) -> bool:
 class ReadAhead:
     """Keeps the disk busy with the spans that come next, while a reader works through them."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, spans: Sequence[Span], *, are_cached: bool = False) -> None:
         self._spans, self._is_over = spans, False
         self._nbytes = sum([stop - start for _, start, stop in spans])
         # An item for each span that the reader has come to. Ctrl-C can leave a semaphore locked.
         self._room: SimpleQueue[None] = SimpleQueue()
-        large = [span for span in spans if span[2] - span[1] >= _WORTH_ASKING]
+        large = [] if are_cached else [s for s in spans if s[2] - s[1] >= _WORTH_ASKING]
         self.is_needed = self._nbytes >= 2 * CHUNK and any(
             is_on_disk(source, start, stop - start)
             for source, start, stop in large[len(large) // 2 :][:1] + large[-1:]

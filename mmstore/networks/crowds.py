@@ -105,7 +105,9 @@ def _fill_module(crowd: Crowd, module: Any, known: Known, verify: bool) -> Any:
 def _fill(crowd: Crowd, into: dict[Any, Any], verify: bool) -> bool:
     arrays = list(map(into.get, crowd.names))
     plain = as_plain(arrays, writable=True) if len(into) == len(arrays) else None
-    if not plain or plain.descs != crowd.descs or crowd.image.identity in shared_files():
+    if not plain or plain.descs != crowd.descs:
+        return False
+    if (shared := shared_files()) and crowd.image.identity in shared:
         return False
     if not crowd.read(plain.addresses, verify=verify, check_first=verify):
         return False
