@@ -63,7 +63,7 @@ def batches(
         _Feed(view, axis, counts, *form)
         for view, *form in zip(views, layouts, dtypes, devices, strict=True)
     ]
-    order = np.random.default_rng(seed).permutation(length) if shuffle else None
+    order = _order(length, shuffle, seed)
 
     def selections() -> Iterator[Array]:
         whole = length - length % size
@@ -145,6 +145,15 @@ def _gpu() -> Any:
     from mmstore.memory.gpu import batching
 
     return batching
+
+
+def _order(length: int, shuffle: bool, seed: Any) -> Array | None:
+    try:
+        generator = np.random.default_rng(seed) if shuffle else None
+    except (TypeError, ValueError) as error:
+        error.add_note("`shuffle` takes True or False, and `seed` what numpy's default_rng takes.")
+        raise
+    return generator.permutation(length) if generator else None
 
 
 def _integer(value: Any, name: str) -> int:

@@ -49,15 +49,11 @@ def host_gatherer(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
     # The last two batches. The system takes longer to supply new pages than a gather takes to fill
     # them, and these may be in the cache. Even new objects for them would show in a small batch.
     older: _Parts | None = None
-    newer, unheld = older, 0
+    newer = older
 
     def take(indices: Array) -> View:
-        nonlocal older, newer, unheld
-        if older and _references(older) == unheld:
-            parts = older
-        else:
-            parts = _new_parts(desc, zeroed)
-            unheld = _references(parts)
+        nonlocal older, newer
+        parts = older if older and _references(older) == _UNHELD else _new_parts(desc, zeroed)
         if is_reusable:
             older, newer = newer, parts
         run(read(), parts[2], indices)
@@ -72,6 +68,11 @@ def _new_parts(desc: Desc, zeroed: bool) -> _Parts:
     return View(desc, memory := _Batch(data)), memory, data
 
 
-def _references(parts: _Parts) -> int:
+def _references(parts: tuple[object, object, object]) -> int:
     # In this order a thread that lets go of one for the next is always seen to hold something.
     return getrefcount(parts[0]) + getrefcount(parts[1]) + getrefcount(parts[2])
+
+
+# The view refers to the memory, and that to the array. It is not measured on a real batch, whose
+# count a profiler can raise by holding a frame.
+_UNHELD = _references((object(), object(), object())) + 2

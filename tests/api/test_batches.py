@@ -1,4 +1,5 @@
 import copy
+import sys
 import tracemalloc
 
 import numpy as np
@@ -72,6 +73,12 @@ def test_a_seed_repeats_an_order_and_a_generator_goes_on_to_the_next():
     generator = np.random.default_rng(1)
     assert order(1) == order(1) == order(generator) != order(generator)
     assert order(None) != order(None)
+
+
+@pytest.mark.parametrize(("shuffle", "seed"), [(np.arange(50), None), (True, -1), (True, "a")])
+def test_an_order_that_numpy_refuses_names_the_arguments(shuffle, seed):
+    with pytest.raises((TypeError, ValueError), match="`shuffle` takes"):
+        mm.batches(IMAGES, size=5, shuffle=shuffle, seed=seed)
 
 
 def test_a_batch_owns_its_memory():
@@ -162,6 +169,19 @@ def test_memory_is_not_used_again_while_anything_holds_it(keep):
         if step % 3 == 0:
             held.append((part := keep(batch), np.asarray(part).copy()))
     assert all(np.array_equal(np.asarray(part), values) for part, values in held)
+
+
+def test_a_profiler_that_holds_frames_does_not_make_a_held_batch_look_free():
+    frames, held = [], []
+    sys.setprofile(lambda frame, *_: frames.append(frame))
+    try:
+        found = mm.batches(IMAGES, size=5)
+        held += [next(found), next(found)]
+    finally:
+        sys.setprofile(None)
+    frames.clear()
+    arrays = [batch.numpy() for batch in held]
+    assert np.array_equal(np.concatenate([*arrays, *list(found)]), IMAGES)
 
 
 def test_a_pass_over_a_batch_keeps_it():
