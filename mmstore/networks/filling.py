@@ -126,7 +126,7 @@ def without_repeats(
             if not np.array_equal(one, other):
                 raise MismatchError(
                     f"{contents.name}: {first!r} and {name!r} differ, but the target ties them, "
-                    "so one would be lost. Untie them, or pass strict=False to take the first"
+                    "so one would be lost. Untie them, or pass strict=False to keep only one"
                 )
     return [(contents.items[name].view, slot.target) for name, slot in chosen.values()]
 

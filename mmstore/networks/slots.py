@@ -126,7 +126,10 @@ class Slots:
             if wrapper := _wrapper_remedy(self.missing, self.extra):
                 remedy = wrapper
             elif unrelated:
-                remedy = "No name matches. Nest the target as the source is, as in {'model': model}"
+                remedy = (
+                    "No name matches. Nest the target as the source is, as in {'model': model} "
+                    "if its names start with 'model/', or else pass the bare model"
+                )
             elif not self.problems:
                 remedy += "; `load` can also narrow it with `select`, or take strict=False"
             if self._replaceable:

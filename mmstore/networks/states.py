@@ -77,6 +77,9 @@ class State(NamedTuple):
                 f"{name} refused the saved state ({error!r}), after other parts of the "
                 "target had been filled. Load all of it, into an object like the one that was saved"
             ) from error
+        except Exception as error:
+            error.add_note("This came after other parts of the target had been filled.")
+            raise
 
 
 # States that have been taken, by the id of their object. Taking one again would repeat its hooks.

@@ -1,5 +1,6 @@
 """What a module's `load_state_dict` would run, and calling it."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -73,7 +74,9 @@ def load_state_dict(root: Any, state: Any, metadata: Any, handed: Mapping[str, A
             del state[key]
     if isinstance(metadata, dict):
         state._metadata = metadata
-    result = root.load_state_dict(state, strict=False)
+    result = (
+        _result_of_loading(root, state) if handed else root.load_state_dict(state, strict=False)
+    )
     # A name that only the state dict's own hooks know, with no load hook to take it back.
     for key in getattr(result, "unexpected_keys", ()):
         if handed.get(key) is not None:
@@ -81,6 +84,14 @@ def load_state_dict(root: Any, state: Any, metadata: Any, handed: Mapping[str, A
     missing = [key for key in getattr(result, "missing_keys", ()) if handed.get(key) is not None]
     if skipped := [key for key in missing if not handed[key].to(own[key]).equal(own[key])]:
         warn(f"a hook or a loader of {type(root).__name__} left out the saved {listing(skipped)}")
+
+
+def _result_of_loading(root: Any, state: Any) -> Any:
+    """Call `load_state_dict`, and return torch's lists of keys even if an override drops them."""
+    results = [None]
+    with root.register_load_state_dict_post_hook(lambda _, keys: results.append(keys)):
+        returned = root.load_state_dict(state, strict=False)
+    return returned if hasattr(returned, "missing_keys") else results[-1]
 
 
 def _own_tensors(modules: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -97,7 +108,12 @@ def _loaders(kind: type) -> list[Any]:
 
 
 def _any_foreign(calls: Iterable[Any]) -> bool:
-    return not all(_home(call).startswith("torch.") for call in calls)
+    # Through torch's own decorators, such as `no_grad`.
+    return any(_is_foreign(inspect.unwrap(call, stop=_is_foreign)) for call in calls)
+
+
+def _is_foreign(call: Any) -> bool:
+    return not _home(call).startswith("torch.")
 
 
 def _home(call: Any) -> str:

@@ -29,6 +29,7 @@ from mmstore.networks.torch_recipes import (
     join,
     module_recipes,
     ordinary,
+    unwrapped,
 )
 
 
@@ -67,10 +68,12 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
     is_stock = bool(descs) and torch_loaders.only_copies(found, kinds)
     theirs = torch_loaders.intercepted(found, tree) if descs and not is_stock else {}
     handed = dict(theirs)
-    unlisted = list(_unlisted(distinct, saved, descs)) if descs else []
+    # A class may list an ordinary attribute in its state dict, as torchmetrics' do.
+    unlisted = [p for p in _unlisted(distinct, saved, descs) if p.key not in tree] if descs else []
     tree.update({part.key: part.value for part in unlisted})
     if isinstance(saved, Pairs) and unlisted:
-        more = [(part.key, part.node) for part in unlisted if part.node is not ABSENT]
+        listed = parts(saved)
+        more = [(p.key, p.node) for p in unlisted if p.node is not ABSENT and p.key not in listed]
         saved = Pairs(saved.type, [*saved.items, *more], saved.metadata)
     # Only a hook or a loader of the module's own has a use for this.
     metadata = decode(saved.metadata) if isinstance(saved, Pairs) and not is_stock else None
@@ -135,13 +138,14 @@ def _is_marked(key: str, entries: dict[str, Entry], mark: str) -> bool:
 
 def _unlisted(modules: dict[str, Entry], saved: Node, descs: Descs) -> Iterator[_Part]:
     """Yield what to load besides the module's present state dict."""
-    recipes, listed = parts(recipe_of(saved).get("modules")), parts(saved)
-    is_partial = _has_gaps(saved)
-    for prefix, (module, entry) in modules.items():
+    # Only one side may be wrapped. A module comes after its wrapper, and so takes its place.
+    recipes = {unwrapped(str(k)): r for k, r in parts(recipe_of(saved).get("modules")).items()}
+    listed, is_partial = parts(saved), _has_gaps(saved)
+    for path, (module, entry) in modules.items():
         is_custom = not is_torchs_own(module)
         if not (is_custom or len(module._buffers)):
             continue
-        recipe = parts(recipes.get(prefix))
+        recipe = parts(recipes.get(prefix := unwrapped(path)))
         buffers = parts(recipe.get("buffers"))
         found: dict[str, tuple[Any, Node]] = {}
         for name, buffer in module._buffers.items():

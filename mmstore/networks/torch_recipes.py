@@ -21,6 +21,7 @@ _FUNCTIONS = (
     *("celu", "elu", "gelu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "logsigmoid"),
     *("mish", "relu", "relu6", "selu", "sigmoid", "silu", "softplus", "softsign", "tanh"),
 )
+_WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 
 
@@ -61,6 +62,17 @@ def _stock_names() -> dict[int, str]:
 def join(prefix: str, name: str) -> str:
     """Return a state dict's key for `name` in the module at `prefix`."""
     return f"{prefix}.{name}" if prefix else name
+
+
+def unwrapped(prefix: str) -> str:
+    """Return a module's path without the wrappers that leave themselves out of a state dict.
+
+    >>> unwrapped("0._checkpoint_wrapped_module.norm")
+    '0.norm'
+    """
+    if "_wrapped_module" not in prefix:
+        return prefix
+    return ".".join(name for name in prefix.split(".") if name not in _WRAPPED)
 
 
 def is_torchs_own(module: Any) -> bool:

@@ -102,6 +102,26 @@ def test_an_entry_that_torch_reports_as_missing_is_not_dropped_in_silence():
         round_trip(network(0), into=as_hook(network(1), drop))
 
 
+@pytest.mark.parametrize("place", ["hook", "_load_from_state_dict", "load_state_dict"])
+def test_code_under_one_of_torchs_decorators_is_not_taken_for_torchs(place):
+    @torch.no_grad()
+    def swapping(module, state, *more, **options):
+        swap(module, state)
+        if place != "hook":
+            getattr(nn.Sequential, place)(module, state, *more, **options)
+
+    target = type("Swapping", (nn.Sequential,), {place: swapping})(*network(1))
+    if place == "hook":
+        target.register_load_state_dict_pre_hook(swapping)
+    round_trip(source := network(0), into=target)
+    assert_same([target[0].weight, target[1].weight], [source[1].weight, source[0].weight])
+
+
+def test_any_failure_of_a_hook_says_that_the_target_has_changed():
+    with pytest.raises(ZeroDivisionError, match="had been filled"):
+        round_trip(network(0), into=as_hook(network(1), lambda *_: 1 / 0))
+
+
 @pytest.mark.parametrize("layers", [2, 40])
 def test_a_hook_inside_a_wrapper_that_renames_the_keys(path, layers):
     def swap_inside(_module, state, prefix, *_):
@@ -161,11 +181,12 @@ def test_a_dtype_that_torch_lacks_comes_as_the_targets():
     assert round_trip(state, into=negating(nn.Linear(1, 1, False))).weight.item() == -1.5
 
 
-def test_a_name_that_only_the_state_dict_knows_is_still_loaded():
+@pytest.mark.parametrize("intercepting", [as_hook, as_call])
+def test_a_name_that_only_the_state_dict_knows_is_still_loaded(intercepting):
     def rename(_module, state, *_):
         state["gamma"] = state.pop("0.weight")
 
-    source, target = network(0), as_hook(network(1), lambda *_: None)
+    source, target = network(0), intercepting(network(1), lambda *_: None)
     for model in (source, target):
         model.register_state_dict_post_hook(rename)
     assert torch.equal(round_trip(source, into=target)[0].weight, source[0].weight)
