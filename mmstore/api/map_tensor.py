@@ -34,7 +34,8 @@ def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: in
     """
     check_mode(mode)
     if not isinstance(desc, Desc | None):
-        raise UnsupportedError(f"desc must be a Desc, such as Desc((2, 3)), got {desc!r}")
+        hint = "; a mode is passed as mode=" if isinstance(desc, str) else ""
+        raise UnsupportedError(f"desc must be a Desc, such as Desc((2, 3)), got {desc!r}{hint}")
     if not isinstance(offset, int | np.integer) or not 0 <= offset < MAX_BYTES:
         raise LayoutError(f"offset must be a number of bytes from 0 to 2**62, got {offset!r}")
     offset, flags = int(offset), os.O_RDONLY if mode in ("r", "c") else os.O_RDWR

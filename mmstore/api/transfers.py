@@ -53,8 +53,8 @@ def save(
             f"cannot save to {an(type(file).__name__)}; the call is save(obj, file), where file is "
             "a path, a binary file object, a socket or a Store"
         )
-    if isinstance(obj, str | os.PathLike) and os.path.isfile(obj):
-        raise UnsupportedError(f"this would save the name {obj!r}; to copy the file, use transfer")
+    if isinstance(obj, str | os.PathLike):
+        _check_not_a_name(obj, file)
     floats, added = _floats(dtype), encode_attrs(attrs)
     is_on_disk = is_local(file)
     is_native = is_on_disk and (format or suffix_format(path_of(file))) == "native"
@@ -79,6 +79,16 @@ def save(
             put(contents)
     else:
         _put_flattened(obj, put, is_on_disk)
+
+
+def _check_not_a_name(text: "str | os.PathLike[str]", file: Any) -> None:
+    if isinstance(file, Store) and len(file):
+        raise UnsupportedError(
+            f"this would save the name {text!r} in place of all that the store has; "
+            "the call is save(store, path), and transfer(path, store) copies a file into it"
+        )
+    if os.path.isfile(text):
+        raise UnsupportedError(f"this would save the name {text!r}; to copy the file, use transfer")
 
 
 @uncollected

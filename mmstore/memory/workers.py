@@ -6,9 +6,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeAlias, TypeVar
 
+from mmstore.errors import UnsupportedError
 from mmstore.kernels.cores import usable_cores
 from mmstore.memory.files import LIBC
 
@@ -58,7 +59,7 @@ class _Feed(Generic[T]):
     """Items that one thread makes, one ahead of those who ask for them."""
 
     def __init__(self, items: Iterable[T]) -> None:
-        self._items = items
+        self._items, self._process = items, os.getpid()
         # Ctrl-C can leave a bounded queue locked.
         self._asked: SimpleQueue[bool] = SimpleQueue()
         self._given: SimpleQueue[T | None] = SimpleQueue()
@@ -69,10 +70,16 @@ class _Feed(Generic[T]):
 
     def serve(self) -> None:
         for item in self._items:
-            if not self._asked.get():
+            if not self._is_asked():
                 break
             self._given.put(item)
         self.stop()
+
+    def _is_asked(self) -> bool:
+        while os.getpid() == self._process:  # a signal handler may fork, and a child has no workers
+            with suppress(Empty):
+                return self._asked.get(timeout=1)
+        raise UnsupportedError("this process was forked during the save, which its parent finishes")
 
     def stop(self) -> None:
         self._asked.put(False)

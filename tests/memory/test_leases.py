@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -357,3 +358,10 @@ def test_a_range_is_mapped_again_only_if_the_kernel_has_taken_it_back(path, mapp
     if 0 not in advice.residence(seen[0], nbytes):
         pytest.skip("this file system keeps its pages")
     assert not lease.read(image, 0, nbytes, pytest.fail)
+
+
+def test_ranges_are_unmapped_together_only_across_padding():
+    hold, calls = leases._Hold(None), []
+    hold._window = SimpleNamespace(forget_writes=lambda *span: calls.append(span))
+    hold.unmap([(20_000, 30_000), (4096, 9000), (0, 10), (5000, 6000)])
+    assert calls == [(0, 9000), (20_000, 30_000)]

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from mmstore.memory.workers import run_all
+from tests.memory.streams import run_python
 
 
 @pytest.mark.parametrize("cancel", [None, lambda: None], ids=["working", "waiting"])
@@ -70,6 +71,26 @@ def test_fed_workers_get_every_item_from_the_caller_who_keeps_one_ahead():
     done = []
     run_all(lambda: work, items(), 3, fed=True)
     assert sorted(done) == list(range(200))
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_workers():
+    code = """
+        import os, signal
+        from mmstore.memory.workers import run_all
+        def items():
+            yield from range(5)
+            if os.fork():
+                os.wait()
+            signal.alarm(20)
+            yield from range(5)
+        try:
+            run_all(lambda: abs, items(), 2, fed=True)
+            print("done")
+        except Exception as error:
+            print(error)
+    """
+    child, parent = run_python(code).stdout.splitlines()
+    assert "was forked" in child and parent == "done"
 
 
 @pytest.mark.parametrize("where", ["items", "start", "one item", "every item"])

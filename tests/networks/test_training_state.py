@@ -330,6 +330,14 @@ def test_a_source_with_no_name_in_common_is_refused_even_when_not_strict():
     assert list(round_trip(new_run("Adam", 0), select="model")) == ["model"]
 
 
+@pytest.mark.parametrize("kind", [str, lambda name: name], ids=["str", "path"])
+def test_swapped_arguments_do_not_empty_a_store(path, tmp_path, kind):
+    mm.save({"w": torch.ones(3)}, path)
+    with mm.open(path, "r+") as store, pytest.raises(mm.UnsupportedError, match=r"save\(store, p"):
+        mm.save(kind(tmp_path / "backup.mms"), store)
+    assert mm.load(path)["w"].tolist() == [1, 1, 1]
+
+
 def test_the_name_of_a_file_is_not_saved_in_its_place(path, tmp_path):
     mm.save([1], path)
     mm.save([2], tmp_path / "other.mms")
