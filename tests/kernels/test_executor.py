@@ -211,3 +211,12 @@ def test_a_gather_widens_labels_without_changing_them(dtype, row, layout):
     dst = guarded(np.zeros(target.nbytes, U8), at_end=True)
     prepare_gather(source, target, 0)(guarded(src, True, False), dst, indices)
     np.testing.assert_array_equal(oracle.read(dst, target), oracle.read(src, source)[indices])
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(F32, 24), (BF16, 48), (U8, 96)])
+def test_blocks_of_a_line_and_a_half_take_tiles_of_half_a_line(monkeypatch, dtype, rows):
+    lanes, compiled = set(), compiler.compiled
+    monkeypatch.setattr(compiler, "compiled", lambda v: lanes.add(v.lanes) or compiled(v))
+    shape = (2 * rows, 40, 3, 3)
+    check(prepare, Desc(shape, dtype), Desc(shape, dtype, f"Acdb{rows}a"))
+    assert lanes == {rows // 3}

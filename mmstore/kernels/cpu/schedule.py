@@ -125,6 +125,9 @@ def _as_tiles(box: Box, cast: Cast, buffers: Buffers) -> _Choice | None:
     spare = (buffers.readable - last) // read_size - 1
     widths = [n // write_size for n in _VECTOR_BYTES if columns > 1]
     widths = [lanes for lanes in widths if lanes <= rows and lanes < 8 * columns]
+    # As in `Acdb24a`, which oneDNN picks without AVX-512. Two wide tiles would overlap by half.
+    if len(widths) > 1 and rows == 3 * widths[1] and not buffers.stream:
+        del widths[0]
     lanes = next((lanes for lanes in widths if lanes <= columns + spare), None)
     cramped = widths and lanes != widths[0] and extent(box.loops) >= _MIN_SPLIT_ELEMENTS
     if cramped and (parts := _split_off_end(box)):
