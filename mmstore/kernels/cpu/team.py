@@ -9,6 +9,9 @@ A helper spins on its mailbox for a moment after a job, and then sleeps.
 """
 
 import signal
+from typing import Any
+
+import numpy as np
 
 from mmstore.kernels.cpu import machine as m
 from mmstore.kernels.cpu.machine import inlined
@@ -98,12 +101,12 @@ def run(
             missed = False
             for number in range(1, threads):
                 missed |= not _offer(board, number, job, nbytes > number * _WAKE_BYTES)
-        working = _do_share(job, 0)
+        working = _do_share(job, np.int64(0))  # for a literal, Numba would compile it again
     for number in range(1, threads):
         mailbox = board + number * SLOT
         if m.replace(mailbox, _STATE, job, _IDLE) == job + _TAKEN:
             # Yielding would give this core away for far longer than a share takes.
-            while not _spin(mailbox, job + _TAKEN, False):
+            while not _spin(mailbox, job + _TAKEN):
                 m.call("usleep", (_NAP_MICROSECONDS,))  # the helper may need this core
     status: int = m.entry(job, STATUS)
     return status
@@ -121,7 +124,7 @@ def serve(mailbox: int) -> None:
                 while _do_share(job, m.entry(mailbox, _NUMBER)):
                     pass
                 m.publish(mailbox, _STATE, _IDLE)
-        elif not _spin(mailbox, job, True) and m.replace(mailbox, _STATE, job, _ASLEEP) == job:
+        elif not _spin(mailbox, job) and m.replace(mailbox, _STATE, job, _ASLEEP) == job:
             m.call("PyThread_acquire_lock", (m.entry(mailbox, _LOCK), 1))
 
 
@@ -169,7 +172,7 @@ def _start_helper(function: int, mailbox: int) -> None:
 
 
 @inlined
-def _do_share(job: int, number: int) -> bool:
+def _do_share(job: int, number: Any) -> bool:
     """Do a share of a thread's own part, or else of another's. Return False if none is left."""
     program, threads, shares = m.entry(job, PROGRAM), m.entry(job, _THREADS), m.entry(job, _SHARES)
     for turn in range(number, number + threads):
@@ -188,7 +191,7 @@ def _do_share(job: int, number: int) -> bool:
 
 
 @inlined
-def _spin(mailbox: int, state: int, yielding: bool) -> bool:
+def _spin(mailbox: int, state: int) -> bool:
     """Return whether a mailbox leaves `state` within a short time."""
     deadline = m.clock() + _SPIN_NANOSECONDS
     while m.clock() < deadline:
@@ -196,6 +199,6 @@ def _spin(mailbox: int, state: int, yielding: bool) -> bool:
             if m.observe(mailbox, _STATE) != state:
                 return True
             m.pause()
-        if yielding:  # to any thread that has real work for this core
+        if state == _IDLE:  # a helper gives way to any thread that has real work for this core
             m.call("sched_yield", ())
     return False
