@@ -11,7 +11,6 @@ import xxhash
 
 import mmstore as mm
 from bench import disk
-from bench.repack_peers import with_memcpy
 from bench.turns import Turn, touch
 from mmstore.kernels.cpu.bypass import bypassing_copy
 from mmstore.kernels.cpu.checksum import streamed_hash
@@ -116,19 +115,25 @@ class Floors:
         return []  # its time goes to page faults, whose cost depends on who allocates and how
 
     def into(self, nbytes: int) -> list[Turn]:
-        def hash_all() -> None:
-            list(self._pool.map(_quickest_hash, sources))
+        def load(copy: Callable[[np.ndarray, np.ndarray], object], verify: bool) -> None:
+            with open(self._path, "rb") as file:
+                mapping = mmap.mmap(file.fileno(), nbytes, mmap.MAP_PRIVATE, mmap.PROT_READ)
+            sources = np.array_split(np.frombuffer(mapping, np.uint8), self._threads)
+            if verify:
+                list(self._pool.map(_quickest_hash, sources))
+            list(self._pool.map(copy, targets, sources))
 
-        def bypass() -> None:
-            list(self._pool.map(_bypassing_copy, np.array_split(target, self._threads), sources))
-
-        source, target = _new(nbytes), _new(nbytes)
-        sources = np.array_split(source, self._threads)
-        memcpy = with_memcpy(source, target, self._pool, self._threads)
-        hash_all(), bypass()  # the code is compiled, and the target's pages made, at first use
-        copies = {"memcpy": memcpy, "a copy that bypasses the cache": bypass}
-        return [Turn(UNVERIFIED, way, copy) for way, copy in copies.items()] + [
-            Turn("floor", f"XXH3, then {way}", lambda copy=copy: (hash_all(), copy()))
+        disk.remove(self._path)
+        self._writer.write(nbytes + -nbytes % mmap.PAGESIZE)
+        disk.cache(self._path)
+        targets = np.array_split(_new(nbytes), self._threads)
+        load(
+            _bypassing_copy, True
+        )  # the code is compiled, and the target's pages made, at first use
+        copies = {"memcpy": np.copyto, "a copy that bypasses the cache": _bypassing_copy}
+        return [
+            Turn(name, f"map the file, {first}{way}", functools.partial(load, copy, bool(first)))
+            for name, first in ((UNVERIFIED, ""), ("floor", "XXH3, then "))
             for way, copy in copies.items()
         ]
 
