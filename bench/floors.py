@@ -127,9 +127,7 @@ class Floors:
         self._writer.write(nbytes + -nbytes % mmap.PAGESIZE)
         disk.cache(self._path)
         targets = np.array_split(_new(nbytes), self._threads)
-        load(
-            _bypassing_copy, True
-        )  # the code is compiled, and the target's pages made, at first use
+        load(_bypassing_copy, True)  # which compiles the code, and makes the target's pages
         copies = {"memcpy": np.copyto, "a copy that bypasses the cache": _bypassing_copy}
         return [
             Turn(name, f"map the file, {first}{way}", functools.partial(load, copy, bool(first)))

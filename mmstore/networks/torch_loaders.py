@@ -74,9 +74,7 @@ def load_state_dict(root: Any, state: Any, metadata: Any, handed: Mapping[str, A
             del state[key]
     if isinstance(metadata, dict):
         state._metadata = metadata
-    result = (
-        _result_of_loading(root, state) if handed else root.load_state_dict(state, strict=False)
-    )
+    result = _result_of_loading(root, state)
     # A name that only the state dict's own hooks know, with no load hook to take it back.
     for key in getattr(result, "unexpected_keys", ()):
         if handed.get(key) is not None:
@@ -88,6 +86,9 @@ def load_state_dict(root: Any, state: Any, metadata: Any, handed: Mapping[str, A
 
 def _result_of_loading(root: Any, state: Any) -> Any:
     """Call `load_state_dict`, and return torch's lists of keys even if an override drops them."""
+    is_scripted = isinstance(root, import_torch().jit.ScriptModule)  # so it takes no hook
+    if is_scripted or not _any_foreign([root.load_state_dict]):
+        return root.load_state_dict(state, strict=False)
     results = [None]
     with root.register_load_state_dict_post_hook(lambda _, keys: results.append(keys)):
         returned = root.load_state_dict(state, strict=False)

@@ -117,6 +117,15 @@ def test_code_under_one_of_torchs_decorators_is_not_taken_for_torchs(place):
     assert_same([target[0].weight, target[1].weight], [source[1].weight, source[0].weight])
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("method", ["_load_from_state_dict", "load_state_dict"])
+def test_a_scripted_module_under_a_patched_loader(monkeypatch, method):
+    source, target = (torch.jit.script(network(seed)) for seed in (0, 1))
+    own = getattr(nn.Module, method)
+    monkeypatch.setattr(nn.Module, method, lambda *given, **options: own(*given, **options))
+    assert_same(round_trip(source, into=target).state_dict(), source.state_dict())
+
+
 def test_any_failure_of_a_hook_says_that_the_target_has_changed():
     with pytest.raises(ZeroDivisionError, match="had been filled"):
         round_trip(network(0), into=as_hook(network(1), lambda *_: 1 / 0))

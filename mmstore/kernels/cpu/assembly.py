@@ -11,7 +11,10 @@ PREFETCH = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
 
 
 def prefetches(pointer: str, at: str, leads: Iterable[int]) -> str:
-    """Return the code that asks for the lines so far past the offset `at`. It never faults."""
+    """Return the code that asks for the lines so far past the offset `at`. It never faults.
+
+    They are asked for as read only once, so that they do not push Python out of the cache.
+    """
     return "".join(
         f"""
   %lead{lead} = add i64 {at}, {lead}
