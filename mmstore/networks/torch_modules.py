@@ -68,8 +68,9 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
     is_stock = bool(descs) and torch_loaders.only_copies(found, kinds)
     theirs = torch_loaders.intercepted(found, tree) if descs and not is_stock else {}
     handed = dict(theirs)
+    unlisted = list(_unlisted(distinct, saved, descs)) if descs else []
     # A class may list an ordinary attribute in its state dict, as torchmetrics' do.
-    unlisted = [p for p in _unlisted(distinct, saved, descs) if p.key not in tree] if descs else []
+    unlisted = [p for p in unlisted if p.key not in tree or p.name in p.module._buffers]
     tree.update({part.key: part.value for part in unlisted})
     if isinstance(saved, Pairs) and unlisted:
         listed = parts(saved)

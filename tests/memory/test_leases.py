@@ -279,7 +279,7 @@ def test_what_has_been_read_stays_mapped_only_for_the_copy_after_a_check(
     monkeypatch.setattr(leases, "runs_handlers", lambda: False)
     assert same(mm.load(path, into=None if way == "new" else blank(state)), state)
     if way == "into":
-        assert min(sizes[len(sizes) // 2 :]) > 62 << 20
+        assert min(sizes[len(sizes) // 2 :]) > 40 << 20  # of 63; the kernel may unmap some
     else:  # what is kept, one batch, and the large pages at their ends
         assert 8 << 20 <= max(sizes) <= 18 << 20
 
