@@ -139,7 +139,7 @@ def _is_marked(key: str, entries: dict[str, Entry], mark: str) -> bool:
 
 def _unlisted(modules: dict[str, Entry], saved: Node, descs: Descs) -> Iterator[_Part]:
     """Yield what to load besides the module's present state dict."""
-    # Only one side may be wrapped. A module comes after its wrapper, and so takes its place.
+    # The two sides may be wrapped differently. A module follows its wrapper, and takes its place.
     recipes = {unwrapped(str(k)): r for k, r in parts(recipe_of(saved).get("modules")).items()}
     listed, is_partial = parts(saved), _has_gaps(saved)
     for path, (module, entry) in modules.items():

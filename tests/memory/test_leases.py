@@ -271,7 +271,8 @@ def test_what_has_been_read_stays_mapped_only_for_the_copy_after_a_check(
     path, mapped, monkeypatch, way
 ):
     mm.save(state := MANY | {"a": np.ones(42 << 20, np.uint8)}, path, sync=False)
-    sizes, take = [], blocks._take
+    sizes, take, unmapped, unmap = [], blocks._take, [], leases._Hold.unmap
+    monkeypatch.setattr(leases._Hold, "unmap", lambda h, r: unmapped.extend(r) or unmap(h, r))
     monkeypatch.setattr(blocks, "_MAPPED", 6 << 20)
     monkeypatch.setattr(blocks, "_KEPT_WHOLE", (64 if way == "into" else 60) << 20)
     monkeypatch.setattr(blocks, "threads_for", lambda _: 1)
@@ -280,6 +281,7 @@ def test_what_has_been_read_stays_mapped_only_for_the_copy_after_a_check(
     assert same(mm.load(path, into=None if way == "new" else blank(state)), state)
     if way == "into":
         assert min(sizes[len(sizes) // 2 :]) > 40 << 20  # of 63; the kernel may unmap some
+        assert not unmapped
     else:  # what is kept, one batch, and the large pages at their ends
         assert 8 << 20 <= max(sizes) <= 18 << 20
 
