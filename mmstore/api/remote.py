@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from mmstore.errors import UnsupportedError
+from mmstore.memory import urls
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import BytesImage, Image, ImageMemory
 from mmstore.memory.mirror import Mirror
@@ -19,7 +20,10 @@ from mmstore.memory.view import Memory
 from mmstore.native.reader import ExtentMemory
 
 # What each kind of storage calls the fields that change when an object is replaced.
-_VERSION_FIELDS = re.compile(r"size|etag|generation|last.?modified|mtime|created|blob_id", re.I)
+_VERSION_FIELDS = re.compile(
+    r"size|etag|generation|last.?modified|mtime|created|blob_id|modificationTime|fileId|modify",
+    re.I,
+)
 
 
 def filesystem(url: str) -> tuple[Any, str]:
@@ -55,27 +59,43 @@ def version_of(details: dict[str, Any]) -> dict[str, Any]:
 def url_image(url: str) -> Image:
     """Return the object at `url` as a file whose bytes are fetched when they are read."""
     fs, path = filesystem(url)
-
-    def details() -> dict[str, Any]:
-        fs.invalidate_cache(path)  # another process may have replaced it since it was listed
-        try:
-            return dict(fs.info(path))
-        except FileNotFoundError as error:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from error
-
-    opened = details()
+    opened = urls.info(fs, path, url)
     if opened["type"] == "directory":
         raise UnsupportedError(
             f"{url} is a directory, and only single files load from a URL; download it first"
         )
     if opened["size"] is None:  # from a web server that does not say
-        return BytesImage(fs.cat_file(path), url, 0)
-    return Mirror(
-        url,
-        opened["size"],
-        lambda start, stop: fs.cat_file(path, start=start, end=stop),
-        lambda: version_of(details()) == version_of(opened),
-    )
+        return BytesImage(urls.retried(url, lambda: fs.cat_file(path)), url, 0)
+
+    def is_same() -> bool:
+        return version_of(urls.info(fs, path, url)) == version_of(opened)
+
+    def get(start: int, stop: int) -> bytes:
+        data: bytes = fs.cat_file(path, start=start, end=stop)
+        # The file is not at fault. WebHDFS, for one, returns a data node's error page as data.
+        if len(data) not in (stop - start, opened["size"]) and is_same():
+            cause = (
+                f"The server sent {len(data):,} bytes for a range of {stop - start:,}. Try later"
+            )
+            raise ConnectionError(errno.EIO, cause, url)
+        return data
+
+    return Mirror(url, opened["size"], lambda *span: urls.retried(url, lambda: get(*span)), is_same)
+
+
+def exists(url: str) -> bool:
+    """Return whether anything is at `url`, or raise if the server does not say."""
+    return urls.kind_of(*filesystem(url), url) is not None
+
+
+def remove(url: str) -> None:
+    """Delete the object at `url`, if there is one."""
+    urls.remove(*filesystem(url), url)
+
+
+def rename(old: str, new: str) -> None:
+    """Move the object at one URL to another of the same file system."""
+    urls.rename(*filesystem(old), filesystem(new)[1], new)
 
 
 def incoming(contents: Contents, mirror: Image) -> Contents:
@@ -101,7 +121,13 @@ class _Upload:
     """An fsspec file that messages call by its URL."""
 
     def __init__(self, file: Any, name: str) -> None:
-        self.write, self.name = file.write, name
+        self._file, self.name, self.sent = file, name, 0
+
+    def write(self, data: bytes) -> int:
+        count = self._file.write(data)
+        count = len(data) if count is None else int(count)  # paramiko's files do not count
+        self.sent += count
+        return count
 
 
 @contextmanager
@@ -114,16 +140,18 @@ def writing_url(url: str) -> Iterator[Any]:
             replacement.publish()
         return
     fs, path = filesystem(url)
-    # The asynchronous file systems are the object stores. The others write in place, as disks do.
-    with (_uploading if fs.async_impl else _renaming)(fs, path) as file:
-        yield _Upload(file, url)
+    with (_uploading if urls.is_object_store(fs) else _renaming)(fs, path, url) as upload:
+        yield upload
 
 
 @contextmanager
-def _uploading(fs: Any, path: str) -> Iterator[Any]:
-    file = fs.open(path, "wb")
+def _uploading(fs: Any, path: str, url: str) -> Iterator[_Upload]:
     try:
-        yield file
+        file = fs.open(path, "wb")
+    except NotImplementedError:
+        raise UnsupportedError(f"{url} can only be read; save to a path, and upload that") from None
+    try:
+        yield _Upload(file, url)
         file.close()
     except BaseException:
         try:
@@ -135,15 +163,19 @@ def _uploading(fs: Any, path: str) -> Iterator[Any]:
 
 
 @contextmanager
-def _renaming(fs: Any, path: str) -> Iterator[Any]:
+def _renaming(fs: Any, path: str, url: str) -> Iterator[_Upload]:
     folder, slash, _ = path.rpartition("/")
     temporary = f"{folder}{slash}.mmstore-{os.urandom(8).hex()}.tmp"
-    if fs.isdir(path):  # a move would put the file inside it
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), fs.unstrip_protocol(path))
+    if urls.kind_of(fs, path, url) == "directory":  # a move would put the file inside it
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), url)
     try:
         with fs.open(temporary, "wb") as file:
-            yield file
-        fs.mv(temporary, path)
+            yield (upload := _Upload(file, url))
+        # Not every file system looks at the server's answer to an upload.
+        if (size := urls.info(fs, temporary, url)["size"]) not in (upload.sent, None):
+            cause = f"The server kept {size:,} of {upload.sent:,} bytes. Check that it has space"
+            raise OSError(errno.EIO, cause, url)
+        urls.rename(fs, temporary, path, url)
     except BaseException:
         with suppress(Exception):
             fs.rm_file(temporary)

@@ -31,8 +31,8 @@ class _Part(NamedTuple):
 class Mirror(Image):
     """An object of `size` bytes, of which a sparse temporary file keeps the pages in use.
 
-    `get(start, stop)` fetches bytes. `is_same()` says whether the object is still the one that
-    was opened; if it is not, reading raises `StaleError` and gives no bytes of the new one.
+    `get(start, stop)` fetches those bytes, or all. `is_same()` says whether the object is still the
+    one that was opened; if it is not, reading raises `StaleError` and gives no new bytes.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class Mirror(Image):
         self._present = np.zeros(-(-size // _PAGE), bool)
         self._arrival = threading.Condition()
         self._coming: set[int] = set()
+        self._is_whole = False  # a server that ignores Range has sent it all
 
     def read_into(self, out: Bytes, offset: int) -> None:
         self._keep(offset, offset + len(out))
@@ -111,8 +112,15 @@ class Mirror(Image):
             start = end
 
     def _fetch(self, start: int, stop: int) -> Array:
+        if self._is_whole:
+            self.file.read_into(kept := np.empty(stop - start, np.uint8), start)
+            return kept
         data = np.frombuffer(self._get(start, stop), np.uint8)
-        if data.size == self._size:  # some web servers ignore the range
+        if data.size == self._size > stop - start:
+            for begin, end, present in self._runs(0, self._size):
+                if not present:
+                    self.file.write(data[begin:end], begin)
+            self._is_whole = True
             return data[start:stop]
         if data.size != stop - start:
             raise cut_short(self.name, start + data.size, stop)
@@ -127,6 +135,8 @@ class Mirror(Image):
             self._check_same()  # a range past the end of a shorter successor fails in many ways
             raise
         self._check_same()
+        if self._is_whole:
+            self._present[:] = True
 
     def _check_same(self) -> None:
         if not self._is_same():

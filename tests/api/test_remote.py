@@ -17,6 +17,7 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import mmstore as mm
+from mmstore.memory import urls
 from mmstore.memory.channels import Channel
 
 URL = "watched://run/a.mms"
@@ -46,7 +47,8 @@ class Watched(MemoryFileSystem):
 
 
 @pytest.fixture(autouse=True)
-def fs():
+def fs(monkeypatch):
+    monkeypatch.setattr(urls, "PAUSES", (0,))
     fsspec.register_implementation("watched", Watched, clobber=True)
     fs = fsspec.filesystem("watched")
     fs.store, fs.pseudo_dirs, fs.ranges, fs.before = {}, [""], [], lambda *_: None
