@@ -10,7 +10,6 @@ from mmstore.api.store import Store
 from mmstore.api.targets import write
 from mmstore.errors import Error, UnsupportedError
 from mmstore.formats.raw import Template
-from mmstore.layout.dtypes import DType
 from mmstore.memory.collecting import BRIEF, uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.reading import StaleError
@@ -21,6 +20,7 @@ from mmstore.memory.view import CPU
 from mmstore.native.reader import Reader
 from mmstore.networks.building import TORCH_KINDS, build_arrays
 from mmstore.networks.crowds import load_crowd
+from mmstore.networks.dtypes import Choice, with_casts
 from mmstore.networks.filling import fill
 from mmstore.networks.rebuilding import Rebuilder, Values
 from mmstore.networks.selecting import narrow, only
@@ -30,7 +30,7 @@ _ATTEMPTS = 5  # at loading a file that a writer keeps changing in place
 
 
 class Load(NamedTuple):
-    """The options of `load`. `floats` is its `dtype`, and `raw` says how to read raw bytes."""
+    """The options of `load`. `raw` says how to read raw bytes."""
 
     into: Any
     raw: Template | None
@@ -39,7 +39,7 @@ class Load(NamedTuple):
     select: str | list[str] | None
     framework: str | None
     device: str | None
-    floats: DType | None
+    dtype: Choice
     mmap: bool
     verify: bool
     strict: bool
@@ -83,11 +83,12 @@ class Load(NamedTuple):
 
     def _is_plain(self) -> bool:
         """Return whether all that is wanted is a host copy of each tensor of a native file."""
-        is_copy = self.select is None and self.floats is None and not (self.mmap or self.rebuild)
+        is_copy = self.select is None and self.dtype is None and not (self.mmap or self.rebuild)
         return is_copy and self.device in (None, CPU) and self.format in (None, "native")
 
     def _take(self, contents: Contents, known: Known | None = None) -> Any:
-        into = self.into
+        # Before the selection, which may leave out what shows a tensor to be an optimizer's.
+        into, contents = self.into, with_casts(contents, self.dtype)
         if self.select is not None:
             contents = narrow(contents, self.select, gaps=not isinstance(into, Store | None))
         if into is None:
@@ -104,9 +105,7 @@ class Load(NamedTuple):
         wanted = only(contents, set(references(structure, recipes=self.rebuild)))
         kind = self.framework or (None if self.rebuild else _framework_for(wanted))
         verify = self.verify and not self.mmap
-        arrays = build_arrays(
-            wanted, kind, self.floats, share=self.mmap, verify=verify, device=self.device
-        )
+        arrays = build_arrays(wanted, kind, share=self.mmap, verify=verify, device=self.device)
         tensor = arrays.__getitem__
         try:
             return (Rebuilder(tensor) if self.rebuild else Values(tensor, kind)).decode(structure)

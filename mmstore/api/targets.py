@@ -9,14 +9,14 @@ from mmstore.api import remote
 from mmstore.api.opening import path_of
 from mmstore.api.sources import is_special, suffix_format
 from mmstore.api.store import Store
-from mmstore.errors import Error, MismatchError, UnsupportedError, an
+from mmstore.errors import Error, UnsupportedError, an
 from mmstore.formats.detect import module_of
 from mmstore.layout.desc import Desc, Layout
-from mmstore.layout.dtypes import DType
 from mmstore.memory.channels import Channel, channel_name, is_channel, is_url
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import check_copy
-from mmstore.memory.reading import fetch, listing
+from mmstore.memory.lossy import check_chosen
+from mmstore.memory.reading import fetch
 from mmstore.memory.replacing import Replacement
 from mmstore.memory.streaming import file_bundles
 from mmstore.memory.structure import Node
@@ -25,8 +25,8 @@ from mmstore.memory.writing import Writable
 from mmstore.native import edits
 from mmstore.native.one_pass import write_one_pass
 from mmstore.native.packing import stored_dtype
+from mmstore.networks.dtypes import names_for
 from mmstore.networks.flatten import named
-from mmstore.networks.selecting import matcher
 
 WRITTEN = ("native", "safetensors", "npy", "npz", "mxnet", "tensorflow", "zarr", "raw")
 _SEVERAL_FILES = ("tensorflow", "zarr")
@@ -38,7 +38,6 @@ def write(
     contents: Contents,
     file: Any,
     format: str | None = None,
-    floats: DType | None = None,
     layouts: Mapping[str, Layout] | None = None,
     sync: bool = True,
     options: Mapping[str, Any] | None = None,
@@ -54,10 +53,10 @@ def write(
         name = file if is_url(file) else path_of(file)
         format = format or suffix_format(name)
     _check_request(file, name, format, layouts, options)
-    chosen = _chosen_layouts(contents, floats, layouts or {})
+    chosen = _chosen_layouts(contents, layouts or {})
 
     def to_bundles() -> list[Bundle]:
-        dtypes = {name: stored_dtype(item, floats) for name, item in contents.items.items()}
+        dtypes = {name: stored_dtype(item) for name, item in contents.items.items()}
         return file_bundles(contents.items, dtypes, chosen)
 
     def emit(target: Writable, direct: bool) -> None:
@@ -67,17 +66,20 @@ def write(
         keywords: dict[str, Any] = {"direct": direct} if format in _WITH_DIRECT else {}
         if chosen:
             keywords["layouts"] = chosen
-        module_of(format).write(contents, target, floats, **keywords)
+        module_of(format).write(contents, target, *[None] * (format == "npz"), **keywords)
 
     if isinstance(file, Store):
         file._writer()
     fetch(contents)  # or damage in a mapped source would get a new checksum
+    check_chosen(contents)
     if isinstance(file, Store):
         edits.replace(file._writer(), contents, to_bundles())
     elif format in _SEVERAL_FILES:
         if is_url(file):
             remote.filesystem(name)  # which says what is to be installed
-        module_of(format).write_path(contents, name, floats, sync=sync, **(options or {}))
+        module_of(format).write_path(
+            contents, name, *[None] * (format == "zarr"), sync=sync, **(options or {})
+        )
     elif is_stream:
         _to_stream(file, emit, sync)
     elif is_url(file):
@@ -120,26 +122,16 @@ def _check_request(file: Any, name: str, format: str, layouts: object, options: 
         raise UnsupportedError(f"{name}: format {format!r} takes no options; leave them out")
 
 
-def _chosen_layouts(
-    contents: Contents, floats: DType | None, layouts: Mapping[str, Layout]
-) -> dict[str, Desc]:
+def _chosen_layouts(contents: Contents, layouts: Mapping[str, Layout]) -> dict[str, Desc]:
     if not isinstance(layouts, Mapping):
         raise UnsupportedError("`layouts` maps name globs to layouts, as in {'*conv*': 'nhwc'}")
     chosen: dict[str, Desc] = {}
     for glob, layout in layouts.items():
-        names = [glob] if glob in contents.items else list(filter(matcher([glob]), contents.items))
-        if not names:
-            raise MismatchError(
-                f"the glob {glob!r} in `layouts` matches no tensor; "
-                f"the names are {listing(list(contents.items))}"
-            )
-        for name in names:
+        for name in names_for(glob, contents, "layouts"):
             if name not in chosen:
                 old = contents.items[name].view.desc
                 try:
-                    chosen[name] = Desc(
-                        old.shape, stored_dtype(contents.items[name], floats), layout
-                    )
+                    chosen[name] = Desc(old.shape, stored_dtype(contents.items[name]), layout)
                     check_copy(old, chosen[name])
                 except Error as error:
                     raise named(error, (name,)) from None

@@ -1,6 +1,5 @@
 """`save`, `load` and `transfer`: the calls that copy."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -16,7 +15,6 @@ from mmstore.errors import UnsupportedError, an
 from mmstore.formats.detect import READ
 from mmstore.formats.raw import Template
 from mmstore.layout.desc import Desc, Layout
-from mmstore.layout.dtypes import DType, as_dtype, is_float
 from mmstore.memory.collecting import BRIEF, resume, uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.devices import as_device
@@ -25,6 +23,7 @@ from mmstore.memory.structure import children, encode_attrs
 from mmstore.memory.view import CPU
 from mmstore.networks.building import FRAMEWORKS
 from mmstore.networks.crowds import crowd_writer
+from mmstore.networks.dtypes import as_choice, with_casts
 from mmstore.networks.filling import fill
 from mmstore.networks.flatten import flatten
 
@@ -44,8 +43,9 @@ def save(
 ) -> None:
     """Write a tensor, a network or a nest of them to a path, a binary channel or a `Store`.
 
-    A path is replaced all at once, and with `sync` durably. `dtype` casts the real floating
-    tensors. `layouts` maps name globs to layouts, and the first glob that matches counts.
+    A path is replaced all at once, and with `sync` durably. `dtype` is a floating type for the
+    weights, or maps name globs to types, and a value that would overflow is an error. `layouts`
+    maps name globs to layouts. Of either, the first glob that matches counts.
     `format` comes from a path's suffix unless it is given, and `options` are that format's own.
     """
     if not is_file(file) or is_zarr(file):
@@ -55,25 +55,19 @@ def save(
         )
     if isinstance(obj, str | os.PathLike):
         _check_not_a_name(obj, file)
-    floats, added = _floats(dtype), encode_attrs(attrs)
+    choice, added = as_choice(dtype), encode_attrs(attrs)
     is_on_disk = is_local(file)
     is_native = is_on_disk and (format or suffix_format(path_of(file))) == "native"
-    is_plain = is_native and floats is None and not (layouts or options)
+    is_plain = is_native and choice is None and not (layouts or options)
     if is_plain and (write_crowd := crowd_writer(obj, added)):
         with Replacement(path_of(file)) as replacement:
             write_crowd(replacement.file, direct=sync)
             replacement.publish(sync=sync)
         return
-    put = functools.partial(
-        write,
-        file=file,
-        format=format,
-        attrs=added,
-        floats=floats,
-        layouts=layouts,
-        sync=sync,
-        options=options,
-    )
+
+    def put(contents: Contents) -> None:
+        write(with_casts(contents, choice), file, format, layouts, sync, options, added)
+
     if isinstance(obj, Store) or is_zarr(obj):
         with reading(obj) as contents:
             put(contents)
@@ -122,6 +116,8 @@ def load(
     copy-on-write views. Without `strict`, `into` may have more or fewer tensors than the file.
     `rebuild` makes networks of stock and registered classes again, where they would be dicts.
     `device` is where new tensors go. Of `into`, only meta tensors go there; the rest stay put.
+    `dtype` is as for `save`. A cast to the dtypes of `into` may round one floating type to another,
+    and raises `MismatchError` if a value would change in any other way.
 
     The format is known by its content. Raw bytes are read into a network of exactly their size, or
     as the `Desc`s in `into`, which gives `Tensor`s. `format="raw"` says that they are raw.
@@ -129,10 +125,10 @@ def load(
     device = as_device(device)
     if device not in (None, CPU) and mmap:
         raise UnsupportedError(f"a file cannot be mapped on {device}; leave out `mmap`")
-    floats = _floats(dtype)
+    choice = as_choice(dtype)
     if framework not in (None, *FRAMEWORKS):
         raise UnsupportedError(f"framework {framework!r} is not one of {', '.join(FRAMEWORKS)}")
-    if into is not None and (framework or mmap or rebuild or floats is not None):
+    if into is not None and (framework or mmap or rebuild or choice is not None):
         raise UnsupportedError(
             "`into` keeps its own classes, dtypes and memory; "
             "leave out framework, dtype, mmap and rebuild"
@@ -142,7 +138,7 @@ def load(
     select = select if isinstance(select, str | None) else list(select)
     into, raw = _raw_template(into, format)
     return Load(
-        into, raw, format, at, select, framework, device, floats, mmap, verify, strict, rebuild
+        into, raw, format, at, select, framework, device, choice, mmap, verify, strict, rebuild
     ).run(file)
 
 
@@ -192,14 +188,3 @@ def _from_descs(into: Any) -> Any:
         return None
     made = {key: zeros(desc) for key, desc in children(into)}
     return made if type(into) is dict else type(into)(made.values())
-
-
-def _floats(dtype: Any) -> DType | None:
-    if dtype is None:
-        return None
-    if not is_float(floats := as_dtype(dtype)):
-        raise UnsupportedError(
-            f"`dtype` casts floating tensors to another floating type, not to {floats}; "
-            "use repack for other casts"
-        )
-    return floats

@@ -106,7 +106,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
         choices=WRITTEN,
         help=f"one of {', '.join(WRITTEN)} (default: by the suffix of OUTPUT, else native)",
     )
-    add("--dtype", type=_floats, help="cast the real floating tensors, as to bfloat16")
+    add(
+        "--dtype",
+        metavar="[GLOB=]DTYPE",
+        type=_dtype,
+        action="append",
+        default=[],
+        help="cast the floating weights, as to bfloat16, or exactly the tensors that match",
+    )
     add(
         "--layout",
         metavar="GLOB=TAG",
@@ -150,14 +157,16 @@ def _tolerance(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a finite number that is 0 or more")
 
 
-def _floats(text: str) -> DType:
+def _dtype(text: str) -> tuple[str, DType]:
+    glob, _, name = text.rpartition("=")
     try:
-        if is_float(dtype := as_dtype(text)):
-            return dtype
+        if is_float(dtype := as_dtype(name)) or glob:
+            return glob, dtype
     except Error:
         pass
     raise argparse.ArgumentTypeError(
-        f"{text!r} is not a floating type, such as float32, float16, bfloat16 or float8_e4m3fn"
+        f"{name!r} is not a {'' if glob else 'floating '}type, such as float32, float16, bfloat16 "
+        "or float8_e4m3fn"
     )
 
 

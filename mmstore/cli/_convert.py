@@ -5,6 +5,8 @@ import os
 import stat
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from glob import escape, glob
 from typing import Any
 
@@ -18,11 +20,14 @@ from mmstore.cli._sources import STANDARD, Source, opened
 from mmstore.cli._terminal import Screen, Span, print_json
 from mmstore.errors import CorruptError, Error, UnsupportedError
 from mmstore.formats.tensorflow.paths import INDEX, prefix_of
+from mmstore.layout.dtypes import DType
 from mmstore.memory import progress
 from mmstore.memory.channels import is_url
 from mmstore.memory.contents import Contents
 from mmstore.memory.display import counted, data_size
+from mmstore.memory.lossy import may_lose
 from mmstore.memory.reading import listing, warn
+from mmstore.networks.dtypes import Choice, with_casts
 from mmstore.networks.selecting import narrow
 
 # Names that promise a format which is not written. A native file under one would mislead.
@@ -38,12 +43,12 @@ def run(args: Namespace) -> int:
     """Copy a file to another."""
     target, format = args.output, _format(args)
     file = _target(args, format)
-    with progress_bar(), opened(args.file, args.at) as source:
+    with _with_flags(), progress_bar(), opened(args.file, args.at) as source:
         left = [label for label in source.snapshots if label != args.at]
         if (source.snapshots or source.has_more) and _is_same_file(args.file, target):
             lost = "later saves" if source.has_more else f"snapshots {listing(source.snapshots)}"
             raise UnsupportedError(f"{target} would lose its {lost}; convert to another name")
-        contents = source.contents
+        contents = with_casts(source.contents, _dtype(args))
         if args.select:
             found = leaves(contents)
             matching(found, args.select, source.title)  # to refuse a mistyped one
@@ -53,12 +58,8 @@ def run(args: Namespace) -> int:
         for pattern, layout in args.layout:
             layouts.setdefault(pattern, layout)
         contents = dataclasses.replace(contents, items=metered(_verified(source, contents).items))
-        progress.begin("Converting", data_size(item.view for item in contents.items.values()))
-        try:
-            targets.write(contents, file, format, args.dtype, layouts)
-        except Error as error:
-            error.args = (str(error).replace("`layouts`", "--layout"),)  # as `save` calls it
-            raise
+        progress.begin("Converting", _bytes_to_read(contents))
+        targets.write(contents, file, format, layouts)
     if left:
         warn(f"{source.title}: snapshots are not copied ({listing(left)}); --at converts one")
     count = len(contents.items)
@@ -68,6 +69,32 @@ def run(args: Namespace) -> int:
     elif isinstance(file, str):
         Screen().line(Span(target, "bold"), f": wrote {counted(count, 'tensor')} as {format}")
     return 0
+
+
+@contextmanager
+def _with_flags() -> Iterator[None]:
+    """Have errors name the command's flags, where they name the arguments of `save`."""
+    try:
+        yield
+    except Error as error:
+        error.args = (str(error).replace("`layouts`", "--layout").replace("`dtype`", "--dtype"),)
+        raise
+
+
+def _dtype(args: Namespace) -> Choice:
+    choice: dict[str, DType] = {}
+    for pattern, dtype in args.dtype:
+        choice.setdefault(pattern, dtype)
+    if "" in choice and len(args.dtype) > 1:
+        raise UnsupportedError("--dtype is either one DTYPE, or any number of GLOB=DTYPE")
+    return choice.get("", choice or None)
+
+
+def _bytes_to_read(contents: Contents) -> int:
+    """A cast that may overflow is checked first, which reads its tensor once more."""
+    items = contents.items.values()
+    checked = [i for i in items if i.cast is not None and may_lose(i.view.desc.dtype, i.cast)]
+    return data_size(item.view for item in items) + sum([i.view.desc.nbytes for i in checked])
 
 
 def _format(args: Namespace) -> str:
@@ -101,8 +128,7 @@ def _target(args: Namespace, format: str) -> Any:
 
 def _existing(target: str, format: str) -> str | None:
     if is_url(target):
-        fs, path = remote.filesystem(target)
-        return target if fs.exists(path) else None
+        return target if remote.exists(target) else None
     names = [target]
     if format == "tensorflow":
         prefix = prefix_of(target)

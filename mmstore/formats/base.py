@@ -7,8 +7,8 @@
   formats that `detect` streams, perhaps a pipe, which can only be read in order.
 - `matches_path(path) -> bool` and `read_path(path, mode) -> contents` do the same for a directory,
   a prefix or an index of several files.
-- `write(contents, target, floats)` writes one stream, at offsets that only go forward.
-- `write_path(contents, path, floats, *, sync, **options)` writes several files, and replaces what
+- `write(contents, target)` writes one stream, at offsets that only go forward.
+- `write_path(contents, path, *, sync, **options)` writes several files, and replaces what
   is there only once they are complete.
 """
 
@@ -16,7 +16,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeAlias, cast
 
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DType
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.structure import Ref, label
 from mmstore.memory.view import Memory, View
@@ -32,9 +31,9 @@ def lone_tensor(name: str, desc: Desc, start: int, locate: Locate) -> tuple[Cont
     return Contents({label(()): item}, Ref(label(())), name=name), start + desc.nbytes
 
 
-def row_major(item: Item, floats: DType | None) -> Desc:
-    """Return how a format with no layouts holds `item`, when floating types become `floats`."""
-    desc, dtype = item.view.desc, stored_dtype(item, floats)
+def row_major(item: Item, _: None = None) -> Desc:
+    """Return how a format with no layouts holds `item`."""
+    desc, dtype = item.view.desc, stored_dtype(item)
     return desc if desc.layout is None and desc.dtype == dtype else Desc(desc.shape, dtype)
 
 

@@ -108,13 +108,12 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
 def write(
     contents: Contents,
     target: Writable,
-    floats: DType | None,
     *,
     direct: bool = False,
     layouts: Mapping[str, Desc] | None = None,
 ) -> None:
     """Write the one tensor of `contents`, and warn of all else that is there."""
-    descs = written_descs(contents, floats, layouts or {})
+    descs = written_descs(contents, None, layouts or {})
     if len(descs) != 1:
         raise UnsupportedError(
             f"{target.name}: a .npy file holds one tensor, and there are {len(descs):,}"
@@ -130,13 +129,11 @@ def write(
     write_in_order(target, header, [(item.view, desc)], direct=direct)
 
 
-def written_descs(
-    contents: Contents, floats: DType | None, layouts: Mapping[str, Desc]
-) -> dict[str, Desc]:
+def written_descs(contents: Contents, _: None, layouts: Mapping[str, Desc]) -> dict[str, Desc]:
     """Return how each tensor is written: column-major if it is so now, as by NumPy."""
     descs = {}
     for name, item in contents.items.items():
-        old, new = item.view.desc, row_major(item, floats)
+        old, new = item.view.desc, row_major(item)
         columns = _fortran_strides(old.shape) if old.layout is not None else None
         is_fortran = columns is not None and old == Desc(old.shape, old.dtype, columns)
         descs[name] = Desc(new.shape, new.dtype, columns) if is_fortran else new

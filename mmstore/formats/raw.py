@@ -9,7 +9,6 @@ from mmstore.errors import Error, FormatError, MismatchError
 from mmstore.formats import detect, impostors
 from mmstore.formats.base import Locate, row_major
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DType
 from mmstore.layout.geometry import packed
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.images import Image
@@ -30,13 +29,12 @@ class SizeError(MismatchError, FormatError):
 def write(
     contents: Contents,
     target: Writable,
-    floats: DType | None,
     *,
     direct: bool = False,
     layouts: Mapping[str, Desc] | None = None,
 ) -> None:
     """Write the bytes of each tensor, once for each name that it has."""
-    descs = {**_descs(contents, floats), **(layouts or {})}
+    descs = {**_descs(contents), **(layouts or {})}
     tensors = [(contents.items[name].view, descs[name]) for name in _names(contents)]
     write_in_order(target, b"", tensors, direct=direct)
 
@@ -104,7 +102,7 @@ class Template:
             if self.is_named:
                 raise
             return {}
-        descs = _descs(contents, None)
+        descs = _descs(contents)
         if self.is_described:
             descs = {name: item.view.desc for name, item in contents.items.items()}
         whole = {name: descs[name] for name in _names(contents)}
@@ -118,12 +116,12 @@ def _names(contents: Contents) -> list[str]:
     return [name for name in contents.items if name in state]
 
 
-def _descs(contents: Contents, floats: DType | None) -> dict[str, Desc]:
-    return {name: _desc(item, floats) for name, item in contents.items.items()}
+def _descs(contents: Contents) -> dict[str, Desc]:
+    return {name: _desc(item) for name, item in contents.items.items()}
 
 
-def _desc(item: Item, floats: DType | None) -> Desc:
+def _desc(item: Item) -> Desc:
     """A tag was chosen by someone. Strides are an accident of an array's history."""
-    desc, plain = item.view.desc, row_major(item, floats)
+    desc, plain = item.view.desc, row_major(item)
     is_chosen = desc.blocks or isinstance(desc.layout, str)
     return packed(desc, dtype=plain.dtype) if is_chosen else plain

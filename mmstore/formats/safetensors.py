@@ -15,7 +15,7 @@ from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.formats.base import Locate, lazy_items, row_major
 from mmstore.formats.extras import apply_extras, encode_extras, is_extras
 from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc
-from mmstore.layout.dtypes import DType, dtype_name
+from mmstore.layout.dtypes import dtype_name
 from mmstore.memory.contents import FLAT, Contents, Item
 from mmstore.memory.images import read_bytes
 from mmstore.memory.streaming import write_in_order
@@ -96,11 +96,9 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     return contents, start + nbytes
 
 
-def write(
-    contents: Contents, target: Writable, floats: DType | None, *, direct: bool = False
-) -> None:
+def write(contents: Contents, target: Writable, *, direct: bool = False) -> None:
     """Write every name with its own row-major bytes, as the library requires of ties too."""
-    descs = {name: row_major(item, floats) for name, item in contents.items.items()}
+    descs = {name: row_major(item) for name, item in contents.items.items()}
     inline = _unlisted(contents, descs)
     descs = {name: desc for name, desc in descs.items() if name not in inline}
     if _METADATA_KEY in descs:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from mmstore.errors import FormatError
-from mmstore.layout.dtypes import Array
+from mmstore.layout.dtypes import Array, DType
 from mmstore.memory.structure import Node, Pairs, Ref, is_mapping, references
 from mmstore.memory.view import Memory, View
 
@@ -16,12 +16,16 @@ _NO_ATTRS: Mapping[str, Node] = {}
 
 
 class Item(NamedTuple):
-    """One tensor. `kind` is what to load it as, and `None` means a NumPy array."""
+    """One tensor. `kind` is what to load it as, and `None` means a NumPy array.
+
+    `cast` is the dtype that a copy of it is to have, if not its own.
+    """
 
     view: View
     kind: str | None = None
     role: str | None = None
     attrs: Mapping[str, Node] = _NO_ATTRS
+    cast: DType | None = None
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from mmstore.kernels.casts import cast
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, dtype_name, is_float, native_order
 from mmstore.memory.boxes import BOX_BYTES, gather, logical_size
+from mmstore.memory.contents import Contents
 from mmstore.memory.copying import converted
 from mmstore.memory.cutting import Box, compact_boxes
 from mmstore.memory.decoded import Decoded
@@ -23,6 +24,7 @@ _PART = 2 << 20  # bytes that are still in the cache when they are looked at
 _STEP = 1 << 16  # values compared at a time, since each takes several float64 temporaries
 _DOUBLE = np.dtype(np.float64)
 _INTO = "Give the target a dtype that holds it, or cast on purpose with mmstore.repack"
+_CHOSEN = "Choose a wider type, or give `dtype` name globs that leave it out"
 
 
 class Cast(NamedTuple):
@@ -43,6 +45,8 @@ def check_casts(where: str, casts: Iterable[Cast], remedy: str = _INTO) -> None:
         for name, source, dtype in casts
         if source.desc.dtype != dtype and may_lose(source.desc.dtype, dtype)
     ]
+    if not risky:
+        return
     found: dict[int, list[Any]] = {}
 
     def scan(job: tuple[int, Sequence[Box]]) -> None:
@@ -72,6 +76,12 @@ def check_casts(where: str, casts: Iterable[Cast], remedy: str = _INTO) -> None:
             f"{f' (and so for {listing(others, 5)})' if others else ''}. "
             f"Nothing was changed. {remedy}"
         )
+
+
+def check_chosen(contents: Contents) -> None:
+    """Call `check_casts` for each tensor that has a `cast`."""
+    casts = [Cast(n, i.view, i.cast) for n, i in contents.items.items() if i.cast is not None]
+    check_casts(contents.name, casts, _CHOSEN)
 
 
 @functools.cache

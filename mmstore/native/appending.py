@@ -7,6 +7,7 @@ from mmstore.layout.tags import Tag, parse_tag
 from mmstore.memory.blocks import digest, new_scratch
 from mmstore.memory.contents import Item
 from mmstore.memory.copying import check_copy
+from mmstore.memory.lossy import Cast, check_casts
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import View
 from mmstore.memory.writing import Run, write_runs
@@ -18,6 +19,7 @@ from mmstore.native.records import SUM, Entry, Extent
 from mmstore.native.writer import Writer
 
 _MAX_HASHERS = 1024  # tensors that can be appended to in turn without reading their last blocks
+_LOSSY = "Store the tensor in a dtype that holds it, or cast the rows first with mmstore.repack"
 
 
 @operation
@@ -43,6 +45,7 @@ def append(writer: Writer, draft: Draft, name: str, rows: Item) -> None:
             f"blocked in {desc}; store it in another layout"
         )
     check_copy(rows.view.desc, Desc(shape, desc.dtype))
+    check_casts(draft.manifest.name, [Cast(name, rows.view, desc.dtype)], _LOSSY)
     if shape[0]:
         _extend(writer, draft, name, old, rows.view)
 

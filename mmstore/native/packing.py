@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DType, is_float, native_order
+from mmstore.layout.dtypes import DType, native_order
 from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Item
 from mmstore.memory.files import PAGE, round_up
@@ -14,24 +13,15 @@ from mmstore.native.records import Entry
 LARGE = 64 << 10  # an extent of this many bytes starts on a page
 
 
-def stored_dtype(item: Item, floats: DType | None) -> DType:
-    """Return the dtype of `item` in a copy that casts real floating tensors to `floats`."""
-    desc = item.view.desc
-    # torch counts steps in a float, which would stop counting at 256 in bfloat16.
-    is_counter = item.role == "optimizer" and not desc.shape
-    casts = is_float(desc.dtype) and not is_counter
-    return native_order(floats if floats is not None and casts else desc.dtype)
+def stored_dtype(item: Item) -> DType:
+    """Return the dtype of `item` in a copy."""
+    return native_order(item.view.desc.dtype if item.cast is None else item.cast)
 
 
-def to_bundles(
-    items: Mapping[str, Item],
-    floats: DType | None = None,
-    layouts: Mapping[str, Desc] | None = None,
-) -> list[Bundle]:
+def to_bundles(items: Mapping[str, Item]) -> list[Bundle]:
     """Return the contents of each extent that `items` need."""
     views = {name: item.view for name, item in items.items()}
-    dtypes = {name: stored_dtype(item, floats) for name, item in items.items()}
-    return bundles(views, dtypes, layouts or {})
+    return bundles(views, {name: stored_dtype(item) for name, item in items.items()}, {})
 
 
 @uncollected

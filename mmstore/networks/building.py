@@ -16,6 +16,7 @@ from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import converted, copy, copy_with_gpu, involves_gpu
 from mmstore.memory.images import ImageMemory
+from mmstore.memory.lossy import check_chosen
 from mmstore.memory.reading import fetch
 from mmstore.memory.ties import Bundle, bundles
 from mmstore.memory.torch_exchange import (
@@ -47,7 +48,7 @@ class _Made(NamedTuple):
 class Arrays:
     """New arrays for the tensors of `contents`. Fetch with `outs`, then call `finish`.
 
-    `floats` casts real floating tensors. With `share`, a copy-on-write mapping is not copied.
+    With `share`, a copy-on-write mapping is not copied.
     `devices` has the names that do not go to the CPU.
     """
 
@@ -56,7 +57,6 @@ class Arrays:
         self,
         contents: Contents,
         framework: str | None = None,
-        floats: DType | None = None,
         *,
         share: bool = False,
         devices: Mapping[str, str] | None = None,
@@ -64,7 +64,7 @@ class Arrays:
         items, devices = contents.items, devices or {}
         self._kinds = {name: _kind(item.kind, framework) for name, item in items.items()}
         views = {name: item.view for name, item in items.items()}
-        dtypes = {name: stored_dtype(item, floats) for name, item in items.items()}
+        dtypes = {name: stored_dtype(item) for name, item in items.items()}
         unpacked = {
             name: Desc(view.desc.shape, dtypes[name])
             for name, view in views.items()
@@ -140,7 +140,7 @@ class Arrays:
 def build_arrays(
     contents: Contents,
     framework: str | None,
-    floats: DType | None,
+    _: None = None,
     *,
     share: bool,
     verify: bool,
@@ -149,9 +149,10 @@ def build_arrays(
     """Return a new array on `device` for each tensor of `contents`. Tied tensors stay tied."""
     if device not in (None, CPU):
         with releasing():
-            return _build_on_gpu(contents, framework, floats, verify, device)
-    arrays = Arrays(contents, framework, floats, share=share)
+            return _build_on_gpu(contents, framework, verify, device)
+    arrays = Arrays(contents, framework, share=share)
     fetch(contents, arrays.outs, verify=verify)
+    check_chosen(contents)
     return arrays.finish()
 
 
@@ -172,17 +173,19 @@ def releasing() -> Iterator[None]:
 
 
 def _build_on_gpu(
-    contents: Contents, framework: str | None, floats: DType | None, verify: bool, device: Any
+    contents: Contents, framework: str | None, verify: bool, device: Any
 ) -> dict[str, Any]:
-    arrays = Arrays(contents, framework, floats, devices=dict.fromkeys(contents.items, device))
+    arrays = Arrays(contents, framework, devices=dict.fromkeys(contents.items, device))
     pairs = arrays.gpu_copies()
     spared = _placing().checked_on_the_way(pairs) - arrays.outs.keys() if verify else set()
     if not spared or contents.receive:
         fetch(contents, arrays.outs, verify=verify)
+        check_chosen(contents)
         return arrays.finish()
     others = {name for name, item in contents.items.items() if item.view.memory not in spared}
     fetch(only(contents, others), arrays.outs)
     _placing().upload_verified(contents, pairs)
+    check_chosen(contents)  # only now, or damage would pass for an overflow
     return arrays.finish(has_gpu_copies=True)
 
 

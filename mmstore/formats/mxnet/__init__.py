@@ -3,7 +3,6 @@
 import re
 
 from mmstore.formats.base import Locate
-from mmstore.layout.dtypes import DType
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.writing import Writable
@@ -34,8 +33,8 @@ def read(source: Image, locate: Locate) -> tuple[Contents, int]:
         return module.read(source, locate)  # type: ignore[no-any-return]
 
 
-def write(contents: Contents, target: Writable, floats: DType | None) -> None:
+def write(contents: Contents, target: Writable) -> None:
     """Write a `.params` file, with one warning of what it cannot hold."""
     from mmstore.formats.mxnet import writing
 
-    writing.write(contents, target, floats)
+    writing.write(contents, target)

@@ -24,12 +24,12 @@ _WIDER = {"int16": "int32", "uint16": "int32", "uint32": "int64"}
 _CPU = (1, 0)
 
 
-def write(contents: Contents, target: Writable, floats: DType | None) -> None:
+def write(contents: Contents, target: Writable) -> None:
     """Write the tensors row-major under their names, or without names if they are a list."""
     structure = contents.whole_structure()
     # What only a recipe has, such as a buffer that is not persistent, is not in a state dict.
     items = {name: contents.items[name] for name in references(structure, recipes=False)}
-    dtypes = {name: stored_dtype(item, floats) for name, item in items.items()}
+    dtypes = {name: stored_dtype(item) for name, item in items.items()}
     descs = {
         name: Desc(item.view.desc.shape, _writable_dtype(dtypes[name], name, target))
         for name, item in items.items()

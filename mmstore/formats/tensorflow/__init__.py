@@ -5,7 +5,6 @@ import os
 
 from mmstore.errors import FormatError
 from mmstore.formats.tensorflow.paths import INDEX, find_index, prefix_of
-from mmstore.layout.dtypes import DType
 from mmstore.memory.contents import Contents
 
 
@@ -28,7 +27,7 @@ def read_path(path: str, mode: str) -> Contents:
     return read_bundle(index, mode)
 
 
-def write_path(contents: Contents, path: str, floats: DType | None, *, sync: bool) -> None:
+def write_path(contents: Contents, path: str, *, sync: bool) -> None:
     """Write a bundle. `path` is its prefix, or the name of one of its files."""
     from mmstore.formats.tensorflow.replacing import check_prefix, replace_bundle
     from mmstore.formats.tensorflow.writer import Writer
@@ -36,4 +35,4 @@ def write_path(contents: Contents, path: str, floats: DType | None, *, sync: boo
     prefix = prefix_of(path)
     if path != prefix + INDEX:
         check_prefix(prefix)
-    replace_bundle(prefix, Writer(contents, prefix, floats), sync=sync)
+    replace_bundle(prefix, Writer(contents, prefix), sync=sync)

@@ -34,7 +34,7 @@ def labelled(items: Mapping[str, Item], graph: bytes | None) -> dict[str, Item]:
     roles, attrs = _by_name(items) if graph is None else _by_graph(items, _objects(graph))
     return {
         key: Item(view, kind, role or roles.get(key), {**attrs.get(key, {}), **own})
-        for key, (view, kind, role, own) in items.items()
+        for key, (view, kind, role, own, _) in items.items()
     }
 
 

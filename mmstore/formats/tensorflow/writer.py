@@ -17,7 +17,7 @@ from mmstore.formats.tensorflow.entries import STRING, VARIANT, Entry, Header
 from mmstore.formats.tensorflow.payloads import checksum, encode_strings, unnested
 from mmstore.formats.tensorflow.table import encode_table
 from mmstore.layout.desc import MAX_RANK, Desc
-from mmstore.layout.dtypes import Array, DType, dtype_name
+from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.memory.atoms import Atom
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.files import File, round_up
@@ -40,7 +40,7 @@ class _Payload(NamedTuple):
 class Writer:
     """Writes `contents` to `name`. What cannot be written is refused when this is made."""
 
-    def __init__(self, contents: Contents, name: str, floats: DType | None) -> None:
+    def __init__(self, contents: Contents, name: str) -> None:
         self._name = name
         self._payloads: dict[str, _Payload] = {}
         self._written: dict[bytes, bytes] = {}
@@ -51,7 +51,7 @@ class Writer:
                     f"{name}: TensorFlow cannot hold a tensor called {key!r}, since it reserves "
                     "the empty name and those that start with a zero byte. Rename it"
                 )
-            desc = row_major(item, floats)
+            desc = row_major(item)
             if dtype_name(desc.dtype) not in _CODES:  # some of the 8-bit floats
                 as_bits[key] = desc.dtype
             entry = self._entry(key, item, desc)
