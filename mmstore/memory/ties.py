@@ -13,6 +13,7 @@ from mmstore.layout.geometry import is_dense, packed
 from mmstore.memory.collecting import uncollected
 from mmstore.memory.copying import converted
 from mmstore.memory.cutting import SLAB, pieces
+from mmstore.memory.gaps import Lattice, lattices, may_leave_gaps, zero_gaps
 from mmstore.memory.view import CPU, Loan, View, shaped
 
 _MAX_COMPARED = 256  # interleaved views; past this they all count as sharing
@@ -45,12 +46,32 @@ class Bundle(NamedTuple):
         old, new = self.source.desc, self.desc
         return not self.lead and old == new and old.blocks == new.blocks and is_dense(new)
 
+    def has_gaps(self) -> bool:
+        """Return whether `source` may bring along bytes that are no element of any member.
+
+        Those are what lies between views that overlap, and the padding of blocks.
+        """
+        if self.members and self.members[0].desc is not self.desc:  # they are views of a flat run
+            return may_leave_gaps(self._elements(), self.nbytes)
+        return self.desc.padded_shape != self.desc.shape and self.is_verbatim()
+
     def allocates(self) -> bool:
         """Return whether `slabs` yields new memory."""
-        return self.source.memory.device != CPU or not self.is_verbatim()
+        return self.source.memory.device != CPU or not self.is_verbatim() or self.has_gaps()
 
     def slabs(self) -> Iterator[Array]:
-        """Yield the run in order and on the host, never converting more than a slab at a time."""
+        """Yield the run in order and on the host, never converting more than a slab at a time.
+
+        Gaps are zeros, since what the source has there was not asked for, and may be private.
+        """
+        slabs = self._source_slabs()
+        return zero_gaps(slabs, self._elements()) if self.nbytes and self.has_gaps() else slabs
+
+    def _elements(self) -> list[Lattice]:
+        places = {member[1:] for member in self.members} or {(self.desc, self.lead)}
+        return [lattice for desc, offset in places for lattice in lattices(desc, offset)]
+
+    def _source_slabs(self) -> Iterator[Array]:
         if self.lead:
             yield np.zeros(self.lead, np.uint8)
         yield from _slabs(self.source, self.desc)
