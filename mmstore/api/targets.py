@@ -66,7 +66,7 @@ def write(
         keywords: dict[str, Any] = {"direct": direct} if format in _WITH_DIRECT else {}
         if chosen:
             keywords["layouts"] = chosen
-        module_of(format).write(contents, target, *[None] * (format == "npz"), **keywords)
+        module_of(format).write(contents, target, **keywords)
 
     if isinstance(file, Store):
         file._writer()
@@ -77,9 +77,7 @@ def write(
     elif format in _SEVERAL_FILES:
         if is_url(file):
             remote.filesystem(name)  # which says what is to be installed
-        module_of(format).write_path(
-            contents, name, *[None] * (format == "zarr"), sync=sync, **(options or {})
-        )
+        module_of(format).write_path(contents, name, sync=sync, **(options or {}))
     elif is_stream:
         _to_stream(file, emit, sync)
     elif is_url(file):

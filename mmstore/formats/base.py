@@ -31,7 +31,7 @@ def lone_tensor(name: str, desc: Desc, start: int, locate: Locate) -> tuple[Cont
     return Contents({label(()): item}, Ref(label(())), name=name), start + desc.nbytes
 
 
-def row_major(item: Item, _: None = None) -> Desc:
+def row_major(item: Item) -> Desc:
     """Return how a format with no layouts holds `item`."""
     desc, dtype = item.view.desc, stored_dtype(item)
     return desc if desc.layout is None and desc.dtype == dtype else Desc(desc.shape, dtype)

@@ -113,7 +113,7 @@ def write(
     layouts: Mapping[str, Desc] | None = None,
 ) -> None:
     """Write the one tensor of `contents`, and warn of all else that is there."""
-    descs = written_descs(contents, None, layouts or {})
+    descs = written_descs(contents, layouts or {})
     if len(descs) != 1:
         raise UnsupportedError(
             f"{target.name}: a .npy file holds one tensor, and there are {len(descs):,}"
@@ -129,7 +129,7 @@ def write(
     write_in_order(target, header, [(item.view, desc)], direct=direct)
 
 
-def written_descs(contents: Contents, _: None, layouts: Mapping[str, Desc]) -> dict[str, Desc]:
+def written_descs(contents: Contents, layouts: Mapping[str, Desc]) -> dict[str, Desc]:
     """Return how each tensor is written: column-major if it is so now, as by NumPy."""
     descs = {}
     for name, item in contents.items.items():

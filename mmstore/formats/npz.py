@@ -100,12 +100,11 @@ def read(source: Image, locate: Locate) -> tuple[Contents, int]:
 def write(
     contents: Contents,
     target: Writable,
-    floats: DType | None,
     *,
     layouts: Mapping[str, Desc] | None = None,
 ) -> None:
     """Write each tensor uncompressed and aligned, so that it can be mapped."""
-    descs = npy.written_descs(contents, floats, layouts or {})
+    descs = npy.written_descs(contents, layouts or {})
     headers = {name: npy.header_for(target.name, name, d, bits=True) for name, d in descs.items()}
     for name in descs:
         if "\0" in name or len(name.encode()) + len(".npy") > _MAX_FIELD:

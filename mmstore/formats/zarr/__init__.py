@@ -5,7 +5,6 @@ import zipfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mmstore.layout.dtypes import DType
 from mmstore.memory.contents import Contents
 
 # What marks a group or an array, in version 3 and in version 2.
@@ -56,13 +55,11 @@ def read_object(obj: Any, mode: str) -> Contents:
     return reader.read(sources.of_object(obj), mode)
 
 
-def write_path(
-    contents: Contents, path: str, floats: DType | None, /, *, sync: bool, **options: Any
-) -> None:
+def write_path(contents: Contents, path: str, /, *, sync: bool, **options: Any) -> None:
     """Write a Zarr 3 group at a path or a URL."""
     from mmstore.formats.zarr.writer import write
 
-    write(contents, path, floats, sync, options)
+    write(contents, path, sync, options)
 
 
 def as_zarr(contents: Contents, reopen: Callable[[], Contents] | None = None) -> Any:

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import zarr
 from zarr.abc.store import Store
-from zarr.storage import FsspecStore, LocalStore, ZipStore
+from zarr.storage import LocalStore, ZipStore
 
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError, an
 from mmstore.formats.zarr import top_of_archive
+from mmstore.formats.zarr.url_store import UrlStore
 from mmstore.memory.files import Identity, identity_at
 from mmstore.memory.reading import StaleError
 
@@ -89,7 +90,7 @@ def of_path(path: str) -> Source:
 def of_object(obj: Any) -> Source:
     """Return the source for a URL, or for a Zarr store, group or array."""
     if isinstance(obj, str):
-        store = FsspecStore.from_url(obj.rstrip("/"), read_only=True)
+        store = UrlStore.from_url(obj.rstrip("/"), read_only=True)
         store.fs.invalidate_cache()  # a listing from before would hide the arrays added since
         return Source(obj, store)
     if isinstance(obj, zarr.Group | zarr.Array):

@@ -29,7 +29,7 @@ from mmstore.formats.zarr.options import Options
 from mmstore.formats.zarr.paths import join
 from mmstore.formats.zarr.targets import replacing
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array, DType
+from mmstore.layout.dtypes import Array
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.streaming import Streamed
 
@@ -39,9 +39,7 @@ _IN_FLIGHT = 64 << 20  # bytes being encoded; Zarr needs about three times as ma
 _Job = tuple[int, Callable[[], object]]
 
 
-def write(
-    contents: Contents, path: str, floats: DType | None, sync: bool, options: Mapping[str, Any]
-) -> None:
+def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any]) -> None:
     """Put a group that holds `contents` in place of whatever Zarr is at `path`."""
     chosen, tree = Options.parse(options, path), Hierarchy(contents)
     with replacing(path, sync=sync) as store:
@@ -50,7 +48,7 @@ def write(
             for group in tree.groups:
                 yield 0, partial(_describe, store, group, group_document())
             for array, item in tree.items.items():
-                yield from _array_jobs(store, array, item, row_major(item, floats), chosen)
+                yield from _array_jobs(store, array, item, row_major(item), chosen)
 
         _run(jobs())
         _describe(store, "", tree.root)  # last, since it is what says that the rest is there
