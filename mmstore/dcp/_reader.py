@@ -87,9 +87,11 @@ class Reader(Storage, StorageReader):
             try:
                 # Its bytes would not be its values if it were lazily conjugated.
                 part = tensor.resolve_conj().resolve_neg()
-                requests.append(Request(node.name, box, as_target(part).view))
+                target = as_target(part).view
             except Error as error:
                 raise named(error, path) from None
+            checkpoint.check_cast(node.name, box, target.desc.dtype)
+            requests.append(Request(node.name, box, target))
             tensors.append((item, tensor, part))
         if not plan.storage_data:
             wanted = {request.name for request in requests}
@@ -137,7 +139,7 @@ class Reader(Storage, StorageReader):
                     "mmstore.dcp.LoadPlanner, which fills it"
                 )
             return fill(contents, {key: old})[key]
-        arrays = build_arrays(contents, None, None, share=False, verify=True) if items else {}
+        arrays = build_arrays(contents, None, share=False, verify=True) if items else {}
         value = Values(arrays.__getitem__).decode(node)
         return io.BytesIO(value) if isinstance(old, io.BytesIO) and type(value) is bytes else value
 

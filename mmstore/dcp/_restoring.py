@@ -15,11 +15,13 @@ from mmstore.layout.dtypes import as_dtype
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import converted, copy
 from mmstore.memory.exchange import Target, as_target, mark_changed
+from mmstore.memory.lossy import Cast, check_casts
 from mmstore.memory.reading import fetch
 from mmstore.memory.structure import CONTAINERS, Node, Ref, children, parts, references
 from mmstore.memory.torch_exchange import torch_dtype
 from mmstore.memory.view import allocate
 from mmstore.networks.building import build_arrays
+from mmstore.networks.casts import optimizer_casts
 from mmstore.networks.filling import without_repeats
 from mmstore.networks.flatten import named
 from mmstore.networks.matching import Match
@@ -49,7 +51,8 @@ class Restoration:
         checks = [Request(request.name, request.box) for request in self._requests]
         _serve(contents, checks, verify=True)
         fetch(only(contents, {name for name, _ in self._others}))
-        match.prepare({**build_arrays(whole, None, None, share=False, verify=True), **fresh})
+        self._check_casts()
+        match.prepare({**build_arrays(whole, None, share=False, verify=True), **fresh})
 
     def apply(self) -> Any:
         """Fill the target, and return it."""
@@ -59,6 +62,22 @@ class Restoration:
         for _, array in self._arrays:
             mark_changed(array)
         return self._match.finish()
+
+    def _check_casts(self) -> None:
+        """Refuse a value in this rank's part that its target's dtype cannot hold."""
+        items = self._contents.items
+        later = dict(optimizer_casts(self._contents, self._match))
+        casts = [Cast(name, items[name].view, target.desc.dtype) for name, target in self._others]
+        for name, box, target in self._requests:
+            assert target is not None
+            view, dtype = items[name].view, later.get(name, target.desc.dtype)
+            if isinstance(memory := view.memory, Assembled):
+                memory.checkpoint.check_cast(memory.tensor, box, dtype)
+            else:
+                casts.append(Cast(name, view if view.desc.blocks else part_of(view, box), dtype))
+        whole = later.keys() - dict(self._arrays).keys()
+        casts += [Cast(name, items[name].view, later[name]) for name in sorted(whole)]
+        check_casts(self._contents.name, casts)
 
     def _want(self, name: str, array: Any) -> None:
         if is_distributed(array):

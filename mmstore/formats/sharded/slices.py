@@ -22,11 +22,12 @@ from mmstore.formats.sharded.index import (
 )
 from mmstore.formats.sharded.rank_files import OPEN_FILES, RankFiles
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DTYPES, Array
+from mmstore.layout.dtypes import DTYPES, Array, DType
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.copying import copy, is_byte_copy
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.indexing import subview
+from mmstore.memory.lossy import Cast, check_casts
 from mmstore.memory.reading import listing, read_blocks, warn
 from mmstore.memory.structure import Node, references
 from mmstore.memory.view import Memory, View
@@ -134,6 +135,12 @@ class Checkpoint:
         for first in range(0, len(ranks), OPEN_FILES):
             batch = ranks[first : first + OPEN_FILES]
             self._read([want for rank in batch for want in wanted[rank]], verify)
+
+    def check_cast(self, name: str, box: Box, dtype: DType) -> None:
+        """Raise `MismatchError` if a box of a tensor has a value that `dtype` cannot hold."""
+        if dtype != self.desc(name).dtype:
+            for overlap in self._overlapping(self.index.tensors[name].tiling, box):
+                check_casts(self.name, [Cast(name, self._source(name, overlap), dtype)])
 
     def _read(self, wanted: Sequence[tuple[Request, _Overlap]], verify: bool) -> None:
         sources = [self._source(request.name, overlap) for request, overlap in wanted]
