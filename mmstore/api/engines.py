@@ -5,15 +5,16 @@ import sys
 from typing import Any, TypeAlias
 
 from mmstore.api.foreign import Foreign
-from mmstore.errors import FormatError
+from mmstore.errors import FormatError, UnsupportedError
 from mmstore.formats import detect, impostors
 from mmstore.formats.detect import Format
 from mmstore.formats.raw import SizeError, Template
 from mmstore.memory.files import File
-from mmstore.memory.images import Image
+from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.imported import if_imported
 from mmstore.memory.unpacking import Unpacked
 from mmstore.native.reader import Reader
+from mmstore.native.roots import ROOT_SIZE, is_root
 
 Engine: TypeAlias = Reader | Foreign
 
@@ -64,19 +65,17 @@ def open_engine(
     `raw` reads the file if it `claims` it. `path` is the name by which the file was found.
     """
     head = detect.head_of(image)
+    # Not resolved if it can be helped: the hub's cache links an index away from its shards.
+    path = path or (None if image.base else image.file.path)
     module: Format
-    if raw and raw.claims(image, head, recognised=True):
+    if raw and raw.claims(image, head, path):
         module, by_path = raw, False
     elif detect.is_native(head):
         return Reader(image, at)
     else:
-        # Not resolved if it can be helped: the hub's cache links an index away from its shards.
-        path = path or (None if image.base else image.file.path)
         module, by_path = detect.file_format(head, path)
     if module is None and head.startswith(detect.GZIP) and not isinstance(image, Unpacked):
         return open_engine(Unpacked(image), at, raw=raw)
-    if module is None and raw and raw.claims(image, head, recognised=False):
-        module = raw
     if module is None:
         raise _unrecognised(image, head, raw)
     if by_path and path:
@@ -85,6 +84,17 @@ def open_engine(
         raise detect.no_snapshots(image.name)
     contents, end = detect.read_image(module, image, alone=alone)
     return Foreign(module, contents, image, image.mode, end)
+
+
+def check_only_save(engine: Engine) -> None:
+    """Refuse to take the first of several native files in a row for all that there is."""
+    if not isinstance(engine, Reader) or engine.image.size() < engine.end + ROOT_SIZE:
+        return
+    if is_root(read_bytes(engine.image, engine.end, ROOT_SIZE)):
+        raise UnsupportedError(
+            f"{engine.image.name} holds several saves, one after another. Open it as a binary "
+            "file, and call mmstore.load on that once for each"
+        )
 
 
 def _open_several(module: Format, path: str, mode: str, at: str | None, end: int = 0) -> Foreign:
@@ -96,8 +106,8 @@ def _open_several(module: Format, path: str, mode: str, at: str | None, end: int
 def _unrecognised(image: Image, head: bytes, raw: Template | None) -> FormatError:
     name = f"{image.name}, unpacked from gzip," if isinstance(image, Unpacked) else image.name
     error = impostors.unrecognised(head, name)
-    if raw and head and not impostors.impostor(head) and (note := raw.difference(image)):
-        return SizeError(f"{error}. {note}")
+    if raw and head and not impostors.impostor(head):
+        return SizeError(f"{error}. {raw.difference(image)}")
     return error
 
 

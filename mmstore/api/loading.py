@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any, NamedTuple
 
-from mmstore.api.engines import Engine, open_path
+from mmstore.api.engines import Engine, check_only_save, open_path
 from mmstore.api.opening import path_of
 from mmstore.api.sources import contents_of, is_local, reading
 from mmstore.api.store import Store
@@ -68,6 +68,7 @@ class Load(NamedTuple):
     def _take_and_close(self, engine: Engine) -> Any:
         known: Known = {}
         with closing(engine), self._head_start(engine):
+            check_only_save(engine)
             if self._is_plain():
                 crowd = load_crowd(engine, self.into, self.framework, known, verify=self.verify)
                 if crowd is not None:

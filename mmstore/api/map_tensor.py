@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from contextlib import suppress
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 from mmstore.api.opening import check_mode, path_of
 from mmstore.api.sources import is_special
 from mmstore.errors import Error, FormatError, LayoutError, MismatchError, UnsupportedError
-from mmstore.formats import idx, npy, safetensors
-from mmstore.formats.detect import GZIP, file_format, head_of, is_native, read_image
+from mmstore.formats import idx, npy
+from mmstore.formats.detect import GZIP, evident_format, file_format, head_of, is_native, name_of
 from mmstore.formats.impostors import unrecognised
 from mmstore.layout.desc import MAX_BYTES, Desc, assemble
 from mmstore.layout.dtypes import dtype_name
@@ -30,7 +31,8 @@ def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: in
     """Return a tensor that shares its bytes with a file, from byte `offset` on.
 
     `file` is a path or an open file, and `mode` is as for `open`. A `.npy` or IDX file needs no
-    `desc`, and a new file that is named like one gets its header. Any other file is raw bytes.
+    `desc`, and a new file that is named like one gets its header. Another format that `open` reads
+    is refused, and any other file is raw bytes.
     """
     check_mode(mode)
     if not isinstance(desc, Desc | None):
@@ -123,19 +125,22 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     head = head_of(image)
     if is_native(head):
         raise FormatError(f"{file.name} is a store of named tensors; use mmstore.open")
-    is_raw = desc is not None and not _has_header(image, head, desc)
-    if head.startswith(GZIP) and (not is_raw or file.name.endswith(".gz")):
+    if head.startswith(GZIP) and (desc is None or _inflates(head) or file.name.endswith(".gz")):
         raise FormatError(
             f"{file.name} is compressed with gzip, so it cannot be mapped. "
             "Unpack it, or read it with `load` or mmstore.open"
         )
-    if desc is not None and is_raw:
+    path = None if offset else file.path
+    if desc is None or (idx.matches(head) and _IDX_NAME.search(file.name.lower())):
+        module, _ = file_format(head, path)
+    elif (module := evident_format(image, head, path)) is None:
         return desc, 0
-    module, _ = file_format(head, None if offset else file.path)
     if module is None:
         raise unrecognised(head, file.name)
     if module is not npy and module is not idx:
-        raise FormatError(f"{file.name} holds named tensors; use mmstore.open")
+        raise FormatError(
+            f"{file.name} has format {name_of(module)!r}, with named tensors; use mmstore.open"
+        )
     found, start = (npy if module is npy else idx).read_header(image)
     if image.size() < start + found.nbytes:
         raise cut_short(file.name, file.size(), offset + start + found.nbytes)
@@ -147,18 +152,12 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     return found, offset + start
 
 
-def _has_header(image: Image, head: bytes, desc: Desc) -> bool:
-    """Raw data may start like IDX or safetensors by chance, so for those the size must agree."""
-    if npy.matches(head):
-        return True
-    if idx.matches(head) and _IDX_NAME.search(image.name.lower()):
-        return True
-    if desc.nbytes != image.size():
-        for module in (safetensors, idx):
-            with suppress(FormatError, UnsupportedError):
-                if module.matches(head) and read_image(module, image, alone=True):
-                    return True
-    return False
+def _inflates(head: bytes) -> bool:
+    """Return whether `head` goes on as gzip does. Its first bytes may be numbers by chance."""
+    try:
+        return bool(zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head))
+    except zlib.error:
+        return False
 
 
 def _agrees(desc: Desc, found: Desc) -> bool:

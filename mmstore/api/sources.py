@@ -3,26 +3,32 @@
 import builtins
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 from mmstore.api import remote
-from mmstore.api.engines import Engine, is_zarr, open_engine, open_path, open_zarr
+from mmstore.api.engines import Engine, check_only_save, is_zarr, open_engine, open_path, open_zarr
 from mmstore.api.foreign import Foreign
-from mmstore.api.opening import again, path_of
+from mmstore.api.opening import again, origin_of, path_of
 from mmstore.api.store import Store
 from mmstore.errors import Error, UnsupportedError
 from mmstore.formats import detect, impostors
 from mmstore.formats.raw import Template
-from mmstore.memory.channels import Channel, channel_image, is_channel, is_url, spool
+from mmstore.memory.channels import (
+    Channel,
+    channel_image,
+    is_channel,
+    is_url,
+    regular_descriptor,
+    spool,
+)
 from mmstore.memory.contents import Contents
-from mmstore.memory.images import read_bytes
+from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.unpacking import Unpacked
 from mmstore.native.one_pass import read_one_pass
 from mmstore.native.roots import DATA_START, ONE_PASS, decode_slots, newest
 
-# Not .pt, .pth, .ckpt or .bin: those formats are only read, and the names get native files.
 _SUFFIXES = {
     ".safetensors": "safetensors",
     ".npy": "npy",
@@ -30,6 +36,15 @@ _SUFFIXES = {
     ".params": "mxnet",
     ".zarr": "zarr",
 }
+# Names that promise a format which is not written. A native file under one would mislead.
+_FOREIGN = (
+    *(".distcp", ".index", ".model", ".dnn", ".idx", ".states"),
+    *(".h5", ".hdf5", ".keras", ".pb", ".tflite", ".onnx", ".gguf", ".msgpack", ".pkl", ".pickle"),
+    *(".joblib", ".mat", ".nc", ".json", ".csv", ".txt"),
+    *(".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst"),
+)
+# Libraries choose these names for whatever saves their checkpoints, so they get native files.
+CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
 
 class TooLargeError(MemoryError, UnsupportedError):
@@ -62,8 +77,54 @@ def suffix_format(path: str) -> str:
     >>> suffix_format("a.NPZ"), suffix_format("s3://b/a.zarr/"), suffix_format("a.pt")
     ('npz', 'zarr', 'native')
     """
+    return _SUFFIXES.get(_suffix(path), "native")
+
+
+def format_to_write(path: str, option: str, refused: Container[str] = ()) -> str:
+    """Return `suffix_format`, unless the suffix is another program's, or is `refused`.
+
+    `option` says how the caller's user can name a format instead.
+    """
+    if (suffix := _suffix(path)) in _FOREIGN or suffix in refused:
+        raise UnsupportedError(
+            f"{path}: this suffix does not name a format that mmstore writes; use .mms, "
+            f".safetensors, .npy, .npz, .params or .zarr, or {option}"
+        )
+    return suffix_format(path)
+
+
+def _suffix(path: str) -> str:
     name = (path.partition("?")[0] if is_url(path) else path).rstrip("/").lower()
-    return _SUFFIXES.get("." + name.rpartition(".")[2], "native") if "." in name else "native"
+    return "".join(name.rpartition(".")[1:]) if "." in name else ""
+
+
+def is_same_file(source: Any, target: Any) -> bool:
+    """Return whether writing to the path or URL `target` would replace what `source` reads."""
+    if not isinstance(target, str | os.PathLike):
+        return False
+    if isinstance(source, Store):
+        origin = origin_of(source._live())
+        if isinstance(origin, Image):
+            return not is_url(target := _local(target)) and origin.file.is_at(target)
+        source = origin if isinstance(origin, str) else origin[0]
+    if is_channel(source):
+        source = regular_descriptor(source)
+    elif isinstance(source, str | os.PathLike):
+        source = _local(source)
+    if not isinstance(source, str | int):
+        return False
+    if is_url(target := _local(target)) or is_url(source):
+        are_urls = is_url(source) and is_url(target)
+        return are_urls and remote.filesystem(str(source)) == remote.filesystem(target)
+    try:
+        return not is_special(target) and os.path.samestat(os.stat(source), os.stat(target))
+    except OSError:  # a prefix of several files is no file itself
+        return isinstance(source, str) and os.path.realpath(source) == os.path.realpath(target)
+
+
+def _local(file: "str | os.PathLike[str]") -> str:
+    name = os.fsdecode(file)
+    return (is_url(name) and remote.local_path(name)) or name
 
 
 def reading(
@@ -92,7 +153,7 @@ def reading(
         file = path
     if is_special(path := path_of(file)):
         return _reading_special(path, at, format, raw)
-    return _closing(open_path(path, mode, at, raw), format)
+    return _closing_whole(open_path(path, mode, at, raw), format)
 
 
 def contents_of(engine: Engine, format: str | None = None) -> AbstractContextManager[Contents]:
@@ -105,6 +166,13 @@ def contents_of(engine: Engine, format: str | None = None) -> AbstractContextMan
 @contextmanager
 def _closing(engine: Engine, format: str | None = None) -> Iterator[Contents]:
     with closing(engine), contents_of(engine, format) as contents:
+        yield contents
+
+
+@contextmanager
+def _closing_whole(engine: Engine, format: str | None) -> Iterator[Contents]:
+    with _closing(engine, format) as contents:
+        check_only_save(engine)
         yield contents
 
 
@@ -134,7 +202,7 @@ def _reading_url(
             yield contents
         return
     image = remote.url_image(url)
-    with _closing(open_engine(image, at, raw=raw), format) as contents:
+    with _closing_whole(open_engine(image, at, raw=raw), format) as contents:
         yield remote.incoming(contents, image)
 
 

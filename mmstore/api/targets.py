@@ -7,7 +7,7 @@ from typing import Any
 
 from mmstore.api import remote
 from mmstore.api.opening import path_of
-from mmstore.api.sources import is_special, suffix_format
+from mmstore.api.sources import format_to_write, is_special
 from mmstore.api.store import Store
 from mmstore.errors import Error, UnsupportedError, an
 from mmstore.formats.detect import module_of
@@ -31,6 +31,7 @@ from mmstore.networks.flatten import named
 WRITTEN = ("native", "safetensors", "npy", "npz", "mxnet", "tensorflow", "zarr", "raw")
 _SEVERAL_FILES = ("tensorflow", "zarr")
 _WITH_LAYOUTS = ("native", "npy", "npz", "raw")
+_WITHOUT_ATTRS = ("npy", "mxnet", "raw")
 _WITH_DIRECT = ("safetensors", "npy", "raw")  # whose `write` can bypass the page cache
 
 
@@ -51,8 +52,10 @@ def write(
         name, format = channel_name(file) if is_stream else file._name, format or "native"
     else:
         name = file if is_url(file) else path_of(file)
-        format = format or suffix_format(name)
+        format = format_for(name, format)
     _check_request(file, name, format, layouts, options)
+    if attrs and format in _WITHOUT_ATTRS:
+        raise UnsupportedError(f"{name}: format {format!r} holds no attributes; leave out `attrs`")
     chosen = _chosen_layouts(contents, layouts or {})
 
     def to_bundles() -> list[Bundle]:
@@ -90,6 +93,11 @@ def write(
         with Replacement(name) as replacement:
             emit(replacement.file, sync)
             replacement.publish(sync=sync)
+
+
+def format_for(name: str, format: str | None) -> str:
+    """Return the format that `save` writes to a path or a URL."""
+    return format or format_to_write(name, "call `save` with a `format`")
 
 
 def _to_stream(

@@ -8,9 +8,9 @@ from mmstore.api.engines import is_zarr
 from mmstore.api.loading import Load
 from mmstore.api.opening import path_of
 from mmstore.api.repack import zeros
-from mmstore.api.sources import is_file, is_local, reading, suffix_format
+from mmstore.api.sources import is_file, is_local, is_same_file, reading
 from mmstore.api.store import Store
-from mmstore.api.targets import write
+from mmstore.api.targets import format_for, write
 from mmstore.errors import UnsupportedError, an
 from mmstore.formats.detect import READ
 from mmstore.formats.raw import Template
@@ -54,10 +54,15 @@ def save(
             "a path, a binary file object, a socket or a Store"
         )
     if isinstance(obj, str | os.PathLike):
-        _check_not_a_name(obj, file)
+        raise UnsupportedError(
+            f"this would save the name {os.fsdecode(obj)[:200]!r}; the call is save(obj, file), "
+            "and transfer(path, file) copies a file. Put text that is to be saved in a dict"
+        )
+    if isinstance(obj, Store):
+        _check_apart(obj, file)
     choice, added = as_choice(dtype), encode_attrs(attrs)
     is_on_disk = is_local(file)
-    is_native = is_on_disk and (format or suffix_format(path_of(file))) == "native"
+    is_native = is_on_disk and format_for(path_of(file), format) == "native"
     is_plain = is_native and choice is None and not (layouts or options)
     if is_plain and (write_crowd := crowd_writer(obj, added)):
         with Replacement(path_of(file)) as replacement:
@@ -75,14 +80,12 @@ def save(
         _put_flattened(obj, put, is_on_disk)
 
 
-def _check_not_a_name(text: "str | os.PathLike[str]", file: Any) -> None:
-    if isinstance(file, Store) and len(file):
+def _check_apart(source: Any, target: Any) -> None:
+    if is_same_file(source, target):
         raise UnsupportedError(
-            f"this would save the name {text!r} in place of all that the store has; "
-            "the call is save(store, path), and transfer(path, store) copies a file into it"
+            f"{os.fsdecode(target)} is the source itself, and would lose whatever a copy leaves "
+            "out, such as snapshots. Write to another name"
         )
-    if os.path.isfile(text):
-        raise UnsupportedError(f"this would save the name {text!r}; to copy the file, use transfer")
 
 
 @uncollected
@@ -119,8 +122,8 @@ def load(
     `dtype` is as for `save`. A cast to the dtypes of `into` may round one floating type to another,
     and raises `MismatchError` if a value would change in any other way.
 
-    The format is known by its content. Raw bytes are read into a network of exactly their size, or
-    as the `Desc`s in `into`, which gives `Tensor`s. `format="raw"` says that they are raw.
+    The format is known by its content. Raw bytes are read as the `Desc`s in `into`, which gives
+    `Tensor`s, or with `format="raw"` into a network of exactly their size.
     """
     device = as_device(device)
     if device not in (None, CPU) and mmap:
@@ -152,6 +155,7 @@ def transfer(source: Any, target: T) -> T:
         raise UnsupportedError("transfer needs a target; `load` returns new objects")
     result: Any = target
     if is_file(source) and is_file(target) and not is_zarr(target):
+        _check_apart(source, target)
         with reading(source) as contents:
             write(contents, target)
     elif is_file(target):
@@ -173,7 +177,7 @@ def _raw_template(into: Any, format: str | None) -> tuple[Any, Template | None]:
         return into, None
     made = _from_descs(into)
     into = into if made is None else made
-    if format not in (None, "raw"):
+    if format != "raw" and (format or made is None):
         return into, None
     return into, Template(into, is_named=format == "raw", is_described=made is not None)
 

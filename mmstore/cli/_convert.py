@@ -11,7 +11,8 @@ from glob import escape, glob
 from typing import Any
 
 from mmstore.api import remote, targets
-from mmstore.api.sources import is_special, suffix_format
+from mmstore.api.engines import check_only_save
+from mmstore.api.sources import CHECKPOINT_SUFFIXES, format_to_write, is_same_file, is_special
 from mmstore.cli._checking import unsealed, verdicts, warn_of_unsealed
 from mmstore.cli._metering import metered
 from mmstore.cli._names import leaves, matching, with_parts
@@ -30,24 +31,20 @@ from mmstore.memory.reading import listing, warn
 from mmstore.networks.dtypes import Choice, with_casts
 from mmstore.networks.selecting import narrow
 
-# Names that promise a format which is not written. A native file under one would mislead.
-_FOREIGN = (
-    *(".pt", ".pth", ".ckpt", ".bin", ".distcp", ".index", ".model", ".dnn", ".idx", ".states"),
-    *(".h5", ".hdf5", ".keras", ".pb", ".tflite", ".onnx", ".gguf", ".msgpack", ".pkl", ".pickle"),
-    *(".joblib", ".mat", ".nc", ".json", ".csv", ".txt"),
-    *(".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst"),
-)
-
 
 def run(args: Namespace) -> int:
     """Copy a file to another."""
-    target, format = args.output, _format(args)
+    target = args.output
+    format = args.format or format_to_write(target, "give --format", CHECKPOINT_SUFFIXES)
     file = _target(args, format)
     with _with_flags(), progress_bar(), opened(args.file, args.at) as source:
         left = [label for label in source.snapshots if label != args.at]
-        if (source.snapshots or source.has_more) and _is_same_file(args.file, target):
-            lost = "later saves" if source.has_more else f"snapshots {listing(source.snapshots)}"
-            raise UnsupportedError(f"{target} would lose its {lost}; convert to another name")
+        check_only_save(source.engine)
+        if source.snapshots and _is_same_file(args.file, target):
+            raise UnsupportedError(
+                f"{target} would lose its snapshots {listing(source.snapshots)}; "
+                "convert to another name"
+            )
         contents = with_casts(source.contents, _dtype(args))
         if args.select:
             found = leaves(contents)
@@ -97,17 +94,6 @@ def _bytes_to_read(contents: Contents) -> int:
     return data_size(item.view for item in items) + sum([i.view.desc.nbytes for i in checked])
 
 
-def _format(args: Namespace) -> str:
-    if args.format:
-        return str(args.format)
-    if args.output.lower().endswith(_FOREIGN):
-        raise UnsupportedError(
-            f"{args.output}: this suffix does not name a format that mmstore writes; use .mms, "
-            ".safetensors, .npy, .npz, .params or .zarr, or give --format"
-        )
-    return suffix_format(args.output)
-
-
 def _target(args: Namespace, format: str) -> Any:
     """Return what to write to, having refused a terminal and whatever is already there."""
     target = args.output
@@ -151,14 +137,7 @@ def _is_standard_output(path: str) -> bool:
 
 
 def _is_same_file(source: str, target: str) -> bool:
-    source, target = ((is_url(n) and remote.local_path(n)) or n for n in (source, target))
-    if is_url(source) and is_url(target):
-        return remote.filesystem(source) == remote.filesystem(target)
-    try:
-        status = os.fstat(sys.stdin.fileno()) if source == STANDARD else os.stat(source)
-        return os.path.samestat(status, os.stat(target))
-    except (OSError, ValueError):
-        return False
+    return is_same_file(sys.stdin.buffer if source == STANDARD else source, target)
 
 
 def _verified(source: Source, contents: Contents) -> Contents:

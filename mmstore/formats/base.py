@@ -5,6 +5,7 @@
 - `matches(head) -> bool` tells the format by the start of a file.
 - `read(source, locate) -> (contents, end)` reads one file. `source` is an `Image`, or for the
   formats that `detect` streams, perhaps a pipe, which can only be read in order.
+- `read_all(source, locate)` is for a whole file of a format whose files may follow one another.
 - `matches_path(path) -> bool` and `read_path(path, mode) -> contents` do the same for a directory,
   a prefix or an index of several files.
 - `write(contents, target)` writes one stream, at offsets that only go forward.

@@ -33,6 +33,7 @@ READ = {
 
 NATIVE_HEAD = DATA_START + 8  # both roots, and the start of a fresh file's first record
 GZIP = b"\x1f\x8b\x08"
+_ZIP = b"PK\x03\x04"
 
 
 @functools.cache
@@ -71,6 +72,23 @@ def file_format(head: bytes, path: str | None) -> tuple[Format | None, bool]:
     return (module_of(_LAST) if module_of(_LAST).matches(head) else None), False
 
 
+def evident_format(image: Image, head: bytes, path: str | None) -> Format | None:
+    """Return the foreign format of a file that someone takes for raw bytes, if it has one.
+
+    Numbers may start like most formats by chance, so those count only if they can be read.
+    """
+    module, by_path = file_format(head, path)
+    if module is None or by_path or head.startswith(_ZIP) or module is module_of("npy"):
+        return module
+    try:
+        read_image(module, image, alone=True)
+    except FormatError:
+        return None
+    except UnsupportedError:  # such as a dtype or a class that it names
+        pass
+    return module
+
+
 def streaming_format(channel: Channel) -> Format | None:
     """Return the format that comes next in a channel, if it can be read as it arrives."""
     # What is peeked is gone from the stream, and an IDX file can be shorter than `_HEAD`.
@@ -81,10 +99,11 @@ def streaming_format(channel: Channel) -> Format | None:
 
 def read_image(module: Format, image: Image, *, alone: bool) -> tuple[Contents, int]:
     """Return a foreign file's contents and its end. If it is `alone`, nothing may follow."""
-    contents, end = module.read(image, functools.partial(ImageMemory, image))
+    read = module.read_all if alone and module is module_of("npy") else module.read
+    contents, end = read(image, functools.partial(ImageMemory, image))
     if (size := image.size()) < end:
         raise cut_short(image.name, size, end)
-    # NumPy saves one array after another.
+    # As NumPy does, ignore bytes that are no array. They may be room to grow into.
     if alone and size > end and module is not module_of("npy"):
         raise FormatError(
             f"{image.name}: its header accounts for {end:,} bytes, but it has {size:,}. "
@@ -98,6 +117,9 @@ def read_channel(module: Format, channel: Channel) -> Contents:
     read: tuple[Contents, int] = module.read(channel, functools.partial(Incoming, channel.name))
     contents, end = read
     contents.items = dict(contents.items)
+    is_awaited = any(isinstance(item.view.memory, Incoming) for item in contents.items.values())
+    if channel.position == end and not is_awaited:  # the format has spooled it all
+        return contents
     if 2 * end < physical_memory():  # what needs converting is held twice
         contents.receive = lambda buffers: receive_all(channel, buffers, end)
         return contents

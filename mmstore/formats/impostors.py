@@ -39,6 +39,7 @@ _DIRECTORIES = {
     r".*\.distcp": "was written by torch's FileSystemWriter. Make one file of it with "
     "torch.distributed.checkpoint.format_utils.dcp_to_torch_save",
 }
+_NEVER_RAW = (".mms", ".safetensors", ".npy", ".npz", ".params", ".pt", ".pth", ".ckpt")
 _CONTROLS = frozenset(range(32)) - set(b"\t\n\r")
 
 
@@ -56,19 +57,25 @@ def impostor(head: bytes) -> str | None:
         return _BINARIES[b"\x89MMS"]
     if _TENSORFLOW_INDEX.match(head):
         return "the index of a TensorFlow checkpoint, whose data is in other files. Pass its path"
-    is_text = _CONTROLS.isdisjoint(text[:256]) and text[:8].isascii()
-    known, start = (_TEXTS, text) if is_text else (_BINARIES, head)
+    known, start = (_TEXTS, text) if _is_text(text) else (_BINARIES, head)
     return next((what for magic, what in known.items() if start.startswith(magic)), None)
+
+
+def _is_text(head: bytes) -> bool:
+    return _CONTROLS.isdisjoint(head[:256]) and head[:8].isascii()
 
 
 def unrecognised(head: bytes, name: str) -> FormatError:
     """Return the error for a file of no known format, which says what it is."""
-    other = (
-        "not an mmstore file, nor in another format that mmstore reads. "
-        "Raw bytes need map_tensor and a Desc, or load with format='raw' and `into`"
-    )
     if not head:
         return FormatError(f"{name} is empty, or is at its end")
+    other = "not an mmstore file, nor in another format that mmstore reads. "
+    if name.lower().endswith(_NEVER_RAW):
+        other += "Going by its name it is damaged, so copy or download it again"
+    elif _is_text(head):
+        other += "It starts as text. Check the path"
+    else:
+        other += "Raw bytes need map_tensor and a Desc, or load with format='raw' and `into`"
     return FormatError(f"{name} is {impostor(head) or other}")
 
 

@@ -13,12 +13,12 @@ from mmstore.formats.base import Locate, lone_tensor, row_major
 from mmstore.layout.desc import Desc, tag_strides
 from mmstore.layout.dtypes import DType, is_extended
 from mmstore.layout.tags import Tag
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import read_bytes
+from mmstore.memory.contents import Contents, Item
+from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.reading import listing, warn
 from mmstore.memory.streaming import write_in_order
-from mmstore.memory.structure import Ref
-from mmstore.memory.view import Readable
+from mmstore.memory.structure import Items, Node, Pairs, Ref, check_depth, parts
+from mmstore.memory.view import Readable, View
 from mmstore.memory.writing import Writable
 
 _MAX_HEADER = 10_000  # NumPy's own limit
@@ -73,11 +73,11 @@ def matches(head: bytes) -> bool:
     return head.startswith(numpy_format.MAGIC_PREFIX)
 
 
-def parse_header(source: Readable) -> Header:
-    """Return the header, whatever the dtype."""
-    version = read_bytes(source, 0, 8)[6]
+def parse_header(source: Readable, at: int = 0) -> Header:
+    """Return the header that starts `at` an offset, whatever the dtype."""
+    version = read_bytes(source, at, 8)[6]
     width = 2 if version == 1 else 4
-    field = read_bytes(source, 8, width)
+    field = read_bytes(source, at + 8, width)
     length = int.from_bytes(field, "little")
     parse = (
         numpy_format.read_array_header_1_0 if version == 1 else numpy_format.read_array_header_2_0
@@ -87,9 +87,9 @@ def parse_header(source: Readable) -> Header:
             f"{source.name}: a .npy header of version {version} and {length:,} bytes is not "
             f"supported; the limits are version 3 and {_MAX_HEADER:,} bytes"
         )
-    header = io.BytesIO(field + read_bytes(source, 8 + width, length))
+    header = io.BytesIO(field + read_bytes(source, at + 8 + width, length))
     try:
-        return Header(*parse(header), 8 + width + length)
+        return Header(*parse(header), at + 8 + width + length)
     except _BAD_LITERAL as error:
         raise _invalid(source.name, error) from None
 
@@ -105,6 +105,21 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     return lone_tensor(source.name, *read_header(source), locate)
 
 
+def read_all(source: Image, locate: Locate) -> tuple[Contents, int]:
+    """Like `read`, but give a list if `numpy.save` was called several times on one open file."""
+    contents, end = read(source, locate)
+    items, size, magic = list(contents.items.values()), source.size(), numpy_format.MAGIC_PREFIX
+    while end < size and magic.startswith(read_bytes(source, end, min(size - end, len(magic)))):
+        header = parse_header(source, end)
+        desc = header.desc(source.name)
+        items.append(Item(View(desc, locate(header.start, desc.nbytes))))
+        end = header.start + desc.nbytes
+    if len(items) > 1:
+        contents.items = {str(index): item for index, item in enumerate(items)}
+        contents.structure = Items("list", list(map(Ref, contents.items)))
+    return contents, end
+
+
 def write(
     contents: Contents,
     target: Writable,
@@ -112,7 +127,7 @@ def write(
     direct: bool = False,
     layouts: Mapping[str, Desc] | None = None,
 ) -> None:
-    """Write the one tensor of `contents`, and warn of all else that is there."""
+    """Write the one tensor of `contents`, which may have labels and no other value."""
     descs = written_descs(contents, layouts or {})
     if len(descs) != 1:
         raise UnsupportedError(
@@ -121,6 +136,11 @@ def write(
         )
     ((name, desc),) = descs.items()
     header, item = header_for(target.name, name, desc), contents.items[name]
+    if _has_values(contents.structure):
+        raise UnsupportedError(
+            f"{target.name}: a .npy file would lose the values beside {name!r}. "
+            "Save that tensor alone, or use '.npz'"
+        )
     lost = [] if isinstance(contents.structure, Ref) else [f"the structure around {name!r}"]
     if attrs := [*contents.attrs, *item.attrs]:
         lost.append(f"the attributes {listing(attrs)}")
@@ -164,6 +184,14 @@ def new_header(desc: Desc, *, bits: bool = False) -> tuple[bytes, Desc]:
     fields = {"descr": code, "fortran_order": fortran, "shape": desc.shape}
     numpy_format.write_array_header_1_0(header, fields)
     return header.getvalue(), desc
+
+
+def _has_values(node: Node, depth: int = 0) -> bool:
+    """Return whether there is more than tensors, and the `None` that a selection leaves."""
+    if isinstance(node, Items | Pairs):
+        check_depth(depth)
+        return any(_has_values(part, depth + 1) for part in parts(node).values())
+    return not isinstance(node, Ref | None)
 
 
 def _fortran_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,11 +1,10 @@
 """Raw bytes: tensors one after another with no header, as in Deep Diamond's network files."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
-from mmstore.errors import Error, FormatError, MismatchError
+from mmstore.errors import FormatError, MismatchError, UnsupportedError
 from mmstore.formats import detect, impostors
 from mmstore.formats.base import Locate, row_major
 from mmstore.layout.desc import Desc
@@ -13,10 +12,10 @@ from mmstore.layout.geometry import packed
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.images import Image
 from mmstore.memory.streaming import write_in_order
-from mmstore.memory.structure import references
+from mmstore.memory.structure import Items, Pairs, references
 from mmstore.memory.view import View
 from mmstore.memory.writing import Writable
-from mmstore.networks.flatten import flatten
+from mmstore.networks.flatten import Flattened
 
 # torch's batch normalization has this beside the four tensors of every other framework's.
 _COUNTER = "num_batches_tracked"
@@ -42,36 +41,39 @@ def write(
 class Template:
     """Reads raw bytes as the tensors of `target`, and so stands in for a format's module.
 
-    If `is_named`, the caller has said that the bytes are raw. If `is_described`, the tensors were
-    made from `Desc`s, which say exactly how the bytes lie.
+    Either the caller has said that the bytes are raw, so that it `is_named`, or the tensors were
+    made from `Desc`s, so that it `is_described`. Those say exactly how the bytes lie.
     """
 
     def __init__(self, target: Any, *, is_named: bool, is_described: bool) -> None:
-        self._target, self.is_named, self.is_described = target, is_named, is_described
-        self._limited = False
+        self.is_named, self._limited = is_named, False
+        self._contents = contents = _in_own_order(target)
+        views = {name: item.view.desc for name, item in contents.items.items()}
+        descs = views if is_described else _descs(contents)
+        whole = {name: descs[name] for name in _names(contents)}
+        lean = {name: desc for name, desc in whole.items() if not name.endswith(_COUNTER)}
+        # The tensors that a file has, by its size.
+        self._choices = {sum([d.nbytes for d in kept.values()]): kept for kept in (lean, whole)}
 
-    def claims(self, image: Image, head: bytes, *, recognised: bool) -> bool:
-        """Return whether to read `image` as raw bytes, even if it might be `recognised`."""
+    def claims(self, image: Image, head: bytes, path: str | None) -> bool:
+        """Return whether to read `image` as raw bytes."""
+        fits = image.size() in self._choices
         if self.is_named:
             # Bytes of the wrong size are better explained by what they evidently are.
-            is_other = impostors.impostor(head) and not detect.is_native(head)
-            return image.size() in self._choices or not is_other
-        if not head or (recognised and not self.is_described):
+            return fits or not impostors.impostor(head) or detect.is_native(head)
+        if not (head and fits) or detect.is_native(head) or impostors.impostor(head):
             return False
-        is_known = detect.is_native(head) or impostors.impostor(head)
-        return not is_known and image.size() in self._choices
+        return detect.evident_format(image, head, path) is None
 
     def limit(self, head: bytes) -> int:
         """Return how much of a pipe shows if its size is right, or 0 if it cannot be raw."""
-        if not self.is_named and (not head or impostors.impostor(head) or not self._choices):
+        if not self.is_named and (not head or impostors.impostor(head)):
             return 0
         self._limited = True
         return max(self._choices) + 1
 
-    def difference(self, image: Image) -> str | None:
-        """Return how the size of `image` differs from the target's, if the target has one."""
-        if not self._choices:
-            return None
+    def difference(self, image: Image) -> str:
+        """Return how the size of `image` differs from the target's."""
         size, needed = image.size(), max(self._choices)
         has = "more" if self._limited and size == needed + 1 else f"{size:,}"
         return (
@@ -89,25 +91,30 @@ class Template:
             end += desc.nbytes
         return dataclasses.replace(self._contents, items=items, name=source.name), end
 
-    @functools.cached_property
-    def _contents(self) -> Contents:
-        return flatten(self._target)
 
-    @functools.cached_property
-    def _choices(self) -> dict[int, dict[str, Desc]]:
-        """The tensors that a file has, by its size."""
-        try:
-            contents = self._contents
-        except Error:
-            if self.is_named:
-                raise
-            return {}
-        descs = _descs(contents)
-        if self.is_described:
-            descs = {name: item.view.desc for name, item in contents.items.items()}
-        whole = {name: descs[name] for name in _names(contents)}
-        lean = {name: desc for name, desc in whole.items() if not name.endswith(_COUNTER)}
-        return {sum([desc.nbytes for desc in kept.values()]): kept for kept in (lean, whole)}
+def _in_own_order(target: Any) -> Contents:
+    """Return the contents of `target`, unless a framework has chosen their order or their axes."""
+    flat = Flattened(target)
+    items = flat.contents.items
+    # JAX sorts the keys of a dict, and both frameworks put a layer's inputs on the first axis.
+    is_jax = any(items[name].kind == "jax" for name in _under_keys(flat.contents))
+    if is_jax or any(state.foreign == "Keras" for _, state, _ in flat.objects.values()):
+        raise UnsupportedError(
+            "raw bytes do not say in which order their tensors and axes lie, and a JAX or Keras "
+            "container has its own. Load them into a list of Descs, and assign each to its place"
+        )
+    return flat.contents
+
+
+def _under_keys(contents: Contents) -> list[str]:
+    """Return the tensors that are in a mapping or an object, and not only in sequences."""
+    pending, names = [contents.whole_structure()], []
+    while pending:
+        if isinstance(node := pending.pop(), Pairs):
+            names += references(node)
+        elif isinstance(node, Items):
+            pending += node.items
+    return names
 
 
 def _names(contents: Contents) -> list[str]:

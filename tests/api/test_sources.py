@@ -83,7 +83,7 @@ def test_raw_bytes_load_from_a_url(tmp_path):
     mm.save(STATE, url := f"memory://{tmp_path.name}/raw", format="raw")
     target = {name: np.zeros_like(array) for name, array in STATE.items()}
     assert_same(mm.load(url, into=target, format="raw"), STATE)
-    assert_same(mm.load(url, into={n: np.zeros_like(a) for n, a in STATE.items()}), STATE)
+    assert_same(mm.load(url, into={n: mm.Desc(a.shape, a.dtype) for n, a in STATE.items()}), STATE)
 
 
 def test_a_url_is_held_to_the_format_that_is_named(tmp_path):
@@ -116,8 +116,8 @@ def test_a_store_is_created_beside_an_index_of_the_same_name(tmp_path):
     assert list(mm.load(tmp_path / "vectors")) == ["w"]
 
 
-def test_a_suffix_that_names_no_written_format_gets_a_native_file(tmp_path):
-    for name in ("a.index", "a.pt", "a.pth", "a.ckpt", "a.bin"):
+def test_a_checkpoints_usual_suffix_gets_a_native_file(tmp_path):
+    for name in ("a.pt", "a.pth", "a.ckpt", "a.bin"):
         mm.save(STATE, tmp_path / name)
         assert_same(mm.load(tmp_path / name, format="native"), STATE)
 

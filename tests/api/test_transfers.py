@@ -296,7 +296,6 @@ def test_a_transfer_reads_every_source_before_it_writes():
 def test_a_file_may_be_saved_over_while_it_is_the_source(path):
     mm.save({"w": noise(5000)}, path)
     mm.save({"v": np.ones(3), **mm.load(path, mmap=True)}, path)
-    mm.transfer(path, path)
     assert_same(mm.load(path), {"v": np.ones(3), "w": noise(5000)})
 
 

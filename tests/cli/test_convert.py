@@ -140,8 +140,9 @@ def test_a_url_does_not_lose_its_own_snapshots(cli, where, tmp_path):
 
 def test_a_file_does_not_lose_its_later_saves(cli):
     Path("two.mms").write_bytes(data := Path("a.mms").read_bytes() * 2)
-    result = cli("convert", "two.mms", "two.mms", "-f")
-    assert result.status == 2 and "would lose its later saves" in result.err
+    for output in ("two.mms", "first.mms"):
+        result = cli("convert", "two.mms", output, "-f")
+        assert result.status == 2 and "once for each" in result.err
     assert Path("two.mms").read_bytes() == data
 
 
@@ -149,6 +150,16 @@ def test_a_file_does_not_lose_its_later_saves(cli):
 def test_no_native_file_goes_under_another_formats_name(cli, name):
     assert "give --format" in cli("convert", "a.mms", name).error
     assert os.listdir() == ["a.mms"]
+
+
+def test_dtype_takes_globs_and_refuses_an_overflow(cli):
+    mm.save({"w": np.ones(2, "f4"), "big": np.full(2, 1e5, "f4"), "ids": np.arange(2)}, "b.mms")
+    assert "give --dtype name globs" in cli("convert", "b.mms", "o", "--dtype", "float16").error
+    assert "in --dtype matches no" in cli("convert", "b.mms", "o", "--dtype", "x=float16").error
+    assert "either" in cli("convert", "b.mms", "o", "--dtype=w=int8", "--dtype=float16").error
+    assert not os.path.exists("o")
+    assert cli("convert", "b.mms", "o", "--dtype=w=float16", "--dtype=id*=uint8").status == 0
+    assert [array.dtype for array in mm.load("o").values()] == ["float16", "float32", "uint8"]
 
 
 def test_errors_speak_of_flags_and_of_empty_names(cli):

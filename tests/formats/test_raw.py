@@ -23,22 +23,47 @@ def joined(tensors):
     return b"".join(tensor.numpy().tobytes() for tensor in tensors)
 
 
-def test_a_network_is_its_tensors_in_order_and_loads_without_being_named(tmp_path):
+def test_a_network_is_its_tensors_in_order(tmp_path):
     source = network().to(memory_format=torch.channels_last)
     data = saved(source, format="raw")
     assert data == joined(source.state_dict().values())
-    for options in ({}, {"format": "raw"}):
-        for content in (data, gzip.compress(data)):
-            for file in sources(content, tmp_path):
-                loaded = mm.load(file, into=network(), **options)
-                assert_same(loaded.state_dict(), source.state_dict())
-    assert_same(mm.transfer(io.BytesIO(data), network()).state_dict(), source.state_dict())
+    for content in (data, gzip.compress(data)):
+        for file in sources(content, tmp_path):
+            loaded = mm.load(file, into=network(), format="raw")
+            assert_same(loaded.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "remedy"),
+    [
+        ("w.bin", np.arange(8, dtype="i4").tobytes(), "format='raw'"),
+        ("notes", b"thirty-two letters, all of text\n", "text"),
+        ("model.mms", bytes(32), "damaged"),
+    ],
+)
+def test_the_right_size_does_not_make_a_file_raw(tmp_path, name, data, remedy):
+    target = {"w": np.ones(8, "f4")}
+    for file in sources(data, tmp_path, name):
+        with pytest.raises(mm.FormatError, match="not an mmstore file"):
+            mm.transfer(file, target)
+    with pytest.raises(mm.FormatError, match=remedy) as caught:
+        mm.load(tmp_path / name, into=target)
+    assert ("format='raw'" in str(caught.value)) == name.endswith(".bin")
+    assert target["w"].tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("format", ["npy", "safetensors", "mxnet"])
+def test_descs_of_a_files_size_do_not_make_its_header_numbers(tmp_path, format):
+    data = saved(np.ones(2), format=format)
+    for file in sources(data, tmp_path):
+        with pytest.raises(mm.MismatchError, match="has shape"):
+            mm.load(file, into=mm.Desc(len(data), "u1"))
 
 
 def test_batch_normalization_may_lack_torchs_counter():
     state = network().state_dict()
     data = joined(tensor for name, tensor in state.items() if "num_batches" not in name)
-    assert_same(mm.load(io.BytesIO(data), into=network()).state_dict(), state)
+    assert_same(mm.load(io.BytesIO(data), into=network(), format="raw").state_dict(), state)
 
 
 def test_descs_say_how_the_bytes_lie(tmp_path, path):
@@ -61,7 +86,7 @@ def test_descs_say_how_the_bytes_lie(tmp_path, path):
 @pytest.mark.parametrize("format", [None, "raw"])
 def test_another_size_is_refused_and_the_target_is_untouched(tmp_path, change, format):
     target = {"w": np.zeros(4)}
-    for into in (target, [mm.Desc(8)]):
+    for into in (target, [mm.Desc(8)]) if format else ([mm.Desc(8)],):
         for file in sources(b"\7" * (32 + change), tmp_path):
             with pytest.raises(mm.MismatchError, match=rf"32 bytes.* has ({32 + change:,}|more)"):
                 mm.load(file, into=into, format=format)
@@ -72,7 +97,7 @@ def test_another_size_is_refused_and_the_target_is_untouched(tmp_path, change, f
 def test_bytes_that_only_start_like_text_or_a_pickle_are_raw(tmp_path, start):
     data = start.ljust(64, b"\5")
     for file in sources(data, tmp_path):
-        assert mm.load(file, into=np.zeros(64, "u1")).tobytes() == data
+        assert mm.load(file, into=mm.Desc(64, "u1")).buffer.tobytes() == data
 
 
 @pytest.mark.parametrize(

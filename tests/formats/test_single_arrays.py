@@ -71,6 +71,37 @@ def test_a_malformed_header_is_refused(tmp_path, data):
             mm.load(source)
 
 
+def test_arrays_saved_in_a_row_are_a_list_by_path_and_come_in_turn_from_a_channel(tmp_path):
+    arrays = [noise((2, 3)).copy("F"), np.zeros(0, "u1"), np.array(7)]
+    data = b"".join(map(npy_bytes, arrays))
+    path, *channels = sources(data, tmp_path)
+    assert_same(mm.load(path), arrays)
+    assert list(mm.open(path)) == ["0", "1", "2"]
+    assert_same(mm.load(mm.transfer(path, tmp_path / "copy.mms")), arrays)
+    assert_same(mm.load(io.BytesIO(gzip.compress(data))), arrays)
+    for channel in channels:
+        assert_same([mm.load(channel) for _ in arrays], arrays)
+    for size in (len(npy_bytes(arrays[0])) + 3, len(data) - 1):
+        path.write_bytes(data[:size])
+        with pytest.raises(mm.CorruptError):
+            mm.load(path)
+    path.write_bytes(npy_bytes(arrays[0]) + bytes(100))
+    assert_same(mm.load(path), np.load(path))
+
+
+@pytest.mark.parametrize(
+    ("state", "options", "cause"),
+    [
+        ({"w": np.ones(2), "step": 7}, {}, "values beside 'w'"),
+        (np.ones(2), {"attrs": {"by": "me"}}, "no attributes"),
+    ],
+)
+def test_a_npy_file_is_refused_what_it_would_drop(tmp_path, state, options, cause):
+    with pytest.raises(mm.UnsupportedError, match=cause):
+        mm.save(state, tmp_path / "a.npy", **options)
+    assert not list(tmp_path.iterdir())
+
+
 def test_idx_loads_in_native_byte_order_even_through_gzip(tmp_path):
     for source in (*sources(IDX, tmp_path), gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(IDX)))):
         loaded = mm.load(source)
