@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from mmstore.api.foreign import Foreign
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.formats import detect, impostors
+from mmstore.formats import detect, gzipped, impostors
 from mmstore.formats.detect import Format
 from mmstore.formats.raw import SizeError, Template
 from mmstore.memory.files import File
@@ -75,7 +75,7 @@ def open_engine(
     else:
         module, by_path = detect.file_format(head, path)
     if module is None and head.startswith(detect.GZIP) and not isinstance(image, Unpacked):
-        return open_engine(Unpacked(image), at, raw=raw)
+        return open_engine(gzipped.unpack(image, raw), at, raw=raw)
     if module is None:
         raise _unrecognised(image, head, raw)
     if by_path and path:

@@ -10,9 +10,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from mmstore.errors import UnsupportedError
+from mmstore.formats import gzipped
+from mmstore.formats.raw import Template
 from mmstore.memory import urls
+from mmstore.memory.channels import Channel
 from mmstore.memory.contents import Contents
-from mmstore.memory.images import BytesImage, Image, ImageMemory
+from mmstore.memory.images import Image, ImageMemory
 from mmstore.memory.mirror import Mirror
 from mmstore.memory.reading import Incoming
 from mmstore.memory.replacing import Replacement
@@ -56,16 +59,26 @@ def version_of(details: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in details.items() if _VERSION_FIELDS.fullmatch(key)}
 
 
-def url_image(url: str) -> Image:
-    """Return the object at `url` as a file whose bytes are fetched when they are read."""
+def url_image(url: str, raw: Template | None = None) -> Image:
+    """Return the object at `url` as a file whose bytes are fetched when they are read.
+
+    `raw` is what may take it as raw bytes.
+    """
     fs, path = filesystem(url)
     opened = urls.info(fs, path, url)
     if opened["type"] == "directory":
         raise UnsupportedError(
             f"{url} is a directory, and only single files load from a URL; download it first"
         )
-    if opened["size"] is None:  # from a web server that does not say
-        return BytesImage(urls.retried(url, lambda: fs.cat_file(path)), url, 0)
+
+    def download() -> Image:
+        with fs.open(path, "rb") as file:
+            channel = Channel(file, "read")
+            channel.name = url
+            return gzipped.receive(channel, raw)
+
+    if opened["size"] is None:  # from a web server that does not say, or that compresses it
+        return urls.retried(url, download)
 
     def is_same() -> bool:
         return version_of(urls.info(fs, path, url)) == version_of(opened)

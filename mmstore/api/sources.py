@@ -13,7 +13,7 @@ from mmstore.api.foreign import Foreign
 from mmstore.api.opening import again, origin_of, path_of
 from mmstore.api.store import Store
 from mmstore.errors import Error, UnsupportedError
-from mmstore.formats import detect, impostors
+from mmstore.formats import detect, gzipped, impostors
 from mmstore.formats.raw import Template
 from mmstore.memory.channels import (
     Channel,
@@ -201,7 +201,7 @@ def _reading_url(
         with _closing(open_zarr(url, "r", at)) as contents:
             yield contents
         return
-    image = remote.url_image(url)
+    image = remote.url_image(url, raw)
     with _closing_whole(open_engine(image, at, raw=raw), format) as contents:
         yield remote.incoming(contents, image)
 
@@ -248,7 +248,9 @@ def _reading_channel(
             return
         # A store that has been changed may have its data before its manifest.
         image = spool(channel, head, root.end)
-    elif head.startswith((detect.GZIP, b"PK")) or detect.file_format(head, None)[0]:
+    elif head.startswith(detect.GZIP):
+        image = gzipped.receive(channel, raw)
+    elif head.startswith(b"PK") or detect.file_format(head, None)[0]:
         image = spool(channel, b"", None)
     elif raw and (limit := raw.limit(head)):
         image = spool(channel, b"", None, limit)

@@ -11,7 +11,7 @@ from mmstore.api import remote
 from mmstore.api.engines import Engine, open_engine, open_path, open_zarr
 from mmstore.api.sources import is_special, suffix_format
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.formats import detect, impostors
+from mmstore.formats import detect, gzipped, impostors
 from mmstore.memory import progress
 from mmstore.memory.channels import Channel, channel_image, is_url, spool
 from mmstore.memory.contents import Contents
@@ -88,8 +88,9 @@ def _spooled(stream: Any) -> Image:
     """Return all of a pipe as a temporary file: a store's manifest may follow its data."""
     channel = Channel(stream, "read")
     head = channel.peek(detect.NATIVE_HEAD)
-    packed = head.startswith((detect.GZIP, b"PK"))
-    if not (detect.is_native(head) or packed or detect.file_format(head, None)[0]):
+    if head.startswith(detect.GZIP):
+        return gzipped.receive(channel, None)
+    if not (detect.is_native(head) or head.startswith(b"PK") or detect.file_format(head, None)[0]):
         raise impostors.unrecognised(head, channel.name)  # now, since it may never end
     progress.begin("Receiving", None)
     return Image(spool(channel, b"", None, each=progress.advance).file)

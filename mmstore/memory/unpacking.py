@@ -1,12 +1,10 @@
-"""Unpacking gzip into a temporary file, so that what is inside can be mapped."""
+"""An image as a stream, and the image of what was inside gzip."""
 
 import io
 from typing import Any
 
-from mmstore.errors import CorruptError
-from mmstore.memory.channels import temporary_image, unpacking_errors
+from mmstore.memory.files import File
 from mmstore.memory.images import Image
-from mmstore.memory.workers import CHUNK
 
 
 class ImageStream(io.RawIOBase):
@@ -38,26 +36,13 @@ class ImageStream(io.RawIOBase):
 
 
 class Unpacked(Image):
-    """The bytes inside the gzip file `packed`, whose CRC they have passed."""
+    """A temporary `file` with the bytes that were inside gzip: in `packed`, or else in a pipe."""
 
-    def __init__(self, packed: Image) -> None:
-        import gzip
-
-        file, size = temporary_image(packed.name).file, 0
-        try:
-            with gzip.GzipFile(fileobj=ImageStream(packed)) as stream:
-                while piece := stream.read(CHUNK):
-                    file.write(piece, size)
-                    size += len(piece)
-        except unpacking_errors() as error:
-            raise CorruptError(
-                f"{packed.name}: its gzip data is cut short or damaged ({error}). "
-                "Copy or download it again"
-            ) from None
-        super().__init__(file, packed.mode)
+    def __init__(self, file: File, packed: Image | None = None) -> None:
+        super().__init__(file, packed.mode if packed else "r")
         self.packed = packed
 
 
 def on_disk(image: Image) -> Image:
     """Return the file that was opened to get `image`."""
-    return image.packed if isinstance(image, Unpacked) else image
+    return (image.packed or image) if isinstance(image, Unpacked) else image

@@ -18,7 +18,7 @@ _MEMBER = (
 
 def matches(head: bytes) -> bool:
     """Return whether a file that starts with `head` looks like this format."""
-    if _is_tar(head):
+    if is_tar(head):
         return b"sys_info\0" in head or b"storages\0" in head
     if not head.startswith(_ZIP):
         pickled = head[:1] == b"\x80" and b"\x8a\x0a" + _MAGIC.to_bytes(10, "little") in head[:23]
@@ -35,7 +35,7 @@ def read(source: Image, locate: Locate) -> tuple[Contents, int]:
 
     with naming(source):
         head = read_bytes(source, 0, min(source.size(), 512))
-        if _is_tar(head):
+        if is_tar(head):
             from mmstore.formats.pytorch.tar import read_tar
 
             return read_tar(source, locate), source.size()
@@ -44,7 +44,8 @@ def read(source: Image, locate: Locate) -> tuple[Contents, int]:
         return files.read_pickles(source, locate)
 
 
-def _is_tar(head: bytes) -> bool:
+def is_tar(head: bytes) -> bool:
+    """Return whether a file that starts with `head` is a tar archive."""
     return head[257:262] == b"ustar" and not head.startswith((_ZIP, b"\x80"))
 
 

@@ -1,0 +1,153 @@
+"""Unpacking gzip into a temporary file that can be mapped, only as far as its headers lead.
+
+A megabyte of gzip can stand for a gigabyte, and a pipe need never end.
+"""
+
+import errno
+import os
+import zlib
+from collections.abc import Iterator
+
+from mmstore.errors import CorruptError, FormatError
+from mmstore.formats import detect
+from mmstore.formats.lengths import length_of
+from mmstore.formats.raw import Template
+from mmstore.layout.desc import MAX_BYTES
+from mmstore.memory.channels import Channel, temporary_image
+from mmstore.memory.files import Bytes, File
+from mmstore.memory.images import Image, read_bytes
+from mmstore.memory.unpacking import ImageStream, Unpacked
+
+SLACK = 16 << 20  # bytes that no header has to account for, such as a store's unfinished commit
+_MAX_SAVES = 1000  # that follow one another in one file
+_MAX_RATIO = 1032  # deflate cannot do better
+_PIECE = 1 << 20
+_PACKED_PIECE = 32 << 10  # zlib copies what is left of one at the end of each member
+
+
+def unpack(packed: Image, raw: Template | None) -> Unpacked:
+    """Return what is inside a gzip file, or only the start of it if that is of no known format."""
+    pieces = _inflated(Channel(ImageStream(packed), "read"), packed.name)
+    return Unpacked(_Copy(packed.name, pieces, _MAX_RATIO * packed.size()).finish(raw), packed)
+
+
+def receive(channel: Channel, raw: Template | None) -> Image:
+    """Return the rest of a channel as `unpack` would, whether or not it still needs unpacking."""
+    if channel.peek(len(detect.GZIP)) != detect.GZIP:
+        return Image(_Copy(channel.name, _pieces(channel), MAX_BYTES).finish(raw))
+    return Unpacked(_Copy(channel.name, _inflated(channel, channel.name), MAX_BYTES).finish(raw))
+
+
+def _pieces(channel: Channel, most: int = _PIECE) -> Iterator[bytes]:
+    buffer = memoryview(bytearray(_PIECE))
+    while count := channel.read_some(buffer):
+        for at in range(0, count, most):
+            yield bytes(buffer[at : min(at + most, count)])
+
+
+def _inflated(channel: Channel, name: str) -> Iterator[bytes]:
+    """Yield the bytes of each gzip member in turn, and check its CRC."""
+    # Not `gzip.GzipFile`, which passes over padding a byte at a time, and without a limit.
+    member, padding = None, 0
+    for data in _pieces(channel, _PACKED_PIECE):
+        while data:
+            if member is None:
+                padding += len(data) - len(data := data.lstrip(b"\0"))
+                if padding > SLACK:
+                    raise _damaged(name, f"more than {SLACK:,} zeros follow it")
+                if not data:
+                    break
+                member = zlib.decompressobj(16 + zlib.MAX_WBITS)
+            try:
+                yield member.decompress(data, _PIECE)
+            except zlib.error as error:
+                raise _damaged(name, str(error)) from None
+            data, member = (
+                (member.unused_data, None) if member.eof else (member.unconsumed_tail, member)
+            )
+    if member is not None:
+        raise _damaged(name, "it ends early")
+
+
+def _damaged(name: str, cause: str) -> CorruptError:
+    return CorruptError(
+        f"{name}: its gzip data is cut short or damaged ({cause}). Copy or download it again"
+    )
+
+
+class _Ended(Exception):
+    """All the pieces are in the file, so there is nothing left to measure."""
+
+
+class _Copy:
+    """A temporary file that takes as many `pieces` as are asked for. They have `most` bytes."""
+
+    def __init__(self, name: str, pieces: Iterator[bytes], most: int) -> None:
+        self.file, self._pieces, self._most, self._size = (
+            temporary_image(name).file,
+            pieces,
+            most,
+            0,
+        )
+
+    def finish(self, raw: Template | None) -> File:
+        """Return the file once it has all the pieces, or enough to show that none can read it."""
+        end = 0
+        try:
+            self._take(detect.NATIVE_HEAD)
+            limit = raw.limit(read_bytes(Image(self.file), 0, detect.NATIVE_HEAD)) if raw else 0
+            for _ in range(_MAX_SAVES):
+                self._take(max(limit, end + max(SLACK, end)))
+                if not (length := length_of(_Ahead(self, end))):
+                    break
+                self.need(end := end + length)
+        except _Ended:
+            return self.file
+        if end:
+            raise FormatError(
+                f"{self.file.name}: its headers account for {end:,} bytes, but it unpacks to more "
+                f"than {self._size:,}. Copy or download it again; if that is meant, unpack it first"
+            )
+        # The caller says what is wrong with it. No raw target has as many bytes as `limit`.
+        self.file.truncate(limit or detect.NATIVE_HEAD)
+        return self.file
+
+    def need(self, stop: int) -> None:
+        """Take the bytes before `stop`, which a header says that there are."""
+        if stop <= self._size:
+            return
+        name, disk = self.file.name, os.fstatvfs(self.file.fd)
+        if stop > self._most + SLACK:
+            raise _damaged(name, f"it cannot hold the {stop:,} bytes that its header says")
+        if disk.f_blocks and stop - self._size > disk.f_bavail * disk.f_frsize:
+            cause = (
+                f"It unpacks to {stop:,} bytes or more. Set TMPDIR to a disk with that much free"
+            )
+            raise OSError(errno.ENOSPC, cause, name)
+        self._take(stop)
+
+    def _take(self, stop: int) -> None:
+        while self._size < stop:
+            if (piece := next(self._pieces, None)) is None:
+                raise _Ended
+            self.file.write(piece, self._size)
+            self._size += len(piece)
+
+
+class _Ahead(Image):
+    """A `_Copy` from `base` on, as if it were complete and of any size."""
+
+    def __init__(self, copy: _Copy, base: int) -> None:
+        super().__init__(copy.file, base=base)
+        self._copy = copy
+
+    def size(self) -> int:
+        return MAX_BYTES
+
+    def read_into(self, out: Bytes, offset: int) -> None:
+        self._copy.need(self.base + offset + len(out))
+        super().read_into(out, offset)
+
+    def locate(self, start: int, nbytes: int) -> tuple[int, object]:
+        self._copy.need(self.base + start + nbytes)
+        return super().locate(start, nbytes)

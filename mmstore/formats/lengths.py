@@ -1,0 +1,108 @@
+"""How long a file is by its own headers, for one whose end has not been seen yet."""
+
+import functools
+import struct
+
+from mmstore.errors import FormatError
+from mmstore.formats import detect
+from mmstore.memory.images import Image, ImageMemory, read_bytes
+from mmstore.memory.workers import CHUNK
+from mmstore.native.reader import read_root
+
+MAX_RECORDS = 2**21  # torch.save writes three for each storage
+_LOCAL = struct.Struct("<4s2xH10xI4xHH")  # magic, flags, packed size, lengths of name and extra
+_CENTRAL = struct.Struct("<4s24xHHH12x")  # magic, and the lengths of name, extra and comment
+_LOCAL_MAGIC, _CENTRAL_MAGIC, _DESCRIPTOR = b"PK\x03\x04", b"PK\x01\x02", b"PK\x07\x08"
+_HAS_DESCRIPTOR = 8
+
+
+def length_of(image: Image) -> int:
+    """Return how many bytes the headers of `image` account for: 0 if its format is not known.
+
+    It is read from the start on, so its `size` need only be an upper bound.
+    """
+    head = detect.head_of(image)
+    if detect.is_native(head):
+        return read_root(image).end
+    if (module := detect.file_format(head, None)[0]) is None:
+        return 0
+    # The readers of these three start from the size of the file.
+    if head.startswith(b"PK"):
+        return _Walk(image).zip()
+    if detect.name_of(module) == "pytorch" and module.is_tar(head):
+        return _Walk(image).tar()
+    if detect.name_of(module) == "cntk" and head.startswith(b"\x08"):
+        return _Walk(image).protobuf()
+    return int(module.read(image, functools.partial(ImageMemory, image))[1])
+
+
+class _Walk:
+    """Steps from record to record of a container, and returns where the last one ends."""
+
+    def __init__(self, image: Image) -> None:
+        self._image, self._records = image, 0
+
+    def _record(self, at: int, nbytes: int) -> bytes:
+        self._records += 1
+        if self._records > MAX_RECORDS:
+            raise FormatError(
+                f"{self._image.name} has more than the limit of {MAX_RECORDS:,} records for a "
+                "compressed file. Unpack it first"
+            )
+        return read_bytes(self._image, at, nbytes)
+
+    def zip(self) -> int:
+        at = 0
+        while (header := self._record(at, _LOCAL.size)).startswith(_LOCAL_MAGIC):
+            _, flags, size, name, extra = _LOCAL.unpack(header)
+            at += _LOCAL.size + name + extra
+            if flags & _HAS_DESCRIPTOR:
+                at = self._past_descriptor(at)
+            elif size == 0xFFFFFFFF:
+                at += _zip64_size(read_bytes(self._image, at - extra, extra))
+            else:
+                at += size
+        while (header := self._record(at, _CENTRAL.size)).startswith(_CENTRAL_MAGIC):
+            at += _CENTRAL.size + sum(_CENTRAL.unpack(header)[1:])
+        return at
+
+    def _past_descriptor(self, start: int) -> int:
+        """torch.save gives a member's size only after its data, so that has to be searched."""
+        at, step = start, 4096
+        while True:
+            piece, found = read_bytes(self._image, at, step + len(_DESCRIPTOR) - 1), -1
+            while (found := piece.find(_DESCRIPTOR, found + 1)) >= 0:
+                size, after = struct.unpack("<8xI4x4s", self._record(at + found, 20))
+                if size == (at + found - start) % 2**32:
+                    # Its two sizes have 4 bytes each, or 8 in zip64.
+                    return at + found + (16 if after in (_LOCAL_MAGIC, _CENTRAL_MAGIC) else 24)
+            at, step = at + step, min(2 * step, CHUNK)
+
+    def tar(self) -> int:
+        import tarfile
+
+        at = 0
+        while True:
+            try:
+                info = tarfile.TarInfo.frombuf(self._record(at, 512), "latin1", "strict")
+            except tarfile.HeaderError:
+                return at
+            at += 512 + -(-max(0, info.size) // 512) * 512
+
+    def protobuf(self) -> int:
+        at = 2  # past the version, all are entries: a tag, a varint and that many bytes
+        while (entry := self._record(at, 6))[0] == 0x12:
+            count = next((k for k in range(1, 5) if entry[k] < 0x80), 5)
+            at += 1 + count + sum([(entry[1 + k] & 0x7F) << 7 * k for k in range(count)])
+        return at
+
+
+def _zip64_size(extra: bytes) -> int:
+    """Return the packed size in the extra field of a local header, or 0 if it has none."""
+    at = 0
+    while at + 20 <= len(extra):
+        tag, length, _, size = struct.unpack_from("<HHQQ", extra, at)
+        if tag == 1:
+            return int(size)
+        at += 4 + length
+    return 0
