@@ -1,5 +1,6 @@
 """The way into a file: staged in large chunks, hashed on the way, written by several threads."""
 
+import errno
 import functools
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -60,6 +61,28 @@ class _Chunk(NamedTuple):
     blocks: list[_Block]
 
 
+class _Bypass:
+    """A file opened with O_DIRECT, for as long as it takes what it is given. Threads share it."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._is_refused = file, False
+
+    def write(self, data: Array, start: int) -> int:
+        """Write the whole pages of `data`, if that is possible, and return how many bytes."""
+        if self._is_refused or start % PAGE:
+            return 0
+        paged = data.size - data.size % PAGE
+        try:
+            self._file.write(data[:paged], start)
+        except OSError as error:
+            # As when the disk's sectors are larger than a page, which `open` does not tell.
+            if error.errno != errno.EINVAL:
+                raise
+            self._is_refused = True
+            return 0
+        return paged
+
+
 def write_runs(
     target: Writable, runs: Sequence[Run], block: int, *, direct: bool = False
 ) -> list[str]:
@@ -71,9 +94,10 @@ def write_runs(
     total = sum([run.nbytes for run in runs])
     sums = [[""] * -(-run.nbytes // block) for run in runs]
     is_file = isinstance(target, File)
-    bypass = (
+    file = (
         target.direct() if isinstance(target, File) and direct and total >= _DIRECT_FROM else None
     )
+    bypass = _Bypass(file) if file else None
     threads = writers_for(total) if bypass else threads_for(total) if is_file else 1
     room = _DIRECT_PIECE if bypass else _AMD_PIECE if threads > 1 and is_amd() else _PIECE
 
@@ -116,7 +140,7 @@ class _Stage:
     """
 
     def __init__(
-        self, target: Writable, bypass: File | None, slot: Array, start: int, grain: int
+        self, target: Writable, bypass: _Bypass | None, slot: Array, start: int, grain: int
     ) -> None:
         self._target, self._bypass, self._slot, self._start = target, bypass, slot, start
         self._filled, self._room = 0, slot.size - start % grain
@@ -148,10 +172,8 @@ class _Stage:
 
     def flush(self) -> None:
         """Write what is held. Only whole pages can bypass the cache."""
-        data, start, paged = self._slot[: self._filled], self._start, 0
-        if self._bypass and not start % PAGE:
-            paged = data.size - data.size % PAGE
-            self._bypass.write(data[:paged], start)
+        data, start = self._slot[: self._filled], self._start
+        paged = self._bypass.write(data, start) if self._bypass else 0
         if paged < data.size:
             self._target.write(data[paged:], start + paged)
         self._start, self._filled, self._room = start + data.size, 0, self._slot.size
