@@ -1,6 +1,7 @@
 """Running the pieces of one large transfer on several threads."""
 
 import contextvars
+import functools
 import os
 import sys
 import threading
@@ -21,6 +22,27 @@ BRIEF_COPY = 64 << 10  # bytes that are copied in less time than another thread 
 _MAX_THREADS = 8  # enough to fill the memory bus, or a disk's queue of reads
 _MAX_WRITERS = 12
 _M_ARENA_MAX = -8
+
+_delegation = threading.local()  # not a context variable, which a user's thread can inherit
+
+
+def acting_thread() -> int:
+    """Return the identifier of this thread, or of the one that has `delegated` to it."""
+    return getattr(_delegation, "thread", None) or threading.get_ident()
+
+
+def delegated(call: Callable[[], T]) -> Callable[[], T]:
+    """Return `call` for a worker to make once, as this thread would: inside its transaction."""
+    context, thread = contextvars.copy_context(), acting_thread()
+
+    def run() -> T:
+        _delegation.thread = thread
+        try:
+            return context.run(call)
+        finally:
+            _delegation.thread = None
+
+    return run
 
 
 def threads_for(nbytes: int) -> int:
@@ -141,8 +163,8 @@ def run_all(
     try:
         with suppress(RuntimeError):  # as in an atexit handler; the caller's thread does the rest
             for busy in locks:
-                run = contextvars.copy_context().run
-                helper = threading.Thread(target=run, args=[assist, busy], name="mmstore-io")
+                run = delegated(functools.partial(assist, busy))
+                helper = threading.Thread(target=run, name="mmstore-io")
                 helper.start()
                 helpers.append(helper)
         if feed and helpers:

@@ -60,6 +60,7 @@ class Draft(Tables):
         super().__init__(manifest, *self._private)
         self.is_open = explicit  # whether operations may join it
         self.has_ended = False
+        self.thread = 0  # whose it is, if it is an outermost one
         self.born: set[int] = set()  # the starts of the extents that were written for this draft
 
     def set_tensor(self, name: str, entry: Entry | None) -> None:

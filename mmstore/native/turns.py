@@ -6,14 +6,17 @@ from contextvars import ContextVar
 
 from mmstore.errors import BusyError
 from mmstore.memory.interrupts import interrupting
+from mmstore.memory.workers import acting_thread
 from mmstore.native.draft import Draft
 
-# The outermost drafts that belong to this thread or task, and to the helpers that it starts.
+# The outermost drafts that belong to this task. Another thread can have a copy: from
+# `asyncio.to_thread`, or because new threads inherit the context, as they can since Python 3.14.
 _claims: "ContextVar[tuple[weakref.ref[Draft], ...]]" = ContextVar("claims", default=())
 
 
 def claim(draft: Draft) -> None:
     """Make an outermost draft the caller's."""
+    draft.thread = acting_thread()
     others = [c for c in _claims.get() if (other := c()) and not other.has_ended]
     _claims.set((*others, weakref.ref(draft)))
 
@@ -22,7 +25,8 @@ def is_outside(drafts: Sequence[Draft]) -> bool:
     """Return whether a draft is open that belongs to another thread or task."""
     if not drafts or drafts[0].has_ended:
         return False
-    return not any(claimed() is drafts[0] for claimed in _claims.get())
+    first = drafts[0]
+    return first.thread != acting_thread() or not any(c() is first for c in _claims.get())
 
 
 def own(drafts: Sequence[Draft]) -> Iterator[Draft]:
