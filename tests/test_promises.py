@@ -99,8 +99,8 @@ def test_a_full_disk_leaves_the_old_state_even_where_none_can_be_mounted(path, m
             store["a"] = np.zeros(5000)
 
     mm.save({"a": np.ones(1)}, path)
-    for call in ("posix_fallocate", "pwrite"):
-        monkeypatch.setattr(os, call, refuse)
+    for call in ("mmstore.memory.files.fallocate", "os.pwrite"):
+        monkeypatch.setattr(call, refuse)
     for change in (assign, lambda: mm.save({"a": np.zeros(5000)}, path)):
         with pytest.raises(OSError, match=path.name) as caught:
             change()

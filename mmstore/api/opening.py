@@ -10,6 +10,7 @@ from mmstore.errors import UnsupportedError, an
 from mmstore.formats import detect, impostors
 from mmstore.memory.channels import is_url
 from mmstore.memory.contents import Contents
+from mmstore.memory.files import OVERLAYFS
 from mmstore.memory.images import Image
 from mmstore.memory.replacing import Replacement, lock_path
 from mmstore.memory.unpacking import on_disk
@@ -68,17 +69,27 @@ def again(engine: Engine, mode: str, at: str | None) -> Engine:
     """Return another reader of what `engine` was read from."""
     origin = engine.origin if isinstance(engine, Foreign) else engine.image
     if isinstance(origin, Image):
-        return open_engine(Image(origin.file, mode), engine.at if at is None else at)
+        return open_engine(fresh_image(origin, mode), engine.at if at is None else at)
     if isinstance(origin, str):
         return open_path(origin, mode, at)
     return open_zarr(origin[0], mode, at)
 
 
-def refreshed(engine: Engine, path: str) -> Engine | None:
-    """Bring `engine` up to date, or return a new one if other files are at `path` by now."""
+def fresh_image(image: Image, mode: str = "r") -> Image:
+    """Return the same file as it is now. After a copy-up, overlayfs still maps the lower one."""
+    file = image.file
+    return Image(file.reopen(os.O_RDONLY) if file.file_system() == OVERLAYFS else file, mode)
+
+
+def refreshed(engine: Engine, path: str, *, is_reborn: bool) -> Engine | None:
+    """Bring `engine` up to date, or return a new one if other files are at `path` by now.
+
+    `is_reborn` says that the time of birth has changed, which is the only sign of a copy-up.
+    """
     origin, mode = origin_of(engine), engine.image.mode
     if isinstance(origin, Image):
-        if not (mode == "r+" or engine.at is not None or origin.file.is_at(path)):
+        is_same = not is_reborn and origin.file.is_at(path)
+        if not (mode == "r+" or engine.at is not None or is_same):
             with suppress(FileNotFoundError):
                 return open_path(path, mode, None)
         if isinstance(engine, Reader):
@@ -127,4 +138,4 @@ def _create(path: str, *, exclusive: bool = False, locked: bool = False) -> Writ
     with Replacement(path, exclusive=exclusive, locked=locked) as replacement:
         write_one_pass(replacement.file, Contents({}), [])
         replacement.publish()
-        return Writer(replacement.file, replacement.keep_lock())
+        return Writer(*replacement.keep())

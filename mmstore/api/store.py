@@ -1,5 +1,6 @@
 """`open` and `Store`: many named tensors in one file."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
@@ -13,7 +14,7 @@ from mmstore.formats import detect
 from mmstore.layout.desc import Desc
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import item_of
-from mmstore.memory.files import Identity
+from mmstore.memory.files import Identity, birth
 from mmstore.memory.images import Image, open_same
 from mmstore.memory.reading import fetch
 from mmstore.memory.structure import check_name
@@ -35,13 +36,14 @@ class Store(MutableMapping[str, Tensor]):
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # a mapping's own would compare tensors, which has no single answer
 
-    def __init__(self, engine: Engine, /) -> None:
+    def __init__(self, engine: Engine, born: Identity = (), /) -> None:
         if not isinstance(engine, Reader | Foreign):
             raise TypeError("a Store comes from mmstore.open")
         self._engine: Engine | None = engine
         self._name = engine.image.name
         origin = opening.origin_of(engine)
         self._path = origin if isinstance(origin, str) else absolute(self._name)
+        self._born = born  # of the file at that path, from just before it was opened
 
     @property
     def attrs(self) -> MutableMapping[str, Any]:
@@ -141,15 +143,16 @@ class Store(MutableMapping[str, Tensor]):
 
     def refresh(self) -> None:
         """See the commits made since this store was opened, or the file that has replaced it."""
-        if new := opening.refreshed(self._live(), self._path):
-            self._engine = new
+        born = birth(self._path)
+        if new := opening.refreshed(self._live(), self._path, is_reborn=born != self._born):
+            self._engine, self._born = new, born
 
     def verify(self) -> verifying.Report:
         """Check every byte of the file as it is now. The report has `ok`, `damaged`, `unsealed`."""
         engine = self._live()
         if isinstance(engine, Foreign):
             return engine.verify()
-        return verifying.verify(Image(engine.image.file), engine.at)
+        return verifying.verify(opening.fresh_image(engine.image), engine.at)
 
     def flush(self) -> None:
         """Make the writes to tensors' elements so far survive a power cut."""
@@ -245,11 +248,13 @@ def open(path: Any, mode: str = "r", *, at: str | None = None) -> Store:
     to create, or `"c"` for private changes to elements. `at` names a snapshot to read.
     A foreign format opens with `"r"` or `"c"`, and so does a Zarr store, group or array.
     """
-    return Store(opening.engine_for(path, mode, at))
+    born = birth(os.fsdecode(path)) if isinstance(path, str | os.PathLike) else ()
+    return Store(opening.engine_for(path, mode, at), born)
 
 
 def _reopen(path: str, identity: Identity, at: str | None) -> Store:
-    return Store(open_engine(Image(open_same(path, identity)), at))
+    born = birth(path)
+    return Store(open_engine(Image(open_same(path, identity)), at), born)
 
 
 def _reopen_several(path: str, identity: object) -> Store:

@@ -116,7 +116,7 @@ def new_space(name: str, nbytes: int) -> Array:
             return data[-address(data) % CACHE_LINE :][:nbytes]
     image = temporary_image(name)
     try:
-        image.file.reserve(0, nbytes)
+        image.file.reserve_mapped(0, nbytes)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EFBIG):
             raise

@@ -13,13 +13,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from mmstore.errors import BusyError
-from mmstore.memory.files import LIBC, Directory, File, naming
+from mmstore.memory.files import AT_FDCWD, LIBC, Directory, File, naming
 from mmstore.memory.locks import NO_LOCKS, WriterLock
 from mmstore.memory.replacing import SWEEP_GAP, hidden_names, inherit_permissions
 from mmstore.memory.workers import run_all
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_RENAME_EXCHANGE = 2
 _NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
+_IMMOVABLE = (
+    "The directory is a mount point or lies in a lower layer of overlayfs, such as a container's "
+    "image, so it cannot be replaced in one step and is unchanged. Save to another path"
+)
 _SYNC_THREADS = 8  # a journal commits the syncs that are waiting together
 
 
@@ -50,7 +54,13 @@ def replacing_directory(
             if sync:
                 # Otherwise a power cut could keep the name and lose the files.
                 _sync_tree(work.new)
-            work.publish(check)
+            try:
+                work.publish(check)
+            except OSError as error:
+                if error.errno not in (errno.EXDEV, errno.EBUSY):
+                    raise
+                # To empty it and fill it again would let a kill leave part of each.
+                raise OSError(error.errno, _IMMOVABLE) from None
             if sync:
                 parent.sync()  # before the old files go, or a power cut could leave neither
     finally:
@@ -73,7 +83,7 @@ def exchange(one: str, other: str) -> None:
     """Swap two names in one step."""
     if not hasattr(LIBC, "renameat2"):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    if LIBC.renameat2(_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE):
+    if LIBC.renameat2(AT_FDCWD, os.fsencode(one), AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE):
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
 

@@ -4,9 +4,10 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
@@ -20,9 +21,21 @@ PAGE = 4096  # the unit of the file format and of direct writes, whatever the ma
 LIBC = ctypes.CDLL(None, use_errno=True)
 
 _DESCRIPTORS = "/proc/self/fd"
+_HIDDEN = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]+$")
 _FS_IOC_GETVERSION = 0x80087601
-_AT_EMPTY_PATH, _STATX_BTIME = 0x1000, 0x800
+AT_FDCWD, _AT_EMPTY_PATH, _STATX_BTIME = -100, 0x1000, 0x800
 _LARGE_GROWTH = 64 << 20
+_ZEROS_AT_ONCE = 1 << 20
+_FALLOC_FL_UNSHARE_RANGE = 0x40
+_FS_IOC_FIEMAP, _EXTENT_SHARED, _EXTENTS_AT_ONCE = 0xC020660B, 0x2000, 64
+_FIEMAP = struct.Struct("QQIII4x")  # start, length, flags, extents found, room for extents
+_FIEMAP_EXTENT = struct.Struct("Q8xQ16xI12x")  # start, length, flags
+_STATFS = ctypes.c_ulong * 32  # whose first field is the type
+
+EXT4, XFS, BTRFS, TMPFS, OVERLAYFS = 0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630
+
+if hasattr(LIBC, "fallocate"):
+    LIBC.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
 def round_up(value: int, unit: int) -> int:
@@ -58,12 +71,8 @@ class File:
         status = os.fstat(file.fd)
         if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        try:  # one call, where `realpath` makes one for each part
-            file.path = os.readlink(f"{_DESCRIPTORS}/{file.fd}")
-        except OSError:
-            file.path = ""
-        if not file.path.startswith("/") or file.path.endswith(" (deleted)"):
-            file.path = os.path.realpath(path)
+        # One call, where `realpath` makes one for each part.
+        file.path = file.path_now() or os.path.realpath(path)
         return file
 
     @classmethod
@@ -99,6 +108,16 @@ class File:
                 "Stream through it with save and load"
             )
 
+    def path_now(self) -> str | None:
+        """Return the file's path, wherever it has been moved, or `None` if that was removed."""
+        try:
+            path = os.readlink(f"{_DESCRIPTORS}/{self.fd}")
+        except OSError:
+            return None
+        # NFS and FUSE remove an open file by giving it a hidden name until it is closed.
+        is_hidden = _HIDDEN.search(path) is not None
+        return None if is_hidden or path[0] != "/" or path.endswith(" (deleted)") else path
+
     def is_at(self, path: str) -> bool:
         """Return whether `path` names this file now."""
         try:
@@ -108,15 +127,16 @@ class File:
 
     def identity(self) -> Identity:
         """Return a value that no other file has, not even a later one with the same inode."""
-        status = os.fstat(self.fd)
-        version, extended = bytearray(8), ctypes.create_string_buffer(256)
+        status, version = os.fstat(self.fd), bytearray(8)
         # Each file system offers one or both of an inode's version and its time of birth.
         with suppress(OSError):
             fcntl.ioctl(self.fd, _FS_IOC_GETVERSION, version)
-        if hasattr(LIBC, "statx"):
-            LIBC.statx(self.fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, extended)
-        born = struct.unpack_from("qI", extended, 80)
-        return status.st_dev, status.st_ino, int.from_bytes(version), *born
+        return status.st_dev, status.st_ino, int.from_bytes(version), *birth("", self.fd)
+
+    def file_system(self) -> int:
+        """Return the magic number that `statfs` gives for the file system, or 0."""
+        status = _STATFS()
+        return 0 if LIBC.fstatfs(self.fd, status) else int(status[0])
 
     def size(self) -> int:
         """Return the length in bytes."""
@@ -148,21 +168,73 @@ class File:
                 count = os.pwrite(self.fd, rest, offset)
                 rest, offset = rest[count:], offset + count
 
-    def reserve(self, offset: int, nbytes: int) -> None:
-        """Set disk space aside, growing the file if need be, so that no later write can fail."""
+    def reserve(self, offset: int, nbytes: int) -> bool:
+        """Grow the file to hold these bytes, and return whether disk space is set aside for them.
+
+        Without `fallocate` none is, and a full disk shows at the write or the sync.
+        """
         if not nbytes:
-            return
+            return True
         with naming(self.name):
             if nbytes >= _LARGE_GROWTH:
                 # The kernel would fill the disk before it failed, and others' writes with it.
-                disk, growth = os.fstatvfs(self.fd), min(nbytes, offset + nbytes - self.size())
-                if disk.f_blocks and growth > disk.f_bfree * disk.f_frsize:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self.fd, offset, nbytes)
-                return
-        for start in range(max(offset, self.size()), offset + nbytes, 1 << 20):
-            self.write(bytes(min(1 << 20, offset + nbytes - start)), start)
+                self._check_room(min(nbytes, offset + nbytes - self.size()))
+            if fallocate(self.fd, 0, offset, nbytes):
+                return True
+            if self.size() < offset + nbytes:
+                # Not `ftruncate`, which would cut off what another process has just added.
+                os.pwrite(self.fd, b"\0", offset + nbytes - 1)
+        return False
+
+    def reserve_mapped(self, offset: int, nbytes: int) -> None:
+        """Like `reserve`, for writes through a mapping, which a full disk answers with SIGBUS."""
+        if not self.reserve(offset, nbytes) and self.is_sparse():
+            with naming(self.name):
+                self._fill_holes(offset, offset + nbytes)
+        self.unshare(offset, nbytes)
+
+    def unshare(self, offset: int, nbytes: int) -> None:
+        """Make sure of room to overwrite bytes that share their blocks with a reflinked copy."""
+        if shared := self._shared_bytes(offset, offset + nbytes):
+            with naming(self.name):
+                self._check_room(shared)  # which is all that can be done on Btrfs
+                fallocate(self.fd, _FALLOC_FL_UNSHARE_RANGE, offset, nbytes)
+
+    def _check_room(self, nbytes: int) -> None:
+        disk = os.fstatvfs(self.fd)
+        # What is free and not available is root's on ext4, but nobody's on Btrfs.
+        blocks = disk.f_bavail if self.file_system() == BTRFS else disk.f_bfree
+        if disk.f_blocks and nbytes > blocks * disk.f_frsize:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def _fill_holes(self, start: int, stop: int) -> None:
+        while start < stop and (start := os.lseek(self.fd, start, os.SEEK_HOLE)) < stop:
+            try:
+                end = min(stop, os.lseek(self.fd, start, os.SEEK_DATA))
+            except OSError as error:
+                if error.errno != errno.ENXIO:  # the hole ends the file
+                    raise
+                end = stop
+            for at in range(start, end, _ZEROS_AT_ONCE):
+                self.write(bytes(min(_ZEROS_AT_ONCE, end - at)), at)
+            start = max(end, start + 1)
+
+    def _shared_bytes(self, start: int, stop: int) -> int:
+        shared, count = 0, _EXTENTS_AT_ONCE
+        while start < stop and count == _EXTENTS_AT_ONCE:
+            table = bytearray(_FIEMAP.size + _EXTENTS_AT_ONCE * _FIEMAP_EXTENT.size)
+            _FIEMAP.pack_into(table, 0, start, stop - start, 0, 0, _EXTENTS_AT_ONCE)
+            try:
+                fcntl.ioctl(self.fd, _FS_IOC_FIEMAP, table)
+            except OSError:  # a file system that lists no extents
+                break
+            count = _FIEMAP.unpack_from(table)[3]
+            extents = table[_FIEMAP.size :][: count * _FIEMAP_EXTENT.size]
+            for first, length, flags in _FIEMAP_EXTENT.iter_unpack(extents):
+                if flags & _EXTENT_SHARED:
+                    shared += min(first + length, stop) - max(first, start)
+                start = first + length
+        return shared
 
     def truncate(self, size: int) -> None:
         """Set the length."""
@@ -177,11 +249,12 @@ class File:
             else:
                 os.fsync(self.fd)
 
-    def close(self) -> None:
+    # The default is there because the module `os` may be empty at exit.
+    def close(self, close: Callable[[int], None] = os.close) -> None:
         """Close the descriptor. Mappings and copies of it in other processes live on."""
         fd, self.fd = self.fd, -1
         if fd >= 0:
-            os.close(fd)
+            close(fd)
 
     __del__ = close
 
@@ -229,6 +302,29 @@ class Directory:
         except OSError as error:
             if error.errno != errno.EINVAL:  # some network file systems have no such call
                 raise
+
+
+def birth(path: str, fd: int = AT_FDCWD) -> Identity:
+    """Return when the file at `path`, or else `fd`, was created. It is zero if nobody knows."""
+    status = ctypes.create_string_buffer(256)
+    if hasattr(LIBC, "statx"):
+        LIBC.statx(fd, os.fsencode(path), _AT_EMPTY_PATH, _STATX_BTIME, status)
+    return struct.unpack_from("qI", status, 80)
+
+
+def fallocate(fd: int, mode: int, offset: int, nbytes: int) -> bool:
+    """Call fallocate(2), and return `False` if the file system cannot do what `mode` asks.
+
+    Where it cannot, glibc's `posix_fallocate` would write a byte to each block, one at a time.
+    """
+    if not hasattr(LIBC, "fallocate"):
+        return False
+    while LIBC.fallocate(fd, mode, offset, nbytes):
+        if (code := ctypes.get_errno()) in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL):
+            return False
+        if code != errno.EINTR:
+            raise OSError(code, os.strerror(code))
+    return True
 
 
 def identity_at(path: str) -> Identity:

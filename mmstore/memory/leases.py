@@ -4,7 +4,6 @@ While a process holds a read lease, Linux makes whoever would write to the file 
 wait. The holder looks before each piece, and gives way as soon as anyone is waiting.
 """
 
-import ctypes
 import fcntl
 import os
 import signal
@@ -15,14 +14,13 @@ from contextlib import suppress
 from typing import TypeGuard
 
 from mmstore.memory import advice
-from mmstore.memory.files import LIBC, PAGE, File
+from mmstore.memory.files import BTRFS, EXT4, OVERLAYFS, PAGE, TMPFS, XFS, File
 from mmstore.memory.images import Image
 from mmstore.memory.locks import FORK_GUARD
 from mmstore.memory.view import Range, Readable
 from mmstore.memory.windows import Window
 
-# ext4, XFS, Btrfs, tmpfs and overlayfs. On a network's file system a writer need not ask us.
-_LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630)
+_LOCAL = (EXT4, XFS, BTRFS, TMPFS, OVERLAYFS)  # on a network's, a writer need not ask us
 # The signals at which programs save. Asking about all would take a twentieth of a small load.
 _WARNINGS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2")
 
@@ -105,11 +103,11 @@ class _Hold:
         self._nbytes = 0  # of those
 
     def take(self) -> None:
-        status, source = (ctypes.c_ulong * 32)(), self.source
+        source = self.source
         if not is_leasable(source):
             return
         file, self._base = source.file, source.base
-        if LIBC.fstatfs(file.fd, status) or status[0] not in _LOCAL:
+        if file.file_system() not in _LOCAL:
             return
         # This fails under `mlockall`, where a window would be a copy of all of the file.
         Window(file, 0, 1, shared=False).forget_writes(0, 1)

@@ -154,7 +154,7 @@ def _holding_space(contents: Contents, outs: Mapping[Memory, Array]) -> dict[Mem
     for memory in memories:
         spaces[memory] = ImageMemory(image, size, memory.nbytes)
         size += round_up(memory.nbytes, CACHE_LINE)
-    image.file.reserve(0, size)
+    image.file.reserve_mapped(0, size)
     return {memory: space.data for memory, space in spaces.items()}
 
 

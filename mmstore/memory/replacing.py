@@ -15,6 +15,7 @@ from mmstore.memory.files import Directory, File, naming
 from mmstore.memory.locks import NO_LOCKS, WriterLock
 
 NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+_NO_MODES = (*NO_LINKS, errno.EACCES, errno.EINVAL)
 SWEEP_GAP = 8  # saves that ran side by side, and ended, leave gaps in the numbers of temporaries
 
 
@@ -46,8 +47,11 @@ def inherit_permissions(new: int | str, old: str) -> None:
         status = os.stat(old)
         with suppress(OSError):
             os.chown(new, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
-        with suppress(PermissionError):  # on a file system that has no modes
+        try:
             os.chmod(new, stat.S_IMODE(status.st_mode))
+        except OSError as error:
+            if error.errno not in _NO_MODES:
+                raise
 
 
 class Replacement:
@@ -61,6 +65,7 @@ class Replacement:
         self._exclusive, self._locked = exclusive, locked
         self._temporary: str | None = None
         self._lock: WriterLock | None = None
+        self._is_linked = False  # from a temporary, and not renamed
         folder, self._name = os.path.split(self._target)
         if path.endswith(os.sep) or os.path.isdir(self._target):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
@@ -87,11 +92,24 @@ class Replacement:
             if self._lock:
                 self._lock.release()
 
-    def keep_lock(self) -> WriterLock:
-        """Return the new file's writer lock, which is then the caller's to release."""
-        lock, self._lock = self._lock or WriterLock(self.file), None
+    def published(self) -> File:
+        """Return the new file as those who open its path get it, to go on using it."""
+        # Only a descriptor that was opened by name can tell where its file is moved.
+        file = File.open(self._path, os.O_RDWR)
+        # On FUSE each hard link can be an inode apart, with its own locks and page cache.
+        if self._is_linked and self._lock:
+            self._lock.release()
+            self._lock = None
+        if self._is_linked or os.path.sameopenfile(file.fd, self.file.fd):
+            file.name, self.file = self.file.name, file
+        return self.file
+
+    def keep(self) -> tuple[File, WriterLock]:
+        """Return the published file and its writer lock, which is then the caller's to release."""
+        file = self.published()
+        lock, self._lock = self._lock or WriterLock(file), None
         lock.open_gate()
-        return lock
+        return file, lock
 
     def publish(self, *, sync: bool = True) -> None:
         """Give the file its name. With `sync`, the name and the bytes outlast a power cut."""
@@ -131,6 +149,7 @@ class Replacement:
     def _link_first(self) -> bool:
         try:
             self._directory.link(self._temporary or self.file, self._name)
+            self._is_linked = self._temporary is not None
         except FileExistsError:
             return False
         except OSError as error:

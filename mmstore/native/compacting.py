@@ -45,7 +45,7 @@ def compact(writer: Writer) -> None:
             try:
                 with uninterrupted():
                     replacement.publish()
-                    writer.move_to(replacement.file, replacement.keep_lock())
+                    writer.move_to(*replacement.keep())
             except BaseException:
                 # If the name has moved, further commits to the old file would be lost.
                 writer.journal.in_doubt = not writer.image.file.is_at(path)

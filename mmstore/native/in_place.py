@@ -102,9 +102,9 @@ def expose(
     for key, blocks in touched.items():
         extent = writer.manifest.extents[key]
         if blocks:
-            # A copied file may be sparse, and a store to a hole on a full disk is a SIGBUS.
+            # A copied file may be sparse or reflinked, and a full disk would then be a SIGBUS.
             first, last = min(blocks) * block, min((max(blocks) + 1) * block, extent.length)
-            writer.image.file.reserve(extent.start + first, last - first)
+            writer.image.file.reserve_mapped(extent.start + first, last - first)
         writer.tables.exposed[key].dirty |= blocks
 
 

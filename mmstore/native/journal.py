@@ -4,6 +4,7 @@ import errno
 import os
 from contextlib import suppress
 
+from mmstore.errors import MismatchError
 from mmstore.memory.files import PAGE, Directory, File, round_up
 from mmstore.native import records
 from mmstore.native.manifest import Manifest
@@ -61,6 +62,8 @@ class Journal:
             self.chain.add(link, whole=link is chain[0])
         self.in_doubt = False
         self._name_is_durable = self._aligned = False
+        # One that never had a name, such as a memfd, has none to lose.
+        self._path = file.path if file.path and file.is_at(file.path) else None
         for offset, slot in zip(SLOTS, slots, strict=True):
             if slot != root:
                 self._align(offset)
@@ -72,6 +75,23 @@ class Journal:
                 "A commit or sync failed or was cut short, so the store must be closed and reopened"
             )
             raise OSError(errno.EIO, cause, self._file.name)
+
+    def check_name(self) -> None:
+        """Raise `MismatchError` if whoever opens the file's path would not find a commit.
+
+        A file that has only been moved takes its commits along.
+        """
+        file, path = self._file, self._path
+        with suppress(PermissionError):  # the process has given up the right to look
+            if path is None or file.is_at(path):
+                return
+            is_replaced = os.path.exists(path)
+            if is_replaced or not ((moved := file.path_now()) and file.is_at(moved)):
+                raise MismatchError(
+                    f"{file.name}: the file has been {'replaced' if is_replaced else 'removed'} "
+                    "since it was opened, so changes to this store do not reach that path. Open it "
+                    "again; until this store is closed, mmstore.save(store, path) can copy it"
+                )
 
     def _align(self, offset: int) -> None:
         """Make both slots hold the newest root on the disk, by writing the one that may not."""

@@ -6,12 +6,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 import xxhash
 
-from mmstore.errors import UnsupportedError
+from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.layout.dtypes import Array
 from mmstore.memory.files import File
 from mmstore.memory.images import Image
@@ -194,12 +194,14 @@ class Writer(Reader):
 
     def seal_all(self) -> None:
         """Give checksums to every unsealed extent. No writable array may be able to reach one."""
-        self.edit(lambda draft: seal(self, draft, list(draft.exposed)))
+        if self._tables.exposed:
+            self.edit(lambda draft: seal(self, draft, list(draft.exposed)))
 
     def flush(self) -> None:
         """Make every write so far survive a power cut."""
         with self.turn:
             self.check_open()
+            self.journal.check_name()
             self.image.sync_windows()
             self.journal.sync()
 
@@ -249,7 +251,10 @@ class Writer(Reader):
             if not FORK_GUARD.acquire(blocking=False):
                 return
             FORK_GUARD.release()
-        self.close()
+        # Nobody misses the writes to a file that was deleted with its temporary directory.
+        path = self.image.file.path
+        with nullcontext() if path and os.path.exists(path) else suppress(MismatchError):
+            self.close()
 
     def _live_memories(self) -> list[LiveMemory]:
         return [memory for family in self._families.values() for memory in family.values()]
@@ -288,6 +293,7 @@ class Writer(Reader):
             with uninterrupted():
                 self._merge(draft)
             return True
+        self.journal.check_name()
         if draft.explicit:
             new = [
                 k for k, extent in draft.extents.assigned().items() if extent.start in draft.born

@@ -8,7 +8,6 @@ number that is not in use, under an index that states that number, and then move
 import errno
 import itertools
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -17,7 +16,7 @@ from mmstore.formats.tensorflow.paths import DATA, INDEX, data_path, is_table
 from mmstore.formats.tensorflow.writer import Writer
 from mmstore.memory.files import Directory, File, naming
 from mmstore.memory.locks import NO_LOCKS
-from mmstore.memory.replacing import NO_LINKS, Replacement, lock_path
+from mmstore.memory.replacing import NO_LINKS, Replacement, inherit_permissions, lock_path
 
 
 def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:
@@ -38,8 +37,7 @@ def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:
         first = data_path(stem, 0, shards)
         data = stack.enter_context(Replacement(data_path(prefix, 0, shards)))
         for name in old[:1]:  # a private checkpoint stays private
-            with suppress(FileNotFoundError, PermissionError):
-                os.fchmod(data.file.fd, stat.S_IMODE(os.stat(os.path.join(folder, name)).st_mode))
+            inherit_permissions(data.file.fd, os.path.join(folder, name))
         writer.write_data(data.file)
         # All is written before any name changes, so that a full disk changes nothing.
         indexes = {}
