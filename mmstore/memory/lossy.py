@@ -1,6 +1,7 @@
 """Refusing a cast that would do more than round one floating type to another."""
 
 import functools
+import importlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import numpy as np
 from mmstore.errors import MismatchError
 from mmstore.kernels.casts import cast
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array, DType, dtype_name, is_float, native_order
+from mmstore.layout.dtypes import Array, DType, dtype_name, is_extended, is_float, native_order
+from mmstore.layout.geometry import is_dense
 from mmstore.memory.boxes import BOX_BYTES, gather, logical_size
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import converted
@@ -17,10 +19,10 @@ from mmstore.memory.cutting import Box, compact_boxes
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.indexing import subview
 from mmstore.memory.reading import listing
-from mmstore.memory.view import CPU, Memory, View
+from mmstore.memory.view import CPU, View
 from mmstore.memory.workers import run_all, threads_for
 
-_PART = 2 << 20  # bytes that are still in the cache when they are looked at
+_PART = 1 << 20  # bytes that are still in the cache when they are looked at
 _STEP = 1 << 16  # values compared at a time, since each takes several float64 temporaries
 _DOUBLE = np.dtype(np.float64)
 _INTO = "Give the target a dtype that holds it, or cast on purpose with mmstore.repack"
@@ -41,7 +43,7 @@ def check_casts(where: str, casts: Iterable[Cast], remedy: str = _INTO) -> None:
     The sources must have been fetched. One is read, a part at a time, only if `may_lose` says so.
     """
     risky = [
-        Cast(name, _unexpanded(source), dtype)
+        Cast(name, _compact(source), dtype)
         for name, source, dtype in casts
         if source.desc.dtype != dtype and may_lose(source.desc.dtype, dtype)
     ]
@@ -60,11 +62,13 @@ def check_casts(where: str, casts: Iterable[Cast], remedy: str = _INTO) -> None:
     jobs: list[tuple[int, Sequence[Box]]] = []
     for index, (_, source, _) in enumerate(risky):
         if source.memory.device != CPU:  # only the caller's thread knows the caller's stream
-            scan((index, list(compact_boxes([source.desc], BOX_BYTES))))
+            scan((index, _boxes(source.desc, BOX_BYTES)))
         elif isinstance(source.memory, Decoded):  # out of order, a decoder may start again
-            jobs.append((index, list(compact_boxes([source.desc], BOX_BYTES))))
+            jobs.append((index, _boxes(source.desc, BOX_BYTES)))
+        elif source.desc.nbytes <= _PART:  # threads would only take turns at the Python
+            scan((index, _boxes(source.desc, _PART)))
         else:
-            jobs += [(index, [box]) for box in compact_boxes([source.desc], _PART)]
+            jobs += [(index, [box]) for box in _boxes(source.desc, _PART)]
     if jobs:
         run_all(lambda: scan, jobs, threads_for(sum([logical_size(c.source.desc) for c in risky])))
     if found:
@@ -103,34 +107,57 @@ def may_lose(old: DType, new: DType) -> bool:
     return bool(_lost(np.array([0, largest, -largest, np.inf, np.nan], old), new).any())
 
 
-def _unexpanded(view: View) -> View:
-    """Return `view` with one index for each broadcast axis, which a few bytes can make endless."""
+def _compact(view: View) -> View:
+    """Return a view of the same values in any order, which is a vector if they have no gaps."""
     desc = view.desc
-    if desc.blocks or all(desc.strides):
+    if desc.blocks or not desc.nbytes:
         return view
-    cuts = [
-        range(n if step else min(n, 1)) for n, step in zip(desc.shape, desc.strides, strict=True)
-    ]
+    if is_dense(desc):
+        return View(_vector(desc.nbytes, desc.dtype), view.memory, view.offset)
+    # A broadcast axis, which a few bytes can make endless, has nothing new past its first index.
+    cuts = [range(n if step else 1) for n, step in zip(desc.shape, desc.strides, strict=True)]
     return subview(view, list(cuts)) or view
+
+
+@functools.lru_cache(256)
+def _vector(nbytes: int, dtype: DType) -> Desc:
+    return Desc(nbytes // dtype.itemsize, dtype)
+
+
+def _boxes(desc: Desc, limit: int) -> list[Box]:
+    if desc.layout is not None or len(desc.shape) != 1:
+        return list(compact_boxes([desc], limit))
+    (count,), step = desc.shape, limit // desc.dtype.itemsize
+    return [(range(start, min(start + step, count)),) for start in range(0, count, step)]
 
 
 def _read(view: View, box: Box) -> Array:
     """Return the values in a box, in any order and in this machine's byte order."""
     desc, memory = view.desc, view.memory
-    if memory.device == CPU and (type(memory) is not Memory or desc.blocks):
-        return gather(view, box)
-    part = view if tuple(map(len, box)) == desc.shape else subview(view, list(box))
-    assert part is not None
     if memory.device != CPU:
-        part = converted(part, Desc(part.desc.shape, desc.dtype))
-    return part.array().astype(native_order(desc.dtype), copy=False)
+        part = subview(view, list(box))
+        assert part is not None
+        return converted(part, Desc(part.desc.shape, native_order(desc.dtype))).array()
+    if desc.layout is not None or len(box) != 1:
+        return gather(view, box)
+    start, nbytes = (
+        view.offset + box[0].start * desc.dtype.itemsize,
+        len(box[0]) * desc.dtype.itemsize,
+    )
+    if (stored := memory.stored()) and not stored.shadowed:  # and so no page stays mapped
+        stored.source.read_into(data := np.empty(nbytes, np.uint8), stored.start + start)
+    else:
+        data = memory.data[start : start + nbytes]
+    return data.view(desc.dtype).astype(native_order(desc.dtype), copy=False)
 
 
 def _first_lost(values: Array, dtype: DType) -> list[Any]:
     """Return a value that does not survive as `dtype`, in a list that is otherwise empty."""
     values, dtype = values.ravel("K").view(_real(values.dtype)), _real(dtype)
-    if is_float(values.dtype) == is_float(dtype):
-        values = _ends(values)
+    if is_float(dtype) or not is_float(values.dtype):
+        low, high = _safe_range(dtype, rounding=is_float(values.dtype))
+        if all(low <= end <= high for end in _ends(values)):
+            return []
     for start in range(0, values.size, _STEP):
         part = values[start : start + _STEP]
         if (lost := _lost(part, dtype)).any():
@@ -138,21 +165,25 @@ def _first_lost(values: Array, dtype: DType) -> list[Any]:
     return []
 
 
-def _ends(values: Array) -> Array:
-    """Return those of `values` that are the first to leave another type's range.
-
-    Where an infinity or a NaN hides the finite ends, that takes all of them.
-    """
+def _ends(values: Array) -> list[Any]:
+    """Return a few values between which all lie, or some that include a NaN."""
     if not is_float(values.dtype) or values.itemsize > 2:
-        ends = np.array([values.min(), values.max()])
-    elif values.itemsize == 2:  # NumPy is slow to compare these, and their bits sort by magnitude
-        bits = values.view(np.uint16)
-        highest = values.view(np.int16).max().view(np.uint16)
-        ends = np.array([highest, bits.max(), bits.min()]).view(values.dtype)
-    else:
-        ends = np.flatnonzero(np.bincount(values.view(np.uint8))).astype(np.uint8)
-        return ends.view(values.dtype)
-    return ends if np.isfinite(ends).all() else values
+        return [values.min().item(), values.max().item()]
+    # NumPy is slow to compare these. Their bits sort by sign, and then by magnitude.
+    signed, bits = values.view(f"i{values.itemsize}"), values.view(f"u{values.itemsize}")
+    ends = np.array([signed.min(), signed.max()]).view(bits.dtype)
+    return list(np.array([*ends, bits.min(), bits.max()]).view(values.dtype).tolist())
+
+
+@functools.cache
+def _safe_range(dtype: DType, *, rounding: bool) -> tuple[float, float]:
+    """Return bounds within which `dtype` has every integer, or with `rounding` every float."""
+    if not is_float(dtype):
+        return _limits(dtype)
+    finfo = importlib.import_module("ml_dtypes").finfo if is_extended(dtype) else np.finfo
+    low, high = float(finfo(dtype).min), float(finfo(dtype).max)
+    whole = 2 ** (int(finfo(dtype).nmant) + 1)
+    return (low, high) if rounding else (max(low, -whole), min(high, whole))
 
 
 def _lost(values: Array, dtype: DType) -> Array:
