@@ -52,7 +52,8 @@ def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: in
             with Replacement(path, exclusive=mode != "w") as replacement:
                 desc, offset = _extend(replacement.file, desc, offset)
                 replacement.publish()
-                return Tensor(View(desc, MappedMemory(replacement.file, offset, desc.nbytes, mode)))
+                memory = MappedMemory(replacement.published(), offset, desc.nbytes, mode)
+                return Tensor(View(desc, memory))
         except FileExistsError:
             if mode != "a":
                 raise
@@ -71,8 +72,8 @@ def _map(file: File, desc: Desc | None, mode: str, offset: int) -> Tensor:
                 f"needs a file of {offset + desc.nbytes:,} bytes, but the file has {size:,}. "
                 "Check the shape, the dtype and the offset"
             )
-        if mode not in ("r", "c") and file.is_sparse():
-            file.reserve(offset, desc.nbytes)
+        if mode not in ("r", "c"):
+            (file.reserve_mapped if file.is_sparse() else file.unshare)(offset, desc.nbytes)
     return Tensor(View(desc, MappedMemory(file, offset, desc.nbytes, mode)))
 
 
@@ -107,7 +108,7 @@ def _extend(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     try:
         # The last byte first, so that another process never sees a size in between.
         file.reserve(max(0, offset + desc.nbytes - 1), min(1, offset + desc.nbytes))
-        file.reserve(offset, desc.nbytes)
+        file.reserve_mapped(offset, desc.nbytes)
         file.write(header, 0)
     except OSError:
         with suppress(OSError):

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import mmstore as mm
+from mmstore.memory import files
 from mmstore.testing import descs
 from tests.kernels import oracle
 from tests.memory.bits import assert_same, noise
@@ -147,12 +148,12 @@ def test_bad_arguments_change_nothing(raw, arguments, error):
 
 @pytest.mark.parametrize("mode", ["a", "w"])
 def test_a_full_disk_is_an_error_from_the_call(raw, monkeypatch, mode):
-    def reserve(fd, offset, nbytes, real=os.posix_fallocate):
+    def reserve(fd, mode, offset, nbytes, real=files.fallocate):
         if nbytes > 100:
             raise OSError(errno.ENOSPC, "No space left on device")
-        real(fd, offset, nbytes)
+        return real(fd, mode, offset, nbytes)
 
-    monkeypatch.setattr(os, "posix_fallocate", reserve)
+    monkeypatch.setattr(files, "fallocate", reserve)
     with pytest.raises(OSError, match=r"No space.*x\.bin"):
         mm.map_tensor(raw, mm.Desc(1000), mode, 8)
     assert raw.read_bytes() == b"abcdefgh"
