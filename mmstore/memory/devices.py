@@ -33,9 +33,9 @@ def gpu_index(device: str) -> int:
 
 def check_kernels() -> None:
     """Raise `DeviceError` unless layouts and dtypes can be changed on a GPU."""
-    from mmstore.memory.gpu.drivers import check_cupy
+    from mmstore.memory.gpu import drivers
 
-    check_cupy("changing a layout or a dtype on a GPU")
+    drivers.check_kernels("changing a layout or a dtype on a GPU")
 
 
 def unusable(device: object) -> DeviceError:

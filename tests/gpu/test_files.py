@@ -211,3 +211,12 @@ def test_extra_memory_does_not_grow_with_the_model(simulated, path):
 
 def test_the_slots_at_their_real_size_are_within_the_limit():
     assert 2 * slots.MAX_THREADS * (slots.SLOT + slots._SPARE) <= 256 << 20
+
+
+def test_bytes_between_views_do_not_reach_the_file(any_gpu, path):
+    table = torch.ones(1000, 10)
+    table[:, 9] = 1234.5
+    there = table.to("cuda")
+    mm.save({"x": there[:, 0:2], "y": there[:, 1:3]}, path)
+    assert np.float32(1234.5).tobytes() not in path.read_bytes()
+    assert_same(mm.load(path), {"x": table[:, 0:2], "y": table[:, 1:3]})

@@ -41,9 +41,9 @@ def as_cupy(view: View, dtype: DType | None = None) -> Any:
             f"CuPy cannot share the memory of {desc}: it is big-endian. "
             f"Copy it with mmstore.repack(tensor, dtype={dtype_name(desc.dtype)!r})"
         )
-    hand_over(memory)
+    owner = hand_over(memory)
     with scope(memory.index):
-        whole = cupy.cuda.UnownedMemory(view.address, desc.nbytes, memory, memory.index)
+        whole = cupy.cuda.UnownedMemory(view.address, desc.nbytes, owner, memory.index)
         pointer = cupy.cuda.MemoryPointer(whole, origin(desc) * width)
         strides = tuple([step * width for step in desc.strides])
         return cupy.ndarray(desc.shape, desc.dtype if dtype is None else dtype, pointer, strides)
@@ -96,11 +96,13 @@ def as_torch(view: View) -> Any:
     desc, memory = view.desc, on_gpu(view)
     check_shareable(desc, view.address)
     torch, dtype = check_torch(memory.device), torch_dtype(desc.dtype)
+    owners: list[object] = []
     with scope(memory.index):
         if not desc.nbytes:  # it has no address for torch to look up
             return torch.empty(desc.shape, dtype=dtype, device=memory.device)
-        flat = flat_torch(memory.index, view.address, desc.nbytes, memory)
-    hand_over(memory)  # only now, since torch has no current stream before its first tensor
+        flat = flat_torch(memory.index, view.address, desc.nbytes, owners)
+    # Only now, since torch has no current stream before its first tensor.
+    owners.append(hand_over(memory))
     return shaped_torch(desc, flat, dtype)
 
 

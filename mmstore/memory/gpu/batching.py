@@ -1,6 +1,5 @@
 """Batches with a GPU at either end: gathered on one, or sent to one a step ahead."""
 
-import contextvars
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,11 +10,12 @@ from mmstore.layout.dtypes import DTYPES, Array
 from mmstore.layout.geometry import strided
 from mmstore.memory.copying import converted
 from mmstore.memory.gpu.arrays import as_cupy, view_of_cupy
-from mmstore.memory.gpu.buffers import hand_over, on_gpu
-from mmstore.memory.gpu.drivers import check_cupy, scope
+from mmstore.memory.gpu.buffers import follow, on_gpu
+from mmstore.memory.gpu.drivers import check_cupy, check_kernels, scope
 from mmstore.memory.gpu.slots import Transfer, threads_for
 from mmstore.memory.gpu.uploading import upload_within
 from mmstore.memory.view import View, allocate
+from mmstore.memory.workers import delegated
 
 
 class Delivery(NamedTuple):
@@ -36,7 +36,7 @@ def prefetched(steps: Iterable[Sequence[Delivery]]) -> Iterator[list[View]]:
             threads = threads_for(sum([target.desc.nbytes for target in targets]))
             transfer = Transfer(map(on_gpu, targets), threads)
             work = functools.partial(_deliver, transfer, deliveries, targets, threads)
-            ready, coming = coming, helper.submit(contextvars.copy_context().run, work)
+            ready, coming = coming, helper.submit(delegated(work))
             if ready:
                 yield ready.result()
         if coming:
@@ -55,13 +55,14 @@ def _deliver(
 def gatherer(view: View, axis: int) -> Callable[[Array], View]:
     """Return the function that takes indices of `axis` from a view on a GPU, into new memory."""
     cupy, dtype, memory = check_cupy("taking batches from a GPU"), view.desc.dtype, on_gpu(view)
+    check_kernels("taking batches from a GPU")
     if view.desc.blocks or not dtype.isnative:
         dtype = dtype.newbyteorder("=")
         view = converted(view, Desc(view.desc.shape, dtype), memory.device)
     array = as_cupy(view, DTYPES.get(f"uint{8 * dtype.itemsize}"))  # CuPy lacks some dtypes
 
     def take(indices: Array) -> View:
-        hand_over(on_gpu(view))
+        follow(on_gpu(view))
         with scope(memory.index):
             taken = view_of_cupy(array.take(cupy.asarray(indices), axis))
         return taken._replace(desc=strided(taken.desc.shape, dtype, taken.desc.strides))

@@ -1,8 +1,10 @@
 """`DeviceMemory`: bytes on a GPU, and the streams that may be working on them."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from mmstore.errors import DeviceError
@@ -10,7 +12,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
 from mmstore.memory.devices import gpu_index
-from mmstore.memory.gpu.drivers import Driver, Stream, caller_streams, scope
+from mmstore.memory.gpu.drivers import Driver, Stream, caller_streams, driver, scope, stream_getters
 from mmstore.memory.view import Memory, View
 
 
@@ -85,10 +87,47 @@ def in_callers_order(memories: list[DeviceMemory]) -> Iterator[tuple[Driver, Str
                 cuda.wait(other, cuda.mark(main))
 
 
-def hand_over(memory: DeviceMemory) -> None:
+def follow(memory: DeviceMemory) -> None:
     """Make the caller's streams follow those that `memory` was made on, and each other."""
     with in_callers_order([memory]):
         pass
+
+
+class _Loan:
+    """What keeps `DeviceMemory` alive for an array of another framework."""
+
+    __slots__ = ("__weakref__",)
+
+
+def hand_over(memory: DeviceMemory) -> object:
+    """Make `memory` ready for the caller's streams, and return the owner for an array over it.
+
+    A pool gives a dropped block to its next caller at once, in the order of the one stream that
+    it was allocated on. So when the owner goes, that stream is made to wait for the borrower's:
+    those that are current now, and those that are then.
+    """
+    follow(memory)
+    loan, getters = _Loan(), stream_getters(memory.index)
+    used = [current() for current in getters]
+    weakref.finalize(loan, _take_back, memory, driver(), used, getters, os.getpid()).atexit = False
+    return loan
+
+
+def _take_back(
+    memory: DeviceMemory,
+    cuda: Driver,
+    used: list[Stream],
+    getters: list[Callable[[], Stream]],
+    process: int,
+) -> None:
+    if os.getpid() != process:  # a forked child can make no CUDA call
+        return
+    with suppress(RuntimeError):  # a GPU that has failed says so at the next call
+        streams = {*used, *[current() for current in getters]}
+        if pairs := [(home, other) for home in memory.streams for other in streams - {home}]:
+            with cuda.selected(memory.index):
+                for home, other in pairs:
+                    cuda.wait(home, cuda.mark(other))
 
 
 def allocate(desc: Desc, device: str, *, zeroed: bool = False) -> View:

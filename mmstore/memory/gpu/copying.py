@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from mmstore.layout.geometry import packed
+from mmstore.layout.geometry import is_dense, origin, packed
 from mmstore.memory.copying import is_byte_copy
 from mmstore.memory.cutting import SLAB, pieces
+from mmstore.memory.devices import gpu_index
 from mmstore.memory.gpu.buffers import in_callers_order, on_gpu
 from mmstore.memory.gpu.downloading import download
-from mmstore.memory.gpu.drivers import driver
+from mmstore.memory.gpu.drivers import check_kernels, has_kernels, torch_driver
 from mmstore.memory.gpu.uploading import upload
 from mmstore.memory.view import CPU, View, allocate
 
@@ -21,17 +22,30 @@ def copy_all(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> 
     routes: dict[tuple[str, str], list[tuple[View, View]]] = defaultdict(list)
     for source, target in pairs:
         if target.desc.nbytes:
+            _check(source, target)
             routes[source.memory.device, target.memory.device].append((source, target))
     for (start, end), routed in routes.items():
         if start == CPU:
             upload(routed, scale)
         elif end == CPU:
             download(routed, scale)
-        elif start == end and (driver().has_kernels or all(map(_is_plain, routed))):
+        elif start == end and (all(map(_is_plain, routed)) or has_kernels(gpu_index(end))):
             _within_one(routed, scale)
         else:
             for source, target in routed:
                 _through_host(source, target, scale)
+
+
+def _check(source: View, target: View) -> None:
+    """Refuse, before any target has changed, what the host and torch cannot do for a kernel."""
+    if _is_plain((source, target)):
+        return
+    for view in (source, target):
+        if view.memory.device != CPU and not has_kernels(on_gpu(view).index):
+            desc = view.desc
+            is_packed = is_dense(desc) and desc == packed(desc)
+            if not (is_packed or (not desc.blocks and not origin(desc) and torch_driver())):
+                check_kernels(f"copying {source.desc} to {target.desc} on a GPU")
 
 
 def _is_plain(pair: tuple[View, View]) -> bool:

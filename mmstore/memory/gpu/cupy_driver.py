@@ -15,7 +15,7 @@ from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import padding_key
-from mmstore.memory.gpu.drivers import INSTALL, Stream
+from mmstore.memory.gpu.drivers import INSTALL, Stream, torch_driver
 from mmstore.memory.view import Loan, address
 
 _runtime = cupy.cuda.runtime
@@ -34,7 +34,21 @@ class _Bound(NamedTuple):
 class Driver:
     """See `drivers.Driver`."""
 
-    has_kernels = True
+    def why_no_kernels(self) -> str | None:
+        return self._obstacle
+
+    @functools.cached_property
+    def _obstacle(self) -> str | None:
+        """Found out with a kernel of its own, so that no transfer has to stop half way."""
+        from mmstore.kernels.cuda.program import Cast
+
+        try:
+            _kernel(Cast.move(4).code("elements"), self.current())
+        except DeviceError as error:
+            if "out of memory" in str(error).lower():  # which may pass
+                raise
+            return f"needs CuPy to compile a kernel, but {error}"
+        return None
 
     def count(self) -> int:
         try:
@@ -105,11 +119,24 @@ class Driver:
     def repack(
         self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: float | None
     ) -> None:
+        if self._obstacle:
+            self._repack_with_torch(stream, old, source, new, target, scale)
+            return
         fine_print = padding_key(new), repr(scale)  # equal scales may differ in their sign
         plan = _plan(self, stream.index, old, new, scale, source % 16, target % 16, fine_print)
         for kernel, grid, block, shared, table, params in plan:
             arguments = np.uint64(source), np.uint64(target), np.uint64(table.ptr), params
             kernel(grid, block, arguments, shared_mem=shared, stream=stream)
+
+    def _repack_with_torch(
+        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: float | None
+    ) -> None:
+        if not (plain := torch_driver()):
+            raise DeviceError(f"repacking {old} as {new} on a GPU {self._obstacle}")
+        current = sys.modules["torch"].cuda.current_stream(stream.index)
+        self.wait(own := Stream(stream.index, current.cuda_stream, current), self.mark(stream))
+        plain.repack(own, old, source, new, target, scale)
+        self.wait(stream, self.mark(own))
 
 
 def _claim(allocator: Callable[[int], Any], nbytes: int) -> Any:
@@ -160,7 +187,7 @@ def _kernel(code: str, index: int) -> Any:
     kernel = cupy.RawKernel(code, ENTRY, options=OPTIONS)
     try:
         kernel.compile()
-    except (cupy.cuda.compiler.CompileException, RuntimeError) as error:
+    except Exception as error:  # NVRTC, its loader and the disk cache each have their own
         raise DeviceError(
             f"the repack kernel does not compile for cuda:{index}. It needs compute capability 7.5 "
             f"or later, CUDA's headers and an NVRTC that knows the card; {INSTALL} ({error})"

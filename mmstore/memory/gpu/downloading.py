@@ -9,7 +9,7 @@ import numpy as np
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
-from mmstore.memory.copying import copy
+from mmstore.memory.copying import copy, is_byte_copy
 from mmstore.memory.cutting import pieces
 from mmstore.memory.files import round_up
 from mmstore.memory.gpu import slots
@@ -39,7 +39,8 @@ def download(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> 
                     copy(View(part.form, Memory(slot.data), at), part.target)
 
         plain = [(source, View(target.desc, Memory(target.bytes()))) for source, target in pairs]
-        as_source = not transfer.has_kernels
+        is_plain = all(is_byte_copy(source.desc, target.desc) for source, target in pairs)
+        as_source = not (is_plain or transfer.has_kernels)
         cut = (part for pair in plain for part in parts(*pair, slots.SLOT, as_source=as_source))
         run_all(lambda: work, _chunks(cut), threads)
 
@@ -82,6 +83,9 @@ class Outflow(Transfer):
 
     def slabs(self, bundle: Bundle) -> Iterator[Array | Pending]:
         """Yield what `bundle.slabs` does, leaving on the GPU all that can be fetched in ranges."""
+        if bundle.has_gaps():  # which only the host zeroes
+            yield from bundle.slabs()
+            return
         if bundle.is_verbatim():
             source = bundle.source.flat()
             yield Pending(source, source.desc, range(bundle.nbytes))

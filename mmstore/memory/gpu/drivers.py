@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -13,6 +13,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 
 INSTALL = "install mmstore's extra 'cuda12' or 'cuda13', whichever matches the CUDA version"
+NO_CUPY = f"needs CuPy, which is missing or finds no GPU; {INSTALL}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +28,8 @@ class Stream:
 class Driver(Protocol):
     """CUDA, as seen from the current device. Work that is given a stream only joins its queue."""
 
-    has_kernels: bool
+    def why_no_kernels(self) -> str | None:
+        """Return the cause and the remedy if `repack` can only change strides."""
 
     def count(self) -> int:
         """Return the number of GPUs."""
@@ -82,14 +84,19 @@ class Driver(Protocol):
 
 @functools.cache
 def cupy_driver() -> Driver | None:
-    """Return the driver that has kernels, if CuPy is installed and finds a GPU."""
+    """Return CuPy's driver, if CuPy is installed and finds a GPU."""
     return _working("cupy")
+
+
+def torch_driver() -> Driver | None:
+    """Return torch's driver, if torch is installed and finds a GPU."""
+    return _working("torch")
 
 
 @functools.cache
 def driver() -> Driver:
     """Return the best driver, or raise `DeviceError`."""
-    if found := cupy_driver() or _working("torch"):
+    if found := cupy_driver() or torch_driver():
         return found
     raise DeviceError(
         "device 'cuda' cannot be used: neither CuPy nor torch finds a GPU. "
@@ -100,21 +107,28 @@ def driver() -> Driver:
 def _working(package: str) -> Driver | None:
     try:
         importlib.import_module(package)
-    except ImportError:
+    except (ImportError, OSError, RuntimeError):  # the last two from one that lacks a library
         return None
     found: Driver = importlib.import_module(f"mmstore.memory.gpu.{package}_driver").Driver()
     return found if found.count() else None
 
 
-def needs_cupy(what: str) -> DeviceError:
-    """Return the error for something that torch's own copies cannot do."""
-    return DeviceError(f"{what} needs CuPy, which is missing or finds no GPU; {INSTALL}")
+def has_kernels(index: int | None = None) -> bool:
+    """Return whether GPUs can repack. Ask only if it matters: the first answer compiles one."""
+    with scope(check_index(index)) as cuda:
+        return cuda.why_no_kernels() is None
+
+
+def check_kernels(what: str) -> None:
+    """Raise `DeviceError` for `what` unless GPUs can repack."""
+    if not has_kernels():
+        raise DeviceError(f"{what} {driver().why_no_kernels()}")
 
 
 def check_cupy(what: str) -> Any:
     """Return the CuPy module, or raise `DeviceError` for `what`."""
     if not cupy_driver():
-        raise needs_cupy(what)
+        raise DeviceError(f"{what} {NO_CUPY}")
     return sys.modules["cupy"]
 
 
@@ -132,14 +146,19 @@ def check_index(index: int | None) -> int:
 
 def caller_streams(index: int) -> tuple[Stream, ...]:
     """Return the streams on which torch and CuPy would now put this thread's work."""
-    streams = []
+    return tuple(dict.fromkeys([current() for current in stream_getters(index)]))
+
+
+def stream_getters(index: int) -> list[Callable[[], Stream]]:
+    """Return for each of torch and CuPy, if it is in use, the call that gives its stream."""
+    getters: list[Callable[[], Stream]] = []
     if torch := _started_torch():
-        current = torch.cuda.current_stream(index)
-        streams.append(Stream(index, current.cuda_stream, current))
+        of_torch = torch.cuda.current_stream
+        getters.append(lambda: Stream(index, (stream := of_torch(index)).cuda_stream, stream))
     if cupy_driver():
-        current = sys.modules["cupy"].cuda.get_current_stream(index)
-        streams.append(Stream(index, current.ptr, current))
-    return tuple(dict.fromkeys(streams))
+        of_cupy = sys.modules["cupy"].cuda.get_current_stream
+        getters.append(lambda: Stream(index, (stream := of_cupy(index)).ptr, stream))
+    return getters
 
 
 def _started_torch() -> Any:

@@ -14,7 +14,7 @@ from mmstore.memory import workers
 from mmstore.memory.copying import is_byte_copy
 from mmstore.memory.files import PAGE
 from mmstore.memory.gpu.buffers import DeviceMemory, on_gpu, streams_of
-from mmstore.memory.gpu.drivers import Driver, Stream, driver, scope
+from mmstore.memory.gpu.drivers import Driver, Stream, has_kernels, scope
 from mmstore.memory.view import View, address
 
 SLOT = workers.CHUNK  # bytes of data in one. With 1 MiB, threads mostly wait for the GIL
@@ -88,7 +88,6 @@ class Transfer:
 
     def __init__(self, memories: Iterable[DeviceMemory], threads: int) -> None:
         memories = list(memories)
-        self.has_kernels = driver().has_kernels
         self._wanted = 2 * threads  # a thread fills one while another crosses the bus
         self._used: set[Stream] = set()
         self._marks: dict[int, list[Any]] = {}
@@ -100,6 +99,11 @@ class Transfer:
             ]
             with scope(index) as cuda:
                 self._marks[index] = list(map(cuda.mark, streams_of(index, busy) if busy else ()))
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether the GPUs convert, and not the host."""
+        return has_kernels(min(self._marks))
 
     def __enter__(self) -> Self:
         return self
@@ -147,7 +151,7 @@ class Transfer:
 
     def _is_verbatim(self, old: Desc, new: Desc) -> bool:
         # Without kernels the host converts, and it has zeroed the padding or will.
-        return is_byte_copy(old, new) if self.has_kernels else old == new and is_dense(new)
+        return is_byte_copy(old, new) or (old == new and is_dense(new) and not self.has_kernels)
 
     def _stream(self, cuda: Driver, slot: Slot, index: int) -> Stream:
         stream = slot.stream(cuda, index)

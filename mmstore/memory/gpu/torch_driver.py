@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 
+from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import origin
 from mmstore.memory.gpu.arrays import flat_torch, shaped_torch
-from mmstore.memory.gpu.drivers import Stream, needs_cupy
+from mmstore.memory.gpu.drivers import NO_CUPY, Stream, driver
 from mmstore.memory.view import bytes_at
 
 
 class Driver:
     """See `drivers.Driver`."""
 
-    has_kernels = False
+    def why_no_kernels(self) -> str | None:
+        return NO_CUPY
 
     def count(self) -> int:
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -77,7 +79,7 @@ class Driver:
     ) -> None:
         is_strided = not (old.blocks or new.blocks or origin(old) or origin(new))
         if not is_strided or old.dtype != new.dtype or scale is not None:
-            raise needs_cupy(f"repacking {old} as {new} on a GPU")
+            raise DeviceError(f"repacking {old} as {new} on a GPU {driver().why_no_kernels()}")
         # As integers, so that every bit is kept whatever torch makes of the dtype.
         bits = torch.complex128 if old.dtype.itemsize == 16 else _INTEGERS[old.dtype.itemsize]
         read, write = (

@@ -10,7 +10,7 @@ from mmstore.memory.copying import copy, is_byte_copy
 from mmstore.memory.files import PAGE, round_up
 from mmstore.memory.gpu import slots
 from mmstore.memory.gpu.buffers import on_gpu
-from mmstore.memory.gpu.drivers import driver
+from mmstore.memory.gpu.drivers import has_kernels
 from mmstore.memory.gpu.parts import Part, is_elementwise, parts
 from mmstore.memory.gpu.slots import Slot, Transfer, check_fits
 from mmstore.memory.uncached import PageReader, page_offset
@@ -43,8 +43,9 @@ def is_checked_on_the_way(source: View, target: Desc) -> bool:
         return False
     is_whole = old.nbytes == source.memory.nbytes
     fits = stored.block <= slots.SLOT and not stored.block % old.dtype.itemsize
-    is_as_stored = is_elementwise if driver().has_kernels else is_byte_copy
-    return is_whole and fits and is_as_stored(old, target)
+    if not (is_whole and fits):
+        return False
+    return is_byte_copy(old, target) or (is_elementwise(old, target) and has_kernels())
 
 
 def upload(
@@ -83,7 +84,7 @@ def upload_within(
                 if expected and xxhash.xxh3_64_hexdigest(data[at : at + nbytes]) != expected:
                     damaged.add(source)
 
-    pieces = _pieces(pairs, transfer.has_kernels, scale, verify)
+    pieces = _pieces(pairs, transfer, scale, verify)
     run_all(lambda: work, _chunks(pieces), threads)
     return damaged
 
@@ -105,7 +106,7 @@ def _readable(view: View) -> Stored | None:
 
 
 def _pieces(
-    pairs: Iterable[tuple[View, View]], has_kernels: bool, scale: float | None, verify: bool
+    pairs: Iterable[tuple[View, View]], transfer: Transfer, scale: float | None, verify: bool
 ) -> Iterator[_Piece]:
     """Yield the pieces of all sources, in the order of their files."""
     located = [(_readable(source), source, target) for source, target in pairs]
@@ -114,7 +115,8 @@ def _pieces(
         memory, (file, start) = source.memory, stored[:2] if stored else (None, 0)
         checked = stored if verify and is_checked_on_the_way(source, target.desc) else None
         limit = checked.block if checked else slots.SLOT
-        if stored and scale is None and is_byte_copy(source.desc, target.desc):
+        is_plain = scale is None and is_byte_copy(source.desc, target.desc)
+        if stored and is_plain:
             index, base, stop = on_gpu(target).index, target.address - source.offset, source.stop
             for at in range(source.offset, stop, limit):
                 expected, size = checked.sums[at // limit] if checked else None, stop - at
@@ -122,9 +124,10 @@ def _pieces(
                     memory, min(size, limit), file, start + at, expected, (index, base + at)
                 )
             continue
-        for part in parts(source, target, limit, as_source=has_kernels):
+        as_source = is_plain or transfer.has_kernels
+        for part in parts(source, target, limit, as_source=as_source):
             is_as_stored, at = part.source.desc == check_fits(part.form), part.source.offset
-            if not has_kernels:  # nothing after the host will zero the padding
+            if not as_source:  # nothing after the host will zero the padding
                 is_as_stored = is_byte_copy(part.source.desc, part.form)
             expected, size = checked.sums[at // limit] if checked else None, part.form.nbytes
             yield _Piece(memory, size, file if is_as_stored else None, start + at, expected, part)
