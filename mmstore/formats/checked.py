@@ -1,14 +1,17 @@
-"""Memory for which a foreign format has a checksum of its own."""
+"""Memory for which a foreign format has a check of its own."""
 
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
 
+from mmstore.errors import UnsupportedError
+from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
+from mmstore.memory.contents import Item
 from mmstore.memory.decoded import Decoded
 from mmstore.memory.images import Image, ImageMemory
-from mmstore.memory.view import Readable
+from mmstore.memory.view import Readable, View
 
 # Says whether the checksum holds, if there is one. It reads the file, and so no private change.
 Test: TypeAlias = Callable[[], bool | None]
@@ -40,6 +43,18 @@ class CheckedDecoded(Decoded):
 
     def check(self) -> bool | None:
         return self._test()
+
+
+def refused(file: str, desc: Desc, cause: str) -> Item:
+    """Return what stands for an array that cannot be read, and raises `cause` when it is used.
+
+    So it is listed, the rest of the file can be read, and no copy passes over it in silence.
+    """
+
+    def refuse(*_: object) -> None:
+        raise UnsupportedError(cause)
+
+    return Item(View(desc, CheckedDecoded(file, desc.nbytes, "r", refuse, refuse)))
 
 
 def read_pieces(source: Readable, start: int, nbytes: int) -> Iterator[Array]:

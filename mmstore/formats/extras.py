@@ -2,26 +2,31 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import msgspec
 import numpy as np
 
-from mmstore.errors import FormatError, LayoutError, UnsupportedError
-from mmstore.formats.base import LazyItems, lazy_items
+from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError
+from mmstore.formats.base import lazy_items
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DTYPES, DType, dtype_name
+from mmstore.layout.dtypes import DTYPES, Array, DType, dtype_name
 from mmstore.layout.geometry import strided
+from mmstore.memory.atoms import Atom
 from mmstore.memory.contents import FLAT, Contents, Item
 from mmstore.memory.decoded import Decoded
-from mmstore.memory.reading import listing, warn
+from mmstore.memory.reading import Incoming, listing, warn
 from mmstore.memory.streaming import Streamed, file_bundles
-from mmstore.memory.structure import Node, Ref, is_mapping, references
+from mmstore.memory.structure import Node, Pairs, Path, Ref, is_mapping, label, parts, references
 from mmstore.memory.ties import Member
 from mmstore.memory.view import View
+from mmstore.memory.workers import CHUNK
 from mmstore.native.records import check_size
 
 _VERSION = 1
+# Stands in the structure for a top-level value that the format holds under the same key.
+ELSEWHERE = Atom("opaque", "value that is a member of the file")
 
 
 class _Tie(msgspec.Struct, array_like=True, frozen=True):
@@ -64,6 +69,7 @@ class _Extras(msgspec.Struct, omit_defaults=True):
     inline: dict[str, _Inline] = {}
 
 
+NO_EXTRAS = msgspec.json.encode(_Extras(_VERSION))
 _DECODER = msgspec.json.Decoder(_Extras)
 
 
@@ -116,14 +122,26 @@ def is_extras(text: str) -> bool:
     return text.startswith('{"version":')
 
 
+def has_ties(text: str) -> bool:
+    """Return whether `apply_extras` may have to read tensors for this metadata."""
+    return '"tie":[' in text
+
+
 def apply_extras(
-    contents: Contents, text: str | bytes, *, ties: bool = True, mode: str = "r"
+    contents: Contents,
+    text: str | bytes,
+    *,
+    texts: Mapping[str, Node] | None = None,
+    ties: bool = True,
+    mode: str = "r",
 ) -> Contents:
     """Return `contents` as it was before the export that `text` describes.
 
-    Another program may have changed the tensors since and kept the text. A structure that no
-    longer fits is dropped with a warning. Without `ties`, each name keeps its own bytes.
-    `mode` is that of the file, for the tensors that are in the text.
+    Another program may have changed the tensors since and kept the text. So a tie holds only if
+    both names still have the same bytes, which are read when the tied item is first asked for.
+    A structure that no longer fits gives way to a flat dict, with a warning.
+    `texts` are the file's members that are plain values. `mode` is that of the file, for the
+    tensors that are in the text.
     """
     try:
         extras = _DECODER.decode(text)
@@ -134,50 +152,94 @@ def apply_extras(
         raise UnsupportedError(
             f"{contents.name}: its mmstore metadata has version {extras.version}; upgrade mmstore"
         )
-    found, structure = contents.items, extras.structure
+    found = contents.items
     if extras.inline:
         inline = {name: _unfolded(contents, name, t, mode) for name, t in extras.inline.items()}
         joined = collections.ChainMap(inline, contents.items)
         found = lazy_items(dict.fromkeys([*found, *inline]), joined.__getitem__)
-    has_all = all(map(found.__contains__, placed))
-    if not has_all or (len(placed) < len(found) and not is_mapping(structure)):
-        warn(
-            f"{contents.name}: another program has added or removed tensors since mmstore wrote "
-            "it, so they come as a flat dict"
-        )
-        structure = FLAT
+    structure = _fitted(contents.name, extras.structure, placed, found, texts or {})
+    views_of = collections.defaultdict(list)
+    for name, entry in extras.tensors.items():
+        if ties and entry.tie and name in found and entry.tie.base in found:
+            views_of[entry.tie.base].append(name)
+
+    def own(name: str) -> View:
+        entry = extras.tensors.get(name)
+        return _retyped(found[name].view, entry.dtype) if entry else found[name].view
+
+    def viewed(name: str) -> View:
+        tie = extras.tensors[name].tie
+        return _tied(own(name), own(tie.base), tie) if tie and tie.base in views_of else own(name)
 
     def labelled(name: str) -> Item:
         item = found[name]
+        if (
+            name in views_of
+            and not isinstance(memory := item.view.memory, Incoming)
+            and not memory.why_read_only()
+        ):
+            for other in views_of[name]:  # now, since a private write would pass for an edit
+                view_of(other)
         if (entry := extras.tensors.get(name)) is None:
             return Item(item.view, extras.kind, extras.role, item.attrs)
-        view = _retyped(item.view, entry.dtype)
-        if ties and entry.tie and entry.tie.base in found:
-            base = extras.tensors.get(entry.tie.base, _Tensor())
-            view = _tied(view, _retyped(found[entry.tie.base].view, base.dtype), entry.tie)
         kind = extras.kind if entry.kind is msgspec.UNSET else entry.kind
-        return Item(view, kind, entry.role, {**item.attrs, **(entry.attrs or {})})
+        return Item(view_of(name), kind, entry.role, {**item.attrs, **(entry.attrs or {})})
 
+    view_of = functools.cache(viewed)
     first = [name for name in extras.order if name in found]
-    items = lazy_items(dict.fromkeys([*first, *found]) if first else found, labelled)
     attrs = {key: node for key, node in contents.attrs.items() if key not in extras.added}
     return dataclasses.replace(
         contents,
-        items=items if isinstance(contents.items, LazyItems) else dict(items),
+        items=lazy_items(dict.fromkeys([*first, *found]) if first else found, labelled),
         structure=structure,
         attrs={**extras.attrs, **attrs},
     )
 
 
-def add_texts(contents: Contents, texts: Mapping[str, Node]) -> list[str]:
-    """Put text that another program has added at an export's top, and return what has no place."""
-    if not (texts and is_mapping(top := contents.structure)):
-        return list(texts)
-    used = [*contents.items, *[key for key, _ in top.items]]
-    added = [(name, text) for name, text in texts.items() if name not in used]
-    tensors = [] if top.items else [(name, Ref(name)) for name in contents.items]
-    contents.structure = msgspec.structs.replace(top, items=[*top.items, *tensors, *added])
-    return [name for name in texts if name in used]
+def _fitted(
+    file: str, top: Node, placed: set[str], names: Collection[str], texts: Mapping[str, Node]
+) -> Node:
+    """Return the saved structure with all that the file has now, or else a flat dict of it."""
+    added = dict(texts)
+    if is_mapping(top):
+        pairs = [
+            (key, added.pop(key, node) if node == ELSEWHERE and type(key) is str else node)
+            for key, node in top.items
+        ]
+        top = msgspec.structs.replace(top, items=[pair for pair in pairs if pair[1] != ELSEWHERE])
+        used = {key for key, _ in top.items if type(key) is str}
+        homeless = [key for key in added if key in used or key in names]
+        homeless += [name for name in used if name in names and name not in placed]
+    else:
+        homeless = [*[name for name in names if name not in placed], *added]
+    lost = sorted([name for name in placed if name not in names])
+    if not (homeless or lost):
+        if not (added and is_mapping(top)):
+            return top
+        tensors = [] if top.items else [(name, Ref(name)) for name in names]
+        return msgspec.structs.replace(top, items=[*top.items, *tensors, *added.items()])
+    cause = f"has no place for {listing(homeless)}" if homeless else f"lacks {listing(lost)}"
+    warn(
+        f"{file}: another program has added or removed tensors since mmstore wrote it. What was "
+        f"saved {cause}, so the tensors and values come as a flat dict"
+    )
+    values = {key: node for key, node in [*plain_values(top), *added.items()] if key not in names}
+    if not values:
+        return FLAT
+    return Pairs("dict", [*[(name, Ref(name)) for name in names], *values.items()])
+
+
+def plain_values(node: Node, path: Path = ()) -> Iterator[tuple[str, Node]]:
+    """Yield the name and the node of each largest part of a structure that holds no tensor.
+
+    >>> list(plain_values(Pairs("dict", [("a", Pairs("dict", [("w", Ref("a/w")), ("n", 7)]))])))
+    [('a/n', 7)]
+    """
+    if references(node) or (is_mapping(node) and not path):
+        for key, part in parts(node, path).items():
+            yield from plain_values(part, (*path, key))
+    else:
+        yield label(path), node
 
 
 def _invalid(contents: Contents, cause: str) -> FormatError:
@@ -227,18 +289,41 @@ def _tie(member: Member, base: Member) -> _Tie | None:
 
 
 def _tied(own: View, base: View, tie: _Tie) -> View:
-    """Return `own` as a view of `base`, unless they have changed so that it cannot be one."""
-    if own.desc == base.desc and (tie.offset, tie.strides) == (0, Desc(own.desc.shape).strides):
+    """Return `own` as a view of `base`, unless they have changed so that it is not one."""
+    view = _part(own.desc, base, tie)
+    if view is not None and isinstance(own.memory, Incoming):
+        return view
+    try:
+        return view if view is not None and _is_equal(own, view) else own
+    except Error:  # which reading the one that is at fault will raise again
+        return own
+
+
+def _part(own: Desc, base: View, tie: _Tie) -> View | None:
+    if own == base.desc and (tie.offset, tie.strides) == (0, Desc(own.shape).strides):
         return base
     try:
-        desc = strided(own.desc.shape, own.desc.dtype, tie.strides)
+        desc = strided(own.shape, own.dtype, tie.strides)
     except LayoutError:
-        return own
+        return None
     offset = tie.offset * desc.dtype.itemsize
     fits = desc.dtype == base.desc.dtype and 0 <= offset <= base.desc.nbytes - desc.nbytes
-    return (
-        View(desc, base.memory, base.offset + offset) if fits and _is_row_major(base.desc) else own
-    )
+    is_view = fits and _is_row_major(base.desc)
+    return View(desc, base.memory, base.offset + offset) if is_view else None
+
+
+def _is_equal(own: View, other: View) -> bool:
+    """Return whether two views of one shape and dtype have the same bits."""
+    slabs = Streamed(other, own.desc, []).slabs()
+    theirs: Array = np.empty(0, np.uint8)
+    for ours in Streamed(own, own.desc, []).slabs():
+        while ours.size:
+            theirs = theirs if theirs.size else next(slabs)
+            count = min(ours.size, theirs.size, CHUNK)
+            if not np.array_equal(ours[:count], theirs[:count]):
+                return False
+            ours, theirs = ours[count:], theirs[count:]
+    return True
 
 
 def _retyped(view: View, name: str | None) -> View:

@@ -2,35 +2,39 @@
 
 import dataclasses
 import io
+import itertools
+import re
 import struct
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-import numpy as np
+import msgspec
 
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.formats import npy
-from mmstore.formats.base import Locate
-from mmstore.formats.extras import add_texts, apply_extras, encode_extras, is_extras
+from mmstore.formats.base import Locate, lazy_items
+from mmstore.formats.checked import PIECE, refused
+from mmstore.formats.extras import ELSEWHERE, apply_extras, encode_extras, is_extras
+from mmstore.formats.npz_text import FORMS, MAX_TEXT, read_text, written_texts
 from mmstore.formats.zips import Archive, Member
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array, DType, is_extended
+from mmstore.layout.dtypes import DType, as_dtype, is_extended
 from mmstore.memory.contents import Contents, Item
-from mmstore.memory.decoded import Decoded
 from mmstore.memory.files import Bytes, File
 from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.reading import listing, warn
 from mmstore.memory.streaming import Streamed
-from mmstore.memory.structure import Encoder, Node, Pairs, Ref
+from mmstore.memory.structure import Encoder, Node, Pairs, Ref, is_mapping
 from mmstore.memory.view import CACHE_LINE, View
 from mmstore.memory.writing import Writable
 from mmstore.native.records import MAX_MANIFEST
 
 # The extras go in the archive's comment, where NumPy does not see them, unless they are too long.
 _EXTRAS = "__mmstore__.json"
+_TRUE_NAME = b"mmstore:"  # starts the comment of a member that could not be called by its name
 _MAX_FIELD = 0xFFFF  # bytes in a comment or a name
 _MAX_PATH = 4096
-_MAX_TEXT = 16 << 20  # bytes in the arrays of text of one file, which become Python values
+# Where an underscore keeps a member inside the directory that the archive is unpacked in.
+_OUTSIDE = re.compile(r"\A(?=[/\\]|[A-Za-z]:[/\\])|(?<![^/\\])(?=\.\.(?:[/\\]|\Z))")
 _EMPTY = b"PK\x05\x06" + bytes(16)
 _LOCAL_HEADER = 30 + 20  # with the field that zip64 adds
 _PADDED = b"\x35\xd9"  # the number of the field that Android's zipalign pads with
@@ -41,87 +45,117 @@ def matches(head: bytes) -> bool:
     name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
     # The end of a very long name is not in `head`, and only a tensor's can be longer than a path.
     is_ours = name.endswith((b".npy", _EXTRAS.encode())) or len(name) > _MAX_PATH
+    is_ours = is_ours or head.startswith(_PADDED, 30 + len(name))
     return (head.startswith(b"PK\x03\x04") and is_ours) or head.startswith(_EMPTY)
 
 
 def read(source: Image, locate: Locate) -> tuple[Contents, int]:
-    """Return the arrays by name, and where the file ends. Arrays of text become plain values."""
+    """Return the arrays by name, and where the file ends. Other members become plain values."""
     archive = Archive(source)
     items: dict[str, Item] = {}
     parts: dict[str, Node] = {}
+    forms: list[tuple[Node, Node]] = []
     bits: dict[str, Item] = {}  # what each array of bare bytes is, unless the extras give its type
-    extras, others, room = archive.comment.decode(errors="replace"), [], _MAX_TEXT
+    extras, room = archive.comment.decode(errors="replace"), MAX_TEXT
     for path, member in archive.members.items():
         if path == _EXTRAS and member.size <= MAX_MANIFEST:
             extras = member.read_all().decode(errors="replace")
             continue
-        if not (path.endswith(".npy") and npy.matches(read_bytes(member, 0, min(6, member.size)))):
-            others.append(path)
+        if path.endswith("/") and not member.size:
             continue
-        name, header = path.removesuffix(".npy"), npy.parse_header(member)
-        dtype, parts[name] = header.dtype, Ref(name)
+        name = _name_of(path, member, archive)
+        parts[name] = Ref(name)
+        if not npy.matches(read_bytes(member, 0, min(6, member.size))):
+            if path.endswith(".npy"):
+                raise FormatError(f"{member.name} does not start as a .npy file. Save it again")
+            if member.size <= room:
+                parts[name], room = Encoder().encode(member.read_all()), room - member.size
+                forms.append((name, None))
+            else:
+                items[name] = _refused(member, f"bytes past the limit of {MAX_TEXT:,}")
+            continue
+        header = npy.parse_header(member)
+        dtype = header.dtype
         if not dtype.hasobject and header.start + header.nbytes != member.size:
             raise FormatError(
                 f"{member.name}: its header accounts for {header.start + header.nbytes:,} bytes, "
                 f"but it has {member.size:,}. Save it again"
             )
-        if dtype.kind in "SU" and (room := room - header.footprint) >= 0:
-            parts[name] = _text(member, header)
+        if dtype.kind in "SU" and header.footprint <= room:
+            (parts[name], form), room = read_text(member, header), room - header.footprint
+            forms += [(name, form)] if form else []
             continue
         if dtype.kind == "V" and dtype.names is None and dtype.itemsize in (1, 2):
-            bits[name] = _refused(member, dtype)
-            header = header._replace(dtype=np.dtype(f"u{dtype.itemsize}"))
+            bits[name] = _refused(member, _described(dtype))
+            header = header._replace(dtype=as_dtype(f"uint{8 * dtype.itemsize}"))
         try:
             desc = header.desc(member.name)
         except UnsupportedError:
-            items[name] = _refused(member, dtype)
+            items[name] = _refused(member, _described(dtype))
         else:
             items[name] = Item(View(desc, member.memory(header.start)))
         member.rewind()
-    if others:
-        warn(f"{source.name}: {listing(others)} is not a .npy file, and is left out")
-    contents = Contents(items, name=source.name)
-    texts = [name for name in parts if name not in items]
+    attrs = {FORMS: Pairs("dict", forms)} if forms else {}
+    saved = Contents(items, attrs=attrs, name=source.name)
+    texts = {name: part for name, part in parts.items() if name not in items}
     if is_extras(extras):
-        # If another program has replaced a member, tensors that were tied may differ by now.
-        ours = [_PADDED in m.extra for path, m in archive.members.items() if path != _EXTRAS]
-        contents = apply_extras(contents, extras, ties=all(ours))
-        if texts := add_texts(contents, {name: parts[name] for name in texts}):
-            warn(
-                f"{source.name}: what was saved has no place for {listing(texts)}, so the arrays "
-                "load as a flat dict, without the other values that were saved"
-            )
-    if texts:
-        contents.structure = Pairs("dict", list(parts.items()))
-    untyped = {n: i for n, i in bits.items() if not is_extended(contents.items[n].view.desc.dtype)}
-    return dataclasses.replace(contents, items={**contents.items, **untyped}), source.size()
+        saved = apply_extras(saved, extras, texts=texts)
+    elif texts:
+        saved.structure = Pairs("dict", list(parts.items()))
+
+    def typed(name: str) -> Item:
+        item = saved.items[name]
+        return item if is_extended(item.view.desc.dtype) else bits.get(name, item)
+
+    return dataclasses.replace(saved, items=lazy_items(saved.items, typed)), source.size()
+
+
+def _name_of(path: str, member: Member, archive: Archive) -> str:
+    if member.comment.startswith(_TRUE_NAME):
+        return member.comment.removeprefix(_TRUE_NAME).decode(errors="replace")
+    # As for NumPy, a member called "w" keeps that name from "w.npy".
+    stem = path.removesuffix(".npy")
+    return path if stem in archive.members and not stem.endswith(".npy") else stem
 
 
 def write(
-    contents: Contents,
-    target: Writable,
-    *,
-    layouts: Mapping[str, Desc] | None = None,
+    contents: Contents, target: Writable, *, layouts: Mapping[str, Desc] | None = None
 ) -> None:
     """Write each tensor uncompressed and aligned, so that it can be mapped."""
     descs = npy.written_descs(contents, layouts or {})
     headers = {name: npy.header_for(target.name, name, d, bits=True) for name, d in descs.items()}
     for name in descs:
-        if "\0" in name or len(name.encode()) + len(".npy") > _MAX_FIELD:
+        if not _is_storable(name):
             raise UnsupportedError(
                 f"{target.name}: a name in a zip archive has no NUL and at most {_MAX_FIELD:,} "
                 f"bytes, so tensor {name[:80]!r} needs another"
             )
+    texts = {key: text for key, text in written_texts(contents, descs).items() if _is_storable(key)}
+    names = [*descs, *texts]
+    if texts and is_mapping(top := contents.structure):
+        keys = [key for key, _ in top.items if type(key) is str and (key in descs or key in texts)]
+        names = keys if [key for key in keys if key in descs] == list(descs) else names
+        rest = [(k, ELSEWHERE if type(k) is str and k in texts else node) for k, node in top.items]
+        contents = dataclasses.replace(contents, structure=msgspec.structs.replace(top, items=rest))
     dtypes = {name: desc.dtype for name, desc in descs.items() if is_extended(desc.dtype)}
     extras = (encode_extras(contents, ordered=True, dtypes=dtypes) or "").encode()
+    entries = _entries({name: name in descs or texts[name].is_array for name in names})
+
+    def pieces(name: str) -> Iterator[bytes]:
+        if name in texts:
+            yield texts[name].data
+            return
+        yield headers[name]
+        for slab in Streamed(contents.items[name].view, descs[name], []).slabs():
+            # Summing a copy keeps the CRC true even if another thread changes the source.
+            yield from (slab[at : at + PIECE].tobytes() for at in range(0, slab.size, PIECE))
+
     sink = _Sink(target)
     archive = zipfile.ZipFile(sink, "w")
     try:
-        for name, desc in descs.items():
-            with archive.open(_aligned(name, sink.tell()), "w", force_zip64=True) as member:
-                member.write(headers[name])
-                for slab in Streamed(contents.items[name].view, desc, []).slabs():
-                    member.write(slab.data)
+        for name, entry in entries.items():
+            with archive.open(_aligned(entry, sink.tell()), "w", force_zip64=True) as member:
+                member.writelines(pieces(name))
         if len(extras) <= _MAX_FIELD:
             archive.comment = extras
         else:
@@ -131,6 +165,36 @@ def write(
         raise
     finally:
         archive.close()
+
+
+def _is_storable(name: str) -> bool:
+    size = len(name.encode()) + len(".npy")
+    # One that is changed also has to fit a comment, and may get a number.
+    room = _MAX_FIELD // 2 if _OUTSIDE.search(name) else _MAX_FIELD
+    return "\0" not in name and size <= room
+
+
+def _entries(is_array: Mapping[str, bool]) -> dict[str, zipfile.ZipInfo]:
+    """Return the entry for each name. NumPy finds it by that name, unless the name is unsafe.
+
+    >>> [e.filename for e in _entries(dict.fromkeys(["../a", "/b", "w", "w.npy"], True)).values()]
+    ['_../a.npy', '_/b.npy', 'w', 'w.npy.npy']
+    """
+    entries, taken = {}, {_EXTRAS}
+    for name in sorted(is_array, key=lambda name: bool(_OUTSIDE.search(name))):
+        stem = first = _OUTSIDE.sub("_", name)
+        for number in itertools.count(2):
+            # NumPy takes a key for a member's whole name first, so "w.npy" would give it "w".
+            is_bare = not is_array[name] or (f"{stem}.npy" in is_array and stem[-4:] != ".npy")
+            path = stem if is_bare else f"{stem}.npy"
+            keys = {path, path.removesuffix(".npy")}
+            if taken.isdisjoint(keys) and (is_array[name] or not path.endswith((".npy", "/"))):
+                break
+            stem = f"{first}~{number}"
+        taken |= keys
+        entries[name] = zipfile.ZipInfo(path)
+        entries[name].comment = b"" if stem == name else _TRUE_NAME + name.encode()
+    return {name: entries[name] for name in is_array}
 
 
 class _Sink(io.RawIOBase):
@@ -156,39 +220,20 @@ class _Sink(io.RawIOBase):
         return len(data)
 
 
-class _Refused(Decoded):
-    """An array that is not a tensor. It is refused only when it is used, so the others load."""
+def _described(dtype: DType) -> str:
+    if dtype.kind in "SU":
+        return f"text past the limit of {MAX_TEXT:,} bytes"
+    return "pickled objects, which could run code" if dtype.hasobject else f"dtype {dtype}"
 
-    def check(self) -> None:
-        self.try_decoding()
 
-
-def _refused(member: Member, dtype: DType) -> Item:
-    def refuse(out: Array, offset: int) -> None:
-        what = "pickled objects, which could run code" if dtype.hasobject else f"dtype {dtype}"
-        raise UnsupportedError(
-            f"{member.name} holds {what}, so it is not a tensor; leave it out with `select`"
-        )
-
+def _refused(member: Member, what: str) -> Item:
     member.rewind()
-    return Item(View(Desc(member.size, "uint8"), _Refused(member.name, member.size, "r", refuse)))
+    cause = f"{member.name} holds {what}, so it is not a tensor; leave it out with `select`"
+    return refused(member.name, Desc(member.size, "uint8"), cause)
 
 
-def _text(member: Member, header: npy.Header) -> Node:
-    data = member.read_all()
-    try:
-        # NumPy would make invalid strings of code points past Unicode's last.
-        if header.dtype.kind == "U":
-            codec = "utf-32-be" if header.dtype.byteorder == ">" else "utf-32-le"
-            data[header.start :].decode(codec, "surrogatepass")
-        return Encoder().encode(np.load(io.BytesIO(data)).tolist())
-    except ValueError as error:
-        raise FormatError(f"{member.name} is invalid: {error}. Save it again") from None
-
-
-def _aligned(name: str, at: int) -> zipfile.ZipInfo:
-    """Return the entry, to be written at `at`, whose data starts on a cache line."""
-    info = zipfile.ZipInfo(f"{name}.npy")
+def _aligned(info: zipfile.ZipInfo, at: int) -> zipfile.ZipInfo:
+    """Return the entry, to be written at `at`, padded so that its data starts on a cache line."""
     gap = -(at + _LOCAL_HEADER + len(info.filename.encode()) + 6) % CACHE_LINE
     info.extra = _PADDED + struct.pack("<2H", 2 + gap, CACHE_LINE) + bytes(gap)
     return info

@@ -1,6 +1,8 @@
 """The members of a zip archive as `Memory`: mapped if they are stored, else inflated on use."""
 
 import contextlib
+import io
+import shutil
 import struct
 import threading
 import zipfile
@@ -65,7 +67,7 @@ class Member:
     def __init__(self, image: Image, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
         self.name, self.size = f"{image.name}: member {info.filename!r}", info.file_size
         self.image, self._archive, self._info = image, archive, info
-        self.extra, self.crc = info.extra, info.CRC
+        self.comment, self.crc = info.comment, info.CRC
         self.is_stored = info.compress_type == zipfile.ZIP_STORED
         if info.flag_bits & _ENCRYPTED or info.compress_type not in (0, zipfile.ZIP_DEFLATED):
             raise UnsupportedError(
@@ -107,9 +109,14 @@ class Member:
 
     def read_all(self) -> bytes:
         """Return the bytes, checked."""
-        with _refusing(self.name):
+        # Not in one call, for which `zipfile` inflates a gigabyte whatever size the member states.
+        with _refusing(self.name), self._archive.open(self._info) as stream:
             self.rewind()
-            return self._archive.read(self._info)
+            whole = io.BytesIO()
+            shutil.copyfileobj(stream, whole, _PIECE)
+            if whole.tell() < self.size:
+                raise EOFError("it ends early")
+            return whole.getvalue()
 
     def rewind(self) -> None:
         """Free the state of the decompressor."""

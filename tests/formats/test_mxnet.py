@@ -233,10 +233,14 @@ def test_any_layout_is_written_row_major_and_cast(tmp_path):
 
 def test_what_is_lost_is_said_once(tmp_path):
     tied = np.ones(2)
-    value = {"n": {"a": tied, "b": tied}, "step": 3, "short": np.int16([-5])}
+    value = {"n": {"a": tied, "b": tied}, "short": np.int16([-5])}
     value["byte"] = np.array([0.375]).astype(ml_dtypes.float8_e4m3fn)
+    with pytest.raises(mm.UnsupportedError, match="would lose 'step', 'run'"):
+        mm.save({**value, "step": 0, "run": {"rate": [0.1]}}, tmp_path / "x.params")
+    assert not list(tmp_path.iterdir())
+    mm.save(value, tmp_path / "x.mms", attrs={"note": 1})
     with pytest.warns(RuntimeWarning) as caught:
-        mm.save(value, tmp_path / "x.params", attrs={"note": 1})
+        mm.transfer(tmp_path / "x.mms", tmp_path / "x.params")
     (message,) = [str(warning.message) for warning in caught]
     for part in ("nesting", "ties of 'n/b'", "dtypes of 'short', 'byte'", "attributes 'note'"):
         assert part in message

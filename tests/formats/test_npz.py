@@ -3,7 +3,9 @@
 import gzip
 import io
 import pickle
+import tracemalloc
 import zipfile
+from pathlib import PureWindowsPath
 
 import ml_dtypes
 import numpy as np
@@ -16,7 +18,7 @@ from tests.memory.streams import Trickle, saved, sources
 
 ARRAYS = {
     **{name: noise((2, 3), name) for name in NUMPY_DTYPES},
-    "é/../columns": np.asfortranarray(noise((3, 4, 2))),
+    "é/./columns": np.asfortranarray(noise((3, 4, 2))),
     "big": noise(5, ">f8"),
     "0-d": np.array(3),
     "empty": np.zeros((0, 2)),
@@ -122,12 +124,64 @@ def test_text_that_is_added_to_an_export_hides_nothing_of_it(file):
             assert_same(mm.load(file), {"0": half, "title": "run"})
 
 
-def test_a_member_that_is_no_array_is_reported(file):
-    np.savez(file, w=np.ones(1))
+TEXTS = {
+    "labels": np.array(["cat", "é", ""]),
+    "format": np.array(b"csr"),
+    "grid": np.array([["a", "b"], ["c", "d"]], ">U7"),
+    "none": np.zeros((0, 2), "S3"),
+}
+
+
+@WRITERS
+def test_text_and_other_members_are_copied_for_numpy(file, tmp_path, savez):
+    savez(file, **TEXTS, w=np.ones(1))
     with zipfile.ZipFile(file, "a") as archive:
-        archive.writestr("notes.txt", "hello")
-    with pytest.warns(RuntimeWarning, match=r"notes\.txt"):
-        assert list(mm.load(file)) == ["w"]
+        archive.writestr("notes.txt", b"hello\0")
+    mm.transfer(file, native := tmp_path / "between.mms")
+    for source in (file, native):
+        mm.transfer(source, copy := tmp_path / "copy.npz")
+        assert_same(mm.load(copy), mm.load(file))
+        old, new = np.load(file), np.load(copy)
+        assert list(new) == list(old) and new["notes.txt"] == mm.load(copy)["notes.txt"]
+        for name in [*TEXTS, "w"]:
+            np.testing.assert_array_equal(new[name], old[name], strict=True)
+
+
+def test_only_text_that_numpy_would_not_change_becomes_a_member(file):
+    exact = {"title": "run", "words": [[b"a"], [b"bc"]]}
+    rest = {"nul": "a\0", "mixed": ["a", b"b"], "ragged": ["a", ["b"]], "tuple": ("a",), "no": []}
+    mm.save(state := {**exact, **rest, "long": ["x" * 5000] + [""] * 5000, 1: "one"}, file)
+    assert {name: array.tolist() for name, array in np.load(file).items()} == exact
+    assert_same(mm.load(file), state)
+
+
+def test_no_name_leads_out_of_the_archive_or_to_another_array(file):
+    unsafe = ["../../up", "/abs", "a/../../b", "..", "..\\b", "C:/x", "\\x", "_../../up"]
+    safe = ["_/abs", "w", "w.npy", "a..b", "x:0", "__mmstore__.json.npy"]
+    names = [*unsafe, *safe, "v", "v.npy", "v.npy.npy", "__mmstore__.json"]
+    state = {name: np.array([index]) for index, name in enumerate(names)}
+    for order in (state, dict(reversed(state.items())), {"w": state["w"], **state}):
+        mm.save(whole := {**order, "../text": "a"}, file)
+        assert_same(mm.load(file), whole)
+        for member in map(PureWindowsPath, zipfile.ZipFile(file).namelist()):
+            assert ".." not in member.parts and not member.root
+        theirs = np.load(file)
+        assert_same({name: theirs[name] for name in safe}, {name: state[name] for name in safe})
+        assert len({theirs[key].tobytes() for key in theirs}) == len(whole)
+
+
+def test_a_member_is_not_inflated_past_the_size_that_it_states(file):
+    np.save(text := io.BytesIO(), "a")
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("t.npy", text.getvalue() + bytes(64 << 20))
+        archive.getinfo("t.npy").file_size = text.tell()
+    tracemalloc.start()
+    try:
+        with pytest.raises(mm.CorruptError):
+            mm.load(file)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_numpy_reads_what_is_written(file):
@@ -137,7 +191,7 @@ def test_numpy_reads_what_is_written(file):
     for source in (file, io.BytesIO(pipe.held)):
         loaded = dict(np.load(source))
         assert_same(loaded, state)
-        assert loaded["é/../columns"].flags.f_contiguous
+        assert loaded["é/./columns"].flags.f_contiguous
     assert_same(mm.load(pipe), state)
     assert not any(t.buffer.ctypes.data % 64 for t in mm.open(file).values() if t.desc.nbytes)
 
@@ -181,9 +235,11 @@ def test_a_npy_file_says_what_it_cannot_hold(tmp_path):
         mm.save(np.ones(2), file, dtype="bfloat16")
     with pytest.raises(mm.UnsupportedError, match="one tensor, and there are 2"):
         mm.save([np.ones(2), np.ones(2)], file)
+    with pytest.raises(mm.UnsupportedError, match="no attributes"):
+        mm.save(np.ones(2), file, attrs={"note": 1})
     assert not file.exists()
-    with pytest.warns(RuntimeWarning, match="structure around 'w' and the attributes 'note'"):
-        mm.save({"w": noise(2, "bfloat16")}, file, dtype="float32", attrs={"note": 1})
+    with pytest.warns(RuntimeWarning, match="structure around 'w'"):
+        mm.save({"w": noise(2, "bfloat16")}, file, dtype="float32")
     assert np.load(file).dtype == np.float32
 
 

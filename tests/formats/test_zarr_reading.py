@@ -74,9 +74,14 @@ def test_a_store_that_cannot_list_needs_consolidated_metadata(path, version):
     class Blind(zarr.storage.LocalStore):
         supports_listing = False
 
+    class NoIndexPages(zarr.storage.LocalStore):
+        def list_dir(self, prefix):
+            return super().list_dir("missing")
+
     expected = nest(path, version)
-    with pytest.raises(mm.UnsupportedError, match="consolidate"):
-        mm.load(Blind(path))
+    for store in (Blind(path), NoIndexPages(path)):
+        with pytest.raises(mm.UnsupportedError, match="consolidate"):
+            mm.load(store)
     zarr.consolidate_metadata(path)
     assert_same(mm.load(Blind(path)), expected)
     zarr.create_array(path / "z", data=VALUES, zarr_format=version)
@@ -152,10 +157,31 @@ def test_arrays_that_are_not_tensors_leave_the_rest_readable(path, version):
     group.create_array("when", data=np.array([1, 2], "M8[s]"))
     group.create_array("records", shape=(2,), dtype=[("a", "i4"), ("b", "f4")])
     group.create_array("corpus", shape=(10**7,), dtype=str)
-    with pytest.warns(RuntimeWarning, match="'corpus', 'records' left out"):
-        store = mm.open(path)
-    assert list(store) == ["when"] and store["when"].attrs["dtype"] == "datetime64[s]"
+    for name in ("corpus", "records"):
+        with pytest.raises(mm.UnsupportedError, match=f"'{name}'.*select"):
+            mm.load(path, select=name)
+    with pytest.raises(mm.UnsupportedError, match="not a tensor"):
+        mm.transfer(path, path.with_suffix(".mms"))
+    store = mm.open(path)
+    assert list(mm.load(path, select="when")) == ["when"] and not store.verify().damaged
+    assert store["when"].attrs["dtype"] == "datetime64[s]"
     assert_same(np.asarray(store["when"]), np.array([1, 2]))
+
+
+@versions
+@pytest.mark.filterwarnings("ignore:Numcodecs codecs")
+def test_a_codec_that_is_not_installed_is_no_damage(path, version, monkeypatch):
+    expected = nest(path, version)
+    if version == 2:
+        edit(path / "x/.zarray", compressor={"id": "pcodec"})
+    else:
+        edit(path / "x/zarr.json", codecs=[{"name": "numcodecs.pcodec", "configuration": {}}])
+    monkeypatch.delitem(numcodecs.registry.codec_registry, "pcodec", raising=False)
+    for into in (None, copy.deepcopy(expected)):
+        with pytest.raises(mm.UnsupportedError, match=r"'x' needs.*pip install.*pcodec"):
+            mm.load(path, into=into)
+    assert_same(mm.load(path, select="in"), {"in": expected["in"]})
+    assert mm.open(path)["x"].shape == VALUES.shape and not mm.open(path).verify().damaged
 
 
 @pytest.mark.parametrize("driver", ["zarr", "zarr3"])

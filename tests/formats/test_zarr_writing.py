@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tracemalloc
 import uuid
+from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
@@ -224,12 +225,13 @@ def test_a_large_tensor_is_streamed_out_and_back(tmp_path, path, monkeypatch):
     try:
         mm.save(mm.open(tmp_path / "big.mms"), path, options={"shard_bytes": 4 << 20}, sync=False)
         out = tracemalloc.get_traced_memory()[1]
-        mm.save(mm.open(path), path, options={"shard_bytes": 4 << 20}, sync=False)
+        copy = tmp_path / "copy.zarr"
+        mm.save(mm.open(path), copy, options={"shard_bytes": 4 << 20}, sync=False)
         back = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert out < 100 << 20 and back < 200 << 20
-    assert zarr.open_array(path / "x")[2, 99, -2:].tolist() == [0, 7]
+    assert zarr.open_array(copy / "x")[2, 99, -2:].tolist() == [0, 7]
 
 
 @pytest.fixture(params=["exchange", "two renames"])
@@ -348,25 +350,33 @@ def test_a_running_save_is_not_swept_by_another(tmp_path, path):
     assert os.listdir(path) == ["first"] and os.listdir(tmp_path) == [path.name]
 
 
-def test_urls(path, monkeypatch):
+def test_a_zarr_at_a_url_is_never_lost_to_another(path, monkeypatch):
     fs = pytest.importorskip("fsspec").filesystem("memory")
-    url = f"memory://{uuid.uuid4()}/out.zarr"
-    mm.save(OLD, url)
-    assert_same(mm.load(url), OLD)
-    mm.save(NEW, url)
-    mm.transfer(url, url)
-    assert_same(mm.load(url), NEW)
-    assert not fs.exists(f"{url}/old/zarr.json")
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(type(fs), "put_file", lambda *_: 1 / 0)
+    url = f"memory://{uuid.uuid4()}/layers=[64,64].zarr"
+    pipe = type(fs).pipe_file
+
+    def failing(self, key, value, **options):
+        if key.endswith("old/c/0"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        pipe(self, key, value, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(type(fs), "pipe_file", failing)
         mm.save(OLD, url)
     with pytest.raises(mm.CorruptError, match="not finished"):
         mm.load(url)
-    mm.save(OLD, url)
+    mm.save(NEW, url)  # over what has never been whole
+    assert not fs.exists(f"{url}/old/zarr.json")
+    with pytest.raises(FileExistsError, match="remove it first"):
+        mm.save(OLD, url)
     with pytest.raises(FileExistsError, match="not a Zarr"):
-        mm.save(NEW, url.rpartition("/")[0], format="zarr")
-    assert_same(mm.load(url), OLD)
-    mm.save(NEW, path.as_uri())
+        mm.save(OLD, url.rpartition("/")[0], format="zarr")
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr(type(fs), "ls", Mock(side_effect=PermissionError))
+        mm.save(OLD, url)
+    assert_same(mm.load(url), NEW)
+    for state in (OLD, NEW):
+        mm.save(state, path.as_uri())
     assert_same(mm.load(path.as_uri()), NEW)
 
 
@@ -379,4 +389,4 @@ def test_text_that_zarr_adds_comes_last_or_is_reported(path):
     assert list(loaded := mm.load(path)) == ["w", "title"] and loaded["title"] == ["run"]
     save_and_add([np.ones(2), np.ones(3)])
     with pytest.warns(RuntimeWarning, match="no place for 'title'"):
-        assert [array.size for array in mm.load(path)] == [2, 3]
+        assert_same(mm.load(path), {"0": np.ones(2), "1": np.ones(3), "title": ["run"]})

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from mmstore.errors import UnsupportedError, an
+from mmstore.formats.extras import plain_values
 from mmstore.formats.mxnet import MAGIC
 from mmstore.formats.mxnet.params import MAX_NAME, ROLES
 from mmstore.formats.mxnet.records import DTYPE_NAMES, V2, V3
@@ -14,7 +15,7 @@ from mmstore.layout.dtypes import DTYPES, DType, dtype_name, is_float
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.reading import listing, warn
 from mmstore.memory.streaming import file_bundles, write_in_order
-from mmstore.memory.structure import Items, Node, Pairs, Ref, is_mapping, references
+from mmstore.memory.structure import Items, Node, Pairs, Ref, is_mapping, parts, references
 from mmstore.memory.view import View, view_of_array
 from mmstore.memory.writing import Writable
 from mmstore.native.packing import stored_dtype
@@ -27,6 +28,11 @@ _CPU = (1, 0)
 def write(contents: Contents, target: Writable) -> None:
     """Write the tensors row-major under their names, or without names if they are a list."""
     structure = contents.whole_structure()
+    if values := [name for name, node in plain_values(structure) if _holds_a_value(node)]:
+        raise UnsupportedError(
+            f"{target.name}: a .params file holds only tensors, and would lose {listing(values)}. "
+            "Leave that out, or use the native format"
+        )
     # What only a recipe has, such as a buffer that is not persistent, is not in a state dict.
     items = {name: contents.items[name] for name in references(structure, recipes=False)}
     dtypes = {name: stored_dtype(item) for name, item in items.items()}
@@ -46,14 +52,21 @@ def write(contents: Contents, target: Writable) -> None:
     if notes:
         warn(f"{target.name}: {'. '.join(notes)}")
     version = V3 if scalars else V2
-    parts: list[tuple[View, Desc]] = []
+    pieces: list[tuple[View, Desc]] = []
     for name, desc in descs.items():
         rank, code = len(desc.shape), DTYPE_NAMES.index(dtype_name(desc.dtype))
         head = struct.pack(f"<Iii{rank}qiii", version, 0, rank, *desc.shape, *_CPU, code)
-        parts += [_verbatim(head), (items[name].view, desc)]
+        pieces += [_verbatim(head), (items[name].view, desc)]
     table = [struct.pack("<Q", len(names)), *[struct.pack("<Q", len(n)) + n for n in names]]
-    parts.append(_verbatim(b"".join(table)))
-    write_in_order(target, MAGIC + struct.pack("<Q", len(items)), parts, direct=False)
+    pieces.append(_verbatim(b"".join(table)))
+    write_in_order(target, MAGIC + struct.pack("<Q", len(items)), pieces, direct=False)
+
+
+def _holds_a_value(node: Node) -> bool:
+    """Return whether `node` is more than empty containers and the `None` of a selection."""
+    if isinstance(node, Items | Pairs):
+        return any(map(_holds_a_value, parts(node).values()))
+    return node is not None
 
 
 def _verbatim(data: bytes) -> tuple[View, Desc]:
@@ -86,7 +99,7 @@ def _lost_structure(top: Node, is_list: bool) -> Iterator[str]:
     """Yield what `top` has beyond a list of arrays, or a dict of them under their own names."""
     is_flat = is_mapping(top) and all(type(k) is str and v == Ref(k) for k, v in top.items)
     if not (is_list or is_flat or isinstance(top, Ref)):
-        yield "nesting, or values that are not tensors"
+        yield "nesting"
     elif isinstance(top, Pairs) and not top.items:  # with no names to tell it by
         yield "an empty dict, which loads as a list"
     elif isinstance(top, Items | Pairs) and top.type not in ("list", "dict", "ordered_dict"):

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError
+from mmstore.formats.base import lazy_items
 from mmstore.formats.checked import CheckedDecoded, CheckedMapping
 from mmstore.formats.extras import apply_extras
 from mmstore.formats.protobuf import Invalid, refusing
@@ -117,13 +118,17 @@ class _Reader:
                 else:
                     values[name] = nested(entry.shape, iter(strings))
                     graph = strings[0] if name == GRAPH and not entry.shape else graph
-        contents = Contents(items, name=self._name)
+        inferred = labelled(items, graph)
+        contents = Contents(inferred, name=self._name)
         if self._header.extras:
-            contents = apply_extras(contents, self._header.extras)
-        structure = _with_strings(contents, values)
-        return dataclasses.replace(
-            contents, items=labelled(contents.items, graph), structure=structure
-        )
+            saved = apply_extras(contents, self._header.extras)
+
+            def with_role(name: str) -> Item:
+                item = saved.items[name]
+                return item._replace(role=item.role or inferred.get(name, item).role)
+
+            contents = dataclasses.replace(saved, items=lazy_items(saved.items, with_role))
+        return dataclasses.replace(contents, structure=_with_strings(contents, values))
 
     def _open_data(self) -> None:
         """Open the data files, and check that each payload has a place of its own in them."""

@@ -1,18 +1,24 @@
 """Opening one array with Zarr, behind the checks that Zarr does not make."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import numcodecs
+import numpy as np
 import zarr
+from numcodecs import blosc
 from zarr.abc.store import ByteRequest, RangeByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype, cpu
+from zarr.registry import get_codec_class
 from zarr.storage import StorePath
 
 from mmstore.errors import CorruptError
 from mmstore.formats.zarr import dtypes as dtypes  # registers them
 from mmstore.formats.zarr import grid
 from mmstore.formats.zarr.attributes import RECORD
-from mmstore.formats.zarr.hierarchy import Document
+from mmstore.formats.zarr.bounds import MAX_PADDING, MAX_WIDTH, PastLimitError, encoded_limit
+from mmstore.formats.zarr.hierarchy import Document, codec
 from mmstore.formats.zarr.nodes import Node
 from mmstore.formats.zarr.sources import Source
 from mmstore.formats.zarr.stores import ReadOnlyStore
@@ -20,6 +26,8 @@ from mmstore.layout.desc import Shape
 from mmstore.layout.dtypes import Array
 
 _MAX_IN_SHARD = 1 << 24  # chunks; Zarr builds a table of them
+MAX_TEXT = 64 << 20  # bytes in all the strings of a hierarchy, which are read when it is opened
+_WASTE = 16 << 20  # what a shard may hold beside its chunks
 _CHECKSUMS = {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
 # Codecs that only turn bytes into bytes or numbers. Any other could import or run something.
 _CODECS = {
@@ -31,17 +39,56 @@ _CODECS = {
 }
 
 
-def _codecs(document: Document, *keys: str) -> list[str]:
-    names, pending = [], [document.get(key) for key in ("compressor", "filters", "codecs")]
+def _entries(document: Document, *keys: str) -> Iterator[Any]:
+    """Yield the codecs, with those under the `keys` of a shard's."""
+    pending = [document.get(key) for key in ("compressor", "filters", "codecs")]
     for entry in pending:
         if isinstance(entry, list):
             pending += entry
-        elif isinstance(entry, dict):
-            inner = entry.get("configuration", {})
-            pending += [entry.get("id"), entry.get("name"), *map(inner.get, ["id", *keys])]
         elif entry is not None:
-            names.append(str(entry).removeprefix("numcodecs."))
-    return names
+            yield entry
+            if isinstance(entry, dict):
+                inner = entry.get("configuration", {})
+                pending += [entry.get("id"), entry.get("name"), *map(inner.get, ["id", *keys])]
+
+
+def _codecs(document: Document, *keys: str) -> list[str]:
+    names = [entry for entry in _entries(document, *keys) if not isinstance(entry, dict)]
+    return [str(name).removeprefix("numcodecs.") for name in names]
+
+
+def _options(document: Document, *keys: str) -> list[Any]:
+    """Return the values that any of the codecs has for some options."""
+    codecs = [entry for entry in _entries(document, "codecs") if isinstance(entry, dict)]
+    found = [codec.get("configuration", codec).get(key) for codec in codecs for key in keys]
+    return [value for value in found if value is not None]
+
+
+def _widest(document: Document) -> int:
+    """Return the bytes in the widest element that a filter takes or gives."""
+    dtypes = _options(document, "dtype", "astype", "encode_dtype", "decode_dtype")
+    return max([np.dtype(dtype).itemsize for dtype in dtypes], default=0)
+
+
+def missing_codec(document: Document) -> str | None:
+    """Return what has to be installed to decode an array's chunks, if anything."""
+    for name in _codecs(document, "codecs", "index_codecs"):
+        if name not in numcodecs.registry.codec_registry:
+            try:
+                get_codec_class(name)
+            except (KeyError, ValueError):
+                remedy = f"numcodecs[{name}]" if name in ("pcodec", "zfpy") else "zarr"
+                return f"the codec {name!r}. Run `pip install --upgrade '{remedy}'`"
+    if "snappy" in _options(document, "cname") and "snappy" not in blosc.list_compressors():
+        return "Blosc's 'snappy'. Install a numcodecs that was built with it"
+    return None
+
+
+def without_codecs(node: Node) -> Node:
+    """Return an array that Zarr can describe, whatever is installed, but must not read."""
+    plain = {"codecs": [codec("bytes", endian="little")]}
+    changes = plain if "codecs" in node.document else {"compressor": None, "filters": None}
+    return node._replace(document={**node.document, **changes})
 
 
 def foreign_codec(document: Document) -> str | None:
@@ -64,6 +111,18 @@ def open_array(source: Source, node: Node) -> "zarr.Array[Any]":
     shard = node.document.get("chunk_grid", {}).get("configuration", {}).get("chunk_shape", chunks)
     if all(chunks) and math.prod(grid.counts(shard, chunks)) > _MAX_IN_SHARD:
         raise source.invalid(node.path, f"a shard is past the limit of {_MAX_IN_SHARD:,} chunks")
+    # Zarr 2's filters are checked as they run, since one of them makes text.
+    if (widest := _widest(node.document)) > MAX_WIDTH and node.document["zarr_format"] == 3:
+        raise source.invalid(node.path, f"a filter's elements take {widest:,} bytes")
+    width = max(array.dtype.itemsize, min(widest, MAX_WIDTH))
+    store.padding = (math.prod(chunks) - math.prod(map(min, chunks, array.shape))) * width
+    is_regular = "chunk_shapes" not in node.document.get("chunk_grid", {}).get("configuration", {})
+    count = math.prod(shard) if is_regular else array.size + MAX_PADDING
+    nbytes = count * width + (MAX_TEXT if array.dtype.kind in "OT" else 0)
+    cells = _options(node.document, "chunk_shape")  # of the chunks in a shard
+    store.limit = _WASTE + encoded_limit(
+        nbytes, count // max(1, min(map(math.prod, cells), default=count))
+    )
     return array
 
 
@@ -81,12 +140,19 @@ class _Chunks(ReadOnlyStore):
     def __init__(self, source: Source, node: Node) -> None:
         super().__init__()
         self._source, self._node = source, node
+        self.limit = self.padding = (
+            0  # bytes: the most under a key, and a chunk's outside the array
+        )
 
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
         source, path = self._source, self._node.path
-        data = await source.store.get(f"{path}/{key}" if path else key, prototype, byte_range)
+        data = await source.fetch(f"{path}/{key}" if path else key, self.limit, byte_range)
+        if data is not None and self.padding > MAX_PADDING:
+            raise PastLimitError(
+                f"a chunk is larger than the array by more than the limit of {MAX_PADDING:,} bytes"
+            )
         if data is None and self._node.is_complete:
             raise CorruptError(
                 f"{source.name}: the chunk {key!r} of {path!r} is missing. Copy it again; or, if "
@@ -104,10 +170,8 @@ class _Chunks(ReadOnlyStore):
 
 
 def _stated_length(document: Document, data: Array) -> int:
-    """Return how long a chunk says that it is. Blosc would read that far, past the buffer."""
-    last = document.get("compressor") or (document.get("codecs") or [{}])[-1]
-    if _codecs({"codecs": last})[:1] == ["blosc"]:
-        return max(16, int.from_bytes(data[12:16].tobytes(), "little"))
+    """Return how long a shard's index says that it is."""
+    last = (document.get("codecs") or [{}])[-1]
     shard = last.get("configuration", {}) if isinstance(last, dict) else {}
     if shard.get("index_location") != "start":  # an index at the end is lost with the end
         return 0

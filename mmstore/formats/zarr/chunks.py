@@ -13,6 +13,7 @@ from zarr.core.buffer import cpu
 from mmstore.errors import CorruptError
 from mmstore.formats.zarr import grid
 from mmstore.formats.zarr.arrays import chunk_shape, has_checksums, open_array
+from mmstore.formats.zarr.bounds import bounded
 from mmstore.formats.zarr.nodes import Node
 from mmstore.formats.zarr.sources import Source
 from mmstore.layout.desc import Desc, Shape
@@ -71,12 +72,16 @@ class _Bands:
             return grid.cell_shape(desc, _MAX_BAND)
         return grid.cell_shape(desc, _BAND, row.shape)
 
+    @functools.cached_property
+    def _bounded(self) -> "zarr.Array[Any]":
+        return bounded(self._array)
+
     def _decode(self, box: grid.Box, out: Array) -> None:
         array = self._array
         target = out.view(array.dtype.newbyteorder("=")).reshape(grid.extent(box))
         with self._source.unchanged(), self._source.reading(self._path, CorruptError):
             buffer = cpu.NDBuffer.from_numpy_array(target)
-            array.get_basic_selection(box, out=buffer, prototype=cpu.buffer_prototype)
+            self._bounded.get_basic_selection(box, out=buffer, prototype=cpu.buffer_prototype)
 
 
 class ArrayMemory(Decoded):

@@ -18,6 +18,7 @@ from mmstore.memory.contents import Contents, Item
 Document: TypeAlias = dict[str, Any]
 
 VERSION = 1
+MAX_DOCUMENT = 256 << 20
 DIMENSIONS = "dimension_names"  # the attribute of a tensor that stands for Zarr 3's field
 XARRAY_DIMENSIONS = "_ARRAY_DIMENSIONS"  # where xarray has them in Zarr 2
 

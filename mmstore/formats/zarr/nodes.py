@@ -5,24 +5,27 @@ names, `pickle` included. So the documents are read here, and Zarr gets only tho
 """
 
 import asyncio
+import collections
 import json
+import os
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
-from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
+from zarr.storage import LocalStore
 
 from mmstore.errors import CorruptError, FormatError, UnsupportedError
 from mmstore.formats.zarr.attributes import RECORD
-from mmstore.formats.zarr.hierarchy import VERSION, Document, Record, fill_value
+from mmstore.formats.zarr.hierarchy import MAX_DOCUMENT, VERSION, Document, Record, fill_value
 from mmstore.formats.zarr.paths import METADATA, ancestors, join
 from mmstore.formats.zarr.sources import Source
 from mmstore.layout.dtypes import DTYPES
 from mmstore.memory.reading import listing
 from mmstore.memory.structure import MAX_DEPTH
 
-_MAX_DOCUMENT = 256 << 20
+_MAX_GROUPS = 100_000  # that only a listing names, which a server may go on with for ever
+_MAX_VISITS = 32  # paths to one directory; below the 40 links that Linux follows in a path
 _AT_ONCE = 32  # requests in flight
 
 
@@ -49,6 +52,8 @@ class _Walk:
         self.records: dict[str, Record] = {}
         self.written: set[str] = set()
         self.known: dict[str, set[str]] = {}  # members by group, for a store that cannot list
+        self.visits: collections.Counter[str] = collections.Counter()
+        self.listed = 0
 
     async def run(self) -> tuple[list[Node], Record | None]:
         source = self.source
@@ -89,12 +94,12 @@ class _Walk:
 
     async def document(self, path: str, name: str) -> Document | None:
         with self.source.reading(path):
-            data = await self.source.store.get(join(path, name), default_buffer_prototype())
+            data = await self.source.fetch(join(path, name), MAX_DOCUMENT)
             if data is None:
                 return None
-            if len(data) > _MAX_DOCUMENT:
+            if len(data) > MAX_DOCUMENT:
                 raise self.source.invalid(
-                    path, f"{name} is past the limit of {_MAX_DOCUMENT:,} bytes"
+                    path, f"{name} is past the limit of {MAX_DOCUMENT:,} bytes"
                 )
             document = json.loads(data.to_bytes())  # not msgspec: Zarr's users write NaN
         if not isinstance(document, dict):
@@ -156,12 +161,32 @@ class _Walk:
                 self.known.setdefault(parent, set()).add(name)
                 parent = join(parent, name)
 
+    def count(self, group: Node) -> None:
+        """Refuse a hierarchy that has no end, or that links have multiplied."""
+        source = self.source
+        self.listed += group.path not in self.known
+        if self.listed > _MAX_GROUPS:
+            raise FormatError(
+                f"{source.name} is past the limit of {_MAX_GROUPS:,} groups. Open one of them"
+            )
+        if isinstance(source.store, LocalStore):
+            self.visits[real := os.path.realpath(source.store.root / group.path)] += 1
+            if self.visits[real] > _MAX_VISITS:
+                raise FormatError(
+                    f"{source.name}: symbolic links, as in {group.path!r}, lead to {real} "
+                    f"past the limit of {_MAX_VISITS} times. Remove those that make a loop"
+                )
+
     async def members(self, group: Node) -> list[str]:
+        self.count(group)
         store, names = self.source.store, set(self.known.get(group.path, ()))
+        listed = []
         if store.supports_listing:
             with self.source.reading(group.path):
-                names.update([name.rstrip("/") async for name in store.list_dir(group.path)])
-        elif not self.known:
+                listed = [name.rstrip("/") async for name in store.list_dir(group.path)]
+        names.update(listed)
+        # A group has its own metadata at least, but a web server with no index pages lists nothing.
+        if not (listed or self.known or self.records):
             raise UnsupportedError(
                 f"{self.source.name} cannot be listed, and has no consolidated metadata; "
                 "pass one array of it, or run zarr.consolidate_metadata"

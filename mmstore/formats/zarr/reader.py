@@ -2,15 +2,26 @@
 
 import base64
 import dataclasses
+import math
 import struct
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from mmstore.errors import CorruptError, LayoutError, UnsupportedError
-from mmstore.formats.extras import add_texts, apply_extras
+from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError
+from mmstore.formats.base import lazy_items
+from mmstore.formats.checked import refused
+from mmstore.formats.extras import NO_EXTRAS, apply_extras
 from mmstore.formats.zarr import attributes
-from mmstore.formats.zarr.arrays import foreign_codec, open_array
+from mmstore.formats.zarr.arrays import (
+    MAX_TEXT,
+    foreign_codec,
+    missing_codec,
+    open_array,
+    without_codecs,
+)
+from mmstore.formats.zarr.bounds import PastLimitError, Room, bounded
 from mmstore.formats.zarr.chunks import ArrayMemory, LastBand
 from mmstore.formats.zarr.hierarchy import (
     DIMENSIONS,
@@ -26,12 +37,10 @@ from mmstore.formats.zarr.sources import Source
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import native_order
 from mmstore.memory.contents import Contents, Item
-from mmstore.memory.reading import listing, warn
 from mmstore.memory.structure import Encoder, Node, Pairs, Ref, encode_attrs, label
 from mmstore.memory.view import View
 
-# Text is read when the hierarchy is opened, so there is a limit to it.
-_MAX_STRINGS, _MAX_TEXT = 1 << 16, 16 << 20
+_MAX_STRINGS = 1 << 16  # in one array
 
 
 def read(source: Source, mode: str) -> Contents:
@@ -42,11 +51,6 @@ def read(source: Source, mode: str) -> Contents:
         for node in nodes:
             with source.reading(node.path):
                 reader.add(node)
-    if reader.left_out:
-        warn(
-            f"{source.name}: {listing(reader.left_out)} left out, being neither numbers nor a "
-            "little text. Read them with Zarr"
-        )
     contents = Contents(reader.items, reader.values.get(""), reader.attrs, source.name)
     if record is None:
         return contents
@@ -63,7 +67,7 @@ class _Reader:
         self.values: dict[str, Node] = {}
         self.texts: dict[str, Node] = {}
         self.attrs: dict[str, Node] = {}
-        self.left_out: list[str] = []
+        self.room = Room(MAX_TEXT)
 
     def add(self, node: ZarrNode) -> None:
         path = node.path[len(self.source.path) :].lstrip("/")
@@ -72,13 +76,6 @@ class _Reader:
             self.attrs.update({join(path, key): value for key, value in attrs.items()})
         name = label((path,) if path else ())
         value = self._array(node, name, attrs) if node.is_array else Pairs("dict", [])
-        if value is None:
-            if not path:
-                raise UnsupportedError(
-                    f"{self.source.name} holds neither numbers nor a little text; read it with Zarr"
-                )
-            self.left_out.append(path)
-            return
         self.values[path] = value
         parent, _, key = path.rpartition("/")
         if path and isinstance(group := self.values[parent], Pairs):
@@ -91,38 +88,61 @@ class _Reader:
             raise self.source.invalid(node.path, str(error)) from None
 
     def _array(self, node: ZarrNode, name: str, attrs: dict[str, Node]) -> Node:
-        """Return what stands for an array in the structure, or `None` if nothing can."""
+        """Return what stands for an array in the structure."""
         source, document = self.source, node.document
         if codec := foreign_codec(document):
             if document.get("dtype") == "|O":
-                return None
-            raise source.invalid(node.path, f"the codec {codec!r} is not one that mmstore runs")
-        array = open_array(source, node)
+                return self._refused(name, "holds objects")
+            raise FormatError(
+                f"{source.name}: {name!r} has the codec {codec!r}, which is not one that mmstore "
+                "runs. If you trust it, read it with Zarr"
+            )
+        missing = missing_codec(document)
+        array = open_array(source, without_codecs(node) if missing else node)
         dtype = array.dtype
         if dtype.kind in "OSTU":
-            return self._text(node, name, array)
+            return (
+                self._refused(name, f"needs {missing}")
+                if missing
+                else self._text(node, name, array)
+            )
         if dtype.kind in "Mm":
             attrs, dtype = {**attrs, "dtype": dtype.name}, np.dtype(np.int64)
         try:
             desc = Desc(array.shape, native_order(dtype))
         except KeyError:
-            return None
+            return self._refused(name, f"has dtype {dtype}")
         except LayoutError as error:
             raise source.invalid(node.path, str(error)) from None
         if (names := document.get("dimension_names")) and names != default_dimensions(desc):
             attrs = {**encode_attrs({DIMENSIONS: names}), **attrs}
         attrs = {**_mask(document, array), **attrs}
-        memory = ArrayMemory(source, node, array, desc, self.mode, self.last)
-        self.items[name] = Item(View(desc, memory), attrs=attrs)
+        if missing:
+            item = refused(source.name, desc, f"{source.name}: tensor {name!r} needs {missing}")
+        else:
+            item = Item(View(desc, ArrayMemory(source, node, array, desc, self.mode, self.last)))
+        self.items[name] = item._replace(attrs=attrs)
         return Ref(name)
 
     def _text(self, node: ZarrNode, name: str, array: Any) -> Node:
-        size = np.prod([n or 1 for n in array.shape], dtype=float)
-        if size > _MAX_STRINGS or size * array.dtype.itemsize > _MAX_TEXT:
-            return None
-        with self.source.reading(node.path, CorruptError):
-            self.texts[name] = Encoder().encode(np.asarray(array[...]).tolist())
-        return self.texts[name]
+        size = math.prod([n or 1 for n in array.shape])
+        cost = size * (array.dtype.itemsize + len(str(node.document.get("fill_value") or "")))
+        if size <= _MAX_STRINGS and cost <= self.room.left:
+            self.room.left -= cost
+            room = self.room if array.dtype.kind in "OT" else None
+            with self.source.reading(node.path, CorruptError), suppress(PastLimitError):
+                self.texts[name] = Encoder().encode(np.asarray(bounded(array, room)[...]).tolist())
+                return self.texts[name]
+        limits = f"{_MAX_STRINGS:,} strings in an array or {MAX_TEXT:,} bytes in all"
+        return self._refused(name, f"holds text past the limit of {limits}")
+
+    def _refused(self, name: str, what: str) -> Node:
+        cause = (
+            f"{self.source.name}: {name!r} {what}, so it is not a tensor. Read it with Zarr, "
+            "and leave it out here with `select`"
+        )
+        self.items[name] = refused(self.source.name, Desc(1, "uint8"), cause)
+        return Ref(name)
 
 
 def _mask(document: Document, array: Any) -> dict[str, Node]:
@@ -145,13 +165,11 @@ def _restored(contents: Contents, record: Record, texts: dict[str, Node]) -> Con
             name += "~2"
         found[name] = contents.items[path]
     saved = Contents({name: Item(item.view) for name, item in found.items()}, name=contents.name)
-    if record.extras is not None:
-        saved = apply_extras(saved, record.extras)
-    if left := add_texts(saved, texts):
-        warn(f"{saved.name}: what was saved has no place for {listing(left)}, which is left out")
-    items = {
-        name: item._replace(attrs=attributes.merge(found[name].attrs, item.attrs))
-        for name, item in saved.items.items()
-    }
+    saved = apply_extras(saved, record.extras or NO_EXTRAS, texts=texts)
+
+    def labelled(name: str) -> Item:
+        item = saved.items[name]
+        return item._replace(attrs=attributes.merge(found[name].attrs, item.attrs))
+
     attrs = attributes.merge(contents.attrs, saved.attrs)
-    return dataclasses.replace(saved, items=items, attrs=attrs)
+    return dataclasses.replace(saved, items=lazy_items(saved.items, labelled), attrs=attrs)

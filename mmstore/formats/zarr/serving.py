@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest
+from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
 
 from mmstore.errors import MismatchError
@@ -25,7 +25,7 @@ from mmstore.formats.zarr.hierarchy import (
     group_document,
 )
 from mmstore.formats.zarr.paths import ancestors, join
-from mmstore.formats.zarr.stores import ReadOnlyStore
+from mmstore.formats.zarr.stores import ReadOnlyStore, as_slice
 from mmstore.layout.desc import Desc, Shape, axis_order
 from mmstore.layout.dtypes import Array, dtype_name, native_order
 from mmstore.layout.tags import block_size
@@ -94,7 +94,7 @@ class MappedStore(ReadOnlyStore):
         else:
             return None
         buffer = (prototype or default_buffer_prototype()).buffer
-        return buffer.from_bytes(data[_slice(byte_range, data.size)])  # type: ignore[arg-type]
+        return buffer.from_bytes(data[as_slice(byte_range, data.size)])  # type: ignore[arg-type]
 
     async def exists(self, key: str) -> bool:
         return bool(self._metadata(key) or self._chunk(key))
@@ -222,12 +222,3 @@ def _repacked(part: View, chunk: Desc) -> Array:
     padded = np.zeros((*chunk.shape, chunk.dtype.itemsize), np.uint8)
     padded[tuple(map(slice, desc.shape))] = data.reshape(*desc.shape, -1)
     return padded.reshape(-1)
-
-
-def _slice(request: ByteRequest | None, size: int) -> slice:
-    if request is None:
-        return slice(None)
-    if isinstance(request, RangeByteRequest):
-        return slice(request.start, request.end)
-    offset = request.offset if isinstance(request, OffsetByteRequest) else size - request.suffix
-    return slice(max(0, offset), None)

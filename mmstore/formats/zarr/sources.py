@@ -3,18 +3,20 @@
 import errno
 import os
 import re
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import zarr
-from zarr.abc.store import Store
+from zarr.abc.store import ByteRequest, Store
+from zarr.core.buffer import Buffer, cpu
 from zarr.storage import LocalStore, ZipStore
 
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError, an
 from mmstore.formats.zarr import top_of_archive
+from mmstore.formats.zarr.bounds import PastLimitError
 from mmstore.formats.zarr.url_store import UrlStore
+from mmstore.formats.zarr.zip_store import ArchiveStore
 from mmstore.memory.files import Identity, identity_at
 from mmstore.memory.reading import StaleError
 
@@ -33,6 +35,19 @@ class Source(NamedTuple):
     def __repr__(self) -> str:
         return f"Source({self.path!r}, {self.origin})"  # the same in every process
 
+    async def fetch(self, key: str, limit: int, part: ByteRequest | None = None) -> Buffer | None:
+        """Return what `key` holds, or a part. A file or a member past `limit` is not read."""
+        if isinstance(self.store, LocalStore | ArchiveStore):
+            try:
+                size = await self.store.getsize(key)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            if size > limit:
+                raise PastLimitError(f"{key!r} is past the limit of {limit:,} bytes")
+            if not size:  # a pipe or a device says so too, and may never end
+                return cpu.Buffer.create_zero_length()
+        return await self.store.get(key, cpu.buffer_prototype, part)
+
     @contextmanager
     def reading(self, path: str, error: type[FormatError] = FormatError) -> Iterator[None]:
         """Raise `error` for whatever Zarr or a codec raises on the node at `path`."""
@@ -40,6 +55,10 @@ class Source(NamedTuple):
             yield
         except Error:
             raise
+        except ImportError as cause:
+            raise UnsupportedError(
+                f"{self.name}: a codec of {path!r} needs a package ({cause}). Install it"
+            ) from cause
         except Exception as cause:  # each codec has errors of its own, and many are accidents
             if isinstance(cause, RuntimeError) and _NO_THREAD.match(str(cause)):
                 raise  # as in an exit handler; the files are not at fault
@@ -76,9 +95,8 @@ def of_path(path: str) -> Source:
     """Return the source for a directory or a zip archive."""
     real = os.path.realpath(path)
     if not os.path.isdir(real):
-        with zipfile.ZipFile(real) as archive:
-            top = top_of_archive(archive.namelist())
-        return Source(path, ZipStore(real, mode="r"), top or "")
+        archive = ArchiveStore(real)
+        return Source(path, archive, top_of_archive(list(archive.keys(""))) or "")
     # The store starts at the outermost group, which may say which chunks there must be.
     top = real
     while os.path.isfile(os.path.join(above := os.path.dirname(top), "zarr.json")) and above != top:
@@ -94,7 +112,12 @@ def of_object(obj: Any) -> Source:
         store.fs.invalidate_cache()  # a listing from before would hide the arrays added since
         return Source(obj, store)
     if isinstance(obj, zarr.Group | zarr.Array):
-        return Source(str(obj.store_path), obj.store, obj.path)
+        return Source(str(obj.store_path), _readable(obj.store), obj.path)
     if isinstance(obj, Store):
-        return Source(str(obj), obj)
+        return Source(str(obj), _readable(obj))
     raise UnsupportedError(f"{an(type(obj).__name__)} is not a Zarr store, group or array")
+
+
+def _readable(store: Store) -> Store:
+    is_archive = isinstance(store, ZipStore) and store.read_only and store.path
+    return ArchiveStore(os.path.realpath(store.path)) if is_archive else store  # type: ignore[attr-defined]

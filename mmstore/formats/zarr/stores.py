@@ -3,10 +3,20 @@
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Self
 
-from zarr.abc.store import ByteRequest, Store
+from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from mmstore.errors import UnsupportedError
+
+
+def as_slice(request: ByteRequest | None, size: int) -> slice:
+    """Return the part of `size` bytes that Zarr asks for."""
+    if request is None:
+        return slice(None)
+    if isinstance(request, RangeByteRequest):
+        return slice(request.start, request.end)
+    offset = request.offset if isinstance(request, OffsetByteRequest) else size - request.suffix
+    return slice(max(0, offset), None)
 
 
 class ReadOnlyStore(Store):

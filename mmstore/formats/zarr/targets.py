@@ -3,20 +3,21 @@
 import errno
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 from zarr.abc.store import Store
-from zarr.storage import FsspecStore, LocalStore
+from zarr.storage import LocalStore
 
 from mmstore.errors import UnsupportedError
 from mmstore.formats.zarr import MARKERS
 from mmstore.formats.zarr.attributes import RECORD
 from mmstore.formats.zarr.hierarchy import VERSION, Record, encode, group_document
 from mmstore.formats.zarr.paths import METADATA
+from mmstore.formats.zarr.url_store import UrlStore
+from mmstore.memory import urls
 from mmstore.memory.channels import is_url
 from mmstore.memory.directories import files_below, replacing_directory
 
@@ -31,11 +32,11 @@ def replacing(path: str, *, sync: bool) -> Iterator[Store]:
         raise UnsupportedError(f"{path}: a Zarr is written as a directory; save it, then zip that")
     if is_url(path):
         import fsspec
+        from fsspec.implementations.local import LocalFileSystem
 
         fs, inner = fsspec.url_to_fs(path)
-        if "file" not in fs.protocol:
-            with _replacing_remote(path.rstrip("/"), fs, inner.rstrip("/")) as store:
-                yield store
+        if not isinstance(fs, LocalFileSystem):
+            yield _new_remote(path.rstrip("/"), fs, inner.rstrip("/"))
             return
         path = inner
     with replacing_directory(path, _check_directory, sync=sync) as new:
@@ -62,25 +63,37 @@ def _check(name: str, keys: Iterable[str]) -> None:
             raise FileExistsError(errno.EEXIST, cause, name)
 
 
-@contextmanager
-def _replacing_remote(url: str, fs: Any, root: str) -> Iterator[Store]:
-    """Object storage cannot rename, so the root says that it is incomplete until it is not."""
-    fs.invalidate_cache()
-    found = fs.find(root, detail=True)  # some servers list folders too
-    old = [path for path in found if found[path]["type"] != "directory" and path[-1] != "/"]
-    _check(url, [path.removeprefix(root).lstrip("/") for path in old])
+def _new_remote(url: str, fs: Any, root: str) -> Store:
+    """Return the store for a new group, whose root says that it is incomplete until it is not.
+
+    Object storage cannot exchange two directories, so a failure would lose a group that is there.
+    Only what an unfinished save has left is cleared.
+    """
     top, record = f"{root}/zarr.json", Record(VERSION, complete=False)
     unfinished = encode(group_document({RECORD: msgspec.to_builtins(record)}))
-    if not old:
-        fs.pipe_file(top, unfinished)
-        yield FsspecStore.from_url(url)
-        return
-    # The old one may be the source, and is worth more than a save that fails half way.
-    with tempfile.TemporaryDirectory(prefix="mmstore-") as staged:
-        yield LocalStore(staged)
-        fs.pipe_file(top, unfinished)
-        for path in old:
-            if path != top:
-                fs.rm_file(path)
-        for key in sorted(files_below(staged), key="zarr.json".__eq__):
-            fs.put_file(os.path.join(staged, key), f"{root}/{key}")
+    old = _files_below(fs, root, url)
+    _check(url, [path.removeprefix(root).lstrip("/") for path in old])
+    if old and (top not in old or urls.retried(url, lambda: fs.cat_file(top)) != unfinished):
+        cause = (
+            "Not replacing a Zarr at a URL, since a failure would lose both the old and the new. "
+            "Choose another URL, or remove it first"
+        )
+        raise FileExistsError(errno.EEXIST, cause, url)
+    for path in old:
+        if path != top:
+            urls.remove(fs, path, url)
+    urls.retried(url, lambda: fs.pipe_file(top, unfinished))
+    return UrlStore.from_url(url)
+
+
+def _files_below(fs: Any, root: str, url: str) -> list[str]:
+    """Not fsspec's `find`, which on most file systems takes a failed listing for an empty one."""
+    files, folders = [], [root]
+    for folder in folders:
+        for entry in urls.listing(fs, folder, url):
+            name = entry["name"]
+            if entry["type"] != "directory" and not name.endswith("/"):
+                files.append(name)
+            elif name.rstrip("/") != folder:  # some servers list a folder in itself
+                folders.append(name.rstrip("/"))
+    return files

@@ -15,10 +15,12 @@ from zarr.core.buffer import cpu
 from zarr.core.sync import sync as wait
 from zarr.storage import StorePath
 
+from mmstore.errors import UnsupportedError
 from mmstore.formats.base import row_major
 from mmstore.formats.zarr import dtypes as dtypes  # registers them
 from mmstore.formats.zarr import grid
 from mmstore.formats.zarr.hierarchy import (
+    MAX_DOCUMENT,
     Document,
     Hierarchy,
     array_document,
@@ -42,6 +44,11 @@ _Job = tuple[int, Callable[[], object]]
 def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any]) -> None:
     """Put a group that holds `contents` in place of whatever Zarr is at `path`."""
     chosen, tree = Options.parse(options, path), Hierarchy(contents)
+    if (size := len(encode(tree.root))) > MAX_DOCUMENT:
+        raise UnsupportedError(
+            f"{path}: the names, structure and attributes take {size:,} bytes, past the limit of "
+            f"{MAX_DOCUMENT:,}. Keep large values in arrays"
+        )
     with replacing(path, sync=sync) as store:
 
         def jobs() -> Iterator[_Job]:
