@@ -25,8 +25,10 @@ from mmstore.native.packing import to_bundles
 from mmstore.native.writer import Writer
 from mmstore.networks import binding
 from mmstore.networks.building import TORCH_KINDS, build_arrays
-from mmstore.networks.filling import fill, without_repeats
+from mmstore.networks.filling import copy_all, fill, without_repeats
 from mmstore.networks.flatten import Flattened
+from mmstore.networks.handing import hand_over
+from mmstore.networks.mapped_attributes import network_files
 from mmstore.networks.matching import Match
 from mmstore.networks.upgrading import has_other_versions
 
@@ -47,6 +49,8 @@ class MappedNetwork:
         self._hooks: dict[Any, Any] = {}
         self._pointers: dict[Any, list[int]] = {}
         try:
+            if writable:
+                network_files[self] = store._writer().image.identity
             if self.resumed:
                 self._resume()
             if writable:
@@ -70,7 +74,7 @@ class MappedNetwork:
         """Copy a snapshot back into the network, which stays bound."""
         self.store._writer()
         with reading(self.store, label) as contents:
-            fill(contents, self._network, strict=False, exact=True, rewind=True)
+            fill(contents, self._network, strict=False, rewind=True)
         self._sync()
 
     def close(self) -> None:
@@ -104,7 +108,7 @@ class MappedNetwork:
                 f"{contents.name} was saved by another version of a class. {_USE_TRANSFER}"
             )
         spare = not self._writable  # a writer would drop what the network has no place for
-        match = Match(contents, self._network, spare=spare, exact=True, targets=_replaceable)
+        match = Match(contents, self._network, spare=spare, targets=_replaceable)
         binding.check_bindable(self._network, match.states)
         for name, slot in match.slots:
             old, new = match.items[name].view.desc, slot.target.desc
@@ -113,25 +117,54 @@ class MappedNetwork:
                     f"{contents.name}: {name!r} is stored as {old}, which the network's {new} "
                     f"cannot use directly. {_USE_TRANSFER}"
                 )
-        if self._writable:  # `_sync` then finds that the file has these values, and only binds
-            self._cache(item.view for item in contents.items.values())
-            fill(contents, self._network, exact=True)
-            return
-        without_repeats(dataclasses.replace(contents, items=match.items), match.slots, strict=True)
-        items = match.items
-        pairs = [
-            (s.value, self._array(n, items[n].view, is_torch(s.value))) for n, s in match.slots
-        ]
-        if self.store._live().image.mode == "c":  # what the network keeps apart must stay apart
-            owners: dict[View, object] = {}
-            for index, (name, slot) in enumerate(match.slots):
-                if owners.setdefault(items[name].view, slot.identity()) != slot.identity():
-                    pairs[index] = slot.value, copy.deepcopy(pairs[index][1])
+        contents = dataclasses.replace(contents, items=match.items)
+        if self._writable:
+            self._fill(contents, match)
+        else:
+            self._share(contents, match)
+
+    def _fill(self, contents: Contents, match: Match) -> None:
+        """Load the network. `_sync` then finds that the file has its values, and only binds."""
+        if lost := binding.unrecorded(match):
+            raise MismatchError(
+                f"{contents.name} has {listing(lost)} in attributes of modules, which training "
+                "here would delete. Mark them with mmstore.register(cls, aux=[...]), or load the "
+                "network and map a new file"
+            )
+        self._cache(item.view for item in self.store._contents().items.values())
+        fill(self.store._contents(), self._network)
+        if changed := [name for name, _, is_same in binding.hooked(contents, match) if not is_same]:
+            raise MismatchError(
+                f"{contents.name}: a load hook of the network changes {listing(changed)}, and "
+                "would do so again at each opening. The file is unchanged, and the network is as "
+                "`load` leaves it. Map a new file with it, and resume that without the hook"
+            )
+
+    def _share(self, contents: Contents, match: Match) -> None:
+        """Bind the network without a copy, but for the tensors that a hook changes."""
+        items = contents.items
+        without_repeats(contents, match.slots, strict=True)
         match.prepare(
             {n: self._array(n, items[n].view, items[n].kind in TORCH_KINDS) for n in match.fresh}
         )
-        binding.bind(self._network, pairs)
+        slots, copies = hand_over(items, match)
+        copy_all(copies, is_apart=True)
+        # torch copies what a hook has seen into the module's own tensors, so those must be apart.
+        owners: dict[View, object] = {}
+        is_private = self.store._live().image.mode == "c"
+        seen = {id(slot.value) for _, slot in binding.handed(match)}
+
+        def array(name: str, tensor: Any, identity: object) -> Any:
+            new = self._array(name, items[name].view, is_torch(tensor))
+            is_second = is_private and owners.setdefault(items[name].view, identity) != identity
+            return copy.deepcopy(new) if is_second or id(tensor) in seen else new
+
+        binding.bind(self._network, [(s.value, array(n, s.value, s.identity())) for n, s in slots])
         match.finish()
+        seen.clear()
+        handed = {name for name, _ in binding.handed(match)}
+        late = [(n, t) for n, t, is_same in binding.hooked(contents, match, handed) if is_same]
+        binding.bind(self._network, [(t, array(name, t, id(t))) for name, t in late])
 
     def _warn_if_torn(self, contents: Contents) -> None:
         if self._writable:
@@ -216,6 +249,7 @@ class MappedNetwork:
             self._sync()
 
     def _release(self, *, sealed: bool) -> None:
+        network_files.pop(self, None)
         while self._hooks:
             self._hooks.popitem()[1].remove()
         try:
@@ -234,7 +268,7 @@ class MappedNetwork:
             for name, item in flat.contents.items.items()
             if name in self._bound and name in flat.arrays
         }
-        copies = build_arrays(Contents(items), None, None, share=False, verify=False)
+        copies = build_arrays(Contents(items), None, share=False, verify=False)
         binding.bind(self._network, [(flat.arrays[name], copies[name]) for name in items])
 
 

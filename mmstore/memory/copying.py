@@ -6,7 +6,7 @@ import numpy as np
 
 from mmstore.errors import LayoutError, MismatchError
 from mmstore.layout.desc import Desc, axis_order
-from mmstore.layout.dtypes import Array, check_cast, dtype_name
+from mmstore.layout.dtypes import Array, DType, check_cast, dtype_name
 from mmstore.layout.geometry import is_dense, overlaps_itself, packed
 from mmstore.memory.bulk import copy_bytes
 from mmstore.memory.view import CPU, View, allocate, shaped
@@ -94,6 +94,19 @@ def converted(source: View, desc: Desc, device: str = CPU) -> View:
 def on_host(view: View) -> View:
     """Return `view`, or a copy of it if it is on a GPU."""
     return view if view.memory.device == CPU else converted(view, packed(view.desc))
+
+
+def have_same_values(one: View, other: View, dtype: DType | None = None) -> bool:
+    """Return whether two views have the same bits, once cast to `dtype` or to the second's."""
+    if one == other or one.desc.shape != other.desc.shape:
+        return one == other
+    desc = Desc(other.desc.shape, other.desc.dtype if dtype is None else dtype)
+    a, b = (
+        (view if view.desc == desc and view.memory.device == CPU else converted(view, desc)).bytes()
+        for view in (one, other)
+    )
+    pieces = (slice(at, at + _SMALL) for at in range(0, desc.nbytes, _SMALL))
+    return all(np.array_equal(a[piece], b[piece]) for piece in pieces)
 
 
 def _numpy_suffices(source: Desc, target: Desc) -> bool:

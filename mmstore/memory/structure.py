@@ -59,11 +59,24 @@ SCALARS = frozenset([bool, int, float, str, type(None)])
 _VALUE = operator.itemgetter(1)
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"ordered_dict": collections.OrderedDict, "counter": collections.Counter, "dict": dict}
+# What a file can name as the factory of a defaultdict. Any other is code.
+_FACTORIES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        bool,
+        int,
+        float,
+        str,
+        collections.deque,
+        *_SEQUENCES.values(),
+        *_MAPPINGS.values(),
+    )
+}
 
 
 def is_mapping(node: Node) -> TypeGuard[Pairs]:
     """Return whether keys can be added to `node` and removed from it."""
-    return isinstance(node, Pairs) and node.type in (*_MAPPINGS, "namespace")
+    return isinstance(node, Pairs) and node.type in (*_MAPPINGS, "default_dict", "namespace")
 
 
 def label(path: Path) -> str:
@@ -120,6 +133,11 @@ class Encoder:
             return Items(type(value).__name__, items)
         if isinstance(value, argparse.Namespace):
             return Pairs("namespace", self._pairs(vars(value), path))
+        if isinstance(value, collections.defaultdict):
+            name = next(
+                (n for n, made in _FACTORIES.items() if made is value.default_factory), None
+            )
+            return Pairs("default_dict" if name else "dict", self._pairs(value, path), name)
         if isinstance(value, Mapping):
             kind = next((k for k, t in _MAPPINGS.items() if isinstance(value, t)), "dict")
             metadata = getattr(value, "_metadata", None) if kind == "ordered_dict" else None
@@ -138,8 +156,12 @@ class Encoder:
             return Items("list" if isinstance(value, list) else "tuple", items)
         raise UnsupportedError(
             f"{label(path)!r} is {an(type(value).__qualname__)}, which cannot be saved here. "
-            "Convert it to a list, a dict, or a plain value"
+            f"{self.remedy()}"
         )
+
+    def remedy(self) -> str:
+        """Return what to do with the value in hand, if it cannot be saved."""
+        return "Convert it to a list, a dict, or a plain value"
 
     def _pairs(self, mapping: Mapping[Any, Any], path: Path) -> list[tuple[Node, Node]]:
         return [
@@ -305,6 +327,8 @@ def _mapping(node: Pairs, pairs: dict[Any, Any], metadata: Any) -> Any:
         namespace = argparse.Namespace()
         vars(namespace).update(pairs)
         return namespace
+    if node.type == "default_dict":
+        return collections.defaultdict(_FACTORIES[metadata], pairs)
     mapping = _MAPPINGS.get(node.type, dict)(pairs)  # an object is the dict of its parts
     if metadata is not None and node.type == "ordered_dict":
         mapping._metadata = metadata

@@ -79,8 +79,8 @@ def view_of_torch(tensor: Any) -> View:
     torch = import_torch()
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedError(
-            "a meta or uninitialized tensor has no values; give it memory first, with "
-            "`to_empty` or a first forward pass"
+            "a meta or uninitialized tensor has no values; load its weights first, or run a lazy "
+            "module's first forward pass"
         )
     if not (tensor.is_cpu or tensor.is_cuda):
         raise unusable(tensor.device)

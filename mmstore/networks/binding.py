@@ -1,18 +1,25 @@
 """Making a network's arrays use other memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from mmstore.errors import HostOnlyError, UnsupportedError
+from mmstore.memory.contents import Contents
+from mmstore.memory.copying import have_same_values
+from mmstore.memory.exchange import source_view
 from mmstore.memory.structure import CONTAINERS, Path, children, label
 from mmstore.memory.torch_exchange import import_torch, is_torch, repoint
 from mmstore.memory.view import CPU, View
 from mmstore.networks.adapters import state_of
 from mmstore.networks.containers import put_parts
+from mmstore.networks.matching import Match
 from mmstore.networks.objects import attributes, is_plain, set_attribute
+from mmstore.networks.slots import Slot
 from mmstore.networks.states import Open, State
+from mmstore.networks.torch_modules import unrecorded_tensors
+from mmstore.networks.torch_recipes import ordinary, unwrapped
 
 
 def check_bindable(network: Any, states: Iterable[tuple[Any, State, Path]]) -> None:
@@ -52,6 +59,38 @@ def bind(network: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
             replacements[id(old)] = old, new.view(type(old)) if _is_subclass(old) else new, True
     if replacements:
         _replace(network, replacements)
+
+
+def unrecorded(match: Match) -> list[str]:
+    """Return the saved tensors in attributes of modules that the target would not save again."""
+    modules = [(value, state) for value, state, _ in match.states if state.kind == "torch"]
+    return [name for module, state in modules for name in unrecorded_tensors(module, state.saved)]
+
+
+def handed(match: Match) -> list[tuple[str, Slot]]:
+    """Return the slots whose values go through a module's own code."""
+    paths = {(*path, key) for _, state, path in match.states for key in state.handed or ()}
+    return [pair for pair in match.slots if pair[1].path in paths] if paths else []
+
+
+def hooked(
+    contents: Contents, match: Match, names: Container[str] | None = None
+) -> Iterator[tuple[str, Any, bool]]:
+    """Yield each parameter and buffer of the modules whose hooks have run, or those `names`.
+
+    It comes after the name of its source, and before whether it has that source's values.
+    """
+    own = {
+        (*path, unwrapped(key)): tensor
+        for module, state, path in match.states
+        if state.handed is not None
+        for named in (module.named_parameters, module.named_buffers)
+        for key, tensor in named(remove_duplicate=False)
+    }
+    for name, slot in match.slots if own else ():
+        if slot.path in own and (names is None or name in names):
+            tensor = own[slot.path]
+            yield name, tensor, have_same_values(contents.items[name].view, source_view(tensor))
 
 
 def optimizers(values: Iterable[Any]) -> list[Any]:
@@ -94,8 +133,6 @@ def _replace(value: Any, seen: dict[int, tuple[Any, Any, bool]]) -> tuple[Any, b
 
 def _replace_parts(value: Any, seen: dict[int, tuple[Any, Any, bool]]) -> tuple[Any, bool]:
     if hasattr(type(value), "named_modules"):  # whose NumPy arrays are not in its state dict
-        from mmstore.networks.torch_recipes import ordinary
-
         for module in value.modules():
             vars(module).update(_replace(ordinary(module, vars(module)), seen)[0])
         return value, False

@@ -1,18 +1,21 @@
-"""Python's and NumPy's own stateful types: random generators and deques."""
+"""Stateful types that are no framework's: random generators, deques and lists of a config."""
 
 import collections
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from mmstore.errors import an
 from mmstore.memory.structure import Node, Pairs, decode, parts
+from mmstore.networks.containers import is_config
 from mmstore.networks.states import Open, State
 
 _GENERATORS = ("random.Random", "numpy.Generator", "numpy.BitGenerator", "numpy.RandomState")
+_SEEDS = "numpy.SeedSequence"
+_MAX_POOL = 1 << 10  # words of a seed sequence, which takes their square to mix. NumPy's has 4
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
@@ -21,6 +24,8 @@ def state_of(value: Any, saved: Node) -> State | None:
     if isinstance(value, collections.deque):
         tree = {"items": Open(list(value)), "maxlen": value.maxlen}
         return State(tree, lambda new: _refill(value, new["items"], new["maxlen"]), type="deque")
+    if is_config(value) and isinstance(value, Sequence):
+        return State(Open(list(value)), lambda new: _assign(value, new))
     if value is random or (
         isinstance(value, random.Random) and type(value) is not random.SystemRandom
     ):
@@ -35,15 +40,27 @@ def state_of(value: Any, saved: Node) -> State | None:
         return whole("numpy.RandomState", fields, restore, saved, "bit_generator")
     if isinstance(value, module.Generator | module.BitGenerator):
         kind = "numpy.Generator" if isinstance(value, module.Generator) else "numpy.BitGenerator"
-        fields = _listed(_bits(value).state)
-        restore = lambda new: setattr(_bits(value), "state", _bits(new).state)  # noqa: E731
-        return whole(kind, fields, restore, saved, "bit_generator")
+        return _generator_state(kind, _bits(value), saved)
+    if isinstance(value, module.SeedSequence):
+        fields = _listed(value.state)
+        return whole(_SEEDS, fields, lambda new: type(new).__init__(value, **new.state), saved)
     return None
+
+
+def _generator_state(kind: str, bits: Any, saved: Node) -> State:
+    """The seed sequence decides what `spawn` gives. A source may lack it."""
+
+    def restore(new: Any) -> None:
+        seeds = (_bits(new) if "seed_seq" in parts(saved) else bits).seed_seq
+        bits.__setstate__((_bits(new).state, seeds))
+
+    fields = _listed({**bits.state, "seed_seq": getattr(bits.seed_seq, "state", None)})
+    return whole(kind, fields, restore, saved, "bit_generator")
 
 
 def is_generator(node: Node) -> bool:
     """Return whether `node` is a random generator of any library."""
-    return isinstance(node, Pairs) and node.type in (*_GENERATORS, "torch.Generator")
+    return isinstance(node, Pairs) and node.type in (*_GENERATORS, _SEEDS, "torch.Generator")
 
 
 def whole(
@@ -77,6 +94,8 @@ def build(kind: str, fields: dict[str, Any]) -> Any:
         generator = random.Random(0)
         generator.setstate(fields["state"])
         return generator
+    if kind == _SEEDS:
+        return _seed_sequence(fields)
     if kind not in _GENERATORS or fields["bit_generator"] not in _BIT_GENERATORS:
         return fields
     bits = getattr(np.random, fields["bit_generator"])(0)
@@ -88,8 +107,22 @@ def build(kind: str, fields: dict[str, Any]) -> Any:
         legacy = np.random.RandomState(bits)
         legacy.set_state(fields)
         return legacy
-    bits.state = fields
+    seeds = fields.pop("seed_seq", None)  # without one, `spawn` raises
+    bits.__setstate__((fields, seeds and _seed_sequence(seeds)))
     return np.random.Generator(bits) if kind == "numpy.Generator" else bits
+
+
+def _seed_sequence(fields: dict[str, Any]) -> Any:
+    if fields["pool_size"] > _MAX_POOL:
+        raise ValueError(f"a pool of more than {_MAX_POOL:,} words is past the limit")
+    return np.random.SeedSequence(**fields)
+
+
+def _assign(config: Any, items: Any) -> Any:
+    if is_config(config, "readonly") or not isinstance(items, list):
+        return type(config)(items)
+    config[:] = items
+    return None
 
 
 def _bits(generator: Any) -> Any:

@@ -6,21 +6,26 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-
 from mmstore.errors import MismatchError
-from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import packed
 from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents
-from mmstore.memory.copying import converted, copy_with_gpu, involves_gpu, is_byte_copy
+from mmstore.memory.copying import (
+    converted,
+    copy_with_gpu,
+    have_same_values,
+    involves_gpu,
+    is_byte_copy,
+)
 from mmstore.memory.exchange import Target, as_target, mark_changed
 from mmstore.memory.reading import fetch, read_blocks
 from mmstore.memory.view import CPU, Memory, View
 from mmstore.memory.windows import place_finder, shared_files
 from mmstore.networks.building import Arrays, releasing
+from mmstore.networks.casts import check_match
 from mmstore.networks.handing import hand_over
+from mmstore.networks.mapped_attributes import spared
 from mmstore.networks.matching import Match
 from mmstore.networks.selecting import only
 from mmstore.networks.slots import Slot
@@ -34,26 +39,25 @@ def fill(
     *,
     strict: bool = True,
     verify: bool = True,
-    exact: bool = False,
     rewind: bool = False,
+    saturate: bool = False,
     device: str | None = None,
     known: Known | None = None,
 ) -> Any:
     """Give `target` the values in `contents`, and return it. A tuple may come back as a new one.
 
-    `device` is where meta tensors get their memory.
+    `device` is where meta tensors get their memory. A value that the target's dtype cannot hold
+    is an error, unless it is to `saturate`.
     """
     contents = upgraded(contents, verify=verify)
     targets = functools.partial(as_target, device=device or CPU)
-    match = Match(
-        contents, target, strict=strict, exact=exact, rewind=rewind, targets=targets, known=known
-    )
+    match = Match(contents, target, strict=strict, rewind=rewind, targets=targets, known=known)
     contents = dataclasses.replace(contents, items=match.items)
     with releasing():
-        return _fill(contents, match, strict, verify, exact)
+        return _fill(contents, match, strict, verify, saturate)
 
 
-def _fill(contents: Contents, match: Match, strict: bool, verify: bool, exact: bool) -> Any:
+def _fill(contents: Contents, match: Match, strict: bool, verify: bool, saturate: bool) -> Any:
     # Asked first, since reading may map the file. A `Tensor` may have a place and no mapping yet.
     is_apart = _is_out_of_reach(contents)
     is_apart = is_apart and not any(slot.target.view.memory.place() for _, slot in match.slots)
@@ -61,12 +65,14 @@ def _fill(contents: Contents, match: Match, strict: bool, verify: bool, exact: b
     # What is only to be filled is fetched for its checksums, or because a channel cannot wait.
     filled = {name for name, _ in match.slots} if verify or contents.receive else set()
     fetch(only(contents, match.fresh | filled), fresh.outs, verify=verify)
+    if not saturate:
+        check_match(contents, match)
     match.prepare(fresh.finish())
-    pairs = without_repeats(contents, match.slots, strict)
+    pairs = without_repeats(contents, match.slots, strict, match.skipped)
+    unchanged = spared(contents, match.attributes)
     slots, copies = hand_over(contents.items, match)
-    if exact:  # the file is the network's memory, so a hook cannot keep other values
-        slots = match.slots
-    elif copies:
+    if copies or unchanged:
+        slots = [pair for pair in slots if id(pair[1]) not in unchanged]
         pairs = without_repeats(contents, slots, strict=False)
     copy_all(pairs + copies, is_apart=is_apart)
     mark_changed(*[slot.value for _, slot in slots])
@@ -89,15 +95,17 @@ def copy_all(pairs: Sequence[tuple[View, Target]], *, is_apart: bool) -> None:
     if not is_apart and _overlap([pair[0] for pair in pairs], [pair[1].view for pair in pairs]):
         pairs = [(converted(source, packed(source.desc)), target) for source, target in pairs]
     direct: dict[Memory, View] = {}
-    crossing = []
+    crossing, others = [], []
     for source, target in pairs:
         if target.put is None and involves_gpu(source, target.view):
             crossing.append((source, target.view))
         elif _is_plain_read(source, target) and source.memory not in direct:
             direct[source.memory] = target.view
         else:
-            target.fill(source)
-    copy_with_gpu(crossing)
+            others.append((source, target))
+    copy_with_gpu(crossing)  # first, since it may refuse
+    for source, target in others:
+        target.fill(source)
     with ExitStack() as stack:
         for view in direct.values():
             if type(view.memory) is not Memory:  # which `as_target` has found to be writable
@@ -113,21 +121,25 @@ def _is_plain_read(source: View, target: Target) -> bool:
 
 @uncollected
 def without_repeats(
-    contents: Contents, slots: Sequence[tuple[str, Slot]], strict: bool
+    contents: Contents,
+    slots: Sequence[tuple[str, Slot]],
+    strict: bool,
+    lost: list[str] | None = None,
 ) -> list[tuple[View, Target]]:
-    """Fill tied targets once, and refuse to tie tensors whose values differ."""
+    """Fill tied targets once. If their sources differ, raise, or else list one as `lost`."""
     chosen: dict[object, tuple[str, Slot]] = {}
     for name, slot in slots:
         first, _ = chosen.setdefault(slot.identity(), (name, slot))
+        if first == name or (lost is None and not strict):
+            continue
         views = contents.items[first].view, contents.items[name].view
-        if strict and views[0] != views[1]:
-            desc = Desc(slot.target.desc.shape, slot.target.desc.dtype)
-            one, other = (converted(view, desc).bytes() for view in views)
-            if not np.array_equal(one, other):
+        if not have_same_values(*views, slot.target.desc.dtype):
+            if strict or lost is None:
                 raise MismatchError(
                     f"{contents.name}: {first!r} and {name!r} differ, but the target ties them, "
-                    "so one would be lost. Untie them, or pass strict=False to keep only one"
+                    "so one would be lost. Untie them"
                 )
+            lost.append(name)
     return [(contents.items[name].view, slot.target) for name, slot in chosen.values()]
 
 

@@ -3,8 +3,7 @@
 import collections
 import inspect
 import itertools
-import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from mmstore.errors import Error, UnsupportedError, an
@@ -26,11 +25,12 @@ from mmstore.memory.structure import (
     children,
     is_mapping,
     label,
+    references,
 )
 from mmstore.memory.torch_exchange import is_ordinary_torch
 from mmstore.networks.adapters import state_of
-from mmstore.networks.objects import code_node, holds_array, opaque_node
-from mmstore.networks.states import Open, State, plain_node
+from mmstore.networks.objects import code_node, holds_array, is_handle, opaque_node
+from mmstore.networks.states import Open, State, plain_node, tensor_key
 
 _RECIPE_DEPTH = 4  # levels between an object's node and a value in its recipe
 _IN_RECIPE = State(None, id, "aux", type="object")
@@ -63,7 +63,9 @@ class Flattened(Encoder):
         self._path: Path = ()  # of the object whose recipe is being written
         self._owners: list[tuple[State, int]] = []
         self._refuse: Callable[[Any], bool] | None = None
+        self._unnamed: list[tuple[Sequence[Any], Items]] = []
         self.contents = Contents(self._items, _without_plain_names(self.encode(value)))
+        self._name_parameters()
 
     def other(self, value: Any, path: Path) -> Node:
         if type(value) in BARE:
@@ -76,8 +78,6 @@ class Flattened(Encoder):
             return self.encode(value.value, path)
         if self._refuse and self._refuse(value):
             raise UnsupportedError(f"{label(path)!r} is saved elsewhere or not at all")
-        if self._owners and isinstance(value, types.ModuleType):  # as in `self.xp = numpy`
-            return Atom("opaque", value.__name__)
         if id(value) in self.objects:  # the same copies again, so that they stay tied
             return self._object(*self.objects[id(value)][:2], path)
         try:
@@ -108,10 +108,20 @@ class Flattened(Encoder):
 
     def _handle(self, value: Any) -> Atom | None:
         """Leave out what an object holds of the running program. A state dict has only code."""
-        innermost = self._owners[-1][0] if self._owners else None
-        if innermost and (innermost.type == "object" or inspect.isroutine(value)):
-            return opaque_node(value)
-        return None
+        is_code = inspect.isroutine(value) or inspect.ismodule(value)
+        is_left_out = self._owners and (self._is_in_object() or is_code) and is_handle(value)
+        return opaque_node(value) if is_left_out else None
+
+    def _is_in_object(self) -> bool:
+        return bool(self._owners) and self._owners[-1][0].type == "object"
+
+    def remedy(self) -> str:
+        if not self._is_in_object():
+            return super().remedy()
+        return (
+            "Keep its data in arrays and plain values, or give its owner `state_dict` and "
+            "`load_state_dict`. If it is not state, use mmstore.register(cls, skip=[...])"
+        )
 
     def _object(self, value: Any, state: State, path: Path) -> Node:
         node = self._owned(state, self.encode, state.tree, path)
@@ -127,6 +137,22 @@ class Flattened(Encoder):
     def identify(self, value: Any) -> int:
         """Return a number that is the same wherever this object occurs."""
         return self._numbers.setdefault(id(value), (self._first_id + len(self._numbers), value))[0]
+
+    def names_of(self, parameters: Sequence[Any]) -> Node:
+        """Return a list that will have the name of each of `parameters` that is saved."""
+        self._unnamed.append((parameters, node := Items("list", [])))
+        return node
+
+    def _name_parameters(self) -> None:
+        """Fill in those lists, now that a model that comes after its optimizer has been seen."""
+        if not self._unnamed:
+            return
+        listed = references(self.contents.whole_structure(), recipes=False)
+        names: dict[Hashable, str] = {
+            tensor_key(self.arrays[name]): name for name in reversed(listed) if name in self.arrays
+        }
+        for parameters, node in self._unnamed:
+            node.items.extend([names.get(tensor_key(p)) for p in parameters])
 
     def attempt(self, value: Any, key: str, refuse: Callable[[Any], bool] | None) -> Node:
         """Encode what belongs under `key`, as an opaque atom if it holds anything to `refuse`."""
@@ -186,17 +212,28 @@ class Flattened(Encoder):
 
 
 def _check_no_attributes(container: Any, path: Path) -> None:
-    """Refuse a subclass of dict or list that has tensors beside its items."""
-    if isinstance(container, dict | list | tuple) and (own := getattr(container, "__dict__", None)):
-        listed = {id(part) for _, part in children(container)}
-        for name, part in own.items():
-            if name == "_metadata" and isinstance(container, collections.OrderedDict):
-                continue  # it is saved, and refused there if it has a tensor
-            if id(part) not in listed and (holds_array(part) or hasattr(part, "state_dict")):
-                raise UnsupportedError(
-                    f"{label(path)!r} is {an(type(container).__name__)} that would lose its "
-                    f"attribute {name!r}; make it an item, or give the class a state_dict"
-                )
+    """Refuse a container of a class that keeps data beside its items."""
+    is_builtin = isinstance(container, dict | list | tuple)
+    if not (is_builtin or isinstance(container, Mapping)):
+        return
+    own = getattr(container, "__dict__", {})
+    keys = dict(children(container)) if own else {}
+    listed = set(map(id, keys.values()))
+    for name, part in own.items():
+        if name == "_metadata" and isinstance(container, collections.OrderedDict):
+            continue  # it is saved, and refused there if it has a tensor
+        if is_builtin:
+            is_public = not (name.startswith("_") or part is None or is_handle(part))
+            is_data = is_public or holds_array(part) or hasattr(part, "state_dict")
+        else:  # its items are in its attributes too
+            is_data = is_array(part)
+        # Small numbers are one object wherever they occur, so only their name can tell.
+        is_item = name in keys if type(part) in SCALARS else id(part) in listed
+        if is_data and not is_item:
+            raise UnsupportedError(
+                f"{label(path)!r} is {an(type(container).__name__)} that would lose its "
+                f"attribute {name!r}; make it an item, or give the class a state_dict"
+            )
 
 
 def _without_plain_names(node: Node) -> Node:

@@ -85,7 +85,7 @@ def _optimizer_state(optimizer: Any, saved: Node) -> State:
     tree = {
         "class": kind,
         "built": optimizer.built,
-        "settings": _settings(optimizer),
+        "settings": Open(_settings(optimizer)),  # each release has others
         "variables": list(optimizer.variables),
     }
     return State(

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import copy
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import Target, as_target, is_array, source_view, widened
 from mmstore.memory.frameworks import device_of
+from mmstore.memory.reading import listing, warn
 from mmstore.memory.structure import (
     CONTAINERS,
     Items,
@@ -30,24 +32,39 @@ from mmstore.memory.torch_exchange import is_ordinary_torch
 from mmstore.memory.view import CPU
 from mmstore.networks.adapters import state_of
 from mmstore.networks.builtin import is_generator
-from mmstore.networks.containers import hollow, put_parts, refill
+from mmstore.networks.containers import (
+    alike,
+    hollow,
+    is_config,
+    of_class,
+    put_parts,
+    refill,
+    remade,
+    with_alike_parts,
+)
 from mmstore.networks.flatten import named
-from mmstore.networks.objects import is_same_class
+from mmstore.networks.objects import is_handle, is_same_class
 from mmstore.networks.places import Place, Rule
 from mmstore.networks.rebuilding import can_make
+from mmstore.networks.repeats import Repeats
 from mmstore.networks.slots import Slot, Slots
 from mmstore.networks.states import (
     ABSENT,
+    Filled,
     Known,
     Open,
     State,
     contains,
+    is_code,
     is_data,
     is_object,
     is_per_rank,
     is_tensor,
+    recipe_of,
 )
 from mmstore.networks.taking import Finish, Taken
+
+_MAPPINGS = (Mapping, argparse.Namespace)
 
 
 class Match:
@@ -57,8 +74,8 @@ class Match:
     names the tensors that need new arrays, and `devices` says which of those belong on a GPU. Give
     the arrays to `prepare`, fill the slots, and `finish`.
 
-    With `spare` the source may have more. `exact` also restores what a constructor is otherwise
-    trusted to have made. To `rewind` is to undo what has grown in the target since it was saved.
+    With `spare` the source may have more. To `rewind` is to undo what has grown in the target
+    since it was saved, and to restore what a constructor is otherwise trusted to have made.
     """
 
     @uncollected
@@ -69,31 +86,38 @@ class Match:
         *,
         strict: bool = True,
         spare: bool = False,
-        exact: bool = False,
         rewind: bool = False,
         targets: Callable[[Any], Target] = as_target,
         known: Known | None = None,
     ) -> None:
         self.items = dict(contents.items)
         self.states: list[tuple[Any, State, Path]] = []
-        self._rewind, self._exact, self._targets = rewind, exact, targets
+        self._source, self._rewind, self._targets = contents.name, rewind, targets
         self._users = collections.Counter([item.view.memory for item in self.items.values()])
-        self._slots = Slots(self.items)
+        self._slots = Slots(self.items, contents.name, strict=strict)
         self._taken = Taken(self.items, self._slots)
+        self._repeats = Repeats(self.items)
         self._spared: set[str] = set()
+        self._later: list[Callable[[], None]] = []
+        self._derived: list[tuple[Path, Callable[[], bool]]] = []
         self._known = known or {}
         saved = contents.whole_structure()
         if len(self.items) == 1:
             state = self._state_of(target, ABSENT)
             saved = Ref(*self.items) if is_array(state.tree if state else target) else saved
         finish = self._match(target, saved, Place())
+        while self._later:
+            self._later.pop(0)()
         is_known = self.states or is_array(target) or isinstance(target, CONTAINERS)
         if not (is_known or self._state_of(target, ABSENT)):
             raise UnsupportedError(
                 f"cannot load into {an(type(target).__name__)}; pass an array or a network"
             )
         self._slots.conclude(set(references(saved, recipes=False)) - self._spared)
-        self._slots.check(contents.name, strict=strict, spare=spare)
+        if self._repeats.exist():
+            self._slots.problems += self._repeats.settle(self._slots.tied())
+        self._slots.check(spare=spare)
+        self.skipped, self.attributes = self._slots.skipped, self._slots.attributes()
         self.slots, self.fresh = self._slots.pairs, self._slots.fresh
         self.devices = self._taken.devices
         self._finish = [finish]
@@ -101,31 +125,43 @@ class Match:
     def prepare(self, arrays: Mapping[str, Any]) -> None:
         """Make the new values, so that a fault in one shows before the target changes."""
         self._taken.make(arrays)
+        derived, self._derived = self._derived, []
+        if stale := [label(path) for path, agrees in derived if not agrees()]:
+            warn(
+                f"{self._source}: the target keeps its own {listing(stale)}, which differs from "
+                "what was saved. What is not in a state dict is left to the constructor, so "
+                "after `to_empty` it holds no values: load into the module while it is on the "
+                "meta device. mmstore.register(cls, aux=[...]) always restores it, and "
+                "skip=[...] ignores it"
+            )
 
     def finish(self) -> Any:
         """Put the new values in place, and return the target or what replaces it."""
         # The calls refer back to this. Kept, they would hold the tensors until a collection.
-        return self._finish.pop()()
+        result = self._finish.pop()()
+        self._slots.report(
+            [label((*path, key)) for _, state, path in self.states for key in state.skipped or ()]
+        )
+        return result
 
     def _state_of(self, value: Any, saved: Node) -> State | None:
         known = self._known.pop(id(value), None)
         return known or state_of(value, saved, lambda name: self.items[name].view.desc)
 
     def _match(self, value: Any, saved: Node, place: Place) -> Finish:
-        is_usual = place.rule is Rule.TARGET and isinstance(saved, Ref) and not self._rewind
-        if is_usual and is_ordinary_torch(value):  # where the questions below would lead
+        is_usual = place.rule in (Rule.FIXED, Rule.TARGET) and isinstance(saved, Ref)
+        if is_usual and not self._rewind and is_ordinary_torch(value):  # where the rest would lead
             return self._match_array(value, saved, place)
         if isinstance(value, Open):
-            if value.derived and not self._exact:
-                if saved is None:  # then the source lacks it
-                    return self._match(value.value, ABSENT, place)
-                saved = ABSENT
-            place = place._replace(rule=Rule.SOURCE, optional=value.optional)
-            return self._match(value.value, saved, place)
+            if value.derived and not self._rewind:
+                return self._leave_derived(value.value, value.derived, saved, place)
+            return self._match(value.value, saved, place._replace(rule=Rule.SOURCE))
         if is_per_rank(saved):
             return self._taken.add(saved, place)
         if place.rule is Rule.SOURCE:
             return self._follow_source(value, saved, place)
+        if saved is None and _can_be_none(value, place):
+            return lambda: None
         if state := self._state_of(value, saved):
             return self._match_state(value, state, saved, place)
         if self._rewind and place.path and self._has_changed_form(value, saved):
@@ -134,29 +170,60 @@ class Match:
         if is_array(value):
             return self._match_array(value, saved, place)
         if self._is_placeholder(value, saved, place):
-            return self._taken.add(saved, place)
-        is_plain = is_data(saved) and not contains(saved, is_tensor)
+            return self._replace(value, saved, place)
+        is_plain = not contains(saved, is_tensor) and is_data(saved)
         if isinstance(value, CONTAINERS) and (
-            not (place.path and is_plain) or self._has_parts(value, place)
+            not (place.path and is_plain)
+            or self._has_parts(value, place)
+            or (isinstance(saved, Pairs) and _is_settings(value, saved, place))
         ):
             return self._match_container(value, saved, place)
         if is_plain and (isinstance(value, CONTAINERS) or _is_scalar(value)):
-            take = self._taken.add(saved, place)
-            return lambda: refill(value, take())
+            return self._replace(value, saved, place)
         return self._keep(value, saved, place)
+
+    def _leave_derived(
+        self, value: Any, agrees: Callable[[Any], bool], saved: Node, place: Place
+    ) -> Finish:
+        if saved is None:  # then the source lacks it
+            return self._match(value, ABSENT, place)
+        if value is not None:
+            take = self._taken.add(saved, place._replace(device=CPU))
+            self._derived.append((place.path, lambda: agrees(take())))
+        return lambda: value
+
+    def _replace(self, value: Any, saved: Node, place: Place) -> Finish:
+        """Take `saved` whole. A container stays the same object, and so do those in a mapping."""
+        take = self._taken.add(saved, place)
+        if not isinstance(value, (*CONTAINERS, set)):
+            return take
+        theirs = parts(saved, place.path) if isinstance(value, _MAPPINGS) else {}
+        inner = {
+            key: self._match(part, theirs[key], place.inside(key))
+            for key, part in (children(value) if theirs else ())
+            if key in theirs and isinstance(part, (*CONTAINERS, set))
+        }
+        here = self._repeats.add(value, saved, place.path)
+
+        def finish() -> Any:
+            new = with_alike_parts(value, take())
+            new = put_parts(new, {key: part() for key, part in inner.items()})
+            return (of_class if here.needs_copy else refill)(value, new)
+
+        return finish
 
     def _follow_source(self, value: Any, saved: Node, place: Place) -> Finish:
         """Take all of `saved`, but for what only the target can have: its code and its objects."""
         if saved is ABSENT:
             return lambda: value
         has_class = is_object(saved) or is_generator(saved) or isinstance(value, collections.deque)
-        if has_class and (state := self._state_of(value, saved)):
+        if has_class and saved is not None and (state := self._state_of(value, saved)):
             return self._match_state(value, state, saved, place)
         if is_array(value) and self._must_stay(value, saved):
             return self._match_array(value, saved, place)
         is_sequence = isinstance(saved, Items) and not saved.type.endswith(("set", "Size"))
-        alike = (is_sequence or is_mapping(saved)) and isinstance(value, CONTAINERS)
-        if alike and (not is_data(saved) or self._has_parts(value, place)):
+        is_alike = (is_sequence or is_mapping(saved)) and isinstance(value, CONTAINERS)
+        if is_alike and (not is_data(saved) or self._has_parts(value, place)):
             return self._follow_container(value, saved, place)
         if not can_make(saved):
             return self._keep(value, saved, place)
@@ -164,7 +231,7 @@ class Match:
         if is_array(value):
             self._taken.follow_device(value, saved)
             return lambda: widened(take(), value)
-        return (lambda: refill(value, take())) if place.optional else take
+        return lambda: alike(value, take())
 
     def _has_changed_form(self, value: Any, saved: Node) -> bool:
         if saved is ABSENT:
@@ -183,7 +250,9 @@ class Match:
             if node is not ABSENT or key in old
         }
         # A new container, since `load_state_dict` may clear the old one before it reads this.
-        return lambda: put_parts(empty(), {key: part() for key, part in finishes.items()})
+        return lambda: of_class(
+            value, put_parts(empty(), {key: part() for key, part in finishes.items()})
+        )
 
     def _must_stay(self, array: Any, saved: Node) -> bool:
         """Return whether others rely on this very array: it is learned, or tied to another.
@@ -207,7 +276,7 @@ class Match:
         is_number = isinstance(value, int | float | np.generic)
         if is_number and isinstance(saved, Ref):
             return place.rule is Rule.OBJECT or not self.items[saved.name].view.desc.shape
-        is_empty = value is None or (isinstance(value, CONTAINERS) and not list(children(value)))
+        is_empty = _is_scalar(value) if _is_enum(saved) else value is None or _is_empty(value)
         if not is_empty or not place.path or not can_make(saved):
             return False
         return place.rule is Rule.OBJECT if contains(saved, is_tensor) else not is_data(saved)
@@ -222,10 +291,27 @@ class Match:
         )
 
     def _keep(self, value: Any, saved: Node, place: Place) -> Finish:
-        """Leave `value` as it is. An object that the source has here is then one too many."""
-        if not place.optional and contains(saved, is_object) and not contains(saved, is_tensor):
-            self._slots.extra.append(f"{label(place.path)!r}, which holds an object")
+        """Leave `value` as it is, and account for the data that either side has here."""
+        holds_data = not is_handle(value)
+        if is_code(saved):
+            is_unset = value is None and saved is not ABSENT
+            if holds_data and place.selected and not is_unset:
+                self._slots.missing.append(repr(label(place.path)))
+        elif holds_data or not (saved is None or is_same_class(value, saved)):
+            self._leave_out(saved, place)
         return lambda: value
+
+    def _leave_out(self, saved: Node, place: Place) -> None:
+        """Account for what the target has no place for. Tensors are found by their names."""
+        if is_code(saved) or contains(saved, is_tensor):
+            return
+        name = repr(label(place.path))
+        if is_object(saved) and getattr(saved, "type", None) in ("object", "enum"):
+            kind = recipe_of(saved).get("class")
+            name += f", {an(kind)}, which can be made once it is given to mmstore.register"
+        elif contains(saved, is_object):
+            name += ", which holds an object"
+        self._slots.extra.append(name)
 
     def _match_array(self, value: Any, saved: Node, place: Place) -> Finish:
         in_object = place.rule is Rule.OBJECT and isinstance(saved, Ref)
@@ -239,26 +325,33 @@ class Match:
             name = f"{label(place.path)}\0"
             self.items[name], saved = Item(source_view(np.array(saved))), Ref(name)
         source = saved.name if isinstance(saved, Ref) else None
-        self._slots.add(slot, source, replaceable=in_object)
+        is_attribute = place.rule in (Rule.OBJECT, Rule.SOURCE)
+        self._slots.add(slot, source, replaceable=in_object, is_attribute=is_attribute)
         if not in_object or source is None:
             return lambda: value
         self._taken.follow_device(value, saved)
         return lambda: self._taken.arrays[source] if self._slots.is_replaced(slot) else value
 
     def _match_state(self, value: Any, state: State, saved: Node, place: Place) -> Finish:
+        if state.arranged and saved is not ABSENT:
+            return self._match_later(value, state.arranged, saved, place)
         self.states.append((value, state, place.path))
-        if isinstance(state.tree, Open) and saved is ABSENT:
+        if isinstance(state.tree, Open) and (saved is ABSENT or is_code(saved)):
             self._slots.missing.append(
                 f"{label(place.path)!r}, the state of {an(type(value).__name__)}"
             )
             return lambda: value
         if state.objections and saved is not ABSENT:
             self._slots.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
-        rule = Rule.OBJECT if state.type == "object" else Rule.TARGET
+        here, is_plain = None, state.type == "object"
+        if is_plain or isinstance(state.tree, Open) or state.type == "deque":
+            here = self._repeats.add(value, saved, place.path, can_copy=is_plain)
+        rule = Rule.OBJECT if is_plain else Rule.FIXED
         place = place.inside()._replace(rule=rule, device=state.device)
         first, node = len(self._slots.unmatched), saved if state.saved is None else state.saved
         if isinstance(state.tree, dict):
-            inner = self._match_container(state.tree, node, place, is_same_class(value, saved))
+            grows = is_same_class(value, saved)
+            inner = self._match_container(state.tree, node, place, is_tree=True, grows=grows)
         elif isinstance(state.tree, Open) and state.type:  # a value that is made whole
             inner = self._taken.add(node if is_data(node) else None, place)
         else:
@@ -271,47 +364,110 @@ class Match:
             # A copy that was not filled holds no values.
             if (saved is ABSENT and not any(is_filled)) or (state.copies and not all(is_filled)):
                 return value
-            new = state.restored(inner(), place.path)
-            return value if new is None else new
+            owner = copy.copy(value) if here and here.needs_copy else value
+            own = state if owner is value else self._state_of(owner, saved) or state
+            new = own.restored(inner(), place.path)
+            return owner if new is None else new
 
         return finish
 
-    def _match_container(
-        self, value: Any, saved: Node, place: Place, grows: bool = False
+    def _match_later(
+        self, value: Any, arranged: Callable[[Filled], State], saved: Node, place: Place
     ) -> Finish:
-        """Match part by part. A mapping gains the other values, and tensors too if it `grows`."""
+        """Match an optimizer last, when its parameters have their names."""
+        finishes: list[Finish] = []
+
+        def match() -> None:
+            arrays = {name: slot.value for name, slot in self._slots.pairs}
+            state = arranged(Filled(arrays, list(self.items)))
+            finishes.append(self._match_state(value, state, saved, place))
+
+        self._later.append(match)
+        return lambda: finishes[0]()
+
+    def _match_container(
+        self, value: Any, saved: Node, place: Place, *, is_tree: bool = False, grows: bool = False
+    ) -> Finish:
+        """Match part by part. A mapping gains the other values, and tensors too if it `grows`.
+
+        What `is_tree` only stands for an object, so it is no value if it is empty.
+        """
         old, theirs = dict(children(value)), parts(saved, place.path)
-        if isinstance(saved, Items) and isinstance(value, list | tuple):
-            if not (saved.fields and hasattr(value, "_fields")):
-                theirs = dict(zip([*old, *range(len(old), len(theirs))], saved.items, strict=False))
-            if len(old) != len(theirs) and not contains(saved, is_tensor):
-                lacking = self._slots.missing if len(old) > len(theirs) else self._slots.extra
-                lacking.append(f"{abs(len(old) - len(theirs))} items of {label(place.path)!r}")
+        is_by_name = isinstance(saved, Items) and saved.fields and hasattr(value, "_fields")
+        if isinstance(saved, Items) and isinstance(value, list | tuple) and not is_by_name:
+            theirs = dict(zip([*old, *range(len(old), len(theirs))], saved.items, strict=False))
+        if not isinstance(saved, Items | Pairs):
+            self._leave_out(saved, place)
+        if not old and is_code(saved) and place.selected and not is_tree:
+            self._slots.missing.append(repr(label(place.path)))
+        unselected = place._replace(selected=False)
         finishes = {
-            key: self._match(part, theirs.get(key, ABSENT), place.inside(key))
+            key: self._match(
+                part,
+                theirs.get(key, ABSENT),
+                (unselected if theirs.get(key) is ABSENT else place).inside(key),
+            )
             for key, part in old.items()
         }
-        can_gain = isinstance(value, MutableMapping | argparse.Namespace) and isinstance(
-            saved, Pairs
-        )
+        can_gain = _can_gain(value, place) and isinstance(saved, Pairs)
         for key, node in theirs.items():
             if key in old:
                 continue
             if contains(node, is_per_rank):  # leaving it out is how the rest is resharded
                 self._spared.update(references(node))
-            elif can_gain and is_data(node) and (grows or not contains(node, is_tensor)):
+            elif can_gain and can_make(node) and (grows or not contains(node, is_tensor)):
                 finishes[key] = self._taken.add(node, place.inside(key))
             else:
-                self._keep(None, node, place.inside(key))
+                self._leave_out(node, place.inside(key))
+        here = None if isinstance(value, tuple) else self._repeats.add(value, saved, place.path)
 
         def finish() -> Any:
             new = {key: part() for key, part in finishes.items()}
-            return put_parts(
-                value, {k: v for k, v in new.items() if k not in old or v is not old[k]}
-            )
+            if here and here.needs_copy:
+                return remade(value, new)
+            if is_config(value):  # where a value that is equal now may be computed from others
+                return put_parts(
+                    value, {k: v for k, v in new.items() if not is_config(v) or v is not old.get(k)}
+                )
+            changed = {k: v for k, v in new.items() if k not in old or v is not old[k]}
+            return put_parts(value, changed)
 
         return finish
 
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, set | frozenset) or scalar_node(value) is not NotImplemented
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, CONTAINERS) and next(children(value), None) is None
+
+
+def _is_enum(saved: Node) -> bool:
+    return isinstance(saved, Pairs) and saved.type == "enum"
+
+
+def _can_be_none(value: Any, place: Place) -> bool:
+    """Return whether a saved `None` replaces `value`. A model would go on with its parameter."""
+    if not place.path or place.rule is Rule.FIXED or is_handle(value):
+        return False
+    return place.rule is Rule.OBJECT or not getattr(value, "requires_grad", False)
+
+
+def _can_gain(value: Any, place: Place) -> bool:
+    is_mapping = isinstance(value, MutableMapping | argparse.Namespace)
+    return is_mapping and place.rule is not Rule.FIXED and not is_config(value, "struct")
+
+
+def _is_settings(value: Any, saved: Node, place: Place) -> bool:
+    """Return whether a mapping of plain values is to be matched by name, and not taken whole.
+
+    Counts, and the entries of a dict in an attribute, come and go.
+    """
+    is_table = isinstance(value, collections.Counter | collections.defaultdict) or (
+        place.rule is Rule.OBJECT and type(value) in (dict, collections.OrderedDict)
+    )
+    if is_table or not isinstance(value, _MAPPINGS):
+        return False
+    theirs = parts(saved, place.path)
+    return is_config(value) or any(type(k) is str and k not in theirs for k, _ in children(value))

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import struct
 import sys
 import types
 from collections.abc import Iterator
@@ -14,15 +15,24 @@ import numpy as np
 from mmstore.errors import an
 from mmstore.memory.atoms import Atom
 from mmstore.memory.exchange import is_array
-from mmstore.memory.structure import CONTAINERS, SCALARS, Node, Ref, children, label, parts
+from mmstore.memory.structure import (
+    CONTAINERS,
+    SCALARS,
+    Node,
+    Pairs,
+    Ref,
+    children,
+    decode,
+    label,
+    parts,
+)
+from mmstore.networks.handles import is_compiled, is_logger, is_resource, package
 from mmstore.networks.registry import Registration, registration
-from mmstore.networks.states import Descs, Open, State, recipe_of
+from mmstore.networks.states import Descs, Open, State, contains, is_data, is_tensor, recipe_of
 
 _CONTAINERS = (*CONTAINERS, set, frozenset)
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__cuda_array_interface__", "__dlpack__")
-# Standard modules whose objects hold data, so that leaving one out would lose something.
-_DATA_MODULES = ("array", "collections", "datetime", "decimal", "fractions", "itertools", "uuid")
-_FRAMEWORKS = ("flax", "jax", "jaxlib", "keras", "numba", "numpy", "optax", "torch")
+_WORD = struct.calcsize("P")
 
 
 def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
@@ -34,10 +44,7 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     if callable(getattr(kind, "state_dict", None)) and hasattr(kind, "load_state_dict"):
         return stateful(value, saved, descs, dict.fromkeys(entry.aux, "aux"))
     if isinstance(value, enum.Enum):
-        fields = {"value": value.value}
-        return State(
-            fields, lambda new: kind(new["value"]), type="enum", recipe=lambda _: header(entry)
-        )
+        return _enum_state(value, saved, entry)
     if not is_plain(value):
         return None
     old = {name: part for name, part in attributes(value).items() if name not in entry.skip}
@@ -58,6 +65,27 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
         restore,
         roles,
         type="object",
+        recipe=lambda _: header(entry),
+        objections=objections,
+    )
+
+
+def _enum_state(value: enum.Enum, saved: Node, entry: Registration) -> State:
+    kind = type(value)
+
+    def objections() -> Iterator[str]:
+        if not (isinstance(saved, Pairs) and saved.type == "enum" and is_same_class(value, saved)):
+            yield f"the target is {an(kind.__name__)}, and the source is not"
+        elif is_data(node := parts(saved).get("value")) and not contains(node, is_tensor):
+            try:
+                kind(decode(node))
+            except ValueError as error:
+                yield str(error)
+
+    return State(
+        {"value": Open(value.value)},
+        lambda new: kind(new["value"]),
+        type="enum",
         recipe=lambda _: header(entry),
         objections=objections,
     )
@@ -165,24 +193,26 @@ def code_node(value: Any) -> Atom | None:
     return Atom("callable", name) if name else None
 
 
-def opaque_node(value: Any) -> Atom | None:
-    """Return the node for a handle, such as a library, a lock or a lambda. Data has none."""
-    kind = type(value)
-    if isinstance(value, _CONTAINERS) or _package(kind) in _DATA_MODULES or _is_array_like(value):
-        return None
-    if isinstance(value, int | float | complex | str | bytes | memoryview):
-        return None
-    if isinstance(value, functools.partial) and holds_array([value.args, value.keywords]):
-        return None
-    return Atom("opaque", f"{kind.__module__}.{kind.__qualname__}")
+def is_handle(value: Any) -> bool:
+    """Return whether `value` is code, a lock, an open file, a native library or a logger.
+
+    These are all that an object is saved without.
+    """
+    if isinstance(value, functools.partial):
+        return not holds_array([value.args, value.keywords])
+    if is_logger(value):
+        return True
+    has_data = hasattr(type(value), "state_dict") or holds_array(value)
+    return not has_data and is_resource(value) and not is_plain(value)
+
+
+def opaque_node(value: Any) -> Atom:
+    """Return the node that stands for a handle."""
+    return Atom("opaque", f"{type(value).__module__}.{type(value).__qualname__}")
 
 
 def _is_special(name: object) -> bool:
     return not isinstance(name, str) or (name.startswith("__") and name.endswith("__"))
-
-
-def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
 
 
 def _is_array_like(value: Any) -> bool:
@@ -192,16 +222,31 @@ def _is_array_like(value: Any) -> bool:
 def is_plain(value: Any) -> bool:
     """Return whether an object's attributes are all of its state."""
     kind = type(value)
-    if isinstance(value, _CONTAINERS) or inspect.isroutine(value):
+    if isinstance(value, (*_CONTAINERS, type, types.ModuleType)) or inspect.isroutine(value):
+        return False
+    if is_logger(value) or package(kind) == "zarr":  # whose attributes only say where its data is
         return False
     if dataclasses.is_dataclass(kind) or isinstance(value, types.SimpleNamespace):
+        return not _is_array_like(value) or _has_arrays(value)
+    if _is_array_like(value) or (is_compiled(value) and not _has_arrays(value)):
+        return False
+    if package(kind) in sys.stdlib_module_names and _is_standard(kind):
+        return False
+    return not has_hidden_state(kind)
+
+
+def _has_arrays(value: Any) -> bool:
+    return holds_array(attributes(value))
+
+
+def has_hidden_state(kind: type) -> bool:
+    """Return whether a base of `kind` is an extension type, with fields that no attribute shows."""
+    members = [member for base in kind.__mro__[:-1] for member in vars(base).items()]
+    if any(name == "__new__" and inspect.isbuiltin(member) for name, member in members):
         return True
-    if _is_array_like(value) or (callable(value) and _package(kind) in _FRAMEWORKS):
-        return False
-    if _package(kind) in sys.stdlib_module_names and _is_standard(kind):
-        return False
-    # A base that is written in C has state that no attribute shows.
-    return not any(inspect.isbuiltin(vars(base).get("__new__")) for base in kind.__mro__[:-1])
+    slots = sum([isinstance(member, types.MemberDescriptorType) for _, member in members])
+    pointers = slots + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    return kind.__basicsize__ > object.__basicsize__ + pointers * _WORD
 
 
 def _is_standard(kind: type) -> bool:

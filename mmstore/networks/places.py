@@ -11,7 +11,8 @@ from mmstore.memory.view import CPU
 class Rule(enum.Enum):
     """Who decides which tensors there are."""
 
-    TARGET = enum.auto()  # in plain containers and a module's state dict
+    FIXED = enum.auto()  # in a framework's tree, such as a module's state dict
+    TARGET = enum.auto()  # in plain containers, which can also gain plain values
     OBJECT = enum.auto()  # the same, but a placeholder takes what a first step would have made
     SOURCE = enum.auto()  # in what is `Open`
 
@@ -22,7 +23,7 @@ class Place(NamedTuple):
     path: Path = ()
     depth: int = 0
     rule: Rule = Rule.TARGET
-    optional: bool = False  # in a module's ordinary attribute, where objects may go unused
+    selected: bool = True  # unless `select` has left it out
     device: str = CPU  # of new torch tensors that replace none
 
     def inside(self, *key: Any) -> "Place":
@@ -32,4 +33,4 @@ class Place(NamedTuple):
                 f"{label(self.path[:8])!r} of the target contains itself, or is nested past the "
                 f"limit of {MAX_DEPTH} levels"
             )
-        return Place(self.path + key, self.depth + 1, self.rule, self.optional, self.device)
+        return Place(self.path + key, self.depth + 1, self.rule, self.selected, self.device)

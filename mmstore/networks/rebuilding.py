@@ -12,7 +12,7 @@ from mmstore.memory.torch_exchange import import_torch, is_torch
 from mmstore.networks import builtin
 from mmstore.networks.builtin import is_generator
 from mmstore.networks.objects import set_attribute, shadows
-from mmstore.networks.registry import Registration, registered, unregistered
+from mmstore.networks.registry import Registration, enum_named, registered, unregistered
 from mmstore.networks.states import contains, is_code, is_object, recipe_of
 
 
@@ -93,7 +93,7 @@ class Rebuilder(Values):
 
     def _object(self, node: Pairs, recipe: dict[Any, Node], path: Path) -> Any:
         name = str(recipe["class"])
-        entry = registered(name)
+        entry = enum_named(name) if node.type == "enum" and not self.shells else registered(name)
         if entry is None and node.type in ("object", "enum") and not self.shells:
             if name != "types.SimpleNamespace":
                 raise unregistered(name, path)
@@ -133,15 +133,15 @@ class Rebuilder(Values):
 
 
 def can_make(node: Node) -> bool:
-    """Return whether `node` is data, or plain objects of registered classes that hold data."""
+    """Return whether `node` is data, enums, or plain objects of registered classes."""
     return not contains(node, _is_unknown)
 
 
 def _is_unknown(node: Node) -> bool:
     if not is_object(node):
         return is_code(node)
-    plain = isinstance(node, Pairs) and node.type in ("object", "enum")
-    return not (plain and registered(recipe_of(node).get("class")))
+    find = {"object": registered, "enum": enum_named}.get(getattr(node, "type", ""))
+    return not (find and find(recipe_of(node).get("class")))
 
 
 def _code(node: Atom, path: Path) -> Any:

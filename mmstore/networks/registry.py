@@ -1,5 +1,7 @@
 """The classes and functions that a file may ask to have rebuilt, by name."""
 
+import enum
+import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
@@ -98,11 +100,41 @@ def qualified_name(target: Any) -> str | None:
 
 
 def registration(target: Any) -> Registration:
-    """Return how a class or a function is saved, whether or not it is registered."""
+    """Return how a class or a function is saved, whether or not it is registered.
+
+    A subclass has the auxiliary state of its bases, since torch swaps a module's class to wrap it.
+    """
+    entry = _own(target) or Registration(target, qualified_name(target) or "")
+    if not (_by_target and isinstance(target, type)):
+        return entry
+    inherited = [found.aux for base in target.__mro__[1:] if (found := _own(base))]
+    return entry._replace(aux=entry.aux.union(*inherited) - entry.skip) if inherited else entry
+
+
+def is_registered(target: Any) -> bool:
+    """Return whether `register` was given this very class or function."""
+    return _own(target) is not None
+
+
+def _own(target: Any) -> Registration | None:
     name = qualified_name(target)
     found = _by_target.get(name or id(target))
-    known = found is not None and (name is not None or found.target is target)
-    return found if found and known else Registration(target, name or "")
+    return found if found and (name is not None or found.target is target) else None
+
+
+def enum_named(name: object) -> Registration | None:
+    """Return the Enum that a file's `name` stands for. The program must have defined it."""
+    if not isinstance(name, str) or name in _by_name:
+        return registered(name)
+    module, _, short = name.rpartition(".")
+    kind = getattr(sys.modules.get(module), "__dict__", {}).get(short)
+    if not isinstance(kind, enum.EnumType):  # it may be inside a class or a function
+        kinds: list[type] = [enum.Enum]
+        for base in kinds:
+            kinds += type.__subclasses__(base)
+        found = [k for k in kinds if k.__name__ == short and qualified_name(k) == name]
+        kind = found[-1] if found else None
+    return None if kind is None else Registration(kind, name)
 
 
 def registered(name: object) -> Registration | None:

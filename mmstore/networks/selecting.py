@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import re
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 
 from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.memory.atoms import Atom
@@ -22,7 +22,7 @@ from mmstore.memory.structure import (
     parts,
     references,
 )
-from mmstore.networks.states import ABSENT
+from mmstore.networks.states import ABSENT, recipe_of
 
 _NOT_SELECTED = Atom("opaque", "tensor that was not selected")
 
@@ -73,8 +73,11 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
             pairs = [(stored, prune(part, (*path, key))) for (stored, part), key in keyed]
             kept = [pair for pair in pairs if pair[1] is not ABSENT]
             hidden = any(name in items for name in references(node.recipe))
-            if kept or hidden:
+            if kept or hidden or any(map(matches, _marked_names(node, path))):
                 recipe = _forget(node.recipe, items, ABSENT if gaps else _NOT_SELECTED)
+                recipe = (
+                    _gapped(recipe, lambda key: matches(label((*path, key)))) if gaps else recipe
+                )
                 return Pairs(node.type, pairs if gaps else kept, node.metadata, recipe)
         elif isinstance(node, Pairs):  # such as a sparse tensor, which is nothing in part
             if any(name in items for name in references(node)):
@@ -89,13 +92,61 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
                 )
         return ABSENT
 
-    structure = prune(contents.whole_structure(), ())
-    if structure is ABSENT:
+    whole_structure = contents.whole_structure()
+    unmatched = [glob for glob in globs if not _hits(glob, contents.items)]
+    names = set(_names(whole_structure, ())) if unmatched else set()
+    unmatched = [glob for glob in unmatched if not _hits(glob, names)]
+    structure = prune(whole_structure, ())
+    if unmatched or structure is ABSENT:
         raise MismatchError(
-            f"{contents.name}: select={globs} matches nothing; "
+            f"{contents.name}: select={unmatched or globs} matches nothing; "
             f"the tensors are {listing(list(contents.items)) or 'none'}"
         )
     return dataclasses.replace(contents, items=items, structure=structure)
+
+
+def _hits(glob: str, names: Collection[str]) -> bool:
+    return glob in names or any(map(matcher([glob]), names))
+
+
+def _names(node: Node, path: Path) -> Iterator[str]:
+    """Yield the name of each container and plain value under `node`."""
+    check_depth(len(path))
+    yield from _marked_names(node, path)
+    for key, part in parts(node, path).items():
+        yield label((*path, key))
+        yield from _names(part, (*path, key))
+
+
+def _marked_names(node: Node, path: Path) -> Iterator[str]:
+    for prefix, module in parts(recipe_of(node).get("modules")).items():
+        for name in parts(parts(module).get("aux")).values():
+            yield label((*path, _dotted(prefix, name)))
+
+
+def _dotted(prefix: object, name: object) -> str:
+    return f"{prefix}.{name}" if prefix else str(name)
+
+
+def _gapped(recipe: Node, is_selected: Callable[[str], bool]) -> Node:
+    """Return a recipe without the attributes of its modules that were not selected."""
+    fields = parts(recipe)
+    modules: list[tuple[Node, Node]] = []
+    for prefix, module in parts(fields.get("modules")).items():
+        tables = parts(module)
+        attrs = [
+            (name, node)
+            for name, node in parts(tables.get("attrs")).items()
+            if references(node) or is_selected(_dotted(prefix, name))
+        ]
+        modules.append(
+            (prefix, Pairs("dict", [*{**tables, "attrs": Pairs("dict", attrs)}.items()]))
+        )
+    return (
+        Pairs("dict", [*{**fields, "modules": Pairs("dict", modules)}.items()])
+        if modules
+        else recipe
+    )
 
 
 def _forget(node: Node, kept: Container[str], gap: Node) -> Node:

@@ -12,12 +12,14 @@ from mmstore.memory.contents import Item
 from mmstore.memory.copying import check_copy
 from mmstore.memory.exchange import Target
 from mmstore.memory.frameworks import is_cupy
+from mmstore.memory.reading import warn
 from mmstore.memory.structure import Path, label
-from mmstore.memory.torch_exchange import is_torch
+from mmstore.memory.torch_exchange import is_meta, is_torch
 from mmstore.networks.building import TORCH_KINDS
 from mmstore.networks.flatten import named
 
 _WRAPPERS = {"module.": "DataParallel or DistributedDataParallel", "_orig_mod.": "torch.compile"}
+_WARNED = 200  # names of each kind
 
 
 class Slot(NamedTuple):
@@ -53,8 +55,8 @@ def _root(array: Any) -> Any:
 class Slots:
     """`pairs` of a name in `items` and the slot that it fills, and the names that are `fresh`."""
 
-    def __init__(self, items: Mapping[str, Item]) -> None:
-        self._items = items
+    def __init__(self, items: Mapping[str, Item], source: str, *, strict: bool) -> None:
+        self._items, self._source, self._strict = items, source, strict
         self.pairs: list[tuple[str, Slot]] = []
         self.unmatched: list[Slot] = []
         self.fresh: set[str] = set()
@@ -62,11 +64,13 @@ class Slots:
         self.problems: list[str] = []
         self.missing: list[str] = []
         self.extra: list[str] = []
+        self.skipped: list[str] = []  # saved tensors that have a place, and do not get there
+        self._attributes: set[int] = set()
         self._replaceable: set[int] = set()
         self._replaced: dict[int, Slot] = {}
         self._filled: set[int] = set()
 
-    def add(self, slot: Slot, name: str | None, *, replaceable: bool) -> None:
+    def add(self, slot: Slot, name: str | None, *, replaceable: bool, is_attribute: bool) -> None:
         """Record an array and its source, if the structure gave it one."""
         if name is None:
             self.unmatched.append(slot)
@@ -74,6 +78,17 @@ class Slots:
             self.pairs.append((name, slot))
         if replaceable:
             self._replaceable.add(id(slot))
+        if is_attribute:
+            self._attributes.add(id(slot))
+
+    def attributes(self) -> list[tuple[str, Slot]]:
+        """Return those of `pairs` that were reached through an object's attribute."""
+        return [pair for pair in self.pairs if id(pair[1]) in self._attributes]
+
+    def tied(self) -> set[str]:
+        """Return the names that fill an array which another name fills too."""
+        counts = collections.Counter([slot.identity() for _, slot in self.pairs])
+        return {name for name, slot in self.pairs if counts[slot.identity()] > 1}
 
     def is_filled(self, slot: Slot) -> bool:
         """Return whether the slot has a source."""
@@ -105,7 +120,7 @@ class Slots:
         self._filled = {id(slot) for _, slot in self.pairs}
         self._keep_ties()
 
-    def check(self, source: str, *, strict: bool, spare: bool) -> None:
+    def check(self, *, spare: bool) -> None:
         """Raise a `MismatchError` that lists every difference, if there is any."""
         for name, slot in self.pairs:
             old, new = self._items[name].view.desc, slot.target.desc
@@ -118,7 +133,7 @@ class Slots:
                 raise named(error, slot.path) from None
         unrelated = self.unmatched and self.extra and not self.pairs and not self.fresh
         lines = [f"different: {problem}" for problem in self.problems]
-        if strict or unrelated:
+        if self._strict or unrelated:
             lines += [f"missing from the source: {name}" for name in self.missing]
             lines += [f"extra in the source: {name}" for name in ([] if spare else self.extra)]
         if lines:
@@ -130,14 +145,41 @@ class Slots:
                     "No name matches. Nest the target as the source is, as in {'model': model} "
                     "if its names start with 'model/', or else pass the bare model"
                 )
-            elif not self.problems:
-                remedy += "; `load` can also narrow it with `select`, or take strict=False"
+            elif self._strict and self._on_meta():
+                remedy += (
+                    ". A meta tensor that is not in a state dict needs its constructor to run on "
+                    "another device, or mmstore.register(cls, aux=[...]) before the save"
+                )
             if self._replaceable:
                 remedy += ". An object's caches are left out by mmstore.register(cls, skip=[...])"
             raise MismatchError(
-                "\n  ".join([f"{source} does not match the target, which is unchanged:", *lines])
+                "\n  ".join(
+                    [f"{self._source} does not match the target, which is unchanged:", *lines]
+                )
                 + f"\n{remedy}"
             )
+
+    def report(self, dropped: list[str]) -> None:
+        """Say what a finished load has left out. The target's own code has `dropped` some."""
+        if self._strict:
+            if dropped:
+                raise MismatchError(
+                    f"{self._source}: a hook or a loader of the target left out the saved "
+                    f"{_some(list(map(repr, dropped)))}. The rest has been filled"
+                )
+            return
+        groups = {
+            "missing from the source": self.missing,
+            "extra in the source": self.extra,
+            "dropped by a hook or a tie": [repr(name) for name in (*dropped, *self.skipped)],
+            "still on the meta device": self._on_meta(),
+        }
+        if lines := [f"{title}: {_some(names)}" for title, names in groups.items() if names]:
+            warn("\n  ".join([f"{self._source} was loaded in part:", *lines]))
+
+    def _on_meta(self) -> list[str]:
+        left = [slot for slot in self.unmatched if not self.is_filled(slot)]
+        return [repr(label(slot.path)) for slot in left if is_meta(slot.value)]
 
     def _spare_borrowed(self) -> None:
         """Replace an attribute that is a slice of someone else's array, such as the last batch."""
@@ -164,6 +206,11 @@ class Slots:
             if array is not None and is_torch(array) == (item.kind in TORCH_KINDS):
                 self.aliases[name] = array.detach() if item.kind == "torch" else array
                 self.fresh.remove(name)
+
+
+def _some(names: list[str]) -> str:
+    rest = f" and {len(names) - _WARNED:,} more" if len(names) > _WARNED else ""
+    return ", ".join(names[:_WARNED]) + rest
 
 
 def _wrapper_remedy(missing: list[str], extra: list[str]) -> str | None:

@@ -1,6 +1,6 @@
 """How an object that is not a plain container gives up its state and takes it back."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 
@@ -8,6 +8,7 @@ from mmstore.errors import MismatchError
 from mmstore.layout.desc import Desc
 from mmstore.memory.atoms import Atom
 from mmstore.memory.structure import Items, Node, Pairs, Path, Ref, check_depth, label, parts
+from mmstore.memory.torch_exchange import is_ordinary_torch
 
 # Stands for the node of a part that the source does not have.
 ABSENT = Atom("absent", "")
@@ -22,13 +23,12 @@ Descs: TypeAlias = Callable[[str], Desc]
 class Open:
     """Part of a state that takes whatever a source has, where other parts are filled in place.
 
-    If it is `optional`, the source's objects may go unused. What is `derived` is made by a
-    constructor, and is restored only on request.
+    What a constructor makes is `derived`, and only a rollback restores it. That function tells
+    whether the saved value agrees with it.
     """
 
     value: Any
-    optional: bool = False
-    derived: bool = False
+    derived: Callable[[Any], bool] | None = None
 
 
 class Cook(Protocol):
@@ -39,6 +39,16 @@ class Cook(Protocol):
 
     def identify(self, value: Any) -> int:
         """Return a number that is the same wherever this object occurs."""
+
+    def names_of(self, parameters: Sequence[Any]) -> Node:
+        """Return a list that will have the name of each of `parameters` that is saved."""
+
+
+class Filled(NamedTuple):
+    """The target's `arrays` in its order, each under the name of its source, and all `names`."""
+
+    arrays: dict[str, Any]
+    names: list[str]
 
 
 class State(NamedTuple):
@@ -65,7 +75,12 @@ class State(NamedTuple):
     device: str = "cpu"
     # Torch tensors of the tree that `restore` would rather fill itself. A load that copies puts a
     # new one with the source's values in the place of each, or `None` if the source has none.
+    # It is `None` if no hook or loader will run.
     handed: dict[Any, Any] | None = None
+    # Where `restore` lists the keys that the object's own code left out.
+    skipped: list[str] | None = None
+    # Gives the state to match instead, once it is known which array each saved tensor fills.
+    arranged: "Callable[[Filled], State] | None" = None
 
     def restored(self, tree: Any, path: Path) -> Any:
         """Call `restore`, which runs other people's code, and name the place if that fails."""
@@ -84,6 +99,13 @@ class State(NamedTuple):
 
 # States that have been taken, by the id of their object. Taking one again would repeat its hooks.
 Known: TypeAlias = dict[int, State]
+
+
+def tensor_key(array: Any) -> Hashable:
+    """Return a value that is equal for a torch parameter and its entry in a state dict."""
+    if is_ordinary_torch(array) and (pointer := array.data_ptr()):
+        return pointer, array.shape, array.stride()
+    return id(array)
 
 
 def plain_node(value: Any) -> Node:

@@ -1,13 +1,13 @@
 """What a module's `load_state_dict` would run, and calling it."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
-from mmstore.memory.reading import listing, warn
-from mmstore.memory.torch_exchange import import_torch, is_meta, is_ordinary_torch
+from mmstore.memory.reading import listing
+from mmstore.memory.torch_exchange import import_torch, is_meta, is_torch
 from mmstore.networks.states import ABSENT
-from mmstore.networks.torch_recipes import EXTRA_STATE, join
+from mmstore.networks.torch_recipes import EXTRA_STATE, join, unwrapped
 
 _LOADER = "_load_from_state_dict"
 # Where loaders only copy. Batch normalization's also supplies a counter that an old file lacks.
@@ -20,12 +20,12 @@ def only_copies(modules: dict[str, Any], kinds: Iterable[type]) -> bool:
     methods = [type(root).load_state_dict, *(m for kind in kinds for m in _loaders(kind))]
     if "load_state_dict" in vars(root) or not set(map(_home, methods)) <= _PLAIN_LOADERS:
         return False
-    return not any(
-        module._load_state_dict_pre_hooks
-        or module._load_state_dict_post_hooks
-        or _LOADER in vars(module)
-        for module in modules.values()
-    )
+    return not any(map(_has_load_code, modules.values()))
+
+
+def _has_load_code(module: Any) -> bool:
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(hooks) or _LOADER in vars(module)
 
 
 def intercepted(modules: dict[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,7 +48,58 @@ def intercepted(modules: dict[str, Any], state: Mapping[str, Any]) -> dict[str, 
     # A wrapper may have renamed the keys, as that for activation checkpointing does.
     seen.update(id(t) for key, t in _own_tensors(modules) if key.startswith(prefixes))
     # By identity, since of tied names the last one counts.
-    return {key: t for key, t in state.items() if id(t) in seen and is_ordinary_torch(t)}
+    return {key: t for key, t in state.items() if id(t) in seen and can_be_handed(t)}
+
+
+def can_be_handed(value: Any) -> bool:
+    """Return whether a load can make a new tensor like `value`, for a hook to take."""
+    return _is_dense(getattr(value, "_local_tensor", value))  # that of a DTensor
+
+
+def _is_dense(value: Any) -> bool:
+    """Return whether `value` is a torch tensor, of any class, whose values are in its storage."""
+    torch = import_torch()
+    if not is_torch(value) or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    return value.layout is torch.strided and not value.is_quantized
+
+
+def made_afresh(modules: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """Return the tensors of `state` that are no part of a parameter or a buffer.
+
+    Filling one in place would change nothing, or some private part of the module.
+    """
+    own = dict(_own_tensors(modules))
+    others = {k: t for k, t in state.items() if t is not own.get(k) and is_torch(t)}
+    if not others:
+        return {}
+    for key, tensor in others.items():
+        if tensor.is_meta and is_meta(own.get(key)) and tensor.shape == own[key].shape:
+            state[key] = own[key]  # memory that a detached one got would not reach the module
+    held = {_storage(tensor) for tensor in own.values()}
+    return {key: t for key, t in others.items() if _storage(state[key]) not in held}
+
+
+def _storage(tensor: Any) -> int:
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    has_one = _is_dense(tensor) and not import_torch().nn.parameter.is_lazy(tensor)
+    return (has_one and tensor.untyped_storage().data_ptr()) or id(tensor)
+
+
+def without_loader(modules: dict[str, Any], keys: list[str]) -> list[str]:
+    """Return those of `keys` that torch will call unexpected, since no other code sees them."""
+    if not keys or _any_foreign([modules[""].load_state_dict]):
+        return []
+    own = dict(_own_tensors(modules))
+    prefixes = tuple(
+        join(unwrapped(prefix), "")
+        for prefix, module in modules.items()
+        if _has_load_code(module) or not set(map(_home, _loaders(type(module)))) <= _PLAIN_LOADERS
+    )
+    # A hook that runs afterwards may strike any key from torch's list.
+    if any(module._load_state_dict_post_hooks for module in modules.values()):
+        return []
+    return [key for key in keys if own.get(key) is None and not key.startswith(prefixes)]
 
 
 def are_own(modules: dict[str, Any], state: dict[str, Any]) -> bool:
@@ -62,10 +113,13 @@ def are_own(modules: dict[str, Any], state: dict[str, Any]) -> bool:
     return all(own.get(key, ABSENT) is value for key, value in state.items())
 
 
-def load_state_dict(root: Any, state: Any, metadata: Any, handed: Mapping[str, Any]) -> None:
+def load_state_dict(
+    root: Any, state: Any, metadata: Any, handed: Mapping[str, Any], made: Container[str]
+) -> list[str]:
     """Run the hooks, and hand over extra state and entries that were made for the state dict.
 
-    Those `handed` take the place of the module's own tensors in `state`.
+    Those `handed` take the place of the module's own tensors in `state`. Returns the ones that
+    were dropped, and raises if torch rejects one that was `made_afresh`.
     """
     own = {key: state[key] for key in handed}
     state.update(handed)
@@ -75,13 +129,15 @@ def load_state_dict(root: Any, state: Any, metadata: Any, handed: Mapping[str, A
     if isinstance(metadata, dict):
         state._metadata = metadata
     result = _result_of_loading(root, state)
+    unexpected = getattr(result, "unexpected_keys", ())
+    if rejected := [key for key in unexpected if key in made]:
+        raise LookupError(f"load_state_dict does not take {listing(rejected)}")
     # A name that only the state dict's own hooks know, with no load hook to take it back.
-    for key in getattr(result, "unexpected_keys", ()):
+    for key in unexpected:
         if handed.get(key) is not None:
             own[key].detach().copy_(handed[key])
     missing = [key for key in getattr(result, "missing_keys", ()) if handed.get(key) is not None]
-    if skipped := [key for key in missing if not handed[key].to(own[key]).equal(own[key])]:
-        warn(f"a hook or a loader of {type(root).__name__} left out the saved {listing(skipped)}")
+    return [key for key in missing if not handed[key].to(own[key]).equal(own[key])]
 
 
 def _result_of_loading(root: Any, state: Any) -> Any:

@@ -1,30 +1,24 @@
-"""The state of a torch module: its state dict, and what that leaves out."""
+"""The state of a torch module: its state dict, and the attributes that are marked."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from mmstore.memory.atoms import Atom
+import msgspec
+
+from mmstore.errors import UnsupportedError
 from mmstore.memory.frameworks import device_of
-from mmstore.memory.reading import warn
-from mmstore.memory.structure import Node, Pairs, decode, parts
-from mmstore.memory.torch_exchange import import_torch, is_meta, is_torch
+from mmstore.memory.reading import listing
+from mmstore.memory.structure import Node, Pairs, decode, parts, references
+from mmstore.memory.torch_exchange import import_torch, is_meta, is_ordinary_torch, is_torch
 from mmstore.memory.view import CPU
-from mmstore.networks import objects, torch_loaders
-from mmstore.networks.builtin import is_generator
-from mmstore.networks.registry import Registration, registration
-from mmstore.networks.states import (
-    ABSENT,
-    Cook,
-    Descs,
-    Open,
-    State,
-    contains,
-    is_tensor,
-    recipe_of,
-)
+from mmstore.networks import torch_loaders
+from mmstore.networks.registry import registration
+from mmstore.networks.states import ABSENT, Cook, Descs, Open, State, is_tensor, recipe_of
 from mmstore.networks.torch_recipes import (
     EXTRA_STATE,
     Entry,
+    can_rebuild,
     is_torchs_own,
     join,
     module_recipes,
@@ -48,59 +42,106 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
     torch = import_torch()
     tree, roles = root.state_dict(keep_vars=True), {}  # first, since it may add or replace modules
     found = dict(root.named_modules(remove_duplicate=False))
+    _check_not_offloaded(found)
     kinds = {kind: registration(kind) for kind in set(map(type, found.values()))}
     entries = {prefix: (module, kinds[type(module)]) for prefix, module in found.items()}
     firsts = {id(module): prefix for prefix, module in reversed(found.items())}
     distinct = {prefix: entries[prefix] for prefix, m in found.items() if firsts[id(m)] == prefix}
     has_marks = any(entry.aux or entry.skip for entry in kinds.values())
     sizing = set(filter(_has_own_loader, kinds))
+    # A module follows its wrapper, and takes its place.
+    marks = {unwrapped(prefix): entry for prefix, entry in entries.items()} if has_marks else {}
+    ignored = [key for key in tree if _is_marked(key, marks, "skip")] if has_marks else []
+    for key in ignored:
+        del tree[key]
     for key, value in list(tree.items()):
         prefix, _, name = key.rpartition(".")
-        is_aux = has_marks and _is_marked(key, entries, "aux")
+        is_aux = has_marks and _is_marked(key, marks, "aux")
         roles[key] = "param" if isinstance(value, torch.nn.Parameter) and not is_aux else "aux"
         kind = type(found.get(prefix))
-        if has_marks and _is_marked(key, entries, "skip"):
-            del tree[key]
-        elif torch.nn.parameter.is_lazy(value):
+        if torch.nn.parameter.is_lazy(value):
             tree[key] = Open(None)
         elif name == EXTRA_STATE or (kind in sizing and _is_placeholder(value, kind)):
             tree[key] = Open(value)
     is_stock = bool(descs) and torch_loaders.only_copies(found, kinds)
+    made = torch_loaders.made_afresh(found, tree) if descs else {}
     theirs = torch_loaders.intercepted(found, tree) if descs and not is_stock else {}
-    handed = dict(theirs)
-    unlisted = list(_unlisted(distinct, saved, descs)) if descs else []
+    theirs |= {key: tensor for key, tensor in made.items() if torch_loaders.can_be_handed(tensor)}
+    handed, skipped = dict(theirs), list[str]()
+    unlisted = list(_unlisted(distinct, saved)) if descs else []
     # A class may list an ordinary attribute in its state dict, as torchmetrics' do.
     unlisted = [p for p in unlisted if p.key not in tree or p.name in p.module._buffers]
     tree.update({part.key: part.value for part in unlisted})
+    tree.update(dict.fromkeys(ignored if descs else (), Open(None)))  # the source may have them
     if isinstance(saved, Pairs) and unlisted:
         listed = parts(saved)
         more = [(p.key, p.node) for p in unlisted if p.node is not ABSENT and p.key not in listed]
-        saved = Pairs(saved.type, [*saved.items, *more], saved.metadata)
+        saved = msgspec.structs.replace(saved, items=[*saved.items, *more])
     # Only a hook or a loader of the module's own has a use for this.
     metadata = decode(saved.metadata) if isinstance(saved, Pairs) and not is_stock else None
 
     def restore(new: Any) -> None:
+        for key in ignored:
+            new.pop(key, None)
         for key, module, name, old, _ in unlisted:
             if (value := new.pop(key)) is not (old.value if isinstance(old, Open) else old):
                 setattr(module, name, value)
         # The call would copy each tensor to itself, which takes longer than reading the file.
         if not (is_stock and torch_loaders.are_own(found, new)):
             given = {k: t for k, t in handed.items() if new.get(k) is theirs[k] and t is not new[k]}
-            torch_loaders.load_state_dict(root, new, metadata, given)
+            skipped.extend(torch_loaders.load_state_dict(root, new, metadata, given, made))
         for module, _ in distinct.values():
             if isinstance(module, torch.nn.RNNBase):
                 _flatten_for_cudnn(module)
 
+    def objections() -> Iterator[str]:
+        listed = parts(saved) if made else {}
+        offered = [key for key in made if listed.get(key, ABSENT) is not ABSENT]
+        if rejected := torch_loaders.without_loader(found, offered):
+            yield (
+                f"its state_dict() makes {listing(rejected)}, which its load_state_dict does not "
+                "take back. Load it with the library that it comes from"
+            )
+
     def recipe(cook: Cook) -> dict[str, Any]:
         return {"modules": module_recipes(distinct, cook)}
 
-    state = State(tree, restore, roles, "torch", recipe=recipe, saved=saved if unlisted else None)
+    state = State(tree, restore, roles, "torch", recipe=recipe)
     if not descs:
         return state
     params = [
         p for module in found.values() for _, p in module._parameters.items() if p is not None
     ]
-    return state._replace(device=common_device(params), handed=handed)
+    return state._replace(
+        objections=objections,
+        saved=saved,
+        device=common_device(params),
+        handed=None if is_stock and not handed else handed,
+        skipped=skipped,
+    )
+
+
+def unrecorded_tensors(root: Any, saved: Node) -> Iterator[str]:
+    """Yield the saved tensors in attributes that the module would not save again."""
+    recipes = _recipes(saved)
+    for path, module in root.named_modules():
+        if not can_rebuild(type(module)):
+            entry = registration(type(module))
+            for name, node in parts(parts(recipes.get(unwrapped(path))).get("attrs")).items():
+                yield from () if name in entry.aux else references(node)
+
+
+def _check_not_offloaded(modules: dict[str, Any]) -> None:
+    """Accelerate keeps such weights elsewhere, and puts them back before each forward pass."""
+    for path, module in modules.items():
+        if (hook := vars(module).get("_hf_hook")) is None:
+            continue
+        if any(getattr(part, "offload", None) is True for part in getattr(hook, "hooks", [hook])):
+            raise UnsupportedError(
+                f"Accelerate has offloaded the weights of {repr(path) if path else 'the module'}. "
+                "Load before offloading, and save what "
+                "accelerate.utils.modeling.get_state_dict_offloaded_model(model) returns"
+            )
 
 
 def common_device(tensors: Iterable[Any]) -> str:
@@ -137,75 +178,64 @@ def _is_marked(key: str, entries: dict[str, Entry], mark: str) -> bool:
     return False
 
 
-def _unlisted(modules: dict[str, Entry], saved: Node, descs: Descs) -> Iterator[_Part]:
-    """Yield what to load besides the module's present state dict."""
+def _recipes(saved: Node) -> dict[str, Node]:
     # The two sides may be wrapped differently. A module follows its wrapper, and takes its place.
-    recipes = {unwrapped(str(k)): r for k, r in parts(recipe_of(saved).get("modules")).items()}
-    listed, is_partial = parts(saved), _has_gaps(saved)
+    return {unwrapped(str(k)): r for k, r in parts(recipe_of(saved).get("modules")).items()}
+
+
+def _unlisted(modules: dict[str, Entry], saved: Node) -> Iterator[_Part]:
+    """Yield what to load besides the module's present state dict."""
+    recipes, listed = _recipes(saved), parts(saved)
     for path, (module, entry) in modules.items():
         is_custom = not is_torchs_own(module)
-        if not (is_custom or len(module._buffers)):
+        if not (is_custom or entry.aux or len(module._buffers)):
             continue
         recipe = parts(recipes.get(prefix := unwrapped(path)))
-        buffers = parts(recipe.get("buffers"))
+        buffers, attrs = parts(recipe.get("buffers")), parts(recipe.get("attrs"))
         found: dict[str, tuple[Any, Node]] = {}
         for name, buffer in module._buffers.items():
-            node = buffers.get(name)
+            node = buffers.get(name, ABSENT)
             if name not in getattr(module, "_non_persistent_buffers_set", ()):
                 if buffer is None and is_custom and join(prefix, name) in listed:
                     found[name] = Open(None), ABSENT  # it is made by the first pass
-                elif buffer is not None and name in buffers and node is None:
-                    found[name] = Open(buffer, derived=True), None
+                elif buffer is not None and node is None:
+                    found[name] = Open(buffer, derived=lambda _: False), None
             elif is_meta(buffer):
                 found[name] = buffer, node if is_tensor(node) else ABSENT
+            elif name in entry.aux:  # the source may have had it in its state dict
+                found[name] = _marked(buffer, listed.get(join(prefix, name), node))
             elif is_tensor(node):
-                found[name] = Open(buffer, derived=name not in entry.aux), node
-        attrs = parts(recipe.get("attrs")) if is_custom else {}
-        # Of a module that was selected in part, only a whole group of attributes is taken.
-        chosen = not is_partial or any(contains(node, is_tensor) for node in attrs.values())
-        if is_custom and chosen and not _has_gaps(recipe.get("attrs")):
-            found |= _attributes(module, attrs, descs, entry, prefix)
+                found[name] = _derived(buffer), node
+        for name in () if can_rebuild(type(module)) else filter(attrs.__contains__, vars(module)):
+            if is_tensor(attrs[name]):  # the program that saved it took it for state
+                found[name] = _derived(vars(module)[name]), attrs[name]
+        if is_custom:  # a meta tensor is no use, and nothing will fill it
+            hollow = {name: value for name, value in vars(module).items() if is_meta(value)}
+            found |= {name: (value, ABSENT) for name, value in hollow.items()}
+        for name in ordinary(module, dict.fromkeys(sorted(entry.aux))):
+            if name in attrs or name in vars(module):
+                found[name] = _marked(vars(module).get(name), attrs.get(name, ABSENT))
         for name, (value, node) in found.items():
             if name not in entry.skip:
                 yield _Part(join(prefix, name), module, name, value, node)
 
 
-def _attributes(
-    module: Any, saved: dict[Any, Node], descs: Descs, entry: Registration, prefix: str
-) -> dict[str, tuple[Any, Node]]:
-    """Return the ordinary attributes of a custom module that are state, with their saved nodes."""
-    ours, saved = (ordinary(module, values, entry.skip) for values in (vars(module), saved))
-    # State and the numbers beside it, such as a queue and its position, only work together.
-    has_state = any(contains(node, _is_state) for node in saved.values()) or any(
-        objects.holds_array(ours.get(name)) for name in saved
-    )
-    differences = [
-        line
-        for name in (saved.keys() - entry.aux if has_state else ())
-        for line in objects.misshapen(ours.get(name), saved[name], descs, (join(prefix, name),))
-    ]
-    if differences:  # a cache, or a table that the constructor sized
-        warn(f"the attributes of {type(module).__name__} are left as they are: {min(differences)}")
-    found: dict[str, tuple[Any, Node]] = {
-        name: (value, ABSENT) for name, value in ours.items() if is_meta(value)
-    }
-    for name, node in saved.items():
-        together = has_state and not differences and name != "training" and not _is_setting(node)
-        if name in found and is_tensor(node):
-            found[name] = ours[name], node
-        elif name in entry.aux or together:
-            found[name] = Open(ours.get(name), optional=name not in entry.aux), node
-    return found
+def _marked(value: Any, node: Node) -> tuple[Any, Node]:
+    """Auxiliary state takes whatever was saved, and counts as missing if nothing was."""
+    return value if node is ABSENT or (is_meta(value) and is_tensor(node)) else Open(value), node
 
 
-def _has_gaps(node: Node) -> bool:
-    return contains(node, lambda part: part is ABSENT)
+def _derived(tensor: Any) -> Open:
+    return Open(tensor, derived=functools.partial(_agrees, tensor))
 
 
-def _is_state(node: Node) -> bool:
-    return is_tensor(node) or is_generator(node)
-
-
-def _is_setting(node: Node) -> bool:
-    """Return whether `node` is a device or a dtype, which the target chooses for itself."""
-    return isinstance(node, Atom) and node.type.startswith("torch.")
+def _agrees(buffer: Any, saved: Any) -> bool:
+    """Compare in the coarser type, since either side may have been cast."""
+    if not (is_ordinary_torch(buffer) and is_ordinary_torch(saved)):
+        return True
+    torch = import_torch()
+    dtypes = [buffer.dtype, saved.dtype]
+    is_float = all(dtype.is_floating_point for dtype in dtypes)
+    dtype = max(dtypes, key=lambda d: torch.finfo(d).eps) if is_float else buffer.dtype
+    bits = [t.detach().to(buffer.device, dtype).contiguous().view(-1) for t in (buffer, saved)]
+    return buffer.shape == saved.shape and bool(torch.equal(*[b.view(torch.uint8) for b in bits]))

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from mmstore.errors import FormatError, UnsupportedError
+from mmstore.errors import FormatError, UnregisteredError, UnsupportedError
 from mmstore.memory.structure import Node, Pairs, Path, check_depth, label, parts
 from mmstore.memory.torch_exchange import import_torch, is_torch
 from mmstore.networks.objects import shadows
 from mmstore.networks.registry import Registration, registered, unregistered
 from mmstore.networks.states import ABSENT, recipe_of
-from mmstore.networks.torch_recipes import EXTRA_STATE, internals, join, stock
+from mmstore.networks.torch_recipes import EXTRA_STATE, SHELL, internals, join, stock
 
 if TYPE_CHECKING:
     from mmstore.networks.rebuilding import Rebuilder
@@ -65,6 +65,12 @@ class _Assembly:
             raise UnsupportedError(
                 f"cannot rebuild the {name} at {label(place)!r}: {recipe['obstacle']}. "
                 "Build the network in code, and load with into="
+            )
+        if "partial" in recipe:
+            raise UnregisteredError(
+                f"cannot rebuild the {name} at {label(place)!r}, since it was not registered when "
+                "it was saved, and so the file has only its state. Build the network in code and "
+                "load with into=, or pass the class to mmstore.register and save again"
             )
         if entry is None:
             raise unregistered(name, place)
@@ -126,5 +132,5 @@ def _shell(has_extra_state: bool) -> Any:
         "get_extra_state": lambda self: vars(self)["__extra__"],
         "set_extra_state": lambda self, value: self.__dict__.update(__extra__=value),
     }
-    members = {"__module__": __name__, **(methods if has_extra_state else {})}
+    members = {"__module__": __name__, SHELL: True, **(methods if has_extra_state else {})}
     return type("Shell", (import_torch().nn.Module,), members)

@@ -6,15 +6,16 @@ from collections.abc import Container, Mapping
 from typing import Any, TypeAlias
 
 from mmstore.memory.exchange import is_array
-from mmstore.memory.structure import Node, Pairs
+from mmstore.memory.structure import Items, Node, Pairs
 from mmstore.memory.torch_exchange import import_torch
 from mmstore.networks import objects
-from mmstore.networks.registry import Registration
+from mmstore.networks.registry import Registration, is_registered
 from mmstore.networks.states import Cook
 
 Entry: TypeAlias = tuple[Any, Registration]  # a module, and how its class is saved
 
 EXTRA_STATE = "_extra_state"
+SHELL = "_is_mmstore_shell"  # set on the class of a stand-in, which carries all that was saved
 
 # The functions that stock layers hold. A file can name no others without a registration.
 _FUNCTIONS = (
@@ -85,6 +86,11 @@ def is_torchs_own(module: Any) -> bool:
     return bool(kind.__module__.partition(".")[0] == "torch")
 
 
+def can_rebuild(kind: type) -> bool:
+    """Return whether a file records the attributes of such a module that are not state."""
+    return bool(stock_name(kind)) or is_registered(kind) or SHELL in vars(kind)
+
+
 def ordinary(module: Any, values: Mapping[Any, Any], skip: Container[str] = ()) -> dict[str, Any]:
     """Return those of `values` whose names are free to be ordinary attributes of `module`."""
     kind, taken = type(module), internals()
@@ -108,18 +114,21 @@ def module_recipes(modules: Mapping[str, Entry], cook: Cook) -> dict[str, Node]:
         return is_array(value) or isinstance(value, nn.Module)
 
     recipes: dict[str, Node] = {}
+    is_whole = functools.cache(can_rebuild)
     for prefix, (module, entry) in modules.items():
         refuse = is_not_plain if is_torchs_own(module) else is_module
+        own = ordinary(module, vars(module), (*entry.skip, *_RNN_CACHES))
         attrs = [
             (name, cook.attempt(value, join(prefix, name), None if name in entry.aux else refuse))
-            for name, value in ordinary(module, vars(module), entry.skip).items()
-            if name not in _RNN_CACHES
+            for name, value in own.items()
+            if name in entry.aux or name == "training" or is_whole(type(module))
         ]
         buffers: list[tuple[str, Node]] = []
         for name, buffer in module._buffers.items():
             unsaved = getattr(module, "_non_persistent_buffers_set", ())
             if name in unsaved and buffer is not None and name not in entry.skip:
-                buffers.append((name, cook.attempt(buffer, join(prefix, name), lambda _: False)))
+                lenient = None if name in entry.aux else lambda _: False
+                buffers.append((name, cook.attempt(buffer, join(prefix, name), lenient)))
             else:
                 buffers.append((name, None if buffer is None else True))
         tables: dict[str, list[tuple[Any, Any]]] = {
@@ -139,6 +148,10 @@ def module_recipes(modules: Mapping[str, Entry], cook: Cook) -> dict[str, Node]:
             kept = [pair for pair in pairs if pair[0] not in entry.skip] if entry.skip else pairs
             if kept:
                 recipe[table] = Pairs("dict", kept)
+        if entry.aux:
+            recipe["aux"] = Items("list", [*sorted(entry.aux)])
+        if len(attrs) < len(own):
+            recipe["partial"] = True
         if obstacle := _obstacle(module, nn):
             recipe["obstacle"] = obstacle
         recipes[prefix] = Pairs("dict", list(recipe.items()))

@@ -34,7 +34,7 @@ def upgraded(contents: Contents, *, verify: bool) -> Contents:
     def visit(node: Node, path: Path) -> Node:
         if _is_outdated(node):
             names = set(references(node))
-            arrays = build_arrays(only(contents, names), None, None, share=False, verify=verify)
+            arrays = build_arrays(only(contents, names), None, share=False, verify=verify)
             shell = Rebuilder(arrays.__getitem__, shells=True).decode(node, path)
             for name in names:
                 items.pop(name, None)

@@ -274,12 +274,18 @@ def test_a_writer_drops_nothing_that_the_file_has(path):
         assert path.read_bytes() == before
 
 
-def test_a_buffer_that_is_not_persistent_is_resumed_too(path):
+@pytest.mark.parametrize("mode", ["a", "r"])
+def test_a_buffer_that_is_not_persistent_is_the_constructors(path, mode):
     model, again = Rotary(), Rotary()
-    with mm.map_network(path, model):
+    with mm.map_network(path, model) as mapped:
+        mapped.snapshot("start")
         model.angles += 1
-    with mm.map_network(path, again):
-        assert again.angles.tolist() == [1, 2, 3, 4] and is_mapped(again.angles, path)
+        mapped.rollback("start")
+        assert model.angles.tolist() == [0, 1, 2, 3]
+        model.angles += 1
+    with pytest.warns(RuntimeWarning, match="keeps its own 'angles'"):
+        mm.map_network(path, again, mode).close()
+    assert again.angles.tolist() == [0, 1, 2, 3]
 
 
 def test_private_changes_do_not_tie_what_the_network_keeps_apart(path):

@@ -99,7 +99,7 @@ class Holder:
     phase: Phase
 
 
-@mm.register(name="released.Layer")
+@mm.register(name="released.Layer", aux=["attribute"])
 class Layer(torch.nn.Module):
     def __init__(self, fill):
         super().__init__()

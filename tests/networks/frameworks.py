@@ -1,6 +1,7 @@
 """The programs that `test_jax_and_keras` runs. Each prints the name of every check that passed."""
 
 import io
+import itertools
 
 import flax.linen
 import jax
@@ -189,6 +190,24 @@ def mapping_points_to_transfer(folder):
             mm.map_network(f"{folder}/live.mms", network)
 
 
+def a_container_in_two_places_takes_the_values_of_each(_):
+    def new(rule):
+        params = {"layer": {"w": jnp.ones(2)}}
+        state = TrainState.create(apply_fn=None, params=params, tx=optax.sgd(0.1))
+        return {"opt": rule.init(params), "params": params, "pair": [state, state]}
+
+    for rule in (optax.contrib.prodigy(), optax.contrib.dog()):
+        counts = itertools.count()
+        source = jax.tree.map(lambda leaf, counts=counts: leaf + next(counts), new(rule))
+        params = (target := new(rule))["params"]
+        round_trip(source, into=target)
+        assert target["params"] is params
+        assert all(map(np.array_equal, jax.tree.leaves(target), jax.tree.leaves(source)))
+    flat = {"a/w": np.float32([1]), "b/w": np.float32([2])}
+    loaded = round_trip(flat, into=dict.fromkeys("ab", {"w": jnp.zeros(1)}))  # noqa: RUF024
+    assert [part["w"].item() for part in loaded.values()] == [1, 2]
+
+
 def checks(folder):
     for check in (
         arrays_come_back_as_jax,
@@ -200,6 +219,7 @@ def checks(folder):
         keras_state_must_mean_the_same,
         a_train_state_is_filled_in_place,
         mapping_points_to_transfer,
+        a_container_in_two_places_takes_the_values_of_each,
     ):
         check(folder)
         print(check.__name__)

@@ -119,7 +119,7 @@ def outcome(file, change):
             calls.append((type(error), str(error).partition("\n")[2]))
     for hook in hooks:
         hook.remove()
-    return calls, [str(warning.message) for warning in caught], values(target)
+    return calls, [str(warning.message).partition(":")[2] for warning in caught], values(target)
 
 
 def values(model):

@@ -185,6 +185,8 @@ class Queue(torch.nn.Module):
 
 
 def test_a_custom_module_keeps_its_own_state(path):
+    marks = ["queue", "counts", "position", "last"]
+    mm.register(Queue, aux=marks)
     source, target, x = Queue(), Queue(), torch.ones(2)
     source(x)
     mm.save(source, path)
@@ -192,7 +194,7 @@ def test_a_custom_module_keeps_its_own_state(path):
     assert mm.open(path)["queue"].role == "aux"
     mm.load(path, into=target.eval())
     assert not target.training and not target.last.requires_grad
-    mm.register(Queue, aux=["gain"])
+    mm.register(Queue, aux=[*marks, "gain"])
     mm.register(Double)
     rebuilt = mm.load(path, rebuild=True)
     assert not rebuilt.gain.requires_grad and rebuilt.inner.weight.requires_grad
@@ -228,13 +230,13 @@ def upgrade(state, version):
 
 def test_upgrade_carries_an_old_file_forward(path):
     old = mm.register(Old, name="layer")()
+    mm.register(Queue, aux=["queue"])
     mm.save({"net": torch.nn.Sequential(old, Queue()), "step": 4}, path)
     mm.register(New, name="layer", version=2)
     with pytest.raises(mm.UnsupportedError, match="upgrade="):
         mm.load(path, rebuild=True)
     mm.register(New, name="layer", version=2, upgrade=upgrade)
     filled = mm.load(path, into={"net": torch.nn.Sequential(New(), Queue())})
-    mm.register(Queue)
     mm.register(Double)
     for state in (filled, mm.load(path, rebuild=True)):
         assert type(state["net"][0]) is New and state["step"] == 4
@@ -380,9 +382,9 @@ def test_a_module_attribute_keeps_its_identity_where_others_rely_on_it():
 
     source, target = new(1), new(2)
     extra = target[0].extra[0]
+    mm.register(Keeper, aux=["noise", "extra", "pairs", "flipped"])
     round_trip(source, into=target)
     assert target[0].extra[0] is extra
-    mm.register(Keeper)
     for module, generator in (target, round_trip(source, rebuild=True)):
         assert module.noise is generator and generator.initial_seed() == 1
         assert module.extra[0].requires_grad and module.extra[0].tolist() == [1, 1]
@@ -390,16 +392,14 @@ def test_a_module_attribute_keeps_its_identity_where_others_rely_on_it():
         assert module.flipped.data_ptr() == module.linear.weight.data_ptr()
 
 
-def test_a_module_whose_tables_have_another_size_keeps_them_and_warns():
-    target = Keeper(mask=torch.ones(3), p=0.0)
-    with pytest.warns(RuntimeWarning, match=r"'mask' has shape \(2,\)"):
-        round_trip(Keeper(mask=torch.ones(2), p=0.5), into=target)
-    assert (len(target.mask), target.p) == (3, 0)
+def test_a_marked_attribute_may_have_another_size():
     mm.register(Keeper, aux=["mask"])
-    assert len(round_trip(Keeper(mask=torch.ones(2), p=0.5), into=target).mask) == 2
+    target = round_trip(Keeper(mask=torch.ones(2), p=0.5), into=Keeper(mask=torch.ones(3), p=0.0))
+    assert (len(target.mask), target.p) == (2, 0)
 
 
 def test_a_module_goes_back_to_before_it_had_state():
+    mm.register(Keeper, aux=["h", "steps"])
     target = round_trip(Keeper(h=None, steps=0), into=Keeper(h=torch.ones(2), steps=5))
     assert (target.h, target.steps) == (None, 0)
 
@@ -424,7 +424,8 @@ def test_buffers_that_the_first_pass_makes():
 def test_an_attribute_is_not_left_on_meta():
     source, target = Keeper(table=torch.ones(2)), Keeper(table=torch.ones(2, device="meta"))
     with pytest.raises(mm.MismatchError, match="missing from the source: 'table'"):
-        round_trip(source.state_dict(), into=target)
+        round_trip(source, into=target)
+    mm.register(Keeper, aux=["table"])
     assert round_trip(source, into=target).table.tolist() == [1, 1]
 
 
@@ -444,7 +445,8 @@ def test_an_upgrade_leaves_the_rest_of_the_file_as_it_is(path):
     wrong = torch.optim.Adam(torch.nn.Linear(5, 2).parameters())
     with pytest.raises(mm.MismatchError, match="parameter 0 has shape"):
         mm.load(path, into={"net": net, "optimizer": wrong})
-    mm.load(path, into={"net": net}, select="net/0.*", strict=False)
+    with pytest.warns(RuntimeWarning, match=r"'net/1\.weight'"):
+        mm.load(path, into={"net": net}, select="net/0.*", strict=False)
     assert torch.equal(net[0].linear.bias, old[0].fc.bias)
     mm.register(New, name="layer", version=2, upgrade=lambda state, _: state["typo"])
     with pytest.raises(mm.UnsupportedError, match=r"upgrade of layer failed.*typo"):
@@ -455,12 +457,14 @@ def test_select_leaves_the_attributes_of_other_modules_alone():
     def new(fill):
         return torch.nn.Sequential(*(Keeper(queue=torch.full((1,), fill), at=fill) for _ in "ab"))
 
-    target = round_trip(new(7), into=new(0), select="0.*", strict=False)
+    mm.register(Keeper, aux=["queue", "at"])
+    with pytest.warns(RuntimeWarning, match=r"'1\.at'"):
+        target = round_trip(new(7), into=new(0), select="0.*", strict=False)
     assert [(module.queue.item(), module.at) for module in target] == [(7, 7), (0, 0)]
 
 
 def test_a_detached_weight_does_not_become_a_parameter():
-    source = Keeper()
+    source = mm.register(Keeper, aux=["last"])()
     source.last = source.linear.weight.detach()
     target = round_trip(source, into=Keeper(last=None))
     assert list(target.state_dict()) == list(source.state_dict())
@@ -472,21 +476,24 @@ def test_a_parametrized_layer_keeps_its_attributes():
         module = Keeper(h=torch.full((1,), fill), weight=torch.nn.Parameter(torch.ones(2, 2)))
         return torch.nn.utils.parametrizations.weight_norm(module)
 
+    mm.register(Keeper, aux=["h"])
     assert round_trip(new(7), into=new(0)).h.item() == 7
 
 
-def test_attributes_keep_their_precision_and_their_links(path):
-    mm.save(Keeper(mask=torch.eye(2), config={"t": 1}), path, dtype="bfloat16")
-    config = {"t": 0}
-    target = mm.load(path, into=Keeper(mask=torch.zeros(2, 2), config=config))
+def test_marked_attributes_keep_their_precision_and_their_class(path):
+    mm.register(Keeper, aux=["mask", "counts"])
+    mm.save(Keeper(mask=torch.eye(2), counts={"t": 1}), path, dtype="bfloat16")
+    counts = collections.defaultdict(lambda: 7)
+    target = mm.load(path, into=Keeper(mask=torch.zeros(2, 2), counts=counts))
     assert_same(target.mask, torch.eye(2))
-    assert target.config is config and config == {"t": 1}
+    assert (target.counts["t"], target.counts["new"]) == (1, 7)
 
 
 def test_a_selected_slice_stays_part_of_its_buffer():
     flat, ones = np.zeros(4), np.ones(4)
     source, target = holder(flat=ones, w=ones[:2]), holder(flat=flat, w=flat[:2])
-    round_trip(source, into=target, select="w", strict=False)
+    with pytest.warns(RuntimeWarning, match="'flat'"):
+        round_trip(source, into=target, select="w", strict=False)
     assert flat.tolist() == [1, 1, 0, 0]
 
 

@@ -73,8 +73,7 @@ def as_call(model, change):
     return Changing(*model)
 
 
-@pytest.mark.filterwarnings("ignore:a hook or a loader")
-@pytest.mark.parametrize("change", [swap, keep, drop, turn, double_in_place, blend, dequantize])
+@pytest.mark.parametrize("change", [swap, keep, turn, double_in_place, blend, dequantize])
 @pytest.mark.parametrize("intercepting", [as_hook, as_loader, as_call])
 @pytest.mark.parametrize("source", ["native", "many", "safetensors", "channel", "network"])
 def test_the_result_is_torchs(path, change, intercepting, source):
@@ -97,9 +96,24 @@ def test_the_result_is_torchs(path, change, intercepting, source):
     assert all(old is new for old, new in zip(before, ours.parameters(), strict=True))
 
 
-def test_an_entry_that_torch_reports_as_missing_is_not_dropped_in_silence():
-    with pytest.warns(RuntimeWarning, match=r"of Sequential left out the saved '0\.weight'$"):
-        round_trip(network(0), into=as_hook(network(1), drop))
+@pytest.mark.parametrize("intercepting", [as_hook, as_loader, as_call])
+def test_an_entry_that_torch_reports_as_missing_is_an_error_unless_not_strict(intercepting):
+    with pytest.raises(mm.MismatchError, match=r"left out the saved '0\.weight'"):
+        round_trip(network(0), into=intercepting(network(1), drop))
+    with pytest.warns(RuntimeWarning, match=r"dropped by a hook or a tie: '0\.weight'$"):
+        target = round_trip(network(0), into=intercepting(network(1), drop), strict=False)
+    assert_same([target[0].weight, target[0].bias], [network(1)[0].weight, network(0)[0].bias])
+
+
+def test_a_hook_gets_new_tensors_for_a_subclass_of_parameter():
+    class Tagged(nn.Parameter):
+        pass
+
+    target = as_hook(network(1), swap)
+    for layer in target:
+        layer.weight = Tagged(layer.weight.data)
+    round_trip(source := network(0), into=target)
+    assert all(torch.equal(target[k].weight, source[1 - k].weight) for k in (0, 1))
 
 
 @pytest.mark.parametrize("place", ["hook", "_load_from_state_dict", "load_state_dict"])
@@ -158,7 +172,8 @@ def negating(module):
 def test_an_entry_that_the_source_lacks_is_not_offered():
     state = network(0).state_dict()
     del state["0.bias"]
-    target = round_trip({"net": state}, into={"net": negating(network(1))}, strict=False)["net"]
+    with pytest.warns(RuntimeWarning, match=r"missing from the source: 'net/0\.bias'"):
+        round_trip({"net": state}, into={"net": (target := negating(network(1)))}, strict=False)
     assert torch.equal(target[0].bias, network(1)[0].bias)
     assert torch.equal(target[0].weight, -state["0.weight"])
 
@@ -235,15 +250,48 @@ def test_only_what_foreign_code_sees_takes_new_memory(monkeypatch):
     assert sorted(shapes) == [(1,), (2, 3)]
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_mapped_network_takes_the_files_values_whatever_a_hook_drops(path):
-    mm.save(source := network(0), path)
-    with mm.map_network(path, target := as_hook(network(1), drop)):
-        assert_same(target.state_dict(), source.state_dict())
-    assert torch.equal(mm.load(path)["0.weight"], source[0].weight)
+@pytest.mark.parametrize("change", [swap, keep, turn, double_in_place, blend])
+@pytest.mark.parametrize("mode", ["r", "c"])
+def test_a_mapped_network_gets_what_a_load_gives(path, change, mode):
+    mm.save(network(0), path)
+    before = path.read_bytes()
+    with mm.map_network(path, target := as_hook(network(1), change), mode) as mapped:
+        assert_same(
+            target.state_dict(), mm.load(path, into=as_hook(network(1), change)).state_dict()
+        )
+        assert target[1].bias.data_ptr() == mapped.store["1.bias"].torch().data_ptr()
+    assert path.read_bytes() == before
 
 
-def test_a_swap_loses_nothing_of_a_mapped_network(path):
+@pytest.mark.parametrize("mode", ["r", "c"])
+def test_a_mapped_network_on_the_meta_device_gets_what_its_hook_gives(path, mode):
     mm.save(source := network(0), path)
-    with mm.map_network(path, target := as_hook(network(1), swap)):
+    with mm.map_network(path, target := as_hook(network(1).to("meta"), swap), mode):
         assert all(torch.equal(target[k].weight, source[1 - k].weight) for k in (0, 1))
+
+
+@pytest.mark.parametrize("change", [swap, keep, drop, turn, double_in_place, blend])
+def test_a_hook_that_changes_the_values_cannot_train_in_the_file(path, change):
+    mm.save(source := network(0), path)
+    with pytest.raises(mm.MismatchError, match=r"hook.*'0\.weight'"):
+        mm.map_network(path, as_hook(network(1), change))
+    assert_same(mm.load(path), source.state_dict())
+
+
+def test_a_hook_that_runs_afterwards_cannot_change_the_file_either(path):
+    mm.save(source := network(0), path)
+
+    def negate(module, _):
+        module[0].bias.data.neg_()
+
+    (target := network(1)).register_load_state_dict_post_hook(negate)
+    with pytest.raises(mm.MismatchError, match=r"hook.*'0\.bias'"):
+        mm.map_network(path, target)
+    assert_same(mm.load(path), source.state_dict())
+
+
+def test_a_hook_that_changes_nothing_trains_in_the_file(path):
+    mm.save(network(0), path)
+    with mm.map_network(path, target := as_hook(network(1), lambda *_: None)):
+        target[0].bias.data += 1
+    assert torch.equal(mm.load(path)["0.bias"], network(0)[0].bias + 1)

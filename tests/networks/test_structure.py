@@ -69,7 +69,8 @@ def test_into_updates_values_and_keeps_the_containers():
     history, weight = [9], np.zeros(2)
     state = {"step": 0, "history": history, "pair": Point(weight, 0), "mine": "kept"}
     saved = {"step": 7, "history": [1, 2], "pair": Point(np.ones(2), 5), "new": 1}
-    assert round_trip(saved, into=state) is state
+    with pytest.warns(RuntimeWarning, match="missing from the source: 'mine'"):
+        assert round_trip(saved, into=state, strict=False) is state
     assert (state["step"], state["mine"], state["new"]) == (7, "kept", 1)
     assert state["history"] is history and history == [1, 2]
     assert type(state["pair"]) is Point and state["pair"].x is weight and state["pair"].y == 5

@@ -179,7 +179,7 @@ def test_another_kind_of_generator_is_a_mismatch():
     ("make", "message"),
     [
         (lambda p: torch.optim.Adam(p), r"groups have \[5, 1\] parameters, the target's \[6\]"),
-        (lambda p: torch.optim.Adam([{"params": p[1:]}, {"params": p[:1]}]), "parameter 0 has"),
+        (lambda p: torch.optim.Adam([{"params": p[1:]}, {"params": p[:1]}]), "in its group 1"),
         (lambda p: torch.optim.SGD([{"params": p[:-1]}, {"params": p[-1:]}]), "lacks.*momentum"),
     ],
 )

@@ -8,9 +8,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     offload_wrapper,
 )
 
+import mmstore as mm
 from tests.networks.support import round_trip
 
 
+@mm.register(aux=["queue", "position"])
 class Queue(nn.Module):
     def __init__(self, value):
         super().__init__()
@@ -53,7 +55,24 @@ class Metric(nn.Module):
         self.total = state.pop(f"{prefix}total", self.total)
 
 
-@pytest.mark.parametrize("loaded", [False, True])
-def test_an_attribute_that_its_class_also_lists(loaded):
-    target = round_trip(nn.Sequential(Metric(3.0, True)), into=nn.Sequential(Metric(0.0, loaded)))
-    assert target[0].total.item() == 3
+def test_an_attribute_that_its_class_lists():
+    source = nn.Sequential(Metric(3.0, True))
+    assert round_trip(source, into=nn.Sequential(Metric(0.0, True)))[0].total.item() == 3
+    with pytest.raises(mm.MismatchError, match=r"extra in the source: '0\.total'"):
+        round_trip(source, into=nn.Sequential(Metric(0.0, False)))
+
+
+@mm.register(skip=["cache"])
+class Caching(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.register_buffer("cache", torch.full((2,), value))
+        self.register_buffer("kept", torch.full((2,), value))
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_skipped_buffer_is_neither_saved_nor_restored(wrapper):
+    source, target = (WRAPPERS[wrapper](Caching(value)) for value in (1, 0))
+    assert list(round_trip(source)) == ["0.kept"]
+    round_trip(source.state_dict(), into=target)
+    assert [tensor.tolist() for tensor in target.buffers()] == [[0, 0], [1, 1]]
