@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import io
 import itertools
 import logging
 import random
@@ -13,6 +14,7 @@ import pytest
 import torch
 from hypothesis import find, given
 from hypothesis import strategies as st
+from scipy.spatial import cKDTree
 from torch import nn
 
 import mmstore as mm
@@ -182,6 +184,34 @@ def test_a_type_that_loses_state_fails(lost, step):
     averager = Averager(**{step: sorted({"total", "count", "name"} - {lost})})
     with pytest.raises(AssertionError, match=f"'run/0/{lost}'.*not saved or not restored"):
         assert_round_trips({"run": [averager]})
+
+
+OPAQUE = {
+    "iterator": lambda: iter([1, 2, 3]),
+    "buffer": lambda: io.BytesIO(b"rows"),
+    "extension object": lambda: cKDTree([[0.0], [1.0]]),
+}
+
+
+@pytest.mark.parametrize("name", OPAQUE)
+def test_data_that_only_its_own_class_can_see_is_missed(name):
+    for owner in (Averager(), nn.Linear(1, 1), Plain()):
+        owner.part = OPAQUE[name]()
+        with pytest.raises(AssertionError, match="'part'"):
+            assert_round_trips(owner)
+
+
+def test_a_marked_attribute_of_a_module_is_checked(monkeypatch):
+    @mm.register(aux=["calls", "noise"])
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.noise = 3, torch.Generator()
+
+    assert_round_trips(Counting())
+    monkeypatch.setattr(_round_trips, "load", lambda file, into=None: into or mm.load(file))
+    with pytest.raises(AssertionError, match=r"(?s)'calls' was 3.*'noise/next draw'"):
+        assert_round_trips(Counting())
 
 
 def test_a_generator_that_is_not_restored_fails():

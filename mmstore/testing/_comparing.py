@@ -4,7 +4,7 @@ import argparse
 import collections
 import enum
 import itertools
-import random
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,20 +17,19 @@ from mmstore.memory.frameworks import is_cupy
 from mmstore.memory.structure import Path, label
 from mmstore.memory.tensor import Tensor
 from mmstore.memory.torch_exchange import is_torch
+from mmstore.networks.objects import is_handle
 from mmstore.testing._inspecting import (
-    NUMPY_RANDOM,
     SEQUENCES,
     elements_of,
     has_state_dict,
-    is_handle,
+    is_generator,
+    is_opaque,
     parts_of,
 )
 
 # What loads as its own type. Any other object that has parts loads as a dict.
 _KEPT = (
     *SEQUENCES,
-    *NUMPY_RANDOM,
-    random.Random,
     collections.OrderedDict,
     collections.Counter,
     argparse.Namespace,
@@ -50,6 +49,8 @@ def _difference(old: Any, new: Any) -> str | None:
         return None if _bits(a) == _bits(b) else "has other values"
     if isinstance(old, float | complex | np.generic):
         same = np.array(old).tobytes() == np.array(new).tobytes()
+    elif is_opaque(old):  # the pickles are only compared
+        return None if pickle.dumps(old) == pickle.dumps(new) else "has other data"
     else:
         same = is_handle(old) or old == new
     return None if same else f"was {old!r} and is {new!r}"
@@ -65,7 +66,9 @@ def _may_load_as(old: Any, new: Any, *, in_state: bool) -> bool:
         return bool(getattr(new, "_fields", None) == old._fields)
     if parts_of(old) is None:
         return type(new) is type(old) or is_handle(old)
-    return type(new) is (type(old) if isinstance(old, _KEPT) else dict)
+    if isinstance(old, collections.defaultdict):  # whose factory may be code
+        return type(new) in (collections.defaultdict, dict)
+    return type(new) is (type(old) if isinstance(old, _KEPT) or is_generator(old) else dict)
 
 
 def loading_problems(original: Any, loaded: Any) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What an object really holds. It shares no code with the walk that `save` makes."""
+"""What an object really holds. It does not take the walk that `save` makes."""
 
 import argparse
 import collections
@@ -18,6 +18,8 @@ from mmstore.memory.exchange import is_array, source_view
 from mmstore.memory.imported import if_imported
 from mmstore.memory.tensor import Tensor
 from mmstore.memory.torch_exchange import is_torch
+from mmstore.networks.objects import has_hidden_state, is_handle
+from mmstore.networks.registry import registration
 
 SEQUENCES = (list, tuple, collections.deque)
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
@@ -27,6 +29,11 @@ NUMPY_RANDOM = (np.random.Generator, np.random.RandomState)
 def is_module(value: Any) -> bool:
     """Return whether `value` is a torch module, without importing torch."""
     return isinstance(value, if_imported("torch.nn", "Module"))
+
+
+def marked(module: Any) -> set[str]:
+    """Return the ordinary attributes of a torch module that are registered as state."""
+    return vars(module).keys() & registration(type(module)).aux
 
 
 def has_extra_state(module: Any) -> bool:
@@ -45,15 +52,28 @@ def is_torch_helper(value: Any) -> bool:
     return ours and has_state_dict(value) and not is_module(value)
 
 
-def is_handle(value: Any) -> bool:
-    """Return whether a leaf is code, a logger or the like, which has no value to compare."""
+def is_opaque(value: Any) -> bool:
+    """Return whether a leaf holds data that `==` cannot see, as an iterator or a C++ tree does."""
     compares = any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1])
-    return callable(value) or not (compares or isinstance(value, enum.Enum | None))
+    is_constant = isinstance(value, enum.Enum | None) or type(value).__module__ == "torch"
+    return not (compares or is_constant or is_handle(value)) and parts_of(value) is None
+
+
+def is_generator(value: Any) -> bool:
+    """Return whether `value` is a random generator of Python, NumPy or torch."""
+    return isinstance(value, (*NUMPY_RANDOM, random.Random, *if_imported("torch", "Generator")))
+
+
+def draw(generator: Any) -> Any:
+    """Return the next number of a random generator."""
+    if isinstance(generator, (*NUMPY_RANDOM, random.Random)):
+        return generator.random()
+    return sys.modules["torch"].rand((), generator=generator, device=generator.device).item()
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
     """Return what `value` really holds, whatever it says of itself, or `None` for a leaf."""
-    if is_array(value) or isinstance(value, type | enum.Enum | np.ufunc):
+    if is_array(value) or isinstance(value, enum.Enum) or is_handle(value):
         return None
     if is_torch_helper(value):
         return {"state_dict()": value.state_dict()}
@@ -61,15 +81,15 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
         return dict(value)
     if isinstance(value, SEQUENCES):
         return dict(enumerate(value))
-    if isinstance(value, (*NUMPY_RANDOM, random.Random)):
-        return {"next draw": copy.deepcopy(value).random()}
+    if is_generator(value):
+        return {"next draw": draw(copy.deepcopy(value))}
+    if is_module(value):
+        return _module_parts(value)
     standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
-    if standard and not isinstance(value, _NAMESPACES):
+    if (standard or has_hidden_state(type(value))) and not isinstance(value, _NAMESPACES):
         return None
     state = object.__getstate__(value) if hasattr(value, "__slots__") else None
     parts = {**getattr(value, "__dict__", {}), **(state[1] if isinstance(state, tuple) else {})}
-    if is_module(value):
-        return _module_parts(value)
     return parts if parts or hasattr(value, "__dict__") else None
 
 

@@ -6,11 +6,15 @@ import tempfile
 from typing import Any
 
 from mmstore.api.transfers import load, save
-from mmstore.errors import an
+from mmstore.errors import UnsupportedError, an
 from mmstore.memory.exchange import is_array
 from mmstore.testing._comparing import filling_problems, loading_problems
 from mmstore.testing._inspecting import parts_of
 from mmstore.testing._scrambling import scrambled_copy
+
+
+class _RefusedError(AssertionError, UnsupportedError):
+    """An object holds data that cannot be saved. Callers catch one of its bases."""
 
 
 def assert_round_trips(obj: Any) -> None:
@@ -18,12 +22,15 @@ def assert_round_trips(obj: Any) -> None:
 
     What `load` returns must have the same bits, types, strides and ties. Then a deep copy has its
     arrays, numbers and strings changed, and `load(into=)` must bring back every one. Exempt are
-    the plain attributes and non-persistent buffers of torch modules. `obj` is not changed.
+    the unmarked settings and non-persistent buffers of torch modules. `obj` is not changed.
     """
     with tempfile.TemporaryDirectory() as folder:
         routes = {"a path": os.path.join(folder, "object.mms"), "a pipe": _Pipe()}
         for route, file in routes.items():
-            save(obj, file, sync=False)
+            try:
+                save(obj, file, sync=False)
+            except UnsupportedError as error:
+                raise _RefusedError(str(error)) from None
             problems = list(loading_problems(obj, load(file)))
             if is_array(obj) or parts_of(obj) is not None:
                 save(obj, file, sync=False)

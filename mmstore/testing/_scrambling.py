@@ -2,7 +2,7 @@
 
 import collections
 import copy
-import random
+import io
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -15,11 +15,14 @@ from mmstore.memory.exchange import is_array
 from mmstore.memory.structure import Path
 from mmstore.memory.torch_exchange import is_torch
 from mmstore.testing._inspecting import (
-    NUMPY_RANDOM,
+    draw,
     elements_of,
     has_extra_state,
+    is_generator,
     is_module,
+    is_opaque,
     is_torch_helper,
+    marked,
     parts_of,
 )
 
@@ -74,14 +77,19 @@ def _scrambled(value: Any, seen: dict[int, Any]) -> Any:
     if isinstance(value, tuple):
         items = [_scrambled(part, seen) for part in value]
         return getattr(value, "_make", type(value))(items)
+    if is_opaque(value) and id(value) not in seen:
+        return _spoiled(value)
     if id(value) in seen or is_torch_helper(value) or (parts := parts_of(value)) is None:
         return value
     seen[id(value)] = value
-    if isinstance(value, (*NUMPY_RANDOM, random.Random)):
-        value.random()
+    if is_generator(value):
+        draw(value)
     elif is_module(value):
         for child in value.children():
             _scrambled(child, seen)
+        for key, part in vars(value).items():
+            if key in marked(value) or is_opaque(part) or is_generator(part):
+                vars(value)[key] = _scrambled(part, seen)
         if has_extra_state(value):
             value.set_extra_state(_scrambled(copy.deepcopy(value.get_extra_state()), seen))
     else:
@@ -92,4 +100,15 @@ def _scrambled(value: Any, seen: dict[int, Any]) -> Any:
                 value[key] = new
             elif not isinstance(value, Mapping):
                 object.__setattr__(value, key, new)  # a frozen dataclass too
+    return value
+
+
+def _spoiled(value: Any) -> Any:
+    """Return an opaque leaf in another state, or `None` if there is no way to change it."""
+    if isinstance(value, io.BytesIO | io.StringIO):
+        value.write(b"?" if isinstance(value, io.BytesIO) else "?")  # type: ignore[arg-type]
+    elif isinstance(value, Iterator):
+        next(value, None)
+    else:
+        return None
     return value
