@@ -28,14 +28,14 @@ _PACKED_PIECE = 32 << 10  # zlib copies what is left of one at the end of each m
 def unpack(packed: Image, raw: Template | None) -> Unpacked:
     """Return what is inside a gzip file, or only the start of it if that is of no known format."""
     pieces = _inflated(Channel(ImageStream(packed), "read"), packed.name)
-    return Unpacked(_Copy(packed.name, pieces, _MAX_RATIO * packed.size()).finish(raw), packed)
+    return Unpacked(_Copy(packed, pieces).finish(raw), packed)
 
 
 def receive(channel: Channel, raw: Template | None) -> Image:
     """Return the rest of a channel as `unpack` would, whether or not it still needs unpacking."""
     if channel.peek(len(detect.GZIP)) != detect.GZIP:
-        return Image(_Copy(channel.name, _pieces(channel), MAX_BYTES).finish(raw))
-    return Unpacked(_Copy(channel.name, _inflated(channel, channel.name), MAX_BYTES).finish(raw))
+        return Image(_Copy(channel, _pieces(channel)).finish(raw))
+    return Unpacked(_Copy(channel, _inflated(channel, channel.name)).finish(raw), channel)
 
 
 def _pieces(channel: Channel, most: int = _PIECE) -> Iterator[bytes]:
@@ -80,15 +80,12 @@ class _Ended(Exception):
 
 
 class _Copy:
-    """A temporary file that takes as many `pieces` as are asked for. They have `most` bytes."""
+    """A temporary file that takes as many `pieces` of `origin` as are asked for."""
 
-    def __init__(self, name: str, pieces: Iterator[bytes], most: int) -> None:
-        self.file, self._pieces, self._most, self._size = (
-            temporary_image(name).file,
-            pieces,
-            most,
-            0,
-        )
+    def __init__(self, origin: Image | Channel, pieces: Iterator[bytes]) -> None:
+        self.file, self.origin = temporary_image(origin.name).file, origin
+        self._pieces, self._size = pieces, 0
+        self._most = _MAX_RATIO * origin.size() if isinstance(origin, Image) else MAX_BYTES
 
     def finish(self, raw: Template | None) -> File:
         """Return the file once it has all the pieces, or enough to show that none can read it."""
@@ -134,11 +131,11 @@ class _Copy:
             self._size += len(piece)
 
 
-class _Ahead(Image):
+class _Ahead(Unpacked):
     """A `_Copy` from `base` on, as if it were complete and of any size."""
 
     def __init__(self, copy: _Copy, base: int) -> None:
-        super().__init__(copy.file, base=base)
+        super().__init__(copy.file, copy.origin, base)
         self._copy = copy
 
     def size(self) -> int:

@@ -3,6 +3,7 @@
 import io
 from typing import Any
 
+from mmstore.memory.channels import Channel
 from mmstore.memory.files import File
 from mmstore.memory.images import Image
 
@@ -36,13 +37,20 @@ class ImageStream(io.RawIOBase):
 
 
 class Unpacked(Image):
-    """A temporary `file` with the bytes that were inside gzip: in `packed`, or else in a pipe."""
+    """A temporary `file` with the bytes that were inside gzip: in a file, or in a channel."""
 
-    def __init__(self, file: File, packed: Image | None = None) -> None:
-        super().__init__(file, packed.mode if packed else "r")
+    def __init__(self, file: File, packed: Image | Channel, base: int = 0) -> None:
+        super().__init__(file, packed.mode if isinstance(packed, Image) else "r", base)
         self.packed = packed
 
 
 def on_disk(image: Image) -> Image:
     """Return the file that was opened to get `image`."""
-    return (image.packed or image) if isinstance(image, Unpacked) else image
+    packed = image.packed if isinstance(image, Unpacked) else image
+    return packed if isinstance(packed, Image) else image
+
+
+def packed_size(image: Image) -> int:
+    """Return how many bytes were read to get `image`, which for gzip may be a thousandth."""
+    packed = image.packed if isinstance(image, Unpacked) else image
+    return packed.size() if isinstance(packed, Image) else packed.position

@@ -10,6 +10,7 @@ from mmstore.formats.mxnet.records import Records, invalid
 from mmstore.formats.unpickling import arrays, python
 from mmstore.formats.unpickling.building import Builder, Parts, Table, typed
 from mmstore.formats.unpickling.flattening import contents_of, held
+from mmstore.formats.unpickling.limits import Limits
 from mmstore.formats.unpickling.parsing import Span, parse
 from mmstore.memory.contents import Contents
 from mmstore.memory.images import Image
@@ -44,7 +45,7 @@ _REMEDY = (
 def read(source: Image, locate: Locate) -> tuple[Contents, int]:
     """Return each parameter's state, with any optimizer as an attribute, and the file's end."""
     stream = io.BufferedReader(ImageStream(source))
-    parsed = parse(stream, source.size(), spans=True)
+    parsed = parse(stream, source.size(), Limits(source), spans=True)
 
     def array(parts: Parts) -> Tensor | None:
         record = typed(parts.state["handle"], Span, bytes, bytearray, type(None))

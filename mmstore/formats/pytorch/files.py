@@ -9,6 +9,7 @@ from mmstore.formats.base import Locate
 from mmstore.formats.pytorch.table import REMEDY, Unpickling, storage_id
 from mmstore.formats.unpickling import python
 from mmstore.formats.unpickling.building import Builder
+from mmstore.formats.unpickling.limits import Limits
 from mmstore.formats.unpickling.parsing import parse
 from mmstore.formats.zips import Archive
 from mmstore.memory.contents import Contents
@@ -17,7 +18,6 @@ from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.unpacking import ImageStream
 from mmstore.memory.view import Memory
 
-_MAX_PICKLE = 2**32  # bytes, which holds any NumPy arrays too
 _PROTOCOL = 1001
 _LAST_WRITTEN = ("version", "byteorder", ".data/serialization_id")  # as the archive is closed
 
@@ -60,15 +60,17 @@ def read_zip(source: Image, locate: Locate) -> Contents:
     order = read("byteorder", 16) if f"{folder}byteorder" in members else b"little"
     if order not in (b"little", b"big"):
         raise _invalid(f"its byte order is {order!r}")
-    data = read("data.pkl", _MAX_PICKLE)
-    parsed = parse(io.BytesIO(data), len(data))
+    (limits := Limits(source)).check_room(members[pickles[0]].size)
+    data = read("data.pkl", limits.most_bytes())
+    parsed = parse(io.BytesIO(data), len(data), limits)
     return Unpickling(source, parsed, memory_of, big_endian=order == b"big").contents()
 
 
 def read_pickles(source: Image, locate: Locate) -> tuple[Contents, int]:
     """Return the contents of the older file and its end. Its data is little-endian everywhere."""
     stream, size = io.BufferedReader(ImageStream(source)), source.size()
-    _, protocol, _, parsed, keys = (parse(stream, size) for _ in range(5))
+    limits = Limits(source)
+    _, protocol, _, parsed, keys = (parse(stream, size, limits) for _ in range(5))
     if type(protocol.root) is not int or protocol.root != _PROTOCOL:
         raise _invalid(f"its version is not {_PROTOCOL}")
     memories: dict[str, Memory] = {}

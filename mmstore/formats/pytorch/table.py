@@ -12,6 +12,7 @@ from mmstore.formats.pytorch.storages import Storages, window
 from mmstore.formats.unpickling import arrays, python
 from mmstore.formats.unpickling.building import Builder, Parts, Table, plain, typed
 from mmstore.formats.unpickling.flattening import Size, Whole, contents_of, held
+from mmstore.formats.unpickling.leftovers import with_leftovers
 from mmstore.formats.unpickling.parsing import PERSISTENT, Parsed
 from mmstore.layout.dtypes import DTYPES, DType
 from mmstore.memory.atoms import Atom
@@ -108,7 +109,7 @@ def _device(kind: str, index: int | None = None) -> Atom:
     return Atom("torch.device", text)
 
 
-def _parameter(data: Any, learns: Any = True, hooks: Any = None, state: Any = None) -> Any:
+def _parameter(data: Any, learns: Any = True, hooks: Any = None) -> Any:
     if isinstance(data, Whole):
         return data
     view, kind = readable_view(typed(data, Tensor)), "parameter" if learns else "frozen"
@@ -172,7 +173,7 @@ class Unpickling:
                 f"{self._source.name}: {listing(names)} have a packed dtype that only torch has, "
                 "and come as unsigned integers. `tensor.view(dtype)` gives them that dtype again"
             )
-        return contents
+        return with_leftovers(contents, self._builder.dropped)
 
     def _own(self) -> Table:
         functions: dict[str, Callable[..., Any]] = {
@@ -184,7 +185,7 @@ class Unpickling:
             "torch._utils._rebuild_sparse_tensor": _sparse,
             "torch._utils._rebuild_sparse_csr_tensor": _sparse,
             "torch._utils._rebuild_parameter": _parameter,
-            "torch._utils._rebuild_parameter_with_state": _parameter,
+            "torch._utils._rebuild_parameter_with_state": self._parameter_with_attributes,
             # From XLA and other devices that have no storages.
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda t, *_: typed(t, Tensor),
             "torch._utils._rebuild_device_tensor_from_numpy": self._of_array,
@@ -252,8 +253,13 @@ class Unpickling:
         """Return a tensor without the Python attributes that were set on it."""
         if kind not in ("torch.Tensor", "torch.nn.parameter.Parameter") or "_type" in maker:
             raise TypeError("it is not a tensor")
-        made = self._table.constructors[maker](Parts(maker, typed(args, tuple), [], [], None))
-        return typed(made, Tensor, Whole)
+        self._builder.dropped.append(state)
+        parts = Parts(maker, typed(args, tuple), [], [], None, self._builder)
+        return typed(self._table.constructors[maker](parts), Tensor, Whole)
+
+    def _parameter_with_attributes(self, data: Any, learns: Any, hooks: Any, state: Any) -> Any:
+        self._builder.dropped.append(state)
+        return _parameter(data, learns, hooks)
 
     def _quantized(self, *args: Any) -> Whole:
         values, (scheme, scale, zero, *rest) = self._tensor(*args[:4]), args[4]
@@ -274,7 +280,7 @@ class Unpickling:
             return value
         view = readable_view(typed(value, Tensor))
         (count,) = view.desc.shape
-        self._builder.spend(count >> 6)
+        self._builder.spend(count)
         return list(self._storages.values(view).tolist())
 
 

@@ -9,6 +9,7 @@ from mmstore.errors import Error, FormatError
 from mmstore.formats.base import Locate
 from mmstore.formats.pytorch.table import Unpickling, storage_id
 from mmstore.formats.unpickling.building import typed
+from mmstore.formats.unpickling.limits import Limits
 from mmstore.formats.unpickling.parsing import parse
 from mmstore.layout.desc import MAX_RANK
 from mmstore.memory.contents import Contents
@@ -36,14 +37,15 @@ def _unpickling(source: Image, locate: Locate) -> Unpickling:
     with tarfile.open(fileobj=ImageStream(source), mode="r:") as archive:
         starts = {member.name: member.offset_data for member in archive}
     stream, size = io.BufferedReader(ImageStream(source)), source.size()
+    limits = Limits(source)
     memories: dict[str, Memory] = {}
     storages: dict[int, tuple[Any, ...]] = {}  # by key, as a later version would describe them
 
     def record(kind: type) -> Any:
-        return typed(parse(stream, size).root, kind)
+        return typed(parse(stream, size, limits).root, kind)
 
     stream.seek(starts["pickle"])
-    unpickling = Unpickling(source, parse(stream, size), memories.__getitem__)
+    unpickling = Unpickling(source, parse(stream, size, limits), memories.__getitem__)
     stream.seek(starts["storages"])
     for _ in range(record(int)):
         key, _, kind = record(tuple)

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from mmstore.errors import UnsupportedError
-from mmstore.formats.unpickling.building import Constructor, Parts, Table, plain, typed
+from mmstore.formats.unpickling.building import (
+    CONTAINER,
+    Builder,
+    Constructor,
+    Parts,
+    Table,
+    plain,
+    typed,
+)
 from mmstore.layout.dtypes import DTYPES, Array, DType, as_dtype
 from mmstore.networks import builtin
 
@@ -41,12 +49,18 @@ def _flat(data: Any, dtype: Any) -> Array:
     return flat
 
 
-def _shaped(flat: Array, shape: Any, order: Any) -> Any:
-    """Return an array of numbers as it is, and one of text or objects as nested lists."""
+def _check_shape(flat: Array, shape: Any) -> None:
     if len(typed(shape, tuple)) > 64 or math.prod([typed(n, int) for n in shape]) != flat.size:
         raise ValueError("its shape does not fit its data")
+
+
+def _shaped(flat: Array, shape: Any, order: Any, builder: Builder) -> Any:
+    """Return an array of numbers as it is, and one of text or objects as nested lists."""
+    _check_shape(flat, shape)
     array = flat.reshape(shape, order=order)
     if array.dtype.kind in "SUO":
+        lists = sum([math.prod(array.shape[:axis]) for axis in range(array.ndim)])
+        builder.spend(array.size and array.size + CONTAINER * lists)
         return array.tolist() if array.size else []
     as_dtype(array.dtype)
     return array
@@ -56,14 +70,17 @@ def _array(parts: Parts) -> Any:
     shape, dtype, is_fortran, data = parts.state[-4:]
     is_objects = typed(dtype, np.dtype).kind == "O"
     flat = np.fromiter(typed(data, list), object) if is_objects else _flat(data, dtype)
-    return _shaped(flat, shape, "F" if typed(is_fortran, int) else "C")
+    return _shaped(flat, shape, "F" if typed(is_fortran, int) else "C", parts.builder)
 
 
-def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Any:
-    array = _shaped(_flat(data, dtype), shape, "C" if order == "K" else order)
-    if order == "K" and isinstance(array, list):
-        return _flat(data, dtype).reshape(shape).transpose(axes).tolist() if array else []
-    return array.transpose(axes) if order == "K" else array
+def _from_buffer(parts: Parts) -> Any:
+    data, dtype, shape, order, *axes = parts.args
+    flat = _flat(data, dtype)
+    if order != "K":
+        return _shaped(flat, shape, order, parts.builder)
+    _check_shape(flat, shape)
+    array = flat.reshape(shape).transpose(*axes)
+    return _shaped(array, array.shape, "C", parts.builder)
 
 
 def _scalar(dtype: Any, data: Any) -> Any:
@@ -89,7 +106,7 @@ def _generator(kind: str) -> Constructor:
 _CORE = {
     "multiarray._reconstruct": _array,
     "multiarray.scalar": plain(_scalar),
-    "numeric._frombuffer": plain(_from_buffer),
+    "numeric._frombuffer": _from_buffer,
 }
 
 TABLE = Table(

@@ -7,9 +7,7 @@ from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError, a
 from mmstore.formats.unpickling.parsing import PERSISTENT, Call, Name, Parsed, Span
 from mmstore.memory.structure import MAX_DEPTH, Path, label
 
-# A value counts each time that it occurs, since a few bytes can name a long list again.
-_BASE_BUDGET = 2**21
-_BUDGET_PER_BYTE = 4
+CONTAINER = 4  # values that one takes the memory of
 _MAX_DEPTH = MAX_DEPTH + 20  # a tensor's arguments lie a few levels below the tensor
 _SIMPLE = frozenset([type(None), bool, float, Span])
 _BAD_DATA = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
@@ -23,6 +21,7 @@ class Parts(NamedTuple):
     items: list[Any]
     pairs: list[tuple[Any, Any]]
     state: Any
+    builder: "Builder"
 
 
 Constructor: TypeAlias = Callable[[Parts], Any]
@@ -69,12 +68,14 @@ def typed(value: Any, *kinds: type) -> Any:
 class Builder:
     """Builds the values of one pickle. Errors name the place in it, and not the file.
 
-    `remedy` says what to do about a global that is not in `table`.
+    `remedy` says what to do about a global that is not in `table`. `dropped` gathers what the
+    values leave out.
     """
 
     def __init__(self, parsed: Parsed, table: Table, remedy: str) -> None:
         self._table, self._remedy = table, remedy
-        self._limit = _BASE_BUDGET + _BUDGET_PER_BYTE * parsed.nbytes
+        self._limit = parsed.limits.most_values()
+        self.dropped: list[Any] = []
         self._spent = 0
         self._deepest = 0
         # By the id of what was parsed: its value, its cost, and how many levels it has.
@@ -118,7 +119,7 @@ class Builder:
             value = self._call(raw, path, depth + 1)
         else:
             value = kind([self.build(part, (*path, at), depth + 1) for at, part in enumerate(raw)])
-        self.spend(0)
+        self.spend(CONTAINER)
         self._built[id(raw)] = value, self._spent - spent, self._deepest - depth
         self._deepest = max(deepest, self._deepest)
         return value
@@ -149,6 +150,7 @@ class Builder:
             self.spend(len(flat))
             own = {k: v for k, v in zip(flat[::2], flat[1::2], strict=False) if type(k) is str}
             if (inner := self._table.wrappers.get(call.name)) in own:
+                self.dropped += [part for key, part in own.items() if key != inner]
                 return self.build(own[inner], path, depth)
             what = "is a whole pickled module," if "_modules" in own else "needs"
             raise self._unknown(call.name, path, what)
@@ -163,7 +165,7 @@ class Builder:
             if constructor is None:
                 raise TypeError("there is no such thing in this format")
             try:
-                return constructor(Parts(call.name, args, items, pairs, state))
+                return constructor(Parts(call.name, args, items, pairs, state, self))
             except CorruptError:
                 raise
             except Error as error:

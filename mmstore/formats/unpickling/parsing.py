@@ -13,10 +13,14 @@ from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 from mmstore.errors import FormatError, UnsupportedError
+from mmstore.formats.unpickling.limits import Limits
+from mmstore.memory.structure import MAX_DEPTH
 
-MAX_OPCODES = 2**25  # about a million tensors
 PERSISTENT = "persistent id"  # no global has this name, since they all have a dot
-_MAX_LINE = 1 << 30
+_MAX_NAME = 256  # bytes of a module's or a global's
+_MAX_INTEGER = 16 << 10  # bytes; multiplying and dividing longer ones takes seconds
+_MAX_MARKS = 10 * MAX_DEPTH  # that are open at once; a level of nesting takes a few
+_ROUND = 4096  # opcodes between looks at the limits
 _LARGE = 1024  # fewer bytes than this are not worth leaving in the file
 _PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
@@ -52,6 +56,7 @@ class Parsed(NamedTuple):
     root: Any
     ids: list[Any]
     nbytes: int
+    limits: Limits
 
 
 def _text(data: bytes) -> str:
@@ -67,6 +72,8 @@ def _old_text(data: bytes) -> str | bytes:
 
 
 def _long(data: bytes) -> int:
+    if len(data) > _MAX_INTEGER:
+        raise FormatError(f"its pickle has an integer past the limit of {_MAX_INTEGER:,} bytes")
     return int.from_bytes(data, "little", signed=True)
 
 
@@ -101,16 +108,22 @@ _LINES: dict[bytes, Callable[[bytes], Any]] = {
 _PUTS = {pickle.BINPUT: _U8, pickle.LONG_BINPUT: _U32, pickle.PUT: None}
 _GETS = {pickle.BINGET: _U8, pickle.LONG_BINGET: _U32, pickle.GET: None}
 _TUPLES = {pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
+_MAKING_NOTHING = frozenset(
+    [
+        *(pickle.MARK, pickle.POP, pickle.POP_MARK, pickle.DUP, pickle.BUILD, pickle.FRAME),
+        *(pickle.APPEND, pickle.APPENDS, pickle.ADDITEMS, pickle.SETITEM, pickle.SETITEMS),
+    ]
+)
 
 
-def parse(stream: IO[bytes], size: int, *, spans: bool = False) -> Parsed:
+def parse(stream: IO[bytes], size: int, limits: Limits, *, spans: bool = False) -> Parsed:
     """Read the next pickle of `stream`, which ends at `size`. Errors do not name the file.
 
     With `spans`, long runs of bytes are skipped, and a `Span` stands for each.
     """
-    start, machine = stream.tell(), _Machine(stream, size, spans)
+    start, machine = stream.tell(), _Machine(stream, size, limits, spans)
     try:
-        return Parsed(machine.run(), machine.ids, stream.tell() - start)
+        return Parsed(machine.run(), machine.ids, stream.tell() - start, limits)
     except (FormatError, UnsupportedError):
         raise
     except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
@@ -121,16 +134,31 @@ def parse(stream: IO[bytes], size: int, *, spans: bool = False) -> Parsed:
 
 
 class _Machine:
-    def __init__(self, stream: IO[bytes], size: int, spans: bool) -> None:
+    def __init__(self, stream: IO[bytes], size: int, limits: Limits, spans: bool) -> None:
         self.ids: list[Any] = []
         self._stream, self._size, self._spans = stream, size, spans
         self._stack: list[Any] = []
         self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+        self._limits = limits
+        self._objects = self._skipped = 0  # in this round; the latter are bytes not to count
 
     def run(self) -> Any:
-        read, stack, push = self._stream.read, self._stack, self._stack.append
-        memo: dict[int, Any] = {}
-        for _ in range(MAX_OPCODES):
+        stream, memo = self._stream, self._memo
+        while True:
+            start, memoized, self._objects, self._skipped = stream.tell(), len(memo), 0, 0
+            last = self._round()
+            nbytes = stream.tell() - start - self._skipped
+            self._limits.count(last or _ROUND, nbytes, self._objects, len(memo) - memoized)
+            if len(self._marks) > _MAX_MARKS:
+                raise FormatError(f"its pickle is nested past the limit of {MAX_DEPTH} levels")
+            if last:
+                return self._stack.pop()
+
+    def _round(self) -> int | None:
+        """Carry out some opcodes. If they end the pickle, return how many there were."""
+        read, stack, push, memo = self._stream.read, self._stack, self._stack.append, self._memo
+        for done in range(_ROUND):
             code = read(1)
             if code in _PUTS:
                 memo[self._index(_PUTS[code])] = stack[-1]
@@ -146,13 +174,15 @@ class _Machine:
                 push(_CONSTANTS[code])
             elif count := _TUPLES.get(code):
                 stack[-count:] = [tuple([stack[at] for at in range(-count, 0)])]
+                self._objects += 1
             elif code in _LINES:
                 push(_LINES[code](self._line()))
             elif code == pickle.STOP:
-                return stack.pop()
+                return done + 1
             else:
+                self._objects += code not in _MAKING_NOTHING
                 self._step(code)
-        raise FormatError(f"its pickle is past the limit of {MAX_OPCODES:,} opcodes")
+        return None
 
     def _step(self, code: bytes) -> None:
         stack, push, pop = self._stack, self._stack.append, self._stack.pop
@@ -166,6 +196,7 @@ class _Machine:
                 push(_call(pop(), args))
             case pickle.NEWOBJ_EX:
                 keywords, args = pop(), pop()
+                self._limits.count(len(args), 0, 0, 0)  # which are copied
                 push(_call(pop(), (*args, keywords) if keywords.pairs else args))
             case pickle.BINPERSID | pickle.PERSID:
                 self.ids.append(pop() if code == pickle.BINPERSID else _text(self._line()))
@@ -173,8 +204,10 @@ class _Machine:
             case pickle.GLOBAL:
                 push(self._global())
             case pickle.STACK_GLOBAL:
-                name = pop()
-                push(Name(".".join([pop(), name])))
+                name, module = pop(), pop()
+                if max(len(name), len(module)) > _MAX_NAME:
+                    raise ValueError("a name is too long")
+                push(Name(".".join([module, name])))
             case pickle.INST:
                 push(_call(self._global(), tuple(self._marked())))
             case pickle.OBJ:
@@ -222,14 +255,22 @@ class _Machine:
         # Of a bounded size, so that the file cannot choose indices whose hashes collide.
         return form.unpack(self._stream.read(form.size))[0] if form else int(self._line(16))
 
-    def _line(self, limit: int = _MAX_LINE) -> bytes:
-        line = self._stream.readline(limit)
+    def _line(self, limit: int | None = None) -> bytes:
+        line = self._stream.readline(limit or _LARGE)
+        if len(line) == _LARGE and not line.endswith(b"\n"):
+            line += self._stream.readline(self._limits.most_bytes())
+            self._count_now(len(line))
         if not line.endswith(b"\n"):
             raise ValueError("a line has no end")
         return line[:-1]
 
+    def _count_now(self, nbytes: int) -> None:
+        """Count a long value, of which a round could hold thousands."""
+        self._limits.count(0, nbytes, 0, 0)
+        self._skipped += nbytes
+
     def _global(self) -> Name:
-        module, name = _text(self._line(4096)), _text(self._line(4096))
+        module, name = _text(self._line(_MAX_NAME)), _text(self._line(_MAX_NAME))
         return Name(f"{_PYTHON_2.get(module, module)}.{name}")
 
     def _counted(self, form: struct.Struct, convert: Callable[[bytes], Any]) -> Any:
@@ -241,7 +282,9 @@ class _Machine:
                 raise ValueError("too long")
             if self._spans and convert in (bytes, bytearray):
                 stream.seek(start + nbytes)
+                self._skipped += nbytes
                 return Span(start, nbytes)
+            self._count_now(nbytes)
         return convert(stream.read(nbytes))  # if it is short, there is no next opcode
 
 

@@ -8,8 +8,11 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from mmstore.errors import FormatError
 from mmstore.formats.unpickling.building import Constructor, Parts, Table, plain, typed
 from mmstore.formats.unpickling.parsing import Span
+
+_MAX_COLLISIONS = 256
 
 # Every argument's type is checked before a built-in sees it: `bytearray(n)` allocates, and
 # `set(range(n))` counts.
@@ -21,13 +24,27 @@ def mapping(kind: type[Any]) -> Constructor:
     def construct(parts: Parts) -> Any:
         (start,) = parts.args or ({},)
         if isinstance(start, list):  # Python 2 gave an OrderedDict a list of pairs
-            start = dict([tuple(typed(pair, list, tuple)) for pair in start])
-        made = kind({**typed(start, dict), **dict(parts.pairs)})
-        if kind is collections.OrderedDict and "_metadata" in attributes(parts):
-            made._metadata = attributes(parts)["_metadata"]
+            start = _dict([tuple(typed(pair, list, tuple)) for pair in start])
+        made, state = kind({**typed(start, dict), **_dict(parts.pairs)}), parts.state
+        if kind is collections.OrderedDict and "_metadata" in (state := attributes(parts)):
+            made._metadata = state.pop("_metadata")
+        if state:
+            parts.builder.dropped.append(state)
         return made
 
     return construct
+
+
+def _dict(pairs: list[tuple[Any, ...]]) -> dict[Any, Any]:
+    if len(pairs) > _MAX_COLLISIONS:
+        _check_hashes([pair[0] for pair in pairs])
+    return dict(pairs)
+
+
+def _check_hashes(keys: list[Any]) -> None:
+    """Numbers hash alike in every process, and n keys of one hash take n * n steps to insert."""
+    if max(collections.Counter(map(hash, keys)).values()) > _MAX_COLLISIONS:
+        raise FormatError(f"more than the limit of {_MAX_COLLISIONS} of its keys have one hash")
 
 
 def attributes(parts: Parts) -> dict[str, Any]:
@@ -38,7 +55,10 @@ def attributes(parts: Parts) -> dict[str, Any]:
 def _collection(kind: Callable[[Any], Any]) -> Constructor:
     def construct(parts: Parts) -> Any:
         (start,) = parts.args or ((),)
-        return kind([*typed(start, list, tuple), *parts.items])
+        items = [*typed(start, list, tuple), *parts.items]
+        if kind in (set, frozenset) and len(items) > _MAX_COLLISIONS:
+            _check_hashes(items)
+        return kind(items)
 
     return construct
 
@@ -105,7 +125,7 @@ TABLE = Table(
         "_codecs.encode": plain(_bytes),  # how protocols before 3 spell bytes
         "collections.OrderedDict": mapping(collections.OrderedDict),
         "collections.Counter": mapping(collections.Counter),
-        "collections.defaultdict": lambda parts: dict(parts.pairs),
+        "collections.defaultdict": lambda parts: _dict(parts.pairs),
         "collections.deque": _deque,
         "argparse.Namespace": _namespace(argparse.Namespace),
         "types.SimpleNamespace": _namespace(types.SimpleNamespace),
