@@ -4,14 +4,26 @@ import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from mmstore.cli._names import Leaf, leaves, matching, plain_attrs, tensor_json
+from mmstore.api.engines import Engine
+from mmstore.cli._names import (
+    Leaf,
+    leaves,
+    matching,
+    plain_attrs,
+    tensor_json,
+    whole_attrs,
+    whole_value,
+)
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import Source, opened
 from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json
+from mmstore.formats.unpickling.leftovers import Pickled
 from mmstore.memory import display
-from mmstore.memory.contents import Item
+from mmstore.memory.contents import Contents, Item
 from mmstore.memory.display import counted, plain, size_text, value_text
+from mmstore.native.reader import Reader
 
 _MAX_LEVELS = 16  # of the tree; a name with more slashes keeps the rest
 
@@ -26,24 +38,18 @@ def run(args: Namespace) -> int:
     """List a file."""
     with progress_bar(), opened(args.file, args.at) as source:
         found = leaves(source.contents)
+        others: dict[str, Any] = {"snapshots": source.snapshots}
+        if args.json and not args.select and args.at is None:
+            others["in_snapshots"] = _snapshots(source.engine)
     found = matching(found, args.select, source.title) if args.select else found
+    if args.json:
+        report = _report(source.contents, found, is_whole=not args.select)
+        head = {"file": args.file, "format": source.format, "at": args.at}
+        print_json(head | report | others)
+        return 0
     items = {name: leaf for name, leaf in found.items() if isinstance(leaf, Item)}
     tied = display.ties(items)
     nbytes = display.data_size(item.view for item in items.values())
-    if args.json:
-        print_json(
-            {
-                "file": args.file,
-                "format": source.format,
-                "at": args.at,
-                "bytes": nbytes,
-                "tensors": [tensor_json(n, i) | {"tied_to": tied.get(n)} for n, i in items.items()],
-                "values": {n: plain(v) for n, v in found.items() if not isinstance(v, Item)},
-                "attrs": plain_attrs(source.contents.attrs),
-                "snapshots": source.snapshots,
-            }
-        )
-        return 0
     screen = Screen()
     count = sum([math.prod(i.view.desc.shape) for name, i in items.items() if name not in tied])
     facts = [source.format, counted(len(items), "tensor"), counted(count, "element")]
@@ -56,6 +62,28 @@ def run(args: Namespace) -> int:
         screen.table([titles, *rows] if titles else rows, right=[5])
     _print_labels(screen, source)
     return 0
+
+
+def _report(contents: Contents, found: Mapping[str, Leaf], *, is_whole: bool) -> dict[str, Any]:
+    items = {name: leaf for name, leaf in found.items() if isinstance(leaf, Item)}
+    tied = display.ties(items)
+    report = {
+        "bytes": display.data_size(item.view for item in items.values()),
+        "tensors": [tensor_json(n, i) | {"tied_to": tied.get(n)} for n, i in items.items()],
+        "values": {n: plain(v) for n, v in found.items() if not isinstance(v, Item)},
+        "attrs": whole_attrs(contents.attrs),
+    }
+    if is_whole:
+        report["structure"] = whole_value(contents.structure)
+        report["left_out"] = contents.left_out if isinstance(contents, Pickled) else ()
+    return report
+
+
+def _snapshots(engine: Engine) -> dict[str, Any]:
+    if not isinstance(engine, Reader):
+        return {}
+    found = {at: Reader(engine.image, at).contents() for at in engine.snapshots()}
+    return {at: _report(old, leaves(old), is_whole=True) for at, old in found.items()}
 
 
 def _rows(

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from mmstore.errors import MismatchError
 from mmstore.layout.dtypes import dtype_name
 from mmstore.memory.contents import Contents, Item
-from mmstore.memory.display import layout_text, plain
+from mmstore.memory.display import layout_text, plain, value_text
 from mmstore.memory.reading import listing
 from mmstore.memory.structure import Items, Node, Pairs, Path, Ref, check_depth, label, parts
 from mmstore.networks.selecting import matcher
@@ -30,7 +30,7 @@ def leaves(contents: Contents) -> dict[str, Leaf]:
             found[node.name] = contents.items[node.name]
         elif _is_group(node) or (isinstance(node, Pairs) and not path):
             for key, part in parts(node, path).items():
-                walk(part, (*path, key))
+                walk(part, (*path, key if _is_printable(key) else value_text(key)))
         else:
             found[unused(label(path or ("value",)), found, contents.items)] = node
 
@@ -79,6 +79,13 @@ def _suggestions(glob: str, names: list[str]) -> list[str]:
     return difflib.get_close_matches(glob, names[:_SUGGESTED_FROM])
 
 
+def _is_printable(key: Any) -> bool:
+    try:
+        return bool(type(key) is str or str(key))
+    except ValueError:  # an integer of more digits than Python will print
+        return False
+
+
 def _is_group(node: Node) -> bool:
     if isinstance(node, Items):
         return any(isinstance(item, Ref | Items | Pairs) for item in node.items)
@@ -88,6 +95,25 @@ def _is_group(node: Node) -> bool:
 def plain_attrs(attrs: Mapping[str, Node]) -> dict[str, Any]:
     """Return the values of some attributes."""
     return {key: plain(node) for key, node in attrs.items()}
+
+
+def whole_value(node: Node, path: Path = ()) -> Any:
+    """Return what `plain` does, with all else that a node holds under keys in angle brackets."""
+    check_depth(len(path))
+    if isinstance(node, Items) and not node.type.endswith("set"):
+        return [whole_value(item, (*path, at)) for at, item in enumerate(node.items)]
+    if not isinstance(node, Pairs):
+        return plain(node)
+    found = {key: whole_value(part, (*path, "")) for key, part in parts(node).items()}
+    for key, part in (("<metadata>", node.metadata), ("<recipe>", node.recipe)):
+        if part is not None:
+            found[unused(key, found)] = whole_value(part, (*path, key))
+    return found
+
+
+def whole_attrs(attrs: Mapping[str, Node]) -> dict[str, Any]:
+    """Return the `whole_value` of each of some attributes."""
+    return {key: whole_value(node) for key, node in attrs.items()}
 
 
 def tensor_json(name: str, item: Item) -> dict[str, Any]:
@@ -100,5 +126,5 @@ def tensor_json(name: str, item: Item) -> dict[str, Any]:
         "layout": layout_text(desc),
         "role": item.role,
         "bytes": desc.nbytes,
-        "attrs": plain_attrs(item.attrs),
+        "attrs": whole_attrs(item.attrs),
     }

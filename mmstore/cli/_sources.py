@@ -31,7 +31,6 @@ class Source:
     contents: Contents
     snapshots: list[str]
     engine: Engine
-    has_more: bool  # whether other saves follow this one in the file
 
 
 @contextmanager
@@ -51,13 +50,13 @@ def opened(file: str, at: str | None) -> Iterator[Source]:
     try:
         contents = engine.contents()
         title = contents.name + ("" if at is None else f"@{at}")
-        if has_more := _has_more(engine):
+        if _has_more(engine):
             warn(
                 f"{contents.name} holds several saves, one after another, "
                 "and only the first is read"
             )
         format = detect.name_of(None if isinstance(engine, Reader) else engine.format)
-        yield Source(title, format, contents, engine.snapshots(), engine, has_more)
+        yield Source(title, format, contents, engine.snapshots(), engine)
     finally:
         engine.close()
 
@@ -97,8 +96,6 @@ def _spooled(stream: Any) -> Image:
 
 
 def _has_more(engine: Engine) -> bool:
-    image = engine.image if isinstance(engine, Reader) else engine.origin
-    if isinstance(image, Image) and (rest := image.size() - engine.end) > 0:
-        head = read_bytes(image, engine.end, min(rest, detect.NATIVE_HEAD))
-        return bool(detect.is_native(head) or detect.module_of("npy").matches(head))
+    if isinstance(engine, Reader) and (rest := engine.image.size() - engine.end) > 0:
+        return detect.is_native(read_bytes(engine.image, engine.end, min(rest, detect.NATIVE_HEAD)))
     return False

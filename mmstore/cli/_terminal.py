@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TextIO
 
 from mmstore.cli._names import unused
-from mmstore.memory.display import printable, value_text
+from mmstore.memory.display import printable
 
 _WIDEST = 72  # a longer cell sticks out, and does not push its whole column aside
 _LONGEST_INTEGER = 10_000  # bits; Python refuses to print much more
@@ -114,15 +114,24 @@ def _json_value(value: Any) -> Any:
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if value is None or (isinstance(value, int) and value.bit_length() < _LONGEST_INTEGER):
         return value
+    if isinstance(value, int):
+        return hex(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)
     if isinstance(value, Mapping | Namespace):
         pairs = (value if isinstance(value, Mapping) else vars(value)).items()
         found: dict[str, Any] = {}
         for key, item in pairs:
-            text = _json_value(key) if isinstance(key, str) else value_text(key, None)
+            text = _json_value(key) if isinstance(key, str) else _python_text(key)
             found[unused(text, found)] = _json_value(item)  # 1 may stand beside "1"
         return found
     if isinstance(value, list | tuple):
         return [_json_value(item) for item in value]
-    return value_text(value, None)
+    return _python_text(value)
+
+
+def _python_text(value: Any) -> str:
+    try:
+        return printable(repr(value))
+    except ValueError:  # an integer of more digits than Python will print, or a set with one
+        return hex(value) if isinstance(value, int) else json.dumps(_json_value(list(value)))

@@ -78,7 +78,7 @@ def test_every_kind_of_value_is_strict_json(cli):
         "1": "-Infinity",
         "1~2": "2j",
         "b": r"b'\xff'",
-        "big": "<int too long to show>",
+        "big": hex(1 << 20_000),
         "s": "{3}",
         "t": r"\ud800",
         "d": "float16",
