@@ -93,6 +93,19 @@ class Foreign:
                 memory.close()
             elif isinstance(memory, ImageMemory) and not memory.image.is_closed:
                 memory.image.close()
+        for image in self._used_images():
+            if image.is_mapped:  # or it would only slow a load, whose views are about to go
+                image.drop_descriptor()
+
+    def drop_descriptors(self) -> None:
+        for image in self._used_images():
+            image.drop_descriptor()
+
+    def _used_images(self) -> set[Image]:
+        images = {memory.image for memory in list(self._used) if isinstance(memory, ImageMemory)}
+        if self._used and isinstance(self.origin, Image):  # which decoders read too
+            images |= {self.origin, on_disk(self.origin)}
+        return images
 
     def _images(self) -> Iterator[Image]:
         memories = (item.view.memory for item in self.contents().items.values())

@@ -1,6 +1,7 @@
 """`open` and `Store`: many named tensors in one file."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
@@ -35,11 +36,12 @@ class Store(MutableMapping[str, Tensor]):
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # a mapping's own would compare tensors, which has no single answer
+    _engine: Engine | None = None  # for `__del__`, if `__init__` raises
 
     def __init__(self, engine: Engine, born: Identity = (), /) -> None:
         if not isinstance(engine, Reader | Foreign):
             raise TypeError("a Store comes from mmstore.open")
-        self._engine: Engine | None = engine
+        self._engine = engine
         self._name = engine.image.name
         origin = opening.origin_of(engine)
         self._path = origin if isinstance(origin, str) else absolute(self._name)
@@ -143,9 +145,10 @@ class Store(MutableMapping[str, Tensor]):
 
     def refresh(self) -> None:
         """See the commits made since this store was opened, or the file that has replaced it."""
-        born = birth(self._path)
-        if new := opening.refreshed(self._live(), self._path, is_reborn=born != self._born):
+        old, born = self._live(), birth(self._path)
+        if new := opening.refreshed(old, self._path, is_reborn=born != self._born):
             self._engine, self._born = new, born
+            old.drop_descriptors()
 
     def verify(self) -> verifying.Report:
         """Check every byte of the file as it is now. The report has `ok`, `damaged`, `unsealed`."""
@@ -174,7 +177,15 @@ class Store(MutableMapping[str, Tensor]):
         """Seal what was written in place, and release the file. Views stay readable."""
         engine, self._engine = self._engine, None
         if engine:
-            engine.close()
+            try:
+                engine.close()
+            finally:
+                engine.drop_descriptors()
+
+    # The default is there because module globals may be gone at exit.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._engine and not is_finalizing():
+            self._engine.drop_descriptors()  # its arrays may live on
 
     def __enter__(self) -> Self:
         return self

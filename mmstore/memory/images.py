@@ -1,19 +1,22 @@
 """Files and byte strings as a format's reader sees them, and `Memory` that lies in them."""
 
+import ctypes
+import errno
 import functools
 import os
 import sys
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from mmstore.errors import MismatchError
+from mmstore.errors import CorruptError, MismatchError
 from mmstore.layout.dtypes import Array
 from mmstore.memory import advice
 from mmstore.memory.files import Bytes, File, Identity, cut_short
 from mmstore.memory.locks import FORK_GUARD
-from mmstore.memory.view import Loan, Memory, Readable, Reference, Stored, address
+from mmstore.memory.view import Loan, Memory, Readable, Reference, Stored, address, bytes_at
 from mmstore.memory.windows import Window
 
 
@@ -33,6 +36,7 @@ class Image:
 
     _refusal: str | None = None
     _shared = False
+    _untouched: Window | None = None  # all of the file, which is read once there is no descriptor
     is_closed = False
 
     def __init__(self, file: File, mode: str = "r", base: int = 0) -> None:
@@ -49,11 +53,58 @@ class Image:
 
     def size(self) -> int:
         """Return the number of bytes."""
-        return max(0, self.file.size() - self.base)
+        file, window = self.file, self._untouched
+        return max(0, (window.stop if window else file.size()) - self.base)
 
     def read_into(self, out: Bytes, offset: int) -> None:
         """Fill `out` from the file, not through a mapping, which would crawl on a cold disk."""
-        self.file.read_into(out, self.base + offset)
+        file, window, start = self.file, self._untouched, self.base + offset
+        if window is None:
+            file.read_into(out, start)
+        elif nbytes := len(out):
+            if start + nbytes > window.stop:
+                raise cut_short(self.name, window.stop, start + nbytes)
+            # Mapping the pages first turns a truncation or a read error into a refusal.
+            at = window.address(start)
+            if not advice.populate(at, nbytes) and ctypes.get_errno() == errno.EFAULT:
+                raise CorruptError(
+                    f"{self.name}: the file has been cut short since it was closed, or the disk "
+                    "cannot read it. Copy it again"
+                )
+            np.copyto(np.frombuffer(out, np.uint8), bytes_at(at, nbytes))
+            with suppress(OSError):  # mapped pages count as the process's memory
+                window.forget_writes(start, start + nbytes)
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether there may be arrays over the file."""
+        return bool(self._windows)
+
+    def drop_descriptor(self, stop: int = 0) -> None:
+        """Let mappings alone keep the file, whose views end by `stop`. It may no longer be written.
+
+        A process can have far more mappings than descriptors.
+        """
+        file = self.file
+        # Not for a subclass that gets its bytes in another way.
+        if file.fd < 0 or type(self).read_into is not Image.read_into:
+            return
+        with FORK_GUARD, suppress(OSError):  # then the descriptor stays
+            if size := file.size():
+                self.locate(0, stop)
+                # Another window, since a stray or private write must not look like damage.
+                self._untouched = window = Window(file, 0, size, shared=False)
+                advice.prefer_large_pages(window.address(0), size)
+                # Not `close`, since another thread may be reading, or another image sharing it.
+                self.file = File(-1, file.name, file.path)
+
+    def live(self) -> "Image | None":
+        """Return an image that sees the file grow, or `None` if it can no longer be found."""
+        if self._untouched is None:
+            return self
+        with suppress(OSError, MismatchError):
+            return Image(open_same(self.file.path or "", self.identity), "r", self.base)
+        return None
 
     def locate(self, start: int, nbytes: int) -> tuple[int, object]:
         """Return the address of some bytes, and the object that keeps it valid."""
@@ -88,7 +139,7 @@ class Image:
         return f"{self.name} is open with mode 'r'; open it with mode 'r+' or 'c'"
 
     def close(self) -> None:
-        """Refuse writes. The descriptor and the windows last as long as any view does."""
+        """Refuse writes. The windows last as long as any view does."""
         self.make_read_only(f"the store {self.name} is closed; open it again")
         self.is_closed = True
 
@@ -171,7 +222,7 @@ class ImageMemory(Memory):
     def is_only_in_file(self) -> bool:
         image = self.image
         is_plain = type(self) is ImageMemory and type(image) is Image
-        return is_plain and image.mode == "r" and not image._windows
+        return is_plain and image.mode == "r" and not image.is_mapped
 
     def place(self) -> tuple[object, int] | None:
         return self.image.identity, self.image.base + self.start

@@ -17,9 +17,10 @@ import numpy as np
 
 from mmstore.errors import BusyError
 from mmstore.layout.dtypes import Array
-from mmstore.memory.files import PAGE, File, naming
+from mmstore.memory.files import BTRFS, EXT4, PAGE, TMPFS, XFS, File, naming
 from mmstore.memory.interrupts import interrupting
 from mmstore.memory.view import Range
+from mmstore.memory.windows import Window
 
 # Held across a fork. State that a child must find whole is changed only under it.
 FORK_GUARD = threading.RLock()
@@ -30,6 +31,9 @@ NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 _WRITER, _GATE, _FIRST_PIN = 0, 1, PAGE  # bytes of the file
 _MAX_PINS = 64  # the kernel walks every lock of a file on each call
 _FLOCK = struct.Struct("hhqqi4x")
+# Where a mapping holds the very description that it was made from, and so its locks. On overlayfs
+# it holds the underlying file's, and on FUSE it may.
+_MAPPINGS_HOLD_LOCKS = (EXT4, XFS, BTRFS, TMPFS)
 _HAS_RANGES = hasattr(fcntl, "F_OFD_SETLK")
 
 _writer_locks: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
@@ -168,6 +172,13 @@ class Pins:
                 if error.errno not in NO_LOCKS:
                     with naming(self._file.name):
                         raise
+                self._file = None
+
+    def drop_descriptor(self) -> None:
+        """Keep the pins as they are for as long as this object lives, here or in a forked child."""
+        with FORK_GUARD, suppress(OSError):  # then the descriptor stays
+            if self._file and self._file.file_system() in _MAPPINGS_HOLD_LOCKS:
+                self._holder = Window(self._file, 0, 1, shared=False)
                 self._file = None
 
     def release(self) -> None:

@@ -129,7 +129,8 @@ class ReadAhead:
 def cache(source: Readable, start: int, stop: int) -> None:
     """Bring a range into the page cache in pages of 2 MiB. A read asks the disk for far less."""
     if isinstance(source, Image) and is_on_disk(source, start, stop - start):
-        _fetcher(source, start, stop)()
+        with suppress(OSError):  # another thread has just closed the store
+            _fetcher(source, start, stop)()
 
 
 @contextmanager
@@ -161,7 +162,9 @@ def _fetcher(image: Image, start: int, stop: int) -> Callable[[], object]:
 def _is_cached(image: Image, start: int, nbytes: int) -> bool:
     # The middle, since the kernel reads ahead from wherever a header or a neighbour ended.
     middle, count = image.base + start + nbytes // 2, min(_SAMPLE, nbytes // 2 // mmap.PAGESIZE)
+    if (file := image.file).fd < 0:  # a closed store's, which is read through a mapping
+        return True
     # Not the image's own window, since a fill from a mapped image must look for overlaps.
-    window = Window(image.file, middle, middle + count * mmap.PAGESIZE, shared=False)
+    window = Window(file, middle, middle + count * mmap.PAGESIZE, shared=False)
     pages = advice.residence(window.address(window.start), count * mmap.PAGESIZE)
     return not pages or 1 in pages

@@ -56,7 +56,7 @@ class Journal:
     """The roots and the record chain of a file that is open for writing."""
 
     def __init__(self, file: File, slots: list[Root | None], root: Root, chain: list[Link]) -> None:
-        self._file = file
+        self.file = file
         self.root, self.chain = root, Chain()
         for link in chain:
             self.chain.add(link, whole=link is chain[0])
@@ -74,14 +74,14 @@ class Journal:
             cause = (
                 "A commit or sync failed or was cut short, so the store must be closed and reopened"
             )
-            raise OSError(errno.EIO, cause, self._file.name)
+            raise OSError(errno.EIO, cause, self.file.name)
 
     def check_name(self) -> None:
         """Raise `MismatchError` if whoever opens the file's path would not find a commit.
 
         A file that has only been moved takes its commits along.
         """
-        file, path = self._file, self._path
+        file, path = self.file, self._path
         with suppress(PermissionError):  # the process has given up the right to look
             if path is None or file.is_at(path):
                 return
@@ -97,7 +97,7 @@ class Journal:
         """Make both slots hold the newest root on the disk, by writing the one that may not."""
         # A killed writer may have left the other slot unsynced, and both could then tear.
         self.sync()
-        self._file.write(self.root.encode(), offset)
+        self.file.write(self.root.encode(), offset)
         # If that writer's sync failed, the other slot is right in memory only, and the disk has a
         # root whose pages are about to be reused.
         self.sync()
@@ -115,11 +115,11 @@ class Journal:
         # Or a power cut could leave a root that points at bytes which never arrived.
         self.sync()
         self.in_doubt = True
-        self._file.write(root.encode(), SLOTS[0])
+        self.file.write(root.encode(), SLOTS[0])
         # The commit is durable here. The other slot must not be touched before, or both could tear.
-        self._file.sync()
+        self.file.sync()
         # The copy lets either slot rot. The next commit's first sync covers it.
-        self._file.write(root.encode(), SLOTS[1])
+        self.file.write(root.encode(), SLOTS[1])
         self.root = root
         self.chain.add(head, whole=whole)
 
@@ -127,11 +127,11 @@ class Journal:
         """Sync the file. After a failure the kernel has dropped the pages, so a retry would lie."""
         self.check()
         try:
-            self._file.sync()
-            if not self._name_is_durable and self._file.path:
+            self.file.sync()
+            if not self._name_is_durable and self.file.path:
                 # Whoever made the file may not have synced its name, and commits would go with it.
                 with suppress(PermissionError, FileNotFoundError):
-                    Directory(os.path.dirname(self._file.path)).sync()
+                    Directory(os.path.dirname(self.file.path)).sync()
                 self._name_is_durable = True
         except OSError:
             self.in_doubt = True

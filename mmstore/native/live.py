@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from mmstore.layout.dtypes import Array
-from mmstore.memory.images import ImageMemory
 from mmstore.memory.locks import FORK_GUARD
 from mmstore.memory.view import Loan, Memory, Range, Reference, Stored, address, borrow
 from mmstore.native.in_place import expose, known_sums
@@ -121,8 +120,8 @@ class LiveMemory(Memory):
         if not self.why_read_only() or last.image.why_read_only():
             return super().lend_unguarded(start, stop)
         # Removed from a store that is still open. A snapshot may share these very bytes.
-        data = ImageMemory(self.writer.private_image, last.start + start, stop - start).data
-        return np.asarray(Loan(address(data), data.size, (data, last), writable=True))
+        at, window = self.writer.private_image.locate(last.start + start, stop - start)
+        return np.asarray(Loan(at, stop - start, (window, last), writable=True))
 
     def flush(self, start: int, stop: int) -> None:
         if not self.writer.image.why_read_only():

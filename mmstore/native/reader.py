@@ -54,11 +54,13 @@ class ExtentMemory(ImageMemory):
         return self._stored
 
     def is_only_in_file(self) -> bool:
-        return type(self.image) is Image and self.image.mode == "r" and not self.image._windows
+        return type(self.image) is Image and self.image.mode == "r" and not self.image.is_mapped
 
     def is_stale(self) -> bool:
+        if (image := self.image.live()) is None:
+            return False
         for _ in range(_RECHECKS):
-            now = Reader(self.image)
+            now = Reader(image)
             if self._snapshot:
                 label, generation = self._snapshot
                 link = now.manifest.snapshots.get(label)
@@ -69,7 +71,7 @@ class ExtentMemory(ImageMemory):
             # A writer may have changed the bytes, put them back and sealed them meanwhile.
             if not read_blocks([(self, 0, self.nbytes)], {}, verify=True):
                 return True
-            if read_root(self.image) == now.root:
+            if read_root(image) == now.root:
                 break
         return False
 
@@ -165,6 +167,12 @@ class Reader:
         """Unpin all that nobody views."""
         self.image.close()
         self.pins.narrow(as_ranges([]))
+        if self.image.is_mapped:  # or it would only slow a load, whose views are about to go
+            self.drop_descriptors()
+
+    def drop_descriptors(self) -> None:
+        """Keep what is viewed readable and pinned with no descriptor. No more will be read."""
+        drop_descriptors(self.image, self.pins)
 
     def _read(self) -> None:
         # Pin first: the writer may reuse the pages of any generation but the newest.
@@ -184,6 +192,13 @@ class Reader:
             self.chain: list[Link] = chain
         finally:
             self.pins.narrow(ranges)
+
+
+def drop_descriptors(image: Image, pins: Pins) -> None:
+    """Let mappings stand in for the descriptors of a file, if any view would keep those open."""
+    if image.file.fd >= 0 and len(viewed := pins.viewed()):
+        image.drop_descriptor(int(viewed.max()))
+        pins.drop_descriptor()
 
 
 _readers: "weakref.WeakValueDictionary[Any, Reader]" = weakref.WeakValueDictionary()

@@ -29,7 +29,7 @@ class Space:
     """
 
     def __init__(self, file: File, end: int) -> None:
-        self._file = file
+        self.file = file
         self._size = file.size()
         self._holes: list[tuple[int, int]] = []  # (size, start), smallest first
         self._tail = round_up(self._size, PAGE)  # all is free from here on, in the file or past it
@@ -50,7 +50,7 @@ class Space:
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
-            self._size = self._file.size()
+            self._size = self.file.size()
             self._survey(in_use())
             start = self._take(size, nbytes, FOREVER)
         return start, max(0, min(nbytes, old_size - start))
@@ -65,9 +65,9 @@ class Space:
 
     def trim(self, held: InUse) -> None:
         """Give back what abandoned commits left past the end, unless someone views it."""
-        if self._file.size() > self.end and (keep := int(held().max(initial=self.end))) < FOREVER:
-            self._size = min(keep, self._file.size())
-            self._file.truncate(self._size)
+        if self.file.size() > self.end and (keep := int(held().max(initial=self.end))) < FOREVER:
+            self._size = min(keep, self.file.size())
+            self.file.truncate(self._size)
             self._holes, self._tail, self._wait = [], round_up(self._size, PAGE), 0
 
     def _fit(self, size: int) -> int | None:
@@ -79,13 +79,13 @@ class Space:
         # Nothing starts at `end`: a root there means that another network follows this one.
         room, start = (0, self.end) if index is None else self._holes[index]
         if index is not None and room <= largest_hole and start != self.end:
-            self._file.reserve(start, nbytes)
+            self.file.reserve(start, nbytes)
             del self._holes[index]
             if room > size:
                 bisect.insort(self._holes, (room - size, start + size))
         else:
             start = self._tail + PAGE * (self._tail == self.end)
-            self._file.reserve(start, nbytes)
+            self.file.reserve(start, nbytes)
             self._tail = start + size
             self._wait -= size
         self._size = max(self._size, start + nbytes)

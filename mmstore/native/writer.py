@@ -26,7 +26,7 @@ from mmstore.native.in_place import seal
 from mmstore.native.journal import Journal
 from mmstore.native.live import Family, LiveMemory
 from mmstore.native.manifest import Manifest, link_ranges
-from mmstore.native.reader import Reader, check_writable, read_slots
+from mmstore.native.reader import Reader, check_writable, drop_descriptors, read_slots
 from mmstore.native.roots import Link
 from mmstore.native.space import Space
 
@@ -72,6 +72,7 @@ class Writer(Reader):
                 old_lock.release()
             for memory in self._live_memories():
                 memory.follow()  # or it would have no pin here, and keep the old file on the disk
+            drop_descriptors(old_image, old_pins)
 
     def _attach(self, file: File, lock: WriterLock) -> None:
         super().__init__(Image(file, "r+"))
@@ -230,6 +231,11 @@ class Writer(Reader):
                     self.journal.sync()
             finally:
                 self._detach()
+
+    def drop_descriptors(self) -> None:
+        if not self._file_lock:
+            super().drop_descriptors()
+            self.journal.file = self.space.file = self.private_image.file = self.image.file
 
     def _detach(self) -> None:
         """Stop writing to the file, leaving pins on what is still viewed."""
