@@ -34,19 +34,19 @@ class Streamed(Bundle):
     def allocates(self) -> bool:
         return isinstance(self.source.memory, ImageMemory | Decoded) or super().allocates()
 
-    def slabs(self) -> Iterator[Array]:
+    def _source_slabs(self) -> Iterator[Array]:
         old, memory, offset = self.source
         stored = memory.stored() if isinstance(memory, ImageMemory | Decoded) else None
         if stored is None or stored.shadowed or not old.nbytes:
-            yield from super().slabs()
+            yield from super()._source_slabs()
         elif self._keeps_order() and not (isinstance(memory, Decoded) and memory.is_whole):
             yield from self._read_in_order(stored)
         elif isinstance(memory, Decoded) or old.nbytes <= 4 * _SLAB:
             data = new_space(stored.source.name, old.nbytes)
             stored.source.read_into(data, stored.start + offset)
-            yield from Bundle(View(old, Memory(data)), self.desc, [], self.lead).slabs()
+            yield from Bundle(View(old, Memory(data)), self.desc, [], self.lead)._source_slabs()
         else:
-            yield from self._gathered() or super().slabs()
+            yield from self._gathered() or super()._source_slabs()
 
     def _keeps_order(self) -> bool:
         """Return whether each element stays where it is, whatever happens to its type."""
