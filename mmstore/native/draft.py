@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mmstore.memory.structure import Node
-from mmstore.native.manifest import Manifest, Structure, split_sums
+from mmstore.native.manifest import Manifest, split_sums
 from mmstore.native.overlay import Overlay
 from mmstore.native.records import SUM, Entry, Extent, NewRecord, Record
 from mmstore.native.roots import Link
+from mmstore.native.structure import Structure
 
 
 @dataclass
@@ -92,6 +93,10 @@ class Draft(Tables):
         if bytes(structure.text) != bytes(self.manifest.structure.text):
             self.manifest.structure = structure
 
+    def restate_structure(self) -> None:
+        """Have the record hold all of the structure, and not what was pruned from it."""
+        self.manifest.structure = Structure(self.manifest.structure.text, self.manifest.name)
+
     def set_attrs(self, attrs: Mapping[str, Node]) -> None:
         """Replace every attribute."""
         for name in list(self.attrs):
@@ -124,8 +129,11 @@ class Draft(Tables):
             # An append changes only the last block, so its cost need not grow with the tensor.
             if (kept := self.checksums.base.get(key, "")[:-SUM]) and sums.startswith(kept):
                 record.checksums[key] = (len(kept) // SUM, sums[len(kept) :])
-        if self.manifest.structure is not self.base.manifest.structure:
-            record.structure = self.manifest.structure.text
+        if (new := self.manifest.structure) is not (old := self.base.manifest.structure):
+            if pruned := new.pruned_since(old):
+                record.pruned = pruned
+            else:
+                record.structure = new.text
         return record
 
     def merge(self) -> None:

@@ -10,19 +10,19 @@ from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import native_order
 from mmstore.layout.geometry import overlaps_itself, packed
-from mmstore.memory.contents import FLAT, Contents, Item
+from mmstore.memory.contents import Contents, Item
 from mmstore.memory.locks import FORK_GUARD
-from mmstore.memory.structure import Items, Node, Ref, is_mapping, references
+from mmstore.memory.structure import Node, Ref
 from mmstore.memory.ties import Bundle
 from mmstore.memory.workers import CHUNK
 from mmstore.memory.writing import Run, write_runs
 from mmstore.native.draft import Draft
 from mmstore.native.in_place import check_not_lent, seal
-from mmstore.native.manifest import NO_STRUCTURE, Structure
 from mmstore.native.operations import operation
 from mmstore.native.packing import LARGE, entries, pack, to_bundles
 from mmstore.native.records import Entry, Extent
 from mmstore.native.roots import DATA_START
+from mmstore.native.structure import NO_STRUCTURE, Structure
 from mmstore.native.writer import Writer
 
 _PACK = 1 << 20  # small extents are packed into runs of this size, which fit ordinary holes
@@ -70,15 +70,16 @@ def delete(writer: Writer, draft: Draft, name: str) -> None:
     """Remove a tensor, and its key from the structure."""
     manifest = draft.manifest
     manifest.entry(name)
-    if name in manifest.structure.placed:
-        node = manifest.structure.node
-        node = FLAT if node == Ref(name) else _without(node, name)
-        if name in references(node):
+    if (structure := manifest.structure).has(name):
+        if not structure.needs(name):
+            manifest.structure = structure.without([name])
+        elif structure.node == Ref(name):
+            manifest.structure = NO_STRUCTURE
+        else:
             raise UnsupportedError(
                 f"{manifest.name}: {name!r} is part of a sequence or an object, which cannot "
                 "do without it. Load the file, change it, and transfer it back"
             )
-        manifest.structure = Structure.of(node)
     draft.set_tensor(name, None)
 
 
@@ -188,20 +189,9 @@ def _check_new_name(draft: Draft, name: str) -> None:
     manifest = draft.manifest
     if name in manifest.tensors:
         return
-    keys = manifest.structure.top_keys
-    if keys is None or name in keys:
-        cause = "does not hold a mapping" if keys is None else "has another value under that key"
+    if not (is_free := manifest.structure.has_room_for(name)):
+        cause = "does not hold a mapping" if is_free is None else "has another value under that key"
         raise UnsupportedError(
             f"{manifest.name}: cannot add {name!r}, since the file {cause}. "
             "Load the file, change it, and transfer it back"
         )
-
-
-def _without(node: Node, name: str) -> Node:
-    """Return `node` without the keys of its mappings that hold the tensor `name`."""
-    if is_mapping(node):
-        items = [(key, _without(item, name)) for key, item in node.items if item != Ref(name)]
-        return msgspec.structs.replace(node, items=items)
-    if isinstance(node, Items):
-        return Items(node.type, [_without(item, name) for item in node.items], node.fields)
-    return node

@@ -103,12 +103,12 @@ class Journal:
         self.sync()
         self._aligned = True
 
-    def publish(self, head: Link, end: int, *, whole: bool) -> None:
+    def publish(self, head: Link, end: int, *, whole: bool, features: int) -> None:
         """Make the record at `head`, which has been written with its data, the file's state.
 
         This leaves `in_doubt` set. The caller clears it once its own state agrees with the disk's.
         """
-        root = Root(head, end)
+        root = Root(head, end, read_features=features)
         if not self._aligned:
             # The slots read alike, but an earlier writer's failed sync may have dropped the copy.
             self._align(SLOTS[1])

@@ -1,22 +1,20 @@
 """The manifest: what a file holds at one generation, and reading it from a chain of records."""
 
-import functools
 import operator
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from mmstore.errors import CorruptError, FormatError, UnknownNameError
+from mmstore.errors import CorruptError, UnknownNameError
 from mmstore.layout.dtypes import Array
 from mmstore.memory.collecting import uncollected
-from mmstore.memory.contents import FLAT, Contents, Item
+from mmstore.memory.contents import Contents, Item
 from mmstore.memory.files import PAGE
 from mmstore.memory.locks import as_ranges
 from mmstore.memory.reading import listing
-from mmstore.memory.structure import Node, is_mapping, references
+from mmstore.memory.structure import Node
 from mmstore.memory.view import Memory, Readable, View
 from mmstore.native import records
 from mmstore.native.records import (
@@ -32,49 +30,9 @@ from mmstore.native.records import (
     read_record,
 )
 from mmstore.native.roots import DATA_START, Link
+from mmstore.native.structure import NO_STRUCTURE, Structure
 
 _MAX_BLOCK = 64 << 20
-_NODE = msgspec.json.Decoder(Node)
-
-
-class Structure:
-    """A stored structure, which is parsed only when someone needs it."""
-
-    def __init__(self, text: msgspec.Raw, name: str = "the structure") -> None:
-        self.text, self._name = text, name
-
-    @classmethod
-    def of(cls, node: Node) -> "Structure":
-        """Return the stored form of `node`."""
-        return cls(msgspec.Raw(msgspec.json.encode(node)))
-
-    @functools.cached_property
-    def node(self) -> Node:
-        """The tree."""
-        try:
-            node: Node = _NODE.decode(self.text)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise invalid(self._name, f"its structure: {error}") from None
-        return node
-
-    @functools.cached_property
-    def placed(self) -> frozenset[str]:
-        """The names of the tensors in the tree."""
-        node = self.node
-        try:
-            return frozenset(references(node))
-        except FormatError as error:
-            raise invalid(self._name, str(error)) from None
-
-    @functools.cached_property
-    def top_keys(self) -> frozenset[str] | None:
-        """The string keys at the top, or `None` if the top is not a mapping."""
-        if not is_mapping(self.node):
-            return None
-        return frozenset(key for key, _ in self.node.items if isinstance(key, str))
-
-
-NO_STRUCTURE = Structure.of(FLAT)
 
 
 @dataclass
@@ -96,6 +54,8 @@ class Manifest:
         self.next_extent = max(self.next_extent, record.next_extent)
         if len(record.structure):
             self.structure = Structure(record.structure.copy(), self.name)
+        if record.pruned:
+            self.structure = self.structure.without(record.pruned)
         sums: dict[int, Any] = record.checksums
         if tuple in set(map(type, sums.values())):
             for key in [key for key, value in sums.items() if type(value) is tuple]:

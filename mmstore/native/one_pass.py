@@ -13,10 +13,11 @@ from mmstore.memory.ties import Bundle
 from mmstore.memory.view import Memory, Stored
 from mmstore.memory.writing import Run, Writable, write_runs
 from mmstore.native import records
-from mmstore.native.manifest import Manifest, Structure, read_linked, split_sums, start_manifest
+from mmstore.native.manifest import Manifest, read_linked, split_sums, start_manifest
 from mmstore.native.packing import entries, pack
 from mmstore.native.records import SUM, Entry, Extent, Record, encode_record, invalid, read_record
 from mmstore.native.roots import DATA_START, ONE_PASS, Link, Root
+from mmstore.native.structure import Structure
 
 
 def write_one_pass(

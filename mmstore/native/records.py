@@ -120,6 +120,7 @@ class Record(msgspec.Struct, Generic[E], omit_defaults=True):
     extents: dict[int, Extent | None] = {}
     checksums: dict[int, str | tuple[Size, str] | None] = {}
     structure: msgspec.Raw = _NO_STRUCTURE
+    pruned: list[str] = []
     attrs: dict[str, Node] = {}
     removed_attrs: list[str] = []
     snapshots: dict[str, tuple[Size, Size, Size] | None] = {}

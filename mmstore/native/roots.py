@@ -14,6 +14,7 @@ SLOTS = (0, PAGE)
 DATA_START = 2 * PAGE
 
 ONE_PASS = 1  # a flag: the first record describes all data, and the last adds only checksums
+PRUNED = 1  # a feature to read: the structure is right only with the records' `pruned` applied
 
 _FIELDS = struct.Struct("<8sIIIIQQQQ")
 ROOT_SIZE = _FIELDS.size + 8
@@ -34,13 +35,13 @@ class Root(NamedTuple):
     end: int
     flags: int = 0
     write_features: int = 0
+    read_features: int = 0
 
     def encode(self) -> bytes:
         """Return a whole slot."""
         start, length, generation = self.head
-        fields = _FIELDS.pack(
-            MAGIC, VERSION, 0, self.write_features, self.flags, generation, start, length, self.end
-        )
+        bits = self.read_features, self.write_features, self.flags
+        fields = _FIELDS.pack(MAGIC, VERSION, *bits, generation, start, length, self.end)
         return (fields + xxhash.xxh3_64_digest(fields)).ljust(PAGE, b"\0")
 
 
@@ -67,9 +68,9 @@ def _decode(slot: bytes, name: str) -> Root | None:
     if not is_root(slot):
         return None
     _, version, to_read, to_write, flags, generation, start, length, end = _FIELDS.unpack_from(slot)
-    if version != VERSION or to_read:
+    if version != VERSION or to_read & ~PRUNED:
         raise UnsupportedError(
             f"{name}: the file has format version {version} with features {to_read:#x}, and this "
-            f"release reads version {VERSION} with none. Upgrade mmstore"
+            f"release reads version {VERSION} with {PRUNED:#x}. Upgrade mmstore"
         )
-    return Root(Link(start, length, generation), end, flags, to_write)
+    return Root(Link(start, length, generation), end, flags, to_write, to_read)

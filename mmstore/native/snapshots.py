@@ -8,6 +8,7 @@ from mmstore.native.in_place import check_not_lent, known_sums, relocate, seal
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
 from mmstore.native.operations import operation
 from mmstore.native.records import Extent, invalid
+from mmstore.native.roots import PRUNED
 from mmstore.native.writer import Writer
 
 
@@ -40,7 +41,9 @@ def snapshot(writer: Writer, draft: Draft, label: str) -> None:
         known = known_sums(draft, key)
         copied = split_sums(relocate(writer, branch, key, branch.extents[key].length))
         branch.checksums[key] = "".join(a or b for a, b in zip(known, copied, strict=True))
-    draft.snapshots[label], _ = writer.write_record(branch)
+    if writer.journal.root.read_features & PRUNED:  # the root speaks only for the store's own state
+        branch.restate_structure()
+    draft.snapshots[label], *_ = writer.write_record(branch)
 
 
 @operation

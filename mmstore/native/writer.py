@@ -27,7 +27,7 @@ from mmstore.native.journal import Journal
 from mmstore.native.live import Family, LiveMemory
 from mmstore.native.manifest import Manifest, link_ranges
 from mmstore.native.reader import Reader, check_writable, drop_descriptors, read_slots
-from mmstore.native.roots import Link
+from mmstore.native.roots import PRUNED, Link
 from mmstore.native.space import Space
 
 _writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
@@ -176,15 +176,20 @@ class Writer(Reader):
         """Return free space for the current draft, and how many bytes of it may hold old data."""
         return self.space.allocate(nbytes, self._in_use, record=record)
 
-    def write_record(self, draft: Draft) -> tuple[Link, bool]:
-        """Write the record for `draft`, and return where it is and whether it is whole."""
-        head = self.journal.root.head
+    def write_record(self, draft: Draft) -> tuple[Link, bool, int]:
+        """Write the record for `draft`. Return where, whether it is whole, and its features."""
+        head, features = self.journal.root.head, self.journal.root.read_features
+        change = draft.change(head)
         data, whole = self.journal.chain.encode_next(
-            draft.change(head), draft.manifest, head.generation + 1, self.image.name
+            change, draft.manifest, head.generation + 1, self.image.name
         )
+        if whole or change is None or len(change.structure):
+            features &= ~PRUNED
+        elif change.pruned:
+            features |= PRUNED
         start, _ = self.allocate(len(data), record=True)
         self.image.file.write(data, start)
-        return Link(start, len(data), head.generation + 1), whole
+        return Link(start, len(data), head.generation + 1), whole, features
 
     def frozen(self) -> list[Frozen]:
         """Return what each committed snapshot needs."""
@@ -228,6 +233,10 @@ class Writer(Reader):
                     if sealed:
                         self.seal_all()
                     self._trim()
+                    if self.journal.root.read_features & PRUNED:
+                        # So that every release can read a closed file. It is whole without this.
+                        with suppress(MismatchError, OSError):
+                            self.edit(Draft.restate_structure)
                     self.journal.sync()
             finally:
                 self._detach()
@@ -249,7 +258,15 @@ class Writer(Reader):
                 if lock:
                     lock.release()
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        try:
+            self._close_dropped()
+        except (AttributeError, TypeError):
+            # At exit the globals of any module may be `None` by now. The file is as after a kill.
+            if not is_finalizing():
+                raise
+
+    def _close_dropped(self) -> None:
         if not self._file_lock:
             return
         if sys.is_finalizing():
@@ -309,7 +326,8 @@ class Writer(Reader):
         with uninterrupted():  # or Ctrl-C would leave the handle in doubt
             if record:
                 self.image.sync_windows()
-                self.journal.publish(record[0], self.space.highest(), whole=record[1])
+                head, whole, features = record
+                self.journal.publish(head, self.space.highest(), whole=whole, features=features)
             self._merge(draft)
         return True
 

@@ -1,0 +1,144 @@
+"""A manifest's structure: parsed only on demand, and pruned at a cost of only what is removed."""
+
+import functools
+import itertools
+from collections.abc import Container, Iterable
+
+import msgspec
+
+from mmstore.errors import FormatError
+from mmstore.memory.contents import FLAT
+from mmstore.memory.files import PAGE
+from mmstore.memory.structure import Items, Node, Ref, is_mapping, references
+from mmstore.native.records import invalid
+
+_NODE = msgspec.json.Decoder(Node)
+
+
+class Structure:
+    """A stored structure. It never changes."""
+
+    def __init__(self, text: msgspec.Raw, name: str = "the structure") -> None:
+        self._text, self._name = text, name
+
+    @staticmethod
+    def of(node: Node) -> "Structure":
+        """Return the stored form of `node`."""
+        return Structure(msgspec.Raw(msgspec.json.encode(node)))
+
+    @property
+    def text(self) -> msgspec.Raw:
+        """The tree as a record holds it."""
+        return self._text
+
+    @functools.cached_property
+    def node(self) -> Node:
+        """The tree."""
+        try:
+            node: Node = _NODE.decode(self._text)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise invalid(self._name, f"its structure: {error}") from None
+        return node
+
+    def has(self, name: str) -> bool:
+        """Return whether a tensor is in the tree."""
+        return name in self._placed
+
+    def needs(self, name: str) -> bool:
+        """Return whether a tensor is part of a sequence or an object, and so cannot be pruned."""
+        return name in self._needed
+
+    def has_room_for(self, key: str) -> bool | None:
+        """Return whether the top mapping lacks `key`, or `None` if the top is no mapping."""
+        return None if self._top is None else key not in self._top
+
+    def without(self, names: Iterable[str]) -> "Structure":
+        """Return the structure without the keys of its mappings that hold these tensors."""
+        return _Pruned(self, {}, names)
+
+    def pruned_since(self, old: "Structure") -> list[str] | None:
+        """Return the tensors whose pruning makes `old` this, unless `text` is the better record."""
+        return None
+
+    @functools.cached_property
+    def _placed(self) -> frozenset[str]:
+        node = self.node
+        try:
+            return frozenset(references(node))
+        except FormatError as error:
+            raise invalid(self._name, str(error)) from None
+
+    @functools.cached_property
+    def _needed(self) -> frozenset[str]:
+        return frozenset(references(_without(self.node, self._placed)))
+
+    @functools.cached_property
+    def _top(self) -> dict[str, Node] | None:
+        if not is_mapping(self.node):
+            return None
+        return {key: item for key, item in self.node.items if isinstance(key, str)}
+
+
+class _Pruned(Structure):
+    """`origin` without the first `_count` tensors of `order`, which numbers them.
+
+    One that is pruned further shares `order` and adds to it, so that nothing is copied.
+    """
+
+    def __init__(self, origin: Structure, order: dict[str, int], names: Iterable[str]) -> None:
+        for name in names:
+            order.setdefault(name, len(order))
+        self._origin, self._order, self._count = origin, order, len(order)
+
+    @functools.cached_property
+    def text(self) -> msgspec.Raw:
+        return Structure.of(self.node).text
+
+    @functools.cached_property
+    def node(self) -> Node:
+        gone = set(filter(self._is_gone, self._origin._placed))  # which has checked the depth
+        return _without(self._origin.node, gone)
+
+    def has(self, name: str) -> bool:
+        return self._origin.has(name) and not self._is_gone(name)
+
+    def needs(self, name: str) -> bool:
+        return self._origin.needs(name)
+
+    def has_room_for(self, key: str) -> bool | None:
+        item = (self._origin._top or {}).get(key)
+        is_freed = isinstance(item, Ref) and self._is_gone(item.name)
+        return is_freed or self._origin.has_room_for(key)
+
+    def without(self, names: Iterable[str]) -> Structure:
+        order = self._order
+        if len(order) > self._count:  # an abandoned draft has added to it
+            order = dict(itertools.islice(order.items(), self._count))
+        return _Pruned(self._origin, order, names)
+
+    def pruned_since(self, old: Structure) -> list[str] | None:
+        before, count = (old._origin, old._count) if isinstance(old, _Pruned) else (old, 0)
+        # A record takes a page anyway, and every release can read one that has the text.
+        if before is not self._origin or len(before.text) <= PAGE:
+            return None
+        skipped = len(self._order) - self._count
+        return list(itertools.islice(reversed(self._order), skipped, len(self._order) - count))
+
+    def _is_gone(self, name: str) -> bool:
+        return self._order.get(name, self._count) < self._count
+
+
+NO_STRUCTURE = Structure.of(FLAT)
+
+
+def _without(node: Node, names: Container[str]) -> Node:
+    if is_mapping(node):
+        items = [
+            (key, _without(item, names))
+            for key, item in node.items
+            if not (isinstance(item, Ref) and item.name in names)
+        ]
+        return msgspec.structs.replace(node, items=items)
+    if isinstance(node, Items):
+        return Items(node.type, [_without(item, names) for item in node.items], node.fields)
+    return node
