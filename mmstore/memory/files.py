@@ -30,6 +30,10 @@ _FALLOC_FL_UNSHARE_RANGE = 0x40
 _FS_IOC_FIEMAP, _EXTENT_SHARED, _EXTENTS_AT_ONCE = 0xC020660B, 0x2000, 64
 _FIEMAP = struct.Struct("QQIII4x")  # start, length, flags, extents found, room for extents
 _FIEMAP_EXTENT = struct.Struct("Q8xQ16xI12x")  # start, length, flags
+_SHARED = (
+    " to overwrite blocks that the file shares with a copy or a snapshot. "
+    "Free some, or use mode 'r' or 'c'"
+)
 _STATFS = ctypes.c_ulong * 32  # whose first field is the type
 
 EXT4, XFS, BTRFS, TMPFS, OVERLAYFS = 0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630
@@ -197,15 +201,15 @@ class File:
         """Make sure of room to overwrite bytes that share their blocks with a reflinked copy."""
         if shared := self._shared_bytes(offset, offset + nbytes):
             with naming(self.name):
-                self._check_room(shared)  # which is all that can be done on Btrfs
+                self._check_room(shared, _SHARED)  # which is all that can be done on Btrfs
                 fallocate(self.fd, _FALLOC_FL_UNSHARE_RANGE, offset, nbytes)
 
-    def _check_room(self, nbytes: int) -> None:
+    def _check_room(self, nbytes: int, cause: str = "") -> None:
         disk = os.fstatvfs(self.fd)
         # What is free and not available is root's on ext4, but nobody's on Btrfs.
         blocks = disk.f_bavail if self.file_system() == BTRFS else disk.f_bfree
         if disk.f_blocks and nbytes > blocks * disk.f_frsize:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC) + cause)
 
     def _fill_holes(self, start: int, stop: int) -> None:
         while start < stop and (start := os.lseek(self.fd, start, os.SEEK_HOLE)) < stop:

@@ -85,9 +85,11 @@ class Replacement:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object = None, error: object = None, _trace: object = None) -> None:
         try:
             self._remove_temporary()
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._give_space_back()
         finally:
             if self._lock:
                 self._lock.release()
@@ -166,6 +168,12 @@ class Replacement:
         if name:
             with suppress(OSError):  # the next save sweeps it
                 self._directory.remove(name)
+
+    def _give_space_back(self) -> None:
+        # The traceback keeps the file open, and whoever handles the error needs the room.
+        with suppress(OSError):
+            if self.file.path != self._target and not os.fstat(self.file.fd).st_nlink:
+                self.file.truncate(0)
 
     def _rename(self) -> None:
         assert self._temporary

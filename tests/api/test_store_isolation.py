@@ -1,6 +1,7 @@
 """What a transaction sees and keeps while helper threads, readers and other tasks are at work."""
 
 import asyncio
+import contextvars
 import threading
 from pathlib import Path
 
@@ -43,6 +44,24 @@ def test_a_read_from_outside_does_not_undo_a_write(held, store):
         reader.join()
         store["b"] = store.pop("a")
     assert seen[1] == 0 and np.asarray(store["b"]).tolist() == [1, 1, 1]
+
+
+def test_a_thread_that_inherits_the_context_is_outside_the_transaction(store, monkeypatch):
+    """New threads do so with `-X thread_inherit_context=1`, and on free-threaded builds."""
+    monkeypatch.setattr(workers.os, "sched_getaffinity", lambda _: range(8))
+    store["a"], seen = np.zeros((2048, 1024), "f4", order="F"), []
+
+    def look():
+        seen.extend([list(store), store["a"][0, 0], mm.load(store)["a"].any()])
+        workers.run_all(lambda: lambda _: seen.append("b" in store), [1], 1, cancel=list)
+
+    with store.transaction():
+        store["a"][:] = 1
+        store["b"] = np.ones(1)
+        thread = threading.Thread(target=contextvars.copy_context().run, args=[look])
+        thread.start()
+        thread.join()
+    assert seen == [["a"], 0, False, False]
 
 
 def test_another_task_does_not_join_a_transaction(store):
