@@ -74,7 +74,7 @@ def _order(optimizer: Any, saved: Node, filled: Filled) -> tuple[list[int], list
     in_order = list(range(len(params)))
     positions = {tensor_key(param): index for index, param in enumerate(params)}
     places = {name: positions.get(tensor_key(array)) for name, array in filled.arrays.items()}
-    theirs = list(parts(recipe_of(saved).get("names")).values())
+    theirs: list[Any] = list(parts(recipe_of(saved).get("names")).values())
     if len(theirs) != len(params) or not any(name in places for name in theirs):
         theirs = [n for group in _groups(saved) for n in parts(group.get("param_names")).values()]
         ours = [name for group in groups for name in group.get("param_names", ())]

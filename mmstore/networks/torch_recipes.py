@@ -114,14 +114,14 @@ def module_recipes(modules: Mapping[str, Entry], cook: Cook) -> dict[str, Node]:
         return is_array(value) or isinstance(value, nn.Module)
 
     recipes: dict[str, Node] = {}
-    is_whole = functools.cache(can_rebuild)
+    whole = set(filter(can_rebuild, {type(module) for module, _ in modules.values()}))
     for prefix, (module, entry) in modules.items():
         refuse = is_not_plain if is_torchs_own(module) else is_module
         own = ordinary(module, vars(module), (*entry.skip, *_RNN_CACHES))
         attrs = [
             (name, cook.attempt(value, join(prefix, name), None if name in entry.aux else refuse))
             for name, value in own.items()
-            if name in entry.aux or name == "training" or is_whole(type(module))
+            if name in entry.aux or name == "training" or type(module) in whole
         ]
         buffers: list[tuple[str, Node]] = []
         for name, buffer in module._buffers.items():

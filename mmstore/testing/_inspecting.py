@@ -33,7 +33,7 @@ def is_module(value: Any) -> bool:
 
 def marked(module: Any) -> set[str]:
     """Return the ordinary attributes of a torch module that are registered as state."""
-    return vars(module).keys() & registration(type(module)).aux
+    return set(vars(module)) & registration(type(module)).aux
 
 
 def has_extra_state(module: Any) -> bool:
