@@ -181,6 +181,7 @@ class BytesImage(Image):
     def __init__(self, data: bytes, name: str, base: int) -> None:
         self.file, self.mode, self.base, self.name = File(-1, name), "r", base, name
         self.identity = (id(data),)
+        self._windows = weakref.WeakSet()
         self._data = np.frombuffer(data, np.uint8)[base:]
 
     def size(self) -> int:
