@@ -18,6 +18,8 @@ from mmstore.layout.desc import Desc, Layout
 from mmstore.memory.collecting import BRIEF, resume, uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.devices import as_device
+from mmstore.memory.exchange import is_array
+from mmstore.memory.frameworks import is_jax
 from mmstore.memory.replacing import Replacement
 from mmstore.memory.structure import children, encode_attrs
 from mmstore.memory.view import CPU
@@ -150,6 +152,7 @@ def transfer(source: Any, target: T) -> T:
 
     Either may be a tensor, an array, a network, a path, a `Store` or a binary channel. Layouts
     and dtypes may differ. Writing to a file is `save`, and reading from one is `load(into=)`.
+    Between two tensors a cast rounds and saturates, as in `repack`. Any other is as for `load`.
     """
     if target is None:
         raise UnsupportedError("transfer needs a target; `load` returns new objects")
@@ -160,8 +163,11 @@ def transfer(source: Any, target: T) -> T:
             write(contents, target)
     elif is_file(target):
         save(source, target)
+    elif is_file(source):
+        result = load(source, into=target)
     else:
-        result = load(source, into=target) if is_file(source) else fill(flatten(source), target)
+        are_tensors = all(is_array(side) or is_jax(side) for side in (source, target))
+        result = fill(flatten(source), target, saturate=are_tensors)
     return result  # type: ignore[no-any-return]
 
 
