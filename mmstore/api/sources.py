@@ -103,10 +103,9 @@ def is_same_file(source: Any, target: Any) -> bool:
     if not isinstance(target, str | os.PathLike):
         return False
     if isinstance(source, Store):
-        origin = origin_of(source._live())
-        if isinstance(origin, Image):
-            return not is_url(target := _local(target)) and origin.file.is_at(target)
-        source = origin if isinstance(origin, str) else origin[0]
+        # Several files, such as a Zarr's, have no snapshots, and are rewritten to change chunks.
+        origin, target = origin_of(source._live()), _local(target)
+        return isinstance(origin, Image) and not is_url(target) and origin.file.is_at(target)
     if is_channel(source):
         source = regular_descriptor(source)
     elif isinstance(source, str | os.PathLike):
@@ -118,8 +117,8 @@ def is_same_file(source: Any, target: Any) -> bool:
         return are_urls and remote.filesystem(str(source)) == remote.filesystem(target)
     try:
         return not is_special(target) and os.path.samestat(os.stat(source), os.stat(target))
-    except OSError:  # a prefix of several files is no file itself
-        return isinstance(source, str) and os.path.realpath(source) == os.path.realpath(target)
+    except OSError:
+        return False
 
 
 def _local(file: "str | os.PathLike[str]") -> str:

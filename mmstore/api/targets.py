@@ -26,6 +26,7 @@ from mmstore.native import edits
 from mmstore.native.one_pass import write_one_pass
 from mmstore.native.packing import stored_dtype
 from mmstore.networks.dtypes import names_for
+from mmstore.networks.exporting import for_export
 from mmstore.networks.flatten import named
 
 WRITTEN = ("native", "safetensors", "npy", "npz", "mxnet", "tensorflow", "zarr", "raw")
@@ -56,6 +57,8 @@ def write(
     _check_request(file, name, format, layouts, options)
     if attrs and format in _WITHOUT_ATTRS:
         raise UnsupportedError(f"{name}: format {format!r} holds no attributes; leave out `attrs`")
+    if format != "native":
+        contents = for_export(contents)
     chosen = _chosen_layouts(contents, layouts or {})
 
     def to_bundles() -> list[Bundle]:

@@ -56,9 +56,10 @@ def save(
             "a path, a binary file object, a socket or a Store"
         )
     if isinstance(obj, str | os.PathLike):
+        call = "save(store, path)" if isinstance(file, Store) else "save(obj, file)"
         raise UnsupportedError(
-            f"this would save the name {os.fsdecode(obj)[:200]!r}; the call is save(obj, file), "
-            "and transfer(path, file) copies a file. Put text that is to be saved in a dict"
+            f"this would save the name {os.fsdecode(obj)[:200]!r}; the call is {call}. "
+            "To copy a file, use transfer. To save text, put it in a dict"
         )
     if isinstance(obj, Store):
         _check_apart(obj, file)

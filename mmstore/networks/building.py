@@ -140,7 +140,6 @@ class Arrays:
 def build_arrays(
     contents: Contents,
     framework: str | None,
-    _: None = None,
     *,
     share: bool,
     verify: bool,

@@ -181,7 +181,8 @@ def test_dtype_takes_the_weights_and_nothing_else(tmp_path, format):
     dtypes = {name: tensor.dtype for name, tensor in mm.open(path).items()}
     halves = {name for name, dtype in dtypes.items() if dtype == "float16"}
     assert halves == {"model/weight", "model/bias", "model/mean"}
-    assert (dtypes["fp8"], dtypes["model/table"]) == ("float8_e4m3fn", "float32")
+    assert dtypes["fp8"] == "float8_e4m3fn"
+    assert dtypes.get("model/table") == ("float32" if format == "native" else None)
     assert_same(mm.load(path)["plain"]["state"], state["plain"]["state"])
 
 
