@@ -87,7 +87,7 @@ MEMBERS = {
     "report": ["ok", "damaged", "unsealed"],
     "mapped": ["store", "resumed", "flush()", "snapshot(label)", "rollback(label)", "close()"],
     "Checkpoints": [
-        "save(step, state, *, metrics=None, wait=True)",
+        "save(step, state, *, metrics=None, wait=True, force=False)",
         *("restore(into, step=None)", "load(step=None)", "wait()", "close()"),
         *("steps", "latest", "best_step"),
     ],

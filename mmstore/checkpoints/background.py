@@ -1,5 +1,6 @@
-"""One save on a thread of its own. Its failure reaches the caller, or else the exit."""
+"""One save on a thread of its own. Its failure reaches the caller, or else the exit status."""
 
+import ctypes
 import functools
 import os
 import sys
@@ -31,7 +32,11 @@ class Job:
             threading.Thread(target=self._run, args=[work], name="mmstore-save").start()
         except RuntimeError:  # the interpreter is exiting, so nobody would hear of a failure
             _unclaimed.discard(self)
-            work()
+            try:
+                work()
+            except Exception:
+                _exit_with_failure()
+                raise
 
     def is_running(self) -> bool:
         """Return whether `wait` would block."""
@@ -72,9 +77,27 @@ def _wait_at_exit() -> None:
 
 
 def _finish_all() -> None:
+    has_failed = False
     for job in list(_unclaimed):
         try:
             job.wait()
         except Exception as error:
             print("mmstore: a checkpoint was not saved:", file=sys.stderr)
             traceback.print_exception(error)
+            has_failed = True
+    if has_failed:
+        _exit_with_failure()
+        # A worker of `multiprocessing` may end with `os._exit`, but heeds an exception.
+        if (module := sys.modules.get("multiprocessing")) and module.parent_process():
+            raise SystemExit(1)
+
+
+def _exit_with_failure() -> None:
+    """Make the exit status 1, which Python has no call for once the main thread has returned.
+
+    `os._exit` would skip the other exit handlers, and lose what open files have buffered. C's
+    handlers run after all that, the newest first.
+    """
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+    libc["__cxa_atexit"](libc["fflush"], None, None)

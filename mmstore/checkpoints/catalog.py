@@ -1,13 +1,15 @@
 """What a folder holds: which names are checkpoints, whose they are, and which are damaged."""
 
-import errno
-import itertools
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import msgspec
+import xxhash
+
 from mmstore.api.sources import reading
 from mmstore.checkpoints.folders import Folder, Listed, LocalFolder
-from mmstore.checkpoints.marks import ATTRIBUTE, PREFIX, Mark, name_of, parse_mark, parse_name
+from mmstore.checkpoints.marks import ATTRIBUTE, PREFIX, Mark, parse_mark, parse_name
 from mmstore.errors import FormatError
 from mmstore.formats import detect
 from mmstore.memory.images import Image
@@ -28,6 +30,8 @@ class Entry:
 
     With a `mark` it is one. With only `damage` it may have been one, and if it is a `wreck` it
     looks it. An `unfinished` directory has no index yet. Anything else is someone else's.
+
+    The `fingerprint` tells it from another checkpoint of its step, and outlasts a copy or a chmod.
     """
 
     name: str
@@ -35,6 +39,7 @@ class Entry:
     sharded: bool
     listed: Listed
     mark: Mark | None = None
+    fingerprint: str | None = None
     damage: str | None = None
     wreck: bool = False
     unfinished: bool = False
@@ -56,37 +61,39 @@ class Catalog:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._entries: dict[str, Entry] = {}
+        self.entries: dict[str, Entry] = {}  # as they were last seen
 
     def scan(self) -> list[Entry]:
         """Return what is there now, newest first: by branch, and within one by step."""
         entries, fresh = {}, []
         for name, listed in self.folder.listing(PREFIX).items():
-            if parsed := parse_name(name):
-                entry = self._entries.get(name)
-                # A directory's own times can be too coarse to show that its index has come.
-                if entry is None or entry.listed != listed or entry.unfinished:
-                    fresh.append(entry := Entry(name, *parsed, listed))
+            entry = self.entries.get(name)
+            if entry and _is_current(entry, listed):
                 entries[name] = entry
-
-        def inspect(entry: Entry) -> None:
-            try:
-                self._inspect(entry)
-            except FormatError as error:
-                entry.damage = str(error)
-            except FileNotFoundError:
-                entry.damage = f"{self.folder.path(entry.name)} is a link that leads nowhere"
-                if not entry.listed.is_link:  # its writer has just pruned it
-                    del entries[entry.name]
-
-        run_all(lambda: inspect, fresh, min(len(fresh), _INSPECTORS))
-        self._entries = entries
+            elif parsed := parse_name(name):
+                fresh.append(Entry(name, *parsed, listed))
+        self.entries = entries = entries | self._inspected(fresh)
         branch = max((e.mark.branch for e in entries.values() if e.mark), default=0)
         return sorted(
-            entries.values(),
+            [entry for entry in entries.values() if not self.is_replaced(entry)],
             key=lambda entry: (entry.mark.branch if entry.mark else branch, entry.step, entry.name),
             reverse=True,
         )
+
+    def look(self, name: str) -> Entry | None:
+        """Return what has a checkpoint's `name` now."""
+        entry, listed, parsed = self.entries.get(name), self.folder.look(name), parse_name(name)
+        if not (entry and listed and _is_current(entry, listed)):
+            found = self._inspected([Entry(name, *parsed, listed)] if listed and parsed else [])
+            self.entries.pop(name, None)
+            self.entries.update(found)
+            entry = found.get(name)
+        return entry
+
+    def is_replaced(self, entry: Entry) -> bool:
+        """Return whether this is one rank's file, of which a directory for all has been made."""
+        other = None if entry.sharded else self.entries.get(entry.name.removesuffix(".mms"))
+        return bool(other and other.mark and other.fingerprint == entry.fingerprint)
 
     def verifies(self, entry: Entry) -> bool:
         """Return whether a checkpoint is sound, reading it unless this process already has.
@@ -106,21 +113,6 @@ class Catalog:
                 warn(f"step {entry.step} is damaged, so an older checkpoint is kept: {error}")
         return entry.is_sound
 
-    def make_way(self, step: int, *, sharded: bool) -> int:
-        """See that saving `step` destroys nobody's file, and return the branch that it is on."""
-        entries, name = self.scan(), name_of(step, sharded=sharded)
-        if old := next((e for e in entries if e.name == name and not e.is_ours), None):
-            if not old.wreck or old.listed.is_link:
-                cause = "Checkpoints did not write this, and will not replace it; move it away"
-                raise FileExistsError(errno.EEXIST, cause, self.folder.path(name))
-            taken = self.folder.listing(name)
-            aside = next(n for k in itertools.count(1) if (n := f"{name}.damaged{k}") not in taken)
-            self.folder.rename(name, aside)
-            warn(f"{old.damage}. It has been renamed {aside}, to make way for step {step}")
-        self._entries.pop(name, None)
-        newest = next((entry.mark for entry in entries if entry.mark), None)
-        return newest.branch + (step < newest.step) if newest else 0
-
     def remove(self, entry: Entry) -> None:
         """Delete a checkpoint, unless it is not ours to delete."""
         if entry.is_ours and entry.sharded:
@@ -129,6 +121,24 @@ class Catalog:
             sharded.remove(self.folder.path(entry.name))
         elif entry.is_ours:
             self.folder.remove(entry.name)
+        if entry.is_ours:
+            self.entries.pop(entry.name, None)
+
+    def _inspected(self, fresh: Sequence[Entry]) -> dict[str, Entry]:
+        entries = {entry.name: entry for entry in fresh}
+
+        def inspect(entry: Entry) -> None:
+            try:
+                self._inspect(entry)
+            except FormatError as error:
+                entry.damage = str(error)
+            except FileNotFoundError:
+                entry.damage = f"{self.folder.path(entry.name)} is a link that leads nowhere"
+                if not entry.listed.is_link:  # its writer has just pruned it
+                    del entries[entry.name]
+
+        run_all(lambda: inspect, fresh, min(len(fresh), _INSPECTORS))
+        return entries
 
     def _inspect(self, entry: Entry) -> None:
         if not entry.sharded and not entry.listed.is_directory:
@@ -140,8 +150,15 @@ class Catalog:
             entry.unfinished = not sharded.matches_path(path)
             if not entry.unfinished:
                 entry.wreck = True
-                entry.mark = parse_mark(sharded.read_attrs(path).get(ATTRIBUTE), entry.step)
+                index = sharded.read_index(path)
+                entry.mark = parse_mark(decode(index.attrs.get(ATTRIBUTE)), entry.step)
+                entry.fingerprint = (entry.mark and entry.mark.replaces) or index.files[0].token
                 entry.wreck = False
+
+
+def _is_current(entry: Entry, listed: Listed) -> bool:
+    # A directory's own times can be too coarse to show that its index has come.
+    return entry.listed == listed and not entry.unfinished
 
 
 def _inspect_file(entry: Entry, image: Image) -> None:
@@ -151,7 +168,7 @@ def _inspect_file(entry: Entry, image: Image) -> None:
         raise FormatError(f"{image.name} does not start as a checkpoint does")
     try:
         root = read_root(image)
-        node = read_manifest(image, root.head, root.end)[0].attrs.get(ATTRIBUTE)
+        manifest = read_manifest(image, root.head, root.end)[0]
     except FormatError:
         entry.wreck = True
         with suppress(FormatError):  # a file that is cut short still has its first record
@@ -159,4 +176,6 @@ def _inspect_file(entry: Entry, image: Image) -> None:
             entry.mark = parse_mark(decode(record.attrs.get(ATTRIBUTE)), entry.step)
             entry.wreck = False
         raise
-    entry.mark = parse_mark(decode(node), entry.step)
+    entry.mark = parse_mark(decode(manifest.attrs.get(ATTRIBUTE)), entry.step)
+    held = entry.mark, manifest.structure.text or None, list(manifest.checksums.values())
+    entry.fingerprint = xxhash.xxh3_64_hexdigest(msgspec.json.encode(held))

@@ -1,16 +1,26 @@
 """Where checkpoints are kept: a directory, or a prefix on object storage."""
 
+import errno
+import fcntl
 import os
+import re
 import stat
+import weakref
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from mmstore.api import remote
-from mmstore.errors import UnsupportedError, an
+from mmstore.errors import BusyError, UnsupportedError, an
+from mmstore.memory import urls
 from mmstore.memory.channels import is_url
 from mmstore.memory.files import Directory, File
 from mmstore.memory.images import Image
+from mmstore.memory.locks import NO_LOCKS
 from mmstore.memory.making import make_durably
+from mmstore.memory.temporaries import sweep_temporaries
+
+_REMOTE_TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}\.tmp")
+_local_folders: "weakref.WeakSet[LocalFolder]" = weakref.WeakSet()
 
 
 class Listed(NamedTuple):
@@ -29,6 +39,9 @@ class LocalFolder:
         make_durably(self.name)
         # The inode tells apart the disks of two machines that have the same path.
         self.key = f"{os.stat(self.name).st_ino}:{self.name!a}"
+        self._locks: list[int] = []  # descriptors of the directory, for the saves that hold it
+        self._is_locked_by_parent = False
+        _local_folders.add(self)
 
     def path(self, name: str) -> str:
         """Return what `save` and `load` call a file."""
@@ -38,7 +51,7 @@ class LocalFolder:
         """Return what is there now, of the names that start with `prefix`."""
         found = {}
         for name in os.listdir(self.name):
-            if name.startswith(prefix) and (listed := self._look(name)):
+            if name.startswith(prefix) and (listed := self.look(name)):
                 found[name] = listed
         return found
 
@@ -57,7 +70,46 @@ class LocalFolder:
         """Give a file or a directory another name."""
         Directory(self.name).rename(old, new)
 
-    def _look(self, name: str) -> Listed | None:
+    def version(self) -> object:
+        """Return a value that changes when a name comes or goes, or `None` if there is none."""
+        return os.stat(self.name).st_mtime_ns
+
+    def sweep(self) -> None:
+        """Remove the temporaries of killed saves."""
+        sweep_temporaries(self.name)
+
+    def lock(self) -> int | None:
+        """Keep other saves on this machine out until `unlock`, which takes the result."""
+        if self._is_locked_by_parent:
+            return None
+        # A save in a signal handler shares the lock of the one that it has interrupted.
+        fd = os.dup(self._locks[0]) if self._locks else os.open(self.name, os.O_RDONLY)
+        self._locks.append(fd)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.unlock(fd)
+            raise BusyError(
+                f"{self.name}: another Checkpoints is saving here, so nothing was saved. "
+                "Give each run a directory of its own"
+            ) from None
+        except OSError as error:
+            if error.errno not in (errno.EBADF, *NO_LOCKS):  # NFS may want a writable descriptor
+                self.unlock(fd)
+                raise
+        return fd
+
+    def unlock(self, fd: int | None) -> None:
+        """Undo `lock`."""
+        if fd in self._locks:
+            if len(self._locks) == 1:
+                with suppress(OSError):  # a child that has just been forked may have a copy
+                    fcntl.flock(fd, fcntl.LOCK_UN)
+            self._locks.remove(fd)
+            os.close(fd)
+
+    def look(self, name: str) -> Listed | None:
+        """Return what has this name now."""
         path = self.path(name)
         try:
             status = os.stat(path)
@@ -67,46 +119,75 @@ class LocalFolder:
         return Listed(version, stat.S_ISDIR(status.st_mode), os.path.islink(path))
 
 
+def _after_fork() -> None:
+    # The copy in a data loader's worker would keep the lock after the run had been killed.
+    for folder in _local_folders:
+        while folder._locks:
+            folder._is_locked_by_parent = True
+            os.close(folder._locks.pop())
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 class RemoteFolder:
     """The objects under a URL. See `LocalFolder` for the calls."""
 
     def __init__(self, url: str) -> None:
         self.name = self.key = url if url.endswith("://") else url.rstrip("/")
         fs, path = remote.filesystem(self.name)
-        if not fs.async_impl:  # an object store has no directories, and would make a bucket
+        if not urls.is_object_store(fs):  # which has no directories, and would make a bucket
             fs.makedirs(path, exist_ok=True)
+        # A temporary has no lock here. It is a killed save's if every listing has shown it alike.
+        self._litter: dict[str, Listed] = {}
+        self._listings = 0
 
     def path(self, name: str) -> str:
         return f"{self.name}/{name}"
 
     def listing(self, prefix: str) -> dict[str, Listed]:
         fs, path = remote.filesystem(self.name)  # each time, since it does not survive a fork
-        fs.invalidate_cache(path)
-        try:
-            objects = fs.ls(path, detail=True)
-        except FileNotFoundError:
-            return {}
-        return {
-            name: Listed(
+        found = {
+            details["name"].rstrip("/").rpartition("/")[2]: Listed(
                 remote.version_of(details),
                 details["type"] == "directory",
                 details["type"] == "link",
             )
-            for details in objects
-            if (name := details["name"].rstrip("/").rpartition("/")[2]).startswith(prefix)
+            for details in urls.listing(fs, path, self.name)
         }
+        self._litter = {
+            name: listed
+            for name, listed in found.items()
+            if _REMOTE_TEMPORARY.fullmatch(name)
+            and (not self._listings or self._litter.get(name) == listed)
+        }
+        self._listings += 1
+        return {name: listed for name, listed in found.items() if name.startswith(prefix)}
 
     def image(self, name: str) -> Image:
         return remote.url_image(self.path(name))
 
     def remove(self, name: str) -> None:
-        fs, path = remote.filesystem(self.path(name))
-        with suppress(FileNotFoundError):
-            fs.rm_file(path)
+        remote.remove(self.path(name))
 
     def rename(self, old: str, new: str) -> None:
-        fs, path = remote.filesystem(self.path(old))
-        fs.mv(path, remote.filesystem(self.path(new))[1])
+        remote.rename(self.path(old), self.path(new))
+
+    def version(self) -> object:
+        return None
+
+    def sweep(self) -> None:
+        while self._litter and self._listings > 1:
+            self.remove(self._litter.popitem()[0])
+
+    def lock(self) -> int | None:
+        return None
+
+    def unlock(self, fd: int | None) -> None:
+        pass
+
+    def look(self, name: str) -> Listed | None:
+        return self.listing(name).get(name)
 
 
 Folder: TypeAlias = LocalFolder | RemoteFolder
@@ -119,5 +200,5 @@ def open_folder(directory: object) -> Folder:
             f"`directory` must be a path or a URL, got {an(type(directory).__name__)}"
         )
     name = os.fsdecode(directory)
-    path = remote.local_path(name) if is_url(name) else name
+    path = remote.local_path(name) if is_url(name) else os.path.expanduser(name)
     return RemoteFolder(name) if path is None else LocalFolder(path)

@@ -1,12 +1,14 @@
 """`Checkpoints`: saving a run now and then, and resuming it."""
 
-import dataclasses
 import errno
+import functools
 import os
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any, Self
+
+import msgspec
 
 from mmstore.api.engines import is_zarr
 from mmstore.api.sources import reading
@@ -17,14 +19,16 @@ from mmstore.checkpoints import ranks
 from mmstore.checkpoints.background import Job
 from mmstore.checkpoints.catalog import Catalog, Entry
 from mmstore.checkpoints.folders import LocalFolder, open_folder
+from mmstore.checkpoints.history import History
 from mmstore.checkpoints.marks import Mark, as_count, as_metrics, name_of
 from mmstore.checkpoints.resuming import accept, choose
 from mmstore.checkpoints.retention import Retention
 from mmstore.checkpoints.staging import Staging
 from mmstore.errors import FormatError, UnsupportedError, an
-from mmstore.memory.reading import warn
 from mmstore.memory.structure import check_name, encode_attrs
 from mmstore.networks.flatten import flatten
+
+_Work = Callable[[], object]  # the part of a save that can run in the background
 
 
 class Checkpoints:
@@ -33,6 +37,7 @@ class Checkpoints:
     `save` acts on the steps that are multiples of `every`. Once a checkpoint is durable, all but
     the `keep` newest are deleted, except the one whose metric `best` is the least (`mode="min"`)
     or the greatest (`"max"`). A file that no `Checkpoints` wrote is never deleted or replaced.
+    To save in a directory that has checkpoints, `restore` or `load` one first.
 
     Every call but a skipped `save` first waits for the save in flight, and raises its failure.
     """
@@ -56,12 +61,13 @@ class Checkpoints:
         )
         self._folder = open_folder(directory)
         self._catalog = Catalog(self._folder)
+        self._history = History(self._catalog, self._retention)
         self._replicas = ranks.Replicas(self._folder.name, self._folder.key)
         self._staging = Staging()
         self._turn = threading.RLock()  # two threads must not stage into the same buffers
         self._job: Job | None = None
         self._ranks: Any = None
-        self._closed = self._is_saving = self._has_begun = self._has_warned = False
+        self._closed = self._is_saving = False
 
     def __enter__(self) -> Self:
         return self
@@ -88,28 +94,47 @@ class Checkpoints:
         return next((entry.step for entry in self._retention.ranking(self._settled())), None)
 
     def save(
-        self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None, wait: bool = True
-    ) -> None:
-        """Save `state` if `step` is a multiple of `every`, and then prune.
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        wait: bool = True,
+        force: bool = False,
+    ) -> bool:
+        """Save `state`, and then prune. Each rank that calls gets its own values back.
 
-        Without `wait`, return once the state has been copied aside. If it is sharded every rank
-        must call. Of ranks that hold the same state and share the directory, the lowest writes.
+        Args:
+            step: The number to save it under.
+            state: Anything that `mmstore.save` takes. If it is sharded every rank must call.
+            metrics: Numbers by name. A step that is saved again keeps those that are not given.
+            wait: If false, return once the state has been copied aside.
+            force: Save even if `step` is not a multiple of `every`, as for a run's last.
+
+        Returns:
+            Whether this step is saved, and not skipped.
+
+        Raises:
+            FileExistsError: The directory has a checkpoint that this object has neither written
+                nor seen at a `restore` or `load`.
+            BusyError: Another run is saving there.
         """
         step = as_count(step, "step", 0)
         with self._turn:
             if self._closed:
                 raise UnsupportedError(f"{self!r} is closed; make a new one")
-            if step % self._every:
+            if step % self._every and not force:
                 # Ranks would hear of a failure at different steps, and fall out of step.
                 if self._job and not self._ranks and not self._job.is_running():
                     self.wait()
-                return
+                return False
             is_nested = self._is_saving  # in a signal handler, which must leave the buffers alone
             try:
                 self._is_saving = True
                 self._save(step, state, metrics, wait or is_nested)
             finally:
                 self._is_saving = is_nested
+        return True
 
     def restore(self, into: Any, step: int | None = None) -> int | None:
         """Fill `into` from the newest checkpoint that verifies, or from `step`; return its step.
@@ -119,25 +144,32 @@ class Checkpoints:
         """
         if into is None:
             raise UnsupportedError("restore needs the objects to fill; `load` returns new ones")
-        self._replicas.join()
-        own = ranks.own_part(into)
-        sharded = own == "shards" or (
-            own == "generators" and any(e.sharded and e.mark for e in self._settled())
-        )
+        if _has_fixed_value(into):
+            raise _cannot_change(self._folder.name, into)
+        has_others, generators = self._replicas.join(), list[Any]()
+        sharded = ranks.own_part(into, generators) == "shards"
 
-        def fill(path: str) -> None:
-            filled = self._team().restore(path, into) if sharded else load(path, into=into)
+        def fill(entry: Entry, path: str) -> None:
+            def read() -> Any:
+                return self._team().restore(path, into) if sharded else load(path, into=into)
+
+            if has_others:
+                from mmstore.checkpoints.own_values import fill_as_rank, keeping
+
+                rank, size = self._replicas.rank, self._replicas.size
+                own = functools.partial(fill_as_rank, path, into, rank, size)
+                is_own = entry.sharded and not sharded
+                filled = keeping(generators, rank, entry, path, own if is_own else read)
+            else:
+                filled = read()
             if filled is not into:
-                raise UnsupportedError(
-                    f"{path}: {an(type(into).__name__)} cannot be changed in place, and restore "
-                    "returns only the step. Save and restore a dict that holds it"
-                )
+                raise _cannot_change(path, into)
 
         return self._read(step, fill, sharded)[0]
 
     def load(self, step: int | None = None) -> Any:
         """Return the state in the newest checkpoint that verifies, or in that of `step`."""
-        found, state = self._read(step, load, False)
+        found, state = self._read(step, lambda _, path: load(path), False)
         if found is None:
             raise FileNotFoundError(errno.ENOENT, "There is no checkpoint", self._folder.name)
         return state
@@ -164,43 +196,29 @@ class Checkpoints:
 
     def _save(self, step: int, state: Any, metrics: Mapping[str, Any] | None, wait: bool) -> None:
         self.wait()
-        scores = as_metrics(metrics)
-        writer = self._writer(step, state)
-        if writer == "other":
-            # A `state_dict` may be a collective. What it raises is the writer's to report.
-            with suppress(Exception):
-                flatten(state)
-            return
-        sharded = writer == "all"
-        put = (self._putting_shards if sharded else self._putting_file)(state, stage=not wait)
-        name = name_of(step, sharded=sharded)
-
-        def work() -> None:
-            branch = self._decide(sharded, lambda: self._make_way(step, sharded))
-            put(self._folder.path(name), Mark(step, branch, scores).attrs())
-            self._decide(sharded, lambda: self._prune(name))
-
+        scores, own = as_metrics(metrics), ranks.own_part(state)
+        is_local = isinstance(self._folder, LocalFolder)
+        turn = None if own == "shards" else self._replicas.meet(step, own, is_local=is_local)
+        sharded = own == "shards" or (turn is not None and turn.writer is None)
+        if sharded:
+            work = self._saving_shards(step, state, scores, stage=not wait)
+        elif turn is None:
+            work = self._saving_file(step, state, scores, stage=not wait)
+        elif turn.writer == turn.rank:
+            with turn.reporting("file"):
+                put = self._saving_file(step, state, scores, stage=not wait)
+            work = functools.partial(turn.announce, "file", put)
+        else:
+            work = self._following(turn, step, state, scores, stage=not wait)
         if wait:
             work()
         else:
-            self._job = Job(work, self._folder.path(name))
+            self._job = Job(work, self._folder.path(name_of(step, sharded=sharded)))
 
     def _settled(self) -> list[Entry]:
         with self._turn:
             self.wait()
             return self._catalog.scan()
-
-    def _writer(self, step: int, state: Any) -> ranks.Writer:
-        own, is_local = ranks.own_part(state), isinstance(self._folder, LocalFolder)
-        if own == "shards":
-            return "all"
-        writer = self._replicas.writer(step, together=bool(own) and is_local)
-        if own and not is_local and writer == "other":
-            warn(
-                f"{self._folder.name}: a checkpoint at a URL has only one rank's random "
-                "generators. To keep each one's own, save to a directory that all ranks share"
-            )
-        return writer
 
     def _team(self) -> Any:
         if not isinstance(self._folder, LocalFolder):
@@ -216,70 +234,127 @@ class Checkpoints:
     def _decide(self, sharded: bool, decide: Callable[[], Any]) -> Any:
         return self._team().decided(decide) if sharded else decide()
 
-    def _putting_file(self, state: Any, *, stage: bool) -> Callable[[str, dict[str, Any]], None]:
-        if not stage:
-            return lambda path, attrs: save(state, path, format="native", attrs=attrs)
-        is_stored = isinstance(state, Store) or is_zarr(state)
-        with reading(state) if is_stored else nullcontext(flatten(state)) as contents:
+    def _begin(
+        self, step: int, scores: dict[str, float], *, sharded: bool
+    ) -> tuple[Mark, int | None]:
+        """Return the mark for `step` and the directory's lock, or refuse to save it."""
+        lock = self._folder.lock()
+        try:
+            return self._history.make_way(step, scores, sharded=sharded), lock
+        except BaseException:
+            self._folder.unlock(lock)
+            raise
+
+    def _end(self, step: int, lock: int | None, *, sharded: bool) -> None:
+        try:
+            self._history.conclude(step, sharded=sharded)
+        finally:
+            self._folder.unlock(lock)
+
+    def _saving_file(
+        self, step: int, state: Any, scores: dict[str, float], *, stage: bool
+    ) -> _Work:
+        copy = None
+        if stage:
             # The structure is already a copy: it holds the values that are not tensors.
-            copy = self._staging.stage(contents)
-        return lambda path, attrs: write(
-            dataclasses.replace(copy, attrs={**copy.attrs, **encode_attrs(attrs)}), path, "native"
-        )
+            with reading(state) if _is_stored(state) else nullcontext(flatten(state)) as contents:
+                copy, state = self._staging.stage(contents), None
+        mark, lock = self._begin(step, scores, sharded=False)
+        attrs = msgspec.structs.replace(mark, ranks=[self._replicas.rank]).attrs()
+        path = self._folder.path(name_of(step, sharded=False))
 
-    def _putting_shards(self, state: Any, *, stage: bool) -> Callable[[str, dict[str, Any]], None]:
-        team = self._team()
+        def work() -> str | None:
+            try:
+                if copy:
+                    write(copy, path, "native", attrs=encode_attrs(attrs))
+                else:
+                    save(state, path, format="native", attrs=attrs)
+                return self._history.record(step, sharded=False)
+            finally:
+                self._end(step, lock, sharded=False)
+
+        return work
+
+    def _saving_shards(
+        self, step: int, state: Any, scores: dict[str, float], *, stage: bool
+    ) -> _Work:
+        team, path = self._team(), self._folder.path(name_of(step, sharded=True))
         staged = team.stage(state, self._staging.stage) if stage else state
-        return lambda path, attrs: team.save(staged, path, attrs)
+        mark, lock = team.decided(lambda: self._begin(step, scores, sharded=True))
 
-    def _make_way(self, step: int, sharded: bool) -> int:
-        if not self._has_begun:
-            self._has_begun = True
-            newest = next((entry for entry in self._catalog.scan() if entry.mark), None)
-            if newest and newest.step > step and self._retention.keep:
-                warn(
-                    f"{self._folder.name} has checkpoints up to step {newest.step}, and step "
-                    f"{step} is being saved with none of them restored. They now count as older, "
-                    "and will be pruned. To keep them, restore first or use another directory"
-                )
-        return self._catalog.make_way(step, sharded=sharded)
+        def work() -> None:
+            try:
+                team.save(staged, path, mark.attrs())
+                fingerprint = team.decided(lambda: self._history.record(step, sharded=True))
+            finally:
+                if not team.rank:
+                    self._end(step, lock, sharded=True)
+            if team.rank:
+                self._history.adopt([(step, fingerprint)])
 
-    def _prune(self, name: str) -> None:
-        entries = self._catalog.scan()
-        new = next((entry for entry in entries if entry.name == name and entry.mark), None)
-        if new is None or new.mark is None:  # another writer has been here, and it prunes
-            return
-        new.verified = True
-        best = self._retention.best
-        unscored = best and not any(e.mark and best in e.mark.metrics for e in entries)
-        if unscored and new.mark.metrics and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"{self._folder.name}: no checkpoint has the metric {best!r} yet, so none is kept "
-                f"as the best; step {new.step} has {', '.join(map(repr, new.mark.metrics))}"
-            )
-        # The same step may be there in its other form, sharded or not.
-        twins = [entry for entry in entries if entry.step == new.step and entry is not new]
-        others = [entry for entry in entries if entry not in twins]
-        for entry in twins + self._retention.surplus(others, self._catalog.verifies):
-            self._catalog.remove(entry)
+        return work
+
+    def _following(
+        self, turn: ranks.Turn, step: int, state: Any, scores: dict[str, float], *, stage: bool
+    ) -> _Work:
+        from mmstore.checkpoints.following import Follower
+        from mmstore.dcp._shares import own_contents
+
+        try:
+            if _is_stored(state):
+                with reading(state) as contents:
+                    ours, partitioned = self._staging.stage(contents), list[Any]()
+            else:
+                ours, partitioned = own_contents(state, turn.rank)
+                ours = self._staging.stage(ours) if stage else ours
+        except BaseException:
+            turn.finish()
+            raise
+        follower = Follower(self._catalog, turn, step, scores, ours, partitioned)
+
+        def work() -> None:
+            try:
+                self._history.adopt([(step, follower.save())])
+            finally:
+                turn.finish()
+
+        return work
 
     def _read(
-        self, step: int | None, read: Callable[[str], Any], sharded: bool
+        self, step: int | None, read: Callable[[Entry, str], Any], sharded: bool
     ) -> tuple[int | None, Any]:
         """Return the step of the first checkpoint on which `read` succeeds, and its result."""
         step = None if step is None else as_count(step, "step", 0)
         failures: dict[str, str] = {}
         with self._turn:
             self.wait()
-            while choice := self._decide(sharded, lambda: choose(self._catalog, step, failures)):
-                name, found = choice
+            while True:
+                entry, seen = self._decide(sharded, lambda: choose(self._catalog, step, failures))
+                if entry is None:
+                    return None, None
                 try:
-                    result = read(self._folder.path(name))
+                    result = read(entry, self._folder.path(entry.name))
                 except (FormatError, FileNotFoundError) as error:
-                    failures[name] = str(error)
+                    failures[entry.name] = str(error)
                     continue
-                self._decide(sharded, lambda: accept(self._catalog, name, step))  # noqa: B023
-                self._has_begun = True
-                return found, result
-        return None, None
+                self._decide(sharded, lambda: accept(self._catalog, entry.name, step))  # noqa: B023
+                self._history.adopt((other.step, other.fingerprint) for other in seen)
+                return entry.step, result
+
+
+def _is_stored(state: Any) -> bool:
+    return isinstance(state, Store) or is_zarr(state)
+
+
+def _has_fixed_value(into: Any) -> bool:
+    """Return whether only tuples lie between `into` and a value that a restore would replace."""
+    if isinstance(into, tuple):
+        return any(map(_has_fixed_value, into))
+    return isinstance(into, int | float | str | bytes)
+
+
+def _cannot_change(where: str, into: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"{where}: {an(type(into).__name__)} cannot be changed in place, and restore returns only "
+        "the step. Save and restore a dict that holds it"
+    )

@@ -19,15 +19,22 @@ ATTRIBUTE = "mmstore.checkpoint"
 
 
 class Mark(msgspec.Struct, frozen=True):
-    """What a checkpoint says of itself. `branch` counts the times that its run has gone back."""
+    """What a checkpoint says of itself. `branch` counts the times that its run has gone back.
+
+    `ranks` are those that saved it, unless all did or it does not say. A directory that was made
+    from one rank's file has the fingerprint of the file that it `replaces`.
+    """
 
     step: int
     branch: int
     metrics: dict[str, float]
+    ranks: list[int] | None = None
+    replaces: str | None = None
 
     def attrs(self) -> dict[str, Any]:
         """Return the attributes of the file."""
-        return {ATTRIBUTE: msgspec.structs.asdict(self)}
+        fields = msgspec.structs.asdict(self)
+        return {ATTRIBUTE: {name: value for name, value in fields.items() if value is not None}}
 
 
 def parse_mark(value: object, step: int) -> Mark | None:

@@ -1,18 +1,28 @@
-"""Which ranks of a `torch.distributed` job write a state that is not sharded."""
+"""How the ranks of a `torch.distributed` job agree on a save of a state that is not sharded.
+
+They use the job's key-value store and no collective, since a script may well save on only some of
+them. No rank can tell one that is late from one that will never come. So one rank writes its file
+without the others, and they add what they have of their own whenever they do come.
+"""
 
 import collections
+import os
+import pickle
 import sys
 import time
-from contextlib import suppress
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from mmstore.memory.reading import warn
+from mmstore.errors import BusyError
 
-Writer: TypeAlias = Literal["all", "this", "other"]
+# Seconds to wait.
+_FOR_HIGHER = 2.0  # only to spare ranks that differ the writing of one file first
+_FOR_ABSENT = 20.0  # for a rank that may never come
+_FOR_LOWER = 300.0  # it may be evaluating, while the rest have nothing to do
+_FOR_WORK = 3600.0  # for a rank that has come, and is writing
 
-# Seconds to wait. Long for a lower rank, which may be evaluating while the rest have nothing to
-# do. Short for the higher ones, since many scripts save on rank 0 only.
-_FOR_LOWER, _FOR_HIGHER = 300.0, 20.0
+_PROCESS = os.urandom(8).hex()
 _calls: collections.Counter[tuple[str, int]] = collections.Counter()  # a step may be saved again
 
 
@@ -21,101 +31,218 @@ def _distributed() -> Any:
     return module if module and module.is_available() and module.is_initialized() else None
 
 
-def own_part(state: Any) -> str | None:
-    """Return `"shards"` or `"generators"` if each rank has its own in `state`."""
+def own_part(state: Any, generators: list[Any] | None = None) -> str | None:
+    """Return what shows that each rank has its own in `state`, and collect its `generators`."""
     if not _distributed():
         return None
     from mmstore.dcp import _differences
 
-    return _differences.own_part(state)
+    return _differences.own_part(state, generators)
+
+
+class Rolls:
+    """The keys of a store under `prefix`. A roll is a key that ranks add their numbers to."""
+
+    def __init__(self, job: Any, prefix: str, store: Any) -> None:
+        self.store = job.PrefixStore(prefix, store)
+
+    def sign(self, roll: str, rank: int) -> None:
+        """Add `rank` to a roll."""
+        self.store.append(roll, f"{rank} ")
+
+    def signed(self, roll: str) -> set[int]:
+        """Return the ranks in a roll."""
+        return set(map(int, self.store.get(roll).split())) if self.has(roll) else set()
+
+    def has(self, key: str) -> bool:
+        """Return whether anyone has set `key`."""
+        return bool(self.store.check([key]))
+
+    def settle(self, key: str, proposal: str) -> str:
+        """Return the first proposal that any rank has made for `key`."""
+        return str(self.store.compare_set(key, "", proposal).decode())
 
 
 class Replicas:
     """The ranks that have a `Checkpoints` on the directory `name`, which `key` identifies.
 
-    They sign rolls in the job's key-value store and use no collective, since a script may well
-    save on only some of them.
+    Without a job this is `rank` 0 of a `size` of 1. `gone` is what a store raises once the process
+    that served it has ended.
     """
 
     def __init__(self, name: str, key: str) -> None:
-        self._name, self._key = name, f"mmstore/checkpoints/{key}"
-        self._world: Any = None
-        self._lowest = self._rank = 0
-        self._is_settled = False
+        self.name, self._key = name, key
+        self.rank, self.size = 0, 1
+        self._joined: tuple[object, str] | None = None  # the job, and its attempt
+        self._written: Turn | None = None
+        self._is_first = True
         self.join()
 
     def join(self) -> bool:
         """Tell the others of this rank, and return whether there are any."""
         job = _distributed()
         if not job or job.get_world_size() == 1:
+            self.rank, self.size, self._joined = 0, 1, None
             return False
-        if self._world is not job.group.WORLD:
-            self._world, self._rank = job.group.WORLD, job.get_rank()
-            self._store = job.PrefixStore(self._key, self._world.get_group_store())
-            self._lowest, self._is_settled = self._rank, False
-            with suppress(job.DistError):
-                self._sign("joined")
-                self._lowest = min(self._signed("joined"))
+        self.rank, self.size = job.get_rank(), job.get_world_size()
+        self.gone: type[Exception] = job.DistError
+        root = Rolls(job, "mmstore/checkpoints", job.group.WORLD.get_group_store())
+        attempt = self._joined[1] if self._joined else "0"
+        with suppress(self.gone):
+            attempt = _attempt(root, self.rank)
+        if self._joined != (job.group.WORLD, attempt):
+            self._joined, self.lowest = (job.group.WORLD, attempt), self.rank
+            self.everywhere = Rolls(job, attempt, root.store)
+            self.rolls = Rolls(job, self._key, self.everywhere.store)
+            with suppress(self.gone):
+                self.rolls.sign("joined", self.rank)
+                self.everywhere.sign("joined", self.rank)
+                self.lowest = min(self.rolls.signed("joined"))
         return True
 
-    def writer(self, step: int, *, together: bool) -> Writer:
-        """Return who writes `step`. Only to do it `together` does a rank wait for another."""
+    def meet(self, step: int, own: str | None, *, is_local: bool) -> "Turn | None":
+        """Agree on who writes `step`, unless there is no other rank. `own` is from `own_part`."""
         if not self.join():
-            return "this"
-        if self._is_settled and not together:
-            return "other" if self._rank else "this"
-        with suppress(_distributed().DistError):  # the store was rank 0's, which has finished
-            self._lowest, saving = min(self._signed("joined")), self._signed("saving")
-            self._is_settled = 0 in saving  # no lower rank can join
-            if self._rank not in saving:
-                self._sign("saving")
-            if together:
-                return self._meet(step)
-            if self._rank in saving:
-                self._check(saving)
-        return "this" if self._rank == self._lowest else "other"
+            return None
+        _calls[self._key, step] += 1
+        rolls = Rolls(_distributed(), f"{step}.{_calls[self._key, step]}", self.rolls.store)
+        writer: int | None = self.lowest
+        with suppress(self.gone):
+            rolls.sign("callers", self.rank)
+            if self.rank not in (saving := self.rolls.signed("saving")):
+                self.rolls.sign("saving", self.rank)
+            self.lowest = min(self.rolls.signed("joined"))
+            if self.rank == self.lowest:
+                proposal = "all" if is_local and self._all_come(rolls, own) else str(self.rank)
+            else:  # it stands in for a lowest rank that does not come
+                patience = _FOR_LOWER if self.lowest in saving or not is_local else _FOR_ABSENT
+                patience *= self.lowest in saving or not self._written
+                _until(lambda: rolls.has("writer"), patience)
+                proposal = str(self.rank)
+            found = rolls.settle("writer", proposal)
+            writer = None if found == "all" else int(found)
+        turn, self._is_first = Turn(self, rolls, writer), False
+        self._written = turn if writer == self.rank else None
+        return turn
 
     def leave(self) -> None:
-        """Warn if other ranks have left the writing to this one in vain."""
-        if self.join() and self._rank == self._lowest:
-            with suppress(_distributed().DistError):
-                self._check(self._signed("saving"))
+        """Let the others finish with what this rank wrote last, since it may serve the store."""
+        turn, self._written = self._written, None
+        if turn and self.rank == 0:
+            with suppress(self.gone):
+                joined, rolls = self.rolls.signed("joined"), turn.rolls
+                _until(lambda: joined <= rolls.signed("callers"), _FOR_HIGHER)
+                _until(lambda: rolls.signed("callers") <= {0, *rolls.signed("done")}, _FOR_LOWER)
 
-    def _check(self, saving: set[int]) -> None:
-        if saving and self._lowest not in saving:
-            warn(
-                f"{self._name}: what rank {min(saving)} saves is not written. That is left to rank "
-                f"{self._lowest}, the lowest with a Checkpoints here, which has never called save. "
-                "Call it there too, or give each rank a directory"
+    def _all_come(self, rolls: Rolls, own: str | None) -> bool:
+        """Return whether every rank is here to write its own part, if they are likely to differ."""
+        differ = self.rolls.has("differ")
+        if not (differ or own == "optimizer" or (own and self._is_first)):
+            return False
+        patience = _FOR_ABSENT if own == "optimizer" else _FOR_HIGHER  # one rank would be refused
+        _until(lambda: rolls.has("writer") or len(rolls.signed("callers")) == self.size, patience)
+        if all_came := len(rolls.signed("callers")) == self.size:
+            self.rolls.store.set("differ", "yes")
+        elif differ:
+            self.rolls.store.delete_key("differ")
+        return all_came
+
+
+class Turn:
+    """One save. Its `writer` is the rank that writes one file, or `None` if all write shards."""
+
+    def __init__(self, replicas: Replicas, rolls: Rolls, writer: int | None) -> None:
+        self._replicas, self.rolls, self.writer = replicas, rolls, writer
+        self.rank, self.size, self.gone = replicas.rank, replicas.size, replicas.gone
+
+    def announce(self, key: str, work: Callable[[], Any]) -> None:
+        """Do `work`, and let the other ranks `hear` its result or its failure."""
+        with self.reporting(key):
+            result = work()
+        with suppress(self.gone):
+            self.rolls.store.set(key, pickle.dumps(result))
+
+    @contextmanager
+    def reporting(self, key: str) -> Iterator[None]:
+        """Let the other ranks `hear` of a failure in this context."""
+        from mmstore.dcp._group import portable
+
+        try:
+            yield
+        except BaseException as error:
+            with suppress(self.gone):
+                self.rolls.store.set(key, pickle.dumps(portable(error, self.rank)))
+            raise
+
+    def hear(self, key: str) -> Any:
+        """Return what another rank announces, or raise its failure."""
+        if not _until(lambda: self.rolls.has(key), _FOR_WORK):
+            raise BusyError(
+                f"{self._replicas.name}: the rank that writes this step has not finished in "
+                f"{_FOR_WORK:g} s. Look for the cause in its output"
             )
+        result = pickle.loads(self.rolls.store.get(key))  # from this job, as in torch's collectives
+        if isinstance(result, Exception):
+            raise result
+        return result
 
-    def _meet(self, step: int) -> Writer:
-        """The last rank to come decides, or the first to tire. Either way the step is written."""
-        store, rank, size = self._store, self._rank, self._world.size()
-        _calls[self._key, step] += 1
-        verdict = f"{step}.{_calls[self._key, step]}"
-        if store.add(f"{verdict}/callers", 1) == size:
-            store.compare_set(verdict, "", "all")
-        patience = _FOR_HIGHER if rank == self._lowest else _FOR_LOWER
-        if rank in self._signed("tired") and len(self._signed("saving")) < size:
-            patience = 0
-        end, pause = time.monotonic() + patience, 0.0002
-        while time.monotonic() < end and not store.check([verdict]):
-            time.sleep(pause := min(2 * pause, 0.05))
-        found = store.compare_set(verdict, "", str(rank)).decode()
-        if found == "all":
-            return "all"
-        if patience and int(found) == rank:
-            self._sign("tired")
-            warn(
-                f"{self._name}: not every rank came to save step {step} within {patience:g} s, so "
-                f"it has the random generators of rank {rank} only. Call save on all ranks to keep "
-                "each one's own"
-            )
-        return "this" if rank in (int(found), self._lowest) else "other"
+    def offer(self, token: str) -> None:
+        """Name the file that has this rank's own values, or none if it has only the writer's."""
+        self.rolls.store.append("offers", f"{self.rank}:{token} ")
 
-    def _sign(self, roll: str) -> None:
-        self._store.append(roll, f"{self._rank} ")
+    def offers(self) -> dict[int, str]:
+        """Wait for the ranks that may yet come, and return the offers that all agree to take."""
+        replicas, rolls = self._replicas, self.rolls
 
-    def _signed(self, roll: str) -> set[int]:
-        return set(map(int, self._store.get(roll).split())) if self._store.check([roll]) else set()
+        def offered() -> str:
+            return str(rolls.store.get("offers").decode())
+
+        def have_come(ranks: set[int]) -> bool:
+            awaited = ranks - {self.writer, *_parsed(offered()), *rolls.signed("done")}
+            return not awaited or rolls.has("taken")
+
+        def likely() -> set[int]:
+            if replicas.rolls.has("settled"):
+                return replicas.rolls.signed("saving")
+            elsewhere = replicas.everywhere.signed("joined") - replicas.rolls.signed("joined")
+            return set(range(self.size)) - elsewhere
+
+        if not replicas.rolls.has("settled") or replicas.lowest in likely():
+            _until(lambda: have_come({replicas.lowest}), _FOR_LOWER)
+        if not _until(lambda: have_come(likely()), _FOR_ABSENT):
+            replicas.rolls.store.set("settled", "yes")
+        _until(lambda: have_come(rolls.signed("callers")), _FOR_WORK)
+        taken = _parsed(rolls.settle("taken", offered()))
+        if len(taken) == self.size - 1:
+            replicas.rolls.store.set("differ", "yes")
+        return taken
+
+    def finish(self) -> None:
+        """Say that this rank has no more use for the store."""
+        with suppress(self.gone):
+            self.rolls.sign("done", self.rank)
+
+
+def _attempt(root: Rolls, rank: int) -> str:
+    """Return a number that grows when the job is restarted, as torchrun may do on the same store.
+
+    Its own count of restarts can differ between machines.
+    """
+    while True:
+        attempt = root.settle("attempt", "0")
+        if root.settle(f"{attempt}/rank{rank}", _PROCESS) == _PROCESS:
+            return attempt
+        root.store.compare_set("attempt", attempt, str(int(attempt) + 1))
+
+
+def _parsed(offers: str) -> dict[int, str]:
+    return {int(rank): token for rank, token in (offer.split(":") for offer in offers.split())}
+
+
+def _until(is_so: Callable[[], bool], patience: float) -> bool:
+    end, pause = time.monotonic() + patience, 0.0001
+    while not is_so():
+        if time.monotonic() >= end:
+            return False
+        time.sleep(pause := min(2 * pause, 0.05))
+    return True

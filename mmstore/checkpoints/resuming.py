@@ -1,23 +1,23 @@
 """Which checkpoint to resume from, and what to say of those that are passed over."""
 
 import errno
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from mmstore.checkpoints.catalog import Catalog
+from mmstore.checkpoints.catalog import Catalog, Entry
 from mmstore.errors import CorruptError
 from mmstore.memory.reading import warn
 
 
 def choose(
     catalog: Catalog, step: int | None, failures: Mapping[str, str]
-) -> tuple[str, int] | None:
-    """Return the name and the step of the next checkpoint to try, or raise if none is left."""
+) -> tuple[Entry | None, Sequence[Entry]]:
+    """Return the next checkpoint to try and all that there are, or raise if none is left."""
     entries = [entry for entry in catalog.scan() if entry.mark or entry.damage]
     for entry in entries:
         entry.damage = failures.get(entry.name, entry.damage)
     wanted = [entry for entry in entries if step in (None, entry.step)]
     if sound := next((entry for entry in wanted if entry.is_sound), None):
-        return sound.name, sound.step
+        return sound, entries
     if wanted:
         what = "every checkpoint is" if step is None else f"step {step} is"
         causes = "".join(f"\n  {entry.damage}" for entry in wanted[:20])
@@ -29,7 +29,7 @@ def choose(
         there = ", ".join(str(entry.step) for entry in entries[:20] if entry.is_sound) or "none"
         cause = f"Step {step} has no checkpoint; the newest are {there}"
         raise FileNotFoundError(errno.ENOENT, cause, catalog.folder.name)
-    return None
+    return None, entries
 
 
 def accept(catalog: Catalog, name: str, step: int | None) -> None:

@@ -1,5 +1,6 @@
 """Storage and planners for `torch.distributed.checkpoint`: atomic, checksummed, with no pickle."""
 
+from mmstore.dcp import _version  # noqa: F401  # first, since the rest would fail to import
 from mmstore.dcp._planners import LoadPlanner, SavePlanner
 from mmstore.dcp._reader import Reader
 from mmstore.dcp._writer import Writer

@@ -10,28 +10,44 @@ from mmstore.memory.exchange import is_array
 from mmstore.memory.structure import CONTAINERS, Pairs, children
 from mmstore.networks.adapters import state_of
 from mmstore.networks.builtin import is_generator
+from mmstore.networks.registry import registration
 from mmstore.networks.states import Open
+from mmstore.networks.torch_zero import is_consolidated, is_zero_redundancy
 
 
-def own_part(state: Any) -> Literal["shards", "generators"] | None:
-    """Return what makes `state` differ between ranks. Shards count before random generators."""
-    waiting, seen, has_generator = [state], {}, False
-    while waiting:
+def own_part(
+    state: Any, generators: list[Any] | None = None
+) -> Literal["shards", "optimizer", "generators"] | None:
+    """Return the first of these that shows `state` to differ between ranks.
+
+    An "optimizer" is one of which this rank has only a part. Given a list, this collects the
+    `generators`.
+    """
+    waiting, seen = [state], {}
+    has_shards = has_optimizer = has_generator = False
+    while waiting and not (has_shards and generators is None):
         value = waiting.pop()
-        if is_distributed(value) or isinstance(value, FSDPModule):
-            return "shards"
-        if is_array(value) or id(value) in seen:
+        has_shards |= is_distributed(value) or isinstance(value, FSDPModule)
+        if is_distributed(value) or is_array(value) or id(value) in seen:
             continue
         seen[id(value)] = value  # held, or its id could come again
         if isinstance(value, Open):
             waiting.append(value.value)
         elif isinstance(value, torch.nn.Module):  # its state dict would take longer
             waiting += [*value._buffers.values(), *value._parameters.values(), *value.children()]
+            waiting += map(vars(value).get, registration(type(value)).aux)
         elif isinstance(value, torch.optim.Optimizer):  # which may have no state yet
+            has_optimizer |= is_zero_redundancy(value) and not is_consolidated(value)
             waiting += [group["params"] for group in value.param_groups]
         elif found := state_of(value):
-            has_generator |= is_generator(Pairs(found.type or "", []))
-            waiting.append(found.tree)
+            if is_generator(Pairs(found.type or "", [])):
+                has_generator = True
+                if generators is not None:
+                    generators.append(value)
+            else:
+                waiting.append(found.tree)
         elif isinstance(value, CONTAINERS):
             waiting += reversed([part for _, part in children(value)])
-    return "generators" if has_generator and world_size() > 1 else None
+    if has_shards or world_size() == 1:
+        return "shards" if has_shards else None
+    return "optimizer" if has_optimizer else "generators" if has_generator else None

@@ -40,7 +40,7 @@ class Group:
             self._group.allreduce(lowest, dist.ReduceOp.MIN).wait()
         if (rank := int(lowest)) == self.size:
             return result
-        first = self.broadcast(failure and _portable(failure, self.rank), rank)
+        first = self.broadcast(failure and portable(failure, self.rank), rank)
         if failure and (rank == self.rank or type(failure) is type(first)):
             raise failure
         raise first from failure
@@ -125,7 +125,7 @@ def _take(move: Callable[[torch.Tensor], Any]) -> Any:
     return pickle.loads(data.numpy().data)  # from a rank of this job, as in torch's collectives
 
 
-def _portable(error: Exception, rank: int) -> Exception:
+def portable(error: BaseException, rank: int) -> Exception:
     """Return what the other ranks raise for an error of `rank`."""
     if isinstance(error, OSError) and error.errno:
         return OSError(error.errno, f"{error.strerror} (on rank {rank})", error.filename)

@@ -14,7 +14,7 @@ from mmstore.api.transfers import save
 from mmstore.dcp._keys import put
 from mmstore.dcp._planners import STORAGE, LoadPlanner
 from mmstore.dcp._restoring import check_same
-from mmstore.dcp._storage import Storage, describe, done, items_of
+from mmstore.dcp._storage import Storage, check_ranks, describe, done, items_of, rank_in
 from mmstore.errors import Error, MismatchError, UnsupportedError, an
 from mmstore.formats.sharded.index import Box
 from mmstore.formats.sharded.slices import Checkpoint, Request
@@ -44,7 +44,7 @@ class Reader(Storage, StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        rank = kwargs["rank"]
+        self._rank = rank = rank_in(kwargs, is_coordinator)
         if rank and self._checkpoint.has_per_rank:  # the planner has this very object
             vars(metadata).update(self._view_as(rank))
 
@@ -57,10 +57,11 @@ class Reader(Storage, StorageReader):
             for key in {item.storage_index.fqn: None for item in plan.items}:
                 if key not in self._common or contains(self._common[key][1], is_per_rank):
                     own.append(key)
-        return dataclasses.replace(plan, storage_data=(checkpoint.index.files[0], own))
+        return dataclasses.replace(plan, storage_data=(checkpoint.index.files[0], own, self._rank))
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         check_same(self.checkpoint_id, [plan.storage_data[0] for plan in plans])
+        check_ranks(self.checkpoint_id, [plan.storage_data[2] for plan in plans])
         saved = self._checkpoint.world_size
         own = list({key: None for plan in plans for key in plan.storage_data[1]})
         if own and len(plans) != saved:

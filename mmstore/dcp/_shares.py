@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import msgspec
@@ -23,10 +23,11 @@ from mmstore.memory.structure import Node, Path
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import Memory, View
 from mmstore.networks.flatten import Flattened
-from mmstore.networks.torch import is_zero_redundancy
+from mmstore.networks.torch_zero import is_zero_redundancy, own_state_dict
 
 Parts: TypeAlias = list[tuple[Box, torch.Tensor]]
 Planned: TypeAlias = Callable[[Any], Parts | None]
+_Spread: TypeAlias = dict[Memory, tuple[bool, int | None, list[tuple[Box, View]], object]]
 
 
 class Held(msgspec.Struct, array_like=True):
@@ -59,14 +60,14 @@ class Share:
     tensors: dict[str, Held]
     slices: Contents
 
-    def report(self, ranks: int) -> Report:
+    def report(self, ranks: int, hashed: Mapping[View, str] | None = None) -> Report:
         """Return the report, which takes hashing whatever the other `ranks` may have as well."""
-        tensors = dict(self.tensors)
+        tensors, hashed = dict(self.tensors), hashed or {}
         for name, held in tensors.items():
             if held.team is not None and ranks > 1:
                 views = [self.slices.items[slice_name(name, b.start)].view for b in held.boxes]
                 digests = tensors[held.tie].digests if held.tie else []
-                digests = digests or list(map(_digest, views))
+                digests = digests or [hashed.get(view) or digest(view) for view in views]
                 tensors[name] = msgspec.structs.replace(held, digests=digests)
         return Report(msgspec.json.encode(self.structure), tensors)
 
@@ -88,13 +89,24 @@ def share_of(
     the planner has already chosen one rank for each.
     """
     flattened = _Flattened(state, rank, planned, settled)
+    return share_in(flattened.contents, rank, flattened.spread)
+
+
+def own_contents(state: Any, rank: int) -> tuple[Contents, list[Path]]:
+    """Return what `rank` has of a state with no shards, and where its ZeRO optimizers are."""
+    flattened = _Flattened(state, rank, None, False)
+    return flattened.contents, flattened.partitioned
+
+
+def share_in(contents: Contents, rank: int, spread: _Spread) -> Share:
+    """Return the share of `rank` in `contents`, whose tensors are whole unless `spread`."""
     tensors: dict[str, Held] = {}
     slices: dict[str, Item] = {}
     first_names: dict[object, str] = {}
-    for name, item in flattened.contents.items.items():
+    for name, item in contents.items.items():
         desc = item.view.desc
         whole = [(whole_box(desc.shape), item.view)] if desc.nbytes else []
-        distributed, team, parts, key = flattened.spread.get(
+        distributed, team, parts, key = spread.get(
             item.view.memory, (False, rank, whole, item.view)
         )
         first = first_names.setdefault(key, name) if parts else name
@@ -114,14 +126,15 @@ def share_of(
             # Slices can be read in any box, which a blocked layout would not allow.
             plain = converted(view, Desc(box.shape, desc.dtype)) if view.desc.blocks else view
             slices[slice_name(name, box.start)] = Item(plain)
-    return Share(flattened.contents.whole_structure(), tensors, Contents(slices))
+    return Share(contents.whole_structure(), tensors, Contents(slices))
 
 
 class _Flattened(Flattened):
     """A torch tensor is a view with no bytes, by whose memory `spread` has its parts."""
 
     def __init__(self, state: Any, rank: int, planned: Planned | None, settled: bool) -> None:
-        self.spread: dict[Memory, tuple[bool, int | None, list[tuple[Box, View]], object]] = {}
+        self.spread: _Spread = {}
+        self.partitioned: list[Path] = []
         self._rank, self._planned, self._settled = rank, planned, settled
         super().__init__(state)
 
@@ -129,7 +142,8 @@ class _Flattened(Flattened):
         if is_distributed(value) and not (self._refuse and self._refuse(value)):
             return self._tensor(value, path)
         if is_zero_redundancy(value):
-            return self.encode(_own_state(value), path)
+            self.partitioned.append(path)
+            return self.encode(own_state_dict(value), path)
         if self._planned and isinstance(value, io.BytesIO):  # DCP's users keep blobs in these
             return self.encode(value.getvalue(), path)
         return super().other(value, path)
@@ -153,15 +167,8 @@ class _Flattened(Flattened):
         return Item(view, "torch")
 
 
-def _own_state(optimizer: Any) -> dict[str, Any]:
-    """Return this rank's part of the state dict, which only one rank could have whole."""
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    own = optimizer.optim.state
-    state = {index: own[param] for index, param in enumerate(params) if param in own}
-    return {**torch.optim.Optimizer.state_dict(optimizer), "state": state}
-
-
-def _digest(view: View) -> str:
+def digest(view: View) -> str:
+    """Return a hash of the values of `view`."""
     desc = packed(view.desc)
     hasher = xxhash.xxh3_128(repr(desc).encode())
     for slab in Bundle(view, desc, []).slabs():

@@ -1,7 +1,7 @@
 """What the writer and the reader have in common."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -43,6 +43,20 @@ class Storage:
         """Return whether `checkpoint_id` is a path, and not a URL."""
         path = os.fspath(checkpoint_id) if isinstance(checkpoint_id, str | os.PathLike) else None
         return isinstance(path, str) and bool(path) and "://" not in path
+
+
+def rank_in(options: Mapping[str, Any], is_coordinator: bool) -> int:
+    """Return this rank's number in a save or a load, which DCP says only from torch 2.9 on."""
+    return int(options.get("rank", 0 if is_coordinator else torch.distributed.get_rank()))
+
+
+def check_ranks(where: str, ranks: Sequence[int]) -> None:
+    """Refuse to go on unless each rank, in the order of their plans, knows its number."""
+    if list(ranks) != list(range(len(ranks))):
+        raise UnsupportedError(
+            f"{where}: a `process_group` of other than the first ranks, or a coordinator other "
+            f"than rank 0, needs torch 2.9 or later, and this is {torch.__version__}"
+        )
 
 
 def done(value: T) -> torch.futures.Future[T]:

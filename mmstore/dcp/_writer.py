@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from mmstore.dcp._plan import plan as decide
 from mmstore.dcp._planners import STORAGE, SavePlanner
 from mmstore.dcp._shares import Parts, Share, share_of
-from mmstore.dcp._storage import Storage, describe, done, items_of
+from mmstore.dcp._storage import Storage, check_ranks, describe, done, items_of, rank_in
 from mmstore.dcp._tensors import world_size
 from mmstore.errors import UnsupportedError, an
 from mmstore.formats.sharded.directory import commit, write_rank
@@ -42,19 +42,22 @@ class Writer(Storage, StorageWriter):
                 f"{self.checkpoint_id}: with use_collectives=False no rank knows when all have "
                 "written, so the checkpoint could not be committed. Leave that option out"
             )
-        self._rank: int = kwargs["rank"]
+        self._rank = rank_in(kwargs, is_coordinator)
         self._share = self._index = None
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         if not isinstance(planner := plan.storage_data, SavePlanner):
-            return plan
+            return dataclasses.replace(plan, storage_data=(self._rank, None))
         self._share = self._share_of(planner._nested, plan.items, planner, settled=False)
-        return SavePlan([], self._share.report(world_size()))
+        return SavePlan([], (self._rank, self._share.report(world_size())))
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        sent = [plan.storage_data or (rank, None) for rank, plan in enumerate(plans)]  # or cached
+        ranks, reports = zip(*sent, strict=True)
+        check_ranks(self.checkpoint_id, ranks)
         if self._share is None:
             return plans
-        self._index, duties = decide([p.storage_data for p in plans], {}, self.checkpoint_id)
+        self._index, duties = decide(reports, {}, self.checkpoint_id)
         return [dataclasses.replace(p, storage_data=d) for p, d in zip(plans, duties, strict=True)]
 
     def write_data(self, plan: SavePlan, planner: Any) -> torch.futures.Future[list[WriteResult]]:

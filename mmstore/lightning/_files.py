@@ -44,7 +44,8 @@ def write(checkpoint: Mapping[str, Any], path: str) -> None:
 
 def read(file: Any, device: str | None = None) -> Checkpoint:
     """Return the verified checkpoint in a file of any format, with its tensors on `device`."""
-    with reading(os.fspath(file) if isinstance(file, os.PathLike) else file) as contents:
+    is_named = isinstance(file, str | os.PathLike)
+    with reading(os.path.expanduser(file) if is_named else file) as contents:
         arrays = build_arrays(contents, None, share=False, verify=True, device=device)
         decoder = _Decoder(arrays.__getitem__)
         try:

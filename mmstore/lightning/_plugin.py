@@ -6,7 +6,7 @@ import importlib.util
 import os
 from typing import Any
 
-from mmstore.api.remote import filesystem, local_path
+from mmstore.api.remote import local_path, remove
 from mmstore.errors import UnsupportedError, an
 from mmstore.lightning import _files
 from mmstore.memory.channels import is_url
@@ -35,7 +35,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
             raise UnsupportedError(
                 f"{path}: storage_options are not supported; give them to fsspec's configuration"
             )
-        path = os.fspath(path)
+        path = os.path.expanduser(path)  # as Lightning's own files are named
         if local := local_path(path) if is_url(path) else path:  # object stores have no directories
             make_durably(os.path.dirname(local))
         _files.write(checkpoint, path)
@@ -54,10 +54,9 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         """Remove the file at `path`, if there is one."""
         with contextlib.suppress(FileNotFoundError):
             if is_url(path):
-                files, inner = filesystem(path)
-                files.rm_file(inner)
+                remove(path)
             else:
-                os.remove(path)
+                os.remove(os.path.expanduser(path))
 
 
 def check_location(map_location: Any) -> Any:

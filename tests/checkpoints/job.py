@@ -1,24 +1,34 @@
 """What each rank of a `torchrun` job does in test_ranks.py: `job.py PHASE DIRECTORY`."""
 
+import contextlib
+import copy
 import errno
+import io
 import os
 import sys
 import threading
 import time
 import warnings
 from pathlib import Path
+from random import Random
+from unittest import mock
 
+import fsspec
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from fsspec.implementations.local import LocalFileSystem
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import mmstore as mm
-from mmstore.checkpoints import manager, ranks
+from mmstore.checkpoints import Checkpoints, manager, ranks
+from mmstore.checkpoints.marks import ATTRIBUTE
 from mmstore.dcp._states import Ranks
 from mmstore.memory.files import File
+from tests.dcp.states import assert_same, gathered
 
 
 def new_state(seed):
@@ -106,12 +116,104 @@ def a_failure_on_one_rank_is_raised_on_all(folder):
 
 def of_replicas_only_the_lowest_rank_writes(folder):
     checkpoints, rank, writes = mm.Checkpoints(folder), dist.get_rank(), []
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
     dist.barrier()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(manager, "save", lambda *a, **k: writes.append(mm.save(*a, **k)))
-        checkpoints.save(1, {"rank": rank})
-    dist.barrier()
-    assert len(writes) == (rank == 0) and checkpoints.load() == {"rank": 0}
+        for step in (1, 2):
+            assert checkpoints.save(step, {"model": model, "step": step}, metrics={"rank": rank})
+    assert len(writes) == 2 * (rank == 0) and checkpoints.load()["step"] == 2
+    assert sorted(os.listdir(folder)) == ["step-000000000001.mms", "step-000000000002.mms"]
+    assert mm.open(folder / os.listdir(folder)[0]).attrs[ATTRIBUTE]["metrics"] == {"rank": 0}
+
+
+def own_state(rank, step=0):
+    """Rank 1 has only what rank 0 has, when there is a rank 2 to differ from them."""
+    own = rank if dist.get_world_size() == 2 else rank // 2
+    norm = nn.BatchNorm1d(2)
+    norm.running_mean += own
+    shared = torch.full((3,), float(step))
+    return {
+        "tied": [shared, shared],
+        "norm": norm,
+        "expert": torch.full((2,), float(own + step)),
+        "position": 1000 * own + step,
+    }
+
+
+def assert_has_own(checkpoints, step):
+    found = own_state(9)
+    assert checkpoints.restore(found, step) == step
+    assert_same(gathered(found), gathered(own_state(dist.get_rank(), step)))
+
+
+def each_rank_gets_its_own_values_however_late_it_comes(folder):
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    for wait in (True, False):
+        with mm.Checkpoints(run := folder / f"{last + 1}-{wait}", keep=3) as checkpoints:
+            for step in (1, 2, 3):
+                # At step 2 the ranks come together, and write no single file first.
+                is_late = step != 2
+                dist.barrier()
+                if is_late and rank:
+                    dist.barrier()
+                with pytest.MonkeyPatch.context() as patch:
+                    patch.setattr(ranks, "_FOR_HIGHER", 0 if is_late else 60)
+                    if not is_late:
+                        patch.delattr(Checkpoints, "_saving_file")
+                    checkpoints.save(step, state := own_state(rank, step), wait=wait)
+                    state["expert"] += 100
+                if is_late and not rank:
+                    dist.barrier()
+                checkpoints.wait()
+            dist.barrier()
+            assert sorted(os.listdir(run)) == [f"step-{n:012}" for n in (1, 2, 3)]
+            for step in (1, 2, 3):
+                assert_has_own(checkpoints, step)
+            with pytest.warns(RuntimeWarning, match="running_mean"):
+                whole = checkpoints.load(1)
+            assert (whole["position"][0], whole["position"][last]) == (1, 1001)
+            assert whole["expert"][last].tolist() == [2, 2] and whole["tied"][0] is whole["tied"][1]
+
+
+def a_higher_rank_may_come_first(folder):
+    rank = dist.get_rank()
+    if not rank:
+        dist.barrier()
+    with mm.Checkpoints(folder) as checkpoints:
+        checkpoints.save(1, own_state(rank, 1), metrics={"rank": rank})
+        if rank:
+            dist.barrier()
+        dist.barrier()
+        checkpoints.save(2, own_state(rank, 2))
+        assert_has_own(checkpoints, 1)
+    assert mm.open(folder / "step-000000000001").attrs[ATTRIBUTE]["metrics"] == {"rank": 0}
+
+
+def damage_to_the_values_of_one_rank_sends_all_back(folder):
+    rank = dist.get_rank()
+    with mm.Checkpoints(folder) as checkpoints:
+        dist.barrier()
+        for step in (1, 2):
+            checkpoints.save(step, own_state(rank, step))
+        if rank == 1:
+            (file,) = folder.glob("step-*2/rank-00001-*")
+            expert = torch.full((2,), 3.0).numpy().tobytes()
+            file.write_bytes(file.read_bytes().replace(expert, bytes(8)))
+        dist.barrier()
+        with pytest.warns(RuntimeWarning, match="step 2 is damaged"):
+            assert checkpoints.restore(own_state(9)) == 1
+
+
+def a_forgotten_restore_is_refused_on_all_ranks(folder):
+    for name, state in (("plain", {"w": torch.ones(2)}), ("shards", new_state(0))):
+        with mm.Checkpoints(folder / name) as checkpoints:
+            dist.barrier()
+            checkpoints.save(1, state)
+        with mm.Checkpoints(folder / name) as checkpoints:
+            with pytest.raises(FileExistsError, match="neither written nor seen"):
+                checkpoints.save(2, state)
+            assert checkpoints.restore(state) == 1 and checkpoints.save(2, state)
 
 
 def a_rank_with_a_directory_of_its_own_writes(folder):
@@ -131,61 +233,72 @@ def each_rank_keeps_its_generator(folder):
 
 
 def one_rank_alone_waits_for_no_other(folder):
-    if dist.get_rank() == 0:
-        with mm.Checkpoints(folder) as checkpoints, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ranks, "_FOR_HIGHER", 0.1)
-            state = {"rng": torch.Generator()}
-            assert checkpoints.restore(state) is None
-            checkpoints.save(1, {"w": torch.ones(2)}, wait=False)
-            with pytest.warns(RuntimeWarning, match="not every rank came to save step 2"):
-                checkpoints.save(2, state)
-            with warnings.catch_warnings(action="error"):
-                checkpoints.save(3, state)
-            assert checkpoints.restore(state) == 3
-
-
-def generators_are_kept_whenever_all_ranks_come(folder):
-    rank = dist.get_rank()
-    state = {"rng": torch.Generator().manual_seed(rank)}
-
-    def save_on_rank_0(step):
-        if rank == 0:
-            with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match="came"):
-                patch.setattr(ranks, "_FOR_HIGHER", 0.1)
-                checkpoints.save(step, state)
-        dist.barrier()
-
     with mm.Checkpoints(folder) as checkpoints:
+        if dist.get_rank() == 0:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.delattr(ranks, "_until")
+                for step in (1, 2):
+                    checkpoints.save(step, {"w": torch.ones(2)})
         dist.barrier()
-        save_on_rank_0(1)
-        if rank:  # too late
-            checkpoints.save(1, state)
-        dist.barrier()
-        checkpoints.save(2, state)
-        checkpoints.save(3, state)
-        save_on_rank_0(3)
-        found = [checkpoints.load(step)["rng"] for step in (1, 2, 3)]
-    assert [g.initial_seed() for g in (found[0], *found[1].values(), found[2])] == [0, 0, 1, 0]
+        assert checkpoints.restore({"w": torch.zeros(2)}) == 2
 
 
-def generators_do_not_stop_a_save_to_a_url(_):
-    checkpoints = mm.Checkpoints("memory://generators")
+def the_generators_of_one_rank_are_not_given_to_others(folder):
+    def new(rank):
+        own = [torch.Generator().manual_seed(rank), np.random.default_rng(rank), Random(rank)]
+        return {"own": own, "common": [torch.Generator().manual_seed(7), np.random.default_rng(7)]}
+
+    def draws(some):
+        return [
+            g.random() if hasattr(g, "random") else torch.rand(1, generator=g).item() for g in some
+        ]
+
+    rank, saved = dist.get_rank(), new(0)
+    draws(saved["own"] + saved["common"])
+    for name, more in (("plain", {}), ("shards", {"model": new_state(0)["model"]})):
+        with pytest.MonkeyPatch.context() as patch, mm.Checkpoints(folder / name) as checkpoints:
+            patch.setattr(ranks, "_FOR_HIGHER", 0)
+            if rank == 0:
+                plain = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
+                checkpoints.save(1, saved | dict.fromkeys(more, plain))
+            dist.barrier()
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                assert checkpoints.restore(found := new(rank) | more) == 1
+        assert any("rank 1 did not save" in str(w.message) for w in caught) == bool(rank)
+        assert draws(found["own"]) == draws(copy.deepcopy(new(1) if rank else saved)["own"])
+        assert draws(found["common"]) == draws(copy.deepcopy(saved)["common"])
+
+
+class Shared(LocalFileSystem):
+    """A directory behind a URL, which all ranks can see."""
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("shared://"))
+
+
+def a_url_takes_replicas_and_refuses_values_of_their_own(folder):
+    fsspec.register_implementation("shared", Shared)
+    checkpoints, rank = mm.Checkpoints(f"shared://{folder}"), dist.get_rank()
     dist.barrier()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        checkpoints.save(1, {"rng": torch.Generator()})
-    assert checkpoints.steps == ([] if dist.get_rank() else [1])
-    assert any("only one rank's" in str(w.message) for w in caught) == bool(dist.get_rank())
+        checkpoints.save(1, {"rng": torch.Generator(), "norm": own_state(rank)["norm"]})
+    assert any("running statistics" in str(w.message) for w in caught) == bool(rank)
+    refusal = pytest.raises(mm.UnsupportedError, match="rank 1 has its own 'expert', 'position'")
+    with refusal if rank else contextlib.nullcontext():
+        checkpoints.save(2, own_state(rank))
 
 
-def a_save_that_nobody_writes_is_not_silent(folder):
+def a_rank_that_saves_alone_stands_in_for_the_lowest(folder):
     checkpoints = mm.Checkpoints(folder)
     dist.barrier()
-    with pytest.warns(RuntimeWarning, match="what rank 1 saves is not written"):
-        if dist.get_rank():
+    if dist.get_rank():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ranks, "_FOR_ABSENT", 0.05)
             checkpoints.save(1, {})
-            checkpoints.save(2, {})
-        dist.barrier()
-        checkpoints.close()
+        checkpoints.save(2, {})
+    dist.barrier()
+    assert checkpoints.steps == [1, 2]
 
 
 def a_state_dict_may_be_a_collective(folder):
@@ -219,29 +332,47 @@ def zero_step(state):
 
 
 def a_zero_redundancy_optimizer_is_resumed(folder):
-    """Step 1 is one file. Step 2 has generators, so each rank writes its own part."""
-    state, own = zero_state(0), {"rng": torch.Generator().manual_seed(dist.get_rank())}
-    zero_step(state)
+    """Step 1 is one file. At step 2 what was gathered is stale, so each rank writes its part."""
+    zero_step(state := zero_state(0))
     with pytest.raises(mm.UnsupportedError, match=r"'optimizer'.*consolidate_state_dict"):
         mm.save(state, folder / "never.mms")
     with mm.Checkpoints(folder) as checkpoints:
+        dist.barrier()
         state["optimizer"].consolidate_state_dict()
         checkpoints.save(1, state)
-        checkpoints.save(2, state | own)
-        expected = zero_step(state)
-        for step, more in ((1, {}), (2, own)):
+        expected = {1: zero_step(state)}
+        checkpoints.save(2, state)
+        expected[2] = zero_step(state)
+        assert sorted(os.listdir(folder)) == ["step-000000000001.mms", "step-000000000002"]
+        for step in (1, 2):
             for target in (zero_state(1), state):
-                assert checkpoints.restore(target | more, step) == step
-                assert zero_step(target) == expected
+                assert checkpoints.restore(target, step) == step
+                assert zero_step(target) == expected[step]
+
+
+def a_stale_consolidation_is_refused(folder):
+    """Adam's step count shows it at first sight. SGD has none, and must have been seen before."""
+    for kind, options in ((torch.optim.Adam, {}), (torch.optim.SGD, {"momentum": 0.9})):
+        state = zero_state(0)
+        state["optimizer"] = ZeroRedundancyOptimizer(state["model"].parameters(), kind, **options)
+        zero_step(state)
+        state["optimizer"].consolidate_state_dict()
+        if options and not dist.get_rank():
+            mm.save(state, io.BytesIO())
+        zero_step(state)
+        with pytest.raises(mm.UnsupportedError, match="consolidate_state_dict"):
+            mm.save(state, io.BytesIO())
+        state["optimizer"].consolidate_state_dict()
+        if not dist.get_rank():
+            mm.save(state, io.BytesIO())
 
 
 def a_zero_redundancy_optimizer_is_resharded(folder):
     zero_step(state := zero_state(0))
-    expected = zero_step(state)
     with mm.Checkpoints(folder.parent / "a_zero_redundancy_optimizer_is_resumed") as checkpoints:
         for step in (1, 2):
             checkpoints.restore(fresh := zero_state(1), step)
-            assert zero_step(fresh) == expected
+            assert zero_step(fresh) == zero_step(state)
 
 
 def a_background_save_outlasts_the_process_group(folder):
@@ -271,6 +402,23 @@ def what_a_killed_job_left_in_the_store_does_no_harm(folder):
         assert checkpoints.restore(state) == 1
 
 
+def a_failure_before_a_restart_is_not_heard_again(folder):
+    with mm.Checkpoints(folder) as checkpoints, pytest.MonkeyPatch.context() as patch:
+        dist.barrier()
+        patch.setattr(File, "reserve", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+        with pytest.raises(OSError, match="No space"):
+            checkpoints.save(1, {"w": torch.ones(2)})
+    dist.barrier()
+    ranks._PROCESS += "new"  # as in a new process
+    ranks._calls.clear()
+    with mm.Checkpoints(folder) as checkpoints:
+        dist.barrier()
+        time.sleep(0 if dist.get_rank() else 0.1)
+        checkpoints.save(1, own_state(dist.get_rank(), 1))
+        dist.barrier()
+        assert_has_own(checkpoints, 1)
+
+
 def another_world_size_resumes(folder):
     expected = mm.load(folder.parent / "expected.mms")
     with mm.Checkpoints(folder.parent / CASES["save"][0].__name__) as checkpoints:
@@ -279,6 +427,15 @@ def another_world_size_resumes(folder):
         assert whole(state) == expected[5]
         assert all(slot["step"] == 5 for slot in state["optimizer"].state.values())
         assert len(state["optimizer"].state) == 4
+
+
+def own_values_are_refused_on_another_world_size(folder):
+    saved = folder.with_name("each_rank_gets_its_own_values_however_late_it_comes")
+    with (
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(mm.MismatchError, match="'expert' had its own value"),
+    ):
+        mm.Checkpoints(saved / "2-True").restore(own_state(0))
 
 
 def a_single_file_is_resumed_as_shards(folder):
@@ -303,18 +460,25 @@ CASES = {
         a_rank_with_a_directory_of_its_own_writes,
         each_rank_keeps_its_generator,
         one_rank_alone_waits_for_no_other,
-        generators_are_kept_whenever_all_ranks_come,
-        generators_do_not_stop_a_save_to_a_url,
-        a_save_that_nobody_writes_is_not_silent,
+        each_rank_gets_its_own_values_however_late_it_comes,
+        a_higher_rank_may_come_first,
+        damage_to_the_values_of_one_rank_sends_all_back,
+        a_forgotten_restore_is_refused_on_all_ranks,
+        the_generators_of_one_rank_are_not_given_to_others,
+        a_url_takes_replicas_and_refuses_values_of_their_own,
+        a_rank_that_saves_alone_stands_in_for_the_lowest,
         a_state_dict_may_be_a_collective,
         a_zero_redundancy_optimizer_is_resumed,
         a_background_save_outlasts_the_process_group,
     ],
     "resume": [
         another_world_size_resumes,
+        own_values_are_refused_on_another_world_size,
+        each_rank_gets_its_own_values_however_late_it_comes,
         a_zero_redundancy_optimizer_is_resharded,
         a_single_file_is_resumed_as_shards,
         what_a_killed_job_left_in_the_store_does_no_harm,
+        a_failure_before_a_restart_is_not_heard_again,
     ],
 }
 

@@ -13,6 +13,8 @@ def state_at(step):
 def filled(directory, steps, **options):
     """Return a `Checkpoints` that has saved `steps`: a list, or a dict that gives their losses."""
     checkpoints = mm.Checkpoints(directory, **options)
+    if checkpoints.steps:  # the oldest, which leaves the newer ones unverified
+        checkpoints.load(checkpoints.steps[0])
     for step in steps:
         metrics = {"loss": steps[step]} if isinstance(steps, dict) else None
         checkpoints.save(step, state_at(step), metrics=metrics)

@@ -137,6 +137,15 @@ def test_a_failure_is_raised_once_by_the_next_call(tmp_path, full_disk, call):
     assert checkpoints.steps == []
 
 
+def test_another_run_is_refused_while_a_save_is_in_flight(tmp_path, gate):
+    with mm.Checkpoints(tmp_path) as first:
+        first.save(1, state_at(1), wait=False)
+        with pytest.raises(mm.BusyError, match="another Checkpoints is saving"):
+            mm.Checkpoints(tmp_path).save(1, state_at(2))
+        gate.set()
+    assert resumed(second := mm.Checkpoints(tmp_path)) == 1 and second.save(2, state_at(2))
+
+
 def test_what_cannot_be_saved_is_refused_at_the_call(tmp_path):
     with pytest.raises(mm.UnsupportedError, match="'names'"):
         mm.Checkpoints(tmp_path).save(1, {"names": np.array(["a"])}, wait=False)
@@ -173,9 +182,29 @@ def test_a_failure_that_nobody_asked_for_is_shown_at_exit(tmp_path):
         reserve = lambda *_: os.stat("/no/such/disk")
         checkpoints.save(1, state(1), wait=False)
         del checkpoints
+        atexit.register(print, "handled")
+        log = open(sys.argv[1] + "/log", "w")
+        log.write("buffered")
     """
-    shown = run_python(SLOW + code, tmp_path).stderr
+    done = run_python(SLOW + code, tmp_path)
+    shown = done.stderr
+    assert (done.returncode, done.stdout) == (1, "handled\n")
+    assert (tmp_path / "log").read_text() == "buffered"
     assert "a checkpoint was not saved" in shown and "/no/such/disk" in shown and "001.mms" in shown
+
+
+def test_a_failure_in_a_worker_or_an_exit_handler_reaches_the_exit_status(tmp_path):
+    code = """
+        import multiprocessing
+        reserve = lambda *_: os.stat("/no/such/disk")
+        save = lambda: checkpoints.save(1, state(1), wait=False)
+        (worker := multiprocessing.get_context("fork").Process(target=save)).start()
+        worker.join()
+        print(worker.exitcode)
+        atexit.register(save)
+    """
+    done = run_python(SLOW + code, tmp_path)
+    assert (done.returncode, done.stdout) == (1, "1\n")
 
 
 def test_ctrl_c_in_a_wait_leaves_the_save_in_flight(tmp_path):

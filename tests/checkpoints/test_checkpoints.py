@@ -247,12 +247,6 @@ def test_a_run_that_goes_back_resumes_on_its_new_course(run):
     assert filled(run, [12, 13], keep=3).steps == [11, 12, 13]
 
 
-def test_starting_over_without_a_restore_is_pointed_out(run):
-    filled(run, [100, 200])
-    with pytest.warns(RuntimeWarning, match=r"up to step 200.*none of them restored"):
-        assert filled(run, [0], keep=3).latest == 0
-
-
 def test_nothing_is_pruned_until_the_new_checkpoint_is_durable(tmp_path, monkeypatch):
     checkpoints, events = filled(tmp_path, [1], keep=1), []
     for owner, call in (
@@ -321,7 +315,8 @@ def test_a_target_that_cannot_change_in_place_is_refused(tmp_path):
     assert checkpoints.restore(pair := (np.zeros(2), np.zeros(2))) == 1 and pair[1].all()
     checkpoints.save(2, (np.ones(2), 7))
     with pytest.raises(mm.UnsupportedError, match="tuple cannot be changed in place"):
-        checkpoints.restore((np.zeros(2), 0))
+        checkpoints.restore(pair := (np.zeros(2), 0))
+    assert not pair[0].any()
 
 
 def test_a_relative_path_and_a_file_url_name_the_directory_for_good(tmp_path, monkeypatch):

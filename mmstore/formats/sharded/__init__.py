@@ -9,7 +9,7 @@ from mmstore.formats.sharded.slices import Checkpoint
 from mmstore.memory.contents import Contents
 from mmstore.memory.structure import decode
 
-__all__ = ["matches_path", "read_attrs", "read_path", "remove"]
+__all__ = ["matches_path", "read_attrs", "read_index", "read_path", "remove"]
 
 
 def matches_path(path: str) -> bool:

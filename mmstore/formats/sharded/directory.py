@@ -15,6 +15,7 @@ from mmstore.memory.making import make_durably
 from mmstore.memory.reading import fetch
 from mmstore.memory.replacing import Replacement
 from mmstore.memory.structure import Node
+from mmstore.memory.temporaries import sweep_temporaries
 from mmstore.native.one_pass import write_one_pass
 from mmstore.native.packing import to_bundles
 
@@ -78,6 +79,7 @@ def remove(directory: str) -> None:
         folder.remove(INDEX)
     folder.sync()  # or a power cut could bring back an index whose files are gone
     _sweep(folder, ())
+    sweep_temporaries(directory)
     try:
         os.rmdir(directory)
     except OSError as error:

@@ -1,14 +1,17 @@
 """Values that were not the same on every rank, and what each reader makes of them."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from mmstore.errors import FormatError
 from mmstore.formats.sharded.index import Entry
-from mmstore.layout.dtypes import DTYPES, is_float
 from mmstore.memory.structure import Items, Node, Pairs, Ref, check_depth
 from mmstore.networks.states import ABSENT, PER_RANK, is_per_rank
 
 Variants = Sequence[tuple[Sequence[int], Node]]
+
+# What torch's normalization layers call them. A role cannot tell them from a frozen weight.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def per_rank(variants: Variants) -> Pairs:
@@ -29,7 +32,7 @@ def for_rank(structure: Node, rank: int, *, others: bool = False) -> Node:
 def for_anyone(structure: Node, tensors: Mapping[str, Entry]) -> tuple[Node, list[str]]:
     """Return the structure for a reader that is none of the ranks, and the statistics in it.
 
-    Statistics, such as batch norm's, differ between ranks only as their data did, so the first
+    Running statistics differ between ranks only as their data did, so the first
     rank's stand for all. Any other value that differs becomes a mapping from rank to value.
     """
     statistics: list[str] = []
@@ -40,7 +43,7 @@ def for_anyone(structure: Node, tensors: Mapping[str, Entry]) -> tuple[Node, lis
         if len(variants) == 1 or is_recipe:
             return first
         entries = [tensors.get(n.name) if isinstance(n, Ref) else None for _, n in variants]
-        if isinstance(first, Ref) and _are_statistics(entries):
+        if isinstance(first, Ref) and _are_statistics(first.name, entries):
             statistics.append(first.name)
             return first
         nodes = {rank: node for ranks, node in variants for rank in ranks}
@@ -49,14 +52,17 @@ def for_anyone(structure: Node, tensors: Mapping[str, Entry]) -> tuple[Node, lis
     return _resolved(structure, choose), statistics
 
 
-def _are_statistics(entries: Sequence[Entry | None]) -> bool:
+def is_statistic(name: str, role: str | None) -> bool:
+    """Return whether a tensor is a running statistic of a normalization layer."""
+    return role in ("aux", None) and re.split("[./]", name)[-1] in _STATISTICS
+
+
+def _are_statistics(name: str, entries: Sequence[Entry | None]) -> bool:
     forms = {(e.dtype, e.shape, e.role, e.distributed) if e else None for e in entries}
     if len(forms) > 1 or (form := forms.pop()) is None:
         return False
-    dtype, _, role, distributed = form
-    # A state dict does not say which tensors are buffers. Positions and generators are integers.
-    is_buffer = role == "aux" or (role is None and dtype in DTYPES and is_float(DTYPES[dtype]))
-    return is_buffer and not distributed
+    _, _, role, distributed = form
+    return is_statistic(name, role) and not distributed
 
 
 def _apart(node: Node) -> Node:
