@@ -241,8 +241,8 @@ def test_values_that_a_native_file_has_no_type_for_come_as_plain_data(saved):
         "tensors": [tagged, nn.Buffer(torch.ones(1)), torch.ones(1, requires_grad=True)],
     }
     expected = {
-        "counts": {"a": 1},
-        "lists": {"a": [1]},
+        "counts": collections.defaultdict(int, a=1),
+        "lists": collections.defaultdict(list, a=[1]),
         "labels": [["cat", "é"]],
         "objects": [{"a": 1}, None],
         "text": ("a", "", str(torch.__version__)),

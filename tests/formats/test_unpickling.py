@@ -149,3 +149,13 @@ def test_one_array_under_two_names_stays_one():
     array = np.arange(3, dtype=">i2")
     one, other = load(pickle.dumps([array, array]))
     assert one is other and one.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_generator_spawns_and_a_defaultdict_fills_as_they_would_have(protocol):
+    generator = np.random.default_rng([5, 6]).spawn(1)[0]
+    generator.spawn(2)
+    value = [generator, collections.defaultdict(list), collections.defaultdict(int)]
+    loaded, lists, counts = load(pickle.dumps(value, protocol))
+    assert loaded.spawn(1)[0].random() == generator.spawn(1)[0].random()
+    assert (lists["new"], counts["new"]) == ([], 0)

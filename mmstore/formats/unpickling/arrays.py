@@ -93,14 +93,25 @@ def _scalar(dtype: Any, data: Any) -> Any:
 def _generator(kind: str) -> Constructor:
     def construct(parts: Parts) -> Any:
         # NumPy 2 pairs a bit generator's state with its seed, and gives a Generator none.
-        state = parts.state[0] if isinstance(parts.state, tuple) else parts.state
-        state = parts.args[0].state if state is None else state
-        made = builtin.build(kind, typed(state, dict))
-        if made is state:
+        state, seeds = parts.state if isinstance(parts.state, tuple) else (parts.state, None)
+        if state is None:
+            state, seeds = parts.args[0].state, parts.args[0].seed_seq
+        fields = dict(typed(state, dict))
+        if seeds is not None and kind != "numpy.RandomState":
+            fields["seed_seq"] = typed(seeds, np.random.SeedSequence).state
+        if (made := builtin.build(kind, fields)) is fields:
             raise UnsupportedError("its bit generator is not one of NumPy's; save its `state`")
         return made
 
     return construct
+
+
+def _seed_sequence(parts: Parts) -> Any:
+    # Cython pickles the fields in the order of their names.
+    entropy, spawned, _, size, key = typed(parts.state or parts.args[2], tuple)
+    parts.builder.spend(abs(typed(size, int)) * (abs(size) + np.size(entropy) + len(key)))  # to mix
+    fields = {"entropy": entropy, "spawn_key": key, "pool_size": size}
+    return builtin.build("numpy.SeedSequence", {**fields, "n_children_spawned": spawned})
 
 
 _CORE = {
@@ -116,8 +127,7 @@ TABLE = Table(
         "numpy.random._pickle.__randomstate_ctor": _generator("numpy.RandomState"),
         "numpy.random._pickle.__generator_ctor": _generator("numpy.Generator"),
         "numpy.random._pickle.__bit_generator_ctor": _generator("numpy.BitGenerator"),
-        # The stream goes on from the state alone. Only `spawn` would need the seed.
-        "numpy.random.bit_generator.__pyx_unpickle_SeedSequence": lambda _: None,
+        "numpy.random.bit_generator.__pyx_unpickle_SeedSequence": _seed_sequence,
     },
     {
         **{f"numpy.{name}": np.dtype(name).type for name in DTYPES if hasattr(np, name)},

@@ -13,6 +13,13 @@ from mmstore.formats.unpickling.building import Constructor, Parts, Table, plain
 from mmstore.formats.unpickling.parsing import Span
 
 _MAX_COLLISIONS = 256
+_FACTORIES: dict[str | None, Any] = {
+    f"{kind.__module__}.{kind.__name__}": kind
+    for kind in (
+        *(bool, int, float, str, list, tuple, set, frozenset, dict),
+        *(collections.deque, collections.OrderedDict, collections.Counter),
+    )
+} | {"builtins.long": int, "builtins.unicode": str}
 
 # Every argument's type is checked before a built-in sees it: `bytearray(n)` allocates, and
 # `set(range(n))` counts.
@@ -61,6 +68,11 @@ def _collection(kind: Callable[[Any], Any]) -> Constructor:
         return kind(items)
 
     return construct
+
+
+def _default_dict(parts: Parts) -> Any:
+    (name,) = parts.args or (None,)
+    return collections.defaultdict(_FACTORIES.get(name), _dict(parts.pairs))
 
 
 def _deque(parts: Parts) -> Any:
@@ -125,7 +137,7 @@ TABLE = Table(
         "_codecs.encode": plain(_bytes),  # how protocols before 3 spell bytes
         "collections.OrderedDict": mapping(collections.OrderedDict),
         "collections.Counter": mapping(collections.Counter),
-        "collections.defaultdict": lambda parts: _dict(parts.pairs),
+        "collections.defaultdict": _default_dict,
         "collections.deque": _deque,
         "argparse.Namespace": _namespace(argparse.Namespace),
         "types.SimpleNamespace": _namespace(types.SimpleNamespace),
