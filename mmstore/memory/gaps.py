@@ -61,7 +61,7 @@ def zero_gaps(slabs: Iterable[Array], kept: Sequence[Lattice]) -> Iterator[Array
         for first in range(0, slab.size, _PIECE):
             piece = slab[first : first + _PIECE]
             out = np.zeros_like(piece)
-            for index in np.flatnonzero((starts < at + piece.size) & (stops > at)):
+            for index in np.flatnonzero((starts < at + piece.size) & (stops > at)).tolist():
                 _copy(piece, out, Lattice(kept[index].start - at, kept[index].axes))
             at += piece.size
             yield out

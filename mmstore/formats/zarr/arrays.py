@@ -1,10 +1,11 @@
 """Opening one array with Zarr, behind the checks that Zarr does not make."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
-import numcodecs
+import numcodecs  # type: ignore[import-untyped]
 import numpy as np
 import zarr
 from numcodecs import blosc
@@ -73,15 +74,20 @@ def _widest(document: Document) -> int:
 def missing_codec(document: Document) -> str | None:
     """Return what has to be installed to decode an array's chunks, if anything."""
     for name in _codecs(document, "codecs", "index_codecs"):
-        if name not in numcodecs.registry.codec_registry:
-            try:
-                get_codec_class(name)
-            except (KeyError, ValueError):
-                remedy = f"numcodecs[{name}]" if name in ("pcodec", "zfpy") else "zarr"
-                return f"the codec {name!r}. Run `pip install --upgrade '{remedy}'`"
+        if name not in numcodecs.registry.codec_registry and not _is_zarrs(name):
+            remedy = f"numcodecs[{name}]" if name in ("pcodec", "zfpy") else "zarr"
+            return f"the codec {name!r}. Run `pip install --upgrade '{remedy}'`"
     if "snappy" in _options(document, "cname") and "snappy" not in blosc.list_compressors():
         return "Blosc's 'snappy'. Install a numcodecs that was built with it"
     return None
+
+
+@functools.cache
+def _is_zarrs(codec: str) -> bool:
+    try:
+        return bool(get_codec_class(codec))
+    except (KeyError, ValueError):
+        return False
 
 
 def without_codecs(node: Node) -> Node:
