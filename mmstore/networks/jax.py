@@ -157,7 +157,9 @@ def _nnx_state(nnx: Any, value: Any) -> State | None:
     if isinstance(value, nnx.Variable):
         optimizers = isinstance(value, nnx.OptState)
         role = "param" if isinstance(value, nnx.Param) else "optimizer" if optimizers else "aux"
-        return State(value.get_raw_value(), value.set_raw_value, role, foreign="JAX")
+        return State(
+            value.get_raw_value(), value.set_raw_value, role, foreign="JAX", is_variable=True
+        )
     if isinstance(value, nnx.State):
         return State(dict(value), value.update, foreign="JAX")
     if isinstance(value, nnx.Pytree):

@@ -25,7 +25,9 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
 
         array = np.empty(value.shape, value.dtype) if descs else value.numpy()
         role = "param" if value.trainable else "aux"
-        return State(np.asarray(array), restore, role, copies=True, foreign="Keras")
+        return State(
+            np.asarray(array), restore, role, copies=True, foreign="Keras", is_variable=True
+        )
     if isinstance(value, keras.optimizers.Optimizer):
         return _optimizer_state(value, saved)
     if isinstance(value, keras.metrics.Metric):

@@ -344,7 +344,7 @@ class Match:
         if state.objections and saved is not ABSENT:
             self._slots.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
         here, is_plain = None, state.type == "object"
-        if is_plain or isinstance(state.tree, Open) or state.type == "deque":
+        if is_plain or state.is_variable or isinstance(state.tree, Open) or state.type == "deque":
             here = self._repeats.add(value, saved, place.path, can_copy=is_plain)
         rule = Rule.OBJECT if is_plain else Rule.FIXED
         place = place.inside()._replace(rule=rule, device=state.device)

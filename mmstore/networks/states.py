@@ -71,6 +71,8 @@ class State(NamedTuple):
     # Whether the tree's arrays are only copies, and if so of which framework's.
     copies: bool = False
     foreign: str | None = None
+    # Whether it is a framework's variable, which `restore` assigns to.
+    is_variable: bool = False
     # Where torch tensors go that it does not have yet.
     device: str = "cpu"
     # Torch tensors of the tree that `restore` would rather fill itself. A load that copies puts a

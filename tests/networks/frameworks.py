@@ -208,6 +208,13 @@ def a_container_in_two_places_takes_the_values_of_each(_):
     assert [part["w"].item() for part in loaded.values()] == [1, 2]
 
 
+def a_variable_in_two_places_cannot_take_two_values(_):
+    for make in (lambda n: nnx.Param(jnp.full(2, n)), lambda n: keras.Variable(np.full(2, n))):
+        assert round_trip([make(1.0)] * 2, into=[make(0.0)] * 2)[0][0] == 1
+        with pytest.raises(mm.MismatchError, match="one object in the target"):
+            round_trip([make(1.0), make(2.0)], into=[make(0.0)] * 2)
+
+
 def checks(folder):
     for check in (
         arrays_come_back_as_jax,
@@ -219,6 +226,7 @@ def checks(folder):
         keras_state_must_mean_the_same,
         a_train_state_is_filled_in_place,
         mapping_points_to_transfer,
+        a_variable_in_two_places_cannot_take_two_values,
         a_container_in_two_places_takes_the_values_of_each,
     ):
         check(folder)
