@@ -25,7 +25,7 @@ from mmstore.memory.workers import CHUNK
 from mmstore.native.records import check_size
 
 _VERSION = 1
-# Stands in the structure for a top-level value that the format holds under the same key.
+# Stands in the structure for a value that the format holds under its name.
 ELSEWHERE = Atom("opaque", "value that is a member of the file")
 
 
@@ -202,11 +202,7 @@ def _fitted(
     """Return the saved structure with all that the file has now, or else a flat dict of it."""
     added = dict(texts)
     if is_mapping(top):
-        pairs = [
-            (key, added.pop(key, node) if node == ELSEWHERE and type(key) is str else node)
-            for key, node in top.items
-        ]
-        top = msgspec.structs.replace(top, items=[pair for pair in pairs if pair[1] != ELSEWHERE])
+        top = _filled(top, added, ())
         used = {key for key, _ in top.items if type(key) is str}
         homeless = [key for key in added if key in used or key in names]
         homeless += [name for name in used if name in names and name not in placed]
@@ -227,6 +223,19 @@ def _fitted(
     if not values:
         return FLAT
     return Pairs("dict", [*[(name, Ref(name)) for name in names], *values.items()])
+
+
+def _filled(mapping: Pairs, texts: dict[str, Node], path: Path) -> Pairs:
+    """Move `texts` to the places that are marked for them, and drop the marks that get none."""
+    pairs = []
+    for key, node in mapping.items:
+        if node == ELSEWHERE:
+            node = texts.pop(label((*path, key)), node)
+        elif is_mapping(node):
+            node = _filled(node, texts, (*path, key))
+        if node != ELSEWHERE:
+            pairs.append((key, node))
+    return msgspec.structs.replace(mapping, items=pairs)
 
 
 def plain_values(node: Node, path: Path = ()) -> Iterator[tuple[str, Node]]:

@@ -57,7 +57,7 @@ def written_texts(contents: Contents, taken: Container[str]) -> dict[str, Text]:
     forms = forms if isinstance(forms, dict) else {}
     texts, room = {}, MAX_TEXT
     for key, node in top.items:
-        if type(key) is not str or key in taken or (found := _strings(node, MAX_RANK)) is None:
+        if type(key) is not str or key in taken or (found := strings_of(node)) is None:
             continue
         shape, strings = found
         if forms.get(key, ()) is None and not shape and type(strings[0]) is bytes:
@@ -74,7 +74,7 @@ def written_texts(contents: Contents, taken: Container[str]) -> dict[str, Text]:
     return texts
 
 
-def _strings(node: Node, depth: int) -> tuple[Shape, list[Any]] | None:
+def strings_of(node: Node, depth: int = MAX_RANK) -> tuple[Shape, list[Any]] | None:
     """Return the shape and the elements of a string or of even lists of strings."""
     if type(node) is str or (isinstance(node, Atom) and node.type in ("bytes", "str")):
         return (), [decode(node)]
@@ -82,7 +82,7 @@ def _strings(node: Node, depth: int) -> tuple[Shape, list[Any]] | None:
         return None
     shapes, strings = set(), []
     for item in node.items:
-        if (row := _strings(item, depth - 1)) is None:
+        if (row := strings_of(item, depth - 1)) is None:
             return None
         shapes.add(row[0])
         strings += row[1]

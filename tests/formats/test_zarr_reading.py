@@ -149,6 +149,10 @@ def test_what_xarray_writes(path, version):
         assert store["time"].attrs["units"].startswith("days since 2020-01-01")
         again = xr.open_zarr(store.as_zarr(), chunks=None)
         xr.testing.assert_equal(again, data.drop_vars(["city", "who"]))
+    mm.transfer(path, copy := path.with_name("copy.zarr"))
+    again = xr.open_zarr(copy, chunks=None, consolidated=False)
+    xr.testing.assert_equal(again, data)
+    assert not again.attrs and mm.load(copy)["city"] == ["Oslo", "Köln"]
 
 
 @versions

@@ -380,6 +380,28 @@ def test_a_zarr_at_a_url_is_never_lost_to_another(path, monkeypatch):
     assert_same(mm.load(path.as_uri()), NEW)
 
 
+def test_lists_of_strings_are_arrays_where_they_can_be(path):
+    arrays = {"labels": ["cat", "", "é\0"], "g": {"grid": [["a"], ["b"]]}, "w": np.ones(1)}
+    rest = {
+        "one": "a",
+        "..": ["a"],
+        "W": ["a"],
+        "g/grid": ["c"],
+        "bytes": [b"a"],
+        "odd": ["\ud800"],
+    }
+    mm.save(state := {**arrays, **rest, "in": [["a"], 1], 1: ["a"]}, path)
+    assert_same(mm.load(path), state)
+    group = zarr.open_group(path)
+    assert sorted(dict(group.members(max_depth=None))) == ["g", "g/grid", "labels", "w"]
+    assert group["labels"][...].tolist() == arrays["labels"]
+    group["g/grid"][0, 0] = "new"
+    assert mm.load(path)["g"]["grid"] == [["new"], ["b"]]
+    (path / "labels/c/0").unlink()
+    with pytest.raises(mm.CorruptError, match="labels"):
+        mm.load(path)
+
+
 def test_text_that_zarr_adds_comes_last_or_is_reported(path):
     def save_and_add(state):
         mm.save(state, path)

@@ -13,6 +13,9 @@ from mmstore.memory.structure import Items, Node, Pairs, encode_attrs
 # would otherwise copy it to each dataset computed from this one, of which it is not true.
 RECORD = "_nc_mmstore"
 
+# The store's attribute that has those of each array of strings, which is no tensor to carry them.
+STRINGS = "zarr_strings"
+
 _NO_JSON = object()
 
 
@@ -25,6 +28,7 @@ def split(attrs: Mapping[str, Node]) -> tuple[dict[str, Any], dict[str, Node]]:
     """
     shown = {key: value for key, node in attrs.items() if (value := _json(node)) is not _NO_JSON}
     shown.pop(RECORD, None)
+    shown.pop(STRINGS, None)
     back = encode_attrs(shown)
     return shown, {k: node for k, node in attrs.items() if k not in back or back[k] != node}
 

@@ -1,7 +1,7 @@
 """The Zarr 3 metadata that stands for a `Contents`, in an export and in `as_zarr` alike."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import msgspec
@@ -13,7 +13,8 @@ from mmstore.formats.zarr.attributes import RECORD
 from mmstore.formats.zarr.paths import ancestors, assign
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DType, dtype_name, is_float
-from mmstore.memory.contents import Contents, Item
+from mmstore.memory.contents import Contents
+from mmstore.memory.structure import Node
 
 Document: TypeAlias = dict[str, Any]
 
@@ -38,12 +39,16 @@ class Record(msgspec.Struct, omit_defaults=True):
 
 
 class Hierarchy:
-    """The root group's document, the paths of the other groups, and each path's tensor."""
+    """The root group's document, the paths of the other groups, and each path's tensor.
 
-    def __init__(self, contents: Contents) -> None:
-        paths = assign(contents.items)
-        self.items = {path: contents.items[name] for name, path in paths.items()}
-        self.groups = list(dict.fromkeys([g for path in self.items for g in ancestors(path)[1:]]))
+    `strings` has the paths of the arrays of strings that are written beside the tensors.
+    """
+
+    def __init__(self, contents: Contents, strings: Collection[str] = ()) -> None:
+        paths = assign([*contents.items, *strings])
+        self.items = {paths[name]: item for name, item in contents.items.items()}
+        arrays = [*self.items, *[paths[name] for name in strings]]
+        self.groups = list(dict.fromkeys([g for path in arrays for g in ancestors(path)[1:]]))
         shown, inexact = attributes.split(contents.attrs)
         items = {
             n: item._replace(attrs=attributes.split(item.attrs)[1])
@@ -51,7 +56,7 @@ class Hierarchy:
         }
         rest = dataclasses.replace(contents, items=items, attrs=inexact)
         names = {path: name for name, path in paths.items() if path != name}
-        record = Record(VERSION, list(self.items), names, encode_extras(rest, ordered=True))
+        record = Record(VERSION, arrays, names, encode_extras(rest, ordered=True))
         self.root = group_document({**shown, RECORD: msgspec.to_builtins(record)})
 
 
@@ -60,9 +65,11 @@ def group_document(attrs: Mapping[str, Any] | None = None) -> Document:
     return {"zarr_format": 3, "node_type": "group", "attributes": attrs or {}}
 
 
-def array_document(item: Item, dtype: DType, cell: Shape, codecs: list[Document]) -> Document:
+def array_document(
+    desc: Desc, attrs: Mapping[str, Node], cell: Shape, codecs: list[Document]
+) -> Document:
     """Return the metadata of an array that has one key for each `cell`."""
-    desc, shown = item.view.desc, attributes.split(item.attrs)[0]
+    dtype, shown = desc.dtype, attributes.split(attrs)[0]
     given = [shown.get(key) for key in (DIMENSIONS, XARRAY_DIMENSIONS)]
     names = next((n for n in given if _names_axes(n, desc.shape)), default_dimensions(desc))
     if names is given[0] and names != default_dimensions(desc):

@@ -130,6 +130,7 @@ class _Walk:
         # An array that another program has put in place of ours may well leave chunks out.
         dtype = DTYPES.get(str(document.get("data_type"))) if path in self.written else None
         ours = dtype is not None and document.get("fill_value") == fill_value(dtype)
+        ours = ours or (path in self.written and document.get("data_type") == "string")
         return Node(path, document, kind == "array", ours)
 
     def note_record(self, path: str, value: object) -> None:

@@ -66,6 +66,10 @@ class Options:
         index = {"index_codecs": [plain, checksum], "index_location": "end"}
         return shard, [codec("sharding_indexed", chunk_shape=chunk, codecs=codecs, **index)]
 
+    def string_codecs(self) -> list[Document]:
+        """Return the codecs for an array of strings."""
+        return [{"name": "vlen-utf8", "configuration": {}}, *self._compressor(1), codec("crc32c")]
+
     def _compressor(self, width: int) -> list[Document]:
         if self.compression is None:
             return []

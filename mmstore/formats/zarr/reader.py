@@ -34,13 +34,12 @@ from mmstore.formats.zarr.nodes import Node as ZarrNode
 from mmstore.formats.zarr.nodes import walk
 from mmstore.formats.zarr.paths import join
 from mmstore.formats.zarr.sources import Source
+from mmstore.formats.zarr.strings import MAX_STRINGS
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import native_order
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.structure import Encoder, Node, Pairs, Ref, encode_attrs, label
 from mmstore.memory.view import View
-
-_MAX_STRINGS = 1 << 16  # in one array
 
 
 def read(source: Source, mode: str) -> Contents:
@@ -51,6 +50,8 @@ def read(source: Source, mode: str) -> Contents:
         for node in nodes:
             with source.reading(node.path):
                 reader.add(node)
+    if reader.text_attrs:
+        reader.attrs[attributes.STRINGS] = Pairs("dict", reader.text_attrs)
     contents = Contents(reader.items, reader.values.get(""), reader.attrs, source.name)
     if record is None:
         return contents
@@ -67,6 +68,7 @@ class _Reader:
         self.values: dict[str, Node] = {}
         self.texts: dict[str, Node] = {}
         self.attrs: dict[str, Node] = {}
+        self.text_attrs: list[tuple[Node, Node]] = []
         self.room = Room(MAX_TEXT)
 
     def add(self, node: ZarrNode) -> None:
@@ -104,7 +106,7 @@ class _Reader:
             return (
                 self._refused(name, f"needs {missing}")
                 if missing
-                else self._text(node, name, array)
+                else self._text(node, name, array, attrs)
             )
         if dtype.kind in "Mm":
             attrs, dtype = {**attrs, "dtype": dtype.name}, np.dtype(np.int64)
@@ -114,9 +116,7 @@ class _Reader:
             return self._refused(name, f"has dtype {dtype}")
         except LayoutError as error:
             raise source.invalid(node.path, str(error)) from None
-        if (names := document.get("dimension_names")) and names != default_dimensions(desc):
-            attrs = {**encode_attrs({DIMENSIONS: names}), **attrs}
-        attrs = {**_mask(document, array), **attrs}
+        attrs = {**_mask(document, array), **_dimensions(document, desc), **attrs}
         if missing:
             item = refused(source.name, desc, f"{source.name}: tensor {name!r} needs {missing}")
         else:
@@ -124,16 +124,18 @@ class _Reader:
         self.items[name] = item._replace(attrs=attrs)
         return Ref(name)
 
-    def _text(self, node: ZarrNode, name: str, array: Any) -> Node:
+    def _text(self, node: ZarrNode, name: str, array: Any, attrs: dict[str, Node]) -> Node:
         size = math.prod([n or 1 for n in array.shape])
         cost = size * (array.dtype.itemsize + len(str(node.document.get("fill_value") or "")))
-        if size <= _MAX_STRINGS and cost <= self.room.left:
+        if size <= MAX_STRINGS and cost <= self.room.left:
             self.room.left -= cost
             room = self.room if array.dtype.kind in "OT" else None
             with self.source.reading(node.path, CorruptError), suppress(PastLimitError):
                 self.texts[name] = Encoder().encode(np.asarray(bounded(array, room)[...]).tolist())
+                if attrs := {**_dimensions(node.document, Desc(array.shape)), **attrs}:
+                    self.text_attrs.append((name, Pairs("dict", list(attrs.items()))))
                 return self.texts[name]
-        limits = f"{_MAX_STRINGS:,} strings in an array or {MAX_TEXT:,} bytes in all"
+        limits = f"{MAX_STRINGS:,} strings in an array or {MAX_TEXT:,} bytes in all"
         return self._refused(name, f"holds text past the limit of {limits}")
 
     def _refused(self, name: str, what: str) -> Node:
@@ -143,6 +145,11 @@ class _Reader:
         )
         self.items[name] = refused(self.source.name, Desc(1, "uint8"), cause)
         return Ref(name)
+
+
+def _dimensions(document: Document, desc: Desc) -> dict[str, Node]:
+    names = document.get("dimension_names")
+    return encode_attrs({DIMENSIONS: names} if names and names != default_dimensions(desc) else {})
 
 
 def _mask(document: Document, array: Any) -> dict[str, Node]:

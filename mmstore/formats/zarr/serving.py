@@ -135,7 +135,7 @@ class MappedStore(ReadOnlyStore):
         item = self._tree.items[path]
         desc = item.view.desc
         return array_document(
-            item, desc.dtype, _chunk_shape(desc), [codec("bytes", endian="little")]
+            desc, item.attrs, _chunk_shape(desc), [codec("bytes", endian="little")]
         )
 
     @functools.cached_property

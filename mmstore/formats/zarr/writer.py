@@ -29,6 +29,7 @@ from mmstore.formats.zarr.hierarchy import (
 )
 from mmstore.formats.zarr.options import Options
 from mmstore.formats.zarr.paths import join
+from mmstore.formats.zarr.strings import Strings, take_strings
 from mmstore.formats.zarr.targets import replacing
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
@@ -43,7 +44,8 @@ _Job = tuple[int, Callable[[], object]]
 
 def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any]) -> None:
     """Put a group that holds `contents` in place of whatever Zarr is at `path`."""
-    chosen, tree = Options.parse(options, path), Hierarchy(contents)
+    contents, strings = take_strings(contents)
+    chosen, tree = Options.parse(options, path), Hierarchy(contents, strings)
     if (size := len(encode(tree.root))) > MAX_DOCUMENT:
         raise UnsupportedError(
             f"{path}: the names, structure and attributes take {size:,} bytes, past the limit of "
@@ -56,6 +58,8 @@ def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any])
                 yield 0, partial(_describe, store, group, group_document())
             for array, item in tree.items.items():
                 yield from _array_jobs(store, array, item, row_major(item), chosen)
+            for array, text in strings.items():
+                yield 0, partial(_write_strings, store, array, text, chosen)
 
         _run(jobs())
         _describe(store, "", tree.root)  # last, since it is what says that the rest is there
@@ -65,18 +69,30 @@ def _describe(store: Store, path: str, document: Document) -> None:
     wait(store.set(join(path, "zarr.json"), cpu.Buffer.from_bytes(encode(document))))
 
 
+def _array(store: Store, path: str, document: Document) -> "zarr.Array[Any]":
+    # Every chunk is written, so one that is missing has been lost.
+    config: Any = {"write_empty_chunks": True, "order": "C"}
+    return zarr.Array(zarr.AsyncArray(json.loads(encode(document)), StorePath(store, path), config))
+
+
+def _write_strings(store: Store, path: str, strings: Strings, options: Options) -> None:
+    shape = strings.values.shape
+    document = array_document(Desc(shape), strings.attrs, shape, options.string_codecs())
+    document.update(data_type="string", fill_value="")
+    _describe(store, path, document)
+    _array(store, path, document).set_basic_selection(
+        ..., strings.values, prototype=cpu.buffer_prototype
+    )
+
+
 def _array_jobs(
     store: Store, path: str, item: Item, desc: Desc, options: Options
 ) -> Iterator[_Job]:
     dtype = desc.dtype
     cell, codecs = options.layout(desc)
-    document = array_document(item, dtype, cell, codecs)
+    document = array_document(desc, item.attrs, cell, codecs)
     yield 0, partial(_describe, store, path, document)
-    # Every chunk is written, so one that is missing has been lost.
-    config: Any = {"write_empty_chunks": True, "order": "C"}
-    array = zarr.Array(
-        zarr.AsyncArray(json.loads(encode(document)), StorePath(store, path), config)
-    )
+    array = _array(store, path, document)
     runs = _Runs(Streamed(item.view, desc, []).slabs())
     for index in grid.indices(desc.shape, cell):
         box = grid.box_at(index, desc.shape, cell)
