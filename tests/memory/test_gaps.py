@@ -1,5 +1,7 @@
 """A file gets the elements that were saved, and none of the bytes that lie between them."""
 
+import io
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -57,6 +59,21 @@ def test_overlapping_columns_stay_tied_and_leave_the_others_behind(path, writer)
     assert not leaks(path.read_bytes())
     assert_same(loaded := mm.load(path), columns())
     assert np.shares_memory(loaded["x"], loaded["y"])
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_a_copy_of_a_file_leaves_them_behind(path, dtype):
+    table = columns()["x"].base.reshape(100, 10)
+    mm.save({"table": table, "x": table[:, 0:2], "y": table[::-1, 1:3]}, path)
+    with mm.open(path, "r+") as store:
+        del store["table"]
+        assert not leaks(data := saved(store, dtype=dtype), dtype or "f8")
+    assert_same(mm.load(io.BytesIO(data))["y"], columns()["y"].astype(dtype or "f8"))
+
+
+def test_the_padding_of_a_mapped_tensor_is_left_behind(path):
+    np.full((2, 16), SECRET).tofile(path)
+    assert not leaks(saved(mm.map_tensor(path, mm.Desc((2, 1), "float64", "aB16b")), format="raw"))
 
 
 def test_a_cast_leaves_them_behind_too():

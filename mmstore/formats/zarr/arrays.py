@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numcodecs  # type: ignore[import-untyped]
+import numcodecs
 import numpy as np
 import zarr
 from numcodecs import blosc

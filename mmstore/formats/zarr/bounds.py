@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-import numcodecs  # type: ignore[import-untyped]
+import numcodecs
 import numpy as np
 import zarr
-from numcodecs.compat import ensure_contiguous_ndarray  # type: ignore[import-untyped]
+from numcodecs.compat import ensure_contiguous_ndarray
 from zarr.abc.codec import BytesBytesCodec
 from zarr.codecs import ShardingCodec
 
@@ -178,7 +178,7 @@ def _unpacked(codec: Any, data: Array, most: int) -> bytes:
 def _checked(name: str, data: Array, limit: int, room: Room | None) -> Array:
     """Return `data` if the codec that makes an array of it will stay within `limit`."""
     if name == "zfpy":
-        import zfpy  # type: ignore[import-not-found]
+        import zfpy
 
         header = zfpy.header(data.tobytes())
         count = math.prod([header[axis] or 1 for axis in ("nx", "ny", "nz", "nw")])
@@ -197,7 +197,7 @@ def _checked(name: str, data: Array, limit: int, room: Room | None) -> Array:
 
 def _pcodec_fits(data: bytes, limit: int) -> bool:
     """Only decoding tells, and that takes an array of the type that the data has."""
-    from pcodec.standalone import simple_decompress_into  # type: ignore[import-not-found]
+    from pcodec.standalone import simple_decompress_into
 
     for code in ("f4", "f8", "f2", "i4", "i8", "i2", "u4", "u8", "u2", "i1", "u1"):
         with suppress(RuntimeError, TypeError):
