@@ -67,7 +67,8 @@ def test_a_copy_of_a_file_leaves_them_behind(path, dtype):
     mm.save({"table": table, "x": table[:, 0:2], "y": table[::-1, 1:3]}, path)
     with mm.open(path, "r+") as store:
         del store["table"]
-        assert not leaks(data := saved(store, dtype=dtype), dtype or "f8")
+        data = saved(store, dtype=dtype)
+    assert not leaks(data, dtype or "f8")
     assert_same(mm.load(io.BytesIO(data))["y"], columns()["y"].astype(dtype or "f8"))
 
 
