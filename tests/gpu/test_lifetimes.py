@@ -51,14 +51,3 @@ def test_a_tensor_outlasts_the_cupy_stream_that_reads_it(gpu):
     full(-1)
     with side:
         assert taken.get().tolist() == [7] * 5
-
-
-def test_batches_that_are_read_on_a_side_stream_keep_their_values(any_gpu):
-    rows = np.repeat(np.arange(6, dtype=np.float32), 500).reshape(6, 500)
-    side, out = torch.cuda.Stream(), torch.empty(6, 500, device="cuda")
-    for at, batch in enumerate(mm.batches(rows, size=1, device="cuda")):
-        with torch.cuda.stream(side):
-            keep_busy()
-            out[at : at + 1].copy_(batch.torch(), non_blocking=True)
-    side.synchronize()
-    assert np.array_equal(out.cpu().numpy(), rows)

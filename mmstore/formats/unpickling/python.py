@@ -14,12 +14,12 @@ from mmstore.formats.unpickling.parsing import Span
 
 _MAX_COLLISIONS = 256
 _FACTORIES: dict[str | None, Any] = {
-    f"{kind.__module__}.{kind.__name__}": kind
-    for kind in (
-        *(bool, int, float, str, list, tuple, set, frozenset, dict),
-        *(collections.deque, collections.OrderedDict, collections.Counter),
-    )
-} | {"builtins.long": int, "builtins.unicode": str}
+    **{f"builtins.{kind.__name__}": kind for kind in (bool, int, float, str)},
+    **{f"builtins.{kind.__name__}": kind for kind in (list, tuple, set, frozenset, dict)},
+    **{f"collections.{n}": getattr(collections, n) for n in ("deque", "OrderedDict", "Counter")},
+    "builtins.long": int,
+    "builtins.unicode": str,
+}
 
 # Every argument's type is checked before a built-in sees it: `bytearray(n)` allocates, and
 # `set(range(n))` counts.
