@@ -231,3 +231,12 @@ def test_bad_files_and_arguments_are_explained(tmp_path):
 def test_only_two_names_are_public():
     names = [name for name in vars(mmstore.lightning) if not name.startswith("_")]
     assert sorted(names) == ["CheckpointIO", "load_from_checkpoint"]
+
+
+def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    (plugin := CheckpointIO()).save_checkpoint({"step": 1}, "~/run/a.ckpt")
+    assert mm.load(tmp_path / "home/run/a.ckpt") == plugin.load_checkpoint("~/run/a.ckpt")
+    plugin.remove_checkpoint("~/run/a.ckpt")
+    assert not list(tmp_path.rglob("*.ckpt"))

@@ -86,7 +86,7 @@ class Replicas:
             return False
         self.rank, self.size = job.get_rank(), job.get_world_size()
         self.gone: type[Exception] = job.DistError
-        root = Rolls(job, "mmstore/checkpoints", job.group.WORLD.get_group_store())
+        root = Rolls(job, "mmstore/checkpoints", job.distributed_c10d._get_default_store())
         attempt = self._joined[1] if self._joined else "0"
         with suppress(self.gone):
             attempt = _attempt(root, self.rank)

@@ -89,7 +89,7 @@ def _connect(rank: int, size: int) -> Any:
     dead processes under the names that torch would use.
     """
     job: Any = dist
-    store = job.PrefixStore("mmstore/groups", job.group.WORLD.get_group_store())
+    store = job.PrefixStore("mmstore/groups", job.distributed_c10d._get_default_store())
     name = secrets.token_hex(8)
     if rank:
         store.append("asking", f"{name} ")

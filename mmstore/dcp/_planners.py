@@ -25,7 +25,9 @@ from mmstore.dcp._keys import dotted, keys_of, leaves, put
 from mmstore.errors import MismatchError
 from mmstore.memory.structure import label
 
-STORAGE = "mmstore"  # how a planner knows this package's storage, among a `StorageMeta`'s modules
+
+class OurStorage(StorageMeta):
+    """How a planner knows this package's storage."""
 
 
 class SavePlanner(DefaultSavePlanner):
@@ -44,7 +46,7 @@ class SavePlanner(DefaultSavePlanner):
         is_coordinator: bool = False,
     ) -> None:
         self._nested = state_dict
-        self._is_ours = storage_meta is not None and STORAGE in storage_meta.modules
+        self._is_ours = isinstance(storage_meta, OurStorage)
         found = [leaf for leaf in leaves(state_dict) if not isinstance(leaf[1], Mapping)]
         keys = keys_of(path for path, _ in found)
         flat = {key: value for key, (_, value) in zip(keys, found, strict=True)}

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 
 from mmstore.api.transfers import save
 from mmstore.dcp._keys import put
-from mmstore.dcp._planners import STORAGE, LoadPlanner
+from mmstore.dcp._planners import LoadPlanner
 from mmstore.dcp._restoring import check_same
 from mmstore.dcp._storage import Storage, check_ranks, describe, done, items_of, rank_in
 from mmstore.errors import Error, MismatchError, UnsupportedError, an
@@ -114,7 +114,7 @@ class Reader(Storage, StorageReader):
         return {
             "state_dict_metadata": describe(self._items, tensors),
             "planner_data": {key: path for key, (path, _) in self._items.items()},
-            "storage_meta": StorageMeta(self.checkpoint_id, modules=[STORAGE]),
+            "storage_meta": StorageMeta(self.checkpoint_id),
         }
 
     def _value(self, planner: Any, item: ReadItem, node: Node) -> Any:

@@ -11,7 +11,7 @@ from mmstore.dcp._tensors import empty_like, is_distributed, local_parts
 from mmstore.errors import BusyError, Error, MismatchError, UnsupportedError
 from mmstore.formats.sharded.slices import Assembled, Request, part_of, row_major, whole_box
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import as_dtype
+from mmstore.layout.dtypes import as_dtype, dtype_name
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import converted, copy
 from mmstore.memory.exchange import Target, as_target, mark_changed
@@ -24,8 +24,10 @@ from mmstore.networks.building import build_arrays
 from mmstore.networks.casts import optimizer_casts
 from mmstore.networks.filling import without_repeats
 from mmstore.networks.flatten import named
+from mmstore.networks.mapped_attributes import spared
 from mmstore.networks.matching import Match
 from mmstore.networks.selecting import only
+from mmstore.networks.slots import Slot
 from mmstore.networks.states import Open
 from mmstore.networks.upgrading import upgraded
 
@@ -40,9 +42,18 @@ class Restoration:
         self._match = match = Match(contents, target, targets=_target)
         self._contents = contents = dataclasses.replace(contents, items=match.items)
         fresh = _fresh_tensors(contents, match)
-        kept = {id(target) for _, target in without_repeats(contents, match.slots, True)}
-        self._arrays = [(name, slot.value) for name, slot in match.slots if id(slot.target) in kept]
-        self._arrays += fresh.items()
+        without_repeats(contents, match.slots, True)  # which refuses to tie what differs
+        attributes = [pair for pair in match.attributes if not is_distributed(pair[1].value)]
+        fetch(only(contents, {name for name, _ in attributes}))
+        unchanged = spared(contents, attributes)
+        slots, handed = _hand_over(match)
+        slots = [pair for pair in slots if id(pair[1]) not in unchanged]
+        kept = {id(target) for _, target in without_repeats(contents, slots, False)}
+        self._arrays = [(name, slot.value) for name, slot in slots if id(slot.target) in kept]
+        self._arrays += [*fresh.items(), *handed]
+        # A module casts what it is handed, to the dtype of its own tensor.
+        names = dict(handed)
+        self._later = {name: slot.target.desc.dtype for name, slot in match.slots if name in names}
         whole = only(contents, match.fresh - fresh.keys())
         self._requests: list[Request] = []
         self._others: list[tuple[str, Target]] = []
@@ -66,7 +77,7 @@ class Restoration:
     def _check_casts(self) -> None:
         """Refuse a value in this rank's part that its target's dtype cannot hold."""
         items = self._contents.items
-        later = dict(optimizer_casts(self._contents, self._match))
+        later = self._later | dict(optimizer_casts(self._contents, self._match))
         casts = [Cast(name, items[name].view, target.desc.dtype) for name, target in self._others]
         for name, box, target in self._requests:
             assert target is not None
@@ -110,6 +121,33 @@ def _target(array: Any) -> Target:
     return Target(row_major(tuple(array.shape), as_dtype(array.dtype)), _NOWHERE, id)
 
 
+def _hand_over(match: Match) -> tuple[list[tuple[str, Slot]], list[tuple[str, Any]]]:
+    """Give load hooks new tensors, since they may swap or change entries before torch copies them.
+
+    Returns the slots that are still to be filled directly, and the new tensors.
+    """
+    boxes = {
+        (*path, key): state.handed
+        for _, state, path in match.states
+        if state.handed
+        for key in state.handed
+    }
+    for path, box in boxes.items():
+        box[path[-1]] = None
+    new: dict[object, tuple[str, Any]] = {}
+    for name, slot in match.slots:
+        if slot.path in boxes:
+            view, old = match.items[name].view, slot.value
+            if (key := (view, is_distributed(old) and id(old))) not in new:
+                dtype = getattr(torch, dtype_name(view.desc.dtype), old.dtype)
+                device = old.device if is_distributed(old) else "cpu"
+                new[key] = name, torch.empty_like(old, dtype=dtype, device=device)
+            boxes[slot.path][slot.path[-1]] = new[key][1]
+    # torch copies nothing to a meta tensor.
+    direct = [(n, slot) for n, slot in match.slots if slot.path not in boxes or slot.value.is_meta]
+    return direct, list(new.values())
+
+
 def _serve(contents: Contents, requests: Sequence[Request], *, verify: bool) -> None:
     """Serve requests from a sharded checkpoint, or from whatever else has the tensors."""
     sliced, checkpoint, whole = [], None, []
@@ -139,6 +177,8 @@ def _fresh_tensors(contents: Contents, match: Match) -> dict[str, Any]:
         node = structure
         for key in path:
             node = parts(node).get(key)
+        if isinstance(value, torch.optim.Optimizer) and state.saved is not None:
+            node = state.saved  # in the order of the target's parameters
         present.update(_tensors_at(state.tree, node))
         if isinstance(value, torch.optim.Optimizer):
             params.update(_parameters_of(value, node))

@@ -23,6 +23,8 @@ from mmstore.memory.structure import Node, Path
 from mmstore.memory.ties import Bundle
 from mmstore.memory.view import Memory, View
 from mmstore.networks.flatten import Flattened
+from mmstore.networks.states import ABSENT
+from mmstore.networks.torch_optimizers import optimizer_state
 from mmstore.networks.torch_zero import is_zero_redundancy, own_state_dict
 
 Parts: TypeAlias = list[tuple[Box, torch.Tensor]]
@@ -143,7 +145,8 @@ class _Flattened(Flattened):
             return self._tensor(value, path)
         if is_zero_redundancy(value):
             self.partitioned.append(path)
-            return self.encode(own_state_dict(value), path)
+            state = optimizer_state(value, ABSENT, to_load=True)  # which gathers nothing
+            return self._object(value, state._replace(tree=own_state_dict(value)), path)
         if self._planned and isinstance(value, io.BytesIO):  # DCP's users keep blobs in these
             return self.encode(value.getvalue(), path)
         return super().other(value, path)

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
 from mmstore.dcp._plan import plan as decide
-from mmstore.dcp._planners import STORAGE, SavePlanner
+from mmstore.dcp._planners import OurStorage, SavePlanner
 from mmstore.dcp._shares import Parts, Share, share_of
 from mmstore.dcp._storage import Storage, check_ranks, describe, done, items_of, rank_in
 from mmstore.dcp._tensors import world_size
@@ -34,7 +34,7 @@ class Writer(Storage, StorageWriter):
     _index: Index | None = None
 
     def storage_meta(self) -> StorageMeta:
-        return StorageMeta(self.checkpoint_id, modules=[STORAGE])
+        return OurStorage(self.checkpoint_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
@@ -76,7 +76,7 @@ class Writer(Storage, StorageWriter):
                 "which may be pickles. Derive the planner from mmstore.dcp.SavePlanner"
             )
         file = write_rank(self.checkpoint_id, self._rank, slices)
-        return done([WriteResult(MetadataIndex(STORAGE), file.nbytes, (file, report))])
+        return done([WriteResult(MetadataIndex("mmstore"), file.nbytes, (file, report))])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         files, reports = zip(*(result.storage_data for (result,) in results), strict=True)

@@ -375,6 +375,69 @@ def a_zero_redundancy_optimizer_is_resharded(folder):
             assert zero_step(fresh) == zero_step(state)
 
 
+class Pair(nn.Module):
+    def __init__(self, seed, order="ab", rows=4):
+        super().__init__()
+        for name in order:
+            torch.manual_seed(seed + ord(name))
+            self.register_parameter(name, nn.Parameter(torch.randn(rows if name == "b" else 4, 4)))
+        self.register_buffer("c", torch.randn(4, 4))
+        self.register_buffer("derived", torch.ones(2), persistent=False)
+
+    def forward(self):
+        return self.a.square().sum() + self.b.sum()
+
+
+def load_hooks_give_what_they_do_in_a_plain_load(folder):
+    def swap(_, entries, *__):
+        entries["a"], entries["b"] = entries["b"], entries["a"]
+
+    def transpose(_, entries, *__):
+        entries["c"] = entries["c"].T.clone().add_(entries["c"].mul_(2))
+
+    def blend(module, entries, *_):
+        entries["a"] = entries["a"] + module.a.detach()
+
+    def turn_over(_, entries, *__):
+        entries["a"] = entries["a"].T
+
+    def new(seed, hook, wrap):
+        model = wrap(Pair(seed))
+        if hook is turn_over:
+            model.register_state_dict_post_hook(hook)
+        model.register_load_state_dict_pre_hook(hook)
+        return model
+
+    for hook in (swap, transpose, blend, turn_over):
+        expected = new(1, hook, lambda model: model)
+        expected.load_state_dict(new(0, hook, lambda model: model).state_dict())
+        with mm.Checkpoints(folder / hook.__name__) as checkpoints:
+            checkpoints.save(1, new(0, hook, fully_shard))
+            checkpoints.restore(found := new(1, hook, fully_shard))
+        assert_same(gathered(found), gathered(expected), (hook,))
+
+
+def sharded_moments_follow_the_names_of_their_parameters(folder):
+    def new(order):
+        model = fully_shard(Pair(0, order, rows=6))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def step(state):
+        state["optimizer"].zero_grad()
+        state["model"]().backward()
+        state["optimizer"].step()
+        return gathered(state["model"])
+
+    step(state := new("ab"))
+    step(used := new("ba"))
+    with mm.Checkpoints(folder) as checkpoints:
+        checkpoints.save(1, state)
+        expected = step(state)
+        for target in (new("ba"), used):
+            checkpoints.restore(target)
+            assert_same(step(target), expected)
+
+
 def a_background_save_outlasts_the_process_group(folder):
     """This ends the job."""
     checkpoints, ended, rank = mm.Checkpoints(folder), threading.Event(), dist.get_rank()
@@ -396,7 +459,7 @@ def what_a_killed_job_left_in_the_store_does_no_harm(folder):
     with mm.Checkpoints(folder) as checkpoints:
         checkpoints.save(1, state)
     names.group_count = count  # as in a new process
-    dist.group.WORLD.get_group_store().append("mmstore/groups/asking", "a-dead-rank ")
+    dist.distributed_c10d._get_default_store().append("mmstore/groups/asking", "a-dead-rank ")
     time.sleep(0.1 * dist.get_rank())  # so that some look before others have written
     with mm.Checkpoints(folder) as checkpoints:
         assert checkpoints.restore(state) == 1
@@ -469,6 +532,9 @@ CASES = {
         a_rank_that_saves_alone_stands_in_for_the_lowest,
         a_state_dict_may_be_a_collective,
         a_zero_redundancy_optimizer_is_resumed,
+        a_stale_consolidation_is_refused,
+        load_hooks_give_what_they_do_in_a_plain_load,
+        sharded_moments_follow_the_names_of_their_parameters,
         a_background_save_outlasts_the_process_group,
     ],
     "resume": [

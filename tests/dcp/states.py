@@ -5,6 +5,8 @@ import collections
 import torch
 from torch import nn
 
+import mmstore as mm
+
 
 def whole_tensors():
     generator = torch.Generator().manual_seed(0)
@@ -50,6 +52,7 @@ def blank_values():
     }
 
 
+@mm.register(aux=["calls"])
 class Net(nn.Module):
     """Has tied weights, running statistics, a layer of two rows and a tensor of its own."""
 
