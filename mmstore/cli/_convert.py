@@ -29,7 +29,7 @@ from mmstore.memory.display import counted, data_size
 from mmstore.memory.lossy import may_lose
 from mmstore.memory.reading import listing, warn
 from mmstore.networks.dtypes import Choice, with_casts
-from mmstore.networks.selecting import narrow
+from mmstore.networks.selecting import matcher, narrow
 
 
 def run(args: Namespace) -> int:
@@ -50,7 +50,7 @@ def run(args: Namespace) -> int:
             found = leaves(contents)
             matching(found, args.select, source.title)  # to refuse a mistyped one
             globs = [each for given in args.select for each in with_parts(given, found)]
-            contents = narrow(contents, globs)
+            contents = narrow(contents, [g for g in globs if any(map(matcher([g]), found))])
         layouts: dict[str, Any] = {}
         for pattern, layout in args.layout:
             layouts.setdefault(pattern, layout)

@@ -168,7 +168,8 @@ def test_strict(source):
     with pytest.raises(mm.MismatchError, match=r"(?s)missing.*'more'.*extra.*'conv/weight'"):
         mm.load(source(data), into=target)
     assert not target["ids"].any()
-    mm.load(source(data), into=target, strict=False)
+    with pytest.warns(RuntimeWarning, match="loaded in part"):
+        mm.load(source(data), into=target, strict=False)
     assert_same([target["ids"], target["more"]], [np.arange(40), np.ones(2)])
 
 

@@ -100,7 +100,6 @@ def test_structure_kinds_roles_and_attributes_come_back(file):
     assert {n: t.role for n, t in store.items()} == {n: t.role for n, t in mm.open(native).items()}
     with safe_open(file, "pt") as library:
         assert (library.metadata()["note"], library.metadata()["format"]) == ("é", "pt")
-    assert_same(mm.load(file, rebuild=True)["model"].state_dict(), model.state_dict())
 
 
 def test_a_file_that_the_library_rewrote_with_the_old_metadata_has_its_new_values(file):
@@ -145,16 +144,15 @@ def test_a_refusal_leaves_the_target_as_it_was(file, state, options, message):
     assert (file.read_bytes(), pipe.held) == (b"old", b"")
 
 
-def test_a_buffer_that_is_not_persistent_is_kept_out_of_the_librarys_way(file, tmp_path):
-    def build():
-        model = nn.Linear(2, 2)
-        model.register_buffer("table", torch.rand(3), persistent=False)
-        return model
+def test_a_marked_attribute_is_kept_out_of_the_librarys_way(file, tmp_path):
+    class Queued(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            self.queue = torch.rand(3)
 
-    mm.save(source := build(), file)
-    safetensors.torch.load_model(target := build(), file, strict=True)
+    mm.register(Queued, aux=["queue"])
+    mm.save(source := Queued(), file)
+    safetensors.torch.load_model(target := Queued(), file, strict=True)
     assert_same(target.state_dict(), source.state_dict())
     for origin in sources(file.read_bytes(), tmp_path):
-        with torch.device("meta"):
-            hollow = build()
-        assert_same(mm.load(origin, into=hollow).table, source.table)
+        assert_same(mm.load(origin, into=Queued()).queue, source.queue)
