@@ -10,6 +10,7 @@ import numpy as np
 
 from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError
 from mmstore.formats.base import lazy_items
+from mmstore.formats.checked import PIECE
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array, DType, dtype_name
 from mmstore.layout.geometry import strided
@@ -21,7 +22,6 @@ from mmstore.memory.streaming import Streamed, file_bundles
 from mmstore.memory.structure import Node, Pairs, Path, Ref, is_mapping, label, parts, references
 from mmstore.memory.ties import Member
 from mmstore.memory.view import View
-from mmstore.memory.workers import CHUNK
 from mmstore.native.records import check_size
 
 _VERSION = 1
@@ -132,7 +132,6 @@ def apply_extras(
     text: str | bytes,
     *,
     texts: Mapping[str, Node] | None = None,
-    ties: bool = True,
     mode: str = "r",
 ) -> Contents:
     """Return `contents` as it was before the export that `text` describes.
@@ -160,7 +159,9 @@ def apply_extras(
     structure = _fitted(contents.name, extras.structure, placed, found, texts or {})
     views_of = collections.defaultdict(list)
     for name, entry in extras.tensors.items():
-        if ties and entry.tie and name in found and entry.tie.base in found:
+        if not (entry.tie and name in found and entry.tie.base in found):
+            continue
+        if not isinstance(found[name].view.memory, Incoming):  # which cannot be compared
             views_of[entry.tie.base].append(name)
 
     def own(name: str) -> View:
@@ -173,11 +174,7 @@ def apply_extras(
 
     def labelled(name: str) -> Item:
         item = found[name]
-        if (
-            name in views_of
-            and not isinstance(memory := item.view.memory, Incoming)
-            and not memory.why_read_only()
-        ):
+        if name in views_of and not item.view.memory.why_read_only():
             for other in views_of[name]:  # now, since a private write would pass for an edit
                 view_of(other)
         if (entry := extras.tensors.get(name)) is None:
@@ -300,8 +297,6 @@ def _tie(member: Member, base: Member) -> _Tie | None:
 def _tied(own: View, base: View, tie: _Tie) -> View:
     """Return `own` as a view of `base`, unless they have changed so that it is not one."""
     view = _part(own.desc, base, tie)
-    if view is not None and isinstance(own.memory, Incoming):
-        return view
     try:
         return view if view is not None and _is_equal(own, view) else own
     except Error:  # which reading the one that is at fault will raise again
@@ -328,7 +323,7 @@ def _is_equal(own: View, other: View) -> bool:
     for ours in Streamed(own, own.desc, []).slabs():
         while ours.size:
             theirs = theirs if theirs.size else next(slabs)
-            count = min(ours.size, theirs.size, CHUNK)
+            count = min(ours.size, theirs.size, PIECE)
             if not np.array_equal(ours[:count], theirs[:count]):
                 return False
             ours, theirs = ours[count:], theirs[count:]

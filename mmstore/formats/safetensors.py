@@ -13,11 +13,12 @@ import msgspec
 
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.formats.base import Locate, lazy_items, row_major
-from mmstore.formats.extras import apply_extras, encode_extras, is_extras
+from mmstore.formats.extras import apply_extras, encode_extras, has_ties, is_extras
 from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc
 from mmstore.layout.dtypes import dtype_name
+from mmstore.memory.channels import Channel, spool
 from mmstore.memory.contents import FLAT, Contents, Item
-from mmstore.memory.images import read_bytes
+from mmstore.memory.images import ImageMemory, read_bytes
 from mmstore.memory.streaming import write_in_order
 from mmstore.memory.structure import references
 from mmstore.memory.view import CACHE_LINE, Readable, View
@@ -26,9 +27,6 @@ from mmstore.memory.writing import Writable
 _MAX_HEADER = 100_000_000  # the format's own limit
 _MAX_INLINE = 16 << 20
 _METADATA_KEY, _EXTRAS_KEY = "__metadata__", "mmstore"
-# The library pads a header with at most 7 spaces, so 8 show that it has not rewritten the file.
-# If it has, and kept the metadata, tensors that were tied may have different values by now.
-_SIGNATURE = b" " * 8
 _NAMES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -78,6 +76,9 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     header = read_bytes(source, 8, length)
     entries, metadata = _parse(header, file)
     start, nbytes = 8 + length, _checked_size(entries, file)
+    extras = metadata.pop(_EXTRAS_KEY) if is_extras(metadata.get(_EXTRAS_KEY, "")) else None
+    if extras and isinstance(source, Channel) and has_ties(extras):  # which have to be compared
+        locate = functools.partial(ImageMemory, spool(source, bytes(start), start + nbytes))
 
     def item(name: str) -> Item:
         entry = entries[name]
@@ -87,12 +88,9 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
             raise _invalid(file, f"tensor {name!r}: {error}") from None
         return Item(View(desc, locate(start + entry.data_offsets[0], desc.nbytes)))
 
-    extras = metadata.pop(_EXTRAS_KEY) if is_extras(metadata.get(_EXTRAS_KEY, "")) else None
     contents = Contents(lazy_items(entries, item), FLAT, metadata, file)
     if extras:
-        contents = apply_extras(
-            contents, extras, ties=header.endswith(_SIGNATURE), mode=getattr(source, "mode", "r")
-        )
+        contents = apply_extras(contents, extras, mode=getattr(source, "mode", "r"))
     return contents, start + nbytes
 
 
@@ -117,7 +115,7 @@ def write(contents: Contents, target: Writable, *, direct: bool = False) -> None
         entries[name] = _Entry(_CODES[dtype_name(desc.dtype)], desc.shape, (start, end))
     metadata = _metadata(contents, inline)
     table = {**({_METADATA_KEY: metadata} if metadata else {}), **{n: entries[n] for n in descs}}
-    header = msgspec.json.encode(table) + _SIGNATURE
+    header = msgspec.json.encode(table)
     header += b" " * (-(8 + len(header)) % CACHE_LINE)
     if len(header) > _MAX_HEADER:
         raise UnsupportedError(

@@ -57,7 +57,7 @@ def test_a_tie_that_was_edited_gives_what_each_name_holds(tmp_path, format, name
         assert mm.open(path).verify().damaged == [name]
         return
     assert_same(mm.load(path), expected)
-    if format == "npz":
+    if format != "zarr":
         assert_same(mm.load(Trickle(path.read_bytes())), expected)
 
 
