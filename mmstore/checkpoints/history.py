@@ -73,6 +73,7 @@ class History:
                 if left := self._catalog.look(name_of(step, sharded=sharded)):
                     self.adopt([(step, left.fingerprint)] if left.mark else [])
                 self._writing.discard(step)
+                self._sweep()  # that may be what has filled the disk
 
     def _may_have_changed(self, names: list[str]) -> bool:
         entries = self._catalog.entries
@@ -95,7 +96,6 @@ class History:
             raise FileExistsError(errno.EEXIST, cause, self._folder.path(other.name))
         self._newest, self._is_scored, self._unlisted = None, False, 0
         self._note([entry.mark for entry in entries if entry.mark])
-        self._folder.sweep()  # now, since the new checkpoint may need the space
 
     def _is_of_another_run(self, entry: Entry) -> bool:
         if entry.mark is None or entry.step in self._writing:
@@ -117,15 +117,19 @@ class History:
         self._folder.rename(old.name, aside := next(n for n in names if n not in taken))
         warn(f"{old.damage}. It has been renamed {aside}, to make way for step {old.step}")
 
+    def _sweep(self) -> None:
+        """Remove what killed saves have left."""
+        self._folder.sweep()
+        for entry in list(self._catalog.entries.values()):
+            # Beside a file of this run, other ranks may be making the directory just now.
+            is_litter = entry.unfinished and entry.step not in self._own
+            if is_litter or self._catalog.is_replaced(entry):
+                self._catalog.remove(entry)
+
     def _prune(self, new: Mark) -> None:
         catalog, keep, best = self._catalog, self._retention.keep, self._retention.best
         if not self._unlisted:
-            self._folder.sweep()
-            for entry in list(catalog.entries.values()):
-                # Beside a file of this run, other ranks may be making the directory just now.
-                is_litter = entry.unfinished and entry.step not in self._own
-                if is_litter or catalog.is_replaced(entry):
-                    catalog.remove(entry)
+            self._sweep()
         is_full = keep is not None and len(catalog.entries) > keep
         if best is not None and not self._is_scored:
             if (new.metrics or is_full) and not self._has_warned:

@@ -1,7 +1,9 @@
 """What a save may do to a directory: whose checkpoints are there, and what they leave behind."""
 
+import errno
 import os
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -113,6 +115,14 @@ def test_what_killed_saves_left_is_removed_and_a_running_one_is_not(tmp_path, mo
         filled(tmp_path, [400], keep=keep)
         running.publish()
     assert names_in(tmp_path) == ["export.mms", "step-000000000400.mms"]
+
+
+def test_a_save_that_fails_frees_that_space_too(tmp_path, monkeypatch):
+    (tmp_path / next(hidden_names("step-000000000103.mms", "tmp"))).write_bytes(b"half")
+    monkeypatch.setattr(File, "reserve", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    with pytest.raises(OSError, match="No space"):
+        filled(tmp_path, [400])
+    assert not os.listdir(tmp_path)
 
 
 def test_a_temporary_at_a_url_is_removed_if_it_is_older_than_the_run():

@@ -202,6 +202,7 @@ def test_checkpoints_prune_keep_the_best_and_resume_past_damage(fs, prefix):
     assert resumed(mm.Checkpoints(prefix)) is None
     filled(prefix, {1: 0.5, 2: 0.1, 3: 0.4, 4: 0.3}, keep=2, best="loss")
     with mm.Checkpoints(f"{prefix}/", keep=2, best="loss") as checkpoints:
+        assert resumed(checkpoints) == 4
         checkpoints.save(5, state_at(5), wait=False)
     assert (steps_in(prefix), checkpoints.best_step) == ([2, 4, 5], 2)
     damage(prefix, 5, "zeroed")
