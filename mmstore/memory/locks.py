@@ -75,7 +75,7 @@ class WriterLock:
         except (BlockingIOError, PermissionError):
             raise BusyError(
                 f"{self._file.name}: another writer has the file open. "
-                "Close that store, or open this one with mode 'r'"
+                "Close that store first; until then the file can only be read"
             ) from None
         if not brief:
             self.open_gate()

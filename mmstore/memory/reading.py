@@ -76,11 +76,11 @@ def fetch(
         if all(memory.is_stale() for memory in damaged):
             raise StaleError(
                 f"{contents.name}: a writer has changed {names} in place, so it cannot be "
-                "verified. Call refresh() on the store, or read a snapshot"
+                "verified. Open the file again, call refresh() on its store, or read a snapshot"
             )
         raise CorruptError(
             f"{contents.name}: the checksum does not match for {names}. Copy the file again; "
-            "`select` loads the other tensors, and verify=False the bytes as they are"
+            "mmstore.load(file, select=...) can still read the other tensors"
         )
     if verify:
         _warn_of_unsealed(contents.name, views)
