@@ -86,14 +86,20 @@ def open_engine(
     return Foreign(module, contents, image, image.mode, end)
 
 
-def check_only_save(engine: Engine) -> None:
-    """Refuse to take the first of several native files in a row for all that there is."""
+def has_later_saves(engine: Engine) -> bool:
+    """Return whether `engine` reads the first of several native files in a row."""
     if not isinstance(engine, Reader) or engine.image.size() < engine.end + ROOT_SIZE:
-        return
-    if is_root(read_bytes(engine.image, engine.end, ROOT_SIZE)):
+        return False
+    return is_root(read_bytes(engine.image, engine.end, ROOT_SIZE))
+
+
+def check_only_save(engine: Engine) -> None:
+    """Refuse to take the first of several saves for all that there is."""
+    if has_later_saves(engine):
+        how = "with gzip.open" if isinstance(engine.image, Unpacked) else "as a binary file"
         raise UnsupportedError(
-            f"{engine.image.name} holds several saves, one after another. Open it as a binary "
-            "file, and call mmstore.load on that once for each"
+            f"{engine.image.name} holds several saves, one after another. Open it {how}, "
+            "and call mmstore.load on that once for each"
         )
 
 

@@ -99,31 +99,32 @@ def _suffix(path: str) -> str:
 
 
 def is_same_file(source: Any, target: Any) -> bool:
-    """Return whether writing to the path or URL `target` would replace what `source` reads."""
-    if not isinstance(target, str | os.PathLike):
+    """Return whether writing to `target` would destroy the file that `source` reads."""
+    if isinstance(target, Store) or (new := _place(target)) is None:
         return False
-    if isinstance(source, Store):
-        # Several files, such as a Zarr's, have no snapshots, and are rewritten to change chunks.
-        origin, target = origin_of(source._live()), _local(target)
-        return isinstance(origin, Image) and not is_url(target) and origin.file.is_at(target)
-    if is_channel(source):
-        source = regular_descriptor(source)
-    elif isinstance(source, str | os.PathLike):
-        source = _local(source)
-    if not isinstance(source, str | int):
+    is_appended = isinstance(new, int) and 0 < os.fstat(new).st_size <= target.tell()
+    if is_appended or (old := _place(source)) is None:
         return False
-    if is_url(target := _local(target)) or is_url(source):
-        are_urls = is_url(source) and is_url(target)
-        return are_urls and remote.filesystem(str(source)) == remote.filesystem(target)
+    if is_url(old) or is_url(new):
+        are_urls = is_url(old) and is_url(new)
+        return are_urls and remote.filesystem(str(old)) == remote.filesystem(str(new))
     try:
-        return not is_special(target) and os.path.samestat(os.stat(source), os.stat(target))
+        return os.path.samestat(os.stat(old), os.stat(new))
     except OSError:
         return False
 
 
-def _local(file: "str | os.PathLike[str]") -> str:
+def _place(file: Any) -> str | int | None:
+    """Return the URL, the path or the descriptor of `file`, unless it is a stream or in memory."""
+    if isinstance(file, Store):
+        # Several files, such as a Zarr's, have no snapshots, and are rewritten to change chunks.
+        origin = origin_of(file._live())
+        return origin.file.fd if isinstance(origin, Image) else None
+    if not isinstance(file, str | os.PathLike):
+        return regular_descriptor(file) if is_channel(file) else None
     name = os.fsdecode(file)
-    return (is_url(name) and remote.local_path(name)) or name
+    name = (is_url(name) and remote.local_path(name)) or name
+    return None if is_special(name) else name
 
 
 def reading(
@@ -223,11 +224,11 @@ def _reading_channel(
     channel = Channel(stream, "read")
     if image := channel_image(stream, mode):
         engine = open_engine(image, at, alone=False, raw=raw)
-        with _closing(engine, format) as contents:
-            yield contents
         is_packed = isinstance(
             engine.origin if isinstance(engine, Foreign) else engine.image, Unpacked
         )
+        with (_closing_whole if is_packed else _closing)(engine, format) as contents:
+            yield contents
         stream.seek(image.base + (image.size() if is_packed else engine.end))
         return
     named_raw = raw and raw.is_named
@@ -255,5 +256,6 @@ def _reading_channel(
         image = spool(channel, b"", None, limit)
     else:
         raise impostors.unrecognised(head, channel.name)
-    with _closing(open_engine(image, at, alone=False, raw=raw), format) as contents:
+    # What has left the channel is not there for another call, so all of it has to be used.
+    with _closing_whole(open_engine(image, at, raw=raw), format) as contents:
         yield contents

@@ -15,6 +15,7 @@ from mmstore.errors import UnsupportedError, an
 from mmstore.formats.detect import READ
 from mmstore.formats.raw import Template
 from mmstore.layout.desc import Desc, Layout
+from mmstore.memory.channels import channel_name, is_channel
 from mmstore.memory.collecting import BRIEF, resume, uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.devices import as_device
@@ -85,9 +86,10 @@ def save(
 
 def _check_apart(source: Any, target: Any) -> None:
     if is_same_file(source, target):
+        name = channel_name(target) if is_channel(target) else os.fsdecode(target)
         raise UnsupportedError(
-            f"{os.fsdecode(target)} is the source itself, and would lose whatever a copy leaves "
-            "out, such as snapshots. Write to another name"
+            f"{name} is the source itself, and would lose whatever a copy leaves out, such as "
+            "snapshots. Write to another name"
         )
 
 

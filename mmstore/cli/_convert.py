@@ -11,7 +11,6 @@ from glob import escape, glob
 from typing import Any
 
 from mmstore.api import remote, targets
-from mmstore.api.engines import check_only_save
 from mmstore.api.sources import CHECKPOINT_SUFFIXES, format_to_write, is_same_file, is_special
 from mmstore.cli._checking import unsealed, verdicts, warn_of_unsealed
 from mmstore.cli._metering import metered
@@ -39,7 +38,6 @@ def run(args: Namespace) -> int:
     file = _target(args, format)
     with _with_flags(), progress_bar(), opened(args.file, args.at) as source:
         left = [label for label in source.snapshots if label != args.at]
-        check_only_save(source.engine)
         if source.snapshots and _is_same_file(args.file, target):
             raise UnsupportedError(
                 f"{target} would lose its snapshots {listing(source.snapshots)}; "

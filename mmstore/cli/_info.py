@@ -36,7 +36,7 @@ class _Branch:
 
 def run(args: Namespace) -> int:
     """List a file."""
-    with progress_bar(), opened(args.file, args.at) as source:
+    with progress_bar(), opened(args.file, args.at, whole=False) as source:
         found = leaves(source.contents)
         others: dict[str, Any] = {"snapshots": source.snapshots}
         if args.json and not args.select and args.at is None:

@@ -27,7 +27,7 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 def run(args: Namespace) -> int:
     """Show one tensor in full, or a line of statistics for each of several."""
-    with progress_bar(), opened(args.file, args.at) as source:
+    with progress_bar(), opened(args.file, args.at, whole=False) as source:
         found = leaves(source.contents)
         found = matching(found, args.names, source.title) if args.names else found
         items = {name: leaf for name, leaf in found.items() if isinstance(leaf, Item)}

@@ -8,14 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmstore.api import remote
-from mmstore.api.engines import Engine, open_engine, open_path, open_zarr
+from mmstore.api.engines import (
+    Engine,
+    check_only_save,
+    has_later_saves,
+    open_engine,
+    open_path,
+    open_zarr,
+)
 from mmstore.api.sources import is_special, suffix_format
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.formats import detect, gzipped, impostors
 from mmstore.memory import progress
 from mmstore.memory.channels import Channel, channel_image, is_url, spool
 from mmstore.memory.contents import Contents
-from mmstore.memory.images import Image, read_bytes
+from mmstore.memory.images import Image
 from mmstore.memory.reading import warn
 from mmstore.native.reader import Reader
 
@@ -34,8 +41,11 @@ class Source:
 
 
 @contextmanager
-def opened(file: str, at: str | None) -> Iterator[Source]:
-    """Give a path, a URL or standard input, all with random access. No tensor is read yet."""
+def opened(file: str, at: str | None, *, whole: bool = True) -> Iterator[Source]:
+    """Give a path, a URL or standard input, all with random access. No tensor is read yet.
+
+    Unless the answer is about the `whole` file, the first of several saves in a row will do.
+    """
     try:
         engine = _engine(file, at)
     except FormatError as error:
@@ -50,7 +60,9 @@ def opened(file: str, at: str | None) -> Iterator[Source]:
     try:
         contents = engine.contents()
         title = contents.name + ("" if at is None else f"@{at}")
-        if _has_more(engine):
+        if whole:
+            check_only_save(engine)
+        elif has_later_saves(engine):
             warn(
                 f"{contents.name} holds several saves, one after another, "
                 "and only the first is read"
@@ -93,9 +105,3 @@ def _spooled(stream: Any) -> Image:
         raise impostors.unrecognised(head, channel.name)  # now, since it may never end
     progress.begin("Receiving", None)
     return Image(spool(channel, b"", None, each=progress.advance).file)
-
-
-def _has_more(engine: Engine) -> bool:
-    if isinstance(engine, Reader) and (rest := engine.image.size() - engine.end) > 0:
-        return detect.is_native(read_bytes(engine.image, engine.end, min(rest, detect.NATIVE_HEAD)))
-    return False

@@ -18,6 +18,7 @@ from mmstore.memory.unpacking import ImageStream
 from mmstore.memory.view import Memory, Stored
 
 _LOCAL = struct.Struct("<4s22xHH")  # the magic, and the lengths of the name and the extra field
+_END, _MAX_END = b"PK\x05\x06", 22 + 0xFFFF  # the last record, which has a comment
 _PIECE = 1 << 20
 _MAX_RATIO = 1032  # deflate cannot do better, so a member that claims more is lying
 _ENCRYPTED = 0x41
@@ -49,12 +50,14 @@ class Archive:
         for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
             if not end <= info.header_offset < archive.start_dir:
                 raise _misplaced(image.name)
+            if not end:
+                _check_first(image, info.header_offset)
             member = self.members[info.filename] = Member(image, archive, info)
             end = member.start + info.compress_size
         # `zipfile` stops early, and silently, in a damaged directory, so count the members.
         tail = read_bytes(image, max(0, image.size() - len(self.comment) - 22), 22)
         count, comment = struct.unpack_from("<H8xH", tail, 10)
-        is_whole = tail.startswith(b"PK\x05\x06") and count in (len(archive.infolist()), 0xFFFF)
+        is_whole = tail.startswith(_END) and count in (len(archive.infolist()), 0xFFFF)
         if end > archive.start_dir or not is_whole:
             raise _misplaced(image.name)
         if lacking := comment - len(self.comment):  # where an export has its structure
@@ -153,6 +156,15 @@ class _Inflated(CheckedDecoded):
         # As one block, since threads that took turns would each inflate it from the start.
         stored = super().stored()
         return stored and stored._replace(block=max(1, self.nbytes))
+
+
+def _check_first(image: Image, start: int) -> None:
+    """`zipfile` reads the last of several archives, and passes over whatever comes before it."""
+    if _END in read_bytes(image, max(0, start - _MAX_END), min(start, _MAX_END)):
+        raise UnsupportedError(
+            f"{image.name} holds several saves, one after another, as zip archives. The last "
+            f"starts at byte {start:,}. Split the file, and save each to a file of its own"
+        )
 
 
 def _misplaced(name: str) -> FormatError:

@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import struct
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,66 @@ def test_several_saves_in_one_file_are_not_cut_to_the_first(tmp_path, path):
             call(path)
     with path.open("rb") as file:
         assert [list(mm.load(file)) for _ in range(2)] == [["a"], ["b"]]
+
+
+@contextmanager
+def piped(data):
+    reader, writer = os.pipe()
+    os.write(writer, data)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        yield pipe
+
+
+@pytest.mark.parametrize("channel", [io.BytesIO, piped])
+def test_nor_are_they_in_a_channel_that_is_read_to_its_end(channel):
+    def load(format, pack=gzip.compress):
+        data = b"".join([saved(ONES * n, format=format) for n in (1, 2)])
+        with channel(pack(data)) as stream:
+            return mm.load(stream)
+
+    assert [array.sum() for array in load("npy")] == [12, 24]
+    with pytest.raises(mm.UnsupportedError, match=r"several saves.*gzip\.open"):
+        load("native")
+    with pytest.raises(mm.FormatError, match="accounts for"):
+        load("safetensors")
+    if channel is piped:
+        with pytest.raises(mm.FormatError, match="accounts for"):
+            load("mxnet", bytes)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda x, file: np.savez(file, x=x),
+        lambda x, file: mm.save({"x": x}, file, format="npz"),
+        lambda x, file: torch.save({"x": torch.from_numpy(x)}, file),
+    ],
+    ids=["numpy", "mmstore", "torch"],
+)
+def test_several_zip_archives_are_not_cut_to_the_last(path, save):
+    with path.open("wb") as file:
+        save(ONES, file)
+        start = file.tell()
+        save(2 * ONES, file)
+    for call in (mm.load, mm.open):
+        with pytest.raises(mm.UnsupportedError, match=f"several saves.* byte {start:,}"):
+            call(path)
+    with path.open("rb") as file:
+        file.seek(start)
+        assert mm.load(file)["x"].sum() == 24
+
+
+def test_a_file_is_not_overwritten_through_a_channel_while_it_is_read(path):
+    mm.save({"w": ONES}, path)
+    before = path.read_bytes()
+    with mm.open(path) as store, path.open("r+b") as file:
+        for source in (path, store, file):
+            with pytest.raises(mm.UnsupportedError, match="source itself"):
+                mm.transfer(source, file)
+    with path.open("ab") as file:
+        mm.transfer(path, file)
+    assert path.read_bytes() == 2 * before
 
 
 def test_raw_bytes_go_into_no_container_of_flax_or_keras(monkeypatch, tmp_path):

@@ -139,6 +139,10 @@ def test_a_file_of_several_saves_says_so(cli):
         mm.save({"b": np.ones(1)}, file)
     status, _, err = cli("info", "two.mms")
     assert status == 0 and err.startswith("mmstore: warning: two.mms holds several saves")
+    mm.save({"a": np.ones(1)}, "one.mms")
+    for arguments in (("diff", "one.mms", "two.mms"), ("verify", "two.mms")):
+        status, out, err = cli(*arguments)
+        assert (status, out) == (2, "") and "several saves" in err
 
 
 @pytest.mark.parametrize(
