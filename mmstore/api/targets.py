@@ -2,7 +2,7 @@
 
 import builtins
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from mmstore.api import remote
@@ -16,10 +16,10 @@ from mmstore.memory.channels import Channel, channel_name, is_channel, is_url
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import check_copy
 from mmstore.memory.lossy import check_chosen
-from mmstore.memory.reading import fetch
+from mmstore.memory.reading import fetch, listing
 from mmstore.memory.replacing import Replacement
 from mmstore.memory.streaming import file_bundles
-from mmstore.memory.structure import Node
+from mmstore.memory.structure import Node, parts, references
 from mmstore.memory.ties import Bundle
 from mmstore.memory.writing import Writable
 from mmstore.native import edits
@@ -28,6 +28,7 @@ from mmstore.native.packing import stored_dtype
 from mmstore.networks.dtypes import names_for
 from mmstore.networks.exporting import for_export
 from mmstore.networks.flatten import named
+from mmstore.networks.states import recipe_of
 
 WRITTEN = ("native", "safetensors", "npy", "npz", "mxnet", "tensorflow", "zarr", "raw")
 _SEVERAL_FILES = ("tensorflow", "zarr")
@@ -59,6 +60,8 @@ def write(
         raise UnsupportedError(f"{name}: format {format!r} holds no attributes; leave out `attrs`")
     if format != "native":
         contents = for_export(contents)
+    if format in _WITHOUT_ATTRS:
+        _check_unmarked(contents, name, format)
     chosen = _chosen_layouts(contents, layouts or {})
 
     def to_bundles() -> list[Bundle]:
@@ -129,6 +132,27 @@ def _check_request(file: Any, name: str, format: str, layouts: object, options: 
         raise UnsupportedError(f"`options` must be a mapping, got {an(type(options).__name__)}")
     if options and format != "zarr":
         raise UnsupportedError(f"{name}: format {format!r} takes no options; leave them out")
+
+
+def _check_unmarked(contents: Contents, name: str, format: str) -> None:
+    """Refuse to drop the state that a module has outside its state dict."""
+    # Raw bytes are by definition the tensors alone.
+    lost = [key for key, node in _marked(contents.structure) if format != "raw" or references(node)]
+    if lost:
+        raise UnsupportedError(
+            f"{name}: format {format!r} would lose the marked attributes {listing(lost)}. "
+            "Save the module's state_dict() alone, or use another format"
+        )
+
+
+def _marked(node: Node) -> Iterator[tuple[str, Node]]:
+    """Yield the attributes that an export keeps of each module under `node`."""
+    for module in map(parts, parts(recipe_of(node).get("modules")).values()):
+        yield from parts(module.get("attrs")).items()
+        # The state dict has the buffers that are only listed.
+        yield from (p for p in parts(module.get("buffers")).items() if p[1] not in (True, None))
+    for part in parts(node).values():
+        yield from _marked(part)
 
 
 def _chosen_layouts(contents: Contents, layouts: Mapping[str, Layout]) -> dict[str, Desc]:

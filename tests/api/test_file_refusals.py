@@ -181,3 +181,28 @@ def test_raw_bytes_go_into_no_container_of_flax_or_keras(monkeypatch, tmp_path):
     """
     result = run_python(code)
     assert result.returncode == 0, result.stderr
+
+
+class Counted(torch.nn.Module):
+    def __init__(self, kept):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(2))
+        if isinstance(kept, torch.Tensor):
+            self.register_buffer("kept", kept, persistent=False)
+        else:
+            self.kept = kept
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("format", ["npy", "mxnet", "raw"])
+@pytest.mark.parametrize("kept", [7, [torch.ones(3)], torch.ones(3)])
+def test_a_format_with_no_metadata_drops_no_marked_state(path, format, kept):
+    mm.register(Counted, aux=["kept"])
+    model = torch.nn.Sequential(Counted(kept))
+    if format == "raw" and isinstance(kept, int):
+        assert saved(model, format=format) == saved(torch.ones(2), format=format)
+        return
+    with pytest.raises(mm.UnsupportedError, match="marked attributes 'kept'"):
+        mm.save({"model": model}, path, format=format)
+    assert not path.exists()
+    mm.save(model.state_dict(), path, format=format)
