@@ -153,8 +153,11 @@ def writing_url(url: str) -> Iterator[Any]:
             replacement.publish()
         return
     fs, path = filesystem(url)
-    with (_uploading if urls.is_object_store(fs) else _renaming)(fs, path, url) as upload:
-        yield upload
+    try:
+        with (_uploading if urls.is_object_store(fs) else _renaming)(fs, path, url) as upload:
+            yield upload
+    finally:
+        urls.uncache(fs, path)
 
 
 @contextmanager

@@ -114,6 +114,15 @@ def _innermost(fs: Any) -> Any:
     return fs
 
 
+def uncache(fs: Any, path: str) -> None:
+    """Remove the copy that `simplecache::` or the like would serve in place of a new file."""
+    if isinstance(fs, if_imported("fsspec.implementations.cached", "CachingFileSystem")):
+        cache: Any = fs
+        # Not its `pop_from_cache`, which does nothing for `simplecache`.
+        with suppress(FileNotFoundError):
+            os.remove(os.path.join(cache.storage[-1], cache.hash_name(path)))
+
+
 def info(fs: Any, path: str, url: str) -> dict[str, Any]:
     """Return fsspec's `info` as it is now. Only what is missing raises `FileNotFoundError`."""
     fs.invalidate_cache(path)  # another process may have replaced it since it was listed

@@ -210,3 +210,12 @@ def test_a_failed_save_below_a_root_directory_keeps_the_old_file(tmp_path, monke
         patch.setattr(Channel, "write", lambda *_: 1 / 0)
         mm.save(np.zeros(3), url)
     assert mm.load(url).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_save_through_a_cache_is_what_the_next_load_gets(tmp_path, monkeypatch, cache):
+    monkeypatch.setitem(fsspec.config.conf, cache, {"cache_storage": str(tmp_path)})
+    url = f"{cache}::memory://{tmp_path.name}/a.mms"
+    for step in (1, 2, 3):
+        mm.save({"w": np.full(step // 2 + 1, step)}, url)
+        assert mm.load(url)["w"].tolist() == [step] * (step // 2 + 1)
