@@ -104,7 +104,7 @@ class Foreign:
     def _used_images(self) -> set[Image]:
         images = {memory.image for memory in list(self._used) if isinstance(memory, ImageMemory)}
         if self._used and isinstance(self.origin, Image):  # which decoders read too
-            images |= {self.origin, on_disk(self.origin)}
+            images.add(self.origin)
         return images
 
     def _images(self) -> Iterator[Image]:

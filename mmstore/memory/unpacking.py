@@ -43,6 +43,11 @@ class Unpacked(Image):
         super().__init__(file, packed.mode if isinstance(packed, Image) else "r", base)
         self.packed = packed
 
+    def drop_descriptor(self, stop: int = 0) -> None:
+        super().drop_descriptor(stop)
+        if isinstance(self.packed, Image):
+            self.packed.drop_descriptor()
+
 
 def on_disk(image: Image) -> Image:
     """Return the file that was opened to get `image`."""

@@ -1,5 +1,6 @@
 """What outlives a closed store: it holds no descriptor, and keeps its values and its checks."""
 
+import gzip
 import os
 import pickle
 import shutil
@@ -85,6 +86,18 @@ def test_nor_does_one_for_a_foreign_file(tmp_path, name, take):
     before = descriptors()
     held = TAKERS[take](path)
     assert descriptors() == before
+    path.unlink()
+    assert np.array_equal(mm.transfer(held, np.zeros_like(A)), A) and np.array_equal(held, A)
+
+
+@pytest.mark.parametrize("format", ["native", "safetensors"])
+@pytest.mark.parametrize("take", ["tensor", "array", "dropped", "load"])
+def test_nor_does_one_for_a_gzip_file(path, format, take, pins_kept):
+    mm.save({"a": A}, path, format=format)
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    before = descriptors()
+    held = TAKERS[take](path)
+    assert descriptors() <= before + pins_kept
     path.unlink()
     assert np.array_equal(mm.transfer(held, np.zeros_like(A)), A) and np.array_equal(held, A)
 
