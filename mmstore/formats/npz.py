@@ -24,6 +24,7 @@ from mmstore.memory.files import Bytes, File
 from mmstore.memory.images import Image, read_bytes
 from mmstore.memory.streaming import Streamed
 from mmstore.memory.structure import Encoder, Node, Pairs, Ref, is_mapping
+from mmstore.memory.unpacking import check_metadata
 from mmstore.memory.view import CACHE_LINE, View
 from mmstore.memory.writing import Writable
 from mmstore.native.records import MAX_MANIFEST
@@ -59,6 +60,7 @@ def read(source: Image, locate: Locate) -> tuple[Contents, int]:
     extras, room = archive.comment.decode(errors="replace"), MAX_TEXT
     for path, member in archive.members.items():
         if path == _EXTRAS and member.size <= MAX_MANIFEST:
+            check_metadata(source.name, member.size, source)
             extras = member.read_all().decode(errors="replace")
             continue
         if path.endswith("/") and not member.size:

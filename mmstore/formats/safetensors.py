@@ -21,6 +21,7 @@ from mmstore.memory.contents import FLAT, Contents, Item
 from mmstore.memory.images import ImageMemory, read_bytes
 from mmstore.memory.streaming import write_in_order
 from mmstore.memory.structure import references
+from mmstore.memory.unpacking import check_metadata
 from mmstore.memory.view import CACHE_LINE, Readable, View
 from mmstore.memory.writing import Writable
 
@@ -74,6 +75,7 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     if length > _MAX_HEADER:
         raise _invalid(file, f"its header of {length:,} bytes is past the limit of {_MAX_HEADER:,}")
     header = read_bytes(source, 8, length)
+    check_metadata(file, length, source)  # only now has a pipe of gzip given all that holds it
     entries, metadata = _parse(header, file)
     start, nbytes = 8 + length, _checked_size(entries, file)
     extras = metadata.pop(_EXTRAS_KEY) if is_extras(metadata.get(_EXTRAS_KEY, "")) else None

@@ -3,9 +3,12 @@
 import io
 from typing import Any
 
+from mmstore.errors import FormatError
 from mmstore.memory.channels import Channel
 from mmstore.memory.files import File
 from mmstore.memory.images import Image
+
+_METADATA_BASE, _METADATA_PER_BYTE = 4 << 20, 32  # the names of tensors compress about 20 times
 
 
 class ImageStream(io.RawIOBase):
@@ -59,3 +62,17 @@ def packed_size(image: Image) -> int:
     """Return how many bytes were read to get `image`, which for gzip may be a thousandth."""
     packed = image.packed if isinstance(image, Unpacked) else image
     return packed.size() if isinstance(packed, Image) else packed.position
+
+
+def check_metadata(name: str, nbytes: int, image: object) -> None:
+    """Refuse `nbytes` of JSON that are out of all proportion to the file that they came from.
+
+    Parsed, each byte can take 70, and deflate packs a thousand in one.
+    """
+    if isinstance(image, Image) and nbytes > _METADATA_BASE:
+        limit = _METADATA_BASE + _METADATA_PER_BYTE * packed_size(image)
+        if nbytes > limit:
+            raise FormatError(
+                f"{name}: its metadata unpacks to {nbytes:,} bytes or more, past the limit of "
+                f"{limit:,} for a file of its size. If you trust it, decompress it first"
+            )

@@ -15,6 +15,7 @@ from mmstore.memory.files import PAGE
 from mmstore.memory.locks import as_ranges
 from mmstore.memory.reading import listing
 from mmstore.memory.structure import Node
+from mmstore.memory.unpacking import Unpacked, check_metadata
 from mmstore.memory.view import Memory, Readable, View
 from mmstore.native import records
 from mmstore.native.records import (
@@ -196,6 +197,8 @@ def read_manifest(source: Readable, head: Link, end: int) -> tuple[Manifest, lis
                 f"it is past the limit of {records.MAX_CHAIN:,} records "
                 f"or {records.MAX_MANIFEST:,} bytes",
             )
+        if isinstance(source, Unpacked):
+            check_metadata(source.name, size, source)
         record = read_linked(source, link, end)
         chain.append(link)
         if record.parent is None:

@@ -8,10 +8,12 @@ from typing import Any
 from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 
+from mmstore.formats.zarr.paths import METADATA
 from mmstore.formats.zarr.stores import ReadOnlyStore, as_slice
 from mmstore.formats.zips import Archive
 from mmstore.memory.files import File
 from mmstore.memory.images import Image, read_bytes
+from mmstore.memory.unpacking import check_metadata
 
 
 class ArchiveStore(ReadOnlyStore):
@@ -22,7 +24,10 @@ class ArchiveStore(ReadOnlyStore):
     def __init__(self, path: str) -> None:
         super().__init__()
         self._path = path
-        self._members = Archive(Image(File.open(path, os.O_RDONLY))).members
+        image = Image(File.open(path, os.O_RDONLY))
+        self._members = members = Archive(image).members
+        documents = [key for key in members if key.rpartition("/")[2] in METADATA]
+        check_metadata(path, sum([members[key].size for key in documents]), image)
         self._children: dict[str, set[str]] = defaultdict(set)
         for key in self._members:
             while key:
