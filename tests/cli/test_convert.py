@@ -178,3 +178,14 @@ def test_an_exact_name_is_no_pattern(cli):
     assert [tensor["name"] for tensor in listed] == list(mm.open("o.mms")) == ["w[0]", "l[1]/a"]
     assert cli("show", "a.mms", "w[01]", "--json").json["tensors"][0]["name"] == "w0"
     assert "did you mean 'fc.*'?" in cli("show", "a.mms", "fc").error
+
+
+def test_a_copy_has_nothing_of_a_deleted_tensor(cli):
+    table = np.zeros((100, 10))
+    table[:, 9] = secret = np.float64(1234.5678)
+    mm.save({"table": table, "x": table[:, :2], "y": table[:, 1:3]}, "changed.mms")
+    with mm.open("changed.mms", "r+") as store:
+        del store["table"]
+    status, _, _ = cli("convert", "changed.mms", "public.mms")
+    with open("public.mms", "rb") as file:
+        assert status == 0 and secret.tobytes() not in file.read()
