@@ -60,6 +60,8 @@ class Replacement:
     `exclusive` refuses an existing path. `locked` says that the caller is its writer.
     """
 
+    file: File
+
     def __init__(self, path: str, *, exclusive: bool = False, locked: bool = False) -> None:
         self._path, self._target = path, os.path.realpath(path)
         self._exclusive, self._locked = exclusive, locked
