@@ -17,7 +17,10 @@ from mmstore.networks.states import recipe_of
 Choice: TypeAlias = DType | dict[str, DType] | None
 
 # Plain containers have no roles, so only convention tells what is an optimizer's.
-_OPTIMIZER_KEY = re.compile(r"(^|/)(opt_state|optimizer(_state\w*)?)/")
+_OPTIMIZER_KEY = re.compile(
+    r"(^|[/.])((opt_state|optim|optimizers?)(_state\w*)?[/.]"
+    r"|((max_)?exp_avg(_sq)?|exp_inf|momentum_buffer|square_avg|step)$)"
+)
 _STATE_DICT_KEYS = {"state", "param_groups"}
 
 

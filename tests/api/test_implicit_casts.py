@@ -186,6 +186,14 @@ def test_dtype_takes_the_weights_and_nothing_else(tmp_path, format):
     assert_same(mm.load(path)["plain"]["state"], state["plain"]["state"])
 
 
+def test_dtype_knows_an_optimizers_state_that_was_taken_apart():
+    state = training()["adam"].state_dict()["state"]
+    flat = {name: torch.tensor(1e-9) for name in ("optimizer.w.v", "w.exp_avg_sq", "step.weight")}
+    loaded = mm.load(io.BytesIO(saved({"moments": state, **flat})), dtype="float16")
+    assert_same(loaded.pop("moments"), state)
+    assert [name for name, value in loaded.items() if not value] == ["step.weight"]
+
+
 def test_a_load_finds_the_optimizer_in_torchs_file_even_under_select(tmp_path):
     run = {name: part.state_dict() for name, part in training().items()}
     torch.save(run, path := tmp_path / "run.pt")
