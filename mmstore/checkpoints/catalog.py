@@ -102,8 +102,12 @@ class Catalog:
         """
         if entry.is_sound and not entry.verified:
             try:
-                with reading(self.folder.path(entry.name)) as contents:
-                    if not entry.sharded:
+                if entry.sharded:
+                    from mmstore.formats.sharded.slices import Checkpoint
+
+                    Checkpoint(self.folder.path(entry.name)).check_files()
+                else:
+                    with reading(self.folder.path(entry.name)) as contents:
                         fetch(contents)
                 entry.verified = True
             except FileNotFoundError:
