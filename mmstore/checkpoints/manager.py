@@ -67,6 +67,7 @@ class Checkpoints:
         self._turn = threading.RLock()  # two threads must not stage into the same buffers
         self._job: Job | None = None
         self._ranks: Any = None
+        self._leaving: object = None
         self._closed = self._is_saving = False
 
     def __enter__(self) -> Self:
@@ -159,7 +160,7 @@ class Checkpoints:
                 rank, size = self._replicas.rank, self._replicas.size
                 own = functools.partial(fill_as_rank, path, into, rank, size)
                 is_own = entry.sharded and not sharded
-                filled = keeping(generators, rank, entry, path, own if is_own else read)
+                filled = keeping(generators, rank, size, entry, path, own if is_own else read)
             else:
                 filled = read()
             if filled is not into:
@@ -168,8 +169,19 @@ class Checkpoints:
         return self._read(step, fill, sharded)[0]
 
     def load(self, step: int | None = None) -> Any:
-        """Return the state in the newest checkpoint that verifies, or in that of `step`."""
-        found, state = self._read(step, lambda _, path: load(path), False)
+        """Return the state in the newest checkpoint that verifies, or in that of `step`.
+
+        A rank gets its own values, as from `restore`. `mmstore.load` gives those of all ranks.
+        """
+
+        def read(entry: Entry, path: str) -> Any:
+            if not self._replicas.join():
+                return load(path)
+            from mmstore.checkpoints.own_values import load_as_rank
+
+            return load_as_rank(entry, path, self._replicas.rank, self._replicas.size)
+
+        found, state = self._read(step, read, False)
         if found is None:
             raise FileNotFoundError(errno.ENOENT, "There is no checkpoint", self._folder.name)
         return state
@@ -206,6 +218,7 @@ class Checkpoints:
             work = self._saving_file(step, state, scores, stage=not wait)
         elif turn.writer == turn.rank:
             with turn.reporting("file"):
+                self._write_first(turn, step)
                 put = self._saving_file(step, state, scores, stage=not wait)
             work = functools.partial(turn.announce, "file", put)
         else:
@@ -214,6 +227,18 @@ class Checkpoints:
             work()
         else:
             self._job = Job(work, self._folder.path(name_of(step, sharded=sharded)))
+
+    def _write_first(self, turn: ranks.Turn, step: int) -> None:
+        """Prepare to write `step` as one file, to which other ranks may or may not add."""
+        from multiprocessing.util import Finalize
+
+        from mmstore.checkpoints.own_values import check_replaceable
+
+        # For a script that never calls `close`. Unlike `atexit`, this runs in a forked worker too.
+        self._leaving = self._leaving or Finalize(self, self._replicas.leave, exitpriority=0)
+        if isinstance(self._folder, LocalFolder):
+            name = name_of(step, sharded=True)
+            check_replaceable(self._catalog.look(name), self._folder.path(name), turn)
 
     def _settled(self) -> list[Entry]:
         with self._turn:

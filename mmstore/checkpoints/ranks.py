@@ -75,7 +75,7 @@ class Replicas:
         self.rank, self.size = 0, 1
         self._joined: tuple[object, str] | None = None  # the job, and its attempt
         self._written: Turn | None = None
-        self._is_first = True
+        self._saves = 0
         self.join()
 
     def join(self) -> bool:
@@ -104,6 +104,8 @@ class Replicas:
         """Agree on who writes `step`, unless there is no other rank. `own` is from `own_part`."""
         if not self.join():
             return None
+        if self._written and self._written.step == step:  # they may be adding to that file
+            self._written.wait_for("joined" if self._saves == 1 else "saving")
         _calls[self._key, step] += 1
         rolls = Rolls(_distributed(), f"{step}.{_calls[self._key, step]}", self.rolls.store)
         writer: int | None = self.lowest
@@ -121,7 +123,8 @@ class Replicas:
                 proposal = str(self.rank)
             found = rolls.settle("writer", proposal)
             writer = None if found == "all" else int(found)
-        turn, self._is_first = Turn(self, rolls, writer), False
+        turn = Turn(self, rolls, step, writer)
+        self._saves += 1
         self._written = turn if writer == self.rank else None
         return turn
 
@@ -129,15 +132,12 @@ class Replicas:
         """Let the others finish with what this rank wrote last, since it may serve the store."""
         turn, self._written = self._written, None
         if turn and self.rank == 0:
-            with suppress(self.gone):
-                joined, rolls = self.rolls.signed("joined"), turn.rolls
-                _until(lambda: joined <= rolls.signed("callers"), _FOR_HIGHER)
-                _until(lambda: rolls.signed("callers") <= {0, *rolls.signed("done")}, _FOR_LOWER)
+            turn.wait_for("joined")
 
     def _all_come(self, rolls: Rolls, own: str | None) -> bool:
         """Return whether every rank is here to write its own part, if they are likely to differ."""
         differ = self.rolls.has("differ")
-        if not (differ or own == "optimizer" or (own and self._is_first)):
+        if not (differ or own == "optimizer" or (own and not self._saves)):
             return False
         patience = _FOR_ABSENT if own == "optimizer" else _FOR_HIGHER  # one rank would be refused
         _until(lambda: rolls.has("writer") or len(rolls.signed("callers")) == self.size, patience)
@@ -151,9 +151,22 @@ class Replicas:
 class Turn:
     """One save. Its `writer` is the rank that writes one file, or `None` if all write shards."""
 
-    def __init__(self, replicas: Replicas, rolls: Rolls, writer: int | None) -> None:
-        self._replicas, self.rolls, self.writer = replicas, rolls, writer
+    def __init__(self, replicas: Replicas, rolls: Rolls, step: int, writer: int | None) -> None:
+        self._replicas, self.rolls, self.step, self.writer = replicas, rolls, step, writer
         self.rank, self.size, self.gone = replicas.rank, replicas.size, replicas.gone
+
+    def absent(self, ranks: set[int]) -> set[int]:
+        """Wait for `ranks` to call, and return those that do not."""
+        _until(lambda: ranks <= self.rolls.signed("callers"), _FOR_ABSENT)
+        return ranks - self.rolls.signed("callers")
+
+    def wait_for(self, roll: str) -> None:
+        """Wait a little for the ranks in a roll to call, and then for all callers to finish."""
+        signed = self.rolls.signed
+        with suppress(self.gone):
+            expected = self._replicas.rolls.signed(roll)
+            _until(lambda: expected <= signed("callers"), _FOR_HIGHER)
+            _until(lambda: signed("callers") <= {self.rank, *signed("done")}, _FOR_LOWER)
 
     def announce(self, key: str, work: Callable[[], Any]) -> None:
         """Do `work`, and let the other ranks `hear` its result or its failure."""

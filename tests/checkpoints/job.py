@@ -144,7 +144,8 @@ def own_state(rank, step=0):
 def assert_has_own(checkpoints, step):
     found = own_state(9)
     assert checkpoints.restore(found, step) == step
-    assert_same(gathered(found), gathered(own_state(dist.get_rank(), step)))
+    assert_same(gathered(found), gathered(own := own_state(dist.get_rank(), step)))
+    assert_same(checkpoints.load(step), own | {"norm": own["norm"].state_dict()})
 
 
 def each_rank_gets_its_own_values_however_late_it_comes(folder):
@@ -171,7 +172,7 @@ def each_rank_gets_its_own_values_however_late_it_comes(folder):
             for step in (1, 2, 3):
                 assert_has_own(checkpoints, step)
             with pytest.warns(RuntimeWarning, match="running_mean"):
-                whole = checkpoints.load(1)
+                whole = mm.load(run / "step-000000000001")
             assert (whole["position"][0], whole["position"][last]) == (1, 1001)
             assert whole["expert"][last].tolist() == [2, 2] and whole["tied"][0] is whole["tied"][1]
 
@@ -188,6 +189,50 @@ def a_higher_rank_may_come_first(folder):
         checkpoints.save(2, own_state(rank, 2))
         assert_has_own(checkpoints, 1)
     assert mm.open(folder / "step-000000000001").attrs[ATTRIBUTE]["metrics"] == {"rank": 0}
+
+
+def one_rank_does_not_replace_the_values_of_others(folder):
+    rank = dist.get_rank()
+    with mm.Checkpoints(folder, best="loss") as checkpoints:
+        dist.barrier()
+        checkpoints.save(1, own_state(rank, 1))
+        if not rank:
+            with (
+                mock.patch.object(ranks, "_FOR_ABSENT", 0),
+                pytest.raises(mm.UnsupportedError, match="rank 1's own"),
+            ):
+                checkpoints.save(1, own_state(rank, 1), metrics={"loss": 1})
+        checkpoints.save(2, norm := own_state(rank)["norm"])
+        if not rank:  # only statistics differ
+            checkpoints.save(2, norm, metrics={"loss": 2})
+        dist.barrier()
+        assert_has_own(checkpoints, 1)
+        assert checkpoints.best_step == 2
+
+
+def pruning_takes_no_statistics_of_another_rank(folder):
+    state = own_state(dist.get_rank())
+    for step in (1, 2, 3):
+        with warnings.catch_warnings(action="error"), mm.Checkpoints(folder, keep=2) as checkpoints:
+            dist.barrier()
+            checkpoints.restore(state, 1 if step > 1 else None)
+            dist.barrier()
+            checkpoints.save(step, state)
+    assert checkpoints.steps == [2, 3]
+
+
+def rank_0_waits_for_the_others_without_close(folder):
+    """It may serve the store, which would end with it."""
+    checkpoints, rank = mm.Checkpoints(folder), dist.get_rank()
+    dist.barrier()
+    with mock.patch.object(ranks, "_FOR_HIGHER", 60):
+        if rank:
+            dist.barrier()
+        checkpoints.save(1, {"position": rank})
+        if not rank:
+            dist.barrier()
+        del checkpoints
+    assert os.listdir(folder) == ["step-000000000001"]
 
 
 def damage_to_the_values_of_one_rank_sends_all_back(folder):
@@ -267,6 +312,26 @@ def the_generators_of_one_rank_are_not_given_to_others(folder):
         assert any("rank 1 did not save" in str(w.message) for w in caught) == bool(rank)
         assert draws(found["own"]) == draws(copy.deepcopy(new(1) if rank else saved)["own"])
         assert draws(found["common"]) == draws(copy.deepcopy(saved)["common"])
+
+
+def no_random_state_of_another_rank_is_given_silently(folder):
+    state = {
+        "numpy": np.random.RandomState().get_state(),
+        "pcg": np.random.default_rng().bit_generator.state,
+        "python": Random().getstate(),
+        "rng": np.random.default_rng(),
+        "torch": torch.get_rng_state(),
+        "weights": (3, torch.ones(5056)),
+    }
+    with mock.patch.object(ranks, "_FOR_HIGHER", 0), mm.Checkpoints(folder) as checkpoints:
+        if not (rank := dist.get_rank()):
+            checkpoints.save(1, state)
+        dist.barrier()
+        for read, more in ((checkpoints.load, "'rng', "), (lambda: checkpoints.restore(state), "")):
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                read()
+            named = f"gets the random state 'numpy', 'pcg', 'python', {more}'torch' of"
+            assert any(named in str(w.message) for w in caught) == bool(rank)
 
 
 class Shared(LocalFileSystem):
@@ -525,9 +590,13 @@ CASES = {
         one_rank_alone_waits_for_no_other,
         each_rank_gets_its_own_values_however_late_it_comes,
         a_higher_rank_may_come_first,
+        one_rank_does_not_replace_the_values_of_others,
+        pruning_takes_no_statistics_of_another_rank,
+        rank_0_waits_for_the_others_without_close,
         damage_to_the_values_of_one_rank_sends_all_back,
         a_forgotten_restore_is_refused_on_all_ranks,
         the_generators_of_one_rank_are_not_given_to_others,
+        no_random_state_of_another_rank_is_given_silently,
         a_url_takes_replicas_and_refuses_values_of_their_own,
         a_rank_that_saves_alone_stands_in_for_the_lowest,
         a_state_dict_may_be_a_collective,
