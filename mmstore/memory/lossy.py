@@ -188,7 +188,6 @@ def _safe_range(dtype: DType, *, rounding: bool) -> tuple[float, float]:
 
 def _lost(values: Array, dtype: DType) -> Array:
     """Return which of some real values do not survive as a real `dtype`."""
-    lost: Array
     with np.errstate(all="ignore"):
         if not is_float(dtype):
             return ~_are_integers(values, dtype)
@@ -198,7 +197,7 @@ def _lost(values: Array, dtype: DType) -> Array:
             lost = (np.isinf(old) != np.isinf(new)) | (np.isnan(old) != np.isnan(new))
         else:  # compared as integers, since float64 would round the large ones on both sides alike
             lost = ~_are_integers(new, values.dtype) | (new.astype(values.dtype) != values)
-    return lost
+    return np.asarray(lost)
 
 
 def _are_integers(values: Array, dtype: DType) -> Array:
