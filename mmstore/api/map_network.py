@@ -151,12 +151,13 @@ class MappedNetwork:
         copy_all(copies, is_apart=True)
         # torch copies what a hook has seen into the module's own tensors, so those must be apart.
         owners: dict[View, object] = {}
-        is_private = self.store._live().image.mode == "c"
+        has_hooks = any(state.handed is not None for _, state, _ in match.states)
+        may_write = has_hooks or self.store._live().image.mode == "c"
         seen = {id(slot.value) for _, slot in binding.handed(match)}
 
         def array(name: str, tensor: Any, identity: object) -> Any:
             new = self._array(name, items[name].view, is_torch(tensor))
-            is_second = is_private and owners.setdefault(items[name].view, identity) != identity
+            is_second = may_write and owners.setdefault(items[name].view, identity) != identity
             return copy.deepcopy(new) if is_second or id(tensor) in seen else new
 
         binding.bind(self._network, [(s.value, array(n, s.value, s.identity())) for n, s in slots])

@@ -21,6 +21,8 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 def state_of(value: Any, saved: Node) -> State | None:
     """Return the state of a generator or a deque. A module stands for its global generator."""
+    if hasattr(type(value), "load_state_dict"):  # a subclass that knows better
+        return None
     if isinstance(value, collections.deque):
         tree = {"items": Open(list(value)), "maxlen": value.maxlen}
         return State(tree, lambda new: _refill(value, new["items"], new["maxlen"]), type="deque")

@@ -91,7 +91,10 @@ def refill(value: Any, saved: Any) -> Any:
         value[:] = saved
     elif type(value) is dict and isinstance(saved, collections.defaultdict):
         return saved
-    elif any(isinstance(value, kind) and isinstance(saved, kind) for kind in (MutableMapping, set)):
+    elif isinstance(value, MutableMapping) and isinstance(saved, MutableMapping):
+        value.clear()
+        put_parts(value, dict(saved))  # `update` would pass a subclass's `__setitem__` by
+    elif isinstance(value, set) and isinstance(saved, set):
         value.clear()
         value.update(saved)
     elif isinstance(value, argparse.Namespace) and isinstance(saved, argparse.Namespace):

@@ -1,9 +1,14 @@
 """Python objects to `Contents`."""
 
+import argparse
 import collections
+import functools
 import inspect
 import itertools
+import random
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from mmstore.errors import Error, UnsupportedError, an
@@ -30,6 +35,7 @@ from mmstore.memory.structure import (
 from mmstore.memory.torch_exchange import is_ordinary_torch
 from mmstore.networks.adapters import state_of
 from mmstore.networks.objects import code_node, holds_array, is_handle, opaque_node
+from mmstore.networks.registry import registration
 from mmstore.networks.states import Open, State, plain_node, tensor_key
 
 _RECIPE_DEPTH = 4  # levels between an object's node and a value in its recipe
@@ -64,7 +70,9 @@ class Flattened(Encoder):
         self._owners: list[tuple[State, int]] = []
         self._refuse: Callable[[Any], bool] | None = None
         self._unnamed: list[tuple[Sequence[Any], Items]] = []
+        self._partials: list[tuple[functools.partial[Any], Path]] = []
         self.contents = Contents(self._items, _without_plain_names(self.encode(value)))
+        self._check_partials()
         self._name_parameters()
 
     def other(self, value: Any, path: Path) -> Node:
@@ -85,6 +93,8 @@ class Flattened(Encoder):
         except Error as error:
             raise named(error, path) from None
         if state:
+            if state.type in ("deque", "random.Random") and value is not random:
+                _check_no_attributes(value, path)
             self.objects[id(value)] = value, state, path
             return self._object(value, state, path)
         if is_array(value):
@@ -94,6 +104,8 @@ class Flattened(Encoder):
             if type(value).__module__.startswith("optax."):
                 return self._owned(State(None, id, "optimizer"), super().other, value, path)
         elif node := code_node(value) or self._handle(value):
+            if isinstance(value, functools.partial) and not self._refuse:
+                self._partials.append((value, path))
             return node
         return super().other(value, path)
 
@@ -111,6 +123,21 @@ class Flattened(Encoder):
         is_code = inspect.isroutine(value) or inspect.ismodule(value)
         is_left_out = self._owners and (self._is_in_object() or is_code) and is_handle(value)
         return opaque_node(value) if is_left_out else None
+
+    def _check_partials(self) -> None:
+        """A partial is left out as code, so the objects that it binds must be saved elsewhere."""
+        saved = set(map(tensor_key, self.arrays.values())) if self._partials else set()
+        for partial, path in self._partials:
+            bound = [partial.func, *partial.args, *partial.keywords.values()]
+            others = [part for part in bound if id(part) not in self.objects]
+            with suppress(Error):
+                flat = Flattened(types.SimpleNamespace(bound=others))
+                if saved >= {tensor_key(flat.arrays.get(name)) for name in flat.contents.items}:
+                    continue
+            raise UnsupportedError(
+                f"{label(path)!r} is a partial that holds data, which would be lost. Keep that in "
+                "an attribute too, or if it is not state, use mmstore.register(cls, skip=[...])"
+            )
 
     def _is_in_object(self) -> bool:
         return bool(self._owners) and self._owners[-1][0].type == "object"
@@ -211,28 +238,32 @@ class Flattened(Encoder):
         return Ref(name)
 
 
-def _check_no_attributes(container: Any, path: Path) -> None:
-    """Refuse a container of a class that keeps data beside its items."""
-    is_builtin = isinstance(container, dict | list | tuple)
-    if not (is_builtin or isinstance(container, Mapping)):
+def _check_no_attributes(value: Any, path: Path) -> None:
+    """Refuse a container or a generator of a class that keeps data beside what is saved."""
+    if not (own := getattr(value, "__dict__", None)) or isinstance(value, argparse.Namespace):
         return
-    own = getattr(container, "__dict__", {})
-    keys = dict(children(container)) if own else {}
+    keys = dict(children(value)) if isinstance(value, CONTAINERS) else {}
     listed = set(map(id, keys.values()))
+    # A mapping that is no dict has its items in its attributes too.
+    is_wrapper = isinstance(value, Mapping) and not isinstance(value, dict)
+    tables = [k for k, p in own.items() if is_wrapper and type(p) is dict and p.keys() == set(keys)]
+    known = {*tables[:1], *registration(type(value)).skip}
+    known |= {"_metadata"} if isinstance(value, collections.OrderedDict) else set()
+    known |= {"gauss_next"} if isinstance(value, random.Random) else set()
     for name, part in own.items():
-        if name == "_metadata" and isinstance(container, collections.OrderedDict):
-            continue  # it is saved, and refused there if it has a tensor
-        if is_builtin:
-            is_public = not (name.startswith("_") or part is None or is_handle(part))
-            is_data = is_public or holds_array(part) or hasattr(part, "state_dict")
-        else:  # its items are in its attributes too
-            is_data = is_array(part)
+        is_public = not (name.startswith("_") or part is None or is_handle(part))
+        if is_wrapper:
+            is_data = is_array(part) or (is_public and (tables or type(part) in SCALARS))
+        else:
+            is_data = is_public or type(part) in (int, float)
+            is_data = is_data or holds_array(part) or hasattr(part, "state_dict")
         # Small numbers are one object wherever they occur, so only their name can tell.
         is_item = name in keys if type(part) in SCALARS else id(part) in listed
-        if is_data and not is_item:
+        if is_data and not is_item and name not in known:
             raise UnsupportedError(
-                f"{label(path)!r} is {an(type(container).__name__)} that would lose its "
-                f"attribute {name!r}; make it an item, or give the class a state_dict"
+                f"{label(path)!r} is {an(type(value).__name__)} that would lose its attribute "
+                f"{name!r}. Give the class `state_dict` and `load_state_dict`, or if that is not "
+                "state, use mmstore.register(cls, skip=[...])"
             )
 
 

@@ -12,7 +12,7 @@ _FRAMEWORKS = ("cupy", "flax", "jax", "jaxlib", "keras", "numba", "numpy", "opta
 _LOGGERS = {
     "lightning": {"Logger"},
     "lightning_fabric": {"Logger"},
-    "logging": {"Formatter", "Handler", "Logger", "LoggerAdapter"},
+    "logging": {"Filter", "Formatter", "Handler", "Logger", "LoggerAdapter"},
     "loguru": {"Logger"},
     "structlog": {"BoundLoggerBase", "BoundLoggerLazyProxy"},
     "tensorboardX": {"SummaryWriter"},
@@ -26,7 +26,7 @@ _RESOURCES = {
     "cffi": {"FFI", "FFILibrary"},
     "cffi_backend": {"FFI", "Lib"},
     "concurrent": {"Executor"},
-    "contextlib": {"nullcontext"},
+    "contextlib": {"ExitStack", "_GeneratorContextManager", "nullcontext", "suppress"},
     "csv": {"DictWriter", "writer"},
     "ctypes": {"CDLL", "CFuncPtr"},
     "cupy": {"Device", "Event", "RawModule", "_BaseStream"},
@@ -35,9 +35,11 @@ _RESOURCES = {
         *("BaseContext", "BaseProcess", "Condition", "Event", "Pool", "SemLock"),
         "_ConnectionBase",
     },
+    "operator": {"attrgetter", "itemgetter", "methodcaller"},
     "random": {"SystemRandom"},
     "socket": {"socket"},
     "subprocess": {"Popen"},
+    "tarfile": {"TarFile"},
     "tempfile": {"TemporaryDirectory", "_TemporaryFileWrapper"},
     "thread": {"RLock", "lock", "_ThreadHandle"},
     "threading": {"Barrier", "Condition", "Event", "Semaphore", "Thread"},
@@ -45,6 +47,7 @@ _RESOURCES = {
     "types": {"GenericAlias", "UnionType"},
     "typing": {"Union", "_Final"},
     "weakref": {"ReferenceType", "finalize"},
+    "zipfile": {"ZipFile"},
 }
 
 

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import copy
+import enum
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -43,6 +44,7 @@ from mmstore.networks.containers import (
     with_alike_parts,
 )
 from mmstore.networks.flatten import named
+from mmstore.networks.handles import package
 from mmstore.networks.objects import is_handle, is_same_class
 from mmstore.networks.places import Place, Rule
 from mmstore.networks.rebuilding import can_make
@@ -115,7 +117,8 @@ class Match:
             )
         self._slots.conclude(set(references(saved, recipes=False)) - self._spared)
         if self._repeats.exist():
-            self._slots.problems += self._repeats.settle(self._slots.tied())
+            immutable = [path for _, state, path in self.states if state.foreign and state.copies]
+            self._slots.problems += self._repeats.settle(self._slots.tied(), immutable)
         self._slots.check(spare=spare)
         self.skipped, self.attributes = self._slots.skipped, self._slots.attributes()
         self.slots, self.fresh = self._slots.pairs, self._slots.fresh
@@ -164,12 +167,14 @@ class Match:
             return lambda: None
         if state := self._state_of(value, saved):
             return self._match_state(value, state, saved, place)
-        if self._rewind and place.path and self._has_changed_form(value, saved):
-            take = self._follow_source(value, saved, place)
+        is_table = _is_table(value, saved)
+        if (self._rewind or is_table) and place.path and self._has_changed_form(value, saved):
+            rule = Rule.SOURCE if is_table else place.rule
+            take = self._follow_source(value, saved, place._replace(rule=rule))
             return lambda: refill(value, take())
         if is_array(value):
             return self._match_array(value, saved, place)
-        if self._is_placeholder(value, saved, place):
+        if self._is_placeholder(value, saved, place) or (place.path and _lists_enums(value, saved)):
             return self._replace(value, saved, place)
         is_plain = not contains(saved, is_tensor) and is_data(saved)
         if isinstance(value, CONTAINERS) and (
@@ -203,7 +208,7 @@ class Match:
             for key, part in (children(value) if theirs else ())
             if key in theirs and isinstance(part, (*CONTAINERS, set))
         }
-        here = self._repeats.add(value, saved, place.path)
+        here = self._repeats.add(value, saved, place)
 
         def finish() -> Any:
             new = with_alike_parts(value, take())
@@ -345,7 +350,7 @@ class Match:
             self._slots.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
         here, is_plain = None, state.type == "object"
         if is_plain or state.is_variable or isinstance(state.tree, Open) or state.type == "deque":
-            here = self._repeats.add(value, saved, place.path, can_copy=is_plain)
+            here = self._repeats.add(value, saved, place, can_copy=is_plain)
         rule = Rule.OBJECT if is_plain else Rule.FIXED
         place = place.inside()._replace(rule=rule, device=state.device)
         first, node = len(self._slots.unmatched), saved if state.saved is None else state.saved
@@ -378,7 +383,8 @@ class Match:
         finishes: list[Finish] = []
 
         def match() -> None:
-            arrays = {name: slot.value for name, slot in self._slots.pairs}
+            arrays = {label(slot.path): slot.value for slot in self._slots.unmatched}
+            arrays |= {name: slot.value for name, slot in self._slots.pairs}
             state = arranged(Filled(arrays, list(self.items)))
             finishes.append(self._match_state(value, state, saved, place))
 
@@ -400,6 +406,8 @@ class Match:
             self._leave_out(saved, place)
         if not old and is_code(saved) and place.selected and not is_tree:
             self._slots.missing.append(repr(label(place.path)))
+        if package(type(value)) == "optax":
+            place = place._replace(in_optax=True)
         unselected = place._replace(selected=False)
         finishes = {
             key: self._match(
@@ -419,7 +427,7 @@ class Match:
                 finishes[key] = self._taken.add(node, place.inside(key))
             else:
                 self._leave_out(node, place.inside(key))
-        here = None if isinstance(value, tuple) else self._repeats.add(value, saved, place.path)
+        here = None if isinstance(value, tuple) else self._repeats.add(value, saved, place)
 
         def finish() -> Any:
             new = {key: part() for key, part in finishes.items()}
@@ -445,6 +453,20 @@ def _is_empty(value: Any) -> bool:
 
 def _is_enum(saved: Node) -> bool:
     return isinstance(saved, Pairs) and saved.type == "enum"
+
+
+def _lists_enums(value: Any, saved: Node) -> bool:
+    """Return whether both sides are sequences of enums and plain values, of any length."""
+    if type(value) not in (list, tuple) or not isinstance(saved, Items):
+        return False
+    is_plain = all(isinstance(part, enum.Enum) or _is_scalar(part) for part in value)
+    return is_plain and can_make(saved) and not contains(saved, is_tensor)
+
+
+def _is_table(value: Any, saved: Node) -> bool:
+    """Return whether `value` is a `defaultdict` of data, whose keys are whichever were used."""
+    is_one = type(value) is collections.defaultdict and is_mapping(saved)
+    return is_one and not any(hasattr(part, "state_dict") for part in value.values())
 
 
 def _can_be_none(value: Any, place: Place) -> bool:

@@ -198,8 +198,6 @@ def is_handle(value: Any) -> bool:
 
     These are all that an object is saved without.
     """
-    if isinstance(value, functools.partial):
-        return not holds_array([value.args, value.keywords])
     if is_logger(value):
         return True
     has_data = hasattr(type(value), "state_dict") or holds_array(value)

@@ -25,6 +25,8 @@ class Place(NamedTuple):
     rule: Rule = Rule.TARGET
     selected: bool = True  # unless `select` has left it out
     device: str = CPU  # of new torch tensors that replace none
+    # Optax keeps the caller's own containers in its state, so a load leaves those as they are.
+    in_optax: bool = False
 
     def inside(self, *key: Any) -> "Place":
         """Return the place one level down: under `key`, or with none an object's state."""
@@ -33,4 +35,4 @@ class Place(NamedTuple):
                 f"{label(self.path[:8])!r} of the target contains itself, or is nested past the "
                 f"limit of {MAX_DEPTH} levels"
             )
-        return Place(self.path + key, self.depth + 1, self.rule, self.selected, self.device)
+        return Place(self.path + key, self.depth + 1, *self[2:])

@@ -83,6 +83,11 @@ def register(
         chosen = qualified_name(target) if name is None else check_name(name, "`name`")
         if chosen is None:
             raise UnsupportedError(f"{target!r} has no name of its own; pass `name=`")
+        for mark in marked if hasattr(target, "named_modules") else ():
+            if isinstance(getattr(target, mark, None), property):
+                raise UnsupportedError(
+                    f"{mark!r} of {chosen} is a property; mark the attribute that has its value"
+                )
         entry = Registration(target, chosen, marked, skipped, version, upgrade)
         _by_name[chosen] = _by_target[qualified_name(target) or id(target)] = entry
         return target

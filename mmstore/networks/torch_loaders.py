@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from mmstore.memory.reading import listing
 from mmstore.memory.torch_exchange import import_torch, is_meta, is_torch
-from mmstore.networks.states import ABSENT
+from mmstore.networks.states import ABSENT, Open
 from mmstore.networks.torch_recipes import EXTRA_STATE, join, unwrapped
 
 _LOADER = "_load_from_state_dict"
@@ -65,19 +67,28 @@ def _is_dense(value: Any) -> bool:
 
 
 def made_afresh(modules: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
-    """Return the tensors of `state` that are no part of a parameter or a buffer.
+    """Return the entries of `state` that are no part of a parameter or a buffer.
 
     Filling one in place would change nothing, or some private part of the module.
     """
     own = dict(_own_tensors(modules))
-    others = {k: t for k, t in state.items() if t is not own.get(k) and is_torch(t)}
+    others = {k: t for k, t in state.items() if t is not own.get(k)}
+    others = {k: t for k, t in others.items() if not _is_taken_back(modules, k, t)}
     if not others:
         return {}
     for key, tensor in others.items():
-        if tensor.is_meta and is_meta(own.get(key)) and tensor.shape == own[key].shape:
+        if is_meta(tensor) and is_meta(own.get(key)) and tensor.shape == own[key].shape:
             state[key] = own[key]  # memory that a detached one got would not reach the module
     held = {_storage(tensor) for tensor in own.values()}
     return {key: t for key, t in others.items() if _storage(state[key]) not in held}
+
+
+def _is_taken_back(modules: dict[str, Any], key: str, value: Any) -> bool:
+    """Return whether an entry is `Open`, or an attribute's NumPy array that is filled in place."""
+    if isinstance(value, np.ndarray):
+        prefix, _, name = key.rpartition(".")
+        return value is getattr(modules.get(prefix), name, None)
+    return value is None or isinstance(value, Open)
 
 
 def _storage(tensor: Any) -> int:

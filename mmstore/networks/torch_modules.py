@@ -210,7 +210,7 @@ def _unlisted(modules: dict[str, Entry], saved: Node) -> Iterator[_Part]:
             if is_tensor(attrs[name]):  # the program that saved it took it for state
                 found[name] = _derived(vars(module)[name]), attrs[name]
         if is_custom:  # a meta tensor is no use, and nothing will fill it
-            hollow = {name: value for name, value in vars(module).items() if is_meta(value)}
+            hollow = {name: value for name, value in vars(module).items() if _has_meta(value)}
             found |= {name: (value, ABSENT) for name, value in hollow.items()}
         for name in ordinary(module, dict.fromkeys(sorted(entry.aux))):
             if name in attrs or name in vars(module):
@@ -218,6 +218,10 @@ def _unlisted(modules: dict[str, Entry], saved: Node) -> Iterator[_Part]:
         for name, (value, node) in found.items():
             if name not in entry.skip:
                 yield _Part(join(prefix, name), module, name, value, node)
+
+
+def _has_meta(value: Any) -> bool:
+    return any(map(is_meta, value)) if type(value) in (list, tuple) else is_meta(value)
 
 
 def _marked(value: Any, node: Node) -> tuple[Any, Node]:

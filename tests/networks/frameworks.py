@@ -208,6 +208,18 @@ def a_container_in_two_places_takes_the_values_of_each(_):
     assert [part["w"].item() for part in loaded.values()] == [1, 2]
 
 
+def a_load_leaves_the_other_place_of_a_container(_):
+    rule, trained = optax.contrib.prodigy(), {"w": jnp.full(1, 7.0)}
+    state = rule.init(params := {"w": jnp.zeros(1)})
+    params = round_trip(trained, into=params)
+    state = round_trip(rule.init({"w": jnp.ones(1)}), into=state)
+    assert (params["w"].item(), state.params0["w"].item()) == (7, 1)
+    for key in "ab":
+        target = dict.fromkeys("ab", {"w": jnp.zeros(1)})  # noqa: RUF024
+        round_trip({key: trained}, into=target, strict=False)
+        assert [part["w"].item() for part in target.values()] == [7 * (k == key) for k in "ab"]
+
+
 def a_variable_in_two_places_cannot_take_two_values(_):
     for make in (lambda n: nnx.Param(jnp.full(2, n)), lambda n: keras.Variable(np.full(2, n))):
         assert round_trip([make(1.0)] * 2, into=[make(0.0)] * 2)[0][0] == 1
@@ -228,6 +240,7 @@ def checks(folder):
         mapping_points_to_transfer,
         a_variable_in_two_places_cannot_take_two_values,
         a_container_in_two_places_takes_the_values_of_each,
+        a_load_leaves_the_other_place_of_a_container,
     ):
         check(folder)
         print(check.__name__)

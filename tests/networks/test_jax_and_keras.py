@@ -19,4 +19,4 @@ def test_runs_resume_bit_identically_in_a_new_process(tmp_path):
 
 
 def test_values_templates_and_refusals(tmp_path):
-    assert len(run_python(RUN, "checks", tmp_path).split()) == 11
+    assert len(run_python(RUN, "checks", tmp_path).split()) == 12

@@ -278,6 +278,17 @@ def test_a_hook_that_changes_the_values_cannot_train_in_the_file(path, change):
     assert_same(mm.load(path), source.state_dict())
 
 
+def test_a_hook_does_not_reach_a_tensor_that_only_the_file_ties(path):
+    def double(module, _):
+        module.weight.data.mul_(2)
+
+    mm.save([source := nn.Linear(2, 2)] * 2, path)
+    hooked, plain = nn.Linear(2, 2), nn.Linear(2, 2)
+    hooked.register_load_state_dict_post_hook(double)
+    with mm.map_network(path, [hooked, plain], "r"):
+        assert hooked.weight.equal(2 * source.weight) and plain.weight.equal(source.weight)
+
+
 def test_a_hook_that_runs_afterwards_cannot_change_the_file_either(path):
     mm.save(source := network(0), path)
 

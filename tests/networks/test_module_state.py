@@ -95,6 +95,14 @@ def test_a_marked_attribute_that_the_source_lacks_is_missing():
         round_trip(Head(1).state_dict(), into=Head(5))
 
 
+def test_a_property_cannot_be_marked():
+    class Counting(nn.Module):
+        count = property(lambda self: self._count)
+
+    with pytest.raises(mm.UnsupportedError, match=r"'count' .* is a property"):
+        mm.register(Counting, aux=["count"])
+
+
 def test_a_subclass_has_the_marks_of_its_base():
     class Wider(mm.register(Head, aux=["calls"])):
         pass
@@ -202,6 +210,26 @@ def test_a_state_dict_of_detached_meta_tensors_fills_the_module():
     assert_same(target.weight, source.weight)
 
 
+@pytest.mark.parametrize("make", [int, lambda n: np.full(2, n)])
+def test_an_entry_that_is_no_tensor_must_be_taken_back_too(make):
+    class Counting(nn.Module):
+        def __init__(self, count):
+            super().__init__()
+            self.count = count
+
+        def _save_to_state_dict(self, state, prefix, keep_vars):
+            state[prefix + "count"] = make(self.count)
+
+    with pytest.raises(mm.MismatchError, match="makes 'count'"):
+        round_trip(Counting(9), into=Counting(0))
+
+
+def test_meta_tensors_in_a_tuple_are_missing():
+    (target := Head(1)).tables = (torch.ones(2, device="meta"),)
+    with pytest.raises(mm.MismatchError, match="missing from the source: 'tables/0'"):
+        round_trip(Head(1), into=target)
+
+
 def new_run(order, grouped=lambda named: [p for _, p in named], kind=torch.optim.SGD):
     model = nn.ModuleDict({key: nn.Linear(2, 2 + (key == "v"), bias=False) for key in order})
     options = {"momentum": 0.9} if kind is torch.optim.SGD else {}
@@ -236,6 +264,14 @@ def test_it_does_so_in_a_mapped_network(path):
     for order in ("kvq", "vqk"):
         with mm.map_network(path, run := new_run(order)):
             assert momenta(run) == {k: ord(k) for k in "qkv"}
+
+
+def test_it_does_so_where_only_the_optimizer_is_selected():
+    with pytest.warns(RuntimeWarning, match="missing from the source: 'm/k.weight'"):
+        run = round_trip(
+            stepped(new_run("qk")), into=new_run("kq"), select="optimizer", strict=False
+        )
+    assert momenta(run) == {k: ord(k) for k in "qk"}
 
 
 def test_an_optimizers_own_names_serve_without_a_model():

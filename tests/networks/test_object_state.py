@@ -3,12 +3,15 @@
 import argparse
 import collections
 import concurrent.futures
+import contextlib
 import ctypes
 import dataclasses
 import enum
+import functools
 import io
 import logging
 import multiprocessing
+import operator
 import queue
 import random
 import re
@@ -16,6 +19,7 @@ import socket
 import sys
 import threading
 import weakref
+import zipfile
 from types import SimpleNamespace as Holder
 
 import numpy as np
@@ -60,11 +64,13 @@ def test_handles_are_left_out_and_stay_the_targets():
         pass
 
     def handles():
+        sink = io.BytesIO()
         with socket.socket() as closed:
             return [
                 *(threading.RLock(), threading.Event(), threading.Thread(), multiprocessing.Lock()),
                 *(concurrent.futures.ThreadPoolExecutor(), closed, sys.stderr, Journal("a")),
                 *(weakref.ref(Journal), object(), np.vectorize(abs), list[int], [].append),
+                *(operator.itemgetter(0), contextlib.ExitStack(), zipfile.PyZipFile(sink, "w")),
             ]
 
     target = Holder(step=0, handles=(own := handles()))
@@ -86,13 +92,50 @@ def test_a_module_that_stands_for_a_generator_is_restored_in_an_object(path):
     assert mm.load(path, into=Holder(rng=random)).rng.random() == expected
 
 
-def test_a_container_that_would_lose_an_attribute_is_refused():
-    class Ring(list):
-        pass
-
-    (ring := Ring([1, 2])).position = 1
-    with pytest.raises(mm.UnsupportedError, match="attribute 'position'"):
+@pytest.mark.parametrize(
+    ("base", "name", "value"),
+    [
+        (list, "position", 1),
+        (list, "_position", 1),
+        (collections.UserDict, "position", 1),
+        (collections.UserDict, "episodes", [np.ones(2)]),
+        (collections.deque, "total", 1),
+        (random.Random, "noise", np.ones(2)),
+    ],
+)
+def test_a_subclass_that_would_lose_an_attribute_is_refused(base, name, value):
+    setattr(ring := type("Ring", (base,), {})(), name, value)
+    with pytest.raises(mm.UnsupportedError, match=f"^'ring' .* attribute '{name}'"):
         mm.save({"ring": ring}, io.BytesIO())
+    mm.register(type(ring), skip=[name])
+    assert list(round_trip({"ring": ring})) == ["ring"]
+
+
+def test_a_deque_with_a_state_dict_is_saved_by_that():
+    class Window(collections.deque):
+        total = 0
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    (window := Window()).total = 5
+    assert round_trip([window], into=[Window()])[0].total == 5
+
+
+@pytest.mark.parametrize("make", [lambda: torch.nn.Linear(1, 1), lambda: np.ones(2)])
+def test_a_partial_may_bind_only_data_that_is_saved_elsewhere(make):
+    bound = functools.partial(print, Holder(inner=(data := make())), end="")
+    with pytest.raises(mm.UnsupportedError, match="'loss' is a partial that holds data"):
+        mm.save(Holder(loss=bound), io.BytesIO())
+    assert round_trip(Holder(loss=bound, data=data))["loss"] is None
+
+
+def test_a_partial_does_not_hide_what_cannot_be_saved():
+    with pytest.raises(mm.UnsupportedError, match="'predict' is a partial"):
+        mm.save(Holder(predict=functools.partial(print, DATA["tree"]())), io.BytesIO())
 
 
 def test_data_that_a_file_was_written_without_is_missing(path, monkeypatch):
@@ -159,6 +202,31 @@ class Stateful:
 
     def load_state_dict(self, state):
         self.table = state["table"]
+
+
+def test_a_list_of_enums_takes_the_saved_length():
+    for saved in ([], [Mode.SLOW, Mode.FAST]):
+        assert round_trip(Holder(seen=saved), into=Holder(seen=[Mode.FAST])).seen == saved
+
+
+@pytest.mark.parametrize("container", [Holder, dict])
+def test_a_defaultdict_of_arrays_takes_the_saved_keys(container):
+    source, target = (collections.defaultdict(lambda: np.zeros(2)) for _ in range(2))
+    source[1, 2] += 5
+    target[3, 3] += 7
+    round_trip(container(q=source), into=container(q=target))
+    assert {key: row.tolist() for key, row in target.items()} == {(1, 2): [5, 5]}
+
+
+def test_a_mapping_is_filled_through_its_own_setitem():
+    class Mirrored(dict):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value)
+            setattr(self, key, value)
+
+    (target := Mirrored())["rate"] = 0
+    round_trip({"config": {"rate": 1}}, into={"config": target})
+    assert target.rate == target["rate"] == 1
 
 
 def test_a_defaultdict_loads_as_one():
