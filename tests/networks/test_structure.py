@@ -37,13 +37,10 @@ VALUES = [
 @pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)
 def test_a_value_keeps_its_type(value):
     assert_same(round_trip({"v": value, "w": np.ones(1)})["v"], value)
-    assert_same(round_trip(value), value)
-    assert_same(round_trip({"v": value}, into={"v": None}, strict=False)["v"], _or_none(value))
-
-
-def _or_none(value):
-    holds_tensors = isinstance(value, collections.deque | argparse.Namespace)
-    return None if holds_tensors else value
+    if not isinstance(value, str | pathlib.PurePath):  # which alone would be the name of a file
+        assert_same(round_trip(value), value)
+    if not isinstance(value, collections.deque | argparse.Namespace):  # which hold tensors
+        assert_same(round_trip({"v": value}, into={"v": None})["v"], value)
 
 
 def test_awkward_keys_do_not_collide(path):
