@@ -128,7 +128,7 @@ def test_filters_do_not_multiply_a_chunk(tmp_path):
 def test_a_chunk_is_not_far_larger_than_its_array(path):
     version_3(path, gzip.compress(VALUES.tobytes() + bytes(4000)), BYTES, named("gzip"), cell=1004)
     assert_same(mm.load(path), VALUES)
-    with refused_cheaply():
+    with refused_cheaply(match="limit .* Read it with Zarr"):
         mm.load(version_3(path, gzip.compress(HUGE), BYTES, named("gzip"), cell=1 << 30))
 
 

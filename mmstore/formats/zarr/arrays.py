@@ -18,7 +18,7 @@ from mmstore.errors import CorruptError
 from mmstore.formats.zarr import dtypes as dtypes  # registers them
 from mmstore.formats.zarr import grid
 from mmstore.formats.zarr.attributes import RECORD
-from mmstore.formats.zarr.bounds import MAX_PADDING, MAX_WIDTH, PastLimitError, encoded_limit
+from mmstore.formats.zarr.bounds import MAX_PADDING, MAX_WIDTH, PaddingError, encoded_limit
 from mmstore.formats.zarr.hierarchy import Document, codec
 from mmstore.formats.zarr.nodes import Node
 from mmstore.formats.zarr.sources import Source
@@ -146,9 +146,8 @@ class _Chunks(ReadOnlyStore):
     def __init__(self, source: Source, node: Node) -> None:
         super().__init__()
         self._source, self._node = source, node
-        self.limit = self.padding = (
-            0  # bytes: the most under a key, and a chunk's outside the array
-        )
+        self.limit = 0  # the most bytes under a key
+        self.padding = 0  # the bytes of a chunk that lie outside the array
 
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
@@ -156,8 +155,9 @@ class _Chunks(ReadOnlyStore):
         source, path = self._source, self._node.path
         data = await source.fetch(f"{path}/{key}" if path else key, self.limit, byte_range)
         if data is not None and self.padding > MAX_PADDING:
-            raise PastLimitError(
-                f"a chunk is larger than the array by more than the limit of {MAX_PADDING:,} bytes"
+            raise PaddingError(
+                f"{source.name}: a chunk{f' of {path!r}' if path else ''} is larger than its array "
+                f"by more than the limit of {MAX_PADDING:,} bytes. Read it with Zarr"
             )
         if data is None and self._node.is_complete:
             raise CorruptError(

@@ -17,6 +17,7 @@ from numcodecs.compat import ensure_contiguous_ndarray
 from zarr.abc.codec import BytesBytesCodec
 from zarr.codecs import ShardingCodec
 
+from mmstore.errors import FormatError
 from mmstore.layout.dtypes import Array
 
 MAX_PADDING = 128 << 20  # bytes by which a chunk may be larger than its array
@@ -30,6 +31,10 @@ _SERIALIZERS = ("pcodec", "vlen-bytes", "vlen-utf8", "zfpy")
 
 class PastLimitError(ValueError):
     """A chunk stands for more bytes than it may."""
+
+
+class PaddingError(PastLimitError, FormatError):
+    """Most of a huge chunk lies outside its array, which is no sign of damage."""
 
 
 @dataclasses.dataclass
