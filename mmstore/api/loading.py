@@ -1,6 +1,6 @@
 """Carrying out a `load` whose arguments have been checked."""
 
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from mmstore.api.engines import Engine, check_only_save, open_path
@@ -10,14 +10,11 @@ from mmstore.api.store import Store
 from mmstore.api.targets import write
 from mmstore.errors import Error, UnsupportedError
 from mmstore.formats.raw import Template
-from mmstore.memory.collecting import BRIEF, uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.reading import StaleError
 from mmstore.memory.structure import references
 from mmstore.memory.torch_exchange import import_torch
-from mmstore.memory.uncached import head_start
 from mmstore.memory.view import CPU
-from mmstore.native.reader import Reader
 from mmstore.networks.building import TORCH_KINDS, build_arrays
 from mmstore.networks.crowds import load_crowd
 from mmstore.networks.dtypes import Choice, with_casts
@@ -59,15 +56,11 @@ class Load(NamedTuple):
         if not is_local(file):
             with reading(file, self.at, mode, format=self.format, raw=self.raw) as contents:
                 return self._take(contents)
-        engine = open_path(path_of(file), mode, self.at, self.raw)
-        # Another format may unpack to any size, and a store may wait for another thread's turn.
-        if isinstance(engine, Reader) and engine.end <= BRIEF and not isinstance(self.into, Store):
-            return uncollected(self._take_and_close)(engine)
-        return self._take_and_close(engine)
+        return self._take_and_close(open_path(path_of(file), mode, self.at, self.raw))
 
     def _take_and_close(self, engine: Engine) -> Any:
         known: Known = {}
-        with closing(engine), self._head_start(engine):
+        with closing(engine):
             check_only_save(engine)
             if self._is_plain():
                 crowd = load_crowd(engine, self.into, self.framework, known, verify=self.verify)
@@ -75,12 +68,6 @@ class Load(NamedTuple):
                     return crowd
             with contents_of(engine, self.format) as contents:
                 return self._take(contents, known)
-
-    def _head_start(self, engine: Engine) -> AbstractContextManager[None]:
-        is_whole = self.select is None and self.at is None and not self.mmap
-        if is_whole and self.strict and self.device in (None, CPU) and isinstance(engine, Reader):
-            return head_start(engine.image, engine.end)
-        return nullcontext()
 
     def _is_plain(self) -> bool:
         """Return whether all that is wanted is a host copy of each tensor of a native file."""

@@ -1,7 +1,7 @@
 """`save`, `load` and `transfer`: the calls that copy."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from mmstore.api.engines import is_zarr
@@ -16,7 +16,6 @@ from mmstore.formats.detect import READ
 from mmstore.formats.raw import Template
 from mmstore.layout.desc import Desc, Layout
 from mmstore.memory.channels import channel_name, is_channel
-from mmstore.memory.collecting import BRIEF, resume, uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.devices import as_device
 from mmstore.memory.exchange import is_array
@@ -81,7 +80,7 @@ def save(
         with reading(obj) as contents:
             put(contents)
     else:
-        _put_flattened(obj, put, is_on_disk)
+        put(flatten(obj))
 
 
 def _check_apart(source: Any, target: Any) -> None:
@@ -91,15 +90,6 @@ def _check_apart(source: Any, target: Any) -> None:
             f"{name} is the source itself, and would lose whatever a copy leaves out, such as "
             "snapshots. Write to another name"
         )
-
-
-@uncollected
-def _put_flattened(obj: Any, put: Callable[[Contents], None], is_on_disk: bool) -> None:
-    """After a brief save, the contents are gone before the collector can walk them."""
-    contents = flatten(obj)
-    if not is_on_disk or sum([item.view.desc.nbytes for item in contents.items.values()]) > BRIEF:
-        resume()
-    put(contents)
 
 
 def load(

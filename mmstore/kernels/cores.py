@@ -2,7 +2,10 @@
 
 import functools
 import os
+import sys
 from contextlib import suppress
+
+from mmstore.errors import UnsupportedError
 
 
 @functools.cache
@@ -14,7 +17,16 @@ def is_amd() -> bool:
 
 
 def usable_cores() -> int:
-    """Return the number of CPUs that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Return the number of CPUs that this process may run on, within `thread_limit`."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return min(
+        len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1, thread_limit()
+    )
+
+
+def thread_limit() -> int:
+    """Return how many threads may work on one call, the caller's included."""
+    text = os.environ.get("MMSTORE_THREADS") or str(sys.maxsize)
+    if not text.isdecimal() or not int(text):
+        raise UnsupportedError(f"MMSTORE_THREADS must be a whole number from 1 up, got {text!r}")
+    return int(text)

@@ -13,7 +13,6 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import as_dtype
 from mmstore.layout.geometry import strided
 from mmstore.memory.advice import is_read_only
-from mmstore.memory.collecting import uncollected
 from mmstore.memory.imported import if_imported
 
 _NBYTES = operator.attrgetter("nbytes")
@@ -29,7 +28,6 @@ class Plain(NamedTuple):
     owners: list[Any]  # which keep the bytes there, whatever another thread does
 
 
-@uncollected
 def as_plain(arrays: Collection[Any], *, writable: bool = False) -> Plain | None:
     """Return where `arrays` are, or `None` if any needs more care than copying its bytes."""
     classes, tensors = set(map(type, arrays)), set(if_imported("torch", "Tensor"))

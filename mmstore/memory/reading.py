@@ -34,20 +34,18 @@ def read_blocks(
     A memory that has a buffer in `outs` is read into it on the way, and must be wanted whole.
     """
     blocks: dict[tuple[int, int], Block] = {}
-    is_foreign = False
     for memory, start, stop in wanted:
         stored, out = memory.stored(), outs.get(memory)
         if out is not None and (stored is None or stored.shadowed):
             copy_bytes(memory.data, out)
             out = None
         if stored:
-            is_foreign = is_foreign or (start < stop and not stored.sums)
             if out is not None and not (out.size == memory.nbytes and out.flags.carray):
                 raise ValueError("a buffer must be writable, flat and as long as its memory")
             at = None if out is None else address(out)
             for block in blocks_of(memory, stored, memory.nbytes, (start, stop), at, verify=verify):
                 blocks[id(memory), block.start] = block
-    return read_all(blocks.values(), is_foreign=is_foreign)
+    return read_all(blocks.values())
 
 
 def fetch(

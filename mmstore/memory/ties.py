@@ -10,7 +10,6 @@ import numpy as np
 from mmstore.layout.desc import Desc, assemble
 from mmstore.layout.dtypes import DTYPES, Array, DType
 from mmstore.layout.geometry import is_dense, packed
-from mmstore.memory.collecting import uncollected
 from mmstore.memory.copying import converted
 from mmstore.memory.cutting import SLAB, pieces
 from mmstore.memory.gaps import Lattice, lattices, may_leave_gaps, zero_gaps
@@ -90,7 +89,6 @@ class _Group(NamedTuple):
         return self.start + self.view.desc.nbytes
 
 
-@uncollected
 def bundles(
     views: Mapping[str, View],
     dtypes: Mapping[str, DType],

@@ -3,10 +3,8 @@
 import mmap
 import operator
 import os
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import TypeAlias
 
@@ -22,7 +20,6 @@ from mmstore.memory.workers import CHUNK, readers_for, run_all
 Span: TypeAlias = tuple[Readable, int, int]  # from a start to a stop
 
 _LEAD = 32  # spans; further ahead, a file larger than memory would push itself out of the cache
-_HEAD_START = 32 << 20  # what a fast disk reads while a model's tensors are matched or allocated
 _WORTH_ASKING = 1 << 20
 _REGION = 8 * CHUNK  # bytes for which one answer stands, since asking is slow beside a GPU's bus
 _SAMPLE = 16  # pages that speak for a whole read
@@ -74,12 +71,12 @@ def is_on_disk(source: Readable, start: int, nbytes: int) -> bool:
 class ReadAhead:
     """Keeps the disk busy with the spans that come next, while a reader works through them."""
 
-    def __init__(self, spans: Sequence[Span], *, are_cached: bool = False) -> None:
+    def __init__(self, spans: Sequence[Span]) -> None:
         self._spans, self._is_over = spans, False
         self._nbytes = sum([stop - start for _, start, stop in spans])
         # An item for each span that the reader has come to. Ctrl-C can leave a semaphore locked.
         self._room: SimpleQueue[None] = SimpleQueue()
-        large = [] if are_cached else [s for s in spans if s[2] - s[1] >= _WORTH_ASKING]
+        large = [s for s in spans if s[2] - s[1] >= _WORTH_ASKING]
         self.is_needed = self._nbytes >= 2 * CHUNK and any(
             is_on_disk(source, start, stop - start)
             for source, start, stop in large[len(large) // 2 :][:1] + large[-1:]
@@ -91,11 +88,8 @@ class ReadAhead:
             self._room.put(None)
         return not self._is_over
 
-    def beside(self, read: Callable[[], None], *, aside: bool = False) -> None:
-        """Call `read`, and meanwhile fetch the spans if they are not in the page cache.
-
-        `aside` asks for it to be called on another thread even if they are.
-        """
+    def beside(self, read: Callable[[], None]) -> None:
+        """Call `read`, and meanwhile fetch the spans if they are not in the page cache."""
         threads = readers_for(self._nbytes)
 
         def read_and_stop() -> None:
@@ -107,9 +101,8 @@ class ReadAhead:
         def fetch() -> None:
             run_all(lambda: lambda span: cache(*span), self._paced(), threads)
 
-        if (self.is_needed or aside) and not sys.is_finalizing():
-            calls = [read_and_stop, fetch] if self.is_needed else [read]
-            run_all(lambda: operator.call, calls, len(calls), cancel=self._stop)
+        if self.is_needed and threads > 1:
+            run_all(lambda: operator.call, [read_and_stop, fetch], 2, cancel=self._stop)
         else:
             read()
 
@@ -127,36 +120,15 @@ class ReadAhead:
 
 
 def cache(source: Readable, start: int, stop: int) -> None:
-    """Bring a range into the page cache in pages of 2 MiB. A read asks the disk for far less."""
+    """Bring a range into the page cache in huge pages. A read asks the disk for far less."""
     if isinstance(source, Image) and is_on_disk(source, start, stop - start):
+        start, stop = source.base + start, source.base + stop
+        first, last = start - start % LARGE_PAGE, round_up(stop, LARGE_PAGE)
         with suppress(OSError):  # another thread has just closed the store
-            _fetcher(source, start, stop)()
-
-
-@contextmanager
-def head_start(image: Image, end: int) -> Iterator[None]:
-    """Have the disk deliver the first of `end` bytes, while a block prepares to read them all."""
-    stop, helper = min(end, _HEAD_START), None
-    is_worth_it = stop >= 2 * CHUNK and type(image) is Image and not sys.is_finalizing()
-    if is_worth_it and is_on_disk(image, 0, stop):
-        helper = threading.Thread(target=_fetcher(image, 0, stop), name="mmstore-io")
-        with suppress(RuntimeError):  # as in an atexit handler
-            helper.start()
-    try:
-        yield
-    finally:
-        if helper and helper.is_alive():
-            helper.join()
-
-
-def _fetcher(image: Image, start: int, stop: int) -> Callable[[], object]:
-    """Return the one call that caches a range. Each further call would wait for the GIL."""
-    start, stop = image.base + start, image.base + stop
-    first, last = start - start % LARGE_PAGE, round_up(stop, LARGE_PAGE)
-    # Not the image's own window, which would keep the pages mapped.
-    window = Window(image.file, first, last, shared=False)
-    advice.prefer_large_pages(window.address(first), last - first)
-    return lambda: advice.populate(window.address(start), stop - start)
+            # Not the file's own mapping, which would keep the pages mapped.
+            window = Window(source.file, first, last, shared=False)
+            advice.prefer_large_pages(window.address(first), last - first)
+            advice.populate(window.address(start), stop - start)
 
 
 def _is_cached(image: Image, start: int, nbytes: int) -> bool:

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Generic, TypeAlias, TypeVar
 
 from mmstore.errors import UnsupportedError
-from mmstore.kernels.cores import usable_cores
+from mmstore.kernels.cores import thread_limit, usable_cores
 from mmstore.memory.files import LIBC
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ def writers_for(nbytes: int) -> int:
 def _at_most(threads: int, nbytes: int) -> int:
     if sys.is_finalizing():  # a new thread would never start
         return 1
-    return max(1, min(nbytes // CHUNK, threads))
+    return max(1, min(nbytes // CHUNK, threads, thread_limit()))
 
 
 def share_one_heap() -> None:
@@ -129,7 +129,7 @@ def run_all(
     If the workers are `fed`, the caller's thread only advances `items`. That is for items that
     take new memory, since glibc gives each thread a heap that keeps what is freed in it.
     """
-    queue, turn = iter(items), threading.Lock()
+    queue, turn, threads = iter(items), threading.Lock(), min(threads, thread_limit())
     if feed := _Feed(items) if fed and threads > 1 else None:
         queue, cancel = iter(feed.take, None), feed.stop
     failures: list[BaseException] = []

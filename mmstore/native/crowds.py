@@ -16,7 +16,6 @@ import xxhash
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.memory.blocks import Block, blocks_of, read_all
-from mmstore.memory.collecting import BRIEF, resume, uncollected
 from mmstore.memory.files import PAGE, File
 from mmstore.memory.images import Image
 from mmstore.memory.plain import Plain
@@ -34,7 +33,6 @@ MANY = 64  # tensors, from which the difference is worth a look
 _TINY = 16 << 10  # mean bytes in a tensor, below which a call for each costs more than threads gain
 
 
-@uncollected
 def write_crowd(
     names: Sequence[str],
     plain: Plain,
@@ -45,8 +43,7 @@ def write_crowd(
     direct: bool,
 ) -> None:
     """Write what `write_one_pass` would."""
-    if sum(sizes := [desc.nbytes for desc in plain.descs]) > BRIEF:
-        resume()
+    sizes = [desc.nbytes for desc in plain.descs]
     entries = {
         name: Entry(dtype_name(desc.dtype), desc.shape, key, kind=plain.kind)
         for key, (name, desc) in enumerate(zip(names, plain.descs, strict=True))
@@ -98,7 +95,6 @@ class Crowd(NamedTuple):
         """Copy each tensor to its address, as `read_all` does. Return whether all are intact."""
         return not read_all(self._blocks(targets, verify), check_first=check_first)
 
-    @uncollected
     def _blocks(self, outs: Sequence[int], verify: bool) -> list[Block]:
         blocks, image = [], self.image
         for start, desc, out, sums in zip(self.starts, self.descs, outs, self.sums, strict=True):

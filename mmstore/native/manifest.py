@@ -9,7 +9,6 @@ import numpy as np
 
 from mmstore.errors import CorruptError, UnknownNameError
 from mmstore.layout.dtypes import Array
-from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.files import PAGE
 from mmstore.memory.locks import as_ranges
@@ -121,7 +120,6 @@ class Manifest:
         view = View(desc, memory(entry.extent), entry.offset)
         return Item(view, entry.kind, entry.role, entry.attrs or {})
 
-    @uncollected
     def contents(self, memory: Callable[[int], Memory]) -> Contents:
         """Return everything, over the extents that `memory` gives."""
         items = {name: self.item(name, memory) for name in self.tensors}

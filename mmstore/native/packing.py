@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 
 from mmstore.layout.dtypes import DType, native_order
-from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Item
 from mmstore.memory.files import PAGE, round_up
 from mmstore.memory.ties import Bundle, bundles
@@ -24,7 +23,6 @@ def to_bundles(items: Mapping[str, Item]) -> list[Bundle]:
     return bundles(views, {name: stored_dtype(item) for name, item in items.items()}, {})
 
 
-@uncollected
 def entries(items: Mapping[str, Item], placed: Iterable[tuple[int, Bundle]]) -> dict[str, Entry]:
     """Return the entries of `items`, in their order, given the number of each bundle's extent."""
     found = {

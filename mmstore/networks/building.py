@@ -12,7 +12,6 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType
 from mmstore.layout.geometry import packed
 from mmstore.memory.advice import prefer_large_pages
-from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import converted, copy, copy_with_gpu, involves_gpu
 from mmstore.memory.images import ImageMemory
@@ -52,7 +51,6 @@ class Arrays:
     `devices` has the names that do not go to the CPU.
     """
 
-    @uncollected
     def __init__(
         self,
         contents: Contents,

@@ -9,7 +9,6 @@ from typing import Any
 from mmstore.errors import MismatchError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import packed
-from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents
 from mmstore.memory.copying import (
     converted,
@@ -119,7 +118,6 @@ def _is_plain_read(source: View, target: Target) -> bool:
     return whole and target.put is None and is_byte_copy(source.desc, target.desc)
 
 
-@uncollected
 def without_repeats(
     contents: Contents,
     slots: Sequence[tuple[str, Slot]],
@@ -143,7 +141,6 @@ def without_repeats(
     return [(contents.items[name].view, slot.target) for name, slot in chosen.values()]
 
 
-@uncollected
 def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
     """Return whether writing a target could change a source, through any mapping."""
     spans, find_place = [], place_finder()

@@ -13,7 +13,6 @@ from typing import Any
 
 from mmstore.errors import Error, UnsupportedError, an
 from mmstore.memory.atoms import Atom, scalar_node
-from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import is_array, item_of
 from mmstore.memory.structure import (
@@ -57,7 +56,6 @@ def named(error: Error, path: Path) -> Error:
 class Flattened(Encoder):
     """The `contents` of a value, with the `arrays` that are its own and the `objects` in it."""
 
-    @uncollected
     def __init__(self, value: Any, items: dict[str, Item] | None = None, first_id: int = 0) -> None:
         super().__init__()
         self.arrays: dict[str, Any] = {}

@@ -11,7 +11,6 @@ import numpy as np
 
 from mmstore.errors import Error, UnsupportedError, an
 from mmstore.memory.atoms import scalar_node
-from mmstore.memory.collecting import uncollected
 from mmstore.memory.contents import Contents, Item
 from mmstore.memory.exchange import Target, as_target, is_array, source_view, widened
 from mmstore.memory.frameworks import device_of
@@ -80,7 +79,6 @@ class Match:
     since it was saved, and to restore what a constructor is otherwise trusted to have made.
     """
 
-    @uncollected
     def __init__(
         self,
         contents: Contents,

@@ -32,7 +32,6 @@ from mmstore.dcp import LoadPlanner, Reader, SavePlanner, Writer
 from mmstore.dcp._differences import own_part
 from mmstore.dcp._states import Ranks
 from mmstore.memory.files import File
-from mmstore.memory.leases import Lease
 from tests.dcp.states import (
     assert_same,
     blank_values,
@@ -136,8 +135,7 @@ class Job:
             counts.append(len(out))
             read(file, out, offset)
 
-        unmapped = mock.patch.object(Lease, "read", return_value=False)  # so that all is counted
-        with mock.patch.object(File, "read_into", counted), unmapped:
+        with mock.patch.object(File, "read_into", counted):
             self.load(state, "tensors")
         needed = state["tensors"]["large"].to_local().nbytes
         slack = (0 if 4 % self.size == 0 else 8 << 20) + (128 << 10)

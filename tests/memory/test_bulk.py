@@ -1,38 +1,24 @@
 """Large copies of plain bytes."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
-from mmstore.kernels.cpu.bypass import bypassing_copy
 from mmstore.memory import bulk
 
 SOURCE = np.random.default_rng(0).integers(1, 256, (20 << 20) + 7, np.uint8)
 
 
-@pytest.fixture(params=[0, 1 << 62], ids=["bypass", "memmove"])
-def either_copy(request, monkeypatch):
-    monkeypatch.setattr(bulk, "_COMPILE_AFTER", request.param)
-
-
-def test_pairs_of_any_size_are_copied(either_copy):
+def test_pairs_of_any_size_are_copied():
     target, cuts = np.zeros_like(SOURCE), [0, 3, 70_001, 70_001, 17 << 20]
     pairs = list(zip(np.split(SOURCE, cuts), np.split(target, cuts), strict=True))
     bulk.copy_apart(pairs[:1] + pairs[2:])
     assert not target[:3].any() and np.array_equal(target[3:], SOURCE[3:])
 
 
-def test_bytes_may_overlap_and_a_read_only_target_is_refused(either_copy):
+def test_bytes_may_overlap_and_a_read_only_target_is_refused():
     data = SOURCE.copy()
     bulk.copy_bytes(data[:-5], data[5:])
     assert np.array_equal(data[5:], SOURCE[:-5])
     data.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         bulk.copy_bytes(SOURCE, data)
-
-
-def test_a_process_compiles_only_once_it_has_much_to_copy(monkeypatch):
-    monkeypatch.setattr(bulk, "_copied", 0)
-    copies = [bulk.copy_for(nbytes) for nbytes in (600 << 20, 600 << 20, 1 << 20, 9 << 20)]
-    assert copies == [ctypes.memmove, bypassing_copy()] * 2

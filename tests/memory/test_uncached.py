@@ -34,33 +34,18 @@ def test_a_file_written_in_pieces_is_what_a_channel_gets(path):
     assert path.read_bytes() == channel.getvalue()
 
 
-@pytest.mark.parametrize("head_start", [0, uncached._HEAD_START])
-def test_a_load_from_the_disk_leaves_the_file_cached_and_unmapped(path, monkeypatch, head_start):
-    monkeypatch.setattr(uncached, "_HEAD_START", head_start)
+def test_a_load_from_the_disk_leaves_the_file_cached_and_unmapped(path, monkeypatch):
     mm.save(STATE, path)
     if not uncached.is_on_disk(evict(path), 0, 8 << 20):
         pytest.skip("this file system keeps every file in memory")
-    calls, fetcher = [], uncached._fetcher
-    monkeypatch.setattr(uncached, "_fetcher", lambda *a: calls.append(a[1:]) or fetcher(*a))
+    calls, populate = [], uncached.advice.populate
+    monkeypatch.setattr(uncached.advice, "populate", lambda *a: calls.append(a) or populate(*a))
     loaded = mm.load(path)
     assert calls and all(np.array_equal(loaded[name], STATE[name]) for name in STATE)
     assert str(path) not in Path("/proc/self/maps").read_text()
     calls.clear()
     mm.load(path)
     assert not calls
-
-
-def test_the_disk_starts_before_the_match_but_not_for_a_part(path, monkeypatch):
-    mm.save(STATE, path)
-    if not uncached.is_on_disk(evict(path), 0, 8 << 20):
-        pytest.skip("this file system keeps every file in memory")
-    threads = threading.active_count()
-    for options, is_read in (({"select": "5"}, False), ({"strict": False}, False), ({}, True)):
-        with pytest.raises(mm.MismatchError):
-            mm.load(path, into={"5": np.zeros(6, np.uint8)}, **options)
-        image = Image(File.open(str(path), os.O_RDONLY))
-        assert uncached.is_on_disk(image, 6 << 20, 2 << 20) != is_read
-    assert threading.active_count() == threads
 
 
 def test_an_image_that_fills_its_file_as_it_goes_is_never_read_past(path):
