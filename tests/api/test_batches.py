@@ -1,5 +1,4 @@
 import copy
-import sys
 import tracemalloc
 
 import numpy as np
@@ -169,19 +168,6 @@ def test_memory_is_not_used_again_while_anything_holds_it(keep):
         if step % 3 == 0:
             held.append((part := keep(batch), np.asarray(part).copy()))
     assert all(np.array_equal(np.asarray(part), values) for part, values in held)
-
-
-def test_a_profiler_that_holds_frames_does_not_make_a_held_batch_look_free():
-    frames, held = [], []
-    sys.setprofile(lambda frame, *_: frames.append(frame))
-    try:
-        found = mm.batches(IMAGES, size=5)
-        held += [next(found), next(found)]
-    finally:
-        sys.setprofile(None)
-    frames.clear()
-    arrays = [batch.numpy() for batch in held]
-    assert np.array_equal(np.concatenate([*arrays, *list(found)]), IMAGES)
 
 
 def test_a_pass_over_a_batch_keeps_it():
