@@ -89,9 +89,26 @@ def test_a_child_forked_while_the_pool_is_busy_gets_a_pool_of_its_own():
     assert run(code) == ["True", "True"]
 
 
-def test_one_thread_starts_no_other():
-    code = "transposes(4); before = threads(); print(transposes(), threads() - before)"
-    assert run(code, MMSTORE_THREADS="1") == ["True", "0"]
+@pytest.mark.parametrize("limit", [1, 3])
+def test_the_one_setting_bounds_the_threads_of_repacks_and_batches(limit):
+    code = """
+    import mmstore
+
+    def start(thread, start=threading.Thread.start):
+        started.append(thread)
+        start(thread)
+
+    started, threading.Thread.start = [], start
+    values = np.ones((2048, 1024), np.float32)
+    before = threads()
+    transposes()
+    list(mmstore.batches(values, size=1024, layout="ba"))
+    print(threads() - before)
+    repack(values, "float8_e4m3fn", "ba")  # no kernel has this cast
+    print(len(started))
+    """
+    found = run(code, MMSTORE_THREADS=str(limit), NUMBA_NUM_THREADS="2", OPENBLAS_NUM_THREADS="1")
+    assert found == [str(limit - 1)] * 2
 
 
 def test_a_repack_goes_on_if_no_thread_can_be_started():
@@ -174,8 +191,11 @@ def test_an_install_with_no_writable_directory(install):
 
 def test_the_disk_cache_is_used_but_never_when_stale_or_damaged(install):
     code = """
-    print(repack(np.float32([200]), "int8", None)[0])
-    print(int("numba.np.arraymath" not in sys.modules))  # only a compile needs that slow import
+    from numba.core import event
+
+    with event.install_recorder("numba:compile") as compiles:
+        print(repack(np.float32([200]), "int8", None)[0])
+    print(int(not compiles.buffer))
     """
     cache = {"NUMBA_CACHE_DIR": str(install / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
     assert run(code, install, **cache) == ["127", "0"]

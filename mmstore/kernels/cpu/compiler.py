@@ -82,7 +82,6 @@ def _c_function(function: Callable[..., None], name: str) -> int:
 def _overload(function: Any, name: str, signature: tuple[Any, ...], unwanted_wrapper: str) -> Any:
     """Return the machine code of `function`, which lasts as long as the process."""
     from numba import config, njit
-    from numba.core.compiler_lock import global_compiler_lock
 
     if config.DISABLE_JIT:
         raise UnsupportedError("repack kernels exist only compiled; unset NUMBA_DISABLE_JIT")
@@ -92,13 +91,7 @@ def _overload(function: Any, name: str, signature: tuple[Any, ...], unwanted_wra
     function.__qualname__ = f"{name}_{_source_digest()}"
     options = {**_OPTIONS, f"no_{unwanted_wrapper}_wrapper": True}
     try:
-        dispatcher = njit(cache=True, **options)(function)
-        # `compile` would first import all that Numba can compile, SciPy included, even to load
-        # a kernel from disk. That takes twice as long as importing Numba.
-        with global_compiler_lock:
-            if overload := dispatcher._cache._load_overload(signature, dispatcher.targetctx):
-                return immortal(overload)
-        dispatcher.compile(signature)
+        dispatcher = njit(signature, cache=True, **options)(function)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
         # No directory is writable, the disk is full, or a cache file is damaged.
         dispatcher = njit(signature, **options)(function)
