@@ -1,6 +1,5 @@
 """Lightning's checkpoints as mmstore files: atomic, checksummed, and with no pickle."""
 
-from mmstore.lightning._modules import load_from_checkpoint
-from mmstore.lightning._plugin import CheckpointIO
+from mmstore.lightning._checkpoint import CheckpointIO, load_from_checkpoint
 
 __all__ = ["CheckpointIO", "load_from_checkpoint"]

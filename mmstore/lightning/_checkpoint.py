@@ -1,0 +1,231 @@
+"""Lightning's checkpoint dict in a file: the Trainer's plug-in, and `load_from_checkpoint`."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from mmstore.api.remote import local_path, remove
+from mmstore.api.sources import reading
+from mmstore.api.transfers import save
+from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError, an
+from mmstore.memory.channels import is_url
+from mmstore.memory.devices import as_device
+from mmstore.memory.making import make_durably
+from mmstore.memory.structure import Node, Path
+from mmstore.memory.torch_exchange import import_torch
+from mmstore.networks.building import build_arrays
+from mmstore.networks.rebuilding import Rebuilder, Values
+
+# `lightning` and `pytorch_lightning` are copies of one library, and each accepts only plug-ins
+# that derive from its own class.
+_BASES: Any = [
+    importlib.import_module(f"{package}.plugins").CheckpointIO
+    for package in ("lightning.fabric", "lightning_fabric")
+    if importlib.util.find_spec(package.partition(".")[0])
+]
+if not _BASES:
+    raise ModuleNotFoundError("mmstore.lightning needs `lightning` or `pytorch_lightning`")
+
+
+class CheckpointIO(*_BASES):  # type: ignore[misc]
+    """Pass `plugins=[CheckpointIO()]` to a Trainer or a Fabric. A path may be an fsspec URL."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        """Replace the file at `path` all at once and durably, making its directory if need be."""
+        if storage_options is not None:
+            raise UnsupportedError(
+                f"{path}: storage_options are not supported; give them to fsspec's configuration"
+            )
+        path = os.path.expanduser(path)  # as Lightning's own files are named
+        if local := local_path(path) if is_url(path) else path:  # object stores have no directories
+            make_durably(os.path.dirname(local))
+        _write(checkpoint, path)
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Return the verified checkpoint at `path`, which may be one that `torch.save` wrote.
+
+        Tensors are on the CPU, or on the device `map_location`. No code in a file is ever run,
+        whatever `weights_only` says.
+        """
+        return _read(path, as_device(_check_location(map_location))).state
+
+    def remove_checkpoint(self, path: Any) -> None:
+        """Remove the file at `path`, if there is one."""
+        with contextlib.suppress(FileNotFoundError):
+            if is_url(path):
+                remove(path)
+            else:
+                os.remove(os.path.expanduser(path))
+
+
+def _check_location(map_location: Any) -> Any:
+    """Return `map_location`, unless it is one of the forms that depend on where a tensor was."""
+    if callable(map_location) or isinstance(map_location, dict):
+        raise UnsupportedError(
+            "a checkpoint does not record devices, so `map_location` must be one device, "
+            f"not {an(type(map_location).__name__)}"
+        )
+    return map_location
+
+
+T = TypeVar("T")
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+# What LightningCLI adds to the hyperparameters. Lightning would import what they name.
+_IMPORTS = ("_instantiator", "_class_path")
+
+
+def load_from_checkpoint(
+    cls: type[T],
+    path: Any,
+    *,
+    map_location: Any = None,
+    hparams_file: Any = None,
+    strict: bool | None = None,
+    **kwargs: Any,
+) -> T:
+    """Do as `cls.load_from_checkpoint`, which bypasses plug-ins, for a file of any format.
+
+    `kwargs` take the place of saved hyperparameters, and `hparams_file`, in YAML or CSV, of all
+    of them. The module is on the CPU, or on the device `map_location`.
+    """
+    package = _package_of(cls)
+    device = None if map_location is None else import_torch().device(_check_location(map_location))
+    saving = importlib.import_module(f"{package}.core.saving")
+    migration = importlib.import_module(f"{package}.utilities.migration.utils")
+    kwargs.pop("weights_only", None)  # Lightning's option; here no code is ever run
+    state, unmade = _read(path)
+    is_network = hasattr(cls, "named_parameters")
+    if "pytorch-lightning_version" not in state or (is_network and "state_dict" not in state):
+        raise FormatError(
+            f"{path} is not a checkpoint of a Trainer. Make the module in code, and fill it with "
+            "`mmstore.load(path, into=module)`"
+        )
+    state = migration._pl_migrate_checkpoint(state)
+    key = cls.CHECKPOINT_HYPER_PARAMS_KEY  # type: ignore[attr-defined]
+    if hparams_file is not None:
+        state[key], unmade = _read_hparams(saving, os.fspath(hparams_file)), {}
+    saved = state.setdefault(key, {})
+    from_cli = [saved.pop(name) for name in _IMPORTS if name in saved]
+    for name in saved:
+        if name in kwargs:
+            continue
+        remedy = f"pass {name}=... to load_from_checkpoint"
+        if error := unmade.get((key, name)):
+            raise type(error)(f"{path}: {error}. Or {remedy}")
+        if from_cli and _names_class(saved[name]):
+            raise UnsupportedError(
+                f"{path}: hyperparameter {name!r} names a class, which is never imported; {remedy}"
+            )
+    saved.update(kwargs)
+    made: Any = saving._load_state(
+        cls, state, **({"strict": strict} if is_network else {}), **kwargs
+    )
+    return made.to(device) if is_network and device is not None else made  # type: ignore[no-any-return]
+
+
+def _package_of(cls: Any) -> str:
+    for base in cls.__mro__ if isinstance(cls, type) else ():
+        package = base.__module__.partition(".core.")[0]
+        if package in _PACKAGES and base.__name__ in ("LightningModule", "LightningDataModule"):
+            return str(package)
+    raise UnsupportedError(
+        f"the call is load_from_checkpoint(cls, path), and {cls!r:.100} is not a subclass of "
+        "LightningModule or LightningDataModule"
+    )
+
+
+def _read_hparams(saving: Any, path: str) -> Any:
+    if path.lower().endswith(".csv"):
+        return saving.load_hparams_from_tags_csv(path)
+    if path.lower().endswith((".yml", ".yaml")):
+        return saving.load_hparams_from_yaml(path)
+    raise UnsupportedError(f"{path}: `hparams_file` must end in .csv, .yml or .yaml")
+
+
+def _names_class(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return "class_path" in value or any(map(_names_class, value.values()))
+    return isinstance(value, list) and any(map(_names_class, value))
+
+
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+_CLASSES = ("hparams_type", "datamodule_hparams_type")  # Lightning takes their names as well
+# Lists the paths of the hyperparameters that were OmegaConf's containers.
+_CONFIGS = "mmstore.omegaconf"
+
+
+class _Checkpoint(NamedTuple):
+    """A checkpoint's `state`. Hyperparameters that are `unmade` are plain data in it."""
+
+    state: dict[str, Any]
+    unmade: dict[Path, Error]
+
+
+def _write(checkpoint: Mapping[str, Any], path: str) -> None:
+    """Save `checkpoint` in the native format, whatever the suffix."""
+    state, configs = dict(checkpoint), []
+
+    def plain(value: Any, *place: str) -> Any:
+        if type(value).__module__ not in ("omegaconf.dictconfig", "omegaconf.listconfig"):
+            return value
+        configs.append(place)
+        # Resolved, since it may refer to the rest of a configuration that is not saved.
+        return importlib.import_module("omegaconf").OmegaConf.to_container(value, resolve=True)
+
+    for key in _HYPERPARAMETERS:
+        if isinstance(state.get(key), Mapping):
+            state[key] = {name: plain(v, key, name) for name, v in plain(state[key], key).items()}
+    save({**state, _CONFIGS: configs} if configs else state, path, format="native")
+
+
+def _read(file: Any, device: str | None = None) -> _Checkpoint:
+    """Return the verified checkpoint in a file of any format, with its tensors on `device`."""
+    is_named = isinstance(file, str | os.PathLike)
+    with reading(os.path.expanduser(file) if is_named else file) as contents:
+        arrays = build_arrays(contents, None, share=False, verify=True, device=device)
+        decoder = _Decoder(arrays.__getitem__)
+        try:
+            state = decoder.decode(contents.whole_structure())
+        except Error as error:
+            error.args = (f"{contents.name}: {error}",)
+            raise
+    if not isinstance(state, dict):
+        raise FormatError(f"{contents.name} holds {an(type(state).__name__)}, not a checkpoint")
+    try:
+        for *outer, name in state.pop(_CONFIGS, ()):
+            table = state[outer[0]] if outer else state
+            table[name] = importlib.import_module("omegaconf").OmegaConf.create(table[name])
+    except (LookupError, TypeError, ValueError) as error:
+        raise FormatError(
+            f"{contents.name}: {_CONFIGS!r} does not fit its hyperparameters ({error!r}). "
+            "Load it with mmstore.load, and save it without that key"
+        ) from None
+    return _Checkpoint(state, decoder.unmade)
+
+
+class _Decoder(Rebuilder):
+    """Rebuilds objects, and notes each hyperparameter that it cannot. Resuming needs none."""
+
+    def __init__(self, tensor: Callable[[str], Any]) -> None:
+        super().__init__(tensor)
+        self.unmade: dict[Path, Error] = {}
+        self._values = Values(tensor)
+
+    def decode(self, node: Node, path: Path = ()) -> Any:
+        if len(path) == 1 and path[0] in _CLASSES:
+            return self._values.decode(node, path)
+        try:
+            return super().decode(node, path)
+        except (UnregisteredError, UnsupportedError) as error:
+            if len(path) != 2 or path[0] not in _HYPERPARAMETERS:
+                raise
+            self.unmade[path] = error
+            return self._values.decode(node, path)
