@@ -18,10 +18,8 @@ def is_amd() -> bool:
 
 def usable_cores() -> int:
     """Return the number of CPUs that this process may run on, within `thread_limit`."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    return min(
-        len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1, thread_limit()
-    )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, thread_limit())
 
 
 def thread_limit() -> int:

@@ -22,6 +22,7 @@ BRIEF_COPY = 64 << 10  # bytes that are copied in less time than another thread 
 _MAX_THREADS = 8  # enough to fill the memory bus, or a disk's queue of reads
 _MAX_WRITERS = 12
 _M_ARENA_MAX = -8
+_NAME = "mmstore-io"
 
 _delegation = threading.local()  # not a context variable, which a user's thread can inherit
 
@@ -129,7 +130,7 @@ def run_all(
     If the workers are `fed`, the caller's thread only advances `items`. That is for items that
     take new memory, since glibc gives each thread a heap that keeps what is freed in it.
     """
-    queue, turn, threads = iter(items), threading.Lock(), min(threads, thread_limit())
+    queue, turn = iter(items), threading.Lock()
     if feed := _Feed(items) if fed and threads > 1 else None:
         queue, cancel = iter(feed.take, None), feed.stop
     failures: list[BaseException] = []
@@ -158,13 +159,14 @@ def run_all(
     # close the file that they use. `join` alone will not do, since a Ctrl-C in `start` leaves a
     # thread that cannot be joined yet, and one in `join` marks a running thread as finished.
     wanted, process = threads if cancel else threads - 1, os.getpid()
-    locks = [threading.Lock() for _ in range(wanted)]
+    running = [thread.name for thread in threading.enumerate()].count(_NAME) if wanted else 0
+    locks = [threading.Lock() for _ in range(min(wanted, thread_limit() - 1 - running))]
     helpers: list[threading.Thread] = []
     try:
         with suppress(RuntimeError):  # as in an atexit handler; the caller's thread does the rest
             for busy in locks:
                 run = delegated(functools.partial(assist, busy))
-                helper = threading.Thread(target=run, name="mmstore-io")
+                helper = threading.Thread(target=run, name=_NAME)
                 helper.start()
                 helpers.append(helper)
         if feed and helpers:

@@ -82,11 +82,11 @@ def test_the_collector_is_left_alone(path, monkeypatch):
 
 @pytest.mark.parametrize("limit", [1, 2])
 def test_one_setting_bounds_the_threads(path, monkeypatch, limit):
-    counts, start, before = [0], threading.Thread.start, threading.active_count()
+    counts, start = [0], threading.Thread.start
 
     def counted(thread):
-        counts.append(threading.active_count() + 1 - before)
         start(thread)
+        counts.append(sum(t.name == "mmstore-io" for t in {thread, *threading.enumerate()}))
 
     monkeypatch.setenv("MMSTORE_THREADS", str(limit))
     monkeypatch.setattr(threading.Thread, "start", counted)
@@ -95,7 +95,7 @@ def test_one_setting_bounds_the_threads(path, monkeypatch, limit):
         for options in ({}, {"dtype": {"*": "int16"}}):
             mm.save(state, file, **options)
             assert same(mm.load(file), state) and same(mm.load(file, into=blank(state)), state)
-    assert max(counts) == 0 if limit == 1 else 0 < max(counts) <= limit
+    assert max(counts) == limit - 1
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "many"])
