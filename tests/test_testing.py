@@ -18,7 +18,7 @@ from scipy.spatial import cKDTree
 from torch import nn
 
 import mmstore as mm
-from mmstore.testing import _round_trips, assert_round_trips, descs, networks, tensors
+from mmstore.testing import _round_trip, assert_round_trips, descs, networks, tensors
 from tests.kernels import oracle
 
 
@@ -209,7 +209,7 @@ def test_a_marked_attribute_of_a_module_is_checked(monkeypatch):
             self.calls, self.noise = 3, torch.Generator()
 
     assert_round_trips(Counting())
-    monkeypatch.setattr(_round_trips, "load", lambda file, into=None: into or mm.load(file))
+    monkeypatch.setattr(_round_trip, "load", lambda file, into=None: into or mm.load(file))
     with pytest.raises(AssertionError, match=r"(?s)'calls' was 3.*'noise/next draw'"):
         assert_round_trips(Counting())
 
@@ -245,7 +245,7 @@ def test_a_faulty_load_is_caught(monkeypatch, spoil, message):
             spoil(result)
         return result
 
-    monkeypatch.setattr(_round_trips, "load", load)
+    monkeypatch.setattr(_round_trip, "load", load)
     a = np.zeros((2, 3), order="F")
     with pytest.raises(AssertionError, match=message):
         assert_round_trips({"a": a, "b": a[...], "c": a.copy("K"), "n": 0.0, "t": (1,)})
