@@ -31,7 +31,7 @@ BENCHMARKS = {
     "repack": [],
     "batches": [],
     "files": [],
-    "first_loads": [],
+    "more_files": [],
     "scale": [],
     "store": [],
     "network": [],

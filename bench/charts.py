@@ -28,13 +28,12 @@ _STYLE = {
     **dict.fromkeys(["text.color", "axes.edgecolor", "xtick.color", "ytick.color"], _INK),
     "axes.labelcolor": _INK,
 }
-_HEADLINE_WORKLOADS = ("gpt2", "small")
 _HEADLINE_ROWS = {
-    "durable": "Durable save",
     "unsynced": "Save, no sync",
-    "uncached": "Load from disk",
-    "new": "Load from cache",
+    "durable": "Durable save",
     "into": "Load in place",
+    "new": "Load new tensors",
+    "uncached": "Load from disk",
 }
 
 Table = dict[str, Any]
@@ -53,8 +52,8 @@ def figures(results: Results) -> dict[str, Figure]:
         tables = [t | {"rows": list(filter(_compares, t["rows"]))} for t in result["tables"]]
         if tables := [table for table in tables if table["rows"]]:
             drawn[name] = _ratios(tables)
-        if name == "files" and (shown := [t for t in tables if _is_headline(t["rows"][0]["data"])]):
-            drawn[HEADLINE] = _headline(shown, result["machine"])
+            if name == "files":
+                drawn[HEADLINE] = _headline(tables, result["machine"])
     return drawn
 
 
@@ -63,12 +62,8 @@ def _compares(row: dict[str, Any]) -> bool:
     return isinstance(seconds, dict) and "mmstore" in seconds and len(seconds) > 1
 
 
-def _is_headline(data: dict[str, Any]) -> bool:
-    return data["framework"] == "torch" and data["workload"] in _HEADLINE_WORKLOADS
-
-
 def _headline(tables: list[Table], machine: dict[str, Any]) -> Figure:
-    """Every kind of save and load, won or lost, on a real model and on many small tensors."""
+    """Every kind of save and load, won or lost, with a panel for each state."""
     figure = Figure((8.2, 4.3), layout="constrained")
     panels = figure.subplots(1, len(tables), sharey=True, squeeze=False)[0]
     for axes, table in zip(panels, tables, strict=True):
@@ -76,9 +71,10 @@ def _headline(tables: list[Table], machine: dict[str, Any]) -> Figure:
     panels[0].set_yticks(range(len(_HEADLINE_ROWS)), _HEADLINE_ROWS.values())
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    note = f"Milliseconds on {machine['cores']} cores; shorter is better. Only mmstore verifies."
-    if any(_COLORS.keys() & table["rows"][0]["data"]["scales"].keys() for table in tables):
-        note += " ≈ is scaled up from fewer tensors."
+    note = (
+        f"Milliseconds for the first call of a new process, on {machine['cores']} cores; "
+        "shorter is better. Only mmstore verifies."
+    )
     figure.supxlabel(note, fontsize=9)
     return figure
 
@@ -92,11 +88,10 @@ def _bars(axes: Axes, table: Table) -> None:
             times = [data["seconds"][name] * 1e3 for data in places.values()]
             bars = axes.barh([at + step * 0.27 for at in places], times, 0.24, color=color)
             bars.set_label(name)
-            labels = ["≈" * (name in first["scales"]) + f"{time:,.0f}" for time in times]
-            axes.bar_label(bars, labels, padding=3, fontsize=9)
-    title = f"{table['title'].partition(' as ')[0]}, {first['nbytes'] / 1e6:,.0f} MB"
+            axes.bar_label(bars, [f"{time:,.0f}" for time in times], padding=3, fontsize=9)
+    title = f"{table['title']}\n{table['note'].rstrip('.')}"
     axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
-    axes.margins(x=0.17, y=0.02)
+    axes.margins(x=0.22, y=0.02)
     axes.set_xticks([])
     axes.tick_params(length=0)
     axes.spines["bottom"].set_visible(False)
@@ -112,7 +107,7 @@ def _ratios(tables: list[Table]) -> Figure:
         rows = [row["data"]["seconds"] for row in table["rows"]]
         for name in dict.fromkeys(name for row in rows for name in row if name != "mmstore"):
             dots = [(row[name] / row["mmstore"], at) for at, row in enumerate(rows) if name in row]
-            if name in ("limit", "memcpy", "floor"):
+            if name in ("memcpy", "floor"):
                 look = {"marker": "2" if name == "floor" else "|", "s": 110, "color": _INK}
             else:
                 spare = _SPARE_COLORS[(len(colors) - len(_COLORS)) % len(_SPARE_COLORS)]

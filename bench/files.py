@@ -1,151 +1,224 @@
-"""`save` and `load` beside six other libraries, the disk's own rates and the bare steps.
+"""The first `save` or `load` of a new process, beside other libraries and the bare steps.
 
-It needs Linux, and downloads ResNet-50 and GPT-2. All take turns, in an order that changes, with
-the same threads, sync and cache state. What they load is checked every time.
+It needs Linux. Each sample is a process of its own, forked from one that has imported torch and
+called nothing. It imports its library and builds its state before the clock starts, and its result
+is checked after the clock stops.
 """
 
 import argparse
+import functools
 import gc
-import os
+import json
+import multiprocessing
+import struct
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from bench import disk, file_targets, floors, report, workloads
-from bench.file_peers import LIBRARIES
-from bench.file_turns import UNVERIFIED, Contender
-from bench.turns import race
-from bench.workloads import FRAMEWORKS, WORKLOADS, State
+from bench import disk, floors, report, workloads
+from bench.libraries import LIBRARIES, Library
+from bench.timing import Turn, race, rest
+from bench.workloads import HEADLINE, WORKLOADS, Sizes, State
 
-# In the order of the run: the loads read what the durable save has left.
 ROWS = {
     "unsynced": "Save with no sync",
     "durable": "Durable save",
-    "uncached": "Uncached load",
+    "into": "Load into, verified",
+    "unverified": "Load into, `verify=False`",
     "new": "Load new tensors",
-    "into": "Load into existing tensors",
+    "uncached": "Load from the disk",
 }
-_TITLES = ROWS | {"unverified": "Load into, `verify=False`"}
-_PEERS = list(LIBRARIES)[1:]
+_SAVES, _FILLS = ("unsynced", "durable"), ("into", "unverified")
+
+# The least speed against safetensors, by workload and row.
+_LARGE = {"unsynced": 1.5, "durable": 1.5, "into": 1, "unverified": 1.3, "new": 1}
+_TARGETS = {
+    "module": _LARGE,
+    "adam": _LARGE,
+    "layers": {"unsynced": 1.2, "into": 2},
+    "small-arrays": dict.fromkeys(["unsynced", "durable", "into", "new"], 0.67),
+}
+_OF_THE_FLOOR = 0.9  # with which a durable save meets its target too
+
+# torch imports its compiler for an optimizer and for the meta device, which takes seconds.
+_PRELOADED = ["torch", "torch._dynamo", __name__]
+
+
+class Contender(NamedTuple):
+    """All that a new process needs to know. `nbytes` is the size of the workload's tensors."""
+
+    name: str
+    workload: str
+    sizes: Sizes
+    folder: Path
+    nbytes: int = 0
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.name
+
+    def library(self) -> Library:
+        if self.name == "floor":
+            return floors.library()
+        return LIBRARIES[self.name](WORKLOADS[self.workload].nested)
+
+    def state(self) -> State:
+        if self.name == "floor":
+            return floors.state(self.nbytes)
+        return WORKLOADS[self.workload].make(self.sizes)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, peers = parser.add_argument, [*list(LIBRARIES)[1:], "floor"]
     add("--directory", type=Path, help="on the file system to be measured")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    add("--frameworks", nargs="+", choices=list(FRAMEWORKS), default=list(FRAMEWORKS))
-    add("--peers", nargs="*", choices=[*_PEERS, "limit"], default=[*_PEERS, "limit"])
+    add("--workloads", nargs="+", choices=list(WORKLOADS), default=HEADLINE)
+    add("--peers", nargs="*", choices=peers, default=peers)
     add("--rows", nargs="+", choices=list(ROWS), default=list(ROWS))
-    add("--rounds", type=int, default=7, help="the least that a row gets; the first two run cold")
-    add("--small-rounds", type=int, default=3, help="the same for the small tensors")
-    add("--seconds", type=float, default=3, help="a row gets more rounds until it took this long")
-    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("--large-mib", type=int, default=1024, help="of all the large tensors together")
-    add("--small-count", type=int, default=100_000)
+    add("--rounds", type=int, default=5)
+    add("--megabytes", type=float, default=500, help="the least size of a large state")
+    add("--layers", type=int, default=2000, help="how many small layers")
+    add("--arrays", type=int, default=100_000, help="how many small arrays")
+    add("--spawn", action="store_true", help="start Python anew for each sample, which is slow")
 
 
 def main(args: argparse.Namespace) -> None:
-    import torch
+    context = multiprocessing.get_context("spawn" if args.spawn else "forkserver")
+    context.set_forkserver_preload(_PRELOADED)
 
-    os.environ["MMSTORE_THREADS"] = str(args.threads)
-    torch.set_num_threads(args.threads)
-    with (
-        tempfile.TemporaryDirectory(dir=args.directory) as folder,
-        ThreadPoolExecutor(args.threads) as pool,
-    ):
-        run = _Run(args, Path(folder), pool)
-        for workload in args.workloads:
-            title, arrays = workloads.build(workload, args)
-            for framework in args.frameworks:
-                state = workloads.convert(arrays, framework)
-                run.compare(workload, framework, f"{title} as {FRAMEWORKS[framework]}", state)
+    def in_new_process(call: Callable[..., Any], *arguments: object) -> Any:
+        with ProcessPoolExecutor(1, context) as pool:
+            return pool.submit(call, *arguments).result()
+
+    report.note(
+        f"Each time is the first call of a new process, in ms, as the median of {args.rounds}. "
+        "A ratio above 1 is a win. A peer's time is that of its best way, and no peer verifies."
+    )
+    for workload in args.workloads:
+        with tempfile.TemporaryDirectory(dir=args.directory) as folder:
+            _compare(workload, args, Path(folder), in_new_process)
 
 
-class _Run:
-    def __init__(self, args: argparse.Namespace, folder: Path, pool: ThreadPoolExecutor):
-        self.args, self.folder = args, folder
-        self.rows = [row for row in ROWS if row in args.rows]
-        self.floors = None
-        report.note(
-            f"Times are medians in ms, on {args.threads} threads, and a ratio above 1 is a win. "
-            "A peer's time is that of its best way, and no peer verifies. The limit is that of "
-            "the disk or its cache, and the floor is the bare steps that the work needs."
-        )
-        if "limit" in args.peers:
-            writer, reader = disk.fastest(folder / "limit", args.large_mib << 18)
-            report.note(f"The disk writes best in {writer}, and reads best in {reader}.")
-            self.floors = floors.Floors(writer, reader, pool, args.threads)
+def _compare(workload: str, args: argparse.Namespace, folder: Path, run: Callable) -> None:
+    title, peers = WORKLOADS[workload].title, WORKLOADS[workload].peers
+    names = ["mmstore", *(name for name in peers if name in args.peers)]
+    ours = Contender("mmstore", workload, Sizes(args.megabytes, args.layers, args.arrays), folder)
+    count, nbytes = run(_size, ours)
+    contenders = [ours._replace(name=name, nbytes=nbytes) for name in names]
+    prepared = {each: run(_prepare, each) for each in contenders}
 
-    def compare(self, workload: str, framework: str, title: str, state: State) -> None:
-        nbytes = sum(tensor.nbytes for tensor in state.values())
-        contenders = self._contenders(framework, state)
-        scales = {each.name: each.scale for each in contenders if each.scale > 1}
-        note = f"{len(state):,} tensors, {report.figure(nbytes / 1e6)} MB."
-        if scales:
-            parts = ", ".join(f"{c.name} {len(c.state):,}" for c in contenders if c.name in scales)
-            note += f" A time with ≈ is scaled up from fewer, to save minutes: {parts}."
-        names = [each.name for each in contenders] + ["limit", "floor"] * bool(self.floors)
-        columns = ["Work", *names, "vs the best peer", "vs the floor"]
-        table = report.Table(title, columns, note=note)
-        hold = file_targets.overhead if workload == "small" else file_targets.speed
-        rounds = self.args.small_rounds if workload == "small" else self.args.rounds
-        for row in self.rows:
-            _prepare(row, contenders)
-            turns = [turn for each in contenders for turn in getattr(each, row)()]
-            turns += getattr(self.floors, row)(nbytes) if self.floors else []
-            best = race(turns, rounds, self.args.seconds)
-            lines = {row: best}
-            if unverified := best.pop(UNVERIFIED, None):
-                bare = {"floor": best.pop(floors.UNVERIFIED)} if self.floors else {}
-                lines["unverified"] = best | {"mmstore": unverified} | bare
-            for key, line in lines.items():
-                seconds = {name: turn.median * scales.get(name, 1) for name, turn in line.items()}
-                table.row(
-                    _TITLES[key],
-                    *_cells(names, seconds, scales),
-                    workload=workload,
-                    framework=framework,
-                    row=key,
-                    nbytes=nbytes,
-                    seconds=seconds,
-                    scales=scales,
-                    ways={name: turn.way for name, turn in line.items()},
-                    samples={name: turn.samples for name, turn in line.items()},
-                )
-                hold(title, key, _TITLES[key], seconds)
-        paths = [self.folder / name for name in ("mmstore", "safetensors")]
-        if workload == "small" and all(path.exists() for path in paths):
-            file_targets.size(title, *paths)
-        for path in list(self.folder.iterdir()):
-            disk.remove(path)
-        gc.unfreeze()
+    def measure(each: Contender, row: str, way: str) -> float:
+        seconds, found = run(_first_call, each, row, way)
+        workloads.check(found, prepared[each][1], each.name)
+        return seconds
 
-    def _contenders(self, framework: str, state: State) -> list[Contender]:
-        target = workloads.blank(state, framework)
-        contenders = [
-            Contender(name, make(framework, self.args.threads), self.folder / name, state, target)
-            for name, (make, frameworks) in LIBRARIES.items()
-            if framework in frameworks and name in ("mmstore", *self.args.peers)
+    def turns(rows: list[str]) -> list[Turn]:
+        return [
+            Turn(f"{each.name} {row}", way, functools.partial(measure, each, row, way))
+            for each, (ways, _) in prepared.items()
+            for row in dict.fromkeys(row if row in ways else "into" for row in rows)
+            for way in ways[row]
         ]
-        for contender in contenders:
-            contender.warm_up()
-        gc.collect()
-        gc.freeze()  # or each turn's collection would walk the benchmark's own objects
-        return contenders
+
+    versus = [name for name in names if name in ("safetensors", "torch.save", "floor")]
+    columns = ["Work", *names, *(f"vs {name}" for name in versus)]
+    note = f"{count:,} tensors, {report.figure(nbytes / 1e6)} MB."
+    table = report.Table(title, columns, note=note)
+    # A peer's one load into a state is beside both of mmstore's, so those two rows race together.
+    for group in (["unsynced"], ["durable"], _FILLS, ["new"], ["uncached"]):
+        rows = [row for row in group if row in args.rows]
+        best = race(turns(rows), args.rounds)
+        for row in rows:
+            line = {name: best.get(f"{name} {row}") or best[f"{name} into"] for name in names}
+            seconds = {name: turn.median for name, turn in line.items()}
+            table.row(
+                ROWS[row],
+                *(report.figure(time * 1e3) for time in seconds.values()),
+                *(f"{seconds[name] / seconds['mmstore']:.2f}" for name in versus),
+                row=row,
+                seconds=seconds,
+                ways={name: turn.way for name, turn in line.items()},
+                samples={name: turn.samples for name, turn in line.items()},
+            )
+            hold(workload, row, seconds)
+    if workload == "small-arrays" and "safetensors" in names:
+        _hold_size(folder / "mmstore", folder / "safetensors")
 
 
-def _prepare(row: str, contenders: list[Contender]) -> None:
-    for contender in contenders:
-        if row in ("uncached", "new", "into") and not contender.path.exists():
-            contender.save(True)
-        if row in ("new", "into") and not contender.cached:
-            disk.cache(contender.path)
-            contender.cached = True
+def _size(contender: Contender) -> tuple[int, int]:
+    state = workloads.trained(contender.state())
+    sizes = [leaf.nbytes for _, leaf in workloads.leaves(state) if workloads.is_array(leaf)]
+    return len(sizes), sum(sizes)
 
 
-def _cells(names: list[str], seconds: dict[str, float], scales: dict[str, float]) -> list[str]:
-    found = {n: "≈" * (n in scales) + report.figure(time * 1e3) for n, time in seconds.items()}
-    times = [found.get(name, "") for name in names]
-    peer = min((time for name, time in seconds.items() if name in _PEERS), default=None)
-    others = (peer, seconds.get("floor"))
-    return times + [report.figure(other / seconds["mmstore"]) if other else "" for other in others]
+def _prepare(contender: Contender) -> tuple[dict[str, list[str]], dict[str, Any]]:
+    """Write the file that the loads read. Return each row's ways, and the state's fingerprint."""
+    library, state = contender.library(), workloads.trained(contender.state())
+    expected = workloads.fingerprint(state)
+    library["durable"][""](state, contender.path)
+    disk.cache(contender.path)
+    return {row: list(ways) for row, ways in library.items()}, expected
+
+
+def _first_call(contender: Contender, row: str, way: str) -> tuple[float, dict[str, Any]]:
+    """Return the seconds of one call, and the fingerprint of what it saved or loaded."""
+    library, path, nbytes = contender.library(), contender.path, contender.nbytes
+    if row in _SAVES:
+        path = path.with_name("saved")
+        arguments = (workloads.trained(contender.state()), path)
+    elif row in _FILLS:
+        arguments = (path, target := workloads.cleared(contender.state()))
+    else:
+        arguments = (path,)
+    gc.collect()  # which also copies the pages of the objects that the fork has left shared
+    if row in _SAVES:
+        disk.scratch(contender.folder, nbytes)
+    elif row == "uncached":
+        disk.evict(path)
+        disk.touch(2 * nbytes)  # for the cache and for the tensors
+    else:
+        disk.touch(nbytes)
+    rest()
+    start = time.perf_counter()
+    result = library[row][way](*arguments)
+    seconds = time.perf_counter() - start
+    if row in _SAVES:
+        result = next(iter(library["new"].values()))(path)
+        disk.remove(path)  # or the kernel would write it out during the next turn
+    return seconds, workloads.fingerprint(target if row in _FILLS else result)
+
+
+def hold(workload: str, row: str, seconds: dict[str, float]) -> None:
+    """Record the target of one row, if it has one and safetensors took part."""
+    bound = _TARGETS.get(workload, {}).get(row)
+    if bound is None or "safetensors" not in seconds:
+        return
+    work = f"{WORKLOADS[workload].title}. {ROWS[row]}: speed against safetensors"
+    speed = seconds["safetensors"] / seconds["mmstore"]
+    if "floor" not in seconds:
+        report.at_least(work, speed, bound)
+    elif row == "durable":
+        share = seconds["floor"] / seconds["mmstore"]
+        goal = f"at least {bound:g} times, or {_OF_THE_FLOOR:.0%} of the floor"
+        measured = f"{report.figure(speed)} times, and {share:.0%} of the floor"
+        report.target(work, goal, measured, speed >= bound or share >= _OF_THE_FLOOR, speed)
+    else:
+        report.at_least(work, speed, bound, floor=seconds["safetensors"] / seconds["floor"])
+
+
+def _hold_size(native: Path, safetensors: Path) -> None:
+    data, theirs, manifest = native.read_bytes(), safetensors.stat().st_size, 0
+    # The records are found as docs/format.md says.
+    _, offset, length = max(struct.unpack_from("<3Q", data, slot + 24) for slot in (0, 4096))
+    while length:
+        manifest += length
+        record = json.loads(data[offset + 24 : offset + length])
+        offset, length, _ = record.get("parent") or (0, 0, 0)
+    report.note(
+        f"mmstore's file of small arrays has {len(data):,} bytes, of which {manifest:,} are its "
+        f"manifest. That of safetensors has {theirs:,}."
+    )
+    work = "File size without the manifest, small arrays: against safetensors"
+    report.at_most(work, (len(data) - manifest) / theirs, 1.2)

@@ -5,10 +5,11 @@ import compileall
 import functools
 import subprocess
 import sys
+import time
 
 import mmstore
 from bench import report
-from bench.turns import Turn, race
+from bench.timing import Turn, race
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    def start(module: str) -> None:
+    def start(module: str) -> float:
+        began = time.perf_counter()
         subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
+        return time.perf_counter() - began
 
     compileall.compile_dir(mmstore.__path__[0], quiet=1)  # as an installer does, and did for NumPy
     start("mmstore")  # to bring its files into the cache

@@ -1,4 +1,4 @@
-"""Saving and loading torch modules, training inside a mapped file, and mapping for inference."""
+"""Training inside a mapped file, and mapping for inference."""
 
 import argparse
 import statistics
@@ -6,25 +6,16 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import mmstore as mm
-from bench import disk, report, workloads
-from bench.turns import Turn, race, touch
+from bench import report
 
 _WIDTH = 2048  # a layer of 16 MiB
-
-
-class _Peer(NamedTuple):
-    name: str
-    save: Callable[[Any, Path], object]
-    load: Callable[[Path, Any], object]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--directory", type=Path, help="on the file system to be measured")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--only", choices=["modules", "mapped"], help="the table to make")
 
 
 def main(args: argparse.Namespace) -> None:
@@ -32,13 +23,10 @@ def main(args: argparse.Namespace) -> None:
     columns = ["Work", "mmstore", "Beside it", "Ratio"]
     with tempfile.TemporaryDirectory(dir=args.directory) as name:
         folder = Path(name)
-        if args.only != "mapped":
-            _modules(report.Table("Modules", columns, note=note), folder, args.rounds)
-        if args.only != "modules":
-            table = report.Table("Mapped networks", columns, note=note)
-            for optimizer in ("SGD", "Adam"):
-                _training(table, folder / f"{optimizer}.mms", optimizer, args.rounds)
-            _serving(table, folder, args.rounds)
+        table = report.Table("Mapped networks", columns, note=note)
+        for optimizer in ("SGD", "Adam"):
+            _training(table, folder / f"{optimizer}.mms", optimizer, args.rounds)
+        _serving(table, folder, args.rounds)
 
 
 def _seconds(call: Callable[[], object]) -> float:
@@ -55,89 +43,6 @@ def _row(
     cells = [f"{a * 1e3:.1f} ms", f"{peer} {b * 1e3:.1f} ms", f"{a / b:.2f}"]
     table.row(work, *cells, seconds={"mmstore": a, peer.replace("`", ""): b})
     return a / b
-
-
-def _modules(table: report.Table, folder: Path, rounds: int) -> None:
-    import safetensors.torch
-    import torch
-
-    from bench import modules
-
-    def save_run(run: dict, path: Path) -> None:
-        torch.save({key: part.state_dict() for key, part in run.items()}, path)
-
-    def load_run(path: Path, run: dict) -> None:
-        # Not mapped, since the optimizer would then keep the pages and read them only later.
-        for key, state in torch.load(path).items():
-            run[key].load_state_dict(state)
-
-    flat = _Peer(
-        "safetensors",
-        lambda model, path: safetensors.torch.save_file(model.state_dict(), path),
-        lambda path, model: model.load_state_dict(safetensors.torch.load_file(path)),
-    )
-    pickled = _Peer("`torch.save`", save_run, load_run)  # safetensors has no place for an optimizer
-    torch.manual_seed(0)
-    for title, make, peer in (
-        ("ResNet-50", modules.resnet50, flat),
-        ("ResNet-50 and Adam", lambda: modules.with_adam(modules.resnet50()), pickled),
-        ("2,000 small layers", modules.small_layers, flat),
-    ):
-        _save_and_load(table, title, make(), make(), peer, folder, rounds)
-
-
-def _tensors(network: Any) -> workloads.State:
-    if not isinstance(network, dict):
-        return network.state_dict()
-    states = network["optimizer"].state_dict()["state"].items()
-    moments = {f"{k}/{name}": tensor for k, state in states for name, tensor in state.items()}
-    return network["model"].state_dict() | moments
-
-
-def _save_and_load(
-    table: report.Table,
-    title: str,
-    source: Any,
-    target: Any,
-    peer: _Peer,
-    folder: Path,
-    rounds: int,
-) -> None:
-    ours, theirs, expected = folder / "module.mms", folder / "module.peer", _tensors(source)
-
-    def loading(who: str, call: Callable[[], object]) -> Turn:
-        def check(_: object) -> None:
-            workloads.check(_tensors(target), expected, who)
-
-        return Turn(who, "", call, lambda: workloads.clear(_tensors(target)), check)
-
-    def saving(who: str, path: Path, call: Callable[[], object]) -> Turn:
-        return Turn(who, "", call, lambda: (disk.remove(path), touch(nbytes)))
-
-    nbytes = sum(tensor.nbytes for tensor in expected.values())
-    saves = [
-        saving("mmstore", ours, lambda: mm.save(source, ours, sync=False)),
-        saving(peer.name, theirs, lambda: peer.save(source, theirs)),
-    ]
-    loads = [
-        loading("verified", lambda: mm.load(ours, into=target)),
-        loading("unverified", lambda: mm.load(ours, into=target, verify=False)),
-        loading(peer.name, lambda: peer.load(theirs, target)),
-    ]
-    race(saves, rounds)
-    disk.sync(ours), disk.sync(theirs)  # or the kernel would write them out during the loads
-    race(loads, rounds)
-    size = f"{len(expected):,} tensors, {ours.stat().st_size / 1e6:.0f} MB"
-    _row(
-        table,
-        f"{title} ({size}): `save(sync=False)`",
-        saves[0].samples,
-        peer.name,
-        saves[1].samples,
-    )
-    for turn in loads[:2]:
-        work = f"{title}: `load(into=)`, {turn.contender}"
-        _row(table, work, turn.samples, peer.name.replace("save", "load"), loads[2].samples)
 
 
 def _model(layers: int):

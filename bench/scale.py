@@ -19,8 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 import mmstore as mm
-from bench import disk, report
-from bench.turns import touch, trim
+from bench import disk, floors, report
 
 _TENSORS_PER_GB = 60
 _UNSYNCED = "Save with no sync"
@@ -87,10 +86,10 @@ def _measure(path: Path, gigabytes: float) -> dict[str, Cost]:
             raise SystemExit("mmstore loaded other values")
 
     costs = {}
-    touch(nbytes)
+    disk.scratch(path.parent, nbytes)
     costs[_UNSYNCED] = _cost(lambda: mm.save(state, path, sync=False), floor)
     disk.remove(path)
-    costs[_DISK] = _cost(functools.partial(disk.Direct(path, 4 << 20, 8).write, nbytes), floor)
+    costs[_DISK] = _cost(functools.partial(floors.write_directly, path, nbytes), floor)
     disk.remove(path)
     costs["Durable save as float16"] = _cost(functools.partial(_save_halved, state, path), floor)
     disk.remove(path)
@@ -98,7 +97,7 @@ def _measure(path: Path, gigabytes: float) -> dict[str, Cost]:
     for name in names:
         state[name].fill(0)
     disk.evict(path)
-    touch(nbytes)
+    disk.touch(nbytes)
     costs["Uncached load into existing tensors"] = _cost(lambda: mm.load(path, into=state), floor)
     check(state)
     # These two free the memory that the next load takes, so it needs no touch.
@@ -115,7 +114,7 @@ def _save_halved(state: dict[str, np.ndarray], path: Path) -> None:
 
 def _cost(call: Callable[[], object], floor: list[int]) -> Cost:
     gc.collect()
-    trim()  # what the benchmark itself has freed is no part of the cost
+    disk.trim()  # what the benchmark itself has freed is no part of the cost
     peaks, done = [_resident()], threading.Event()
 
     def watch() -> None:

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from bench import charts, file_targets, report, results, turns, workloads
+from bench import charts, files, libraries, report, results, timing, workloads
 
 ROOT = Path(__file__).parent.parent
 
@@ -52,78 +52,83 @@ def test_the_summary_shows_misses_and_failures(recorded):
     ]
 
 
-def test_a_save_with_no_sync_is_held_to_the_faster_peer(recorded):
-    seconds = {"mmstore": 1, "safetensors": 2, "torch.save": 1.25, "h5py": 0.1}
-    file_targets.speed("A state", "unsynced", "Save", seconds)
-    assert [(t["value"], t["met"]) for t in recorded()["targets"]] == [(1.25, False)]
+@pytest.mark.parametrize(
+    ("safetensors", "floor", "met"), [(1.5, 0.5, True), (1.1, 0.9, True), (1.4, 0.8, False)]
+)
+def test_a_durable_save_is_held_to_safetensors_or_the_floor(recorded, safetensors, floor, met):
+    files.hold("module", "durable", {"mmstore": 1, "safetensors": safetensors, "floor": floor})
+    assert [target["met"] for target in recorded()["targets"]] == [met]
 
 
-def test_no_turn_always_follows_the_same_one(monkeypatch):
+def test_no_turn_always_follows_the_same_one():
     order = []
-    monkeypatch.setattr(turns.gc, "collect", lambda: 0)
-    monkeypatch.setattr(turns, "rest", lambda: 0)
-    turns.race([turns.Turn(name, "", lambda name=name: order.append(name)) for name in "abc"], 7)
+    timing.race([timing.Turn(n, "", lambda n=n: order.append(n) or 1) for n in "abc"], 7)
     assert all("".join(pair) in "".join(order) for pair in itertools.permutations("abc", 2))
 
 
-def test_a_contender_is_given_its_best_way(monkeypatch):
-    order, costs = [], {"a": 1, "b": 5, "c": 50}
-    monkeypatch.setattr(turns.time, "perf_counter", lambda: sum(map(costs.get, order)))
-    monkeypatch.setattr(turns.gc, "collect", lambda: 0)
-    ways = [("ours", "a"), ("peer", "b"), ("peer", "c")]
-    best = turns.race([turns.Turn(*way, lambda way=way: order.append(way[1])) for way in ways], 3)
-    assert "".join(sorted(order)) == "aaabbbc"
-    assert {name: turn.samples for name, turn in best.items()} == {"ours": [1] * 3, "peer": [5] * 3}
+def test_a_contender_is_given_its_best_way():
+    ways = [("ours", "a", 1), ("peer", "b", 5), ("peer", "c", 50)]
+    turns = [timing.Turn(name, way, lambda cost=cost: cost) for name, way, cost in ways]
+    assert timing.race(turns, 3) == {"ours": turns[0], "peer": turns[1]}
+    assert [turn.samples for turn in turns] == [[1] * 3, [5] * 3, [50]]
 
 
 @pytest.mark.parametrize(
-    "found",
-    [{}, {"w": np.zeros(2)}, {"w": np.ones(2, "f4")}, {"w": np.ones((1, 2))}],
-    ids=["name", "value", "dtype", "shape"],
+    "change",
+    [{"v": 0}, {"w": np.zeros(2)}, {"w": np.ones(2).view("i8")}, {"w": np.ones((1, 2))}, {"n": 2}],
+    ids=["name", "value", "dtype", "shape", "step"],
 )
-def test_a_wrong_load_ends_the_benchmark(found):
+def test_a_wrong_load_ends_the_benchmark(change):
+    state = {"w": np.ones(2), "n": 1}
     with pytest.raises(SystemExit, match="peer gave"):
-        workloads.check(found, {"w": np.ones(2)}, "peer")
+        workloads.check(*map(workloads.fingerprint, (state | change, state)), "peer")
 
 
-def test_the_readme_chart_shows_a_loss_and_marks_a_scaled_time(recorded, tmp_path):
-    report.Table("Many as torch tensors", ["Work"]).row(
-        "Durable save",
-        seconds={"mmstore": 3.21, "safetensors": 0.5, "torch.save": 9},
-        scales={"torch.save": 25},
-        workload="small",
-        framework="torch",
-        row="durable",
-        nbytes=26e6,
+@pytest.mark.parametrize("name", ["mmstore", "safetensors", "torch.save"])
+def test_every_load_owns_its_memory(name, tmp_path):
+    def new():
+        return workloads.WORKLOADS["adam"].make(workloads.Sizes(0.1, 0, 0))
+
+    library, path = libraries.LIBRARIES[name](True), tmp_path / "state"
+    library["unsynced"][""](state := workloads.trained(new()), path)
+    loaded = [load(path) for load in library["new"].values()]
+    for fill in library["into"].values():
+        fill(path, target := workloads.cleared(new()))
+        loaded.append(target)
+    with open(path, "r+b") as file:  # which a tensor that still maps the file would show
+        file.write(bytes(path.stat().st_size))
+    assert all(workloads.fingerprint(each) == workloads.fingerprint(state) for each in loaded)
+
+
+def test_the_floors_and_the_peers_import_no_part_of_mmstore():
+    program = "import sys, bench.files; sys.exit('mmstore' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+def test_the_readme_chart_shows_a_loss(recorded, tmp_path):
+    report.Table("Many", ["Work"], note="26 MB.").row(
+        "Durable save", seconds={"mmstore": 3.21, "safetensors": 0.5}, row="durable"
     )
     charts.draw({"files": recorded() | {"machine": {"cores": 2}}}, tmp_path)
     svg = tmp_path / "save-and-load.svg"
-    assert {"3,210", "500", "≈9,000", "Many, 26 MB", "safetensors"} <= set(texts(svg))
+    assert {"3,210", "500", "Many", "26 MB", "safetensors"} <= set(texts(svg))
     assert svg.stat().st_size < 30_000
 
 
 def test_a_small_run_gives_tables_targets_and_charts(tmp_path):
     command = [sys.executable, "-m", "bench", "--output", tmp_path, "files"]
-    command += ["--directory", tmp_path, "--workloads", "large", "small", "--frameworks", "torch"]
-    command += ["--peers", "safetensors", "torch.save", "limit", "--rounds", "1", "--seconds", "0"]
-    command += ["--large-mib", "1", "--small-count", "20"]
+    command += ["--directory", tmp_path, "--workloads", "adam", "--peers", "safetensors", "floor"]
+    command += ["--rounds", "1", "--megabytes", "1"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads((tmp_path / "results.json").read_text())["files"]
     assert found["machine"]["versions"]["numpy"] == np.__version__
-    assert [len(table["rows"]) for table in found["tables"]] == [6, 6]
-    for row in (row for table in found["tables"] for row in table["rows"]):
-        limit = ["limit"] * (row["data"]["row"] in ("durable", "unsynced", "uncached"))
-        floor = ["floor"] * (row["data"]["row"] != "new")
-        assert list(row["data"]["seconds"]) == [
-            "mmstore",
-            "safetensors",
-            "torch.save",
-            *limit,
-            *floor,
-        ]
+    (table,) = found["tables"]
+    assert [row["data"]["row"] for row in table["rows"]] == list(files.ROWS)
+    for row in table["rows"]:
+        assert list(row["data"]["seconds"]) == ["mmstore", "safetensors", "floor"]
         assert report.line(row["cells"]) in done.stdout
-    assert len(found["targets"]) == 11
+    assert len(found["targets"]) == 5
     assert all(target["work"] in done.stdout for target in found["targets"])
-    assert "Uncached load" in texts(tmp_path / "files.svg")
+    assert "Load from the disk" in texts(tmp_path / "files.svg")
     assert "Load from disk" in texts(tmp_path / "save-and-load.svg")
