@@ -39,7 +39,7 @@ def batches(
     `shuffle` takes all tensors in one random order, from `numpy.random.default_rng(seed)`.
     `layout` and `dtype` are tuples with an entry or `None` for each tensor. A single value applies
     to the first tensor only, so that labels stay as they are. `device` applies to all. Batches
-    from the host to a GPU are read one step ahead.
+    from the host to a GPU are read one step ahead, unless there is only one usable CPU.
 
     >>> images, labels = np.arange(6, dtype=np.uint8).reshape(3, 2), np.array([7, 8, 9])
     >>> for x, y in batches(images, labels, size=2, dtype="float32"):

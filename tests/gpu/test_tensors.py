@@ -149,7 +149,9 @@ def test_batches_are_those_of_the_cpu(gpu, start, end):
         assert list(map(physical, ours)) == list(map(physical, theirs))
 
 
-def test_the_next_batch_is_read_ahead_and_spares_one_that_is_still_in_use(any_gpu):
+def test_the_next_batch_is_read_ahead_and_spares_one_that_is_still_in_use(any_gpu, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setenv("MMSTORE_THREADS", "2")
     source = IMAGES.copy()
     copies = torch.empty((7, 3, *IMAGES.shape[1:]), dtype=torch.uint8, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -162,3 +164,10 @@ def test_the_next_batch_is_read_ahead_and_spares_one_that_is_still_in_use(any_gp
         next(steps)
         steps.close()
         assert card.calls["upload"] == before + 2
+
+
+def test_batches_for_a_gpu_start_no_thread_if_one_is_the_limit(any_gpu, monkeypatch):
+    monkeypatch.setenv("MMSTORE_THREADS", "1")
+    monkeypatch.setattr("threading.Thread.start", lambda thread: pytest.fail(thread.name))
+    found = [batch.torch().cpu() for batch in mm.batches(IMAGES, size=3, device="cuda")]
+    assert torch.equal(torch.cat(found), torch.from_numpy(IMAGES))

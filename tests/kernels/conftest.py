@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 
@@ -44,6 +45,13 @@ def prepare_cast(request, monkeypatch):
 def prepare_cuda(request, monkeypatch):
     """The CUDA executor as it is shipped."""
     return _choose(request.param, monkeypatch)
+
+
+@pytest.fixture
+def three_threads(monkeypatch):
+    """Three threads to a repack, however few CPUs there are."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setenv("MMSTORE_THREADS", "3")
 
 
 @pytest.fixture

@@ -74,8 +74,9 @@ F32, BF16, U8 = "float32", "bfloat16", "uint8"
         (None, (300_001,), "a", (-1,), ("int32", "int16")),
     ],
 )
-def test_each_kernel_at_full_size(kernels_used, monkeypatch, kernel, shape, source, target, dtypes):
-    monkeypatch.setenv("MMSTORE_THREADS", "3")
+def test_each_kernel_at_full_size(
+    three_threads, kernels_used, monkeypatch, kernel, shape, source, target, dtypes
+):
     monkeypatch.setattr(processor, "is_amd", lambda: False)  # the shapes are sized for a Xeon
     check(prepare, Desc(shape, dtypes[0], source), Desc(shape, dtypes[1], target))
     assert kernel in kernels_used if kernel else not kernels_used

@@ -44,8 +44,7 @@ def test_rows_on_either_makers_processor(monkeypatch, is_amd):
     check(Desc((9, 785), "uint8"), Desc((3, 785), "float32"), np.array([8, 0, 4]))
 
 
-def test_rows_that_threads_share(monkeypatch):
-    monkeypatch.setenv("MMSTORE_THREADS", "3")
+def test_rows_that_threads_share(three_threads, monkeypatch):
     indices = np.random.default_rng(0).permutation(301)
     check(Desc((301, 785), "uint8"), Desc((301, 785), "float32"), indices)
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from mmstore import UnsupportedError
+from mmstore.kernels.cores import usable_cores
 from mmstore.kernels.cpu import compiler, pool
 from mmstore.kernels.cpu.grid import Step
 from mmstore.kernels.cpu.program import ITEM_BYTES, NO_MEMORY, SHARE_BYTES, STATUS, TABLES
@@ -22,8 +23,7 @@ KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 @pytest.fixture(autouse=True)
-def three_threads(monkeypatch):
-    monkeypatch.setenv("MMSTORE_THREADS", "3")
+def python_kernels(monkeypatch, three_threads):
     monkeypatch.setattr(compiler, "compiled", lambda work: ctypes.cast(work, ctypes.c_void_p).value)
     monkeypatch.setattr(pool._pool, "expiry", 0)
 
@@ -132,12 +132,13 @@ def test_a_helper_that_finds_no_memory_fails_the_call():
 
 
 def test_the_default_follows_cpu_affinity(monkeypatch):
+    monkeypatch.undo()
     monkeypatch.delenv("MMSTORE_THREADS", raising=False)
     allowed = os.sched_getaffinity(0)
-    assert pool.thread_count() == len(allowed)
+    assert usable_cores() == len(allowed)
     os.sched_setaffinity(0, [min(allowed)])
     try:
-        assert pool.thread_count() == 1
+        assert usable_cores() == 1
     finally:
         os.sched_setaffinity(0, allowed)
 

@@ -22,6 +22,8 @@ import numpy as np
 from mmstore import Desc
 from mmstore.kernels.cpu import prepare
 
+os.sched_getaffinity = lambda _: set(range(8))  # so that MMSTORE_THREADS is the bound
+
 def repack(values, dtype, layout):
     target = Desc(values.shape, dtype, layout)
     dst = np.empty(target.nbytes, np.uint8)
@@ -59,8 +61,7 @@ def install(tmp_path):
     return tmp_path
 
 
-def test_threads_share_a_plan(monkeypatch):
-    monkeypatch.setenv("MMSTORE_THREADS", "3")
+def test_threads_share_a_plan(three_threads):
 
     def work(seed):
         values = np.random.default_rng(seed).random((1024, 1040), np.float32)

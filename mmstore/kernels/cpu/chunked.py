@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmstore.kernels.casts import cast
-from mmstore.kernels.cpu.pool import thread_count
+from mmstore.kernels.cores import usable_cores
 from mmstore.kernels.plan import Box, Loop
 from mmstore.layout.dtypes import Array, DType
 
@@ -41,7 +41,7 @@ def cast_box(
         index: Any = (*outer, slice(piece * length, (piece + 1) * length))
         write[index] = cast(read[index], target, scale)
 
-    threads = min(thread_count(), (read.nbytes + write.nbytes) // _THREAD_BYTES)
+    threads = min(usable_cores(), (read.nbytes + write.nbytes) // _THREAD_BYTES)
     spread(work, math.prod(pieces), threads)
 
 

@@ -42,16 +42,6 @@ class Launch(Protocol):
     def __call__(self, src: Array, dst: Array, bases: Bases = ONCE) -> None: ...
 
 
-def thread_count() -> int:
-    """Return `MMSTORE_THREADS`, or else the number of CPUs that this process may run on."""
-    setting = os.environ.get("MMSTORE_THREADS")
-    if not setting:
-        return usable_cores()
-    if not setting.isdecimal() or int(setting) < 1:
-        raise UnsupportedError(f"MMSTORE_THREADS must be a positive integer or unset: {setting!r}")
-    return int(setting)
-
-
 def launcher(steps: Iterable[Step], scale: float | None, buffers: Buffers) -> Launch:
     """Return the call that carries out `steps`, whose kernels are compiled here."""
     calls, largest = [], 0
@@ -114,7 +104,7 @@ class _Pool:
         self.threads, self.expiry = 1, 0.0
 
     def recount(self) -> None:
-        threads = min(thread_count(), _MAX_THREADS)
+        threads = min(usable_cores(), _MAX_THREADS)
         if threads > 1:
             self._board[0] = compiler.helper()
         self.threads, self.expiry = threads, time.monotonic() + _RECOUNT_SECONDS

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from mmstore.kernels.cores import usable_cores
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array
 from mmstore.layout.geometry import strided
@@ -27,7 +28,11 @@ class Delivery(NamedTuple):
 
 
 def prefetched(steps: Iterable[Sequence[Delivery]]) -> Iterator[list[View]]:
-    """Yield what each step delivers. A thread works on the next while the caller has this one."""
+    """Yield what each step delivers. A thread works on the next while the caller has this one.
+
+    With one usable core there is no such thread, and each step is done when it is asked for.
+    """
+    reads_ahead = usable_cores() > 1
     with ThreadPoolExecutor(1, "mmstore-prefetch") as helper:
         coming: Future[list[View]] | None = None
         for deliveries in steps:
@@ -36,6 +41,9 @@ def prefetched(steps: Iterable[Sequence[Delivery]]) -> Iterator[list[View]]:
             threads = threads_for(sum([target.desc.nbytes for target in targets]))
             transfer = Transfer(map(on_gpu, targets), threads)
             work = functools.partial(_deliver, transfer, deliveries, targets, threads)
+            if not reads_ahead:
+                yield work()
+                continue
             ready, coming = coming, helper.submit(delegated(work))
             if ready:
                 yield ready.result()
