@@ -71,7 +71,7 @@ def _memory(state: dict, folder: Path) -> None:
     """Run before anything else, so that the slots are made in this."""
     import torch
 
-    from mmstore.memory.gpu.slots import RING
+    from mmstore.copy.pinned import RING
 
     free = torch.cuda.mem_get_info()[0]
     mm.save(state, folder / _NATIVE, dtype="float32", sync=False)  # casts need scratch memory

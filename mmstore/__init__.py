@@ -20,8 +20,8 @@ from mmstore.errors import (
     UnsupportedError,
 )
 from mmstore.layout.desc import Desc
-from mmstore.memory.tensor import Tensor
-from mmstore.networks.registry import register
+from mmstore.state.registry import register
+from mmstore.tensor.tensor import Tensor
 
 __all__ = [
     "BusyError",

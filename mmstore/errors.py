@@ -1,5 +1,10 @@
 """The errors that mmstore raises. Failures of the operating system stay `OSError`."""
 
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
 
 class Error(Exception):
     """The base of every error below."""
@@ -54,3 +59,25 @@ def an(name: object) -> str:
     ('an int', 'an OrderedDict', 'an ndarray', 'a uint8', 'a list')
     """
     return f"{'an' if str(name).lower().startswith((*'aeio', 'nd')) else 'a'} {name}"
+
+
+class StaleError(BusyError):
+    """A checksum failed because a writer has since changed the tensor."""
+
+
+def listing(names: Sequence[str], limit: int = 20) -> str:
+    """Return some tensors' names for a message.
+
+    >>> listing(["a", "b", "c"], 2)
+    "'a', 'b' and 1 more"
+    """
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(map(repr, names[:limit])) + rest
+
+
+def warn(message: str) -> None:
+    """Issue a warning that points at the line that called mmstore."""
+    package, frame, level = Path(__file__).parent, sys._getframe(), 1
+    while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import mmstore as mm
-from tests.networks.support import assert_same, small_net, train
+from tests.state.support import assert_same, small_net, train
 
 ERRORS = {
     "Error": Exception,

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.memory.files import File
 from mmstore.native import records
+from mmstore.system.file import File
 from tests.api.test_map_network import in_file, is_mapped, states
 from tests.native.fuzzing import chain
 from tests.native.helpers import PAGE, Child, flip, noise, report, run_python, values
-from tests.networks.support import assert_same, round_trip, small_net, train
+from tests.state.support import assert_same, round_trip, small_net, train
 
 DATA = Path(__file__).parent / "data"
 
@@ -99,7 +99,7 @@ def test_a_full_disk_leaves_the_old_state_even_where_none_can_be_mounted(path, m
             store["a"] = np.zeros(5000)
 
     mm.save({"a": np.ones(1)}, path)
-    for call in ("mmstore.memory.files.fallocate", "os.pwrite"):
+    for call in ("mmstore.system.file.fallocate", "os.pwrite"):
         monkeypatch.setattr(call, refuse)
     for change in (assign, lambda: mm.save({"a": np.zeros(5000)}, path)):
         with pytest.raises(OSError, match=path.name) as caught:

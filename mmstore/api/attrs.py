@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
+from mmstore.contents.table import Item
+from mmstore.contents.tree import Node, decode, encode_attrs
 from mmstore.errors import UnsupportedError
-from mmstore.memory.contents import Item
-from mmstore.memory.structure import Node, decode, encode_attrs
 from mmstore.native import edits
 from mmstore.native.live import LiveMemory
 

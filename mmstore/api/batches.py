@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mmstore.buffers.base import CPU, View
+from mmstore.buffers.devices import as_device, check_kernels
+from mmstore.copy.minibatch import host_gatherer
+from mmstore.copy.run import converted
 from mmstore.errors import LayoutError, MismatchError, UnsupportedError
+from mmstore.interop.detect import device_of
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import Array, as_dtype, native_order
-from mmstore.layout.geometry import packed
-from mmstore.memory.copying import check_copy, converted
-from mmstore.memory.devices import as_device, check_kernels
-from mmstore.memory.exchange import source_view
-from mmstore.memory.frameworks import device_of
-from mmstore.memory.gathering import host_gatherer
-from mmstore.memory.tensor import Tensor
-from mmstore.memory.view import CPU, View
+from mmstore.layout.geometry import check_copy, packed
+from mmstore.tensor.arrays import source_view
+from mmstore.tensor.tensor import Tensor
 
 _Take: TypeAlias = Callable[[Array], View]
 
@@ -142,9 +142,9 @@ def _steps_with_uploads(
 
 
 def _gpu() -> Any:
-    from mmstore.memory.gpu import batching
+    from mmstore.api import batches_cuda
 
-    return batching
+    return batches_cuda
 
 
 def _order(length: int, shuffle: bool, seed: Any) -> Array | None:

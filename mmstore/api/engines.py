@@ -6,15 +6,15 @@ from typing import Any, TypeAlias
 
 from mmstore.api.foreign import Foreign
 from mmstore.errors import FormatError, UnsupportedError
+from mmstore.files.gzip import Unpacked
+from mmstore.files.local import Image, read_bytes
 from mmstore.formats import detect, gzipped, impostors
 from mmstore.formats.detect import Format
 from mmstore.formats.raw import SizeError, Template
-from mmstore.memory.files import File
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.imported import if_imported
-from mmstore.memory.unpacking import Unpacked
 from mmstore.native.reader import Reader
 from mmstore.native.roots import ROOT_SIZE, is_root
+from mmstore.optional import if_imported
+from mmstore.system.file import File
 
 Engine: TypeAlias = Reader | Foreign
 

@@ -4,17 +4,18 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from mmstore.buffers.base import Memory
+from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.mapped import ImageMemory
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Node
+from mmstore.copy.read import check_all
 from mmstore.errors import UnknownNameError
+from mmstore.files.gzip import on_disk
+from mmstore.files.local import Image
 from mmstore.formats.detect import Format
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.files import Identity, identity_at
-from mmstore.memory.images import Image, ImageMemory
-from mmstore.memory.reading import check_all
-from mmstore.memory.structure import Node
-from mmstore.memory.unpacking import on_disk
-from mmstore.memory.view import Memory
 from mmstore.native.verifying import Report
+from mmstore.system.file import Identity, identity_at
 
 
 class Access(NamedTuple):

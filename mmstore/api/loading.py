@@ -8,20 +8,18 @@ from mmstore.api.opening import path_of
 from mmstore.api.sources import contents_of, is_local, reading
 from mmstore.api.store import Store
 from mmstore.api.targets import write
-from mmstore.errors import Error, UnsupportedError
+from mmstore.buffers.base import CPU
+from mmstore.contents.select import Choice, narrow, only, with_casts
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import references
+from mmstore.errors import Error, StaleError, UnsupportedError
 from mmstore.formats.raw import Template
-from mmstore.memory.contents import Contents
-from mmstore.memory.reading import StaleError
-from mmstore.memory.structure import references
-from mmstore.memory.torch_exchange import import_torch
-from mmstore.memory.view import CPU
-from mmstore.networks.building import TORCH_KINDS, build_arrays
-from mmstore.networks.crowds import load_crowd
-from mmstore.networks.dtypes import Choice, with_casts
-from mmstore.networks.filling import fill
-from mmstore.networks.rebuilding import Rebuilder, Values
-from mmstore.networks.selecting import narrow, only
-from mmstore.networks.states import Known
+from mmstore.optional import import_torch
+from mmstore.state.allocate import TORCH_KINDS, build_arrays
+from mmstore.state.crowds import load_crowd
+from mmstore.state.protocol import Known
+from mmstore.state.restore import fill
+from mmstore.state.unflatten import Rebuilder, Values
 
 _ATTEMPTS = 5  # at loading a file that a writer keeps changing in place
 

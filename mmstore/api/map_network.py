@@ -10,27 +10,34 @@ from typing import Any, Self
 from mmstore.api.opening import check_mode, path_of
 from mmstore.api.sources import reading
 from mmstore.api.store import Store, open
-from mmstore.errors import Error, LayoutError, MismatchError
+from mmstore.buffers.base import View
+from mmstore.contents.table import FLAT, Contents
+from mmstore.copy.aliasing import to_bundles
+from mmstore.copy.read import fetch
+from mmstore.errors import Error, LayoutError, MismatchError, listing, warn
+from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.geometry import packed
-from mmstore.memory.contents import FLAT, Contents
-from mmstore.memory.exchange import Target, as_target, source_view
-from mmstore.memory.reading import fetch, listing, warn
-from mmstore.memory.tensor import Tensor
-from mmstore.memory.torch_exchange import is_meta, is_torch
-from mmstore.memory.view import View
 from mmstore.native import edits
 from mmstore.native.in_place import expose
 from mmstore.native.live import LiveMemory
-from mmstore.native.packing import to_bundles
 from mmstore.native.writer import Writer
-from mmstore.networks import binding
-from mmstore.networks.building import TORCH_KINDS, build_arrays
-from mmstore.networks.filling import copy_all, fill, without_repeats
-from mmstore.networks.flatten import Flattened
-from mmstore.networks.handing import hand_over
-from mmstore.networks.mapped_attributes import network_files
-from mmstore.networks.matching import Match
-from mmstore.networks.upgrading import has_other_versions
+from mmstore.state.allocate import TORCH_KINDS, build_arrays
+from mmstore.state.bind import (
+    bind,
+    check_bindable,
+    check_on_host,
+    handed,
+    hooked,
+    optimizers,
+    pointers,
+    unrecorded,
+)
+from mmstore.state.flatten import Flattened
+from mmstore.state.match import Match
+from mmstore.state.migrate import has_other_versions
+from mmstore.state.restore import copy_all, fill, hand_over, network_files, without_repeats
+from mmstore.tensor.arrays import Target, as_target, source_view
+from mmstore.tensor.tensor import Tensor
 
 _USE_TRANSFER = "Copy it into the network with mmstore.transfer, and map a new file"
 
@@ -109,7 +116,7 @@ class MappedNetwork:
             )
         spare = not self._writable  # a writer would drop what the network has no place for
         match = Match(contents, self._network, spare=spare, targets=_replaceable)
-        binding.check_bindable(self._network, match.states)
+        check_bindable(self._network, match.states)
         for name, slot in match.slots:
             old, new = match.items[name].view.desc, slot.target.desc
             if name in contents.items and (old.blocks or old.dtype != new.dtype):
@@ -125,7 +132,7 @@ class MappedNetwork:
 
     def _fill(self, contents: Contents, match: Match) -> None:
         """Load the network. `_sync` then finds that the file has its values, and only binds."""
-        if lost := binding.unrecorded(match):
+        if lost := unrecorded(match):
             raise MismatchError(
                 f"{contents.name} has {listing(lost)} in attributes of modules, which training "
                 "here would delete. Mark them with mmstore.register(cls, aux=[...]), or load the "
@@ -133,7 +140,7 @@ class MappedNetwork:
             )
         self._cache(item.view for item in self.store._contents().items.values())
         fill(self.store._contents(), self._network)
-        if changed := [name for name, _, is_same in binding.hooked(contents, match) if not is_same]:
+        if changed := [name for name, _, is_same in hooked(contents, match) if not is_same]:
             raise MismatchError(
                 f"{contents.name}: a load hook of the network changes {listing(changed)}, and "
                 "would do so again at each opening. The file is unchanged, and the network is as "
@@ -153,19 +160,19 @@ class MappedNetwork:
         owners: dict[View, object] = {}
         has_hooks = any(state.handed is not None for _, state, _ in match.states)
         may_write = has_hooks or self.store._live().image.mode == "c"
-        seen = {id(slot.value) for _, slot in binding.handed(match)}
+        seen = {id(slot.value) for _, slot in handed(match)}
 
         def array(name: str, tensor: Any, identity: object) -> Any:
             new = self._array(name, items[name].view, is_torch(tensor))
             is_second = may_write and owners.setdefault(items[name].view, identity) != identity
             return copy.deepcopy(new) if is_second or id(tensor) in seen else new
 
-        binding.bind(self._network, [(s.value, array(n, s.value, s.identity())) for n, s in slots])
+        bind(self._network, [(s.value, array(n, s.value, s.identity())) for n, s in slots])
         match.finish()
         seen.clear()
-        handed = {name for name, _ in binding.handed(match)}
-        late = [(n, t) for n, t, is_same in binding.hooked(contents, match, handed) if is_same]
-        binding.bind(self._network, [(t, array(name, t, id(t))) for name, t in late])
+        names = {name for name, _ in handed(match)}
+        late = [(n, t) for n, t, is_same in hooked(contents, match, names) if is_same]
+        bind(self._network, [(t, array(name, t, id(t))) for name, t in late])
 
     def _warn_if_torn(self, contents: Contents) -> None:
         if self._writable:
@@ -209,13 +216,13 @@ class MappedNetwork:
                 expose(writer, [(m, r) for m, r in wanted if isinstance(m, LiveMemory)])
                 old = flat.arrays
                 new = {n: self._array(n, view, is_torch(old[n])) for n, view in views.items()}
-                binding.bind(self._network, [(old[name], new[name]) for name in views])
+                bind(self._network, [(old[name], new[name]) for name in views])
                 self._bound.update(views)
                 self._warn_if_loose()
-            for optimizer in binding.optimizers(value for value, _, _ in flat.objects.values()):
+            for optimizer in optimizers(value for value, _, _ in flat.objects.values()):
                 if optimizer not in self._hooks:
                     self._hooks[optimizer] = optimizer.register_step_post_hook(self._after_step)
-                self._pointers[optimizer] = binding.pointers(optimizer)
+                self._pointers[optimizer] = pointers(optimizer)
 
     def _cache(self, views: Iterable[View]) -> None:
         """Get tensors into large pages before anything else reads them into small ones."""
@@ -246,7 +253,7 @@ class MappedNetwork:
             )
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
-        if self._is_writing() and binding.pointers(optimizer) != self._pointers[optimizer]:
+        if self._is_writing() and pointers(optimizer) != self._pointers[optimizer]:
             self._sync()
 
     def _release(self, *, sealed: bool) -> None:
@@ -270,7 +277,7 @@ class MappedNetwork:
             if name in self._bound and name in flat.arrays
         }
         copies = build_arrays(Contents(items), None, share=False, verify=False)
-        binding.bind(self._network, [(flat.arrays[name], copies[name]) for name in items])
+        bind(self._network, [(flat.arrays[name], copies[name]) for name in items])
 
 
 def map_network(file: str | os.PathLike[str], network: Any, mode: str = "a") -> MappedNetwork:
@@ -288,9 +295,9 @@ def map_network(file: str | os.PathLike[str], network: Any, mode: str = "a") -> 
 
 def _bindable(network: Any) -> Flattened:
     flat = Flattened(network)
-    binding.check_bindable(network, flat.objects.values())
+    check_bindable(network, flat.objects.values())
     for name in flat.arrays:
-        binding.check_on_host(repr(name), flat.contents.items[name].view)
+        check_on_host(repr(name), flat.contents.items[name].view)
     return flat
 
 
@@ -299,5 +306,5 @@ def _replaceable(value: Any) -> Target:
     if is_meta(value):
         return as_target(value)
     view = source_view(value)
-    binding.check_on_host("a tensor", view)
+    check_on_host("a tensor", view)
     return Target(packed(view.desc), view)

@@ -10,19 +10,19 @@ import numpy as np
 
 from mmstore.api.opening import check_mode, path_of
 from mmstore.api.sources import is_special
+from mmstore.buffers.base import View
+from mmstore.buffers.mapped import MappedMemory
 from mmstore.errors import Error, FormatError, LayoutError, MismatchError, UnsupportedError
+from mmstore.files.local import Image
+from mmstore.files.stream import channel_name, is_channel, regular_descriptor
 from mmstore.formats import idx, npy
 from mmstore.formats.detect import GZIP, evident_format, file_format, head_of, is_native, name_of
 from mmstore.formats.impostors import unrecognised
 from mmstore.layout.desc import MAX_BYTES, Desc, assemble
 from mmstore.layout.dtypes import dtype_name
-from mmstore.memory.channels import channel_name, is_channel, regular_descriptor
-from mmstore.memory.files import File, cut_short
-from mmstore.memory.images import Image
-from mmstore.memory.mapped import MappedMemory
-from mmstore.memory.replacing import Replacement
-from mmstore.memory.tensor import Tensor
-from mmstore.memory.view import View
+from mmstore.system.atomic_file import Replacement
+from mmstore.system.file import File, cut_short
+from mmstore.tensor.tensor import Tensor
 
 _IDX_NAME = re.compile(r"[.-]idx(\d+-\w+)?$")  # as in x.idx and train-images-idx3-ubyte
 

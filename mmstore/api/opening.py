@@ -6,17 +6,17 @@ from typing import Any
 
 from mmstore.api.engines import Engine, is_zarr, open_engine, open_path, open_zarr
 from mmstore.api.foreign import Foreign
+from mmstore.contents.table import Contents
 from mmstore.errors import UnsupportedError, an
+from mmstore.files.gzip import on_disk
+from mmstore.files.local import Image
+from mmstore.files.stream import is_url
 from mmstore.formats import detect, impostors
-from mmstore.memory.channels import is_url
-from mmstore.memory.contents import Contents
-from mmstore.memory.files import OVERLAYFS
-from mmstore.memory.images import Image
-from mmstore.memory.replacing import Replacement, lock_path
-from mmstore.memory.unpacking import on_disk
 from mmstore.native.one_pass import write_one_pass
 from mmstore.native.reader import Reader
 from mmstore.native.writer import Writer
+from mmstore.system.atomic_file import Replacement, lock_path
+from mmstore.system.file import OVERLAYFS
 
 MODES = ("r", "r+", "a", "w", "x", "c")
 

@@ -5,22 +5,24 @@ import dataclasses
 import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from mmstore.buffers.base import Memory
+from mmstore.buffers.lazy import Incoming, arrivals
+from mmstore.buffers.mapped import ImageMemory
+from mmstore.contents.table import Contents
 from mmstore.errors import UnsupportedError
+from mmstore.files import fsspec as urls
+from mmstore.files.local import Image
+from mmstore.files.remote import Mirror
+from mmstore.files.stream import Channel
 from mmstore.formats import gzipped
 from mmstore.formats.raw import Template
-from mmstore.memory import urls
-from mmstore.memory.channels import Channel
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import Image, ImageMemory
-from mmstore.memory.mirror import Mirror
-from mmstore.memory.reading import Incoming
-from mmstore.memory.replacing import Replacement
-from mmstore.memory.view import Memory
+from mmstore.layout.dtypes import Array
 from mmstore.native.reader import ExtentMemory
+from mmstore.system.atomic_file import Replacement
 
 # What each kind of storage calls the fields that change when an object is replaced.
 _VERSION_FIELDS = re.compile(
@@ -127,7 +129,11 @@ def incoming(contents: Contents, mirror: Image) -> Contents:
         name: item._replace(view=item.view._replace(memory=memories[item.view.memory]))
         for name, item in contents.items.items()
     }
-    return dataclasses.replace(contents, items=items, receive=mirror.receive)
+
+    def receive(outs: Mapping[Memory, Array]) -> None:
+        mirror.read_ranges(arrivals(outs))
+
+    return dataclasses.replace(contents, items=items, receive=receive)
 
 
 class _Upload:

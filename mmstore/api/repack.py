@@ -6,20 +6,21 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from mmstore.buffers.base import CPU, Memory
+from mmstore.buffers.devices import allocate, as_device, check_kernels
+from mmstore.buffers.mapped import MappedMemory
+from mmstore.contents.table import Contents, Item
+from mmstore.copy.host import source_bytes
+from mmstore.copy.read import fetch
+from mmstore.copy.run import converted, copy_with_gpu, involves_gpu
 from mmstore.errors import MismatchError, UnsupportedError, an
+from mmstore.interop.detect import device_of
 from mmstore.kernels.casts import check_scale
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import Array, as_dtype
-from mmstore.layout.geometry import is_dense, packed
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.copying import check_copy, converted, copy_with_gpu, involves_gpu, source_bytes
-from mmstore.memory.devices import as_device, check_kernels
-from mmstore.memory.exchange import as_target, mark_changed, source_view
-from mmstore.memory.frameworks import device_of
-from mmstore.memory.mapped import MappedMemory
-from mmstore.memory.reading import fetch
-from mmstore.memory.tensor import Tensor
-from mmstore.memory.view import CPU, Memory, allocate
+from mmstore.layout.geometry import check_copy, is_dense, packed
+from mmstore.tensor.arrays import as_target, mark_changed, source_view
+from mmstore.tensor.tensor import Tensor
 
 _Array = TypeVar("_Array")
 _Run: TypeAlias = Callable[[Array, Array], None]

@@ -12,10 +12,11 @@ from mmstore.api.engines import Engine, check_only_save, is_zarr, open_engine, o
 from mmstore.api.foreign import Foreign
 from mmstore.api.opening import again, origin_of, path_of
 from mmstore.api.store import Store
+from mmstore.contents.table import Contents
 from mmstore.errors import Error, UnsupportedError
-from mmstore.formats import detect, gzipped, impostors
-from mmstore.formats.raw import Template
-from mmstore.memory.channels import (
+from mmstore.files.gzip import Unpacked
+from mmstore.files.local import Image, read_bytes
+from mmstore.files.stream import (
     Channel,
     channel_image,
     is_channel,
@@ -23,9 +24,8 @@ from mmstore.memory.channels import (
     regular_descriptor,
     spool,
 )
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.unpacking import Unpacked
+from mmstore.formats import detect, gzipped, impostors
+from mmstore.formats.raw import Template
 from mmstore.native.one_pass import read_one_pass
 from mmstore.native.roots import DATA_START, ONE_PASS, decode_slots, newest
 

@@ -10,21 +10,20 @@ from mmstore.api import opening
 from mmstore.api.attrs import StoreAttrs, TensorAttrs
 from mmstore.api.engines import Engine, absolute, open_engine, open_path
 from mmstore.api.foreign import Foreign
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import check_name, named
+from mmstore.copy.read import fetch
 from mmstore.errors import Error, MismatchError, UnsupportedError
+from mmstore.files.local import Image, open_same
 from mmstore.formats import detect
 from mmstore.layout.desc import Desc
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.exchange import item_of
-from mmstore.memory.files import Identity, birth
-from mmstore.memory.images import Image, open_same
-from mmstore.memory.reading import fetch
-from mmstore.memory.structure import check_name
-from mmstore.memory.tensor import Tensor
 from mmstore.native import appending, compacting, edits, snapshots, verifying
 from mmstore.native.draft import Draft
 from mmstore.native.reader import Reader
 from mmstore.native.writer import Writer
-from mmstore.networks.flatten import named
+from mmstore.system.file import Identity, birth
+from mmstore.tensor.arrays import item_of
+from mmstore.tensor.tensor import Tensor
 
 
 class Store(MutableMapping[str, Tensor]):
@@ -198,7 +197,7 @@ class Store(MutableMapping[str, Tensor]):
         return f"<Store {self._name!r}, {state}>"
 
     def _repr_html_(self) -> str | None:
-        from mmstore.memory.notebook import store_html
+        from mmstore.tensor.html import store_html
 
         return None if self._engine is None else store_html(self._contents(), self.snapshots)
 

@@ -9,26 +9,23 @@ from mmstore.api import remote
 from mmstore.api.opening import path_of
 from mmstore.api.sources import format_to_write, is_special
 from mmstore.api.store import Store
-from mmstore.errors import Error, UnsupportedError, an
+from mmstore.contents.select import names_for
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import Node, named, parts, recipe_of, references
+from mmstore.copy.aliasing import Bundle, stored_dtype
+from mmstore.copy.casts import check_chosen
+from mmstore.copy.read import fetch
+from mmstore.copy.streaming import file_bundles
+from mmstore.errors import Error, UnsupportedError, an, listing
+from mmstore.files.local import Writable
+from mmstore.files.stream import Channel, channel_name, is_channel, is_url
 from mmstore.formats.detect import module_of
 from mmstore.layout.desc import Desc, Layout
-from mmstore.memory.channels import Channel, channel_name, is_channel, is_url
-from mmstore.memory.contents import Contents
-from mmstore.memory.copying import check_copy
-from mmstore.memory.lossy import check_chosen
-from mmstore.memory.reading import fetch, listing
-from mmstore.memory.replacing import Replacement
-from mmstore.memory.streaming import file_bundles
-from mmstore.memory.structure import Node, parts, references
-from mmstore.memory.ties import Bundle
-from mmstore.memory.writing import Writable
+from mmstore.layout.geometry import check_copy
 from mmstore.native import edits
 from mmstore.native.one_pass import write_one_pass
-from mmstore.native.packing import stored_dtype
-from mmstore.networks.dtypes import names_for
-from mmstore.networks.exporting import for_export
-from mmstore.networks.flatten import named
-from mmstore.networks.states import recipe_of
+from mmstore.state.export import for_export
+from mmstore.system.atomic_file import Replacement
 
 WRITTEN = ("native", "safetensors", "npy", "npz", "mxnet", "tensorflow", "zarr", "raw")
 _SEVERAL_FILES = ("tensorflow", "zarr")

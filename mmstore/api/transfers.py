@@ -11,23 +11,23 @@ from mmstore.api.repack import zeros
 from mmstore.api.sources import is_file, is_local, is_same_file, reading
 from mmstore.api.store import Store
 from mmstore.api.targets import format_for, write
+from mmstore.buffers.base import CPU
+from mmstore.buffers.devices import as_device
+from mmstore.contents.select import as_choice, with_casts
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import children, encode_attrs
 from mmstore.errors import UnsupportedError, an
+from mmstore.files.stream import channel_name, is_channel
 from mmstore.formats.detect import READ
 from mmstore.formats.raw import Template
+from mmstore.interop.detect import is_jax
 from mmstore.layout.desc import Desc, Layout
-from mmstore.memory.channels import channel_name, is_channel
-from mmstore.memory.contents import Contents
-from mmstore.memory.devices import as_device
-from mmstore.memory.exchange import is_array
-from mmstore.memory.frameworks import is_jax
-from mmstore.memory.replacing import Replacement
-from mmstore.memory.structure import children, encode_attrs
-from mmstore.memory.view import CPU
-from mmstore.networks.building import FRAMEWORKS
-from mmstore.networks.crowds import crowd_writer
-from mmstore.networks.dtypes import as_choice, with_casts
-from mmstore.networks.filling import fill
-from mmstore.networks.flatten import flatten
+from mmstore.state.allocate import FRAMEWORKS
+from mmstore.state.crowds import crowd_writer
+from mmstore.state.flatten import flatten
+from mmstore.state.restore import fill
+from mmstore.system.atomic_file import Replacement
+from mmstore.tensor.arrays import is_array
 
 T = TypeVar("T")
 

@@ -10,16 +10,16 @@ import xxhash
 from mmstore.api.sources import reading
 from mmstore.checkpoints.folders import Folder, Listed, LocalFolder
 from mmstore.checkpoints.marks import ATTRIBUTE, PREFIX, Mark, parse_mark, parse_name
-from mmstore.errors import FormatError
+from mmstore.contents.tree import decode
+from mmstore.copy.read import fetch
+from mmstore.errors import FormatError, warn
+from mmstore.files.local import Image
 from mmstore.formats import detect
-from mmstore.memory.images import Image
-from mmstore.memory.reading import fetch, warn
-from mmstore.memory.structure import decode
-from mmstore.memory.workers import run_all
 from mmstore.native.manifest import read_manifest
 from mmstore.native.reader import read_root
 from mmstore.native.records import read_record
 from mmstore.native.roots import DATA_START, MAGIC
+from mmstore.system.threads import run_all
 
 _INSPECTORS = 8  # threads; on object storage each file takes a few round trips
 

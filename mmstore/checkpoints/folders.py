@@ -11,13 +11,12 @@ from typing import NamedTuple, TypeAlias
 
 from mmstore.api import remote
 from mmstore.errors import BusyError, UnsupportedError, an
-from mmstore.memory import urls
-from mmstore.memory.channels import is_url
-from mmstore.memory.files import Directory, File
-from mmstore.memory.images import Image
-from mmstore.memory.locks import NO_LOCKS
-from mmstore.memory.making import make_durably
-from mmstore.memory.temporaries import sweep_temporaries
+from mmstore.files import fsspec as urls
+from mmstore.files.local import Image
+from mmstore.files.stream import is_url
+from mmstore.system.atomic_file import sweep_temporaries
+from mmstore.system.file import Directory, File, make_durably
+from mmstore.system.locks import NO_LOCKS
 
 _REMOTE_TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}\.tmp")
 _local_folders: "weakref.WeakSet[LocalFolder]" = weakref.WeakSet()

@@ -12,14 +12,12 @@ from mmstore.checkpoints.catalog import Catalog, Entry
 from mmstore.checkpoints.folders import LocalFolder
 from mmstore.checkpoints.marks import Mark, name_of
 from mmstore.checkpoints.ranks import Turn
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import Path, contains, references
 from mmstore.dcp._replicas import combine, differences, same_tensors, write_own
-from mmstore.errors import BusyError, Error, UnsupportedError
+from mmstore.errors import BusyError, Error, UnsupportedError, listing, warn
 from mmstore.formats.sharded.per_rank import is_statistic
-from mmstore.memory.contents import Contents
-from mmstore.memory.reading import listing, warn
-from mmstore.memory.structure import Path, references
-from mmstore.networks.builtin import is_generator
-from mmstore.networks.states import contains
+from mmstore.state.adapters.builtin import is_generator
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from mmstore.checkpoints.catalog import Catalog, Entry
 from mmstore.checkpoints.marks import Mark, name_of
 from mmstore.checkpoints.retention import Retention
-from mmstore.memory.reading import warn
+from mmstore.errors import warn
 
 # A directory's time can be too coarse, or too stale, to show a change. So saves list it even when
 # it looks unchanged, but no more often than comes to this many names for each save.

@@ -24,9 +24,9 @@ from mmstore.checkpoints.marks import Mark, as_count, as_metrics, name_of
 from mmstore.checkpoints.resuming import accept, choose
 from mmstore.checkpoints.retention import Retention
 from mmstore.checkpoints.staging import Staging
+from mmstore.contents.tree import check_name, encode_attrs
 from mmstore.errors import FormatError, UnsupportedError, an
-from mmstore.memory.structure import check_name, encode_attrs
-from mmstore.networks.flatten import flatten
+from mmstore.state.flatten import flatten
 
 _Work = Callable[[], object]  # the part of a save that can run in the background
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from mmstore.contents.tree import check_name
 from mmstore.errors import UnsupportedError, an
-from mmstore.memory.structure import check_name
 
 PREFIX = "step-"
 _DIGITS = 12

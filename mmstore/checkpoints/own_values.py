@@ -7,18 +7,27 @@ from mmstore.api.sources import reading
 from mmstore.api.transfers import load
 from mmstore.checkpoints.catalog import Entry
 from mmstore.checkpoints.ranks import Turn
-from mmstore.errors import UnsupportedError
+from mmstore.contents.select import only
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import (
+    Items,
+    Node,
+    Path,
+    Ref,
+    contains,
+    decode,
+    is_per_rank,
+    label,
+    parts,
+    references,
+)
+from mmstore.errors import UnsupportedError, listing, warn
 from mmstore.formats.sharded.slices import Checkpoint, Request, whole_box
-from mmstore.memory.contents import Contents
-from mmstore.memory.reading import listing, warn
-from mmstore.memory.structure import Items, Node, Path, Ref, decode, label, parts, references
-from mmstore.networks.building import build_arrays
-from mmstore.networks.builtin import is_generator
-from mmstore.networks.filling import fill
-from mmstore.networks.flatten import flatten
-from mmstore.networks.rebuilding import Values
-from mmstore.networks.selecting import only
-from mmstore.networks.states import contains, is_per_rank
+from mmstore.state.adapters.builtin import is_generator
+from mmstore.state.allocate import build_arrays
+from mmstore.state.flatten import flatten
+from mmstore.state.restore import fill
+from mmstore.state.unflatten import Values
 
 _TORCH_STATE = (5056,)  # the shape of the bytes from `torch.get_rng_state`
 _PYTHON_STATE = 625  # words in the tuple from `random.getstate`

@@ -4,8 +4,7 @@ import errno
 from collections.abc import Mapping, Sequence
 
 from mmstore.checkpoints.catalog import Catalog, Entry
-from mmstore.errors import CorruptError
-from mmstore.memory.reading import warn
+from mmstore.errors import CorruptError, warn
 
 
 def choose(

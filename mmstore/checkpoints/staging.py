@@ -4,14 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from mmstore.buffers.base import CPU, View
+from mmstore.buffers.devices import allocate
+from mmstore.contents.table import Contents
+from mmstore.copy.aliasing import Bundle, to_bundles
+from mmstore.copy.host import copy_apart
+from mmstore.copy.read import fetch
+from mmstore.copy.run import copy
 from mmstore.layout.desc import Desc
-from mmstore.memory.bulk import copy_apart
-from mmstore.memory.contents import Contents
-from mmstore.memory.copying import copy
-from mmstore.memory.reading import fetch
-from mmstore.memory.ties import Bundle
-from mmstore.memory.view import CPU, View, allocate
-from mmstore.native.packing import pack, to_bundles
+from mmstore.native.packing import pack
 
 
 class Staging:
@@ -45,7 +46,7 @@ class Staging:
     def _from_gpu(self, bundles: Sequence[Bundle]) -> list[View]:
         if not bundles:
             return []
-        from mmstore.memory.gpu.staging import Stage
+        from mmstore.checkpoints.staging_cuda import Stage
 
         self._gpu = self._gpu or Stage()
         return list(self._gpu.copy(bundles))

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 
+from mmstore import progress
+from mmstore.buffers.base import Memory
+from mmstore.buffers.lazy import Decoded
 from mmstore.cli._sources import Source
-from mmstore.memory import progress
-from mmstore.memory.contents import Item
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.reading import check_all, listing, warn
-from mmstore.memory.view import Memory
+from mmstore.contents.table import Item
+from mmstore.copy.read import check_all
+from mmstore.errors import listing, warn
 from mmstore.native.verifying import failing
 
 _BATCH = 256 << 20  # bytes whose foreign checksums are checked between two reports of progress

@@ -9,10 +9,9 @@ from mmstore.cli._checking import unsealed
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import STANDARD, opened
 from mmstore.cli._terminal import Screen, Span, print_json
-from mmstore.errors import UnsupportedError
-from mmstore.memory.channels import is_url
-from mmstore.memory.display import size_text
-from mmstore.memory.reading import listing, warn
+from mmstore.contents.summary import size_text
+from mmstore.errors import UnsupportedError, listing, warn
+from mmstore.files.stream import is_url
 
 
 def run(args: Namespace) -> int:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from mmstore import progress
+from mmstore.buffers.base import View
+from mmstore.contents.summary import plain
+from mmstore.contents.tree import Node
+from mmstore.copy.gather import boxes, elements, gather
 from mmstore.layout.dtypes import Array, DType
-from mmstore.memory import progress
-from mmstore.memory.boxes import boxes, elements, gather
-from mmstore.memory.display import plain
-from mmstore.memory.structure import Node
-from mmstore.memory.view import View
 
 _STEP = 1 << 16  # values widened at a time, so that the temporaries stay in the cache
 

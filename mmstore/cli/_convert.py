@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from glob import escape, glob
 from typing import Any
 
+from mmstore import progress
 from mmstore.api import remote, targets
 from mmstore.api.sources import CHECKPOINT_SUFFIXES, format_to_write, is_same_file, is_special
 from mmstore.cli._checking import unsealed, verdicts, warn_of_unsealed
@@ -18,17 +19,14 @@ from mmstore.cli._names import leaves, matching, with_parts
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import STANDARD, Source, opened
 from mmstore.cli._terminal import Screen, Span, print_json
-from mmstore.errors import CorruptError, Error, UnsupportedError
+from mmstore.contents.select import Choice, matcher, narrow, with_casts
+from mmstore.contents.summary import counted, data_size
+from mmstore.contents.table import Contents
+from mmstore.copy.casts import may_lose
+from mmstore.errors import CorruptError, Error, UnsupportedError, listing, warn
+from mmstore.files.stream import is_url
 from mmstore.formats.tensorflow.paths import INDEX, prefix_of
 from mmstore.layout.dtypes import DType
-from mmstore.memory import progress
-from mmstore.memory.channels import is_url
-from mmstore.memory.contents import Contents
-from mmstore.memory.display import counted, data_size
-from mmstore.memory.lossy import may_lose
-from mmstore.memory.reading import listing, warn
-from mmstore.networks.dtypes import Choice, with_casts
-from mmstore.networks.selecting import matcher, narrow
 
 
 def run(args: Namespace) -> int:

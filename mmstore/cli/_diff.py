@@ -7,20 +7,19 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mmstore import progress
 from mmstore.cli._checking import warn_of_damage
 from mmstore.cli._comparing import Tolerance, are_close, compare
 from mmstore.cli._names import Leaf, leaves, matching
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import STANDARD, opened
 from mmstore.cli._terminal import Cell, Screen, Span, print_json
-from mmstore.errors import UnsupportedError
+from mmstore.contents.summary import counted, plain, value_text
+from mmstore.contents.table import Item
+from mmstore.contents.tree import Node
+from mmstore.copy.gather import logical_size
+from mmstore.errors import UnsupportedError, listing
 from mmstore.layout.dtypes import dtype_name
-from mmstore.memory import progress
-from mmstore.memory.boxes import logical_size
-from mmstore.memory.contents import Item
-from mmstore.memory.display import counted, plain, value_text
-from mmstore.memory.reading import listing
-from mmstore.memory.structure import Node
 
 Finding = dict[str, Any]
 

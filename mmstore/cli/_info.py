@@ -19,10 +19,10 @@ from mmstore.cli._names import (
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import Source, opened
 from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json
+from mmstore.contents import summary
+from mmstore.contents.summary import counted, plain, size_text, value_text
+from mmstore.contents.table import Contents, Item
 from mmstore.formats.unpickling.leftovers import Pickled
-from mmstore.memory import display
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.display import counted, plain, size_text, value_text
 from mmstore.native.reader import Reader
 
 _MAX_LEVELS = 16  # of the tree; a name with more slashes keeps the rest
@@ -48,8 +48,8 @@ def run(args: Namespace) -> int:
         print_json(head | report | others)
         return 0
     items = {name: leaf for name, leaf in found.items() if isinstance(leaf, Item)}
-    tied = display.ties(items)
-    nbytes = display.data_size(item.view for item in items.values())
+    tied = summary.ties(items)
+    nbytes = summary.data_size(item.view for item in items.values())
     screen = Screen()
     count = sum([math.prod(i.view.desc.shape) for name, i in items.items() if name not in tied])
     facts = [source.format, counted(len(items), "tensor"), counted(count, "element")]
@@ -66,9 +66,9 @@ def run(args: Namespace) -> int:
 
 def _report(contents: Contents, found: Mapping[str, Leaf], *, is_whole: bool) -> dict[str, Any]:
     items = {name: leaf for name, leaf in found.items() if isinstance(leaf, Item)}
-    tied = display.ties(items)
+    tied = summary.ties(items)
     report = {
-        "bytes": display.data_size(item.view for item in items.values()),
+        "bytes": summary.data_size(item.view for item in items.values()),
         "tensors": [tensor_json(n, i) | {"tied_to": tied.get(n)} for n, i in items.items()],
         "values": {n: plain(v) for n, v in found.items() if not isinstance(v, Item)},
         "attrs": whole_attrs(contents.attrs),
@@ -118,8 +118,8 @@ def _cells(leaf: Leaf, tied_to: str | None, room: int) -> list[Cell]:
     desc = leaf.view.desc
     return [
         str(desc.shape),
-        Span(display.dtype_text(desc), "cyan"),
-        display.layout_text(desc),
+        Span(summary.dtype_text(desc), "cyan"),
+        summary.layout_text(desc),
         Span(leaf.role or "", "magenta"),
         size_text(desc.nbytes),
         Span("" if tied_to is None else f"tied to {tied_to}", "yellow"),

@@ -16,7 +16,7 @@ from mmstore.cli._sources import is_zarr
 from mmstore.cli._terminal import complain
 from mmstore.errors import Error
 from mmstore.layout.dtypes import use_stand_ins
-from mmstore.memory.workers import share_one_heap
+from mmstore.system.threads import share_one_heap
 
 _FAILED = 2
 # As a shell reports a process that the signal ended.

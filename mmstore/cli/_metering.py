@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
+from mmstore import progress
+from mmstore.buffers.base import Memory, Stored
+from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.mapped import ImageMemory
+from mmstore.contents.table import Item
 from mmstore.layout.dtypes import Array
-from mmstore.memory import progress
-from mmstore.memory.contents import Item
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.images import ImageMemory
-from mmstore.memory.view import Memory, Stored
 
 
 class _MeteredFile(ImageMemory):

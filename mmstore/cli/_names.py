@@ -4,13 +4,12 @@ from collections.abc import Container, Iterable, Mapping
 from glob import escape
 from typing import Any, TypeAlias
 
-from mmstore.errors import MismatchError
+from mmstore.contents.select import matcher
+from mmstore.contents.summary import layout_text, plain, value_text
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Items, Node, Pairs, Path, Ref, check_depth, label, parts
+from mmstore.errors import MismatchError, listing
 from mmstore.layout.dtypes import dtype_name
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.display import layout_text, plain, value_text
-from mmstore.memory.reading import listing
-from mmstore.memory.structure import Items, Node, Pairs, Path, Ref, check_depth, label, parts
-from mmstore.networks.selecting import matcher
 
 Leaf: TypeAlias = Item | Node
 

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from mmstore import progress
+from mmstore.buffers.base import View
 from mmstore.cli._checking import warn_of_damage
 from mmstore.cli._names import leaves, matching, plain_attrs, tensor_json
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import opened
 from mmstore.cli._statistics import PASSES, Statistics, measure
 from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json
-from mmstore.memory import display, progress
-from mmstore.memory.boxes import elements, logical_size
-from mmstore.memory.contents import Item
-from mmstore.memory.display import edges, number_texts, plain, value_text
-from mmstore.memory.view import View
+from mmstore.contents import summary
+from mmstore.contents.summary import edges, number_texts, plain, value_text
+from mmstore.contents.table import Item
+from mmstore.copy.gather import elements, logical_size
 
 _EDGE_ROWS = 4
 _FIRST = 100  # values that JSON has of each tensor
@@ -83,17 +84,17 @@ def _alarm(count: int) -> Span:
 def _row(name: str, item: Item, found: Statistics) -> list[Cell]:
     desc = item.view.desc
     numbers = [_number(value, 4) for value in (found.min, found.max, found.mean, found.std)]
-    dtype = Span(display.dtype_text(desc), "cyan")
+    dtype = Span(summary.dtype_text(desc), "cyan")
     return [name, str(desc.shape), dtype, *numbers, _alarm(found.nan), _alarm(found.infinite)]
 
 
 def _print_tensor(screen: Screen, name: str, item: Item, found: Statistics) -> None:
     desc = item.view.desc
-    facts = [f"layout {display.layout_text(desc)}", item.role, display.size_text(desc.nbytes)]
+    facts = [f"layout {summary.layout_text(desc)}", item.role, summary.size_text(desc.nbytes)]
     screen.line(
         Span(name, "bold"),
         f": {desc.shape} ",
-        Span(display.dtype_text(desc), "cyan"),
+        Span(summary.dtype_text(desc), "cyan"),
         *[f", {fact}" for fact in facts if fact],
     )
     attrs = plain_attrs(item.attrs)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from mmstore import progress
 from mmstore.api import remote
 from mmstore.api.engines import (
     Engine,
@@ -17,13 +18,11 @@ from mmstore.api.engines import (
     open_zarr,
 )
 from mmstore.api.sources import is_special, suffix_format
-from mmstore.errors import FormatError, UnsupportedError
+from mmstore.contents.table import Contents
+from mmstore.errors import FormatError, UnsupportedError, warn
+from mmstore.files.local import Image
+from mmstore.files.stream import Channel, channel_image, is_url, spool
 from mmstore.formats import detect, gzipped, impostors
-from mmstore.memory import progress
-from mmstore.memory.channels import Channel, channel_image, is_url, spool
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import Image
-from mmstore.memory.reading import warn
 from mmstore.native.reader import Reader
 
 STANDARD = "-"

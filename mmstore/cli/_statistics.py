@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mmstore import progress
+from mmstore.buffers.base import View
+from mmstore.copy.gather import boxes, gather
 from mmstore.layout.dtypes import Array, is_extended
-from mmstore.memory import progress
-from mmstore.memory.boxes import boxes, gather
-from mmstore.memory.view import View
 
 PASSES = 2
 _STEP = 1 << 16  # values worked on at a time, so that the temporaries stay in the cache

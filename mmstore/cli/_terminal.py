@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TextIO
 
 from mmstore.cli._names import unused
-from mmstore.memory.display import printable
+from mmstore.contents.summary import printable
 
 _WIDEST = 72  # a longer cell sticks out, and does not push its whole column aside
 _LONGEST_INTEGER = 10_000  # bits; Python refuses to print much more

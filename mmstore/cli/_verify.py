@@ -7,9 +7,8 @@ from mmstore.cli._checking import verdicts
 from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import opened
 from mmstore.cli._terminal import Screen, Span, print_json
-from mmstore.errors import CorruptError
-from mmstore.memory.display import counted
-from mmstore.memory.reading import warn
+from mmstore.contents.summary import counted
+from mmstore.errors import CorruptError, warn
 from mmstore.native import verifying
 from mmstore.native.reader import Reader, read_slots
 

@@ -5,14 +5,14 @@ from typing import Any, Literal
 import torch
 from torch.distributed.fsdp import FSDPModule
 
+from mmstore.contents.tree import CONTAINERS, Pairs, children
 from mmstore.dcp._tensors import is_distributed, world_size
-from mmstore.memory.exchange import is_array
-from mmstore.memory.structure import CONTAINERS, Pairs, children
-from mmstore.networks.adapters import state_of
-from mmstore.networks.builtin import is_generator
-from mmstore.networks.registry import registration
-from mmstore.networks.states import Open
-from mmstore.networks.torch_zero import is_consolidated, is_zero_redundancy
+from mmstore.state.adapters.builtin import is_generator
+from mmstore.state.adapters.dispatch import state_of
+from mmstore.state.adapters.torch_zero import is_consolidated, is_zero_redundancy
+from mmstore.state.protocol import Open
+from mmstore.state.registry import registration
+from mmstore.tensor.arrays import is_array
 
 
 def own_part(

@@ -6,11 +6,20 @@ from typing import Any
 
 import torch
 
+from mmstore.contents.tree import (
+    MAX_DEPTH,
+    Items,
+    Node,
+    Path,
+    Ref,
+    is_mapping,
+    is_object,
+    label,
+    parts,
+)
 from mmstore.errors import UnsupportedError
 from mmstore.formats.sharded.index import Entry
-from mmstore.memory.structure import MAX_DEPTH, Items, Node, Path, Ref, is_mapping, label, parts
-from mmstore.networks.building import TORCH_KINDS
-from mmstore.networks.states import is_object
+from mmstore.state.allocate import TORCH_KINDS
 
 
 def dotted(path: Path) -> str:

@@ -5,9 +5,17 @@ from typing import TypeAlias
 
 import msgspec
 
+from mmstore.contents.tree import (
+    Items,
+    Node,
+    Pairs,
+    Ref,
+    is_mapping,
+    is_per_rank,
+    map_references,
+    references,
+)
 from mmstore.formats.sharded.per_rank import per_rank
-from mmstore.memory.structure import Items, Node, Pairs, Ref, is_mapping, map_references, references
-from mmstore.networks.states import is_per_rank
 
 # The names of the tensors that are a rank's own, by the name that they share and the rank.
 Renamed: TypeAlias = Mapping[str, Mapping[int, str]]

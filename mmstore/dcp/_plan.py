@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from mmstore.contents.tree import Node
 from mmstore.dcp._merging import merged
 from mmstore.dcp._shares import Held, Report
 from mmstore.errors import MismatchError
 from mmstore.formats.sharded.index import Box, Entry, Index, Slice, slice_name, tiling_fault
 from mmstore.layout.dtypes import DTYPES
-from mmstore.memory.structure import Node
 
 
 @dataclass

@@ -21,9 +21,9 @@ from torch.distributed.checkpoint.planner import (
 )
 
 from mmstore.api.transfers import load, save
+from mmstore.contents.tree import label
 from mmstore.dcp._keys import dotted, keys_of, leaves, put
 from mmstore.errors import MismatchError
-from mmstore.memory.structure import label
 
 
 class OurStorage(StorageMeta):

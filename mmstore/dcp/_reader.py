@@ -11,23 +11,29 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 from torch.distributed.checkpoint.storage import StorageReader
 
 from mmstore.api.transfers import save
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import (
+    Node,
+    Pairs,
+    Ref,
+    contains,
+    is_object,
+    is_per_rank,
+    named,
+    references,
+)
 from mmstore.dcp._keys import put
 from mmstore.dcp._planners import LoadPlanner
 from mmstore.dcp._restoring import check_same
 from mmstore.dcp._storage import Storage, check_ranks, describe, done, items_of, rank_in
-from mmstore.errors import Error, MismatchError, UnsupportedError, an
+from mmstore.errors import Error, MismatchError, UnsupportedError, an, listing
 from mmstore.formats.sharded.index import Box
 from mmstore.formats.sharded.slices import Checkpoint, Request
-from mmstore.memory.contents import Contents
-from mmstore.memory.exchange import as_target, mark_changed
-from mmstore.memory.reading import listing
-from mmstore.memory.structure import Node, Pairs, Ref, references
-from mmstore.networks.adapters import state_of
-from mmstore.networks.building import build_arrays
-from mmstore.networks.filling import fill
-from mmstore.networks.flatten import named
-from mmstore.networks.rebuilding import Values
-from mmstore.networks.states import contains, is_object, is_per_rank
+from mmstore.state.adapters.dispatch import state_of
+from mmstore.state.allocate import build_arrays
+from mmstore.state.restore import fill
+from mmstore.state.unflatten import Values
+from mmstore.tensor.arrays import as_target, mark_changed
 
 
 class Reader(Storage, StorageReader):

@@ -11,19 +11,20 @@ import msgspec
 
 from mmstore.api.sources import reading
 from mmstore.api.targets import write
+from mmstore.buffers.devices import allocate
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Node, Path, decode, encode_attrs, label, parts, references
+from mmstore.copy.aliasing import to_bundles
+from mmstore.copy.read import fetch
+from mmstore.copy.write import Run, write_runs
 from mmstore.dcp._plan import plan
 from mmstore.dcp._shares import Share, digest, share_in
 from mmstore.formats.sharded.directory import commit, write_rank
 from mmstore.formats.sharded.index import file_name
 from mmstore.layout.desc import Desc
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.making import make_durably
-from mmstore.memory.reading import fetch
-from mmstore.memory.structure import Node, Path, decode, encode_attrs, label, parts, references
-from mmstore.memory.view import allocate
-from mmstore.memory.writing import Run, write_runs
-from mmstore.native.packing import pack, to_bundles
+from mmstore.native.packing import pack
 from mmstore.native.records import BLOCK
+from mmstore.system.file import make_durably
 
 _SAME = "same"  # the attribute that lists the tensors left out of a rank's own values
 

@@ -7,29 +7,26 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from mmstore.buffers.devices import allocate
+from mmstore.contents.select import only
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import CONTAINERS, Node, Ref, children, named, parts, references
+from mmstore.copy.casts import Cast, check_casts
+from mmstore.copy.read import fetch
+from mmstore.copy.run import converted, copy
 from mmstore.dcp._tensors import empty_like, is_distributed, local_parts
 from mmstore.errors import BusyError, Error, MismatchError, UnsupportedError
 from mmstore.formats.sharded.slices import Assembled, Request, part_of, row_major, whole_box
+from mmstore.interop.torch import torch_dtype
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import as_dtype, dtype_name
-from mmstore.memory.contents import Contents
-from mmstore.memory.copying import converted, copy
-from mmstore.memory.exchange import Target, as_target, mark_changed
-from mmstore.memory.lossy import Cast, check_casts
-from mmstore.memory.reading import fetch
-from mmstore.memory.structure import CONTAINERS, Node, Ref, children, parts, references
-from mmstore.memory.torch_exchange import torch_dtype
-from mmstore.memory.view import allocate
-from mmstore.networks.building import build_arrays
-from mmstore.networks.casts import optimizer_casts
-from mmstore.networks.filling import without_repeats
-from mmstore.networks.flatten import named
-from mmstore.networks.mapped_attributes import spared
-from mmstore.networks.matching import Match
-from mmstore.networks.selecting import only
-from mmstore.networks.slots import Slot
-from mmstore.networks.states import Open
-from mmstore.networks.upgrading import upgraded
+from mmstore.state.allocate import build_arrays
+from mmstore.state.match import Match
+from mmstore.state.migrate import upgraded
+from mmstore.state.protocol import Open
+from mmstore.state.restore import optimizer_casts, spared, without_repeats
+from mmstore.state.targets import Slot
+from mmstore.tensor.arrays import Target, as_target, mark_changed
 
 _NOWHERE = allocate(Desc(0))
 

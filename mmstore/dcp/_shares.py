@@ -10,22 +10,21 @@ import numpy as np
 import torch
 import xxhash
 
+from mmstore.buffers.base import Memory, View
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import ABSENT, Node, Path
+from mmstore.copy.aliasing import Bundle
+from mmstore.copy.run import converted
 from mmstore.dcp._tensors import is_distributed, local_parts, team_of
 from mmstore.formats.sharded.index import Box, Entry, slice_name
 from mmstore.formats.sharded.slices import row_major, whole_box
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import as_dtype, dtype_name
 from mmstore.layout.geometry import packed
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.copying import converted
-from mmstore.memory.exchange import item_of
-from mmstore.memory.structure import Node, Path
-from mmstore.memory.ties import Bundle
-from mmstore.memory.view import Memory, View
-from mmstore.networks.flatten import Flattened
-from mmstore.networks.states import ABSENT
-from mmstore.networks.torch_optimizers import optimizer_state
-from mmstore.networks.torch_zero import is_zero_redundancy, own_state_dict
+from mmstore.state.adapters.torch_optimizer import optimizer_state
+from mmstore.state.adapters.torch_zero import is_zero_redundancy, own_state_dict
+from mmstore.state.flatten import Flattened
+from mmstore.tensor.arrays import item_of
 
 Parts: TypeAlias = list[tuple[Box, torch.Tensor]]
 Planned: TypeAlias = Callable[[Any], Parts | None]

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from mmstore.api.sources import reading
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import encode_attrs
 from mmstore.dcp._group import Group
 from mmstore.dcp._plan import plan
 from mmstore.dcp._restoring import Restoration, check_same
 from mmstore.dcp._shares import Share, share_of
 from mmstore.formats.sharded.directory import commit, discard, write_rank
 from mmstore.formats.sharded.slices import Checkpoint
-from mmstore.memory.contents import Contents
-from mmstore.memory.structure import encode_attrs
 
 
 class Ranks(Group):

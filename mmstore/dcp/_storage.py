@@ -12,12 +12,12 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
+from mmstore.contents.tree import Node, Path, Ref
 from mmstore.dcp._keys import is_torch_tensor, keys_of, stored_leaves
 from mmstore.errors import UnsupportedError
 from mmstore.formats.sharded.index import Entry
+from mmstore.interop.torch import torch_dtype
 from mmstore.layout.dtypes import DTYPES
-from mmstore.memory.structure import Node, Path, Ref
-from mmstore.memory.torch_exchange import torch_dtype
 
 T = TypeVar("T")
 

@@ -16,11 +16,11 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeAlias, cast
 
+from mmstore.buffers.base import Memory, View
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Ref, label
+from mmstore.copy.aliasing import stored_dtype
 from mmstore.layout.desc import Desc
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.structure import Ref, label
-from mmstore.memory.view import Memory, View
-from mmstore.native.packing import stored_dtype
 
 # Gives the memory for (start, nbytes) of the file, without reading it.
 Locate: TypeAlias = Callable[[int, int], Memory]

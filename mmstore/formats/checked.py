@@ -5,13 +5,14 @@ from typing import TypeAlias
 
 import numpy as np
 
+from mmstore.buffers.base import View
+from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.mapped import ImageMemory
+from mmstore.contents.table import Item
 from mmstore.errors import UnsupportedError
+from mmstore.files.local import Image, Readable
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
-from mmstore.memory.contents import Item
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.images import Image, ImageMemory
-from mmstore.memory.view import Readable, View
 
 # Says whether the checksum holds, if there is one. It reads the file, and so no private change.
 Test: TypeAlias = Callable[[], bool | None]

@@ -4,14 +4,16 @@ import functools
 import importlib
 from typing import Any, TypeAlias
 
+from mmstore.buffers.base import Memory
+from mmstore.buffers.lazy import Incoming, receive_all
+from mmstore.buffers.mapped import ImageMemory
+from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.memory.channels import Channel, physical_memory, spool
-from mmstore.memory.contents import Contents
-from mmstore.memory.files import cut_short
-from mmstore.memory.images import Image, ImageMemory, read_bytes
-from mmstore.memory.reading import Incoming, receive_all
-from mmstore.memory.view import Memory
+from mmstore.files.local import Image, read_bytes
+from mmstore.files.stream import Channel, spool
 from mmstore.native.roots import DATA_START, MAGIC, SLOTS, is_root
+from mmstore.system.cpu import physical_memory
+from mmstore.system.file import cut_short
 
 # A module with some of the functions that `base` describes.
 Format: TypeAlias = Any

@@ -8,20 +8,19 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import msgspec
 import numpy as np
 
-from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError
+from mmstore.buffers.base import View
+from mmstore.buffers.lazy import Decoded, Incoming
+from mmstore.contents.scalars import Atom
+from mmstore.contents.table import FLAT, Contents, Item
+from mmstore.contents.tree import Node, Pairs, Path, Ref, is_mapping, label, parts, references
+from mmstore.copy.aliasing import Member
+from mmstore.copy.streaming import Streamed, file_bundles
+from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError, listing, warn
 from mmstore.formats.base import lazy_items
 from mmstore.formats.checked import PIECE
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array, DType, dtype_name
 from mmstore.layout.geometry import strided
-from mmstore.memory.atoms import Atom
-from mmstore.memory.contents import FLAT, Contents, Item
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.reading import Incoming, listing, warn
-from mmstore.memory.streaming import Streamed, file_bundles
-from mmstore.memory.structure import Node, Pairs, Path, Ref, is_mapping, label, parts, references
-from mmstore.memory.ties import Member
-from mmstore.memory.view import View
 from mmstore.native.records import check_size
 
 _VERSION = 1

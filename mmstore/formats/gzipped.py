@@ -9,14 +9,14 @@ import zlib
 from collections.abc import Iterator
 
 from mmstore.errors import CorruptError, FormatError
+from mmstore.files.gzip import ImageStream, Unpacked
+from mmstore.files.local import Image, read_bytes
+from mmstore.files.stream import Channel, temporary_image
 from mmstore.formats import detect
 from mmstore.formats.lengths import length_of
 from mmstore.formats.raw import Template
 from mmstore.layout.desc import MAX_BYTES
-from mmstore.memory.channels import Channel, temporary_image
-from mmstore.memory.files import Bytes, File
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.unpacking import ImageStream, Unpacked
+from mmstore.system.file import Bytes, File
 
 SLACK = 16 << 20  # bytes that no header has to account for, such as a store's unfinished commit
 _MAX_SAVES = 1000  # that follow one another in one file

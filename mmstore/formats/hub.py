@@ -8,15 +8,14 @@ from typing import Any
 
 import msgspec
 
-from mmstore.errors import CorruptError, FormatError
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import Node, encode_attrs
+from mmstore.errors import CorruptError, FormatError, listing
+from mmstore.files.local import Image, read_bytes
 from mmstore.formats import detect, impostors
 from mmstore.formats.base import lazy_items
-from mmstore.memory.contents import Contents
-from mmstore.memory.files import File
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.reading import listing
-from mmstore.memory.structure import Node, encode_attrs
 from mmstore.native.records import MAX_MANIFEST
+from mmstore.system.file import File
 
 # In the order in which transformers looks for them.
 _USUAL = [

@@ -2,13 +2,12 @@
 
 import struct
 
+from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
+from mmstore.files.local import Readable, read_bytes
 from mmstore.formats.base import Locate, lone_tensor
 from mmstore.layout.desc import MAX_RANK, Desc
 from mmstore.layout.dtypes import dtype_name
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import read_bytes
-from mmstore.memory.view import Readable
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -4,9 +4,8 @@ import errno
 import os
 import re
 
-from mmstore.errors import FormatError
+from mmstore.errors import FormatError, listing
 from mmstore.formats.detect import GZIP
-from mmstore.memory.reading import listing
 from mmstore.native.roots import DATA_START, MAGIC
 
 _RECORD = b"mms-rec\n"

@@ -3,11 +3,12 @@
 import functools
 import struct
 
+from mmstore.buffers.mapped import ImageMemory
 from mmstore.errors import FormatError
+from mmstore.files.local import Image, read_bytes
 from mmstore.formats import detect
-from mmstore.memory.images import Image, ImageMemory, read_bytes
-from mmstore.memory.workers import CHUNK
 from mmstore.native.reader import read_root
+from mmstore.system.threads import CHUNK
 
 MAX_RECORDS = 2**21  # torch.save writes three for each storage
 _LOCAL = struct.Struct("<4s2xH10xI4xHH")  # magic, flags, packed size, lengths of name and extra

@@ -8,18 +8,16 @@ from typing import NamedTuple
 
 from numpy.lib import format as numpy_format
 
-from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError
+from mmstore.buffers.base import View
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Items, Node, Pairs, Ref, check_depth, parts
+from mmstore.copy.streaming import write_in_order
+from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError, listing, warn
+from mmstore.files.local import Image, Readable, Writable, read_bytes
 from mmstore.formats.base import Locate, lone_tensor, row_major
 from mmstore.layout.desc import Desc, tag_strides
 from mmstore.layout.dtypes import DType, is_extended
 from mmstore.layout.tags import Tag
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.reading import listing, warn
-from mmstore.memory.streaming import write_in_order
-from mmstore.memory.structure import Items, Node, Pairs, Ref, check_depth, parts
-from mmstore.memory.view import Readable, View
-from mmstore.memory.writing import Writable
 
 _MAX_HEADER = 10_000  # NumPy's own limit
 # The header is a Python literal. The last two are how the parser refuses deep nesting.

@@ -10,7 +10,13 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
+from mmstore.buffers.base import View
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Encoder, Node, Pairs, Ref, is_mapping
+from mmstore.copy.streaming import Streamed
 from mmstore.errors import FormatError, UnsupportedError
+from mmstore.files.gzip import check_metadata
+from mmstore.files.local import Image, Writable, read_bytes
 from mmstore.formats import npy
 from mmstore.formats.base import Locate, lazy_items
 from mmstore.formats.checked import PIECE, refused
@@ -19,15 +25,9 @@ from mmstore.formats.npz_text import FORMS, MAX_TEXT, read_text, written_texts
 from mmstore.formats.zips import Archive, Member
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType, as_dtype, is_extended
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.files import Bytes, File
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.streaming import Streamed
-from mmstore.memory.structure import Encoder, Node, Pairs, Ref, is_mapping
-from mmstore.memory.unpacking import check_metadata
-from mmstore.memory.view import CACHE_LINE, View
-from mmstore.memory.writing import Writable
+from mmstore.layout.ranges import CACHE_LINE
 from mmstore.native.records import MAX_MANIFEST
+from mmstore.system.file import Bytes, File
 
 # The extras go in the archive's comment, where NumPy does not see them, unless they are too long.
 _EXTRAS = "__mmstore__.json"

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmstore.contents.scalars import Atom
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import Encoder, Items, Node, decode, is_mapping
 from mmstore.errors import FormatError
 from mmstore.formats import npy
 from mmstore.formats.zips import Member
 from mmstore.layout.desc import MAX_RANK, Shape
-from mmstore.memory.atoms import Atom
-from mmstore.memory.contents import Contents
-from mmstore.memory.structure import Encoder, Items, Node, decode, is_mapping
 
 MAX_TEXT = 16 << 20  # bytes in one file, since they all become Python values when it is opened
 # The attribute that has the dtype and shape of each array whose value does not tell them, and

@@ -4,18 +4,17 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from mmstore.buffers.base import View
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Items, Pairs, references
+from mmstore.copy.streaming import write_in_order
 from mmstore.errors import FormatError, MismatchError, UnsupportedError
+from mmstore.files.local import Image, Writable
 from mmstore.formats import detect, impostors
 from mmstore.formats.base import Locate, row_major
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import packed
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.images import Image
-from mmstore.memory.streaming import write_in_order
-from mmstore.memory.structure import Items, Pairs, references
-from mmstore.memory.view import View
-from mmstore.memory.writing import Writable
-from mmstore.networks.flatten import Flattened
+from mmstore.state.flatten import Flattened
 
 # torch's batch normalization has this beside the four tensors of every other framework's.
 _COUNTER = "num_batches_tracked"

@@ -11,19 +11,20 @@ from typing import Annotated
 
 import msgspec
 
+from mmstore.buffers.base import View
+from mmstore.buffers.mapped import ImageMemory
+from mmstore.contents.table import FLAT, Contents, Item
+from mmstore.contents.tree import references
+from mmstore.copy.streaming import write_in_order
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
+from mmstore.files.gzip import check_metadata
+from mmstore.files.local import Readable, Writable, read_bytes
+from mmstore.files.stream import Channel, spool
 from mmstore.formats.base import Locate, lazy_items, row_major
 from mmstore.formats.extras import apply_extras, encode_extras, has_ties, is_extras
 from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc
 from mmstore.layout.dtypes import dtype_name
-from mmstore.memory.channels import Channel, spool
-from mmstore.memory.contents import FLAT, Contents, Item
-from mmstore.memory.images import ImageMemory, read_bytes
-from mmstore.memory.streaming import write_in_order
-from mmstore.memory.structure import references
-from mmstore.memory.unpacking import check_metadata
-from mmstore.memory.view import CACHE_LINE, Readable, View
-from mmstore.memory.writing import Writable
+from mmstore.layout.ranges import CACHE_LINE
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _MAX_INLINE = 16 << 20

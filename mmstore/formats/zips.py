@@ -10,12 +10,12 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
+from mmstore.buffers.base import Memory, Stored
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
+from mmstore.files.gzip import ImageStream
+from mmstore.files.local import Image, read_bytes
 from mmstore.formats.checked import CheckedDecoded, CheckedMapping, read_pieces
-from mmstore.memory.files import Bytes, cut_short
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.unpacking import ImageStream
-from mmstore.memory.view import Memory, Stored
+from mmstore.system.file import Bytes, cut_short
 
 _LOCAL = struct.Struct("<4s22xHH")  # the magic, and the lengths of the name and the extra field
 _END, _MAX_END = b"PK\x05\x06", 22 + 0xFFFF  # the last record, which has a comment

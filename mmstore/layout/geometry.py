@@ -5,8 +5,9 @@ import math
 
 import numpy as np
 
+from mmstore.errors import LayoutError, MismatchError
 from mmstore.layout.desc import Desc, Shape, assemble, axis_order, digits, tag_strides
-from mmstore.layout.dtypes import Array, DType
+from mmstore.layout.dtypes import Array, DType, check_cast
 from mmstore.layout.tags import Blocks, Tag
 
 # Interleaved strides are tested element by element up to this size, and presumed to clash above.
@@ -98,3 +99,31 @@ def strided(shape: Shape, dtype: DType, strides: Shape, blocks: Blocks = ()) -> 
     if not blocks and strides == tag_strides(shape, Tag(tuple(range(len(shape))), ())):
         return Desc(shape, dtype)
     return assemble(shape, dtype, strides, blocks)
+
+
+def check_copy(source: Desc, target: Desc) -> None:
+    """Raise the error that copying `source` into `target` would."""
+    if source.shape != target.shape:
+        raise MismatchError(
+            f"cannot copy shape {source.shape} into {target.shape}; shapes are logical, "
+            "so they must be equal whatever the layouts"
+        )
+    check_cast(source.dtype, target.dtype)
+    if not is_dense(target) and overlaps_itself(target):
+        raise LayoutError(
+            f"cannot write to {target}: its elements share memory, as in a broadcast; "
+            "pass a dense target"
+        )
+
+
+def is_byte_copy(source: Desc, target: Desc) -> bool:
+    """Return whether copying the bytes is all that it takes: no gap to skip, no padding to zero."""
+    unpadded = source.padded_shape == target.padded_shape == target.shape
+    return unpadded and source == target and is_dense(target)
+
+
+def is_elementwise(old: Desc, new: Desc) -> bool:
+    """Return whether both have the same elements in the same places, and nothing else."""
+    if old == new or old.shape != new.shape:
+        return is_byte_copy(old, new)
+    return is_dense(old) and is_byte_copy(packed(old, dtype=new.dtype), new)

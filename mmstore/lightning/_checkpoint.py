@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 from mmstore.api.remote import local_path, remove
 from mmstore.api.sources import reading
 from mmstore.api.transfers import save
+from mmstore.buffers.devices import as_device
+from mmstore.contents.tree import Node, Path
 from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError, an
-from mmstore.memory.channels import is_url
-from mmstore.memory.devices import as_device
-from mmstore.memory.making import make_durably
-from mmstore.memory.structure import Node, Path
-from mmstore.memory.torch_exchange import import_torch
-from mmstore.networks.building import build_arrays
-from mmstore.networks.rebuilding import Rebuilder, Values
+from mmstore.files.stream import is_url
+from mmstore.optional import import_torch
+from mmstore.state.allocate import build_arrays
+from mmstore.state.unflatten import Rebuilder, Values
+from mmstore.system.file import make_durably
 
 # `lightning` and `pytorch_lightning` are copies of one library, and each accepts only plug-ins
 # that derive from its own class.

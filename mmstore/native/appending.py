@@ -1,16 +1,15 @@
 """Growing a tensor along its first axis, at an amortised cost of only the new rows."""
 
+from mmstore.buffers.base import View
+from mmstore.contents.table import Item
+from mmstore.copy.aliasing import Bundle
+from mmstore.copy.casts import Cast, check_casts
+from mmstore.copy.read import digest, new_scratch
+from mmstore.copy.write import Run, write_runs
 from mmstore.errors import LayoutError, MismatchError
 from mmstore.layout.desc import Desc, axis_order, digits, tag_strides
-from mmstore.layout.geometry import is_dense, packed, strided
+from mmstore.layout.geometry import check_copy, is_dense, packed, strided
 from mmstore.layout.tags import Tag, parse_tag
-from mmstore.memory.blocks import digest, new_scratch
-from mmstore.memory.contents import Item
-from mmstore.memory.copying import check_copy
-from mmstore.memory.lossy import Cast, check_casts
-from mmstore.memory.ties import Bundle
-from mmstore.memory.view import View
-from mmstore.memory.writing import Run, write_runs
 from mmstore.native.draft import Draft
 from mmstore.native.edits import put_in, write_extents
 from mmstore.native.in_place import check_blocks, check_not_lent, relocate, would_hide_damage

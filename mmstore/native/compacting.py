@@ -8,14 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from mmstore import progress
+from mmstore.copy.write import Run, write_runs
 from mmstore.errors import MismatchError
 from mmstore.layout.dtypes import Array
-from mmstore.memory import progress
-from mmstore.memory.files import PAGE, round_up
-from mmstore.memory.interrupts import uninterrupted
-from mmstore.memory.replacing import Replacement
-from mmstore.memory.workers import CHUNK
-from mmstore.memory.writing import Run, write_runs
+from mmstore.layout.ranges import PAGE, round_up
 from mmstore.native.draft import Draft, Tables
 from mmstore.native.in_place import check_not_lent
 from mmstore.native.journal import Chain
@@ -25,6 +22,9 @@ from mmstore.native.records import Extent, Record, encode_record
 from mmstore.native.roots import DATA_START, Link, Root
 from mmstore.native.snapshots import check_no_transaction, read_snapshot
 from mmstore.native.writer import Writer
+from mmstore.system.atomic_file import Replacement
+from mmstore.system.signals import uninterrupted
+from mmstore.system.threads import CHUNK
 
 
 def compact(writer: Writer) -> None:

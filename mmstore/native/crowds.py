@@ -13,21 +13,23 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from mmstore.buffers.base import Stored
+from mmstore.contents.tree import Node, Pairs, is_mapping, references
+from mmstore.copy.read import Block, blocks_of, read_all
+from mmstore.copy.write import Run, write_runs
+from mmstore.files.local import Image
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name
-from mmstore.memory.blocks import Block, blocks_of, read_all
-from mmstore.memory.files import PAGE, File
-from mmstore.memory.images import Image
-from mmstore.memory.plain import Plain
-from mmstore.memory.structure import Node, Pairs, is_mapping, references
-from mmstore.memory.view import Stored, bytes_at
-from mmstore.memory.workers import CHUNK
-from mmstore.memory.writing import Run, write_runs
+from mmstore.layout.ranges import PAGE
 from mmstore.native import records
 from mmstore.native.manifest import split_sums
 from mmstore.native.one_pass import write_tables
 from mmstore.native.reader import Reader
 from mmstore.native.records import Entry
+from mmstore.system.file import File
+from mmstore.system.pointers import bytes_at
+from mmstore.system.threads import CHUNK
+from mmstore.tensor.plain import Plain
 
 MANY = 64  # tensors, from which the difference is worth a look
 _TINY = 16 << 10  # mean bytes in a tensor, below which a call for each costs more than threads gain

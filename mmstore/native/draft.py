@@ -6,7 +6,7 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmstore.memory.structure import Node
+from mmstore.contents.tree import Node
 from mmstore.native.manifest import Manifest, split_sums
 from mmstore.native.overlay import Overlay
 from mmstore.native.records import SUM, Entry, Extent, NewRecord, Record

@@ -6,24 +6,24 @@ import msgspec
 import numpy as np
 import xxhash
 
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Node, Ref
+from mmstore.copy.aliasing import Bundle, to_bundles
+from mmstore.copy.write import Run, write_runs
 from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import native_order
 from mmstore.layout.geometry import overlaps_itself, packed
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.locks import FORK_GUARD
-from mmstore.memory.structure import Node, Ref
-from mmstore.memory.ties import Bundle
-from mmstore.memory.workers import CHUNK
-from mmstore.memory.writing import Run, write_runs
 from mmstore.native.draft import Draft
 from mmstore.native.in_place import check_not_lent, seal
 from mmstore.native.operations import operation
-from mmstore.native.packing import LARGE, entries, pack, to_bundles
+from mmstore.native.packing import LARGE, entries, pack
 from mmstore.native.records import Entry, Extent
 from mmstore.native.roots import DATA_START
 from mmstore.native.structure import NO_STRUCTURE, Structure
 from mmstore.native.writer import Writer
+from mmstore.system.locks import FORK_GUARD
+from mmstore.system.threads import CHUNK
 
 _PACK = 1 << 20  # small extents are packed into runs of this size, which fit ordinary holes
 

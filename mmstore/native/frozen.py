@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mmstore.errors import FormatError
+from mmstore.files.local import Image
 from mmstore.layout.dtypes import Array
-from mmstore.memory.images import Image
-from mmstore.memory.locks import as_ranges, merged
+from mmstore.layout.ranges import as_ranges, merged
 from mmstore.native.manifest import link_ranges, read_manifest
 from mmstore.native.roots import Link
 

@@ -5,17 +5,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmstore.errors import BusyError, CorruptError
-from mmstore.memory.blocks import digest, new_scratch
-from mmstore.memory.locks import FORK_GUARD
-from mmstore.memory.reading import listing, read_blocks
-from mmstore.memory.view import Range
-from mmstore.memory.workers import run_all, threads_for
-from mmstore.memory.writing import Run, write_runs
+from mmstore.copy.read import digest, new_scratch, read_blocks
+from mmstore.copy.write import Run, write_runs
+from mmstore.errors import BusyError, CorruptError, listing
+from mmstore.layout.ranges import Range
 from mmstore.native.draft import Draft, Exposure, Tables
 from mmstore.native.manifest import split_sums
 from mmstore.native.reader import ExtentMemory
 from mmstore.native.records import Extent
+from mmstore.system.locks import FORK_GUARD
+from mmstore.system.threads import run_all, threads_for
 
 if TYPE_CHECKING:
     from mmstore.native.live import LiveMemory

@@ -5,11 +5,12 @@ import os
 from contextlib import suppress
 
 from mmstore.errors import MismatchError
-from mmstore.memory.files import PAGE, Directory, File, round_up
+from mmstore.layout.ranges import PAGE, round_up
 from mmstore.native import records
 from mmstore.native.manifest import Manifest
 from mmstore.native.records import NewRecord, encode_record
 from mmstore.native.roots import SLOTS, Link, Root
+from mmstore.system.file import Directory, File
 
 _SPARE_RECORDS = 16  # changes allowed beyond those that the whole record's size pays for
 

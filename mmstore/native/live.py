@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from mmstore.buffers.base import Memory, Reference, Stored
 from mmstore.layout.dtypes import Array
-from mmstore.memory.locks import FORK_GUARD
-from mmstore.memory.view import Loan, Memory, Range, Reference, Stored, address, borrow
+from mmstore.layout.ranges import Range
 from mmstore.native.in_place import expose, known_sums
 from mmstore.native.reader import ExtentMemory
 from mmstore.native.records import Extent
+from mmstore.system.locks import FORK_GUARD
+from mmstore.system.pointers import Loan, address, borrow
 
 if TYPE_CHECKING:
     from mmstore.native.writer import Writer

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.errors import CorruptError, UnknownNameError
+from mmstore.buffers.base import Memory, View
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Node
+from mmstore.errors import CorruptError, UnknownNameError, listing
+from mmstore.files.gzip import Unpacked, check_metadata
+from mmstore.files.local import Readable
 from mmstore.layout.dtypes import Array
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.files import PAGE
-from mmstore.memory.locks import as_ranges
-from mmstore.memory.reading import listing
-from mmstore.memory.structure import Node
-from mmstore.memory.unpacking import Unpacked, check_metadata
-from mmstore.memory.view import Memory, Readable, View
+from mmstore.layout.ranges import PAGE, as_ranges
 from mmstore.native import records
 from mmstore.native.records import (
     SUM,

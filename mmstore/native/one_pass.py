@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from mmstore.buffers.base import Memory, Stored
+from mmstore.buffers.lazy import Incoming, receive_all
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import Node
+from mmstore.copy.aliasing import Bundle
+from mmstore.copy.write import Run, write_runs
+from mmstore.files.local import Writable
+from mmstore.files.stream import Channel
 from mmstore.layout.desc import MAX_BYTES
 from mmstore.layout.dtypes import Array
-from mmstore.memory.channels import Channel
-from mmstore.memory.contents import Contents
-from mmstore.memory.files import PAGE, File, round_up
-from mmstore.memory.reading import Incoming, receive_all
-from mmstore.memory.structure import Node
-from mmstore.memory.ties import Bundle
-from mmstore.memory.view import Memory, Stored
-from mmstore.memory.writing import Run, Writable, write_runs
+from mmstore.layout.ranges import PAGE, round_up
 from mmstore.native import records
 from mmstore.native.manifest import Manifest, read_linked, split_sums, start_manifest
 from mmstore.native.packing import entries, pack
 from mmstore.native.records import SUM, Entry, Extent, Record, encode_record, invalid, read_record
 from mmstore.native.roots import DATA_START, ONE_PASS, Link, Root
 from mmstore.native.structure import Structure
+from mmstore.system.file import File
 
 
 def write_one_pass(

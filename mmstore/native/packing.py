@@ -2,25 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 
-from mmstore.layout.dtypes import DType, native_order
-from mmstore.memory.contents import Item
-from mmstore.memory.files import PAGE, round_up
-from mmstore.memory.ties import Bundle, bundles
-from mmstore.memory.view import CACHE_LINE
+from mmstore.contents.table import Item
+from mmstore.copy.aliasing import Bundle
+from mmstore.layout.ranges import CACHE_LINE, PAGE, round_up
 from mmstore.native.records import Entry
 
 LARGE = 64 << 10  # an extent of this many bytes starts on a page
-
-
-def stored_dtype(item: Item) -> DType:
-    """Return the dtype of `item` in a copy."""
-    return native_order(item.view.desc.dtype if item.cast is None else item.cast)
-
-
-def to_bundles(items: Mapping[str, Item]) -> list[Bundle]:
-    """Return the contents of each extent that `items` need."""
-    views = {name: item.view for name, item in items.items()}
-    return bundles(views, {name: stored_dtype(item) for name, item in items.items()}, {})
 
 
 def entries(items: Mapping[str, Item], placed: Iterable[tuple[int, Bundle]]) -> dict[str, Entry]:

@@ -3,16 +3,18 @@
 import weakref
 from typing import Any
 
+from mmstore.buffers.base import Memory, Reference, Stored
+from mmstore.buffers.mapped import ImageMemory
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Node
+from mmstore.copy.read import read_blocks
 from mmstore.errors import MismatchError, UnsupportedError
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.files import Identity, cut_short
-from mmstore.memory.images import Image, ImageMemory, open_same, read_bytes
-from mmstore.memory.locks import FORK_GUARD, Pins, as_ranges, merged
-from mmstore.memory.reading import read_blocks
-from mmstore.memory.structure import Node
-from mmstore.memory.view import Memory, Reference, Stored
+from mmstore.files.local import Image, open_same, read_bytes
+from mmstore.layout.ranges import as_ranges, merged
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
 from mmstore.native.roots import DATA_START, ROOT_SIZE, Link, Root, decode_slots, is_root, newest
+from mmstore.system.file import Identity, cut_short
+from mmstore.system.locks import FORK_GUARD, Pins
 
 _RECHECKS = 3  # of a failed checksum, in a file whose writer keeps committing
 

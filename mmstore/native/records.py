@@ -8,14 +8,13 @@ from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 import msgspec
 import xxhash
 
+from mmstore.contents.table import Item
+from mmstore.contents.tree import Node
 from mmstore.errors import CorruptError, FormatError, UnsupportedError
+from mmstore.files.local import Readable, read_bytes
 from mmstore.layout.desc import MAX_BYTES, Desc, assemble
 from mmstore.layout.dtypes import DTYPES, dtype_name
 from mmstore.layout.geometry import overlaps_itself
-from mmstore.memory.contents import Item
-from mmstore.memory.images import read_bytes
-from mmstore.memory.structure import Node
-from mmstore.memory.view import Readable
 from mmstore.native.roots import Link
 
 BLOCK = 4 << 20  # bytes under one checksum, in a new file

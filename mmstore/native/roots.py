@@ -6,7 +6,7 @@ from typing import NamedTuple
 import xxhash
 
 from mmstore.errors import CorruptError, UnsupportedError
-from mmstore.memory.files import PAGE
+from mmstore.layout.ranges import PAGE
 
 MAGIC = b"\x89MMS\r\n\x1a\n"  # as in PNG, a text-mode copy visibly damages it
 VERSION = 1

@@ -8,10 +8,10 @@ from typing import TypeAlias
 import numpy as np
 
 from mmstore.layout.dtypes import Array
-from mmstore.memory.files import PAGE, File, round_up
-from mmstore.memory.locks import FOREVER, as_ranges, gaps, merged
-from mmstore.memory.view import Range
+from mmstore.layout.ranges import PAGE, Range, as_ranges, gaps, merged, round_up
 from mmstore.native.roots import DATA_START
+from mmstore.system.file import File
+from mmstore.system.locks import FOREVER
 
 InUse: TypeAlias = Callable[[], Array]
 

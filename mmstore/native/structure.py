@@ -6,10 +6,10 @@ from collections.abc import Container, Iterable
 
 import msgspec
 
+from mmstore.contents.table import FLAT
+from mmstore.contents.tree import Items, Node, Ref, is_mapping, references
 from mmstore.errors import FormatError
-from mmstore.memory.contents import FLAT
-from mmstore.memory.files import PAGE
-from mmstore.memory.structure import Items, Node, Ref, is_mapping, references
+from mmstore.layout.ranges import PAGE
 from mmstore.native.records import invalid
 
 _NODE = msgspec.json.Decoder(Node)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 from mmstore.errors import BusyError
-from mmstore.memory.interrupts import interrupting
-from mmstore.memory.workers import acting_thread
 from mmstore.native.draft import Draft
+from mmstore.system.signals import interrupting
+from mmstore.system.threads import acting_thread
 
 # The outermost drafts that belong to this task. Another thread can have a copy: from
 # `asyncio.to_thread`, or because new threads inherit the context, as they can since Python 3.14.

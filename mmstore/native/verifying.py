@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from mmstore import progress
+from mmstore.buffers.base import Memory
+from mmstore.copy.read import read_blocks
 from mmstore.errors import FormatError, UnknownNameError
-from mmstore.memory import progress
-from mmstore.memory.images import Image
-from mmstore.memory.reading import read_blocks
-from mmstore.memory.view import Memory
+from mmstore.files.local import Image
 from mmstore.native.reader import Reader
 
 _STRETCH = 256 << 20  # bytes between two reports of progress; a multiple of every usual block

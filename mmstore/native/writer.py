@@ -11,14 +11,11 @@ from contextlib import contextmanager, nullcontext, suppress
 import numpy as np
 import xxhash
 
-from mmstore.errors import MismatchError, UnsupportedError
+from mmstore.buffers.base import Memory
+from mmstore.errors import MismatchError, UnsupportedError, warn
+from mmstore.files.local import Image
 from mmstore.layout.dtypes import Array
-from mmstore.memory.files import File
-from mmstore.memory.images import Image
-from mmstore.memory.interrupts import uninterrupted
-from mmstore.memory.locks import FORK_GUARD, WriterLock, as_ranges
-from mmstore.memory.reading import warn
-from mmstore.memory.view import Memory
+from mmstore.layout.ranges import as_ranges
 from mmstore.native import turns
 from mmstore.native.draft import Draft, Exposure, Tables
 from mmstore.native.frozen import Frozen, survey
@@ -29,6 +26,9 @@ from mmstore.native.manifest import Manifest, link_ranges
 from mmstore.native.reader import Reader, check_writable, drop_descriptors, read_slots
 from mmstore.native.roots import PRUNED, Link
 from mmstore.native.space import Space
+from mmstore.system.file import File
+from mmstore.system.locks import FORK_GUARD, WriterLock
+from mmstore.system.signals import uninterrupted
 
 _writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
 

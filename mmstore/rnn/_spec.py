@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mmstore.copy.run import on_host
 from mmstore.errors import DeviceError, LayoutError, MismatchError, UnsupportedError, an
 from mmstore.layout.dtypes import Array, DType, native_order
-from mmstore.memory.copying import on_host
-from mmstore.memory.exchange import source_view
-from mmstore.memory.tensor import Tensor
+from mmstore.tensor.arrays import source_view
+from mmstore.tensor.tensor import Tensor
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 

@@ -21,17 +21,17 @@ from typing import Any
 import numpy as np
 
 from mmstore.api.transfers import load, save, transfer
+from mmstore.contents.tree import Path, label
+from mmstore.copy.run import on_host
 from mmstore.errors import UnsupportedError, an
+from mmstore.interop.detect import is_cupy
+from mmstore.interop.torch import is_torch
 from mmstore.layout.dtypes import DTYPES, Array, native_order
-from mmstore.memory.copying import on_host
-from mmstore.memory.exchange import is_array, source_view
-from mmstore.memory.frameworks import is_cupy
-from mmstore.memory.imported import if_imported
-from mmstore.memory.structure import Path, label
-from mmstore.memory.tensor import Tensor
-from mmstore.memory.torch_exchange import is_torch
-from mmstore.networks.objects import has_hidden_state, is_handle
-from mmstore.networks.registry import registration
+from mmstore.optional import if_imported
+from mmstore.state.adapters.objects import has_hidden_state, is_handle
+from mmstore.state.registry import registration
+from mmstore.tensor.arrays import is_array, source_view
+from mmstore.tensor.tensor import Tensor
 
 
 class _RefusedError(AssertionError, UnsupportedError):

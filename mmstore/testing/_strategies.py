@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mmstore.api.repack import zeros
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES
-from mmstore.memory.tensor import Tensor
+from mmstore.tensor.tensor import Tensor
 
 _SHAPES = st.lists(st.sampled_from([1, 2, 3, 4, 5, 7, 0]), max_size=4).map(tuple)
 _DTYPES = st.sampled_from(list(DTYPES))

@@ -13,8 +13,8 @@ from safetensors.numpy import save as safetensors_bytes
 from torch import nn
 
 import mmstore as mm
-from tests.memory.bits import assert_same, noise
-from tests.memory.streams import CHANNELS, ROUTES, Trickle, run_python, saved
+from tests.bits import assert_same, noise
+from tests.streams import CHANNELS, ROUTES, Trickle, run_python, saved
 
 # More than a pipe or a socket holds, so that each side has to wait for the other.
 STATE = {"w": noise((300, 300)), "layers": [noise(5, "bfloat16"), (noise((), "int64"), 2)], 3: "x"}

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import mmstore as mm
-from tests.memory.streams import run_python, saved
+from tests.streams import run_python, saved
 
 ONES = np.ones((4, 3), "float32")
 CONTAINERS = {

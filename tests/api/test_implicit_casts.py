@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import mmstore as mm
+from mmstore.buffers.base import view_of_array
+from mmstore.copy import casts
 from mmstore.layout.dtypes import DTYPES
-from mmstore.memory import lossy
-from mmstore.memory.view import view_of_array
-from tests.memory.bits import assert_same
-from tests.memory.streams import Trickle, saved, sources
+from tests.bits import assert_same
+from tests.streams import Trickle, saved, sources
 
 EDGES = [0, 1, 0.5, 0.001, 255, 257, 448, 480, 2049, 65504, 65520, 3.4e38, 1e300, math.inf]
 EDGES += [2**bits + step for bits in (7, 8, 15, 16, 24, 31, 32, 53, 63, 64) for step in (-1, 0, 1)]
@@ -43,17 +43,17 @@ def test_every_pair_of_types_refuses_exactly_what_the_cast_would_change(old):
     values = edges_of(old)
     for new in REAL:
         with np.errstate(all="ignore"):
-            results = lossy.cast(values, DTYPES[new]).tolist()
+            results = casts.cast(values, DTYPES[new]).tolist()
         is_rounding = "float" in old and "float" in new
         fine = np.array(
             [survives(*pair, is_rounding) for pair in zip(values.tolist(), results, strict=True)]
         )
-        lossy.check_casts("", [lossy.Cast("w", view_of_array(values[fine]), DTYPES[new])])
+        casts.check_casts("", [casts.Cast("w", view_of_array(values[fine]), DTYPES[new])])
         finite = values[fine & np.isfinite(values.astype("float64"))]
         for bad in values[~fine]:
             among = view_of_array(np.concatenate([finite, [bad], finite]).astype(old))
             with pytest.raises(mm.MismatchError):
-                lossy.check_casts("", [lossy.Cast("w", among, DTYPES[new])])
+                casts.check_casts("", [casts.Cast("w", among, DTYPES[new])])
 
 
 LOSSES = [
@@ -116,7 +116,7 @@ def test_one_value_is_found_in_a_large_tensor_in_bounded_memory(path, layout):
     tracemalloc.start()
     try:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(mm.MismatchError, match="100000"):
-            patch.setattr(lossy, "threads_for", lambda _: 2)
+            patch.setattr(casts, "threads_for", lambda _: 2)
             mm.load(path, into=target, verify=False)
         assert tracemalloc.get_traced_memory()[1] < values.nbytes / 2
     finally:
@@ -124,7 +124,7 @@ def test_one_value_is_found_in_a_large_tensor_in_bounded_memory(path, layout):
 
 
 def test_a_cast_that_can_lose_nothing_reads_nothing(monkeypatch):
-    monkeypatch.setattr(lossy, "_read", None)
+    monkeypatch.setattr(casts, "_read", None)
     for old, new in [("f4", "f4"), ("f2", "bfloat16"), ("bfloat16", "f4"), ("i2", "f4")]:
         data = saved(np.ones(3, old), dtype={"*": new})
         assert mm.load(io.BytesIO(data), into=np.zeros(3, "f8")).tolist() == [1, 1, 1]
@@ -132,7 +132,7 @@ def test_a_cast_that_can_lose_nothing_reads_nothing(monkeypatch):
 
 def test_a_broadcast_is_checked_once():
     endless = view_of_array(np.broadcast_to(np.array([1, 1e5]), (2**40, 2))[:, :1])
-    lossy.check_casts("", [lossy.Cast("w", endless, DTYPES["float16"])])
+    casts.check_casts("", [casts.Cast("w", endless, DTYPES["float16"])])
 
 
 def test_many_tensors_a_meta_module_and_a_checkpoint_are_checked_too(tmp_path, path):

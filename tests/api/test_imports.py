@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mmstore as mm
-from tests.memory.streams import run_python
+from tests.streams import run_python
 
 SLOW = ("numba", "llvmlite", "torch", "jax", "cupy", "zarr", "fsspec", "rich", "ml_dtypes")
 HEAVY = f"print(sorted(set({SLOW}) & set(sys.modules)))"

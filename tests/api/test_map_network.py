@@ -13,9 +13,9 @@ import safetensors.torch
 import torch
 
 import mmstore as mm
-from tests.networks.support import assert_same, small_net, train
-from tests.networks.test_torch_tensors import Rotary, on_meta
-from tests.networks.test_training_state import OPTIMIZERS, new_run
+from tests.state.support import assert_same, small_net, train
+from tests.state.test_torch_tensors import Rotary, on_meta
+from tests.state.test_training_state import OPTIMIZERS, new_run
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -133,8 +133,8 @@ def test_rollback_copies_in_place(path):
 
 KILLED_IN_A_STEP = """
 import os, sys, torch, mmstore as mm
-from tests.networks.support import train
-from tests.networks.test_training_state import new_run
+from tests.state.support import train
+from tests.state.test_training_state import new_run
 run = new_run("Adam", 0)
 mapped = mm.map_network(sys.argv[1], run)
 train(*run.values(), 2)

@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import mmstore as mm
-from mmstore.memory import files
+from mmstore.system import file as files
 from mmstore.testing import descs
+from tests.bits import assert_same, noise
 from tests.kernels import oracle
-from tests.memory.bits import assert_same, noise
-from tests.memory.streams import run_python
+from tests.streams import run_python
 
 FOUR = mm.Desc(4, "uint8")
 

@@ -3,7 +3,7 @@
 import torch
 
 import mmstore as mm
-from tests.networks.support import assert_same, small_net, train
+from tests.state.support import assert_same, small_net, train
 
 
 def test_lbfgs_with_a_full_history_persists_each_step(path):

@@ -17,8 +17,8 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import mmstore as mm
-from mmstore.memory import urls
-from mmstore.memory.channels import Channel
+from mmstore.files import fsspec as urls
+from mmstore.files.stream import Channel
 
 URL = "watched://run/a.mms"
 PAGE = 64 << 10

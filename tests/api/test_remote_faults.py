@@ -9,8 +9,8 @@ import pytest
 
 import mmstore as mm
 from mmstore.api import remote
-from mmstore.memory import urls
-from mmstore.memory.channels import Channel
+from mmstore.files import fsspec as urls
+from mmstore.files.stream import Channel
 from tests.api.servers import Hdfs, Web, serving
 
 

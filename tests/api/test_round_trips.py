@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import mmstore as mm
-from mmstore.memory import reading, ties
+from mmstore.copy import aliasing, read
 from mmstore.testing import assert_round_trips, descs, networks, tensors
+from tests.bits import assert_same, noise
 from tests.kernels import oracle
-from tests.memory.bits import assert_same, noise
-from tests.memory.streams import Trickle, saved, sources
+from tests.streams import Trickle, saved, sources
 
 MIB = 1 << 20
 
@@ -98,7 +98,7 @@ def test_any_layout_is_stored_as_any_other_in_slabs_of_any_size(path, tensor, da
     others = descs(shapes=st.just(tensor.shape), dtypes=st.just(tensor.dtype))
     stored, target = data.draw(others), mm.zeros(data.draw(others))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ties, "SLAB", slab)
+        patch.setattr(aliasing, "SLAB", slab)
         path.write_bytes(saved(tensor, layouts={"*": stored.layout}))
     with mm.open(path) as store:
         assert store["tensor"].desc == stored
@@ -132,7 +132,7 @@ def test_large_tensors_through_a_path(path, large):
 
 
 def test_large_tensors_are_converted_a_slab_at_a_time(large, monkeypatch):
-    monkeypatch.setattr(ties, "SLAB", MIB)
+    monkeypatch.setattr(aliasing, "SLAB", MIB)
     with open(os.devnull, "wb") as sink:
         tracemalloc.start()
         mm.save(large, sink)
@@ -151,7 +151,7 @@ def test_a_large_copy_runs_on_threads_and_may_overlap():
 @pytest.mark.parametrize("limit", [0, math.inf], ids=["in a file", "in memory"])
 @pytest.mark.parametrize("spoiled", [None, 0, 4 * MIB - 1, 4 * MIB, 9 * MIB - 1])
 def test_a_pipe_is_held_until_every_block_has_verified(monkeypatch, limit, spoiled):
-    monkeypatch.setattr(reading, "_HOLD_IN_MEMORY", limit)
+    monkeypatch.setattr(read, "_HOLD_IN_MEMORY", limit)
     tree = {"first": np.ones(3), "none": np.ones(0), "w": np.arange(9 * MIB // 4, dtype="int32")}
     target = {key: np.zeros_like(array) for key, array in tree.items()}
     data = bytearray(saved(tree))

@@ -10,7 +10,7 @@ import pytest
 import zarr
 
 import mmstore as mm
-from tests.memory.bits import assert_same, noise
+from tests.bits import assert_same, noise
 
 STATE = {"a": noise((2, 3)), "b": noise(2, "int32")}
 FORMATS = {

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.memory import locks
-from mmstore.memory.files import File
+from mmstore.system import locks
+from mmstore.system.file import File
 from tests.native.helpers import PAGE, Child, flip, noise, run_python
 
 A = noise(0, 3 * PAGE)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.memory import workers
+from mmstore.system import threads as workers
 
 
 @pytest.fixture

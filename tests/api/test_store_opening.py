@@ -212,7 +212,7 @@ def test_a_store_left_open_is_sealed_at_exit(saved):
 def test_exit_does_not_wait_for_a_daemon_thread_that_is_using_the_store(saved):
     code = """
         import threading
-        from mmstore.memory.locks import FORK_GUARD
+        from mmstore.system.locks import FORK_GUARD
         store = mm.open(sys.argv[1], "r+")
         store["a"][0] = 9
         # As if a thread were stopped in the middle of a call.

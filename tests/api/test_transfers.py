@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import mmstore as mm
+from tests.bits import assert_same, noise
 from tests.kernels import oracle
-from tests.memory.bits import assert_same, noise
-from tests.memory.streams import Trickle, saved, sources
+from tests.streams import Trickle, saved, sources
 
 
 def state():

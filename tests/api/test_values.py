@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import mmstore as mm
-from tests.memory.bits import DTYPES, NUMPY_DTYPES, SHARED_FLOATS, assert_same, noise
-from tests.memory.streams import Trickle, saved
+from tests.bits import DTYPES, NUMPY_DTYPES, SHARED_FLOATS, assert_same, noise
+from tests.streams import Trickle, saved
 
 
 @pytest.fixture(params=["path", "mmap", "pipe"])

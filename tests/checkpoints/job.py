@@ -27,7 +27,7 @@ import mmstore as mm
 from mmstore.checkpoints import Checkpoints, manager, ranks
 from mmstore.checkpoints.marks import ATTRIBUTE
 from mmstore.dcp._states import Ranks
-from mmstore.memory.files import File
+from mmstore.system.file import File
 from tests.dcp.states import assert_same, gathered
 
 

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 
 import mmstore as mm
-from mmstore.memory.files import File
+from mmstore.system.file import File
 from mmstore.testing import networks
 from tests.checkpoints.support import file_of, get, resumed, state_at, steps_in
-from tests.memory.streams import run_python
+from tests.streams import run_python
 
 
 @pytest.fixture
@@ -160,7 +160,7 @@ def test_damage_in_a_mapped_source_gets_no_new_checksum(tmp_path, path):
 
 SLOW = """
         import atexit, os, signal, sys, time, numpy as np, mmstore as mm
-        from mmstore.memory.files import File
+        from mmstore.system.file import File
         reserve = File.reserve
         File.reserve = lambda *arguments: (time.sleep(0.3), reserve(*arguments))
         checkpoints = mm.Checkpoints(sys.argv[1])

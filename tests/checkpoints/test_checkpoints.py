@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import mmstore as mm
-from mmstore.memory.files import Directory, File
+from mmstore.system.file import Directory, File
 from tests.checkpoints.support import (
     DAMAGE,
     damage,

@@ -10,8 +10,8 @@ import pytest
 import mmstore as mm
 from mmstore.checkpoints.folders import LocalFolder
 from mmstore.dcp._states import Ranks
-from mmstore.memory.files import Directory, File
-from mmstore.memory.replacing import Replacement, hidden_names
+from mmstore.system.atomic_file import Replacement, hidden_names
+from mmstore.system.file import Directory, File
 from tests.api.servers import Hdfs, serving
 from tests.checkpoints.support import (
     damage,

@@ -2,7 +2,7 @@ import os
 import re
 from pathlib import Path
 
-from tests.memory.streams import run_python
+from tests.streams import run_python
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/resume.py"
 

@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import mmstore as mm
+from tests.bits import assert_same, noise
 from tests.cli.support import flip
-from tests.memory.bits import assert_same, noise
 
 TENSORS = {"conv": noise((2, 3, 4, 5)), "ids": noise(7, "int64")}
 OUTPUTS = {

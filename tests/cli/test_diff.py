@@ -8,9 +8,9 @@ from safetensors.numpy import save_file
 
 import mmstore as mm
 from mmstore.cli import _comparing
-from mmstore.memory import boxes
+from mmstore.copy import gather
+from tests.bits import DTYPES, noise
 from tests.cli.support import flip
-from tests.memory.bits import DTYPES, noise
 
 NAN, INF = np.nan, np.inf
 
@@ -27,7 +27,7 @@ def differences(cli, a, b, *arguments):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_one_changed_element_is_found_across_layouts(cli, monkeypatch, dtype):
-    monkeypatch.setattr(boxes, "BOX_BYTES", 512)
+    monkeypatch.setattr(gather, "BOX_BYTES", 512)
     monkeypatch.setattr(_comparing, "_STEP", 10)
     array = noise((19, 5, 23), dtype)
     array[17, 3, 9] = 1

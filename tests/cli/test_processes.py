@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.memory import progress
-from tests.memory.bits import assert_same, noise
-from tests.memory.streams import run_python
+from mmstore import progress
+from tests.bits import assert_same, noise
+from tests.streams import run_python
 
 MMSTORE = [sys.executable, "-m", "mmstore"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -9,9 +9,9 @@ import pytest
 
 import mmstore as mm
 from mmstore.cli import _statistics
-from mmstore.memory import boxes
+from mmstore.copy import gather
+from tests.bits import DTYPES, noise
 from tests.cli.support import flip
-from tests.memory.bits import DTYPES, noise
 
 
 def shown(cli, array, *arguments, **options):
@@ -24,7 +24,7 @@ def shown(cli, array, *arguments, **options):
 
 @pytest.mark.parametrize("dtype", [*DTYPES, ">i8", ">f4"])
 def test_statistics_of_arbitrary_bits(cli, monkeypatch, dtype):
-    monkeypatch.setattr(boxes, "BOX_BYTES", 256)
+    monkeypatch.setattr(gather, "BOX_BYTES", 256)
     monkeypatch.setattr(_statistics, "_STEP", 24)
     array = noise((30, 21), dtype)
     found = shown(cli, array, "--bins", "7", layouts={"x": "Ba4b"})

@@ -8,8 +8,8 @@ import pytest
 
 import mmstore as mm
 from mmstore.native import verifying
+from tests.bits import assert_same, noise
 from tests.cli.support import flip
-from tests.memory.bits import assert_same, noise
 
 OLD, NEW, OTHER = (noise(50_000, seed=seed) for seed in range(3))
 

@@ -31,7 +31,7 @@ from mmstore.checkpoints.staging import Staging
 from mmstore.dcp import LoadPlanner, Reader, SavePlanner, Writer
 from mmstore.dcp._differences import own_part
 from mmstore.dcp._states import Ranks
-from mmstore.memory.files import File
+from mmstore.system.file import File
 from tests.dcp.states import (
     assert_same,
     blank_values,

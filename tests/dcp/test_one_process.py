@@ -16,7 +16,7 @@ import mmstore.dcp
 from mmstore.checkpoints.staging import Staging
 from mmstore.dcp import LoadPlanner, Reader, SavePlanner, Writer
 from mmstore.dcp._states import Ranks
-from mmstore.memory.files import Directory, File
+from mmstore.system.file import Directory, File
 from tests.dcp.states import (
     assert_same,
     blank_values,

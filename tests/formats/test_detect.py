@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from tests.memory.streams import saved, sources
+from tests.streams import saved, sources
 
 IMPOSTORS = [
     (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),

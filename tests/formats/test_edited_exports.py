@@ -9,9 +9,9 @@ import zarr
 
 import mmstore as mm
 from mmstore.formats import extras
-from mmstore.memory.files import File
-from tests.memory.bits import assert_same
-from tests.memory.streams import Trickle
+from mmstore.system.file import File
+from tests.bits import assert_same
+from tests.streams import Trickle
 
 NAMES = {"npz": "a.npz", "safetensors": "a.safetensors", "tensorflow": "a.index", "zarr": "a.zarr"}
 MARK, EDIT = np.float64(1234.5).tobytes(), np.float64(7).tobytes()

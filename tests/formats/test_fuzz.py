@@ -17,9 +17,9 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.memory.channels import physical_memory
-from tests.memory.bits import noise
-from tests.memory.streams import Trickle, saved
+from mmstore.system.cpu import physical_memory
+from tests.bits import noise
+from tests.streams import Trickle, saved
 
 DATA = Path(__file__).parents[1] / "data"
 ROUNDS = int(os.environ.get("MMSTORE_FUZZ_ROUNDS", "40"))

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import mmstore as mm
+from mmstore.files.local import BytesImage
 from mmstore.formats import gzipped, lengths
-from mmstore.memory.files import File
-from mmstore.memory.images import BytesImage
+from mmstore.system.file import File
 from tests.api.servers import Web, serving
 
 DATA = Path(__file__).parents[1] / "data"

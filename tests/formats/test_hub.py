@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import save_torch_state_dict
 
 import mmstore as mm
-from tests.memory.bits import assert_same
+from tests.bits import assert_same
 
 STATE = {f"layers.{index}.weight": torch.full((4, 4), float(index)) for index in range(5)}
 INDEX = "model.safetensors.index.json"

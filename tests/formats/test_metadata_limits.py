@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from tests.memory.streams import saved
+from tests.streams import saved
 
 STATE = {"w": np.ones(2), "text": 5 * 2**20 * "a"}
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import mmstore as mm
-from tests.memory.bits import DTYPES, NUMPY_DTYPES, assert_same, noise
-from tests.memory.streams import Trickle, saved, sources
+from tests.bits import DTYPES, NUMPY_DTYPES, assert_same, noise
+from tests.streams import Trickle, saved, sources
 
 ARRAYS = {
     **{name: noise((2, 3), name) for name in NUMPY_DTYPES},

@@ -22,7 +22,7 @@ from torch import nn
 
 import mmstore as mm
 from tests.formats.fuzzing_pickles import assert_refused_or_read
-from tests.memory.streams import run_python
+from tests.streams import run_python
 
 DATA = pathlib.Path(__file__).parents[1] / "data/torch"
 CONTAINERS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "pre-zip"])

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import mmstore as mm
-from tests.memory.bits import assert_same, noise
-from tests.memory.streams import saved, sources
+from tests.bits import assert_same, noise
+from tests.streams import saved, sources
 
 
 def network():

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import mmstore as mm
-from tests.memory.bits import NUMPY_DTYPES, SHARED_FLOATS, assert_same, noise
-from tests.memory.streams import Trickle, sources
+from tests.bits import NUMPY_DTYPES, SHARED_FLOATS, assert_same, noise
+from tests.streams import Trickle, sources
 
 
 def file_of(header, data=b""):

@@ -12,8 +12,8 @@ from safetensors import safe_open
 from torch import nn
 
 import mmstore as mm
-from tests.memory.bits import NUMPY_DTYPES, SHARED_FLOATS, assert_same, noise
-from tests.memory.streams import Trickle, saved, sources
+from tests.bits import NUMPY_DTYPES, SHARED_FLOATS, assert_same, noise
+from tests.streams import Trickle, saved, sources
 
 
 @pytest.fixture

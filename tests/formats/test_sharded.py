@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmstore as mm
+from mmstore.contents.tree import Pairs, Ref
 from mmstore.formats import sharded
 from mmstore.formats.sharded.directory import commit, write_rank
 from mmstore.formats.sharded.index import (
@@ -29,9 +30,8 @@ from mmstore.formats.sharded.index import (
     slice_name,
     tiling_fault,
 )
-from mmstore.memory.exchange import item_of
-from mmstore.memory.files import File
-from mmstore.memory.structure import Pairs, Ref
+from mmstore.system.file import File
+from mmstore.tensor.arrays import item_of
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests/data/sharded-1/checkpoint"

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import mmstore as mm
-from tests.memory.bits import NUMPY_DTYPES, assert_same, noise
-from tests.memory.streams import Trickle, sources
+from tests.bits import NUMPY_DTYPES, assert_same, noise
+from tests.streams import Trickle, sources
 
 IDX = b"\0\0\x0b\2" + struct.pack(">2I6h", 2, 3, 1, 2, 3, -4, 5, 600)
 

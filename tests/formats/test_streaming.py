@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from mmstore.buffers import lazy
+from mmstore.buffers.lazy import Decoded
+from mmstore.copy import streaming, write
 from mmstore.formats import detect
-from mmstore.memory import decoded, streaming, writing
-from mmstore.memory.decoded import Decoded
-from tests.memory.bits import assert_same, noise
-from tests.memory.streams import Trickle, saved, sources
+from tests.bits import assert_same, noise
+from tests.streams import Trickle, saved, sources
 
 STATE = {"w": noise((3, 2)), "b": noise(2, "int8")}
 
@@ -53,7 +54,7 @@ def test_converting_a_compressed_file_holds_only_slabs(tmp_path, monkeypatch, su
     state = {"long": np.arange(6 << 20, dtype="f4") // 1000, "columns": np.eye(300, order="F")}
     np.savez_compressed(source := tmp_path / "source.npz", **state)
     monkeypatch.setattr(streaming, "_SLAB", 1 << 18)
-    monkeypatch.setattr(writing, "CHUNK", 1 << 20)
+    monkeypatch.setattr(write, "CHUNK", 1 << 20)
     monkeypatch.setattr(Decoded, "data", property(lambda _: pytest.fail("all of it was kept")))
     mm.repack(np.ones(2, "f4"), dtype=dtype)  # so that imports do not count
     mm.repack(np.eye(300, order="F"), "C")
@@ -69,7 +70,7 @@ def test_converting_a_compressed_file_holds_only_slabs(tmp_path, monkeypatch, su
 
 @pytest.mark.parametrize("heap", [0, 1 << 30], ids=["temporary file", "heap"])
 def test_decoded_bytes_are_made_once_and_only_when_used(monkeypatch, heap):
-    monkeypatch.setattr(decoded, "_HEAP", heap)
+    monkeypatch.setattr(lazy, "_HEAP", heap)
     values, calls = noise(100_000, "u1"), []
 
     def fill(out):

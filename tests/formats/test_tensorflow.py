@@ -16,7 +16,7 @@ import pytest
 import mmstore as mm
 from mmstore.formats.tensorflow import reader, slices
 from mmstore.layout.dtypes import DTYPES
-from mmstore.memory.files import Directory, File
+from mmstore.system.file import Directory, File
 from tests.formats import wire
 from tests.formats.wire import Bundle, exactly, message
 from tests.native.disk import Disk

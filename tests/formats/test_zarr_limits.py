@@ -15,7 +15,7 @@ import zarr
 
 import mmstore as mm
 from mmstore.formats.zarr import nodes, reader
-from tests.memory.bits import assert_same
+from tests.bits import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:Numcodecs codecs")
 

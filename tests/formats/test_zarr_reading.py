@@ -16,8 +16,8 @@ from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, TransposeCodec
 
 import mmstore as mm
 from mmstore.formats.zarr import chunks, read_object
-from tests.memory.bits import assert_same, noise
-from tests.memory.streams import run_python
+from tests.bits import assert_same, noise
+from tests.streams import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not have a Zarr V3 specification")
 versions = pytest.mark.parametrize("version", [2, 3])

@@ -12,11 +12,11 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByt
 from zarr.core.buffer import default_buffer_prototype
 
 import mmstore as mm
+from mmstore.contents.table import Contents
 from mmstore.formats.zarr import as_zarr, serving
-from mmstore.memory.contents import Contents
-from mmstore.memory.exchange import item_of
+from mmstore.tensor.arrays import item_of
 from mmstore.testing import tensors
-from tests.memory.bits import DTYPES, assert_same, noise
+from tests.bits import DTYPES, assert_same, noise
 
 PROTOTYPE = default_buffer_prototype()
 

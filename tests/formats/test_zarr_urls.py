@@ -5,8 +5,8 @@ import pytest
 import zarr
 
 import mmstore as mm
+from mmstore.files import fsspec as urls
 from mmstore.formats.zarr import chunks
-from mmstore.memory import urls
 from tests.api.servers import Web, serving
 
 pytest.importorskip("aiohttp")

@@ -17,8 +17,9 @@ import zarr
 
 import mmstore as mm
 from mmstore.formats.zarr import writer
-from mmstore.memory import directories, files
-from tests.memory.bits import DTYPES, assert_same, noise
+from mmstore.system import atomic_directory
+from mmstore.system import file as files
+from tests.bits import DTYPES, assert_same, noise
 
 OLD, NEW = {"old": np.arange(5)}, {"a": np.ones(3), "b": {"c": np.zeros(2)}}
 SMALL = {"chunk_bytes": 100, "shard_bytes": 400}
@@ -240,7 +241,7 @@ def renames(request, monkeypatch):
         raise OSError(errno.EINVAL, "Invalid argument")
 
     if request.param != "exchange":
-        monkeypatch.setattr(directories, "exchange", unsupported)
+        monkeypatch.setattr(atomic_directory, "exchange", unsupported)
 
 
 def test_replacing_keeps_links_and_permissions_and_leaves_nothing(tmp_path, path, renames):
@@ -290,9 +291,9 @@ def test_a_failed_save_leaves_the_old_one(tmp_path, path, monkeypatch):
 
 def test_everything_is_synced_before_the_exchange_and_the_parent_after(tmp_path, path, monkeypatch):
     mm.save(OLD, path)
-    events, exchange = [], directories.exchange
+    events, exchange = [], atomic_directory.exchange
     monkeypatch.setattr(files.File, "sync", lambda file: events.append(os.fstat(file.fd).st_ino))
-    monkeypatch.setattr(directories, "exchange", lambda *a: events.append(exchange(*a)))
+    monkeypatch.setattr(atomic_directory, "exchange", lambda *a: events.append(exchange(*a)))
     mm.save(NEW, path)
     assert set(events[:-2]) == {file.stat().st_ino for file in [path, *path.rglob("*")]}
     assert events[-2:] == [None, tmp_path.stat().st_ino]
@@ -303,7 +304,7 @@ def test_everything_is_synced_before_the_exchange_and_the_parent_after(tmp_path,
 
 KILLED = """
 import errno, os, signal, sys
-from mmstore.memory import directories
+from mmstore.system import atomic_directory
 path, can_exchange = sys.argv[1], sys.argv[2] == "True"
 def hook(event, _):
     global left
@@ -312,12 +313,12 @@ def hook(event, _):
 def unsupported(*_):
     raise OSError(errno.EINVAL, "")
 if not can_exchange:
-    directories.exchange = unsupported
+    atomic_directory.exchange = unsupported
 for step in range(1, 20):
     if not os.fork():
         left = step
         sys.addaudithook(hook)
-        with directories.replacing_directory(f"{path}/{step}/d", len, sync=False) as new:
+        with atomic_directory.replacing_directory(f"{path}/{step}/d", len, sync=False) as new:
             for name in "ab":
                 os.mkdir(f"{new}/new-{name}")
         os._exit(0)
@@ -336,14 +337,17 @@ def test_a_kill_at_any_step_leaves_old_or_new_and_the_next_save_tidies(tmp_path,
     assert int(codes[0]) == -signal.SIGKILL and int(codes[-1]) == 0
     assert all(target.exists() for target in targets) == can_exchange
     for target in targets:
-        with pytest.raises(ZeroDivisionError), directories.replacing_directory(str(target), len):
+        with (
+            pytest.raises(ZeroDivisionError),
+            atomic_directory.replacing_directory(str(target), len),
+        ):
             raise ZeroDivisionError
         assert sorted(os.listdir(target)) in (["old-a", "old-b"], ["new-a", "new-b"])
         assert os.listdir(target.parent) == ["d"]
 
 
 def test_a_running_save_is_not_swept_by_another(tmp_path, path):
-    with directories.replacing_directory(str(path), len) as first:
+    with atomic_directory.replacing_directory(str(path), len) as first:
         os.mkdir(f"{first}/first")
         mm.save(NEW, path)
         assert_same(mm.load(path), NEW)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.memory.frameworks import is_jax_on_gpu
+from mmstore.interop.detect import is_jax_on_gpu
 from tests.gpu.rigs import rig
 from tests.gpu.samples import saved
 
@@ -69,7 +69,7 @@ def main(real):
             gpu.card.knows_all_memory = False
             for module in ("memory.frameworks", "networks.jax"):
                 patch.setattr(f"mmstore.{module}.is_jax_on_gpu", lambda _: True)
-            patch.setattr("mmstore.networks.jax.jax_device", lambda _: jax.devices("cpu")[0])
+            patch.setattr("mmstore.interop.jax.jax_device", lambda _: jax.devices("cpu")[0])
         check(gpu, "gpu" if real else "cpu")
 
 

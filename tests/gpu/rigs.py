@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mmstore.memory import writing
-from mmstore.memory.gpu import drivers, slots
+from mmstore.copy import pinned, write
+from mmstore.cuda import driver as drivers
 from mmstore.native import records
 from tests.gpu import fake_cupy, fake_torch
 from tests.gpu.card import Card
@@ -20,8 +20,8 @@ SLOT = 64 << 10  # so that small tensors take many slots, and each slot is reuse
 def _forget():
     for cached in (drivers.driver, drivers.cupy_driver):
         cached.cache_clear()
-    sys.modules.pop("mmstore.memory.gpu.cupy_driver", None)
-    slots.RING.__init__()
+    sys.modules.pop("mmstore.cuda.cupy_driver", None)
+    pinned.RING.__init__()
 
 
 @contextlib.contextmanager
@@ -36,8 +36,8 @@ def rig(*, real, with_cupy):
         patch.setitem(sys.modules, "cupy", cupy)  # `None` makes importing it fail
         if not real:
             fake_torch.install(card, patch)
-        patch.setattr(slots, "SLOT", SLOT)
-        patch.setattr(writing, "CHUNK", SLOT)
+        patch.setattr(pinned, "SLOT", SLOT)
+        patch.setattr(write, "CHUNK", SLOT)
         patch.setattr(records, "BLOCK", SLOT)
         _forget()
         try:

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.memory.gpu import drivers, slots
-from mmstore.memory.torch_exchange import view_of_torch
+from mmstore.copy import pinned as slots
+from mmstore.cuda import driver as drivers
+from mmstore.interop.torch import view_of_torch
 from tests.gpu.rigs import keep_busy, used
 from tests.gpu.samples import assert_same, moved, saved, state
 
@@ -282,8 +283,9 @@ def test_nothing_touches_cuda_until_a_gpu_is_named(path):
 def test_real_cupy_arrays_are_made_and_read_back_as_they_are_described():
     code = """if True:
         import contextlib, cupy, mmstore as mm
-        from mmstore.memory.gpu import arrays, buffers
-        from mmstore.memory.view import View
+        from mmstore.interop import cuda as arrays
+        from mmstore.buffers import cuda as buffers
+        from mmstore.buffers.base import View
         arrays.check_cupy, arrays.scope = lambda _: cupy, contextlib.nullcontext
         arrays.hand_over = buffers.caller_streams = lambda _: ()
         for dtype in ("float32", "bfloat16", "float8_e5m2", "bool", "complex128"):

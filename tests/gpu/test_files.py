@@ -10,8 +10,7 @@ import safetensors.torch
 import torch
 
 import mmstore as mm
-from mmstore.memory import uncached
-from mmstore.memory.gpu import slots
+from mmstore.copy import pinned, readahead
 from tests.gpu.rigs import SLOT, used
 from tests.gpu.samples import assert_same, moved, saved, state
 
@@ -160,12 +159,12 @@ def test_only_an_uncached_file_is_read_directly(any_gpu, path, monkeypatch, form
         direct.append(bool(os.O_DIRECT & fcntl.fcntl(fd, fcntl.F_GETFL)))
         return count
 
-    monkeypatch.setattr(uncached, "_WORTH_ASKING", SLOT)
+    monkeypatch.setattr(readahead, "_WORTH_ASKING", SLOT)
     monkeypatch.setattr(os, "preadv", recording)
     path.read_bytes()
     assert_same(mm.load(path, device="cuda", framework="torch"), expected)
     assert not any(direct)
-    monkeypatch.setattr(uncached, "_is_cached", lambda *_: False)
+    monkeypatch.setattr(readahead, "_is_cached", lambda *_: False)
     assert_same(mm.load(path, device="cuda", framework="torch"), expected)
     assert sum(direct) >= expected["large"].nbytes // SLOT
 
@@ -204,13 +203,13 @@ def test_extra_memory_does_not_grow_with_the_model(simulated, path):
     mm.save(large, path)
     mm.load(path, into=target)
     mm.save(target, path, dtype="float32")
-    most = 2 * slots.MAX_THREADS
+    most = 2 * pinned.MAX_THREADS
     assert simulated.card.peak[0] - before <= most * SLOT + (256 << 10) < large["a"].nbytes / 2
     assert len(simulated.card.pinned) <= most
 
 
 def test_the_slots_at_their_real_size_are_within_the_limit():
-    assert 2 * slots.MAX_THREADS * (slots.SLOT + slots._SPARE) <= 256 << 20
+    assert 2 * pinned.MAX_THREADS * (pinned.SLOT + pinned._SPARE) <= 256 << 20
 
 
 def test_bytes_between_views_do_not_reach_the_file(any_gpu, path):

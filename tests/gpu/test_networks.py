@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import mmstore as mm
-from mmstore.networks.torch_modules import _flatten_for_cudnn
+from mmstore.state.adapters.torch_module import _flatten_for_cudnn
 from tests.gpu.rigs import keep_busy, used
 from tests.gpu.samples import assert_same, moved, state
 from tests.test_docs import ROOT, examples
@@ -193,7 +193,7 @@ def test_what_only_a_card_has_comes_back(card, path):
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_background_save_has_the_state_at_the_call(any_gpu, tmp_path, monkeypatch, has_room):
     if not has_room:
-        monkeypatch.setattr("mmstore.memory.gpu.staging._HEADROOM", 1)
+        monkeypatch.setattr("mmstore.checkpoints.staging_cuda._HEADROOM", 1)
     run = {**moved(state()), "host": torch.ones(3), "cut": torch.ones(9, 9).to("cuda")[:, :4]}
     size, before, held = sum(t.nbytes for t in run.values()), used(any_gpu), []
     with mm.Checkpoints(tmp_path) as checkpoints, torch.cuda.stream(torch.cuda.Stream()):

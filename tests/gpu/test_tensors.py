@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmstore as mm
-from mmstore.memory import writing
-from mmstore.memory.gpu import slots
+from mmstore.copy import pinned, write
 from mmstore.native import records
 from tests.gpu.rigs import keep_busy
 from tests.gpu.samples import saved
@@ -42,7 +41,7 @@ def noise(desc, seed):
 @given(st.data(), st.sampled_from(["float32", "float16"]))
 def test_every_route_writes_the_bytes_that_the_cpu_does(gpu, monkeypatch, data, dtype):
     """With slots so small that most tensors are cut into many parts."""
-    for module, name in ((slots, "SLOT"), (writing, "CHUNK"), (records, "BLOCK")):
+    for module, name in ((pinned, "SLOT"), (write, "CHUNK"), (records, "BLOCK")):
         monkeypatch.setattr(module, name, 4096)
     shape = data.draw(st.lists(st.integers(1, 40), min_size=2, max_size=3).map(tuple))
     old, new = (mm.Desc(shape, d, data.draw(layouts(shape))) for d in ("float32", dtype))

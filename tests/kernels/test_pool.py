@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from mmstore import UnsupportedError
-from mmstore.kernels.cores import usable_cores
 from mmstore.kernels.cpu import compiler, pool
 from mmstore.kernels.cpu.grid import Step
 from mmstore.kernels.cpu.program import ITEM_BYTES, NO_MEMORY, SHARE_BYTES, STATUS, TABLES
 from mmstore.kernels.cpu.schedule import Buffers
+from mmstore.system.cpu import usable_cores
 
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 

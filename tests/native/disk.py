@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 import mmstore
-from mmstore.memory.files import Directory, File
+from mmstore.system.file import Directory, File
 
 SECTOR = 512
 PACKAGE = str(Path(mmstore.__file__).parent)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.memory.files import File
 from mmstore.native import records
+from mmstore.system.file import File
 from tests.native.helpers import PAGE, noise, report, run_python
 
 

@@ -12,8 +12,10 @@ import pytest
 
 import mmstore as mm
 from mmstore.api import store as store_module
-from mmstore.memory import directories, files, writing
-from mmstore.memory.files import File
+from mmstore.copy import write as writing
+from mmstore.system import atomic_directory
+from mmstore.system import file as files
+from mmstore.system.file import File
 from tests.native.helpers import PAGE, Child, noise, report, values
 
 A = noise(0, 3 * PAGE)
@@ -316,7 +318,7 @@ def test_a_directory_in_a_lower_layer_is_refused_and_kept(request, tmp_path, mon
         path = request.getfixturevalue("overlay") / "a.zarr"
     else:
         mm.save({"a": A}, path := tmp_path / "a.zarr")
-        monkeypatch.setattr(directories, "exchange", failing(errno.EXDEV))
+        monkeypatch.setattr(atomic_directory, "exchange", failing(errno.EXDEV))
     with pytest.raises(OSError, match=r"lower layer.*another path.*a\.zarr"):
         mm.save({"b": A}, path)
     assert values(path) == {"a": A.tolist()} and not list(path.parent.glob(".*"))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.memory.files import File
+from mmstore.system.file import File
 from tests.native.helpers import ROOT
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import mmstore as mm
-from tests.networks.support import assert_same
+from tests.state.support import assert_same
 from tests.test_docs import ROOT, examples
 
 FOLDER = pathlib.Path(__file__).parents[1] / "data" / "version-1"

@@ -4,7 +4,7 @@ import numpy as np
 import safetensors.numpy
 
 import mmstore as mm
-from tests.memory.bits import assert_same
+from tests.bits import assert_same
 
 
 def test_a_directory_in_the_hubs_cache_opens(distilgpt2):

@@ -19,8 +19,8 @@ import safetensors.numpy
 
 import mmstore as mm
 from tests.checkpoints.support import damage, filled, resumed, state_at, steps_in
-from tests.memory.streams import run_python
 from tests.real.conftest import absent
+from tests.streams import run_python
 
 HOST = "127.0.0.1"
 KEY, SECRET = "dummy-key", "dummy-secret"

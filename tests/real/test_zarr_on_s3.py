@@ -5,7 +5,7 @@ import pytest
 import zarr
 
 import mmstore as mm
-from tests.memory.bits import assert_same, noise
+from tests.bits import assert_same, noise
 from tests.real.test_s3 import fs, prefix  # noqa: F401
 
 

@@ -2,10 +2,10 @@
 
 import re
 
+from mmstore.contents.table import Contents
 from mmstore.errors import FormatError
+from mmstore.files.local import Image, read_bytes
 from mmstore.formats.base import Locate
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import Image, read_bytes
 
 # There is no magic, so this is a dictionary's version, an entry's length and the tag of its key.
 _START = re.compile(

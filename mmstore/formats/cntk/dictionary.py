@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.buffers.base import Memory, View
+from mmstore.buffers.lazy import Decoded
+from mmstore.contents.tree import MAX_DEPTH
 from mmstore.errors import UnsupportedError
+from mmstore.files.local import Image, read_bytes
 from mmstore.formats.base import Locate
 from mmstore.formats.protobuf import Invalid, Message, Span, refusing, signed
 from mmstore.layout.desc import MAX_RANK, Desc, Shape
 from mmstore.layout.dtypes import Array
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.files import cut_short
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.structure import MAX_DEPTH
-from mmstore.memory.view import Memory, View
 from mmstore.native.records import MAX_MANIFEST
+from mmstore.system.file import cut_short
 
 _FRAME = struct.Struct("<4sI")
 _MAGIC = b"ktnc"

@@ -2,10 +2,10 @@
 
 from typing import Any, TypeVar
 
+from mmstore.buffers.base import View
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Encoder, Node, Path, Ref, label
 from mmstore.formats.protobuf import CutShort, Invalid
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.structure import Encoder, Node, Path, Ref, label
-from mmstore.memory.view import View
 from mmstore.native.records import MAX_MANIFEST
 
 T = TypeVar("T")

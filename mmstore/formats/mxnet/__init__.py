@@ -2,10 +2,9 @@
 
 import re
 
+from mmstore.contents.table import Contents
+from mmstore.files.local import Image, Writable, read_bytes
 from mmstore.formats.base import Locate
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.writing import Writable
 
 MAGIC = b"\x12\x01" + bytes(14)
 

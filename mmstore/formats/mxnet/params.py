@@ -7,16 +7,15 @@ import os
 import re
 from typing import Any
 
-from mmstore.errors import Error
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import Node, encode_attrs
+from mmstore.errors import Error, warn
+from mmstore.files.gzip import ImageStream, on_disk
+from mmstore.files.local import Image
 from mmstore.formats.base import Locate
 from mmstore.formats.mxnet import MAGIC
 from mmstore.formats.mxnet.records import Records, invalid
 from mmstore.formats.unpickling.flattening import contents_of
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import Image
-from mmstore.memory.reading import warn
-from mmstore.memory.structure import Node, encode_attrs
-from mmstore.memory.unpacking import ImageStream, on_disk
 
 ROLES = {"arg:": "param", "aux:": "aux"}
 MAX_NAME = 1 << 20  # bytes

@@ -5,14 +5,14 @@ import struct
 from collections.abc import Callable
 from typing import IO, Any
 
+from mmstore.buffers.base import Memory, View
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
+from mmstore.files.local import Image
 from mmstore.formats.mxnet.sparse import densified
 from mmstore.layout.desc import MAX_RANK, Desc, Shape
 from mmstore.layout.dtypes import DTYPES, DType
-from mmstore.memory.files import cut_short
-from mmstore.memory.images import Image
-from mmstore.memory.tensor import Tensor
-from mmstore.memory.view import Memory, View
+from mmstore.system.file import cut_short
+from mmstore.tensor.tensor import Tensor
 
 V1, V2, V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 

@@ -7,12 +7,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from mmstore.buffers.base import View
+from mmstore.buffers.lazy import Decoded
 from mmstore.errors import FormatError
+from mmstore.files.local import Image
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.images import Image
-from mmstore.memory.view import View
 
 _PIECE = 1 << 20  # elements placed at a time, since each needs an index of 8 bytes
 

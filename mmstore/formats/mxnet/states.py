@@ -4,7 +4,11 @@ import dataclasses
 import io
 from typing import Any
 
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import encode_attrs
 from mmstore.errors import an
+from mmstore.files.gzip import ImageStream
+from mmstore.files.local import Image
 from mmstore.formats.base import Locate
 from mmstore.formats.mxnet.records import Records, invalid
 from mmstore.formats.unpickling import arrays, python
@@ -12,11 +16,7 @@ from mmstore.formats.unpickling.building import Builder, Parts, Table, typed
 from mmstore.formats.unpickling.flattening import contents_of, held
 from mmstore.formats.unpickling.limits import Limits
 from mmstore.formats.unpickling.parsing import Span, parse
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import Image
-from mmstore.memory.structure import encode_attrs
-from mmstore.memory.tensor import Tensor
-from mmstore.memory.unpacking import ImageStream
+from mmstore.tensor.tensor import Tensor
 
 _ARRAYS = (
     "ndarray.NDArray",

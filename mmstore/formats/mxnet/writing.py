@@ -5,20 +5,19 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from mmstore.errors import UnsupportedError, an
+from mmstore.buffers.base import View, view_of_array
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Items, Node, Pairs, Ref, is_mapping, parts, references
+from mmstore.copy.aliasing import stored_dtype
+from mmstore.copy.streaming import file_bundles, write_in_order
+from mmstore.errors import UnsupportedError, an, listing, warn
+from mmstore.files.local import Writable
 from mmstore.formats.extras import plain_values
 from mmstore.formats.mxnet import MAGIC
 from mmstore.formats.mxnet.params import MAX_NAME, ROLES
 from mmstore.formats.mxnet.records import DTYPE_NAMES, V2, V3
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, DType, dtype_name, is_float
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.reading import listing, warn
-from mmstore.memory.streaming import file_bundles, write_in_order
-from mmstore.memory.structure import Items, Node, Pairs, Ref, is_mapping, parts, references
-from mmstore.memory.view import View, view_of_array
-from mmstore.memory.writing import Writable
-from mmstore.native.packing import stored_dtype
 
 # MXNet 1.x lacks these, and the types beside them hold every value exactly.
 _WIDER = {"int16": "int32", "uint16": "int32", "uint32": "int64"}

@@ -3,9 +3,9 @@
 import re
 import struct
 
+from mmstore.contents.table import Contents
+from mmstore.files.local import Image, read_bytes
 from mmstore.formats.base import Locate
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import Image, read_bytes
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP = b"PK\x03\x04"

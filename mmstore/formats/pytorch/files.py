@@ -4,7 +4,11 @@ import io
 import struct
 from typing import Any
 
+from mmstore.buffers.base import Memory
+from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, UnsupportedError
+from mmstore.files.gzip import ImageStream
+from mmstore.files.local import Image, read_bytes
 from mmstore.formats.base import Locate
 from mmstore.formats.pytorch.table import REMEDY, Unpickling, storage_id
 from mmstore.formats.unpickling import python
@@ -12,11 +16,7 @@ from mmstore.formats.unpickling.building import Builder
 from mmstore.formats.unpickling.limits import Limits
 from mmstore.formats.unpickling.parsing import parse
 from mmstore.formats.zips import Archive
-from mmstore.memory.contents import Contents
-from mmstore.memory.files import cut_short
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.unpacking import ImageStream
-from mmstore.memory.view import Memory
+from mmstore.system.file import cut_short
 
 _PROTOCOL = 1001
 _LAST_WRITTEN = ("version", "byteorder", ".data/serialization_id")  # as the archive is closed

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mmstore.buffers.base import Memory, View
 from mmstore.errors import CorruptError, FormatError
+from mmstore.files.local import Image
 from mmstore.formats.checked import CheckedDecoded
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array, dtype_name, is_extended
 from mmstore.layout.geometry import strided
-from mmstore.memory.images import Image
-from mmstore.memory.view import Memory, View
 
 
 class Storages:

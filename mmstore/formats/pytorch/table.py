@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.errors import FormatError, LayoutError, UnsupportedError
+from mmstore.buffers.base import Memory, View, view_of_array
+from mmstore.contents.scalars import Atom
+from mmstore.contents.table import Contents
+from mmstore.errors import FormatError, LayoutError, UnsupportedError, listing, warn
+from mmstore.files.local import Image
 from mmstore.formats.pytorch import libraries
 from mmstore.formats.pytorch.storages import Storages, window
 from mmstore.formats.unpickling import arrays, python
@@ -15,13 +19,8 @@ from mmstore.formats.unpickling.flattening import Size, Whole, contents_of, held
 from mmstore.formats.unpickling.leftovers import with_leftovers
 from mmstore.formats.unpickling.parsing import PERSISTENT, Parsed
 from mmstore.layout.dtypes import DTYPES, DType
-from mmstore.memory.atoms import Atom
-from mmstore.memory.contents import Contents
-from mmstore.memory.images import Image
-from mmstore.memory.reading import listing, warn
-from mmstore.memory.tensor import Tensor, readable_view
-from mmstore.memory.view import Memory, View, view_of_array
-from mmstore.networks.torch_tensors import COMPRESSED
+from mmstore.state.adapters.torch import COMPRESSED
+from mmstore.tensor.tensor import Tensor, readable_view
 
 REMEDY = (
     "If you trust the file, load it with `torch.load(path, weights_only=False)`, and save its "

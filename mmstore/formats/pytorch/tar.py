@@ -5,18 +5,18 @@ import struct
 import tarfile
 from typing import IO, Any
 
+from mmstore.buffers.base import Memory
+from mmstore.contents.table import Contents
 from mmstore.errors import Error, FormatError
+from mmstore.files.gzip import ImageStream
+from mmstore.files.local import Image
 from mmstore.formats.base import Locate
 from mmstore.formats.pytorch.table import Unpickling, storage_id
 from mmstore.formats.unpickling.building import typed
 from mmstore.formats.unpickling.limits import Limits
 from mmstore.formats.unpickling.parsing import parse
 from mmstore.layout.desc import MAX_RANK
-from mmstore.memory.contents import Contents
-from mmstore.memory.files import cut_short
-from mmstore.memory.images import Image
-from mmstore.memory.unpacking import ImageStream
-from mmstore.memory.view import Memory
+from mmstore.system.file import cut_short
 
 _DAMAGE = (tarfile.TarError, struct.error, ValueError, TypeError, LookupError, ArithmeticError)
 

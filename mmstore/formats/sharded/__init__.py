@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import decode
 from mmstore.formats.sharded.directory import remove
 from mmstore.formats.sharded.index import INDEX, read_index
 from mmstore.formats.sharded.slices import Checkpoint
-from mmstore.memory.contents import Contents
-from mmstore.memory.structure import decode
 
 __all__ = ["matches_path", "read_attrs", "read_index", "read_path", "remove"]
 

@@ -7,17 +7,15 @@ import secrets
 from collections.abc import Container, Mapping
 from contextlib import suppress
 
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Node
+from mmstore.copy.aliasing import to_bundles
+from mmstore.copy.read import fetch
 from mmstore.errors import MismatchError
 from mmstore.formats.sharded.index import INDEX, Index, RankFile, encode_index, file_name
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.files import Directory, File, naming
-from mmstore.memory.making import make_durably
-from mmstore.memory.reading import fetch
-from mmstore.memory.replacing import Replacement
-from mmstore.memory.structure import Node
-from mmstore.memory.temporaries import sweep_temporaries
 from mmstore.native.one_pass import write_one_pass
-from mmstore.native.packing import to_bundles
+from mmstore.system.atomic_file import Replacement, sweep_temporaries
+from mmstore.system.file import Directory, File, make_durably, naming
 
 _RANK_FILE = re.compile(r"rank-[0-9]{5,}-[0-9a-f]{16}\.mms")
 

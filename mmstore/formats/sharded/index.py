@@ -11,11 +11,11 @@ from typing import Annotated, NamedTuple, TypeAlias
 import msgspec
 import xxhash
 
+from mmstore.contents.tree import Node
 from mmstore.errors import CorruptError, FormatError, UnsupportedError
-from mmstore.memory.files import File
-from mmstore.memory.images import read_bytes
-from mmstore.memory.structure import Node
+from mmstore.files.local import read_bytes
 from mmstore.native.records import MAX_MANIFEST, Size, check_size
+from mmstore.system.file import File
 
 INDEX = "index.mmsi"
 

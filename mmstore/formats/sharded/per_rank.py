@@ -3,10 +3,18 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
+from mmstore.contents.tree import (
+    ABSENT,
+    PER_RANK,
+    Items,
+    Node,
+    Pairs,
+    Ref,
+    check_depth,
+    is_per_rank,
+)
 from mmstore.errors import FormatError
 from mmstore.formats.sharded.index import Entry
-from mmstore.memory.structure import Items, Node, Pairs, Ref, check_depth
-from mmstore.networks.states import ABSENT, PER_RANK, is_per_rank
 
 Variants = Sequence[tuple[Sequence[int], Node]]
 

@@ -4,13 +4,14 @@ import functools
 import os
 from collections.abc import Sequence
 
+from mmstore.buffers.base import Stored, View
+from mmstore.buffers.mapped import ImageMemory
 from mmstore.errors import CorruptError
+from mmstore.files.local import Image
 from mmstore.formats.sharded.index import RankFile, file_name
-from mmstore.memory.files import File, cut_short
-from mmstore.memory.images import Image, ImageMemory
-from mmstore.memory.view import Stored, View
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
 from mmstore.native.reader import read_root
+from mmstore.system.file import File, cut_short
 
 OPEN_FILES = 16  # there may be more ranks than a process has descriptors
 

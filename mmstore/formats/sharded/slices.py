@@ -8,7 +8,15 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from mmstore.errors import CorruptError, FormatError
+from mmstore.buffers.base import Memory, View
+from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.slicing import subview
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import PER_RANK, Node, references
+from mmstore.copy.casts import Cast, check_casts
+from mmstore.copy.read import read_blocks
+from mmstore.copy.run import copy
+from mmstore.errors import CorruptError, FormatError, listing, warn
 from mmstore.formats.runs import boxes_between
 from mmstore.formats.sharded import per_rank
 from mmstore.formats.sharded.index import (
@@ -23,15 +31,7 @@ from mmstore.formats.sharded.index import (
 from mmstore.formats.sharded.rank_files import OPEN_FILES, RankFiles
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array, DType
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.copying import copy, is_byte_copy
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.indexing import subview
-from mmstore.memory.lossy import Cast, check_casts
-from mmstore.memory.reading import listing, read_blocks, warn
-from mmstore.memory.structure import Node, references
-from mmstore.memory.view import Memory, View
-from mmstore.networks.states import PER_RANK
+from mmstore.layout.geometry import is_byte_copy
 
 # Many tensors have one shape, and checking a new `Desc` costs more than reading a small slice.
 row_major = functools.lru_cache(4096)(Desc)

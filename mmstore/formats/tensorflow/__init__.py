@@ -3,9 +3,9 @@
 import errno
 import os
 
+from mmstore.contents.table import Contents
 from mmstore.errors import FormatError
 from mmstore.formats.tensorflow.paths import INDEX, find_index, prefix_of
-from mmstore.memory.contents import Contents
 
 
 def matches_path(path: str) -> bool:

@@ -2,9 +2,9 @@
 
 import functools
 
+from mmstore.files.local import Readable
 from mmstore.formats.checked import read_pieces
 from mmstore.layout.dtypes import Array
-from mmstore.memory.view import Readable
 
 
 def extend(crc: int, data: bytes | Array) -> int:

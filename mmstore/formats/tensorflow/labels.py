@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from mmstore.contents.table import Item
+from mmstore.contents.tree import Node
 from mmstore.formats.protobuf import Invalid, Message
 from mmstore.layout.dtypes import is_float
-from mmstore.memory.contents import Item
-from mmstore.memory.structure import Node
 
 _STATISTICS = {"moving_mean", "moving_variance", "moving_stddev", "global_step"}
 _TRAINED = {"_trainable_variables", "trainable_variables"}

@@ -3,11 +3,10 @@
 import os
 import re
 
-from mmstore.errors import FormatError
+from mmstore.errors import FormatError, listing
+from mmstore.files.local import read_bytes
 from mmstore.formats.tensorflow.table import MAGIC
-from mmstore.memory.files import File
-from mmstore.memory.images import read_bytes
-from mmstore.memory.reading import listing
+from mmstore.system.file import File
 
 INDEX = ".index"
 DATA = re.compile(r"\.data-\d{5,}-of-\d{5,}\Z")

@@ -11,15 +11,14 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 
+from mmstore.contents.scalars import Atom
+from mmstore.contents.tree import Items, Node
+from mmstore.files.local import Readable, read_bytes
 from mmstore.formats.checked import PIECE
 from mmstore.formats.protobuf import Invalid, read_varint, varint
 from mmstore.formats.tensorflow.checksums import extend, extend_from, masked
 from mmstore.formats.tensorflow.entries import STRING, VARIANT, Entry
 from mmstore.layout.desc import Shape
-from mmstore.memory.atoms import Atom
-from mmstore.memory.images import read_bytes
-from mmstore.memory.structure import Items, Node
-from mmstore.memory.view import Readable
 
 _LONGEST_VARINT = 10
 

@@ -12,7 +12,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from mmstore.buffers.base import Memory, View
+from mmstore.buffers.mapped import ImageMemory
+from mmstore.contents.table import FLAT, Contents, Item
+from mmstore.contents.tree import Items, Node, Pairs, Ref, is_mapping
 from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError
+from mmstore.files.local import Image
 from mmstore.formats.base import lazy_items
 from mmstore.formats.checked import CheckedDecoded, CheckedMapping
 from mmstore.formats.extras import apply_extras
@@ -26,11 +31,7 @@ from mmstore.formats.tensorflow.slices import Piece, assembler, is_one_run, piec
 from mmstore.formats.tensorflow.table import Table
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DTYPES, is_extended
-from mmstore.memory.contents import FLAT, Contents, Item
-from mmstore.memory.files import File, cut_short
-from mmstore.memory.images import Image, ImageMemory
-from mmstore.memory.structure import Items, Node, Pairs, Ref, is_mapping
-from mmstore.memory.view import Memory, View
+from mmstore.system.file import File, cut_short
 
 # Strings become Python objects when the file is opened. Past this they stay in the file as bytes.
 MAX_STRINGS = 64 << 20

@@ -14,9 +14,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from mmstore.errors import UnsupportedError
 from mmstore.formats.tensorflow.paths import DATA, INDEX, data_path, is_table
 from mmstore.formats.tensorflow.writer import Writer
-from mmstore.memory.files import Directory, File, naming
-from mmstore.memory.locks import NO_LOCKS
-from mmstore.memory.replacing import NO_LINKS, Replacement, inherit_permissions, lock_path
+from mmstore.system.atomic_file import NO_LINKS, Replacement, inherit_permissions, lock_path
+from mmstore.system.file import Directory, File, naming
+from mmstore.system.locks import NO_LOCKS
 
 
 def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:

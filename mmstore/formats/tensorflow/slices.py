@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from mmstore.buffers.base import Memory
 from mmstore.formats.protobuf import Invalid
 from mmstore.formats.runs import boxes_between
 from mmstore.formats.tensorflow.entries import Entry
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array
-from mmstore.memory.view import Memory
 
 _PRIME = 2**61 - 1
 

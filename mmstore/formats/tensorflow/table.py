@@ -12,9 +12,9 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 
+from mmstore.files.local import Image, read_bytes
 from mmstore.formats.protobuf import Invalid, read_varint, varint
 from mmstore.formats.tensorflow.checksums import extend, masked
-from mmstore.memory.images import Image, read_bytes
 from mmstore.native.records import MAX_MANIFEST
 
 MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)

@@ -7,6 +7,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from mmstore.contents.scalars import Atom
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Node, decode, is_mapping
+from mmstore.copy.streaming import Streamed
 from mmstore.errors import UnsupportedError
 from mmstore.formats.base import row_major
 from mmstore.formats.checked import PIECE
@@ -18,13 +22,9 @@ from mmstore.formats.tensorflow.payloads import checksum, encode_strings, unnest
 from mmstore.formats.tensorflow.table import encode_table
 from mmstore.layout.desc import MAX_RANK, Desc
 from mmstore.layout.dtypes import Array, dtype_name
-from mmstore.memory.atoms import Atom
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.files import File, round_up
-from mmstore.memory.streaming import Streamed
-from mmstore.memory.structure import Node, decode, is_mapping
-from mmstore.memory.view import CACHE_LINE
+from mmstore.layout.ranges import CACHE_LINE, round_up
 from mmstore.native.records import check_size
+from mmstore.system.file import File
 
 _CODES = {name: code for code, name in entries.PLAIN.items()}
 _QUANTIZED = {(f"q{name}", name): code for code, name in entries.QUANTIZED.items()}

@@ -17,7 +17,7 @@ from mmstore.formats.unpickling.building import (
     typed,
 )
 from mmstore.layout.dtypes import DTYPES, Array, DType, as_dtype
-from mmstore.networks import builtin
+from mmstore.state.adapters import builtin
 
 _EXTENDED = [f"ml_dtypes.{name}" for name in DTYPES if not hasattr(np, name)]
 _BIT_GENERATORS = {

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from mmstore.contents.tree import MAX_DEPTH, Path, label
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError, an
 from mmstore.formats.unpickling.parsing import PERSISTENT, Call, Name, Parsed, Span
-from mmstore.memory.structure import MAX_DEPTH, Path, label
 
 CONTAINER = 4  # values that one takes the memory of
 _MAX_DEPTH = MAX_DEPTH + 20  # a tensor's arguments lie a few levels below the tensor

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.buffers.base import View, view_of_array
+from mmstore.buffers.lazy import Decoded
+from mmstore.contents.scalars import Atom
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import Items, Node, Path
 from mmstore.errors import Error, FormatError
-from mmstore.memory.atoms import Atom
-from mmstore.memory.contents import Contents
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.images import Image
-from mmstore.memory.structure import Items, Node, Path
-from mmstore.memory.tensor import Tensor
-from mmstore.memory.view import View, view_of_array
-from mmstore.networks.builtin import whole
-from mmstore.networks.flatten import Flattened
+from mmstore.files.local import Image
+from mmstore.state.adapters.builtin import whole
+from mmstore.state.flatten import Flattened
+from mmstore.tensor.tensor import Tensor
 
 
 class Size(tuple[int, ...]):

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+from mmstore.contents.table import Contents
 from mmstore.formats.unpickling.parsing import PERSISTENT, Call
-from mmstore.memory.contents import Contents
 
 _SINGLE = (str, bytes, int, float)
 

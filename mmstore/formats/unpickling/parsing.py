@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
+from mmstore.contents.tree import MAX_DEPTH
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.formats.unpickling.limits import Limits
-from mmstore.memory.structure import MAX_DEPTH
 
 PERSISTENT = "persistent id"  # no global has this name, since they all have a dot
 _MAX_NAME = 256  # bytes of a module's or a global's

@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mmstore.memory.contents import Contents
+from mmstore.contents.table import Contents
 
 # What marks a group or an array, in version 3 and in version 2.
 MARKERS = ("zarr.json", ".zgroup", ".zarray")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.memory.atoms import Atom, atom_value
-from mmstore.memory.structure import Items, Node, Pairs, encode_attrs
+from mmstore.contents.scalars import Atom, atom_value
+from mmstore.contents.tree import Items, Node, Pairs, encode_attrs
 
 # The group attribute that holds a `Record`. xarray leaves out those that start with "_nc", and
 # would otherwise copy it to each dataset computed from this one, of which it is not true.

@@ -10,6 +10,8 @@ import numpy as np
 import zarr
 from zarr.core.buffer import cpu
 
+from mmstore.buffers.base import Reference
+from mmstore.buffers.lazy import Decoded
 from mmstore.errors import CorruptError
 from mmstore.formats.zarr import grid
 from mmstore.formats.zarr.arrays import chunk_shape, has_checksums, open_array
@@ -18,8 +20,6 @@ from mmstore.formats.zarr.nodes import Node
 from mmstore.formats.zarr.sources import Source
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.view import Reference
 
 _BAND = 16 << 20  # bytes decoded at a time, if the chunks allow
 _MAX_BAND = 128 << 20  # past this, chunks are decoded once for each band that they reach into

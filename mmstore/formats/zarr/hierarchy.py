@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import Node
 from mmstore.formats.extras import encode_extras
 from mmstore.formats.zarr import attributes
 from mmstore.formats.zarr.attributes import RECORD
 from mmstore.formats.zarr.paths import ancestors, assign
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DType, dtype_name, is_float
-from mmstore.memory.contents import Contents
-from mmstore.memory.structure import Node
 
 Document: TypeAlias = dict[str, Any]
 

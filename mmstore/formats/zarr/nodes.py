@@ -15,14 +15,13 @@ import msgspec
 from zarr.core.sync import sync
 from zarr.storage import LocalStore
 
-from mmstore.errors import CorruptError, FormatError, UnsupportedError
+from mmstore.contents.tree import MAX_DEPTH
+from mmstore.errors import CorruptError, FormatError, UnsupportedError, listing
 from mmstore.formats.zarr.attributes import RECORD
 from mmstore.formats.zarr.hierarchy import MAX_DOCUMENT, VERSION, Document, Record, fill_value
 from mmstore.formats.zarr.paths import METADATA, ancestors, join
 from mmstore.formats.zarr.sources import Source
 from mmstore.layout.dtypes import DTYPES
-from mmstore.memory.reading import listing
-from mmstore.memory.structure import MAX_DEPTH
 
 _MAX_GROUPS = 100_000  # that only a listing names, which a server may go on with for ever
 _MAX_VISITS = 32  # paths to one directory; below the 40 links that Linux follows in a path

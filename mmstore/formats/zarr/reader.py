@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.buffers.base import View
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Encoder, Node, Pairs, Ref, encode_attrs, label
 from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError
 from mmstore.formats.base import lazy_items
 from mmstore.formats.checked import refused
@@ -37,9 +40,6 @@ from mmstore.formats.zarr.sources import Source
 from mmstore.formats.zarr.strings import MAX_STRINGS
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import native_order
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.structure import Encoder, Node, Pairs, Ref, encode_attrs, label
-from mmstore.memory.view import View
 
 
 def read(source: Source, mode: str) -> Contents:

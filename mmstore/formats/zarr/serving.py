@@ -13,6 +13,11 @@ import xxhash
 from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
 
+from mmstore.buffers.base import Memory, Reference, View
+from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.slicing import subview
+from mmstore.contents.table import Contents
+from mmstore.copy.streaming import Streamed
 from mmstore.errors import MismatchError
 from mmstore.formats.zarr import dtypes as dtypes  # registers them
 from mmstore.formats.zarr import grid
@@ -29,11 +34,7 @@ from mmstore.formats.zarr.stores import ReadOnlyStore, as_slice
 from mmstore.layout.desc import Desc, Shape, axis_order
 from mmstore.layout.dtypes import Array, dtype_name, native_order
 from mmstore.layout.tags import block_size
-from mmstore.memory.contents import Contents
-from mmstore.memory.decoded import Decoded
-from mmstore.memory.indexing import subview
-from mmstore.memory.streaming import Streamed
-from mmstore.memory.view import Memory, Reference, View, borrow
+from mmstore.system.pointers import borrow
 
 _CHUNK = 4 << 20  # large for Dask's cost per task, and small to repack for a few elements
 _CHUNK_KEY = re.compile(r"c(/(0|[1-9][0-9]{0,18}))*")

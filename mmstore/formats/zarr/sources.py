@@ -12,13 +12,12 @@ from zarr.abc.store import ByteRequest, Store
 from zarr.core.buffer import Buffer, cpu
 from zarr.storage import LocalStore, ZipStore
 
-from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError, an
+from mmstore.errors import CorruptError, Error, FormatError, StaleError, UnsupportedError, an
 from mmstore.formats.zarr import top_of_archive
 from mmstore.formats.zarr.bounds import PastLimitError
 from mmstore.formats.zarr.url_store import UrlStore
 from mmstore.formats.zarr.zip_store import ArchiveStore
-from mmstore.memory.files import Identity, identity_at
-from mmstore.memory.reading import StaleError
+from mmstore.system.file import Identity, identity_at
 
 # Python has no class for these, and some codecs raise a `RuntimeError` for damage.
 _NO_THREAD = re.compile("cannot schedule new futures|can't (start|create) new thread")

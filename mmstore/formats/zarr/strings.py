@@ -6,14 +6,14 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from mmstore.contents.scalars import is_text
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import Node, Path, is_mapping, label, parts
 from mmstore.formats.extras import ELSEWHERE
 from mmstore.formats.npz_text import strings_of
 from mmstore.formats.zarr.attributes import STRINGS
 from mmstore.formats.zarr.paths import assign
 from mmstore.layout.dtypes import Array
-from mmstore.memory.atoms import is_text
-from mmstore.memory.contents import Contents
-from mmstore.memory.structure import Node, Path, is_mapping, label, parts
 
 MAX_STRINGS = 1 << 16  # in one array
 _MAX_WRITTEN = 16 << 20  # bytes; well within what is read back. More stay in the metadata

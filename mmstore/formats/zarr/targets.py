@@ -12,14 +12,14 @@ from zarr.abc.store import Store
 from zarr.storage import LocalStore
 
 from mmstore.errors import UnsupportedError
+from mmstore.files import fsspec as urls
+from mmstore.files.stream import is_url
 from mmstore.formats.zarr import MARKERS
 from mmstore.formats.zarr.attributes import RECORD
 from mmstore.formats.zarr.hierarchy import VERSION, Record, encode, group_document
 from mmstore.formats.zarr.paths import METADATA
 from mmstore.formats.zarr.url_store import UrlStore
-from mmstore.memory import urls
-from mmstore.memory.channels import is_url
-from mmstore.memory.directories import files_below, replacing_directory
+from mmstore.system.atomic_directory import files_below, replacing_directory
 
 # A chunk in either version, one that Zarr was killed while writing, or a file manager's note.
 _DISPOSABLE = re.compile(r"c|(c\.)?\d+(\.\d+)*|.*\.[0-9a-f]{32}\.partial|\.DS_Store|Thumbs\.db")

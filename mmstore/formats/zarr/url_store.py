@@ -9,7 +9,7 @@ from zarr.abc.store import ByteRequest, RangeByteRequest, SuffixByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import FsspecStore
 
-from mmstore.memory.urls import pause_after
+from mmstore.files.fsspec import pause_after
 
 T = TypeVar("T")
 

@@ -15,6 +15,8 @@ from zarr.core.buffer import cpu
 from zarr.core.sync import sync as wait
 from zarr.storage import StorePath
 
+from mmstore.contents.table import Contents, Item
+from mmstore.copy.streaming import Streamed
 from mmstore.errors import UnsupportedError
 from mmstore.formats.base import row_major
 from mmstore.formats.zarr import dtypes as dtypes  # registers them
@@ -33,8 +35,6 @@ from mmstore.formats.zarr.strings import Strings, take_strings
 from mmstore.formats.zarr.targets import replacing
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
-from mmstore.memory.contents import Contents, Item
-from mmstore.memory.streaming import Streamed
 
 _THREADS = 8
 _IN_FLIGHT = 64 << 20  # bytes being encoded; Zarr needs about three times as many to do it

@@ -8,12 +8,12 @@ from typing import Any
 from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 
+from mmstore.files.gzip import check_metadata
+from mmstore.files.local import Image, read_bytes
 from mmstore.formats.zarr.paths import METADATA
 from mmstore.formats.zarr.stores import ReadOnlyStore, as_slice
 from mmstore.formats.zips import Archive
-from mmstore.memory.files import File
-from mmstore.memory.images import Image, read_bytes
-from mmstore.memory.unpacking import check_metadata
+from mmstore.system.file import File
 
 
 class ArchiveStore(ReadOnlyStore):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from mmstore.kernels.casts import cast
-from mmstore.kernels.cores import usable_cores
 from mmstore.kernels.plan import Box, Loop
 from mmstore.layout.dtypes import Array, DType
+from mmstore.system.cpu import usable_cores
 
 _CHUNK = 1 << 16  # elements
 _THREAD_BYTES = 2 << 20  # read plus written; starting a thread for less gains nothing

@@ -8,7 +8,6 @@ from typing import Protocol
 import numpy as np
 
 from mmstore.errors import UnsupportedError
-from mmstore.kernels.cores import usable_cores
 from mmstore.kernels.cpu import compiler
 from mmstore.kernels.cpu.grid import Step
 from mmstore.kernels.cpu.program import (
@@ -25,6 +24,7 @@ from mmstore.kernels.cpu.program import (
 )
 from mmstore.kernels.cpu.schedule import Buffers
 from mmstore.layout.dtypes import Array
+from mmstore.system.cpu import usable_cores
 
 ONCE: Bases = (np.zeros(1, np.int64), 0, np.zeros(1, np.int64))
 _MAX_THREADS = 256

@@ -1,7 +1,7 @@
 """Where Intel's and AMD's processors want different things. Each choice affects only speed."""
 
-from mmstore.kernels.cores import is_amd
 from mmstore.kernels.cpu.program import STREAMS
+from mmstore.system.cpu import is_amd
 
 
 def copy_streams() -> int:

@@ -53,14 +53,14 @@ def on_host_with_few_builds(source, target, scale=None):
 def require_card():
     if not pytest.importorskip("cupy").is_available():
         pytest.skip("no CUDA card")
-    from mmstore.memory.gpu import cupy_driver
+    from mmstore.cuda import cupy_driver
 
     cupy_driver._plan.cache_clear()  # tests change how launches are planned
 
 
 @functools.cache
 def _card():
-    from mmstore.memory.gpu.cupy_driver import Driver
+    from mmstore.cuda.cupy_driver import Driver
 
     cuda = Driver()
     return cuda, cuda.new_stream()

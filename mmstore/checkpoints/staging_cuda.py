@@ -1,0 +1,81 @@
+"""Holding GPU state still for a background save."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+from mmstore.buffers.base import Memory, View
+from mmstore.buffers.cuda import DeviceMemory, in_callers_order, on_gpu
+from mmstore.copy.aliasing import Bundle
+from mmstore.copy.cuda import copy_all
+from mmstore.cuda.driver import caller_streams, scope
+from mmstore.errors import DeviceError
+from mmstore.layout.geometry import is_byte_copy
+from mmstore.layout.ranges import round_up
+
+_ALIGNMENT = 256
+_HEADROOM = 10  # a buffer on the card must leave one part in this many free, for training
+
+
+class _Settled(DeviceMemory):
+    """A buffer that nothing is queued on, so its reader need not wait for the training's steps."""
+
+    __slots__ = ()
+    is_settled = True
+
+
+class Stage:
+    """One buffer for each GPU, reused by every save: on the card if it fits, else pinned."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Memory] = {}
+
+    def copy(self, bundles: Sequence[Bundle]) -> list[View]:
+        """Return a copy of the source of each bundle, as its `desc`. The last copies are lost."""
+        sizes: dict[int, int] = defaultdict(int)
+        places = []
+        for bundle in bundles:
+            index = on_gpu(bundle.source).index
+            places.append((index, sizes[index]))
+            sizes[index] += round_up(bundle.desc.nbytes, _ALIGNMENT)
+        for index, nbytes in sizes.items():
+            if index not in self._buffers or self._buffers[index].nbytes < nbytes:
+                self._buffers.pop(index, None)  # first, so that its room counts as free
+                self._buffers[index] = _new_buffer(index, max(nbytes, 1))
+        views = [
+            View(bundle.desc, self._buffers[index], at)
+            for bundle, (index, at) in zip(bundles, places, strict=True)
+        ]
+        pairs = [(b.source, view) for b, view in zip(bundles, views, strict=True) if b.desc.nbytes]
+        for index in sizes:
+            self._fill(index, [pair for pair in pairs if on_gpu(pair[0]).index == index])
+        return views
+
+    def close(self) -> None:
+        """Let go of the buffers."""
+        self._buffers.clear()
+
+    def _fill(self, index: int, pairs: Sequence[tuple[View, View]]) -> None:
+        if not pairs:
+            return
+        buffer = self._buffers[index]
+        plain = [(old, new) for old, new in pairs if is_byte_copy(old.desc, new.desc)]
+        copy_all([(old, new) for old, new in pairs if not is_byte_copy(old.desc, new.desc)])
+        with in_callers_order([on_gpu(source) for source, _ in pairs]) as (cuda, stream):
+            for source, target in plain:
+                if isinstance(buffer, DeviceMemory):
+                    cuda.copy(stream, source.address, target.address, target.desc.nbytes)
+                else:
+                    cuda.download(stream, source.address, target.bytes())
+            cuda.finish(stream)  # the caller may go on to change the state from any stream
+
+
+def _new_buffer(index: int, nbytes: int) -> Memory:
+    # Others may take the room in the meantime, and a process may be held to a share of the card.
+    with suppress(DeviceError), scope(index) as cuda:
+        free, total = cuda.room()
+        if free - nbytes >= total // _HEADROOM:
+            start, owner = cuda.reserve(caller_streams(index)[0], nbytes)
+            return _Settled(index, start, nbytes, owner)
+    with scope(index) as cuda:
+        return Memory(cuda.pin(nbytes))

@@ -1,0 +1,105 @@
+"""Single values in a stored structure: numbers, text, dtypes and the like, kept exactly."""
+
+import enum
+import math
+import pathlib
+import struct
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mmstore.layout.dtypes import DTYPES, as_dtype, dtype_name, native_order
+from mmstore.optional import import_torch
+
+_EXACT_INTEGERS = range(-(2**53), 2**53)  # every JSON parser keeps these
+
+
+class Atom(msgspec.Struct, tag="value", tag_field="tag", array_like=True, frozen=True, gc=False):
+    """A value that JSON has no exact form for."""
+
+    type: str
+    text: str
+
+
+def is_text(value: str) -> bool:
+    """Return whether `value` has no lone surrogate, which UTF-8 cannot hold."""
+    return value.isascii() or value == value.encode(errors="replace").decode()
+
+
+def _hex_text(value: str) -> str:
+    return value.encode(errors="surrogatepass").hex()
+
+
+def scalar_node(value: Any) -> Any:
+    """Return the node for a value that has no parts, or else `NotImplemented`."""
+    kind = type(value)
+    if value is None or kind is bool:
+        return value
+    if isinstance(value, str) and not isinstance(value, enum.Enum):  # such as torch.__version__
+        return str.__str__(value) if is_text(value) else Atom("str", _hex_text(value))
+    if kind is int:
+        return value if value in _EXACT_INTEGERS else Atom("int", f"{value:x}")
+    if kind is float:
+        return value if math.isfinite(value) else Atom("float", struct.pack("<d", value).hex())
+    if kind is complex:
+        return Atom("complex", struct.pack("<dd", value.real, value.imag).hex())
+    if kind in (bytes, bytearray):
+        return Atom(kind.__name__, value.hex())
+    if kind in (range, slice):
+        bounds = (value.start, value.stop, value.step)
+        if all(type(bound) in (int, type(None)) for bound in bounds):
+            return Atom(kind.__name__, ":".join("" if b is None else str(b) for b in bounds))
+    if isinstance(value, pathlib.PurePath):
+        pure = not isinstance(value, pathlib.Path)
+        return Atom("pure_path" if pure else "path", _hex_text(value.as_posix()))
+    if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):
+        return Atom(f"torch.{kind.__name__}", str(value).removeprefix("torch."))
+    if isinstance(value, np.generic):
+        return Atom(f"numpy.{dtype_name(as_dtype(value.dtype))}", np.array(value).tobytes().hex())
+    if isinstance(value, np.dtype):
+        order = "" if as_dtype(value).isnative else ">"
+        return Atom("dtype", order + dtype_name(value))
+    if isinstance(value, type) and issubclass(value, np.generic):
+        return Atom("scalar_type", dtype_name(as_dtype(value)))
+    return NotImplemented
+
+
+def atom_value(node: Atom, torch: bool) -> Any:
+    """Return the value of `node`. Without `torch`, its types come back as plain ones."""
+    text = node.text
+    match node.type.partition("."):
+        case "callable" | "opaque", "", "":  # code is not in the file
+            return text if node.type == "callable" else None
+        case "range" | "slice", "", "":
+            bounds = [int(bound) if bound else None for bound in text.split(":")]
+            return (range if node.type == "range" else slice)(*bounds)  # type: ignore[arg-type]
+        case "int", "", "":
+            return int(text, 16)
+        case "float", "", "":
+            return struct.unpack("<d", bytes.fromhex(text))[0]
+        case "complex", "", "":
+            return complex(*struct.unpack("<dd", bytes.fromhex(text)))
+        case "bytes" | "bytearray", "", "":
+            return (bytes if node.type == "bytes" else bytearray).fromhex(text)
+        case "str" | "path" | "pure_path", "", "":
+            make = {"str": str, "path": pathlib.Path, "pure_path": pathlib.PurePosixPath}[node.type]
+            return make(bytes.fromhex(text).decode(errors="surrogatepass"))
+        case "dtype", "", "":
+            dtype = DTYPES[text.removeprefix(">")]
+            return as_dtype(dtype.newbyteorder(">")) if text.startswith(">") else dtype
+        case "scalar_type", "", "":
+            return DTYPES[text].type
+        case "numpy", ".", name:
+            (scalar,) = np.frombuffer(bytes.fromhex(text), native_order(DTYPES[name]))
+            return scalar
+        case "torch", ".", "dtype" | "device" if not torch:
+            return DTYPES.get(text, text)
+        case "torch", ".", "device":
+            return import_torch().device(text)
+        case "torch", ".", "dtype":
+            module = import_torch()
+            # Not getattr, which would let a file choose one of torch's lazy imports.
+            if isinstance(found := vars(module).get(text), module.dtype):
+                return found
+    raise ValueError(f"unknown type or text {text[:40]!r}")

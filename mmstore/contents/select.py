@@ -1,0 +1,243 @@
+"""Choosing tensors by name: for `select`, and for the casts of `dtype`."""
+
+import dataclasses
+import fnmatch
+import re
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from mmstore.contents.scalars import Atom
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import (
+    ABSENT,
+    Items,
+    Node,
+    Pairs,
+    Path,
+    Ref,
+    check_depth,
+    is_mapping,
+    label,
+    map_references,
+    parts,
+    recipe_of,
+    references,
+)
+from mmstore.errors import MismatchError, UnsupportedError, listing
+from mmstore.layout.dtypes import DType, as_dtype, check_cast, is_float
+
+_NOT_SELECTED = Atom("opaque", "tensor that was not selected")
+# One floating type for the weights, or any type for each name glob.
+Choice: TypeAlias = DType | dict[str, DType] | None
+# Plain containers have no roles, so only convention tells what is an optimizer's.
+_OPTIMIZER_KEY = re.compile(
+    r"(^|[/.])((opt_state|optim|optimizers?)(_state\w*)?[/.]"
+    r"|((max_)?exp_avg(_sq)?|exp_inf|momentum_buffer|square_avg|step)$)"
+)
+_STATE_DICT_KEYS = {"state", "param_groups"}
+
+
+def matcher(globs: Iterable[str]) -> Callable[[str], bool]:
+    """Return a test of names against `globs`. A name matches itself, brackets and all.
+
+    >>> [matcher(["model/*", "w[0]"])(name) for name in ("model/a/b", "w[0]", "step")]
+    [True, True, False]
+    """
+    literal, patterns = set(), []
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise UnsupportedError(f"a glob must be a string, got {glob!r}")
+        literal.add(glob)
+        if set(glob) & set("*?["):
+            patterns.append(re.compile(fnmatch.translate(glob)))
+    return lambda name: name in literal or any(pattern.match(name) for pattern in patterns)
+
+
+def only(contents: Contents, names: Container[str]) -> Contents:
+    """Return `contents` with only some tensors, to fetch those. The structure is left as it is."""
+    items = {name: item for name, item in contents.items.items() if name in names}
+    return dataclasses.replace(contents, items=items)
+
+
+def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = False) -> Contents:
+    """Return the tensors and values whose names match.
+
+    The others are `ABSENT` with `gaps`. Otherwise they are left out, or in a sequence `None`.
+    """
+    globs = [select] if isinstance(select, str) else list(select)
+    matches = matcher(globs)
+    items = {name: item for name, item in contents.items.items() if matches(name)}
+
+    def whole(node: Node) -> Node:
+        items.update({name: contents.items[name] for name in references(node)})
+        return node
+
+    def prune(node: Node, path: Path) -> Node:
+        check_depth(len(path))
+        if isinstance(node, Ref):
+            return node if node.name in items else ABSENT
+        if path and matches(label(path)):
+            return whole(node)
+        if is_mapping(node) or (isinstance(node, Pairs) and node.type == "object"):
+            keyed = zip(node.items, parts(node, path), strict=True)
+            pairs = [(stored, prune(part, (*path, key))) for (stored, part), key in keyed]
+            kept = [pair for pair in pairs if pair[1] is not ABSENT]
+            hidden = any(name in items for name in references(node.recipe))
+            if kept or hidden or any(map(matches, _marked_names(node, path))):
+                recipe = _forget(node.recipe, items, ABSENT if gaps else _NOT_SELECTED)
+                recipe = (
+                    _gapped(recipe, lambda key: matches(label((*path, key)))) if gaps else recipe
+                )
+                return Pairs(node.type, pairs if gaps else kept, node.metadata, recipe)
+        elif isinstance(node, Pairs):  # such as a sparse tensor, which is nothing in part
+            if any(name in items for name in references(node)):
+                return whole(node)
+        elif isinstance(node, Items) and node.type in ("list", "tuple", "namedtuple"):
+            pruned = [prune(part, (*path, key)) for key, part in parts(node).items()]
+            if any(part is not ABSENT for part in pruned):
+                return Items(
+                    node.type,
+                    [None if p is ABSENT and not gaps else p for p in pruned],
+                    node.fields,
+                )
+        return ABSENT
+
+    whole_structure = contents.whole_structure()
+    unmatched = [glob for glob in globs if not _hits(glob, contents.items)]
+    names = set(_names(whole_structure, ())) if unmatched else set()
+    unmatched = [glob for glob in unmatched if not _hits(glob, names)]
+    structure = prune(whole_structure, ())
+    if unmatched or structure is ABSENT:
+        raise MismatchError(
+            f"{contents.name}: select={unmatched or globs} matches nothing; "
+            f"the tensors are {listing(list(contents.items)) or 'none'}"
+        )
+    return dataclasses.replace(contents, items=items, structure=structure)
+
+
+def _hits(glob: str, names: Collection[str]) -> bool:
+    return glob in names or any(map(matcher([glob]), names))
+
+
+def _names(node: Node, path: Path) -> Iterator[str]:
+    """Yield the name of each container and plain value under `node`."""
+    check_depth(len(path))
+    yield from _marked_names(node, path)
+    for key, part in parts(node, path).items():
+        yield label((*path, key))
+        yield from _names(part, (*path, key))
+
+
+def _marked_names(node: Node, path: Path) -> Iterator[str]:
+    for prefix, module in parts(recipe_of(node).get("modules")).items():
+        for name in parts(parts(module).get("aux")).values():
+            yield label((*path, _dotted(prefix, name)))
+
+
+def _dotted(prefix: object, name: object) -> str:
+    return f"{prefix}.{name}" if prefix else str(name)
+
+
+def _gapped(recipe: Node, is_selected: Callable[[str], bool]) -> Node:
+    """Return a recipe without the attributes of its modules that were not selected."""
+    fields = parts(recipe)
+    modules: list[tuple[Node, Node]] = []
+    for prefix, module in parts(fields.get("modules")).items():
+        tables = parts(module)
+        attrs = [
+            (name, node)
+            for name, node in parts(tables.get("attrs")).items()
+            if references(node) or is_selected(_dotted(prefix, name))
+        ]
+        modules.append(
+            (prefix, Pairs("dict", [*{**tables, "attrs": Pairs("dict", attrs)}.items()]))
+        )
+    return (
+        Pairs("dict", [*{**fields, "modules": Pairs("dict", modules)}.items()])
+        if modules
+        else recipe
+    )
+
+
+def _forget(node: Node, kept: Container[str], gap: Node) -> Node:
+    """Return a recipe with `gap` for each tensor that was not selected."""
+    return map_references(node, lambda ref: ref if ref.name in kept else gap)
+
+
+def as_choice(dtype: Any) -> Choice:
+    """Return the argument `dtype` with NumPy's types, or raise `UnsupportedError`."""
+    if dtype is None:
+        return None
+    if isinstance(dtype, Mapping):
+        return {glob: as_dtype(each) for glob, each in dtype.items()}
+    if not is_float(floats := as_dtype(dtype)):
+        raise UnsupportedError(
+            f"`dtype` casts floating tensors to another floating type, not to {floats}; "
+            f"name the tensors for any other cast, as in dtype={{'labels': '{floats}'}}"
+        )
+    return floats
+
+
+def with_casts(contents: Contents, choice: Choice) -> Contents:
+    """Return `contents` with a `cast` for each tensor that `choice` takes."""
+    if choice is None:
+        return contents
+    if isinstance(choice, dict):
+        casts = _named(contents, choice)
+    else:
+        casts = dict.fromkeys(_weights(contents), choice)
+    items = {name: item._replace(cast=casts.get(name)) for name, item in contents.items.items()}
+    return dataclasses.replace(contents, items=items)
+
+
+def names_for(glob: str, contents: Contents, option: str) -> list[str]:
+    """Return the tensors that a glob in the argument `option` names, which must be some."""
+    names = [glob] if glob in contents.items else list(filter(matcher([glob]), contents.items))
+    if not names:
+        raise MismatchError(
+            f"{contents.name}: the glob {glob!r} in `{option}` matches no tensor; "
+            f"the names are {listing(list(contents.items))}"
+        )
+    return names
+
+
+def _named(contents: Contents, choice: Mapping[str, DType]) -> dict[str, DType]:
+    casts: dict[str, DType] = {}
+    for glob, dtype in choice.items():
+        casts = dict.fromkeys(names_for(glob, contents, "dtype"), dtype) | casts
+    for name, dtype in casts.items():
+        try:
+            check_cast(contents.items[name].view.desc.dtype, dtype)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{contents.name}: {name!r}: {error}") from None
+    return casts
+
+
+def _weights(contents: Contents) -> Iterator[str]:
+    """Yield the floating tensors that a change of precision is meant for.
+
+    Second moments vanish in float16 and step counts stall. A table that a constructor computes
+    would differ from the constructor's own. An 8-bit float is quantized, and would only grow.
+    """
+    spared = set(_spared(contents.structure, 0))
+    for name, item in contents.items.items():
+        is_optimizers = item.role == "optimizer" or (not item.role and _OPTIMIZER_KEY.search(name))
+        is_wide = is_float(dtype := item.view.desc.dtype) and dtype.itemsize > 1
+        if is_wide and not is_optimizers and name not in spared:
+            yield name
+
+
+def _spared(node: Node, depth: int) -> Iterator[str]:
+    """Yield the tensors of torch optimizers' state dicts, and buffers that are not persistent."""
+    check_depth(depth)
+    inner: list[Node] = node.items if isinstance(node, Items) else []
+    if isinstance(node, Pairs):
+        if {key for key, _ in node.items if isinstance(key, str)} >= _STATE_DICT_KEYS:
+            yield from references(node)
+            return
+        for module in parts(recipe_of(node).get("modules")).values():
+            yield from references(parts(module).get("buffers"))
+        inner = [node.recipe, *[part for _, part in node.items]]
+    for part in inner:
+        if isinstance(part, Items | Pairs):
+            yield from _spared(part, depth + 1)

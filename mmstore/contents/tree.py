@@ -1,0 +1,399 @@
+"""The tagged tree that holds plain Python values around tensors, with their types and no pickle."""
+
+import argparse
+import collections
+import functools
+import itertools
+import operator
+import struct
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeGuard
+
+import msgspec
+
+from mmstore.contents.scalars import Atom, atom_value, is_text, scalar_node
+from mmstore.errors import Error, FormatError, UnsupportedError, an
+from mmstore.optional import import_torch
+
+MAX_DEPTH = 100
+
+Path: TypeAlias = tuple[Any, ...]
+# Stands for the node of a part that the source does not have.
+ABSENT = Atom("absent", "")
+PER_RANK = "per_rank"  # the type of a mapping from each rank of a job to the value that it had
+
+
+class Ref(msgspec.Struct, tag="tensor", tag_field="tag", array_like=True, frozen=True, gc=False):
+    """The tensor called `name`."""
+
+    name: str
+
+
+class Items(msgspec.Struct, tag="sequence", tag_field="tag", array_like=True, frozen=True):
+    """A list, a tuple or a set. `fields` has a named tuple's name and then its fields."""
+
+    type: str
+    items: "list[Node]"
+    fields: tuple[str, ...] = ()
+
+
+class Pairs(msgspec.Struct, tag="mapping", tag_field="tag", array_like=True, frozen=True):
+    """A mapping, or an object as the mapping of its parts.
+
+    `metadata` is what torch hangs on a state dict. `recipe` says what the object was, and may
+    refer to more tensors.
+    """
+
+    type: str
+    items: "list[tuple[Node, Node]]"
+    metadata: "Node" = None
+    recipe: "Node" = None
+
+
+Node: TypeAlias = bool | int | float | str | Ref | Atom | Items | Pairs | None
+
+CONTAINERS = (dict, list, tuple, Mapping, argparse.Namespace)
+
+# Commonest by far, and no subclass, so they are spared the questions that other values are asked.
+BARE = frozenset([dict, list, tuple])
+SCALARS = frozenset([bool, int, float, str, type(None)])
+
+_VALUE = operator.itemgetter(1)
+_SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS = {"ordered_dict": collections.OrderedDict, "counter": collections.Counter, "dict": dict}
+# What a file can name as the factory of a defaultdict. Any other is code.
+_FACTORIES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        bool,
+        int,
+        float,
+        str,
+        collections.deque,
+        *_SEQUENCES.values(),
+        *_MAPPINGS.values(),
+    )
+}
+
+
+def is_mapping(node: Node) -> TypeGuard[Pairs]:
+    """Return whether keys can be added to `node` and removed from it."""
+    return isinstance(node, Pairs) and node.type in (*_MAPPINGS, "default_dict", "namespace")
+
+
+def label(path: Path) -> str:
+    """Return the name of the value at `path`.
+
+    >>> label(("model", "fc.weight")), label(())
+    ('model/fc.weight', 'tensor')
+    """
+    text = "/".join(map(str, path)) if path else "tensor"
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def check_name(name: object, what: str) -> str:
+    """Return `name` if a file can hold it as text."""
+    if not isinstance(name, str) or not is_text(name):
+        raise UnsupportedError(f"{what} must be a string of valid Unicode, got {name!r}")
+    return str(name)
+
+
+class Encoder:
+    """Turns Python values into nodes. A subclass adds tensors by overriding `other`."""
+
+    def __init__(self) -> None:
+        self._open: set[int] = set()  # a number for each level above the value in hand
+
+    def encode(self, value: Any, path: Path = ()) -> Node:
+        """Return the node for `value`, or raise `UnsupportedError` that names its `path`."""
+        try:
+            if type(value) not in BARE and (node := scalar_node(value)) is not NotImplemented:
+                return node  # type: ignore[no-any-return]
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{label(path)!r}: {error}") from None
+        if id(value) in self._open:
+            raise UnsupportedError(
+                f"{label(path)!r} contains itself, and a cycle cannot be saved. "
+                "mmstore.register(cls, skip=[...]) leaves out an object's reference to its parent"
+            )
+        if len(self._open) >= MAX_DEPTH:
+            raise UnsupportedError(
+                f"{label(path[:8])!r} is nested past the limit of {MAX_DEPTH} levels"
+            )
+        self._open.add(id(value))
+        try:
+            return self.other(value, path)
+        finally:
+            self._open.remove(id(value))
+
+    def other(self, value: Any, path: Path) -> Node:
+        """Return the node for anything but a scalar."""
+        if type(value) is dict:
+            return Pairs("dict", self._pairs(value, path))
+        if type(value) in BARE:
+            items = [self.encode(item, (*path, key)) for key, item in enumerate(value)]
+            return Items(type(value).__name__, items)
+        if isinstance(value, argparse.Namespace):
+            return Pairs("namespace", self._pairs(vars(value), path))
+        if isinstance(value, collections.defaultdict):
+            name = next(
+                (n for n, made in _FACTORIES.items() if made is value.default_factory), None
+            )
+            return Pairs("default_dict" if name else "dict", self._pairs(value, path), name)
+        if isinstance(value, Mapping):
+            kind = next((k for k, t in _MAPPINGS.items() if isinstance(value, t)), "dict")
+            metadata = getattr(value, "_metadata", None) if kind == "ordered_dict" else None
+            return Pairs(kind, self._pairs(value, path), self._plain(metadata, path))
+        if isinstance(value, set | frozenset):
+            # Sorted, since the order of a set differs from one process to the next.
+            members = sorted((self._plain(item, path) for item in value), key=msgspec.json.encode)
+            return Items("set" if isinstance(value, set) else "frozenset", members)
+        if isinstance(value, list | tuple):
+            fields = getattr(value, "_fields", None)
+            items = [self.encode(item, (*path, key)) for key, item in children(value)]
+            if fields is not None:
+                return Items("namedtuple", items, (type(value).__name__, *fields))
+            if type(value) is getattr(sys.modules.get("torch"), "Size", None):
+                return Items("torch.Size", items)
+            return Items("list" if isinstance(value, list) else "tuple", items)
+        raise UnsupportedError(
+            f"{label(path)!r} is {an(type(value).__qualname__)}, which cannot be saved here. "
+            f"{self.remedy()}"
+        )
+
+    def remedy(self) -> str:
+        """Return what to do with the value in hand, if it cannot be saved."""
+        return "Convert it to a list, a dict, or a plain value"
+
+    def _pairs(self, mapping: Mapping[Any, Any], path: Path) -> list[tuple[Node, Node]]:
+        return [
+            (self._plain(key, path), self.encode(item, (*path, key)))
+            for key, item in mapping.items()
+        ]
+
+    def _plain(self, value: Any, path: Path) -> Node:
+        """Encode a key or the like, which cannot hold a tensor."""
+        if value is None or (type(value) is str and value.isascii()):
+            return value
+        plain = Encoder()
+        plain._open = self._open
+        return plain.encode(value, path)
+
+
+def encode_attrs(attrs: Mapping[str, Any] | None) -> dict[str, Node]:
+    """Return the nodes for named values that hold no tensors."""
+    if not isinstance(attrs, Mapping | None):
+        raise UnsupportedError(f"attrs must be a mapping, got {an(type(attrs).__name__)}")
+    return {
+        check_name(key, "an attribute's name"): Encoder().encode(value, ("attrs", key))
+        for key, value in (attrs or {}).items()
+    }
+
+
+def children(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield the key and the value of each part of a mapping, a namespace or a sequence."""
+    if isinstance(value, (dict, Mapping)):  # the first is much the quicker to tell
+        return iter(value.items())
+    if isinstance(value, argparse.Namespace):
+        return iter(vars(value).items())
+    return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+
+
+class Decoder:
+    """Turns nodes into Python values. Without `torch`, its types come back as plain ones."""
+
+    def __init__(self, tensor: Callable[[str], Any] | None = None, *, torch: bool = True) -> None:
+        self.tensor, self.torch = tensor, torch
+
+    def decode(self, node: Node, path: Path = ()) -> Any:
+        """Return the value of `node`, or raise `FormatError`."""
+        if isinstance(node, Ref):
+            if self.tensor is None:
+                raise FormatError(f"tensor {node.name!r} stands where only plain values can")
+            return self.tensor(node.name)
+        if not isinstance(node, (Atom, Items, Pairs)):
+            return node
+        check_depth(len(path))
+        try:
+            return self.build(node, path)
+        except Error:
+            raise
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            ArithmeticError,
+            RuntimeError,
+            struct.error,
+        ) as error:
+            raise FormatError(
+                f"the stored {node.type!r} at {label(path)!r} is invalid ({error!r})"
+            ) from error
+
+    def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
+        """Return the value of a tagged node. A subclass adds objects by overriding this."""
+        if isinstance(node, Atom):
+            return atom_value(node, self.torch)
+        values = {key: self.decode(part, (*path, key)) for key, part in parts(node, path).items()}
+        if isinstance(node, Items):
+            return _sequence(node, list(values.values()), self.torch)
+        if node.metadata is None:
+            return _mapping(node, values, None)
+        return _mapping(node, values, decode(node.metadata, path=(*path, "_metadata")))
+
+
+def decode(node: Node, *, path: Path = ()) -> Any:
+    """Return the value of a node that holds no tensor."""
+    return Decoder().decode(node, path)
+
+
+def parts(node: Node, path: Path = ()) -> dict[Any, Node]:
+    """Return the parts of a mapping or a sequence by key. Any other node has none."""
+    if isinstance(node, Items):
+        named = len(set(node.fields[1:])) == len(node.items)
+        return dict(zip(node.fields[1:] if named else itertools.count(), node.items, strict=False))
+    if not isinstance(node, Pairs):
+        return {}
+    try:
+        found = {k if type(k) is str else _key(k, path): v for k, v in node.items}
+    except TypeError:
+        found = {}
+    if len(found) < len(node.items):
+        raise FormatError(
+            f"the mapping at {label(path)!r} has a key that is repeated or unhashable"
+        )
+    return found
+
+
+def _key(node: Node, path: Path) -> Any:
+    if type(node) is int:
+        return node
+    return Decoder(torch=bool(sys.modules.get("torch"))).decode(node, (*path, ""))
+
+
+def check_depth(depth: int) -> None:
+    """Refuse a stored structure that is nested too deeply."""
+    if depth > MAX_DEPTH:
+        raise FormatError(f"the structure is nested past the limit of {MAX_DEPTH} levels")
+
+
+def references(node: Node, *, recipes: bool = True) -> list[str]:
+    """Return the name of each tensor under `node`, with or without those in recipes."""
+    names: list[str] = []
+    _collect([node], names, 0, recipes)
+    return names
+
+
+def _collect(nodes: Iterable[Node], names: list[str], depth: int, recipes: bool) -> None:
+    for node in nodes:
+        if type(node) is Ref:
+            names.append(node.name)
+        elif type(node) is Pairs:
+            check_depth(depth)
+            _collect(map(_VALUE, node.items), names, depth + 1, recipes)
+            if recipes and node.recipe:
+                _collect([node.recipe], names, depth + 1, recipes)
+        elif type(node) is Items:
+            check_depth(depth)
+            _collect(node.items, names, depth + 1, recipes)
+
+
+def map_references(node: Node, change: Callable[[Ref], Node]) -> Node:
+    """Return `node` with what `change` gives for each tensor, those in recipes included."""
+    if isinstance(node, Ref):
+        return change(node)
+    if isinstance(node, Items):
+        return Items(node.type, [map_references(item, change) for item in node.items], node.fields)
+    if isinstance(node, Pairs):
+        pairs = [(key, map_references(part, change)) for key, part in node.items]
+        return Pairs(node.type, pairs, node.metadata, map_references(node.recipe, change))
+    return node
+
+
+def _sequence(node: Items, items: list[Any], torch: bool) -> Any:
+    if node.type == "torch.Size":
+        return import_torch().Size(items) if torch else tuple(items)
+    if node.type == "namedtuple":
+        # Finding the original class would take an import, so this is a new one just like it.
+        return _namedtuple(node.fields)._make(items)
+    return _SEQUENCES[node.type](items)
+
+
+@functools.lru_cache(256)
+def _namedtuple(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(fields[0], fields[1:], rename=True)
+
+
+def _mapping(node: Pairs, pairs: dict[Any, Any], metadata: Any) -> Any:
+    if node.type == "namespace":
+        namespace = argparse.Namespace()
+        vars(namespace).update(pairs)
+        return namespace
+    if node.type == "default_dict":
+        return collections.defaultdict(_FACTORIES[metadata], pairs)
+    mapping = _MAPPINGS.get(node.type, dict)(pairs)  # an object is the dict of its parts
+    if metadata is not None and node.type == "ordered_dict":
+        mapping._metadata = metadata
+    return mapping
+
+
+_BRANCHES = (Items, Pairs)
+
+
+def plain_node(value: Any) -> Node:
+    """Return the node for a recipe, which is dicts, lists, JSON's scalars and finished nodes."""
+    if type(value) is dict:
+        return Pairs("dict", [(key, plain_node(part)) for key, part in value.items()])
+    if type(value) is list:
+        return Items("list", list(map(plain_node, value)))
+    node: Node = value
+    return node
+
+
+def recipe_of(node: Node) -> dict[Any, Node]:
+    """Return the fields of the recipe of `node`, which are none for anything but an object."""
+    return parts(node.recipe) if isinstance(node, Pairs) and node.recipe else {}
+
+
+def is_code(node: Node) -> bool:
+    """Return whether `node` stands for something that a file cannot hold, such as a function."""
+    return isinstance(node, Atom) and node.type in ("callable", "opaque", ABSENT.type)
+
+
+def is_object(node: Node) -> bool:
+    """Return whether `node` was an object that only its class could make again."""
+    return isinstance(node, Pairs) and bool(node.recipe) and not recipe_of(node).keys() <= {"id"}
+
+
+def contains(node: Node, test: Callable[[Node], bool], depth: int = 0) -> bool:
+    """Return whether `node` or any part of it passes `test`."""
+    if test(node):
+        return True
+    if isinstance(node, _BRANCHES) and node.items:
+        check_depth(depth + 1)
+        for item in node.items:
+            part = item[1] if isinstance(item, tuple) else item
+            if contains(part, test, depth + 1) if isinstance(part, _BRANCHES) else test(part):
+                return True
+    return False
+
+
+def is_data(node: Node) -> bool:
+    """Return whether `node` can be made again in full from the file alone."""
+    return not contains(node, lambda part: is_code(part) or is_object(part))
+
+
+def is_per_rank(node: Node) -> TypeGuard[Pairs]:
+    """Return whether `node` stands for values that differed between the ranks that saved them."""
+    return isinstance(node, Pairs) and node.type == PER_RANK
+
+
+def is_tensor(node: Node) -> bool:
+    """Return whether `node` refers to a tensor."""
+    return isinstance(node, Ref)
+
+
+def named(error: Error, path: Path) -> Error:
+    """Return `error` with the name of the value that caused it."""
+    return type(error)(f"{label(path)!r}: {error}")

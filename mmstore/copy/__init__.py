@@ -1,0 +1,1 @@
+"""Planning copies, and running them."""

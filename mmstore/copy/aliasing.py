@@ -1,0 +1,271 @@
+"""Deciding which tensors share bytes, so that a copy of them shares bytes too."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmstore.buffers.base import CPU, View, shaped
+from mmstore.buffers.slicing import SLAB, pieces
+from mmstore.contents.table import Item
+from mmstore.copy.run import converted
+from mmstore.layout.desc import Desc, assemble
+from mmstore.layout.dtypes import DTYPES, Array, DType, native_order
+from mmstore.layout.gaps import Lattice, lattices, may_leave_gaps, zero_gaps
+from mmstore.layout.geometry import is_dense, packed
+from mmstore.system.pointers import Loan
+
+_MAX_COMPARED = 256  # interleaved views; past this they all count as sharing
+_MAX_WORK = 10_000  # steps for NumPy's exact overlap test
+
+
+class Member(NamedTuple):
+    """A tensor's place in a bundle."""
+
+    name: str
+    desc: Desc
+    offset: int
+
+
+class Bundle(NamedTuple):
+    """One run of bytes for one or more tensors: `lead` zeros, then `source` as `desc`."""
+
+    source: View
+    desc: Desc
+    members: list[Member]
+    lead: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        """The length of the run."""
+        return self.lead + self.desc.nbytes
+
+    def is_verbatim(self) -> bool:
+        """Return whether the run is the bytes of `source` as they are."""
+        old, new = self.source.desc, self.desc
+        return not self.lead and old == new and old.blocks == new.blocks and is_dense(new)
+
+    def has_gaps(self) -> bool:
+        """Return whether `source` may bring along bytes that are no element of any member.
+
+        Those are what lies between views that overlap, and the padding of blocks.
+        """
+        if self.members and self.members[0].desc is not self.desc:  # they are views of a flat run
+            return may_leave_gaps(self._elements(), self.nbytes)
+        return self.desc.padded_shape != self.desc.shape and self.is_verbatim()
+
+    def allocates(self) -> bool:
+        """Return whether `slabs` yields new memory."""
+        return self.source.memory.device != CPU or not self.is_verbatim() or self.has_gaps()
+
+    def slabs(self) -> Iterator[Array]:
+        """Yield the run in order and on the host, never converting more than a slab at a time.
+
+        Gaps are zeros, since what the source has there was not asked for, and may be private.
+        """
+        slabs = self._source_slabs()
+        return zero_gaps(slabs, self._elements()) if self.nbytes and self.has_gaps() else slabs
+
+    def _elements(self) -> list[Lattice]:
+        places = {member[1:] for member in self.members} or {(self.desc, self.lead)}
+        return [lattice for desc, offset in places for lattice in lattices(desc, offset)]
+
+    def _source_slabs(self) -> Iterator[Array]:
+        if self.lead:
+            yield np.zeros(self.lead, np.uint8)
+        yield from _slabs(self.source, self.desc)
+
+
+class _Group(NamedTuple):
+    """Names for one and the same view, which starts at `start` in `space`."""
+
+    space: int
+    start: int
+    view: View
+    names: list[str]
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.view.desc.nbytes
+
+
+def bundles(
+    views: Mapping[str, View],
+    dtypes: Mapping[str, DType],
+    layouts: Mapping[str, Desc],
+    *,
+    from_file: bool = False,
+) -> list[Bundle]:
+    """Return the runs of bytes that hold `views`, cast to `dtypes`, in the order of their names.
+
+    Views that share elements share a run. Any other is packed, so a slice leaves its base behind.
+    `layouts` gives some tensors a new `Desc`, which the names tied to them follow. Tensors
+    `from_file` share only within one memory, whose bytes are not touched, and are never expanded.
+    """
+    starts = {
+        name: (id(view.memory), view.offset) if from_file else (0, view.address)
+        for name, view in views.items()
+    }
+    touching = _touching(views, starts)
+    found: dict[str, Bundle] = {}  # by its first name
+    groups: dict[Any, _Group] = {}
+    for name, view in views.items():
+        desc = view.desc
+        if name in touching or name in layouts or (from_file and _is_expanded(desc)):
+            key = (starts[name], desc, dtypes[name]) if desc.nbytes else name
+            groups.setdefault(key, _Group(*starts[name], view, [])).names.append(name)
+        else:
+            found[name] = _alone(view, packed(desc, dtype=dtypes[name]), [name])
+    order = {name: index for index, name in enumerate(views)} if groups else {}
+    for bundle in _bundled(groups.values(), dtypes, layouts, from_file):
+        bundle.members.sort(key=lambda member: order[member.name])
+        found[bundle.members[0].name] = bundle
+    return [found[name] for name in views if name in found]
+
+
+def _touching(views: Mapping[str, View], starts: Mapping[str, tuple[int, int]]) -> set[str]:
+    """Return the names whose bytes, from a start in some space, reach into another's."""
+    found: set[str] = set()
+    reach, furthest = (-1, 0), ""
+    for name in sorted(starts, key=starts.__getitem__):
+        space, start = starts[name]
+        if (space, start) < reach:
+            found.update((name, furthest))
+        if (stop := (space, start + views[name].desc.nbytes)) > reach:
+            reach, furthest = stop, name
+    return found
+
+
+def _bundled(
+    groups: Iterable[_Group],
+    dtypes: Mapping[str, DType],
+    layouts: Mapping[str, Desc],
+    from_file: bool,
+) -> list[Bundle]:
+    result: list[Bundle] = []
+    # Views can stay overlapped only if the same cast applies to each element of them.
+    compatible: dict[Any, list[_Group]] = defaultdict(list)
+    for group in groups:
+        old, new = group.view.desc.dtype, dtypes[group.names[0]]
+        if layouts and (chosen := [layouts[name] for name in group.names if name in layouts]):
+            split: dict[Desc, list[str]] = defaultdict(list)
+            for name in group.names:
+                split[layouts.get(name, chosen[0])].append(name)
+            result += [_alone(group.view, desc, names) for desc, names in split.items()]
+        else:
+            cast = None if old == new else (old, new, group.start % old.itemsize)
+            compatible[group.space, cast].append(group)
+    for (_, cast), candidates in compatible.items():
+        for sharing in _sharing(candidates):
+            view, names = sharing[0].view, sharing[0].names
+            if len(sharing) == 1 and not (from_file and _is_expanded(view.desc)):
+                result.append(_alone(view, packed(view.desc, dtype=dtypes[names[0]]), names))
+            else:
+                result.append(_together(sharing, cast and cast[1], from_file))
+    return result
+
+
+def _is_expanded(desc: Desc) -> bool:
+    return math.prod(desc.shape) * desc.dtype.itemsize > desc.nbytes
+
+
+def _alone(view: View, desc: Desc, names: list[str]) -> Bundle:
+    return Bundle(view, desc, [Member(name, desc, 0) for name in names])
+
+
+def _together(groups: list[_Group], cast: DType | None, from_file: bool) -> Bundle:
+    first = min(groups, key=lambda group: group.start)
+    start, nbytes = first.start, max(group.stop for group in groups) - first.start
+    old = DTYPES["uint8"] if cast is None else first.view.desc.dtype
+    new = old if cast is None else cast
+    flat = Desc(nbytes // old.itemsize, old)
+    if from_file:
+        source = View(flat, first.view.memory, start)
+    else:
+        source = View(flat, first.view.memory.span(start, nbytes, groups))
+    # A view of bytes may start the run in the middle of a wider view's element.
+    widest = max(groups, key=lambda group: group.view.desc.dtype.itemsize)
+    lead = (start - widest.start) % widest.view.desc.dtype.itemsize if cast is None else 0
+    members = []
+    for group in groups:
+        desc = group.view.desc
+        if cast is not None:
+            desc = assemble(desc.shape, cast, desc.strides, desc.blocks)
+        offset = lead + (group.start - start) // old.itemsize * new.itemsize
+        members += [Member(name, desc, offset) for name in group.names]
+    return Bundle(source, Desc(flat.shape, new), members, lead)
+
+
+def _sharing(groups: list[_Group]) -> Iterator[list[_Group]]:
+    """Yield the sets of views that are joined by common elements."""
+    cluster: list[_Group] = []
+    reach = 0
+    for group in sorted(groups, key=lambda group: group.start):
+        if not group.view.desc.nbytes:
+            yield [group]
+            continue
+        if cluster and group.start >= reach:
+            yield from _components(cluster)
+            cluster = []
+        reach = max(reach, group.stop)
+        cluster.append(group)
+    yield from _components(cluster)
+
+
+def _components(cluster: list[_Group]) -> list[list[_Group]]:
+    """Split views whose spans overlap, as two columns' do, into those that really share."""
+    if len(cluster) > _MAX_COMPARED:
+        return [cluster]
+    components: list[list[_Group]] = []
+    for group in cluster:
+        joined, apart = [group], []
+        for component in components:
+            if any(_share(group, other) for other in component):
+                joined += component
+            else:
+                apart.append(component)
+        components = [*apart, joined]
+    return components
+
+
+def _share(a: _Group, b: _Group) -> bool:
+    if a.stop <= b.start or b.stop <= a.start:
+        return False
+    if a.view.desc.blocks or b.view.desc.blocks:
+        return True
+    # NumPy needs only addresses for this, so they need not be real ones.
+    x, y = (
+        shaped(g.view.desc, np.asarray(Loan(g.start + 1, g.stop - g.start, None, writable=False)))
+        for g in (a, b)
+    )
+    try:
+        return bool(np.shares_memory(x, y, max_work=_MAX_WORK))  # type: ignore[arg-type]
+    except (np.exceptions.TooHardError, OverflowError):
+        return True
+
+
+def _slabs(source: View, desc: Desc) -> Iterator[Array]:
+    if Bundle(source, desc, []).is_verbatim():
+        if source.memory.device == CPU:
+            yield source.bytes()
+            return
+        source = source.flat()
+        desc = source.desc
+    if not is_dense(desc):
+        yield converted(source, desc).bytes()
+        return
+    for part, counterpart in pieces(View(desc, source.memory), source, SLAB, in_order=True):
+        yield converted(counterpart, part.desc).bytes()
+
+
+def stored_dtype(item: Item) -> DType:
+    """Return the dtype of `item` in a copy."""
+    return native_order(item.view.desc.dtype if item.cast is None else item.cast)
+
+
+def to_bundles(items: Mapping[str, Item]) -> list[Bundle]:
+    """Return the contents of each extent that `items` need."""
+    views = {name: item.view for name, item in items.items()}
+    return bundles(views, {name: stored_dtype(item) for name, item in items.items()}, {})

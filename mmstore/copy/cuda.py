@@ -1,0 +1,297 @@
+"""Copies that have a GPU at one end or both."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple, TypeAlias
+
+import xxhash
+
+from mmstore.buffers.base import CPU, Memory, Stored, View
+from mmstore.buffers.cuda import gpu_index, in_callers_order, on_gpu
+from mmstore.buffers.devices import allocate
+from mmstore.buffers.slicing import SLAB, pieces
+from mmstore.copy import pinned
+from mmstore.copy.host import copy_on_host
+from mmstore.copy.pinned import Slot, Transfer, check_fits
+from mmstore.copy.readahead import PageReader, page_offset
+from mmstore.cuda.driver import check_kernels, has_kernels, torch_driver
+from mmstore.files.local import Readable
+from mmstore.layout.desc import Desc
+from mmstore.layout.geometry import is_byte_copy, is_dense, is_elementwise, origin, packed, strided
+from mmstore.layout.ranges import CACHE_LINE, PAGE, round_up
+from mmstore.system.threads import run_all
+
+
+def copy_all(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> None:
+    """Give each target the values of its source, times `scale`. Only those two may overlap.
+
+    A copy within one GPU is queued on the caller's stream. Any other is over on return.
+    """
+    routes: dict[tuple[str, str], list[tuple[View, View]]] = defaultdict(list)
+    for source, target in pairs:
+        if target.desc.nbytes:
+            _check(source, target)
+            routes[source.memory.device, target.memory.device].append((source, target))
+    for (start, end), routed in routes.items():
+        if start == CPU:
+            upload(routed, scale)
+        elif end == CPU:
+            download(routed, scale)
+        elif start == end and (all(map(_is_plain, routed)) or has_kernels(gpu_index(end))):
+            _within_one(routed, scale)
+        else:
+            for source, target in routed:
+                _through_host(source, target, scale)
+
+
+def _check(source: View, target: View) -> None:
+    """Refuse, before any target has changed, what the host and torch cannot do for a kernel."""
+    if _is_plain((source, target)):
+        return
+    for view in (source, target):
+        if view.memory.device != CPU and not has_kernels(on_gpu(view).index):
+            desc = view.desc
+            is_packed = is_dense(desc) and desc == packed(desc)
+            if not (is_packed or (not desc.blocks and not origin(desc) and torch_driver())):
+                check_kernels(f"copying {source.desc} to {target.desc} on a GPU")
+
+
+def _is_plain(pair: tuple[View, View]) -> bool:
+    return is_byte_copy(pair[0].desc, pair[1].desc)
+
+
+def _apart(source: View, target: View) -> View:
+    """Return `source`, or a copy of it if `target` lies among its bytes."""
+    start, other, nbytes = source.address, target.address, source.desc.nbytes
+    if start >= other + target.desc.nbytes or other >= start + nbytes:
+        return source
+    spare = allocate(source.desc, source.memory.device)
+    with in_callers_order([on_gpu(source), on_gpu(spare)]) as (cuda, stream):
+        cuda.copy(stream, start, spare.address, nbytes)
+    return spare
+
+
+def _within_one(pairs: Sequence[tuple[View, View]], scale: float | None) -> None:
+    pairs = [(_apart(source, target), target) for source, target in pairs]
+    with in_callers_order([on_gpu(view) for pair in pairs for view in pair]) as (cuda, stream):
+        for source, target in pairs:
+            old, new = source.desc, target.desc
+            if scale is None and is_byte_copy(old, new):
+                cuda.copy(stream, source.address, target.address, new.nbytes)
+            else:
+                cuda.repack(stream, old, source.address, new, target.address, scale)
+
+
+def _through_host(source: View, target: View, scale: float | None) -> None:
+    for part, counterpart in pieces(_apart(source, target), target, SLAB, in_order=False):
+        held = allocate(packed(part.desc))
+        download([(part, held)])
+        upload([(held, counterpart)], scale)
+
+
+class Part(NamedTuple):
+    """Matching parts of a source and a target, and the `form` in which they cross the bus."""
+
+    source: View
+    form: Desc
+    target: View
+
+
+def parts(source: View, target: View, limit: int, *, as_source: bool) -> Iterator[Part]:
+    """Yield parts whose form is that of the source or else the target, in at most `limit` bytes."""
+    lead, other = (source, target) if as_source else (target, source)
+    if not lead.desc.nbytes:
+        return
+    if is_elementwise(source.desc, target.desc):
+        cuts = _runs(lead, other, limit)
+    else:
+        cuts = pieces(lead, other, limit, in_order=False)
+    for part, counterpart in cuts:
+        form = packed(part.desc)
+        yield Part(part, form, counterpart) if as_source else Part(counterpart, form, part)
+
+
+def _runs(lead: View, other: View, limit: int) -> Iterator[tuple[View, View]]:
+    """Cut at every `limit` bytes of `lead`, which is where a file has its checksums."""
+    ours, theirs = lead.desc.dtype, other.desc.dtype
+    count, step = lead.desc.nbytes // ours.itemsize, limit // ours.itemsize
+    for at in range(0, count, step):
+        shape = (min(step, count - at),)
+        yield (
+            View(strided(shape, ours, (1,)), lead.memory, lead.offset + at * ours.itemsize),
+            View(strided(shape, theirs, (1,)), other.memory, other.offset + at * theirs.itemsize),
+        )
+
+
+class _Piece(NamedTuple):
+    """`nbytes` of `source` that fit a slot, and that `file` has at `start` unless it is `None`.
+
+    They go to a `Part`, or as they are to an address on a GPU. The bus takes a slot in less time
+    than Python takes to describe and send a `Part`, and only one thread runs Python.
+    """
+
+    source: Memory
+    nbytes: int
+    file: Readable | None
+    start: int
+    expected: str | None
+    target: Part | tuple[int, int]
+
+
+_Chunk: TypeAlias = list[tuple[_Piece, int]]  # what fills a slot, and where each piece is in it
+
+
+def is_checked_on_the_way(source: View, target: Desc) -> bool:
+    """Return whether `upload` can verify all of `source`, which spares reading it twice."""
+    stored, old = source.memory.stored(), source.desc
+    if not stored or stored.shadowed or stored.unsealed or not (stored.sums and all(stored.sums)):
+        return False
+    is_whole = old.nbytes == source.memory.nbytes
+    fits = stored.block <= pinned.SLOT and not stored.block % old.dtype.itemsize
+    if not (is_whole and fits):
+        return False
+    return is_byte_copy(old, target) or (is_elementwise(old, target) and has_kernels())
+
+
+def upload(
+    pairs: Sequence[tuple[View, View]], scale: float | None = None, *, verify: bool = False
+) -> set[Memory]:
+    """Copy sources on the host to targets on GPUs, and return when they have arrived.
+
+    With `verify`, returns those that are `is_checked_on_the_way` and fail the check.
+    """
+    threads = pinned.threads_for(sum([source.desc.nbytes for source, _ in pairs]))
+    with Transfer([on_gpu(target) for _, target in pairs], threads) as transfer:
+        return upload_within(transfer, pairs, scale, verify=verify, threads=threads)
+
+
+def upload_within(
+    transfer: Transfer,
+    pairs: Sequence[tuple[View, View]],
+    scale: float | None = None,
+    *,
+    verify: bool = False,
+    threads: int = 1,
+) -> set[Memory]:
+    """Do the work of `upload` as part of a transfer, perhaps one that another thread has made."""
+    reader, damaged = PageReader(), set()
+
+    def work(chunk: _Chunk) -> None:
+        with transfer.slot() as slot:
+            _fill(slot, chunk, reader)
+            for piece, at in chunk:
+                if isinstance(target := piece.target, Part):
+                    transfer.send(slot, at, target.form, target.target, scale)
+                else:
+                    transfer.send_bytes(slot, at, piece.nbytes, *target)
+            data = slot.data.data
+            for (source, nbytes, _, _, expected, _), at in chunk:
+                if expected and xxhash.xxh3_64_hexdigest(data[at : at + nbytes]) != expected:
+                    damaged.add(source)
+
+    pieces = _pieces(pairs, transfer, scale, verify)
+    run_all(lambda: work, _chunks(pieces), threads)
+    return damaged
+
+
+def _fill(slot: Slot, chunk: _Chunk, reader: PageReader) -> None:
+    (first, lead), (last, at) = chunk[0], chunk[-1]
+    if first.file is not None:
+        reader.read(first.file, first.start, at + last.nbytes - lead, slot.data)
+        return
+    for piece, at in chunk:
+        part = piece.target
+        assert isinstance(part, Part)
+        copy_on_host(part.source, View(part.form, Memory(slot.data), at))
+
+
+def _readable(view: View) -> Stored | None:
+    stored = view.memory.stored()
+    return None if stored is None or stored.shadowed else stored
+
+
+def _pieces(
+    pairs: Iterable[tuple[View, View]], transfer: Transfer, scale: float | None, verify: bool
+) -> Iterator[_Piece]:
+    """Yield the pieces of all sources, in the order of their files."""
+    located = [(_readable(source), source, target) for source, target in pairs]
+    located.sort(key=lambda item: (id(item[0].source), item[0].start) if item[0] else (0, 0))
+    for stored, source, target in located:
+        memory, (file, start) = source.memory, stored[:2] if stored else (None, 0)
+        checked = stored if verify and is_checked_on_the_way(source, target.desc) else None
+        limit = checked.block if checked else pinned.SLOT
+        is_plain = scale is None and is_byte_copy(source.desc, target.desc)
+        if stored and is_plain:
+            index, base, stop = on_gpu(target).index, target.address - source.offset, source.stop
+            for at in range(source.offset, stop, limit):
+                expected, size = checked.sums[at // limit] if checked else None, stop - at
+                yield _Piece(
+                    memory, min(size, limit), file, start + at, expected, (index, base + at)
+                )
+            continue
+        as_source = is_plain or transfer.has_kernels
+        for part in parts(source, target, limit, as_source=as_source):
+            is_as_stored, at = part.source.desc == check_fits(part.form), part.source.offset
+            if not as_source:  # nothing after the host will zero the padding
+                is_as_stored = is_byte_copy(part.source.desc, part.form)
+            expected, size = checked.sums[at // limit] if checked else None, part.form.nbytes
+            yield _Piece(memory, size, file if is_as_stored else None, start + at, expected, part)
+
+
+def _chunks(pieces: Iterable[_Piece]) -> Iterator[_Chunk]:
+    """Let small pieces share a slot, and one read if they are neighbours in a file."""
+    chunk: _Chunk = []
+    filled = 0
+    for piece in pieces:
+        _, nbytes, file, start, _, _ = piece
+        if chunk:
+            first, lead = chunk[0]
+            at = round_up(filled, CACHE_LINE) if file is None else lead + start - first.start
+            is_next = file is first.file and filled <= at <= filled + PAGE
+            if not (is_next and at + nbytes <= lead + pinned.SLOT):
+                yield chunk
+                chunk = []
+        if not chunk:
+            at = 0 if file is None else page_offset(file, start)
+        chunk.append((piece, at))
+        filled = at + nbytes
+    if chunk:
+        yield chunk
+
+
+def download(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> None:
+    """Copy sources on GPUs to targets on the host."""
+    threads = pinned.threads_for(sum([target.desc.nbytes for _, target in pairs]))
+    with ExitStack() as stack:
+        transfer = stack.enter_context(Transfer([on_gpu(source) for source, _ in pairs], threads))
+        for _, target in pairs:
+            stack.enter_context(target.writing(whole=True))
+
+        def work(chunk: list[tuple[Part, int]]) -> None:
+            with transfer.slot() as slot:
+                for part, at in chunk:
+                    out = slot.data[at : at + part.form.nbytes]
+                    transfer.receive(slot, out, part.source, part.form, 0, scale)
+                slot.settle()
+                for part, at in chunk:
+                    copy_on_host(View(part.form, Memory(slot.data), at), part.target)
+
+        plain = [(source, View(target.desc, Memory(target.bytes()))) for source, target in pairs]
+        is_plain = all(is_byte_copy(source.desc, target.desc) for source, target in pairs)
+        as_source = not (is_plain or transfer.has_kernels)
+        cut = (part for pair in plain for part in parts(*pair, pinned.SLOT, as_source=as_source))
+        run_all(lambda: work, _packed_parts(cut), threads)
+
+
+def _packed_parts(parts: Iterable[Part]) -> Iterator[list[tuple[Part, int]]]:
+    chunk: list[tuple[Part, int]] = []
+    filled = 0
+    for part in parts:
+        if filled + check_fits(part.form).nbytes > pinned.SLOT:
+            yield chunk
+            chunk, filled = [], 0
+        chunk.append((part, filled))
+        filled = round_up(filled + part.form.nbytes, CACHE_LINE)
+    if chunk:
+        yield chunk

@@ -1,0 +1,74 @@
+"""From GPUs to a file, which is written straight from pinned buffers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmstore.buffers.base import View
+from mmstore.buffers.cuda import on_gpu
+from mmstore.buffers.slicing import pieces
+from mmstore.copy import pinned
+from mmstore.copy.aliasing import Bundle
+from mmstore.copy.pinned import Transfer
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array
+from mmstore.layout.geometry import is_dense
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    """The bytes in `span` of what `source` is as `form`. They are still on the GPU."""
+
+    source: View
+    form: Desc
+    span: range
+
+    @property
+    def size(self) -> int:
+        """The number of bytes, as for an array."""
+        return len(self.span)
+
+    def __getitem__(self, part: slice) -> "Pending":
+        return replace(self, span=self.span[part])
+
+
+class Outflow(Transfer):
+    """A transfer from GPUs to a file, which is written straight from the slots."""
+
+    def __init__(self, bundles: Iterable[Bundle], threads: int) -> None:
+        super().__init__([on_gpu(bundle.source) for bundle in bundles], threads)
+
+    def slabs(self, bundle: Bundle) -> Iterator[Array | Pending]:
+        """Yield what `bundle.slabs` does, leaving on the GPU all that can be fetched in ranges."""
+        if bundle.has_gaps():  # which only the host zeroes
+            yield from bundle.slabs()
+            return
+        if bundle.is_verbatim():
+            source = bundle.source.flat()
+            yield Pending(source, source.desc, range(bundle.nbytes))
+            return
+        if not is_dense(bundle.desc) or not self.has_kernels:
+            yield from bundle.slabs()
+            return
+        yield np.zeros(bundle.lead, np.uint8)
+        whole = View(bundle.desc, bundle.source.memory)  # only for its shape
+        for (form, _, _), source in pieces(whole, bundle.source, pinned.SLOT, in_order=True):
+            if form.nbytes <= pinned.SLOT:
+                yield Pending(source, form, range(form.nbytes))
+            else:
+                yield from Bundle(source, form, []).slabs()
+
+    @contextmanager
+    def fetched(self, placed: Iterable[tuple[int, Sequence[Array | Pending]]]) -> Iterator[Array]:
+        """Lend a buffer with each `Pending` in its place, given slabs that follow an offset."""
+        with self.slot() as slot:
+            for at, slabs in placed:
+                for slab in slabs:
+                    if isinstance(slab, Pending) and slab.size:
+                        out = slot.data[at : at + slab.size]
+                        self.receive(slot, out, slab.source, slab.form, slab.span.start, None)
+                    at += slab.size
+            slot.settle()
+            yield slot.data

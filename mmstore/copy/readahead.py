@@ -1,0 +1,140 @@
+"""Reading bytes that the page cache does not have: past it, or into it in large pages."""
+
+import mmap
+import operator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import TypeAlias
+
+from mmstore.files.local import Image, Readable
+from mmstore.layout.dtypes import Array
+from mmstore.layout.ranges import PAGE, round_up
+from mmstore.system.file import File
+from mmstore.system.mmap import LARGE_PAGE, Window, populate, prefer_large_pages, residence
+from mmstore.system.threads import CHUNK, readers_for, run_all
+
+Span: TypeAlias = tuple[Readable, int, int]  # from a start to a stop
+
+_LEAD = 32  # spans; further ahead, a file larger than memory would push itself out of the cache
+_WORTH_ASKING = 1 << 20
+_REGION = 8 * CHUNK  # bytes for which one answer stands, since asking is slow beside a GPU's bus
+_SAMPLE = 16  # pages that speak for a whole read
+
+
+def page_offset(source: Readable, start: int) -> int:
+    """Return how far into a page of its file the byte at `start` lies."""
+    return (source.base + start) % PAGE if isinstance(source, Image) else 0
+
+
+class PageReader:
+    """Reads for one transfer. Threads may share it."""
+
+    def __init__(self) -> None:
+        self._direct: dict[Image, File | None] = {}
+        self._on_disk: dict[tuple[Image, int], bool] = {}
+
+    def read(self, source: Readable, start: int, nbytes: int, pages: Array) -> None:
+        """Put bytes at their `page_offset` in `pages`, which is aligned and has a page to spare."""
+        lead = page_offset(source, start)
+        if isinstance(source, Image) and (file := self._bypass(source, start, nbytes)):
+            # Some file systems refuse only now. If the fault is real, the next read reports it.
+            with suppress(OSError):
+                whole = pages[: round_up(lead + nbytes, PAGE)].data
+                if os.preadv(file.fd, [whole], source.base + start - lead) >= lead + nbytes:
+                    return
+        source.read_into(pages[lead : lead + nbytes], start)
+
+    def _bypass(self, image: Image, start: int, nbytes: int) -> File | None:
+        if nbytes < _WORTH_ASKING:
+            return None
+        if (region := (image, start // _REGION)) not in self._on_disk:
+            self._on_disk[region] = is_on_disk(image, start, nbytes)
+        if not self._on_disk[region]:
+            return None
+        if image not in self._direct:
+            self._direct.setdefault(image, image.file.direct(os.O_RDONLY))
+        return self._direct[image]
+
+
+def is_on_disk(source: Readable, start: int, nbytes: int) -> bool:
+    """Return whether reading a large range would have to wait for the disk."""
+    # Not a subclass, whose file may have only what has been fetched or unpacked so far.
+    if type(source) is not Image or nbytes < _WORTH_ASKING:
+        return False
+    return not _is_cached(source, start, nbytes)
+
+
+class ReadAhead:
+    """Keeps the disk busy with the spans that come next, while a reader works through them."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self._spans, self._is_over = spans, False
+        self._nbytes = sum([stop - start for _, start, stop in spans])
+        # An item for each span that the reader has come to. Ctrl-C can leave a semaphore locked.
+        self._room: SimpleQueue[None] = SimpleQueue()
+        large = [s for s in spans if s[2] - s[1] >= _WORTH_ASKING]
+        self.is_needed = self._nbytes >= 2 * CHUNK and any(
+            is_on_disk(source, start, stop - start)
+            for source, start, stop in large[len(large) // 2 :][:1] + large[-1:]
+        )
+
+    def advance(self) -> bool:
+        """Say that the reader has come to another span, and return whether it is still wanted."""
+        if self.is_needed:
+            self._room.put(None)
+        return not self._is_over
+
+    def beside(self, read: Callable[[], None]) -> None:
+        """Call `read`, and meanwhile fetch the spans if they are not in the page cache."""
+        threads = readers_for(self._nbytes)
+
+        def read_and_stop() -> None:
+            try:
+                read()
+            finally:
+                self._stop()
+
+        def fetch() -> None:
+            run_all(lambda: lambda span: cache(*span), self._paced(), threads)
+
+        if self.is_needed and threads > 1:
+            run_all(lambda: operator.call, [read_and_stop, fetch], 2, cancel=self._stop)
+        else:
+            read()
+
+    def _stop(self) -> None:
+        self._is_over = True
+        self._room.put(None)
+
+    def _paced(self) -> Iterator[Span]:
+        for number, span in enumerate(self._spans):
+            if number >= _LEAD:
+                self._room.get()
+            if self._is_over:
+                return
+            yield span
+
+
+def cache(source: Readable, start: int, stop: int) -> None:
+    """Bring a range into the page cache in huge pages. A read asks the disk for far less."""
+    if isinstance(source, Image) and is_on_disk(source, start, stop - start):
+        start, stop = source.base + start, source.base + stop
+        first, last = start - start % LARGE_PAGE, round_up(stop, LARGE_PAGE)
+        with suppress(OSError):  # another thread has just closed the store
+            # Not the file's own mapping, which would keep the pages mapped.
+            window = Window(source.file, first, last, shared=False)
+            prefer_large_pages(window.address(first), last - first)
+            populate(window.address(start), stop - start)
+
+
+def _is_cached(image: Image, start: int, nbytes: int) -> bool:
+    # The middle, since the kernel reads ahead from wherever a header or a neighbour ended.
+    middle, count = image.base + start + nbytes // 2, min(_SAMPLE, nbytes // 2 // mmap.PAGESIZE)
+    if (file := image.file).fd < 0:  # a closed store's, which is read through a mapping
+        return True
+    # Not the image's own window, since a fill from a mapped image must look for overlaps.
+    window = Window(file, middle, middle + count * mmap.PAGESIZE, shared=False)
+    pages = residence(window.address(window.start), count * mmap.PAGESIZE)
+    return not pages or 1 in pages

@@ -1,0 +1,1 @@
+"""The CUDA calls that mmstore makes, through CuPy or through torch."""

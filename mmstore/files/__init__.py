@@ -1,0 +1,1 @@
+"""Local, remote and streamed files, behind the same reads."""

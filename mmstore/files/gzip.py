@@ -1,0 +1,78 @@
+"""An image as a stream, and the image of what was inside gzip."""
+
+import io
+from typing import Any
+
+from mmstore.errors import FormatError
+from mmstore.files.local import Image
+from mmstore.files.stream import Channel
+from mmstore.system.file import File
+
+_METADATA_BASE, _METADATA_PER_BYTE = 4 << 20, 32  # the names of tensors compress about 20 times
+
+
+class ImageStream(io.RawIOBase):
+    """An image as a seekable file object, for the parsers of the standard library."""
+
+    def __init__(self, image: Image) -> None:
+        self._image, self._size, self._at = image, image.size(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
+
+    def read(self, size: int | None = -1) -> bytes:
+        # A length from a damaged file must not decide how much is allocated.
+        left = max(0, self._size - self._at)
+        return super().read(left if size is None or size < 0 else min(size, left)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        if out := memoryview(buffer)[: max(0, self._size - self._at)]:
+            self._image.read_into(out, self._at)
+        self._at += len(out)
+        return len(out)
+
+
+class Unpacked(Image):
+    """A temporary `file` with the bytes that were inside gzip: in a file, or in a channel."""
+
+    def __init__(self, file: File, packed: Image | Channel, base: int = 0) -> None:
+        super().__init__(file, packed.mode if isinstance(packed, Image) else "r", base)
+        self.packed = packed
+
+    def drop_descriptor(self, stop: int = 0) -> None:
+        super().drop_descriptor(stop)
+        if isinstance(self.packed, Image):
+            self.packed.drop_descriptor()
+
+
+def on_disk(image: Image) -> Image:
+    """Return the file that was opened to get `image`."""
+    packed = image.packed if isinstance(image, Unpacked) else image
+    return packed if isinstance(packed, Image) else image
+
+
+def packed_size(image: Image) -> int:
+    """Return how many bytes were read to get `image`, which for gzip may be a thousandth."""
+    packed = image.packed if isinstance(image, Unpacked) else image
+    return packed.size() if isinstance(packed, Image) else packed.position
+
+
+def check_metadata(name: str, nbytes: int, image: object) -> None:
+    """Refuse `nbytes` of JSON that are out of all proportion to the file that they came from.
+
+    Parsed, each byte can take 70, and deflate packs a thousand in one.
+    """
+    if isinstance(image, Image) and nbytes > _METADATA_BASE:
+        limit = _METADATA_BASE + _METADATA_PER_BYTE * packed_size(image)
+        if nbytes > limit:
+            raise FormatError(
+                f"{name}: its metadata unpacks to {nbytes:,} bytes or more, past the limit of "
+                f"{limit:,} for a file of its size. If you trust it, decompress it first"
+            )

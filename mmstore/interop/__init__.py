@@ -1,0 +1,1 @@
+"""Zero-copy exchange with one torch, JAX or CuPy array."""

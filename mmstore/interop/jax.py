@@ -1,0 +1,37 @@
+"""Making JAX arrays."""
+
+from contextlib import suppress
+from typing import Any
+
+from mmstore.buffers.base import CPU
+from mmstore.errors import DeviceError
+from mmstore.layout.dtypes import Array, DType
+from mmstore.optional import import_jax
+
+
+def narrowing(dtype: DType) -> str | None:
+    """Return why JAX cannot hold `dtype` as it is set up now, if it cannot."""
+    if (narrow := import_jax().dtypes.canonicalize_dtype(dtype)) == dtype:
+        return None
+    return f"JAX would narrow {dtype} to {narrow}; turn on jax_enable_x64, or cast it first"
+
+
+def jax_device(device: str) -> Any:
+    """Return JAX's object for a name from `as_device`."""
+    jax = import_jax()
+    if device == CPU:
+        return jax.devices(CPU)[0]
+    with suppress(RuntimeError):  # no such backend
+        for place in jax.local_devices(backend="gpu"):
+            if f"cuda:{place.local_hardware_id}" == device:
+                return place
+    raise DeviceError(f"JAX does not see {device}; install its CUDA plug-in, or pass `framework`")
+
+
+def to_jax(array: Array, device: str = CPU) -> Any:
+    """Return a JAX array on `device` with the values of `array`."""
+    jax = import_jax()
+    if device != CPU:
+        return jax.device_put(array, jax_device(device))
+    with jax.default_device(jax_device(CPU)):
+        return jax.device_put(array)

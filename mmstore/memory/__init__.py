@@ -1,1 +1,0 @@
-"""Tensors, mappings, operating-system calls and the copy pipeline."""

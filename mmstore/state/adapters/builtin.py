@@ -1,0 +1,146 @@
+"""Stateful types that are no framework's: random generators, deques and lists of a config."""
+
+import collections
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmstore.contents.tree import Node, Pairs, decode, parts
+from mmstore.errors import an
+from mmstore.state.containers import is_config
+from mmstore.state.protocol import Open, State
+
+_GENERATORS = ("random.Random", "numpy.Generator", "numpy.BitGenerator", "numpy.RandomState")
+_SEEDS = "numpy.SeedSequence"
+_MAX_POOL = 1 << 10  # words of a seed sequence, which takes their square to mix. NumPy's has 4
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+def state_of(value: Any, saved: Node) -> State | None:
+    """Return the state of a generator or a deque. A module stands for its global generator."""
+    if hasattr(type(value), "load_state_dict"):  # a subclass that knows better
+        return None
+    if isinstance(value, collections.deque):
+        tree = {"items": Open(list(value)), "maxlen": value.maxlen}
+        return State(tree, lambda new: _refill(value, new["items"], new["maxlen"]), type="deque")
+    if is_config(value) and isinstance(value, Sequence):
+        return State(Open(list(value)), lambda new: _assign(value, new))
+    if value is random or (
+        isinstance(value, random.Random) and type(value) is not random.SystemRandom
+    ):
+        fields = {"state": value.getstate()}
+        return whole("random.Random", fields, lambda new: value.setstate(new.getstate()), saved)
+    module = sys.modules.get("numpy.random")
+    if module is None:
+        return None
+    if value is module or isinstance(value, module.RandomState):
+        fields = _listed(value.get_state(legacy=False))
+        restore = lambda new: value.set_state(new.get_state(legacy=False))  # noqa: E731
+        return whole("numpy.RandomState", fields, restore, saved, "bit_generator")
+    if isinstance(value, module.Generator | module.BitGenerator):
+        kind = "numpy.Generator" if isinstance(value, module.Generator) else "numpy.BitGenerator"
+        return _generator_state(kind, _bits(value), saved)
+    if isinstance(value, module.SeedSequence):
+        fields = _listed(value.state)
+        return whole(_SEEDS, fields, lambda new: type(new).__init__(value, **new.state), saved)
+    return None
+
+
+def _generator_state(kind: str, bits: Any, saved: Node) -> State:
+    """The seed sequence decides what `spawn` gives. A source may lack it."""
+
+    def restore(new: Any) -> None:
+        seeds = (_bits(new) if "seed_seq" in parts(saved) else bits).seed_seq
+        bits.__setstate__((_bits(new).state, seeds))
+
+    fields = _listed({**bits.state, "seed_seq": getattr(bits.seed_seq, "state", None)})
+    return whole(kind, fields, restore, saved, "bit_generator")
+
+
+def is_generator(node: Node) -> bool:
+    """Return whether `node` is a random generator of any library."""
+    return isinstance(node, Pairs) and node.type in (*_GENERATORS, _SEEDS, "torch.Generator")
+
+
+def whole(
+    kind: str,
+    fields: dict[str, Any],
+    restore: Callable[[Any], Any],
+    saved: Node,
+    *same: str,
+) -> State:
+    """Return the state of a value that is stored as `fields`, and made anew when it is loaded.
+
+    The source must hold the same `kind` of value, and agree on the fields named in `same`.
+    """
+
+    def objections() -> Iterator[str]:
+        if not isinstance(saved, Pairs) or saved.type != kind:
+            yield f"the target is {an(kind)}, and the source is not"
+            return
+        for key in same:
+            if (theirs := decode(parts(saved).get(key))) != fields[key]:
+                yield f"its {key} is {theirs}, the target's {fields[key]}"
+
+    return State(Open(fields), restore, type=kind, objections=objections, copies=True)
+
+
+def build(kind: str, fields: dict[str, Any]) -> Any:
+    """Return the value that `fields` describe, or `fields` if `kind` is not one of these."""
+    if kind == "deque":
+        return collections.deque(fields["items"], fields["maxlen"])
+    if kind == "random.Random":
+        generator = random.Random(0)
+        generator.setstate(fields["state"])
+        return generator
+    if kind == _SEEDS:
+        return _seed_sequence(fields)
+    if kind not in _GENERATORS or fields["bit_generator"] not in _BIT_GENERATORS:
+        return fields
+    bits = getattr(np.random, fields["bit_generator"])(0)
+    # NumPy trusts these, and would read outside its buffers.
+    for position, limit in ((fields["state"].get("pos"), 624), (fields.get("buffer_pos"), 4)):
+        if not 0 <= (position or 0) <= limit:
+            raise ValueError(f"position {position} is out of range")
+    if kind == "numpy.RandomState":
+        legacy = np.random.RandomState(bits)
+        legacy.set_state(fields)
+        return legacy
+    seeds = fields.pop("seed_seq", None)  # without one, `spawn` raises
+    bits.__setstate__((fields, seeds and _seed_sequence(seeds)))
+    return np.random.Generator(bits) if kind == "numpy.Generator" else bits
+
+
+def _seed_sequence(fields: dict[str, Any]) -> Any:
+    if fields["pool_size"] > _MAX_POOL:
+        raise ValueError(f"a pool of more than {_MAX_POOL:,} words is past the limit")
+    return np.random.SeedSequence(**fields)
+
+
+def _assign(config: Any, items: Any) -> Any:
+    if is_config(config, "readonly") or not isinstance(items, list):
+        return type(config)(items)
+    config[:] = items
+    return None
+
+
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
+
+
+def _listed(state: Any) -> Any:
+    """Return `state` with lists for its arrays, which are no tensors of the network."""
+    if isinstance(state, dict):
+        return {key: _listed(part) for key, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _refill(old: collections.deque[Any], items: Any, maxlen: int | None) -> Any:
+    if old.maxlen != maxlen:
+        return collections.deque(items, maxlen)
+    old.clear()
+    old.extend(items)
+    return None

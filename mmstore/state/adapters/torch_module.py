@@ -1,0 +1,254 @@
+"""The state of a torch module: its state dict, and the attributes that are marked."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from mmstore.buffers.base import CPU
+from mmstore.contents.tree import (
+    ABSENT,
+    Node,
+    Pairs,
+    decode,
+    is_tensor,
+    parts,
+    recipe_of,
+    references,
+)
+from mmstore.errors import UnsupportedError, listing
+from mmstore.interop.detect import device_of
+from mmstore.interop.torch import is_meta, is_ordinary_torch, is_torch
+from mmstore.optional import import_torch
+from mmstore.state.adapters import torch_hooks
+from mmstore.state.adapters.torch_config import (
+    EXTRA_STATE,
+    Entry,
+    can_rebuild,
+    is_torchs_own,
+    join,
+    module_recipes,
+    ordinary,
+    unwrapped,
+)
+from mmstore.state.protocol import Cook, Descs, Open, State
+from mmstore.state.registry import registration
+
+
+class _Part(NamedTuple):
+    """The attribute `name` of `module`, which stands under `key` and was saved as `node`."""
+
+    key: str
+    module: Any
+    name: str
+    value: Any
+    node: Node
+
+
+def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
+    """Return the state of a module and all that is in it."""
+    torch = import_torch()
+    tree, roles = root.state_dict(keep_vars=True), {}  # first, since it may add or replace modules
+    found = dict(root.named_modules(remove_duplicate=False))
+    _check_not_offloaded(found)
+    kinds = {kind: registration(kind) for kind in set(map(type, found.values()))}
+    entries = {prefix: (module, kinds[type(module)]) for prefix, module in found.items()}
+    firsts = {id(module): prefix for prefix, module in reversed(found.items())}
+    distinct = {prefix: entries[prefix] for prefix, m in found.items() if firsts[id(m)] == prefix}
+    has_marks = any(entry.aux or entry.skip for entry in kinds.values())
+    sizing = set(filter(_has_own_loader, kinds))
+    # A module follows its wrapper, and takes its place.
+    marks = {unwrapped(prefix): entry for prefix, entry in entries.items()} if has_marks else {}
+    ignored = [key for key in tree if _is_marked(key, marks, "skip")] if has_marks else []
+    for key in ignored:
+        del tree[key]
+    for key, value in list(tree.items()):
+        prefix, _, name = key.rpartition(".")
+        is_aux = has_marks and _is_marked(key, marks, "aux")
+        roles[key] = "param" if isinstance(value, torch.nn.Parameter) and not is_aux else "aux"
+        kind = type(found.get(prefix))
+        if torch.nn.parameter.is_lazy(value):
+            tree[key] = Open(None)
+        elif name == EXTRA_STATE or (kind in sizing and _is_placeholder(value, kind)):
+            tree[key] = Open(value)
+    is_stock = bool(descs) and torch_hooks.only_copies(found, kinds)
+    made = torch_hooks.made_afresh(found, tree) if descs else {}
+    theirs = torch_hooks.intercepted(found, tree) if descs and not is_stock else {}
+    theirs |= {key: tensor for key, tensor in made.items() if torch_hooks.can_be_handed(tensor)}
+    handed, skipped = dict(theirs), list[str]()
+    unlisted = list(_unlisted(distinct, saved)) if descs else []
+    # A class may list an ordinary attribute in its state dict, as torchmetrics' do.
+    unlisted = [p for p in unlisted if p.key not in tree or p.name in p.module._buffers]
+    tree.update({part.key: part.value for part in unlisted})
+    tree.update(dict.fromkeys(ignored if descs else (), Open(None)))  # the source may have them
+    if isinstance(saved, Pairs) and unlisted:
+        listed = parts(saved)
+        more = [(p.key, p.node) for p in unlisted if p.node is not ABSENT and p.key not in listed]
+        saved = msgspec.structs.replace(saved, items=[*saved.items, *more])
+    # Only a hook or a loader of the module's own has a use for this.
+    metadata = decode(saved.metadata) if isinstance(saved, Pairs) and not is_stock else None
+
+    def restore(new: Any) -> None:
+        for key in ignored:
+            new.pop(key, None)
+        for key, module, name, old, _ in unlisted:
+            if (value := new.pop(key)) is not (old.value if isinstance(old, Open) else old):
+                setattr(module, name, value)
+        # The call would copy each tensor to itself, which takes longer than reading the file.
+        if not (is_stock and torch_hooks.are_own(found, new)):
+            given = {k: t for k, t in handed.items() if new.get(k) is theirs[k] and t is not new[k]}
+            skipped.extend(torch_hooks.load_state_dict(root, new, metadata, given, made))
+        for module, _ in distinct.values():
+            if isinstance(module, torch.nn.RNNBase):
+                _flatten_for_cudnn(module)
+
+    def objections() -> Iterator[str]:
+        listed = parts(saved) if made else {}
+        offered = [key for key in made if listed.get(key, ABSENT) is not ABSENT]
+        if rejected := torch_hooks.without_loader(found, offered):
+            yield (
+                f"its state_dict() makes {listing(rejected)}, which its load_state_dict does not "
+                "take back. Load it with the library that it comes from"
+            )
+
+    def recipe(cook: Cook) -> dict[str, Any]:
+        return {"modules": module_recipes(distinct, cook)}
+
+    state = State(tree, restore, roles, "torch", recipe=recipe)
+    if not descs:
+        return state
+    params = [
+        p for module in found.values() for _, p in module._parameters.items() if p is not None
+    ]
+    return state._replace(
+        objections=objections,
+        saved=saved,
+        device=common_device(params),
+        handed=None if is_stock and not handed else handed,
+        skipped=skipped,
+    )
+
+
+def unrecorded_tensors(root: Any, saved: Node) -> Iterator[str]:
+    """Yield the saved tensors in attributes that the module would not save again."""
+    recipes = _recipes(saved)
+    for path, module in root.named_modules():
+        if not can_rebuild(type(module)):
+            entry = registration(type(module))
+            for name, node in parts(parts(recipes.get(unwrapped(path))).get("attrs")).items():
+                yield from () if name in entry.aux else references(node)
+
+
+def _check_not_offloaded(modules: dict[str, Any]) -> None:
+    """Accelerate keeps such weights elsewhere, and puts them back before each forward pass."""
+    for path, module in modules.items():
+        if (hook := vars(module).get("_hf_hook")) is None:
+            continue
+        if any(getattr(part, "offload", None) is True for part in getattr(hook, "hooks", [hook])):
+            raise UnsupportedError(
+                f"Accelerate has offloaded the weights of {repr(path) if path else 'the module'}. "
+                "Load before offloading, and save what "
+                "accelerate.utils.modeling.get_state_dict_offloaded_model(model) returns"
+            )
+
+
+def common_device(tensors: Iterable[Any]) -> str:
+    """Return the GPU that has all of `tensors`, or else the CPU."""
+    samples = list({tensor.device: tensor for tensor in tensors}.values())
+    return device_of(samples[0]) if len(samples) == 1 else CPU
+
+
+def _flatten_for_cudnn(rnn: Any) -> None:
+    """Give weights that have just come to a GPU the one buffer that cuDNN wants."""
+    plain = import_torch().nn.Parameter  # a sharded one has no storage, and is not to be moved
+    weights = [w for w in rnn.parameters(recurse=False) if type(w) is plain and w.is_cuda]
+    if len({weight.untyped_storage().data_ptr() for weight in weights}) > 1:
+        rnn.flatten_parameters()
+
+
+def _has_own_loader(kind: Any) -> bool:
+    return kind._load_from_state_dict is not import_torch().nn.Module._load_from_state_dict
+
+
+def _is_placeholder(value: Any, kind: type) -> bool:
+    """Return whether a module of `kind`, which has its own loader, will size this buffer."""
+    observes = kind.__module__.startswith("torch.ao.quantization")
+    return is_torch(value) and (observes or not value.numel())
+
+
+def _is_marked(key: str, entries: dict[str, Entry], mark: str) -> bool:
+    """Return whether any module on the way to `key` registered the next name as `mark`."""
+    prefix = ""
+    for name in key.split("."):
+        if prefix in entries and name in getattr(entries[prefix][1], mark):
+            return True
+        prefix = join(prefix, name)
+    return False
+
+
+def _recipes(saved: Node) -> dict[str, Node]:
+    # The two sides may be wrapped differently. A module follows its wrapper, and takes its place.
+    return {unwrapped(str(k)): r for k, r in parts(recipe_of(saved).get("modules")).items()}
+
+
+def _unlisted(modules: dict[str, Entry], saved: Node) -> Iterator[_Part]:
+    """Yield what to load besides the module's present state dict."""
+    recipes, listed = _recipes(saved), parts(saved)
+    for path, (module, entry) in modules.items():
+        is_custom = not is_torchs_own(module)
+        if not (is_custom or entry.aux or len(module._buffers)):
+            continue
+        recipe = parts(recipes.get(prefix := unwrapped(path)))
+        buffers, attrs = parts(recipe.get("buffers")), parts(recipe.get("attrs"))
+        found: dict[str, tuple[Any, Node]] = {}
+        for name, buffer in module._buffers.items():
+            node = buffers.get(name, ABSENT)
+            if name not in getattr(module, "_non_persistent_buffers_set", ()):
+                if buffer is None and is_custom and join(prefix, name) in listed:
+                    found[name] = Open(None), ABSENT  # it is made by the first pass
+                elif buffer is not None and node is None:
+                    found[name] = Open(buffer, derived=lambda _: False), None
+            elif is_meta(buffer):
+                found[name] = buffer, node if is_tensor(node) else ABSENT
+            elif name in entry.aux:  # the source may have had it in its state dict
+                found[name] = _marked(buffer, listed.get(join(prefix, name), node))
+            elif is_tensor(node):
+                found[name] = _derived(buffer), node
+        for name in () if can_rebuild(type(module)) else filter(attrs.__contains__, vars(module)):
+            if is_tensor(attrs[name]):  # the program that saved it took it for state
+                found[name] = _derived(vars(module)[name]), attrs[name]
+        if is_custom:  # a meta tensor is no use, and nothing will fill it
+            hollow = {name: value for name, value in vars(module).items() if _has_meta(value)}
+            found |= {name: (value, ABSENT) for name, value in hollow.items()}
+        for name in ordinary(module, dict.fromkeys(sorted(entry.aux))):
+            if name in attrs or name in vars(module):
+                found[name] = _marked(vars(module).get(name), attrs.get(name, ABSENT))
+        for name, (value, node) in found.items():
+            if name not in entry.skip:
+                yield _Part(join(prefix, name), module, name, value, node)
+
+
+def _has_meta(value: Any) -> bool:
+    return any(map(is_meta, value)) if type(value) in (list, tuple) else is_meta(value)
+
+
+def _marked(value: Any, node: Node) -> tuple[Any, Node]:
+    """Auxiliary state takes whatever was saved, and counts as missing if nothing was."""
+    return value if node is ABSENT or (is_meta(value) and is_tensor(node)) else Open(value), node
+
+
+def _derived(tensor: Any) -> Open:
+    return Open(tensor, derived=functools.partial(_agrees, tensor))
+
+
+def _agrees(buffer: Any, saved: Any) -> bool:
+    """Compare in the coarser type, since either side may have been cast."""
+    if not (is_ordinary_torch(buffer) and is_ordinary_torch(saved)):
+        return True
+    torch = import_torch()
+    dtypes = [buffer.dtype, saved.dtype]
+    is_float = all(dtype.is_floating_point for dtype in dtypes)
+    dtype = max(dtypes, key=lambda d: torch.finfo(d).eps) if is_float else buffer.dtype
+    bits = [t.detach().to(buffer.device, dtype).contiguous().view(-1) for t in (buffer, saved)]
+    return buffer.shape == saved.shape and bool(torch.equal(*[b.view(torch.uint8) for b in bits]))

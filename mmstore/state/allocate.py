@@ -1,0 +1,224 @@
+"""`Contents` to new arrays that own their memory."""
+
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmstore.buffers.base import CPU, Memory, View, lent_memory, shaped
+from mmstore.buffers.mapped import ImageMemory
+from mmstore.contents.select import only
+from mmstore.contents.table import Contents
+from mmstore.copy.aliasing import Bundle, bundles, stored_dtype
+from mmstore.copy.casts import check_chosen
+from mmstore.copy.read import fetch
+from mmstore.copy.run import converted, copy, copy_with_gpu, involves_gpu
+from mmstore.errors import DeviceError, UnsupportedError
+from mmstore.interop.jax import narrowing, to_jax
+from mmstore.interop.torch import as_torch, torch_dtype, torch_obstacle
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array, DType
+from mmstore.layout.geometry import packed
+from mmstore.optional import import_torch
+from mmstore.system.mmap import prefer_large_pages
+
+_MKLDNN_DTYPES = tuple(f"torch.{n}" for n in ("float32", "bfloat16", "float16", "int8", "uint8"))
+FRAMEWORKS = ("numpy", "torch", "jax")
+TORCH_KINDS = ("torch", "parameter", "frozen", "mkldnn")
+
+
+class _Made(NamedTuple):
+    """Memory for a bundle, and the array that owns it if one is all that the bundle needs."""
+
+    bundle: Bundle
+    device: str
+    target: View
+    owner: Any
+    is_filled: bool  # by `fetch`, or by being the file's own mapping
+
+
+class Arrays:
+    """New arrays for the tensors of `contents`. Fetch with `outs`, then call `finish`.
+
+    With `share`, a copy-on-write mapping is not copied.
+    `devices` has the names that do not go to the CPU.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        framework: str | None = None,
+        *,
+        share: bool = False,
+        devices: Mapping[str, str] | None = None,
+    ) -> None:
+        items, devices = contents.items, devices or {}
+        self._kinds = {name: _kind(item.kind, framework) for name, item in items.items()}
+        views = {name: item.view for name, item in items.items()}
+        dtypes = {name: stored_dtype(item) for name, item in items.items()}
+        unpacked = {
+            name: Desc(view.desc.shape, dtypes[name])
+            for name, view in views.items()
+            if view.desc.blocks or (name in devices and self._kinds[name] == "jax")
+        }
+        firsts = {(dtypes[name], kind): name for name, kind in reversed(self._kinds.items())}
+        for (dtype, kind), name in firsts.items():
+            try:
+                _check_dtype(dtype, kind)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{contents.name}: tensor {name!r}: {error}") from None
+        fetched = {view.memory for view in views.values() if view.memory.device == CPU}
+        from_file = not any(
+            type(v.memory) is Memory or v.memory not in fetched for v in views.values()
+        )
+        self.outs: dict[Memory, Array] = {}
+        self._made: list[_Made] = []
+        for bundle in bundles(views, dtypes, unpacked, from_file=from_file):
+            _, memory, offset = bundle.source
+            verbatim = bundle.is_verbatim()
+            if share and verbatim and isinstance(memory, ImageMemory) and memory.image.mode == "c":
+                mapped = View(bundle.desc, Memory(memory.lend(offset, offset + bundle.nbytes)))
+                self._made.append(_Made(bundle, CPU, mapped, None, True))
+                continue
+            target, owner = self._allocate(
+                bundle, device := devices.get(bundle.members[0].name, CPU)
+            )
+            whole = verbatim and bundle.nbytes == memory.nbytes and target.memory.device == CPU
+            if direct := whole and memory in fetched and memory not in self.outs:
+                self.outs[memory] = target.memory.data
+            self._made.append(_Made(bundle, device, target, owner, direct))
+
+    def gpu_copies(self) -> list[tuple[View, View]]:
+        """Return the copies that have a GPU at either end."""
+        made = [made for made in self._made if involves_gpu(made.bundle.source, made.target)]
+        return [_placing().ends(bundle, target) for bundle, _, target, *_ in made]
+
+    def finish(self, *, has_gpu_copies: bool = False) -> dict[str, Any]:
+        """Convert what could not be read straight into place, and return the arrays by name."""
+        copy_with_gpu([] if has_gpu_copies else self.gpu_copies())
+        arrays = {}
+        for bundle, device, target, owner, filled in self._made:
+            if not (filled or involves_gpu(bundle.source, target)):
+                copy(bundle.source, target)
+            made: dict[object, Any] = {}  # names for one and the same view get one object
+            for name, desc, offset in bundle.members:
+                kind = self._kinds[name]
+                if (key := (desc, offset, kind)) not in made:
+                    part = View(desc, target.memory, offset)
+                    made[key] = _dress(_wrap(part, device, kind) if owner is None else owner, kind)
+                arrays[name] = made[key]
+        return arrays
+
+    def _allocate(self, bundle: Bundle, device: str) -> tuple[View, Any]:
+        desc = bundle.desc
+        if device != CPU:
+            frameworks = {_framework(self._kinds[member.name]) for member in bundle.members}
+            placed: tuple[View, Any] = _placing().allocate_for(bundle, device, frameworks)
+            return placed
+        forms = {(d, at, self._kinds[name] in TORCH_KINDS) for name, d, at in bundle.members}
+        if not bundle.lead and forms == {(desc, 0, True)}:
+            dtype = torch_dtype(desc.dtype)
+            tensor = import_torch().empty_strided(desc.shape, desc.strides, dtype=dtype, device=CPU)
+            prefer_large_pages(at := tensor.data_ptr(), desc.nbytes)  # as NumPy does for its own
+            return View(desc, lent_memory(at, desc.nbytes, tensor)), tensor
+        is_numpy = not any(self._kinds[member.name] == "jax" for member in bundle.members)
+        if not bundle.lead and forms == {(desc, 0, False)} and desc.layout is None and is_numpy:
+            array = np.empty(desc.shape, desc.dtype)
+            return View(desc, Memory(array.reshape(-1).view(np.uint8))), array
+        return View(desc, Memory(np.empty(bundle.nbytes, np.uint8)), bundle.lead), None
+
+
+def build_arrays(
+    contents: Contents,
+    framework: str | None,
+    *,
+    share: bool,
+    verify: bool,
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Return a new array on `device` for each tensor of `contents`. Tied tensors stay tied."""
+    if device not in (None, CPU):
+        with releasing():
+            return _build_on_gpu(contents, framework, verify, device)
+    arrays = Arrays(contents, framework, share=share)
+    fetch(contents, arrays.outs, verify=verify)
+    check_chosen(contents)
+    return arrays.finish()
+
+
+@contextmanager
+def releasing() -> Iterator[None]:
+    """Keep the traceback of a `DeviceError` from holding on to what the block's calls have made.
+
+    A notebook keeps the last traceback, and with it the memory that has just run out.
+    """
+    try:
+        yield
+    except DeviceError as error:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+
+
+def _build_on_gpu(
+    contents: Contents, framework: str | None, verify: bool, device: Any
+) -> dict[str, Any]:
+    arrays = Arrays(contents, framework, devices=dict.fromkeys(contents.items, device))
+    pairs = arrays.gpu_copies()
+    spared = _placing().checked_on_the_way(pairs) - arrays.outs.keys() if verify else set()
+    if not spared or contents.receive:
+        fetch(contents, arrays.outs, verify=verify)
+        check_chosen(contents)
+        return arrays.finish()
+    others = {name for name, item in contents.items.items() if item.view.memory not in spared}
+    fetch(only(contents, others), arrays.outs)
+    _placing().upload_verified(contents, pairs)
+    check_chosen(contents)  # only now, or damage would pass for an overflow
+    return arrays.finish(has_gpu_copies=True)
+
+
+def _placing() -> Any:
+    from mmstore.state import allocate_cuda
+
+    return allocate_cuda
+
+
+def _kind(saved: str | None, framework: str | None) -> str | None:
+    if framework == "torch":
+        return saved if saved in TORCH_KINDS else "torch"
+    return saved if framework is None else framework
+
+
+def _framework(kind: str | None) -> str:
+    return "torch" if kind in TORCH_KINDS else "jax" if kind == "jax" else "numpy"
+
+
+def _check_dtype(dtype: DType, kind: str | None) -> None:
+    if kind in TORCH_KINDS:
+        torch_dtype(dtype)
+    elif kind == "jax" and (cause := narrowing(dtype)):
+        raise UnsupportedError(cause)
+
+
+def _wrap(view: View, device: str, kind: str | None) -> Any:
+    if device != CPU:
+        return _placing().wrap(view, device, _framework(kind))
+    if kind not in TORCH_KINDS:
+        array = shaped(view.desc, view.bytes())
+        return to_jax(array) if kind == "jax" else array
+    if torch_obstacle(view.desc, view.address):
+        view = converted(view, packed(view.desc))
+    return as_torch(view.desc, view.bytes())
+
+
+def _dress(array: Any, kind: str | None) -> Any:
+    if kind == "mkldnn" and array.is_cpu and str(array.dtype) in _MKLDNN_DTYPES:
+        return array.to_mkldnn()
+    if kind not in ("parameter", "frozen"):
+        return array
+    learns = kind == "parameter" and (array.is_floating_point() or array.is_complex())
+    return import_torch().nn.Parameter(array, requires_grad=learns)

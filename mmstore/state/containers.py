@@ -1,0 +1,116 @@
+"""Changing the parts of dicts, lists, tuples and namespaces, in place wherever that can be done."""
+
+import argparse
+import collections
+import copy
+from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
+from typing import Any
+
+from mmstore.contents.tree import ABSENT, SCALARS, Items, Node, Pairs, children
+from mmstore.optional import if_imported
+
+_STORED_MAPPINGS = (dict, collections.OrderedDict, collections.Counter)
+
+
+def is_config(value: Any, flag: str | None = None) -> bool:
+    """Return whether `value` is a config of OmegaConf's, with `flag` set if one is named."""
+    is_one = isinstance(value, if_imported("omegaconf", "Container"))
+    return is_one and (flag is None or bool(value._get_flag(flag)))
+
+
+def put_parts(container: Any, changed: dict[Any, Any]) -> Any:
+    """Return `container` with some parts changed: itself if it can change, or else a new one."""
+    if not changed:
+        return container
+    is_mutable = isinstance(container, MutableMapping | argparse.Namespace | list)
+    if is_mutable and not is_config(container, "readonly"):
+        table = vars(container) if isinstance(container, argparse.Namespace) else container
+        for key, part in changed.items():
+            table[key] = part
+        return container
+    return remade(container, {**dict(children(container)), **changed})
+
+
+def remade(like: Any, parts: dict[Any, Any]) -> Any:
+    """Return a new container of the class of `like`, which holds `parts`."""
+    if isinstance(like, collections.defaultdict | argparse.Namespace):
+        new = copy.copy(like)
+        table = new if isinstance(new, dict) else vars(new)
+        table.clear()
+        table.update(parts)
+        return new
+    if isinstance(like, Mapping):
+        return type(like)(parts)  # type: ignore[call-arg]
+    return getattr(like, "_make", type(like))(parts.values())
+
+
+def alike(value: Any, saved: Any) -> Any:
+    """Return `saved` with the classes that a file cannot hold and that `value` has in their place.
+
+    >>> alike([collections.defaultdict(lambda: 7)], [{"a": 1}])[0]["b"]
+    7
+    """
+    return of_class(value, with_alike_parts(value, saved))
+
+
+def with_alike_parts(value: Any, saved: Any) -> Any:
+    """Like `alike`, for all but the outermost container."""
+    if isinstance(value, Mapping) and isinstance(saved, Mapping):
+        factory = getattr(value, "default_factory", None) if isinstance(value, dict) else None
+        inner = {
+            key: alike(value[key] if key in value else factory and factory(), part)
+            for key, part in saved.items()
+            if isinstance(part, dict | list | tuple)
+        }
+    elif isinstance(value, list | tuple) and isinstance(saved, list | tuple):
+        pairs = zip(value, children(saved), strict=False)
+        inner = {key: alike(old, part) for old, (key, part) in pairs if type(old) not in SCALARS}
+    else:
+        return saved
+    before = dict(children(saved)) if inner else {}
+    changed = {key: part for key, part in inner.items() if part is not before[key]}
+    return put_parts(saved, changed)
+
+
+def of_class(value: Any, saved: Any) -> Any:
+    """Return the container `saved` as one of the class of `value`, if it was saved without one."""
+    if hasattr(value, "_make") and getattr(saved, "_fields", None) == value._fields:
+        return value._make(saved)
+    if type(saved) is dict and isinstance(value, Mapping) and type(value) not in _STORED_MAPPINGS:
+        with suppress(TypeError):  # its constructor takes something else
+            if list(new := remade(value, saved)) == list(saved):
+                return new
+    return saved
+
+
+def refill(value: Any, saved: Any) -> Any:
+    """Return `saved`, in `value` itself where others may hold a reference to that."""
+    if isinstance(value, list) and isinstance(saved, list):
+        value[:] = saved
+    elif type(value) is dict and isinstance(saved, collections.defaultdict):
+        return saved
+    elif isinstance(value, MutableMapping) and isinstance(saved, MutableMapping):
+        value.clear()
+        put_parts(value, dict(saved))  # `update` would pass a subclass's `__setitem__` by
+    elif isinstance(value, set) and isinstance(saved, set):
+        value.clear()
+        value.update(saved)
+    elif isinstance(value, argparse.Namespace) and isinstance(saved, argparse.Namespace):
+        refill(vars(value), vars(saved))
+    else:
+        return of_class(value, saved)
+    return value
+
+
+def hollow(node: Node) -> Node:
+    """Return the node of the same container with `None` for every part."""
+    if isinstance(node, Items):
+        return Items(node.type, [None] * len(node.items), node.fields)
+    if isinstance(node, Pairs):
+        return Pairs(
+            node.type,
+            [(key, None) for key, part in node.items if part is not ABSENT],
+            node.metadata,
+        )
+    return node

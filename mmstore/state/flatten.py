@@ -1,0 +1,272 @@
+"""Python objects to `Contents`."""
+
+import argparse
+import collections
+import functools
+import inspect
+import itertools
+import random
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from mmstore.contents.scalars import Atom, scalar_node
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import (
+    BARE,
+    CONTAINERS,
+    MAX_DEPTH,
+    SCALARS,
+    Encoder,
+    Items,
+    Node,
+    Pairs,
+    Path,
+    Ref,
+    children,
+    is_mapping,
+    label,
+    named,
+    plain_node,
+    references,
+)
+from mmstore.errors import Error, UnsupportedError, an
+from mmstore.interop.torch import is_ordinary_torch
+from mmstore.state.adapters.dispatch import state_of
+from mmstore.state.adapters.objects import code_node, holds_array, is_handle, opaque_node
+from mmstore.state.protocol import Open, State, tensor_key
+from mmstore.state.registry import registration
+from mmstore.tensor.arrays import is_array, item_of
+
+_RECIPE_DEPTH = 4  # levels between an object's node and a value in its recipe
+_IN_RECIPE = State(None, id, "aux", type="object")
+# JAX trees are plain containers, so only convention tells what their parts are for.
+_JAX_ROLES = {"params": "param", "batch_stats": "aux", "opt_state": "optimizer"}
+
+
+def flatten(value: Any) -> Contents:
+    """Return the contents of `value`, which share its memory. Errors name the place at fault."""
+    return Flattened(value).contents
+
+
+class Flattened(Encoder):
+    """The `contents` of a value, with the `arrays` that are its own and the `objects` in it."""
+
+    def __init__(self, value: Any, items: dict[str, Item] | None = None, first_id: int = 0) -> None:
+        super().__init__()
+        self.arrays: dict[str, Any] = {}
+        self.objects: dict[int, tuple[Any, State, Path]] = {}
+        self._items = {} if items is None else items
+        self._seen: dict[int, tuple[Item, Any]] = {}
+        self._first_id = first_id
+        self._numbers: dict[int, tuple[int, Any]] = {}
+        self._path: Path = ()  # of the object whose recipe is being written
+        self._owners: list[tuple[State, int]] = []
+        self._refuse: Callable[[Any], bool] | None = None
+        self._unnamed: list[tuple[Sequence[Any], Items]] = []
+        self._partials: list[tuple[functools.partial[Any], Path]] = []
+        self.contents = Contents(self._items, _without_plain_names(self.encode(value)))
+        self._check_partials()
+        self._name_parameters()
+
+    def other(self, value: Any, path: Path) -> Node:
+        if type(value) in BARE:
+            return super().other(value, path)
+        if is_ordinary_torch(value) and not self._refuse:
+            return self._tensor(value, path)
+        if isinstance(value, Atom):
+            return value
+        if isinstance(value, Open):
+            return self.encode(value.value, path)
+        if self._refuse and self._refuse(value):
+            raise UnsupportedError(f"{label(path)!r} is saved elsewhere or not at all")
+        if id(value) in self.objects:  # the same copies again, so that they stay tied
+            return self._object(*self.objects[id(value)][:2], path)
+        try:
+            state = state_of(value)
+        except Error as error:
+            raise named(error, path) from None
+        if state:
+            if state.type in ("deque", "random.Random") and value is not random:
+                _check_no_attributes(value, path)
+            self.objects[id(value)] = value, state, path
+            return self._object(value, state, path)
+        if is_array(value):
+            return self._tensor(value, path)
+        if isinstance(value, CONTAINERS):
+            _check_no_attributes(value, path)
+            if type(value).__module__.startswith("optax."):
+                return self._owned(State(None, id, "optimizer"), super().other, value, path)
+        elif node := code_node(value) or self._handle(value):
+            if isinstance(value, functools.partial) and not self._refuse:
+                self._partials.append((value, path))
+            return node
+        return super().other(value, path)
+
+    def _owned(
+        self, state: State, encode: Callable[[Any, Path], Node], value: Any, path: Path
+    ) -> Node:
+        self._owners.append((state, len(path)))
+        try:
+            return encode(value, path)
+        finally:
+            self._owners.pop()
+
+    def _handle(self, value: Any) -> Atom | None:
+        """Leave out what an object holds of the running program. A state dict has only code."""
+        is_code = inspect.isroutine(value) or inspect.ismodule(value)
+        is_left_out = self._owners and (self._is_in_object() or is_code) and is_handle(value)
+        return opaque_node(value) if is_left_out else None
+
+    def _check_partials(self) -> None:
+        """A partial is left out as code, so the objects that it binds must be saved elsewhere."""
+        saved = set(map(tensor_key, self.arrays.values())) if self._partials else set()
+        for partial, path in self._partials:
+            bound = [partial.func, *partial.args, *partial.keywords.values()]
+            others = [part for part in bound if id(part) not in self.objects]
+            with suppress(Error):
+                flat = Flattened(types.SimpleNamespace(bound=others))
+                if saved >= {tensor_key(flat.arrays.get(name)) for name in flat.contents.items}:
+                    continue
+            raise UnsupportedError(
+                f"{label(path)!r} is a partial that holds data, which would be lost. Keep that in "
+                "an attribute too, or if it is not state, use mmstore.register(cls, skip=[...])"
+            )
+
+    def _is_in_object(self) -> bool:
+        return bool(self._owners) and self._owners[-1][0].type == "object"
+
+    def remedy(self) -> str:
+        if not self._is_in_object():
+            return super().remedy()
+        return (
+            "Keep its data in arrays and plain values, or give its owner `state_dict` and "
+            "`load_state_dict`. If it is not state, use mmstore.register(cls, skip=[...])"
+        )
+
+    def _object(self, value: Any, state: State, path: Path) -> Node:
+        node = self._owned(state, self.encode, state.tree, path)
+        if not isinstance(node, Pairs) or not (state.type or state.recipe):
+            return node
+        outer, self._path = self._path, path
+        try:
+            recipe = {**(state.recipe(self) if state.recipe else {}), "id": self.identify(value)}
+        finally:
+            self._path = outer
+        return Pairs(state.type or node.type, node.items, node.metadata, plain_node(recipe))
+
+    def identify(self, value: Any) -> int:
+        """Return a number that is the same wherever this object occurs."""
+        return self._numbers.setdefault(id(value), (self._first_id + len(self._numbers), value))[0]
+
+    def names_of(self, parameters: Sequence[Any]) -> Node:
+        """Return a list that will have the name of each of `parameters` that is saved."""
+        self._unnamed.append((parameters, node := Items("list", [])))
+        return node
+
+    def _name_parameters(self) -> None:
+        """Fill in those lists, now that a model that comes after its optimizer has been seen."""
+        if not self._unnamed:
+            return
+        listed = references(self.contents.whole_structure(), recipes=False)
+        names: dict[Hashable, str] = {
+            tensor_key(self.arrays[name]): name for name in reversed(listed) if name in self.arrays
+        }
+        for parameters, node in self._unnamed:
+            node.items.extend([names.get(tensor_key(p)) for p in parameters])
+
+    def attempt(self, value: Any, key: str, refuse: Callable[[Any], bool] | None) -> Node:
+        """Encode what belongs under `key`, as an opaque atom if it holds anything to `refuse`."""
+        if type(value) in SCALARS:
+            return self.encode(value)
+        is_shallow = len(self._open) + _RECIPE_DEPTH < MAX_DEPTH
+        if type(value) is tuple and is_shallow and SCALARS.issuperset(map(type, value)):
+            return Items("tuple", list(map(scalar_node, value)))  # as most settings of a layer are
+        tables: list[dict[Any, Any]] = [self._items, self.arrays, self.objects]
+        outer, counts = self._refuse, list(map(len, tables))
+        # Numbers that are no object's id, and that no outer call has taken.
+        levels = range(-len(self._open) - _RECIPE_DEPTH, -len(self._open))
+        self._refuse = refuse
+        self._open.update(levels)
+        try:
+            return self._owned(_IN_RECIPE, self.encode, value, (*self._path, key))
+        except Error:
+            if refuse is None:
+                raise
+            for table, count in zip(tables, counts, strict=True):
+                while len(table) > count:
+                    table.popitem()
+            return Atom("opaque", type(value).__qualname__)
+        finally:
+            self._refuse = outer
+            self._open.difference_update(levels)
+
+    def item_of(self, array: Any) -> Item:
+        """Return what stands for an array. A subclass overrides this for distributed ones."""
+        return item_of(array)
+
+    def _tensor(self, value: Any, path: Path) -> Ref:
+        try:
+            if id(value) not in self._seen:  # one view for one array, wherever it occurs
+                self._seen[id(value)] = self.item_of(value), value
+        except Error as error:
+            raise named(error, path) from None
+        item, _ = self._seen[id(value)]
+        kind, role, is_copy = item.kind, None, False
+        for state, depth in self._owners:
+            roles, is_copy = state.roles, is_copy or state.copies
+            if isinstance(roles, dict):
+                roles = roles.get(path[depth]) if depth < len(path) else None
+                kind = "torch" if roles == "aux" and kind in ("parameter", "frozen") else kind
+            kind = state.kind or kind
+            role = role if role in ("optimizer", "aux") and roles != "optimizer" else roles or role
+        if kind == "jax" and role is None:
+            role = next((_JAX_ROLES[key] for key in path if key in _JAX_ROLES), None)
+        role = "param" if kind in ("parameter", "frozen") and role == "aux" else role
+        if (name := label(path)) in self._items:
+            names = (f"{name}~{count}" for count in itertools.count(2))
+            name = next(free for free in names if free not in self._items)
+        self._items[name] = Item(item.view, kind, role or item.role, item.attrs)
+        if not is_copy:
+            self.arrays[name] = value
+        return Ref(name)
+
+
+def _check_no_attributes(value: Any, path: Path) -> None:
+    """Refuse a container or a generator of a class that keeps data beside what is saved."""
+    if not (own := getattr(value, "__dict__", None)) or isinstance(value, argparse.Namespace):
+        return
+    keys = dict(children(value)) if isinstance(value, CONTAINERS) else {}
+    listed = set(map(id, keys.values()))
+    # A mapping that is no dict has its items in its attributes too.
+    is_wrapper = isinstance(value, Mapping) and not isinstance(value, dict)
+    tables = [k for k, p in own.items() if is_wrapper and type(p) is dict and p.keys() == set(keys)]
+    known = {*tables[:1], *registration(type(value)).skip}
+    known |= {"_metadata"} if isinstance(value, collections.OrderedDict) else set()
+    known |= {"gauss_next"} if isinstance(value, random.Random) else set()
+    for name, part in own.items():
+        is_public = not (name.startswith("_") or part is None or is_handle(part))
+        if is_wrapper:
+            is_data = is_array(part) or (is_public and (tables or type(part) in SCALARS))
+        else:
+            is_data = is_public or type(part) in (int, float)
+            is_data = is_data or holds_array(part) or hasattr(part, "state_dict")
+        # Small numbers are one object wherever they occur, so only their name can tell.
+        is_item = name in keys if type(part) in SCALARS else id(part) in listed
+        if is_data and not is_item and name not in known:
+            raise UnsupportedError(
+                f"{label(path)!r} is {an(type(value).__name__)} that would lose its attribute "
+                f"{name!r}. Give the class `state_dict` and `load_state_dict`, or if that is not "
+                "state, use mmstore.register(cls, skip=[...])"
+            )
+
+
+def _without_plain_names(node: Node) -> Node:
+    """Drop the last keys that only repeat their tensor's name, which is where such names load."""
+    if is_mapping(node):
+        while node.items and isinstance(key := node.items[-1][0], str):
+            if node.items[-1][1] != Ref(key):
+                break
+            node.items.pop()
+    return node

@@ -1,0 +1,483 @@
+"""Pairing the parts of existing objects with saved ones, before anything is changed."""
+
+import argparse
+import collections
+import copy
+import enum
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from mmstore.buffers.base import CPU
+from mmstore.contents.scalars import scalar_node
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import (
+    ABSENT,
+    CONTAINERS,
+    Items,
+    Node,
+    Pairs,
+    Path,
+    Ref,
+    children,
+    contains,
+    is_code,
+    is_data,
+    is_mapping,
+    is_object,
+    is_per_rank,
+    is_tensor,
+    label,
+    named,
+    parts,
+    recipe_of,
+    references,
+)
+from mmstore.errors import Error, UnsupportedError, an, listing, warn
+from mmstore.interop.detect import device_of
+from mmstore.interop.torch import is_ordinary_torch
+from mmstore.state.adapters.builtin import is_generator
+from mmstore.state.adapters.dispatch import state_of
+from mmstore.state.adapters.objects import is_handle, is_same_class, package
+from mmstore.state.containers import (
+    alike,
+    hollow,
+    is_config,
+    of_class,
+    put_parts,
+    refill,
+    remade,
+    with_alike_parts,
+)
+from mmstore.state.protocol import Filled, Known, Open, State
+from mmstore.state.targets import Finish, Place, Repeats, Rule, Slot, Slots, Taken
+from mmstore.state.unflatten import can_make
+from mmstore.tensor.arrays import Target, as_target, is_array, source_view, widened
+
+_MAPPINGS = (Mapping, argparse.Namespace)
+
+
+class Match:
+    """What loading `contents` into `target` will do, or a `MismatchError` with every difference.
+
+    `slots` are the arrays to fill in place, each with the name of its source in `items`. `fresh`
+    names the tensors that need new arrays, and `devices` says which of those belong on a GPU. Give
+    the arrays to `prepare`, fill the slots, and `finish`.
+
+    With `spare` the source may have more. To `rewind` is to undo what has grown in the target
+    since it was saved, and to restore what a constructor is otherwise trusted to have made.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        target: Any,
+        *,
+        strict: bool = True,
+        spare: bool = False,
+        rewind: bool = False,
+        targets: Callable[[Any], Target] = as_target,
+        known: Known | None = None,
+    ) -> None:
+        self.items = dict(contents.items)
+        self.states: list[tuple[Any, State, Path]] = []
+        self._source, self._rewind, self._targets = contents.name, rewind, targets
+        self._users = collections.Counter([item.view.memory for item in self.items.values()])
+        self._slots = Slots(self.items, contents.name, strict=strict)
+        self._taken = Taken(self.items, self._slots)
+        self._repeats = Repeats(self.items)
+        self._spared: set[str] = set()
+        self._later: list[Callable[[], None]] = []
+        self._derived: list[tuple[Path, Callable[[], bool]]] = []
+        self._known = known or {}
+        saved = contents.whole_structure()
+        if len(self.items) == 1:
+            state = self._state_of(target, ABSENT)
+            saved = Ref(*self.items) if is_array(state.tree if state else target) else saved
+        finish = self._match(target, saved, Place())
+        while self._later:
+            self._later.pop(0)()
+        is_known = self.states or is_array(target) or isinstance(target, CONTAINERS)
+        if not (is_known or self._state_of(target, ABSENT)):
+            raise UnsupportedError(
+                f"cannot load into {an(type(target).__name__)}; pass an array or a network"
+            )
+        self._slots.conclude(set(references(saved, recipes=False)) - self._spared)
+        if self._repeats.exist():
+            immutable = [path for _, state, path in self.states if state.foreign and state.copies]
+            self._slots.problems += self._repeats.settle(self._slots.tied(), immutable)
+        self._slots.check(spare=spare)
+        self.skipped, self.attributes = self._slots.skipped, self._slots.attributes()
+        self.slots, self.fresh = self._slots.pairs, self._slots.fresh
+        self.devices = self._taken.devices
+        self._finish = [finish]
+
+    def prepare(self, arrays: Mapping[str, Any]) -> None:
+        """Make the new values, so that a fault in one shows before the target changes."""
+        self._taken.make(arrays)
+        derived, self._derived = self._derived, []
+        if stale := [label(path) for path, agrees in derived if not agrees()]:
+            warn(
+                f"{self._source}: the target keeps its own {listing(stale)}, which differs from "
+                "what was saved. What is not in a state dict is left to the constructor, so "
+                "after `to_empty` it holds no values: load into the module while it is on the "
+                "meta device. mmstore.register(cls, aux=[...]) always restores it, and "
+                "skip=[...] ignores it"
+            )
+
+    def finish(self) -> Any:
+        """Put the new values in place, and return the target or what replaces it."""
+        # The calls refer back to this. Kept, they would hold the tensors until a collection.
+        result = self._finish.pop()()
+        self._slots.report(
+            [label((*path, key)) for _, state, path in self.states for key in state.skipped or ()]
+        )
+        return result
+
+    def _state_of(self, value: Any, saved: Node) -> State | None:
+        known = self._known.pop(id(value), None)
+        return known or state_of(value, saved, lambda name: self.items[name].view.desc)
+
+    def _match(self, value: Any, saved: Node, place: Place) -> Finish:
+        is_usual = place.rule in (Rule.FIXED, Rule.TARGET) and isinstance(saved, Ref)
+        if is_usual and not self._rewind and is_ordinary_torch(value):  # where the rest would lead
+            return self._match_array(value, saved, place)
+        if isinstance(value, Open):
+            if value.derived and not self._rewind:
+                return self._leave_derived(value.value, value.derived, saved, place)
+            return self._match(value.value, saved, place._replace(rule=Rule.SOURCE))
+        if is_per_rank(saved):
+            return self._taken.add(saved, place)
+        if place.rule is Rule.SOURCE:
+            return self._follow_source(value, saved, place)
+        if saved is None and _can_be_none(value, place):
+            return lambda: None
+        if state := self._state_of(value, saved):
+            return self._match_state(value, state, saved, place)
+        is_table = _is_table(value, saved)
+        if (self._rewind or is_table) and place.path and self._has_changed_form(value, saved):
+            rule = Rule.SOURCE if is_table else place.rule
+            take = self._follow_source(value, saved, place._replace(rule=rule))
+            return lambda: refill(value, take())
+        if is_array(value):
+            return self._match_array(value, saved, place)
+        if self._is_placeholder(value, saved, place) or (place.path and _lists_enums(value, saved)):
+            return self._replace(value, saved, place)
+        is_plain = not contains(saved, is_tensor) and is_data(saved)
+        if isinstance(value, CONTAINERS) and (
+            not (place.path and is_plain)
+            or self._has_parts(value, place)
+            or (isinstance(saved, Pairs) and _is_settings(value, saved, place))
+        ):
+            return self._match_container(value, saved, place)
+        if is_plain and (isinstance(value, CONTAINERS) or _is_scalar(value)):
+            return self._replace(value, saved, place)
+        return self._keep(value, saved, place)
+
+    def _leave_derived(
+        self, value: Any, agrees: Callable[[Any], bool], saved: Node, place: Place
+    ) -> Finish:
+        if saved is None:  # then the source lacks it
+            return self._match(value, ABSENT, place)
+        if value is not None:
+            take = self._taken.add(saved, place._replace(device=CPU))
+            self._derived.append((place.path, lambda: agrees(take())))
+        return lambda: value
+
+    def _replace(self, value: Any, saved: Node, place: Place) -> Finish:
+        """Take `saved` whole. A container stays the same object, and so do those in a mapping."""
+        take = self._taken.add(saved, place)
+        if not isinstance(value, (*CONTAINERS, set)):
+            return take
+        theirs = parts(saved, place.path) if isinstance(value, _MAPPINGS) else {}
+        inner = {
+            key: self._match(part, theirs[key], place.inside(key))
+            for key, part in (children(value) if theirs else ())
+            if key in theirs and isinstance(part, (*CONTAINERS, set))
+        }
+        here = self._repeats.add(value, saved, place)
+
+        def finish() -> Any:
+            new = with_alike_parts(value, take())
+            new = put_parts(new, {key: part() for key, part in inner.items()})
+            return (of_class if here.needs_copy else refill)(value, new)
+
+        return finish
+
+    def _follow_source(self, value: Any, saved: Node, place: Place) -> Finish:
+        """Take all of `saved`, but for what only the target can have: its code and its objects."""
+        if saved is ABSENT:
+            return lambda: value
+        has_class = is_object(saved) or is_generator(saved) or isinstance(value, collections.deque)
+        if has_class and saved is not None and (state := self._state_of(value, saved)):
+            return self._match_state(value, state, saved, place)
+        if is_array(value) and self._must_stay(value, saved):
+            return self._match_array(value, saved, place)
+        is_sequence = isinstance(saved, Items) and not saved.type.endswith(("set", "Size"))
+        is_alike = (is_sequence or is_mapping(saved)) and isinstance(value, CONTAINERS)
+        if is_alike and (not is_data(saved) or self._has_parts(value, place)):
+            return self._follow_container(value, saved, place)
+        if not can_make(saved):
+            return self._keep(value, saved, place)
+        take = self._taken.add(saved, place)
+        if is_array(value):
+            self._taken.follow_device(value, saved)
+            return lambda: widened(take(), value)
+        return lambda: alike(value, take())
+
+    def _has_changed_form(self, value: Any, saved: Node) -> bool:
+        if saved is ABSENT:
+            return False
+        if is_array(value):
+            desc = self.items[saved.name].view.desc if isinstance(saved, Ref) else None
+            return desc is None or desc.shape != tuple(value.shape)
+        return isinstance(value, CONTAINERS) and dict(children(value)).keys() != parts(saved).keys()
+
+    def _follow_container(self, value: Any, saved: Node, place: Place) -> Finish:
+        old = dict(children(value))
+        empty = self._taken.add(hollow(saved), place)
+        finishes = {
+            key: self._match(old.get(key), node, place.inside(key))
+            for key, node in parts(saved, place.path).items()
+            if node is not ABSENT or key in old
+        }
+        # A new container, since `load_state_dict` may clear the old one before it reads this.
+        return lambda: of_class(
+            value, put_parts(empty(), {key: part() for key, part in finishes.items()})
+        )
+
+    def _must_stay(self, array: Any, saved: Node) -> bool:
+        """Return whether others rely on this very array: it is learned, or tied to another.
+
+        An optimizer's state on a GPU stays too, since there may be no room for a second.
+        """
+        if not isinstance(saved, Ref) or getattr(array, "grad_fn", None) is not None:
+            return False
+        item = self.items[saved.name]
+        shared = getattr(array, "requires_grad", False) or self._users[item.view.memory] > 1
+        if not (shared or (item.role == "optimizer" and device_of(array) != CPU)):
+            return False
+        try:
+            desc = self._targets(array).desc
+        except Error:
+            return False
+        return (desc.shape, desc.dtype) == (item.view.desc.shape, item.view.desc.dtype)
+
+    def _is_placeholder(self, value: Any, saved: Node, place: Place) -> bool:
+        """Return whether `value` only stands for tensors or objects that a step will make."""
+        is_number = isinstance(value, int | float | np.generic)
+        if is_number and isinstance(saved, Ref):
+            return place.rule is Rule.OBJECT or not self.items[saved.name].view.desc.shape
+        is_empty = _is_scalar(value) if _is_enum(saved) else value is None or _is_empty(value)
+        if not is_empty or not place.path or not can_make(saved):
+            return False
+        return place.rule is Rule.OBJECT if contains(saved, is_tensor) else not is_data(saved)
+
+    def _has_parts(self, container: Any, place: Place) -> bool:
+        """Return whether a container holds anything but plain values."""
+        return any(
+            self._has_parts(part, place.inside(key))
+            if isinstance(part, CONTAINERS) and not self._state_of(part, ABSENT)
+            else not _is_scalar(part)
+            for key, part in children(container)
+        )
+
+    def _keep(self, value: Any, saved: Node, place: Place) -> Finish:
+        """Leave `value` as it is, and account for the data that either side has here."""
+        holds_data = not is_handle(value)
+        if is_code(saved):
+            is_unset = value is None and saved is not ABSENT
+            if holds_data and place.selected and not is_unset:
+                self._slots.missing.append(repr(label(place.path)))
+        elif holds_data or not (saved is None or is_same_class(value, saved)):
+            self._leave_out(saved, place)
+        return lambda: value
+
+    def _leave_out(self, saved: Node, place: Place) -> None:
+        """Account for what the target has no place for. Tensors are found by their names."""
+        if is_code(saved) or contains(saved, is_tensor):
+            return
+        name = repr(label(place.path))
+        if is_object(saved) and getattr(saved, "type", None) in ("object", "enum"):
+            kind = recipe_of(saved).get("class")
+            name += f", {an(kind)}, which can be made once it is given to mmstore.register"
+        elif contains(saved, is_object):
+            name += ", which holds an object"
+        self._slots.extra.append(name)
+
+    def _match_array(self, value: Any, saved: Node, place: Place) -> Finish:
+        in_object = place.rule is Rule.OBJECT and isinstance(saved, Ref)
+        try:
+            slot = Slot(place.path, value, self._targets(value))
+        except Error as error:
+            if in_object and isinstance(error, UnsupportedError):  # such as a read-only input
+                return self._taken.add(saved, place)
+            raise named(error, place.path) from None
+        if isinstance(saved, int | float) and not slot.target.desc.shape:  # a counter, once
+            name = f"{label(place.path)}\0"
+            self.items[name], saved = Item(source_view(np.array(saved))), Ref(name)
+        source = saved.name if isinstance(saved, Ref) else None
+        is_attribute = place.rule in (Rule.OBJECT, Rule.SOURCE)
+        self._slots.add(slot, source, replaceable=in_object, is_attribute=is_attribute)
+        if not in_object or source is None:
+            return lambda: value
+        self._taken.follow_device(value, saved)
+        return lambda: self._taken.arrays[source] if self._slots.is_replaced(slot) else value
+
+    def _match_state(self, value: Any, state: State, saved: Node, place: Place) -> Finish:
+        if state.arranged and saved is not ABSENT:
+            return self._match_later(value, state.arranged, saved, place)
+        self.states.append((value, state, place.path))
+        if isinstance(state.tree, Open) and (saved is ABSENT or is_code(saved)):
+            self._slots.missing.append(
+                f"{label(place.path)!r}, the state of {an(type(value).__name__)}"
+            )
+            return lambda: value
+        if state.objections and saved is not ABSENT:
+            self._slots.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
+        here, is_plain = None, state.type == "object"
+        if is_plain or state.is_variable or isinstance(state.tree, Open) or state.type == "deque":
+            here = self._repeats.add(value, saved, place, can_copy=is_plain)
+        rule = Rule.OBJECT if is_plain else Rule.FIXED
+        place = place.inside()._replace(rule=rule, device=state.device)
+        first, node = len(self._slots.unmatched), saved if state.saved is None else state.saved
+        if isinstance(state.tree, dict):
+            grows = is_same_class(value, saved)
+            inner = self._match_container(state.tree, node, place, is_tree=True, grows=grows)
+        elif isinstance(state.tree, Open) and state.type:  # a value that is made whole
+            inner = self._taken.add(node if is_data(node) else None, place)
+        else:
+            node = Pairs(node.type, node.items, node.metadata) if isinstance(node, Pairs) else node
+            inner = self._match(state.tree, node, place)
+        waiting = self._slots.unmatched[first:]
+
+        def finish() -> Any:
+            is_filled = list(map(self._slots.is_filled, waiting))
+            # A copy that was not filled holds no values.
+            if (saved is ABSENT and not any(is_filled)) or (state.copies and not all(is_filled)):
+                return value
+            owner = copy.copy(value) if here and here.needs_copy else value
+            own = state if owner is value else self._state_of(owner, saved) or state
+            new = own.restored(inner(), place.path)
+            return owner if new is None else new
+
+        return finish
+
+    def _match_later(
+        self, value: Any, arranged: Callable[[Filled], State], saved: Node, place: Place
+    ) -> Finish:
+        """Match an optimizer last, when its parameters have their names."""
+        finishes: list[Finish] = []
+
+        def match() -> None:
+            arrays = {label(slot.path): slot.value for slot in self._slots.unmatched}
+            arrays |= {name: slot.value for name, slot in self._slots.pairs}
+            state = arranged(Filled(arrays, list(self.items)))
+            finishes.append(self._match_state(value, state, saved, place))
+
+        self._later.append(match)
+        return lambda: finishes[0]()
+
+    def _match_container(
+        self, value: Any, saved: Node, place: Place, *, is_tree: bool = False, grows: bool = False
+    ) -> Finish:
+        """Match part by part. A mapping gains the other values, and tensors too if it `grows`.
+
+        What `is_tree` only stands for an object, so it is no value if it is empty.
+        """
+        old, theirs = dict(children(value)), parts(saved, place.path)
+        is_by_name = isinstance(saved, Items) and saved.fields and hasattr(value, "_fields")
+        if isinstance(saved, Items) and isinstance(value, list | tuple) and not is_by_name:
+            theirs = dict(zip([*old, *range(len(old), len(theirs))], saved.items, strict=False))
+        if not isinstance(saved, Items | Pairs):
+            self._leave_out(saved, place)
+        if not old and is_code(saved) and place.selected and not is_tree:
+            self._slots.missing.append(repr(label(place.path)))
+        if package(type(value)) == "optax":
+            place = place._replace(in_optax=True)
+        unselected = place._replace(selected=False)
+        finishes = {
+            key: self._match(
+                part,
+                theirs.get(key, ABSENT),
+                (unselected if theirs.get(key) is ABSENT else place).inside(key),
+            )
+            for key, part in old.items()
+        }
+        can_gain = _can_gain(value, place) and isinstance(saved, Pairs)
+        for key, node in theirs.items():
+            if key in old:
+                continue
+            if contains(node, is_per_rank):  # leaving it out is how the rest is resharded
+                self._spared.update(references(node))
+            elif can_gain and can_make(node) and (grows or not contains(node, is_tensor)):
+                finishes[key] = self._taken.add(node, place.inside(key))
+            else:
+                self._leave_out(node, place.inside(key))
+        here = None if isinstance(value, tuple) else self._repeats.add(value, saved, place)
+
+        def finish() -> Any:
+            new = {key: part() for key, part in finishes.items()}
+            if here and here.needs_copy:
+                return remade(value, new)
+            if is_config(value):  # where a value that is equal now may be computed from others
+                return put_parts(
+                    value, {k: v for k, v in new.items() if not is_config(v) or v is not old.get(k)}
+                )
+            changed = {k: v for k, v in new.items() if k not in old or v is not old[k]}
+            return put_parts(value, changed)
+
+        return finish
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, set | frozenset) or scalar_node(value) is not NotImplemented
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, CONTAINERS) and next(children(value), None) is None
+
+
+def _is_enum(saved: Node) -> bool:
+    return isinstance(saved, Pairs) and saved.type == "enum"
+
+
+def _lists_enums(value: Any, saved: Node) -> bool:
+    """Return whether both sides are sequences of enums and plain values, of any length."""
+    if type(value) not in (list, tuple) or not isinstance(saved, Items):
+        return False
+    is_plain = all(isinstance(part, enum.Enum) or _is_scalar(part) for part in value)
+    return is_plain and can_make(saved) and not contains(saved, is_tensor)
+
+
+def _is_table(value: Any, saved: Node) -> bool:
+    """Return whether `value` is a `defaultdict` of data, whose keys are whichever were used."""
+    is_one = type(value) is collections.defaultdict and is_mapping(saved)
+    return is_one and not any(hasattr(part, "state_dict") for part in value.values())
+
+
+def _can_be_none(value: Any, place: Place) -> bool:
+    """Return whether a saved `None` replaces `value`. A model would go on with its parameter."""
+    if not place.path or place.rule is Rule.FIXED or is_handle(value):
+        return False
+    return place.rule is Rule.OBJECT or not getattr(value, "requires_grad", False)
+
+
+def _can_gain(value: Any, place: Place) -> bool:
+    is_mapping = isinstance(value, MutableMapping | argparse.Namespace)
+    return is_mapping and place.rule is not Rule.FIXED and not is_config(value, "struct")
+
+
+def _is_settings(value: Any, saved: Node, place: Place) -> bool:
+    """Return whether a mapping of plain values is to be matched by name, and not taken whole.
+
+    Counts, and the entries of a dict in an attribute, come and go.
+    """
+    is_table = isinstance(value, collections.Counter | collections.defaultdict) or (
+        place.rule is Rule.OBJECT and type(value) in (dict, collections.OrderedDict)
+    )
+    if is_table or not isinstance(value, _MAPPINGS):
+        return False
+    theirs = parts(saved, place.path)
+    return is_config(value) or any(type(k) is str and k not in theirs for k, _ in children(value))

@@ -1,0 +1,263 @@
+"""`Contents` into existing objects. Nothing changes until everything has matched and verified."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from mmstore.buffers.base import CPU, Memory, View
+from mmstore.contents.select import only
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Node, label, parts, recipe_of, references
+from mmstore.copy.casts import Cast, check_casts
+from mmstore.copy.read import fetch, read_blocks
+from mmstore.copy.run import converted, copy_with_gpu, have_same_values, involves_gpu
+from mmstore.errors import MismatchError
+from mmstore.interop.torch import is_torch
+from mmstore.layout.dtypes import Array, DType, as_dtype, dtype_name
+from mmstore.layout.geometry import is_byte_copy, packed
+from mmstore.optional import if_imported, import_torch
+from mmstore.state.allocate import Arrays, releasing
+from mmstore.state.match import Match
+from mmstore.state.migrate import upgraded
+from mmstore.state.protocol import Known
+from mmstore.state.targets import Slot
+from mmstore.system.mmap import place_finder, shared_file_at, shared_files
+from mmstore.tensor.arrays import Target, as_target, mark_changed
+
+# The identity of the file of each open `map_network`, whose network is meant to write to it.
+network_files: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
+
+
+def fill(
+    contents: Contents,
+    target: Any,
+    *,
+    strict: bool = True,
+    verify: bool = True,
+    rewind: bool = False,
+    saturate: bool = False,
+    device: str | None = None,
+    known: Known | None = None,
+) -> Any:
+    """Give `target` the values in `contents`, and return it. A tuple may come back as a new one.
+
+    `device` is where meta tensors get their memory. A value that the target's dtype cannot hold
+    is an error, unless it is to `saturate`.
+    """
+    contents = upgraded(contents, verify=verify)
+    targets = functools.partial(as_target, device=device or CPU)
+    match = Match(contents, target, strict=strict, rewind=rewind, targets=targets, known=known)
+    contents = dataclasses.replace(contents, items=match.items)
+    with releasing():
+        return _fill(contents, match, strict, verify, saturate)
+
+
+def _fill(contents: Contents, match: Match, strict: bool, verify: bool, saturate: bool) -> Any:
+    # Asked first, since reading may map the file. A `Tensor` may have a place and no mapping yet.
+    is_apart = _is_out_of_reach(contents)
+    is_apart = is_apart and not any(slot.target.view.memory.place() for _, slot in match.slots)
+    fresh = Arrays(only(contents, match.fresh), devices=match.devices)
+    # What is only to be filled is fetched for its checksums, or because a channel cannot wait.
+    filled = {name for name, _ in match.slots} if verify or contents.receive else set()
+    fetch(only(contents, match.fresh | filled), fresh.outs, verify=verify)
+    if not saturate:
+        check_match(contents, match)
+    match.prepare(fresh.finish())
+    pairs = without_repeats(contents, match.slots, strict, match.skipped)
+    unchanged = spared(contents, match.attributes)
+    slots, copies = hand_over(contents.items, match)
+    if copies or unchanged:
+        slots = [pair for pair in slots if id(pair[1]) not in unchanged]
+        pairs = without_repeats(contents, slots, strict=False)
+    copy_all(pairs + copies, is_apart=is_apart)
+    mark_changed(*[slot.value for _, slot in slots])
+    return match.finish()
+
+
+def _is_out_of_reach(contents: Contents) -> bool:
+    """Return whether all of `contents` is in files that no array of this process can change."""
+    memories, shared = [item.view.memory for item in contents.items.values()], shared_files()
+    if not all(memory.is_only_in_file() for memory in memories):
+        return False
+    return not shared or not any((at := m.place()) and at[0] in shared for m in memories)
+
+
+def copy_all(pairs: Sequence[tuple[View, Target]], *, is_apart: bool) -> None:
+    """Copy each source to its target, as if all sources were read first.
+
+    `is_apart` promises that no target has a source's bytes.
+    """
+    if not is_apart and _overlap([pair[0] for pair in pairs], [pair[1].view for pair in pairs]):
+        pairs = [(converted(source, packed(source.desc)), target) for source, target in pairs]
+    direct: dict[Memory, View] = {}
+    crossing, others = [], []
+    for source, target in pairs:
+        if target.put is None and involves_gpu(source, target.view):
+            crossing.append((source, target.view))
+        elif _is_plain_read(source, target) and source.memory not in direct:
+            direct[source.memory] = target.view
+        else:
+            others.append((source, target))
+    copy_with_gpu(crossing)  # first, since it may refuse
+    for source, target in others:
+        target.fill(source)
+    with ExitStack() as stack:
+        for view in direct.values():
+            if type(view.memory) is not Memory:  # which `as_target` has found to be writable
+                stack.enter_context(view.writing(whole=True))
+        outs: dict[Memory, Array] = {memory: view.bytes() for memory, view in direct.items()}
+        read_blocks([(memory, 0, memory.nbytes) for memory in outs], outs, verify=False)
+
+
+def _is_plain_read(source: View, target: Target) -> bool:
+    whole = source.desc.nbytes == source.memory.nbytes
+    return whole and target.put is None and is_byte_copy(source.desc, target.desc)
+
+
+def without_repeats(
+    contents: Contents,
+    slots: Sequence[tuple[str, Slot]],
+    strict: bool,
+    lost: list[str] | None = None,
+) -> list[tuple[View, Target]]:
+    """Fill tied targets once. If their sources differ, raise, or else list one as `lost`."""
+    chosen: dict[object, tuple[str, Slot]] = {}
+    for name, slot in slots:
+        first, _ = chosen.setdefault(slot.identity(), (name, slot))
+        if first == name or (lost is None and not strict):
+            continue
+        views = contents.items[first].view, contents.items[name].view
+        if not have_same_values(*views, slot.target.desc.dtype):
+            if strict or lost is None:
+                raise MismatchError(
+                    f"{contents.name}: {first!r} and {name!r} differ, but the target ties them, "
+                    "so one would be lost. Untie them"
+                )
+            lost.append(name)
+    return [(contents.items[name].view, slot.target) for name, slot in chosen.values()]
+
+
+def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
+    """Return whether writing a target could change a source, through any mapping."""
+    spans, find_place = [], place_finder()
+    for side, views in enumerate((sources, targets)):
+        for view in views:
+            if nbytes := view.desc.nbytes:
+                spans.append(((), start := view.address, start + nbytes, side))
+                if place := view.memory.place():
+                    spans.append((place[0], start := place[1] + view.offset, start + nbytes, side))  # type: ignore[arg-type]
+                elif view.memory.device == CPU and (found := find_place(start)):
+                    spans.append((found[0], found[1], found[1] + nbytes, side))  # type: ignore[arg-type]
+    reach: dict[object, int] = {}
+    for space, start, stop, side in sorted(spans):
+        if start < reach.get((space, 1 - side), 0):
+            return True
+        reach[space, side] = max(stop, reach.get((space, side), 0))
+    return False
+
+
+def hand_over(
+    items: Mapping[str, Item], match: Match
+) -> tuple[list[tuple[str, Slot]], list[tuple[View, Target]]]:
+    """Put new tensors in each state's `handed`.
+
+    Returns the slots that are still to be filled directly, and the copies into the new tensors.
+    """
+    boxes = {
+        (*path, key): state.handed
+        for _, state, path in match.states
+        if state.handed
+        for key in state.handed
+    }
+    if not boxes:
+        return match.slots, []
+    for path, box in boxes.items():
+        box[path[-1]] = None
+    tensors: dict[View, Any] = {}
+    for name, slot in match.slots:
+        if slot.path in boxes:
+            if (view := items[name].view) not in tensors:
+                tensors[view] = _empty(view, slot.value.dtype)
+            boxes[slot.path][slot.path[-1]] = tensors[view]
+    # torch copies nothing to a meta tensor.
+    direct = [(n, slot) for n, slot in match.slots if slot.path not in boxes or slot.value.is_meta]
+    return direct, [(view, as_target(tensor)) for view, tensor in tensors.items()]
+
+
+def _empty(like: View, otherwise: Any) -> Any:
+    """Return a tensor for the values of `like`, in their own dtype if torch has it."""
+    dtype = getattr(torch := import_torch(), dtype_name(like.desc.dtype), otherwise)
+    return torch.empty(like.desc.shape, dtype=dtype, device="cpu")
+
+
+def check_match(contents: Contents, match: Match) -> None:
+    """Raise `MismatchError` if a fetched tensor has a value that its target's dtype cannot hold."""
+    items = match.items
+    wanted = [(name, slot.target.desc.dtype) for name, slot in match.slots]
+    casts = [
+        Cast(name.rstrip("\0"), items[name].view, dtype)
+        for name, dtype in [*wanted, *optimizer_casts(contents, match)]
+        if items[name].view.desc.dtype != dtype
+    ]
+    check_casts(contents.name, casts)
+
+
+def optimizer_casts(contents: Contents, match: Match) -> Iterator[tuple[str, DType]]:
+    """Yield each tensor of a torch optimizer's state, and what `load_state_dict` will make it."""
+    optimizer = if_imported("torch.optim", "Optimizer")
+    for value, state, path in match.states:
+        if isinstance(value, optimizer):
+            node = contents.whole_structure()
+            for key in path:
+                node = parts(node).get(key)
+            found = _state_dtypes(value, node if state.saved is None else state.saved, node)
+            yield from ((name, dtype) for name, dtype in found if name in match.fresh)
+
+
+def _state_dtypes(optimizer: Any, node: Node, whole: Node) -> Iterator[tuple[str, DType]]:
+    states, groups = (parts(parts(node).get(key)) for key in ("state", "param_groups"))
+    keys = [key for group in groups.values() for key in parts(parts(group).get("params")).values()]
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    kept = {"step", *parts(recipe_of(whole).get("dtypes"))}
+    for key, param in zip(keys, params, strict=False):
+        if isinstance(key, int | str) and param.is_floating_point():
+            for field, part in parts(states.get(key)).items():
+                if field not in kept:
+                    yield from ((name, as_dtype(param.dtype)) for name in references(part))
+
+
+def spared(contents: Contents, attributes: Sequence[tuple[str, Slot]]) -> set[int]:
+    """Return the ids of the slots that are files and have their values, or raise if one has not."""
+    borrowed = [(name, slot) for name, slot in attributes if _is_borrowed(slot)]
+    if not borrowed:
+        return set()
+    # Asked first, since a `Tensor` is mapped only when its address is wanted.
+    addresses = [slot.target.view.address for _, slot in borrowed]
+    files, find_place, found = shared_file_at(addresses), place_finder(), set()
+    for (name, slot), file in zip(borrowed, files, strict=True):
+        view = slot.target.view
+        place = view.memory.place() or find_place(view.address)
+        if file is None or (place and place[0] in network_files.values()):
+            continue
+        if not have_same_values(contents.items[name].view, view):
+            raise MismatchError(
+                f"{contents.name}: {label(slot.path)!r} of the target is mapped from {file}, which "
+                "this load would overwrite. If it is a data set, leave it out with "
+                "mmstore.register(cls, skip=[...]). To fill it, put the array itself in the target"
+            )
+        found.add(id(slot))
+    return found
+
+
+def _is_borrowed(slot: Slot) -> bool:
+    """Return whether the array may be a mapping, without asking the system."""
+    if slot.target.view.memory.device != CPU or not slot.target.view.desc.nbytes:
+        return False
+    if is_torch(slot.value):
+        return not slot.value.untyped_storage().resizable()
+    return not (isinstance(slot.value, np.ndarray) and slot.value.flags.owndata)

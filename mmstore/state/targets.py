@@ -1,0 +1,393 @@
+"""The accounts of a match: arrays to fill, values to create, and what the target holds twice."""
+
+import collections
+import enum
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mmstore.buffers.base import CPU
+from mmstore.contents.table import Item
+from mmstore.contents.tree import (
+    ABSENT,
+    MAX_DEPTH,
+    Items,
+    Node,
+    Pairs,
+    Path,
+    Ref,
+    contains,
+    is_per_rank,
+    label,
+    named,
+    parts,
+    recipe_of,
+    references,
+)
+from mmstore.errors import Error, MismatchError, UnsupportedError, warn
+from mmstore.interop.detect import device_of, is_cupy
+from mmstore.interop.torch import is_meta, is_torch
+from mmstore.layout.geometry import check_copy
+from mmstore.state.allocate import TORCH_KINDS
+from mmstore.state.unflatten import Rebuilder
+from mmstore.tensor.arrays import Target
+
+_WRAPPERS = {"module.": "DataParallel or DistributedDataParallel", "_orig_mod.": "torch.compile"}
+_WARNED = 200  # names of each kind
+# Puts values in place, and returns what the part has become.
+Finish: TypeAlias = Callable[[], Any]
+
+
+class Rule(enum.Enum):
+    """Who decides which tensors there are."""
+
+    FIXED = enum.auto()  # in a framework's tree, such as a module's state dict
+    TARGET = enum.auto()  # in plain containers, which can also gain plain values
+    OBJECT = enum.auto()  # the same, but a placeholder takes what a first step would have made
+    SOURCE = enum.auto()  # in what is `Open`
+
+
+class Place(NamedTuple):
+    """A `path` that is `depth` containers and objects down."""
+
+    path: Path = ()
+    depth: int = 0
+    rule: Rule = Rule.TARGET
+    selected: bool = True  # unless `select` has left it out
+    device: str = CPU  # of new torch tensors that replace none
+    # Optax keeps the caller's own containers in its state, so a load leaves those as they are.
+    in_optax: bool = False
+
+    def inside(self, *key: Any) -> "Place":
+        """Return the place one level down: under `key`, or with none an object's state."""
+        if self.depth > MAX_DEPTH:
+            raise UnsupportedError(
+                f"{label(self.path[:8])!r} of the target contains itself, or is nested past the "
+                f"limit of {MAX_DEPTH} levels"
+            )
+        return Place(self.path + key, self.depth + 1, *self[2:])
+
+
+class Slot(NamedTuple):
+    """An existing array, and the way to fill it."""
+
+    path: Path
+    value: Any
+    target: Target
+
+    def identity(self) -> object:
+        """Return a value that is equal for tied arrays."""
+        view = self.target.view
+        if self.target.put or not view.desc.nbytes:
+            return id(self.value)
+        return view.address, view.desc
+
+    def allocation(self) -> tuple[int, int]:
+        """Return the identity and the size of the memory that the array is all or part of."""
+        whole = getattr(self.value, "_local_tensor", self.value)  # a DTensor has no storage
+        if is_torch(whole):
+            return whole.untyped_storage().data_ptr(), whole.untyped_storage().nbytes()
+        if not (isinstance(whole, np.ndarray) or is_cupy(whole)):
+            whole = self.target.view.memory
+        return id(_root(whole)), _root(whole).nbytes
+
+
+def _root(array: Any) -> Any:
+    while isinstance(base := getattr(array, "base", None), np.ndarray) or is_cupy(base):
+        array = base
+    return array
+
+
+class Slots:
+    """`pairs` of a name in `items` and the slot that it fills, and the names that are `fresh`."""
+
+    def __init__(self, items: Mapping[str, Item], source: str, *, strict: bool) -> None:
+        self._items, self._source, self._strict = items, source, strict
+        self.pairs: list[tuple[str, Slot]] = []
+        self.unmatched: list[Slot] = []
+        self.fresh: set[str] = set()
+        self.aliases: dict[str, Any] = {}  # tensors that are one of the target's arrays
+        self.problems: list[str] = []
+        self.missing: list[str] = []
+        self.extra: list[str] = []
+        self.skipped: list[str] = []  # saved tensors that have a place, and do not get there
+        self._attributes: set[int] = set()
+        self._replaceable: set[int] = set()
+        self._replaced: dict[int, Slot] = {}
+        self._filled: set[int] = set()
+
+    def add(self, slot: Slot, name: str | None, *, replaceable: bool, is_attribute: bool) -> None:
+        """Record an array and its source, if the structure gave it one."""
+        if name is None:
+            self.unmatched.append(slot)
+        else:
+            self.pairs.append((name, slot))
+        if replaceable:
+            self._replaceable.add(id(slot))
+        if is_attribute:
+            self._attributes.add(id(slot))
+
+    def attributes(self) -> list[tuple[str, Slot]]:
+        """Return those of `pairs` that were reached through an object's attribute."""
+        return [pair for pair in self.pairs if id(pair[1]) in self._attributes]
+
+    def tied(self) -> set[str]:
+        """Return the names that fill an array which another name fills too."""
+        counts = collections.Counter([slot.identity() for _, slot in self.pairs])
+        return {name for name, slot in self.pairs if counts[slot.identity()] > 1}
+
+    def is_filled(self, slot: Slot) -> bool:
+        """Return whether the slot has a source."""
+        return id(slot) in self._filled
+
+    def is_replaced(self, slot: Slot) -> bool:
+        """Return whether a new array takes the slot's place."""
+        return id(slot) in self._replaced
+
+    def conclude(self, offered: set[str]) -> None:
+        """Settle what the walk through the structure could not, given all the source's names."""
+        self._spare_borrowed()
+        unclaimed = offered - {name for name, _ in self.pairs} - self.fresh
+        lacking = []
+        for slot in self.unmatched:  # a flat file may still have it, under its whole name
+            if (name := label(slot.path)) in unclaimed:
+                unclaimed.remove(name)
+                self.pairs.append((name, slot))
+            else:
+                lacking.append(slot)
+        # A file that cannot hold ties has only one of their names, which fills them all.
+        sources = {slot.identity(): name for name, slot in self.pairs} if lacking else {}
+        for slot in lacking:
+            if slot.identity() in sources:
+                self.pairs.append((sources[slot.identity()], slot))
+            else:
+                self.missing.append(repr(label(slot.path)))
+        self.extra += [repr(name) for name in self._items if name in unclaimed]
+        self._filled = {id(slot) for _, slot in self.pairs}
+        self._keep_ties()
+
+    def check(self, *, spare: bool) -> None:
+        """Raise a `MismatchError` that lists every difference, if there is any."""
+        for name, slot in self.pairs:
+            old, new = self._items[name].view.desc, slot.target.desc
+            if old.shape != new.shape:
+                self.problems.append(f"{name!r} has shape {old.shape}, the target {new.shape}")
+                continue
+            try:
+                check_copy(old, new)
+            except Error as error:
+                raise named(error, slot.path) from None
+        unrelated = self.unmatched and self.extra and not self.pairs and not self.fresh
+        lines = [f"different: {problem}" for problem in self.problems]
+        if self._strict or unrelated:
+            lines += [f"missing from the source: {name}" for name in self.missing]
+            lines += [f"extra in the source: {name}" for name in ([] if spare else self.extra)]
+        if lines:
+            remedy = "Build the target like the source"
+            if wrapper := _wrapper_remedy(self.missing, self.extra):
+                remedy = wrapper
+            elif unrelated:
+                remedy = (
+                    "No name matches. Nest the target as the source is, as in {'model': model} "
+                    "if its names start with 'model/', or else pass the bare model"
+                )
+            elif self._strict and self._on_meta():
+                remedy += (
+                    ". A meta tensor that is not in a state dict needs its constructor to run on "
+                    "another device, or mmstore.register(cls, aux=[...]) before the save"
+                )
+            if self._replaceable:
+                remedy += ". An object's caches are left out by mmstore.register(cls, skip=[...])"
+            raise MismatchError(
+                "\n  ".join(
+                    [f"{self._source} does not match the target, which is unchanged:", *lines]
+                )
+                + f"\n{remedy}"
+            )
+
+    def report(self, dropped: list[str]) -> None:
+        """Say what a finished load has left out. The target's own code has `dropped` some."""
+        if self._strict:
+            if dropped:
+                raise MismatchError(
+                    f"{self._source}: a hook or a loader of the target left out the saved "
+                    f"{_some(list(map(repr, dropped)))}. The rest has been filled"
+                )
+            return
+        groups = {
+            "missing from the source": self.missing,
+            "extra in the source": self.extra,
+            "dropped by a hook or a tie": [repr(name) for name in (*dropped, *self.skipped)],
+            "still on the meta device": self._on_meta(),
+        }
+        if lines := [f"{title}: {_some(names)}" for title, names in groups.items() if names]:
+            warn("\n  ".join([f"{self._source} was loaded in part:", *lines]))
+
+    def _on_meta(self) -> list[str]:
+        left = [slot for slot in self.unmatched if not self.is_filled(slot)]
+        return [repr(label(slot.path)) for slot in left if is_meta(slot.value)]
+
+    def _spare_borrowed(self) -> None:
+        """Replace an attribute that is a slice of someone else's array, such as the last batch."""
+        if not self._replaceable:
+            return
+        held: dict[int, int] = collections.Counter()
+        slots = [*self.unmatched, *(slot for _, slot in self.pairs)]
+        for slot in {slot.identity(): slot for slot in slots}.values():
+            held[slot.allocation()[0]] += slot.target.desc.nbytes
+        for name, slot in self.pairs:
+            whole, nbytes = slot.allocation()
+            learns = getattr(slot.value, "requires_grad", False) and slot.value.is_leaf
+            if id(slot) in self._replaceable and held[whole] < nbytes and not learns:
+                self._replaced[id(slot)] = slot
+                self.fresh.add(name)
+        self.pairs = [(name, slot) for name, slot in self.pairs if not self.is_replaced(slot)]
+
+    def _keep_ties(self) -> None:
+        """Let a new tensor that the source ties to a filled one be that very array."""
+        filled = {self._items[name].view: slot.value for name, slot in self.pairs if self.fresh}
+        for name in list(self.fresh):
+            item = self._items[name]
+            array = None if item.kind == "jax" else filled.get(item.view)
+            if array is not None and is_torch(array) == (item.kind in TORCH_KINDS):
+                self.aliases[name] = array.detach() if item.kind == "torch" else array
+                self.fresh.remove(name)
+
+
+def _some(names: list[str]) -> str:
+    rest = f" and {len(names) - _WARNED:,} more" if len(names) > _WARNED else ""
+    return ", ".join(names[:_WARNED]) + rest
+
+
+def _wrapper_remedy(missing: list[str], extra: list[str]) -> str | None:
+    """Return what to do if the names on the two sides differ only by wrappers' prefixes."""
+    prefix = re.compile(rf"(?<![^'/.])({'|'.join(map(re.escape, _WRAPPERS))})")
+    ours, theirs = ({prefix.sub("", name) for name in names} for names in (missing, extra))
+    found = sorted(set(prefix.findall(" ".join([*missing, *extra]))))
+    if not (found and ours & theirs):
+        return None
+    causes = " and ".join(f"{text!r}, which {_WRAPPERS[text]} adds" for text in found)
+    return f"The names differ by {causes}. Save and load the inner model, or wrap both sides alike"
+
+
+class Taken:
+    """Nodes to be made anew. Their tensors are `fresh` in `slots`, and some go to `devices`."""
+
+    def __init__(self, items: Mapping[str, Item], slots: Slots) -> None:
+        self._items, self._slots = items, slots
+        self.devices: dict[str, str] = {}
+        self.arrays: dict[str, Any] = {}
+        self._nodes: list[tuple[Node, Path]] = []
+        self._values: list[Any] = []
+
+    def add(self, saved: Node, place: Place) -> Finish:
+        """Return a call that gives the value of `saved`, once `make` has made it."""
+        if contains(saved, is_per_rank):
+            self._slots.problems.append(
+                f"{label(place.path)!r} had its own value on each rank, so it takes as many ranks "
+                "as saved it. Leave it out of the target, and set it anew"
+            )
+        self._slots.fresh.update(names := references(saved))
+        for name in names if place.device != CPU else ():
+            item = self._items[name]
+            # torch keeps an optimizer's step count on the CPU unless it is told otherwise.
+            if item.kind in TORCH_KINDS and (item.view.desc.shape or item.role != "optimizer"):
+                self.devices[name] = place.device
+        self._nodes.append((saved, place.path))
+        index = len(self._nodes) - 1
+        return lambda: self._values[index]
+
+    def follow_device(self, old: Any, saved: Node) -> None:
+        """Put what replaces the array `old` where that is."""
+        for name in references(saved):
+            self.devices.pop(name, None)
+            if (device := device_of(old)) != CPU:
+                self.devices[name] = device
+
+    def make(self, arrays: Mapping[str, Any]) -> None:
+        """Make every value, around the new `arrays`."""
+        self.arrays = {**arrays, **self._slots.aliases}
+        decoder = Rebuilder(self.arrays.__getitem__)
+        self._values = [decoder.decode(node, path) for node, path in self._nodes]
+
+
+@dataclass(slots=True)
+class Occurrence:
+    """One place of `value`. It `needs_copy` if another place keeps `value`, with other values."""
+
+    value: Any
+    saved: Node
+    path: Path
+    can_copy: bool
+    needs_copy: bool = False
+
+
+class Repeats:
+    """The occurrences of each mutable value in a target."""
+
+    def __init__(self, items: Mapping[str, Item]) -> None:
+        self._items = items
+        self._found: dict[int, list[Occurrence]] = collections.defaultdict(list)
+
+    def add(self, value: Any, saved: Node, place: Place, *, can_copy: bool = True) -> Occurrence:
+        """Record that `value` is to be changed in place, to take `saved`."""
+        occurrence = Occurrence(value, saved, place.path, can_copy, place.in_optax and can_copy)
+        if not occurrence.needs_copy:
+            self._found[id(value)].append(occurrence)
+        return occurrence
+
+    def exist(self) -> bool:
+        """Return whether any value occurs twice."""
+        return any(len(places) > 1 for places in self._found.values())
+
+    def settle(self, tied: Set[str], immutable: Iterable[Path]) -> list[str]:
+        """Decide which places need a copy, and return a line for each that cannot have one.
+
+        `tied` names the tensors that fill one array, and so are compared by value later.
+        `immutable` has the paths of the arrays that are replaced and not filled.
+        """
+        problems = []
+        above = {path[:depth] for path in immutable for depth in range(len(path))}
+        for places in self._found.values():
+            if len(places) == 1:
+                continue
+            # A place with no source shares what is filled, and keeps what would be replaced.
+            places = [p for p in places if self._has_source(p) or (p.can_copy and p.path in above)]
+            # The program's own variable is likeliest to be the one nearest the top.
+            places.sort(key=lambda place: len(place.path))
+            for other in places[1:]:
+                if self._differ(places[0], other, tied):
+                    other.needs_copy = other.can_copy
+                    if not other.can_copy:
+                        problems.append(
+                            f"{label(places[0].path)!r} and {label(other.path)!r} are one object "
+                            "in the target, and have different values in the source"
+                        )
+        return problems
+
+    def _has_source(self, place: Occurrence) -> bool:
+        if place.saved is not ABSENT:
+            return True
+        prefix = label(place.path) + "/"  # a flat file has its tensors under their whole names
+        return any(name.startswith(prefix) for name in self._items)
+
+    def _differ(self, one: Occurrence, other: Occurrence, tied: Set[str]) -> bool:
+        if self._has_source(one) != self._has_source(other):
+            return True
+        if one.saved is ABSENT or other.saved is ABSENT:
+            prefixes = (label(one.path) + "/", label(other.path) + "/")
+            return any(name.startswith(prefixes) and name not in tied for name in self._items)
+        first, second = (recipe_of(place.saved).get("id") for place in (one, other))
+        if first is not None and first == second:
+            return False
+        return self._digest(one.saved, tied) != self._digest(other.saved, tied)
+
+    def _digest(self, node: Node, tied: Set[str]) -> Hashable:
+        if isinstance(node, Ref):
+            return None if node.name in tied else self._items[node.name].view
+        if isinstance(node, Items | Pairs):
+            return node.type, *[(key, self._digest(n, tied)) for key, n in parts(node).items()]
+        return repr(node)  # since 1, 1.0 and True are equal

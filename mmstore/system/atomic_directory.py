@@ -1,0 +1,186 @@
+"""Putting a new directory in place of an old one, only once it is complete.
+
+The work is done in a hidden sibling that holds `new`, `old` and a `lock`. A running save has the
+lock, so the next one can tell what a killed save has left, and clears it.
+"""
+
+import ctypes
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from mmstore.errors import BusyError
+from mmstore.system.atomic_file import SWEEP_GAP, hidden_names, inherit_permissions
+from mmstore.system.file import AT_FDCWD, LIBC, Directory, File, naming
+from mmstore.system.locks import NO_LOCKS, WriterLock
+from mmstore.system.threads import run_all
+
+_RENAME_EXCHANGE = 2
+_NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
+_IMMOVABLE = (
+    "The directory is a mount point or lies in a lower layer of overlayfs, such as a container's "
+    "image, so it cannot be replaced in one step and is unchanged. Save to another path"
+)
+_SYNC_THREADS = 8  # a journal commits the syncs that are waiting together
+
+
+@contextmanager
+def replacing_directory(
+    path: str, check: Callable[[str], object], *, sync: bool = True
+) -> Iterator[str]:
+    """Give an empty directory, which takes the place of `path` if the block ends well.
+
+    `check(old)` raises unless the directory that is there may be deleted. With `sync`, the result
+    outlasts a power cut. Where two directories cannot be exchanged in one step, a kill can leave
+    nothing at `path`; the old one is then in the hidden sibling, and the next save puts it back.
+    """
+    target = os.path.realpath(path)
+    with naming(path):
+        parent = Directory(os.path.dirname(target))
+        _sweep(target)
+        if os.path.exists(target):
+            check(target)  # to fail now, and not after writing
+        work = next(filter(None, (_Work.create(name, target) for name in _names(target))))
+    try:
+        with naming(path):
+            os.mkdir(work.new)
+            # At once, so that new files inherit the group. The holder keeps others out.
+            inherit_permissions(work.new, target)
+        yield work.new
+        with naming(path):
+            if sync:
+                # Otherwise a power cut could keep the name and lose the files.
+                _sync_tree(work.new)
+            try:
+                work.publish(check)
+            except OSError as error:
+                if error.errno not in (errno.EXDEV, errno.EBUSY):
+                    raise
+                # To empty it and fill it again would let a kill leave part of each.
+                raise OSError(error.errno, _IMMOVABLE) from None
+            if sync:
+                parent.sync()  # before the old files go, or a power cut could leave neither
+    finally:
+        work.clear()
+
+
+def files_below(directory: str) -> Iterator[str]:
+    """Yield the relative path of everything but directories. A symbolic link is not followed."""
+    pending = [""]
+    for folder in pending:
+        with os.scandir(os.path.join(directory, folder)) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(f"{folder}{entry.name}/")
+                else:
+                    yield folder + entry.name
+
+
+def exchange(one: str, other: str) -> None:
+    """Swap two names in one step."""
+    if not hasattr(LIBC, "renameat2"):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    if LIBC.renameat2(AT_FDCWD, os.fsencode(one), AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE):
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+
+
+class _Work:
+    """The hidden sibling of `target`, locked. Raises `BusyError` if another save has it."""
+
+    def __init__(self, path: str, target: str, *, fresh: bool) -> None:
+        self._path, self._target = path, target
+        self.new, self._old, self._mark = (os.path.join(path, n) for n in ("new", "old", "lock"))
+        self._lock: WriterLock | None = None
+        file = File.open(self._mark, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+        try:
+            self._lock = WriterLock(file)
+        except OSError as error:
+            # With no locks there is no telling whether another's is in use.
+            if not fresh or error.errno not in NO_LOCKS:
+                raise
+        if not file.is_at(self._mark):
+            raise BusyError(f"{path} has just been cleared by another save")
+
+    @classmethod
+    def create(cls, path: str, target: str) -> "_Work | None":
+        """Return a new one at `path`, or `None` if another save is using that name."""
+        try:
+            os.mkdir(path, 0o700)
+        except FileExistsError:
+            return None
+        with suppress(BusyError, FileNotFoundError):
+            return cls(path, target, fresh=True)
+        return None
+
+    def publish(self, check: Callable[[str], object]) -> None:
+        """Move `new` to the target, and what was there into this directory."""
+        try:
+            os.rename(self.new, self._target)  # which never replaces a directory that has files
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        check(self._target)
+        try:
+            exchange(self.new, self._target)
+        except OSError as error:
+            if error.errno not in _NO_EXCHANGE:
+                raise
+            os.rename(self._target, self._old)
+            os.rename(self.new, self._target)
+
+    def clear(self) -> None:
+        """Remove the directory. What cannot be removed now is left for the next save."""
+        try:
+            with suppress(OSError):
+                # `new` goes last, since `old` beside it means that the target was never replaced.
+                if os.path.isdir(self._old):
+                    if os.path.isdir(self.new) and not os.path.lexists(self._target):
+                        os.rename(self._old, self._target)
+                    else:
+                        shutil.rmtree(self._old)
+                shutil.rmtree(self.new, ignore_errors=True)
+                os.unlink(self._mark)
+        finally:
+            if self._lock:
+                self._lock.release()
+        with suppress(OSError):
+            os.rmdir(self._path)
+
+
+def _names(target: str) -> Iterator[str]:
+    folder, name = os.path.split(target)
+    return (os.path.join(folder, hidden) for hidden in hidden_names(name, "dir"))
+
+
+def _sweep(target: str) -> None:
+    missing = 0
+    for name in _names(target):
+        try:
+            status = os.lstat(name)
+        except OSError:
+            if (missing := missing + 1) == SWEEP_GAP:
+                return
+            continue
+        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
+            with suppress(BusyError, OSError):
+                _Work(name, target, fresh=False).clear()
+
+
+def _sync_tree(top: str) -> None:
+    def sync(path: str) -> None:
+        (Directory(path) if os.path.isdir(path) else File.open(path, os.O_RDONLY)).sync()
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    paths = (
+        os.path.join(folder, name)
+        for folder, _, names in os.walk(top, onerror=fail)
+        for name in [*names, ""]
+    )
+    run_all(lambda: sync, paths, _SYNC_THREADS)

@@ -1,0 +1,234 @@
+"""The writer's lock and the readers' pins, which the kernel drops when their process dies.
+
+Both are open-file-description locks. Such a lock lasts as long as any copy or mapping of its
+descriptor, so each sits on a descriptor of its own, and a forked child gives up its copies.
+"""
+
+import errno
+import fcntl
+import os
+import struct
+import threading
+import weakref
+from contextlib import suppress
+from typing import Protocol
+
+import numpy as np
+
+from mmstore.errors import BusyError
+from mmstore.layout.dtypes import Array
+from mmstore.layout.ranges import PAGE, Range, as_ranges, gaps, merged
+from mmstore.system.file import BTRFS, EXT4, TMPFS, XFS, File, naming
+from mmstore.system.mmap import Window
+from mmstore.system.signals import interrupting
+
+# Held across a fork. State that a child must find whole is changed only under it.
+FORK_GUARD = threading.RLock()
+
+FOREVER = 2**63 - 1
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+
+_WRITER, _GATE, _FIRST_PIN = 0, 1, PAGE  # bytes of the file
+_MAX_PINS = 64  # the kernel walks every lock of a file on each call
+_FLOCK = struct.Struct("hhqqi4x")
+# Where a mapping holds the very description that it was made from, and so its locks. On overlayfs
+# it holds the underlying file's, and on FUSE it may.
+_MAPPINGS_HOLD_LOCKS = (EXT4, XFS, BTRFS, TMPFS)
+_HAS_RANGES = hasattr(fcntl, "F_OFD_SETLK")
+
+_writer_locks: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
+_all_pins: "weakref.WeakSet[Pins]" = weakref.WeakSet()
+_for_child: list[tuple["Pins", File | None]] = []
+
+
+def _lock(file: File, kind: int, start: int, stop: int, *, wait: bool = False) -> None:
+    request = _FLOCK.pack(kind, os.SEEK_SET, start, 0 if stop == FOREVER else stop - start, 0)
+    fcntl.fcntl(file.fd, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, request)
+
+
+class WriterLock:
+    """The right to commit to a file or to replace it. Raises `BusyError` if someone has it.
+
+    Whoever asks passes through a gate. A `brief` holder, such as a rename, keeps the gate shut,
+    so that others wait the moment out and are refused only for a writer that stays.
+    """
+
+    def __init__(self, file: File, *, brief: bool = False) -> None:
+        self._keeper: int | None = None  # the thread that has shut the gate, or is about to
+        with FORK_GUARD:
+            self._file = file.reopen(os.O_RDWR)
+            _writer_locks.add(self)
+        try:
+            with naming(file.name):
+                self._acquire(brief)
+        except BaseException:
+            self.release()
+            raise
+
+    def _acquire(self, brief: bool) -> None:
+        try:
+            if not _HAS_RANGES:
+                fcntl.flock(self._file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            self.shut_gate()
+            _lock(self._file, fcntl.F_WRLCK, _WRITER, _WRITER + 1)
+        except (BlockingIOError, PermissionError):
+            raise BusyError(
+                f"{self._file.name}: another writer has the file open. "
+                "Close that store first; until then the file can only be read"
+            ) from None
+        if not brief:
+            self.open_gate()
+
+    def shut_gate(self) -> None:
+        """Make others wait for the lock, where they would be refused it."""
+        if not _HAS_RANGES:
+            return
+        self._keeper = threading.get_ident()
+        try:
+            _lock(self._file, fcntl.F_WRLCK, _GATE, _GATE + 1)
+        except (BlockingIOError, PermissionError):
+            if self._would_wait_for_itself():
+                raise interrupting(self._file.name, "the file") from None
+            _lock(self._file, fcntl.F_WRLCK, _GATE, _GATE + 1, wait=True)
+
+    def _would_wait_for_itself(self) -> bool:
+        with FORK_GUARD:
+            own = [k for k in _writer_locks if k is not self and k._keeper == self._keeper]
+        return any(os.path.sameopenfile(lock._file.fd, self._file.fd) for lock in own)
+
+    def open_gate(self) -> None:
+        """Undo `shut_gate`."""
+        if _HAS_RANGES:
+            _lock(self._file, fcntl.F_UNLCK, _GATE, _GATE + 1)
+        self._keeper = None
+
+    def pinned(self) -> list[Range]:
+        """Return the ranges that readers hold, which is all of them if there is no telling."""
+        if not _HAS_RANGES:
+            return [(_FIRST_PIN, FOREVER)]
+        held, unknown = [], [(_FIRST_PIN, FOREVER)]
+        while unknown:
+            start, stop = unknown.pop()
+            request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, stop - start, 0)
+            answer = fcntl.fcntl(self._file.fd, fcntl.F_OFD_GETLK, request)
+            kind, _, first, length, _ = _FLOCK.unpack(answer)
+            if kind != fcntl.F_UNLCK:
+                last = first + length if length else FOREVER
+                held.append((first, last))
+                unknown += [(a, b) for a, b in ((start, first), (last, stop)) if a < b]
+        return held
+
+    def release(self) -> None:
+        """Give the lock up."""
+        # Closing is not enough while a child that has just been forked still has a copy.
+        with suppress(OSError, ValueError):
+            if _HAS_RANGES:
+                _lock(self._file, fcntl.F_UNLCK, 0, FOREVER)
+        self._keeper = None
+        self._file.close()
+
+
+class Viewed(Protocol):
+    """Bytes of a file that someone in this process may still read."""
+
+    start: int
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Pins:
+    """The ranges of a file that its writer must not reuse: those kept, and those viewed.
+
+    Offsets count from byte `base`.
+    """
+
+    def __init__(self, file: File | None, base: int = 0) -> None:
+        self._base = base
+        self._kept: Array | None = None
+        self._views: weakref.WeakSet[Viewed] = weakref.WeakSet()
+        with FORK_GUARD:
+            self._file = file.reopen(os.O_RDONLY) if file and _HAS_RANGES else None
+            _all_pins.add(self)
+
+    def add_view(self, view: Viewed) -> None:
+        """Keep `view` pinned for as long as it lives. It must be pinned already."""
+        with FORK_GUARD:
+            self._views.add(view)
+
+    def viewed(self) -> Array:
+        """Return the ranges of the live views."""
+        with FORK_GUARD:
+            return as_ranges([(view.start, view.start + view.nbytes) for view in self._views])
+
+    def hold_all(self) -> None:
+        """Pin the whole file, so that the root and the manifest can be read without a race."""
+        if self._file:
+            try:
+                _lock(self._file, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
+            except OSError as error:
+                # Where locks do not work there is no writer either.
+                if error.errno not in NO_LOCKS:
+                    with naming(self._file.name):
+                        raise
+                self._file = None
+
+    def drop_descriptor(self) -> None:
+        """Keep the pins as they are for as long as this object lives, here or in a forked child."""
+        with FORK_GUARD, suppress(OSError):  # then the descriptor stays
+            if self._file and self._file.file_system() in _MAPPINGS_HOLD_LOCKS:
+                self._holder = Window(self._file, 0, 1, shared=False)
+                self._file = None
+
+    def release(self) -> None:
+        """Unpin everything. A child forked after this holds the whole file until it narrows."""
+        with FORK_GUARD:
+            self.narrow(as_ranges([]))
+            self._kept = None
+
+    def narrow(self, kept: Array | None = None) -> None:
+        """Unpin all but the views and `kept`, which is remembered. What stays must be pinned."""
+        with FORK_GUARD:
+            if kept is not None:
+                # A writer takes only whole pages, and each gap costs a call.
+                self._kept = merged(kept, _MAX_PINS, least_gap=PAGE)
+            if self._file and self._kept is not None:
+                ranges = self._kept
+                if self._views:
+                    ranges = merged(np.concatenate([ranges, self.viewed()]), _MAX_PINS)
+                for start, stop in gaps(ranges + self._base, _FIRST_PIN, FOREVER).tolist():
+                    _lock(self._file, fcntl.F_UNLCK, start, stop)
+
+
+def _before_fork() -> None:
+    FORK_GUARD.acquire()
+    # The child's pins are taken here, or the parent could drop its own before the child runs.
+    for pins in _all_pins:
+        successor = None
+        with suppress(OSError):
+            if pins._file:
+                successor = pins._file.reopen(os.O_RDONLY)
+                _lock(successor, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
+        _for_child.append((pins, successor))
+
+
+def _after_fork_in_parent() -> None:
+    _for_child.clear()
+    FORK_GUARD.release()
+
+
+def _after_fork_in_child() -> None:
+    FORK_GUARD.release()
+    for lock in _writer_locks:
+        lock._keeper = None
+        lock._file.close()  # not `release`: that would unlock for the parent too
+    while _for_child:
+        pins, successor = _for_child.pop()
+        pins._file = successor
+        pins.narrow()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

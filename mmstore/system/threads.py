@@ -1,0 +1,192 @@
+"""Running the pieces of one large transfer on several threads."""
+
+import contextvars
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from queue import Empty, SimpleQueue
+from typing import Generic, TypeAlias, TypeVar
+
+from mmstore.errors import UnsupportedError
+from mmstore.system.cpu import thread_limit, usable_cores
+from mmstore.system.file import LIBC
+
+T = TypeVar("T")
+Work: TypeAlias = Callable[[T], object]
+
+CHUNK = 4 << 20  # bytes in one piece: large enough that the GIL does not show
+BRIEF_COPY = 64 << 10  # bytes that are copied in less time than another thread takes to wake
+_MAX_THREADS = 8  # enough to fill the memory bus, or a disk's queue of reads
+_MAX_WRITERS = 12
+_M_ARENA_MAX = -8
+_NAME = "mmstore-io"
+
+_delegation = threading.local()  # not a context variable, which a user's thread can inherit
+
+
+def acting_thread() -> int:
+    """Return the identifier of this thread, or of the one that has `delegated` to it."""
+    return getattr(_delegation, "thread", None) or threading.get_ident()
+
+
+def delegated(call: Callable[[], T]) -> Callable[[], T]:
+    """Return `call` for a worker to make once, as this thread would: inside its transaction."""
+    context, thread = contextvars.copy_context(), acting_thread()
+
+    def run() -> T:
+        _delegation.thread = thread
+        try:
+            return context.run(call)
+        finally:
+            _delegation.thread = None
+
+    return run
+
+
+def threads_for(nbytes: int) -> int:
+    """Return how many threads should move `nbytes` in memory."""
+    return _at_most(min(_MAX_THREADS, usable_cores()), nbytes)
+
+
+def readers_for(nbytes: int) -> int:
+    """Return how many threads should wait for the disk to deliver `nbytes`. They need no core."""
+    # None has its first chunk until nearly all have, so each has many.
+    return _at_most(min(_MAX_THREADS, max(2, nbytes // (8 * CHUNK))), nbytes)
+
+
+def writers_for(nbytes: int) -> int:
+    """Return how many threads should write `nbytes` past the page cache."""
+    # The disk needs a full queue even while some of them are staging their next chunk.
+    return _at_most(min(_MAX_WRITERS, max(2, nbytes // (3 * CHUNK))), nbytes)
+
+
+def _at_most(threads: int, nbytes: int) -> int:
+    if sys.is_finalizing():  # a new thread would never start
+        return 1
+    return max(1, min(nbytes // CHUNK, threads, thread_limit()))
+
+
+def share_one_heap() -> None:
+    """Have all threads allocate from one heap. Only for a process that is mmstore's own.
+
+    glibc gives each thread a heap that keeps the slabs freed in it, which doubles a copy's memory.
+    """
+    if hasattr(LIBC, "mallopt"):
+        LIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+class _Feed(Generic[T]):
+    """Items that one thread makes, one ahead of those who ask for them."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._items, self._process = items, os.getpid()
+        # Ctrl-C can leave a bounded queue locked.
+        self._asked: SimpleQueue[bool] = SimpleQueue()
+        self._given: SimpleQueue[T | None] = SimpleQueue()
+
+    def take(self) -> T | None:
+        self._asked.put(True)
+        return self._given.get()
+
+    def serve(self) -> None:
+        for item in self._items:
+            if not self._is_asked():
+                break
+            self._given.put(item)
+        self.stop()
+
+    def _is_asked(self) -> bool:
+        while os.getpid() == self._process:  # a signal handler may fork, and a child has no workers
+            with suppress(Empty):
+                return self._asked.get(timeout=1)
+        raise UnsupportedError("this process was forked during the save, which its parent finishes")
+
+    def stop(self) -> None:
+        self._asked.put(False)
+        self._given.put(None)
+
+
+def run_all(
+    start_worker: Callable[[], Work[T] | AbstractContextManager[Work[T]]],
+    items: Iterable[T],
+    threads: int,
+    *,
+    cancel: Callable[[], None] | None = None,
+    fed: bool = False,
+) -> None:
+    """Hand each item to a worker, in order, and raise the first failure once all have stopped.
+
+    Each thread calls `start_worker` once, so it can own a buffer, or a context that ends with its
+    work. The threads last for this call only, which leaves nothing for a fork to break. They run
+    in the caller's context, so they see what its transaction has changed. `items` is advanced by
+    one thread at a time.
+
+    With `cancel` the caller's thread only waits, so that no signal handler runs in the middle of
+    the work. It is called, perhaps more than once, to hurry the workers after an interruption.
+
+    If the workers are `fed`, the caller's thread only advances `items`. That is for items that
+    take new memory, since glibc gives each thread a heap that keeps what is freed in it.
+    """
+    queue, turn = iter(items), threading.Lock()
+    if feed := _Feed(items) if fed and threads > 1 else None:
+        queue, cancel = iter(feed.take, None), feed.stop
+    failures: list[BaseException] = []
+
+    def drain() -> None:
+        try:
+            made = start_worker()
+            with made if isinstance(made, AbstractContextManager) else nullcontext(made) as work:
+                while not failures:
+                    with turn:
+                        item = next(queue, None)
+                    if item is None:
+                        return
+                    work(item)
+        except BaseException as error:
+            failures.append(error)
+            if feed:
+                feed.stop()
+
+    def assist(busy: threading.Lock) -> None:
+        with busy:
+            if not failures:
+                drain()
+
+    # However this call ends, no helper outlasts it: the caller is about to free the memory and
+    # close the file that they use. `join` alone will not do, since a Ctrl-C in `start` leaves a
+    # thread that cannot be joined yet, and one in `join` marks a running thread as finished.
+    wanted, process = threads if cancel else threads - 1, os.getpid()
+    running = [thread.name for thread in threading.enumerate()].count(_NAME) if wanted else 0
+    locks = [threading.Lock() for _ in range(min(wanted, thread_limit() - 1 - running))]
+    helpers: list[threading.Thread] = []
+    try:
+        with suppress(RuntimeError):  # as in an atexit handler; the caller's thread does the rest
+            for busy in locks:
+                run = delegated(functools.partial(assist, busy))
+                helper = threading.Thread(target=run, name=_NAME)
+                helper.start()
+                helpers.append(helper)
+        if feed and helpers:
+            feed.serve()
+        elif len(helpers) < threads:
+            queue = iter(items) if feed else queue
+            drain()
+        for helper in helpers:
+            helper.join()
+    except BaseException as error:
+        failures.append(error)
+    while True:
+        try:
+            if failures and cancel:
+                cancel()
+            for busy in locks if os.getpid() == process else ():  # a signal handler may fork
+                with busy:
+                    pass
+            break
+        except BaseException as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]

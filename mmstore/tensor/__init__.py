@@ -1,0 +1,1 @@
+"""The public `Tensor`, and any array as a source or a destination."""

@@ -1,0 +1,170 @@
+"""Single arrays of any framework, as sources and as targets of a copy."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmstore.buffers.base import CPU, View, has_element_strides, view_of_array
+from mmstore.buffers.devices import allocate
+from mmstore.contents.table import Item
+from mmstore.contents.tree import encode_attrs
+from mmstore.copy.run import converted, copy
+from mmstore.errors import UnsupportedError, an
+from mmstore.interop.detect import framework_view, is_cupy, is_jax
+from mmstore.interop.torch import (
+    as_torch,
+    desc_of_torch,
+    is_lazy,
+    is_torch,
+    repoint,
+    values_of_torch,
+    view_of_torch,
+)
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array, as_dtype, is_float
+from mmstore.layout.geometry import packed
+from mmstore.optional import if_imported, import_torch
+from mmstore.system.mmap import is_read_only
+from mmstore.tensor.tensor import Tensor, readable_view
+
+
+def is_array(value: object) -> bool:
+    """Return whether `value` is a `Tensor`, a NumPy or CuPy array, or a torch tensor."""
+    return isinstance(value, (Tensor, np.ndarray)) or is_torch(value) or is_cupy(value)
+
+
+def source_view(value: Any) -> View:
+    """Return a view of the values of an array, sharing its memory wherever a `Desc` can."""
+    if isinstance(value, Tensor):
+        return readable_view(value)
+    if type(value) is not np.ndarray and (view := framework_view(value)):
+        return view
+    array = _plain_array(value)
+    return view_of_array(array if has_element_strides(array) else array.copy())
+
+
+def item_of(value: Any) -> Item:
+    """Return an array with what a file records of it."""
+    if is_torch(value):
+        view = values_of_torch(value)
+        if isinstance(value, import_torch().nn.Parameter):
+            return Item(view, "parameter" if value.requires_grad else "frozen", "param")
+        return Item(view, "torch")
+    view = source_view(value)
+    if isinstance(value, Tensor):
+        return Item(view, value._kind, value.role, encode_attrs(value.attrs))
+    return Item(view, "jax" if type(value) is not np.ndarray and is_jax(value) else None)
+
+
+class Target(NamedTuple):
+    """An array to be filled. If it has no `put`, writing to `view` is all that it takes.
+
+    `put` is given new memory on the host that is laid out as `desc`, or any view if it `converts`.
+    """
+
+    desc: Desc
+    view: View
+    put: Callable[[View], object] | None = None
+    converts: bool = False
+
+    def fill(self, source: View) -> None:
+        """Give the array the values of `source`."""
+        if self.put is None:
+            copy(source, self.view)
+        else:
+            self.put(source if self.converts else converted(source, self.desc))
+
+
+def as_target(value: Any, device: str = CPU) -> Target:
+    """Return the way to fill an array, or raise `UnsupportedError` if it is read-only.
+
+    A meta tensor gets its memory on `device`.
+    """
+    if isinstance(value, Tensor):
+        value._view.memory.check_writable()
+        if not value._keys:
+            return Target(value.desc, value._view)
+        return Target(value.desc, value._view, lambda new: value.__setitem__(..., new.array()))
+    if is_torch(value):
+        return _meta_target(value, device) if value.is_meta else _torch_target(value)
+    if is_cupy(value):
+        view = source_view(value)
+        return Target(view.desc, view)
+    array = _plain_array(value)
+    if has_element_strides(array):
+        view = view_of_array(array)
+        view.memory.check_writable()
+        return Target(view.desc, view)
+    view = view_of_array(array[..., None].view(np.uint8))
+    view.memory.check_writable()
+    return Target(Desc(array.shape, array.dtype), view, lambda new: np.copyto(array, new.array()))
+
+
+def _torch_target(value: Any) -> Target:
+    view = view_of_torch(value)
+    # torch has no read-only flag, and a write would kill the process. What it owns can be resized.
+    is_borrowed = value.is_cpu and view.desc.nbytes and not value.untyped_storage().resizable()
+    if is_borrowed and is_read_only(view.address):
+        raise UnsupportedError("cannot write to this tensor: its memory is read-only; pass a clone")
+    if not is_lazy(value):
+        return Target(view.desc, view)
+    desc = Desc(view.desc.shape, view.desc.dtype)
+    return Target(desc, view, lambda new: value.data.copy_(as_torch(desc, new.bytes())))
+
+
+def _meta_target(value: Any, device: str) -> Target:
+    """A meta tensor has no memory, so it is given that of the new values."""
+    desc = packed(desc_of_torch(value))
+    nothing = allocate(Desc(0))
+    if device != CPU:
+        from mmstore.interop.cuda import sent_to_torch
+
+        def put(new: View) -> None:
+            repoint(value, sent_to_torch(new, desc, device))
+
+        return Target(desc, nothing, put, converts=True)
+    return Target(desc, nothing, lambda new: repoint(value, as_torch(desc, new.bytes())))
+
+
+def widened(new: Any, old: Any) -> Any:
+    """Return `new` in the dtype of `old` if it was saved in half precision and `old` has more."""
+    if is_torch(new) and is_torch(old) and new.is_floating_point() and old.is_floating_point():
+        return new.to(old.dtype) if new.itemsize <= 2 < old.itemsize else new
+    if all(isinstance(a, np.ndarray) or is_cupy(a) for a in (new, old)) and old.dtype.kind == "f":
+        return (
+            new.astype(old.dtype)
+            if is_float(new.dtype) and new.itemsize <= 2 < old.itemsize
+            else new
+        )
+    return new
+
+
+def mark_changed(*values: object) -> None:
+    """Tell autograd which torch tensors were written, so that a stale graph raises."""
+    kind = if_imported("torch", "Tensor")
+    if tensors := [value for value in values if isinstance(value, kind)]:
+        increment = import_torch().autograd.graph.increment_version
+        try:
+            increment(tensors)
+        except (RuntimeError, TypeError):  # older releases take no list
+            for tensor in tensors:
+                increment(tensor)
+
+
+def _plain_array(value: Any) -> Array:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise UnsupportedError(
+            f"expected a Tensor, a NumPy array or a torch tensor, got {an(type(value).__name__)}"
+        )
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+        raise UnsupportedError(
+            "a masked array would lose its mask; pass its `data` and `mask` as two arrays"
+        )
+    if any(isinstance(part, np.ndarray) for part in getattr(value, "__dict__", {}).values()):
+        raise UnsupportedError(
+            f"{an(type(value).__name__)} would lose the arrays in its attributes; "
+            "keep them beside it"
+        )
+    as_dtype(value.dtype)
+    return np.asarray(value)

@@ -1,0 +1,121 @@
+"""Tensors and stores as HTML tables, which are small and quick at any size of data."""
+
+import html
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmstore.buffers.base import View
+from mmstore.buffers.lazy import Decoded
+from mmstore.contents.summary import (
+    WIDTH,
+    counted,
+    data_size,
+    dtype_text,
+    edges,
+    layout_text,
+    number_texts,
+    plain,
+    printable,
+    size_text,
+    ties,
+    value_text,
+)
+from mmstore.contents.table import Contents
+from mmstore.copy.gather import elements
+from mmstore.errors import Error
+from mmstore.layout.desc import Desc
+
+_ROWS = 40  # of tensors, attributes or snapshots in one table
+_EDGE = 4  # values shown at each end of an axis
+_MAX_DECODED = 64 << 20  # the last value of a compressed tensor may take decoding all of it
+
+
+def store_html(contents: Contents, snapshots: Sequence[str]) -> str:
+    """Return tables of a store's first tensors and attributes, and of its newest snapshots."""
+    items = contents.items
+    size = size_text(data_size(item.view for item in items.values()))
+    first = dict(itertools.islice(items.items(), _ROWS))
+    tied = ties(first)
+    rows = [
+        (name, *_description(item.view.desc), item.role or "", tied.get(name, ""))
+        for name, item in first.items()
+    ]
+    heads = ("name", "shape", "dtype", "layout", "size", "role", "tied to")
+    title = f"{printable(contents.name, WIDTH)}: {counted(len(items), 'tensor')}, {size}"
+    attrs = {key: plain(node) for key, node in itertools.islice(contents.attrs.items(), _ROWS)}
+    parts = [_table(title, heads, rows, len(items)), _attrs_table(attrs, len(contents.attrs))]
+    if snapshots:
+        newest = [(label,) for label in reversed(snapshots[-_ROWS:])]
+        parts.append(_table("Snapshots, newest first", (), newest, len(snapshots)))
+    return f"<div>{''.join(parts)}</div>"
+
+
+def tensor_html(tensor: Any) -> str:
+    """Return tables of a tensor's description, its attributes, and its corners if on the host."""
+    heads = ("shape", "dtype", "layout", "size", "role", "device")
+    row = (*_description(tensor.desc), tensor.role or "", tensor.device)
+    parts = [_table("Tensor", heads, [row], 1)]
+    if tensor.device == "cpu" and 0 not in tensor.shape and not _is_costly(tensor._view):
+        try:
+            parts.append(_values_table(tensor))
+        except (Error, OSError) as error:  # the description still helps
+            parts.append(f"<p>{html.escape(printable(str(error)))}</p>")
+    attrs = dict(itertools.islice(tensor.attrs.items(), _ROWS))
+    return f"<div>{''.join(parts)}{_attrs_table(attrs, len(tensor.attrs))}</div>"
+
+
+def _is_costly(view: View) -> bool:
+    return isinstance(view.memory, Decoded) and view.memory.nbytes > _MAX_DECODED
+
+
+def _description(desc: Desc) -> tuple[str, ...]:
+    return str(desc.shape), dtype_text(desc), layout_text(desc), size_text(desc.nbytes)
+
+
+def _values_table(tensor: Any) -> str:
+    """Return the corners of the first matrix."""
+    shape = tensor.shape
+    lead = (0,) * (len(shape) - 2)
+    rows, columns = (edges(length, _EDGE) for length in (1, 1, *shape)[-2:])
+
+    grid = itertools.product(rows, columns)
+    places = [(row, column) for row, column in grid if row is not None and column is not None]
+    indices = [(*lead, *place)[max(0, 2 - len(shape)) :] for place in places]
+    if tensor._keys:  # it cuts through a block, so no `Desc` gives its offsets
+        values = np.array([tensor[index] for index in indices], tensor.dtype)
+    else:
+        values = elements(tensor._view, indices)
+    texts: dict[object, str] = dict(zip(places, number_texts(values), strict=True))
+
+    def label(index: int | None) -> str:
+        return "..." if index is None else str(index)
+
+    body = [
+        [label(r)] * (len(shape) > 1) + [texts.get((r, c), "...") for c in columns] for r in rows
+    ]
+    heads = [""] * (len(shape) > 1) + [label(c) for c in columns if shape]
+    title = f"Values at [{'0, ' * len(lead)}:, :]" if lead else "Values"
+    return _table(title, heads, body, len(body))
+
+
+def _attrs_table(attrs: Mapping[str, Any], count: int) -> str:
+    rows = [(key, value_text(value)) for key, value in attrs.items()]
+    return _table("Attributes", (), rows, count) if rows else ""
+
+
+def _table(title: str, heads: Sequence[str], rows: Sequence[Sequence[str]], count: int) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        # In <code>, since a notebook would typeset what stands between two dollar signs.
+        texts = [html.escape(printable(str(cell), WIDTH)) for cell in cells]
+        return f"<tr>{''.join(f'<{tag}><code>{text}</code></{tag}>' for text in texts)}</tr>"
+
+    body = [line("td", row) for row in rows]
+    if count > len(rows):
+        rest = f"and {count - len(rows):,} more"
+        body.append(f'<tr><td colspan="{len(rows[0])}">{rest}</td></tr>')
+    head = f"<thead>{line('th', heads)}</thead>" if heads else ""
+    caption = f"<caption><code>{html.escape(title)}</code></caption>"
+    return f"<table>{caption}{head}<tbody>{''.join(body)}</tbody></table>"
