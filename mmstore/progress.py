@@ -19,7 +19,7 @@ _listener: ContextVar[Listener | None] = ContextVar("mmstore.progress", default=
 
 @contextmanager
 def reporting_to(listener: Listener) -> Iterator[None]:
-    """Report the work of this block, and of the threads that `run_all` starts for it."""
+    """Report the work of this block, and of the threads that `parallel_for` starts for it."""
     token = _listener.set(listener)
     try:
         yield

@@ -8,7 +8,7 @@ from mmstore.contents.table import Item
 from mmstore.contents.tree import Node, decode, encode_attrs
 from mmstore.errors import UnsupportedError
 from mmstore.native import edits
-from mmstore.native.live import LiveMemory
+from mmstore.native.live import LiveBuffer
 
 if TYPE_CHECKING:
     from mmstore.api.store import Store
@@ -77,8 +77,8 @@ class TensorAttrs(Attrs):
         if engine is None or not engine.has(self._name):
             return False
         item = engine.item(self._name)
-        old, new = self._item.view.memory, item.view.memory
-        if current := new is old or (isinstance(new, LiveMemory) and new.continues(old)):
+        old, new = self._item.view.buffer, item.view.buffer
+        if current := new is old or (isinstance(new, LiveBuffer) and new.continues(old)):
             self._item = item
         return current
 
@@ -91,7 +91,7 @@ class TensorAttrs(Attrs):
         with writer.turn:
             if not self._is_current():
                 raise UnsupportedError(
-                    f"{writer.image.name}: {self._name!r} has been replaced or deleted; "
+                    f"{writer.local.name}: {self._name!r} has been replaced or deleted; "
                     "take it from the store again"
                 )
             attrs = {**self._item.attrs, **assigned}

@@ -85,7 +85,7 @@ class _Feed:
     def __init__(
         self, view: View, axis: int, counts: set[int], layout: Layout, dtype: Any, device: str
     ) -> None:
-        source, is_on_host = view.desc, view.memory.device == CPU
+        source, is_on_host = view.desc, view.buffer.device == CPU
         axis %= len(source.shape)
         dtype = native_order(source.dtype) if dtype is None else as_dtype(dtype)
         self.device, self.is_upload = device, is_on_host and device != CPU

@@ -63,16 +63,16 @@ def _deliver(
 
 def gatherer(view: View, axis: int) -> Callable[[Array], View]:
     """Return the function that takes indices of `axis` from a view on a GPU, into new memory."""
-    cupy, dtype, memory = check_cupy("taking batches from a GPU"), view.desc.dtype, on_gpu(view)
+    cupy, dtype, buffer = check_cupy("taking batches from a GPU"), view.desc.dtype, on_gpu(view)
     check_kernels("taking batches from a GPU")
     if view.desc.blocks or not dtype.isnative:
         dtype = dtype.newbyteorder("=")
-        view = converted(view, Desc(view.desc.shape, dtype), memory.device)
+        view = converted(view, Desc(view.desc.shape, dtype), buffer.device)
     array = as_cupy(view, DTYPES.get(f"uint{8 * dtype.itemsize}"))  # CuPy lacks some dtypes
 
     def take(indices: Array) -> View:
         follow(on_gpu(view))
-        with scope(memory.index):
+        with scope(buffer.index):
             taken = view_of_cupy(array.take(cupy.asarray(indices), axis))
         return taken._replace(desc=strided(taken.desc.shape, dtype, taken.desc.strides))
 

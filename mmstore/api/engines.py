@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from mmstore.api.foreign import Foreign
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.files.gzip import Unpacked
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.gzip import GunzippedFile
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats import detect, gzipped, impostors
 from mmstore.formats.detect import Format
 from mmstore.formats.raw import SizeError, Template
@@ -48,12 +48,12 @@ def open_path(path: str, mode: str, at: str | None, raw: Template | None = None)
             raise
     else:
         file.check_regular()
-        return open_engine(Image(file, mode), at, raw=raw, path=path)
+        return open_engine(LocalFile(file, mode), at, raw=raw, path=path)
     return _open_several(module, path, mode, at)
 
 
 def open_engine(
-    image: Image,
+    local: LocalFile,
     at: str | None,
     *,
     alone: bool = True,
@@ -64,41 +64,41 @@ def open_engine(
 
     `raw` reads the file if it `claims` it. `path` is the name by which the file was found.
     """
-    head = detect.head_of(image)
+    head = detect.head_of(local)
     # Not resolved if it can be helped: the hub's cache links an index away from its shards.
-    path = path or (None if image.base else image.file.path)
+    path = path or (None if local.base else local.file.path)
     module: Format
-    if raw and raw.claims(image, head, path):
+    if raw and raw.claims(local, head, path):
         module, by_path = raw, False
     elif detect.is_native(head):
-        return Reader(image, at)
+        return Reader(local, at)
     else:
         module, by_path = detect.file_format(head, path)
-    if module is None and head.startswith(detect.GZIP) and not isinstance(image, Unpacked):
-        return open_engine(gzipped.unpack(image, raw), at, raw=raw)
+    if module is None and head.startswith(detect.GZIP) and not isinstance(local, GunzippedFile):
+        return open_engine(gzipped.unpack(local, raw), at, raw=raw)
     if module is None:
-        raise _unrecognised(image, head, raw)
+        raise _unrecognised(local, head, raw)
     if by_path and path:
-        return _open_several(module, path, image.mode, at, image.size())
+        return _open_several(module, path, local.mode, at, local.size())
     if at is not None:
-        raise detect.no_snapshots(image.name)
-    contents, end = detect.read_image(module, image, alone=alone)
-    return Foreign(module, contents, image, image.mode, end)
+        raise detect.no_snapshots(local.name)
+    contents, end = detect.read_image(module, local, alone=alone)
+    return Foreign(module, contents, local, local.mode, end)
 
 
 def has_later_saves(engine: Engine) -> bool:
     """Return whether `engine` reads the first of several native files in a row."""
-    if not isinstance(engine, Reader) or engine.image.size() < engine.end + ROOT_SIZE:
+    if not isinstance(engine, Reader) or engine.local.size() < engine.end + ROOT_SIZE:
         return False
-    return is_root(read_bytes(engine.image, engine.end, ROOT_SIZE))
+    return is_root(read_bytes(engine.local, engine.end, ROOT_SIZE))
 
 
 def check_only_save(engine: Engine) -> None:
     """Refuse to take the first of several saves for all that there is."""
     if has_later_saves(engine):
-        how = "with gzip.open" if isinstance(engine.image, Unpacked) else "as a binary file"
+        how = "with gzip.open" if isinstance(engine.local, GunzippedFile) else "as a binary file"
         raise UnsupportedError(
-            f"{engine.image.name} holds several saves, one after another. Open it {how}, "
+            f"{engine.local.name} holds several saves, one after another. Open it {how}, "
             "and call mmstore.load on that once for each"
         )
 
@@ -109,11 +109,11 @@ def _open_several(module: Format, path: str, mode: str, at: str | None, end: int
     return Foreign(module, module.read_path(path, mode), absolute(path), mode, end)
 
 
-def _unrecognised(image: Image, head: bytes, raw: Template | None) -> FormatError:
-    name = f"{image.name}, unpacked from gzip," if isinstance(image, Unpacked) else image.name
+def _unrecognised(local: LocalFile, head: bytes, raw: Template | None) -> FormatError:
+    name = f"{local.name}, unpacked from gzip," if isinstance(local, GunzippedFile) else local.name
     error = impostors.unrecognised(head, name)
     if raw and head and not impostors.impostor(head):
-        return SizeError(f"{error}. {raw.difference(image)}")
+        return SizeError(f"{error}. {raw.difference(local)}")
     return error
 
 

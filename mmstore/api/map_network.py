@@ -12,14 +12,14 @@ from mmstore.api.sources import reading
 from mmstore.api.store import Store, open
 from mmstore.buffers.base import View
 from mmstore.contents.table import FLAT, Contents
-from mmstore.copy.aliasing import to_bundles
+from mmstore.copy.aliasing import to_storages
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, LayoutError, MismatchError, listing, warn
 from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.geometry import packed
 from mmstore.native import edits
 from mmstore.native.in_place import expose
-from mmstore.native.live import LiveMemory
+from mmstore.native.live import LiveBuffer
 from mmstore.native.writer import Writer
 from mmstore.state.allocate import TORCH_KINDS, build_arrays
 from mmstore.state.bind import (
@@ -33,7 +33,7 @@ from mmstore.state.bind import (
     unrecorded,
 )
 from mmstore.state.flatten import Flattened
-from mmstore.state.match import Match
+from mmstore.state.match import RestorePlan
 from mmstore.state.migrate import has_other_versions
 from mmstore.state.restore import copy_all, fill, hand_over, network_files, without_repeats
 from mmstore.tensor.arrays import Target, as_target, source_view
@@ -57,7 +57,7 @@ class MappedNetwork:
         self._pointers: dict[Any, list[int]] = {}
         try:
             if writable:
-                network_files[self] = store._writer().image.identity
+                network_files[self] = store._writer().local.identity
             if self.resumed:
                 self._resume()
             if writable:
@@ -105,7 +105,7 @@ class MappedNetwork:
 
     def _is_writing(self) -> bool:
         engine = self.store._engine
-        return self._writable and engine is not None and not engine.image.why_read_only()
+        return self._writable and engine is not None and not engine.local.why_read_only()
 
     def _resume(self) -> None:
         contents = self.store._contents()
@@ -115,7 +115,7 @@ class MappedNetwork:
                 f"{contents.name} was saved by another version of a class. {_USE_TRANSFER}"
             )
         spare = not self._writable  # a writer would drop what the network has no place for
-        match = Match(contents, self._network, spare=spare, targets=_replaceable)
+        match = RestorePlan(contents, self._network, spare=spare, targets=_replaceable)
         check_bindable(self._network, match.states)
         for name, slot in match.slots:
             old, new = match.items[name].view.desc, slot.target.desc
@@ -130,7 +130,7 @@ class MappedNetwork:
         else:
             self._share(contents, match)
 
-    def _fill(self, contents: Contents, match: Match) -> None:
+    def _fill(self, contents: Contents, match: RestorePlan) -> None:
         """Load the network. `_sync` then finds that the file has its values, and only binds."""
         if lost := unrecorded(match):
             raise MismatchError(
@@ -147,7 +147,7 @@ class MappedNetwork:
                 "`load` leaves it. Map a new file with it, and resume that without the hook"
             )
 
-    def _share(self, contents: Contents, match: Match) -> None:
+    def _share(self, contents: Contents, match: RestorePlan) -> None:
         """Bind the network without a copy, but for the tensors that a hook changes."""
         items = contents.items
         without_repeats(contents, match.slots, strict=True)
@@ -159,7 +159,7 @@ class MappedNetwork:
         # torch copies what a hook has seen into the module's own tensors, so those must be apart.
         owners: dict[View, object] = {}
         has_hooks = any(state.handed is not None for _, state, _ in match.states)
-        may_write = has_hooks or self.store._live().image.mode == "c"
+        may_write = has_hooks or self.store._live().local.mode == "c"
         seen = {id(slot.value) for _, slot in handed(match)}
 
         def array(name: str, tensor: Any, identity: object) -> Any:
@@ -179,7 +179,7 @@ class MappedNetwork:
             torn = bool(self.store._writer().tables.exposed)
         else:
             torn = any(
-                (s := i.view.memory.stored()) and s.unsealed for i in contents.items.values()
+                (s := i.view.buffer.stored()) and s.unsealed for i in contents.items.values()
             )
         if torn:
             labels = self.store.snapshots
@@ -208,12 +208,12 @@ class MappedNetwork:
             # Tensors that were put in the store by hand stay there.
             contents.items.update({n: writer.item(n) for n in added if n not in contents.items})
             fetch(contents)
-            edits.replace(writer, contents, to_bundles(contents.items), abandon=True)
+            edits.replace(writer, contents, to_storages(contents.items), abandon=True)
             self._bound = {n: writer.item(n).view for n in self._bound if n in flat.arrays}
             if views := self._unbound(flat):
                 self._cache(views.values())
-                wanted = [(view.memory, [(view.offset, view.stop)]) for view in views.values()]
-                expose(writer, [(m, r) for m, r in wanted if isinstance(m, LiveMemory)])
+                wanted = [(view.buffer, [(view.offset, view.stop)]) for view in views.values()]
+                expose(writer, [(m, r) for m, r in wanted if isinstance(m, LiveBuffer)])
                 old = flat.arrays
                 new = {n: self._array(n, view, is_torch(old[n])) for n, view in views.items()}
                 bind(self._network, [(old[name], new[name]) for name in views])
@@ -226,10 +226,10 @@ class MappedNetwork:
 
     def _cache(self, views: Iterable[View]) -> None:
         """Get tensors into large pages before anything else reads them into small ones."""
-        image = self.store._writer().image
-        for memory in dict.fromkeys(view.memory for view in views):
-            if place := memory.place():
-                image.cache_in_large_pages(place[1], memory.nbytes)
+        local = self.store._writer().local
+        for buffer in dict.fromkeys(view.buffer for view in views):
+            if place := buffer.place():
+                local.cache_in_huge_pages(place[1], buffer.nbytes)
 
     def _unbound(self, flat: Flattened) -> dict[str, View]:
         """Return where the store has each array that does not live there.

@@ -11,16 +11,16 @@ import numpy as np
 from mmstore.api.opening import check_mode, path_of
 from mmstore.api.sources import is_special
 from mmstore.buffers.base import View
-from mmstore.buffers.mapped import MappedMemory
+from mmstore.buffers.mapped import MappedBuffer
 from mmstore.errors import Error, FormatError, LayoutError, MismatchError, UnsupportedError
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.files.stream import channel_name, is_channel, regular_descriptor
 from mmstore.formats import idx, npy
 from mmstore.formats.detect import GZIP, evident_format, file_format, head_of, is_native, name_of
 from mmstore.formats.impostors import unrecognised
 from mmstore.layout.desc import MAX_BYTES, Desc, assemble
 from mmstore.layout.dtypes import dtype_name
-from mmstore.system.atomic_file import Replacement
+from mmstore.system.atomic_file import AtomicFile
 from mmstore.system.file import File, cut_short
 from mmstore.tensor.tensor import Tensor
 
@@ -49,11 +49,11 @@ def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: in
         )
     if mode in ("w", "x") or (mode == "a" and not os.path.exists(path)):
         try:
-            with Replacement(path, exclusive=mode != "w") as replacement:
+            with AtomicFile(path, exclusive=mode != "w") as replacement:
                 desc, offset = _extend(replacement.file, desc, offset)
                 replacement.publish()
-                memory = MappedMemory(replacement.published(), offset, desc.nbytes, mode)
-                return Tensor(View(desc, memory))
+                buffer = MappedBuffer(replacement.published(), offset, desc.nbytes, mode)
+                return Tensor(View(desc, buffer))
         except FileExistsError:
             if mode != "a":
                 raise
@@ -74,7 +74,7 @@ def _map(file: File, desc: Desc | None, mode: str, offset: int) -> Tensor:
             )
         if mode not in ("r", "c"):
             (file.reserve_mapped if file.is_sparse() else file.unshare)(offset, desc.nbytes)
-    return Tensor(View(desc, MappedMemory(file, offset, desc.nbytes, mode)))
+    return Tensor(View(desc, MappedBuffer(file, offset, desc.nbytes, mode)))
 
 
 def _behind(stream: Any, mode: str, flags: int) -> File:
@@ -122,8 +122,8 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     """Return what the file holds at `offset`, by its header if it has one, and where."""
     if desc is not None and offset:
         return desc, offset
-    image = Image(file, base=offset)
-    head = head_of(image)
+    local = LocalFile(file, base=offset)
+    head = head_of(local)
     if is_native(head):
         raise FormatError(f"{file.name} is a store of named tensors; use mmstore.open")
     if head.startswith(GZIP) and (desc is None or _inflates(head) or file.name.endswith(".gz")):
@@ -134,7 +134,7 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     path = None if offset else file.path
     if desc is None or (idx.matches(head) and _IDX_NAME.search(file.name.lower())):
         module, _ = file_format(head, path)
-    elif (module := evident_format(image, head, path)) is None:
+    elif (module := evident_format(local, head, path)) is None:
         return desc, 0
     if module is None:
         raise unrecognised(head, file.name)
@@ -142,8 +142,8 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
         raise FormatError(
             f"{file.name} has format {name_of(module)!r}, with named tensors; use mmstore.open"
         )
-    found, start = (npy if module is npy else idx).read_header(image)
-    if image.size() < start + found.nbytes:
+    found, start = (npy if module is npy else idx).read_header(local)
+    if local.size() < start + found.nbytes:
         raise cut_short(file.name, file.size(), offset + start + found.nbytes)
     if desc is not None and not _agrees(desc, found):
         raise MismatchError(

@@ -9,13 +9,13 @@ from mmstore.api.foreign import Foreign
 from mmstore.contents.table import Contents
 from mmstore.errors import UnsupportedError, an
 from mmstore.files.gzip import on_disk
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.files.stream import is_url
 from mmstore.formats import detect, impostors
 from mmstore.native.one_pass import write_one_pass
 from mmstore.native.reader import Reader
 from mmstore.native.writer import Writer
-from mmstore.system.atomic_file import Replacement, lock_path
+from mmstore.system.atomic_file import AtomicFile, lock_path
 from mmstore.system.file import OVERLAYFS
 
 MODES = ("r", "r+", "a", "w", "x", "c")
@@ -45,7 +45,7 @@ def engine_for(path: Any, mode: str, at: str | None) -> Engine:
                 raise
     file, lock = lock_path(path)
     try:
-        head = detect.head_of(Image(file))
+        head = detect.head_of(LocalFile(file))
         if mode == "a" and not head:  # as `tempfile` makes them
             return _create(path, locked=True)
         if not detect.is_native(head):
@@ -61,24 +61,24 @@ def engine_for(path: Any, mode: str, at: str | None) -> Engine:
 
 def origin_of(engine: Engine) -> Any:
     """Return what was opened to get `engine`, in one of the forms that `Foreign` describes."""
-    origin = engine.origin if isinstance(engine, Foreign) else engine.image
-    return on_disk(origin) if isinstance(origin, Image) else origin
+    origin = engine.origin if isinstance(engine, Foreign) else engine.local
+    return on_disk(origin) if isinstance(origin, LocalFile) else origin
 
 
 def again(engine: Engine, mode: str, at: str | None) -> Engine:
     """Return another reader of what `engine` was read from."""
-    origin = engine.origin if isinstance(engine, Foreign) else engine.image
-    if isinstance(origin, Image):
+    origin = engine.origin if isinstance(engine, Foreign) else engine.local
+    if isinstance(origin, LocalFile):
         return open_engine(fresh_image(origin, mode), engine.at if at is None else at)
     if isinstance(origin, str):
         return open_path(origin, mode, at)
     return open_zarr(origin[0], mode, at)
 
 
-def fresh_image(image: Image, mode: str = "r") -> Image:
+def fresh_image(local: LocalFile, mode: str = "r") -> LocalFile:
     """Return the same file as it is now. After a copy-up, overlayfs still maps the lower one."""
-    file = image.file
-    return Image(file.reopen(os.O_RDONLY) if file.file_system() == OVERLAYFS else file, mode)
+    file = local.file
+    return LocalFile(file.reopen(os.O_RDONLY) if file.file_system() == OVERLAYFS else file, mode)
 
 
 def refreshed(engine: Engine, path: str, *, is_reborn: bool) -> Engine | None:
@@ -86,8 +86,8 @@ def refreshed(engine: Engine, path: str, *, is_reborn: bool) -> Engine | None:
 
     `is_reborn` says that the time of birth has changed, which is the only sign of a copy-up.
     """
-    origin, mode = origin_of(engine), engine.image.mode
-    if isinstance(origin, Image):
+    origin, mode = origin_of(engine), engine.local.mode
+    if isinstance(origin, LocalFile):
         is_same = not is_reborn and origin.file.is_at(path)
         if not (mode == "r+" or engine.at is not None or is_same):
             with suppress(FileNotFoundError):
@@ -135,7 +135,7 @@ def not_native(name: str) -> UnsupportedError:
 
 
 def _create(path: str, *, exclusive: bool = False, locked: bool = False) -> Writer:
-    with Replacement(path, exclusive=exclusive, locked=locked) as replacement:
+    with AtomicFile(path, exclusive=exclusive, locked=locked) as replacement:
         write_one_pass(replacement.file, Contents({}), [])
         replacement.publish()
         return Writer(*replacement.keep())

@@ -9,20 +9,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from mmstore.buffers.base import Memory
-from mmstore.buffers.lazy import Incoming, arrivals
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.base import Buffer
+from mmstore.buffers.lazy import StreamBuffer, arrivals
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents
 from mmstore.errors import UnsupportedError
 from mmstore.files import fsspec as urls
-from mmstore.files.local import Image
-from mmstore.files.remote import Mirror
+from mmstore.files.local import LocalFile
+from mmstore.files.remote import RemoteFile
 from mmstore.files.stream import Channel
 from mmstore.formats import gzipped
 from mmstore.formats.raw import Template
 from mmstore.layout.dtypes import Array
-from mmstore.native.reader import ExtentMemory
-from mmstore.system.atomic_file import Replacement
+from mmstore.native.reader import ExtentBuffer
+from mmstore.system.atomic_file import AtomicFile
 
 # What each kind of storage calls the fields that change when an object is replaced.
 _VERSION_FIELDS = re.compile(
@@ -61,7 +61,7 @@ def version_of(details: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in details.items() if _VERSION_FIELDS.fullmatch(key)}
 
 
-def url_image(url: str, raw: Template | None = None) -> Image:
+def url_file(url: str, raw: Template | None = None) -> LocalFile:
     """Return the object at `url` as a file whose bytes are fetched when they are read.
 
     `raw` is what may take it as raw bytes.
@@ -73,7 +73,7 @@ def url_image(url: str, raw: Template | None = None) -> Image:
             f"{url} is a directory, and only single files load from a URL; download it first"
         )
 
-    def download() -> Image:
+    def download() -> LocalFile:
         with fs.open(path, "rb") as file:
             channel = Channel(file, "read")
             channel.name = url
@@ -95,7 +95,9 @@ def url_image(url: str, raw: Template | None = None) -> Image:
             raise ConnectionError(errno.EIO, cause, url)
         return data
 
-    return Mirror(url, opened["size"], lambda *span: urls.retried(url, lambda: get(*span)), is_same)
+    return RemoteFile(
+        url, opened["size"], lambda *span: urls.retried(url, lambda: get(*span)), is_same
+    )
 
 
 def exists(url: str) -> bool:
@@ -113,24 +115,24 @@ def rename(old: str, new: str) -> None:
     urls.rename(*filesystem(old), filesystem(new)[1], new)
 
 
-def incoming(contents: Contents, mirror: Image) -> Contents:
+def incoming(contents: Contents, mirror: LocalFile) -> Contents:
     """Let the tensors that are wanted be fetched all at once, if they are plain ranges of bytes."""
-    if not isinstance(mirror, Mirror):
+    if not isinstance(mirror, RemoteFile):
         return contents
-    memories: dict[Memory, Incoming] = {}
-    for old in {item.view.memory for item in contents.items.values()}:
-        if not (isinstance(old, ExtentMemory) or type(old) is ImageMemory):
+    buffers: dict[Buffer, StreamBuffer] = {}
+    for old in {item.view.buffer for item in contents.items.values()}:
+        if not (isinstance(old, ExtentBuffer) or type(old) is FileBuffer):
             return contents
-        if old.image is not mirror or (stored := old.stored()) is None:
+        if old.local is not mirror or (stored := old.stored()) is None:
             return contents
-        new = memories[old] = Incoming(mirror.name, old.start, old.nbytes)
+        new = buffers[old] = StreamBuffer(mirror.name, old.start, old.nbytes)
         new.checks = stored._replace(source=new, start=0)
     items = {
-        name: item._replace(view=item.view._replace(memory=memories[item.view.memory]))
+        name: item._replace(view=item.view._replace(buffer=buffers[item.view.buffer]))
         for name, item in contents.items.items()
     }
 
-    def receive(outs: Mapping[Memory, Array]) -> None:
+    def receive(outs: Mapping[Buffer, Array]) -> None:
         mirror.read_ranges(arrivals(outs))
 
     return dataclasses.replace(contents, items=items, receive=receive)
@@ -153,7 +155,7 @@ class _Upload:
 def writing_url(url: str) -> Iterator[Any]:
     """Give a binary stream whose bytes replace the object at `url` if the block ends well."""
     if path := local_path(url):
-        with Replacement(path) as replacement:
+        with AtomicFile(path) as replacement:
             with builtins.open(replacement.file.fd, "wb", buffering=0, closefd=False) as stream:
                 yield stream
             replacement.publish()

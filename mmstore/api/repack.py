@@ -6,9 +6,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from mmstore.buffers.base import CPU, Memory
+from mmstore.buffers.base import CPU, Buffer
 from mmstore.buffers.devices import allocate, as_device, check_kernels
-from mmstore.buffers.mapped import MappedMemory
+from mmstore.buffers.mapped import MappedBuffer
 from mmstore.contents.table import Contents, Item
 from mmstore.copy.host import source_bytes
 from mmstore.copy.read import fetch
@@ -25,7 +25,7 @@ from mmstore.tensor.tensor import Tensor
 _Array = TypeVar("_Array")
 _Run: TypeAlias = Callable[[Array, Array], None]
 _BYTE = np.dtype(np.uint8)
-_UNTRACKED = (Memory, MappedMemory)  # host memory whose writes no store must know of
+_UNTRACKED = (Buffer, MappedBuffer)  # host memory whose writes no store must know of
 
 
 def zeros(desc: Desc, device: Any = "cpu") -> Tensor:
@@ -55,9 +55,9 @@ def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = 
     dtype = old.dtype if dtype is None else as_dtype(dtype)
     new = packed(old, dtype=dtype) if layout is None else Desc(old.shape, dtype, layout)
     check_copy(old, new)  # before memory is taken
-    if {device, view.memory.device} != {CPU} and new != packed(old):
+    if {device, view.buffer.device} != {CPU} and new != packed(old):
         check_kernels()
-    if view.memory.stored():
+    if view.buffer.stored():
         fetch(Contents({"tensor": Item(view)}))  # or damage could be saved under a new checksum
     return Tensor(converted(view, new, device))
 
@@ -100,8 +100,8 @@ class Repack:
         src = _plain_bytes(source, self._source, self._source_form)
         dst = None if src is None else _plain_bytes(target, self._target, self._target_form)
         if src is not None and dst is not None:
-            if isinstance(target, Tensor) and type(target._view.memory) is MappedMemory:
-                target._view.memory.check_writable()
+            if isinstance(target, Tensor) and type(target._view.buffer) is MappedBuffer:
+                target._view.buffer.check_writable()
                 if type(source) is Tensor:
                     src = source_bytes(source._view, target._view)
             self._unchecked(src, dst)
@@ -116,7 +116,7 @@ class Repack:
             if desc.blocks != self._target.blocks:  # what is padding in one is a gap in the other
                 run, _ = _prepare(self._source, desc, self._scale)
         into = write if put is None else allocate(desc)
-        if type(into.memory) is type(read.memory) is Memory:  # nothing to keep track of
+        if type(into.buffer) is type(read.buffer) is Buffer:  # nothing to keep track of
             run(read.bytes(), into.bytes())
         elif involves_gpu(read, into):
             check_kernels()
@@ -164,9 +164,9 @@ def _plain_bytes(value: Any, desc: Desc, form: object) -> Array | None:
     Describing an array in full would take longer than repacking a small one.
     """
     if type(value) is Tensor:
-        own, memory, offset = value._view
-        if own is desc and type(memory) in _UNTRACKED and not value._keys:
-            data: Array = memory._data
+        own, buffer, offset = value._view
+        if own is desc and type(buffer) in _UNTRACKED and not value._keys:
+            data: Array = buffer._data
             if offset or len(data) > desc.nbytes:
                 data = data[offset : offset + desc.nbytes]
             return data if len(data) == desc.nbytes else None

@@ -14,11 +14,11 @@ from mmstore.api.opening import again, origin_of, path_of
 from mmstore.api.store import Store
 from mmstore.contents.table import Contents
 from mmstore.errors import Error, UnsupportedError
-from mmstore.files.gzip import Unpacked
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.gzip import GunzippedFile
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.files.stream import (
     Channel,
-    channel_image,
+    channel_file,
     is_channel,
     is_url,
     regular_descriptor,
@@ -119,7 +119,7 @@ def _place(file: Any) -> str | int | None:
     if isinstance(file, Store):
         # Several files, such as a Zarr's, have no snapshots, and are rewritten to change chunks.
         origin = origin_of(file._live())
-        return origin.file.fd if isinstance(origin, Image) else None
+        return origin.file.fd if isinstance(origin, LocalFile) else None
     if not isinstance(file, str | os.PathLike):
         return regular_descriptor(file) if is_channel(file) else None
     name = os.fsdecode(file)
@@ -201,9 +201,9 @@ def _reading_url(
         with _closing(open_zarr(url, "r", at)) as contents:
             yield contents
         return
-    image = remote.url_image(url, raw)
-    with _closing_whole(open_engine(image, at, raw=raw), format) as contents:
-        yield remote.incoming(contents, image)
+    local = remote.url_file(url, raw)
+    with _closing_whole(open_engine(local, at, raw=raw), format) as contents:
+        yield remote.incoming(contents, local)
 
 
 @contextmanager
@@ -222,14 +222,14 @@ def _reading_channel(
     stream: Any, at: str | None, mode: str, format: str | None, raw: Template | None
 ) -> Iterator[Contents]:
     channel = Channel(stream, "read")
-    if image := channel_image(stream, mode):
-        engine = open_engine(image, at, alone=False, raw=raw)
+    if local := channel_file(stream, mode):
+        engine = open_engine(local, at, alone=False, raw=raw)
         is_packed = isinstance(
-            engine.origin if isinstance(engine, Foreign) else engine.image, Unpacked
+            engine.origin if isinstance(engine, Foreign) else engine.local, GunzippedFile
         )
         with (_closing_whole if is_packed else _closing)(engine, format) as contents:
             yield contents
-        stream.seek(image.base + (image.size() if is_packed else engine.end))
+        stream.seek(local.base + (local.size() if is_packed else engine.end))
         return
     named_raw = raw and raw.is_named
     if not named_raw and (module := detect.streaming_format(channel)):
@@ -247,15 +247,15 @@ def _reading_channel(
             yield read_one_pass(channel, root)
             return
         # A store that has been changed may have its data before its manifest.
-        image = spool(channel, head, root.end)
+        local = spool(channel, head, root.end)
     elif head.startswith(detect.GZIP):
-        image = gzipped.receive(channel, raw)
+        local = gzipped.receive(channel, raw)
     elif head.startswith(b"PK") or detect.file_format(head, None)[0]:
-        image = spool(channel, b"", None)
+        local = spool(channel, b"", None)
     elif raw and (limit := raw.limit(head)):
-        image = spool(channel, b"", None, limit)
+        local = spool(channel, b"", None, limit)
     else:
         raise impostors.unrecognised(head, channel.name)
     # What has left the channel is not there for another call, so all of it has to be used.
-    with _closing_whole(open_engine(image, at, raw=raw), format) as contents:
+    with _closing_whole(open_engine(local, at, raw=raw), format) as contents:
         yield contents

@@ -14,7 +14,7 @@ from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import check_name, named
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, MismatchError, UnsupportedError
-from mmstore.files.local import Image, open_same
+from mmstore.files.local import LocalFile, open_same
 from mmstore.formats import detect
 from mmstore.layout.desc import Desc
 from mmstore.native import appending, compacting, edits, snapshots, verifying
@@ -41,7 +41,7 @@ class Store(MutableMapping[str, Tensor]):
         if not isinstance(engine, Reader | Foreign):
             raise TypeError("a Store comes from mmstore.open")
         self._engine = engine
-        self._name = engine.image.name
+        self._name = engine.local.name
         origin = opening.origin_of(engine)
         self._path = origin if isinstance(origin, str) else absolute(self._name)
         self._born = born  # of the file at that path, from just before it was opened
@@ -89,8 +89,8 @@ class Store(MutableMapping[str, Tensor]):
                 for n, i in items.items()
                 if writer.has(n) and writer.item(n).view.is_alias(i.view)
             }
-            tied = {item.view.memory for name, item in items.items() if name not in own}
-            changed = {n: i for n, i in items.items() if n not in own or i.view.memory in tied}
+            tied = {item.view.buffer for name, item in items.items() if name not in own}
+            changed = {n: i for n, i in items.items() if n not in own or i.view.buffer in tied}
             fetch(Contents(changed))
             edits.put_in(writer, draft, changed)
 
@@ -154,11 +154,11 @@ class Store(MutableMapping[str, Tensor]):
         engine = self._live()
         if isinstance(engine, Foreign):
             return engine.verify()
-        return verifying.verify(opening.fresh_image(engine.image), engine.at)
+        return verifying.verify(opening.fresh_image(engine.local), engine.at)
 
     def flush(self) -> None:
         """Make the writes to tensors' elements so far survive a power cut."""
-        if isinstance(engine := self._live(), Writer) and not engine.image.why_read_only():
+        if isinstance(engine := self._live(), Writer) and not engine.local.why_read_only():
             engine.flush()
 
     def compact(self) -> None:
@@ -168,7 +168,7 @@ class Store(MutableMapping[str, Tensor]):
     def as_zarr(self) -> Any:
         """Return a read-only Zarr store of the tensors as they are now, with nothing exported."""
         # Another process can open a file again, but cannot see this one's private changes.
-        is_private = self._live().image.mode == "c"
+        is_private = self._live().local.mode == "c"
         reopen = None if is_private else _Reopening(*self.__reduce__())
         return detect.module_of("zarr").as_zarr(self._contents(), reopen)
 
@@ -203,7 +203,7 @@ class Store(MutableMapping[str, Tensor]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         engine = self._live()
-        if isinstance(origin := opening.origin_of(engine), Image):
+        if isinstance(origin := opening.origin_of(engine), LocalFile):
             return _reopen, (origin.file.path, origin.identity, engine.at)
         assert isinstance(engine, Foreign)
         if isinstance(origin, str):
@@ -220,7 +220,7 @@ class Store(MutableMapping[str, Tensor]):
             raise opening.not_native(self._name)
         if not isinstance(engine, Writer):
             raise UnsupportedError(
-                f"{self._name} is open with mode {engine.image.mode!r}, so nothing can be "
+                f"{self._name} is open with mode {engine.local.mode!r}, so nothing can be "
                 "committed to it; open it with mode 'r+'"
             )
         with engine.turn:  # or another thread's commit in flight would look like a failed one
@@ -264,7 +264,7 @@ def open(path: Any, mode: str = "r", *, at: str | None = None) -> Store:
 
 def _reopen(path: str, identity: Identity, at: str | None) -> Store:
     born = birth(path)
-    return Store(open_engine(Image(open_same(path, identity)), at), born)
+    return Store(open_engine(LocalFile(open_same(path, identity)), at), born)
 
 
 def _reopen_several(path: str, identity: object) -> Store:

@@ -12,10 +12,10 @@ from mmstore.api.store import Store
 from mmstore.contents.select import names_for
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node, named, parts, recipe_of, references
-from mmstore.copy.aliasing import Bundle, stored_dtype
+from mmstore.copy.aliasing import Storage, stored_dtype
 from mmstore.copy.casts import check_chosen
 from mmstore.copy.read import fetch
-from mmstore.copy.streaming import file_bundles
+from mmstore.copy.streaming import file_storages
 from mmstore.errors import Error, UnsupportedError, an, listing
 from mmstore.files.local import Writable
 from mmstore.files.stream import Channel, channel_name, is_channel, is_url
@@ -25,7 +25,7 @@ from mmstore.layout.geometry import check_copy
 from mmstore.native import edits
 from mmstore.native.one_pass import write_one_pass
 from mmstore.state.export import for_export
-from mmstore.system.atomic_file import Replacement
+from mmstore.system.atomic_file import AtomicFile
 
 WRITTEN = ("native", "safetensors", "npy", "npz", "mxnet", "tensorflow", "zarr", "raw")
 _SEVERAL_FILES = ("tensorflow", "zarr")
@@ -61,13 +61,13 @@ def write(
         _check_unmarked(contents, name, format)
     chosen = _chosen_layouts(contents, layouts or {})
 
-    def to_bundles() -> list[Bundle]:
+    def to_storages() -> list[Storage]:
         dtypes = {name: stored_dtype(item) for name, item in contents.items.items()}
-        return file_bundles(contents.items, dtypes, chosen)
+        return file_storages(contents.items, dtypes, chosen)
 
     def emit(target: Writable, direct: bool) -> None:
         if format == "native":
-            write_one_pass(target, contents, to_bundles(), direct=direct)
+            write_one_pass(target, contents, to_storages(), direct=direct)
             return
         keywords: dict[str, Any] = {"direct": direct} if format in _WITH_DIRECT else {}
         if chosen:
@@ -79,7 +79,7 @@ def write(
     fetch(contents)  # or damage in a mapped source would get a new checksum
     check_chosen(contents)
     if isinstance(file, Store):
-        edits.replace(file._writer(), contents, to_bundles())
+        edits.replace(file._writer(), contents, to_storages())
     elif format in _SEVERAL_FILES:
         if is_url(file):
             remote.filesystem(name)  # which says what is to be installed
@@ -93,7 +93,7 @@ def write(
         with builtins.open(name, "wb", buffering=0) as stream:
             _to_stream(stream, emit, sync)
     else:
-        with Replacement(name) as replacement:
+        with AtomicFile(name) as replacement:
             emit(replacement.file, sync)
             replacement.publish(sync=sync)
 

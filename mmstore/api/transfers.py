@@ -26,7 +26,7 @@ from mmstore.state.allocate import FRAMEWORKS
 from mmstore.state.crowds import crowd_writer
 from mmstore.state.flatten import flatten
 from mmstore.state.restore import fill
-from mmstore.system.atomic_file import Replacement
+from mmstore.system.atomic_file import AtomicFile
 from mmstore.tensor.arrays import is_array
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ def save(
     is_native = is_on_disk and format_for(path_of(file), format) == "native"
     is_plain = is_native and choice is None and not (layouts or options)
     if is_plain and (write_crowd := crowd_writer(obj, added)):
-        with Replacement(path_of(file)) as replacement:
+        with AtomicFile(path_of(file)) as replacement:
             write_crowd(replacement.file, direct=sync)
             replacement.publish(sync=sync)
         return

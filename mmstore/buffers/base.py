@@ -1,4 +1,4 @@
-"""`Memory`, a run of bytes, and `View`, a `Desc` laid over part of one."""
+"""`Buffer`, a run of bytes, and `View`, a `Desc` laid over part of one."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +14,7 @@ from mmstore.layout.geometry import is_dense, origin, strided
 from mmstore.layout.ranges import Range
 from mmstore.system.pointers import Loan, address, borrow
 
-Reference: TypeAlias = tuple[Callable[..., "Memory"], tuple[Any, ...]]
+Reference: TypeAlias = tuple[Callable[..., "Buffer"], tuple[Any, ...]]
 CPU = "cpu"
 _BYTE = np.dtype(np.uint8)
 
@@ -34,7 +34,7 @@ class Stored(NamedTuple):
     shadowed: bool = False
 
 
-class Memory:
+class Buffer:
     """Bytes in this process. Subclasses tie them to a file, or have them on a GPU.
 
     A caller that knows the address of `data` gives it as `at`, since NumPy is slow to tell.
@@ -60,11 +60,11 @@ class Memory:
     @property
     def address(self) -> int:
         """Where the bytes start. The host and the GPUs have one space of addresses between them."""
-        return (self._at if type(self) is Memory else 0) or address(self.data)
+        return (self._at if type(self) is Buffer else 0) or address(self.data)
 
-    def span(self, start: int, nbytes: int, owner: object) -> "Memory":
+    def span(self, start: int, nbytes: int, owner: object) -> "Buffer":
         """Return memory to read at the address `start` of the same device, kept by `owner`."""
-        return Memory(np.asarray(Loan(start, nbytes, owner, writable=False)))
+        return Buffer(np.asarray(Loan(start, nbytes, owner, writable=False)))
 
     def why_read_only(self) -> str | None:
         """Return the cause and the remedy if the bytes may not be changed."""
@@ -118,16 +118,16 @@ class Memory:
         return None
 
 
-def lent_memory(start: int, nbytes: int, owner: object) -> Memory:
+def lent_buffer(start: int, nbytes: int, owner: object) -> Buffer:
     """Return the writable host memory at an address, which `owner` keeps."""
-    return Memory(np.asarray(Loan(start, nbytes, owner, writable=True)), start)
+    return Buffer(np.asarray(Loan(start, nbytes, owner, writable=True)), start)
 
 
 class View(NamedTuple):
-    """A tensor's bytes: `desc.nbytes` of them, `offset` bytes into `memory`."""
+    """A tensor's bytes: `desc.nbytes` of them, `offset` bytes into `buffer`."""
 
     desc: Desc
-    memory: Memory
+    buffer: Buffer
     offset: int = 0
 
     @property
@@ -138,11 +138,11 @@ class View(NamedTuple):
     @property
     def address(self) -> int:
         """Where the bytes start."""
-        return self.memory.address + self.offset
+        return self.buffer.address + self.offset
 
     def bytes(self) -> Array:
         """Return the flat bytes, for mmstore's own use."""
-        return self.memory.data[self.offset : self.offset + self.desc.nbytes]
+        return self.buffer.data[self.offset : self.offset + self.desc.nbytes]
 
     def flat(self) -> "View":
         """Return the view of these bytes as a vector, on any device."""
@@ -160,7 +160,7 @@ class View(NamedTuple):
 
     def writing(self, *, whole: bool = False) -> AbstractContextManager[object]:
         """Permit changes to the view. `whole` promises that every element is replaced."""
-        return self.memory.writing([(self.offset, self.stop)], whole=whole and is_dense(self.desc))
+        return self.buffer.writing([(self.offset, self.stop)], whole=whole and is_dense(self.desc))
 
 
 def shaped(desc: Desc, data: Array) -> Array:
@@ -182,8 +182,8 @@ def view_of_array(array: Array) -> View:
     dtype, width = as_dtype(array.dtype), array.itemsize
     desc = strided(array.shape, dtype, tuple([stride // width for stride in array.strides]))
     if array.flags.c_contiguous:
-        return View(desc, Memory(array.reshape(-1).view(np.uint8)))
+        return View(desc, Buffer(array.reshape(-1).view(np.uint8)))
     start = address(array) - origin(desc) * width
     # Not `flags.writeable`, which warns when it is asked of what `broadcast_arrays` returns.
     loan = Loan(start, desc.nbytes, array, writable=not array.__array_interface__["data"][1])
-    return View(desc, Memory(np.asarray(loan)))
+    return View(desc, Buffer(np.asarray(loan)))

@@ -1,4 +1,4 @@
-"""`DeviceMemory`: bytes on a GPU, and the streams that may be working on them."""
+"""`CudaBuffer`: bytes on a GPU, and the streams that may be working on them."""
 
 import copy
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from mmstore.buffers.base import Memory, View
+from mmstore.buffers.base import Buffer, View
 from mmstore.cuda.driver import Driver, Stream, caller_streams, driver, scope, stream_getters
 from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
@@ -15,7 +15,7 @@ from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
 
 
-class DeviceMemory(Memory):
+class CudaBuffer(Buffer):
     """`nbytes` at `start` on the GPU `index`, which last as long as `owner`.
 
     `streams` were the current ones when this was made. Streams belong to a thread, so another
@@ -52,68 +52,68 @@ class DeviceMemory(Memory):
     def why_read_only(self) -> str | None:
         return None
 
-    def span(self, start: int, nbytes: int, owner: object) -> Memory:
-        memory = copy.copy(self)
-        memory._start, memory._nbytes, memory.owner = start, nbytes, owner
-        return memory
+    def span(self, start: int, nbytes: int, owner: object) -> Buffer:
+        buffer = copy.copy(self)
+        buffer._start, buffer._nbytes, buffer.owner = start, nbytes, owner
+        return buffer
 
 
-def on_gpu(view: View) -> DeviceMemory:
+def on_gpu(view: View) -> CudaBuffer:
     """Return the memory of a view that is known to be on a GPU."""
-    assert isinstance(view.memory, DeviceMemory)
-    return view.memory
+    assert isinstance(view.buffer, CudaBuffer)
+    return view.buffer
 
 
-def streams_of(index: int, memories: Iterable[DeviceMemory]) -> list[Stream]:
-    """Return every stream that work on `memories` must follow, the caller's own first."""
-    earlier = [stream for memory in memories for stream in memory.streams]
+def streams_of(index: int, buffers: Iterable[CudaBuffer]) -> list[Stream]:
+    """Return every stream that work on `buffers` must follow, the caller's own first."""
+    earlier = [stream for buffer in buffers for stream in buffer.streams]
     return list(dict.fromkeys([*caller_streams(index), *earlier]))
 
 
 @contextmanager
-def in_callers_order(memories: list[DeviceMemory]) -> Iterator[tuple[Driver, Stream]]:
+def in_callers_order(buffers: list[CudaBuffer]) -> Iterator[tuple[Driver, Stream]]:
     """Give a stream for work on one GPU, which then counts as queued on all the caller's."""
-    with scope(index := memories[0].index) as cuda:
-        main, *others = streams_of(index, memories)
+    with scope(index := buffers[0].index) as cuda:
+        main, *others = streams_of(index, buffers)
         for other in others:
             cuda.wait(main, cuda.mark(other))
         try:
             yield cuda, main
         finally:
-            if any(memory.is_private for memory in memories):
+            if any(buffer.is_private for buffer in buffers):
                 cuda.finish(main)
             for other in others:
                 cuda.wait(other, cuda.mark(main))
 
 
-def follow(memory: DeviceMemory) -> None:
-    """Make the caller's streams follow those that `memory` was made on, and each other."""
-    with in_callers_order([memory]):
+def follow(buffer: CudaBuffer) -> None:
+    """Make the caller's streams follow those that `buffer` was made on, and each other."""
+    with in_callers_order([buffer]):
         pass
 
 
 class _Loan:
-    """What keeps `DeviceMemory` alive for an array of another framework."""
+    """What keeps `CudaBuffer` alive for an array of another framework."""
 
     __slots__ = ("__weakref__",)
 
 
-def hand_over(memory: DeviceMemory) -> object:
-    """Make `memory` ready for the caller's streams, and return the owner for an array over it.
+def hand_over(buffer: CudaBuffer) -> object:
+    """Make `buffer` ready for the caller's streams, and return the owner for an array over it.
 
     A pool gives a dropped block to its next caller at once, in the order of the one stream that
     it was allocated on. So when the owner goes, that stream is made to wait for the borrower's:
     those that are current now, and those that are then.
     """
-    follow(memory)
-    loan, getters = _Loan(), stream_getters(memory.index)
+    follow(buffer)
+    loan, getters = _Loan(), stream_getters(buffer.index)
     used = [current() for current in getters]
-    weakref.finalize(loan, _take_back, memory, driver(), used, getters, os.getpid()).atexit = False
+    weakref.finalize(loan, _take_back, buffer, driver(), used, getters, os.getpid()).atexit = False
     return loan
 
 
 def _take_back(
-    memory: DeviceMemory,
+    buffer: CudaBuffer,
     cuda: Driver,
     used: list[Stream],
     getters: list[Callable[[], Stream]],
@@ -123,8 +123,8 @@ def _take_back(
         return
     with suppress(RuntimeError):  # a GPU that has failed says so at the next call
         streams = {*used, *[current() for current in getters]}
-        if pairs := [(home, other) for home in memory.streams for other in streams - {home}]:
-            with cuda.selected(memory.index):
+        if pairs := [(home, other) for home in buffer.streams for other in streams - {home}]:
+            with cuda.selected(buffer.index):
                 for home, other in pairs:
                     cuda.wait(home, cuda.mark(other))
 
@@ -133,11 +133,11 @@ def allocate(desc: Desc, device: str, *, zeroed: bool = False) -> View:
     """Return a view of new memory on a GPU. Gaps are always zeroed."""
     with scope(index := gpu_index(device)) as cuda:
         start, owner = cuda.allocate(desc.nbytes)
-    memory = DeviceMemory(index, start, desc.nbytes, owner)
+    buffer = CudaBuffer(index, start, desc.nbytes, owner)
     if desc.nbytes and (zeroed or not is_dense(desc)):
-        with in_callers_order([memory]) as (cuda, stream):
+        with in_callers_order([buffer]) as (cuda, stream):
             cuda.zero(stream, start, desc.nbytes)
-    return View(desc, memory)
+    return View(desc, buffer)
 
 
 def gpu_index(device: str) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.buffers.base import CPU, Memory, View
+from mmstore.buffers.base import CPU, Buffer, View
 from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import is_dense
@@ -67,4 +67,4 @@ def allocate(desc: Desc, device: str = CPU, *, zeroed: bool = False) -> View:
     new = np.zeros if zeroed or not is_dense(desc) else np.empty
     data = new(desc.nbytes + CACHE_LINE, np.uint8)
     start = -address(data) % CACHE_LINE
-    return View(desc, Memory(data[start : start + desc.nbytes]))
+    return View(desc, Buffer(data[start : start + desc.nbytes]))

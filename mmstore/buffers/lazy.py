@@ -8,9 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from mmstore.buffers.base import Memory, Stored
-from mmstore.buffers.mapped import ImageMemory
-from mmstore.files.stream import Channel, temporary_image
+from mmstore.buffers.base import Buffer, Stored
+from mmstore.buffers.mapped import FileBuffer
+from mmstore.files.stream import Channel, temporary_file
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE
 from mmstore.system.file import Bytes
@@ -21,7 +21,7 @@ _HEAP = 128 << 20  # decoded bytes that the process keeps in memory; more go to 
 _SMALL = 64 << 10  # not worth a mapping of its own
 
 
-class Decoded(Memory):
+class LazyBuffer(Buffer):
     """`nbytes` of the file called `name`, which are decoded when they are first used.
 
     `read(out, offset)` fills a flat uint8 array with the bytes from `offset` on, and may be called
@@ -42,9 +42,9 @@ class Decoded(Memory):
     @classmethod
     def whole(cls, name: str, nbytes: int, mode: str, fill: Callable[[Array], object]) -> Self:
         """Return memory whose bytes `fill(out)` can only produce all at once."""
-        memory = cls(name, nbytes, mode, lambda out, _: fill(out))
-        memory.is_whole = True
-        return memory
+        buffer = cls(name, nbytes, mode, lambda out, _: fill(out))
+        buffer.is_whole = True
+        return buffer
 
     @classmethod
     def holding(cls, name: str, data: Array, mode: str) -> Self:
@@ -116,20 +116,20 @@ def new_space(name: str, nbytes: int) -> Array:
             if nbytes >= _SMALL:
                 _on_heap[id(data)] = data
             return data[-address(data) % CACHE_LINE :][:nbytes]
-    image = temporary_image(name)
+    local = temporary_file(name)
     try:
-        image.file.reserve_mapped(0, nbytes)
+        local.file.reserve_mapped(0, nbytes)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EFBIG):
             raise
         cause = f"No room for {nbytes:,} decoded bytes in the temporary directory; set TMPDIR"
         raise OSError(error.errno, cause, name) from None
-    data = ImageMemory(image, 0, nbytes).data
-    image.file.close()  # the mapping is enough, and descriptors are few
+    data = FileBuffer(local, 0, nbytes).data
+    local.file.close()  # the mapping is enough, and descriptors are few
     return data
 
 
-class Incoming(Memory):
+class StreamBuffer(Buffer):
     """Bytes that lie at `start` in a channel. They have no `data` until they are received."""
 
     __slots__ = ("_nbytes", "checks", "name", "start")
@@ -150,16 +150,16 @@ class Incoming(Memory):
         np.copyto(out, self._data[offset : offset + out.size])
 
 
-def arrivals(outs: Mapping[Memory, Array]) -> list[tuple[int, Array]]:
-    """Give each `Incoming` its array. Returns where to fill those from, in the stream's order."""
-    found = sorted((m for m in outs if isinstance(m, Incoming)), key=lambda m: m.start)
-    for memory in found:
-        memory._data = outs[memory]
-    return [(memory.start, memory._data) for memory in found if memory.nbytes]
+def arrivals(outs: Mapping[Buffer, Array]) -> list[tuple[int, Array]]:
+    """Give each `StreamBuffer` its array. Returns where to fill those from, in the stream's order."""
+    found = sorted((m for m in outs if isinstance(m, StreamBuffer)), key=lambda m: m.start)
+    for buffer in found:
+        buffer._data = outs[buffer]
+    return [(buffer.start, buffer._data) for buffer in found if buffer.nbytes]
 
 
-def receive_all(channel: Channel, outs: Mapping[Memory, Array], end: int) -> None:
-    """Read each `Incoming` into its array, and skip what else there is before `end`."""
+def receive_all(channel: Channel, outs: Mapping[Buffer, Array], end: int) -> None:
+    """Read each `StreamBuffer` into its array, and skip what else there is before `end`."""
     for start, out in arrivals(outs):
         channel.read_into(out, start)
     channel.read_into(bytearray(), end)

@@ -89,7 +89,7 @@ def subview(view: View, basic: Basic) -> View | None:
     blocks = tuple((moved[axis], size) for axis, size in desc.blocks)
     part = strided(tuple(shape), desc.dtype, tuple(strides), blocks)
     start = start - origin(part) if part.nbytes else 0
-    return View(part, view.memory, view.offset + start * desc.dtype.itemsize)
+    return View(part, view.buffer, view.offset + start * desc.dtype.itemsize)
 
 
 def element_offsets(desc: Desc, keys: Sequence[Any]) -> Array:

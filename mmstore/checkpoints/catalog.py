@@ -13,13 +13,13 @@ from mmstore.checkpoints.marks import ATTRIBUTE, PREFIX, Mark, parse_mark, parse
 from mmstore.contents.tree import decode
 from mmstore.copy.read import fetch
 from mmstore.errors import FormatError, warn
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.formats import detect
 from mmstore.native.manifest import read_manifest
 from mmstore.native.reader import read_root
 from mmstore.native.records import read_record
 from mmstore.native.roots import DATA_START, MAGIC
-from mmstore.system.threads import run_all
+from mmstore.system.threads import parallel_for
 
 _INSPECTORS = 8  # threads; on object storage each file takes a few round trips
 
@@ -141,12 +141,12 @@ class Catalog:
                 if not entry.listed.is_link:  # its writer has just pruned it
                     del entries[entry.name]
 
-        run_all(lambda: inspect, fresh, min(len(fresh), _INSPECTORS))
+        parallel_for(lambda: inspect, fresh, min(len(fresh), _INSPECTORS))
         return entries
 
     def _inspect(self, entry: Entry) -> None:
         if not entry.sharded and not entry.listed.is_directory:
-            _inspect_file(entry, self.folder.image(entry.name))
+            _inspect_file(entry, self.folder.local(entry.name))
         elif entry.sharded and entry.listed.is_directory and isinstance(self.folder, LocalFolder):
             from mmstore.formats import sharded
 
@@ -165,18 +165,18 @@ def _is_current(entry: Entry, listed: Listed) -> bool:
     return entry.listed == listed and not entry.unfinished
 
 
-def _inspect_file(entry: Entry, image: Image) -> None:
-    head = detect.head_of(image)
+def _inspect_file(entry: Entry, local: LocalFile) -> None:
+    head = detect.head_of(local)
     if not detect.is_native(head):
         entry.wreck = MAGIC.startswith(head) or not any(head)
-        raise FormatError(f"{image.name} does not start as a checkpoint does")
+        raise FormatError(f"{local.name} does not start as a checkpoint does")
     try:
-        root = read_root(image)
-        manifest = read_manifest(image, root.head, root.end)[0]
+        root = read_root(local)
+        manifest = read_manifest(local, root.head, root.end)[0]
     except FormatError:
         entry.wreck = True
         with suppress(FormatError):  # a file that is cut short still has its first record
-            record, _ = read_record(image, DATA_START, image.size() - DATA_START)
+            record, _ = read_record(local, DATA_START, local.size() - DATA_START)
             entry.mark = parse_mark(decode(record.attrs.get(ATTRIBUTE)), entry.step)
             entry.wreck = False
         raise

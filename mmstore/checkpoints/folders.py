@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeAlias
 from mmstore.api import remote
 from mmstore.errors import BusyError, UnsupportedError, an
 from mmstore.files import fsspec as urls
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.files.stream import is_url
 from mmstore.system.atomic_file import sweep_temporaries
-from mmstore.system.file import Directory, File, make_durably
+from mmstore.system.file import Directory, File, makedirs_synced
 from mmstore.system.locks import NO_LOCKS
 
 _REMOTE_TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}\.tmp")
@@ -35,7 +35,7 @@ class LocalFolder:
 
     def __init__(self, path: str) -> None:
         self.name = os.path.realpath(path)  # the process may change its directory during a save
-        make_durably(self.name)
+        makedirs_synced(self.name)
         # The inode tells apart the disks of two machines that have the same path.
         self.key = f"{os.stat(self.name).st_ino}:{self.name!a}"
         self._locks: list[int] = []  # descriptors of the directory, for the saves that hold it
@@ -54,11 +54,11 @@ class LocalFolder:
                 found[name] = listed
         return found
 
-    def image(self, name: str) -> Image:
+    def local(self, name: str) -> LocalFile:
         """Open a file for reading."""
         file = File.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK)
         file.check_regular()
-        return Image(file)
+        return LocalFile(file)
 
     def remove(self, name: str) -> None:
         """Delete a file."""
@@ -163,8 +163,8 @@ class RemoteFolder:
         self._listings += 1
         return {name: listed for name, listed in found.items() if name.startswith(prefix)}
 
-    def image(self, name: str) -> Image:
-        return remote.url_image(self.path(name))
+    def local(self, name: str) -> LocalFile:
+        return remote.url_file(self.path(name))
 
     def remove(self, name: str) -> None:
         remote.remove(self.path(name))

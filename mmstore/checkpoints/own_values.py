@@ -10,10 +10,10 @@ from mmstore.checkpoints.ranks import Turn
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
-    Items,
     Node,
     Path,
-    Ref,
+    SequenceNode,
+    TensorRef,
     contains,
     decode,
     is_per_rank,
@@ -156,11 +156,13 @@ def _generators_in(contents: Contents) -> Iterator[tuple[str, bool]]:
 
 def _is_plain_state(node: Node, contents: Contents) -> bool:
     """Return whether `node` is what the `get_state` of torch, NumPy or Python returns."""
-    if isinstance(node, Ref):
+    if isinstance(node, TensorRef):
         desc = contents.items[node.name].view.desc
         return desc.shape == _TORCH_STATE and desc.dtype == "uint8"
-    if isinstance(node, Items):
+    if isinstance(node, SequenceNode):
         first, words = [*node.items[:2], None, None][:2]
-        is_pythons = first == 3 and isinstance(words, Items) and len(words.items) == _PYTHON_STATE
+        is_pythons = (
+            first == 3 and isinstance(words, SequenceNode) and len(words.items) == _PYTHON_STATE
+        )
         return is_pythons or first == "MT19937"
     return {"bit_generator", "state"} <= parts(node).keys()

@@ -7,7 +7,7 @@ from typing import Any
 from mmstore.buffers.base import CPU, View
 from mmstore.buffers.devices import allocate
 from mmstore.contents.table import Contents
-from mmstore.copy.aliasing import Bundle, to_bundles
+from mmstore.copy.aliasing import Storage, to_storages
 from mmstore.copy.host import copy_apart
 from mmstore.copy.read import fetch
 from mmstore.copy.run import copy
@@ -25,15 +25,15 @@ class Staging:
     def stage(self, contents: Contents) -> Contents:
         """Return a copy of `contents`, ties included, that is valid until the next call."""
         fetch(contents)  # or damage in a mapped source would get a new checksum
-        host: list[Bundle] = []
-        gpu: list[Bundle] = []
-        for bundle in to_bundles(contents.items):
-            (host if bundle.source.memory.device == CPU else gpu).append(bundle)
+        host: list[Storage] = []
+        gpu: list[Storage] = []
+        for storage in to_storages(contents.items):
+            (host if storage.source.buffer.device == CPU else gpu).append(storage)
         copies = self._from_gpu(gpu) + self._from_host(host)
         items = dict(contents.items)
-        for bundle, whole in zip(gpu + host, copies, strict=True):
-            for name, desc, offset in bundle.members:
-                view = View(desc, whole.memory, whole.offset + offset - bundle.lead)
+        for storage, whole in zip(gpu + host, copies, strict=True):
+            for name, desc, offset in storage.members:
+                view = View(desc, whole.buffer, whole.offset + offset - storage.lead)
                 items[name] = items[name]._replace(view=view)
         return dataclasses.replace(contents, items=items)
 
@@ -43,26 +43,28 @@ class Staging:
         if gpu:
             gpu.close()
 
-    def _from_gpu(self, bundles: Sequence[Bundle]) -> list[View]:
-        if not bundles:
+    def _from_gpu(self, storages: Sequence[Storage]) -> list[View]:
+        if not storages:
             return []
         from mmstore.checkpoints.staging_cuda import Stage
 
         self._gpu = self._gpu or Stage()
-        return list(self._gpu.copy(bundles))
+        return list(self._gpu.copy(storages))
 
-    def _from_host(self, bundles: Sequence[Bundle]) -> list[View]:
-        starts, nbytes = pack([bundle.nbytes for bundle in bundles])
+    def _from_host(self, storages: Sequence[Storage]) -> list[View]:
+        starts, nbytes = pack([storage.nbytes for storage in storages])
         if self._host is None or self._host.desc.nbytes < nbytes:
             self._host = None  # so that the old buffer and the new are never held together
             self._host = allocate(Desc(nbytes, "uint8"))
-        memory = self._host.memory
-        targets = [View(b.desc, memory, at + b.lead) for b, at in zip(bundles, starts, strict=True)]
+        buffer = self._host.buffer
+        targets = [
+            View(b.desc, buffer, at + b.lead) for b, at in zip(storages, starts, strict=True)
+        ]
         runs = []
-        for bundle, at, target in zip(bundles, starts, targets, strict=True):
-            if bundle.is_verbatim():
-                runs.append((bundle.source.bytes(), memory.data[at : at + bundle.nbytes]))
+        for storage, at, target in zip(storages, starts, targets, strict=True):
+            if storage.is_verbatim():
+                runs.append((storage.source.bytes(), buffer.data[at : at + storage.nbytes]))
             else:
-                copy(bundle.source, target)
+                copy(storage.source, target)
         copy_apart(runs)
         return targets

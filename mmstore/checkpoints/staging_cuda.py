@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from mmstore.buffers.base import Memory, View
-from mmstore.buffers.cuda import DeviceMemory, in_callers_order, on_gpu
-from mmstore.copy.aliasing import Bundle
+from mmstore.buffers.base import Buffer, View
+from mmstore.buffers.cuda import CudaBuffer, in_callers_order, on_gpu
+from mmstore.copy.aliasing import Storage
 from mmstore.copy.cuda import copy_all
 from mmstore.cuda.driver import caller_streams, scope
 from mmstore.errors import DeviceError
@@ -17,7 +17,7 @@ _ALIGNMENT = 256
 _HEADROOM = 10  # a buffer on the card must leave one part in this many free, for training
 
 
-class _Settled(DeviceMemory):
+class _Settled(CudaBuffer):
     """A buffer that nothing is queued on, so its reader need not wait for the training's steps."""
 
     __slots__ = ()
@@ -28,25 +28,25 @@ class Stage:
     """One buffer for each GPU, reused by every save: on the card if it fits, else pinned."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, Memory] = {}
+        self._buffers: dict[int, Buffer] = {}
 
-    def copy(self, bundles: Sequence[Bundle]) -> list[View]:
+    def copy(self, storages: Sequence[Storage]) -> list[View]:
         """Return a copy of the source of each bundle, as its `desc`. The last copies are lost."""
         sizes: dict[int, int] = defaultdict(int)
         places = []
-        for bundle in bundles:
-            index = on_gpu(bundle.source).index
+        for storage in storages:
+            index = on_gpu(storage.source).index
             places.append((index, sizes[index]))
-            sizes[index] += round_up(bundle.desc.nbytes, _ALIGNMENT)
+            sizes[index] += round_up(storage.desc.nbytes, _ALIGNMENT)
         for index, nbytes in sizes.items():
             if index not in self._buffers or self._buffers[index].nbytes < nbytes:
                 self._buffers.pop(index, None)  # first, so that its room counts as free
                 self._buffers[index] = _new_buffer(index, max(nbytes, 1))
         views = [
-            View(bundle.desc, self._buffers[index], at)
-            for bundle, (index, at) in zip(bundles, places, strict=True)
+            View(storage.desc, self._buffers[index], at)
+            for storage, (index, at) in zip(storages, places, strict=True)
         ]
-        pairs = [(b.source, view) for b, view in zip(bundles, views, strict=True) if b.desc.nbytes]
+        pairs = [(b.source, view) for b, view in zip(storages, views, strict=True) if b.desc.nbytes]
         for index in sizes:
             self._fill(index, [pair for pair in pairs if on_gpu(pair[0]).index == index])
         return views
@@ -63,14 +63,14 @@ class Stage:
         copy_all([(old, new) for old, new in pairs if not is_byte_copy(old.desc, new.desc)])
         with in_callers_order([on_gpu(source) for source, _ in pairs]) as (cuda, stream):
             for source, target in plain:
-                if isinstance(buffer, DeviceMemory):
+                if isinstance(buffer, CudaBuffer):
                     cuda.copy(stream, source.address, target.address, target.desc.nbytes)
                 else:
                     cuda.download(stream, source.address, target.bytes())
             cuda.finish(stream)  # the caller may go on to change the state from any stream
 
 
-def _new_buffer(index: int, nbytes: int) -> Memory:
+def _new_buffer(index: int, nbytes: int) -> Buffer:
     # Others may take the room in the meantime, and a process may be held to a share of the card.
     with suppress(DeviceError), scope(index) as cuda:
         free, total = cuda.room()
@@ -78,4 +78,4 @@ def _new_buffer(index: int, nbytes: int) -> Memory:
             start, owner = cuda.reserve(caller_streams(index)[0], nbytes)
             return _Settled(index, start, nbytes, owner)
     with scope(index) as cuda:
-        return Memory(cuda.pin(nbytes))
+        return Buffer(cuda.pin(nbytes))

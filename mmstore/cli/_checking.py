@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from mmstore import progress
-from mmstore.buffers.base import Memory
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.base import Buffer
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.cli._sources import Source
 from mmstore.contents.table import Item
 from mmstore.copy.read import check_all
@@ -20,30 +20,32 @@ def verdicts(items: Mapping[str, Item], *, thorough: bool = False) -> dict[str, 
     If `thorough`, those without any are read too, and fail if they cannot be decoded.
     """
     summed, others = [], []
-    found: dict[Memory, bool | None] = {}
-    for memory in dict.fromkeys(item.view.memory for item in items.values()):
-        if (stored := memory.stored()) and stored.sums:
-            summed.append(memory)
-        elif type(memory).check is not Memory.check or (thorough and isinstance(memory, Decoded)):
-            others.append(memory)
-    progress.begin("Verifying", sum([memory.nbytes for memory in (*summed, *others)]))
-    failed = failing([(memory, 0, memory.nbytes) for memory in summed])
-    for memory in summed:
-        found[memory] = memory not in failed or (None if memory.is_stale() else False)
+    found: dict[Buffer, bool | None] = {}
+    for buffer in dict.fromkeys(item.view.buffer for item in items.values()):
+        if (stored := buffer.stored()) and stored.sums:
+            summed.append(buffer)
+        elif type(buffer).check is not Buffer.check or (
+            thorough and isinstance(buffer, LazyBuffer)
+        ):
+            others.append(buffer)
+    progress.begin("Verifying", sum([buffer.nbytes for buffer in (*summed, *others)]))
+    failed = failing([(buffer, 0, buffer.nbytes) for buffer in summed])
+    for buffer in summed:
+        found[buffer] = buffer not in failed or (None if buffer.is_stale() else False)
     batch, size = [], 0
-    for memory in others:
-        batch.append(memory)
-        size += memory.nbytes
-        if size >= _BATCH or memory is others[-1]:
+    for buffer in others:
+        batch.append(buffer)
+        size += buffer.nbytes
+        if size >= _BATCH or buffer is others[-1]:
             found |= check_all(batch, thorough=thorough)
             progress.advance(size)
             batch, size = [], 0
-    return {name: found.get(item.view.memory) for name, item in items.items()}
+    return {name: found.get(item.view.buffer) for name, item in items.items()}
 
 
 def unsealed(items: Mapping[str, Item]) -> list[str]:
     """Return the names of the tensors that have been changed in place and not yet summed."""
-    return [name for name, i in items.items() if (s := i.view.memory.stored()) and s.unsealed]
+    return [name for name, i in items.items() if (s := i.view.buffer.stored()) and s.unsealed]
 
 
 def warn_of_damage(source: Source, items: Mapping[str, Item]) -> None:

@@ -82,7 +82,7 @@ def _report(contents: Contents, found: Mapping[str, Leaf], *, is_whole: bool) ->
 def _snapshots(engine: Engine) -> dict[str, Any]:
     if not isinstance(engine, Reader):
         return {}
-    found = {at: Reader(engine.image, at).contents() for at in engine.snapshots()}
+    found = {at: Reader(engine.local, at).contents() for at in engine.snapshots()}
     return {at: _report(old, leaves(old), is_whole=True) for at, old in found.items()}
 
 

@@ -3,49 +3,49 @@
 from collections.abc import Mapping
 
 from mmstore import progress
-from mmstore.buffers.base import Memory, Stored
-from mmstore.buffers.lazy import Decoded
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.base import Buffer, Stored
+from mmstore.buffers.lazy import LazyBuffer
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Item
 from mmstore.layout.dtypes import Array
 
 
-class _MeteredFile(ImageMemory):
-    """The bytes of `memory`, which stay pinned, without their checksums."""
+class _MeteredFile(FileBuffer):
+    """The bytes of `buffer`, which stay pinned, without their checksums."""
 
-    __slots__ = ("_memory", "name")
+    __slots__ = ("_buffer", "name")
 
-    def __init__(self, memory: ImageMemory) -> None:
-        super().__init__(memory.image, memory.start, memory.nbytes)
-        self._memory, self.name = memory, memory.image.name
+    def __init__(self, buffer: FileBuffer) -> None:
+        super().__init__(buffer.local, buffer.start, buffer.nbytes)
+        self._buffer, self.name = buffer, buffer.local.name
 
     def read_into(self, out: Array, offset: int) -> None:
-        self.image.read_into(out, offset)
+        self.local.read_into(out, offset)
         progress.advance(len(out))
 
     def stored(self) -> Stored:
         return Stored(self, self.start)
 
 
-def _metered(memory: Memory) -> Memory:
-    if isinstance(memory, ImageMemory):
-        return _MeteredFile(memory)
-    if not isinstance(memory, Decoded):
-        return memory
+def _metered(buffer: Buffer) -> Buffer:
+    if isinstance(buffer, FileBuffer):
+        return _MeteredFile(buffer)
+    if not isinstance(buffer, LazyBuffer):
+        return buffer
 
     def read(out: Array, offset: int) -> None:
-        memory.read_into(out, offset)
+        buffer.read_into(out, offset)
         progress.advance(out.size)
 
-    counted = Decoded(memory.name, memory.nbytes, "r", read)
-    counted.is_whole = memory.is_whole
+    counted = LazyBuffer(buffer.name, buffer.nbytes, "r", read)
+    counted.is_whole = buffer.is_whole
     return counted
 
 
 def metered(items: Mapping[str, Item]) -> dict[str, Item]:
     """Return `items` with their ties, and with nothing left for `fetch` to check again."""
-    memories = {memory: _metered(memory) for memory in {i.view.memory for i in items.values()}}
+    buffers = {buffer: _metered(buffer) for buffer in {i.view.buffer for i in items.values()}}
     return {
-        name: item._replace(view=item.view._replace(memory=memories[item.view.memory]))
+        name: item._replace(view=item.view._replace(buffer=buffers[item.view.buffer]))
         for name, item in items.items()
     }

@@ -7,7 +7,16 @@ from typing import Any, TypeAlias
 from mmstore.contents.select import matcher
 from mmstore.contents.summary import layout_text, plain, value_text
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Items, Node, Pairs, Path, Ref, check_depth, label, parts
+from mmstore.contents.tree import (
+    MappingNode,
+    Node,
+    Path,
+    SequenceNode,
+    TensorRef,
+    check_depth,
+    label,
+    parts,
+)
 from mmstore.errors import MismatchError, listing
 from mmstore.layout.dtypes import dtype_name
 
@@ -25,9 +34,9 @@ def leaves(contents: Contents) -> dict[str, Leaf]:
 
     def walk(node: Node, path: Path) -> None:
         check_depth(len(path))
-        if isinstance(node, Ref):
+        if isinstance(node, TensorRef):
             found[node.name] = contents.items[node.name]
-        elif _is_group(node) or (isinstance(node, Pairs) and not path):
+        elif _is_group(node) or (isinstance(node, MappingNode) and not path):
             for key, part in parts(node, path).items():
                 walk(part, (*path, key if _is_printable(key) else value_text(key)))
         else:
@@ -86,9 +95,9 @@ def _is_printable(key: Any) -> bool:
 
 
 def _is_group(node: Node) -> bool:
-    if isinstance(node, Items):
-        return any(isinstance(item, Ref | Items | Pairs) for item in node.items)
-    return isinstance(node, Pairs) and bool(node.items)
+    if isinstance(node, SequenceNode):
+        return any(isinstance(item, TensorRef | SequenceNode | MappingNode) for item in node.items)
+    return isinstance(node, MappingNode) and bool(node.items)
 
 
 def plain_attrs(attrs: Mapping[str, Node]) -> dict[str, Any]:
@@ -99,9 +108,9 @@ def plain_attrs(attrs: Mapping[str, Node]) -> dict[str, Any]:
 def whole_value(node: Node, path: Path = ()) -> Any:
     """Return what `plain` does, with all else that a node holds under keys in angle brackets."""
     check_depth(len(path))
-    if isinstance(node, Items) and not node.type.endswith("set"):
+    if isinstance(node, SequenceNode) and not node.type.endswith("set"):
         return [whole_value(item, (*path, at)) for at, item in enumerate(node.items)]
-    if not isinstance(node, Pairs):
+    if not isinstance(node, MappingNode):
         return plain(node)
     found = {key: whole_value(part, (*path, "")) for key, part in parts(node).items()}
     for key, part in (("<metadata>", node.metadata), ("<recipe>", node.recipe)):

@@ -20,8 +20,8 @@ from mmstore.api.engines import (
 from mmstore.api.sources import is_special, suffix_format
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, UnsupportedError, warn
-from mmstore.files.local import Image
-from mmstore.files.stream import Channel, channel_image, is_url, spool
+from mmstore.files.local import LocalFile
+from mmstore.files.stream import Channel, channel_file, is_url, spool
 from mmstore.formats import detect, gzipped, impostors
 from mmstore.native.reader import Reader
 
@@ -83,18 +83,18 @@ def _engine(file: str, at: str | None) -> Engine:
     if file == STANDARD:
         if sys.stdin is None or sys.stdin.isatty():
             raise UnsupportedError("'-' reads standard input; pipe or redirect a file into it")
-        return open_engine(channel_image(sys.stdin.buffer, "r") or _spooled(sys.stdin.buffer), at)
+        return open_engine(channel_file(sys.stdin.buffer, "r") or _spooled(sys.stdin.buffer), at)
     if is_url(file):
         if is_zarr(file):
             return open_zarr(file, "r", at)
-        return open_engine(remote.url_image(file), at)
+        return open_engine(remote.url_file(file), at)
     if is_special(file):
         with builtins.open(file, "rb", buffering=0) as stream:
             return open_engine(_spooled(stream), at)
     return open_path(file, "r", at)
 
 
-def _spooled(stream: Any) -> Image:
+def _spooled(stream: Any) -> LocalFile:
     """Return all of a pipe as a temporary file: a store's manifest may follow its data."""
     channel = Channel(stream, "read")
     head = channel.peek(detect.NATIVE_HEAD)
@@ -103,4 +103,4 @@ def _spooled(stream: Any) -> Image:
     if not (detect.is_native(head) or head.startswith(b"PK") or detect.file_format(head, None)[0]):
         raise impostors.unrecognised(head, channel.name)  # now, since it may never end
     progress.begin("Receiving", None)
-    return Image(spool(channel, b"", None, each=progress.advance).file)
+    return LocalFile(spool(channel, b"", None, each=progress.advance).file)

@@ -22,10 +22,10 @@ def run(args: Namespace) -> int:
         with progress_bar(), opened(args.file, args.at) as source:
             title, items, report["format"] = source.title, source.contents.items, source.format
             if isinstance(engine := source.engine, Reader):
-                found = verifying.verify(engine.image, args.at)
+                found = verifying.verify(engine.local, args.at)
                 report |= {"damaged": found.damaged, "unsealed": found.unsealed}
                 report["snapshots"] = source.snapshots if args.at is None else []
-                if not all(read_slots(engine.image)):
+                if not all(read_slots(engine.local)):
                     warn(
                         f"{title}: one of its two root slots is damaged. The other is enough, "
                         "and `mmstore compact` writes both anew"

@@ -15,7 +15,7 @@ from mmstore.optional import import_torch
 _EXACT_INTEGERS = range(-(2**53), 2**53)  # every JSON parser keeps these
 
 
-class Atom(msgspec.Struct, tag="value", tag_field="tag", array_like=True, frozen=True, gc=False):
+class Scalar(msgspec.Struct, tag="value", tag_field="tag", array_like=True, frozen=True, gc=False):
     """A value that JSON has no exact form for."""
 
     type: str
@@ -37,35 +37,35 @@ def scalar_node(value: Any) -> Any:
     if value is None or kind is bool:
         return value
     if isinstance(value, str) and not isinstance(value, enum.Enum):  # such as torch.__version__
-        return str.__str__(value) if is_text(value) else Atom("str", _hex_text(value))
+        return str.__str__(value) if is_text(value) else Scalar("str", _hex_text(value))
     if kind is int:
-        return value if value in _EXACT_INTEGERS else Atom("int", f"{value:x}")
+        return value if value in _EXACT_INTEGERS else Scalar("int", f"{value:x}")
     if kind is float:
-        return value if math.isfinite(value) else Atom("float", struct.pack("<d", value).hex())
+        return value if math.isfinite(value) else Scalar("float", struct.pack("<d", value).hex())
     if kind is complex:
-        return Atom("complex", struct.pack("<dd", value.real, value.imag).hex())
+        return Scalar("complex", struct.pack("<dd", value.real, value.imag).hex())
     if kind in (bytes, bytearray):
-        return Atom(kind.__name__, value.hex())
+        return Scalar(kind.__name__, value.hex())
     if kind in (range, slice):
         bounds = (value.start, value.stop, value.step)
         if all(type(bound) in (int, type(None)) for bound in bounds):
-            return Atom(kind.__name__, ":".join("" if b is None else str(b) for b in bounds))
+            return Scalar(kind.__name__, ":".join("" if b is None else str(b) for b in bounds))
     if isinstance(value, pathlib.PurePath):
         pure = not isinstance(value, pathlib.Path)
-        return Atom("pure_path" if pure else "path", _hex_text(value.as_posix()))
+        return Scalar("pure_path" if pure else "path", _hex_text(value.as_posix()))
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):
-        return Atom(f"torch.{kind.__name__}", str(value).removeprefix("torch."))
+        return Scalar(f"torch.{kind.__name__}", str(value).removeprefix("torch."))
     if isinstance(value, np.generic):
-        return Atom(f"numpy.{dtype_name(as_dtype(value.dtype))}", np.array(value).tobytes().hex())
+        return Scalar(f"numpy.{dtype_name(as_dtype(value.dtype))}", np.array(value).tobytes().hex())
     if isinstance(value, np.dtype):
         order = "" if as_dtype(value).isnative else ">"
-        return Atom("dtype", order + dtype_name(value))
+        return Scalar("dtype", order + dtype_name(value))
     if isinstance(value, type) and issubclass(value, np.generic):
-        return Atom("scalar_type", dtype_name(as_dtype(value)))
+        return Scalar("scalar_type", dtype_name(as_dtype(value)))
     return NotImplemented
 
 
-def atom_value(node: Atom, torch: bool) -> Any:
+def scalar_value(node: Scalar, torch: bool) -> Any:
     """Return the value of `node`. Without `torch`, its types come back as plain ones."""
     text = node.text
     match node.type.partition("."):

@@ -6,15 +6,15 @@ import re
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from mmstore.contents.scalars import Atom
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
     ABSENT,
-    Items,
+    MappingNode,
     Node,
-    Pairs,
     Path,
-    Ref,
+    SequenceNode,
+    TensorRef,
     check_depth,
     is_mapping,
     label,
@@ -26,7 +26,7 @@ from mmstore.contents.tree import (
 from mmstore.errors import MismatchError, UnsupportedError, listing
 from mmstore.layout.dtypes import DType, as_dtype, check_cast, is_float
 
-_NOT_SELECTED = Atom("opaque", "tensor that was not selected")
+_NOT_SELECTED = Scalar("opaque", "tensor that was not selected")
 # One floating type for the weights, or any type for each name glob.
 Choice: TypeAlias = DType | dict[str, DType] | None
 # Plain containers have no roles, so only convention tells what is an optimizer's.
@@ -74,11 +74,11 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
 
     def prune(node: Node, path: Path) -> Node:
         check_depth(len(path))
-        if isinstance(node, Ref):
+        if isinstance(node, TensorRef):
             return node if node.name in items else ABSENT
         if path and matches(label(path)):
             return whole(node)
-        if is_mapping(node) or (isinstance(node, Pairs) and node.type == "object"):
+        if is_mapping(node) or (isinstance(node, MappingNode) and node.type == "object"):
             keyed = zip(node.items, parts(node, path), strict=True)
             pairs = [(stored, prune(part, (*path, key))) for (stored, part), key in keyed]
             kept = [pair for pair in pairs if pair[1] is not ABSENT]
@@ -88,14 +88,14 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
                 recipe = (
                     _gapped(recipe, lambda key: matches(label((*path, key)))) if gaps else recipe
                 )
-                return Pairs(node.type, pairs if gaps else kept, node.metadata, recipe)
-        elif isinstance(node, Pairs):  # such as a sparse tensor, which is nothing in part
+                return MappingNode(node.type, pairs if gaps else kept, node.metadata, recipe)
+        elif isinstance(node, MappingNode):  # such as a sparse tensor, which is nothing in part
             if any(name in items for name in references(node)):
                 return whole(node)
-        elif isinstance(node, Items) and node.type in ("list", "tuple", "namedtuple"):
+        elif isinstance(node, SequenceNode) and node.type in ("list", "tuple", "namedtuple"):
             pruned = [prune(part, (*path, key)) for key, part in parts(node).items()]
             if any(part is not ABSENT for part in pruned):
-                return Items(
+                return SequenceNode(
                     node.type,
                     [None if p is ABSENT and not gaps else p for p in pruned],
                     node.fields,
@@ -150,10 +150,13 @@ def _gapped(recipe: Node, is_selected: Callable[[str], bool]) -> Node:
             if references(node) or is_selected(_dotted(prefix, name))
         ]
         modules.append(
-            (prefix, Pairs("dict", [*{**tables, "attrs": Pairs("dict", attrs)}.items()]))
+            (
+                prefix,
+                MappingNode("dict", [*{**tables, "attrs": MappingNode("dict", attrs)}.items()]),
+            )
         )
     return (
-        Pairs("dict", [*{**fields, "modules": Pairs("dict", modules)}.items()])
+        MappingNode("dict", [*{**fields, "modules": MappingNode("dict", modules)}.items()])
         if modules
         else recipe
     )
@@ -230,8 +233,8 @@ def _weights(contents: Contents) -> Iterator[str]:
 def _spared(node: Node, depth: int) -> Iterator[str]:
     """Yield the tensors of torch optimizers' state dicts, and buffers that are not persistent."""
     check_depth(depth)
-    inner: list[Node] = node.items if isinstance(node, Items) else []
-    if isinstance(node, Pairs):
+    inner: list[Node] = node.items if isinstance(node, SequenceNode) else []
+    if isinstance(node, MappingNode):
         if {key for key, _ in node.items if isinstance(key, str)} >= _STATE_DICT_KEYS:
             yield from references(node)
             return
@@ -239,5 +242,5 @@ def _spared(node: Node, depth: int) -> Iterator[str]:
             yield from references(parts(module).get("buffers"))
         inner = [node.recipe, *[part for _, part in node.items]]
     for part in inner:
-        if isinstance(part, Items | Pairs):
+        if isinstance(part, SequenceNode | MappingNode):
             yield from _spared(part, depth + 1)

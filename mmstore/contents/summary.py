@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import View
-from mmstore.contents.scalars import Atom
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Item
-from mmstore.contents.tree import Decoder, Items, Node, Pairs, Path
+from mmstore.contents.tree import Decoder, MappingNode, Node, Path, SequenceNode
 from mmstore.layout.desc import Desc, axis_order
 from mmstore.layout.dtypes import Array, dtype_name, import_extended, is_extended
 from mmstore.layout.geometry import is_dense
@@ -69,8 +69,8 @@ def layout_text(desc: Desc) -> str:
 
 
 class _Plain(Decoder):
-    def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
-        if isinstance(node, Atom):
+    def build(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
+        if isinstance(node, Scalar):
             if node.type in ("dtype", "scalar_type", "torch.dtype"):
                 return node.text
             if node.type == "opaque":
@@ -118,7 +118,7 @@ def ties(items: Mapping[str, Item]) -> dict[str, str]:
     sharing: dict[int, list[tuple[int, int, int, str]]] = {}
     for order, (name, (view, *_)) in enumerate(items.items()):
         if view.desc.nbytes:
-            sharing.setdefault(id(view.memory), []).append((view.offset, view.stop, order, name))
+            sharing.setdefault(id(view.buffer), []).append((view.offset, view.stop, order, name))
     found = {}
     for spans in [spans for spans in sharing.values() if len(spans) > 1]:
         groups: list[list[tuple[int, str]]] = []
@@ -136,7 +136,7 @@ def ties(items: Mapping[str, Item]) -> dict[str, str]:
 def data_size(views: Iterable[View]) -> int:
     """Return the bytes that some views cover, counting shared ones once."""
     total, space, reach = 0, 0, 0
-    for memory, start, stop in sorted([(id(v.memory), v.offset, v.stop) for v in views]):
-        start = max(start, reach) if memory == space else start
-        total, space, reach = total + max(0, stop - start), memory, max(start, stop)
+    for buffer, start, stop in sorted([(id(v.buffer), v.offset, v.stop) for v in views]):
+        start = max(start, reach) if buffer == space else start
+        total, space, reach = total + max(0, stop - start), buffer, max(start, stop)
     return total

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from mmstore.buffers.base import Memory, View
-from mmstore.contents.tree import Node, Pairs, Ref, is_mapping, references
+from mmstore.buffers.base import Buffer, View
+from mmstore.contents.tree import MappingNode, Node, TensorRef, is_mapping, references
 from mmstore.errors import FormatError
 from mmstore.layout.dtypes import Array, DType
 
-FLAT = Pairs("dict", [])
+FLAT = MappingNode("dict", [])
 _NO_ATTRS: Mapping[str, Node] = {}
 
 
@@ -43,14 +43,14 @@ class Contents:
     structure: Node = field(default_factory=lambda: FLAT)
     attrs: Mapping[str, Node] = field(default_factory=dict)
     name: str = "the source"
-    receive: Callable[[Mapping[Memory, Array]], None] | None = None
+    receive: Callable[[Mapping[Buffer, Array]], None] | None = None
 
     def whole_structure(self) -> Node:
         """Return the structure with every tensor in it, or raise if the two disagree."""
         placed = set(references(self.structure))
         if unknown := placed - self.items.keys():
             raise FormatError(f"the structure refers to {min(unknown)!r}, which is not a tensor")
-        extra: list[tuple[Node, Node]] = [(n, Ref(n)) for n in self.items if n not in placed]
+        extra: list[tuple[Node, Node]] = [(n, TensorRef(n)) for n in self.items if n not in placed]
         if not extra:
             return self.structure
         if not is_mapping(top := self.structure):

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 import msgspec
 
-from mmstore.contents.scalars import Atom, atom_value, is_text, scalar_node
+from mmstore.contents.scalars import Scalar, is_text, scalar_node, scalar_value
 from mmstore.errors import Error, FormatError, UnsupportedError, an
 from mmstore.optional import import_torch
 
@@ -20,17 +20,19 @@ MAX_DEPTH = 100
 
 Path: TypeAlias = tuple[Any, ...]
 # Stands for the node of a part that the source does not have.
-ABSENT = Atom("absent", "")
+ABSENT = Scalar("absent", "")
 PER_RANK = "per_rank"  # the type of a mapping from each rank of a job to the value that it had
 
 
-class Ref(msgspec.Struct, tag="tensor", tag_field="tag", array_like=True, frozen=True, gc=False):
+class TensorRef(
+    msgspec.Struct, tag="tensor", tag_field="tag", array_like=True, frozen=True, gc=False
+):
     """The tensor called `name`."""
 
     name: str
 
 
-class Items(msgspec.Struct, tag="sequence", tag_field="tag", array_like=True, frozen=True):
+class SequenceNode(msgspec.Struct, tag="sequence", tag_field="tag", array_like=True, frozen=True):
     """A list, a tuple or a set. `fields` has a named tuple's name and then its fields."""
 
     type: str
@@ -38,7 +40,7 @@ class Items(msgspec.Struct, tag="sequence", tag_field="tag", array_like=True, fr
     fields: tuple[str, ...] = ()
 
 
-class Pairs(msgspec.Struct, tag="mapping", tag_field="tag", array_like=True, frozen=True):
+class MappingNode(msgspec.Struct, tag="mapping", tag_field="tag", array_like=True, frozen=True):
     """A mapping, or an object as the mapping of its parts.
 
     `metadata` is what torch hangs on a state dict. `recipe` says what the object was, and may
@@ -51,7 +53,7 @@ class Pairs(msgspec.Struct, tag="mapping", tag_field="tag", array_like=True, fro
     recipe: "Node" = None
 
 
-Node: TypeAlias = bool | int | float | str | Ref | Atom | Items | Pairs | None
+Node: TypeAlias = bool | int | float | str | TensorRef | Scalar | SequenceNode | MappingNode | None
 
 CONTAINERS = (dict, list, tuple, Mapping, argparse.Namespace)
 
@@ -77,9 +79,9 @@ _FACTORIES: dict[str, Any] = {
 }
 
 
-def is_mapping(node: Node) -> TypeGuard[Pairs]:
+def is_mapping(node: Node) -> TypeGuard[MappingNode]:
     """Return whether keys can be added to `node` and removed from it."""
-    return isinstance(node, Pairs) and node.type in (*_MAPPINGS, "default_dict", "namespace")
+    return isinstance(node, MappingNode) and node.type in (*_MAPPINGS, "default_dict", "namespace")
 
 
 def label(path: Path) -> str:
@@ -130,33 +132,33 @@ class Encoder:
     def other(self, value: Any, path: Path) -> Node:
         """Return the node for anything but a scalar."""
         if type(value) is dict:
-            return Pairs("dict", self._pairs(value, path))
+            return MappingNode("dict", self._pairs(value, path))
         if type(value) in BARE:
             items = [self.encode(item, (*path, key)) for key, item in enumerate(value)]
-            return Items(type(value).__name__, items)
+            return SequenceNode(type(value).__name__, items)
         if isinstance(value, argparse.Namespace):
-            return Pairs("namespace", self._pairs(vars(value), path))
+            return MappingNode("namespace", self._pairs(vars(value), path))
         if isinstance(value, collections.defaultdict):
             name = next(
                 (n for n, made in _FACTORIES.items() if made is value.default_factory), None
             )
-            return Pairs("default_dict" if name else "dict", self._pairs(value, path), name)
+            return MappingNode("default_dict" if name else "dict", self._pairs(value, path), name)
         if isinstance(value, Mapping):
             kind = next((k for k, t in _MAPPINGS.items() if isinstance(value, t)), "dict")
             metadata = getattr(value, "_metadata", None) if kind == "ordered_dict" else None
-            return Pairs(kind, self._pairs(value, path), self._plain(metadata, path))
+            return MappingNode(kind, self._pairs(value, path), self._plain(metadata, path))
         if isinstance(value, set | frozenset):
             # Sorted, since the order of a set differs from one process to the next.
             members = sorted((self._plain(item, path) for item in value), key=msgspec.json.encode)
-            return Items("set" if isinstance(value, set) else "frozenset", members)
+            return SequenceNode("set" if isinstance(value, set) else "frozenset", members)
         if isinstance(value, list | tuple):
             fields = getattr(value, "_fields", None)
             items = [self.encode(item, (*path, key)) for key, item in children(value)]
             if fields is not None:
-                return Items("namedtuple", items, (type(value).__name__, *fields))
+                return SequenceNode("namedtuple", items, (type(value).__name__, *fields))
             if type(value) is getattr(sys.modules.get("torch"), "Size", None):
-                return Items("torch.Size", items)
-            return Items("list" if isinstance(value, list) else "tuple", items)
+                return SequenceNode("torch.Size", items)
+            return SequenceNode("list" if isinstance(value, list) else "tuple", items)
         raise UnsupportedError(
             f"{label(path)!r} is {an(type(value).__qualname__)}, which cannot be saved here. "
             f"{self.remedy()}"
@@ -208,11 +210,11 @@ class Decoder:
 
     def decode(self, node: Node, path: Path = ()) -> Any:
         """Return the value of `node`, or raise `FormatError`."""
-        if isinstance(node, Ref):
+        if isinstance(node, TensorRef):
             if self.tensor is None:
                 raise FormatError(f"tensor {node.name!r} stands where only plain values can")
             return self.tensor(node.name)
-        if not isinstance(node, (Atom, Items, Pairs)):
+        if not isinstance(node, (Scalar, SequenceNode, MappingNode)):
             return node
         check_depth(len(path))
         try:
@@ -231,12 +233,12 @@ class Decoder:
                 f"the stored {node.type!r} at {label(path)!r} is invalid ({error!r})"
             ) from error
 
-    def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
+    def build(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
         """Return the value of a tagged node. A subclass adds objects by overriding this."""
-        if isinstance(node, Atom):
-            return atom_value(node, self.torch)
+        if isinstance(node, Scalar):
+            return scalar_value(node, self.torch)
         values = {key: self.decode(part, (*path, key)) for key, part in parts(node, path).items()}
-        if isinstance(node, Items):
+        if isinstance(node, SequenceNode):
             return _sequence(node, list(values.values()), self.torch)
         if node.metadata is None:
             return _mapping(node, values, None)
@@ -250,10 +252,10 @@ def decode(node: Node, *, path: Path = ()) -> Any:
 
 def parts(node: Node, path: Path = ()) -> dict[Any, Node]:
     """Return the parts of a mapping or a sequence by key. Any other node has none."""
-    if isinstance(node, Items):
+    if isinstance(node, SequenceNode):
         named = len(set(node.fields[1:])) == len(node.items)
         return dict(zip(node.fields[1:] if named else itertools.count(), node.items, strict=False))
-    if not isinstance(node, Pairs):
+    if not isinstance(node, MappingNode):
         return {}
     try:
         found = {k if type(k) is str else _key(k, path): v for k, v in node.items}
@@ -287,31 +289,33 @@ def references(node: Node, *, recipes: bool = True) -> list[str]:
 
 def _collect(nodes: Iterable[Node], names: list[str], depth: int, recipes: bool) -> None:
     for node in nodes:
-        if type(node) is Ref:
+        if type(node) is TensorRef:
             names.append(node.name)
-        elif type(node) is Pairs:
+        elif type(node) is MappingNode:
             check_depth(depth)
             _collect(map(_VALUE, node.items), names, depth + 1, recipes)
             if recipes and node.recipe:
                 _collect([node.recipe], names, depth + 1, recipes)
-        elif type(node) is Items:
+        elif type(node) is SequenceNode:
             check_depth(depth)
             _collect(node.items, names, depth + 1, recipes)
 
 
-def map_references(node: Node, change: Callable[[Ref], Node]) -> Node:
+def map_references(node: Node, change: Callable[[TensorRef], Node]) -> Node:
     """Return `node` with what `change` gives for each tensor, those in recipes included."""
-    if isinstance(node, Ref):
+    if isinstance(node, TensorRef):
         return change(node)
-    if isinstance(node, Items):
-        return Items(node.type, [map_references(item, change) for item in node.items], node.fields)
-    if isinstance(node, Pairs):
+    if isinstance(node, SequenceNode):
+        return SequenceNode(
+            node.type, [map_references(item, change) for item in node.items], node.fields
+        )
+    if isinstance(node, MappingNode):
         pairs = [(key, map_references(part, change)) for key, part in node.items]
-        return Pairs(node.type, pairs, node.metadata, map_references(node.recipe, change))
+        return MappingNode(node.type, pairs, node.metadata, map_references(node.recipe, change))
     return node
 
 
-def _sequence(node: Items, items: list[Any], torch: bool) -> Any:
+def _sequence(node: SequenceNode, items: list[Any], torch: bool) -> Any:
     if node.type == "torch.Size":
         return import_torch().Size(items) if torch else tuple(items)
     if node.type == "namedtuple":
@@ -325,7 +329,7 @@ def _namedtuple(fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(fields[0], fields[1:], rename=True)
 
 
-def _mapping(node: Pairs, pairs: dict[Any, Any], metadata: Any) -> Any:
+def _mapping(node: MappingNode, pairs: dict[Any, Any], metadata: Any) -> Any:
     if node.type == "namespace":
         namespace = argparse.Namespace()
         vars(namespace).update(pairs)
@@ -338,32 +342,34 @@ def _mapping(node: Pairs, pairs: dict[Any, Any], metadata: Any) -> Any:
     return mapping
 
 
-_BRANCHES = (Items, Pairs)
+_BRANCHES = (SequenceNode, MappingNode)
 
 
 def plain_node(value: Any) -> Node:
     """Return the node for a recipe, which is dicts, lists, JSON's scalars and finished nodes."""
     if type(value) is dict:
-        return Pairs("dict", [(key, plain_node(part)) for key, part in value.items()])
+        return MappingNode("dict", [(key, plain_node(part)) for key, part in value.items()])
     if type(value) is list:
-        return Items("list", list(map(plain_node, value)))
+        return SequenceNode("list", list(map(plain_node, value)))
     node: Node = value
     return node
 
 
 def recipe_of(node: Node) -> dict[Any, Node]:
     """Return the fields of the recipe of `node`, which are none for anything but an object."""
-    return parts(node.recipe) if isinstance(node, Pairs) and node.recipe else {}
+    return parts(node.recipe) if isinstance(node, MappingNode) and node.recipe else {}
 
 
 def is_code(node: Node) -> bool:
     """Return whether `node` stands for something that a file cannot hold, such as a function."""
-    return isinstance(node, Atom) and node.type in ("callable", "opaque", ABSENT.type)
+    return isinstance(node, Scalar) and node.type in ("callable", "opaque", ABSENT.type)
 
 
 def is_object(node: Node) -> bool:
     """Return whether `node` was an object that only its class could make again."""
-    return isinstance(node, Pairs) and bool(node.recipe) and not recipe_of(node).keys() <= {"id"}
+    return (
+        isinstance(node, MappingNode) and bool(node.recipe) and not recipe_of(node).keys() <= {"id"}
+    )
 
 
 def contains(node: Node, test: Callable[[Node], bool], depth: int = 0) -> bool:
@@ -384,14 +390,14 @@ def is_data(node: Node) -> bool:
     return not contains(node, lambda part: is_code(part) or is_object(part))
 
 
-def is_per_rank(node: Node) -> TypeGuard[Pairs]:
+def is_per_rank(node: Node) -> TypeGuard[MappingNode]:
     """Return whether `node` stands for values that differed between the ranks that saved them."""
-    return isinstance(node, Pairs) and node.type == PER_RANK
+    return isinstance(node, MappingNode) and node.type == PER_RANK
 
 
 def is_tensor(node: Node) -> bool:
     """Return whether `node` refers to a tensor."""
-    return isinstance(node, Ref)
+    return isinstance(node, TensorRef)
 
 
 def named(error: Error, path: Path) -> Error:

@@ -29,7 +29,7 @@ class Member(NamedTuple):
     offset: int
 
 
-class Bundle(NamedTuple):
+class Storage(NamedTuple):
     """One run of bytes for one or more tensors: `lead` zeros, then `source` as `desc`."""
 
     source: View
@@ -58,7 +58,7 @@ class Bundle(NamedTuple):
 
     def allocates(self) -> bool:
         """Return whether `slabs` yields new memory."""
-        return self.source.memory.device != CPU or not self.is_verbatim() or self.has_gaps()
+        return self.source.buffer.device != CPU or not self.is_verbatim() or self.has_gaps()
 
     def slabs(self) -> Iterator[Array]:
         """Yield the run in order and on the host, never converting more than a slab at a time.
@@ -91,13 +91,13 @@ class _Group(NamedTuple):
         return self.start + self.view.desc.nbytes
 
 
-def bundles(
+def storages(
     views: Mapping[str, View],
     dtypes: Mapping[str, DType],
     layouts: Mapping[str, Desc],
     *,
     from_file: bool = False,
-) -> list[Bundle]:
+) -> list[Storage]:
     """Return the runs of bytes that hold `views`, cast to `dtypes`, in the order of their names.
 
     Views that share elements share a run. Any other is packed, so a slice leaves its base behind.
@@ -105,11 +105,11 @@ def bundles(
     `from_file` share only within one memory, whose bytes are not touched, and are never expanded.
     """
     starts = {
-        name: (id(view.memory), view.offset) if from_file else (0, view.address)
+        name: (id(view.buffer), view.offset) if from_file else (0, view.address)
         for name, view in views.items()
     }
     touching = _touching(views, starts)
-    found: dict[str, Bundle] = {}  # by its first name
+    found: dict[str, Storage] = {}  # by its first name
     groups: dict[Any, _Group] = {}
     for name, view in views.items():
         desc = view.desc
@@ -119,9 +119,9 @@ def bundles(
         else:
             found[name] = _alone(view, packed(desc, dtype=dtypes[name]), [name])
     order = {name: index for index, name in enumerate(views)} if groups else {}
-    for bundle in _bundled(groups.values(), dtypes, layouts, from_file):
-        bundle.members.sort(key=lambda member: order[member.name])
-        found[bundle.members[0].name] = bundle
+    for storage in _bundled(groups.values(), dtypes, layouts, from_file):
+        storage.members.sort(key=lambda member: order[member.name])
+        found[storage.members[0].name] = storage
     return [found[name] for name in views if name in found]
 
 
@@ -143,8 +143,8 @@ def _bundled(
     dtypes: Mapping[str, DType],
     layouts: Mapping[str, Desc],
     from_file: bool,
-) -> list[Bundle]:
-    result: list[Bundle] = []
+) -> list[Storage]:
+    result: list[Storage] = []
     # Views can stay overlapped only if the same cast applies to each element of them.
     compatible: dict[Any, list[_Group]] = defaultdict(list)
     for group in groups:
@@ -171,20 +171,20 @@ def _is_expanded(desc: Desc) -> bool:
     return math.prod(desc.shape) * desc.dtype.itemsize > desc.nbytes
 
 
-def _alone(view: View, desc: Desc, names: list[str]) -> Bundle:
-    return Bundle(view, desc, [Member(name, desc, 0) for name in names])
+def _alone(view: View, desc: Desc, names: list[str]) -> Storage:
+    return Storage(view, desc, [Member(name, desc, 0) for name in names])
 
 
-def _together(groups: list[_Group], cast: DType | None, from_file: bool) -> Bundle:
+def _together(groups: list[_Group], cast: DType | None, from_file: bool) -> Storage:
     first = min(groups, key=lambda group: group.start)
     start, nbytes = first.start, max(group.stop for group in groups) - first.start
     old = DTYPES["uint8"] if cast is None else first.view.desc.dtype
     new = old if cast is None else cast
     flat = Desc(nbytes // old.itemsize, old)
     if from_file:
-        source = View(flat, first.view.memory, start)
+        source = View(flat, first.view.buffer, start)
     else:
-        source = View(flat, first.view.memory.span(start, nbytes, groups))
+        source = View(flat, first.view.buffer.span(start, nbytes, groups))
     # A view of bytes may start the run in the middle of a wider view's element.
     widest = max(groups, key=lambda group: group.view.desc.dtype.itemsize)
     lead = (start - widest.start) % widest.view.desc.dtype.itemsize if cast is None else 0
@@ -195,7 +195,7 @@ def _together(groups: list[_Group], cast: DType | None, from_file: bool) -> Bund
             desc = assemble(desc.shape, cast, desc.strides, desc.blocks)
         offset = lead + (group.start - start) // old.itemsize * new.itemsize
         members += [Member(name, desc, offset) for name in group.names]
-    return Bundle(source, Desc(flat.shape, new), members, lead)
+    return Storage(source, Desc(flat.shape, new), members, lead)
 
 
 def _sharing(groups: list[_Group]) -> Iterator[list[_Group]]:
@@ -247,8 +247,8 @@ def _share(a: _Group, b: _Group) -> bool:
 
 
 def _slabs(source: View, desc: Desc) -> Iterator[Array]:
-    if Bundle(source, desc, []).is_verbatim():
-        if source.memory.device == CPU:
+    if Storage(source, desc, []).is_verbatim():
+        if source.buffer.device == CPU:
             yield source.bytes()
             return
         source = source.flat()
@@ -256,7 +256,7 @@ def _slabs(source: View, desc: Desc) -> Iterator[Array]:
     if not is_dense(desc):
         yield converted(source, desc).bytes()
         return
-    for part, counterpart in pieces(View(desc, source.memory), source, SLAB, in_order=True):
+    for part, counterpart in pieces(View(desc, source.buffer), source, SLAB, in_order=True):
         yield converted(counterpart, part.desc).bytes()
 
 
@@ -265,7 +265,7 @@ def stored_dtype(item: Item) -> DType:
     return native_order(item.view.desc.dtype if item.cast is None else item.cast)
 
 
-def to_bundles(items: Mapping[str, Item]) -> list[Bundle]:
+def to_storages(items: Mapping[str, Item]) -> list[Storage]:
     """Return the contents of each extent that `items` need."""
     views = {name: item.view for name, item in items.items()}
-    return bundles(views, {name: stored_dtype(item) for name, item in items.items()}, {})
+    return storages(views, {name: stored_dtype(item) for name, item in items.items()}, {})

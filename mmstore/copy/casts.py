@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmstore.buffers.base import CPU, View
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.slicing import Box, compact_boxes, subview
 from mmstore.contents.table import Contents
 from mmstore.copy.gather import BOX_BYTES, gather, logical_size
@@ -18,7 +18,7 @@ from mmstore.kernels.casts import cast
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, dtype_name, is_extended, is_float, native_order
 from mmstore.layout.geometry import is_dense
-from mmstore.system.threads import run_all, threads_for
+from mmstore.system.threads import parallel_for, threads_for
 
 _PART = 1 << 20  # bytes that are still in the cache when they are looked at
 _STEP = 1 << 16  # values compared at a time, since each takes several float64 temporaries
@@ -59,16 +59,18 @@ def check_casts(where: str, casts: Iterable[Cast], remedy: str = _INTO) -> None:
 
     jobs: list[tuple[int, Sequence[Box]]] = []
     for index, (_, source, _) in enumerate(risky):
-        if source.memory.device != CPU:  # only the caller's thread knows the caller's stream
+        if source.buffer.device != CPU:  # only the caller's thread knows the caller's stream
             scan((index, _boxes(source.desc, BOX_BYTES)))
-        elif isinstance(source.memory, Decoded):  # out of order, a decoder may start again
+        elif isinstance(source.buffer, LazyBuffer):  # out of order, a decoder may start again
             jobs.append((index, _boxes(source.desc, BOX_BYTES)))
         elif source.desc.nbytes <= _PART:  # threads would only take turns at the Python
             scan((index, _boxes(source.desc, _PART)))
         else:
             jobs += [(index, [box]) for box in _boxes(source.desc, _PART)]
     if jobs:
-        run_all(lambda: scan, jobs, threads_for(sum([logical_size(c.source.desc) for c in risky])))
+        parallel_for(
+            lambda: scan, jobs, threads_for(sum([logical_size(c.source.desc) for c in risky]))
+        )
     if found:
         name, source, dtype = risky[min(found)]
         others = list({risky[i].name: None for i in sorted(found) if risky[i].name != name})
@@ -111,7 +113,7 @@ def _compact(view: View) -> View:
     if desc.blocks or not desc.nbytes:
         return view
     if is_dense(desc):
-        return View(_vector(desc.nbytes, desc.dtype), view.memory, view.offset)
+        return View(_vector(desc.nbytes, desc.dtype), view.buffer, view.offset)
     # A broadcast axis, which a few bytes can make endless, has nothing new past its first index.
     cuts = [range(n if step else 1) for n, step in zip(desc.shape, desc.strides, strict=True)]
     return subview(view, list(cuts)) or view
@@ -131,8 +133,8 @@ def _boxes(desc: Desc, limit: int) -> list[Box]:
 
 def _read(view: View, box: Box) -> Array:
     """Return the values in a box, in any order and in this machine's byte order."""
-    desc, memory = view.desc, view.memory
-    if memory.device != CPU:
+    desc, buffer = view.desc, view.buffer
+    if buffer.device != CPU:
         part = subview(view, list(box))
         assert part is not None
         return converted(part, Desc(part.desc.shape, native_order(desc.dtype))).array()
@@ -142,10 +144,10 @@ def _read(view: View, box: Box) -> Array:
         view.offset + box[0].start * desc.dtype.itemsize,
         len(box[0]) * desc.dtype.itemsize,
     )
-    if (stored := memory.stored()) and not stored.shadowed:  # and so no page stays mapped
+    if (stored := buffer.stored()) and not stored.shadowed:  # and so no page stays mapped
         stored.source.read_into(data := np.empty(nbytes, np.uint8), stored.start + start)
     else:
-        data = memory.data[start : start + nbytes]
+        data = buffer.data[start : start + nbytes]
     return data.view(desc.dtype).astype(native_order(desc.dtype), copy=False)
 
 

@@ -7,20 +7,20 @@ from typing import NamedTuple, TypeAlias
 
 import xxhash
 
-from mmstore.buffers.base import CPU, Memory, Stored, View
+from mmstore.buffers.base import CPU, Buffer, Stored, View
 from mmstore.buffers.cuda import gpu_index, in_callers_order, on_gpu
 from mmstore.buffers.devices import allocate
 from mmstore.buffers.slicing import SLAB, pieces
 from mmstore.copy import pinned
 from mmstore.copy.host import copy_on_host
-from mmstore.copy.pinned import Slot, Transfer, check_fits
+from mmstore.copy.pinned import PinnedBuffer, Transfer, check_fits
 from mmstore.copy.readahead import PageReader, page_offset
 from mmstore.cuda.driver import check_kernels, has_kernels, torch_driver
 from mmstore.files.local import Readable
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import is_byte_copy, is_dense, is_elementwise, origin, packed, strided
 from mmstore.layout.ranges import CACHE_LINE, PAGE, round_up
-from mmstore.system.threads import run_all
+from mmstore.system.threads import parallel_for
 
 
 def copy_all(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> None:
@@ -32,7 +32,7 @@ def copy_all(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> 
     for source, target in pairs:
         if target.desc.nbytes:
             _check(source, target)
-            routes[source.memory.device, target.memory.device].append((source, target))
+            routes[source.buffer.device, target.buffer.device].append((source, target))
     for (start, end), routed in routes.items():
         if start == CPU:
             upload(routed, scale)
@@ -50,7 +50,7 @@ def _check(source: View, target: View) -> None:
     if _is_plain((source, target)):
         return
     for view in (source, target):
-        if view.memory.device != CPU and not has_kernels(on_gpu(view).index):
+        if view.buffer.device != CPU and not has_kernels(on_gpu(view).index):
             desc = view.desc
             is_packed = is_dense(desc) and desc == packed(desc)
             if not (is_packed or (not desc.blocks and not origin(desc) and torch_driver())):
@@ -66,7 +66,7 @@ def _apart(source: View, target: View) -> View:
     start, other, nbytes = source.address, target.address, source.desc.nbytes
     if start >= other + target.desc.nbytes or other >= start + nbytes:
         return source
-    spare = allocate(source.desc, source.memory.device)
+    spare = allocate(source.desc, source.buffer.device)
     with in_callers_order([on_gpu(source), on_gpu(spare)]) as (cuda, stream):
         cuda.copy(stream, start, spare.address, nbytes)
     return spare
@@ -119,8 +119,8 @@ def _runs(lead: View, other: View, limit: int) -> Iterator[tuple[View, View]]:
     for at in range(0, count, step):
         shape = (min(step, count - at),)
         yield (
-            View(strided(shape, ours, (1,)), lead.memory, lead.offset + at * ours.itemsize),
-            View(strided(shape, theirs, (1,)), other.memory, other.offset + at * theirs.itemsize),
+            View(strided(shape, ours, (1,)), lead.buffer, lead.offset + at * ours.itemsize),
+            View(strided(shape, theirs, (1,)), other.buffer, other.offset + at * theirs.itemsize),
         )
 
 
@@ -131,7 +131,7 @@ class _Piece(NamedTuple):
     than Python takes to describe and send a `Part`, and only one thread runs Python.
     """
 
-    source: Memory
+    source: Buffer
     nbytes: int
     file: Readable | None
     start: int
@@ -144,10 +144,10 @@ _Chunk: TypeAlias = list[tuple[_Piece, int]]  # what fills a slot, and where eac
 
 def is_checked_on_the_way(source: View, target: Desc) -> bool:
     """Return whether `upload` can verify all of `source`, which spares reading it twice."""
-    stored, old = source.memory.stored(), source.desc
+    stored, old = source.buffer.stored(), source.desc
     if not stored or stored.shadowed or stored.unsealed or not (stored.sums and all(stored.sums)):
         return False
-    is_whole = old.nbytes == source.memory.nbytes
+    is_whole = old.nbytes == source.buffer.nbytes
     fits = stored.block <= pinned.SLOT and not stored.block % old.dtype.itemsize
     if not (is_whole and fits):
         return False
@@ -156,7 +156,7 @@ def is_checked_on_the_way(source: View, target: Desc) -> bool:
 
 def upload(
     pairs: Sequence[tuple[View, View]], scale: float | None = None, *, verify: bool = False
-) -> set[Memory]:
+) -> set[Buffer]:
     """Copy sources on the host to targets on GPUs, and return when they have arrived.
 
     With `verify`, returns those that are `is_checked_on_the_way` and fail the check.
@@ -173,7 +173,7 @@ def upload_within(
     *,
     verify: bool = False,
     threads: int = 1,
-) -> set[Memory]:
+) -> set[Buffer]:
     """Do the work of `upload` as part of a transfer, perhaps one that another thread has made."""
     reader, damaged = PageReader(), set()
 
@@ -191,11 +191,11 @@ def upload_within(
                     damaged.add(source)
 
     pieces = _pieces(pairs, transfer, scale, verify)
-    run_all(lambda: work, _chunks(pieces), threads)
+    parallel_for(lambda: work, _chunks(pieces), threads)
     return damaged
 
 
-def _fill(slot: Slot, chunk: _Chunk, reader: PageReader) -> None:
+def _fill(slot: PinnedBuffer, chunk: _Chunk, reader: PageReader) -> None:
     (first, lead), (last, at) = chunk[0], chunk[-1]
     if first.file is not None:
         reader.read(first.file, first.start, at + last.nbytes - lead, slot.data)
@@ -203,11 +203,11 @@ def _fill(slot: Slot, chunk: _Chunk, reader: PageReader) -> None:
     for piece, at in chunk:
         part = piece.target
         assert isinstance(part, Part)
-        copy_on_host(part.source, View(part.form, Memory(slot.data), at))
+        copy_on_host(part.source, View(part.form, Buffer(slot.data), at))
 
 
 def _readable(view: View) -> Stored | None:
-    stored = view.memory.stored()
+    stored = view.buffer.stored()
     return None if stored is None or stored.shadowed else stored
 
 
@@ -218,7 +218,7 @@ def _pieces(
     located = [(_readable(source), source, target) for source, target in pairs]
     located.sort(key=lambda item: (id(item[0].source), item[0].start) if item[0] else (0, 0))
     for stored, source, target in located:
-        memory, (file, start) = source.memory, stored[:2] if stored else (None, 0)
+        buffer, (file, start) = source.buffer, stored[:2] if stored else (None, 0)
         checked = stored if verify and is_checked_on_the_way(source, target.desc) else None
         limit = checked.block if checked else pinned.SLOT
         is_plain = scale is None and is_byte_copy(source.desc, target.desc)
@@ -227,7 +227,7 @@ def _pieces(
             for at in range(source.offset, stop, limit):
                 expected, size = checked.sums[at // limit] if checked else None, stop - at
                 yield _Piece(
-                    memory, min(size, limit), file, start + at, expected, (index, base + at)
+                    buffer, min(size, limit), file, start + at, expected, (index, base + at)
                 )
             continue
         as_source = is_plain or transfer.has_kernels
@@ -236,7 +236,7 @@ def _pieces(
             if not as_source:  # nothing after the host will zero the padding
                 is_as_stored = is_byte_copy(part.source.desc, part.form)
             expected, size = checked.sums[at // limit] if checked else None, part.form.nbytes
-            yield _Piece(memory, size, file if is_as_stored else None, start + at, expected, part)
+            yield _Piece(buffer, size, file if is_as_stored else None, start + at, expected, part)
 
 
 def _chunks(pieces: Iterable[_Piece]) -> Iterator[_Chunk]:
@@ -275,13 +275,13 @@ def download(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> 
                     transfer.receive(slot, out, part.source, part.form, 0, scale)
                 slot.settle()
                 for part, at in chunk:
-                    copy_on_host(View(part.form, Memory(slot.data), at), part.target)
+                    copy_on_host(View(part.form, Buffer(slot.data), at), part.target)
 
-        plain = [(source, View(target.desc, Memory(target.bytes()))) for source, target in pairs]
+        plain = [(source, View(target.desc, Buffer(target.bytes()))) for source, target in pairs]
         is_plain = all(is_byte_copy(source.desc, target.desc) for source, target in pairs)
         as_source = not (is_plain or transfer.has_kernels)
         cut = (part for pair in plain for part in parts(*pair, pinned.SLOT, as_source=as_source))
-        run_all(lambda: work, _packed_parts(cut), threads)
+        parallel_for(lambda: work, _packed_parts(cut), threads)
 
 
 def _packed_parts(parts: Iterable[Part]) -> Iterator[list[tuple[Part, int]]]:

@@ -10,7 +10,7 @@ from mmstore.buffers.base import View
 from mmstore.buffers.cuda import on_gpu
 from mmstore.buffers.slicing import pieces
 from mmstore.copy import pinned
-from mmstore.copy.aliasing import Bundle
+from mmstore.copy.aliasing import Storage
 from mmstore.copy.pinned import Transfer
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
@@ -37,28 +37,28 @@ class Pending:
 class Outflow(Transfer):
     """A transfer from GPUs to a file, which is written straight from the slots."""
 
-    def __init__(self, bundles: Iterable[Bundle], threads: int) -> None:
-        super().__init__([on_gpu(bundle.source) for bundle in bundles], threads)
+    def __init__(self, storages: Iterable[Storage], threads: int) -> None:
+        super().__init__([on_gpu(storage.source) for storage in storages], threads)
 
-    def slabs(self, bundle: Bundle) -> Iterator[Array | Pending]:
-        """Yield what `bundle.slabs` does, leaving on the GPU all that can be fetched in ranges."""
-        if bundle.has_gaps():  # which only the host zeroes
-            yield from bundle.slabs()
+    def slabs(self, storage: Storage) -> Iterator[Array | Pending]:
+        """Yield what `storage.slabs` does, leaving on the GPU all that can be fetched in ranges."""
+        if storage.has_gaps():  # which only the host zeroes
+            yield from storage.slabs()
             return
-        if bundle.is_verbatim():
-            source = bundle.source.flat()
-            yield Pending(source, source.desc, range(bundle.nbytes))
+        if storage.is_verbatim():
+            source = storage.source.flat()
+            yield Pending(source, source.desc, range(storage.nbytes))
             return
-        if not is_dense(bundle.desc) or not self.has_kernels:
-            yield from bundle.slabs()
+        if not is_dense(storage.desc) or not self.has_kernels:
+            yield from storage.slabs()
             return
-        yield np.zeros(bundle.lead, np.uint8)
-        whole = View(bundle.desc, bundle.source.memory)  # only for its shape
-        for (form, _, _), source in pieces(whole, bundle.source, pinned.SLOT, in_order=True):
+        yield np.zeros(storage.lead, np.uint8)
+        whole = View(storage.desc, storage.source.buffer)  # only for its shape
+        for (form, _, _), source in pieces(whole, storage.source, pinned.SLOT, in_order=True):
             if form.nbytes <= pinned.SLOT:
                 yield Pending(source, form, range(form.nbytes))
             else:
-                yield from Bundle(source, form, []).slabs()
+                yield from Storage(source, form, []).slabs()
 
     @contextmanager
     def fetched(self, placed: Iterable[tuple[int, Sequence[Array | Pending]]]) -> Iterator[Array]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmstore.buffers.base import Memory, View, shaped
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.base import Buffer, View, shaped
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.slicing import Box, compact_boxes, halves, subview
 from mmstore.layout.desc import Desc, assemble, digits
 from mmstore.layout.dtypes import Array, native_order
@@ -26,7 +26,7 @@ def elements(view: View, indices: Sequence[Sequence[int]]) -> Array:
     offsets = np.full(len(indices), origin(desc), np.int64)
     for axis, column in enumerate(zip(*indices, strict=True)):
         offsets += axis_offsets(desc, axis, np.array(column, np.int64))
-    out, read = np.empty(offsets.size, desc.dtype), _reader(view.memory)
+    out, read = np.empty(offsets.size, desc.dtype), _reader(view.buffer)
     stretches = offsets // (_NEAR // width)
     for stretch in sorted(set(stretches.tolist())):
         near = offsets[stretches == stretch]
@@ -57,9 +57,9 @@ def gather(view: View, box: Box) -> Array:
     if count * nbytes > 2 * BOX_BYTES and (both := halves(box, [view.desc])):
         axis = next(axis for axis, cut in enumerate(both[0]) if cut != box[axis])
         return np.concatenate([gather(view, half) for half in both], axis)
-    if count > 1 and isinstance(view.memory, Decoded):
-        view.memory.data  # noqa: B018  # decoded once and kept, or each run would decode afresh
-    data, read = np.empty((count, nbytes), np.uint8), _reader(view.memory)
+    if count > 1 and isinstance(view.buffer, LazyBuffer):
+        view.buffer.data  # noqa: B018  # decoded once and kept, or each run would decode afresh
+    data, read = np.empty((count, nbytes), np.uint8), _reader(view.buffer)
     for run, start in zip(data, runs.starts(), strict=True):
         read(run, part.offset + start * width)
     joined = assemble(desc.shape, desc.dtype, runs.strides, desc.blocks)
@@ -72,11 +72,11 @@ def gather_cost(desc: Desc) -> int:
     return runs.number * (runs.length * desc.dtype.itemsize + _GAP)
 
 
-def _reader(memory: Memory) -> Callable[[Array, int], None]:
+def _reader(buffer: Buffer) -> Callable[[Array, int], None]:
     """Return what fills flat bytes from an offset on, leaving no page of a file mapped."""
-    if (stored := memory.stored()) and not stored.shadowed:
+    if (stored := buffer.stored()) and not stored.shadowed:
         return lambda out, offset: stored.source.read_into(out, stored.start + offset)
-    data = memory.data
+    data = buffer.data
     return lambda out, offset: np.copyto(out, data[offset : offset + out.size])
 
 

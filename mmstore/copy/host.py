@@ -9,7 +9,7 @@ from mmstore.buffers.base import View, shaped
 from mmstore.layout.desc import Desc, axis_order
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.layout.geometry import is_byte_copy
-from mmstore.system.threads import CHUNK, run_all, threads_for
+from mmstore.system.threads import CHUNK, parallel_for, threads_for
 
 Pair: TypeAlias = tuple[Array, Array]  # flat bytes, and where they go
 
@@ -55,7 +55,9 @@ def copy_apart(pairs: Sequence[Pair]) -> None:
             target[:] = source
 
     # Only in pieces of tens of megabytes does libc's own memmove bypass the cache.
-    run_all(lambda: work, list(_batches(pairs, max(CHUNK, nbytes // (threads * _SHARES)))), threads)
+    parallel_for(
+        lambda: work, list(_batches(pairs, max(CHUNK, nbytes // (threads * _SHARES)))), threads
+    )
 
 
 def _batches(pairs: Sequence[Pair], share: int) -> Iterator[list[Pair]]:
@@ -80,8 +82,8 @@ def source_bytes(source: View, target: View) -> Array:
 
     Two mappings of one file have different addresses, so no later overlap check could tell.
     """
-    here, there = source.memory.place(), target.memory.place()
-    if here and there and here[0] == there[0] and source.memory is not target.memory:
+    here, there = source.buffer.place(), target.buffer.place()
+    if here and there and here[0] == there[0] and source.buffer is not target.buffer:
         shift = here[1] - there[1]
         if source.offset + shift < target.stop and target.offset < source.stop + shift:
             return source.bytes().copy()

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mmstore.buffers.base import Memory, View
+from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.devices import allocate
-from mmstore.buffers.mapped import ImageMemory, MappedMemory
+from mmstore.buffers.mapped import FileBuffer, MappedBuffer
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
@@ -17,7 +17,7 @@ from mmstore.layout.geometry import is_dense
 _BYTE = np.dtype(np.uint8)
 
 
-class _Batch(Memory):
+class _Batch(Buffer):
     """Writable bytes that are nobody else's, so they are lent without a `Loan`, which is slow."""
 
     __slots__ = ()
@@ -36,7 +36,7 @@ def host_gatherer(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
     from mmstore.kernels.cpu import gather  # a fifth of the time to import mmstore
 
     read: Callable[[], Array]
-    if isinstance(view.memory, ImageMemory | MappedMemory) or type(view.memory) in (Memory, _Batch):
+    if isinstance(view.buffer, FileBuffer | MappedBuffer) or type(view.buffer) in (Buffer, _Batch):
         read = functools.cache(view.bytes)
         run = gather.prepare_gather_unchecked(view.desc, desc, axis)
     else:  # a writable store may move its bytes between two batches

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from mmstore.buffers.base import View
-from mmstore.buffers.cuda import DeviceMemory, on_gpu, streams_of
+from mmstore.buffers.cuda import CudaBuffer, on_gpu, streams_of
 from mmstore.cuda.driver import Driver, Stream, has_kernels, scope
 from mmstore.errors import LayoutError
 from mmstore.layout.desc import Desc
@@ -22,7 +22,7 @@ MAX_THREADS = 16  # one copies from the page cache at a sixteenth of what the bu
 _SPARE = 3 * PAGE  # to start on a page, and for a direct read to overshoot at both ends
 
 
-class Slot:
+class PinnedBuffer:
     """Pinned memory that starts on a page, with a stream and scratch memory on each GPU used.
 
     Pinning takes far longer than a copy, so slots are kept for the life of the process. A forked
@@ -61,18 +61,18 @@ class _Ring:
     """The free slots, oldest first: that one's copy is the most likely to be over."""
 
     def __init__(self) -> None:
-        self.free: queue.SimpleQueue[Slot] = queue.SimpleQueue()
-        self._all: list[Slot] = []
+        self.free: queue.SimpleQueue[PinnedBuffer] = queue.SimpleQueue()
+        self._all: list[PinnedBuffer] = []
         self._growing = threading.Lock()
 
     @property
     def nbytes(self) -> int:
         return len(self._all) * (SLOT + _SPARE)
 
-    def take(self, wanted: int, index: int) -> Slot:
+    def take(self, wanted: int, index: int) -> PinnedBuffer:
         with self._growing:
             if len(self._all) < (2 * MAX_THREADS if self.free.empty() else wanted):
-                self._all.append(Slot(index))
+                self._all.append(PinnedBuffer(index))
                 return self._all[-1]
         return self.free.get()
 
@@ -81,22 +81,20 @@ RING = _Ring()
 
 
 class Transfer:
-    """A block in which `threads` move bytes to or from `memories`. It ends when the bytes have.
+    """A block in which `threads` move bytes to or from `buffers`. It ends when the bytes have.
 
     Make it on the caller's thread. Its work follows all that the caller has queued until then.
     """
 
-    def __init__(self, memories: Iterable[DeviceMemory], threads: int) -> None:
-        memories = list(memories)
+    def __init__(self, buffers: Iterable[CudaBuffer], threads: int) -> None:
+        buffers = list(buffers)
         self._wanted = 2 * threads  # a thread fills one while another crosses the bus
         self._used: set[Stream] = set()
         self._marks: dict[int, list[Any]] = {}
-        for memory in memories:
-            _ = memory.address  # a JAX array is waited for, or made, here and not in a worker
-        for index in {memory.index for memory in memories}:
-            busy = [
-                memory for memory in memories if memory.index == index and not memory.is_settled
-            ]
+        for buffer in buffers:
+            _ = buffer.address  # a JAX array is waited for, or made, here and not in a worker
+        for index in {buffer.index for buffer in buffers}:
+            busy = [buffer for buffer in buffers if buffer.index == index and not buffer.is_settled]
             with scope(index) as cuda:
                 self._marks[index] = list(map(cuda.mark, streams_of(index, busy) if busy else ()))
 
@@ -112,7 +110,7 @@ class Transfer:
         _finish(self._used)  # after a failure too, since the memory may be freed next
 
     @contextmanager
-    def slot(self) -> Iterator[Slot]:
+    def slot(self) -> Iterator[PinnedBuffer]:
         """Lend a slot. A thread holds one at a time, or two threads could wait for each other."""
         slot = RING.take(self._wanted, min(self._marks))
         try:
@@ -121,7 +119,9 @@ class Transfer:
         finally:
             RING.free.put(slot)
 
-    def send(self, slot: Slot, at: int, form: Desc, target: View, scale: float | None) -> None:
+    def send(
+        self, slot: PinnedBuffer, at: int, form: Desc, target: View, scale: float | None
+    ) -> None:
         """Queue the copy of a tensor that lies `at` bytes into `slot` as `form`."""
         index = on_gpu(target).index
         if scale is None and self._is_verbatim(form, target.desc):
@@ -132,13 +132,19 @@ class Transfer:
             cuda.upload(stream, slot.address + at, scratch, form.nbytes)
             cuda.repack(stream, form, scratch, target.desc, target.address, scale)
 
-    def send_bytes(self, slot: Slot, at: int, nbytes: int, index: int, target: int) -> None:
+    def send_bytes(self, slot: PinnedBuffer, at: int, nbytes: int, index: int, target: int) -> None:
         """Queue the copy of bytes in `slot` to an address on the GPU `index`."""
         with scope(index) as cuda:
             cuda.upload(self._stream(cuda, slot, index), slot.address + at, target, nbytes)
 
     def receive(
-        self, slot: Slot, out: Array, source: View, form: Desc, start: int, scale: float | None
+        self,
+        slot: PinnedBuffer,
+        out: Array,
+        source: View,
+        form: Desc,
+        start: int,
+        scale: float | None,
     ) -> None:
         """Queue filling `out`, in `slot`, with the bytes of `source` as `form` from `start` on."""
         with scope(index := on_gpu(source).index) as cuda:
@@ -153,7 +159,7 @@ class Transfer:
         # Without kernels the host converts, and it has zeroed the padding or will.
         return is_byte_copy(old, new) or (old == new and is_dense(new) and not self.has_kernels)
 
-    def _stream(self, cuda: Driver, slot: Slot, index: int) -> Stream:
+    def _stream(self, cuda: Driver, slot: PinnedBuffer, index: int) -> Stream:
         stream = slot.stream(cuda, index)
         if stream not in self._used:
             for mark in self._marks[index]:

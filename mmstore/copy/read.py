@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from mmstore.buffers.base import Memory, Stored, View
-from mmstore.buffers.lazy import Decoded
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.base import Buffer, Stored, View
+from mmstore.buffers.lazy import LazyBuffer
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents
 from mmstore.copy import readahead
 from mmstore.copy.host import copy_bytes
 from mmstore.errors import CorruptError, FormatError, StaleError, UnsupportedError, listing, warn
 from mmstore.files.local import Readable
-from mmstore.files.stream import temporary_image
+from mmstore.files.stream import temporary_file
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE, PAGE, Range, round_up
 from mmstore.system.pointers import address, bytes_at, copy_briefly
-from mmstore.system.threads import CHUNK, run_all, threads_for
+from mmstore.system.threads import CHUNK, parallel_for, threads_for
 
 _PIECE = 512 << 10  # small enough to be hashed from the L2 cache
 _TINY = 16 << 10  # mean bytes in a block, below which a call for each costs more than a copy
@@ -115,7 +115,7 @@ def _sweep(batches: list[_Batch], *, copies: bool, verify: bool) -> set[Any]:
         damaged.update(b.key for b in members if not _read(b, scratch, copies, verify))
 
     def read() -> None:
-        run_all(lambda: functools.partial(work, new_scratch()), batches, threads_for(total))
+        parallel_for(lambda: functools.partial(work, new_scratch()), batches, threads_for(total))
 
     ahead.beside(read)
     return damaged
@@ -148,29 +148,29 @@ def _batches(blocks: Iterable[Block], limit: int) -> Iterator[_Batch]:
 
 
 def read_blocks(
-    wanted: Iterable[tuple[Memory, int, int]], outs: Mapping[Memory, Array], *, verify: bool
-) -> set[Memory]:
+    wanted: Iterable[tuple[Buffer, int, int]], outs: Mapping[Buffer, Array], *, verify: bool
+) -> set[Buffer]:
     """Check ranges of memories against their checksums, and return those that fail.
 
     A memory that has a buffer in `outs` is read into it on the way, and must be wanted whole.
     """
     blocks: dict[tuple[int, int], Block] = {}
-    for memory, start, stop in wanted:
-        stored, out = memory.stored(), outs.get(memory)
+    for buffer, start, stop in wanted:
+        stored, out = buffer.stored(), outs.get(buffer)
         if out is not None and (stored is None or stored.shadowed):
-            copy_bytes(memory.data, out)
+            copy_bytes(buffer.data, out)
             out = None
         if stored:
-            if out is not None and not (out.size == memory.nbytes and out.flags.carray):
+            if out is not None and not (out.size == buffer.nbytes and out.flags.carray):
                 raise ValueError("a buffer must be writable, flat and as long as its memory")
             at = None if out is None else address(out)
-            for block in blocks_of(memory, stored, memory.nbytes, (start, stop), at, verify=verify):
-                blocks[id(memory), block.start] = block
+            for block in blocks_of(buffer, stored, buffer.nbytes, (start, stop), at, verify=verify):
+                blocks[id(buffer), block.start] = block
     return read_all(blocks.values())
 
 
 def fetch(
-    contents: Contents, outs: Mapping[Memory, Array] | None = None, *, verify: bool = True
+    contents: Contents, outs: Mapping[Buffer, Array] | None = None, *, verify: bool = True
 ) -> None:
     """Make every tensor of `contents` ready to be read, and fill `outs` with whole memories.
 
@@ -181,18 +181,18 @@ def fetch(
     if contents.receive:
         receive, contents.receive = contents.receive, None
         receive({**_holding_space(contents, outs), **outs})
-        outs = {memory: out for memory, out in outs.items() if isinstance(memory, Decoded)}
+        outs = {buffer: out for buffer, out in outs.items() if isinstance(buffer, LazyBuffer)}
     wanted = [
-        (view.memory, 0, view.memory.nbytes) if view.memory in outs else _range(view)
+        (view.buffer, 0, view.buffer.nbytes) if view.buffer in outs else _range(view)
         for view in views.values()
     ]
     damaged = read_blocks(wanted, outs, verify=verify)
     if verify:
-        verdicts = check_all({view.memory for view in views.values()})
-        damaged.update(memory for memory, verdict in verdicts.items() if verdict is False)
+        verdicts = check_all({view.buffer for view in views.values()})
+        damaged.update(buffer for buffer, verdict in verdicts.items() if verdict is False)
     if damaged:
-        names = listing([name for name, view in views.items() if view.memory in damaged])
-        if all(memory.is_stale() for memory in damaged):
+        names = listing([name for name, view in views.items() if view.buffer in damaged])
+        if all(buffer.is_stale() for buffer in damaged):
             raise StaleError(
                 f"{contents.name}: a writer has changed {names} in place, so it cannot be "
                 "verified. Open the file again, call refresh() on its store, or read a snapshot"
@@ -205,39 +205,39 @@ def fetch(
         _warn_of_unsealed(contents.name, views)
 
 
-def check_all(memories: Iterable[Memory], *, thorough: bool = False) -> dict[Memory, bool | None]:
+def check_all(buffers: Iterable[Buffer], *, thorough: bool = False) -> dict[Buffer, bool | None]:
     """Return what `check` says of each memory that can have a foreign format's checksum.
 
     If `thorough`, bytes that cannot be decoded fail as well, whether or not they have one.
     """
     checked = [
-        memory
-        for memory in memories
-        if type(memory).check is not Memory.check or (thorough and isinstance(memory, Decoded))
+        buffer
+        for buffer in buffers
+        if type(buffer).check is not Buffer.check or (thorough and isinstance(buffer, LazyBuffer))
     ]
-    verdicts: dict[Memory, bool | None] = {}
+    verdicts: dict[Buffer, bool | None] = {}
 
-    def work(memory: Memory) -> None:
+    def work(buffer: Buffer) -> None:
         try:
-            verdicts[memory] = memory.check()
-            if thorough and verdicts[memory] is None and isinstance(memory, Decoded):
-                memory.try_decoding()
+            verdicts[buffer] = buffer.check()
+            if thorough and verdicts[buffer] is None and isinstance(buffer, LazyBuffer):
+                buffer.try_decoding()
         except (FormatError, UnsupportedError) as error:
             if not thorough:
                 raise
-            verdicts[memory] = False if isinstance(error, FormatError) else None
+            verdicts[buffer] = False if isinstance(error, FormatError) else None
 
     if checked:
-        run_all(lambda: work, checked, threads_for(sum([memory.nbytes for memory in checked])))
+        parallel_for(lambda: work, checked, threads_for(sum([buffer.nbytes for buffer in checked])))
     return verdicts
 
 
-def _range(view: View) -> tuple[Memory, int, int]:
-    return view.memory, view.offset, view.stop
+def _range(view: View) -> tuple[Buffer, int, int]:
+    return view.buffer, view.offset, view.stop
 
 
 def _warn_of_unsealed(source: str, views: Mapping[str, View]) -> None:
-    names = [name for name, view in views.items() if (s := view.memory.stored()) and s.unsealed]
+    names = [name for name, view in views.items() if (s := view.buffer.stored()) and s.unsealed]
     if names:
         warn(
             f"{source}: {listing(names)} cannot be verified, being unsealed: a writer is changing "
@@ -246,14 +246,14 @@ def _warn_of_unsealed(source: str, views: Mapping[str, View]) -> None:
         )
 
 
-def _holding_space(contents: Contents, outs: Mapping[Memory, Array]) -> dict[Memory, Array]:
+def _holding_space(contents: Contents, outs: Mapping[Buffer, Array]) -> dict[Buffer, Array]:
     """Return buffers in which a channel's bytes can wait to be verified."""
-    memories = {item.view.memory for item in contents.items.values()} - outs.keys()
-    if sum(memory.nbytes for memory in memories) <= _HOLD_IN_MEMORY:
-        return {memory: np.empty(memory.nbytes, np.uint8) for memory in memories}
-    image, size, spaces = temporary_image(contents.name), 0, {}
-    for memory in memories:
-        spaces[memory] = ImageMemory(image, size, memory.nbytes)
-        size += round_up(memory.nbytes, CACHE_LINE)
-    image.file.reserve_mapped(0, size)
-    return {memory: space.data for memory, space in spaces.items()}
+    buffers = {item.view.buffer for item in contents.items.values()} - outs.keys()
+    if sum(buffer.nbytes for buffer in buffers) <= _HOLD_IN_MEMORY:
+        return {buffer: np.empty(buffer.nbytes, np.uint8) for buffer in buffers}
+    local, size, spaces = temporary_file(contents.name), 0, {}
+    for buffer in buffers:
+        spaces[buffer] = FileBuffer(local, size, buffer.nbytes)
+        size += round_up(buffer.nbytes, CACHE_LINE)
+    local.file.reserve_mapped(0, size)
+    return {buffer: space.data for buffer, space in spaces.items()}

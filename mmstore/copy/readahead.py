@@ -8,12 +8,12 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import TypeAlias
 
-from mmstore.files.local import Image, Readable
+from mmstore.files.local import LocalFile, Readable
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
 from mmstore.system.file import File
-from mmstore.system.mmap import LARGE_PAGE, Window, populate, prefer_large_pages, residence
-from mmstore.system.threads import CHUNK, readers_for, run_all
+from mmstore.system.mmap import HUGE_PAGE, FileMapping, populate, prefer_huge_pages, residence
+from mmstore.system.threads import CHUNK, parallel_for, readers_for
 
 Span: TypeAlias = tuple[Readable, int, int]  # from a start to a stop
 
@@ -25,20 +25,20 @@ _SAMPLE = 16  # pages that speak for a whole read
 
 def page_offset(source: Readable, start: int) -> int:
     """Return how far into a page of its file the byte at `start` lies."""
-    return (source.base + start) % PAGE if isinstance(source, Image) else 0
+    return (source.base + start) % PAGE if isinstance(source, LocalFile) else 0
 
 
 class PageReader:
     """Reads for one transfer. Threads may share it."""
 
     def __init__(self) -> None:
-        self._direct: dict[Image, File | None] = {}
-        self._on_disk: dict[tuple[Image, int], bool] = {}
+        self._direct: dict[LocalFile, File | None] = {}
+        self._on_disk: dict[tuple[LocalFile, int], bool] = {}
 
     def read(self, source: Readable, start: int, nbytes: int, pages: Array) -> None:
         """Put bytes at their `page_offset` in `pages`, which is aligned and has a page to spare."""
         lead = page_offset(source, start)
-        if isinstance(source, Image) and (file := self._bypass(source, start, nbytes)):
+        if isinstance(source, LocalFile) and (file := self._bypass(source, start, nbytes)):
             # Some file systems refuse only now. If the fault is real, the next read reports it.
             with suppress(OSError):
                 whole = pages[: round_up(lead + nbytes, PAGE)].data
@@ -46,22 +46,22 @@ class PageReader:
                     return
         source.read_into(pages[lead : lead + nbytes], start)
 
-    def _bypass(self, image: Image, start: int, nbytes: int) -> File | None:
+    def _bypass(self, local: LocalFile, start: int, nbytes: int) -> File | None:
         if nbytes < _WORTH_ASKING:
             return None
-        if (region := (image, start // _REGION)) not in self._on_disk:
-            self._on_disk[region] = is_on_disk(image, start, nbytes)
+        if (region := (local, start // _REGION)) not in self._on_disk:
+            self._on_disk[region] = is_on_disk(local, start, nbytes)
         if not self._on_disk[region]:
             return None
-        if image not in self._direct:
-            self._direct.setdefault(image, image.file.direct(os.O_RDONLY))
-        return self._direct[image]
+        if local not in self._direct:
+            self._direct.setdefault(local, local.file.direct(os.O_RDONLY))
+        return self._direct[local]
 
 
 def is_on_disk(source: Readable, start: int, nbytes: int) -> bool:
     """Return whether reading a large range would have to wait for the disk."""
     # Not a subclass, whose file may have only what has been fetched or unpacked so far.
-    if type(source) is not Image or nbytes < _WORTH_ASKING:
+    if type(source) is not LocalFile or nbytes < _WORTH_ASKING:
         return False
     return not _is_cached(source, start, nbytes)
 
@@ -97,10 +97,10 @@ class ReadAhead:
                 self._stop()
 
         def fetch() -> None:
-            run_all(lambda: lambda span: cache(*span), self._paced(), threads)
+            parallel_for(lambda: lambda span: cache(*span), self._paced(), threads)
 
         if self.is_needed and threads > 1:
-            run_all(lambda: operator.call, [read_and_stop, fetch], 2, cancel=self._stop)
+            parallel_for(lambda: operator.call, [read_and_stop, fetch], 2, cancel=self._stop)
         else:
             read()
 
@@ -119,22 +119,22 @@ class ReadAhead:
 
 def cache(source: Readable, start: int, stop: int) -> None:
     """Bring a range into the page cache in huge pages. A read asks the disk for far less."""
-    if isinstance(source, Image) and is_on_disk(source, start, stop - start):
+    if isinstance(source, LocalFile) and is_on_disk(source, start, stop - start):
         start, stop = source.base + start, source.base + stop
-        first, last = start - start % LARGE_PAGE, round_up(stop, LARGE_PAGE)
+        first, last = start - start % HUGE_PAGE, round_up(stop, HUGE_PAGE)
         with suppress(OSError):  # another thread has just closed the store
             # Not the file's own mapping, which would keep the pages mapped.
-            window = Window(source.file, first, last, shared=False)
-            prefer_large_pages(window.address(first), last - first)
-            populate(window.address(start), stop - start)
+            mapping = FileMapping(source.file, first, last, shared=False)
+            prefer_huge_pages(mapping.address(first), last - first)
+            populate(mapping.address(start), stop - start)
 
 
-def _is_cached(image: Image, start: int, nbytes: int) -> bool:
+def _is_cached(local: LocalFile, start: int, nbytes: int) -> bool:
     # The middle, since the kernel reads ahead from wherever a header or a neighbour ended.
-    middle, count = image.base + start + nbytes // 2, min(_SAMPLE, nbytes // 2 // mmap.PAGESIZE)
-    if (file := image.file).fd < 0:  # a closed store's, which is read through a mapping
+    middle, count = local.base + start + nbytes // 2, min(_SAMPLE, nbytes // 2 // mmap.PAGESIZE)
+    if (file := local.file).fd < 0:  # a closed store's, which is read through a mapping
         return True
     # Not the image's own window, since a fill from a mapped image must look for overlaps.
-    window = Window(file, middle, middle + count * mmap.PAGESIZE, shared=False)
-    pages = residence(window.address(window.start), count * mmap.PAGESIZE)
+    mapping = FileMapping(file, middle, middle + count * mmap.PAGESIZE, shared=False)
+    pages = residence(mapping.address(mapping.start), count * mmap.PAGESIZE)
     return not pages or 1 in pages

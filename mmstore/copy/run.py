@@ -25,7 +25,7 @@ def copy(source: View, target: View) -> None:
 
 def involves_gpu(source: View, target: View) -> bool:
     """Return whether either view is on a GPU."""
-    return source.memory.device != CPU or target.memory.device != CPU
+    return source.buffer.device != CPU or target.buffer.device != CPU
 
 
 def copy_with_gpu(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> None:
@@ -45,7 +45,7 @@ def converted(source: View, desc: Desc, device: str = CPU) -> View:
 
 def on_host(view: View) -> View:
     """Return `view`, or a copy of it if it is on a GPU."""
-    return view if view.memory.device == CPU else converted(view, packed(view.desc))
+    return view if view.buffer.device == CPU else converted(view, packed(view.desc))
 
 
 def have_same_values(one: View, other: View, dtype: DType | None = None) -> bool:
@@ -54,7 +54,7 @@ def have_same_values(one: View, other: View, dtype: DType | None = None) -> bool
         return one == other
     desc = Desc(other.desc.shape, other.desc.dtype if dtype is None else dtype)
     a, b = (
-        (view if view.desc == desc and view.memory.device == CPU else converted(view, desc)).bytes()
+        (view if view.desc == desc and view.buffer.device == CPU else converted(view, desc)).bytes()
         for view in (one, other)
     )
     pieces = (slice(at, at + _COMPARED) for at in range(0, desc.nbytes, _COMPARED))

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mmstore.buffers.base import Memory, Stored, View, view_of_array
-from mmstore.buffers.lazy import Decoded, new_space
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.base import Buffer, Stored, View, view_of_array
+from mmstore.buffers.lazy import LazyBuffer, new_space
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.buffers.slicing import pieces
 from mmstore.contents.table import Item
-from mmstore.copy.aliasing import Bundle, bundles
+from mmstore.copy.aliasing import Storage, storages
 from mmstore.copy.gather import gather, gather_cost
 from mmstore.copy.run import converted
 from mmstore.copy.write import Run, write_runs
@@ -27,25 +27,25 @@ _MAX_PASSES = 16
 _MAX_PART = 64 << 20  # a larger one, which blocks kept from being cut, would be held twice
 
 
-class Streamed(Bundle):
-    """A bundle that reads a source in a file, where a `Bundle` would map it or keep it decoded."""
+class Streamed(Storage):
+    """A bundle that reads a source in a file, where a `Storage` would map it or keep it decoded."""
 
     __slots__ = ()
 
     def allocates(self) -> bool:
-        return isinstance(self.source.memory, ImageMemory | Decoded) or super().allocates()
+        return isinstance(self.source.buffer, FileBuffer | LazyBuffer) or super().allocates()
 
     def _source_slabs(self) -> Iterator[Array]:
-        old, memory, offset = self.source
-        stored = memory.stored() if isinstance(memory, ImageMemory | Decoded) else None
+        old, buffer, offset = self.source
+        stored = buffer.stored() if isinstance(buffer, FileBuffer | LazyBuffer) else None
         if stored is None or stored.shadowed or not old.nbytes:
             yield from super()._source_slabs()
-        elif self._keeps_order() and not (isinstance(memory, Decoded) and memory.is_whole):
+        elif self._keeps_order() and not (isinstance(buffer, LazyBuffer) and buffer.is_whole):
             yield from self._read_in_order(stored)
-        elif isinstance(memory, Decoded) or old.nbytes <= 4 * _SLAB:
+        elif isinstance(buffer, LazyBuffer) or old.nbytes <= 4 * _SLAB:
             data = new_space(stored.source.name, old.nbytes)
             stored.source.read_into(data, stored.start + offset)
-            yield from Bundle(View(old, Memory(data)), self.desc, [], self.lead)._source_slabs()
+            yield from Storage(View(old, Buffer(data)), self.desc, [], self.lead)._source_slabs()
         else:
             yield from self._gathered() or super()._source_slabs()
 
@@ -59,7 +59,7 @@ class Streamed(Bundle):
         """Return slabs that are each read from all over the source, if that is worth it."""
         if not is_dense(self.desc):
             return None
-        whole = View(self.desc, self.source.memory)
+        whole = View(self.desc, self.source.buffer)
         parts = list(pieces(whole, self.source, 2 * _SLAB, in_order=True))
         if max([part.desc.nbytes for part, _ in parts]) > _MAX_PART:
             return None
@@ -82,26 +82,26 @@ class Streamed(Bundle):
                 yield data
             else:
                 count = data.size // old.dtype.itemsize
-                source = View(Desc(count, old.dtype), Memory(data))
-                yield from Bundle(source, Desc(count, new.dtype), []).slabs()
+                source = View(Desc(count, old.dtype), Buffer(data))
+                yield from Storage(source, Desc(count, new.dtype), []).slabs()
 
 
-def file_bundles(
+def file_storages(
     items: Mapping[str, Item],
     dtypes: Mapping[str, DType] | None = None,
     layouts: Mapping[str, Desc] | None = None,
-) -> list[Bundle]:
-    """Return the `bundles` of `items`, without decoding any to learn its address."""
+) -> list[Storage]:
+    """Return the `storages` of `items`, without decoding any to learn its address."""
     views = {name: item.view for name, item in items.items()}
     dtypes = dtypes or {name: native_order(view.desc.dtype) for name, view in views.items()}
-    lazy = {name: view for name, view in views.items() if isinstance(view.memory, Decoded)}
+    lazy = {name: view for name, view in views.items() if isinstance(view.buffer, LazyBuffer)}
     rest = {name: view for name, view in views.items() if name not in lazy}
-    found = bundles(rest, dtypes, layouts or {})
+    found = storages(rest, dtypes, layouts or {})
     if lazy:
         order = {name: index for index, name in enumerate(views)}
-        found += bundles(lazy, dtypes, layouts or {}, from_file=True)
-        found.sort(key=lambda bundle: order[bundle.members[0].name])
-    return [Streamed(*bundle) for bundle in found]
+        found += storages(lazy, dtypes, layouts or {}, from_file=True)
+        found.sort(key=lambda storage: order[storage.members[0].name])
+    return [Streamed(*storage) for storage in found]
 
 
 def write_in_order(

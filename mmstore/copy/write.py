@@ -10,15 +10,15 @@ import numpy as np
 import xxhash
 
 from mmstore.buffers.base import CPU
-from mmstore.copy.aliasing import Bundle
+from mmstore.copy.aliasing import Storage
 from mmstore.files.local import Writable
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
 from mmstore.system.cpu import is_amd
 from mmstore.system.file import File
-from mmstore.system.mmap import prefer_large_pages
+from mmstore.system.mmap import prefer_huge_pages
 from mmstore.system.pointers import address
-from mmstore.system.threads import BRIEF_COPY, CHUNK, run_all, threads_for, writers_for
+from mmstore.system.threads import BRIEF_COPY, CHUNK, parallel_for, threads_for, writers_for
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
 _PIECE = 512 << 10  # stays in the L2 cache from its copy, through its hash, to its write
@@ -33,14 +33,14 @@ class Run(NamedTuple):
     start: int
     nbytes: int
     slabs: Callable[[], Iterable[Any]]
-    on_gpu: Bundle | None = None  # what `slabs` would copy, which is faster to take from there
+    on_gpu: Storage | None = None  # what `slabs` would copy, which is faster to take from there
     allocates: bool = True  # whether the slabs are new memory
 
     @classmethod
-    def of(cls, start: int, bundle: Bundle) -> "Run":
-        """Return the run that writes `bundle`."""
-        on_gpu = None if bundle.source.memory.device == CPU else bundle
-        return cls(start, bundle.nbytes, bundle.slabs, on_gpu, bundle.allocates())
+    def of(cls, start: int, storage: Storage) -> "Run":
+        """Return the run that writes `storage`."""
+        on_gpu = None if storage.source.buffer.device == CPU else storage
+        return cls(start, storage.nbytes, storage.slabs, on_gpu, storage.allocates())
 
 
 class _Block(NamedTuple):
@@ -113,7 +113,7 @@ def write_runs(
 
     def start_worker() -> Callable[[_Chunk], None]:
         slot = np.frombuffer(mmap.mmap(-1, room, mmap.MAP_PRIVATE), np.uint8)
-        prefer_large_pages(address(slot), room)  # a direct write takes one segment for each page
+        prefer_huge_pages(address(slot), room)  # a direct write takes one segment for each page
         # On the file's own multiples, or the kernel would fill its cache with small pages.
         return lambda chunk: write(chunk, slot, PAGE if bypass else room)
 
@@ -124,7 +124,7 @@ def write_runs(
         limit = CHUNK if bypass or not is_file else 4 * CHUNK if threads == 2 else 2 * CHUNK
         chunks = _chunks(_blocks(runs, block), limit, max(limit, 2 * CHUNK))
         is_fed = sum([run.nbytes for run in runs if run.allocates]) > 2 * CHUNK
-        run_all(start_worker, chunks, threads, fed=is_fed)
+        parallel_for(start_worker, chunks, threads, fed=is_fed)
     return ["".join(run) for run in sums]
 
 
@@ -190,7 +190,7 @@ def _write_from_gpu(
             run._replace(slabs=functools.partial(outflow.slabs, run.on_gpu)) if run.on_gpu else run
             for run in runs
         ]
-        run_all(lambda: work, _chunks(_blocks(runs, block), CHUNK, CHUNK), threads)
+        parallel_for(lambda: work, _chunks(_blocks(runs, block), CHUNK, CHUNK), threads)
 
 
 def _blocks(runs: Sequence[Run], block: int) -> Iterator[_Block]:

@@ -80,7 +80,7 @@ class Driver:
 
     def reserve(self, stream: Stream, nbytes: int) -> tuple[int, object]:
         # Not from the pool, whose blocks may still be in use on the stream that gave them back.
-        memory = _claim(cupy.cuda.Memory, nbytes)
+        memory = _claim(cupy.cuda.Buffer, nbytes)
         return memory.ptr, memory
 
     def pin(self, nbytes: int) -> Array:

@@ -5,12 +5,12 @@ from typing import Any, Literal
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from mmstore.contents.tree import CONTAINERS, Pairs, children
+from mmstore.contents.tree import CONTAINERS, MappingNode, children
 from mmstore.dcp._tensors import is_distributed, world_size
 from mmstore.state.adapters.builtin import is_generator
 from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.adapters.torch_zero import is_consolidated, is_zero_redundancy
-from mmstore.state.protocol import Open
+from mmstore.state.protocol import Replaceable
 from mmstore.state.registry import registration
 from mmstore.tensor.arrays import is_array
 
@@ -31,7 +31,7 @@ def own_part(
         if is_distributed(value) or is_array(value) or id(value) in seen:
             continue
         seen[id(value)] = value  # held, or its id could come again
-        if isinstance(value, Open):
+        if isinstance(value, Replaceable):
             waiting.append(value.value)
         elif isinstance(value, torch.nn.Module):  # its state dict would take longer
             waiting += [*value._buffers.values(), *value._parameters.values(), *value.children()]
@@ -40,7 +40,7 @@ def own_part(
             has_optimizer |= is_zero_redundancy(value) and not is_consolidated(value)
             waiting += [group["params"] for group in value.param_groups]
         elif found := state_of(value):
-            if is_generator(Pairs(found.type or "", [])):
+            if is_generator(MappingNode(found.type or "", [])):
                 has_generator = True
                 if generators is not None:
                     generators.append(value)

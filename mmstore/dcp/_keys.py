@@ -8,10 +8,10 @@ import torch
 
 from mmstore.contents.tree import (
     MAX_DEPTH,
-    Items,
     Node,
     Path,
-    Ref,
+    SequenceNode,
+    TensorRef,
     is_mapping,
     is_object,
     label,
@@ -79,11 +79,11 @@ def stored_leaves(
 
 def is_torch_tensor(node: Node, tensors: Mapping[str, Entry]) -> bool:
     """Return whether `node` is what DCP calls a tensor."""
-    return isinstance(node, Ref) and tensors[node.name].kind in TORCH_KINDS
+    return isinstance(node, TensorRef) and tensors[node.name].kind in TORCH_KINDS
 
 
 def _opens(node: Node, tensors: Mapping[str, Entry]) -> bool:
-    if not isinstance(node, Items) or node.type != "list":
+    if not isinstance(node, SequenceNode) or node.type != "list":
         return False
     return any(
         is_torch_tensor(item, tensors)

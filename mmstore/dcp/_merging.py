@@ -6,10 +6,10 @@ from typing import TypeAlias
 import msgspec
 
 from mmstore.contents.tree import (
-    Items,
+    MappingNode,
     Node,
-    Pairs,
-    Ref,
+    SequenceNode,
+    TensorRef,
     is_mapping,
     is_per_rank,
     map_references,
@@ -38,14 +38,16 @@ def _merge(variants: _Variants, renamed: Renamed) -> Node:
     first = nodes[0]
     if len(nodes) == 1 and not _mentions(first, renamed):
         return first
-    mappings = [(r, n) for r, n in variants if isinstance(n, Pairs) and _has_free_parts(n)]
+    mappings = [(r, n) for r, n in variants if isinstance(n, MappingNode) and _has_free_parts(n)]
     if len(mappings) == len(nodes) and len({node.type for _, node in mappings}) == 1:
         return _merge_mappings(mappings, renamed)
-    sequences = [(r, n) for r, n in variants if isinstance(n, Items) and _is_nest(n)]
+    sequences = [(r, n) for r, n in variants if isinstance(n, SequenceNode) and _is_nest(n)]
     forms = {(node.type, node.fields, len(node.items)) for _, node in sequences}
-    if isinstance(first, Items) and len(sequences) == len(nodes) and len(forms) == 1:
+    if isinstance(first, SequenceNode) and len(sequences) == len(nodes) and len(forms) == 1:
         columns = [[(r, n.items[at]) for r, n in sequences] for at in range(len(first.items))]
-        return Items(first.type, [_merge(column, renamed) for column in columns], first.fields)
+        return SequenceNode(
+            first.type, [_merge(column, renamed) for column in columns], first.fields
+        )
     own = _distinct(
         ([rank], _rename(node, rank, renamed) if _mentions(node, renamed) else node)
         for ranks, node in variants
@@ -54,7 +56,9 @@ def _merge(variants: _Variants, renamed: Renamed) -> Node:
     return own[0][1] if len(own) == 1 else per_rank(own)
 
 
-def _merge_mappings(variants: Sequence[tuple[list[int], Pairs]], renamed: Renamed) -> Pairs:
+def _merge_mappings(
+    variants: Sequence[tuple[list[int], MappingNode]], renamed: Renamed
+) -> MappingNode:
     keyed: dict[bytes, tuple[Node, _Variants]] = {}
     for ranks, node in variants:
         for key, part in node.items:
@@ -67,7 +71,7 @@ def _merge_mappings(variants: Sequence[tuple[list[int], Pairs]], renamed: Rename
         pairs.append((key, part))
     first = variants[0][1]
     recipe = _merge([(ranks, node.recipe) for ranks, node in variants], renamed)
-    return Pairs(first.type, pairs, first.metadata, recipe)
+    return MappingNode(first.type, pairs, first.metadata, recipe)
 
 
 def _distinct(variants: Iterable[tuple[list[int], Node]]) -> _Variants:
@@ -78,14 +82,15 @@ def _distinct(variants: Iterable[tuple[list[int], Node]]) -> _Variants:
     return [(sorted(ranks), node) for ranks, node in found.values()]
 
 
-def _has_free_parts(node: Pairs) -> bool:
+def _has_free_parts(node: MappingNode) -> bool:
     """Return whether the parts mean something alone, unlike those of a generator's state."""
     return is_mapping(node) or node.type == "object"
 
 
-def _is_nest(node: Items) -> bool:
+def _is_nest(node: SequenceNode) -> bool:
     return any(
-        isinstance(item, Ref | Pairs) or (isinstance(item, Items) and _is_nest(item))
+        isinstance(item, TensorRef | MappingNode)
+        or (isinstance(item, SequenceNode) and _is_nest(item))
         for item in node.items
     )
 
@@ -95,4 +100,6 @@ def _mentions(node: Node, renamed: Renamed) -> bool:
 
 
 def _rename(node: Node, rank: int, renamed: Renamed) -> Node:
-    return map_references(node, lambda ref: Ref(renamed.get(ref.name, {}).get(rank, ref.name)))
+    return map_references(
+        node, lambda ref: TensorRef(renamed.get(ref.name, {}).get(rank, ref.name))
+    )

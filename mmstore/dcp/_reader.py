@@ -13,9 +13,9 @@ from torch.distributed.checkpoint.storage import StorageReader
 from mmstore.api.transfers import save
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
+    MappingNode,
     Node,
-    Pairs,
-    Ref,
+    TensorRef,
     contains,
     is_object,
     is_per_rank,
@@ -84,7 +84,7 @@ class Reader(Storage, StorageReader):
         requests, tensors, values = [], [], []
         for item in plan.items:
             path, node = items[item.storage_index.fqn]
-            if item.type == LoadItemType.BYTE_IO or not isinstance(node, Ref):
+            if item.type == LoadItemType.BYTE_IO or not isinstance(node, TensorRef):
                 values.append((item, self._value(planner, item, node)))
                 continue
             tensor = planner.resolve_tensor(item).detach()
@@ -134,10 +134,10 @@ class Reader(Storage, StorageReader):
                 "given. Derive the planner from mmstore.dcp.LoadPlanner"
             )
         key, items = item.dest_index.fqn, self._checkpoint.items(references(node), "r")
-        contents = Contents(items, Pairs("dict", [(key, node)]), name=self.checkpoint_id)
+        contents = Contents(items, MappingNode("dict", [(key, node)]), name=self.checkpoint_id)
         old = planner.state_dict[key]
         # Replacing a torch tensor with a NumPy array would leave its model as it was.
-        is_tensor = isinstance(node, Ref) and isinstance(old, torch.Tensor)
+        is_tensor = isinstance(node, TensorRef) and isinstance(old, torch.Tensor)
         if is_tensor or contains(node, is_object) or state_of(old):
             if old is None:
                 raise UnsupportedError(

@@ -14,7 +14,7 @@ from mmstore.api.targets import write
 from mmstore.buffers.devices import allocate
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, Path, decode, encode_attrs, label, parts, references
-from mmstore.copy.aliasing import to_bundles
+from mmstore.copy.aliasing import to_storages
 from mmstore.copy.read import fetch
 from mmstore.copy.write import Run, write_runs
 from mmstore.dcp._plan import plan
@@ -24,7 +24,7 @@ from mmstore.formats.sharded.index import file_name
 from mmstore.layout.desc import Desc
 from mmstore.native.packing import pack
 from mmstore.native.records import BLOCK
-from mmstore.system.file import make_durably
+from mmstore.system.file import makedirs_synced
 
 _SAME = "same"  # the attribute that lists the tensors left out of a rank's own values
 
@@ -38,14 +38,14 @@ class _Nowhere:
 
 def same_tensors(ours: Contents, file: Contents) -> set[str]:
     """Return the tensors that a native file has as we do, going by its checksums alone."""
-    bundles = to_bundles(ours.items)
-    starts, _ = pack([bundle.nbytes for bundle in bundles])
-    sums = write_runs(_Nowhere(), list(map(Run.of, starts, bundles)), BLOCK)
+    storages = to_storages(ours.items)
+    starts, _ = pack([storage.nbytes for storage in storages])
+    sums = write_runs(_Nowhere(), list(map(Run.of, starts, storages)), BLOCK)
     same = set()
-    for bundle, checksums in zip(bundles, sums, strict=True):
-        for name, desc, offset in bundle.members:
+    for storage, checksums in zip(storages, sums, strict=True):
+        for name, desc, offset in storage.members:
             if theirs := file.items.get(name):
-                stored = theirs.view.memory.stored()
+                stored = theirs.view.buffer.stored()
                 found = "".join(map(str, stored.sums)) if stored else ""
                 if (theirs.view.desc, theirs.view.offset, found) == (desc, offset, checksums):
                     same.add(name)
@@ -78,7 +78,7 @@ def write_own(directory: str, rank: int, ours: Contents, same: Sequence[str]) ->
     token, nothing = secrets.token_hex(8), Item(allocate(Desc(0)))
     items = {**ours.items, **dict.fromkeys(same, nothing)}
     own = Contents(items, ours.structure, encode_attrs({_SAME: list(same)}))
-    make_durably(directory)
+    makedirs_synced(directory)
     write(own, os.path.join(directory, file_name(rank, token)), "native")
     return token
 

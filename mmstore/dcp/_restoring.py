@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from mmstore.buffers.devices import allocate
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import CONTAINERS, Node, Ref, children, named, parts, references
+from mmstore.contents.tree import CONTAINERS, Node, TensorRef, children, named, parts, references
 from mmstore.copy.casts import Cast, check_casts
 from mmstore.copy.read import fetch
 from mmstore.copy.run import converted, copy
@@ -21,11 +21,11 @@ from mmstore.interop.torch import torch_dtype
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import as_dtype, dtype_name
 from mmstore.state.allocate import build_arrays
-from mmstore.state.match import Match
+from mmstore.state.match import RestorePlan
 from mmstore.state.migrate import upgraded
-from mmstore.state.protocol import Open
+from mmstore.state.protocol import Replaceable
 from mmstore.state.restore import optimizer_casts, spared, without_repeats
-from mmstore.state.targets import Slot
+from mmstore.state.targets import Destination
 from mmstore.tensor.arrays import Target, as_target, mark_changed
 
 _NOWHERE = allocate(Desc(0))
@@ -36,7 +36,7 @@ class Restoration:
 
     def __init__(self, contents: Contents, target: Any) -> None:
         contents = upgraded(contents, verify=True)
-        self._match = match = Match(contents, target, targets=_target)
+        self._match = match = RestorePlan(contents, target, targets=_target)
         self._contents = contents = dataclasses.replace(contents, items=match.items)
         fresh = _fresh_tensors(contents, match)
         without_repeats(contents, match.slots, True)  # which refuses to tie what differs
@@ -79,8 +79,8 @@ class Restoration:
         for name, box, target in self._requests:
             assert target is not None
             view, dtype = items[name].view, later.get(name, target.desc.dtype)
-            if isinstance(memory := view.memory, Assembled):
-                memory.checkpoint.check_cast(memory.tensor, box, dtype)
+            if isinstance(buffer := view.buffer, Assembled):
+                buffer.checkpoint.check_cast(buffer.tensor, box, dtype)
             else:
                 casts.append(Cast(name, view if view.desc.blocks else part_of(view, box), dtype))
         whole = later.keys() - dict(self._arrays).keys()
@@ -118,7 +118,7 @@ def _target(array: Any) -> Target:
     return Target(row_major(tuple(array.shape), as_dtype(array.dtype)), _NOWHERE, id)
 
 
-def _hand_over(match: Match) -> tuple[list[tuple[str, Slot]], list[tuple[str, Any]]]:
+def _hand_over(match: RestorePlan) -> tuple[list[tuple[str, Destination]], list[tuple[str, Any]]]:
     """Give load hooks new tensors, since they may swap or change entries before torch copies them.
 
     Returns the slots that are still to be filled directly, and the new tensors.
@@ -149,9 +149,9 @@ def _serve(contents: Contents, requests: Sequence[Request], *, verify: bool) -> 
     """Serve requests from a sharded checkpoint, or from whatever else has the tensors."""
     sliced, checkpoint, whole = [], None, []
     for request in requests:
-        if isinstance(memory := contents.items[request.name].view.memory, Assembled):
-            sliced.append(request._replace(name=memory.tensor))
-            checkpoint = memory.checkpoint
+        if isinstance(buffer := contents.items[request.name].view.buffer, Assembled):
+            sliced.append(request._replace(name=buffer.tensor))
+            checkpoint = buffer.checkpoint
         else:
             whole.append(request)
     if checkpoint:
@@ -165,7 +165,7 @@ def _serve(contents: Contents, requests: Sequence[Request], *, verify: bool) -> 
             copy(part_of(view, box), target)
 
 
-def _fresh_tensors(contents: Contents, match: Match) -> dict[str, Any]:
+def _fresh_tensors(contents: Contents, match: RestorePlan) -> dict[str, Any]:
     """Return the sharded tensors for state that an object takes whole, as an optimizer does."""
     structure = contents.whole_structure()
     present: dict[str, Any] = {}
@@ -186,8 +186,8 @@ def _fresh_tensors(contents: Contents, match: Match) -> dict[str, Any]:
     for name in sorted(match.fresh):
         view = contents.items[name].view
         old: Any = present.get(name)
-        shape, memory = view.desc.shape, view.memory
-        was_spread = isinstance(memory, Assembled) and memory.entry.distributed
+        shape, buffer = view.desc.shape, view.buffer
+        was_spread = isinstance(buffer, Assembled) and buffer.entry.distributed
         model: Any = params.get(name) if old is None else old
         if model is None and was_spread and models:
             model = _model_for(contents.name, name, shape, models)
@@ -208,9 +208,9 @@ def _address(tensor: Any) -> int:
 
 def _tensors_at(value: Any, node: Node) -> Iterator[tuple[str, Any]]:
     """Yield the name of each saved tensor that has a tensor in its place in `value`."""
-    if isinstance(value, Open):
+    if isinstance(value, Replaceable):
         yield from _tensors_at(value.value, node)
-    elif isinstance(node, Ref) and isinstance(value, torch.Tensor):
+    elif isinstance(node, TensorRef) and isinstance(value, torch.Tensor):
         yield node.name, value
     elif isinstance(value, CONTAINERS) and (saved := parts(node)):
         for key, part in children(value):

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 import xxhash
 
-from mmstore.buffers.base import Memory, View
+from mmstore.buffers.base import Buffer, View
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import ABSENT, Node, Path
-from mmstore.copy.aliasing import Bundle
+from mmstore.copy.aliasing import Storage
 from mmstore.copy.run import converted
 from mmstore.dcp._tensors import is_distributed, local_parts, team_of
 from mmstore.formats.sharded.index import Box, Entry, slice_name
@@ -28,7 +28,7 @@ from mmstore.tensor.arrays import item_of
 
 Parts: TypeAlias = list[tuple[Box, torch.Tensor]]
 Planned: TypeAlias = Callable[[Any], Parts | None]
-_Spread: TypeAlias = dict[Memory, tuple[bool, int | None, list[tuple[Box, View]], object]]
+_Spread: TypeAlias = dict[Buffer, tuple[bool, int | None, list[tuple[Box, View]], object]]
 
 
 class Held(msgspec.Struct, array_like=True):
@@ -108,7 +108,7 @@ def share_in(contents: Contents, rank: int, spread: _Spread) -> Share:
         desc = item.view.desc
         whole = [(whole_box(desc.shape), item.view)] if desc.nbytes else []
         distributed, team, parts, key = spread.get(
-            item.view.memory, (False, rank, whole, item.view)
+            item.view.buffer, (False, rank, whole, item.view)
         )
         first = first_names.setdefault(key, name) if parts else name
         entry = Entry(
@@ -162,8 +162,8 @@ class _Flattened(Flattened):
         dtype = as_dtype(parts[0][1].dtype if parts else array.dtype)
         key = tuple([(box, p.device, p.data_ptr(), p.stride(), p.dtype) for box, p in parts])
         views = [(box, item_of(part).view) for box, part in parts]
-        self.spread[memory := Memory(np.empty(0, np.uint8))] = distributed, team, views, key
-        view = View(row_major(tuple(array.shape), dtype), memory)
+        self.spread[buffer := Buffer(np.empty(0, np.uint8))] = distributed, team, views, key
+        view = View(row_major(tuple(array.shape), dtype), buffer)
         if isinstance(array, torch.nn.Parameter):
             return Item(view, "parameter" if array.requires_grad else "frozen", "param")
         return Item(view, "torch")
@@ -173,6 +173,6 @@ def digest(view: View) -> str:
     """Return a hash of the values of `view`."""
     desc = packed(view.desc)
     hasher = xxhash.xxh3_128(repr(desc).encode())
-    for slab in Bundle(view, desc, []).slabs():
+    for slab in Storage(view, desc, []).slabs():
         hasher.update(slab.data)
     return hasher.hexdigest()

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from mmstore.contents.tree import Node, Path, Ref
+from mmstore.contents.tree import Node, Path, TensorRef
 from mmstore.dcp._keys import is_torch_tensor, keys_of, stored_leaves
 from mmstore.errors import UnsupportedError
 from mmstore.formats.sharded.index import Entry
@@ -82,7 +82,7 @@ def describe(
     """
     described: dict[str, Any] = {}
     for key, (_, node) in items.items():
-        if isinstance(node, Ref) and is_torch_tensor(node, tensors):
+        if isinstance(node, TensorRef) and is_torch_tensor(node, tensors):
             size = torch.Size((entry := tensors[node.name]).shape)
             chunk = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
             properties = TensorProperties(torch_dtype(DTYPES[entry.dtype]))

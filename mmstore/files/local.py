@@ -15,7 +15,7 @@ from mmstore.errors import CorruptError, MismatchError
 from mmstore.layout.dtypes import Array
 from mmstore.system.file import Bytes, File, Identity, cut_short
 from mmstore.system.locks import FORK_GUARD
-from mmstore.system.mmap import LARGE_PAGE, Window, drop_cached, populate, prefer_large_pages
+from mmstore.system.mmap import HUGE_PAGE, FileMapping, drop_cached, populate, prefer_huge_pages
 from mmstore.system.pointers import address, bytes_at
 
 
@@ -42,7 +42,7 @@ def read_bytes(source: Readable, offset: int, nbytes: int) -> bytes:
     return bytes(out)
 
 
-class Image:
+class LocalFile:
     """A file from byte `base` on, opened with mode `"r"`, `"c"` or `"r+"` and mapped on demand.
 
     One window serves every tensor. When the file outgrows it the next is twice as large, so the
@@ -51,15 +51,17 @@ class Image:
 
     _refusal: str | None = None
     _shared = False
-    _untouched: Window | None = None  # all of the file, which is read once there is no descriptor
+    _untouched: FileMapping | None = (
+        None  # all of the file, which is read once there is no descriptor
+    )
     is_closed = False
 
     def __init__(self, file: File, mode: str = "r", base: int = 0) -> None:
         self.file, self.mode, self.base = file, mode, base
         self.name = file.name
         self._shared = mode == "r+"
-        self._window: Window | None = None
-        self._windows: weakref.WeakSet[Window] = weakref.WeakSet()
+        self._mapping: FileMapping | None = None
+        self._mappings: weakref.WeakSet[FileMapping] = weakref.WeakSet()
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -68,19 +70,19 @@ class Image:
 
     def size(self) -> int:
         """Return the number of bytes."""
-        file, window = self.file, self._untouched
-        return max(0, (window.stop if window else file.size()) - self.base)
+        file, mapping = self.file, self._untouched
+        return max(0, (mapping.stop if mapping else file.size()) - self.base)
 
     def read_into(self, out: Bytes, offset: int) -> None:
         """Fill `out` from the file, not through a mapping, which would crawl on a cold disk."""
-        file, window, start = self.file, self._untouched, self.base + offset
-        if window is None:
+        file, mapping, start = self.file, self._untouched, self.base + offset
+        if mapping is None:
             file.read_into(out, start)
         elif nbytes := len(out):
-            if start + nbytes > window.stop:
-                raise cut_short(self.name, window.stop, start + nbytes)
+            if start + nbytes > mapping.stop:
+                raise cut_short(self.name, mapping.stop, start + nbytes)
             # Mapping the pages first turns a truncation or a read error into a refusal.
-            at = window.address(start)
+            at = mapping.address(start)
             if not populate(at, nbytes) and ctypes.get_errno() == errno.EFAULT:
                 raise CorruptError(
                     f"{self.name}: the file has been cut short since it was closed, or the disk "
@@ -88,12 +90,12 @@ class Image:
                 )
             np.copyto(np.frombuffer(out, np.uint8), bytes_at(at, nbytes))
             with suppress(OSError):  # mapped pages count as the process's memory
-                window.forget_writes(start, start + nbytes)
+                mapping.forget_writes(start, start + nbytes)
 
     @property
     def is_mapped(self) -> bool:
         """Whether there may be arrays over the file."""
-        return bool(self._windows)
+        return bool(self._mappings)
 
     def drop_descriptor(self, stop: int = 0) -> None:
         """Let mappings alone keep the file, whose views end by `stop`. It may no longer be written.
@@ -102,48 +104,48 @@ class Image:
         """
         file = self.file
         # Not for a subclass that gets its bytes in another way.
-        if file.fd < 0 or type(self).read_into is not Image.read_into:
+        if file.fd < 0 or type(self).read_into is not LocalFile.read_into:
             return
         with FORK_GUARD, suppress(OSError):  # then the descriptor stays
             if size := file.size():
                 self.locate(0, stop)
                 # Another window, since a stray or private write must not look like damage.
-                self._untouched = window = Window(file, 0, size, shared=False)
-                prefer_large_pages(window.address(0), size)
+                self._untouched = mapping = FileMapping(file, 0, size, shared=False)
+                prefer_huge_pages(mapping.address(0), size)
                 # Not `close`, since another thread may be reading, or another image sharing it.
                 self.file = File(-1, file.name, file.path)
 
-    def live(self) -> "Image | None":
+    def live(self) -> "LocalFile | None":
         """Return an image that sees the file grow, or `None` if it can no longer be found."""
         if self._untouched is None:
             return self
         with suppress(OSError, MismatchError):
-            return Image(open_same(self.file.path or "", self.identity), "r", self.base)
+            return LocalFile(open_same(self.file.path or "", self.identity), "r", self.base)
         return None
 
     def locate(self, start: int, nbytes: int) -> tuple[int, object]:
         """Return the address of some bytes, and the object that keeps it valid."""
         start += self.base
         with FORK_GUARD:
-            window = self._window
-            if window is None or start + nbytes > window.stop:
-                stop = max(start + nbytes, self.file.size(), 2 * window.stop if window else 0)
-                window = self._window = Window(
+            mapping = self._mapping
+            if mapping is None or start + nbytes > mapping.stop:
+                stop = max(start + nbytes, self.file.size(), 2 * mapping.stop if mapping else 0)
+                mapping = self._mapping = FileMapping(
                     self.file, 0, stop, shared=self._shared, identity=self.identity
                 )
-                self._windows.add(window)
-        return window.address(start), window
+                self._mappings.add(mapping)
+        return mapping.address(start), mapping
 
-    def cache_in_large_pages(self, start: int, nbytes: int) -> None:
+    def cache_in_huge_pages(self, start: int, nbytes: int) -> None:
         """Read some bytes into the page cache anew, through a mapping, in pages of 2 MiB.
 
         After each write-back every page faults again at its first write, so size counts.
         """
-        if nbytes >= LARGE_PAGE:
-            at, window = self.locate(start, nbytes)
-            assert isinstance(window, Window)
+        if nbytes >= HUGE_PAGE:
+            at, mapping = self.locate(start, nbytes)
+            assert isinstance(mapping, FileMapping)
             # All of the window, since advice on a part would split it into more mappings.
-            prefer_large_pages(window.address(0), window.stop)
+            prefer_huge_pages(mapping.address(0), mapping.stop)
             drop_cached(self.file, self.base + start, nbytes)
             populate(at, nbytes)
 
@@ -162,41 +164,41 @@ class Image:
         """Refuse writes, and let none through an existing array reach the file."""
         with FORK_GUARD:
             self._refusal = cause
-            self.cut_windows()
+            self.cut_mappings()
             self.mode = "c" if self.mode == "c" else "r"
 
-    def cut_windows(self) -> None:
+    def cut_mappings(self) -> None:
         """Stop writes to every window from reaching the file. They stay readable where they are."""
         with FORK_GUARD:
             if self._shared:
                 self._shared = False
-                for window in self._windows:
-                    window.make_private(self.file)
+                for mapping in self._mappings:
+                    mapping.make_private(self.file)
 
-    def sync_windows(self) -> None:
+    def sync_mappings(self) -> None:
         """Let the file's next sync cover writes through its windows, as it always does on Linux."""
         if sys.platform != "linux" and self._shared:
             with FORK_GUARD:
-                windows = list(self._windows)
-            for window in windows:
-                window.sync(0, self.file.size())
+                mappings = list(self._mappings)
+            for mapping in mappings:
+                mapping.sync(0, self.file.size())
 
     def forget_writes(self, ranges: Array) -> None:
         """Stop private writes from hiding what the file now has in `ranges`."""
         if self.mode == "c":
-            self._window = None  # those writes were meant, and their views keep them
-        elif self._window:
+            self._mapping = None  # those writes were meant, and their views keep them
+        elif self._mapping:
             for start, stop in ranges.tolist():
-                self._window.forget_writes(self.base + start, self.base + stop)
+                self._mapping.forget_writes(self.base + start, self.base + stop)
 
 
-class BytesImage(Image):
+class BytesFile(LocalFile):
     """Bytes in this process, such as those of a `BytesIO`, read as if they were a file."""
 
     def __init__(self, data: bytes, name: str, base: int) -> None:
         self.file, self.mode, self.base, self.name = File(-1, name), "r", base, name
         self.identity = (id(data),)
-        self._windows = weakref.WeakSet()
+        self._mappings = weakref.WeakSet()
         self._data = np.frombuffer(data, np.uint8)[base:]
 
     def size(self) -> int:

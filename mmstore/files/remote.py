@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mmstore.errors import StaleError
-from mmstore.files.local import Image
-from mmstore.files.stream import temporary_image
+from mmstore.files.local import LocalFile
+from mmstore.files.stream import temporary_file
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import Range
 from mmstore.system.file import Bytes, cut_short
-from mmstore.system.threads import run_all
+from mmstore.system.threads import parallel_for
 
 _PAGE = 64 << 10  # fewer bytes than this cost less than a request of their own
 _REQUEST = 8 << 20
@@ -28,7 +28,7 @@ class _Part(NamedTuple):
         return self.start + self.out.size
 
 
-class Mirror(Image):
+class RemoteFile(LocalFile):
     """An object of `size` bytes, of which a sparse temporary file keeps the pages in use.
 
     `get(start, stop)` fetches those bytes, or all. `is_same()` says whether the object is still the
@@ -38,7 +38,7 @@ class Mirror(Image):
     def __init__(
         self, name: str, size: int, get: Callable[[int, int], bytes], is_same: Callable[[], bool]
     ) -> None:
-        super().__init__(temporary_image(name).file)
+        super().__init__(temporary_file(name).file)
         self.file.truncate(size)
         self._size, self._get, self._is_same = size, get, is_same
         self._present = np.zeros(-(-size // _PAGE), bool)
@@ -126,7 +126,7 @@ class Mirror(Image):
         if not jobs:
             return
         try:
-            run_all(lambda: work, jobs, min(len(jobs), _CONNECTIONS))
+            parallel_for(lambda: work, jobs, min(len(jobs), _CONNECTIONS))
         except Exception:
             self._check_same()  # a range past the end of a shorter successor fails in many ways
             raise

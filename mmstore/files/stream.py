@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmstore.errors import CorruptError, UnsupportedError
-from mmstore.files.local import BytesImage, Image
+from mmstore.files.local import BytesFile, LocalFile
 from mmstore.layout.desc import MAX_BYTES
 from mmstore.optional import if_imported
 from mmstore.system.file import Bytes, File, cut_short
@@ -70,15 +70,15 @@ def unpacking_errors() -> tuple[type[Exception], ...]:
     return (EOFError, zlib.error, *if_imported("gzip", "BadGzipFile"))
 
 
-def channel_image(stream: Any, mode: str) -> Image | None:
+def channel_file(stream: Any, mode: str) -> LocalFile | None:
     """Return what is left to read of `stream`, if it allows random access."""
     if type(stream) is io.BytesIO:
-        return BytesImage(stream.getvalue(), channel_name(stream), stream.tell())
+        return BytesFile(stream.getvalue(), channel_name(stream), stream.tell())
     fd = regular_descriptor(stream)
     if fd is None:
         return None
     stream.flush()
-    return Image(File.behind(fd, channel_name(stream), os.O_RDONLY), mode, stream.tell())
+    return LocalFile(File.behind(fd, channel_name(stream), os.O_RDONLY), mode, stream.tell())
 
 
 class Channel:
@@ -199,12 +199,12 @@ class Channel:
         poller.poll()
 
 
-def temporary_image(name: str) -> Image:
+def temporary_file(name: str) -> LocalFile:
     """Return an empty file that vanishes with its last view, to hold what a channel sent."""
     import tempfile  # few programs need it, and it imports every compressor
 
     with tempfile.TemporaryFile() as handle:
-        return Image(File(os.dup(handle.fileno()), name), "r+")
+        return LocalFile(File(os.dup(handle.fileno()), name), "r+")
 
 
 def spool(
@@ -213,22 +213,22 @@ def spool(
     size: int | None,
     limit: int = MAX_BYTES,
     each: Callable[[int], None] | None = None,
-) -> Image:
+) -> LocalFile:
     """Return a copy of the first `size` bytes of `channel`, of which `head` has been read.
 
     Without a `size` it is a copy of all that is left, or of the first `limit` bytes of that.
     `each` hears how many bytes each piece has.
     """
-    image = temporary_image(channel.name)
-    image.file.write(head, 0)
+    local = temporary_file(channel.name)
+    local.file.write(head, 0)
     piece, offset = memoryview(bytearray(CHUNK)), len(head)
     stop = limit if size is None else size
     while offset < stop and (count := channel.read_some(piece[: stop - offset])):
-        image.file.write(piece[:count], offset)
+        local.file.write(piece[:count], offset)
         offset += count
         if each:
             each(count)
     if size is not None and offset < size:
         raise cut_short(channel.name, offset, size)
-    image.make_read_only()
-    return image
+    local.make_read_only()
+    return local

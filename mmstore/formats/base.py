@@ -3,7 +3,7 @@
 `detect` imports a module only when it is needed, and uses whichever of these it defines:
 
 - `matches(head) -> bool` tells the format by the start of a file.
-- `read(source, locate) -> (contents, end)` reads one file. `source` is an `Image`, or for the
+- `read(source, locate) -> (contents, end)` reads one file. `source` is an `LocalFile`, or for the
   formats that `detect` streams, perhaps a pipe, which can only be read in order.
 - `read_all(source, locate)` is for a whole file of a format whose files may follow one another.
 - `matches_path(path) -> bool` and `read_path(path, mode) -> contents` do the same for a directory,
@@ -16,20 +16,20 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeAlias, cast
 
-from mmstore.buffers.base import Memory, View
+from mmstore.buffers.base import Buffer, View
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Ref, label
+from mmstore.contents.tree import TensorRef, label
 from mmstore.copy.aliasing import stored_dtype
 from mmstore.layout.desc import Desc
 
 # Gives the memory for (start, nbytes) of the file, without reading it.
-Locate: TypeAlias = Callable[[int, int], Memory]
+Locate: TypeAlias = Callable[[int, int], Buffer]
 
 
 def lone_tensor(name: str, desc: Desc, start: int, locate: Locate) -> tuple[Contents, int]:
     """Return the contents of a file that holds one tensor at `start`, and where it ends."""
     item = Item(View(desc, locate(start, desc.nbytes)))
-    return Contents({label(()): item}, Ref(label(())), name=name), start + desc.nbytes
+    return Contents({label(()): item}, TensorRef(label(())), name=name), start + desc.nbytes
 
 
 def row_major(item: Item) -> Desc:

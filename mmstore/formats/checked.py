@@ -6,11 +6,11 @@ from typing import TypeAlias
 import numpy as np
 
 from mmstore.buffers.base import View
-from mmstore.buffers.lazy import Decoded
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.lazy import LazyBuffer
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Item
 from mmstore.errors import UnsupportedError
-from mmstore.files.local import Image, Readable
+from mmstore.files.local import LocalFile, Readable
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 
@@ -20,20 +20,20 @@ Test: TypeAlias = Callable[[], bool | None]
 PIECE = 512 << 10  # small enough to be summed from the L2 cache
 
 
-class CheckedMapping(ImageMemory):
+class CheckedMapping(FileBuffer):
     """Part of a file, and its `test`."""
 
     __slots__ = ("_test",)
 
-    def __init__(self, image: Image, start: int, nbytes: int, test: Test) -> None:
-        super().__init__(image, start, nbytes)
+    def __init__(self, local: LocalFile, start: int, nbytes: int, test: Test) -> None:
+        super().__init__(local, start, nbytes)
         self._test = test
 
     def check(self) -> bool | None:
         return self._test()
 
 
-class CheckedDecoded(Decoded):
+class CheckedDecoded(LazyBuffer):
     """Decoded bytes, and the `test` of those that they are made from."""
 
     def __init__(

@@ -4,12 +4,12 @@ import functools
 import importlib
 from typing import Any, TypeAlias
 
-from mmstore.buffers.base import Memory
-from mmstore.buffers.lazy import Incoming, receive_all
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.base import Buffer
+from mmstore.buffers.lazy import StreamBuffer, receive_all
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.files.stream import Channel, spool
 from mmstore.native.roots import DATA_START, MAGIC, SLOTS, is_root
 from mmstore.system.cpu import physical_memory
@@ -49,9 +49,9 @@ def name_of(module: Format | None) -> str:
     return "native" if module is None else getattr(module, "__name__", "raw").rpartition(".")[2]
 
 
-def head_of(image: Image) -> bytes:
+def head_of(local: LocalFile) -> bytes:
     """Return enough of the start of a file to tell its format."""
-    return read_bytes(image, 0, min(image.size(), NATIVE_HEAD))
+    return read_bytes(local, 0, min(local.size(), NATIVE_HEAD))
 
 
 def is_native(head: bytes) -> bool:
@@ -74,7 +74,7 @@ def file_format(head: bytes, path: str | None) -> tuple[Format | None, bool]:
     return (module_of(_LAST) if module_of(_LAST).matches(head) else None), False
 
 
-def evident_format(image: Image, head: bytes, path: str | None) -> Format | None:
+def evident_format(local: LocalFile, head: bytes, path: str | None) -> Format | None:
     """Return the foreign format of a file that someone takes for raw bytes, if it has one.
 
     Numbers may start like most formats by chance, so those count only if they can be read.
@@ -83,7 +83,7 @@ def evident_format(image: Image, head: bytes, path: str | None) -> Format | None
     if module is None or by_path or head.startswith(_ZIP) or module is module_of("npy"):
         return module
     try:
-        read_image(module, image, alone=True)
+        read_image(module, local, alone=True)
     except FormatError:
         return None
     except UnsupportedError:  # such as a dtype or a class that it names
@@ -99,16 +99,16 @@ def streaming_format(channel: Channel) -> Format | None:
     return next((module for module in map(module_of, _STREAMING) if module.matches(head)), None)
 
 
-def read_image(module: Format, image: Image, *, alone: bool) -> tuple[Contents, int]:
+def read_image(module: Format, local: LocalFile, *, alone: bool) -> tuple[Contents, int]:
     """Return a foreign file's contents and its end. If it is `alone`, nothing may follow."""
     read = module.read_all if alone and module is module_of("npy") else module.read
-    contents, end = read(image, functools.partial(ImageMemory, image))
-    if (size := image.size()) < end:
-        raise cut_short(image.name, size, end)
+    contents, end = read(local, functools.partial(FileBuffer, local))
+    if (size := local.size()) < end:
+        raise cut_short(local.name, size, end)
     # As NumPy does, ignore bytes that are no array. They may be room to grow into.
     if alone and size > end and module is not module_of("npy"):
         raise FormatError(
-            f"{image.name}: its header accounts for {end:,} bytes, but it has {size:,}. "
+            f"{local.name}: its header accounts for {end:,} bytes, but it has {size:,}. "
             "Copy or download it again"
         )
     return contents, end
@@ -116,22 +116,22 @@ def read_image(module: Format, image: Image, *, alone: bool) -> tuple[Contents, 
 
 def read_channel(module: Format, channel: Channel) -> Contents:
     """Return the contents of the foreign file that comes next. No data is taken yet, if it fits."""
-    read: tuple[Contents, int] = module.read(channel, functools.partial(Incoming, channel.name))
+    read: tuple[Contents, int] = module.read(channel, functools.partial(StreamBuffer, channel.name))
     contents, end = read
     contents.items = dict(contents.items)
-    is_awaited = any(isinstance(item.view.memory, Incoming) for item in contents.items.values())
+    is_awaited = any(isinstance(item.view.buffer, StreamBuffer) for item in contents.items.values())
     if channel.position == end and not is_awaited:  # the format has spooled it all
         return contents
     if 2 * end < physical_memory():  # what needs converting is held twice
         contents.receive = lambda buffers: receive_all(channel, buffers, end)
         return contents
     # No checksum vouches for the header, so nothing this large is allocated on its word.
-    image = spool(channel, bytes(channel.position), end)
-    moved: dict[Memory, Memory] = {}
+    local = spool(channel, bytes(channel.position), end)
+    moved: dict[Buffer, Buffer] = {}
     for name, item in contents.items.items():
-        if isinstance(old := item.view.memory, Incoming):
-            new = moved.setdefault(old, ImageMemory(image, old.start, old.nbytes))
-            contents.items[name] = item._replace(view=item.view._replace(memory=new))
+        if isinstance(old := item.view.buffer, StreamBuffer):
+            new = moved.setdefault(old, FileBuffer(local, old.start, old.nbytes))
+            contents.items[name] = item._replace(view=item.view._replace(buffer=new))
     return contents
 
 

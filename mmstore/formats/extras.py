@@ -9,12 +9,21 @@ import msgspec
 import numpy as np
 
 from mmstore.buffers.base import View
-from mmstore.buffers.lazy import Decoded, Incoming
-from mmstore.contents.scalars import Atom
+from mmstore.buffers.lazy import LazyBuffer, StreamBuffer
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import FLAT, Contents, Item
-from mmstore.contents.tree import Node, Pairs, Path, Ref, is_mapping, label, parts, references
+from mmstore.contents.tree import (
+    MappingNode,
+    Node,
+    Path,
+    TensorRef,
+    is_mapping,
+    label,
+    parts,
+    references,
+)
 from mmstore.copy.aliasing import Member
-from mmstore.copy.streaming import Streamed, file_bundles
+from mmstore.copy.streaming import Streamed, file_storages
 from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError, listing, warn
 from mmstore.formats.base import lazy_items
 from mmstore.formats.checked import PIECE
@@ -25,7 +34,7 @@ from mmstore.native.records import check_size
 
 _VERSION = 1
 # Stands in the structure for a value that the format holds under its name.
-ELSEWHERE = Atom("opaque", "value that is a member of the file")
+ELSEWHERE = Scalar("opaque", "value that is a member of the file")
 
 
 class _Tie(msgspec.Struct, array_like=True, frozen=True):
@@ -103,7 +112,7 @@ def encode_extras(
     if not ordered and len(items) > 1:
         extras.order = list(items)
     extras.structure = top = contents.structure
-    if is_mapping(top) and top.items == [(name, Ref(name)) for name in items]:
+    if is_mapping(top) and top.items == [(name, TensorRef(name)) for name in items]:
         extras.structure = msgspec.structs.replace(top, items=[])  # where they go anyway
     if extras == _Extras(_VERSION):
         return None
@@ -160,7 +169,7 @@ def apply_extras(
     for name, entry in extras.tensors.items():
         if not (entry.tie and name in found and entry.tie.base in found):
             continue
-        if not isinstance(found[name].view.memory, Incoming):  # which cannot be compared
+        if not isinstance(found[name].view.buffer, StreamBuffer):  # which cannot be compared
             views_of[entry.tie.base].append(name)
 
     def own(name: str) -> View:
@@ -173,7 +182,7 @@ def apply_extras(
 
     def labelled(name: str) -> Item:
         item = found[name]
-        if name in views_of and not item.view.memory.why_read_only():
+        if name in views_of and not item.view.buffer.why_read_only():
             for other in views_of[name]:  # now, since a private write would pass for an edit
                 view_of(other)
         if (entry := extras.tensors.get(name)) is None:
@@ -208,7 +217,7 @@ def _fitted(
     if not (homeless or lost):
         if not (added and is_mapping(top)):
             return top
-        tensors = [] if top.items else [(name, Ref(name)) for name in names]
+        tensors = [] if top.items else [(name, TensorRef(name)) for name in names]
         return msgspec.structs.replace(top, items=[*top.items, *tensors, *added.items()])
     cause = f"has no place for {listing(homeless)}" if homeless else f"lacks {listing(lost)}"
     warn(
@@ -218,10 +227,10 @@ def _fitted(
     values = {key: node for key, node in [*plain_values(top), *added.items()] if key not in names}
     if not values:
         return FLAT
-    return Pairs("dict", [*[(name, Ref(name)) for name in names], *values.items()])
+    return MappingNode("dict", [*[(name, TensorRef(name)) for name in names], *values.items()])
 
 
-def _filled(mapping: Pairs, texts: dict[str, Node], path: Path) -> Pairs:
+def _filled(mapping: MappingNode, texts: dict[str, Node], path: Path) -> MappingNode:
     """Move `texts` to the places that are marked for them, and drop the marks that get none."""
     pairs = []
     for key, node in mapping.items:
@@ -237,7 +246,7 @@ def _filled(mapping: Pairs, texts: dict[str, Node], path: Path) -> Pairs:
 def plain_values(node: Node, path: Path = ()) -> Iterator[tuple[str, Node]]:
     """Yield the name and the node of each largest part of a structure that holds no tensor.
 
-    >>> list(plain_values(Pairs("dict", [("a", Pairs("dict", [("w", Ref("a/w")), ("n", 7)]))])))
+    >>> list(plain_values(MappingNode("dict", [("a", MappingNode("dict", [("w", TensorRef("a/w")), ("n", 7)]))])))
     [('a/n', 7)]
     """
     if references(node) or (is_mapping(node) and not path):
@@ -259,14 +268,14 @@ def _unfolded(contents: Contents, name: str, tensor: _Inline, mode: str) -> Item
             raise LayoutError(f"it has {data.size:,} bytes")
     except (KeyError, LayoutError) as error:
         raise _invalid(contents, f"tensor {name!r}: {error}") from None
-    return Item(View(desc, Decoded.holding(contents.name, data, mode)))
+    return Item(View(desc, LazyBuffer.holding(contents.name, data, mode)))
 
 
 def _ties(contents: Contents) -> dict[str, _Tie]:
     """Describe each tensor that is a view of another, and warn of sharing that is not like that."""
     ties, lost = {}, []
-    for bundle in file_bundles(contents.items):
-        if len(members := bundle.members) == 1:
+    for storage in file_storages(contents.items):
+        if len(members := storage.members) == 1:
             continue
         base = max(members, key=lambda m: (_is_row_major(m.desc), m.desc.nbytes))
         for member in members:
@@ -312,7 +321,7 @@ def _part(own: Desc, base: View, tie: _Tie) -> View | None:
     offset = tie.offset * desc.dtype.itemsize
     fits = desc.dtype == base.desc.dtype and 0 <= offset <= base.desc.nbytes - desc.nbytes
     is_view = fits and _is_row_major(base.desc)
-    return View(desc, base.memory, base.offset + offset) if is_view else None
+    return View(desc, base.buffer, base.offset + offset) if is_view else None
 
 
 def _is_equal(own: View, other: View) -> bool:

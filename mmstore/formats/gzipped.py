@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Iterator
 
 from mmstore.errors import CorruptError, FormatError
-from mmstore.files.gzip import ImageStream, Unpacked
-from mmstore.files.local import Image, read_bytes
-from mmstore.files.stream import Channel, temporary_image
+from mmstore.files.gzip import FileStream, GunzippedFile
+from mmstore.files.local import LocalFile, read_bytes
+from mmstore.files.stream import Channel, temporary_file
 from mmstore.formats import detect
 from mmstore.formats.lengths import length_of
 from mmstore.formats.raw import Template
@@ -25,17 +25,17 @@ _PIECE = 1 << 20
 _PACKED_PIECE = 32 << 10  # zlib copies what is left of one at the end of each member
 
 
-def unpack(packed: Image, raw: Template | None) -> Unpacked:
+def unpack(packed: LocalFile, raw: Template | None) -> GunzippedFile:
     """Return what is inside a gzip file, or only the start of it if that is of no known format."""
-    pieces = _inflated(Channel(ImageStream(packed), "read"), packed.name)
-    return Unpacked(_Copy(packed, pieces).finish(raw), packed)
+    pieces = _inflated(Channel(FileStream(packed), "read"), packed.name)
+    return GunzippedFile(_Copy(packed, pieces).finish(raw), packed)
 
 
-def receive(channel: Channel, raw: Template | None) -> Image:
+def receive(channel: Channel, raw: Template | None) -> LocalFile:
     """Return the rest of a channel as `unpack` would, whether or not it still needs unpacking."""
     if channel.peek(len(detect.GZIP)) != detect.GZIP:
-        return Image(_Copy(channel, _pieces(channel)).finish(raw))
-    return Unpacked(_Copy(channel, _inflated(channel, channel.name)).finish(raw), channel)
+        return LocalFile(_Copy(channel, _pieces(channel)).finish(raw))
+    return GunzippedFile(_Copy(channel, _inflated(channel, channel.name)).finish(raw), channel)
 
 
 def _pieces(channel: Channel, most: int = _PIECE) -> Iterator[bytes]:
@@ -82,17 +82,17 @@ class _Ended(Exception):
 class _Copy:
     """A temporary file that takes as many `pieces` of `origin` as are asked for."""
 
-    def __init__(self, origin: Image | Channel, pieces: Iterator[bytes]) -> None:
-        self.file, self.origin = temporary_image(origin.name).file, origin
+    def __init__(self, origin: LocalFile | Channel, pieces: Iterator[bytes]) -> None:
+        self.file, self.origin = temporary_file(origin.name).file, origin
         self._pieces, self._size = pieces, 0
-        self._most = _MAX_RATIO * origin.size() if isinstance(origin, Image) else MAX_BYTES
+        self._most = _MAX_RATIO * origin.size() if isinstance(origin, LocalFile) else MAX_BYTES
 
     def finish(self, raw: Template | None) -> File:
         """Return the file once it has all the pieces, or enough to show that none can read it."""
         end = 0
         try:
             self._take(detect.NATIVE_HEAD)
-            limit = raw.limit(read_bytes(Image(self.file), 0, detect.NATIVE_HEAD)) if raw else 0
+            limit = raw.limit(read_bytes(LocalFile(self.file), 0, detect.NATIVE_HEAD)) if raw else 0
             for _ in range(_MAX_SAVES):
                 self._take(max(limit, end + max(SLACK, end)))
                 if not (length := length_of(_Ahead(self, end))):
@@ -131,7 +131,7 @@ class _Copy:
             self._size += len(piece)
 
 
-class _Ahead(Unpacked):
+class _Ahead(GunzippedFile):
     """A `_Copy` from `base` on, as if it were complete and of any size."""
 
     def __init__(self, copy: _Copy, base: int) -> None:

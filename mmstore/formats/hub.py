@@ -11,7 +11,7 @@ import msgspec
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node, encode_attrs
 from mmstore.errors import CorruptError, FormatError, listing
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats import detect, impostors
 from mmstore.formats.base import lazy_items
 from mmstore.native.records import MAX_MANIFEST
@@ -93,12 +93,12 @@ def _is_index(path: str) -> bool:
 
 
 def _read_index(path: str, mode: str) -> Contents:
-    image = Image(File.open(path, os.O_RDONLY))
+    local = LocalFile(File.open(path, os.O_RDONLY))
     try:
-        if image.size() > MAX_MANIFEST:
+        if local.size() > MAX_MANIFEST:
             raise ValueError(f"it is past the limit of {MAX_MANIFEST:,} bytes")
         # Not msgspec's parser: Python's writes NaN, and its errors give the line.
-        index = msgspec.convert(json.loads(read_bytes(image, 0, image.size())), _Index)
+        index = msgspec.convert(json.loads(read_bytes(local, 0, local.size())), _Index)
         attrs = encode_attrs(index.metadata)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise FormatError(f"{path}: invalid index of shards: {error}. Download it again") from None
@@ -122,15 +122,15 @@ def _read_index(path: str, mode: str) -> Contents:
 def _read_shard(path: str, mode: str) -> Contents:
     if not os.path.isfile(path):
         raise CorruptError(f"{path!r}, a part of the model, is missing. Download it")
-    image = Image(File.open(path, os.O_RDONLY), mode)
-    module, _ = detect.file_format(head := detect.head_of(image), None)
+    local = LocalFile(File.open(path, os.O_RDONLY), mode)
+    module, _ = detect.file_format(head := detect.head_of(local), None)
     if module is None and (detect.is_native(head) or head.startswith(detect.GZIP)):
         raise FormatError(
             f"{path} is a native or a gzip file, not a shard. Open it by its own path"
         )
     if module is None:
         raise impostors.unrecognised(head, path)
-    return detect.read_image(module, image, alone=True)[0]
+    return detect.read_image(module, local, alone=True)[0]
 
 
 def _merge(

@@ -3,9 +3,9 @@
 import functools
 import struct
 
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.errors import FormatError
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats import detect
 from mmstore.native.reader import read_root
 from mmstore.system.threads import CHUNK
@@ -17,40 +17,40 @@ _LOCAL_MAGIC, _CENTRAL_MAGIC, _DESCRIPTOR = b"PK\x03\x04", b"PK\x01\x02", b"PK\x
 _HAS_DESCRIPTOR = 8
 
 
-def length_of(image: Image) -> int:
-    """Return how many bytes the headers of `image` account for: 0 if its format is not known.
+def length_of(local: LocalFile) -> int:
+    """Return how many bytes the headers of `local` account for: 0 if its format is not known.
 
     It is read from the start on, so its `size` need only be an upper bound.
     """
-    head = detect.head_of(image)
+    head = detect.head_of(local)
     if detect.is_native(head):
-        return read_root(image).end
+        return read_root(local).end
     if (module := detect.file_format(head, None)[0]) is None:
         return 0
     # The readers of these three start from the size of the file.
     if head.startswith(b"PK"):
-        return _Walk(image).zip()
+        return _Walk(local).zip()
     if detect.name_of(module) == "pytorch" and module.is_tar(head):
-        return _Walk(image).tar()
+        return _Walk(local).tar()
     if detect.name_of(module) == "cntk" and head.startswith(b"\x08"):
-        return _Walk(image).protobuf()
-    return int(module.read(image, functools.partial(ImageMemory, image))[1])
+        return _Walk(local).protobuf()
+    return int(module.read(local, functools.partial(FileBuffer, local))[1])
 
 
 class _Walk:
     """Steps from record to record of a container, and returns where the last one ends."""
 
-    def __init__(self, image: Image) -> None:
-        self._image, self._records = image, 0
+    def __init__(self, local: LocalFile) -> None:
+        self._local, self._records = local, 0
 
     def _record(self, at: int, nbytes: int) -> bytes:
         self._records += 1
         if self._records > MAX_RECORDS:
             raise FormatError(
-                f"{self._image.name} has more than the limit of {MAX_RECORDS:,} records for a "
+                f"{self._local.name} has more than the limit of {MAX_RECORDS:,} records for a "
                 "compressed file. Unpack it first"
             )
-        return read_bytes(self._image, at, nbytes)
+        return read_bytes(self._local, at, nbytes)
 
     def zip(self) -> int:
         at = 0
@@ -60,7 +60,7 @@ class _Walk:
             if flags & _HAS_DESCRIPTOR:
                 at = self._past_descriptor(at)
             elif size == 0xFFFFFFFF:
-                at += _zip64_size(read_bytes(self._image, at - extra, extra))
+                at += _zip64_size(read_bytes(self._local, at - extra, extra))
             else:
                 at += size
         while (header := self._record(at, _CENTRAL.size)).startswith(_CENTRAL_MAGIC):
@@ -71,7 +71,7 @@ class _Walk:
         """torch.save gives a member's size only after its data, so that has to be searched."""
         at, step = start, 4096
         while True:
-            piece, found = read_bytes(self._image, at, step + len(_DESCRIPTOR) - 1), -1
+            piece, found = read_bytes(self._local, at, step + len(_DESCRIPTOR) - 1), -1
             while (found := piece.find(_DESCRIPTOR, found + 1)) >= 0:
                 size, after = struct.unpack("<8xI4x4s", self._record(at + found, 20))
                 if size == (at + found - start) % 2**32:

@@ -10,10 +10,10 @@ from numpy.lib import format as numpy_format
 
 from mmstore.buffers.base import View
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Items, Node, Pairs, Ref, check_depth, parts
+from mmstore.contents.tree import MappingNode, Node, SequenceNode, TensorRef, check_depth, parts
 from mmstore.copy.streaming import write_in_order
 from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError, listing, warn
-from mmstore.files.local import Image, Readable, Writable, read_bytes
+from mmstore.files.local import LocalFile, Readable, Writable, read_bytes
 from mmstore.formats.base import Locate, lone_tensor, row_major
 from mmstore.layout.desc import Desc, tag_strides
 from mmstore.layout.dtypes import DType, is_extended
@@ -103,7 +103,7 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     return lone_tensor(source.name, *read_header(source), locate)
 
 
-def read_all(source: Image, locate: Locate) -> tuple[Contents, int]:
+def read_all(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     """Like `read`, but give a list if `numpy.save` was called several times on one open file."""
     contents, end = read(source, locate)
     items, size, magic = list(contents.items.values()), source.size(), numpy_format.MAGIC_PREFIX
@@ -114,7 +114,7 @@ def read_all(source: Image, locate: Locate) -> tuple[Contents, int]:
         end = header.start + desc.nbytes
     if len(items) > 1:
         contents.items = {str(index): item for index, item in enumerate(items)}
-        contents.structure = Items("list", list(map(Ref, contents.items)))
+        contents.structure = SequenceNode("list", list(map(TensorRef, contents.items)))
     return contents, end
 
 
@@ -139,7 +139,7 @@ def write(
             f"{target.name}: a .npy file would lose the values beside {name!r}. "
             "Save that tensor alone, or use '.npz'"
         )
-    lost = [] if isinstance(contents.structure, Ref) else [f"the structure around {name!r}"]
+    lost = [] if isinstance(contents.structure, TensorRef) else [f"the structure around {name!r}"]
     if attrs := [*contents.attrs, *item.attrs]:
         lost.append(f"the attributes {listing(attrs)}")
     if lost:
@@ -186,10 +186,10 @@ def new_header(desc: Desc, *, bits: bool = False) -> tuple[bytes, Desc]:
 
 def _has_values(node: Node, depth: int = 0) -> bool:
     """Return whether there is more than tensors, and the `None` that a selection leaves."""
-    if isinstance(node, Items | Pairs):
+    if isinstance(node, SequenceNode | MappingNode):
         check_depth(depth)
         return any(_has_values(part, depth + 1) for part in parts(node).values())
-    return not isinstance(node, Ref | None)
+    return not isinstance(node, TensorRef | None)
 
 
 def _fortran_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

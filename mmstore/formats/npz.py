@@ -12,11 +12,11 @@ import msgspec
 
 from mmstore.buffers.base import View
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Encoder, Node, Pairs, Ref, is_mapping
+from mmstore.contents.tree import Encoder, MappingNode, Node, TensorRef, is_mapping
 from mmstore.copy.streaming import Streamed
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.files.gzip import check_metadata
-from mmstore.files.local import Image, Writable, read_bytes
+from mmstore.files.local import LocalFile, Writable, read_bytes
 from mmstore.formats import npy
 from mmstore.formats.base import Locate, lazy_items
 from mmstore.formats.checked import PIECE, refused
@@ -50,7 +50,7 @@ def matches(head: bytes) -> bool:
     return (head.startswith(b"PK\x03\x04") and is_ours) or head.startswith(_EMPTY)
 
 
-def read(source: Image, locate: Locate) -> tuple[Contents, int]:
+def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     """Return the arrays by name, and where the file ends. Other members become plain values."""
     archive = Archive(source)
     items: dict[str, Item] = {}
@@ -66,7 +66,7 @@ def read(source: Image, locate: Locate) -> tuple[Contents, int]:
         if path.endswith("/") and not member.size:
             continue
         name = _name_of(path, member, archive)
-        parts[name] = Ref(name)
+        parts[name] = TensorRef(name)
         if not npy.matches(read_bytes(member, 0, min(6, member.size))):
             if path.endswith(".npy"):
                 raise FormatError(f"{member.name} does not start as a .npy file. Save it again")
@@ -95,15 +95,15 @@ def read(source: Image, locate: Locate) -> tuple[Contents, int]:
         except UnsupportedError:
             items[name] = _refused(member, _described(dtype))
         else:
-            items[name] = Item(View(desc, member.memory(header.start)))
+            items[name] = Item(View(desc, member.buffer(header.start)))
         member.rewind()
-    attrs = {FORMS: Pairs("dict", forms)} if forms else {}
+    attrs = {FORMS: MappingNode("dict", forms)} if forms else {}
     saved = Contents(items, attrs=attrs, name=source.name)
     texts = {name: part for name, part in parts.items() if name not in items}
     if is_extras(extras):
         saved = apply_extras(saved, extras, texts=texts)
     elif texts:
-        saved.structure = Pairs("dict", list(parts.items()))
+        saved.structure = MappingNode("dict", list(parts.items()))
 
     def typed(name: str) -> Item:
         item = saved.items[name]

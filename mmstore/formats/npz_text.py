@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.contents.scalars import Atom
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import Encoder, Items, Node, decode, is_mapping
+from mmstore.contents.tree import Encoder, Node, SequenceNode, decode, is_mapping
 from mmstore.errors import FormatError
 from mmstore.formats import npy
 from mmstore.formats.zips import Member
@@ -76,9 +76,9 @@ def written_texts(contents: Contents, taken: Container[str]) -> dict[str, Text]:
 
 def strings_of(node: Node, depth: int = MAX_RANK) -> tuple[Shape, list[Any]] | None:
     """Return the shape and the elements of a string or of even lists of strings."""
-    if type(node) is str or (isinstance(node, Atom) and node.type in ("bytes", "str")):
+    if type(node) is str or (isinstance(node, Scalar) and node.type in ("bytes", "str")):
         return (), [decode(node)]
-    if not depth or not isinstance(node, Items) or node.type != "list":
+    if not depth or not isinstance(node, SequenceNode) or node.type != "list":
         return None
     shapes, strings = set(), []
     for item in node.items:

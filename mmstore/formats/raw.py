@@ -6,10 +6,10 @@ from typing import Any
 
 from mmstore.buffers.base import View
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Items, Pairs, references
+from mmstore.contents.tree import MappingNode, SequenceNode, references
 from mmstore.copy.streaming import write_in_order
 from mmstore.errors import FormatError, MismatchError, UnsupportedError
-from mmstore.files.local import Image, Writable
+from mmstore.files.local import LocalFile, Writable
 from mmstore.formats import detect, impostors
 from mmstore.formats.base import Locate, row_major
 from mmstore.layout.desc import Desc
@@ -54,15 +54,15 @@ class Template:
         # The tensors that a file has, by its size.
         self._choices = {sum([d.nbytes for d in kept.values()]): kept for kept in (lean, whole)}
 
-    def claims(self, image: Image, head: bytes, path: str | None) -> bool:
-        """Return whether to read `image` as raw bytes."""
-        fits = image.size() in self._choices
+    def claims(self, local: LocalFile, head: bytes, path: str | None) -> bool:
+        """Return whether to read `local` as raw bytes."""
+        fits = local.size() in self._choices
         if self.is_named:
             # Bytes of the wrong size are better explained by what they evidently are.
             return fits or not impostors.impostor(head) or detect.is_native(head)
         if not (head and fits) or detect.is_native(head) or impostors.impostor(head):
             return False
-        return detect.evident_format(image, head, path) is None
+        return detect.evident_format(local, head, path) is None
 
     def limit(self, head: bytes) -> int:
         """Return how much of a pipe shows if its size is right, or 0 if it cannot be raw."""
@@ -71,16 +71,16 @@ class Template:
         self._limited = True
         return max(self._choices) + 1
 
-    def difference(self, image: Image) -> str:
-        """Return how the size of `image` differs from the target's."""
-        size, needed = image.size(), max(self._choices)
+    def difference(self, local: LocalFile) -> str:
+        """Return how the size of `local` differs from the target's."""
+        size, needed = local.size(), max(self._choices)
         has = "more" if self._limited and size == needed + 1 else f"{size:,}"
         return (
             f"As raw bytes, the {len(self._choices[needed]):,} tensors of the target take "
             f"{needed:,} bytes, but the file has {has}. Check their shapes, dtypes and layouts"
         )
 
-    def read(self, source: Image, locate: Locate) -> tuple[Contents, int]:
+    def read(self, source: LocalFile, locate: Locate) -> tuple[Contents, int]:
         """Return the target's own contents, with the bytes of its tensors in `source`."""
         if (descs := self._choices.get(source.size())) is None:
             raise SizeError(f"{source.name} does not fit the target. {self.difference(source)}")
@@ -109,9 +109,9 @@ def _under_keys(contents: Contents) -> list[str]:
     """Return the tensors that are in a mapping or an object, and not only in sequences."""
     pending, names = [contents.whole_structure()], []
     while pending:
-        if isinstance(node := pending.pop(), Pairs):
+        if isinstance(node := pending.pop(), MappingNode):
             names += references(node)
-        elif isinstance(node, Items):
+        elif isinstance(node, SequenceNode):
             pending += node.items
     return names
 

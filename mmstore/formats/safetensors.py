@@ -12,7 +12,7 @@ from typing import Annotated
 import msgspec
 
 from mmstore.buffers.base import View
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import FLAT, Contents, Item
 from mmstore.contents.tree import references
 from mmstore.copy.streaming import write_in_order
@@ -81,7 +81,7 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     start, nbytes = 8 + length, _checked_size(entries, file)
     extras = metadata.pop(_EXTRAS_KEY) if is_extras(metadata.get(_EXTRAS_KEY, "")) else None
     if extras and isinstance(source, Channel) and has_ties(extras):  # which have to be compared
-        locate = functools.partial(ImageMemory, spool(source, bytes(start), start + nbytes))
+        locate = functools.partial(FileBuffer, spool(source, bytes(start), start + nbytes))
 
     def item(name: str) -> Item:
         entry = entries[name]

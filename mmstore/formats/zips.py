@@ -1,4 +1,4 @@
-"""The members of a zip archive as `Memory`: mapped if they are stored, else inflated on use."""
+"""The members of a zip archive as `Buffer`: mapped if they are stored, else inflated on use."""
 
 import contextlib
 import io
@@ -10,10 +10,10 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from mmstore.buffers.base import Memory, Stored
+from mmstore.buffers.base import Buffer, Stored
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
-from mmstore.files.gzip import ImageStream
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.gzip import FileStream
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats.checked import CheckedDecoded, CheckedMapping, read_pieces
 from mmstore.system.file import Bytes, cut_short
 
@@ -41,35 +41,35 @@ def _refusing(name: str) -> Iterator[None]:
 class Archive:
     """The `members` of a zip archive by name, checked to lie apart inside it, and its `comment`."""
 
-    def __init__(self, image: Image) -> None:
-        with _refusing(image.name):
-            archive = zipfile.ZipFile(ImageStream(image))
+    def __init__(self, local: LocalFile) -> None:
+        with _refusing(local.name):
+            archive = zipfile.ZipFile(FileStream(local))
         self.comment = archive.comment
         self.members: dict[str, Member] = {}
         end = 0
         for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
             if not end <= info.header_offset < archive.start_dir:
-                raise _misplaced(image.name)
+                raise _misplaced(local.name)
             if not end:
-                _check_first(image, info.header_offset)
-            member = self.members[info.filename] = Member(image, archive, info)
+                _check_first(local, info.header_offset)
+            member = self.members[info.filename] = Member(local, archive, info)
             end = member.start + info.compress_size
         # `zipfile` stops early, and silently, in a damaged directory, so count the members.
-        tail = read_bytes(image, max(0, image.size() - len(self.comment) - 22), 22)
+        tail = read_bytes(local, max(0, local.size() - len(self.comment) - 22), 22)
         count, comment = struct.unpack_from("<H8xH", tail, 10)
         is_whole = tail.startswith(_END) and count in (len(archive.infolist()), 0xFFFF)
         if end > archive.start_dir or not is_whole:
-            raise _misplaced(image.name)
+            raise _misplaced(local.name)
         if lacking := comment - len(self.comment):  # where an export has its structure
-            raise cut_short(image.name, image.size(), image.size() + lacking)
+            raise cut_short(local.name, local.size(), local.size() + lacking)
 
 
 class Member:
     """One file in an archive, which has `size` bytes once it is unpacked, and their `crc`."""
 
-    def __init__(self, image: Image, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
-        self.name, self.size = f"{image.name}: member {info.filename!r}", info.file_size
-        self.image, self._archive, self._info = image, archive, info
+    def __init__(self, local: LocalFile, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
+        self.name, self.size = f"{local.name}: member {info.filename!r}", info.file_size
+        self.local, self._archive, self._info = local, archive, info
         self.comment, self.crc = info.comment, info.CRC
         self.is_stored = info.compress_type == zipfile.ZIP_STORED
         if info.flag_bits & _ENCRYPTED or info.compress_type not in (0, zipfile.ZIP_DEFLATED):
@@ -77,13 +77,13 @@ class Member:
                 f"{self.name} is encrypted, or compressed with another method than deflate. "
                 "Unpack it, and zip it again with no password and no compression"
             )
-        magic, name, extra = _LOCAL.unpack(read_bytes(image, info.header_offset, _LOCAL.size))
+        magic, name, extra = _LOCAL.unpack(read_bytes(local, info.header_offset, _LOCAL.size))
         self.start: int = info.header_offset + _LOCAL.size + name + extra
         packed = info.compress_size
         fits = self.size == packed if self.is_stored else self.size <= packed * _MAX_RATIO
         # The name is written twice, and no CRC covers it.
         encoded = info.orig_filename.encode("utf-8" if info.flag_bits & 0x800 else "cp437")
-        is_named = read_bytes(image, info.header_offset + _LOCAL.size, name) == encoded
+        is_named = read_bytes(local, info.header_offset + _LOCAL.size, name) == encoded
         if magic != b"PK\x03\x04" or not fits or not is_named:
             raise _misplaced(self.name)
         self._turn = threading.RLock()
@@ -95,7 +95,7 @@ class Member:
         if offset + len(out) > self.size:
             raise cut_short(self.name, self.size, offset + len(out))
         if self.is_stored:
-            self.image.read_into(out, self.start + offset)
+            self.local.read_into(out, self.start + offset)
             return
         rest = memoryview(out)  # type: ignore[arg-type]
         with self._turn, _refusing(self.name):
@@ -137,15 +137,15 @@ class Member:
             self.rewind()
             return crc == self.crc
 
-    def memory(self, offset: int) -> Memory:
+    def buffer(self, offset: int) -> Buffer:
         """Return the bytes from `offset` on."""
-        image, nbytes = self.image, self.size - offset
+        local, nbytes = self.local, self.size - offset
         if self.is_stored:
-            return CheckedMapping(image, self.start + offset, nbytes, self.check)
+            return CheckedMapping(local, self.start + offset, nbytes, self.check)
         return _Inflated(
-            image.name,
+            local.name,
             nbytes,
-            image.mode,
+            local.mode,
             lambda out, at: self.read_into(out, offset + at),
             self.check,
         )
@@ -158,11 +158,11 @@ class _Inflated(CheckedDecoded):
         return stored and stored._replace(block=max(1, self.nbytes))
 
 
-def _check_first(image: Image, start: int) -> None:
+def _check_first(local: LocalFile, start: int) -> None:
     """`zipfile` reads the last of several archives, and passes over whatever comes before it."""
-    if _END in read_bytes(image, max(0, start - _MAX_END), min(start, _MAX_END)):
+    if _END in read_bytes(local, max(0, start - _MAX_END), min(start, _MAX_END)):
         raise UnsupportedError(
-            f"{image.name} holds several saves, one after another, as zip archives. The last "
+            f"{local.name} holds several saves, one after another, as zip archives. The last "
             f"starts at byte {start:,}. Split the file, and save each to a file of its own"
         )
 

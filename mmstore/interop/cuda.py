@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from mmstore.buffers.base import View
-from mmstore.buffers.cuda import DeviceMemory, gpu_index, hand_over, on_gpu
+from mmstore.buffers.cuda import CudaBuffer, gpu_index, hand_over, on_gpu
 from mmstore.copy.run import copy
 from mmstore.cuda.driver import (
     check_cupy,
@@ -36,21 +36,21 @@ def view_of_cupy(array: Any) -> View:
         )
     desc = strided(array.shape, dtype, tuple([step // dtype.itemsize for step in array.strides]))
     start = array.data.ptr - origin(desc) * dtype.itemsize
-    return View(desc, DeviceMemory(array.data.device_id, start, desc.nbytes, array.data))
+    return View(desc, CudaBuffer(array.data.device_id, start, desc.nbytes, array.data))
 
 
 def as_cupy(view: View, dtype: DType | None = None) -> Any:
     """Return a CuPy array over an unblocked view, as another `dtype` of that width if given."""
-    cupy, desc, memory = check_cupy("a CuPy array"), view.desc, on_gpu(view)
+    cupy, desc, buffer = check_cupy("a CuPy array"), view.desc, on_gpu(view)
     width = desc.dtype.itemsize
     if not desc.dtype.isnative:
         raise LayoutError(
             f"CuPy cannot share the memory of {desc}: it is big-endian. "
             f"Copy it with mmstore.repack(tensor, dtype={dtype_name(desc.dtype)!r})"
         )
-    owner = hand_over(memory)
-    with scope(memory.index):
-        whole = cupy.cuda.UnownedMemory(view.address, desc.nbytes, owner, memory.index)
+    owner = hand_over(buffer)
+    with scope(buffer.index):
+        whole = cupy.cuda.UnownedMemory(view.address, desc.nbytes, owner, buffer.index)
         pointer = cupy.cuda.MemoryPointer(whole, origin(desc) * width)
         strides = tuple([step * width for step in desc.strides])
         return cupy.ndarray(desc.shape, desc.dtype if dtype is None else dtype, pointer, strides)
@@ -81,16 +81,16 @@ def check_torch(device: str) -> Any:
 
 def as_torch(view: View) -> Any:
     """Return a torch tensor that shares the memory of a view."""
-    desc, memory = view.desc, on_gpu(view)
+    desc, buffer = view.desc, on_gpu(view)
     check_shareable(desc, view.address)
-    torch, dtype = check_torch(memory.device), torch_dtype(desc.dtype)
+    torch, dtype = check_torch(buffer.device), torch_dtype(desc.dtype)
     owners: list[object] = []
-    with scope(memory.index):
+    with scope(buffer.index):
         if not desc.nbytes:  # it has no address for torch to look up
-            return torch.empty(desc.shape, dtype=dtype, device=memory.device)
-        flat = flat_torch(memory.index, view.address, desc.nbytes, owners)
+            return torch.empty(desc.shape, dtype=dtype, device=buffer.device)
+        flat = flat_torch(buffer.index, view.address, desc.nbytes, owners)
     # Only now, since torch has no current stream before its first tensor.
-    owners.append(hand_over(memory))
+    owners.append(hand_over(buffer))
     return shaped_torch(desc, flat, dtype)
 
 
@@ -102,7 +102,7 @@ def export(view: View, options: dict[str, Any]) -> Any:
         return dlpack.export_as(view.desc.dtype, functools.partial(as_cupy, view), options)
 
 
-class JaxMemory(DeviceMemory):
+class JaxBuffer(CudaBuffer):
     """The buffer of a JAX array. Without an array, one is made when the address is first needed.
 
     JAX arrays never change, so only such a new one is written, before anyone has seen it. It comes
@@ -137,7 +137,7 @@ class JaxMemory(DeviceMemory):
 
 
 def jax_array(view: View) -> Any:
-    """Return the JAX array behind a view of `JaxMemory`."""
+    """Return the JAX array behind a view of `JaxBuffer`."""
     _ = view.address  # which makes it
     return on_gpu(view).owner
 
@@ -156,4 +156,4 @@ def view_of_jax(array: Any) -> View | None:
     layout = shard.data.format.layout
     if layout.tiling or list(layout.major_to_minor) != sorted(layout.major_to_minor):
         return None
-    return View(desc, JaxMemory(desc, shard.device, shard.data))
+    return View(desc, JaxBuffer(desc, shard.device, shard.data))

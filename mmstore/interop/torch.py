@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from mmstore.buffers.base import View, lent_memory, shaped
+from mmstore.buffers.base import View, lent_buffer, shaped
 from mmstore.buffers.devices import unusable
 from mmstore.errors import LayoutError, UnsupportedError, an
 from mmstore.layout.desc import Desc
@@ -97,10 +97,10 @@ def view_of_torch(tensor: Any) -> View:
         raise UnsupportedError("the tensor has no memory, as inside `functionalize`; pass a clone")
     # The view holds the storage, since `tensor.data = ...` would free it under the tensor.
     if tensor.is_cpu:
-        return View(desc, lent_memory(pointer, desc.nbytes, storage))
-    from mmstore.buffers.cuda import DeviceMemory
+        return View(desc, lent_buffer(pointer, desc.nbytes, storage))
+    from mmstore.buffers.cuda import CudaBuffer
 
-    return View(desc, DeviceMemory(tensor.device.index, pointer, desc.nbytes, storage))
+    return View(desc, CudaBuffer(tensor.device.index, pointer, desc.nbytes, storage))
 
 
 def values_of_torch(tensor: Any) -> View:

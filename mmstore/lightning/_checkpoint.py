@@ -17,7 +17,7 @@ from mmstore.files.stream import is_url
 from mmstore.optional import import_torch
 from mmstore.state.allocate import build_arrays
 from mmstore.state.unflatten import Rebuilder, Values
-from mmstore.system.file import make_durably
+from mmstore.system.file import makedirs_synced
 
 # `lightning` and `pytorch_lightning` are copies of one library, and each accepts only plug-ins
 # that derive from its own class.
@@ -43,7 +43,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
             )
         path = os.path.expanduser(path)  # as Lightning's own files are named
         if local := local_path(path) if is_url(path) else path:  # object stores have no directories
-            make_durably(os.path.dirname(local))
+            makedirs_synced(os.path.dirname(local))
         _write(checkpoint, path)
 
     def load_checkpoint(

@@ -2,7 +2,7 @@
 
 from mmstore.buffers.base import View
 from mmstore.contents.table import Item
-from mmstore.copy.aliasing import Bundle
+from mmstore.copy.aliasing import Storage
 from mmstore.copy.casts import Cast, check_casts
 from mmstore.copy.read import digest, new_scratch
 from mmstore.copy.write import Run, write_runs
@@ -58,7 +58,7 @@ def _extend(writer: Writer, draft: Draft, name: str, old: Item, rows: View) -> N
         # Once, for a tensor that is tied or whose first axis is not the slowest.
         check_not_lent(draft, [key], f"append to {name!r}")
         check_blocks(writer, key, [(old.view.offset, old.view.stop)])
-        (key,) = write_extents(writer, draft, [Bundle(old.view, first, [])])
+        (key,) = write_extents(writer, draft, [Storage(old.view, first, [])])
     extent, block = draft.extents[key], draft.manifest.block
     if key in writer.spent and not _is_room_viewed(writer, extent):
         writer.spent.discard(key)
@@ -70,8 +70,8 @@ def _extend(writer: Writer, draft: Draft, name: str, old: Item, rows: View) -> N
     sealed = key not in draft.exposed
     if not sealed and extent.length % block:
         check_blocks(writer, key, [(extent.length - 1, extent.length)])
-    run = Run.of(extent.start + extent.length, Bundle(rows, tail, []))
-    write_runs(writer.image.file, [run], block)
+    run = Run.of(extent.start + extent.length, Storage(rows, tail, []))
+    write_runs(writer.local.file, [run], block)
     if sealed:
         draft.checksums[key] = _extended_sums(writer, draft, key, grown.nbytes)
     else:
@@ -92,13 +92,13 @@ def _extended_sums(writer: Writer, draft: Draft, key: int, length: int) -> str:
     whole, rest = divmod(extent.length, block)
     sums, hasher = draft.manifest.sums(key) or "", writer.last_hashers.pop(key, None)
     if not (rest and hasher and hasher.hexdigest() == sums[whole * SUM :]):
-        hasher = digest(writer.image, extent.start + whole * block, rest, scratch)
+        hasher = digest(writer.local, extent.start + whole * block, rest, scratch)
         if rest and hasher.hexdigest() != sums[whole * SUM :]:
             raise would_hide_damage(writer, key)
     parts, at = [sums[: whole * SUM]], extent.length
     while at < length:
         piece = scratch[: min(length - at, block - at % block)]
-        writer.image.read_into(piece, extent.start + at)
+        writer.local.read_into(piece, extent.start + at)
         hasher.update(piece.data)
         at += piece.size
         if at % block == 0:

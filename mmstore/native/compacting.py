@@ -22,7 +22,7 @@ from mmstore.native.records import Extent, Record, encode_record
 from mmstore.native.roots import DATA_START, Link, Root
 from mmstore.native.snapshots import check_no_transaction, read_snapshot
 from mmstore.native.writer import Writer
-from mmstore.system.atomic_file import Replacement
+from mmstore.system.atomic_file import AtomicFile
 from mmstore.system.signals import uninterrupted
 from mmstore.system.threads import CHUNK
 
@@ -33,14 +33,14 @@ def compact(writer: Writer) -> None:
         writer.check_open()
         check_no_transaction(writer, "compact")
         check_not_lent(writer.tables, writer.tables.exposed, "compact")
-        path = writer.image.file.path
-        if path is None or not writer.image.file.is_at(path):
+        path = writer.local.file.path
+        if path is None or not writer.local.file.is_at(path):
             raise MismatchError(
-                f"{writer.image.name}: the file has been moved since it was opened; open it again"
+                f"{writer.local.name}: the file has been moved since it was opened; open it again"
             )
         writer.seal_all()
-        with Replacement(path, locked=True) as replacement:
-            replacement.file.name = writer.image.name
+        with AtomicFile(path, locked=True) as replacement:
+            replacement.file.name = writer.local.name
             _copy(writer, replacement)
             try:
                 with uninterrupted():
@@ -48,11 +48,11 @@ def compact(writer: Writer) -> None:
                     writer.move_to(*replacement.keep())
             except BaseException:
                 # If the name has moved, further commits to the old file would be lost.
-                writer.journal.in_doubt = not writer.image.file.is_at(path)
+                writer.journal.in_doubt = not writer.local.file.is_at(path)
                 raise
 
 
-def _copy(writer: Writer, replacement: Replacement) -> None:
+def _copy(writer: Writer, replacement: AtomicFile) -> None:
     live, file = writer.manifest, replacement.file
     saved = {label: read_snapshot(writer, label) for label in live.snapshots}
     lengths: dict[int, int] = {}  # after an append, a snapshot shares the start of an extent
@@ -67,7 +67,7 @@ def _copy(writer: Writer, replacement: Replacement) -> None:
     def slabs(old: int) -> Iterator[Array]:
         for at in range(0, lengths[old], CHUNK):
             slab = np.empty(min(CHUNK, lengths[old] - at), np.uint8)
-            writer.image.read_into(slab, old + at)
+            writer.local.read_into(slab, old + at)
             progress.advance(slab.size)
             yield slab
 

@@ -14,10 +14,10 @@ import numpy as np
 import xxhash
 
 from mmstore.buffers.base import Stored
-from mmstore.contents.tree import Node, Pairs, is_mapping, references
+from mmstore.contents.tree import MappingNode, Node, is_mapping, references
 from mmstore.copy.read import Block, blocks_of, read_all
 from mmstore.copy.write import Run, write_runs
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.layout.ranges import PAGE
@@ -84,9 +84,9 @@ def _write_joined(
 class Crowd(NamedTuple):
     """The tensors of a file, which stand under their names in `mapping`."""
 
-    image: Image
+    local: LocalFile
     block: int
-    mapping: Pairs
+    mapping: MappingNode
     kinds: set[str | None]
     names: list[str]
     descs: list[Desc]
@@ -98,12 +98,12 @@ class Crowd(NamedTuple):
         return not read_all(self._blocks(targets, verify), check_first=check_first)
 
     def _blocks(self, outs: Sequence[int], verify: bool) -> list[Block]:
-        blocks, image = [], self.image
+        blocks, local = [], self.local
         for start, desc, out, sums in zip(self.starts, self.descs, outs, self.sums, strict=True):
             if (size := desc.nbytes) <= self.block:
-                blocks.append(Block(None, image, start, size, out, sums if verify else None))
+                blocks.append(Block(None, local, start, size, out, sums if verify else None))
             else:
-                stored = Stored(image, start, split_sums(sums), self.block)
+                stored = Stored(local, start, split_sums(sums), self.block)
                 blocks += blocks_of(None, stored, size, (0, size), out, verify=verify)
         return blocks
 
@@ -128,7 +128,7 @@ def as_crowd(reader: Reader, *, of_module: bool) -> Crowd | None:
     if len(entries) < MANY or not (is_plain and is_packed):
         return None
     names = list(tensors)
-    return Crowd(reader.image, manifest.block, mapping, kinds, names, descs, starts, sums)
+    return Crowd(reader.local, manifest.block, mapping, kinds, names, descs, starts, sums)
 
 
 def _are_tiny(sizes: Sequence[int], block: int) -> bool:

@@ -7,8 +7,8 @@ import numpy as np
 import xxhash
 
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Node, Ref
-from mmstore.copy.aliasing import Bundle, to_bundles
+from mmstore.contents.tree import Node, TensorRef
+from mmstore.copy.aliasing import Storage, to_storages
 from mmstore.copy.write import Run, write_runs
 from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.layout.desc import Desc
@@ -32,9 +32,9 @@ def put_in(writer: Writer, draft: Draft, items: Mapping[str, Item]) -> None:
     """Bind each name to a copy of its tensor. Ties among `items` are kept."""
     for name in items:
         _check_new_name(draft, name)
-    bundles = to_bundles(items)
-    keys = write_extents(writer, draft, bundles)
-    for name, entry in entries(items, zip(keys, bundles, strict=True)).items():
+    storages = to_storages(items)
+    keys = write_extents(writer, draft, storages)
+    for name, entry in entries(items, zip(keys, storages, strict=True)).items():
         old = draft.tensors.get(name)
         # A role belongs to the place in the network, which the name still has.
         role = entry.role or (old.role if old else None)
@@ -57,7 +57,7 @@ def create(writer: Writer, draft: Draft, name: str, desc: Desc) -> None:
     block, key = draft.manifest.block, writer.new_key(draft)
     zeros = np.zeros(min(desc.nbytes, block), np.uint8)
     for at in range(0, stale, block):
-        writer.image.file.write(zeros[: stale - at], start + at)
+        writer.local.file.write(zeros[: stale - at], start + at)
     whole, rest = divmod(desc.nbytes, block)
     sums = [xxhash.xxh3_64_hexdigest(zeros[:n].data) for n in (block, rest)]
     extent = Extent(start, desc.nbytes, desc.nbytes)
@@ -73,7 +73,7 @@ def delete(writer: Writer, draft: Draft, name: str) -> None:
     if (structure := manifest.structure).has(name):
         if not structure.needs(name):
             manifest.structure = structure.without([name])
-        elif structure.node == Ref(name):
+        elif structure.node == TensorRef(name):
             manifest.structure = NO_STRUCTURE
         else:
             raise UnsupportedError(
@@ -111,7 +111,7 @@ def replace(
     writer: Writer,
     draft: Draft,
     contents: Contents,
-    bundles: Sequence[Bundle],
+    storages: Sequence[Storage],
     *,
     abandon: bool = False,
 ) -> None:
@@ -121,16 +121,16 @@ def replace(
     """
     old = draft.base
     kept: dict[int, int] = {}  # extent to bundle; equal tensors must not come to share one
-    for index, bundle in enumerate(bundles):
-        entry = old.manifest.tensors.get(bundle.members[0].name)
-        if entry and entry.extent not in kept and _holds(writer, entry.extent, bundle):
+    for index, storage in enumerate(storages):
+        entry = old.manifest.tensors.get(storage.members[0].name)
+        if entry and entry.extent not in kept and _holds(writer, entry.extent, storage):
             kept[entry.extent] = index
     dropped = [] if abandon else [key for key in old.exposed if key not in kept]
     check_not_lent(old, dropped, "replace the contents")
     keys = {index: key for key, index in kept.items()}
-    fresh = [index for index in range(len(bundles)) if index not in keys]
-    keys.update(zip(fresh, write_extents(writer, draft, [bundles[i] for i in fresh]), strict=True))
-    placed = [(keys[index], bundle) for index, bundle in enumerate(bundles)]
+    fresh = [index for index in range(len(storages)) if index not in keys]
+    keys.update(zip(fresh, write_extents(writer, draft, [storages[i] for i in fresh]), strict=True))
+    placed = [(keys[index], storage) for index, storage in enumerate(storages)]
     draft.set_all(entries(contents.items, placed), Structure.of(contents.structure))
     draft.attrs.update(contents.attrs)
     # What matched may have been written in place, and must be as safe as what was copied.
@@ -139,9 +139,9 @@ def replace(
         writer.flush()
 
 
-def write_extents(writer: Writer, draft: Draft, bundles: Sequence[Bundle]) -> list[int]:
+def write_extents(writer: Writer, draft: Draft, storages: Sequence[Storage]) -> list[int]:
     """Write each bundle to a new, sealed extent, and return their numbers."""
-    sizes = [bundle.nbytes for bundle in bundles]
+    sizes = [storage.nbytes for storage in storages]
     groups = [[index] for index, size in enumerate(sizes) if size >= LARGE]
     groups.sort(key=lambda group: -sizes[group[0]])  # large ones have the fewest holes to choose
     room = 0
@@ -152,31 +152,31 @@ def write_extents(writer: Writer, draft: Draft, bundles: Sequence[Bundle]) -> li
                 room = _PACK
             groups[-1].append(index)
             room -= size
-    starts = dict.fromkeys(range(len(bundles)), DATA_START)
+    starts = dict.fromkeys(range(len(storages)), DATA_START)
     for group in groups:
         offsets, length = pack(sizes[index] for index in group)
         base, _ = writer.allocate(length)
         starts.update((index, base + offset) for index, offset in zip(group, offsets, strict=True))
     order = sorted(starts, key=starts.__getitem__)
-    runs = [Run.of(starts[index], bundles[index]) for index in order]
-    sums = write_runs(writer.image.file, runs, draft.manifest.block, direct=True)
-    keys = [writer.new_key(draft) for _ in bundles]
+    runs = [Run.of(starts[index], storages[index]) for index in order]
+    sums = write_runs(writer.local.file, runs, draft.manifest.block, direct=True)
+    keys = [writer.new_key(draft) for _ in storages]
     for index, text in zip(order, sums, strict=True):
         draft.add_extent(keys[index], Extent(starts[index], sizes[index], sizes[index]), text)
     return keys
 
 
-def _holds(writer: Writer, key: int, bundle: Bundle) -> bool:
-    """Return whether an extent has the very bytes of `bundle`."""
+def _holds(writer: Writer, key: int, storage: Storage) -> bool:
+    """Return whether an extent has the very bytes of `storage`."""
     extent = writer.manifest.extents.get(key)
-    if extent is None or extent.length != bundle.nbytes:
+    if extent is None or extent.length != storage.nbytes:
         return False
     with FORK_GUARD:
-        memory = writer.memory(key)
-    data, at = memory.data, 0
-    if bundle.is_verbatim() and bundle.source.address == memory.address:
+        buffer = writer.buffer(key)
+    data, at = buffer.data, 0
+    if storage.is_verbatim() and storage.source.address == buffer.address:
         return True
-    for slab in bundle.slabs():
+    for slab in storage.slabs():
         for start in range(0, slab.size, CHUNK):
             piece = slab[start : start + CHUNK]
             if not np.array_equal(piece, data[at : at + piece.size]):

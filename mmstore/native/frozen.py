@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmstore.errors import FormatError
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import as_ranges, merged
 from mmstore.native.manifest import link_ranges, read_manifest
@@ -19,10 +19,10 @@ class Frozen(NamedTuple):
     starts: Array
 
 
-def survey(image: Image, link: Link, end: int) -> Frozen:
+def survey(local: LocalFile, link: Link, end: int) -> Frozen:
     """Return what the snapshot at `link` needs, in a file whose data stops at `end`."""
     try:
-        manifest, chain = read_manifest(image, link, end)
+        manifest, chain = read_manifest(local, link, end)
         extents = manifest.checked_ranges(chain, end)
     except FormatError:
         # Nobody can tell what it needs, so nothing is reused until it is dropped.

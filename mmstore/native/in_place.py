@@ -11,13 +11,12 @@ from mmstore.errors import BusyError, CorruptError, listing
 from mmstore.layout.ranges import Range
 from mmstore.native.draft import Draft, Exposure, Tables
 from mmstore.native.manifest import split_sums
-from mmstore.native.reader import ExtentMemory
+from mmstore.native.reader import ExtentBuffer
 from mmstore.native.records import Extent
 from mmstore.system.locks import FORK_GUARD
-from mmstore.system.threads import run_all, threads_for
+from mmstore.system.threads import parallel_for, threads_for
 
 if TYPE_CHECKING:
-    from mmstore.native.live import LiveMemory
     from mmstore.native.writer import Writer
 
 
@@ -48,22 +47,22 @@ def check_not_lent(tables: Tables, keys: Iterable[int], action: str) -> None:
 def check_blocks(writer: "Writer", key: int, ranges: Iterable[Range]) -> None:
     """Raise `CorruptError` for damage in bytes that are about to get a new checksum."""
     with FORK_GUARD:
-        memory = writer.memory(key)
-    if read_blocks([(memory, start, stop) for start, stop in ranges], {}, verify=True):
+        buffer = writer.buffer(key)
+    if read_blocks([(buffer, start, stop) for start, stop in ranges], {}, verify=True):
         raise would_hide_damage(writer, key)
 
 
 def would_hide_damage(writer: "Writer", key: int) -> CorruptError:
     """Return the error for a write to a block that fails its checksum."""
     return CorruptError(
-        f"{writer.image.name}: the checksum does not match for "
+        f"{writer.local.name}: the checksum does not match for "
         f"{names_of(writer.tables, [key])}, and a write would hide that. "
         "Assign the whole tensor, or roll back to a snapshot"
     )
 
 
 def expose(
-    writer: "Writer", wanted: Sequence[tuple["LiveMemory", Sequence[Range]]], *, whole: bool = False
+    writer: "Writer", wanted: Sequence[tuple["LiveBuffer", Sequence[Range]]], *, whole: bool = False
 ) -> None:
     """Make ranges of extents safe to write, in at most one commit. The caller has the turn.
 
@@ -73,13 +72,13 @@ def expose(
     tables, transaction, block = writer.tables, writer.transaction(), writer.manifest.block
     touched: dict[int, set[int]] = {}
     moving: set[int] = set()
-    for memory, ranges in wanted:
-        key, extent = memory.key, tables.manifest.extents[memory.key]
+    for buffer, ranges in wanted:
+        key, extent = buffer.key, tables.manifest.extents[buffer.key]
         exposure = tables.exposed.get(key)
         if not (blocks := _blocks(ranges, block)):
             continue
         with FORK_GUARD:
-            for relative in memory.family.values():
+            for relative in buffer.family.values():
                 relative.written = True
         if transaction and extent.start not in transaction.born:
             moving.add(key)  # the old bytes must survive in case the transaction does not
@@ -103,17 +102,17 @@ def expose(
         if blocks:
             # A copied file may be sparse or reflinked, and a full disk would then be a SIGBUS.
             first, last = min(blocks) * block, min((max(blocks) + 1) * block, extent.length)
-            writer.image.file.reserve_mapped(extent.start + first, last - first)
+            writer.local.file.reserve_mapped(extent.start + first, last - first)
         writer.tables.exposed[key].dirty |= blocks
 
 
 def relocate(writer: "Writer", draft: Draft, key: int, capacity: int) -> str:
     """Move an extent to new space, and return the checksums of the bytes as they were copied."""
     with FORK_GUARD:
-        old = ExtentMemory(writer, key)
+        old = ExtentBuffer(writer, key)
     start, _ = writer.allocate(capacity)
     run = Run(start, old.nbytes, lambda: [old.data], allocates=False)
-    (sums,) = write_runs(writer.image.file, [run], draft.manifest.block, direct=True)
+    (sums,) = write_runs(writer.local.file, [run], draft.manifest.block, direct=True)
     draft.add_extent(key, Extent(start, old.nbytes, capacity))
     if (exposure := draft.exposed.get(key)) is not None:
         draft.exposed[key] = Exposure(exposure.sums, set(exposure.dirty))
@@ -136,12 +135,12 @@ def seal(writer: "Writer", draft: Draft, keys: Sequence[int]) -> None:
         def work(item: tuple[int, Extent, int]) -> None:
             key, extent, index = item
             start, nbytes = extent.start + index * block, min(block, extent.length - index * block)
-            sums[key][index] = digest(writer.image, start, nbytes, scratch).hexdigest()
+            sums[key][index] = digest(writer.local, start, nbytes, scratch).hexdigest()
 
         return work
 
     nbytes = sum(min(extent.length, block) for _, extent, _ in missing)
-    run_all(start_worker, missing, threads_for(nbytes))
+    parallel_for(start_worker, missing, threads_for(nbytes))
     for key in keys:
         draft.checksums[key] = "".join(filter(None, sums[key]))
         del draft.exposed[key]

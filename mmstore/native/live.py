@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from mmstore.buffers.base import Memory, Reference, Stored
+from mmstore.buffers.base import Buffer, Reference, Stored
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import Range
 from mmstore.native.in_place import expose, known_sums
-from mmstore.native.reader import ExtentMemory
+from mmstore.native.reader import ExtentBuffer
 from mmstore.native.records import Extent
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.pointers import Loan, address, borrow
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 
 
 # The memories of one extent, by the length that it had when each was made.
-Family: TypeAlias = "weakref.WeakValueDictionary[int, LiveMemory]"
+Family: TypeAlias = "weakref.WeakValueDictionary[int, LiveBuffer]"
 
 
-class LiveMemory(Memory):
+class LiveBuffer(Buffer):
     """An extent of a writable store, wherever it is now. Once removed, it keeps its last bytes.
 
     It serves tensors of up to `length` bytes, so it counts as removed where the extent is shorter:
@@ -35,8 +35,8 @@ class LiveMemory(Memory):
 
     def __init__(self, writer: "Writer", key: int, family: Family) -> None:
         self.writer, self.key, self.family = writer, key, family
-        self._last = ExtentMemory(writer, key)
-        self._outside: ExtentMemory | None = None
+        self._last = ExtentBuffer(writer, key)
+        self._outside: ExtentBuffer | None = None
         self.length = self._last.nbytes
         self.written = False  # if so, the checksums that `_last` was made with are void
         self._settled = False
@@ -46,16 +46,16 @@ class LiveMemory(Memory):
         extent = None if self._settled else self.writer.manifest.extents.get(self.key)
         return extent if extent is not None and extent.length >= self.length else None
 
-    def follow(self) -> ExtentMemory:
+    def follow(self) -> ExtentBuffer:
         """Return the extent's bytes as the calling thread's manifest has them."""
         with FORK_GUARD:
             # Those outside a transaction must not move `_last` back from under it.
             outside, extent = self.writer.is_outside(), self._extent()
             last = (self._outside if outside else None) or self._last
             if extent is not None and (
-                extent != last.extent or self.writer.image is not last.image
+                extent != last.extent or self.writer.local is not last.local
             ):
-                last = ExtentMemory(self.writer, self.key)
+                last = ExtentBuffer(self.writer, self.key)
             self._last, self._outside = (self._last, last) if outside else (last, None)
             return last
 
@@ -63,7 +63,7 @@ class LiveMemory(Memory):
         """Keep the present bytes and checksums from now on, as a reader's memory does."""
         if self._extent() is not None:
             if self.follow().sums != self.writer.manifest.checksums.get(self.key):
-                self._last = ExtentMemory(self.writer, self.key)
+                self._last = ExtentBuffer(self.writer, self.key)
             self.written = False
         self._settled = True
         if self.family.get(self.length) is self:
@@ -76,10 +76,10 @@ class LiveMemory(Memory):
         else:
             self.follow()
 
-    def continues(self, other: Memory) -> bool:
+    def continues(self, other: Buffer) -> bool:
         """Return whether `other` is this extent too, perhaps from before an `append`."""
         return (
-            isinstance(other, LiveMemory)
+            isinstance(other, LiveBuffer)
             and other.family is self.family
             and other._extent() is not None
         )
@@ -94,10 +94,10 @@ class LiveMemory(Memory):
 
     def why_read_only(self) -> str | None:
         with FORK_GUARD:
-            image = self.writer.image
-            if image.why_read_only() or self._extent() is not None:
-                return image.why_read_only()
-        return f"it has been replaced or deleted in {image.name}; take it from the store again"
+            local = self.writer.local
+            if local.why_read_only() or self._extent() is not None:
+                return local.why_read_only()
+        return f"it has been replaced or deleted in {local.name}; take it from the store again"
 
     @contextmanager
     def writing(self, ranges: Sequence[Range], *, whole: bool = False) -> Iterator[None]:
@@ -119,14 +119,14 @@ class LiveMemory(Memory):
 
     def lend_unguarded(self, start: int, stop: int) -> Array:
         last = self.follow()
-        if not self.why_read_only() or last.image.why_read_only():
+        if not self.why_read_only() or last.local.why_read_only():
             return super().lend_unguarded(start, stop)
         # Removed from a store that is still open. A snapshot may share these very bytes.
-        at, window = self.writer.private_image.locate(last.start + start, stop - start)
-        return np.asarray(Loan(at, stop - start, (window, last), writable=True))
+        at, mapping = self.writer.private_local.locate(last.start + start, stop - start)
+        return np.asarray(Loan(at, stop - start, (mapping, last), writable=True))
 
     def flush(self, start: int, stop: int) -> None:
-        if not self.writer.image.why_read_only():
+        if not self.writer.local.why_read_only():
             self.writer.flush()
 
     def stored(self) -> Stored | None:
@@ -135,11 +135,11 @@ class LiveMemory(Memory):
             if self._extent() is None:
                 return None if self.written else last.stored()._replace(unsealed=False)
             return Stored(
-                last.image, last.start, known_sums(writer.tables, self.key), writer.manifest.block
+                last.local, last.start, known_sums(writer.tables, self.key), writer.manifest.block
             )
 
     def is_stale(self) -> bool:
-        return bool(self.writer.image.why_read_only()) and self._last.is_stale()
+        return bool(self.writer.local.why_read_only()) and self._last.is_stale()
 
     def place(self) -> tuple[object, int] | None:
         return self.follow().place()

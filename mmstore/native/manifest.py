@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.buffers.base import Memory, View
+from mmstore.buffers.base import Buffer, View
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node
 from mmstore.errors import CorruptError, UnknownNameError, listing
-from mmstore.files.gzip import Unpacked, check_metadata
+from mmstore.files.gzip import GunzippedFile, check_metadata
 from mmstore.files.local import Readable
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, as_ranges
@@ -106,8 +106,8 @@ class Manifest:
             raise invalid(self.name, f"extent {key} has the wrong number of checksums")
         return text
 
-    def item(self, name: str, memory: Callable[[int], Memory]) -> Item:
-        """Return a tensor, checked to lie inside the extent that `memory` gives."""
+    def item(self, name: str, buffer: Callable[[int], Buffer]) -> Item:
+        """Return a tensor, checked to lie inside the extent that `buffer` gives."""
         entry = self.entry(name)
         try:
             desc = entry.desc()
@@ -116,12 +116,12 @@ class Manifest:
         extent = self.extents.get(entry.extent)
         if extent is None or entry.offset + desc.nbytes > extent.length:
             raise invalid(self.name, f"tensor {name!r} lies outside its extent")
-        view = View(desc, memory(entry.extent), entry.offset)
+        view = View(desc, buffer(entry.extent), entry.offset)
         return Item(view, entry.kind, entry.role, entry.attrs or {})
 
-    def contents(self, memory: Callable[[int], Memory]) -> Contents:
-        """Return everything, over the extents that `memory` gives."""
-        items = {name: self.item(name, memory) for name in self.tensors}
+    def contents(self, buffer: Callable[[int], Buffer]) -> Contents:
+        """Return everything, over the extents that `buffer` gives."""
+        items = {name: self.item(name, buffer) for name in self.tensors}
         return Contents(items, self.structure.node, dict(self.attrs), self.name)
 
     def ranges(self) -> Array:
@@ -194,7 +194,7 @@ def read_manifest(source: Readable, head: Link, end: int) -> tuple[Manifest, lis
                 f"it is past the limit of {records.MAX_CHAIN:,} records "
                 f"or {records.MAX_MANIFEST:,} bytes",
             )
-        if isinstance(source, Unpacked):
+        if isinstance(source, GunzippedFile):
             check_metadata(source.name, size, source)
         record = read_linked(source, link, end)
         chain.append(link)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from mmstore.buffers.base import Memory, Stored
-from mmstore.buffers.lazy import Incoming, receive_all
+from mmstore.buffers.base import Buffer, Stored
+from mmstore.buffers.lazy import StreamBuffer, receive_all
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node
-from mmstore.copy.aliasing import Bundle
+from mmstore.copy.aliasing import Storage
 from mmstore.copy.write import Run, write_runs
 from mmstore.files.local import Writable
 from mmstore.files.stream import Channel
@@ -23,15 +23,15 @@ from mmstore.system.file import File
 
 
 def write_one_pass(
-    target: Writable, contents: Contents, bundles: Sequence[Bundle], *, direct: bool = False
+    target: Writable, contents: Contents, storages: Sequence[Storage], *, direct: bool = False
 ) -> None:
     """Write the roots, a record of everything, the data, and a record of its checksums."""
 
     def write_data(starts: Sequence[int]) -> list[str]:
-        runs = [Run.of(start, bundle) for start, bundle in zip(starts, bundles, strict=True)]
+        runs = [Run.of(start, storage) for start, storage in zip(starts, storages, strict=True)]
         return write_runs(target, runs, records.BLOCK, direct=direct)
 
-    tensors, sizes = entries(contents.items, enumerate(bundles)), [b.nbytes for b in bundles]
+    tensors, sizes = entries(contents.items, enumerate(storages)), [b.nbytes for b in storages]
     write_tables(target, contents.structure, contents.attrs, tensors, sizes, write_data)
 
 
@@ -78,18 +78,20 @@ def read_one_pass(channel: Channel, root: Root) -> Contents:
     record, first = read_record(channel, DATA_START, root.head.start - DATA_START)
     manifest = start_manifest(record, channel.name)
     manifest.checked_ranges([first, root.head], root.end)
-    memories = {k: Incoming(channel.name, e.start, e.length) for k, e in manifest.extents.items()}
-    contents = manifest.contents(memories.__getitem__)
+    buffers = {
+        k: StreamBuffer(channel.name, e.start, e.length) for k, e in manifest.extents.items()
+    }
+    contents = manifest.contents(buffers.__getitem__)
 
-    def receive(buffers: Mapping[Memory, Array]) -> None:
-        receive_all(channel, buffers, root.head.start)
+    def receive(outs: Mapping[Buffer, Array]) -> None:
+        receive_all(channel, outs, root.head.start)
         last = read_linked(channel, root.head, root.end)
         if last != Record(last.generation, tuple(first), checksums=last.checksums):  # type: ignore[arg-type]
             raise invalid(channel.name, "its last record adds more than checksums")
         manifest.apply(last)
-        for key, memory in memories.items():
+        for key, buffer in buffers.items():
             sums = manifest.sums(key)
-            memory.checks = Stored(memory, 0, split_sums(sums or ""), manifest.block, sums is None)
+            buffer.checks = Stored(buffer, 0, split_sums(sums or ""), manifest.block, sums is None)
 
     contents.receive = receive
     return contents

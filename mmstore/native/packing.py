@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Mapping
 
 from mmstore.contents.table import Item
-from mmstore.copy.aliasing import Bundle
+from mmstore.copy.aliasing import Storage
 from mmstore.layout.ranges import CACHE_LINE, PAGE, round_up
 from mmstore.native.records import Entry
 
 LARGE = 64 << 10  # an extent of this many bytes starts on a page
 
 
-def entries(items: Mapping[str, Item], placed: Iterable[tuple[int, Bundle]]) -> dict[str, Entry]:
+def entries(items: Mapping[str, Item], placed: Iterable[tuple[int, Storage]]) -> dict[str, Entry]:
     """Return the entries of `items`, in their order, given the number of each bundle's extent."""
     found = {
         name: Entry.of(items[name], desc, key, offset)
-        for key, bundle in placed
-        for name, desc, offset in bundle.members
+        for key, storage in placed
+        for name, desc, offset in storage.members
     }
     return {name: found[name] for name in items}
 

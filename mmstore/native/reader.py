@@ -3,38 +3,38 @@
 import weakref
 from typing import Any
 
-from mmstore.buffers.base import Memory, Reference, Stored
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.base import Buffer, Reference, Stored
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node
 from mmstore.copy.read import read_blocks
 from mmstore.errors import MismatchError, UnsupportedError
-from mmstore.files.local import Image, open_same, read_bytes
+from mmstore.files.local import LocalFile, open_same, read_bytes
 from mmstore.layout.ranges import as_ranges, merged
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
 from mmstore.native.roots import DATA_START, ROOT_SIZE, Link, Root, decode_slots, is_root, newest
 from mmstore.system.file import Identity, cut_short
-from mmstore.system.locks import FORK_GUARD, Pins
+from mmstore.system.locks import FORK_GUARD, ReadLocks
 
 _RECHECKS = 3  # of a failed checksum, in a file whose writer keeps committing
 
 
-def read_slots(image: Image) -> list[Root | None]:
+def read_slots(local: LocalFile) -> list[Root | None]:
     """Return the root in each slot, or `None` where it is damaged."""
-    slots = decode_slots(read_bytes(image, 0, DATA_START), image.name)
+    slots = decode_slots(read_bytes(local, 0, DATA_START), local.name)
     # A read that straddles a commit can catch both slots while they are being written.
-    return slots if any(slots) else decode_slots(read_bytes(image, 0, DATA_START), image.name)
+    return slots if any(slots) else decode_slots(read_bytes(local, 0, DATA_START), local.name)
 
 
-def read_root(image: Image) -> Root:
+def read_root(local: LocalFile) -> Root:
     """Return the root that counts, having checked that the file is as long as it says."""
-    root = newest(read_slots(image), image.name)
-    if image.size() < root.end:
-        raise cut_short(image.name, image.size(), root.end)
+    root = newest(read_slots(local), local.name)
+    if local.size() < root.end:
+        raise cut_short(local.name, local.size(), root.end)
     return root
 
 
-class ExtentMemory(ImageMemory):
+class ExtentBuffer(FileBuffer):
     """One extent as one generation has it. Its bytes stay pinned for as long as it lives."""
 
     __slots__ = ("_block", "_pins", "_snapshot", "_stored", "extent", "key", "sums")
@@ -42,7 +42,7 @@ class ExtentMemory(ImageMemory):
     def __init__(self, reader: "Reader", key: int) -> None:
         manifest = reader.manifest
         self.key, self.extent = key, manifest.extents[key]
-        super().__init__(reader.image, self.extent.start, self.extent.length)
+        super().__init__(reader.local, self.extent.start, self.extent.length)
         self.sums, self._block = manifest.sums(key), manifest.block
         self._pins, self._snapshot = reader.pins, reader.snapshot_in_view
         self._stored: Stored | None = None
@@ -50,19 +50,19 @@ class ExtentMemory(ImageMemory):
 
     def stored(self) -> Stored:
         if self._stored is None:
-            sums, private = split_sums(self.sums or ""), self.image.mode == "c"
+            sums, private = split_sums(self.sums or ""), self.local.mode == "c"
             unsealed = self.sums is None
-            self._stored = Stored(self.image, self.start, sums, self._block, unsealed, private)
+            self._stored = Stored(self.local, self.start, sums, self._block, unsealed, private)
         return self._stored
 
     def is_only_in_file(self) -> bool:
-        return type(self.image) is Image and self.image.mode == "r" and not self.image.is_mapped
+        return type(self.local) is LocalFile and self.local.mode == "r" and not self.local.is_mapped
 
     def is_stale(self) -> bool:
-        if (image := self.image.live()) is None:
+        if (local := self.local.live()) is None:
             return False
         for _ in range(_RECHECKS):
-            now = Reader(image)
+            now = Reader(local)
             if self._snapshot:
                 label, generation = self._snapshot
                 link = now.manifest.snapshots.get(label)
@@ -73,24 +73,24 @@ class ExtentMemory(ImageMemory):
             # A writer may have changed the bytes, put them back and sealed them meanwhile.
             if not read_blocks([(self, 0, self.nbytes)], {}, verify=True):
                 return True
-            if read_root(image) == now.root:
+            if read_root(local) == now.root:
                 break
         return False
 
     def reference(self) -> Reference | None:
-        image = self.image
+        local = self.local
         if super().reference() is None:
             return None
-        return find_extent, (image.file.path, image.identity, image.base, self._snapshot, self.key)
+        return find_extent, (local.file.path, local.identity, local.base, self._snapshot, self.key)
 
 
 class Reader:
     """A native file, or its snapshot `at`, as it was when opened or last refreshed."""
 
-    def __init__(self, image: Image, at: str | None = None) -> None:
-        self.image, self.at = image, at
-        self.pins = Pins(image.file if image.file.fd >= 0 else None, image.base)
-        self._memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
+    def __init__(self, local: LocalFile, at: str | None = None) -> None:
+        self.local, self.at = local, at
+        self.pins = ReadLocks(local.file if local.file.fd >= 0 else None, local.base)
+        self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self.snapshot_in_view: tuple[str, int] | None = None
         self._read()
 
@@ -122,12 +122,12 @@ class Reader:
     def item(self, name: str) -> Item:
         """Return one tensor, or raise a `KeyError`."""
         with FORK_GUARD:
-            return self.manifest.item(name, self.memory)
+            return self.manifest.item(name, self.buffer)
 
     def contents(self) -> Contents:
         """Return every tensor, with the structure and the attributes."""
         with FORK_GUARD:
-            return self.manifest.contents(self.memory)
+            return self.manifest.contents(self.buffer)
 
     def attrs(self) -> dict[str, Node]:
         """Return the file's attributes."""
@@ -140,52 +140,52 @@ class Reader:
             links = self.manifest.snapshots
             return sorted(links, key=lambda label: links[label].generation)
 
-    def memory(self, key: int) -> Memory:
+    def buffer(self, key: int) -> Buffer:
         """Return an extent. Tensors that share one get the same object."""
-        if (memory := self._memories.get(key)) is None:
-            memory = self._memories[key] = ExtentMemory(self, key)
-        return memory
+        if (buffer := self._buffers.get(key)) is None:
+            buffer = self._buffers[key] = ExtentBuffer(self, key)
+        return buffer
 
     def refresh(self) -> None:
         """Move on to the newest commit. Tensors that were taken before keep their bytes."""
         with FORK_GUARD:
             if self.at is not None or (
-                read_root(self.image) == self.root and self.image.mode != "c"
+                read_root(self.local) == self.root and self.local.mode != "c"
             ):
                 self.pins.narrow()
                 return
             old = self.committed
             self._read()
-            self._memories = weakref.WeakValueDictionary()
+            self._buffers = weakref.WeakValueDictionary()
             sums = self.committed.checksums
             changed = [
                 (extent.start, extent.start + extent.length)
                 for key, extent in self.committed.extents.items()
                 if extent != old.extents.get(key) or sums.get(key) != old.checksums.get(key)
             ]
-            self.image.forget_writes(merged(as_ranges(changed)))
+            self.local.forget_writes(merged(as_ranges(changed)))
 
     def close(self) -> None:
         """Unpin all that nobody views."""
-        self.image.close()
+        self.local.close()
         self.pins.narrow(as_ranges([]))
-        if self.image.is_mapped:  # or it would only slow a load, whose views are about to go
+        if self.local.is_mapped:  # or it would only slow a load, whose views are about to go
             self.drop_descriptors()
 
     def drop_descriptors(self) -> None:
         """Keep what is viewed readable and pinned with no descriptor. No more will be read."""
-        drop_descriptors(self.image, self.pins)
+        drop_descriptors(self.local, self.pins)
 
     def _read(self) -> None:
         # Pin first: the writer may reuse the pages of any generation but the newest.
         self.pins.hold_all()
         ranges = None
         try:
-            root = read_root(self.image)
-            manifest, chain = read_manifest(self.image, root.head, root.end)
+            root = read_root(self.local)
+            manifest, chain = read_manifest(self.local, root.head, root.end)
             if self.at is not None:
                 link, snapshots = manifest.snapshot(self.at), manifest.snapshots
-                manifest, chain = read_manifest(self.image, link, root.end)
+                manifest, chain = read_manifest(self.local, link, root.end)
                 manifest.snapshots = snapshots
                 self.snapshot_in_view = (self.at, link.generation)
             ranges = manifest.checked_ranges(chain, root.end)
@@ -196,17 +196,17 @@ class Reader:
             self.pins.narrow(ranges)
 
 
-def drop_descriptors(image: Image, pins: Pins) -> None:
+def drop_descriptors(local: LocalFile, pins: ReadLocks) -> None:
     """Let mappings stand in for the descriptors of a file, if any view would keep those open."""
-    if image.file.fd >= 0 and len(viewed := pins.viewed()):
-        image.drop_descriptor(int(viewed.max()))
+    if local.file.fd >= 0 and len(viewed := pins.viewed()):
+        local.drop_descriptor(int(viewed.max()))
         pins.drop_descriptor()
 
 
 _readers: "weakref.WeakValueDictionary[Any, Reader]" = weakref.WeakValueDictionary()
 
 
-class _Found(ExtentMemory):
+class _Found(ExtentBuffer):
     """An extent of an unpickled tensor. It keeps its reader, for the next tensor to share."""
 
     __slots__ = ("reader",)
@@ -215,12 +215,12 @@ class _Found(ExtentMemory):
 
 def find_extent(
     path: str, identity: Identity, base: int, snapshot: tuple[str, int] | None, key: int
-) -> Memory:
+) -> Buffer:
     """Return the extent that a pickled tensor refers to, read-only, or raise if it is gone."""
     file = open_same(path, identity)
     with FORK_GUARD:
         if (reader := _readers.get((identity, base, snapshot))) is None:
-            reader = Reader(Image(file, "r", base), snapshot and snapshot[0])
+            reader = Reader(LocalFile(file, "r", base), snapshot and snapshot[0])
             _readers[identity, base, snapshot] = reader
         reader.refresh()
         if reader.snapshot_in_view != snapshot or key not in reader.manifest.extents:
@@ -228,21 +228,21 @@ def find_extent(
                 f"{path}: this tensor has been replaced or deleted since it was pickled. Take it "
                 "from the store again, or send `copy.deepcopy(tensor)`, which carries its values"
             )
-        memory = _Found(reader, key)
-        memory.reader = reader
-        return memory
+        buffer = _Found(reader, key)
+        buffer.reader = reader
+        return buffer
 
 
 def check_writable(reader: Reader) -> None:
     """Raise `UnsupportedError` if the file can be read, but a commit would harm it."""
-    image, root = reader.image, reader.root
+    local, root = reader.local, reader.root
     if root.write_features:
         raise UnsupportedError(
-            f"{image.name}: writing to the file takes features {root.write_features:#x}, which "
+            f"{local.name}: writing to the file takes features {root.write_features:#x}, which "
             "this release lacks. Open it with mode 'r', or upgrade mmstore"
         )
-    if image.size() >= root.end + ROOT_SIZE and is_root(read_bytes(image, root.end, ROOT_SIZE)):
+    if local.size() >= root.end + ROOT_SIZE and is_root(read_bytes(local, root.end, ROOT_SIZE)):
         raise UnsupportedError(
-            f"{image.name}: another network follows the first in this file, and a commit would "
+            f"{local.name}: another network follows the first in this file, and a commit would "
             "overwrite it. Load them in turn from the open file, and save each to its own"
         )

@@ -16,14 +16,14 @@ def check_no_transaction(writer: Writer, action: str) -> None:
     """Refuse an operation that works on committed state only."""
     if writer.transaction():
         raise UnsupportedError(
-            f"{writer.image.name}: cannot {action} inside a transaction; do it after the block"
+            f"{writer.local.name}: cannot {action} inside a transaction; do it after the block"
         )
 
 
 def read_snapshot(writer: Writer, label: str) -> Manifest:
     """Return the manifest of a snapshot."""
     end = writer.journal.root.end
-    manifest, chain = read_manifest(writer.image, writer.manifest.snapshot(label), end)
+    manifest, chain = read_manifest(writer.local, writer.manifest.snapshot(label), end)
     manifest.checked_ranges(chain, end)
     return manifest
 

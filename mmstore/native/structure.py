@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 import msgspec
 
 from mmstore.contents.table import FLAT
-from mmstore.contents.tree import Items, Node, Ref, is_mapping, references
+from mmstore.contents.tree import Node, SequenceNode, TensorRef, is_mapping, references
 from mmstore.errors import FormatError
 from mmstore.layout.ranges import PAGE
 from mmstore.native.records import invalid
@@ -107,7 +107,7 @@ class _Pruned(Structure):
 
     def has_room_for(self, key: str) -> bool | None:
         item = (self._origin._top or {}).get(key)
-        is_freed = isinstance(item, Ref) and self._is_gone(item.name)
+        is_freed = isinstance(item, TensorRef) and self._is_gone(item.name)
         return is_freed or self._origin.has_room_for(key)
 
     def without(self, names: Iterable[str]) -> Structure:
@@ -136,9 +136,9 @@ def _without(node: Node, names: Container[str]) -> Node:
         items = [
             (key, _without(item, names))
             for key, item in node.items
-            if not (isinstance(item, Ref) and item.name in names)
+            if not (isinstance(item, TensorRef) and item.name in names)
         ]
         return msgspec.structs.replace(node, items=items)
-    if isinstance(node, Items):
-        return Items(node.type, [_without(item, names) for item in node.items], node.fields)
+    if isinstance(node, SequenceNode):
+        return SequenceNode(node.type, [_without(item, names) for item in node.items], node.fields)
     return node

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mmstore import progress
-from mmstore.buffers.base import Memory
+from mmstore.buffers.base import Buffer
 from mmstore.copy.read import read_blocks
 from mmstore.errors import FormatError, UnknownNameError
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.native.reader import Reader
 
 _STRETCH = 256 << 20  # bytes between two reports of progress; a multiple of every usual block
@@ -29,13 +29,13 @@ class Report:
         return self.ok
 
 
-def failing(ranges: Iterable[tuple[Memory, int, int]]) -> set[Memory]:
+def failing(ranges: Iterable[tuple[Buffer, int, int]]) -> set[Buffer]:
     """Return the memories whose ranges fail the checksums of their blocks, and report progress."""
-    failed: set[Memory] = set()
+    failed: set[Buffer] = set()
     batch, size = [], 0
-    for memory, first, last in ranges:
+    for buffer, first, last in ranges:
         for start in range(first, last, _STRETCH):
-            batch.append((memory, start, stop := min(start + _STRETCH, last)))
+            batch.append((buffer, start, stop := min(start + _STRETCH, last)))
             size += stop - start
             if size >= _STRETCH:
                 failed |= read_blocks(batch, {}, verify=True)
@@ -46,7 +46,7 @@ def failing(ranges: Iterable[tuple[Memory, int, int]]) -> set[Memory]:
     return failed
 
 
-def verify(image: Image, at: str | None) -> Report:
+def verify(local: LocalFile, at: str | None) -> Report:
     """Check the file as it is now: snapshot `at`, or else the tensors and every snapshot.
 
     A snapshot's damage is listed as `name@label`, or as `@label` if it is in the manifest.
@@ -56,26 +56,26 @@ def verify(image: Image, at: str | None) -> Report:
 
     def check(reader: Reader, suffix: str) -> None:
         manifest, items = reader.manifest, reader.contents().items
-        memories = {manifest.tensors[name].extent: item.view.memory for name, item in items.items()}
-        known = {key: (manifest.extents[key], manifest.checksums.get(key)) for key in memories}
-        new = {key: memory for key, memory in memories.items() if known[key] not in verdicts}
+        buffers = {manifest.tensors[name].extent: item.view.buffer for name, item in items.items()}
+        known = {key: (manifest.extents[key], manifest.checksums.get(key)) for key in buffers}
+        new = {key: buffer for key, buffer in buffers.items() if known[key] not in verdicts}
         progress.begin(
             f"Verifying{' a snapshot' * bool(suffix)}", sum(m.nbytes for m in new.values())
         )
         failed = failing([(m, 0, m.nbytes) for m in new.values()])
-        for key, memory in new.items():
-            unsealed = key not in manifest.checksums or (memory in failed and memory.is_stale())
-            damaged = report.damaged if memory in failed else None
+        for key, buffer in new.items():
+            unsealed = key not in manifest.checksums or (buffer in failed and buffer.is_stale())
+            damaged = report.damaged if buffer in failed else None
             verdicts[known[key]] = report.unsealed if unsealed else damaged
         for name in items:
             if (names := verdicts[known[manifest.tensors[name].extent]]) is not None:
                 names.append(name + suffix)
 
-    current = Reader(image, at)
+    current = Reader(local, at)
     check(current, "")
     for label in current.snapshots() if at is None else ():
         try:
-            check(Reader(image, label), f"@{label}")
+            check(Reader(local, label), f"@{label}")
         except UnknownNameError:
             pass  # dropped meanwhile
         except FormatError:

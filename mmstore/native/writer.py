@@ -11,9 +11,9 @@ from contextlib import contextmanager, nullcontext, suppress
 import numpy as np
 import xxhash
 
-from mmstore.buffers.base import Memory
+from mmstore.buffers.base import Buffer
 from mmstore.errors import MismatchError, UnsupportedError, warn
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import as_ranges
 from mmstore.native import turns
@@ -21,7 +21,7 @@ from mmstore.native.draft import Draft, Exposure, Tables
 from mmstore.native.frozen import Frozen, survey
 from mmstore.native.in_place import seal
 from mmstore.native.journal import Journal
-from mmstore.native.live import Family, LiveMemory
+from mmstore.native.live import Family, LiveBuffer
 from mmstore.native.manifest import Manifest, link_ranges
 from mmstore.native.reader import Reader, check_writable, drop_descriptors, read_slots
 from mmstore.native.roots import PRUNED, Link
@@ -53,7 +53,7 @@ class Writer(Reader):
     def move_to(self, file: File, lock: WriterLock) -> None:
         """Go on in a copy that has replaced the file, and whose lock this now owns."""
         with FORK_GUARD:
-            old_image, old_pins, old_lock = self.image, self.pins, self._file_lock
+            old_image, old_pins, old_lock = self.local, self.pins, self._file_lock
             assert old_lock
             try:
                 # The old file may have another name, and so another writer.
@@ -62,7 +62,7 @@ class Writer(Reader):
                 old_image.close()
                 self._attach(file, lock)
             except BaseException:
-                self.image, self.pins, self.committed = old_image, old_pins, self._tables.manifest
+                self.local, self.pins, self.committed = old_image, old_pins, self._tables.manifest
                 self._file_lock = None
                 self._settle()
                 old_image.close()
@@ -70,22 +70,22 @@ class Writer(Reader):
                 raise
             finally:
                 old_lock.release()
-            for memory in self._live_memories():
-                memory.follow()  # or it would have no pin here, and keep the old file on the disk
+            for buffer in self._live_memories():
+                buffer.follow()  # or it would have no pin here, and keep the old file on the disk
             drop_descriptors(old_image, old_pins)
 
     def _attach(self, file: File, lock: WriterLock) -> None:
-        super().__init__(Image(file, "r+"))
+        super().__init__(LocalFile(file, "r+"))
         check_writable(self)
         self.pins.release()  # the writer accounts for its own needs in `_in_use`
         manifest = self.committed
         manifest.tensors = dict(manifest.tensors)  # every entry is parsed, and so known to be valid
         users = collections.Counter([entry.extent for entry in manifest.tensors.values()])
         unsealed = {key: Exposure() for key in manifest.extents.keys() - manifest.checksums.keys()}
-        self.journal = Journal(file, read_slots(self.image), self.root, self.chain)
+        self.journal = Journal(file, read_slots(self.local), self.root, self.chain)
         self.space = Space(file, self.root.end)
         self._tables = Tables(manifest, dict(users), dict(unsealed))
-        self.private_image = Image(file)  # whose pages a stray write cannot get through
+        self.private_local = LocalFile(file)  # whose pages a stray write cannot get through
         self._frozen: dict[Link, Frozen] = {}
         # Extents whose spare capacity may be viewed, though no commit kept what is there.
         self.spent: set[int] = set()
@@ -105,16 +105,16 @@ class Writer(Reader):
     def manifest(self) -> Manifest:
         return self.tables.manifest if self._file_lock else self.committed
 
-    def memory(self, key: int) -> Memory:
+    def buffer(self, key: int) -> Buffer:
         if not self._file_lock:
-            return super().memory(key)
+            return super().buffer(key)
         if (family := self._families.get(key)) is None:
             family = self._families[key] = weakref.WeakValueDictionary()
         length = self.manifest.extents[key].length
-        if (memory := family.get(length)) is None:
-            memory = family[length] = LiveMemory(self, key, family)
-        memory.follow()  # someone outside the caller's transaction may have made it
-        return memory
+        if (buffer := family.get(length)) is None:
+            buffer = family[length] = LiveBuffer(self, key, family)
+        buffer.follow()  # someone outside the caller's transaction may have made it
+        return buffer
 
     def transaction(self) -> Draft | None:
         """Return the innermost transaction of the calling thread."""
@@ -123,12 +123,12 @@ class Writer(Reader):
     def check_open(self) -> None:
         """Raise unless the store can be changed."""
         if self.journal.in_doubt:  # as it also is during a commit that is going well
-            turns.check_not_interrupting(tuple(self._drafts), self.image.name)
+            turns.check_not_interrupting(tuple(self._drafts), self.local.name)
         self._check_sound()
 
     def _check_sound(self) -> None:
         with FORK_GUARD:  # `compact` swaps the image under it
-            if cause := self.image.why_read_only():
+            if cause := self.local.why_read_only():
                 raise UnsupportedError(f"cannot change the store: {cause}")
             self.journal.check()
 
@@ -160,7 +160,7 @@ class Writer(Reader):
                 kept = self._keep(draft)
             except GeneratorExit:
                 if draft.is_changed():
-                    warn(f"{self.image.name}: a transaction never ended, so its changes are gone")
+                    warn(f"{self.local.name}: a transaction never ended, so its changes are gone")
                 raise
             finally:
                 draft.has_ended = True
@@ -181,21 +181,21 @@ class Writer(Reader):
         head, features = self.journal.root.head, self.journal.root.read_features
         change = draft.change(head)
         data, whole = self.journal.chain.encode_next(
-            change, draft.manifest, head.generation + 1, self.image.name
+            change, draft.manifest, head.generation + 1, self.local.name
         )
         if whole or change is None or len(change.structure):
             features &= ~PRUNED
         elif change.pruned:
             features |= PRUNED
         start, _ = self.allocate(len(data), record=True)
-        self.image.file.write(data, start)
+        self.local.file.write(data, start)
         return Link(start, len(data), head.generation + 1), whole, features
 
     def frozen(self) -> list[Frozen]:
         """Return what each committed snapshot needs."""
         known, end = self._frozen, self.journal.root.end
         links = self.committed.snapshots.values()
-        self._frozen = {link: known.get(link) or survey(self.image, link, end) for link in links}
+        self._frozen = {link: known.get(link) or survey(self.local, link, end) for link in links}
         return list(self._frozen.values())
 
     def seal_all(self) -> None:
@@ -208,7 +208,7 @@ class Writer(Reader):
         with self.turn:
             self.check_open()
             self.journal.check_name()
-            self.image.sync_windows()
+            self.local.sync_mappings()
             self.journal.sync()
 
     def refresh(self) -> None:
@@ -226,9 +226,9 @@ class Writer(Reader):
             try:
                 self._drafts.clear()
                 self.space.settle(self.journal.root.end)
-                self.image.sync_windows()
+                self.local.sync_mappings()
                 # First, or a write could land in a block after it has been hashed.
-                self.image.cut_windows()
+                self.local.cut_mappings()
                 if not self.journal.in_doubt:
                     if sealed:
                         self.seal_all()
@@ -244,7 +244,7 @@ class Writer(Reader):
     def drop_descriptors(self) -> None:
         if not self._file_lock:
             super().drop_descriptors()
-            self.journal.file = self.space.file = self.private_image.file = self.image.file
+            self.journal.file = self.space.file = self.private_local.file = self.local.file
 
     def _detach(self) -> None:
         """Stop writing to the file, leaving pins on what is still viewed."""
@@ -275,16 +275,16 @@ class Writer(Reader):
                 return
             FORK_GUARD.release()
         # Nobody misses the writes to a file that was deleted with its temporary directory.
-        path = self.image.file.path
+        path = self.local.file.path
         with nullcontext() if path and os.path.exists(path) else suppress(MismatchError):
             self.close()
 
-    def _live_memories(self) -> list[LiveMemory]:
-        return [memory for family in self._families.values() for memory in family.values()]
+    def _live_memories(self) -> list[LiveBuffer]:
+        return [buffer for family in self._families.values() for buffer in family.values()]
 
     def _settle(self) -> None:
-        for memory in self._live_memories():
-            memory.settle()
+        for buffer in self._live_memories():
+            buffer.settle()
 
     def is_outside(self) -> bool:
         """Return whether a draft is open that belongs to another thread or asyncio task."""
@@ -296,7 +296,7 @@ class Writer(Reader):
         if ended := next((draft for draft in self._drafts if draft.has_ended), None):
             self._leave(ended, kept=False)  # an interrupt cut that call short
         # A copy, since a signal handler may start and end a draft during the call.
-        turns.check_turn(tuple(self._drafts), self.image.name)
+        turns.check_turn(tuple(self._drafts), self.local.name)
 
     def _new_draft(self, *, explicit: bool) -> Draft:
         self.check_turn()
@@ -309,7 +309,7 @@ class Writer(Reader):
         self._check_sound()
         if not self._drafts or self._drafts[-1] is not draft:
             raise UnsupportedError(
-                f"{self.image.name}: two transactions of one thread overlapped, so both "
+                f"{self.local.name}: two transactions of one thread overlapped, so both "
                 "are abandoned. End the inner one before the outer"
             )
         if draft.base is not self._tables:
@@ -325,7 +325,7 @@ class Writer(Reader):
         record = self.write_record(draft) if draft.is_changed() else None
         with uninterrupted():  # or Ctrl-C would leave the handle in doubt
             if record:
-                self.image.sync_windows()
+                self.local.sync_mappings()
                 head, whole, features = record
                 self.journal.publish(head, self.space.highest(), whole=whole, features=features)
             self._merge(draft)
@@ -348,8 +348,8 @@ class Writer(Reader):
             if not kept:  # these may have grown or moved before they were removed
                 changed.update(key for other in ended for key in other.extents.removed())
             for key in changed:
-                for memory in list(self._families.get(key, {}).values()):
-                    memory.catch_up()
+                for buffer in list(self._families.get(key, {}).values()):
+                    buffer.catch_up()
         if not kept:
             self.spent.update(changed)
         if not self._drafts:
@@ -372,8 +372,8 @@ class Writer(Reader):
     def _become_inherited(self) -> None:
         self.turn, self._drafts, self._file_lock = threading.RLock(), [], None
         self._settle()
-        self.image.make_read_only(
-            f"{self.image.name} was opened before this process was forked, so it is read-only here"
+        self.local.make_read_only(
+            f"{self.local.name} was opened before this process was forked, so it is read-only here"
         )
         self.pins.narrow(self.committed.ranges())
 

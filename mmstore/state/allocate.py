@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.buffers.base import CPU, Memory, View, lent_memory, shaped
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.base import CPU, Buffer, View, lent_buffer, shaped
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
-from mmstore.copy.aliasing import Bundle, bundles, stored_dtype
+from mmstore.copy.aliasing import Storage, storages, stored_dtype
 from mmstore.copy.casts import check_chosen
 from mmstore.copy.read import fetch
 from mmstore.copy.run import converted, copy, copy_with_gpu, involves_gpu
@@ -22,7 +22,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType
 from mmstore.layout.geometry import packed
 from mmstore.optional import import_torch
-from mmstore.system.mmap import prefer_large_pages
+from mmstore.system.mmap import prefer_huge_pages
 
 _MKLDNN_DTYPES = tuple(f"torch.{n}" for n in ("float32", "bfloat16", "float16", "int8", "uint8"))
 FRAMEWORKS = ("numpy", "torch", "jax")
@@ -32,7 +32,7 @@ TORCH_KINDS = ("torch", "parameter", "frozen", "mkldnn")
 class _Made(NamedTuple):
     """Memory for a bundle, and the array that owns it if one is all that the bundle needs."""
 
-    bundle: Bundle
+    storage: Storage
     device: str
     target: View
     owner: Any
@@ -69,65 +69,65 @@ class Arrays:
                 _check_dtype(dtype, kind)
             except UnsupportedError as error:
                 raise UnsupportedError(f"{contents.name}: tensor {name!r}: {error}") from None
-        fetched = {view.memory for view in views.values() if view.memory.device == CPU}
+        fetched = {view.buffer for view in views.values() if view.buffer.device == CPU}
         from_file = not any(
-            type(v.memory) is Memory or v.memory not in fetched for v in views.values()
+            type(v.buffer) is Buffer or v.buffer not in fetched for v in views.values()
         )
-        self.outs: dict[Memory, Array] = {}
+        self.outs: dict[Buffer, Array] = {}
         self._made: list[_Made] = []
-        for bundle in bundles(views, dtypes, unpacked, from_file=from_file):
-            _, memory, offset = bundle.source
-            verbatim = bundle.is_verbatim()
-            if share and verbatim and isinstance(memory, ImageMemory) and memory.image.mode == "c":
-                mapped = View(bundle.desc, Memory(memory.lend(offset, offset + bundle.nbytes)))
-                self._made.append(_Made(bundle, CPU, mapped, None, True))
+        for storage in storages(views, dtypes, unpacked, from_file=from_file):
+            _, buffer, offset = storage.source
+            verbatim = storage.is_verbatim()
+            if share and verbatim and isinstance(buffer, FileBuffer) and buffer.local.mode == "c":
+                mapped = View(storage.desc, Buffer(buffer.lend(offset, offset + storage.nbytes)))
+                self._made.append(_Made(storage, CPU, mapped, None, True))
                 continue
             target, owner = self._allocate(
-                bundle, device := devices.get(bundle.members[0].name, CPU)
+                storage, device := devices.get(storage.members[0].name, CPU)
             )
-            whole = verbatim and bundle.nbytes == memory.nbytes and target.memory.device == CPU
-            if direct := whole and memory in fetched and memory not in self.outs:
-                self.outs[memory] = target.memory.data
-            self._made.append(_Made(bundle, device, target, owner, direct))
+            whole = verbatim and storage.nbytes == buffer.nbytes and target.buffer.device == CPU
+            if direct := whole and buffer in fetched and buffer not in self.outs:
+                self.outs[buffer] = target.buffer.data
+            self._made.append(_Made(storage, device, target, owner, direct))
 
     def gpu_copies(self) -> list[tuple[View, View]]:
         """Return the copies that have a GPU at either end."""
-        made = [made for made in self._made if involves_gpu(made.bundle.source, made.target)]
-        return [_placing().ends(bundle, target) for bundle, _, target, *_ in made]
+        made = [made for made in self._made if involves_gpu(made.storage.source, made.target)]
+        return [_placing().ends(storage, target) for storage, _, target, *_ in made]
 
     def finish(self, *, has_gpu_copies: bool = False) -> dict[str, Any]:
         """Convert what could not be read straight into place, and return the arrays by name."""
         copy_with_gpu([] if has_gpu_copies else self.gpu_copies())
         arrays = {}
-        for bundle, device, target, owner, filled in self._made:
-            if not (filled or involves_gpu(bundle.source, target)):
-                copy(bundle.source, target)
+        for storage, device, target, owner, filled in self._made:
+            if not (filled or involves_gpu(storage.source, target)):
+                copy(storage.source, target)
             made: dict[object, Any] = {}  # names for one and the same view get one object
-            for name, desc, offset in bundle.members:
+            for name, desc, offset in storage.members:
                 kind = self._kinds[name]
                 if (key := (desc, offset, kind)) not in made:
-                    part = View(desc, target.memory, offset)
+                    part = View(desc, target.buffer, offset)
                     made[key] = _dress(_wrap(part, device, kind) if owner is None else owner, kind)
                 arrays[name] = made[key]
         return arrays
 
-    def _allocate(self, bundle: Bundle, device: str) -> tuple[View, Any]:
-        desc = bundle.desc
+    def _allocate(self, storage: Storage, device: str) -> tuple[View, Any]:
+        desc = storage.desc
         if device != CPU:
-            frameworks = {_framework(self._kinds[member.name]) for member in bundle.members}
-            placed: tuple[View, Any] = _placing().allocate_for(bundle, device, frameworks)
+            frameworks = {_framework(self._kinds[member.name]) for member in storage.members}
+            placed: tuple[View, Any] = _placing().allocate_for(storage, device, frameworks)
             return placed
-        forms = {(d, at, self._kinds[name] in TORCH_KINDS) for name, d, at in bundle.members}
-        if not bundle.lead and forms == {(desc, 0, True)}:
+        forms = {(d, at, self._kinds[name] in TORCH_KINDS) for name, d, at in storage.members}
+        if not storage.lead and forms == {(desc, 0, True)}:
             dtype = torch_dtype(desc.dtype)
             tensor = import_torch().empty_strided(desc.shape, desc.strides, dtype=dtype, device=CPU)
-            prefer_large_pages(at := tensor.data_ptr(), desc.nbytes)  # as NumPy does for its own
-            return View(desc, lent_memory(at, desc.nbytes, tensor)), tensor
-        is_numpy = not any(self._kinds[member.name] == "jax" for member in bundle.members)
-        if not bundle.lead and forms == {(desc, 0, False)} and desc.layout is None and is_numpy:
+            prefer_huge_pages(at := tensor.data_ptr(), desc.nbytes)  # as NumPy does for its own
+            return View(desc, lent_buffer(at, desc.nbytes, tensor)), tensor
+        is_numpy = not any(self._kinds[member.name] == "jax" for member in storage.members)
+        if not storage.lead and forms == {(desc, 0, False)} and desc.layout is None and is_numpy:
             array = np.empty(desc.shape, desc.dtype)
-            return View(desc, Memory(array.reshape(-1).view(np.uint8))), array
-        return View(desc, Memory(np.empty(bundle.nbytes, np.uint8)), bundle.lead), None
+            return View(desc, Buffer(array.reshape(-1).view(np.uint8))), array
+        return View(desc, Buffer(np.empty(storage.nbytes, np.uint8)), storage.lead), None
 
 
 def build_arrays(
@@ -174,7 +174,7 @@ def _build_on_gpu(
         fetch(contents, arrays.outs, verify=verify)
         check_chosen(contents)
         return arrays.finish()
-    others = {name for name, item in contents.items.items() if item.view.memory not in spared}
+    others = {name for name, item in contents.items.items() if item.view.buffer not in spared}
     fetch(only(contents, others), arrays.outs)
     _placing().upload_verified(contents, pairs)
     check_chosen(contents)  # only now, or damage would pass for an overflow

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from mmstore.buffers.base import Memory, View
+from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.devices import allocate
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
-from mmstore.copy.aliasing import Bundle
+from mmstore.copy.aliasing import Storage
 from mmstore.copy.cuda import is_checked_on_the_way, upload
 from mmstore.copy.read import fetch
 from mmstore.copy.run import converted, on_host
@@ -20,27 +20,27 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import packed
 
 
-def allocate_for(bundle: Bundle, device: str, frameworks: set[str]) -> tuple[View, Any]:
-    """Return where `bundle` goes, and the array that owns it if one is all that it needs.
+def allocate_for(storage: Storage, device: str, frameworks: set[str]) -> tuple[View, Any]:
+    """Return where `storage` goes, and the array that owns it if one is all that it needs.
 
     `frameworks` are those of its tensors. NumPy's are CuPy's here.
     """
-    desc = bundle.desc
+    desc = storage.desc
     if "numpy" in frameworks:
         check_cupy("an array on a GPU that is neither torch's nor JAX's (see `framework`)")
-    is_one = not bundle.lead and {member[1:] for member in bundle.members} == {(desc, 0)}
+    is_one = not storage.lead and {member[1:] for member in storage.members} == {(desc, 0)}
     if is_one and frameworks == {"torch"}:
         new = arrays.new_torch(desc, device)
         return view_of_torch(new), new
     if is_one and frameworks == {"jax"} and arrays.is_worth_sharing(desc):
-        view = View(desc, arrays.JaxMemory(desc, jax_device(device)))
+        view = View(desc, arrays.JaxBuffer(desc, jax_device(device)))
         return view, arrays.jax_array(view)
-    flat = Desc(bundle.nbytes, "uint8")
+    flat = Desc(storage.nbytes, "uint8")
     if frameworks == {"jax"}:  # JAX will move it
-        return allocate(flat)._replace(desc=desc, offset=bundle.lead), None
+        return allocate(flat)._replace(desc=desc, offset=storage.lead), None
     if "torch" in frameworks:
-        return View(desc, view_of_torch(arrays.new_torch(flat, device)).memory, bundle.lead), None
-    return View(desc, allocate(flat, device).memory, bundle.lead), None
+        return View(desc, view_of_torch(arrays.new_torch(flat, device)).buffer, storage.lead), None
+    return View(desc, allocate(flat, device).buffer, storage.lead), None
 
 
 def wrap(view: View, device: str, framework: str) -> Any:
@@ -57,20 +57,20 @@ def wrap(view: View, device: str, framework: str) -> Any:
     return arrays.sent_to_torch(held, desc, device)
 
 
-def ends(bundle: Bundle, target: View) -> tuple[View, View]:
-    """Return the source and the target of the copy that brings `bundle` to `target`."""
-    if bundle.is_verbatim():
-        return bundle.source.flat(), target.flat()
-    return bundle.source, target
+def ends(storage: Storage, target: View) -> tuple[View, View]:
+    """Return the source and the target of the copy that brings `storage` to `target`."""
+    if storage.is_verbatim():
+        return storage.source.flat(), target.flat()
+    return storage.source, target
 
 
-def checked_on_the_way(pairs: Iterable[tuple[View, View]]) -> set[Memory]:
+def checked_on_the_way(pairs: Iterable[tuple[View, View]]) -> set[Buffer]:
     """Return the memories that `upload_verified` will check in full."""
-    return {source.memory for source, target in pairs if is_checked_on_the_way(source, target.desc)}
+    return {source.buffer for source, target in pairs if is_checked_on_the_way(source, target.desc)}
 
 
 def upload_verified(contents: Contents, pairs: list[tuple[View, View]]) -> None:
     """Copy to GPUs, and raise as `fetch` does if what is `checked_on_the_way` is damaged."""
     if damaged := upload(pairs, verify=True):
-        fetch(only(contents, {n for n, i in contents.items.items() if i.view.memory in damaged}))
+        fetch(only(contents, {n for n, i in contents.items.items() if i.view.buffer in damaged}))
         raise StaleError(f"{contents.name} changed while it was being read; load it again")

@@ -17,9 +17,9 @@ from mmstore.state.adapters.objects import attributes, is_plain, set_attribute
 from mmstore.state.adapters.torch_config import ordinary, unwrapped
 from mmstore.state.adapters.torch_module import unrecorded_tensors
 from mmstore.state.containers import put_parts
-from mmstore.state.match import Match
-from mmstore.state.protocol import Open, State
-from mmstore.state.targets import Slot
+from mmstore.state.match import RestorePlan
+from mmstore.state.protocol import Replaceable, State
+from mmstore.state.targets import Destination
 from mmstore.tensor.arrays import source_view
 
 
@@ -40,9 +40,9 @@ def check_bindable(network: Any, states: Iterable[tuple[Any, State, Path]]) -> N
 
 def check_on_host(name: str, view: View) -> None:
     """Refuse a tensor that is on a GPU."""
-    if view.memory.device != CPU:
+    if view.buffer.device != CPU:
         raise HostOnlyError(
-            f"{name} is on {view.memory.device}, and a mapped file is host memory; "
+            f"{name} is on {view.buffer.device}, and a mapped file is host memory; "
             "copy the network to and from a store with mmstore.transfer"
         )
 
@@ -62,20 +62,20 @@ def bind(network: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
         _replace(network, replacements)
 
 
-def unrecorded(match: Match) -> list[str]:
+def unrecorded(match: RestorePlan) -> list[str]:
     """Return the saved tensors in attributes of modules that the target would not save again."""
     modules = [(value, state) for value, state, _ in match.states if state.kind == "torch"]
     return [name for module, state in modules for name in unrecorded_tensors(module, state.saved)]
 
 
-def handed(match: Match) -> list[tuple[str, Slot]]:
+def handed(match: RestorePlan) -> list[tuple[str, Destination]]:
     """Return the slots whose values go through a module's own code."""
     paths = {(*path, key) for _, state, path in match.states for key in state.handed or ()}
     return [pair for pair in match.slots if pair[1].path in paths] if paths else []
 
 
 def hooked(
-    contents: Contents, match: Match, names: Container[str] | None = None
+    contents: Contents, match: RestorePlan, names: Container[str] | None = None
 ) -> Iterator[tuple[str, Any, bool]]:
     """Yield each parameter and buffer of the modules whose hooks have run, or those `names`.
 
@@ -137,7 +137,7 @@ def _replace_parts(value: Any, seen: dict[int, tuple[Any, Any, bool]]) -> tuple[
         for module in value.modules():
             vars(module).update(_replace(ordinary(module, vars(module)), seen)[0])
         return value, False
-    if isinstance(value, Open):
+    if isinstance(value, Replaceable):
         return _replace(value.value, seen)
     if is_plain(value):  # every attribute, not only its state: an optimizer refers to weights
         for name, part in attributes(value).items():

@@ -7,7 +7,7 @@ from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
-from mmstore.contents.tree import ABSENT, SCALARS, Items, Node, Pairs, children
+from mmstore.contents.tree import ABSENT, SCALARS, MappingNode, Node, SequenceNode, children
 from mmstore.optional import if_imported
 
 _STORED_MAPPINGS = (dict, collections.OrderedDict, collections.Counter)
@@ -105,10 +105,10 @@ def refill(value: Any, saved: Any) -> Any:
 
 def hollow(node: Node) -> Node:
     """Return the node of the same container with `None` for every part."""
-    if isinstance(node, Items):
-        return Items(node.type, [None] * len(node.items), node.fields)
-    if isinstance(node, Pairs):
-        return Pairs(
+    if isinstance(node, SequenceNode):
+        return SequenceNode(node.type, [None] * len(node.items), node.fields)
+    if isinstance(node, MappingNode):
+        return MappingNode(
             node.type,
             [(key, None) for key, part in node.items if part is not ABSENT],
             node.metadata,

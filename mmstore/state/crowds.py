@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mmstore.contents.tree import Encoder, Node, Ref, decode
+from mmstore.contents.tree import Encoder, Node, TensorRef, decode
 from mmstore.errors import Error
 from mmstore.interop.torch import torch_dtype
 from mmstore.native import crowds
@@ -22,7 +22,7 @@ from mmstore.optional import if_imported, import_torch
 from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.migrate import has_other_versions
 from mmstore.state.protocol import Known
-from mmstore.system.mmap import prefer_large_pages, shared_files
+from mmstore.system.mmap import prefer_huge_pages, shared_files
 from mmstore.system.pointers import address
 from mmstore.tensor.arrays import mark_changed
 from mmstore.tensor.plain import as_plain
@@ -80,7 +80,7 @@ def _build(crowd: Crowd, framework: str | None, verify: bool) -> Any:
         arrays = [empty(d.shape, dtype=dtypes(d.dtype), device="cpu") for d in crowd.descs]
         targets = [tensor.data_ptr() for tensor in arrays]
         for target, desc in zip(targets, crowd.descs, strict=True):
-            prefer_large_pages(target, desc.nbytes)  # as NumPy does for its own
+            prefer_huge_pages(target, desc.nbytes)  # as NumPy does for its own
     if not crowd.read(targets, verify=verify):
         return None
     mapping = decode(crowd.mapping)
@@ -89,7 +89,7 @@ def _build(crowd: Crowd, framework: str | None, verify: bool) -> Any:
 
 
 def _fill_module(crowd: Crowd, module: Any, known: Known, verify: bool) -> Any:
-    saved = msgspec.structs.replace(crowd.mapping, items=[(n, Ref(n)) for n in crowd.names])
+    saved = msgspec.structs.replace(crowd.mapping, items=[(n, TensorRef(n)) for n in crowd.names])
     if has_other_versions(saved):
         return None
     state = state_of(module, saved, dict(zip(crowd.names, crowd.descs, strict=True)).__getitem__)
@@ -106,7 +106,7 @@ def _fill(crowd: Crowd, into: dict[Any, Any], verify: bool) -> bool:
     plain = as_plain(arrays, writable=True) if len(into) == len(arrays) else None
     if not plain or plain.descs != crowd.descs:
         return False
-    if (shared := shared_files()) and crowd.image.identity in shared:
+    if (shared := shared_files()) and crowd.local.identity in shared:
         return False
     if not crowd.read(plain.addresses, verify=verify, check_first=verify):
         return False

@@ -4,7 +4,15 @@ import dataclasses
 from collections.abc import Container
 
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import Items, Node, Pairs, check_depth, parts, recipe_of, references
+from mmstore.contents.tree import (
+    MappingNode,
+    Node,
+    SequenceNode,
+    check_depth,
+    parts,
+    recipe_of,
+    references,
+)
 from mmstore.state.registry import registered
 
 _OBSTACLE = "it was exported, and only a native file keeps the settings of a module"
@@ -20,16 +28,20 @@ def for_export(contents: Contents) -> Contents:
 
 def _pruned(node: Node, depth: int) -> Node:
     check_depth(depth)
-    if isinstance(node, Items):
-        return Items(node.type, [_pruned(item, depth + 1) for item in node.items], node.fields)
-    if not isinstance(node, Pairs):
+    if isinstance(node, SequenceNode):
+        return SequenceNode(
+            node.type, [_pruned(item, depth + 1) for item in node.items], node.fields
+        )
+    if not isinstance(node, MappingNode):
         return node
     recipe = node.recipe
     if modules := parts((fields := recipe_of(node)).get("modules")):
         kept = [(prefix, _module(parts(module), depth + 4)) for prefix, module in modules.items()]
-        recipe = Pairs("dict", list({**fields, "modules": Pairs("dict", list(kept))}.items()))
+        recipe = MappingNode(
+            "dict", list({**fields, "modules": MappingNode("dict", list(kept))}.items())
+        )
     pairs = [(key, _pruned(part, depth + 1)) for key, part in node.items]
-    return Pairs(node.type, pairs, node.metadata, recipe)
+    return MappingNode(node.type, pairs, node.metadata, recipe)
 
 
 def _module(recipe: dict[str, Node], depth: int) -> Node:
@@ -40,9 +52,9 @@ def _module(recipe: dict[str, Node], depth: int) -> Node:
     recipe["attrs"] = _only(recipe.get("attrs"), marked, depth)
     recipe["buffers"] = _only(recipe.get("buffers"), marked.union(listed), depth)
     recipe["obstacle"] = _OBSTACLE
-    return Pairs("dict", [(key, node) for key, node in recipe.items() if node is not None])
+    return MappingNode("dict", [(key, node) for key, node in recipe.items() if node is not None])
 
 
 def _only(table: Node, names: Container[object], depth: int) -> Node:
     kept = [(name, _pruned(node, depth)) for name, node in parts(table).items() if name in names]
-    return Pairs("dict", kept) if kept else None
+    return MappingNode("dict", kept) if kept else None

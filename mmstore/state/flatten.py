@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from mmstore.contents.scalars import Atom, scalar_node
+from mmstore.contents.scalars import Scalar, scalar_node
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import (
     BARE,
@@ -19,11 +19,11 @@ from mmstore.contents.tree import (
     MAX_DEPTH,
     SCALARS,
     Encoder,
-    Items,
+    MappingNode,
     Node,
-    Pairs,
     Path,
-    Ref,
+    SequenceNode,
+    TensorRef,
     children,
     is_mapping,
     label,
@@ -35,7 +35,7 @@ from mmstore.errors import Error, UnsupportedError, an
 from mmstore.interop.torch import is_ordinary_torch
 from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.adapters.objects import code_node, holds_array, is_handle, opaque_node
-from mmstore.state.protocol import Open, State, tensor_key
+from mmstore.state.protocol import Replaceable, State, tensor_key
 from mmstore.state.registry import registration
 from mmstore.tensor.arrays import is_array, item_of
 
@@ -64,7 +64,7 @@ class Flattened(Encoder):
         self._path: Path = ()  # of the object whose recipe is being written
         self._owners: list[tuple[State, int]] = []
         self._refuse: Callable[[Any], bool] | None = None
-        self._unnamed: list[tuple[Sequence[Any], Items]] = []
+        self._unnamed: list[tuple[Sequence[Any], SequenceNode]] = []
         self._partials: list[tuple[functools.partial[Any], Path]] = []
         self.contents = Contents(self._items, _without_plain_names(self.encode(value)))
         self._check_partials()
@@ -75,9 +75,9 @@ class Flattened(Encoder):
             return super().other(value, path)
         if is_ordinary_torch(value) and not self._refuse:
             return self._tensor(value, path)
-        if isinstance(value, Atom):
+        if isinstance(value, Scalar):
             return value
-        if isinstance(value, Open):
+        if isinstance(value, Replaceable):
             return self.encode(value.value, path)
         if self._refuse and self._refuse(value):
             raise UnsupportedError(f"{label(path)!r} is saved elsewhere or not at all")
@@ -113,7 +113,7 @@ class Flattened(Encoder):
         finally:
             self._owners.pop()
 
-    def _handle(self, value: Any) -> Atom | None:
+    def _handle(self, value: Any) -> Scalar | None:
         """Leave out what an object holds of the running program. A state dict has only code."""
         is_code = inspect.isroutine(value) or inspect.ismodule(value)
         is_left_out = self._owners and (self._is_in_object() or is_code) and is_handle(value)
@@ -147,14 +147,14 @@ class Flattened(Encoder):
 
     def _object(self, value: Any, state: State, path: Path) -> Node:
         node = self._owned(state, self.encode, state.tree, path)
-        if not isinstance(node, Pairs) or not (state.type or state.recipe):
+        if not isinstance(node, MappingNode) or not (state.type or state.recipe):
             return node
         outer, self._path = self._path, path
         try:
             recipe = {**(state.recipe(self) if state.recipe else {}), "id": self.identify(value)}
         finally:
             self._path = outer
-        return Pairs(state.type or node.type, node.items, node.metadata, plain_node(recipe))
+        return MappingNode(state.type or node.type, node.items, node.metadata, plain_node(recipe))
 
     def identify(self, value: Any) -> int:
         """Return a number that is the same wherever this object occurs."""
@@ -162,7 +162,7 @@ class Flattened(Encoder):
 
     def names_of(self, parameters: Sequence[Any]) -> Node:
         """Return a list that will have the name of each of `parameters` that is saved."""
-        self._unnamed.append((parameters, node := Items("list", [])))
+        self._unnamed.append((parameters, node := SequenceNode("list", [])))
         return node
 
     def _name_parameters(self) -> None:
@@ -182,7 +182,9 @@ class Flattened(Encoder):
             return self.encode(value)
         is_shallow = len(self._open) + _RECIPE_DEPTH < MAX_DEPTH
         if type(value) is tuple and is_shallow and SCALARS.issuperset(map(type, value)):
-            return Items("tuple", list(map(scalar_node, value)))  # as most settings of a layer are
+            return SequenceNode(
+                "tuple", list(map(scalar_node, value))
+            )  # as most settings of a layer are
         tables: list[dict[Any, Any]] = [self._items, self.arrays, self.objects]
         outer, counts = self._refuse, list(map(len, tables))
         # Numbers that are no object's id, and that no outer call has taken.
@@ -197,7 +199,7 @@ class Flattened(Encoder):
             for table, count in zip(tables, counts, strict=True):
                 while len(table) > count:
                     table.popitem()
-            return Atom("opaque", type(value).__qualname__)
+            return Scalar("opaque", type(value).__qualname__)
         finally:
             self._refuse = outer
             self._open.difference_update(levels)
@@ -206,7 +208,7 @@ class Flattened(Encoder):
         """Return what stands for an array. A subclass overrides this for distributed ones."""
         return item_of(array)
 
-    def _tensor(self, value: Any, path: Path) -> Ref:
+    def _tensor(self, value: Any, path: Path) -> TensorRef:
         try:
             if id(value) not in self._seen:  # one view for one array, wherever it occurs
                 self._seen[id(value)] = self.item_of(value), value
@@ -230,7 +232,7 @@ class Flattened(Encoder):
         self._items[name] = Item(item.view, kind, role or item.role, item.attrs)
         if not is_copy:
             self.arrays[name] = value
-        return Ref(name)
+        return TensorRef(name)
 
 
 def _check_no_attributes(value: Any, path: Path) -> None:
@@ -266,7 +268,7 @@ def _without_plain_names(node: Node) -> Node:
     """Drop the last keys that only repeat their tensor's name, which is where such names load."""
     if is_mapping(node):
         while node.items and isinstance(key := node.items[-1][0], str):
-            if node.items[-1][1] != Ref(key):
+            if node.items[-1][1] != TensorRef(key):
                 break
             node.items.pop()
     return node

@@ -15,11 +15,11 @@ from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import (
     ABSENT,
     CONTAINERS,
-    Items,
+    MappingNode,
     Node,
-    Pairs,
     Path,
-    Ref,
+    SequenceNode,
+    TensorRef,
     children,
     contains,
     is_code,
@@ -50,15 +50,23 @@ from mmstore.state.containers import (
     remade,
     with_alike_parts,
 )
-from mmstore.state.protocol import Filled, Known, Open, State
-from mmstore.state.targets import Finish, Place, Repeats, Rule, Slot, Slots, Taken
+from mmstore.state.protocol import Filled, Known, Replaceable, State
+from mmstore.state.targets import (
+    Assignment,
+    Cursor,
+    Destination,
+    Finish,
+    MatchMode,
+    NewValues,
+    Repeats,
+)
 from mmstore.state.unflatten import can_make
 from mmstore.tensor.arrays import Target, as_target, is_array, source_view, widened
 
 _MAPPINGS = (Mapping, argparse.Namespace)
 
 
-class Match:
+class RestorePlan:
     """What loading `contents` into `target` will do, or a `MismatchError` with every difference.
 
     `slots` are the arrays to fill in place, each with the name of its source in `items`. `fresh`
@@ -83,9 +91,9 @@ class Match:
         self.items = dict(contents.items)
         self.states: list[tuple[Any, State, Path]] = []
         self._source, self._rewind, self._targets = contents.name, rewind, targets
-        self._users = collections.Counter([item.view.memory for item in self.items.values()])
-        self._slots = Slots(self.items, contents.name, strict=strict)
-        self._taken = Taken(self.items, self._slots)
+        self._users = collections.Counter([item.view.buffer for item in self.items.values()])
+        self._slots = Assignment(self.items, contents.name, strict=strict)
+        self._taken = NewValues(self.items, self._slots)
         self._repeats = Repeats(self.items)
         self._spared: set[str] = set()
         self._later: list[Callable[[], None]] = []
@@ -94,8 +102,8 @@ class Match:
         saved = contents.whole_structure()
         if len(self.items) == 1:
             state = self._state_of(target, ABSENT)
-            saved = Ref(*self.items) if is_array(state.tree if state else target) else saved
-        finish = self._match(target, saved, Place())
+            saved = TensorRef(*self.items) if is_array(state.tree if state else target) else saved
+        finish = self._match(target, saved, Cursor())
         while self._later:
             self._later.pop(0)()
         is_known = self.states or is_array(target) or isinstance(target, CONTAINERS)
@@ -139,17 +147,19 @@ class Match:
         known = self._known.pop(id(value), None)
         return known or state_of(value, saved, lambda name: self.items[name].view.desc)
 
-    def _match(self, value: Any, saved: Node, place: Place) -> Finish:
-        is_usual = place.rule in (Rule.FIXED, Rule.TARGET) and isinstance(saved, Ref)
+    def _match(self, value: Any, saved: Node, place: Cursor) -> Finish:
+        is_usual = place.rule in (MatchMode.FIXED, MatchMode.TARGET) and isinstance(
+            saved, TensorRef
+        )
         if is_usual and not self._rewind and is_ordinary_torch(value):  # where the rest would lead
             return self._match_array(value, saved, place)
-        if isinstance(value, Open):
+        if isinstance(value, Replaceable):
             if value.derived and not self._rewind:
                 return self._leave_derived(value.value, value.derived, saved, place)
-            return self._match(value.value, saved, place._replace(rule=Rule.SOURCE))
+            return self._match(value.value, saved, place._replace(rule=MatchMode.SOURCE))
         if is_per_rank(saved):
             return self._taken.add(saved, place)
-        if place.rule is Rule.SOURCE:
+        if place.rule is MatchMode.SOURCE:
             return self._follow_source(value, saved, place)
         if saved is None and _can_be_none(value, place):
             return lambda: None
@@ -157,7 +167,7 @@ class Match:
             return self._match_state(value, state, saved, place)
         is_table = _is_table(value, saved)
         if (self._rewind or is_table) and place.path and self._has_changed_form(value, saved):
-            rule = Rule.SOURCE if is_table else place.rule
+            rule = MatchMode.SOURCE if is_table else place.rule
             take = self._follow_source(value, saved, place._replace(rule=rule))
             return lambda: refill(value, take())
         if is_array(value):
@@ -168,7 +178,7 @@ class Match:
         if isinstance(value, CONTAINERS) and (
             not (place.path and is_plain)
             or self._has_parts(value, place)
-            or (isinstance(saved, Pairs) and _is_settings(value, saved, place))
+            or (isinstance(saved, MappingNode) and _is_settings(value, saved, place))
         ):
             return self._match_container(value, saved, place)
         if is_plain and (isinstance(value, CONTAINERS) or _is_scalar(value)):
@@ -176,7 +186,7 @@ class Match:
         return self._keep(value, saved, place)
 
     def _leave_derived(
-        self, value: Any, agrees: Callable[[Any], bool], saved: Node, place: Place
+        self, value: Any, agrees: Callable[[Any], bool], saved: Node, place: Cursor
     ) -> Finish:
         if saved is None:  # then the source lacks it
             return self._match(value, ABSENT, place)
@@ -185,7 +195,7 @@ class Match:
             self._derived.append((place.path, lambda: agrees(take())))
         return lambda: value
 
-    def _replace(self, value: Any, saved: Node, place: Place) -> Finish:
+    def _replace(self, value: Any, saved: Node, place: Cursor) -> Finish:
         """Take `saved` whole. A container stays the same object, and so do those in a mapping."""
         take = self._taken.add(saved, place)
         if not isinstance(value, (*CONTAINERS, set)):
@@ -205,7 +215,7 @@ class Match:
 
         return finish
 
-    def _follow_source(self, value: Any, saved: Node, place: Place) -> Finish:
+    def _follow_source(self, value: Any, saved: Node, place: Cursor) -> Finish:
         """Take all of `saved`, but for what only the target can have: its code and its objects."""
         if saved is ABSENT:
             return lambda: value
@@ -214,7 +224,7 @@ class Match:
             return self._match_state(value, state, saved, place)
         if is_array(value) and self._must_stay(value, saved):
             return self._match_array(value, saved, place)
-        is_sequence = isinstance(saved, Items) and not saved.type.endswith(("set", "Size"))
+        is_sequence = isinstance(saved, SequenceNode) and not saved.type.endswith(("set", "Size"))
         is_alike = (is_sequence or is_mapping(saved)) and isinstance(value, CONTAINERS)
         if is_alike and (not is_data(saved) or self._has_parts(value, place)):
             return self._follow_container(value, saved, place)
@@ -230,11 +240,11 @@ class Match:
         if saved is ABSENT:
             return False
         if is_array(value):
-            desc = self.items[saved.name].view.desc if isinstance(saved, Ref) else None
+            desc = self.items[saved.name].view.desc if isinstance(saved, TensorRef) else None
             return desc is None or desc.shape != tuple(value.shape)
         return isinstance(value, CONTAINERS) and dict(children(value)).keys() != parts(saved).keys()
 
-    def _follow_container(self, value: Any, saved: Node, place: Place) -> Finish:
+    def _follow_container(self, value: Any, saved: Node, place: Cursor) -> Finish:
         old = dict(children(value))
         empty = self._taken.add(hollow(saved), place)
         finishes = {
@@ -252,10 +262,10 @@ class Match:
 
         An optimizer's state on a GPU stays too, since there may be no room for a second.
         """
-        if not isinstance(saved, Ref) or getattr(array, "grad_fn", None) is not None:
+        if not isinstance(saved, TensorRef) or getattr(array, "grad_fn", None) is not None:
             return False
         item = self.items[saved.name]
-        shared = getattr(array, "requires_grad", False) or self._users[item.view.memory] > 1
+        shared = getattr(array, "requires_grad", False) or self._users[item.view.buffer] > 1
         if not (shared or (item.role == "optimizer" and device_of(array) != CPU)):
             return False
         try:
@@ -264,17 +274,17 @@ class Match:
             return False
         return (desc.shape, desc.dtype) == (item.view.desc.shape, item.view.desc.dtype)
 
-    def _is_placeholder(self, value: Any, saved: Node, place: Place) -> bool:
+    def _is_placeholder(self, value: Any, saved: Node, place: Cursor) -> bool:
         """Return whether `value` only stands for tensors or objects that a step will make."""
         is_number = isinstance(value, int | float | np.generic)
-        if is_number and isinstance(saved, Ref):
-            return place.rule is Rule.OBJECT or not self.items[saved.name].view.desc.shape
+        if is_number and isinstance(saved, TensorRef):
+            return place.rule is MatchMode.OBJECT or not self.items[saved.name].view.desc.shape
         is_empty = _is_scalar(value) if _is_enum(saved) else value is None or _is_empty(value)
         if not is_empty or not place.path or not can_make(saved):
             return False
-        return place.rule is Rule.OBJECT if contains(saved, is_tensor) else not is_data(saved)
+        return place.rule is MatchMode.OBJECT if contains(saved, is_tensor) else not is_data(saved)
 
-    def _has_parts(self, container: Any, place: Place) -> bool:
+    def _has_parts(self, container: Any, place: Cursor) -> bool:
         """Return whether a container holds anything but plain values."""
         return any(
             self._has_parts(part, place.inside(key))
@@ -283,7 +293,7 @@ class Match:
             for key, part in children(container)
         )
 
-    def _keep(self, value: Any, saved: Node, place: Place) -> Finish:
+    def _keep(self, value: Any, saved: Node, place: Cursor) -> Finish:
         """Leave `value` as it is, and account for the data that either side has here."""
         holds_data = not is_handle(value)
         if is_code(saved):
@@ -294,7 +304,7 @@ class Match:
             self._leave_out(saved, place)
         return lambda: value
 
-    def _leave_out(self, saved: Node, place: Place) -> None:
+    def _leave_out(self, saved: Node, place: Cursor) -> None:
         """Account for what the target has no place for. Tensors are found by their names."""
         if is_code(saved) or contains(saved, is_tensor):
             return
@@ -306,30 +316,30 @@ class Match:
             name += ", which holds an object"
         self._slots.extra.append(name)
 
-    def _match_array(self, value: Any, saved: Node, place: Place) -> Finish:
-        in_object = place.rule is Rule.OBJECT and isinstance(saved, Ref)
+    def _match_array(self, value: Any, saved: Node, place: Cursor) -> Finish:
+        in_object = place.rule is MatchMode.OBJECT and isinstance(saved, TensorRef)
         try:
-            slot = Slot(place.path, value, self._targets(value))
+            slot = Destination(place.path, value, self._targets(value))
         except Error as error:
             if in_object and isinstance(error, UnsupportedError):  # such as a read-only input
                 return self._taken.add(saved, place)
             raise named(error, place.path) from None
         if isinstance(saved, int | float) and not slot.target.desc.shape:  # a counter, once
             name = f"{label(place.path)}\0"
-            self.items[name], saved = Item(source_view(np.array(saved))), Ref(name)
-        source = saved.name if isinstance(saved, Ref) else None
-        is_attribute = place.rule in (Rule.OBJECT, Rule.SOURCE)
+            self.items[name], saved = Item(source_view(np.array(saved))), TensorRef(name)
+        source = saved.name if isinstance(saved, TensorRef) else None
+        is_attribute = place.rule in (MatchMode.OBJECT, MatchMode.SOURCE)
         self._slots.add(slot, source, replaceable=in_object, is_attribute=is_attribute)
         if not in_object or source is None:
             return lambda: value
         self._taken.follow_device(value, saved)
         return lambda: self._taken.arrays[source] if self._slots.is_replaced(slot) else value
 
-    def _match_state(self, value: Any, state: State, saved: Node, place: Place) -> Finish:
+    def _match_state(self, value: Any, state: State, saved: Node, place: Cursor) -> Finish:
         if state.arranged and saved is not ABSENT:
             return self._match_later(value, state.arranged, saved, place)
         self.states.append((value, state, place.path))
-        if isinstance(state.tree, Open) and (saved is ABSENT or is_code(saved)):
+        if isinstance(state.tree, Replaceable) and (saved is ABSENT or is_code(saved)):
             self._slots.missing.append(
                 f"{label(place.path)!r}, the state of {an(type(value).__name__)}"
             )
@@ -337,18 +347,27 @@ class Match:
         if state.objections and saved is not ABSENT:
             self._slots.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
         here, is_plain = None, state.type == "object"
-        if is_plain or state.is_variable or isinstance(state.tree, Open) or state.type == "deque":
+        if (
+            is_plain
+            or state.is_variable
+            or isinstance(state.tree, Replaceable)
+            or state.type == "deque"
+        ):
             here = self._repeats.add(value, saved, place, can_copy=is_plain)
-        rule = Rule.OBJECT if is_plain else Rule.FIXED
+        rule = MatchMode.OBJECT if is_plain else MatchMode.FIXED
         place = place.inside()._replace(rule=rule, device=state.device)
         first, node = len(self._slots.unmatched), saved if state.saved is None else state.saved
         if isinstance(state.tree, dict):
             grows = is_same_class(value, saved)
             inner = self._match_container(state.tree, node, place, is_tree=True, grows=grows)
-        elif isinstance(state.tree, Open) and state.type:  # a value that is made whole
+        elif isinstance(state.tree, Replaceable) and state.type:  # a value that is made whole
             inner = self._taken.add(node if is_data(node) else None, place)
         else:
-            node = Pairs(node.type, node.items, node.metadata) if isinstance(node, Pairs) else node
+            node = (
+                MappingNode(node.type, node.items, node.metadata)
+                if isinstance(node, MappingNode)
+                else node
+            )
             inner = self._match(state.tree, node, place)
         waiting = self._slots.unmatched[first:]
 
@@ -365,7 +384,7 @@ class Match:
         return finish
 
     def _match_later(
-        self, value: Any, arranged: Callable[[Filled], State], saved: Node, place: Place
+        self, value: Any, arranged: Callable[[Filled], State], saved: Node, place: Cursor
     ) -> Finish:
         """Match an optimizer last, when its parameters have their names."""
         finishes: list[Finish] = []
@@ -380,17 +399,17 @@ class Match:
         return lambda: finishes[0]()
 
     def _match_container(
-        self, value: Any, saved: Node, place: Place, *, is_tree: bool = False, grows: bool = False
+        self, value: Any, saved: Node, place: Cursor, *, is_tree: bool = False, grows: bool = False
     ) -> Finish:
         """Match part by part. A mapping gains the other values, and tensors too if it `grows`.
 
         What `is_tree` only stands for an object, so it is no value if it is empty.
         """
         old, theirs = dict(children(value)), parts(saved, place.path)
-        is_by_name = isinstance(saved, Items) and saved.fields and hasattr(value, "_fields")
-        if isinstance(saved, Items) and isinstance(value, list | tuple) and not is_by_name:
+        is_by_name = isinstance(saved, SequenceNode) and saved.fields and hasattr(value, "_fields")
+        if isinstance(saved, SequenceNode) and isinstance(value, list | tuple) and not is_by_name:
             theirs = dict(zip([*old, *range(len(old), len(theirs))], saved.items, strict=False))
-        if not isinstance(saved, Items | Pairs):
+        if not isinstance(saved, SequenceNode | MappingNode):
             self._leave_out(saved, place)
         if not old and is_code(saved) and place.selected and not is_tree:
             self._slots.missing.append(repr(label(place.path)))
@@ -405,7 +424,7 @@ class Match:
             )
             for key, part in old.items()
         }
-        can_gain = _can_gain(value, place) and isinstance(saved, Pairs)
+        can_gain = _can_gain(value, place) and isinstance(saved, MappingNode)
         for key, node in theirs.items():
             if key in old:
                 continue
@@ -440,12 +459,12 @@ def _is_empty(value: Any) -> bool:
 
 
 def _is_enum(saved: Node) -> bool:
-    return isinstance(saved, Pairs) and saved.type == "enum"
+    return isinstance(saved, MappingNode) and saved.type == "enum"
 
 
 def _lists_enums(value: Any, saved: Node) -> bool:
     """Return whether both sides are sequences of enums and plain values, of any length."""
-    if type(value) not in (list, tuple) or not isinstance(saved, Items):
+    if type(value) not in (list, tuple) or not isinstance(saved, SequenceNode):
         return False
     is_plain = all(isinstance(part, enum.Enum) or _is_scalar(part) for part in value)
     return is_plain and can_make(saved) and not contains(saved, is_tensor)
@@ -457,25 +476,25 @@ def _is_table(value: Any, saved: Node) -> bool:
     return is_one and not any(hasattr(part, "state_dict") for part in value.values())
 
 
-def _can_be_none(value: Any, place: Place) -> bool:
+def _can_be_none(value: Any, place: Cursor) -> bool:
     """Return whether a saved `None` replaces `value`. A model would go on with its parameter."""
-    if not place.path or place.rule is Rule.FIXED or is_handle(value):
+    if not place.path or place.rule is MatchMode.FIXED or is_handle(value):
         return False
-    return place.rule is Rule.OBJECT or not getattr(value, "requires_grad", False)
+    return place.rule is MatchMode.OBJECT or not getattr(value, "requires_grad", False)
 
 
-def _can_gain(value: Any, place: Place) -> bool:
+def _can_gain(value: Any, place: Cursor) -> bool:
     is_mapping = isinstance(value, MutableMapping | argparse.Namespace)
-    return is_mapping and place.rule is not Rule.FIXED and not is_config(value, "struct")
+    return is_mapping and place.rule is not MatchMode.FIXED and not is_config(value, "struct")
 
 
-def _is_settings(value: Any, saved: Node, place: Place) -> bool:
+def _is_settings(value: Any, saved: Node, place: Cursor) -> bool:
     """Return whether a mapping of plain values is to be matched by name, and not taken whole.
 
     Counts, and the entries of a dict in an attribute, come and go.
     """
     is_table = isinstance(value, collections.Counter | collections.defaultdict) or (
-        place.rule is Rule.OBJECT and type(value) in (dict, collections.OrderedDict)
+        place.rule is MatchMode.OBJECT and type(value) in (dict, collections.OrderedDict)
     )
     if is_table or not isinstance(value, _MAPPINGS):
         return False

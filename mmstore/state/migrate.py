@@ -5,7 +5,16 @@ from typing import Any
 
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import Items, Node, Pairs, Path, contains, parts, recipe_of, references
+from mmstore.contents.tree import (
+    MappingNode,
+    Node,
+    Path,
+    SequenceNode,
+    contains,
+    parts,
+    recipe_of,
+    references,
+)
 from mmstore.copy.read import fetch
 from mmstore.state.allocate import build_arrays
 from mmstore.state.flatten import Flattened
@@ -39,10 +48,10 @@ def upgraded(contents: Contents, *, verify: bool) -> Contents:
                 items.pop(name, None)
             return flattener.encode(shell, path)
         new = [visit(part, (*path, key)) for key, part in parts(node, path).items()]
-        if isinstance(node, Pairs):
+        if isinstance(node, MappingNode):
             pairs = [(key, part) for (key, _), part in zip(node.items, new, strict=True)]
-            return Pairs(node.type, pairs, node.metadata, node.recipe)
-        return Items(node.type, new, node.fields) if isinstance(node, Items) else node
+            return MappingNode(node.type, pairs, node.metadata, node.recipe)
+        return SequenceNode(node.type, new, node.fields) if isinstance(node, SequenceNode) else node
 
     return dataclasses.replace(contents, structure=visit(structure, ()), items=items)
 

@@ -17,7 +17,7 @@ Descs: TypeAlias = Callable[[str], Desc]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Open:
+class Replaceable:
     """Part of a state that takes whatever a source has, where other parts are filled in place.
 
     What a constructor makes is `derived`, and only a rollback restores it. That function tells
@@ -28,7 +28,7 @@ class Open:
     derived: Callable[[Any], bool] | None = None
 
 
-class Cook(Protocol):
+class RecipeWriter(Protocol):
     """What writing a recipe takes."""
 
     def attempt(self, value: Any, key: str, refuse: Callable[[Any], bool] | None) -> Node:
@@ -60,7 +60,7 @@ class State(NamedTuple):
     kind: str | None = None
     # The stored mapping's type and recipe.
     type: str | None = None
-    recipe: Callable[[Cook], Mapping[str, Any]] | None = None
+    recipe: Callable[[RecipeWriter], Mapping[str, Any]] | None = None
     # What is wrong with the source, found before anything changes.
     objections: Callable[[], Iterable[str]] | None = None
     # The source's node as the tree should be matched against it, if not as it is.

@@ -171,7 +171,7 @@ def unregistered(name: str, path: Path) -> UnregisteredError:
 
 
 @functools.cache
-def stock() -> dict[str, Any]:
+def allowlist() -> dict[str, Any]:
     """Return the classes and functions that need no registration, by the names that files use."""
     torch = import_torch()
     nn = torch.nn
@@ -187,11 +187,11 @@ def stock() -> dict[str, Any]:
     return found | {f"torch.{name}": getattr(torch, name) for name in ("relu", "sigmoid", "tanh")}
 
 
-def stock_name(target: Any) -> str | None:
+def allowlisted_name(target: Any) -> str | None:
     """Return the name of a class or a function of torch's own that can be rebuilt."""
-    return _stock_names().get(id(target))
+    return _allowlisted_names().get(id(target))
 
 
 @functools.cache
-def _stock_names() -> dict[int, str]:
-    return {id(target): name for name, target in stock().items()}
+def _allowlisted_names() -> dict[int, str]:
+    return {id(target): name for name, target in allowlist().items()}

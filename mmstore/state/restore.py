@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.buffers.base import CPU, Memory, View
+from mmstore.buffers.base import CPU, Buffer, View
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, label, parts, recipe_of, references
@@ -22,10 +22,10 @@ from mmstore.layout.dtypes import Array, DType, as_dtype, dtype_name
 from mmstore.layout.geometry import is_byte_copy, packed
 from mmstore.optional import if_imported, import_torch
 from mmstore.state.allocate import Arrays, releasing
-from mmstore.state.match import Match
+from mmstore.state.match import RestorePlan
 from mmstore.state.migrate import upgraded
 from mmstore.state.protocol import Known
-from mmstore.state.targets import Slot
+from mmstore.state.targets import Destination
 from mmstore.system.mmap import place_finder, shared_file_at, shared_files
 from mmstore.tensor.arrays import Target, as_target, mark_changed
 
@@ -51,16 +51,20 @@ def fill(
     """
     contents = upgraded(contents, verify=verify)
     targets = functools.partial(as_target, device=device or CPU)
-    match = Match(contents, target, strict=strict, rewind=rewind, targets=targets, known=known)
+    match = RestorePlan(
+        contents, target, strict=strict, rewind=rewind, targets=targets, known=known
+    )
     contents = dataclasses.replace(contents, items=match.items)
     with releasing():
         return _fill(contents, match, strict, verify, saturate)
 
 
-def _fill(contents: Contents, match: Match, strict: bool, verify: bool, saturate: bool) -> Any:
+def _fill(
+    contents: Contents, match: RestorePlan, strict: bool, verify: bool, saturate: bool
+) -> Any:
     # Asked first, since reading may map the file. A `Tensor` may have a place and no mapping yet.
     is_apart = _is_out_of_reach(contents)
-    is_apart = is_apart and not any(slot.target.view.memory.place() for _, slot in match.slots)
+    is_apart = is_apart and not any(slot.target.view.buffer.place() for _, slot in match.slots)
     fresh = Arrays(only(contents, match.fresh), devices=match.devices)
     # What is only to be filled is fetched for its checksums, or because a channel cannot wait.
     filled = {name for name, _ in match.slots} if verify or contents.receive else set()
@@ -81,10 +85,10 @@ def _fill(contents: Contents, match: Match, strict: bool, verify: bool, saturate
 
 def _is_out_of_reach(contents: Contents) -> bool:
     """Return whether all of `contents` is in files that no array of this process can change."""
-    memories, shared = [item.view.memory for item in contents.items.values()], shared_files()
-    if not all(memory.is_only_in_file() for memory in memories):
+    buffers, shared = [item.view.buffer for item in contents.items.values()], shared_files()
+    if not all(buffer.is_only_in_file() for buffer in buffers):
         return False
-    return not shared or not any((at := m.place()) and at[0] in shared for m in memories)
+    return not shared or not any((at := m.place()) and at[0] in shared for m in buffers)
 
 
 def copy_all(pairs: Sequence[tuple[View, Target]], *, is_apart: bool) -> None:
@@ -94,13 +98,13 @@ def copy_all(pairs: Sequence[tuple[View, Target]], *, is_apart: bool) -> None:
     """
     if not is_apart and _overlap([pair[0] for pair in pairs], [pair[1].view for pair in pairs]):
         pairs = [(converted(source, packed(source.desc)), target) for source, target in pairs]
-    direct: dict[Memory, View] = {}
+    direct: dict[Buffer, View] = {}
     crossing, others = [], []
     for source, target in pairs:
         if target.put is None and involves_gpu(source, target.view):
             crossing.append((source, target.view))
-        elif _is_plain_read(source, target) and source.memory not in direct:
-            direct[source.memory] = target.view
+        elif _is_plain_read(source, target) and source.buffer not in direct:
+            direct[source.buffer] = target.view
         else:
             others.append((source, target))
     copy_with_gpu(crossing)  # first, since it may refuse
@@ -108,25 +112,25 @@ def copy_all(pairs: Sequence[tuple[View, Target]], *, is_apart: bool) -> None:
         target.fill(source)
     with ExitStack() as stack:
         for view in direct.values():
-            if type(view.memory) is not Memory:  # which `as_target` has found to be writable
+            if type(view.buffer) is not Buffer:  # which `as_target` has found to be writable
                 stack.enter_context(view.writing(whole=True))
-        outs: dict[Memory, Array] = {memory: view.bytes() for memory, view in direct.items()}
-        read_blocks([(memory, 0, memory.nbytes) for memory in outs], outs, verify=False)
+        outs: dict[Buffer, Array] = {buffer: view.bytes() for buffer, view in direct.items()}
+        read_blocks([(buffer, 0, buffer.nbytes) for buffer in outs], outs, verify=False)
 
 
 def _is_plain_read(source: View, target: Target) -> bool:
-    whole = source.desc.nbytes == source.memory.nbytes
+    whole = source.desc.nbytes == source.buffer.nbytes
     return whole and target.put is None and is_byte_copy(source.desc, target.desc)
 
 
 def without_repeats(
     contents: Contents,
-    slots: Sequence[tuple[str, Slot]],
+    slots: Sequence[tuple[str, Destination]],
     strict: bool,
     lost: list[str] | None = None,
 ) -> list[tuple[View, Target]]:
     """Fill tied targets once. If their sources differ, raise, or else list one as `lost`."""
-    chosen: dict[object, tuple[str, Slot]] = {}
+    chosen: dict[object, tuple[str, Destination]] = {}
     for name, slot in slots:
         first, _ = chosen.setdefault(slot.identity(), (name, slot))
         if first == name or (lost is None and not strict):
@@ -149,9 +153,9 @@ def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
         for view in views:
             if nbytes := view.desc.nbytes:
                 spans.append(((), start := view.address, start + nbytes, side))
-                if place := view.memory.place():
+                if place := view.buffer.place():
                     spans.append((place[0], start := place[1] + view.offset, start + nbytes, side))  # type: ignore[arg-type]
-                elif view.memory.device == CPU and (found := find_place(start)):
+                elif view.buffer.device == CPU and (found := find_place(start)):
                     spans.append((found[0], found[1], found[1] + nbytes, side))  # type: ignore[arg-type]
     reach: dict[object, int] = {}
     for space, start, stop, side in sorted(spans):
@@ -162,8 +166,8 @@ def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
 
 
 def hand_over(
-    items: Mapping[str, Item], match: Match
-) -> tuple[list[tuple[str, Slot]], list[tuple[View, Target]]]:
+    items: Mapping[str, Item], match: RestorePlan
+) -> tuple[list[tuple[str, Destination]], list[tuple[View, Target]]]:
     """Put new tensors in each state's `handed`.
 
     Returns the slots that are still to be filled directly, and the copies into the new tensors.
@@ -195,7 +199,7 @@ def _empty(like: View, otherwise: Any) -> Any:
     return torch.empty(like.desc.shape, dtype=dtype, device="cpu")
 
 
-def check_match(contents: Contents, match: Match) -> None:
+def check_match(contents: Contents, match: RestorePlan) -> None:
     """Raise `MismatchError` if a fetched tensor has a value that its target's dtype cannot hold."""
     items = match.items
     wanted = [(name, slot.target.desc.dtype) for name, slot in match.slots]
@@ -207,7 +211,7 @@ def check_match(contents: Contents, match: Match) -> None:
     check_casts(contents.name, casts)
 
 
-def optimizer_casts(contents: Contents, match: Match) -> Iterator[tuple[str, DType]]:
+def optimizer_casts(contents: Contents, match: RestorePlan) -> Iterator[tuple[str, DType]]:
     """Yield each tensor of a torch optimizer's state, and what `load_state_dict` will make it."""
     optimizer = if_imported("torch.optim", "Optimizer")
     for value, state, path in match.states:
@@ -231,7 +235,7 @@ def _state_dtypes(optimizer: Any, node: Node, whole: Node) -> Iterator[tuple[str
                     yield from ((name, as_dtype(param.dtype)) for name in references(part))
 
 
-def spared(contents: Contents, attributes: Sequence[tuple[str, Slot]]) -> set[int]:
+def spared(contents: Contents, attributes: Sequence[tuple[str, Destination]]) -> set[int]:
     """Return the ids of the slots that are files and have their values, or raise if one has not."""
     borrowed = [(name, slot) for name, slot in attributes if _is_borrowed(slot)]
     if not borrowed:
@@ -241,7 +245,7 @@ def spared(contents: Contents, attributes: Sequence[tuple[str, Slot]]) -> set[in
     files, find_place, found = shared_file_at(addresses), place_finder(), set()
     for (name, slot), file in zip(borrowed, files, strict=True):
         view = slot.target.view
-        place = view.memory.place() or find_place(view.address)
+        place = view.buffer.place() or find_place(view.address)
         if file is None or (place and place[0] in network_files.values()):
             continue
         if not have_same_values(contents.items[name].view, view):
@@ -254,9 +258,9 @@ def spared(contents: Contents, attributes: Sequence[tuple[str, Slot]]) -> set[in
     return found
 
 
-def _is_borrowed(slot: Slot) -> bool:
+def _is_borrowed(slot: Destination) -> bool:
     """Return whether the array may be a mapping, without asking the system."""
-    if slot.target.view.memory.device != CPU or not slot.target.view.desc.nbytes:
+    if slot.target.view.buffer.device != CPU or not slot.target.view.desc.nbytes:
         return False
     if is_torch(slot.value):
         return not slot.value.untyped_storage().resizable()

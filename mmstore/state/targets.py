@@ -14,11 +14,11 @@ from mmstore.contents.table import Item
 from mmstore.contents.tree import (
     ABSENT,
     MAX_DEPTH,
-    Items,
+    MappingNode,
     Node,
-    Pairs,
     Path,
-    Ref,
+    SequenceNode,
+    TensorRef,
     contains,
     is_per_rank,
     label,
@@ -41,37 +41,37 @@ _WARNED = 200  # names of each kind
 Finish: TypeAlias = Callable[[], Any]
 
 
-class Rule(enum.Enum):
+class MatchMode(enum.Enum):
     """Who decides which tensors there are."""
 
     FIXED = enum.auto()  # in a framework's tree, such as a module's state dict
     TARGET = enum.auto()  # in plain containers, which can also gain plain values
     OBJECT = enum.auto()  # the same, but a placeholder takes what a first step would have made
-    SOURCE = enum.auto()  # in what is `Open`
+    SOURCE = enum.auto()  # in what is `Replaceable`
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     """A `path` that is `depth` containers and objects down."""
 
     path: Path = ()
     depth: int = 0
-    rule: Rule = Rule.TARGET
+    rule: MatchMode = MatchMode.TARGET
     selected: bool = True  # unless `select` has left it out
     device: str = CPU  # of new torch tensors that replace none
     # Optax keeps the caller's own containers in its state, so a load leaves those as they are.
     in_optax: bool = False
 
-    def inside(self, *key: Any) -> "Place":
+    def inside(self, *key: Any) -> "Cursor":
         """Return the place one level down: under `key`, or with none an object's state."""
         if self.depth > MAX_DEPTH:
             raise UnsupportedError(
                 f"{label(self.path[:8])!r} of the target contains itself, or is nested past the "
                 f"limit of {MAX_DEPTH} levels"
             )
-        return Place(self.path + key, self.depth + 1, *self[2:])
+        return Cursor(self.path + key, self.depth + 1, *self[2:])
 
 
-class Slot(NamedTuple):
+class Destination(NamedTuple):
     """An existing array, and the way to fill it."""
 
     path: Path
@@ -91,7 +91,7 @@ class Slot(NamedTuple):
         if is_torch(whole):
             return whole.untyped_storage().data_ptr(), whole.untyped_storage().nbytes()
         if not (isinstance(whole, np.ndarray) or is_cupy(whole)):
-            whole = self.target.view.memory
+            whole = self.target.view.buffer
         return id(_root(whole)), _root(whole).nbytes
 
 
@@ -101,13 +101,13 @@ def _root(array: Any) -> Any:
     return array
 
 
-class Slots:
+class Assignment:
     """`pairs` of a name in `items` and the slot that it fills, and the names that are `fresh`."""
 
     def __init__(self, items: Mapping[str, Item], source: str, *, strict: bool) -> None:
         self._items, self._source, self._strict = items, source, strict
-        self.pairs: list[tuple[str, Slot]] = []
-        self.unmatched: list[Slot] = []
+        self.pairs: list[tuple[str, Destination]] = []
+        self.unmatched: list[Destination] = []
         self.fresh: set[str] = set()
         self.aliases: dict[str, Any] = {}  # tensors that are one of the target's arrays
         self.problems: list[str] = []
@@ -116,10 +116,12 @@ class Slots:
         self.skipped: list[str] = []  # saved tensors that have a place, and do not get there
         self._attributes: set[int] = set()
         self._replaceable: set[int] = set()
-        self._replaced: dict[int, Slot] = {}
+        self._replaced: dict[int, Destination] = {}
         self._filled: set[int] = set()
 
-    def add(self, slot: Slot, name: str | None, *, replaceable: bool, is_attribute: bool) -> None:
+    def add(
+        self, slot: Destination, name: str | None, *, replaceable: bool, is_attribute: bool
+    ) -> None:
         """Record an array and its source, if the structure gave it one."""
         if name is None:
             self.unmatched.append(slot)
@@ -130,7 +132,7 @@ class Slots:
         if is_attribute:
             self._attributes.add(id(slot))
 
-    def attributes(self) -> list[tuple[str, Slot]]:
+    def attributes(self) -> list[tuple[str, Destination]]:
         """Return those of `pairs` that were reached through an object's attribute."""
         return [pair for pair in self.pairs if id(pair[1]) in self._attributes]
 
@@ -139,11 +141,11 @@ class Slots:
         counts = collections.Counter([slot.identity() for _, slot in self.pairs])
         return {name for name, slot in self.pairs if counts[slot.identity()] > 1}
 
-    def is_filled(self, slot: Slot) -> bool:
+    def is_filled(self, slot: Destination) -> bool:
         """Return whether the slot has a source."""
         return id(slot) in self._filled
 
-    def is_replaced(self, slot: Slot) -> bool:
+    def is_replaced(self, slot: Destination) -> bool:
         """Return whether a new array takes the slot's place."""
         return id(slot) in self._replaced
 
@@ -273,17 +275,17 @@ def _wrapper_remedy(missing: list[str], extra: list[str]) -> str | None:
     return f"The names differ by {causes}. Save and load the inner model, or wrap both sides alike"
 
 
-class Taken:
+class NewValues:
     """Nodes to be made anew. Their tensors are `fresh` in `slots`, and some go to `devices`."""
 
-    def __init__(self, items: Mapping[str, Item], slots: Slots) -> None:
+    def __init__(self, items: Mapping[str, Item], slots: Assignment) -> None:
         self._items, self._slots = items, slots
         self.devices: dict[str, str] = {}
         self.arrays: dict[str, Any] = {}
         self._nodes: list[tuple[Node, Path]] = []
         self._values: list[Any] = []
 
-    def add(self, saved: Node, place: Place) -> Finish:
+    def add(self, saved: Node, place: Cursor) -> Finish:
         """Return a call that gives the value of `saved`, once `make` has made it."""
         if contains(saved, is_per_rank):
             self._slots.problems.append(
@@ -332,7 +334,7 @@ class Repeats:
         self._items = items
         self._found: dict[int, list[Occurrence]] = collections.defaultdict(list)
 
-    def add(self, value: Any, saved: Node, place: Place, *, can_copy: bool = True) -> Occurrence:
+    def add(self, value: Any, saved: Node, place: Cursor, *, can_copy: bool = True) -> Occurrence:
         """Record that `value` is to be changed in place, to take `saved`."""
         occurrence = Occurrence(value, saved, place.path, can_copy, place.in_optax and can_copy)
         if not occurrence.needs_copy:
@@ -386,8 +388,8 @@ class Repeats:
         return self._digest(one.saved, tied) != self._digest(other.saved, tied)
 
     def _digest(self, node: Node, tied: Set[str]) -> Hashable:
-        if isinstance(node, Ref):
+        if isinstance(node, TensorRef):
             return None if node.name in tied else self._items[node.name].view
-        if isinstance(node, Items | Pairs):
+        if isinstance(node, SequenceNode | MappingNode):
             return node.type, *[(key, self._digest(n, tied)) for key, n in parts(node).items()]
         return repr(node)  # since 1, 1.0 and True are equal

@@ -6,15 +6,15 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from mmstore.contents.scalars import Atom
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.tree import (
     ABSENT,
     Decoder,
-    Items,
+    MappingNode,
     Node,
-    Pairs,
     Path,
-    Ref,
+    SequenceNode,
+    TensorRef,
     check_depth,
     contains,
     is_code,
@@ -30,7 +30,7 @@ from mmstore.state.adapters import builtin
 from mmstore.state.adapters.builtin import is_generator
 from mmstore.state.adapters.objects import set_attribute, shadows
 from mmstore.state.adapters.torch_config import EXTRA_STATE, SHELL, internals, join
-from mmstore.state.registry import Registration, enum_named, registered, stock, unregistered
+from mmstore.state.registry import Registration, allowlist, enum_named, registered, unregistered
 
 
 class Values(Decoder):
@@ -49,14 +49,14 @@ class Values(Decoder):
             self._made[key] = make()
         return self._made[key]
 
-    def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
+    def build(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
         if not is_generator(node):
             return self._value(node, path)
         return self.once(recipe_of(node).get("id"), lambda: self._value(node, path))
 
-    def _value(self, node: Atom | Items | Pairs, path: Path) -> Any:
+    def _value(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
         value = super().build(node, path)
-        if not isinstance(node, Pairs):
+        if not isinstance(node, MappingNode):
             return value
         if node.type == "enum":
             return value["value"]
@@ -83,7 +83,7 @@ class Rebuilder(Values):
 
     def decode(self, node: Node, path: Path = ()) -> Any:
         value = super().decode(node, path)
-        return self.parameter(value) if isinstance(node, Ref) else value
+        return self.parameter(value) if isinstance(node, TensorRef) else value
 
     def parameter(self, tensor: Any, learns: bool | None = None) -> Any:
         """Return the one Parameter over the memory of `tensor`, if it is one or `learns` is set."""
@@ -96,17 +96,17 @@ class Rebuilder(Values):
         key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if dense else None
         return self.once(key, lambda: tensor if learns is None else wrap(tensor, learns))
 
-    def build(self, node: Atom | Items | Pairs, path: Path) -> Any:
-        if isinstance(node, Atom) and is_code(node):
+    def build(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
+        if isinstance(node, Scalar) and is_code(node):
             return node if self.shells else _code(node, path)
-        if not isinstance(node, Pairs) or not is_object(node):
+        if not isinstance(node, MappingNode) or not is_object(node):
             return super().build(node, path)
         recipe = recipe_of(node)
         if "modules" in recipe:
             return rebuild_module(self, node, path)
         return self.once(recipe.get("id"), lambda: self._object(node, recipe, path))
 
-    def _object(self, node: Pairs, recipe: dict[Any, Node], path: Path) -> Any:
+    def _object(self, node: MappingNode, recipe: dict[Any, Node], path: Path) -> Any:
         name = str(recipe["class"])
         entry = enum_named(name) if node.type == "enum" and not self.shells else registered(name)
         if entry is None and node.type in ("object", "enum") and not self.shells:
@@ -159,7 +159,7 @@ def _is_unknown(node: Node) -> bool:
     return not (find and find(recipe_of(node).get("class")))
 
 
-def _code(node: Atom, path: Path) -> Any:
+def _code(node: Scalar, path: Path) -> Any:
     name = node.text
     if node.type == "opaque":
         raise UnsupportedError(
@@ -174,10 +174,10 @@ def _code(node: Atom, path: Path) -> Any:
         if (entry := registered(name)) and hasattr(entry.target, "apply"):
             return entry.target.apply
     if name.startswith("torch."):
-        from mmstore.state.registry import stock
+        from mmstore.state.registry import allowlist
 
-        if name in stock():
-            return stock()[name]
+        if name in allowlist():
+            return allowlist()[name]
     raise unregistered(name, path)
 
 
@@ -211,13 +211,13 @@ def _instance(entry: Registration, form: str, state: dict[str, Any], path: Path)
     return value
 
 
-def rebuild_module(rebuilder: "Rebuilder", node: Pairs, path: Path) -> Any:
+def rebuild_module(rebuilder: "Rebuilder", node: MappingNode, path: Path) -> Any:
     """Return the module that `node` was saved from."""
     return _Assembly(rebuilder, node, path).module("", 0)
 
 
 class _Assembly:
-    def __init__(self, rebuilder: "Rebuilder", node: Pairs, path: Path) -> None:
+    def __init__(self, rebuilder: "Rebuilder", node: MappingNode, path: Path) -> None:
         self._rebuilder, self._path = rebuilder, path
         self._state = parts(node, path)
         self._recipes = parts(recipe_of(node)["modules"])
@@ -253,7 +253,7 @@ class _Assembly:
 
     def _registration(self, recipe: dict[Any, Node], place: Path) -> Registration:
         name = str(recipe["class"])
-        entry = Registration(stock()[name], name) if name in stock() else registered(name)
+        entry = Registration(allowlist()[name], name) if name in allowlist() else registered(name)
         if self._rebuilder.shells:
             return entry or Registration(None, name, version=0)
         if "obstacle" in recipe:

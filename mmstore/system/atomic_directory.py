@@ -16,7 +16,7 @@ from mmstore.errors import BusyError
 from mmstore.system.atomic_file import SWEEP_GAP, hidden_names, inherit_permissions
 from mmstore.system.file import AT_FDCWD, LIBC, Directory, File, naming
 from mmstore.system.locks import NO_LOCKS, WriterLock
-from mmstore.system.threads import run_all
+from mmstore.system.threads import parallel_for
 
 _RENAME_EXCHANGE = 2
 _NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -183,4 +183,4 @@ def _sync_tree(top: str) -> None:
         for folder, _, names in os.walk(top, onerror=fail)
         for name in [*names, ""]
     )
-    run_all(lambda: sync, paths, _SYNC_THREADS)
+    parallel_for(lambda: sync, paths, _SYNC_THREADS)

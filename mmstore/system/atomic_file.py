@@ -56,7 +56,7 @@ def inherit_permissions(new: int | str, old: str) -> None:
                 raise
 
 
-class Replacement:
+class AtomicFile:
     """A context in which `file` is written, and takes the place of `path` at `publish`.
 
     `exclusive` refuses an existing path. `locked` says that the caller is its writer.

@@ -340,9 +340,9 @@ def cut_short(name: str, size: int, needed: int) -> CorruptError:
     )
 
 
-def make_durably(directory: str) -> None:
+def makedirs_synced(directory: str) -> None:
     """Create a directory and its parents so that a power cut keeps them. Others may race to."""
     if not os.path.isdir(directory := os.path.realpath(directory)):
-        make_durably(parent := os.path.dirname(directory))
+        makedirs_synced(parent := os.path.dirname(directory))
         os.makedirs(directory, exist_ok=True)
         Directory(parent).sync()

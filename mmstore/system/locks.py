@@ -19,7 +19,7 @@ from mmstore.errors import BusyError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, Range, as_ranges, gaps, merged
 from mmstore.system.file import BTRFS, EXT4, TMPFS, XFS, File, naming
-from mmstore.system.mmap import Window
+from mmstore.system.mmap import FileMapping
 from mmstore.system.signals import interrupting
 
 # Held across a fork. State that a child must find whole is changed only under it.
@@ -37,8 +37,8 @@ _MAPPINGS_HOLD_LOCKS = (EXT4, XFS, BTRFS, TMPFS)
 _HAS_RANGES = hasattr(fcntl, "F_OFD_SETLK")
 
 _writer_locks: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
-_all_pins: "weakref.WeakSet[Pins]" = weakref.WeakSet()
-_for_child: list[tuple["Pins", File | None]] = []
+_all_pins: "weakref.WeakSet[ReadLocks]" = weakref.WeakSet()
+_for_child: list[tuple["ReadLocks", File | None]] = []
 
 
 def _lock(file: File, kind: int, start: int, stop: int, *, wait: bool = False) -> None:
@@ -138,7 +138,7 @@ class Viewed(Protocol):
     def nbytes(self) -> int: ...
 
 
-class Pins:
+class ReadLocks:
     """The ranges of a file that its writer must not reuse: those kept, and those viewed.
 
     Offsets count from byte `base`.
@@ -178,7 +178,7 @@ class Pins:
         """Keep the pins as they are for as long as this object lives, here or in a forked child."""
         with FORK_GUARD, suppress(OSError):  # then the descriptor stays
             if self._file and self._file.file_system() in _MAPPINGS_HOLD_LOCKS:
-                self._holder = Window(self._file, 0, 1, shared=False)
+                self._holder = FileMapping(self._file, 0, 1, shared=False)
                 self._file = None
 
     def release(self) -> None:

@@ -22,7 +22,7 @@ LIBC.mmap.argtypes = [_POINTER, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
 LIBC.mmap.restype = _POINTER
 LIBC.munmap.argtypes = [_POINTER, _SIZE]
 LIBC.msync.argtypes = LIBC.madvise.argtypes = [_POINTER, _SIZE, _INT]
-LARGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _LOW_BIT = b"\0\1" * 128
 # Memory that processes share has a name too: Python's own, or one that has been unlinked.
@@ -61,7 +61,7 @@ def place_finder() -> Callable[[int], tuple[Identity, int] | None]:
     return find
 
 
-class Window:
+class FileMapping:
     """Bytes `start` to `stop` of a file, mapped for as long as this object lives.
 
     The pages are always writable, since torch ignores read-only flags and would crash. Unless
@@ -125,9 +125,9 @@ class Window:
             munmap(self._base, self.stop - self.start)
 
 
-def prefer_large_pages(start: int, nbytes: int) -> None:
+def prefer_huge_pages(start: int, nbytes: int) -> None:
     """Ask for one page fault in 2 MiB, where there would be one in each small page."""
-    if nbytes >= LARGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         _advise(start, nbytes, mmap.MADV_HUGEPAGE)
 
 

@@ -109,7 +109,7 @@ class _Feed(Generic[T]):
         self._given.put(None)
 
 
-def run_all(
+def parallel_for(
     start_worker: Callable[[], Work[T] | AbstractContextManager[Work[T]]],
     items: Iterable[T],
     threads: int,

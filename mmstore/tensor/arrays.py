@@ -82,7 +82,7 @@ def as_target(value: Any, device: str = CPU) -> Target:
     A meta tensor gets its memory on `device`.
     """
     if isinstance(value, Tensor):
-        value._view.memory.check_writable()
+        value._view.buffer.check_writable()
         if not value._keys:
             return Target(value.desc, value._view)
         return Target(value.desc, value._view, lambda new: value.__setitem__(..., new.array()))
@@ -94,10 +94,10 @@ def as_target(value: Any, device: str = CPU) -> Target:
     array = _plain_array(value)
     if has_element_strides(array):
         view = view_of_array(array)
-        view.memory.check_writable()
+        view.buffer.check_writable()
         return Target(view.desc, view)
     view = view_of_array(array[..., None].view(np.uint8))
-    view.memory.check_writable()
+    view.buffer.check_writable()
     return Target(Desc(array.shape, array.dtype), view, lambda new: np.copyto(array, new.array()))
 
 

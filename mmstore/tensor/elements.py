@@ -21,13 +21,13 @@ _SMALL = 64 << 10
 
 def is_array_view(view: View) -> bool:
     """Return whether a NumPy array can share the memory of `view`."""
-    return not view.desc.blocks and view.memory.device == CPU
+    return not view.desc.blocks and view.buffer.device == CPU
 
 
 def read(view: View, keys: Keys) -> Any:
     """Return a copy on the host of what `keys` select from a view that is no `is_array_view`."""
     desc = view.desc
-    if not keys and (view.memory.device != CPU or desc.nbytes > _SMALL):
+    if not keys and (view.buffer.device != CPU or desc.nbytes > _SMALL):
         return converted(view, Desc(desc.shape, desc.dtype)).array()
     view = on_host(view)
     if not desc.blocks:
@@ -39,13 +39,13 @@ def write(view: View, keys: Keys, value: Any) -> None:
     """Assign `value`, which NumPy can read, to what `keys` select."""
     if is_array_view(view):
         _write_array(view, keys, value)
-    elif keys and view.memory.device != CPU:
+    elif keys and view.buffer.device != CPU:
         write(held := on_host(view), keys, value)
         copy(held, view)
     else:
         values = np.empty(selected_shape(view.desc.shape, keys), view.desc.dtype)
         values[...] = value
-        if keys or (view.memory.device == CPU and view.desc.nbytes <= _SMALL):
+        if keys or (view.buffer.device == CPU and view.desc.nbytes <= _SMALL):
             _scatter(view, keys, values)
         else:
             copy(view_of_array(values), view)
@@ -58,7 +58,7 @@ def editing(view: View, keys: Keys) -> Iterator[Array]:
         with view.writing():
             yield view.array()
     else:
-        view.memory.check_writable()
+        view.buffer.check_writable()
         array = np.array(read(view, keys))
         yield array
         write(view, keys, array)
@@ -66,7 +66,7 @@ def editing(view: View, keys: Keys) -> Iterator[Array]:
 
 def _write_array(view: View, keys: Keys, value: Any) -> None:
     if keys:
-        with view.memory.writing(touched_ranges(view, keys[0])):
+        with view.buffer.writing(touched_ranges(view, keys[0])):
             view.array()[keys[0]] = value
     else:  # NumPy may refuse a value that does not fit, so that old bytes remain
         with view.writing(whole=_fits(value, view.desc)):
@@ -77,7 +77,7 @@ def _scatter(view: View, keys: Keys, values: Array) -> None:
     offsets, width = element_offsets(view.desc, keys), values.itemsize
     if offsets.size:
         first, last = int(offsets.min()) * width, int(offsets.max()) * width
-        with view.memory.writing([(view.offset + first, view.offset + last + width)]):
+        with view.buffer.writing([(view.offset + first, view.offset + last + width)]):
             view.bytes().view(values.dtype)[offsets] = values
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import View
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.contents.summary import (
     WIDTH,
     counted,
@@ -68,7 +68,7 @@ def tensor_html(tensor: Any) -> str:
 
 
 def _is_costly(view: View) -> bool:
-    return isinstance(view.memory, Decoded) and view.memory.nbytes > _MAX_DECODED
+    return isinstance(view.buffer, LazyBuffer) and view.buffer.nbytes > _MAX_DECODED
 
 
 def _description(desc: Desc) -> tuple[str, ...]:

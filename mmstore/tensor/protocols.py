@@ -19,13 +19,13 @@ from mmstore.tensor.elements import Keys
 
 def as_array(view: View, keys: Keys, dtype: Any = None, copy: bool | None = None) -> Array:
     """Return the values on the host, read-only unless `copy` or a cast makes them the caller's."""
-    desc, memory = view.desc, view.memory
+    desc, buffer = view.desc, view.buffer
     if elements.is_array_view(view):
-        if copy and desc.layout is None and memory.is_only_in_file():
+        if copy and desc.layout is None and buffer.is_only_in_file():
             return np.asarray(_read_from_file(view), dtype)  # cheaper than a mapping for one copy
         return np.array(shaped(desc, borrow(view.bytes(), writable=False)), dtype, copy=copy)
     if copy is False:
-        cause = "is blocked" if desc.blocks else f"is on {memory.device}"
+        cause = "is blocked" if desc.blocks else f"is on {buffer.device}"
         raise LayoutError(f"{desc} {cause}, so NumPy can only have a copy of it")
     array = np.asarray(elements.read(view, keys), dtype)
     # Read-only like the views, or a write to this copy would vanish without a word.
@@ -35,7 +35,7 @@ def as_array(view: View, keys: Keys, dtype: Any = None, copy: bool | None = None
 
 def as_capsule(view: View, keys: Keys, options: dict[str, Any]) -> Any:
     """Return a DLPack capsule, or raise `BufferError`. `options` are the consumer's arguments."""
-    device, copy, native = view.memory.device, options.get("copy"), native_order(view.desc.dtype)
+    device, copy, native = view.buffer.device, options.get("copy"), native_order(view.desc.dtype)
     is_moved = options.get("dl_device") == dlpack.CPU_DEVICE and copy is not False
     if copy if device == CPU else is_moved:
         return dlpack.export(as_array(view, keys, native, True), options)
@@ -53,8 +53,8 @@ def as_capsule(view: View, keys: Keys, options: dict[str, Any]) -> Any:
         from mmstore.interop.cuda import export
 
         return export(view, options)
-    data = view.memory.lend_unguarded(view.offset, view.stop)
-    if view.memory.why_read_only() and (options.get("max_version") or (0,))[0] >= 1:
+    data = view.buffer.lend_unguarded(view.offset, view.stop)
+    if view.buffer.why_read_only() and (options.get("max_version") or (0,))[0] >= 1:
         data = borrow(data, writable=False)
     # An axis of one element may still have a negative stride.
     forward = strided(desc.shape, desc.dtype, tuple(map(abs, desc.strides)))
@@ -67,7 +67,7 @@ def readable(view: View, keys: Keys) -> View:
 
 
 def _read_from_file(view: View) -> Array:
-    array, stored = np.empty(view.desc.shape, view.desc.dtype), view.memory.stored()
+    array, stored = np.empty(view.desc.shape, view.desc.dtype), view.buffer.stored()
     assert stored
     stored.source.read_into(array.reshape(-1).view(np.uint8), stored.start + view.offset)
     return array

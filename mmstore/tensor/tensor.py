@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mmstore.buffers.base import CPU, Memory, Reference, View, shaped
+from mmstore.buffers.base import CPU, Buffer, Reference, View, shaped
 from mmstore.buffers.cuda import gpu_index
 from mmstore.buffers.slicing import as_basic, basic_key, selected_shape, subview
 from mmstore.copy.host import source_bytes
@@ -71,7 +71,7 @@ class Tensor(NDArrayOperatorsMixin):
     @property
     def device(self) -> str:
         """Where the memory is: `"cpu"` or `"cuda:N"`."""
-        return self._view.memory.device
+        return self._view.buffer.device
 
     @property
     def role(self) -> str | None:
@@ -89,12 +89,12 @@ class Tensor(NDArrayOperatorsMixin):
         view = self._whole_view()
         if self.device != CPU:
             return _gpu().as_cupy(view.flat())
-        return view.memory.lend(view.offset, view.stop)
+        return view.buffer.lend(view.offset, view.stop)
 
     def numpy(self) -> Array:
         """Return an array that shares memory, writable if the tensor is."""
         view = self._strided_view()
-        return shaped(view.desc, view.memory.lend(view.offset, view.stop))
+        return shaped(view.desc, view.buffer.lend(view.offset, view.stop))
 
     def torch(self) -> Any:
         """Return a torch tensor that shares memory.
@@ -104,7 +104,7 @@ class Tensor(NDArrayOperatorsMixin):
         view = self._strided_view()
         if self.device != CPU:
             return _gpu().as_torch(view)
-        return as_torch(view.desc, view.memory.lend_unguarded(view.offset, view.stop))
+        return as_torch(view.desc, view.buffer.lend_unguarded(view.offset, view.stop))
 
     def cupy(self) -> Any:
         """Return a CuPy array that shares the memory of a tensor on a GPU."""
@@ -117,7 +117,7 @@ class Tensor(NDArrayOperatorsMixin):
 
     def flush(self) -> None:
         """Make what was written to a mapped tensor survive a power cut."""
-        self._view.memory.flush(self._view.offset, self._view.stop)
+        self._view.buffer.flush(self._view.offset, self._view.stop)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return protocols.as_array(self._view, self._keys, dtype, copy)
@@ -142,7 +142,7 @@ class Tensor(NDArrayOperatorsMixin):
         return np.asarray(part)[()]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._view.memory.check_writable()
+        self._view.buffer.check_writable()
         key = _as_key(key)
         part = self._part(key)
         if part is None:
@@ -211,7 +211,7 @@ class Tensor(NDArrayOperatorsMixin):
         return complex(np.asarray(self))
 
     def __repr__(self) -> str:
-        state = ", read-only" if self._view.memory.why_read_only() else ""
+        state = ", read-only" if self._view.buffer.why_read_only() else ""
         place = "" if self.device == CPU else f" on {self.device}"
         return f"<Tensor {self.desc!r}{place}{state}>"
 
@@ -231,11 +231,11 @@ class Tensor(NDArrayOperatorsMixin):
 
     def __reduce__(self) -> tuple[Any, ...]:
         view, labels = self._view, (self._kind, self._role, dict(self._attrs))
-        if reference := view.memory.reference():
+        if reference := view.buffer.reference():
             return _from_reference, (reference, view.desc, view.offset, self._keys, *labels)
         view = readable_view(self)
         view = converted(view, packed(view.desc))
-        return _from_reference, ((Memory, (view.bytes(),)), view.desc, 0, (), *labels)
+        return _from_reference, ((Buffer, (view.bytes(),)), view.desc, 0, (), *labels)
 
     def _over(self, view: View, keys: tuple[Any, ...]) -> "Tensor":
         tensor = Tensor(view, kind=self._kind, role=self._role, attrs=self._attrs)

@@ -53,7 +53,7 @@ def test_a_thread_that_inherits_the_context_is_outside_the_transaction(store, mo
 
     def look():
         seen.extend([list(store), store["a"][0, 0], mm.load(store)["a"].any()])
-        workers.run_all(lambda: lambda _: seen.append("b" in store), [1], 1, cancel=list)
+        workers.parallel_for(lambda: lambda _: seen.append("b" in store), [1], 1, cancel=list)
 
     with store.transaction():
         store["a"][:] = 1
@@ -151,7 +151,7 @@ def test_repack_does_not_hide_damage(path):
 
 
 def test_a_commit_in_flight_is_no_failure_to_another_thread(store, monkeypatch):
-    file, threads, errors = store._writer().image.file, [], []
+    file, threads, errors = store._writer().local.file, [], []
     write = file.write
 
     def change():

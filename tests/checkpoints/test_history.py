@@ -10,7 +10,7 @@ import pytest
 import mmstore as mm
 from mmstore.checkpoints.folders import LocalFolder
 from mmstore.dcp._states import Ranks
-from mmstore.system.atomic_file import Replacement, hidden_names
+from mmstore.system.atomic_file import AtomicFile, hidden_names
 from mmstore.system.file import Directory, File
 from tests.api.servers import Hdfs, serving
 from tests.checkpoints.support import (
@@ -111,7 +111,7 @@ def test_what_killed_saves_left_is_removed_and_a_running_one_is_not(tmp_path, mo
     (tmp_path / next(hidden_names("step-000000000103.mms", "tmp"))).write_bytes(b"half")
     Ranks().save({}, shards := tmp_path / "step-000000000900")
     (shards / "index.mmsi").rename(shards / next(hidden_names("index.mmsi", "tmp")))
-    with Replacement(str(tmp_path / "export.mms")) as running:
+    with AtomicFile(str(tmp_path / "export.mms")) as running:
         filled(tmp_path, [400], keep=keep)
         running.publish()
     assert names_in(tmp_path) == ["export.mms", "step-000000000400.mms"]

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmstore as mm
-from mmstore.buffers.base import Memory, View
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.base import Buffer, View
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.copy import gather
 from tests.bits import noise
 from tests.layout.strategies import descs, shapes
@@ -22,7 +22,7 @@ def test_boxes_of_two_layouts_hold_every_value_once(shape, data, box_bytes, gap)
         patch.setattr(gather, "_GAP", gap)
         patch.setattr(gather, "_NEAR", box_bytes)
         for desc in both:
-            view = View(desc, Memory(noise(desc.nbytes + 8, "uint8")), 8)
+            view = View(desc, Buffer(noise(desc.nbytes + 8, "uint8")), 8)
             expected, seen = np.asarray(mm.Tensor(view)), np.zeros(shape, int)
             for box in gather.boxes(*both):
                 where = tuple(slice(cut.start, cut.stop) for cut in box)
@@ -49,7 +49,7 @@ def test_compressed_bytes_are_not_decoded_again_for_each_run(monkeypatch):
         asked.append(offset)
         out[:] = values.reshape(-1)[offset : offset + out.size]
 
-    view = View(mm.Desc(values.shape, "uint8"), Decoded("a", values.size, "r", read))
+    view = View(mm.Desc(values.shape, "uint8"), LazyBuffer("a", values.size, "r", read))
     for rows, columns in gather.boxes(view.desc, mm.Desc(values.shape, "uint8", "ba")):
         assert np.array_equal(gather.gather(view, (rows, columns)), values[np.ix_(rows, columns)])
     assert asked == [0]

@@ -15,7 +15,7 @@ import pytest
 import mmstore as mm
 from mmstore.copy import read as blocks
 from mmstore.copy import readahead
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.system.file import File
 
 RANDOM = np.random.default_rng(0)
@@ -26,7 +26,7 @@ def evict(path):
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return Image(File.open(str(path), os.O_RDONLY))
+    return LocalFile(File.open(str(path), os.O_RDONLY))
 
 
 def test_a_file_written_in_pieces_is_what_a_channel_gets(path):
@@ -50,7 +50,7 @@ def test_a_load_from_the_disk_leaves_the_file_cached_and_unmapped(path, monkeypa
 
 
 def test_an_image_that_fills_its_file_as_it_goes_is_never_read_past(path):
-    class Lazy(Image):
+    class Lazy(LocalFile):
         def read_into(self, out, offset):
             out[:] = 7
 
@@ -68,8 +68,8 @@ def test_pages_of_a_partly_cached_file_bypass_the_cache_only_where_it_lacks_them
         pytest.skip("this file system cannot be read past its cache")
     with open(path, "r+b", 0) as file:  # a read would also fetch its neighbours
         os.pwrite(file.fileno(), data[size : 2 * size], size)
-    cached, read_into = [], Image.read_into
-    monkeypatch.setattr(Image, "read_into", lambda *a: cached.append(a[2]) or read_into(*a))
+    cached, read_into = [], LocalFile.read_into
+    monkeypatch.setattr(LocalFile, "read_into", lambda *a: cached.append(a[2]) or read_into(*a))
     reader, pages = readahead.PageReader(), np.frombuffer(mmap.mmap(-1, size), np.uint8)
     for start in range(7, len(data), size // 2):
         nbytes = min(size // 2, len(data) - start)

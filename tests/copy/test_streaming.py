@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 import mmstore as mm
 from mmstore.buffers.base import View
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.copy import gather as boxes
 from mmstore.copy import streaming
-from mmstore.copy.aliasing import Bundle
+from mmstore.copy.aliasing import Storage
 from mmstore.layout.geometry import is_dense
 from tests.bits import noise
 from tests.layout.strategies import descs, shapes
@@ -25,7 +25,7 @@ def forbid_mapping(patch):
     real = View.bytes
 
     def checked(view):
-        assert not isinstance(view.memory, ImageMemory), "the source was read through its mapping"
+        assert not isinstance(view.buffer, FileBuffer), "the source was read through its mapping"
         return real(view)
 
     patch.setattr(View, "bytes", checked)
@@ -39,7 +39,7 @@ def test_any_layout_is_gathered_into_any_other(tmp_path_factory, shape, data, sl
     path.write_bytes(noise(old.nbytes + 1, "uint8").tobytes())
     source = mm.map_tensor(path, old, "r")._view
     new = new if is_dense(new) else mm.Desc(shape)
-    expected = joined(Bundle(source, new, []))
+    expected = joined(Storage(source, new, []))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streaming, "_SLAB", slab)
         patch.setattr(streaming, "_MAX_PASSES", 1 << 40)

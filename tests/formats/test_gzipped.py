@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.files.local import BytesImage
+from mmstore.files.local import BytesFile
 from mmstore.formats import gzipped, lengths
 from mmstore.system.file import File
 from tests.api.servers import Web, serving
@@ -116,7 +116,7 @@ def test_the_headers_of_every_frozen_file_account_for_nearly_all_of_it():
         except (mm.Error, UserWarning):
             continue
         data = path.read_bytes()
-        length = lengths.length_of(BytesImage(data + bytes(SLACK), path.name, 0))
+        length = lengths.length_of(BytesFile(data + bytes(SLACK), path.name, 0))
         assert len(data.rstrip(b"\0")) - 100 <= length <= len(data), path.name
         checked.add(path.parent.name)
     assert len(checked) == 3

@@ -147,7 +147,7 @@ def test_any_range_of_a_sparse_array_is_decoded(storage, tmp_path, monkeypatch):
     tensor = mm.open(tmp_path / "x")["0"]
     assert tensor.attrs == {"stype": storage}
     for start, stop in np.sort(chance.integers(0, dense.nbytes + 1, (50, 2))).tolist():
-        tensor._view.memory.read_into(out := bytearray(b"\1" * (stop - start)), start)
+        tensor._view.buffer.read_into(out := bytearray(b"\1" * (stop - start)), start)
         assert out == dense.tobytes()[start:stop]
 
 

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmstore as mm
-from mmstore.contents.tree import Pairs, Ref
+from mmstore.contents.tree import MappingNode, TensorRef
 from mmstore.formats import sharded
 from mmstore.formats.sharded.directory import commit, write_rank
 from mmstore.formats.sharded.index import (
@@ -58,7 +58,7 @@ def write(directory, **tensors):
         [write_rank(str(directory), rank, items) for rank, items in enumerate(held)],
         [slices for _, slices in tensors.values()],
         {n: Entry(a.dtype.name, a.shape, k) for k, (n, (a, _)) in enumerate(tensors.items())},
-        Pairs("dict", [(name, Ref(name)) for name in tensors]),
+        MappingNode("dict", [(name, TensorRef(name)) for name in tensors]),
     )
     commit(str(directory), index)
     return directory
@@ -141,7 +141,7 @@ def test_any_bytes_of_any_grid_agree_with_numpy(tmp_path_factory, data):
     edges = [sorted({0, n, data.draw(st.integers(0, n))}) for n in shape]
     directory = write(tmp_path_factory.mktemp("grid"), x=(array, grid(*edges)))
     start, stop = sorted(data.draw(st.integers(0, array.nbytes)) for _ in range(2))
-    memory = sharded.read_path(str(directory), "r").items["x"].view.memory
+    memory = sharded.read_path(str(directory), "r").items["x"].view.buffer
     memory.read_into(out := bytearray(stop - start), start)
     assert out == array.tobytes()[start:stop]
 

@@ -9,7 +9,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.buffers import lazy
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.copy import streaming, write
 from mmstore.formats import detect
 from tests.bits import assert_same, noise
@@ -55,7 +55,7 @@ def test_converting_a_compressed_file_holds_only_slabs(tmp_path, monkeypatch, su
     np.savez_compressed(source := tmp_path / "source.npz", **state)
     monkeypatch.setattr(streaming, "_SLAB", 1 << 18)
     monkeypatch.setattr(write, "CHUNK", 1 << 20)
-    monkeypatch.setattr(Decoded, "data", property(lambda _: pytest.fail("all of it was kept")))
+    monkeypatch.setattr(LazyBuffer, "data", property(lambda _: pytest.fail("all of it was kept")))
     mm.repack(np.ones(2, "f4"), dtype=dtype)  # so that imports do not count
     mm.repack(np.eye(300, order="F"), "C")
     tracemalloc.start()
@@ -77,7 +77,7 @@ def test_decoded_bytes_are_made_once_and_only_when_used(monkeypatch, heap):
         calls.append(out.size)
         out[:] = values
 
-    memory = Decoded.whole("file", values.size, "r", fill)
+    memory = LazyBuffer.whole("file", values.size, "r", fill)
     assert (memory.nbytes, calls) == (values.size, [])
     memory.read_into(part := np.empty(5, "u1"), 7)
     assert_same([part, memory.data], [values[7:12], values])

@@ -199,7 +199,7 @@ def test_either_byte_order_and_a_compressed_index(prefix, order, compress):
 
 def test_any_range_of_a_sliced_tensor_can_be_streamed(prefix):
     Bundle().sliced(b"w", GRID, BOXES).write(prefix)
-    memory = reader.read_bundle(f"{prefix}.index", "r").items["w"].view.memory
+    memory = reader.read_bundle(f"{prefix}.index", "r").items["w"].view.buffer
     for start, stop in itertools.combinations([*range(0, 240, 13), 48, 96, 240], 2):
         out = np.zeros(abs(stop - start), np.uint8)
         memory.read_into(out, min(start, stop))

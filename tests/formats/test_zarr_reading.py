@@ -213,7 +213,7 @@ def test_any_range_of_bytes_is_read_through_bands(monkeypatch, cell, limit):
     monkeypatch.setattr(chunks, "_BAND", 50)
     monkeypatch.setattr(chunks, "_MAX_BAND", limit)
     array = zarr.create_array(store := Counting(), data=VALUES, chunks=cell)
-    memory = read_object(store, "r").items["tensor"].view.memory
+    memory = read_object(store, "r").items["tensor"].view.buffer
     assert not store.chunks
     out = np.zeros(VALUES.nbytes, np.uint8)
     for start in range(0, out.size, 37):

@@ -109,7 +109,7 @@ def build(card):
     def alloc(size):
         return MemoryPointer(card.allocate(size, "cupy"), 0)
 
-    def Memory(size):
+    def Buffer(size):
         try:
             return card.allocate(size, None)
         except OutOfMemory:
@@ -191,7 +191,7 @@ def build(card):
     cupy.cuda = types.SimpleNamespace(
         runtime=Runtime(card),
         compiler=types.SimpleNamespace(CompileException=SyntaxError),
-        Memory=Memory,
+        Buffer=Buffer,
         **{kind.__name__: kind for kind in (Stream, Event, Device, UnownedMemory, MemoryPointer)},
         alloc=alloc,
         get_current_stream=get_current_stream,

@@ -197,7 +197,7 @@ def test_a_cupy_that_cannot_compile_names_the_extra(simulated_cupy):
 
 def test_a_stream_that_two_slots_share_waits_before_either_copies(simulated):
     source = view_of_torch(filled_late(7))
-    transfer, cuda = slots.Transfer([source.memory], 2), drivers.driver()
+    transfer, cuda = slots.Transfer([source.buffer], 2), drivers.driver()
     stream, wait = cuda.new_stream(), cuda.wait
     first, second = slots.Slot(0), slots.Slot(0)
     first._streams[0] = second._streams[0] = stream
@@ -292,9 +292,9 @@ def test_real_cupy_arrays_are_made_and_read_back_as_they_are_described():
             for shape, strides in (((3, 4), (-1, 5)), ((), None), ((0, 2), (2, -1))):
                 desc = mm.Desc(shape, dtype, strides)
                 start = 4096 if desc.nbytes else 0
-                array = arrays.as_cupy(View(desc, buffers.DeviceMemory(1, start, desc.nbytes, 0)))
+                array = arrays.as_cupy(View(desc, buffers.CudaBuffer(1, start, desc.nbytes, 0)))
                 view = arrays.view_of_cupy(array)
-                print((view.desc, view.address, view.memory.device) == (desc, start, "cuda:1"))
+                print((view.desc, view.address, view.buffer.device) == (desc, start, "cuda:1"))
     """
     pytest.importorskip("cupy_backends")
     assert run(code).stdout.split() == ["True"] * 15

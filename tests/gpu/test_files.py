@@ -17,7 +17,7 @@ from tests.gpu.samples import assert_same, moved, saved, state
 
 def flip(path, name, offset):
     with mm.open(path) as store:
-        start = store[name]._view.memory.place()[1]
+        start = store[name]._view.buffer.place()[1]
     with open(path, "r+b") as file:
         file.seek(start + offset)
         byte = file.read(1)[0]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import mmstore as mm
 from mmstore.layout.ranges import PAGE, as_ranges, gaps, merged
 from mmstore.system.file import File
-from mmstore.system.locks import FOREVER, Pins, WriterLock
+from mmstore.system.locks import FOREVER, ReadLocks, WriterLock
 from tests.native.helpers import Child
 
 ranges = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 60)), max_size=12)
@@ -63,7 +63,7 @@ def test_a_child_neither_keeps_nor_drops_the_lock(file):
 
 
 def test_the_writer_finds_every_pin(file):
-    lock, first, second = WriterLock(file), Pins(file), Pins(file)
+    lock, first, second = WriterLock(file), ReadLocks(file), ReadLocks(file)
     first.hold_all()
     assert lock.pinned() == [(PAGE, FOREVER)]
     second.hold_all()
@@ -76,7 +76,7 @@ def test_the_writer_finds_every_pin(file):
 
 
 def test_many_ranges_become_a_few_dozen_pins(file):
-    lock, pins = WriterLock(file), Pins(file)
+    lock, pins = WriterLock(file), ReadLocks(file)
     wanted = [(start, start + 3) for start in range(PAGE, 5_000_000, 7000)]
     pins.hold_all()
     pins.narrow(as_ranges(wanted))
@@ -84,14 +84,14 @@ def test_many_ranges_become_a_few_dozen_pins(file):
 
 
 def test_a_gap_is_left_unpinned_only_if_a_page_could_fit_in_it(file):
-    lock, pins = WriterLock(file), Pins(file)
+    lock, pins = WriterLock(file), ReadLocks(file)
     pins.hold_all()
     pins.narrow(as_ranges([(PAGE, PAGE + 1), (2 * PAGE, 3 * PAGE), (4 * PAGE, 5 * PAGE)]))
     assert sorted(lock.pinned()) == [(PAGE, 3 * PAGE), (4 * PAGE, 5 * PAGE)]
 
 
 def test_a_child_has_pins_of_its_own_which_die_with_it(file):
-    lock, pins = WriterLock(file), Pins(file)
+    lock, pins = WriterLock(file), ReadLocks(file)
     pins.hold_all()
     pins.narrow(as_ranges([(5000, 6000)]))
     child = Child(lambda pause: pause()).wait_for_pause()

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from mmstore.system.threads import run_all
+from mmstore.system.threads import parallel_for
 from tests.streams import run_python
 
 
@@ -40,7 +40,7 @@ def test_no_helper_is_at_work_after_ctrl_c(monkeypatch, step, cancel):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            run_all(lambda: work, [1] if cancel else [1, 2], 1 if cancel else 2, cancel=cancel)
+            parallel_for(lambda: work, [1] if cancel else [1, 2], 1 if cancel else 2, cancel=cancel)
     finally:
         signal.signal(signal.SIGINT, before)
     assert finished
@@ -53,7 +53,7 @@ def test_the_caller_does_the_work_if_no_thread_can_start(monkeypatch, way):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     done = []
-    run_all(lambda: done.append, range(5), 3, **way)
+    parallel_for(lambda: done.append, range(5), 3, **way)
     assert done == list(range(5))
 
 
@@ -69,14 +69,14 @@ def test_fed_workers_get_every_item_from_the_caller_who_keeps_one_ahead():
         done.append(item)
 
     done = []
-    run_all(lambda: work, items(), 3, fed=True)
+    parallel_for(lambda: work, items(), 3, fed=True)
     assert sorted(done) == list(range(200))
 
 
 def test_a_forked_child_does_not_wait_for_its_parents_workers():
     code = """
         import os, signal
-        from mmstore.system.threads import run_all
+        from mmstore.system.threads import parallel_for
         def items():
             yield from range(5)
             if os.fork():
@@ -84,7 +84,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_workers():
             signal.alarm(20)
             yield from range(5)
         try:
-            run_all(lambda: abs, items(), 2, fed=True)
+            parallel_for(lambda: abs, items(), 2, fed=True)
             print("done")
         except Exception as error:
             print(error)
@@ -110,6 +110,6 @@ def test_a_failure_on_either_side_ends_a_feed(where):
 
     threads = threading.active_count()
     with pytest.raises(KeyboardInterrupt):
-        run_all(start_worker, items(), 4, fed=True)
+        parallel_for(start_worker, items(), 4, fed=True)
     while threading.active_count() > threads:
         time.sleep(0.001)

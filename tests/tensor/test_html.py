@@ -8,7 +8,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.buffers.base import View
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.tensor.html import store_html, tensor_html
 from tests.bits import DTYPES, noise
 
@@ -101,5 +101,5 @@ def test_a_tensor_on_a_gpu_shows_no_values():
 
 
 def test_a_large_compressed_tensor_is_not_decoded():
-    memory = Decoded("a", 1 << 30, "r", lambda out, offset: pytest.fail("it was decoded"))
+    memory = LazyBuffer("a", 1 << 30, "r", lambda out, offset: pytest.fail("it was decoded"))
     assert "Values" not in tensor_html(mm.Tensor(View(mm.Desc(1 << 30, "int8"), memory)))

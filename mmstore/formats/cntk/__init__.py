@@ -4,7 +4,7 @@ import re
 
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats.base import Locate
 
 # There is no magic, so this is a dictionary's version, an entry's length and the tag of its key.
@@ -24,7 +24,7 @@ def matches(head: bytes) -> bool:
     return bool(_START.match(head)) or head.startswith(_VERSION_1)
 
 
-def read(source: Image, locate: Locate) -> tuple[Contents, int]:
+def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     """Return a model's tensors by uid, or a trainer's state as it is nested, and the file's end."""
     from mmstore.formats.cntk.dictionary import read_dictionary
     from mmstore.formats.cntk.meaning import contents_of

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.buffers.base import Memory, View
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.base import Buffer, View
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.contents.tree import MAX_DEPTH
 from mmstore.errors import UnsupportedError
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats.base import Locate
 from mmstore.formats.protobuf import Invalid, Message, Span, refusing, signed
 from mmstore.layout.desc import MAX_RANK, Desc, Shape
@@ -33,7 +33,7 @@ _DTYPES = {1: ("float32", 4), 2: ("float64", 5), 4: ("float16", 4), 5: ("int8", 
 _PIECE = 1 << 20  # elements or bytes decoded at a time
 
 
-def read_dictionary(source: Image, locate: Locate) -> tuple[dict[str, Any], int]:
+def read_dictionary(source: LocalFile, locate: Locate) -> tuple[dict[str, Any], int]:
     """Return the dictionary that a file holds, with its keys sorted, and where the file ends."""
     span = Span(0, size := source.size())
     if framed := read_bytes(source, 0, len(_MAGIC)) == _MAGIC:
@@ -49,7 +49,7 @@ def read_dictionary(source: Image, locate: Locate) -> tuple[dict[str, Any], int]
 
 
 class _Parser:
-    def __init__(self, source: Image, locate: Locate, end: int, framed: bool) -> None:
+    def __init__(self, source: LocalFile, locate: Locate, end: int, framed: bool) -> None:
         self._source, self._locate, self._framed = source, locate, framed
         self._text_room = MAX_MANIFEST
         self.end = end
@@ -130,16 +130,16 @@ class _Parser:
             span, self.end = Span(self.end, least), self.end + least
         if not least <= span.nbytes <= most:
             raise Invalid(f"an array of {dtype} with shape {desc.shape} has {span.nbytes:,} bytes")
-        memory: Memory
+        buffer: Buffer
         if dtype == "float16":
             narrow = functools.partial(_narrow, source, span.start, outside)
-            memory = Decoded(source.name, desc.nbytes, source.mode, narrow)
+            buffer = LazyBuffer(source.name, desc.nbytes, source.mode, narrow)
         elif dtype == "int16":
             unpack = functools.partial(_unpack, source, span)
-            memory = Decoded.whole(source.name, desc.nbytes, source.mode, unpack)
+            buffer = LazyBuffer.whole(source.name, desc.nbytes, source.mode, unpack)
         else:
-            memory = self._locate(*span)
-        return View(desc, memory)
+            buffer = self._locate(*span)
+        return View(desc, buffer)
 
 
 def _shape(message: Message) -> Shape:
@@ -149,7 +149,7 @@ def _shape(message: Message) -> Shape:
     return tuple([signed(size) for size in reversed(sizes)])
 
 
-def _narrow(source: Image, start: int, outside: bool, out: Array, offset: int) -> None:
+def _narrow(source: LocalFile, start: int, outside: bool, out: Array, offset: int) -> None:
     """Fill `out` with bytes of the float16 values that take four bytes each from `start` on.
 
     In the message they are float32. `outside` it they are float16 and two stray bytes.
@@ -164,7 +164,7 @@ def _narrow(source: Image, start: int, outside: bool, out: Array, offset: int) -
         piece[:] = halves.view(np.uint8)[odd : odd + piece.size]
 
 
-def _unpack(source: Image, span: Span, out: Array) -> None:
+def _unpack(source: LocalFile, span: Span, out: Array) -> None:
     """Fill `out` with the int16 values that are stored as zigzag varints."""
     values, at, stop = out.view(np.int16), span.start, sum(span)
     with refusing(source.name, "CNTK file"):

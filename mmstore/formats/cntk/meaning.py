@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from mmstore.buffers.base import View
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Encoder, Node, Path, Ref, label
+from mmstore.contents.tree import Encoder, Node, Path, TensorRef, label
 from mmstore.formats.protobuf import CutShort, Invalid
 from mmstore.native.records import MAX_MANIFEST
 
@@ -40,7 +40,7 @@ class _Arrays(Encoder):
             self._clashes[wanted] = self._clashes.get(wanted, 1) + 1
             name = f"{wanted}~{self._clashes[wanted]}"
         self._items[name] = Item(value, role="optimizer" if path[0] == "learners" else None)
-        return Ref(name) if self._refer else name
+        return TensorRef(name) if self._refer else name
 
 
 def contents_of(dictionary: dict[str, Any], name: str) -> Contents:

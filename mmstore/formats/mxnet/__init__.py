@@ -3,7 +3,7 @@
 import re
 
 from mmstore.contents.table import Contents
-from mmstore.files.local import Image, Writable, read_bytes
+from mmstore.files.local import LocalFile, Writable, read_bytes
 from mmstore.formats.base import Locate
 
 MAGIC = b"\x12\x01" + bytes(14)
@@ -22,7 +22,7 @@ def matches(head: bytes) -> bool:
     return is_pickle and any(re.match(form, head, re.DOTALL) for form in (_NAMES_MXNET, _ALL_NONE))
 
 
-def read(source: Image, locate: Locate) -> tuple[Contents, int]:
+def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     """Return the arrays of either kind of file, and where it ends."""
     from mmstore.formats.mxnet import params, states
     from mmstore.formats.unpickling.flattening import naming

@@ -10,8 +10,8 @@ from typing import Any
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node, encode_attrs
 from mmstore.errors import Error, warn
-from mmstore.files.gzip import ImageStream, on_disk
-from mmstore.files.local import Image
+from mmstore.files.gzip import FileStream, on_disk
+from mmstore.files.local import LocalFile
 from mmstore.formats.base import Locate
 from mmstore.formats.mxnet import MAGIC
 from mmstore.formats.mxnet.records import Records, invalid
@@ -23,9 +23,9 @@ _MAX_SYMBOL = 100_000_000
 _BAD_SYMBOL = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, Error)
 
 
-def read(source: Image, locate: Locate) -> tuple[Contents, int]:
+def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     """Return a dict of the arrays, or a list if they have no names, and where the file ends."""
-    stream = io.BufferedReader(ImageStream(source), 1024)
+    stream = io.BufferedReader(FileStream(source), 1024)
     records = Records(source, stream, source.size(), locate)
     records.take(len(MAGIC))
     arrays = [records.array() for _ in range(*records.numbers("Q"))]
@@ -55,7 +55,7 @@ def _name(records: Records) -> str:
         raise invalid(f"the name {error.object!r:.100} is not UTF-8") from None
 
 
-def _symbol(source: Image) -> tuple[dict[str, Node], dict[str, dict[str, float]]]:
+def _symbol(source: LocalFile) -> tuple[dict[str, Node], dict[str, dict[str, float]]]:
     """Return the graph as attributes, and the multipliers of each array that has any."""
     own = on_disk(source).file.path
     # The name that was given first: a cache may keep its files under hashes, behind links.

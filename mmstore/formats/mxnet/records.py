@@ -5,9 +5,9 @@ import struct
 from collections.abc import Callable
 from typing import IO, Any
 
-from mmstore.buffers.base import Memory, View
+from mmstore.buffers.base import Buffer, View
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.formats.mxnet.sparse import densified
 from mmstore.layout.desc import MAX_RANK, Desc, Shape
 from mmstore.layout.dtypes import DTYPES, DType
@@ -33,7 +33,7 @@ class Records:
     """Reads from `stream`, up to `end`. `locate` gives the memory for a range of the stream."""
 
     def __init__(
-        self, source: Image, stream: IO[bytes], end: int, locate: Callable[[int, int], Memory]
+        self, source: LocalFile, stream: IO[bytes], end: int, locate: Callable[[int, int], Buffer]
     ) -> None:
         self._source, self._stream, self._end, self._locate = source, stream, end, locate
 

@@ -8,9 +8,9 @@ from typing import TypeAlias
 import numpy as np
 
 from mmstore.buffers.base import View
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.errors import FormatError
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 
@@ -20,7 +20,7 @@ _PIECE = 1 << 20  # elements placed at a time, since each needs an index of 8 by
 _Places: TypeAlias = Callable[[int, int], tuple[slice, Array]]
 
 
-def densified(source: Image, desc: Desc, values: View, indices: list[View]) -> View:
+def densified(source: LocalFile, desc: Desc, values: View, indices: list[View]) -> View:
     """Return the array `desc` that has `values` at `indices`, or raise `ValueError`.
 
     One index array means `row_sparse`, and two `csr`. Their values are checked on first use.
@@ -61,7 +61,7 @@ def densified(source: Image, desc: Desc, values: View, indices: list[View]) -> V
             piece[places[inside] - first] = stored[span][inside]
             part[:] = piece.view(np.uint8)[skipped : skipped + part.size]
 
-    return View(desc, Decoded(source.name, desc.nbytes, source.mode, read))
+    return View(desc, LazyBuffer(source.name, desc.nbytes, source.mode, read))
 
 
 def _rows(height: int, width: int, rows: Array) -> _Places | None:

@@ -7,8 +7,8 @@ from typing import Any
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import encode_attrs
 from mmstore.errors import an
-from mmstore.files.gzip import ImageStream
-from mmstore.files.local import Image
+from mmstore.files.gzip import FileStream
+from mmstore.files.local import LocalFile
 from mmstore.formats.base import Locate
 from mmstore.formats.mxnet.records import Records, invalid
 from mmstore.formats.unpickling import arrays, python
@@ -42,9 +42,9 @@ _REMEDY = (
 )
 
 
-def read(source: Image, locate: Locate) -> tuple[Contents, int]:
+def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     """Return each parameter's state, with any optimizer as an attribute, and the file's end."""
-    stream = io.BufferedReader(ImageStream(source))
+    stream = io.BufferedReader(FileStream(source))
     parsed = parse(stream, source.size(), Limits(source), spans=True)
 
     def array(parts: Parts) -> Tensor | None:

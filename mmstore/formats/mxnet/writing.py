@@ -7,9 +7,17 @@ import numpy as np
 
 from mmstore.buffers.base import View, view_of_array
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Items, Node, Pairs, Ref, is_mapping, parts, references
+from mmstore.contents.tree import (
+    MappingNode,
+    Node,
+    SequenceNode,
+    TensorRef,
+    is_mapping,
+    parts,
+    references,
+)
 from mmstore.copy.aliasing import stored_dtype
-from mmstore.copy.streaming import file_bundles, write_in_order
+from mmstore.copy.streaming import file_storages, write_in_order
 from mmstore.errors import UnsupportedError, an, listing, warn
 from mmstore.files.local import Writable
 from mmstore.formats.extras import plain_values
@@ -39,7 +47,7 @@ def write(contents: Contents, target: Writable) -> None:
         name: Desc(item.view.desc.shape, _writable_dtype(dtypes[name], name, target))
         for name, item in items.items()
     }
-    is_list = isinstance(structure, Items) and structure.items == list(map(Ref, items))
+    is_list = isinstance(structure, SequenceNode) and structure.items == list(map(TensorRef, items))
     names = [] if is_list else [_encoded(name, target) for name in items]
     widened = [name for name, desc in descs.items() if desc.dtype != dtypes[name]]
     # MXNet takes a V2 record of no axes for a missing array, and one version for the whole file.
@@ -63,7 +71,7 @@ def write(contents: Contents, target: Writable) -> None:
 
 def _holds_a_value(node: Node) -> bool:
     """Return whether `node` is more than empty containers and the `None` of a selection."""
-    if isinstance(node, Items | Pairs):
+    if isinstance(node, SequenceNode | MappingNode):
         return any(map(_holds_a_value, parts(node).values()))
     return node is not None
 
@@ -96,21 +104,25 @@ def _writable_dtype(dtype: DType, name: str, target: Writable) -> DType:
 
 def _lost_structure(top: Node, is_list: bool) -> Iterator[str]:
     """Yield what `top` has beyond a list of arrays, or a dict of them under their own names."""
-    is_flat = is_mapping(top) and all(type(k) is str and v == Ref(k) for k, v in top.items)
-    if not (is_list or is_flat or isinstance(top, Ref)):
+    is_flat = is_mapping(top) and all(type(k) is str and v == TensorRef(k) for k, v in top.items)
+    if not (is_list or is_flat or isinstance(top, TensorRef)):
         yield "nesting"
-    elif isinstance(top, Pairs) and not top.items:  # with no names to tell it by
+    elif isinstance(top, MappingNode) and not top.items:  # with no names to tell it by
         yield "an empty dict, which loads as a list"
-    elif isinstance(top, Items | Pairs) and top.type not in ("list", "dict", "ordered_dict"):
+    elif isinstance(top, SequenceNode | MappingNode) and top.type not in (
+        "list",
+        "dict",
+        "ordered_dict",
+    ):
         yield f"{an(top.type)}, which loads as a {'list' if is_list else 'dict'}"
-    if isinstance(top, Pairs) and top.metadata is not None:
+    if isinstance(top, MappingNode) and top.metadata is not None:
         yield "the `_metadata` of a state dict"
-    if isinstance(top, Pairs) and top.recipe is not None:
+    if isinstance(top, MappingNode) and top.recipe is not None:
         yield "what an object has outside its state dict"
 
 
 def _losses(contents: Contents, items: Mapping[str, Item], widened: list[str]) -> Iterator[str]:
-    if tied := [member.name for bundle in file_bundles(items) for member in bundle.members[1:]]:
+    if tied := [member.name for storage in file_storages(items) for member in storage.members[1:]]:
         yield f"the ties of {listing(tied)}, which are written as copies"
     if widened:
         yield f"the dtypes of {listing(widened)}, which are widened"

@@ -4,7 +4,7 @@ import re
 import struct
 
 from mmstore.contents.table import Contents
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats.base import Locate
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -28,7 +28,7 @@ def matches(head: bytes) -> bool:
     return name.endswith(b"/data.pkl") or (bool(re.fullmatch(_MEMBER, name)) and not is_zarr)
 
 
-def read(source: Image, locate: Locate) -> tuple[Contents, int]:
+def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     """Return what `torch.load` would, with the storages mapped, and where the file ends."""
     from mmstore.formats.pytorch import files
     from mmstore.formats.unpickling.flattening import naming

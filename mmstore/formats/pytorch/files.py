@@ -4,11 +4,11 @@ import io
 import struct
 from typing import Any
 
-from mmstore.buffers.base import Memory
+from mmstore.buffers.base import Buffer
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.files.gzip import ImageStream
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.gzip import FileStream
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats.base import Locate
 from mmstore.formats.pytorch.table import REMEDY, Unpickling, storage_id
 from mmstore.formats.unpickling import python
@@ -26,7 +26,7 @@ def _invalid(cause: str) -> FormatError:
     return FormatError(f"invalid PyTorch file: {cause}. Copy or download it again")
 
 
-def read_zip(source: Image, locate: Locate) -> Contents:
+def read_zip(source: LocalFile, locate: Locate) -> Contents:
     """Return the contents of an archive, as torch has written since 1.6."""
     members = Archive(source).members
     pickles = [name for name in members if name.partition("/")[2] == "data.pkl"]
@@ -52,10 +52,10 @@ def read_zip(source: Image, locate: Locate) -> Contents:
             raise _invalid(f"its {name} is past the limit of {limit:,} bytes")
         return member.read_all() if has_sums else read_bytes(source, member.start, member.size)
 
-    def memory_of(key: str) -> Memory:
+    def memory_of(key: str) -> Buffer:
         if (member := members.get(f"{folder}data/{key}")) is None:
             raise _invalid(f"it lacks storage {key!r:.100}")
-        return member.memory(0) if has_sums else locate(member.start, member.size)
+        return member.buffer(0) if has_sums else locate(member.start, member.size)
 
     order = read("byteorder", 16) if f"{folder}byteorder" in members else b"little"
     if order not in (b"little", b"big"):
@@ -66,19 +66,19 @@ def read_zip(source: Image, locate: Locate) -> Contents:
     return Unpickling(source, parsed, memory_of, big_endian=order == b"big").contents()
 
 
-def read_pickles(source: Image, locate: Locate) -> tuple[Contents, int]:
+def read_pickles(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     """Return the contents of the older file and its end. Its data is little-endian everywhere."""
-    stream, size = io.BufferedReader(ImageStream(source)), source.size()
+    stream, size = io.BufferedReader(FileStream(source)), source.size()
     limits = Limits(source)
     _, protocol, _, parsed, keys = (parse(stream, size, limits) for _ in range(5))
     if type(protocol.root) is not int or protocol.root != _PROTOCOL:
         raise _invalid(f"its version is not {_PROTOCOL}")
-    memories: dict[str, Memory] = {}
+    buffers: dict[str, Buffer] = {}
 
-    def memory_of(key: str) -> Memory:
-        if key not in memories:
+    def memory_of(key: str) -> Buffer:
+        if key not in buffers:
             raise _invalid(f"it lacks storage {key!r:.100}")
-        return memories[key]
+        return buffers[key]
 
     unpickling = Unpickling(source, parsed, memory_of)
     # Only the pickle says how wide the elements of each storage are.
@@ -92,7 +92,7 @@ def read_pickles(source: Image, locate: Locate) -> tuple[Contents, int]:
         start, end = end + 8, end + 8 + count * widths[key]
         if end > size:
             raise cut_short(source.name, size, end)
-        memories[key] = locate(start, end - start)
+        buffers[key] = locate(start, end - start)
     return unpickling.contents(), end
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mmstore.buffers.base import Memory, View
+from mmstore.buffers.base import Buffer, View
 from mmstore.errors import CorruptError, FormatError
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.formats.checked import CheckedDecoded
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array, dtype_name, is_extended
@@ -16,16 +16,16 @@ from mmstore.layout.geometry import strided
 class Storages:
     """Makes flat views of the storages of `source`. What is converted is converted once."""
 
-    def __init__(self, source: Image, *, big_endian: bool) -> None:
+    def __init__(self, source: LocalFile, *, big_endian: bool) -> None:
         self._source, self._big_endian = source, big_endian
         self._derived: dict[tuple[View, str], View] = {}
 
-    def typed(self, memory: Memory, offset: int, nbytes: int, name: str) -> View:
+    def typed(self, buffer: Buffer, offset: int, nbytes: int, name: str) -> View:
         """Return some bytes as the dtype called `name`. complex32 is widened to complex64."""
         dtype = DTYPES["float16" if name == "complex32" else name]
         swapped = self._big_endian and dtype.itemsize > 1
         stored = dtype.newbyteorder(">") if swapped and not is_extended(dtype) else dtype
-        view = View(strided((nbytes // dtype.itemsize,), stored, (1,)), memory, offset)
+        view = View(strided((nbytes // dtype.itemsize,), stored, (1,)), buffer, offset)
         if swapped and is_extended(dtype):  # which has no big-endian form
             return self._derive(view, "swap", view.desc, _swap)
         if name == "complex32":
@@ -45,7 +45,7 @@ class Storages:
         """Return the checked elements of a tensor that is part of the structure."""
         if view.desc.nbytes < view.desc.dtype.itemsize * np.prod(view.desc.shape, dtype=object):
             raise ValueError("a tensor that is needed whole is a broadcast")
-        if view.memory.check() is False:
+        if view.buffer.check() is False:
             raise CorruptError(
                 f"{self._source.name}: the checksum does not match for the scales of a quantized "
                 "tensor or the state of a generator. Copy or download it again"
@@ -60,9 +60,9 @@ class Storages:
 
         if (view, how) not in self._derived:
             source = self._source
-            memory = CheckedDecoded(source.name, desc.nbytes, source.mode, fill, view.memory.check)
-            memory.is_whole = True
-            self._derived[view, how] = View(desc, memory)
+            buffer = CheckedDecoded(source.name, desc.nbytes, source.mode, fill, view.buffer.check)
+            buffer.is_whole = True
+            self._derived[view, how] = View(desc, buffer)
         return self._derived[view, how]
 
 
@@ -73,13 +73,13 @@ def window(storage: View, offset: int, shape: tuple[int, ...], strides: tuple[in
         raise ValueError("a size, a stride or the offset is negative")
     desc, start = strided(shape, dtype, strides), offset * dtype.itemsize
     if not desc.nbytes:
-        return View(desc, storage.memory)
+        return View(desc, storage.buffer)
     if start + desc.nbytes > storage.desc.nbytes:
         raise FormatError(
             f"the tensor ends at byte {start + desc.nbytes:,} of a storage that has "
             f"{storage.desc.nbytes:,}. Save it again; if the storage was freed, gather it first"
         )
-    return View(desc, storage.memory, storage.offset + start)
+    return View(desc, storage.buffer, storage.offset + start)
 
 
 def _swap(values: Array, out: Array) -> None:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.buffers.base import Memory, View, view_of_array
-from mmstore.contents.scalars import Atom
+from mmstore.buffers.base import Buffer, View, view_of_array
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, LayoutError, UnsupportedError, listing, warn
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.formats.pytorch import libraries
 from mmstore.formats.pytorch.storages import Storages, window
 from mmstore.formats.unpickling import arrays, python
@@ -100,12 +100,12 @@ def _integers(values: Any) -> tuple[int, ...]:
 
 
 def _dtype_name(dtype: Any) -> str:
-    return str(typed(dtype, Atom).text)
+    return str(typed(dtype, Scalar).text)
 
 
-def _device(kind: str, index: int | None = None) -> Atom:
+def _device(kind: str, index: int | None = None) -> Scalar:
     text = typed(kind, str) if index is None else f"{typed(kind, str)}:{typed(index, int)}"
-    return Atom("torch.device", text)
+    return Scalar("torch.device", text)
 
 
 def _parameter(data: Any, learns: Any = True, hooks: Any = None) -> Any:
@@ -143,14 +143,14 @@ class Unpickling:
 
     def __init__(
         self,
-        source: Image,
+        source: LocalFile,
         parsed: Parsed,
-        memory_of: Callable[[str], Memory],
+        memory_of: Callable[[str], Buffer],
         *,
         big_endian: bool = False,
     ) -> None:
         self._source, self._root, self._memory_of = source, parsed.root, memory_of
-        self._memories: dict[str, Memory] = {}
+        self._buffers: dict[str, Buffer] = {}
         self._defined: dict[str, Tensor] = {}
         self._storages = Storages(source, big_endian=big_endian)
         self._table = python.TABLE.join(arrays.TABLE).join(libraries.TABLE).join(self._own())
@@ -206,23 +206,23 @@ class Unpickling:
                 "a nested tensor", "Save the list that its `unbind` gives"
             ),
         }
-        constants = {f"torch.{name}": Atom("torch.dtype", name) for name in _DTYPES}
+        constants = {f"torch.{name}": Scalar("torch.dtype", name) for name in _DTYPES}
         return Table(constructors, {**constants, **{name: name for name in _NAMES}})
 
     def _storage(self, value: Any) -> Tensor:
         if isinstance(value, str) and value in self._defined:
             return self._defined[value]
         found = storage_id(value)
-        if found.key not in self._memories:
-            self._memories[found.key] = self._memory_of(found.key)
-        memory, width = self._memories[found.key], found.dtype.itemsize
-        if memory.nbytes != found.size * width:
+        if found.key not in self._buffers:
+            self._buffers[found.key] = self._memory_of(found.key)
+        buffer, width = self._buffers[found.key], found.dtype.itemsize
+        if buffer.nbytes != found.size * width:
             raise FormatError(
                 f"its storage should have {found.size:,} elements of {found.name}, but has "
-                f"{memory.nbytes:,} bytes. Copy or download it again"
+                f"{buffer.nbytes:,} bytes. Copy or download it again"
             )
         start, count = found.part
-        view = self._storages.typed(memory, start * width, count * width, found.name)
+        view = self._storages.typed(buffer, start * width, count * width, found.name)
         return Tensor(view, kind="torch")
 
     def _tensor(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
@@ -238,7 +238,7 @@ class Unpickling:
 
     def _tensor_of_bytes(self, storage: Any, *args: Any) -> Tensor:
         raw, name = _flat(storage), _dtype_name(args[5])
-        view = self._storages.typed(raw.memory, raw.offset, raw.desc.nbytes, _BITS.get(name, name))
+        view = self._storages.typed(raw.buffer, raw.offset, raw.desc.nbytes, _BITS.get(name, name))
         attrs = {"torch_dtype": name} if name in _BITS else None
         return self._tensor(Tensor(view, attrs=attrs), *args[:5], *args[6:])
 
@@ -270,7 +270,7 @@ class Unpickling:
         return Whole("torch.quantized", {"shape": values.shape, **fields})
 
     def _generator(self, parts: Parts) -> Whole:
-        device = typed(parts.args[0], Atom).text.partition(":")[0]
+        device = typed(parts.args[0], Scalar).text.partition(":")[0]
         state = bytes(self._list(parts.state[2]))
         return Whole("torch.Generator", {"device": device, "state": state})
 

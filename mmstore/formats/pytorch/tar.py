@@ -5,11 +5,11 @@ import struct
 import tarfile
 from typing import IO, Any
 
-from mmstore.buffers.base import Memory
+from mmstore.buffers.base import Buffer
 from mmstore.contents.table import Contents
 from mmstore.errors import Error, FormatError
-from mmstore.files.gzip import ImageStream
-from mmstore.files.local import Image
+from mmstore.files.gzip import FileStream
+from mmstore.files.local import LocalFile
 from mmstore.formats.base import Locate
 from mmstore.formats.pytorch.table import Unpickling, storage_id
 from mmstore.formats.unpickling.building import typed
@@ -21,7 +21,7 @@ from mmstore.system.file import cut_short
 _DAMAGE = (tarfile.TarError, struct.error, ValueError, TypeError, LookupError, ArithmeticError)
 
 
-def read_tar(source: Image, locate: Locate) -> Contents:
+def read_tar(source: LocalFile, locate: Locate) -> Contents:
     """Return the contents of the members `storages`, `tensors` and `pickle`."""
     try:
         return _unpickling(source, locate).contents()
@@ -33,19 +33,19 @@ def read_tar(source: Image, locate: Locate) -> Contents:
         ) from None
 
 
-def _unpickling(source: Image, locate: Locate) -> Unpickling:
-    with tarfile.open(fileobj=ImageStream(source), mode="r:") as archive:
+def _unpickling(source: LocalFile, locate: Locate) -> Unpickling:
+    with tarfile.open(fileobj=FileStream(source), mode="r:") as archive:
         starts = {member.name: member.offset_data for member in archive}
-    stream, size = io.BufferedReader(ImageStream(source)), source.size()
+    stream, size = io.BufferedReader(FileStream(source)), source.size()
     limits = Limits(source)
-    memories: dict[str, Memory] = {}
+    buffers: dict[str, Buffer] = {}
     storages: dict[int, tuple[Any, ...]] = {}  # by key, as a later version would describe them
 
     def record(kind: type) -> Any:
         return typed(parse(stream, size, limits).root, kind)
 
     stream.seek(starts["pickle"])
-    unpickling = Unpickling(source, parse(stream, size, limits), memories.__getitem__)
+    unpickling = Unpickling(source, parse(stream, size, limits), buffers.__getitem__)
     stream.seek(starts["storages"])
     for _ in range(record(int)):
         key, _, kind = record(tuple)
@@ -54,7 +54,7 @@ def _unpickling(source: Image, locate: Locate) -> Unpickling:
         nbytes = count * storage_id(storages[key]).dtype.itemsize
         if stream.tell() + nbytes > size:
             raise cut_short(source.name, size, stream.tell() + nbytes)
-        memories[str(key)] = locate(stream.seek(nbytes, 1) - nbytes, nbytes)
+        buffers[str(key)] = locate(stream.seek(nbytes, 1) - nbytes, nbytes)
     for key, base, start, count in record(list):
         storages[typed(key, int)] = (*storages[typed(base, int)][:5], (key, start, count))
     stream.seek(starts["tensors"])

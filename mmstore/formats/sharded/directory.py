@@ -9,13 +9,13 @@ from contextlib import suppress
 
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node
-from mmstore.copy.aliasing import to_bundles
+from mmstore.copy.aliasing import to_storages
 from mmstore.copy.read import fetch
 from mmstore.errors import MismatchError
 from mmstore.formats.sharded.index import INDEX, Index, RankFile, encode_index, file_name
 from mmstore.native.one_pass import write_one_pass
-from mmstore.system.atomic_file import Replacement, sweep_temporaries
-from mmstore.system.file import Directory, File, make_durably, naming
+from mmstore.system.atomic_file import AtomicFile, sweep_temporaries
+from mmstore.system.file import Directory, File, makedirs_synced, naming
 
 _RANK_FILE = re.compile(r"rank-[0-9]{5,}-[0-9a-f]{16}\.mms")
 
@@ -29,12 +29,12 @@ def write_rank(directory: str, rank: int, slices: Mapping[str, Item]) -> RankFil
     attrs: dict[str, Node] = {"file": name}
     contents = Contents(dict(slices), attrs=attrs, name=path)
     fetch(contents)  # or damage in a mapped source would get a new checksum
-    make_durably(directory)
+    makedirs_synced(directory)
     with naming(path):
         folder = Directory(directory)
         file = File(folder.create(name), path, path)
     try:
-        write_one_pass(file, contents, to_bundles(contents.items), direct=True)
+        write_one_pass(file, contents, to_storages(contents.items), direct=True)
         file.sync()
         folder.sync()
         return RankFile(token, file.size())
@@ -60,7 +60,7 @@ def commit(directory: str, index: Index) -> None:
             "all ranks the same path on a file system that they share, for one save at a time"
         )
     data = encode_index(index, directory)
-    with Replacement(os.path.join(directory, INDEX)) as replacement:
+    with AtomicFile(os.path.join(directory, INDEX)) as replacement:
         replacement.file.write(data, 0)
         replacement.publish()
     with suppress(OSError):  # the checkpoint is whole, and the next commit tries again

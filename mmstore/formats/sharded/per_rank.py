@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from mmstore.contents.tree import (
     ABSENT,
     PER_RANK,
-    Items,
+    MappingNode,
     Node,
-    Pairs,
-    Ref,
+    SequenceNode,
+    TensorRef,
     check_depth,
     is_per_rank,
 )
@@ -22,9 +22,11 @@ Variants = Sequence[tuple[Sequence[int], Node]]
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def per_rank(variants: Variants) -> Pairs:
+def per_rank(variants: Variants) -> MappingNode:
     """Return the stored node for some values, each with the ranks that had it."""
-    return Pairs(PER_RANK, [(Items("tuple", list(ranks)), node) for ranks, node in variants])
+    return MappingNode(
+        PER_RANK, [(SequenceNode("tuple", list(ranks)), node) for ranks, node in variants]
+    )
 
 
 def for_rank(structure: Node, rank: int, *, others: bool = False) -> Node:
@@ -50,12 +52,12 @@ def for_anyone(structure: Node, tensors: Mapping[str, Entry]) -> tuple[Node, lis
         first = variants[0][1]
         if len(variants) == 1 or is_recipe:
             return first
-        entries = [tensors.get(n.name) if isinstance(n, Ref) else None for _, n in variants]
-        if isinstance(first, Ref) and _are_statistics(first.name, entries):
+        entries = [tensors.get(n.name) if isinstance(n, TensorRef) else None for _, n in variants]
+        if isinstance(first, TensorRef) and _are_statistics(first.name, entries):
             statistics.append(first.name)
             return first
         nodes = {rank: node for ranks, node in variants for rank in ranks}
-        return Pairs(PER_RANK, [(rank, nodes[rank]) for rank in sorted(nodes)])
+        return MappingNode(PER_RANK, [(rank, nodes[rank]) for rank in sorted(nodes)])
 
     return _resolved(structure, choose), statistics
 
@@ -75,24 +77,26 @@ def _are_statistics(name: str, entries: Sequence[Entry | None]) -> bool:
 
 def _apart(node: Node) -> Node:
     """Return `node` without the ids of its objects, which other ranks gave to other objects."""
-    if isinstance(node, Items):
-        return Items(node.type, list(map(_apart, node.items)), node.fields)
-    if not isinstance(node, Pairs):
+    if isinstance(node, SequenceNode):
+        return SequenceNode(node.type, list(map(_apart, node.items)), node.fields)
+    if not isinstance(node, MappingNode):
         return node
     recipe = node.recipe
-    if isinstance(recipe, Pairs):
-        recipe = Pairs(recipe.type, [pair for pair in recipe.items if pair[0] != "id"])
-    return Pairs(node.type, [(k, _apart(part)) for k, part in node.items], node.metadata, recipe)
+    if isinstance(recipe, MappingNode):
+        recipe = MappingNode(recipe.type, [pair for pair in recipe.items if pair[0] != "id"])
+    return MappingNode(
+        node.type, [(k, _apart(part)) for k, part in node.items], node.metadata, recipe
+    )
 
 
 def _resolved(structure: Node, choose: Callable[[Variants, bool], Node]) -> Node:
     def visit(node: Node, depth: int, is_recipe: bool) -> Node:
-        if not isinstance(node, Items | Pairs):
+        if not isinstance(node, SequenceNode | MappingNode):
             return node
         check_depth(depth)
-        if isinstance(node, Items):
+        if isinstance(node, SequenceNode):
             items = [visit(item, depth + 1, is_recipe) for item in node.items]
-            return Items(node.type, items, node.fields)
+            return SequenceNode(node.type, items, node.fields)
         if is_per_rank(node):
             variants = [(ranks, visit(v, depth, is_recipe)) for ranks, v in _variants(node)]
             return choose(variants, is_recipe)
@@ -100,15 +104,15 @@ def _resolved(structure: Node, choose: Callable[[Variants, bool], Node]) -> Node
         pairs = [(k, visit(v, depth + 1, is_recipe and k != "attrs")) for k, v in node.items]
         kept = [pair for pair in pairs if pair[1] is not ABSENT]
         recipe = visit(node.recipe, depth + 1, True)
-        return Pairs(node.type, kept, node.metadata, None if recipe is ABSENT else recipe)
+        return MappingNode(node.type, kept, node.metadata, None if recipe is ABSENT else recipe)
 
     return visit(structure, 0, False)
 
 
-def _variants(node: Pairs) -> Variants:
+def _variants(node: MappingNode) -> Variants:
     variants = []
     for key, value in node.items:
-        ranks = [r for r in key.items if type(r) is int] if isinstance(key, Items) else []
+        ranks = [r for r in key.items if type(r) is int] if isinstance(key, SequenceNode) else []
         if ranks:
             variants.append((ranks, value))
     if not variants or len(variants) < len(node.items):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from mmstore.buffers.base import Memory, View
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.base import Buffer, View
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.slicing import subview
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import PER_RANK, Node, references
@@ -76,7 +76,7 @@ class Checkpoint:
     def check_files(self) -> None:
         """Raise `CorruptError` if a rank's file is missing or cut short."""
         for rank in range(self.world_size):
-            self._files.image(rank)
+            self._files.local(rank)
 
     def structure(self, rank: int | None, *, others: bool = False) -> tuple[Node, list[str]]:
         """Return the structure as `rank` or else anyone sees it, and the statistics in it."""
@@ -144,23 +144,23 @@ class Checkpoint:
 
     def _read(self, wanted: Sequence[tuple[Request, _Overlap]], verify: bool) -> None:
         sources = [self._source(request.name, overlap) for request, overlap in wanted]
-        outs: dict[Memory, Array] = {}
+        outs: dict[Buffer, Array] = {}
         copies = []
         for (request, overlap), source in zip(wanted, sources, strict=True):
             if request.target is not None:
                 target = part_of(request.target, overlap.in_box)
-                is_whole = source.desc.nbytes == source.memory.nbytes
-                on_host = target.memory.device == "cpu"
+                is_whole = source.desc.nbytes == source.buffer.nbytes
+                on_host = target.buffer.device == "cpu"
                 if is_whole and on_host and is_byte_copy(source.desc, target.desc):
-                    outs[source.memory] = target.bytes()
+                    outs[source.buffer] = target.bytes()
                 else:
                     copies.append((source, target))
-        spans = [(source.memory, source.offset, source.stop) for source in sources]
+        spans = [(source.buffer, source.offset, source.stop) for source in sources]
         if damaged := read_blocks(spans, outs, verify=verify):
-            found = [w for w, s in zip(wanted, sources, strict=True) if s.memory in damaged]
+            found = [w for w, s in zip(wanted, sources, strict=True) if s.buffer in damaged]
             names = list({request.name: None for request, _ in found})
             raise CorruptError(
-                f"{self._files.image(found[0][1].piece.rank).name}: the checksum does not match "
+                f"{self._files.local(found[0][1].piece.rank).name}: the checksum does not match "
                 f"for {listing(names)}. Copy the checkpoint again, or use an earlier one"
             )
         for source, target in copies:
@@ -195,7 +195,7 @@ class Checkpoint:
         return tiling_fault(entry.shape, slices)
 
 
-class Assembled(Decoded):
+class Assembled(LazyBuffer):
     """The row-major bytes of the tensor `tensor` of `checkpoint`."""
 
     def __init__(self, checkpoint: Checkpoint, tensor: str, mode: str) -> None:
@@ -254,12 +254,12 @@ def _read_bytes(checkpoint: Checkpoint, name: str, out: Array, offset: int) -> N
     width = desc.dtype.itemsize
     first, stop = offset // width, -(-(offset + out.size) // width)
     is_exact = (stop - first) * width == out.size
-    memory = Memory(out if is_exact else np.empty((stop - first) * width, np.uint8))
+    buffer = Buffer(out if is_exact else np.empty((stop - first) * width, np.uint8))
     requests, at = [], 0
     for start, shape in boxes_between(desc.shape, first, stop):
-        view = View(row_major(shape, desc.dtype), memory, at)
+        view = View(row_major(shape, desc.dtype), buffer, at)
         requests.append(Request(name, Box(start, shape), view))
         at = view.stop
     checkpoint.read(requests, verify=False)
     if not is_exact:
-        out[:] = memory.data[offset % width :][: out.size]
+        out[:] = buffer.data[offset % width :][: out.size]

@@ -11,8 +11,8 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 
-from mmstore.contents.scalars import Atom
-from mmstore.contents.tree import Items, Node
+from mmstore.contents.scalars import Scalar
+from mmstore.contents.tree import Node, SequenceNode
 from mmstore.files.local import Readable, read_bytes
 from mmstore.formats.checked import PIECE
 from mmstore.formats.protobuf import Invalid, read_varint, varint
@@ -98,15 +98,15 @@ def encode_strings(strings: Sequence[bytes]) -> bytes:
 def nested(shape: Shape, strings: Iterator[bytes]) -> Node:
     """Return a string tensor as a value: `bytes`, in lists as deep as it has axes."""
     if not shape:
-        return Atom("bytes", next(strings).hex())
-    return Items("list", [nested(shape[1:], strings) for _ in range(shape[0])])
+        return Scalar("bytes", next(strings).hex())
+    return SequenceNode("list", [nested(shape[1:], strings) for _ in range(shape[0])])
 
 
 def unnested(node: Node, depth: int) -> tuple[Shape, list[bytes]] | None:
     """Undo `nested`, or return `None` if `node` is no such value of at most `depth` axes."""
-    if isinstance(node, Atom) and node.type == "bytes":
+    if isinstance(node, Scalar) and node.type == "bytes":
         return (), [bytes.fromhex(node.text)]
-    if not depth or not isinstance(node, Items) or node.type != "list":
+    if not depth or not isinstance(node, SequenceNode) or node.type != "list":
         return None
     shapes, strings = set(), []
     for item in node.items:

@@ -12,12 +12,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mmstore.buffers.base import Memory, View
-from mmstore.buffers.mapped import ImageMemory
+from mmstore.buffers.base import Buffer, View
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import FLAT, Contents, Item
-from mmstore.contents.tree import Items, Node, Pairs, Ref, is_mapping
+from mmstore.contents.tree import MappingNode, Node, SequenceNode, TensorRef, is_mapping
 from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.formats.base import lazy_items
 from mmstore.formats.checked import CheckedDecoded, CheckedMapping
 from mmstore.formats.extras import apply_extras
@@ -41,7 +41,7 @@ _STRING_COST = 32  # on top of its length
 def read_bundle(path: str, mode: str) -> Contents:
     """Return the contents of the bundle whose index is `path`."""
     while True:
-        index = Image(File.open(path, os.O_RDONLY))
+        index = LocalFile(File.open(path, os.O_RDONLY))
         try:
             with refusing(path, "TensorFlow checkpoint"):
                 contents = _Reader(index, mode).contents()
@@ -67,15 +67,15 @@ def _text(key: bytes) -> str:
 
 
 class _Reader:
-    def __init__(self, index: Image, mode: str) -> None:
+    def __init__(self, index: LocalFile, mode: str) -> None:
         self._name, self._mode = index.name, mode
-        self._images: dict[int, Image] = {}
+        self._images: dict[int, LocalFile] = {}
         self._descs: dict[tuple[Shape, str], Desc] = {}
         self._string_room = MAX_STRINGS
         self._entries: dict[bytes, Entry] = {}
         self._header = self._read_index(index)
 
-    def _read_index(self, index: Image) -> Header:
+    def _read_index(self, index: LocalFile) -> Header:
         rows = iter(Table(index))
         key, value = next(rows, (None, b""))
         if key != b"":
@@ -143,14 +143,14 @@ class _Reader:
                     f"{self._name}: its data file {os.path.basename(path)} is missing. "
                     "Copy all the files of the checkpoint into one directory"
                 )
-            image = self._images[shard] = Image(File.open(path, os.O_RDONLY), self._mode)
+            local = self._images[shard] = LocalFile(File.open(path, os.O_RDONLY), self._mode)
             end = 0
             for _, offset, size, key in payloads:
                 if size and offset < end:
                     raise Invalid(f"tensor {_text(key)!r} overlaps another")
                 end = max(end, offset + size)
-            if image.size() < end:
-                raise cut_short(path, image.size(), end)
+            if local.size() < end:
+                raise cut_short(path, local.size(), end)
 
     def _strings(self, entry: Entry, pieces: list[Piece]) -> list[bytes] | None:
         """Return the elements of a string tensor, or `None` if it is damaged or too large."""
@@ -173,7 +173,7 @@ class _Reader:
     def _item(self, name: str, entry: Entry, pieces: list[Piece]) -> Item:
         is_intact = functools.partial(_is_intact, self._images, self._header.order, pieces)
         first = pieces[0].entry
-        image = self._images[first.shard]
+        local = self._images[first.shard]
         dtype = entries.PLAIN.get(entry.code) or entries.QUANTIZED.get(entry.code)
         if dtype is None:
             true_dtype = entries.OPAQUE.get(entry.code, entry.code)
@@ -184,24 +184,24 @@ class _Reader:
                 )
             attrs: dict[str, Node] = {
                 entries.TRUE_DTYPE: true_dtype,
-                entries.TRUE_SHAPE: Items("tuple", list(entry.shape)),
+                entries.TRUE_SHAPE: SequenceNode("tuple", list(entry.shape)),
             }
-            stored = CheckedMapping(image, first.offset, first.size, is_intact)
+            stored = CheckedMapping(local, first.offset, first.size, is_intact)
             return Item(View(Desc(first.size, "uint8"), stored), attrs=attrs)
         desc = self._desc(entry.shape, dtype)
         for _, part in pieces:
             if part.size != (nbytes := math.prod(part.shape) * desc.dtype.itemsize):
                 raise Invalid(f"it has {part.size:,} bytes where its shape takes {nbytes:,}")
         swap = self._header.order == ">" and dtype == "bfloat16"
-        memory: Memory
+        buffer: Buffer
         if is_one_run(pieces, entry.shape) and not swap:
-            memory = CheckedMapping(image, first.offset, desc.nbytes, is_intact)
+            buffer = CheckedMapping(local, first.offset, desc.nbytes, is_intact)
         else:
-            parts = [ImageMemory(self._images[e.shard], e.offset, e.size) for _, e in pieces]
+            parts = [FileBuffer(self._images[e.shard], e.offset, e.size) for _, e in pieces]
             read = assembler(desc, pieces, parts, swap=swap)
-            memory = CheckedDecoded(self._name, desc.nbytes, self._mode, read, is_intact)
+            buffer = CheckedDecoded(self._name, desc.nbytes, self._mode, read, is_intact)
         attrs = {entries.TRUE_DTYPE: f"q{dtype}"} if entry.code in entries.QUANTIZED else {}
-        return Item(View(desc, memory), attrs=attrs)
+        return Item(View(desc, buffer), attrs=attrs)
 
     def _desc(self, shape: Shape, name: str) -> Desc:
         if (shape, name) not in self._descs:
@@ -212,8 +212,8 @@ class _Reader:
         return self._descs[shape, name]
 
 
-def _is_intact(images: dict[int, Image], order: str, pieces: list[Piece]) -> bool:
-    return all(checksum(entry, images[entry.shard], order) == entry.crc for _, entry in pieces)
+def _is_intact(files: dict[int, LocalFile], order: str, pieces: list[Piece]) -> bool:
+    return all(checksum(entry, files[entry.shard], order) == entry.crc for _, entry in pieces)
 
 
 def _with_strings(contents: Contents, values: dict[str, Node]) -> Node:
@@ -221,8 +221,8 @@ def _with_strings(contents: Contents, values: dict[str, Node]) -> Node:
     if not values:
         return contents.structure
     if contents.structure == FLAT:
-        pairs = {name: Ref(name) for name in contents.items} | values
-        return Pairs("dict", list(pairs.items()))
+        pairs = {name: TensorRef(name) for name in contents.items} | values
+        return MappingNode("dict", list(pairs.items()))
     if not is_mapping(top := contents.structure):
         raise Invalid("it has strings for which its mmstore metadata has no place")
     placed = [(key, values.pop(key, node) if type(key) is str else node) for key, node in top.items]

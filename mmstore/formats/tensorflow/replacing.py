@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from mmstore.errors import UnsupportedError
 from mmstore.formats.tensorflow.paths import DATA, INDEX, data_path, is_table
 from mmstore.formats.tensorflow.writer import Writer
-from mmstore.system.atomic_file import NO_LINKS, Replacement, inherit_permissions, lock_path
+from mmstore.system.atomic_file import NO_LINKS, AtomicFile, inherit_permissions, lock_path
 from mmstore.system.file import Directory, File, naming
 from mmstore.system.locks import NO_LOCKS
 
@@ -35,14 +35,14 @@ def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:
         ]
         shards = next(n for n in itertools.count(1) if data_path(stem, 0, n) not in old)
         first = data_path(stem, 0, shards)
-        data = stack.enter_context(Replacement(data_path(prefix, 0, shards)))
+        data = stack.enter_context(AtomicFile(data_path(prefix, 0, shards)))
         for name in old[:1]:  # a private checkpoint stays private
             inherit_permissions(data.file.fd, os.path.join(folder, name))
         writer.write_data(data.file)
         # All is written before any name changes, so that a full disk changes nothing.
         indexes = {}
         for count in {shards, 1}:
-            indexes[count] = stack.enter_context(Replacement(prefix + INDEX, locked=True))
+            indexes[count] = stack.enter_context(AtomicFile(prefix + INDEX, locked=True))
             indexes[count].file.write(writer.index(count), 0)
         data.publish(sync=sync)
         indexes[shards].publish(sync=sync)

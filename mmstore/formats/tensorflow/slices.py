@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from mmstore.buffers.base import Memory
+from mmstore.buffers.base import Buffer
 from mmstore.formats.protobuf import Invalid
 from mmstore.formats.runs import boxes_between
 from mmstore.formats.tensorflow.entries import Entry
@@ -86,9 +86,9 @@ def is_one_run(pieces: Sequence[Piece], shape: Shape) -> bool:
 
 
 def assembler(
-    desc: Desc, pieces: Sequence[Piece], memories: Sequence[Memory], *, swap: bool
+    desc: Desc, pieces: Sequence[Piece], buffers: Sequence[Buffer], *, swap: bool
 ) -> Callable[[Array, int], None]:
-    """Return what reads the row-major bytes of `desc` from `pieces`, whose bytes are `memories`.
+    """Return what reads the row-major bytes of `desc` from `pieces`, whose bytes are `buffers`.
 
     `swap` reverses the bytes of each element.
     """
@@ -103,7 +103,7 @@ def assembler(
             low = np.maximum(corners, corner)
             high = np.minimum(corners + shapes, np.add(corner, shape))
             for i in np.flatnonzero((low < high).all(axis=1)).tolist():
-                part = memories[i].data.reshape(shapes[i])[..., :: -1 if swap else 1]
+                part = buffers[i].data.reshape(shapes[i])[..., :: -1 if swap else 1]
                 there = tuple(map(slice, low[i] - corners[i], high[i] - corners[i]))
                 box[tuple(map(slice, low[i] - corner, high[i] - corner))] = part[there]
 

@@ -12,7 +12,7 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats.protobuf import Invalid, read_varint, varint
 from mmstore.formats.tensorflow.checksums import extend, masked
 from mmstore.native.records import MAX_MANIFEST
@@ -27,12 +27,12 @@ _RESTART = 16  # entries that a lookup goes through one by one
 class Table:
     """The keys and values of a table, in order. All of it unpacked may take `MAX_MANIFEST`."""
 
-    def __init__(self, image: Image) -> None:
-        self._image, self._left = image, MAX_MANIFEST
+    def __init__(self, local: LocalFile) -> None:
+        self._local, self._left = local, MAX_MANIFEST
 
     def __iter__(self) -> Iterator[tuple[bytes, bytes]]:
-        end = self._image.size() - _FOOTER
-        footer = read_bytes(self._image, end, _FOOTER) if end >= 0 else b""
+        end = self._local.size() - _FOOTER
+        footer = read_bytes(self._local, end, _FOOTER) if end >= 0 else b""
         if not footer.endswith(MAGIC):
             raise Invalid("its index lacks the footer, and so is cut short or is no index")
         _, _, at = _handle(footer, 0)
@@ -56,7 +56,7 @@ class Table:
         if start < floor or start + size + _TRAILER > end:
             raise Invalid(f"its index has no room for a block of {size:,} bytes at {start:,}")
         self._spend(size)
-        data = read_bytes(self._image, start, size + _TRAILER)
+        data = read_bytes(self._local, start, size + _TRAILER)
         if masked(extend(0, data[:-4])) != int.from_bytes(data[-4:], "little"):
             raise Invalid(f"the checksum does not match for the index block at byte {start:,}")
         data, compression = data[:size], data[size]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from mmstore.contents.scalars import Atom
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, decode, is_mapping
 from mmstore.copy.streaming import Streamed
@@ -29,7 +29,7 @@ from mmstore.system.file import File
 _CODES = {name: code for code, name in entries.PLAIN.items()}
 _QUANTIZED = {(f"q{name}", name): code for code, name in entries.QUANTIZED.items()}
 _OPAQUE = {name: code for code, name in entries.OPAQUE.items()}
-_ELSEWHERE = Atom("opaque", "string tensor")
+_ELSEWHERE = Scalar("opaque", "string tensor")
 
 
 class _Payload(NamedTuple):

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import View, view_of_array
-from mmstore.buffers.lazy import Decoded
-from mmstore.contents.scalars import Atom
+from mmstore.buffers.lazy import LazyBuffer
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import Items, Node, Path
+from mmstore.contents.tree import Node, Path, SequenceNode
 from mmstore.errors import Error, FormatError
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 from mmstore.state.adapters.builtin import whole
 from mmstore.state.flatten import Flattened
 from mmstore.tensor.tensor import Tensor
@@ -33,7 +33,7 @@ class Whole:
     fields: dict[str, Any]
 
 
-def contents_of(value: Any, source: Image) -> Contents:
+def contents_of(value: Any, source: LocalFile) -> Contents:
     """Return the contents of what was unpickled from `source`, whose tensors are `Tensor`s."""
     try:
         return dataclasses.replace(_Unpickled(value, source).contents, name=source.name)
@@ -43,13 +43,15 @@ def contents_of(value: Any, source: Image) -> Contents:
         raise FormatError(f"its structure is invalid ({error!r:.200})") from None
 
 
-def held(data: Any, source: Image, start: int = 0, nbytes: int = -1) -> Decoded:
+def held(data: Any, source: LocalFile, start: int = 0, nbytes: int = -1) -> LazyBuffer:
     """Return memory for bytes that came out of `source`, which is as writable as that is."""
-    return Decoded.holding(source.name, np.frombuffer(data, np.uint8, nbytes, start), source.mode)
+    return LazyBuffer.holding(
+        source.name, np.frombuffer(data, np.uint8, nbytes, start), source.mode
+    )
 
 
 @contextmanager
-def naming(source: Image) -> Iterator[None]:
+def naming(source: LocalFile) -> Iterator[None]:
     """Put the name of `source` before any error that lacks it."""
     try:
         yield
@@ -60,7 +62,7 @@ def naming(source: Image) -> Iterator[None]:
 
 
 class _Unpickled(Flattened):
-    def __init__(self, value: Any, source: Image) -> None:
+    def __init__(self, value: Any, source: LocalFile) -> None:
         self._source = source
         self._tensors: dict[int, Tensor] = {}
         super().__init__(value)
@@ -69,16 +71,16 @@ class _Unpickled(Flattened):
         if isinstance(value, Tensor):
             return self._tensor(value, path)
         if isinstance(value, Size):
-            return Items("torch.Size", [self.encode(size, path) for size in value])
+            return SequenceNode("torch.Size", [self.encode(size, path) for size in value])
         if isinstance(value, Whole):
             return self._object(value, whole(value.kind, value.fields, id, None), path)
         if isinstance(value, np.ndarray):
             if id(value) not in self._tensors:
                 view = view_of_array(value)
-                memory = held(view.bytes(), self._source)
-                self._tensors[id(value)] = Tensor(View(view.desc, memory))
+                buffer = held(view.bytes(), self._source)
+                self._tensors[id(value)] = Tensor(View(view.desc, buffer))
             return self._tensor(self._tensors[id(value)], path)
         return super().other(value, path)
 
     def _plain(self, value: Any, path: Path) -> Node:
-        return value if isinstance(value, Atom) else super()._plain(value, path)
+        return value if isinstance(value, Scalar) else super()._plain(value, path)

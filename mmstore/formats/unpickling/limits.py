@@ -5,7 +5,7 @@ One opcode of one byte can make an object of 200, and deflate packs a thousand o
 
 from mmstore.errors import FormatError
 from mmstore.files.gzip import packed_size
-from mmstore.files.local import Image
+from mmstore.files.local import LocalFile
 
 MAX_OPCODES = 2**25  # about a million tensors
 MAX_BYTES = 2**32  # which holds any NumPy arrays too
@@ -24,7 +24,7 @@ _VALUES_PER_BYTE = 4
 class Limits:
     """Counts what the pickles of `source` have taken. Errors do not name the file."""
 
-    def __init__(self, source: Image) -> None:
+    def __init__(self, source: LocalFile) -> None:
         self._source = source
         self._opcodes = self._nbytes = self._objects = self._memoized = 0
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.contents.scalars import Atom, atom_value
-from mmstore.contents.tree import Items, Node, Pairs, encode_attrs
+from mmstore.contents.scalars import Scalar, scalar_value
+from mmstore.contents.tree import MappingNode, Node, SequenceNode, encode_attrs
 
 # The group attribute that holds a `Record`. xarray leaves out those that start with "_nc", and
 # would otherwise copy it to each dataset computed from this one, of which it is not true.
@@ -41,15 +41,15 @@ def merge(found: Mapping[str, Node], exact: Mapping[str, Node]) -> dict[str, Nod
 
 
 def _json(node: Node) -> Any:
-    if isinstance(node, Items):
+    if isinstance(node, SequenceNode):
         items = [_json(item) for item in node.items]
         return _NO_JSON if any(item is _NO_JSON for item in items) else items
-    if isinstance(node, Pairs):
+    if isinstance(node, MappingNode):
         pairs = {k: _json(value) for k, value in node.items if isinstance(k, str)}
         whole = len(pairs) == len(node.items) and all(v is not _NO_JSON for v in pairs.values())
         return pairs if whole else _NO_JSON
-    if isinstance(node, Atom) and node.type.startswith("numpy."):
-        scalar: np.generic = atom_value(node, False)
+    if isinstance(node, Scalar) and node.type.startswith("numpy."):
+        scalar: np.generic = scalar_value(node, False)
         value = scalar.item()
         return value if not isinstance(value, complex) and math.isfinite(value) else _NO_JSON
     return node if isinstance(node, bool | int | float | str | None) else _NO_JSON

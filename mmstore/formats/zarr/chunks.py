@@ -11,7 +11,7 @@ import zarr
 from zarr.core.buffer import cpu
 
 from mmstore.buffers.base import Reference
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.errors import CorruptError
 from mmstore.formats.zarr import grid
 from mmstore.formats.zarr.arrays import chunk_shape, has_checksums, open_array
@@ -35,7 +35,7 @@ class LastBand:
 
 
 class _Bands:
-    """Serves `Decoded`. A band is one run of the bytes, and is of whole chunks if they fit."""
+    """Serves `LazyBuffer`. A band is one run of the bytes, and is of whole chunks if they fit."""
 
     def __init__(
         self, source: Source, path: str, array: "zarr.Array[Any]", desc: Desc, last: LastBand
@@ -84,7 +84,7 @@ class _Bands:
             self._bounded.get_basic_selection(box, out=buffer, prototype=cpu.buffer_prototype)
 
 
-class ArrayMemory(Decoded):
+class ArrayMemory(LazyBuffer):
     """The bytes of `array`, which `open_array` made of `node`, as the row-major `desc`."""
 
     def __init__(
@@ -109,8 +109,8 @@ class ArrayMemory(Decoded):
         return None if self.mode == "c" else (_find, self._origin)
 
 
-def _decodes(memory: Decoded) -> bool:
-    memory.try_decoding()
+def _decodes(buffer: LazyBuffer) -> bool:
+    buffer.try_decoding()
     return True
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mmstore.buffers.base import View
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Encoder, Node, Pairs, Ref, encode_attrs, label
+from mmstore.contents.tree import Encoder, MappingNode, Node, TensorRef, encode_attrs, label
 from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError
 from mmstore.formats.base import lazy_items
 from mmstore.formats.checked import refused
@@ -51,7 +51,7 @@ def read(source: Source, mode: str) -> Contents:
             with source.reading(node.path):
                 reader.add(node)
     if reader.text_attrs:
-        reader.attrs[attributes.STRINGS] = Pairs("dict", reader.text_attrs)
+        reader.attrs[attributes.STRINGS] = MappingNode("dict", reader.text_attrs)
     contents = Contents(reader.items, reader.values.get(""), reader.attrs, source.name)
     if record is None:
         return contents
@@ -77,10 +77,10 @@ class _Reader:
         if not (node.is_array and path):
             self.attrs.update({join(path, key): value for key, value in attrs.items()})
         name = label((path,) if path else ())
-        value = self._array(node, name, attrs) if node.is_array else Pairs("dict", [])
+        value = self._array(node, name, attrs) if node.is_array else MappingNode("dict", [])
         self.values[path] = value
         parent, _, key = path.rpartition("/")
-        if path and isinstance(group := self.values[parent], Pairs):
+        if path and isinstance(group := self.values[parent], MappingNode):
             group.items.append((Encoder().encode(key), value))
 
     def _attrs(self, node: ZarrNode) -> dict[str, Node]:
@@ -122,7 +122,7 @@ class _Reader:
         else:
             item = Item(View(desc, ArrayMemory(source, node, array, desc, self.mode, self.last)))
         self.items[name] = item._replace(attrs=attrs)
-        return Ref(name)
+        return TensorRef(name)
 
     def _text(self, node: ZarrNode, name: str, array: Any, attrs: dict[str, Node]) -> Node:
         size = math.prod([n or 1 for n in array.shape])
@@ -133,7 +133,7 @@ class _Reader:
             with self.source.reading(node.path, CorruptError), suppress(PastLimitError):
                 self.texts[name] = Encoder().encode(np.asarray(bounded(array, room)[...]).tolist())
                 if attrs := {**_dimensions(node.document, Desc(array.shape)), **attrs}:
-                    self.text_attrs.append((name, Pairs("dict", list(attrs.items()))))
+                    self.text_attrs.append((name, MappingNode("dict", list(attrs.items()))))
                 return self.texts[name]
         limits = f"{MAX_STRINGS:,} strings in an array or {MAX_TEXT:,} bytes in all"
         return self._refused(name, f"holds text past the limit of {limits}")
@@ -144,7 +144,7 @@ class _Reader:
             "and leave it out here with `select`"
         )
         self.items[name] = refused(self.source.name, Desc(1, "uint8"), cause)
-        return Ref(name)
+        return TensorRef(name)
 
 
 def _dimensions(document: Document, desc: Desc) -> dict[str, Node]:

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import xxhash
 from zarr.abc.store import ByteRequest
-from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
+from zarr.core.buffer import Buffer as ZarrBuffer
+from zarr.core.buffer import BufferPrototype, default_buffer_prototype
 
-from mmstore.buffers.base import Memory, Reference, View
-from mmstore.buffers.lazy import Decoded
+from mmstore.buffers.base import Buffer, Reference, View
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.slicing import subview
 from mmstore.contents.table import Contents
 from mmstore.copy.streaming import Streamed
@@ -71,13 +72,13 @@ class MappedStore(ReadOnlyStore):
 
     def __reduce__(self) -> tuple[Any, ...]:
         contents = self._contents
-        memories = dict.fromkeys([item.view.memory for item in contents.items.values()])
+        buffers = dict.fromkeys([item.view.buffer for item in contents.items.values()])
         # Another process cannot find private changes, or those of an open transaction.
-        if self._reopen and all(m.reference() or m.why_read_only() for m in memories):
+        if self._reopen and all(m.reference() or m.why_read_only() for m in buffers):
             return _reopened, (self._reopen, self._fingerprint)
-        sent = {m: _Sent(m.reference() or (Memory, (m.data,))) for m in memories}
+        sent = {m: _Sent(m.reference() or (Buffer, (m.data,))) for m in buffers}
         items = {
-            name: item._replace(view=item.view._replace(memory=sent[item.view.memory]))  # type: ignore[arg-type]
+            name: item._replace(view=item.view._replace(buffer=sent[item.view.buffer]))  # type: ignore[arg-type]
             for name, item in contents.items.items()
         }
         return MappedStore, (dataclasses.replace(contents, items=items),)
@@ -87,7 +88,7 @@ class MappedStore(ReadOnlyStore):
         key: str,
         prototype: BufferPrototype | None = None,
         byte_range: ByteRequest | None = None,
-    ) -> Buffer | None:
+    ) -> ZarrBuffer | None:
         if text := self._metadata(key):
             data = np.frombuffer(text, np.uint8)
         elif chunk := self._chunk(key):
@@ -165,8 +166,8 @@ class MappedStore(ReadOnlyStore):
         """What each tensor is, and the arguments that find its bytes if there are any."""
         places = []
         for name, item in self._contents.items.items():
-            desc, memory, offset = item.view
-            where = reference[1] if (reference := memory.reference()) else None
+            desc, buffer, offset = item.view
+            where = reference[1] if (reference := buffer.reference()) else None
             places.append((name, desc.shape, dtype_name(desc.dtype), offset, where))
         return places
 
@@ -205,7 +206,7 @@ def _chunk_shape(desc: Desc) -> Shape:
 
 
 async def _chunk_bytes(part: View, chunk: Desc) -> Array:
-    if part.desc == chunk and not isinstance(part.memory, Decoded):
+    if part.desc == chunk and not isinstance(part.buffer, LazyBuffer):
         return borrow(part.bytes(), writable=False)
     # Not the loop's own threads: if the source is a Zarr too, decoding it waits for one of them.
     thread = ThreadPoolExecutor(1, "mmstore-io")

@@ -9,7 +9,7 @@ from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from mmstore.files.gzip import check_metadata
-from mmstore.files.local import Image, read_bytes
+from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats.zarr.paths import METADATA
 from mmstore.formats.zarr.stores import ReadOnlyStore, as_slice
 from mmstore.formats.zips import Archive
@@ -24,10 +24,10 @@ class ArchiveStore(ReadOnlyStore):
     def __init__(self, path: str) -> None:
         super().__init__()
         self._path = path
-        image = Image(File.open(path, os.O_RDONLY))
-        self._members = members = Archive(image).members
+        local = LocalFile(File.open(path, os.O_RDONLY))
+        self._members = members = Archive(local).members
         documents = [key for key in members if key.rpartition("/")[2] in METADATA]
-        check_metadata(path, sum([members[key].size for key in documents]), image)
+        check_metadata(path, sum([members[key].size for key in documents]), local)
         self._children: dict[str, set[str]] = defaultdict(set)
         for key in self._members:
             while key:

@@ -147,9 +147,9 @@ def prefetch_near(b: Builder, address: Value) -> None:
 @operation
 def reserve(b: Builder, nbytes: Value) -> Value:
     """Return the address of whole cache lines on the stack, until the caller returns."""
-    memory = b.alloca(I8, nbytes)
-    memory.align = LINE
-    return b.ptrtoint(memory, I64)
+    buffer = b.alloca(I8, nbytes)
+    buffer.align = LINE
+    return b.ptrtoint(buffer, I64)
 
 
 @operation

@@ -98,8 +98,8 @@ class _Pool:
     """The board on which helpers find their jobs, and how many threads a job may have."""
 
     def __init__(self) -> None:
-        memory = compiler.immortal(np.zeros(_MAX_THREADS * SLOT + LINE, np.uint8))
-        self._board = memory[-memory.ctypes.data % LINE :][: _MAX_THREADS * SLOT].view(np.int64)
+        buffer = compiler.immortal(np.zeros(_MAX_THREADS * SLOT + LINE, np.uint8))
+        self._board = buffer[-buffer.ctypes.data % LINE :][: _MAX_THREADS * SLOT].view(np.int64)
         self.address = self._board.ctypes.data
         self.threads, self.expiry = 1, 0.0
 

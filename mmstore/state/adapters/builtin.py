@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.contents.tree import Node, Pairs, decode, parts
+from mmstore.contents.tree import MappingNode, Node, decode, parts
 from mmstore.errors import an
 from mmstore.state.containers import is_config
-from mmstore.state.protocol import Open, State
+from mmstore.state.protocol import Replaceable, State
 
 _GENERATORS = ("random.Random", "numpy.Generator", "numpy.BitGenerator", "numpy.RandomState")
 _SEEDS = "numpy.SeedSequence"
@@ -24,10 +24,10 @@ def state_of(value: Any, saved: Node) -> State | None:
     if hasattr(type(value), "load_state_dict"):  # a subclass that knows better
         return None
     if isinstance(value, collections.deque):
-        tree = {"items": Open(list(value)), "maxlen": value.maxlen}
+        tree = {"items": Replaceable(list(value)), "maxlen": value.maxlen}
         return State(tree, lambda new: _refill(value, new["items"], new["maxlen"]), type="deque")
     if is_config(value) and isinstance(value, Sequence):
-        return State(Open(list(value)), lambda new: _assign(value, new))
+        return State(Replaceable(list(value)), lambda new: _assign(value, new))
     if value is random or (
         isinstance(value, random.Random) and type(value) is not random.SystemRandom
     ):
@@ -62,7 +62,7 @@ def _generator_state(kind: str, bits: Any, saved: Node) -> State:
 
 def is_generator(node: Node) -> bool:
     """Return whether `node` is a random generator of any library."""
-    return isinstance(node, Pairs) and node.type in (*_GENERATORS, _SEEDS, "torch.Generator")
+    return isinstance(node, MappingNode) and node.type in (*_GENERATORS, _SEEDS, "torch.Generator")
 
 
 def whole(
@@ -78,14 +78,14 @@ def whole(
     """
 
     def objections() -> Iterator[str]:
-        if not isinstance(saved, Pairs) or saved.type != kind:
+        if not isinstance(saved, MappingNode) or saved.type != kind:
             yield f"the target is {an(kind)}, and the source is not"
             return
         for key in same:
             if (theirs := decode(parts(saved).get(key))) != fields[key]:
                 yield f"its {key} is {theirs}, the target's {fields[key]}"
 
-    return State(Open(fields), restore, type=kind, objections=objections, copies=True)
+    return State(Replaceable(fields), restore, type=kind, objections=objections, copies=True)
 
 
 def build(kind: str, fields: dict[str, Any]) -> Any:

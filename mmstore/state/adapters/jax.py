@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import View
-from mmstore.contents.tree import Node, Ref, parts
+from mmstore.contents.tree import Node, TensorRef, parts
 from mmstore.errors import UnsupportedError
 from mmstore.interop.detect import framework_view, is_jax_on_gpu
 from mmstore.interop.jax import narrowing
@@ -62,7 +62,7 @@ def _placed_like(template: Any, new: Any) -> Any:
 
 def _array_state(value: Any, saved: Node, descs: Descs | None) -> State:
     def objections() -> Iterator[str]:
-        if descs and isinstance(saved, Ref) and (cause := narrowing(descs(saved.name).dtype)):
+        if descs and isinstance(saved, TensorRef) and (cause := narrowing(descs(saved.name).dtype)):
             yield cause
 
     def restore(new: Any) -> Any:
@@ -81,7 +81,7 @@ def _like(template: Any) -> Any:
     """Return an array to fill in place of `template`, which takes no memory until it is filled."""
     desc = Desc(template.shape, template.dtype) if is_jax_on_gpu(template) else None
     if desc and len(places := template.sharding.device_set) == 1 and _gpu().is_worth_sharing(desc):
-        return Tensor(View(desc, _gpu().JaxMemory(desc, *places, committed=_is_tied(template))))
+        return Tensor(View(desc, _gpu().JaxBuffer(desc, *places, committed=_is_tied(template))))
     return np.empty(template.shape, template.dtype)
 
 

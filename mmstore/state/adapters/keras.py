@@ -8,7 +8,7 @@ import numpy as np
 
 from mmstore.contents.tree import Node, decode, parts
 from mmstore.errors import an
-from mmstore.state.protocol import Descs, Open, State
+from mmstore.state.protocol import Descs, Replaceable, State
 
 _NOT_SETTINGS = ("name", "learning_rate")  # the rate is a variable, or a schedule, which is code
 
@@ -48,7 +48,7 @@ def _layer_state(keras: Any, layer: Any, saved: Node, loading: bool) -> State:
     optimizer, theirs = getattr(layer, "optimizer", None), parts(saved).get("optimizer")
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         if loading:
-            tree["optimizer"] = Open(None)  # a model that is not compiled has no use for it
+            tree["optimizer"] = Replaceable(None)  # a model that is not compiled has no use for it
     elif loading and not optimizer.built and layer.built and parts(theirs).get("built"):
         # Its variables do not exist yet, and the target may not change before all has matched.
         tree["optimizer"] = type(optimizer).from_config(optimizer.get_config())
@@ -87,7 +87,7 @@ def _optimizer_state(optimizer: Any, saved: Node) -> State:
     tree = {
         "class": kind,
         "built": optimizer.built,
-        "settings": Open(_settings(optimizer)),  # each release has others
+        "settings": Replaceable(_settings(optimizer)),  # each release has others
         "variables": list(optimizer.variables),
     }
     return State(

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.contents.scalars import Atom
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.tree import (
     CONTAINERS,
     SCALARS,
+    MappingNode,
     Node,
-    Pairs,
-    Ref,
+    TensorRef,
     children,
     contains,
     decode,
@@ -30,7 +30,7 @@ from mmstore.contents.tree import (
     recipe_of,
 )
 from mmstore.errors import an
-from mmstore.state.protocol import Descs, Open, State
+from mmstore.state.protocol import Descs, Replaceable, State
 from mmstore.state.registry import Registration, registration
 from mmstore.tensor.arrays import is_array
 
@@ -85,7 +85,7 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     """Return the state of an object whose class is written in Python."""
     kind = type(value)
     entry = registration(kind)
-    if isinstance(value, type | Open):
+    if isinstance(value, type | Replaceable):
         return None
     if callable(getattr(kind, "state_dict", None)) and hasattr(kind, "load_state_dict"):
         return stateful(value, saved, descs, dict.fromkeys(entry.aux, "aux"))
@@ -120,7 +120,9 @@ def _enum_state(value: enum.Enum, saved: Node, entry: Registration) -> State:
     kind = type(value)
 
     def objections() -> Iterator[str]:
-        if not (isinstance(saved, Pairs) and saved.type == "enum" and is_same_class(value, saved)):
+        if not (
+            isinstance(saved, MappingNode) and saved.type == "enum" and is_same_class(value, saved)
+        ):
             yield f"the target is {an(kind.__name__)}, and the source is not"
         elif is_data(node := parts(saved).get("value")) and not contains(node, is_tensor):
             try:
@@ -129,7 +131,7 @@ def _enum_state(value: enum.Enum, saved: Node, entry: Registration) -> State:
                 yield str(error)
 
     return State(
-        {"value": Open(value.value)},
+        {"value": Replaceable(value.value)},
         lambda new: kind(new["value"]),
         type="enum",
         recipe=lambda _: header(entry),
@@ -154,13 +156,13 @@ def stateful(value: Any, saved: Node, descs: Descs | None, roles: str | dict[str
             yield from misshapen(ours[key], theirs.get(key), descs, (key,))  # type: ignore[arg-type]
 
     return State(
-        Open(present), restore, roles, recipe=lambda _: header(entry), objections=objections
+        Replaceable(present), restore, roles, recipe=lambda _: header(entry), objections=objections
     )
 
 
 def misshapen(value: Any, saved: Node, descs: Descs, path: tuple[Any, ...]) -> Iterator[str]:
     """Yield a line for each array in `value` that is not empty and was saved in another shape."""
-    if is_array(value) and isinstance(saved, Ref):
+    if is_array(value) and isinstance(saved, TensorRef):
         old, new = descs(saved.name).shape, tuple(value.shape)
         if old != new and 0 not in new:
             yield f"{label(path)!r} has shape {old}, the target {new} (if it grows, mark it as aux)"
@@ -224,19 +226,19 @@ def shadows(kind: type, name: object) -> bool:
     return False
 
 
-def code_node(value: Any) -> Atom | None:
+def code_node(value: Any) -> Scalar | None:
     """Return the node for a function or a class that has a name, which is all that is saved."""
     if not callable(value):
         return None
     owner = getattr(value, "__self__", None)
     if isinstance(owner, type) and getattr(value, "__name__", "") == "apply":  # of a torch Function
-        return Atom("callable", registration(owner).name + ".apply")
+        return Scalar("callable", registration(owner).name + ".apply")
     name = registration(value).name
     if name.startswith("torch.") and "torch" in sys.modules:
-        from mmstore.state.registry import stock_name
+        from mmstore.state.registry import allowlisted_name
 
-        name = stock_name(value) or name
-    return Atom("callable", name) if name else None
+        name = allowlisted_name(value) or name
+    return Scalar("callable", name) if name else None
 
 
 def is_handle(value: Any) -> bool:
@@ -250,9 +252,9 @@ def is_handle(value: Any) -> bool:
     return not has_data and is_resource(value) and not is_plain(value)
 
 
-def opaque_node(value: Any) -> Atom:
+def opaque_node(value: Any) -> Scalar:
     """Return the node that stands for a handle."""
-    return Atom("opaque", f"{type(value).__module__}.{type(value).__qualname__}")
+    return Scalar("opaque", f"{type(value).__module__}.{type(value).__qualname__}")
 
 
 def _is_special(name: object) -> bool:

@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Container, Mapping
 from typing import Any, TypeAlias
 
-from mmstore.contents.tree import Items, Node, Pairs
+from mmstore.contents.tree import MappingNode, Node, SequenceNode
 from mmstore.optional import import_torch
 from mmstore.state.adapters import objects
-from mmstore.state.protocol import Cook
+from mmstore.state.protocol import RecipeWriter
 from mmstore.state.registry import (
     Registration,
+    allowlisted_name,
     is_registered,
-    stock_name,
 )
 from mmstore.tensor.arrays import is_array
 
@@ -49,7 +49,7 @@ def unwrapped(prefix: str) -> str:
 
 def is_torchs_own(module: Any) -> bool:
     """Return whether torch defines the class of `module`, so that its state dict is complete."""
-    if stock_name(type(module)):
+    if allowlisted_name(type(module)):
         return True
     kind = import_torch().nn.utils.parametrize.type_before_parametrizations(module)
     if kind.__module__.startswith("torch.distributed.fsdp"):  # it puts a mixin before the class
@@ -59,7 +59,7 @@ def is_torchs_own(module: Any) -> bool:
 
 def can_rebuild(kind: type) -> bool:
     """Return whether a file records the attributes of such a module that are not state."""
-    return bool(stock_name(kind)) or is_registered(kind) or SHELL in vars(kind)
+    return bool(allowlisted_name(kind)) or is_registered(kind) or SHELL in vars(kind)
 
 
 def ordinary(module: Any, values: Mapping[Any, Any], skip: Container[str] = ()) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def ordinary(module: Any, values: Mapping[Any, Any], skip: Container[str] = ()) 
     }
 
 
-def module_recipes(modules: Mapping[str, Entry], cook: Cook) -> dict[str, Node]:
+def module_recipes(modules: Mapping[str, Entry], writer: RecipeWriter) -> dict[str, Node]:
     """Return what it takes to make each of `modules` again, by its dotted path."""
     nn = import_torch().nn
     places = {id(module): prefix for prefix, (module, _) in modules.items()}
@@ -90,7 +90,7 @@ def module_recipes(modules: Mapping[str, Entry], cook: Cook) -> dict[str, Node]:
         refuse = is_not_plain if is_torchs_own(module) else is_module
         own = ordinary(module, vars(module), (*entry.skip, *_RNN_CACHES))
         attrs = [
-            (name, cook.attempt(value, join(prefix, name), None if name in entry.aux else refuse))
+            (name, writer.attempt(value, join(prefix, name), None if name in entry.aux else refuse))
             for name, value in own.items()
             if name in entry.aux or name == "training" or type(module) in whole
         ]
@@ -99,7 +99,7 @@ def module_recipes(modules: Mapping[str, Entry], cook: Cook) -> dict[str, Node]:
             unsaved = getattr(module, "_non_persistent_buffers_set", ())
             if name in unsaved and buffer is not None and name not in entry.skip:
                 lenient = None if name in entry.aux else lambda _: False
-                buffers.append((name, cook.attempt(buffer, join(prefix, name), lenient)))
+                buffers.append((name, writer.attempt(buffer, join(prefix, name), lenient)))
             else:
                 buffers.append((name, None if buffer is None else True))
         tables: dict[str, list[tuple[Any, Any]]] = {
@@ -113,19 +113,19 @@ def module_recipes(modules: Mapping[str, Entry], cook: Cook) -> dict[str, Node]:
             ],
         }
         recipe = objects.header(entry)
-        recipe["class"] = stock_name(type(module)) or entry.name
-        recipe["id"] = cook.identify(module)
+        recipe["class"] = allowlisted_name(type(module)) or entry.name
+        recipe["id"] = writer.identify(module)
         for table, pairs in tables.items():
             kept = [pair for pair in pairs if pair[0] not in entry.skip] if entry.skip else pairs
             if kept:
-                recipe[table] = Pairs("dict", kept)
+                recipe[table] = MappingNode("dict", kept)
         if entry.aux:
-            recipe["aux"] = Items("list", [*sorted(entry.aux)])
+            recipe["aux"] = SequenceNode("list", [*sorted(entry.aux)])
         if len(attrs) < len(own):
             recipe["partial"] = True
         if obstacle := _obstacle(module, nn):
             recipe["obstacle"] = obstacle
-        recipes[prefix] = Pairs("dict", list(recipe.items()))
+        recipes[prefix] = MappingNode("dict", list(recipe.items()))
     return recipes
 
 
@@ -134,7 +134,7 @@ def _obstacle(module: Any, nn: Any) -> str | None:
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy, and has not had its first forward pass"
     # A parametrization gives its module a new class.
-    if not stock_name(type(module)) and nn.utils.parametrize.is_parametrized(module):
+    if not allowlisted_name(type(module)) and nn.utils.parametrize.is_parametrized(module):
         return "it has a parametrization"
     own = vars(module)
     if hooks := [name for name in _hook_names(tuple(own)) if own[name]]:

@@ -11,7 +11,7 @@ from mmstore.errors import listing
 from mmstore.interop.torch import is_meta, is_torch
 from mmstore.optional import import_torch
 from mmstore.state.adapters.torch_config import EXTRA_STATE, join, unwrapped
-from mmstore.state.protocol import Open
+from mmstore.state.protocol import Replaceable
 
 _LOADER = "_load_from_state_dict"
 # Where loaders only copy. Batch normalization's also supplies a counter that an old file lacks.
@@ -86,11 +86,11 @@ def made_afresh(modules: dict[str, Any], state: dict[str, Any]) -> dict[str, Any
 
 
 def _is_taken_back(modules: dict[str, Any], key: str, value: Any) -> bool:
-    """Return whether an entry is `Open`, or an attribute's NumPy array that is filled in place."""
+    """Return whether an entry is `Replaceable`, or an attribute's NumPy array that is filled in place."""
     if isinstance(value, np.ndarray):
         prefix, _, name = key.rpartition(".")
         return value is getattr(modules.get(prefix), name, None)
-    return value is None or isinstance(value, Open)
+    return value is None or isinstance(value, Replaceable)
 
 
 def _storage(tensor: Any) -> int:

@@ -9,8 +9,8 @@ import msgspec
 from mmstore.buffers.base import CPU
 from mmstore.contents.tree import (
     ABSENT,
+    MappingNode,
     Node,
-    Pairs,
     decode,
     is_tensor,
     parts,
@@ -32,7 +32,7 @@ from mmstore.state.adapters.torch_config import (
     ordinary,
     unwrapped,
 )
-from mmstore.state.protocol import Cook, Descs, Open, State
+from mmstore.state.protocol import Descs, RecipeWriter, Replaceable, State
 from mmstore.state.registry import registration
 
 
@@ -69,9 +69,9 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
         roles[key] = "param" if isinstance(value, torch.nn.Parameter) and not is_aux else "aux"
         kind = type(found.get(prefix))
         if torch.nn.parameter.is_lazy(value):
-            tree[key] = Open(None)
+            tree[key] = Replaceable(None)
         elif name == EXTRA_STATE or (kind in sizing and _is_placeholder(value, kind)):
-            tree[key] = Open(value)
+            tree[key] = Replaceable(value)
     is_stock = bool(descs) and torch_hooks.only_copies(found, kinds)
     made = torch_hooks.made_afresh(found, tree) if descs else {}
     theirs = torch_hooks.intercepted(found, tree) if descs and not is_stock else {}
@@ -81,19 +81,21 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
     # A class may list an ordinary attribute in its state dict, as torchmetrics' do.
     unlisted = [p for p in unlisted if p.key not in tree or p.name in p.module._buffers]
     tree.update({part.key: part.value for part in unlisted})
-    tree.update(dict.fromkeys(ignored if descs else (), Open(None)))  # the source may have them
-    if isinstance(saved, Pairs) and unlisted:
+    tree.update(
+        dict.fromkeys(ignored if descs else (), Replaceable(None))
+    )  # the source may have them
+    if isinstance(saved, MappingNode) and unlisted:
         listed = parts(saved)
         more = [(p.key, p.node) for p in unlisted if p.node is not ABSENT and p.key not in listed]
         saved = msgspec.structs.replace(saved, items=[*saved.items, *more])
     # Only a hook or a loader of the module's own has a use for this.
-    metadata = decode(saved.metadata) if isinstance(saved, Pairs) and not is_stock else None
+    metadata = decode(saved.metadata) if isinstance(saved, MappingNode) and not is_stock else None
 
     def restore(new: Any) -> None:
         for key in ignored:
             new.pop(key, None)
         for key, module, name, old, _ in unlisted:
-            if (value := new.pop(key)) is not (old.value if isinstance(old, Open) else old):
+            if (value := new.pop(key)) is not (old.value if isinstance(old, Replaceable) else old):
                 setattr(module, name, value)
         # The call would copy each tensor to itself, which takes longer than reading the file.
         if not (is_stock and torch_hooks.are_own(found, new)):
@@ -112,8 +114,8 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
                 "take back. Load it with the library that it comes from"
             )
 
-    def recipe(cook: Cook) -> dict[str, Any]:
-        return {"modules": module_recipes(distinct, cook)}
+    def recipe(writer: RecipeWriter) -> dict[str, Any]:
+        return {"modules": module_recipes(distinct, writer)}
 
     state = State(tree, restore, roles, "torch", recipe=recipe)
     if not descs:
@@ -206,9 +208,9 @@ def _unlisted(modules: dict[str, Entry], saved: Node) -> Iterator[_Part]:
             node = buffers.get(name, ABSENT)
             if name not in getattr(module, "_non_persistent_buffers_set", ()):
                 if buffer is None and is_custom and join(prefix, name) in listed:
-                    found[name] = Open(None), ABSENT  # it is made by the first pass
+                    found[name] = Replaceable(None), ABSENT  # it is made by the first pass
                 elif buffer is not None and node is None:
-                    found[name] = Open(buffer, derived=lambda _: False), None
+                    found[name] = Replaceable(buffer, derived=lambda _: False), None
             elif is_meta(buffer):
                 found[name] = buffer, node if is_tensor(node) else ABSENT
             elif name in entry.aux:  # the source may have had it in its state dict
@@ -235,11 +237,13 @@ def _has_meta(value: Any) -> bool:
 
 def _marked(value: Any, node: Node) -> tuple[Any, Node]:
     """Auxiliary state takes whatever was saved, and counts as missing if nothing was."""
-    return value if node is ABSENT or (is_meta(value) and is_tensor(node)) else Open(value), node
+    return value if node is ABSENT or (is_meta(value) and is_tensor(node)) else Replaceable(
+        value
+    ), node
 
 
-def _derived(tensor: Any) -> Open:
-    return Open(tensor, derived=functools.partial(_agrees, tensor))
+def _derived(tensor: Any) -> Replaceable:
+    return Replaceable(tensor, derived=functools.partial(_agrees, tensor))
 
 
 def _agrees(buffer: Any, saved: Any) -> bool:

@@ -5,14 +5,14 @@ from typing import Any
 
 import msgspec
 
-from mmstore.contents.tree import Items, Node, Pairs, decode, parts, recipe_of
+from mmstore.contents.tree import MappingNode, Node, SequenceNode, decode, parts, recipe_of
 from mmstore.errors import an
 from mmstore.interop.torch import is_torch, torch_dtype
 from mmstore.layout.dtypes import as_dtype
 from mmstore.optional import import_torch
 from mmstore.state.adapters import objects, torch_zero
 from mmstore.state.adapters.torch_module import common_device
-from mmstore.state.protocol import Cook, Filled, Open, State, tensor_key
+from mmstore.state.protocol import Filled, RecipeWriter, Replaceable, State, tensor_key
 from mmstore.state.registry import registration
 
 
@@ -58,11 +58,14 @@ def optimizer_state(optimizer: Any, saved: Node, *, to_load: bool) -> State:
                     device = optimizer.state[param][name].device
                     optimizer.state[param][name] = part.to(device, own[name])
 
-    def written(cook: Cook) -> dict[str, Any]:
-        names = cook.names_of(params)
+    def written(writer: RecipeWriter) -> dict[str, Any]:
+        names = writer.names_of(params)
         return {**header, "shapes": shapes, "dtypes": _own_dtypes(optimizer), "names": names}
 
-    tree, device = Open(torch_zero.state_dict(optimizer, to_load=to_load)), common_device(params)
+    tree, device = (
+        Replaceable(torch_zero.state_dict(optimizer, to_load=to_load)),
+        common_device(params),
+    )
     state = State(tree, restore, "optimizer", recipe=written, device=device)
     return state._replace(arranged=arranged)
 
@@ -120,20 +123,24 @@ def _doubts(places: Mapping[Any, int | None], homes: list[int], names: list[str]
 
 def _reordered(saved: Node, order: list[int]) -> Node:
     """Return a saved state dict in which each position has the state that `order` gives it."""
-    if order == sorted(order) or not isinstance(saved, Pairs):
+    if order == sorted(order) or not isinstance(saved, MappingNode):
         return saved
     top, groups = parts(saved), _groups(saved)
     keys = [key for group in groups for key in parts(group.get("params")).values()]
     moved = {keys[at]: key for key, at in zip(keys, order, strict=True)}
     states = [(moved.get(key, key), node) for key, node in parts(top["state"]).items()]
-    top["state"] = Pairs("dict", states)
+    top["state"] = MappingNode("dict", states)
     names = [name for group in groups for name in parts(group.get("param_names")).values()]
     if len(names) == len(order):
         sources = iter(order)
         for group in groups:
             count = len(parts(group["params"]))
-            group["param_names"] = Items("list", [names[next(sources)] for _ in range(count)])
-        top["param_groups"] = Items("list", [Pairs("dict", list(g.items())) for g in groups])
+            group["param_names"] = SequenceNode(
+                "list", [names[next(sources)] for _ in range(count)]
+            )
+        top["param_groups"] = SequenceNode(
+            "list", [MappingNode("dict", list(g.items())) for g in groups]
+        )
     return msgspec.structs.replace(saved, items=list(top.items()))
 
 
