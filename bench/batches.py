@@ -23,8 +23,8 @@ import numpy as np
 import mmstore as mm
 from bench import report
 from bench.timing import best_seconds
-from mmstore.kernels.cpu import machine
-from mmstore.kernels.cpu.gather import _MIN_SHARED_BYTES
+from mmstore.kernels.cpu import intrinsics
+from mmstore.kernels.cpu.executor import _MIN_SHARED_BYTES
 
 
 class Case(NamedTuple):
@@ -149,9 +149,9 @@ def _bare_batch(rows: Any, labels: Any, order: Any, start: int, flat: Any, wide:
     nbytes, count = rows.strides[0], min(len(flat), len(order) - start)
     lead = _AHEAD_BYTES // nbytes
     for k in range(count):
-        ahead = machine.address(rows) + order[min(start + k + lead, len(order) - 1)] * nbytes
+        ahead = intrinsics.address(rows) + order[min(start + k + lead, len(order) - 1)] * nbytes
         for offset in range(0, nbytes + 63, 64):
-            machine.prefetch(ahead + offset)
+            intrinsics.prefetch(ahead + offset)
         row, output = rows[order[start + k]], flat[k]
         for column in range(len(row)):
             output[column] = row[column]

@@ -33,14 +33,14 @@ def host_gatherer(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
 
     It trusts that they are flat int64, within the axis, and as many as `desc` has.
     """
-    from mmstore.kernels.cpu import gather  # a fifth of the time to import mmstore
+    from mmstore.kernels.cpu import executor  # a fifth of the time to import mmstore
 
     read: Callable[[], Array]
     if isinstance(view.memory, ImageMemory | MappedMemory) or type(view.memory) in (Memory, _Batch):
         read = functools.cache(view.bytes)
-        run = gather.prepare_gather_unchecked(view.desc, desc, axis)
+        run = executor.prepare_gather_unchecked(view.desc, desc, axis)
     else:  # a writable store may move its bytes between two batches
-        read, run = view.bytes, gather.prepare_gather(view.desc, desc, axis)
+        read, run = view.bytes, executor.prepare_gather(view.desc, desc, axis)
     zeroed = desc.padded_shape[axis] > desc.shape[axis]  # a gather leaves that padding alone
     is_reusable = is_dense(desc) and not zeroed  # whatever a user wrote there will be replaced
     # The bytes of the last two batches, each with the array through which its users hold them. The

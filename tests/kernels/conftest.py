@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import os
 
@@ -57,7 +58,8 @@ def three_threads(monkeypatch):
 @pytest.fixture
 def everything_is_large(monkeypatch):
     """Take the paths of a tensor that outgrows the cache, without needing one."""
-    monkeypatch.setattr(executor, "streamed_from", lambda: 0)
+    eager = dataclasses.replace(executor.tuning(), non_temporal_bytes=0)
+    monkeypatch.setattr(executor, "tuning", lambda: eager)
     executor._prepare.cache_clear()
     yield
     executor._prepare.cache_clear()

@@ -13,7 +13,7 @@ from mmstore.kernels.cpu import (
     prepare,
     prepare_gather,
     prepare_unchecked,
-    processor,
+    tuning,
 )
 from tests.kernels import oracle
 from tests.kernels.checks import check, check_any_layouts
@@ -77,14 +77,14 @@ F32, BF16, U8 = "float32", "bfloat16", "uint8"
 def test_each_kernel_at_full_size(
     three_threads, kernels_used, monkeypatch, kernel, shape, source, target, dtypes
 ):
-    monkeypatch.setattr(processor, "is_amd", lambda: False)  # the shapes are sized for a Xeon
+    monkeypatch.setattr(tuning, "is_amd", lambda: False)  # the shapes are sized for a Xeon
     check(prepare, Desc(shape, dtypes[0], source), Desc(shape, dtypes[1], target))
     assert kernel in kernels_used if kernel else not kernels_used
 
 
 @pytest.mark.parametrize(("images", "kernel"), [(2, "transpose"), (4, "staged")])
 def test_zen_writes_a_larger_target_through_its_cache(kernels_used, monkeypatch, images, kernel):
-    monkeypatch.setattr(processor, "is_amd", lambda: True)
+    monkeypatch.setattr(tuning, "is_amd", lambda: True)
     shape = (images, 250, 56, 56)
     check(prepare, Desc(shape, F32, "nchw"), Desc(shape, F32, "nhwc"))
     assert kernel in kernels_used
@@ -97,7 +97,7 @@ def test_zen_writes_a_larger_target_through_its_cache(kernels_used, monkeypatch,
 def test_streams_on_either_makers_processor(monkeypatch, is_amd, kernel, layout, dtype):
     used, build = set(), compiler.compiled.__wrapped__  # which forgets the other maker's kernel
     monkeypatch.setattr(compiler, "compiled", lambda v: used.add(v.kernel) or build(v))
-    monkeypatch.setattr(processor, "is_amd", lambda: is_amd)
+    monkeypatch.setattr(tuning, "is_amd", lambda: is_amd)
     executor._prepare.cache_clear()
     shape = (4, 250, 56, 56)
     check(prepare, Desc(shape, F32, layout), Desc(shape, dtype, "nchw"))

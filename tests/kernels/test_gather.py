@@ -3,7 +3,7 @@ import pytest
 
 from mmstore import Desc, UnsupportedError
 from mmstore.kernels.casts import cast
-from mmstore.kernels.cpu import compiler, gather, prepare_gather, processor
+from mmstore.kernels.cpu import compiler, executor, prepare_gather, tuning
 from tests.kernels import oracle
 from tests.kernels.guarded import guarded
 
@@ -39,12 +39,12 @@ def test_rows_of_every_length_near_a_vector_or_a_line(old, new):
 @pytest.mark.parametrize("is_amd", [False, True])
 def test_rows_on_either_makers_processor(monkeypatch, is_amd):
     monkeypatch.setattr(compiler, "compiled", compiler.compiled.__wrapped__)
-    monkeypatch.setattr(processor, "is_amd", lambda: is_amd)
-    gather._plan.cache_clear()
+    monkeypatch.setattr(tuning, "is_amd", lambda: is_amd)
+    executor._plan_gather.cache_clear()
     check(Desc((9, 785), "uint8"), Desc((3, 785), "float32"), np.array([8, 0, 4]))
 
 
-def test_rows_that_threads_share(three_threads, monkeypatch):
+def test_rows_that_threads_share(three_threads):
     indices = np.random.default_rng(0).permutation(301)
     check(Desc((301, 785), "uint8"), Desc((301, 785), "float32"), indices)
 

@@ -204,7 +204,7 @@ def test_the_disk_cache_is_used_but_never_when_stale_or_damaged(install):
     for file in install.rglob("*.nbc"):
         file.write_bytes(file.read_bytes()[:100])
     assert run(code, install, **cache) == ["127", "0"]
-    intrinsics = install / "mmstore/kernels/cpu/convert.py"
+    intrinsics = install / "mmstore/kernels/cpu/vectors.py"
     shutil.rmtree(install / "cache")
     run(code, install, **cache)
     intrinsics.write_text(intrinsics.read_text().replace("least + 255.0", "least + 250.0"))
@@ -236,10 +236,10 @@ def test_kernels_run_without_avx512(cpu, features):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
 def test_tiles_taken_in_halves_without_avx512_match_the_oracle():
     code = """
-    from mmstore.kernels.cpu import tiles
+    from mmstore.kernels.cpu import vectors
     from tests.kernels.checks import check
 
-    assert not tiles._line_fits_a_register()
+    assert not vectors._line_fits_a_register()
     for channels in (3, 8, 9, 16, 27, 48):  # padding that ends in either half of a tile, or none
         shape = (4, channels, 40, 37)
         for old, new in [("abcd", "aBcd16b"), ("aBcd16b", "abcd"), ("abcd", "acdb")]:

@@ -42,21 +42,21 @@ def compiled(variant: Variant) -> int:
 
 
 @functools.cache
-def helper() -> int:
-    """Return the address of `team.serve`."""
+def worker() -> int:
+    """Return the address of `thread_pool.serve`."""
     with COMPILING:
-        from mmstore.kernels.cpu.team import serve
+        from mmstore.kernels.cpu.thread_pool import serve
 
         return _c_function(serve, "serve")
 
 
 @functools.cache
 def runner() -> Callable[..., int]:
-    """Return `team.run`, which does not check the types of its arguments."""
+    """Return `thread_pool.run`, which does not check the types of its arguments."""
     with COMPILING:
         from numba import int64, types, uint8
 
-        from mmstore.kernels.cpu.team import run
+        from mmstore.kernels.cpu.thread_pool import run
 
         buffer, words = uint8[::1], int64[::1]
         bases = types.Tuple((words, int64, words))
@@ -67,7 +67,7 @@ def runner() -> Callable[..., int]:
 
 
 def immortal(value: _Kept) -> _Kept:
-    """Never free `value`, which a helper may still be using while the interpreter exits."""
+    """Never free `value`, which a worker may still be using while the interpreter exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 

@@ -1,22 +1,35 @@
-"""Bind a plan to kernels, and check the buffers before any kernel sees them."""
+"""Bind the plan of a repack or a gather to kernels, and check the buffers before any sees them."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
-from typing import TypeAlias
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from mmstore.errors import MismatchError
+from mmstore.errors import LayoutError, MismatchError
+from mmstore.kernels.casts import cast as numpy_cast
 from mmstore.kernels.casts import check_scale
-from mmstore.kernels.cpu.chunked import cast_box
-from mmstore.kernels.cpu.pool import ONCE, Launch, check_writable, launcher
-from mmstore.kernels.cpu.processor import streamed_from
-from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, Bases, Cast
-from mmstore.kernels.cpu.schedule import Buffers, schedule
-from mmstore.kernels.plan import Box, Loop, plan_repack, simplify, split_padding
-from mmstore.layout.desc import Desc
+from mmstore.kernels.cores import usable_cores
+from mmstore.kernels.cpu.launch import ONCE, Launch, brief_gather, check_writable, launcher
+from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, WIDENED, Bases, Cast, Gather, Variant
+from mmstore.kernels.cpu.schedule import Buffers, Grid, Pace, Step, schedule
+from mmstore.kernels.cpu.tuning import tuning
+from mmstore.kernels.plan import (
+    Box,
+    Loop,
+    check_target,
+    plan_axes,
+    plan_repack,
+    simplify,
+    split_padding,
+)
+from mmstore.layout.desc import Desc, digits
 from mmstore.layout.dtypes import Array, DType, check_cast, dtype_name
-from mmstore.layout.geometry import padding_key
+from mmstore.layout.geometry import axis_offsets, packed, padding_key
 
 Run: TypeAlias = Callable[[Array, Array], None]
 
@@ -113,7 +126,7 @@ def bind(
     boxes = [_in_bytes(box, source, target) for box in boxes]
     if cast.source_size < source.dtype.itemsize:  # complex128 moves as two halves
         boxes = [simplify(box._replace(loops=(Loop(2, 8, 8), *box.loops))) for box in boxes]
-    stream = target.nbytes >= streamed_from()
+    stream = target.nbytes >= tuning().non_temporal_bytes
 
     def for_alignment(aligned: bool) -> Launch:
         known = Buffers(buffers.readable, buffers.repeats, stream, aligned)
@@ -128,3 +141,171 @@ def bind(
         launches[aligned](src, dst, bases)
 
     return launch if stream else launches[True]
+
+
+# A gather repacks the slices of a tensor that a list of indices picks.
+
+
+_MAX_KEPT_INDICES = 4096  # a plan has an offset for each
+# A smaller batch stays in the caller's own cache. Another core would speed up the gather, but the
+# loop would lose more than that in fetching that core's half.
+_MIN_SHARED_BYTES = 1 << 19
+_MAX_BATCH_BYTES = 4 << 20  # a larger batch is streamed past the cache
+_MAX_ROW_BYTES = 1 << 14  # beside a longer row, finding it costs nothing
+
+
+def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
+    """Return `run(src, dst, indices)`, which repacks the slices at `indices` of `axis`.
+
+    The shapes may differ along `axis` only. All else is as in `prepare`, except that block padding
+    past the end of `axis` itself may be left alone.
+    """
+    gather = prepare_gather_unchecked(source, target, axis)
+    length, count = source.shape[axis], target.shape[axis]
+
+    def run(src: Array, dst: Array, indices: Array) -> None:
+        check_buffers(src, dst, source, target)
+        check_writable(dst)
+        indices = np.ascontiguousarray(indices, np.int64)
+        if indices.shape != (count,) or (
+            count and not 0 <= indices.min() <= indices.max() < length
+        ):
+            raise LayoutError(f"a gather needs {count} indices from 0 to {length - 1}: {indices}")
+        gather(src.copy() if np.may_share_memory(src, dst) else src, dst, indices)
+
+    return run
+
+
+def prepare_gather_unchecked(source: Desc, target: Desc, axis: int) -> Gather:
+    """Like `prepare_gather`, for right arguments: buffers that are apart, and flat int64s."""
+    plan = _plan_gather if target.shape[axis] <= _MAX_KEPT_INDICES else _plan_gather.__wrapped__
+    return plan(source, target, axis, padding_key(target))
+
+
+@functools.lru_cache(64)
+def _plan_gather(source: Desc, target: Desc, axis: int, _key: object) -> Gather:
+    count = target.shape[axis]
+    if target.shape != (*source.shape[:axis], count, *source.shape[axis + 1 :]):
+        raise LayoutError(f"cannot gather {target.shape} along axis {axis} of {source.shape}")
+    check_target(target)
+    cast = kernel_cast(source.dtype, target.dtype, None, FUSED | WIDENED)
+    if cast is None:
+        return _gather_then_cast(source, target, axis)
+    reads, width = digits(source)[axis], source.dtype.itemsize
+    writes = axis_offsets(target, axis) * target.dtype.itemsize
+    boxes = plan_axes(source, target, [k for k in range(len(source.shape)) if k != axis])
+    furthest = sum(max(0, (size - 1) * step) for size, step in reads) * width
+    buffers = Buffers(source.nbytes - furthest, count)
+    rows = _as_rows(boxes, source, target, cast)
+    if rows and len(reads) == 1 and target.nbytes < _MIN_SHARED_BYTES:
+        return brief_gather(rows, reads[0].stride * width, writes)
+    if rows:
+        launch = launcher([rows], None, buffers)
+    else:
+        launch = bind(boxes, source, target, cast, None, buffers)
+    if len(reads) > 1:  # the axis is blocked
+        return lambda src, dst, at: launch(
+            src, dst, (axis_offsets(source, axis, at), width, writes)
+        )
+    step = reads[0].stride * width
+    return lambda src, dst, indices: launch(src, dst, (indices, step, writes))
+
+
+def _as_rows(boxes: Sequence[Box], source: Desc, target: Desc, cast: Cast) -> Step | None:
+    """Return the step for slices that are each one short run in both layouts, if these are."""
+    if len(boxes) != 1 or len(boxes[0].loops) > 1 or target.nbytes >= _MAX_BATCH_BYTES:
+        return None
+    (box,), read, write = boxes, source.dtype.itemsize, target.dtype.itemsize
+    (run,) = box.loops or [Loop(1, 1, 1)]
+    if box.blank or run != Loop(run.count, 1, 1) or run.count * read > _MAX_ROW_BYTES:
+        return None
+    lanes = 1
+    if run.count * write >= LINE:
+        cast = MOVES[1] if cast.source == "bits" else cast  # one kernel then serves every dtype
+        lanes = LINE // cast.target_size
+    elif run.count * write > cast.target_size:  # neither a vector, nor one number such as a label
+        return None
+    grid = Grid(Box(box.source * read, box.target * write, ()), [])
+    grid.run.append(Loop(run.count * write // cast.target_size, cast.source_size, cast.target_size))
+    lead = 1 + tuning().bytes_in_flight // max(run.count * read, LINE)
+    return grid.step(Variant("rows", cast, lanes), Pace(1, 1, lead))
+
+
+def _gather_then_cast(source: Desc, target: Desc, axis: int) -> Gather:
+    middle = packed(target, dtype=source.dtype)
+    gather, cast = prepare_gather_unchecked(source, middle, axis), prepare(middle, target)
+
+    def run(src: Array, dst: Array, indices: Array) -> None:
+        gathered = np.empty(middle.nbytes, np.uint8)
+        gather(src, gathered, indices)
+        cast(gathered, dst)
+
+    return run
+
+
+# The route for casts that have no kernel: NumPy converts a box in pieces that fit the cache.
+
+
+_CHUNK = 1 << 16  # elements
+_THREAD_BYTES = 2 << 20  # read plus written; starting a thread for less gains nothing
+
+
+def cast_box(
+    box: Box, source: DType, target: DType, scale: float | None, src: Array, dst: Array
+) -> None:
+    """Carry out `box`, which counts in bytes and has no padding. NumPy checks its bounds."""
+    shape, source_steps, target_steps, _ = zip(*box.loops[::-1] or [Loop(1, 0, 0)], strict=True)
+    read = np.ndarray(shape, source, src, box.source, source_steps)
+    write = np.ndarray(shape, target, dst, box.target, target_steps)
+    if box.blank:
+        write[...] = np.zeros(1, target)  # zero bytes, since float8_e8m0fnu has no 0
+        return
+    if read.size <= _CHUNK:
+        write[...] = numpy_cast(read, target, scale)
+        return
+    # A piece is a slice of one axis, with all of the axes after it.
+    axis = next(k for k in range(len(shape)) if math.prod(shape[k + 1 :]) <= _CHUNK)
+    length = _CHUNK // math.prod(shape[axis + 1 :])
+    pieces = (*shape[:axis], -(-shape[axis] // length))
+
+    def work(item: int) -> None:
+        *outer, piece = np.unravel_index(item, pieces)
+        index: Any = (*outer, slice(piece * length, (piece + 1) * length))
+        write[index] = numpy_cast(read[index], target, scale)
+
+    threads = min(usable_cores(), (read.nbytes + write.nbytes) // _THREAD_BYTES)
+    spread(work, math.prod(pieces), threads)
+
+
+def spread(work: Callable[[int], None], items: int, threads: int) -> None:
+    """Call `work` on each of `items`, here and on threads that end with the call.
+
+    The kernels' workers cannot run Python, and an executor refuses work at interpreter exit.
+    """
+    waiting = list(reversed(range(items)))
+    errors: list[Exception] = []
+
+    def take_part() -> None:
+        while True:
+            try:
+                item = waiting.pop()
+            except IndexError:
+                return
+            try:
+                work(item)
+            except Exception as error:
+                errors.append(error)
+                waiting.clear()
+
+    others = [threading.Thread(target=take_part, name="mmstore-cast") for _ in range(threads - 1)]
+    try:
+        with contextlib.suppress(RuntimeError):  # at exit, or past a limit on threads
+            for other in [] if sys.is_finalizing() else others:
+                other.start()
+        take_part()
+    finally:
+        waiting.clear()  # after an interrupt too, nothing may be written once the caller has left
+        for other in filter(threading.Thread.is_alive, others):
+            other.join()
+    if errors:
+        raise errors[0]

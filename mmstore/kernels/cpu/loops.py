@@ -6,32 +6,159 @@ at each of the job's bases. Kernels trust their arguments, which `executor` chec
 Where a vector does not divide a length, the last one overlaps the one before, so nothing is masked.
 """
 
-from mmstore.kernels.cpu import machine as m
+import numpy as np
+
+from mmstore.kernels.cpu import intrinsics as m
 from mmstore.kernels.cpu import vectors as v
-from mmstore.kernels.cpu.items import header, locate, prefetch_pages, streams, tables
-from mmstore.kernels.cpu.processor import copy_streams, unblocking
+from mmstore.kernels.cpu.intrinsics import I64, Builder, Value, inlined, operation, word
 from mmstore.kernels.cpu.program import (
     ABSENT,
+    ACROSS,
     AHEAD,
+    ALIGNED,
     CASTS,
     COLUMNS,
+    DOWN,
+    DST,
+    INDEX_STEP,
+    INDICES,
+    ITEM_COLUMNS,
+    ITEM_ROWS,
+    LENGTH,
     LINE,
     MOVES,
     NO_MEMORY,
     PAGE,
+    PLACES,
+    PROGRAM,
     ROWS,
     RUN,
     SCALE,
     SEQUENTIAL,
+    SOURCE,
+    SRC,
     STAGE_BYTES,
     STATUS,
     STREAM,
+    STREAMS,
     STRIP,
+    TABLES,
+    TARGET,
     Kernel,
     Variant,
 )
-from mmstore.kernels.cpu.rows import rows as gathered_rows
-from mmstore.kernels.cpu.tiles import transpose_tile
+from mmstore.kernels.cpu.tuning import tuning
+
+
+@operation  # an inlined function would be compiled once for each field
+def header(b: Builder, job: Value, field: Value) -> Value:
+    """Return a field of the `Header` of a job's program."""
+    return b.load(word(b, b.load(word(b, job, I64(PROGRAM))), field))
+
+
+@inlined
+def tables(job: int) -> tuple[int, int, int, int]:
+    """Return the addresses of the row source, row target, column source and column target."""
+    first = m.entry(job, PROGRAM) + 8 * TABLES
+    rows, columns = header(job, ROWS), header(job, COLUMNS)
+    return first, first + 8 * rows, first + 16 * rows, first + 16 * rows + 8 * columns
+
+
+@inlined
+def locate(job: int, item: int) -> tuple[int, int, int, int, int, int]:
+    """Return the source and target addresses of an item's grid, and its rows and columns."""
+    rows, columns = header(job, ROWS), header(job, COLUMNS)
+    height, width = header(job, ITEM_ROWS), header(job, ITEM_COLUMNS)
+    index, down = _divide(item, header(job, DOWN))
+    index, across = _divide(index, header(job, ACROSS))
+    source, target = header(job, SOURCE), header(job, TARGET)
+    for k in range(TABLES + 2 * (rows + columns), header(job, LENGTH), 3):
+        index, place = _divide(index, header(job, k))
+        source += place * header(job, k + 1)
+        target += place * header(job, k + 2)
+    source += m.entry(job, SRC) + m.entry(m.entry(job, INDICES), index) * m.entry(job, INDEX_STEP)
+    target += m.entry(job, DST) + m.entry(m.entry(job, PLACES), index)
+    top, left = down * height, across * width
+    return source, target, top, min(top + height, rows), left, min(left + width, columns)
+
+
+@inlined
+def streams(job: int, target: int, width: int) -> bool:
+    """Return whether stores of `width` bytes to the grid at `target` go around the cache."""
+    return header(job, STREAM) != 0 and header(job, ALIGNED) != 0 and target % width == 0
+
+
+@inlined
+def prefetch_pages(start: int, first: int, count: int) -> None:
+    """Prefetch lines of a sequential read, reordered so that several pages load side by side."""
+    lines = PAGE // LINE
+    for n in range(first + STREAMS * lines, first + STREAMS * lines + count):
+        line = (n & -STREAMS * lines) + (n & STREAMS - 1) * lines + (n // STREAMS & lines - 1)
+        m.prefetch(start + line * LINE)
+
+
+@inlined
+def _divide(index: int, count: int) -> tuple[int, int]:
+    """Return `divmod`, whose cost would show where items are short rows of a batch."""
+    return (index, 0) if count == 1 else (index // count, index % count)
+
+
+_ONE = int(np.float64(1).view(np.int64))
+_WRITE_AHEAD = 16 * LINE  # stores fetch their lines one by one, and prefetches side by side
+
+
+def gathered_rows(variant: Variant) -> Kernel:
+    """Copy one run of at least a vector at each base, and prefetch the run `AHEAD` bases on.
+
+    It spends next to nothing on finding a row, which the general kernels cannot: they take a
+    quarter longer over a batch of small images.
+    """
+    cast, lanes = CASTS.index(variant.cast), variant.lanes
+    read_size, write_size = variant.cast.source_size, variant.cast.target_size
+    stretch = max(lanes, LINE // read_size)  # the elements in a line or two of the source
+    # A known scale compiles to nothing. A float is still multiplied, which quiets a NaN.
+    is_integer = "int" in variant.cast.source
+    is_near = tuning().prefetches_near
+
+    def kernel(job: int, start: int, stop: int) -> None:
+        run, lead = header(job, RUN), header(job, AHEAD)
+        scale = _ONE if is_integer else header(job, SCALE)
+        source = m.entry(job, SRC) + header(job, SOURCE)
+        target = m.entry(job, DST) + header(job, TARGET)
+        indices, places = m.entry(job, INDICES), m.entry(job, PLACES)
+        step = m.entry(job, INDEX_STEP)
+        for item in range(start, min(start + lead, stop)):  # no earlier row asks for these
+            for part in range(0, run * read_size, LINE):
+                m.prefetch(source + m.entry(indices, item) * step + part)
+        for item in range(start, stop):
+            read, write = source + m.entry(indices, item) * step, target + m.entry(places, item)
+            ahead = source + m.entry(indices, min(item + lead, stop - 1)) * step
+            done = 0
+            while done + stretch < run:
+                for part in range(0, stretch * read_size, LINE):
+                    _prefetch(ahead + done * read_size + part, is_near)
+                for part in range(0, stretch, lanes):
+                    k = done + part
+                    m.prefetch_near(write + k * write_size + _WRITE_AHEAD)
+                    v.move(cast, lanes, read + k * read_size, write + k * write_size, scale, False)
+                done += stretch
+            _prefetch(ahead + done * read_size, is_near)
+            _prefetch(ahead + run * read_size - 1, is_near)
+            while done < run:
+                k = min(done, run - lanes)
+                v.move(cast, lanes, read + k * read_size, write + k * write_size, scale, False)
+                done += lanes
+
+    return kernel
+
+
+@m.inlined
+def _prefetch(address: int, is_near: bool) -> None:
+    if is_near:
+        m.prefetch_near(address)
+    else:
+        m.prefetch(address)
+
 
 _BYTES = CASTS.index(MOVES[1])
 
@@ -105,7 +232,7 @@ def long_runs(variant: Variant) -> Kernel:
     """Copy one run of many cache lines for each work item, with its stores aligned."""
     cast, lanes = CASTS.index(variant.cast), variant.lanes
     read_size, write_size = variant.cast.source_size, variant.cast.target_size
-    page, read_bytes, pages = PAGE // read_size, lanes * read_size, copy_streams()
+    page, read_bytes, pages = PAGE // read_size, lanes * read_size, tuning().copy_streams
 
     def kernel(job: int, start: int, stop: int) -> None:
         scale, stream, run = header(job, SCALE), header(job, STREAM) != 0, header(job, RUN)
@@ -191,7 +318,7 @@ def transpose(variant: Variant) -> Kernel:
                         if sequential:
                             prefetch_pages(source, line, tile_lines)
                             line += tile_lines
-                        transpose_tile(cast, lanes, ragged, read, at, out, to, scale, whole, lead)
+                        v.transpose_tile(cast, lanes, ragged, read, at, out, to, scale, whole, lead)
             if staged:
                 places = column_target + 8 * left
                 _stream_columns(stage, pitch, target + top * write_size, places, right - left)
@@ -225,7 +352,7 @@ def unblock(variant: Variant) -> Kernel:
     """
     cast, lanes, ragged = CASTS.index(variant.cast), variant.lanes, int(variant.ragged)
     pitch, write_size = lanes * variant.cast.source_size, variant.cast.target_size
-    tile, (places, lead) = lanes * pitch, unblocking()
+    tile, places, lead = lanes * pitch, tuning().unblock_streams, tuning().unblock_lead
 
     def kernel(job: int, start: int, stop: int) -> None:
         columns, scale, tiles = tables(job)[3], header(job, SCALE), header(job, RUN) // lanes
@@ -242,7 +369,9 @@ def unblock(variant: Variant) -> Kernel:
                 place = turn % places * length + turn // places
                 if place < tiles:
                     read, write = source + place * tile, target + place * lanes * write_size
-                    transpose_tile(cast, lanes, ragged, read, rows, write, columns, scale, whole, 0)
+                    v.transpose_tile(
+                        cast, lanes, ragged, read, rows, write, columns, scale, whole, 0
+                    )
 
     return kernel
 

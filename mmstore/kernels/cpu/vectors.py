@@ -4,14 +4,27 @@ Addresses are int64 and need no alignment. `cast` is an index into `CASTS`. Argu
 `int` must be constants where the kernel is compiled.
 """
 
+import contextlib
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
 
-from mmstore.kernels.cpu.convert import convert
-from mmstore.kernels.cpu.machine import I32, I64, Builder, Value, operation, word
-from mmstore.kernels.cpu.program import ABSENT, CASTS, LINE
+from mmstore.kernels.cpu.intrinsics import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Builder,
+    Value,
+    emit_prefetch,
+    operation,
+    word,
+)
+from mmstore.kernels.cpu.program import ABSENT, CASTS, LINE, Cast
 
 
 def vector_of(size: int, lanes: int) -> Any:
@@ -115,3 +128,272 @@ def read_row(
     absent = b.icmp_signed("==", offset, I64(ABSENT))
     row = read(b, cast, lanes, b.add(source, b.select(absent, I64(0), offset)), scale)
     return b.select(absent, row.type(None), row)
+
+
+# Casts, with the results that `kernels.casts` defines. Elements come and go as integers of their
+# own width. Only plain arithmetic is used: LLVM turns half-precision and rounding instructions into
+# library calls on CPUs that lack them, and Numba does not link that library.
+
+
+_INFINITY = 0x7F800000
+_HALF_REBIAS = (127 - 15) << 23
+_HALF_MIN_NORMAL = (127 - 14) << 23
+_HALF_OVERFLOW = (127 + 16) << 23
+_ONE_HALF = 126 << 23  # 0.5, whose last place is float16's smallest subnormal
+_ROUNDER = 1.5 * 2**23  # adding this leaves a small number, rounded to even, in the low bits
+
+
+def convert(b: Builder, bits: Value, cast: Cast, scale: Value) -> Value:
+    """Return the bits of `cast` applied to `bits` times `scale`, the bits of a float64."""
+    if cast.source == "bits":
+        return bits
+    if cast.target == "int64":  # never scaled
+        return (b.zext if cast.source == "uint8" else b.sext)(bits, _like(bits, I64))
+    scale = b.bitcast(scale, F64)
+    if cast.source == "float64":
+        product = b.fmul(b.bitcast(bits, _like(bits, F64)), _splat(b, scale, bits))
+        single = b.fptrunc(product, _like(bits, F32))
+    else:
+        single = b.fmul(_to_single(b, bits, cast.source), _splat(b, b.fptrunc(scale, F32), bits))
+    if cast.target == "float32":
+        return _bits(b, single)
+    if cast.target == "bfloat16":
+        wide = _to_bfloat16(b, single)
+    elif cast.target == "float16":
+        wide = _to_float16(b, single)
+    else:
+        wide = _to_byte(b, single, -128 if cast.target == "int8" else 0)
+    return b.trunc(wide, _like(bits, ir.IntType(8 * cast.target_size)))
+
+
+def _like(vector: Value, element: Any) -> Any:
+    return ir.VectorType(element, vector.type.count)
+
+
+def _all(vector: Value, number: float) -> Value:
+    return vector.type([number] * vector.type.count)
+
+
+def _splat(b: Builder, scalar: Value, like: Value) -> Value:
+    first = b.insert_element(_like(like, scalar.type)(None), scalar, I32(0))
+    return b.shuffle_vector(first, first, _like(like, I32)([0] * like.type.count))
+
+
+def _bits(b: Builder, single: Value) -> Value:
+    return b.bitcast(single, _like(single, I32))
+
+
+def _single(b: Builder, bits: Value) -> Value:
+    return b.bitcast(bits, _like(bits, F32))
+
+
+def _to_single(b: Builder, bits: Value, dtype: str) -> Value:
+    if dtype == "float32":
+        return _single(b, bits)
+    x = (b.sext if dtype == "int8" else b.zext)(bits, _like(bits, I32))
+    if dtype in ("int8", "uint8"):
+        return b.sitofp(x, _like(x, F32))
+    if dtype == "bfloat16":
+        return _single(b, b.shl(x, _all(x, 16)))
+    size = b.and_(x, _all(x, 0x7FFF))
+    shifted = b.shl(size, _all(x, 13))
+    small = b.sitofp(size, _like(x, F32))
+    subnormal = _bits(b, b.fmul(small, _all(small, 2.0**-24)))
+    normal = b.add(shifted, _all(x, _HALF_REBIAS))
+    finite = b.select(b.icmp_signed("<", size, _all(x, 0x400)), subnormal, normal)
+    special = b.or_(shifted, _all(x, _INFINITY))
+    result = b.select(b.icmp_signed("<", size, _all(x, 0x7C00)), finite, special)
+    return _single(b, b.or_(result, b.shl(b.xor(x, size), _all(x, 16))))
+
+
+def _shift_to_even(b: Builder, x: Value, places: int) -> Value:
+    """Drop the low `places` bits, rounding to nearest even."""
+    odd = b.and_(b.lshr(x, _all(x, places)), _all(x, 1))
+    return b.lshr(b.add(b.add(x, _all(x, (1 << places - 1) - 1)), odd), _all(x, places))
+
+
+def _to_bfloat16(b: Builder, single: Value) -> Value:
+    x = _bits(b, single)
+    quiet = b.or_(b.lshr(x, _all(x, 16)), _all(x, 0x40))
+    return b.select(b.fcmp_unordered("uno", single, single), quiet, _shift_to_even(b, x, 16))
+
+
+def _to_float16(b: Builder, single: Value) -> Value:
+    x = _bits(b, single)
+    size = b.and_(x, _all(x, 0x7FFFFFFF))
+    subnormal = b.sub(_bits(b, b.fadd(_single(b, size), _all(single, 0.5))), _all(x, _ONE_HALF))
+    normal = _shift_to_even(b, b.sub(size, _all(x, _HALF_REBIAS)), 13)
+    quiet = b.or_(b.and_(b.lshr(size, _all(x, 13)), _all(x, 0x3FF)), _all(x, 0x7E00))
+    result = b.select(b.icmp_signed("<", size, _all(x, _HALF_MIN_NORMAL)), subnormal, normal)
+    result = b.select(b.icmp_signed("<", size, _all(x, _HALF_OVERFLOW)), result, _all(x, 0x7C00))
+    result = b.select(b.icmp_signed(">", size, _all(x, _INFINITY)), quiet, result)
+    return b.or_(result, b.lshr(b.xor(x, size), _all(x, 16)))
+
+
+def _to_byte(b: Builder, single: Value, least: int) -> Value:
+    low, high = _all(single, float(least)), _all(single, least + 255.0)
+    x = b.select(b.fcmp_ordered("ord", single, single), single, _all(single, 0.0))
+    x = b.select(b.fcmp_ordered("<", x, low), low, x)
+    x = b.select(b.fcmp_ordered(">", x, high), high, x)
+    return _bits(b, b.fadd(x, _all(x, _ROUNDER)))
+
+
+# The transpose of one square tile, in vector registers.
+
+
+_GROUP = 16  # bytes; shuffles that stay inside such a group are the cheap ones on every CPU
+_REGISTERS = 16  # vectors of a tile that stay in registers; a larger tile goes by the stack
+
+
+def _line_fits_a_register() -> bool:
+    # Numba's target, and not the processor: it is what the cache on disk is keyed by.
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return "+avx512f" in features.split(",")
+
+
+def _zip(b: Builder, vectors: list[Value], unit: int, span: int) -> list[Value]:
+    """Transpose `unit`-byte pieces between `vectors`, separately in each `span` bytes."""
+    size = vectors[0].type.count * vectors[0].type.element.width // 8
+    piles = [vectors]
+    while len(piles[0]) > 1:
+        width = min(unit, 8)  # LLVM has no good lowering for wider elements
+        kind, count, half = vector_of(width, size // width), size // width, span // width // 2
+        low = [
+            side * count + start + piece + k
+            for start in range(0, count, 2 * half)
+            for piece in range(0, half, unit // width)
+            for side in (0, 1)
+            for k in range(unit // width)
+        ]
+        piles = [
+            [
+                shuffle(b, b.bitcast(first, kind), b.bitcast(second, kind), picks)
+                for first, second in zip(pile[::2], pile[1::2], strict=True)
+            ]
+            for pile in piles
+            for picks in (low, [pick + half for pick in low])
+        ]
+        unit *= 2
+    return [vector for (vector,) in piles]
+
+
+def _load_band(
+    b: Builder, cast: int, lanes: int, ragged: int, source: Value, rows: Value, scale: Value
+) -> list[Value]:
+    """Read as many rows as there are elements in a group, and transpose within each group."""
+    size = CASTS[cast].target_size
+    offsets = [emit_entry(b, rows, row) for row in range(_GROUP // size)]
+    if ragged:
+        band = [read_row(b, cast, lanes, source, offset, scale) for offset in offsets]
+    else:
+        band = [read(b, cast, lanes, b.add(source, offset), scale) for offset in offsets]
+    return _zip(b, band, size, _GROUP)
+
+
+def _load_square(
+    b: Builder, cast: int, lanes: int, ragged: int, source: Value, rows: Value, scale: Value
+) -> list[Value]:
+    """Read `lanes` elements of as many rows, and return the columns."""
+    size = CASTS[cast].target_size
+    tables = [b.add(rows, I64(8 * first)) for first in range(0, lanes, _GROUP // size)]
+    bands = [_load_band(b, cast, lanes, ragged, source, table, scale) for table in tables]
+    zipped = [_zip(b, list(vectors), _GROUP, lanes * size) for vectors in zip(*bands, strict=True)]
+    return [column for group in zip(*zipped, strict=True) for column in group]
+
+
+def _store_columns(
+    b: Builder,
+    vectors: list[Value],
+    offsets: list[Value],
+    target: Value,
+    ragged: int,
+    stream: Value,
+) -> None:
+    with b.if_else(stream) as branches:
+        for branch, bypass in zip(branches, (True, False), strict=True):
+            with branch:
+                for vector, offset in zip(vectors, offsets, strict=True):
+                    present = b.icmp_signed("!=", offset, I64(ABSENT))
+                    with b.if_then(present) if ragged else contextlib.nullcontext():
+                        store(b, vector, b.add(target, offset), bypass)
+
+
+@operation
+def transpose_tile(
+    b: Builder,
+    cast: int,
+    lanes: int,
+    ragged: int,
+    source: Value,
+    rows: Value,
+    target: Value,
+    columns: Value,
+    scale: Value,
+    stream: Value,
+    ahead: Value,
+) -> None:
+    """Copy a square of `lanes` rows, at the offsets in the table `rows`, to as many `columns`.
+
+    Prefetch `ahead` bytes past each row, unless that is 0.
+    """
+    size = CASTS[cast].target_size
+    width, height = lanes * size, _GROUP // size
+    count = lanes // height
+
+    def prefetch(first: int, turn: Value, share: int) -> None:
+        table = b.add(rows, b.mul(turn, I64(8 * share)))
+        with b.if_then(b.icmp_signed("!=", ahead, I64(0))):
+            for row in range(first, first + share):
+                emit_prefetch(b, b.add(b.add(source, ahead), emit_entry(b, table, row)))
+
+    def band(k: Value) -> list[Value]:
+        table = b.add(rows, b.mul(k, I64(8 * height)))
+        return _load_band(b, cast, lanes, ragged, source, table, scale)
+
+    def finish(k: Value, vectors: list[Value]) -> None:
+        table = b.add(columns, b.mul(k, I64(8)))
+        offsets = [emit_entry(b, table, place * height) for place in range(count)]
+        _store_columns(b, _zip(b, vectors, _GROUP, width), offsets, target, ragged, stream)
+
+    def half_of_the_columns(turn: Value) -> None:
+        half = lanes // 2
+        prefetch(0, turn, half)
+        table = b.add(columns, b.mul(turn, I64(8 * half)))
+        offsets = [emit_entry(b, table, k) for k in range(half)]
+        wanted = b.icmp_signed("!=", functools.reduce(b.and_, offsets), I64(ABSENT))  # all ones
+        with b.if_then(wanted) if ragged else contextlib.nullcontext():
+            start = b.add(source, b.mul(turn, I64(half * CASTS[cast].source_size)))
+            upper, lower = (
+                _load_square(b, cast, half, ragged, start, b.add(rows, I64(8 * first)), scale)
+                for first in (0, half)
+            )
+            pairs = zip(upper, lower, strict=True)
+            # Each line is stored whole, since stores around the cache are slow in halves.
+            lines = [shuffle(b, *pair, range(2 * pair[0].type.count)) for pair in pairs]
+            _store_columns(b, lines, offsets, target, ragged, stream)
+
+    if lanes == _REGISTERS and width == LINE and not _line_fits_a_register():
+        # The whole tile would take twice the registers that AVX2 has.
+        with cgutils.for_range(b, I64(2)) as loop:
+            half_of_the_columns(loop.index)
+        return
+    if lanes <= _REGISTERS:
+        prefetch(0, I64(0), lanes)
+        bands = [band(I64(k)) for k in range(count)]
+        for k in range(height):
+            finish(I64(k), [vectors[k] for vectors in bands])
+        return
+    # Numba's own `alloca_once` also zeroes the memory, which takes LLVM many seconds to compile.
+    with b.goto_entry_block():
+        spill = b.alloca(vector_of(8, width // 8), lanes)
+    # A core has too few slots to await all these rows at once, and would stall with no shuffle to
+    # do meanwhile. So each turn of both loops prefetches its share.
+    with cgutils.for_range(b, I64(count)) as loop:
+        prefetch(lanes // 2, loop.index, height // 2)
+        for k, vector in enumerate(band(loop.index)):
+            slot = b.gep(spill, [b.add(loop.index, I64(k * count))])
+            b.store(b.bitcast(vector, vector_of(8, width // 8)), slot)
+    with cgutils.for_range(b, I64(height)) as loop:
+        prefetch(0, loop.index, count // 2)
+        first = b.gep(spill, [b.mul(loop.index, I64(count))])
+        finish(loop.index, [b.load(b.gep(first, [I64(k)])) for k in range(count)])

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmstore.kernels.casts import check_scale
 from mmstore.kernels.cuda.program import THREADS, Cast, Launch
-from mmstore.kernels.cuda.tables import Buffers, tile_launch
+from mmstore.kernels.cuda.tiles import Buffers, tile_launch
 from mmstore.kernels.plan import Box, Loop, plan_repack, simplify, split_padding
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType, check_cast, native_order

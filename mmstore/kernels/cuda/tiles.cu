@@ -1,7 +1,7 @@
 // The fast kernel. A block of threads moves one tile of a box, in aligned 16-byte chunks on both
 // sides: into shared memory in the source's order, and out of it in the target's.
 //
-// All tiles have the same shape, so one table, made by tables.py, lists the chunks of any of them:
+// All tiles have the same shape, so one table, made by tiles.py, lists the chunks of any of them:
 //   stores   i64: a row's offset in the target (36 bits, in elements), which chunk of the row
 //            this is (12), and the row's place in the tile (16)
 //   fetches  i64: a chunk's offset in the source (48 bits), and its place in the tile (16)

@@ -1,4 +1,4 @@
-"""Cut a box into tiles, and lay one out in shared memory.
+"""Make the launch of tiles.cu: cut a box into tiles, and lay one out in shared memory.
 
 A box counts in bytes here. A *phase* is an address modulo a chunk, and a *place* is an offset in
 the shared memory that holds a tile.
@@ -8,7 +8,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mmstore.kernels.plan import Loop
+import numpy as np
+
+from mmstore.kernels.cuda.program import MAX_AXES, THREADS, Cast, Launch
+from mmstore.kernels.plan import Box, Loop
+from mmstore.layout.dtypes import Array
 
 CHUNK = 16
 _SECTOR = 32  # the least that the card's memory transfers
@@ -184,3 +188,147 @@ def _stage(axes: list[Axis], phase: int, read: int) -> Staging:
         pitches[k] = pitch if steps[k] > 0 else -pitch
         nbytes += (axes[k].reads - 1) * pitch
     return Staging(span, across, pitches, phases, nbytes)
+
+
+_LINE = 128  # of the cache, and also one row of the banks of shared memory
+_WARP = 32
+_REACH = 1 << 36  # the table has 36 bits for an offset within a tile
+_BLOCKS = 1 << 31
+_SWIZZLES = np.arange(3, 10)
+
+
+class Buffers(NamedTuple):
+    """All that a launch depends on in the two buffers."""
+
+    source_bytes: int
+    source_phase: int
+    target_phase: int
+
+
+def tile_launch(box: Box, cast: Cast, buffers: Buffers) -> Launch | None:
+    """Return the launch that carries out `box`, or `None` if the kernel cannot.
+
+    It cannot if elements are misaligned, if the padded loops do not fit in one tile, or if an
+    offset or the grid is too large for its field.
+    """
+    read, write = cast.source.itemsize, cast.target.itemsize
+    if box.blank:  # It fetches nothing, but the kernel still adds the source's phase to places.
+        box = box._replace(source=-buffers.source_phase)
+    source_phase = buffers.source_phase + box.source
+    target_phase = buffers.target_phase + box.target
+    if source_phase % read or target_phase % write:
+        return None
+    loops = box.loops or (Loop(1, 0, write),)
+    padded = box.blank or any(loop.padding for loop in loops)
+    tile = fit_tile(loops, Side(read, source_phase), Side(write, target_phase), padded=padded)
+    if tile is None:
+        return None
+    axes, rows, staging, lowest = tile
+
+    grid = [k for k, axis in enumerate(axes) if axis.last]
+    blocks = math.prod([axis.tiles for axis in axes])
+    reach = sum([(a.size - 1) * max(abs(a.loop.source_step), a.loop.target_step) for a in axes])
+    if len(grid) > MAX_AXES or blocks >= _BLOCKS or reach >= _REACH:
+        return None
+
+    stores, gathers, swizzle = _stores(axes, rows, staging, write)
+    fetches = _fetches(axes, staging, swizzle)
+    if box.blank:
+        stores, fetches = stores | PADDING, fetches[:0]
+    phases, row_chunks, lanes = gathers.shape
+    # 16 places are too wide for one load, so their second halves follow all the first halves.
+    gathers = gathers.reshape(phases * row_chunks, -1, min(lanes, 8)).swapaxes(0, 1)
+    filler = np.zeros((len(stores) + len(fetches)) % 2, np.int64)  # aligns the gathers
+    parts = stores, fetches, filler, gathers.astype(np.uint16).ravel()
+
+    words = [box.source + lowest, box.target, buffers.source_bytes]
+    words += len(stores), len(fetches), phases * row_chunks
+    words += rows.length, row_chunks, rows.phases.step.bit_length() - 1, swizzle
+    words += grid.index(rows.seam) if rows.seam in grid else -1, len(grid)
+    for k in grid:
+        words += _grid_axis(axes[k])
+    words += [0] * 7 * (MAX_AXES - len(grid))
+    return Launch(
+        cast.code("tiles", padded=padded),
+        blocks,
+        THREADS,
+        -(-staging.nbytes // _LINE) * _LINE,  # the swizzle moves chunks within a line
+        np.concatenate([part.view(np.uint8) for part in parts]),
+        cast.params(words),
+    )
+
+
+def _offsets(loops: Iterable[tuple[int, int]]) -> Array:
+    """Return all offsets of nested `(count, step)` loops, the first fastest, from the lowest."""
+    offsets = np.zeros(1, np.int64)
+    for count, step in loops:
+        offsets = (
+            (np.arange(count) * step - min(0, (count - 1) * step))[:, None] + offsets
+        ).ravel()
+    return offsets
+
+
+def _places(axes: list[Axis], pitches: list[int], which: Iterable[int]) -> Array:
+    """Return the place of each index of the axes `which`, or `PADDING`."""
+    which = list(which)
+    places = _offsets([(axes[k].reads, pitches[k]) for k in which])
+    reads = [axes[k].reads for k in reversed(which)]
+    marked = np.full([axes[k].size for k in reversed(which)], PADDING, np.int64)
+    marked[tuple(map(slice, reads))] = places.reshape(reads)
+    return marked.ravel()
+
+
+def _swizzled(places: Array, shift: Array | int) -> Array:
+    """Mix higher bits into which chunk of its line a place is in, to spread rows over banks."""
+    mixed: Array = places ^ (places >> shift & _LINE - CHUNK)
+    return mixed
+
+
+def _best_swizzle(places: Array) -> int:
+    """Return the shift under which warps that read `places` wait the least for a bank."""
+    warps = -(-len(places) // _WARP)
+    words = np.unique(np.arange(len(places)) // _WARP << 20 | places >> 2)  # a repeat is free
+    banks = _swizzled(words << 2 & 0xFFFF, _SWIZZLES[:, None]) >> 2 & 31
+    bins = ((_SWIZZLES[:, None] - _SWIZZLES[0]) * warps + (words >> 20)) * 32 + banks
+    queues = np.bincount(bins.ravel(), minlength=len(_SWIZZLES) * warps * 32)
+    return int(_SWIZZLES[queues.reshape(-1, warps, 32).max(2).sum(1).argmin()])
+
+
+def _stores(axes: list[Axis], rows: Rows, staging: Staging, write: int) -> tuple[Array, Array, int]:
+    """Return the table's stores, its gathers by phase, chunk and lane, and the swizzle."""
+    lanes, pitches = CHUNK // write, staging.pitches
+    outer = sorted(range(rows.rank, len(axes)), key=lambda k: abs(pitches[k]))
+    offsets = _offsets([(axes[k].size, axes[k].loop.target_step // write) for k in outer])
+    row_entries = offsets << 28 | _places(axes, pitches, outer)
+    row_chunks = -(-(rows.length + rows.phases[-1]) // lanes)
+    # A warp takes one cache line from each of four rows that are neighbours in shared memory.
+    # The first chunk of a misaligned row is seldom whole, so it goes last.
+    row, chunk = np.divmod(np.arange(len(offsets) * row_chunks), row_chunks)
+    line = (chunk - (rows.phases[-1] > 0)) % row_chunks // (_LINE // CHUNK)
+    stores = (row_entries[row] | chunk << 16)[np.argsort(line, kind="stable")]
+
+    index = np.arange(row_chunks * lanes) - np.array(rows.phases)[:, None]
+    gathers = _places(axes, pitches, range(rows.rank)).take(index, mode="clip")
+    gathers = gathers.reshape(-1, row_chunks, lanes)
+    first = stores[: 2 * _WARP]
+    sample = (first & 0xFFFF) + gathers[0, first >> 16 & 0xFFF, 0]
+    return stores, gathers, _best_swizzle(sample)
+
+
+def _fetches(axes: list[Axis], staging: Staging, swizzle: int) -> Array:
+    """Return the table's fetches: each chunk that a strip touches, at any of its phases."""
+    offsets = _offsets([(axes[k].reads, axes[k].loop.source_step) for k in staging.across])[:, None]
+    places = _offsets([(axes[k].reads, staging.pitches[k]) for k in staging.across])[:, None]
+    starts = np.arange(0, staging.span + 2 * CHUNK, CHUNK) - offsets % CHUNK
+    touched = (starts + CHUNK > staging.phases[0]) & (starts < staging.span + staging.phases[-1])
+    fetches: Array = ((offsets + starts) << 16 | _swizzled(places + starts, swizzle))[touched]
+    return fetches
+
+
+def _grid_axis(axis: Axis) -> list[int]:
+    """Return an `Axis` of tiles.cu."""
+    # Multiplying and shifting by these divides any number below 2**31 exactly.
+    shift = 31 + (axis.tiles - 1).bit_length()
+    reciprocal = (1 << shift) // axis.tiles + 1
+    steps = axis.loop.source_step, axis.loop.target_step
+    return [axis.tiles, reciprocal, shift, *[n * s for n in (axis.step, axis.last) for s in steps]]

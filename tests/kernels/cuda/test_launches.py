@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmstore import Desc, LayoutError, UnsupportedError
-from mmstore.kernels.cuda import executor, launches, tables, tiles
+from mmstore.kernels.cuda import executor, launches, tiles
 from mmstore.kernels.cuda.program import read_source
 from mmstore.kernels.plan import Loop
 from tests.kernels import oracle
@@ -178,7 +178,7 @@ def test_huge_tensors_have_small_valid_launches(expected, shape, source, target)
 
 @given(st.integers(2, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_a_block_number_is_divided_exactly(count, number):
-    _, reciprocal, shift, *_ = tables._grid_axis(tiles.Axis(Loop(count, 1, 1), 1, 1))
+    _, reciprocal, shift, *_ = tiles._grid_axis(tiles.Axis(Loop(count, 1, 1), 1, 1))
     assert reciprocal < 2**32
     for n in number, 2**31 - 1, (2**31 - 1) // count * count - 1:
         assert n * reciprocal >> shift == n // count

@@ -1,4 +1,4 @@
-"""Run steps from Python, on the threads of this process. `team` is the compiled half."""
+"""Run steps from Python, on the threads of this process. `thread_pool` is the compiled half."""
 
 import os
 import time
@@ -10,7 +10,6 @@ import numpy as np
 from mmstore.errors import UnsupportedError
 from mmstore.kernels.cores import usable_cores
 from mmstore.kernels.cpu import compiler
-from mmstore.kernels.cpu.grid import Step
 from mmstore.kernels.cpu.program import (
     ITEM_BYTES,
     KERNEL,
@@ -23,7 +22,7 @@ from mmstore.kernels.cpu.program import (
     Bases,
     Gather,
 )
-from mmstore.kernels.cpu.schedule import Buffers
+from mmstore.kernels.cpu.schedule import Buffers, Step
 from mmstore.layout.dtypes import Array
 
 ONCE: Bases = (np.zeros(1, np.int64), 0, np.zeros(1, np.int64))
@@ -95,7 +94,7 @@ def check_writable(dst: Array) -> None:
 
 
 class _Pool:
-    """The board on which helpers find their jobs, and how many threads a job may have."""
+    """The board on which workers find their jobs, and how many threads a job may have."""
 
     def __init__(self) -> None:
         memory = compiler.immortal(np.zeros(_MAX_THREADS * SLOT + LINE, np.uint8))
@@ -106,13 +105,13 @@ class _Pool:
     def recount(self) -> None:
         threads = min(usable_cores(), _MAX_THREADS)
         if threads > 1:
-            self._board[0] = compiler.helper()
+            self._board[0] = compiler.worker()
         self.threads, self.expiry = threads, time.monotonic() + _RECOUNT_SECONDS
 
-    def forget_helpers(self) -> None:
+    def forget_workers(self) -> None:
         self._board[1:], self.expiry = 0, 0.0
 
 
 _pool = _Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.forget_helpers)  # threads do not survive a fork
+    os.register_at_fork(after_in_child=_pool.forget_workers)  # threads do not survive a fork

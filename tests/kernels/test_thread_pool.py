@@ -14,10 +14,9 @@ import torch
 
 from mmstore import UnsupportedError
 from mmstore.kernels.cores import usable_cores
-from mmstore.kernels.cpu import compiler, pool
-from mmstore.kernels.cpu.grid import Step
+from mmstore.kernels.cpu import compiler, launch
 from mmstore.kernels.cpu.program import ITEM_BYTES, NO_MEMORY, SHARE_BYTES, STATUS, TABLES
-from mmstore.kernels.cpu.schedule import Buffers
+from mmstore.kernels.cpu.schedule import Buffers, Step
 
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
@@ -25,14 +24,14 @@ KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 @pytest.fixture(autouse=True)
 def python_kernels(monkeypatch, three_threads):
     monkeypatch.setattr(compiler, "compiled", lambda work: ctypes.cast(work, ctypes.c_void_p).value)
-    monkeypatch.setattr(pool._pool, "expiry", 0)
+    monkeypatch.setattr(launch._pool, "expiry", 0)
 
 
 def run(work, items, item_bytes=1 << 20):
     program, kernel = np.zeros(TABLES, np.int64), KERNEL(work)
     program[ITEM_BYTES] = item_bytes
-    launch = pool.launcher([Step(kernel, program, items)], None, Buffers(0))
-    launch(np.zeros(1, np.uint8), np.zeros(1, np.uint8))
+    call = launch.launcher([Step(kernel, program, items)], None, Buffers(0))
+    call(np.zeros(1, np.uint8), np.zeros(1, np.uint8))
 
 
 def on_each_thread(ask, threads=3):
@@ -66,16 +65,16 @@ def test_all_threads_work_at_once_and_each_gets_the_same_part_again():
     assert [owners() for _ in range(5)] == [first] * 5
 
 
-def test_idle_helpers_fall_asleep_and_wake_again():
+def test_idle_workers_fall_asleep_and_wake_again():
     first, deadline = owners(), time.monotonic() + 30
-    for helper in first[1:]:
-        while "(sleeping)" not in Path(f"/proc/self/task/{helper}/status").read_text():
+    for worker in first[1:]:
+        while "(sleeping)" not in Path(f"/proc/self/task/{worker}/status").read_text():
             assert time.monotonic() < deadline
             time.sleep(0.001)
     assert owners() == first
 
 
-def test_helpers_flush_denormals_only_while_their_caller_does():
+def test_workers_flush_denormals_only_while_their_caller_does():
     denormal = np.uint32([1]).view(np.float32)
 
     def is_flushed():
@@ -89,14 +88,14 @@ def test_helpers_flush_denormals_only_while_their_caller_does():
         torch.set_flush_denormal(False)
 
 
-def test_helpers_take_no_signals_but_their_own_faults():
-    _, *helpers = on_each_thread(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, []))
-    for blocked in helpers:
+def test_workers_take_no_signals_but_their_own_faults():
+    _, *workers = on_each_thread(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, []))
+    for blocked in workers:
         assert {signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD} <= blocked
         assert not {signal.SIGSEGV, signal.SIGBUS} & blocked
 
 
-def test_a_caller_waits_for_a_helper_that_has_begun():
+def test_a_caller_waits_for_a_worker_that_has_begun():
     together, done = threading.Barrier(2, timeout=30), []
 
     def work(job, start, stop):
@@ -108,7 +107,7 @@ def test_a_caller_waits_for_a_helper_that_has_begun():
     assert sorted(done) == [0, 1]
 
 
-def test_a_caller_does_without_helpers_that_are_busy():
+def test_a_caller_does_without_workers_that_are_busy():
     together, names = threading.Barrier(4, timeout=30), []
     with ThreadPoolExecutor(1) as other:
         blocked = other.submit(run, lambda *_: (together.wait(), together.wait()), 3)
@@ -119,7 +118,7 @@ def test_a_caller_does_without_helpers_that_are_busy():
     assert names == [threading.get_ident()] * 3
 
 
-def test_a_helper_that_finds_no_memory_fails_the_call():
+def test_a_worker_that_finds_no_memory_fails_the_call():
     together = threading.Barrier(2, timeout=30)
 
     def work(job, start, stop):

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from mmstore.kernels.cpu.chunked import spread
+from mmstore.kernels.cpu.executor import spread
 
 
 @pytest.mark.parametrize("items", [1, 2, 3, 7, 1000])
@@ -24,7 +24,7 @@ def test_as_many_threads_work_at_once_as_were_asked_for():
     assert len(names) == 3
 
 
-def test_an_error_on_a_helper_reaches_the_caller():
+def test_an_error_on_a_worker_reaches_the_caller():
     together, caller = threading.Barrier(2, timeout=30), threading.get_ident()
 
     def work(_):
@@ -36,7 +36,7 @@ def test_an_error_on_a_helper_reaches_the_caller():
         spread(work, 2, 2)
 
 
-def test_an_interrupted_caller_waits_for_its_helpers():
+def test_an_interrupted_caller_waits_for_its_workers():
     together, caller, done = threading.Barrier(2, timeout=30), threading.get_ident(), []
 
     def work(item):

@@ -1,11 +1,11 @@
 """How threads share a kernel's work, as Numba source. No part of it needs the interpreter.
 
-The caller writes a job on its stack and offers it in each helper's mailbox. Each thread starts on
+The caller writes a job on its stack and offers it in each worker's mailbox. Each thread starts on
 its own part of the items, which is then still in its cache at the next call, and goes on to what
 is left of the others'. The caller takes back any offer that is still open and waits only for
-helpers that have begun, so one that is busy, descheduled or missing costs speed and never progress.
+workers that have begun, so one that is busy, descheduled or missing costs speed and never progress.
 
-A helper spins on its mailbox for a moment after a job, and then sleeps.
+A worker spins on its mailbox for a moment after a job, and then sleeps.
 """
 
 import signal
@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.kernels.cpu import machine as m
-from mmstore.kernels.cpu.machine import inlined
+from mmstore.kernels.cpu import intrinsics as m
+from mmstore.kernels.cpu.intrinsics import inlined
 from mmstore.kernels.cpu.program import (
     DONE,
     DST,
@@ -38,8 +38,8 @@ from mmstore.layout.dtypes import Array
 _SPIN_NANOSECONDS = 300_000
 _LOOKS = 128  # at a mailbox between two at the clock: a few microseconds
 _NAP_MICROSECONDS = 50
-_WAKE_BYTES = 1 << 19  # for each thread; less is done before a helper has woken
-# A part is cut into shares, so that a helper that starts late or loses its core holds up little.
+_WAKE_BYTES = 1 << 19  # for each thread; less is done before a worker has woken
+# A part is cut into shares, so that a worker that starts late or loses its core holds up little.
 _GRAIN_BYTES, _MOST_SHARES = 1 << 19, 16
 # The signals that a thread raises itself, which `faulthandler` could not report if it blocked them.
 _FAULTS = tuple(map(int, (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)))
@@ -69,7 +69,7 @@ def run(
     """Do the items `start` to `stop` of a program on up to `threads` threads. Return a status.
 
     `board` is the address of a slot that starts with the address of `serve`, and then a slot for
-    each helper, zero at first.
+    each worker, zero at first.
     """
     source, target = m.address(src), m.address(dst)
     if source < target + len(dst) and target < source + len(src):
@@ -97,7 +97,7 @@ def run(
 
     missed = working = True
     while working:
-        if missed:  # another caller's helpers may have come free
+        if missed:  # another caller's workers may have come free
             missed = False
             for number in range(1, threads):
                 missed |= not _offer(board, number, job, nbytes > number * _WAKE_BYTES)
@@ -107,13 +107,13 @@ def run(
         if m.replace(mailbox, _STATE, job, _IDLE) == job + _TAKEN:
             # Yielding would give this core away for far longer than a share takes.
             while not _spin(mailbox, job + _TAKEN):
-                m.call("usleep", (_NAP_MICROSECONDS,))  # the helper may need this core
+                m.call("usleep", (_NAP_MICROSECONDS,))  # the worker may need this core
     status: int = m.entry(job, STATUS)
     return status
 
 
 def serve(mailbox: int) -> None:
-    """Be a helper, for as long as the process lives."""
+    """Be a worker, for as long as the process lives."""
     while True:
         job = m.observe(mailbox, _STATE)
         if job != _IDLE:
@@ -130,12 +130,12 @@ def serve(mailbox: int) -> None:
 
 @inlined
 def _offer(board: int, number: int, job: int, is_large: bool) -> bool:
-    """Offer `job` to a helper, if that is worth waking it. Return False if it has another."""
+    """Offer `job` to a worker, if that is worth waking it. Return False if it has another."""
     mailbox = board + number * SLOT
     state: int = m.replace(mailbox, _STATE, _IDLE, job)
     if state >= _IDLE:
         return state == _IDLE or state & ~_TAKEN == job
-    # A small job is over before the helper wakes, but one that closely follows another has more
+    # A small job is over before the worker wakes, but one that closely follows another has more
     # behind it.
     now, before = m.clock(), m.observe(mailbox, _LAST_WANTED)
     m.publish(mailbox, _LAST_WANTED, now)
@@ -152,12 +152,12 @@ def _offer(board: int, number: int, job: int, is_large: bool) -> bool:
         m.call("PyThread_acquire_lock", (lock, 1))
         m.set_entry(mailbox, _LOCK, lock)
         m.set_entry(mailbox, _NUMBER, number)
-        _start_helper(m.entry(board, 0), mailbox)
+        _start_worker(m.entry(board, 0), mailbox)
     return True
 
 
 @inlined
-def _start_helper(function: int, mailbox: int) -> None:
+def _start_worker(function: int, mailbox: int) -> None:
     """Start a thread that takes none of the signals that are sent to the process.
 
     One that the program has blocked, to wait for it or put it off, would otherwise end it here.
@@ -199,6 +199,6 @@ def _spin(mailbox: int, state: int) -> bool:
             if m.observe(mailbox, _STATE) != state:
                 return True
             m.pause()
-        if state == _IDLE:  # a helper gives way to any thread that has real work for this core
+        if state == _IDLE:  # a worker gives way to any thread that has real work for this core
             m.call("sched_yield", ())
     return False
