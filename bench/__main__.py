@@ -25,7 +25,7 @@ from bench import (
     results,
 )
 
-# Each is a module with `add_arguments` and `main`. The options keep a whole run to 40 minutes.
+# Each is a module with `add_arguments` and `main`. The options keep a whole run under an hour.
 BENCHMARKS = {
     "imports": [],
     "repack": [],

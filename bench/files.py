@@ -7,7 +7,7 @@ is checked after the clock stops.
 
 import argparse
 import functools
-import gc
+import importlib
 import json
 import multiprocessing
 import struct
@@ -43,8 +43,7 @@ _TARGETS = {
 }
 _OF_THE_FLOOR = 0.9  # with which a durable save meets its target too
 
-# torch imports its compiler for an optimizer and for the meta device, which takes seconds.
-_PRELOADED = ["torch", "torch._dynamo", __name__]
+_PARENT = "bench.fork_server"  # a process that is spawned imports it for itself
 
 
 class Contender(NamedTuple):
@@ -86,10 +85,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     context = multiprocessing.get_context("spawn" if args.spawn else "forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload([_PARENT])
 
     def in_new_process(call: Callable[..., Any], *arguments: object) -> Any:
-        with ProcessPoolExecutor(1, context) as pool:
+        with ProcessPoolExecutor(1, context, importlib.import_module, (_PARENT,)) as pool:
             return pool.submit(call, *arguments).result()
 
     report.note(
@@ -172,7 +171,6 @@ def _first_call(contender: Contender, row: str, way: str) -> tuple[float, dict[s
         arguments = (path, target := workloads.cleared(contender.state()))
     else:
         arguments = (path,)
-    gc.collect()  # which also copies the pages of the objects that the fork has left shared
     if row in _SAVES:
         disk.scratch(contender.folder, nbytes)
     elif row == "uncached":

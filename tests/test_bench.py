@@ -101,7 +101,7 @@ def test_every_load_owns_its_memory(name, tmp_path):
 
 
 def test_the_floors_and_the_peers_import_no_part_of_mmstore():
-    program = "import sys, bench.files; sys.exit('mmstore' in sys.modules)"
+    program = "import sys, bench.fork_server; sys.exit('mmstore' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
