@@ -75,7 +75,8 @@ def main(args: argparse.Namespace) -> None:
 
 def _measure(path: Path, gigabytes: float) -> dict[str, Cost]:
     count = max(1, round(gigabytes * _TENSORS_PER_GB))
-    noise = np.random.default_rng(0).integers(0, 2**31, int(gigabytes * 1e9) // count // 4, "u4")
+    # The bits of floats below 1, since a save refuses a cast that overflows.
+    noise = np.random.default_rng(0).random(int(gigabytes * 1e9) // count // 4, "f4").view("u4")
     nbytes, names = count * noise.nbytes, [f"layers.{i}.weight" for i in range(count)]
     _save_halved({"compiles the cast": noise}, path)
     floor = [used + nbytes for used in _resident()]
