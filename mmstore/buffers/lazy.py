@@ -151,7 +151,7 @@ class StreamBuffer(Buffer):
 
 
 def arrivals(outs: Mapping[Buffer, Array]) -> list[tuple[int, Array]]:
-    """Give each `StreamBuffer` its array. Returns where to fill those from, in the stream's order."""
+    """Give each `StreamBuffer` its array. Returns where to fill those from, in order."""
     found = sorted((m for m in outs if isinstance(m, StreamBuffer)), key=lambda m: m.start)
     for buffer in found:
         buffer._data = outs[buffer]

@@ -246,7 +246,8 @@ def _filled(mapping: MappingNode, texts: dict[str, Node], path: Path) -> Mapping
 def plain_values(node: Node, path: Path = ()) -> Iterator[tuple[str, Node]]:
     """Yield the name and the node of each largest part of a structure that holds no tensor.
 
-    >>> list(plain_values(MappingNode("dict", [("a", MappingNode("dict", [("w", TensorRef("a/w")), ("n", 7)]))])))
+    >>> inner = MappingNode("dict", [("w", TensorRef("a/w")), ("n", 7)])
+    >>> list(plain_values(MappingNode("dict", [("a", inner)])))
     [('a/n', 7)]
     """
     if references(node) or (is_mapping(node) and not path):

@@ -17,6 +17,7 @@ from mmstore.system.locks import FORK_GUARD
 from mmstore.system.threads import parallel_for, threads_for
 
 if TYPE_CHECKING:
+    from mmstore.native.live import LiveBuffer
     from mmstore.native.writer import Writer
 
 

@@ -86,7 +86,7 @@ def made_afresh(modules: dict[str, Any], state: dict[str, Any]) -> dict[str, Any
 
 
 def _is_taken_back(modules: dict[str, Any], key: str, value: Any) -> bool:
-    """Return whether an entry is `Replaceable`, or an attribute's NumPy array that is filled in place."""
+    """Return whether an entry is `Replaceable`, or an attribute that is a NumPy array."""
     if isinstance(value, np.ndarray):
         prefix, _, name = key.rpartition(".")
         return value is getattr(modules.get(prefix), name, None)
