@@ -8,7 +8,6 @@ from mmstore.api.opening import path_of
 from mmstore.api.sources import contents_of, is_local, reading
 from mmstore.api.store import Store
 from mmstore.api.targets import write
-from mmstore.buffers.base import CPU
 from mmstore.contents.select import Choice, narrow, only, with_casts
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import references
@@ -16,8 +15,6 @@ from mmstore.errors import Error, StaleError, UnsupportedError
 from mmstore.formats.raw import Template
 from mmstore.optional import import_torch
 from mmstore.state.allocate import TORCH_KINDS, build_arrays
-from mmstore.state.crowds import load_crowd
-from mmstore.state.protocol import Known
 from mmstore.state.restore import fill
 from mmstore.state.unflatten import Rebuilder, Values
 
@@ -57,22 +54,12 @@ class Load(NamedTuple):
         return self._take_and_close(open_path(path_of(file), mode, self.at, self.raw))
 
     def _take_and_close(self, engine: Engine) -> Any:
-        known: Known = {}
         with closing(engine):
             check_only_save(engine)
-            if self._is_plain():
-                crowd = load_crowd(engine, self.into, self.framework, known, verify=self.verify)
-                if crowd is not None:
-                    return crowd
             with contents_of(engine, self.format) as contents:
-                return self._take(contents, known)
+                return self._take(contents)
 
-    def _is_plain(self) -> bool:
-        """Return whether all that is wanted is a host copy of each tensor of a native file."""
-        is_copy = self.select is None and self.dtype is None and not (self.mmap or self.rebuild)
-        return is_copy and self.device in (None, CPU) and self.format in (None, "native")
-
-    def _take(self, contents: Contents, known: Known | None = None) -> Any:
+    def _take(self, contents: Contents) -> Any:
         # Before the selection, which may leave out what shows a tensor to be an optimizer's.
         into, contents = self.into, with_casts(contents, self.dtype)
         if self.select is not None:
@@ -82,9 +69,7 @@ class Load(NamedTuple):
         if isinstance(into, Store):
             write(contents, into)
             return into
-        return fill(
-            contents, into, strict=self.strict, verify=self.verify, device=self.device, known=known
-        )
+        return fill(contents, into, strict=self.strict, verify=self.verify, device=self.device)
 
     def _build(self, contents: Contents) -> Any:
         structure = contents.whole_structure()

@@ -6,11 +6,10 @@ from typing import Any, TypeVar
 
 from mmstore.api.engines import is_zarr
 from mmstore.api.loading import Load
-from mmstore.api.opening import path_of
 from mmstore.api.repack import zeros
-from mmstore.api.sources import is_file, is_local, is_same_file, reading
+from mmstore.api.sources import is_file, is_same_file, reading
 from mmstore.api.store import Store
-from mmstore.api.targets import format_for, write
+from mmstore.api.targets import write
 from mmstore.buffers.base import CPU
 from mmstore.buffers.devices import as_device
 from mmstore.contents.select import as_choice, with_casts
@@ -23,10 +22,8 @@ from mmstore.formats.raw import Template
 from mmstore.interop.detect import is_jax
 from mmstore.layout.desc import Desc, Layout
 from mmstore.state.allocate import FRAMEWORKS
-from mmstore.state.crowds import crowd_writer
 from mmstore.state.flatten import flatten
 from mmstore.state.restore import fill
-from mmstore.system.atomic_file import AtomicFile
 from mmstore.tensor.arrays import is_array
 
 T = TypeVar("T")
@@ -64,14 +61,6 @@ def save(
     if isinstance(obj, Store):
         _check_apart(obj, file)
     choice, added = as_choice(dtype), encode_attrs(attrs)
-    is_on_disk = is_local(file)
-    is_native = is_on_disk and format_for(path_of(file), format) == "native"
-    is_plain = is_native and choice is None and not (layouts or options)
-    if is_plain and (write_crowd := crowd_writer(obj, added)):
-        with AtomicFile(path_of(file)) as replacement:
-            write_crowd(replacement.file, direct=sync)
-            replacement.publish(sync=sync)
-        return
 
     def put(contents: Contents) -> None:
         write(with_casts(contents, choice), file, format, layouts, sync, options, added)
