@@ -88,7 +88,7 @@ class TensorAttrs(Attrs):
 
     def _change(self, assigned: Mapping[str, Node], removed: Iterable[str]) -> None:
         writer = self._store._writer()
-        with writer.turn:
+        with writer.lock:
             if not self._is_current():
                 raise UnsupportedError(
                     f"{writer.local.name}: {self._name!r} has been replaced or deleted; "

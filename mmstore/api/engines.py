@@ -12,7 +12,7 @@ from mmstore.formats import detect, gzipped, impostors
 from mmstore.formats.detect import Format
 from mmstore.formats.raw import SizeError, Template
 from mmstore.native.reader import Reader
-from mmstore.native.roots import ROOT_SIZE, is_root
+from mmstore.native.superblock import ROOT_SIZE, is_root
 from mmstore.optional import if_imported
 from mmstore.system.file import File
 

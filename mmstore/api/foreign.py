@@ -14,7 +14,7 @@ from mmstore.errors import UnknownNameError
 from mmstore.files.gzip import on_disk
 from mmstore.files.local import LocalFile
 from mmstore.formats.detect import Format
-from mmstore.native.verifying import Report
+from mmstore.native.verify import Report
 from mmstore.system.file import Identity, identity_at
 
 

@@ -18,7 +18,7 @@ from mmstore.errors import Error, LayoutError, MismatchError, listing, warn
 from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.geometry import packed
 from mmstore.native import edits
-from mmstore.native.in_place import expose
+from mmstore.native.in_place import mark_dirty
 from mmstore.native.live import LiveBuffer
 from mmstore.native.writer import Writer
 from mmstore.state.allocate import TORCH_KINDS, build_arrays
@@ -176,7 +176,7 @@ class MappedNetwork:
 
     def _warn_if_torn(self, contents: Contents) -> None:
         if self._writable:
-            torn = bool(self.store._writer().tables.exposed)
+            torn = bool(self.store._writer().tables.unsealed)
         else:
             torn = any(
                 (s := i.view.buffer.stored()) and s.unsealed for i in contents.items.values()
@@ -200,7 +200,7 @@ class MappedNetwork:
     def _sync(self) -> None:
         """Commit the network's structure and values, and bind each tensor that is not bound."""
         writer = self.store._writer()
-        with writer.turn:
+        with writer.lock:
             flat = _bindable(self._network)
             contents = flat.contents
             added = [name for name in self.store if name not in self._names]
@@ -213,7 +213,7 @@ class MappedNetwork:
             if views := self._unbound(flat):
                 self._cache(views.values())
                 wanted = [(view.buffer, [(view.offset, view.stop)]) for view in views.values()]
-                expose(writer, [(m, r) for m, r in wanted if isinstance(m, LiveBuffer)])
+                mark_dirty(writer, [(m, r) for m, r in wanted if isinstance(m, LiveBuffer)])
                 old = flat.arrays
                 new = {n: self._array(n, view, is_torch(old[n])) for n, view in views.items()}
                 bind(self._network, [(old[name], new[name]) for name in views])

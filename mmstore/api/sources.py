@@ -27,7 +27,7 @@ from mmstore.files.stream import (
 from mmstore.formats import detect, gzipped, impostors
 from mmstore.formats.raw import Template
 from mmstore.native.one_pass import read_one_pass
-from mmstore.native.roots import DATA_START, ONE_PASS, decode_slots, newest
+from mmstore.native.superblock import DATA_START, ONE_PASS, decode_slots, newest
 
 _SUFFIXES = {
     ".safetensors": "safetensors",

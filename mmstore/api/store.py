@@ -17,9 +17,12 @@ from mmstore.errors import Error, MismatchError, UnsupportedError
 from mmstore.files.local import LocalFile, open_same
 from mmstore.formats import detect
 from mmstore.layout.desc import Desc
-from mmstore.native import appending, compacting, edits, snapshots, verifying
-from mmstore.native.draft import Draft
+from mmstore.native import edits, snapshots
+from mmstore.native.append import append
+from mmstore.native.compact import compact
 from mmstore.native.reader import Reader
+from mmstore.native.transaction import Transaction
+from mmstore.native.verify import Report, verify
 from mmstore.native.writer import Writer
 from mmstore.system.file import Identity, birth
 from mmstore.tensor.arrays import item_of
@@ -82,7 +85,7 @@ class Store(MutableMapping[str, Tensor]):
         writer = self._writer()
         items = self._items(dict(other, **more))
 
-        def change(draft: Draft) -> None:
+        def change(txn: Transaction) -> None:
             # A tensor under its own name, as after `+=`, stays. Unless a new name is tied to it.
             own = {
                 n
@@ -92,14 +95,14 @@ class Store(MutableMapping[str, Tensor]):
             tied = {item.view.buffer for name, item in items.items() if name not in own}
             changed = {n: i for n, i in items.items() if n not in own or i.view.buffer in tied}
             fetch(Contents(changed))
-            edits.put_in(writer, draft, changed)
+            edits.put_in(writer, txn, changed)
 
         writer.edit(change)
 
     def setdefault(self, name: str, default: Any = None) -> Tensor:
         """Return the tensor called `name`, having stored `default` if there was none."""
         if name not in self:
-            with self._writer().turn:
+            with self._writer().lock:
                 if name not in self:
                     self[name] = default
         return self[name]
@@ -119,7 +122,7 @@ class Store(MutableMapping[str, Tensor]):
         """Add `rows` along a tensor's first axis, cast to its dtype. A new name is created."""
         writer, items = self._writer(), self._items({name: rows})
         fetch(Contents(items))
-        appending.append(writer, name, items[name])
+        append(writer, name, items[name])
 
     @contextmanager
     def transaction(self) -> Iterator[Self]:
@@ -127,7 +130,7 @@ class Store(MutableMapping[str, Tensor]):
 
         Data goes to the file as it comes. Other threads see the old state, and wait to write.
         """
-        with self._writer().transacting():
+        with self._writer().transaction():
             yield self
 
     def snapshot(self, label: str) -> None:
@@ -149,12 +152,12 @@ class Store(MutableMapping[str, Tensor]):
             self._engine, self._born = new, born
             old.drop_descriptors()
 
-    def verify(self) -> verifying.Report:
+    def verify(self) -> Report:
         """Check every byte of the file as it is now. The report has `ok`, `damaged`, `unsealed`."""
         engine = self._live()
         if isinstance(engine, Foreign):
             return engine.verify()
-        return verifying.verify(opening.fresh_image(engine.local), engine.at)
+        return verify(opening.fresh_image(engine.local), engine.at)
 
     def flush(self) -> None:
         """Make the writes to tensors' elements so far survive a power cut."""
@@ -163,7 +166,7 @@ class Store(MutableMapping[str, Tensor]):
 
     def compact(self) -> None:
         """Replace the file with one that has no free space."""
-        compacting.compact(self._writer())
+        compact(self._writer())
 
     def as_zarr(self) -> Any:
         """Return a read-only Zarr store of the tensors as they are now, with nothing exported."""
@@ -223,7 +226,7 @@ class Store(MutableMapping[str, Tensor]):
                 f"{self._name} is open with mode {engine.local.mode!r}, so nothing can be "
                 "committed to it; open it with mode 'r+'"
             )
-        with engine.turn:  # or another thread's commit in flight would look like a failed one
+        with engine.lock:  # or another thread's commit in flight would look like a failed one
             engine.check_open()
         return engine
 

@@ -18,7 +18,7 @@ from mmstore.formats import detect
 from mmstore.native.manifest import read_manifest
 from mmstore.native.reader import read_root
 from mmstore.native.records import read_record
-from mmstore.native.roots import DATA_START, MAGIC
+from mmstore.native.superblock import DATA_START, MAGIC
 from mmstore.system.threads import parallel_for
 
 _INSPECTORS = 8  # threads; on object storage each file takes a few round trips

@@ -9,7 +9,7 @@ from mmstore.cli._sources import Source
 from mmstore.contents.table import Item
 from mmstore.copy.read import check_all
 from mmstore.errors import listing, warn
-from mmstore.native.verifying import failing
+from mmstore.native.verify import failing
 
 _BATCH = 256 << 20  # bytes whose foreign checksums are checked between two reports of progress
 

@@ -9,8 +9,8 @@ from mmstore.cli._sources import opened
 from mmstore.cli._terminal import Screen, Span, print_json
 from mmstore.contents.summary import counted
 from mmstore.errors import CorruptError, warn
-from mmstore.native import verifying
 from mmstore.native.reader import Reader, read_slots
+from mmstore.native.verify import verify
 
 
 def run(args: Namespace) -> int:
@@ -22,7 +22,7 @@ def run(args: Namespace) -> int:
         with progress_bar(), opened(args.file, args.at) as source:
             title, items, report["format"] = source.title, source.contents.items, source.format
             if isinstance(engine := source.engine, Reader):
-                found = verifying.verify(engine.local, args.at)
+                found = verify(engine.local, args.at)
                 report |= {"damaged": found.damaged, "unsealed": found.unsealed}
                 report["snapshots"] = source.snapshots if args.at is None else []
                 if not all(read_slots(engine.local)):

@@ -11,7 +11,7 @@ from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.files.stream import Channel, spool
-from mmstore.native.roots import DATA_START, MAGIC, SLOTS, is_root
+from mmstore.native.superblock import DATA_START, MAGIC, SLOTS, is_root
 from mmstore.system.cpu import physical_memory
 from mmstore.system.file import cut_short
 

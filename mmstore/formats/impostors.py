@@ -6,7 +6,7 @@ import re
 
 from mmstore.errors import FormatError, listing
 from mmstore.formats.detect import GZIP
-from mmstore.native.roots import DATA_START, MAGIC
+from mmstore.native.superblock import DATA_START, MAGIC
 
 _RECORD = b"mms-rec\n"
 

@@ -14,61 +14,60 @@ from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import native_order
 from mmstore.layout.geometry import overlaps_itself, packed
-from mmstore.native.draft import Draft
 from mmstore.native.in_place import check_not_lent, seal
-from mmstore.native.operations import operation
 from mmstore.native.packing import LARGE, entries, pack
 from mmstore.native.records import Entry, Extent
-from mmstore.native.roots import DATA_START
 from mmstore.native.structure import NO_STRUCTURE, Structure
-from mmstore.native.writer import Writer
+from mmstore.native.superblock import DATA_START
+from mmstore.native.transaction import Transaction
+from mmstore.native.writer import Writer, operation
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.threads import CHUNK
 
 _PACK = 1 << 20  # small extents are packed into runs of this size, which fit ordinary holes
 
 
-def put_in(writer: Writer, draft: Draft, items: Mapping[str, Item]) -> None:
+def put_in(writer: Writer, txn: Transaction, items: Mapping[str, Item]) -> None:
     """Bind each name to a copy of its tensor. Ties among `items` are kept."""
     for name in items:
-        _check_new_name(draft, name)
+        _check_new_name(txn, name)
     storages = to_storages(items)
-    keys = write_extents(writer, draft, storages)
+    keys = write_extents(writer, txn, storages)
     for name, entry in entries(items, zip(keys, storages, strict=True)).items():
-        old = draft.tensors.get(name)
+        old = txn.tensors.get(name)
         # A role belongs to the place in the network, which the name still has.
         role = entry.role or (old.role if old else None)
-        draft.set_tensor(name, msgspec.structs.replace(entry, role=role))
+        txn.set_tensor(name, msgspec.structs.replace(entry, role=role))
 
 
 @operation
-def create(writer: Writer, draft: Draft, name: str, desc: Desc) -> None:
+def create(writer: Writer, txn: Transaction, name: str, desc: Desc) -> None:
     """Add a tensor of zeros, writing only where the file has held something before."""
     if overlaps_itself(desc):
         raise LayoutError(f"the elements of {desc} share memory, so it could not be written to")
     if not desc.dtype.isnative:
         desc = packed(desc, dtype=native_order(desc.dtype))
-    if name in draft.tensors:
+    if name in txn.tensors:
         raise MismatchError(
-            f"{draft.manifest.name} already has a tensor {name!r}; delete it, or assign to it"
+            f"{txn.manifest.name} already has a tensor {name!r}; delete it, or assign to it"
         )
-    _check_new_name(draft, name)
+    _check_new_name(txn, name)
     start, stale = writer.allocate(desc.nbytes) if desc.nbytes else (DATA_START, 0)
-    block, key = draft.manifest.block, writer.new_key(draft)
+    block, key = txn.manifest.block, writer.new_key(txn)
     zeros = np.zeros(min(desc.nbytes, block), np.uint8)
     for at in range(0, stale, block):
         writer.local.file.write(zeros[: stale - at], start + at)
     whole, rest = divmod(desc.nbytes, block)
     sums = [xxhash.xxh3_64_hexdigest(zeros[:n].data) for n in (block, rest)]
     extent = Extent(start, desc.nbytes, desc.nbytes)
-    draft.add_extent(key, extent, sums[0] * whole + sums[1] * bool(rest))
-    draft.set_tensor(name, Entry.of(None, desc, key, 0))
+    txn.add_extent(key, extent, sums[0] * whole + sums[1] * bool(rest))
+    txn.set_tensor(name, Entry.of(None, desc, key, 0))
 
 
 @operation
-def delete(writer: Writer, draft: Draft, name: str) -> None:
+def delete(writer: Writer, txn: Transaction, name: str) -> None:
     """Remove a tensor, and its key from the structure."""
-    manifest = draft.manifest
+    manifest = txn.manifest
     manifest.entry(name)
     if (structure := manifest.structure).has(name):
         if not structure.needs(name):
@@ -80,36 +79,38 @@ def delete(writer: Writer, draft: Draft, name: str) -> None:
                 f"{manifest.name}: {name!r} is part of a sequence or an object, which cannot "
                 "do without it. Load the file, change it, and transfer it back"
             )
-    draft.set_tensor(name, None)
+    txn.set_tensor(name, None)
 
 
 @operation
-def clear(writer: Writer, draft: Draft) -> None:
+def clear(writer: Writer, txn: Transaction) -> None:
     """Remove every tensor, with the structure around them."""
-    draft.set_all({}, NO_STRUCTURE)
+    txn.set_all({}, NO_STRUCTURE)
 
 
 @operation
 def change_attrs(
-    writer: Writer, draft: Draft, assigned: Mapping[str, Node], removed: Iterable[str]
+    writer: Writer, txn: Transaction, assigned: Mapping[str, Node], removed: Iterable[str]
 ) -> None:
     """Set and remove attributes of the file."""
-    draft.attrs.update(assigned)
+    txn.attrs.update(assigned)
     for key in removed:
-        del draft.attrs[key]
+        del txn.attrs[key]
 
 
 @operation
-def set_tensor_attrs(writer: Writer, draft: Draft, name: str, attrs: Mapping[str, Node]) -> None:
+def set_tensor_attrs(
+    writer: Writer, txn: Transaction, name: str, attrs: Mapping[str, Node]
+) -> None:
     """Replace the attributes of a tensor."""
-    entry = draft.manifest.entry(name)
-    draft.tensors[name] = msgspec.structs.replace(entry, attrs=dict(attrs) or None)
+    entry = txn.manifest.entry(name)
+    txn.tensors[name] = msgspec.structs.replace(entry, attrs=dict(attrs) or None)
 
 
 @operation
 def replace(
     writer: Writer,
-    draft: Draft,
+    txn: Transaction,
     contents: Contents,
     storages: Sequence[Storage],
     *,
@@ -119,27 +120,27 @@ def replace(
 
     With `abandon`, writable arrays of the other extents are left behind without a `BusyError`.
     """
-    old = draft.base
+    old = txn.base
     kept: dict[int, int] = {}  # extent to bundle; equal tensors must not come to share one
     for index, storage in enumerate(storages):
         entry = old.manifest.tensors.get(storage.members[0].name)
         if entry and entry.extent not in kept and _holds(writer, entry.extent, storage):
             kept[entry.extent] = index
-    dropped = [] if abandon else [key for key in old.exposed if key not in kept]
+    dropped = [] if abandon else [key for key in old.unsealed if key not in kept]
     check_not_lent(old, dropped, "replace the contents")
     keys = {index: key for key, index in kept.items()}
     fresh = [index for index in range(len(storages)) if index not in keys]
-    keys.update(zip(fresh, write_extents(writer, draft, [storages[i] for i in fresh]), strict=True))
+    keys.update(zip(fresh, write_extents(writer, txn, [storages[i] for i in fresh]), strict=True))
     placed = [(keys[index], storage) for index, storage in enumerate(storages)]
-    draft.set_all(entries(contents.items, placed), Structure.of(contents.structure))
-    draft.attrs.update(contents.attrs)
+    txn.set_all(entries(contents.items, placed), Structure.of(contents.structure))
+    txn.attrs.update(contents.attrs)
     # What matched may have been written in place, and must be as safe as what was copied.
-    seal(writer, draft, [key for key, state in draft.exposed.items() if not state.loans])
-    if draft.exposed and not draft.is_changed():
+    seal(writer, txn, [key for key, state in txn.unsealed.items() if not state.loans])
+    if txn.unsealed and not txn.is_changed():
         writer.flush()
 
 
-def write_extents(writer: Writer, draft: Draft, storages: Sequence[Storage]) -> list[int]:
+def write_extents(writer: Writer, txn: Transaction, storages: Sequence[Storage]) -> list[int]:
     """Write each bundle to a new, sealed extent, and return their numbers."""
     sizes = [storage.nbytes for storage in storages]
     groups = [[index] for index, size in enumerate(sizes) if size >= LARGE]
@@ -159,10 +160,10 @@ def write_extents(writer: Writer, draft: Draft, storages: Sequence[Storage]) -> 
         starts.update((index, base + offset) for index, offset in zip(group, offsets, strict=True))
     order = sorted(starts, key=starts.__getitem__)
     runs = [Run.of(starts[index], storages[index]) for index in order]
-    sums = write_runs(writer.local.file, runs, draft.manifest.block, direct=True)
-    keys = [writer.new_key(draft) for _ in storages]
+    sums = write_runs(writer.local.file, runs, txn.manifest.block, direct=True)
+    keys = [writer.new_key(txn) for _ in storages]
     for index, text in zip(order, sums, strict=True):
-        draft.add_extent(keys[index], Extent(starts[index], sizes[index], sizes[index]), text)
+        txn.add_extent(keys[index], Extent(starts[index], sizes[index], sizes[index]), text)
     return keys
 
 
@@ -185,8 +186,8 @@ def _holds(writer: Writer, key: int, storage: Storage) -> bool:
     return True
 
 
-def _check_new_name(draft: Draft, name: str) -> None:
-    manifest = draft.manifest
+def _check_new_name(txn: Transaction, name: str) -> None:
+    manifest = txn.manifest
     if name in manifest.tensors:
         return
     if not (is_free := manifest.structure.has_room_for(name)):

@@ -9,10 +9,10 @@ from mmstore.copy.read import digest, new_scratch, read_blocks
 from mmstore.copy.write import Run, write_runs
 from mmstore.errors import BusyError, CorruptError, listing
 from mmstore.layout.ranges import Range
-from mmstore.native.draft import Draft, Exposure, Tables
 from mmstore.native.manifest import split_sums
 from mmstore.native.reader import ExtentBuffer
 from mmstore.native.records import Extent
+from mmstore.native.transaction import Tables, Transaction, UnsealedExtent
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.threads import parallel_for, threads_for
 
@@ -26,7 +26,7 @@ def known_sums(tables: Tables, key: int) -> Sequence[str | None]:
     manifest = tables.manifest
     if (sums := manifest.sums(key)) is not None:
         return split_sums(sums)
-    return tables.exposed[key].known_sums(-(-manifest.extents[key].length // manifest.block))
+    return tables.unsealed[key].known_sums(-(-manifest.extents[key].length // manifest.block))
 
 
 def names_of(tables: Tables, keys: Iterable[int]) -> str:
@@ -37,7 +37,7 @@ def names_of(tables: Tables, keys: Iterable[int]) -> str:
 
 def check_not_lent(tables: Tables, keys: Iterable[int], action: str) -> None:
     """Raise `BusyError` if a writable array can still reach one of these extents."""
-    if lent := [key for key in keys if key in tables.exposed and tables.exposed[key].loans]:
+    if lent := [key for key in keys if key in tables.unsealed and tables.unsealed[key].loans]:
         raise BusyError(
             f"{tables.manifest.name}: cannot {action} while a writable array of "
             f"{names_of(tables, lent)} is alive, since its writes would no longer reach the "
@@ -62,20 +62,20 @@ def would_hide_damage(writer: "Writer", key: int) -> CorruptError:
     )
 
 
-def expose(
+def mark_dirty(
     writer: "Writer", wanted: Sequence[tuple["LiveBuffer", Sequence[Range]]], *, whole: bool = False
 ) -> None:
     """Make ranges of extents safe to write, in at most one commit. The caller has the turn.
 
     `whole` promises that every byte of each range will be replaced.
     """
-    writer.check_turn()
-    tables, transaction, block = writer.tables, writer.transaction(), writer.manifest.block
+    writer.check_can_begin()
+    tables, transaction, block = writer.tables, writer.explicit_transaction(), writer.manifest.block
     touched: dict[int, set[int]] = {}
     moving: set[int] = set()
     for buffer, ranges in wanted:
         key, extent = buffer.key, tables.manifest.extents[buffer.key]
-        exposure = tables.exposed.get(key)
+        state = tables.unsealed.get(key)
         if not (blocks := _blocks(ranges, block)):
             continue
         with FORK_GUARD:
@@ -83,19 +83,19 @@ def expose(
                 relative.written = True
         if transaction and extent.start not in transaction.born:
             moving.add(key)  # the old bytes must survive in case the transaction does not
-        elif exposure is None and _is_shared(writer, key, extent):
+        elif state is None and _is_shared(writer, key, extent):
             moving.add(key)
-        if new := blocks - exposure.dirty if exposure else blocks:
+        if new := blocks - state.dirty if state else blocks:
             replaced = _blocks(ranges, block, extent.length) if whole else set()
             check_blocks(writer, key, [(i * block, i * block + 1) for i in new - replaced])
         if new or key in moving:
             touched.setdefault(key, set()).update(new)
     check_not_lent(tables, moving, "write in place inside a transaction")
-    if moving or any(key not in tables.exposed for key in touched):
+    if moving or any(key not in tables.unsealed for key in touched):
 
-        def unseal(draft: Draft) -> None:
+        def unseal(txn: Transaction) -> None:
             for key in touched:
-                _unseal(writer, draft, key, move=key in moving)
+                _unseal(writer, txn, key, move=key in moving)
 
         writer.edit(unseal)
     for key, blocks in touched.items():
@@ -104,27 +104,27 @@ def expose(
             # A copied file may be sparse or reflinked, and a full disk would then be a SIGBUS.
             first, last = min(blocks) * block, min((max(blocks) + 1) * block, extent.length)
             writer.local.file.reserve_mapped(extent.start + first, last - first)
-        writer.tables.exposed[key].dirty |= blocks
+        writer.tables.unsealed[key].dirty |= blocks
 
 
-def relocate(writer: "Writer", draft: Draft, key: int, capacity: int) -> str:
+def relocate(writer: "Writer", txn: Transaction, key: int, capacity: int) -> str:
     """Move an extent to new space, and return the checksums of the bytes as they were copied."""
     with FORK_GUARD:
         old = ExtentBuffer(writer, key)
     start, _ = writer.allocate(capacity)
     run = Run(start, old.nbytes, lambda: [old.data], allocates=False)
-    (sums,) = write_runs(writer.local.file, [run], draft.manifest.block, direct=True)
-    draft.add_extent(key, Extent(start, old.nbytes, capacity))
-    if (exposure := draft.exposed.get(key)) is not None:
-        draft.exposed[key] = Exposure(exposure.sums, set(exposure.dirty))
+    (sums,) = write_runs(writer.local.file, [run], txn.manifest.block, direct=True)
+    txn.add_extent(key, Extent(start, old.nbytes, capacity))
+    if (state := txn.unsealed.get(key)) is not None:
+        txn.unsealed[key] = UnsealedExtent(state.sums, set(state.dirty))
     return sums
 
 
-def seal(writer: "Writer", draft: Draft, keys: Sequence[int]) -> None:
+def seal(writer: "Writer", txn: Transaction, keys: Sequence[int]) -> None:
     """Give unsealed extents their checksums, hashing only the blocks that have none."""
-    block, sums = draft.manifest.block, {key: list(known_sums(draft, key)) for key in keys}
+    block, sums = txn.manifest.block, {key: list(known_sums(txn, key)) for key in keys}
     missing = [
-        (key, draft.extents[key], index)
+        (key, txn.extents[key], index)
         for key in keys
         for index, known in enumerate(sums[key])
         if known is None
@@ -143,22 +143,22 @@ def seal(writer: "Writer", draft: Draft, keys: Sequence[int]) -> None:
     nbytes = sum(min(extent.length, block) for _, extent, _ in missing)
     parallel_for(start_worker, missing, threads_for(nbytes))
     for key in keys:
-        draft.checksums[key] = "".join(filter(None, sums[key]))
-        del draft.exposed[key]
+        txn.checksums[key] = "".join(filter(None, sums[key]))
+        del txn.unsealed[key]
 
 
-def _unseal(writer: "Writer", draft: Draft, key: int, *, move: bool) -> None:
+def _unseal(writer: "Writer", txn: Transaction, key: int, *, move: bool) -> None:
     if move:
-        relocate(writer, draft, key, draft.extents[key].capacity)
-    if key not in draft.exposed:
-        draft.exposed[key] = Exposure(draft.checksums.pop(key))
+        relocate(writer, txn, key, txn.extents[key].capacity)
+    if key not in txn.unsealed:
+        txn.unsealed[key] = UnsealedExtent(txn.checksums.pop(key))
 
 
 def _is_shared(writer: "Writer", key: int, extent: Extent) -> bool:
     """Return whether a snapshot, or a tensor that has left the store, has the bytes of `extent`."""
     return writer.revived.get(key) == extent.start or any(
         starts[np.searchsorted(starts, extent.start, "right") - 1] == extent.start
-        for _, starts in writer.frozen()
+        for _, starts in writer.snapshot_ranges()
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from mmstore.buffers.base import Buffer, Reference, Stored
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import Range
-from mmstore.native.in_place import expose, known_sums
+from mmstore.native.in_place import known_sums, mark_dirty
 from mmstore.native.reader import ExtentBuffer
 from mmstore.native.records import Extent
 from mmstore.system.locks import FORK_GUARD
@@ -70,7 +70,7 @@ class LiveBuffer(Buffer):
             del self.family[self.length]
 
     def catch_up(self) -> None:
-        """Follow the extent now that a draft has ended, or settle if it did not survive that."""
+        """Follow the extent after a transaction, or settle if it did not survive."""
         if self._extent() is None:
             self.settle()
         else:
@@ -102,9 +102,9 @@ class LiveBuffer(Buffer):
     @contextmanager
     def writing(self, ranges: Sequence[Range], *, whole: bool = False) -> Iterator[None]:
         self.check_writable()
-        with self.writer.turn:  # so that no other thread seals or moves the extent meanwhile
+        with self.writer.lock:  # so that no other thread seals or moves the extent meanwhile
             self.check_writable()
-            expose(self.writer, [(self, ranges)], whole=whole)
+            mark_dirty(self.writer, [(self, ranges)], whole=whole)
             yield
 
     def lend(self, start: int, stop: int) -> Array:
@@ -114,7 +114,7 @@ class LiveBuffer(Buffer):
             data = self.data[start:stop]
             # The loan keeps the writer open, or writes would stop reaching the file unannounced.
             loan = Loan(address(data), data.size, (data, self.writer), writable=True)
-            self.writer.tables.exposed[self.key].loans.add(loan)
+            self.writer.tables.unsealed[self.key].loans.add(loan)
             return np.asarray(loan)
 
     def lend_unguarded(self, start: int, stop: int) -> Array:

@@ -28,8 +28,8 @@ from mmstore.native.records import (
     parse_entry,
     read_record,
 )
-from mmstore.native.roots import DATA_START, Link
 from mmstore.native.structure import NO_STRUCTURE, Structure
+from mmstore.native.superblock import DATA_START, Link
 
 _MAX_BLOCK = 64 << 20
 

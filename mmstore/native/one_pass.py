@@ -17,8 +17,8 @@ from mmstore.native import records
 from mmstore.native.manifest import Manifest, read_linked, split_sums, start_manifest
 from mmstore.native.packing import entries, pack
 from mmstore.native.records import SUM, Entry, Extent, Record, encode_record, invalid, read_record
-from mmstore.native.roots import DATA_START, ONE_PASS, Link, Root
 from mmstore.native.structure import Structure
+from mmstore.native.superblock import DATA_START, ONE_PASS, Link, Root
 from mmstore.system.file import File
 
 

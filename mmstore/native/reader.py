@@ -12,7 +12,15 @@ from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.files.local import LocalFile, open_same, read_bytes
 from mmstore.layout.ranges import as_ranges, merged
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
-from mmstore.native.roots import DATA_START, ROOT_SIZE, Link, Root, decode_slots, is_root, newest
+from mmstore.native.superblock import (
+    DATA_START,
+    ROOT_SIZE,
+    Link,
+    Root,
+    decode_slots,
+    is_root,
+    newest,
+)
 from mmstore.system.file import Identity, cut_short
 from mmstore.system.locks import FORK_GUARD, ReadLocks
 

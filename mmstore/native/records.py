@@ -15,7 +15,7 @@ from mmstore.files.local import Readable, read_bytes
 from mmstore.layout.desc import MAX_BYTES, Desc, assemble
 from mmstore.layout.dtypes import DTYPES, dtype_name
 from mmstore.layout.geometry import overlaps_itself
-from mmstore.native.roots import Link
+from mmstore.native.superblock import Link
 
 BLOCK = 4 << 20  # bytes under one checksum, in a new file
 SUM = 16  # hexadecimal digits in one checksum

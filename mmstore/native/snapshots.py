@@ -3,18 +3,17 @@
 import msgspec
 
 from mmstore.errors import UnsupportedError
-from mmstore.native.draft import Draft
 from mmstore.native.in_place import check_not_lent, known_sums, relocate, seal
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
-from mmstore.native.operations import operation
 from mmstore.native.records import Extent, invalid
-from mmstore.native.roots import PRUNED
-from mmstore.native.writer import Writer
+from mmstore.native.superblock import PRUNED
+from mmstore.native.transaction import Transaction
+from mmstore.native.writer import Writer, operation
 
 
 def check_no_transaction(writer: Writer, action: str) -> None:
     """Refuse an operation that works on committed state only."""
-    if writer.transaction():
+    if writer.explicit_transaction():
         raise UnsupportedError(
             f"{writer.local.name}: cannot {action} inside a transaction; do it after the block"
         )
@@ -22,53 +21,55 @@ def check_no_transaction(writer: Writer, action: str) -> None:
 
 def read_snapshot(writer: Writer, label: str) -> Manifest:
     """Return the manifest of a snapshot."""
-    end = writer.journal.root.end
+    end = writer.protocol.root.end
     manifest, chain = read_manifest(writer.local, writer.manifest.snapshot(label), end)
     manifest.checked_ranges(chain, end)
     return manifest
 
 
 @operation
-def snapshot(writer: Writer, draft: Draft, label: str) -> None:
+def snapshot(writer: Writer, txn: Transaction, label: str) -> None:
     """Keep the present state under `label`."""
     check_no_transaction(writer, "take a snapshot")
-    lent = [key for key, exposure in draft.exposed.items() if exposure.loans]
-    seal(writer, draft, list(draft.exposed.keys() - set(lent)))
+    lent = [key for key, state in txn.unsealed.items() if state.loans]
+    seal(writer, txn, list(txn.unsealed.keys() - set(lent)))
     # The snapshot's record is a branch off the store's chain, so it costs only what differs.
-    branch = Draft(draft.base)
-    branch.checksums.update(draft.checksums.assigned())
+    branch = Transaction(txn.base)
+    branch.checksums.update(txn.checksums.assigned())
     for key in lent:  # an array could change these at any time
-        known = known_sums(draft, key)
+        known = known_sums(txn, key)
         copied = split_sums(relocate(writer, branch, key, branch.extents[key].length))
         branch.checksums[key] = "".join(a or b for a, b in zip(known, copied, strict=True))
-    if writer.journal.root.read_features & PRUNED:  # the root speaks only for the store's own state
+    if (
+        writer.protocol.root.read_features & PRUNED
+    ):  # the root speaks only for the store's own state
         branch.restate_structure()
-    draft.snapshots[label], *_ = writer.write_record(branch)
+    txn.snapshots[label], *_ = writer.write_record(branch)
 
 
 @operation
-def drop_snapshot(writer: Writer, draft: Draft, label: str) -> None:
+def drop_snapshot(writer: Writer, txn: Transaction, label: str) -> None:
     """Forget a snapshot, which frees what only it needed."""
-    draft.manifest.snapshot(label)
-    del draft.snapshots[label]
+    txn.manifest.snapshot(label)
+    del txn.snapshots[label]
 
 
 @operation
-def rollback(writer: Writer, draft: Draft, label: str) -> None:
+def rollback(writer: Writer, txn: Transaction, label: str) -> None:
     """Make the tensors, the structure and the attributes those of a snapshot. No data is copied."""
     saved = read_snapshot(writer, label)
-    check_not_lent(draft, draft.exposed, "roll back")
+    check_not_lent(txn, txn.unsealed, "roll back")
     keys, viewed = {}, set(writer.pins.viewed()[:, 0].tolist())
     for key, extent in saved.extents.items():
         if (sums := saved.sums(key)) is None:
             raise invalid(saved.name, f"snapshot {label!r} is not sealed")
         keys[key] = key
-        if (draft.extents.get(key), draft.checksums.get(key)) != (extent, sums):
+        if (txn.extents.get(key), txn.checksums.get(key)) != (extent, sums):
             # A new number, since tensors that have the old one hold other bytes. No spare
             # capacity, since a later snapshot or a reader may have rows there.
-            keys[key] = writer.new_key(draft)
-            draft.extents[keys[key]] = Extent(extent.start, extent.length, extent.length)
-            draft.checksums[keys[key]] = sums
+            keys[key] = writer.new_key(txn)
+            txn.extents[keys[key]] = Extent(extent.start, extent.length, extent.length)
+            txn.checksums[keys[key]] = sums
             if extent.start in viewed:
                 writer.revived[keys[key]] = extent.start
     if any(entry.extent not in keys for entry in saved.tensors.values()):
@@ -77,5 +78,5 @@ def rollback(writer: Writer, draft: Draft, label: str) -> None:
         name: msgspec.structs.replace(entry, extent=keys[entry.extent])
         for name, entry in saved.tensors.items()
     }
-    draft.set_all(renumbered, saved.structure)
-    draft.set_attrs(saved.attrs)
+    txn.set_all(renumbered, saved.structure)
+    txn.set_attrs(saved.attrs)

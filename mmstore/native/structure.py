@@ -112,7 +112,7 @@ class _Pruned(Structure):
 
     def without(self, names: Iterable[str]) -> Structure:
         order = self._order
-        if len(order) > self._count:  # an abandoned draft has added to it
+        if len(order) > self._count:  # an abandoned transaction has added to it
             order = dict(itertools.islice(order.items(), self._count))
         return _Pruned(self._origin, order, names)
 

@@ -11,7 +11,7 @@ import pytest
 
 import mmstore as mm
 
-WAITING = ("locks.py", "replacing.py", "background.py", "staging.py", "threading.py", "journal.py")
+WAITING = ("locks.py", "atomic_file.py", "background.py", "staging.py", "threading.py", "commit.py")
 
 
 @pytest.fixture(autouse=True)

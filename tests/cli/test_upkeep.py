@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.native import verifying
+from mmstore.native import verify
 from tests.bits import assert_same, noise
 from tests.cli.support import flip
 
@@ -48,7 +48,7 @@ def test_damage_is_named(cli, values, damaged, verified):
 
 @pytest.mark.parametrize("where", [0, 1_500_000, 2_999_990])
 def test_damage_is_found_in_any_stretch(cli, monkeypatch, where):
-    monkeypatch.setattr(verifying, "_STRETCH", 5_000_000)
+    monkeypatch.setattr(verify, "_STRETCH", 5_000_000)
     mm.save(values := noise(3_000_000), "b.mms", sync=False)
     flip("b.mms", values[where : where + 8])
     assert cli("verify", "b.mms").status == 1

@@ -256,7 +256,7 @@ def _trials(folder, **options):
 def _sync_calls():
     """Return each line of the store's code that calls a `sync` method."""
     package = Path(PACKAGE)
-    files = [*package.glob("native/*.py"), package / "memory/replacing.py"]
+    files = [*package.glob("native/*.py"), package / "system/atomic_file.py"]
     return {
         (str(file), node.lineno)
         for file in files

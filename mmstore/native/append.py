@@ -10,74 +10,73 @@ from mmstore.errors import LayoutError, MismatchError
 from mmstore.layout.desc import Desc, axis_order, digits, tag_strides
 from mmstore.layout.geometry import check_copy, is_dense, packed, strided
 from mmstore.layout.tags import Tag, parse_tag
-from mmstore.native.draft import Draft
 from mmstore.native.edits import put_in, write_extents
 from mmstore.native.in_place import check_blocks, check_not_lent, relocate, would_hide_damage
-from mmstore.native.operations import operation
 from mmstore.native.records import SUM, Entry, Extent
-from mmstore.native.writer import Writer
+from mmstore.native.transaction import Transaction
+from mmstore.native.writer import Writer, operation
 
 _MAX_HASHERS = 1024  # tensors that can be appended to in turn without reading their last blocks
 _LOSSY = "Store the tensor in a dtype that holds it, or cast the rows first with mmstore.repack"
 
 
 @operation
-def append(writer: Writer, draft: Draft, name: str, rows: Item) -> None:
+def append(writer: Writer, txn: Transaction, name: str, rows: Item) -> None:
     """Add `rows` along the first axis, in spare capacity that doubles when it runs out."""
     if not rows.view.desc.shape:
         raise MismatchError(
-            f"{draft.manifest.name}: cannot append a 0-d tensor to {name!r}; give it a first axis"
+            f"{txn.manifest.name}: cannot append a 0-d tensor to {name!r}; give it a first axis"
         )
-    if name not in draft.tensors:
-        put_in(writer, draft, {name: rows})
+    if name not in txn.tensors:
+        put_in(writer, txn, {name: rows})
         return
     old = writer.item(name)
     desc, shape = old.view.desc, rows.view.desc.shape
     if len(shape) != len(desc.shape) or shape[1:] != desc.shape[1:]:
         raise MismatchError(
-            f"{draft.manifest.name}: cannot append shape {shape} to {name!r} of shape "
+            f"{txn.manifest.name}: cannot append shape {shape} to {name!r} of shape "
             f"{desc.shape}; all but the first axis must be equal"
         )
     if len(digits(desc)[0]) > 1:
         raise LayoutError(
-            f"{draft.manifest.name}: cannot append to {name!r}, since its first axis is "
+            f"{txn.manifest.name}: cannot append to {name!r}, since its first axis is "
             f"blocked in {desc}; store it in another layout"
         )
     check_copy(rows.view.desc, Desc(shape, desc.dtype))
-    check_casts(draft.manifest.name, [Cast(name, rows.view, desc.dtype)], _LOSSY)
+    check_casts(txn.manifest.name, [Cast(name, rows.view, desc.dtype)], _LOSSY)
     if shape[0]:
-        _extend(writer, draft, name, old, rows.view)
+        _extend(writer, txn, name, old, rows.view)
 
 
-def _extend(writer: Writer, draft: Draft, name: str, old: Item, rows: View) -> None:
-    desc, key = old.view.desc, draft.tensors[name].extent
+def _extend(writer: Writer, txn: Transaction, name: str, old: Item, rows: View) -> None:
+    desc, key = old.view.desc, txn.tensors[name].extent
     count, more = desc.shape[0], rows.desc.shape[0]
     first, tail, grown = (_rows(desc, n) for n in (count, more, count + more))
-    alone = draft.users[key] == 1 and desc.nbytes == draft.extents[key].length
+    alone = txn.users[key] == 1 and desc.nbytes == txn.extents[key].length
     if not (alone and is_dense(desc) and first == desc):
         # Once, for a tensor that is tied or whose first axis is not the slowest.
-        check_not_lent(draft, [key], f"append to {name!r}")
+        check_not_lent(txn, [key], f"append to {name!r}")
         check_blocks(writer, key, [(old.view.offset, old.view.stop)])
-        (key,) = write_extents(writer, draft, [Storage(old.view, first, [])])
-    extent, block = draft.extents[key], draft.manifest.block
+        (key,) = write_extents(writer, txn, [Storage(old.view, first, [])])
+    extent, block = txn.extents[key], txn.manifest.block
     if key in writer.spent and not _is_room_viewed(writer, extent):
         writer.spent.discard(key)
     if grown.nbytes > extent.capacity or key in writer.spent:
-        check_not_lent(draft, [key], f"append to {name!r}")
-        relocate(writer, draft, key, max(grown.nbytes, 2 * extent.length, 1))
+        check_not_lent(txn, [key], f"append to {name!r}")
+        relocate(writer, txn, key, max(grown.nbytes, 2 * extent.length, 1))
         writer.spent.discard(key)
-        extent = draft.extents[key]
-    sealed = key not in draft.exposed
+        extent = txn.extents[key]
+    sealed = key not in txn.unsealed
     if not sealed and extent.length % block:
         check_blocks(writer, key, [(extent.length - 1, extent.length)])
     run = Run.of(extent.start + extent.length, Storage(rows, tail, []))
     write_runs(writer.local.file, [run], block)
     if sealed:
-        draft.checksums[key] = _extended_sums(writer, draft, key, grown.nbytes)
+        txn.checksums[key] = _extended_sums(writer, txn, key, grown.nbytes)
     else:
-        draft.exposed[key].dirty.add(extent.length // block)
-    draft.extents[key] = Extent(extent.start, grown.nbytes, extent.capacity)
-    draft.set_tensor(name, Entry.of(old, grown, key, 0))
+        txn.unsealed[key].dirty.add(extent.length // block)
+    txn.extents[key] = Extent(extent.start, grown.nbytes, extent.capacity)
+    txn.set_tensor(name, Entry.of(old, grown, key, 0))
 
 
 def _is_room_viewed(writer: Writer, extent: Extent) -> bool:
@@ -86,11 +85,11 @@ def _is_room_viewed(writer: Writer, extent: Extent) -> bool:
     return bool(((starts == extent.start) & (stops > extent.start + extent.length)).any())
 
 
-def _extended_sums(writer: Writer, draft: Draft, key: int, length: int) -> str:
+def _extended_sums(writer: Writer, txn: Transaction, key: int, length: int) -> str:
     """Return the checksums of a sealed extent whose bytes now go on to `length`."""
-    extent, block, scratch = draft.extents[key], draft.manifest.block, new_scratch()
+    extent, block, scratch = txn.extents[key], txn.manifest.block, new_scratch()
     whole, rest = divmod(extent.length, block)
-    sums, hasher = draft.manifest.sums(key) or "", writer.last_hashers.pop(key, None)
+    sums, hasher = txn.manifest.sums(key) or "", writer.last_hashers.pop(key, None)
     if not (rest and hasher and hasher.hexdigest() == sums[whole * SUM :]):
         hasher = digest(writer.local, extent.start + whole * block, rest, scratch)
         if rest and hasher.hexdigest() != sums[whole * SUM :]:

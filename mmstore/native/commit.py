@@ -9,7 +9,7 @@ from mmstore.layout.ranges import PAGE, round_up
 from mmstore.native import records
 from mmstore.native.manifest import Manifest
 from mmstore.native.records import NewRecord, encode_record
-from mmstore.native.roots import SLOTS, Link, Root
+from mmstore.native.superblock import SLOTS, Link, Root
 from mmstore.system.file import Directory, File
 
 _SPARE_RECORDS = 16  # changes allowed beyond those that the whole record's size pays for
@@ -53,7 +53,7 @@ class Chain:
         )
 
 
-class Journal:
+class CommitProtocol:
     """The roots and the record chain of a file that is open for writing."""
 
     def __init__(self, file: File, slots: list[Root | None], root: Root, chain: list[Link]) -> None:

@@ -3,29 +3,32 @@
 import bisect
 import errno
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from mmstore.errors import FormatError
+from mmstore.files.local import LocalFile
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, Range, as_ranges, gaps, merged, round_up
-from mmstore.native.roots import DATA_START
+from mmstore.native.manifest import link_ranges, read_manifest
+from mmstore.native.superblock import DATA_START, Link
 from mmstore.system.file import File
 from mmstore.system.locks import FOREVER
 
 InUse: TypeAlias = Callable[[], Array]
 
-# A survey takes time for every range in use, so the file may grow by this much for each between
-# surveys. That makes the cost per byte written constant.
+# A scan takes time for every range in use, so the file may grow by this much for each between
+# scans. That makes the cost per byte written constant.
 _BYTES_PER_RANGE = 128
 # Rewriting a store needs room for two copies. Within that, records leave large holes whole.
 _ROOMY, _LARGE_HOLE = 2.1, 16
 
 
-class Space:
+class Freelist:
     """Hands out whole pages of a file, with disk space reserved for them.
 
-    A page that was free at a survey stays free, since a reader who comes later reads a later root.
+    A page that was free at a scan stays free, since a reader who comes later reads a later root.
     """
 
     def __init__(self, file: File, end: int) -> None:
@@ -34,16 +37,16 @@ class Space:
         self._holes: list[tuple[int, int]] = []  # (size, start), smallest first
         self._tail = round_up(self._size, PAGE)  # all is free from here on, in the file or past it
         self._taken: list[Range] = []
-        self._surveyed = False
-        self._wait = 0  # bytes of growth until the next survey
+        self._scanned = False
+        self._wait = 0  # bytes of growth until the next scan
         self._used = 0
         self.end = end
 
     def allocate(self, nbytes: int, in_use: InUse, *, record: bool = False) -> tuple[int, int]:
         """Return where `nbytes` can be written, and how many of them may hold old data."""
         size = round_up(nbytes, PAGE)
-        if self._fit(size) is None and self._wait <= size and not self._surveyed:
-            self._survey(in_use())
+        if self._fit(size) is None and self._wait <= size and not self._scanned:
+            self._scan(in_use())
         old_size, roomy = self._size, self._tail + size <= _ROOMY * self._used
         try:
             start = self._take(size, nbytes, _LARGE_HOLE * size if record and roomy else FOREVER)
@@ -51,7 +54,7 @@ class Space:
             if error.errno != errno.ENOSPC:
                 raise
             self._size = self.file.size()
-            self._survey(in_use())
+            self._scan(in_use())
             start = self._take(size, nbytes, FOREVER)
         return start, max(0, min(nbytes, old_size - start))
 
@@ -61,7 +64,7 @@ class Space:
 
     def settle(self, end: int) -> None:
         """Forget the allocations of a commit that is now in the manifest, or was abandoned."""
-        self.end, self._taken, self._surveyed = end, [], False
+        self.end, self._taken, self._scanned = end, [], False
 
     def trim(self, held: InUse) -> None:
         """Give back what abandoned commits left past the end, unless someone views it."""
@@ -92,7 +95,7 @@ class Space:
         self._taken.append((start, start + nbytes))
         return start
 
-    def _survey(self, in_use: Array) -> None:
+    def _scan(self, in_use: Array) -> None:
         used = np.concatenate([in_use, as_ranges(self._taken)]).clip(0, self._size)
         used = used[used[:, 0] < used[:, 1]]
         pages = np.column_stack([used[:, 0] // PAGE * PAGE, -(-used[:, 1] // PAGE) * PAGE])
@@ -100,4 +103,23 @@ class Space:
         free = gaps(merged(pages), DATA_START, self._tail).tolist()
         self._holes = sorted((stop - start, start) for start, stop in free)
         self._used = self._tail - sum(size for size, _ in self._holes)
-        self._surveyed, self._wait = True, _BYTES_PER_RANGE * len(used)
+        self._scanned, self._wait = True, _BYTES_PER_RANGE * len(used)
+
+
+class SnapshotRanges(NamedTuple):
+    """The bytes that a snapshot needs, and the starts of its extents."""
+
+    ranges: Array
+    starts: Array
+
+
+def scan_snapshot(local: LocalFile, link: Link, end: int) -> SnapshotRanges:
+    """Return what the snapshot at `link` needs, in a file whose data stops at `end`."""
+    try:
+        manifest, chain = read_manifest(local, link, end)
+        extents = manifest.checked_ranges(chain, end)
+    except FormatError:
+        # Nobody can tell what it needs, so nothing is reused until it is dropped.
+        return SnapshotRanges(as_ranges([(0, end)]), np.zeros(1, np.int64))
+    ranges = merged(np.concatenate([extents, link_ranges(chain)]))
+    return SnapshotRanges(ranges, np.sort(np.append(extents[:, 0], 0)))

@@ -1,21 +1,101 @@
-"""Changes to a manifest that are not committed yet."""
+"""Transactions: uncommitted changes to a manifest, and the thread or task that owns them."""
 
 import collections
 import weakref
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from mmstore.contents.tree import Node
+from mmstore.errors import BusyError
 from mmstore.native.manifest import Manifest, split_sums
-from mmstore.native.overlay import Overlay
 from mmstore.native.records import SUM, Entry, Extent, NewRecord, Record
-from mmstore.native.roots import Link
 from mmstore.native.structure import Structure
+from mmstore.native.superblock import Link
+from mmstore.system.signals import interrupting
+from mmstore.system.threads import acting_thread
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_REMOVED: Any = object()
+# The outermost transactions that belong to this task. Another thread can have a copy: from
+# `asyncio.to_thread`, or because new threads inherit the context, as they can since Python 3.14.
+_claims: "ContextVar[tuple[weakref.ref[Transaction], ...]]" = ContextVar("claims", default=())
+
+
+class Overlay(MutableMapping[K, V]):
+    """`base` as it will be after `merge`.
+
+    >>> base = {"a": 1, "b": 2}
+    >>> changed = Overlay(base)
+    >>> changed["c"] = changed.pop("a")
+    >>> dict(changed), base
+    ({'b': 2, 'c': 1}, {'a': 1, 'b': 2})
+    """
+
+    def __init__(self, base: MutableMapping[K, V]) -> None:
+        self.base = base
+        self.cleared = False
+        self._changes: dict[K, V] = {}
+
+    def __getitem__(self, key: K) -> V:
+        if key not in self._changes and not self.cleared:
+            return self.base[key]
+        if (value := self._changes[key]) is _REMOVED:
+            raise KeyError(key)
+        return value
+
+    def __setitem__(self, key: K, value: V) -> None:
+        self._changes[key] = value
+
+    def __delitem__(self, key: K) -> None:
+        self[key]
+        if self._inherits(key):
+            self._changes[key] = _REMOVED
+        else:
+            del self._changes[key]
+
+    def __iter__(self) -> Iterator[K]:
+        if not self.cleared:
+            yield from (key for key in self.base if self._changes.get(key) is not _REMOVED)
+        yield from (key for key in self._changes if not self._inherits(key))
+
+    def __len__(self) -> int:
+        added = sum(not self._inherits(key) for key in self._changes)
+        return (0 if self.cleared else len(self.base)) + added - len(self.removed())
+
+    def clear(self) -> None:
+        self._changes.clear()
+        self.cleared = True
+
+    def assigned(self) -> dict[K, V]:
+        """Return the keys that were set, with their values."""
+        return {key: value for key, value in self._changes.items() if value is not _REMOVED}
+
+    def removed(self) -> list[K]:
+        """Return the keys of `base` that were removed one by one."""
+        return [key for key, value in self._changes.items() if value is _REMOVED]
+
+    def is_changed(self) -> bool:
+        """Return whether `merge` has anything to do."""
+        return self.cleared or bool(self._changes)
+
+    def merge(self) -> None:
+        """Make the changes in `base`."""
+        if self.cleared:
+            self.base.clear()
+        for key in self.removed():
+            del self.base[key]
+        self.base.update(self.assigned())
+
+    def _inherits(self, key: K) -> bool:
+        return not self.cleared and key in self.base
 
 
 @dataclass
-class Exposure:
+class UnsealedExtent:
     """What the writer knows of an unsealed extent: its old checksums, and which are now void."""
 
     sums: str = ""
@@ -34,13 +114,13 @@ class Tables:
 
     manifest: Manifest
     users: MutableMapping[int, int]  # how many tensors each extent has
-    exposed: MutableMapping[int, Exposure]
+    unsealed: MutableMapping[int, UnsealedExtent]
 
 
-class Draft(Tables):
-    """`base` with changes on top, which `merge` passes down. A draft may be the base of another.
+class Transaction(Tables):
+    """`base` with changes on top, which `merge` passes down. It may be the base of another.
 
-    An `explicit` draft is a user's transaction, and any other is a single operation.
+    An `explicit` transaction is a user's transaction, and any other is a single operation.
     """
 
     def __init__(self, base: Tables, *, explicit: bool = False) -> None:
@@ -56,13 +136,15 @@ class Draft(Tables):
             self.attrs,
             self.snapshots,
         ]
-        self._private = Overlay(base.users), Overlay(base.exposed)
+        self._private = Overlay(base.users), Overlay(base.unsealed)
         manifest = Manifest(old.name, old.block, old.next_extent, old.structure, *self._stored)
         super().__init__(manifest, *self._private)
         self.is_open = explicit  # whether operations may join it
         self.has_ended = False
         self.thread = 0  # whose it is, if it is an outermost one
-        self.born: set[int] = set()  # the starts of the extents that were written for this draft
+        self.born: set[int] = (
+            set()
+        )  # the starts of the extents that were written for this transaction
 
     def set_tensor(self, name: str, entry: Entry | None) -> None:
         """Bind or remove a name. An extent goes when its last tensor does."""
@@ -104,7 +186,7 @@ class Draft(Tables):
         self.attrs.update(attrs)
 
     def add_extent(self, key: int, extent: Extent, sums: str | None = None) -> None:
-        """Record an extent that was written for this draft, with its checksums if they are new."""
+        """Record an extent that this transaction wrote, with its checksums if they are new."""
         self.extents[key] = extent
         if sums is not None:
             self.checksums[key] = sums
@@ -142,13 +224,51 @@ class Draft(Tables):
             table.merge()
         self.base.manifest.structure = self.manifest.structure
         self.base.manifest.next_extent = self.manifest.next_extent
-        if isinstance(self.base, Draft):
+        if isinstance(self.base, Transaction):
             self.base.born |= self.born
 
     def _drop_extent(self, key: int) -> None:
-        for table in (self.users, self.exposed, self.extents, self.checksums):
+        for table in (self.users, self.unsealed, self.extents, self.checksums):
             table.pop(key, None)
 
 
 def _changes(table: Overlay[Any, Any]) -> dict[Any, Any]:
     return {**dict.fromkeys(table.removed()), **table.assigned()}
+
+
+def claim(txn: Transaction) -> None:
+    """Make an outermost transaction the caller's."""
+    txn.thread = acting_thread()
+    others = [c for c in _claims.get() if (other := c()) and not other.has_ended]
+    _claims.set((*others, weakref.ref(txn)))
+
+
+def is_outside(transactions: Sequence[Transaction]) -> bool:
+    """Return whether a transaction is open that belongs to another thread or task."""
+    if not transactions or transactions[0].has_ended:
+        return False
+    first = transactions[0]
+    return first.thread != acting_thread() or not any(c() is first for c in _claims.get())
+
+
+def own_transactions(transactions: Sequence[Transaction]) -> Iterator[Transaction]:
+    """Yield the caller's transactions, innermost first."""
+    transactions = tuple(transactions)  # another thread may start one meanwhile
+    mine = () if is_outside(transactions) else transactions
+    return (txn for txn in reversed(mine) if not txn.has_ended)
+
+
+def check_can_begin(transactions: Sequence[Transaction], name: str) -> None:
+    """Raise `BusyError` unless the caller may start a transaction on top of these."""
+    if is_outside(transactions):
+        raise BusyError(
+            f"{name}: another task of this thread has a transaction open, and "
+            "this change would share its fate. Do not await inside a transaction"
+        )
+    check_not_interrupting(transactions, name)
+
+
+def check_not_interrupting(transactions: Sequence[Transaction], name: str) -> None:
+    """Raise `BusyError` if the innermost transaction is being changed or committed."""
+    if transactions and not (transactions[-1].is_open or transactions[-1].has_ended):
+        raise interrupting(name, "the store")

@@ -13,14 +13,14 @@ from mmstore.copy.write import Run, write_runs
 from mmstore.errors import MismatchError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
-from mmstore.native.draft import Draft, Tables
+from mmstore.native.commit import Chain
 from mmstore.native.in_place import check_not_lent
-from mmstore.native.journal import Chain
 from mmstore.native.manifest import Manifest
 from mmstore.native.packing import pack
 from mmstore.native.records import Extent, Record, encode_record
-from mmstore.native.roots import DATA_START, Link, Root
 from mmstore.native.snapshots import check_no_transaction, read_snapshot
+from mmstore.native.superblock import DATA_START, Link, Root
+from mmstore.native.transaction import Tables, Transaction
 from mmstore.native.writer import Writer
 from mmstore.system.atomic_file import AtomicFile
 from mmstore.system.signals import uninterrupted
@@ -29,10 +29,10 @@ from mmstore.system.threads import CHUNK
 
 def compact(writer: Writer) -> None:
     """Replace the file with one that holds the same tensors and snapshots, and go on in that."""
-    with writer.turn:
+    with writer.lock:
         writer.check_open()
         check_no_transaction(writer, "compact")
-        check_not_lent(writer.tables, writer.tables.exposed, "compact")
+        check_not_lent(writer.tables, writer.tables.unsealed, "compact")
         path = writer.local.file.path
         if path is None or not writer.local.file.is_at(path):
             raise MismatchError(
@@ -48,7 +48,7 @@ def compact(writer: Writer) -> None:
                     writer.move_to(*replacement.keep())
             except BaseException:
                 # If the name has moved, further commits to the old file would be lost.
-                writer.journal.in_doubt = not writer.local.file.is_at(path)
+                writer.protocol.in_doubt = not writer.local.file.is_at(path)
                 raise
 
 
@@ -99,19 +99,19 @@ def _copy(writer: Writer, replacement: AtomicFile) -> None:
         data, whole = chain.encode_next(change, manifest, generation, file.name)
         previous, links[label] = manifest, write(data, generation)
         chain.add(links[label], whole=whole)
-    generation = writer.journal.root.head.generation + 1
+    generation = writer.protocol.root.head.generation + 1
     head = write(encode_record(placed(live, links).whole(generation), file.name), generation)
     file.write(Root(head, end).encode() * 2, 0)
 
 
 def _difference(old: Manifest, new: Manifest, parent: Link, generation: int) -> Record[Any] | None:
     """Return the record that turns `old`, whose record is `parent`, into `new`, if one can."""
-    draft = Draft(Tables(old, {}, {}))
+    txn = Transaction(Tables(old, {}, {}))
     for key, extent in new.extents.items():
         if (extent, sums := new.sums(key)) != (old.extents.get(key), old.checksums.get(key)):
-            draft.add_extent(key, extent, sums)
-    draft.set_all(dict(new.tensors), new.structure)
-    draft.set_attrs(new.attrs)
-    draft.manifest.next_extent = new.next_extent
-    change = draft.change(parent) if parent.generation < generation else None
+            txn.add_extent(key, extent, sums)
+    txn.set_all(dict(new.tensors), new.structure)
+    txn.set_attrs(new.attrs)
+    txn.manifest.next_extent = new.next_extent
+    change = txn.change(parent) if parent.generation < generation else None
     return change and msgspec.structs.replace(change, generation=generation)
