@@ -1,6 +1,6 @@
 """Copies within host memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ from mmstore.buffers.base import View, shaped
 from mmstore.layout.desc import Desc, axis_order
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.layout.geometry import is_byte_copy
+from mmstore.layout.ranges import coalesce, cut
 from mmstore.system.threads import CHUNK, parallel_for, threads_for
 
 Pair: TypeAlias = tuple[Array, Array]  # flat bytes, and where they go
@@ -47,34 +48,18 @@ def copy_bytes(source: Array, target: Array) -> None:
 
 def copy_apart(pairs: Sequence[Pair]) -> None:
     """Copy each source to its target. No target may overlap anything."""
-    nbytes = sum([source.size for source, _ in pairs])
-    threads = threads_for(nbytes)
+    sizes = [source.size for source, _ in pairs]
+    threads = threads_for(sum(sizes))
+    # Only in pieces of tens of megabytes does libc's own memmove use non-temporal stores.
+    rows, offsets, lengths = cut(sizes, max(CHUNK, sum(sizes) // (threads * _SHARES)))
+    pieces = list(zip(rows.tolist(), offsets.tolist(), (offsets + lengths).tolist(), strict=True))
 
-    def work(batch: list[Pair]) -> None:
-        for source, target in batch:
-            target[:] = source
+    def work(batch: slice) -> None:
+        for row, start, stop in pieces[batch]:
+            source, target = pairs[row]
+            target[start:stop] = source[start:stop]
 
-    # Only in pieces of tens of megabytes does libc's own memmove bypass the cache.
-    parallel_for(
-        lambda: work, list(_batches(pairs, max(CHUNK, nbytes // (threads * _SHARES)))), threads
-    )
-
-
-def _batches(pairs: Sequence[Pair], share: int) -> Iterator[list[Pair]]:
-    """Yield the copies, with those over `share` bytes cut and those under a chunk joined."""
-    batch: list[Pair] = []
-    size = 0
-    for source, target in pairs:
-        if source.size > share:
-            count = -(-source.size // share)
-            pieces = zip(np.array_split(source, count), np.array_split(target, count), strict=True)
-            yield from ([pair] for pair in pieces)
-            continue
-        batch.append((source, target))
-        if (size := size + source.size) >= CHUNK:
-            yield batch
-            batch, size = [], 0
-    yield batch
+    parallel_for(lambda: work, coalesce(None, lengths, CHUNK), threads)
 
 
 def source_bytes(source: View, target: View) -> Array:

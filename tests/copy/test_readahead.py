@@ -39,8 +39,8 @@ def test_a_load_from_the_disk_leaves_the_file_cached_and_unmapped(path, monkeypa
     mm.save(STATE, path)
     if not readahead.is_on_disk(evict(path), 0, 8 << 20):
         pytest.skip("this file system keeps every file in memory")
-    calls, populate = [], readahead.advice.populate
-    monkeypatch.setattr(readahead.advice, "populate", lambda *a: calls.append(a) or populate(*a))
+    calls, populate = [], readahead.populate
+    monkeypatch.setattr(readahead, "populate", lambda *a: calls.append(a) or populate(*a))
     loaded = mm.load(path)
     assert calls and all(np.array_equal(loaded[name], STATE[name]) for name in STATE)
     assert str(path) not in Path("/proc/self/maps").read_text()
