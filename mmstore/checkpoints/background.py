@@ -12,11 +12,11 @@ from contextlib import suppress
 with suppress(RuntimeError):  # in an exit handler
     import concurrent.futures.thread  # noqa: F401  # its exit hook must be older than ours
 
-_unclaimed: set["Job"] = set()
+_unclaimed: set["BackgroundSave"] = set()
 os.register_at_fork(after_in_child=_unclaimed.clear)  # a parent's saves are not its child's
 
 
-class Job:
+class BackgroundSave:
     """`work`, which starts at once. Messages call it the save of `name`."""
 
     def __init__(self, work: Callable[[], object], name: str) -> None:
@@ -78,9 +78,9 @@ def _wait_at_exit() -> None:
 
 def _finish_all() -> None:
     has_failed = False
-    for job in list(_unclaimed):
+    for save in list(_unclaimed):
         try:
-            job.wait()
+            save.wait()
         except Exception as error:
             print("mmstore: a checkpoint was not saved:", file=sys.stderr)
             traceback.print_exception(error)

@@ -1,15 +1,16 @@
-"""What a folder holds: which names are checkpoints, whose they are, and which are damaged."""
+"""The checkpoints in a folder: their names, their metadata, and which are damaged."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import xxhash
 
 from mmstore.api.sources import reading
 from mmstore.checkpoints.folders import Folder, Listed, LocalFolder
-from mmstore.checkpoints.marks import ATTRIBUTE, PREFIX, Mark, parse_mark, parse_name
 from mmstore.contents.tree import decode
 from mmstore.copy.read import fetch
 from mmstore.errors import FormatError, warn
@@ -22,13 +23,60 @@ from mmstore.native.superblock import DATA_START, MAGIC
 from mmstore.system.threads import parallel_for
 
 _INSPECTORS = 8  # threads; on object storage each file takes a few round trips
+PREFIX = "step-"
+STEP_DIGITS = 12
+_NAME = re.compile(rf"{PREFIX}([0-9]{{{STEP_DIGITS}}})(\.mms)?")
+ATTRIBUTE = "mmstore.checkpoint"
+
+
+class CheckpointInfo(msgspec.Struct, frozen=True):
+    """What a checkpoint says of itself. `branch` counts the times that its run has gone back.
+
+    `ranks` are those that saved it, unless all did or it does not say. A directory that was made
+    from one rank's file has the fingerprint of the file that it `replaces`.
+    """
+
+    step: int
+    branch: int
+    metrics: dict[str, float]
+    ranks: list[int] | None = None
+    replaces: str | None = None
+
+    def attrs(self) -> dict[str, Any]:
+        """Return the attributes of the file."""
+        fields = msgspec.structs.asdict(self)
+        return {ATTRIBUTE: {name: value for name, value in fields.items() if value is not None}}
+
+
+def parse_info(value: object, step: int) -> CheckpointInfo | None:
+    """Parse a checkpoint's attribute, unless it is that of a copy of another step."""
+    try:
+        info = msgspec.convert(value, CheckpointInfo)
+    except msgspec.ValidationError:
+        return None
+    return info if info.step == step else None
+
+
+def name_of(step: int, *, sharded: bool) -> str:
+    """Return the name of a step's file, or of its directory.
+
+    >>> name_of(1500, sharded=False)
+    'step-000000001500.mms'
+    """
+    return f"{PREFIX}{step:0{STEP_DIGITS}}{'' if sharded else '.mms'}"
+
+
+def parse_name(name: str) -> tuple[int, bool] | None:
+    """Return the arguments for which `name_of` gives `name`, if there are any."""
+    found = _NAME.fullmatch(name)
+    return (int(found[1]), not found[2]) if found else None
 
 
 @dataclass
 class Entry:
     """Something that has a checkpoint's name.
 
-    With a `mark` it is one. With only `damage` it may have been one, and if it is a `wreck` it
+    With `info` it is one. With only `damage` it may have been one, and if it is a `wreck` it
     looks it. An `unfinished` directory has no index yet. Anything else is someone else's.
 
     The `fingerprint` tells it from another checkpoint of its step, and outlasts a copy or a chmod.
@@ -38,7 +86,7 @@ class Entry:
     step: int
     sharded: bool
     listed: Listed
-    mark: Mark | None = None
+    info: CheckpointInfo | None = None
     fingerprint: str | None = None
     damage: str | None = None
     wreck: bool = False
@@ -46,14 +94,14 @@ class Entry:
     verified: bool = False
 
     @property
-    def is_sound(self) -> bool:
+    def conditionund(self) -> bool:
         """Whether it is a checkpoint in which no damage has been found."""
-        return self.mark is not None and self.damage is None
+        return self.info is not None and self.damage is None
 
     @property
     def is_ours(self) -> bool:
         """Whether it may be replaced or deleted. A link leads to the checkpoint of another run."""
-        return (self.mark is not None or self.unfinished) and not self.listed.is_link
+        return (self.info is not None or self.unfinished) and not self.listed.is_link
 
 
 class Catalog:
@@ -73,10 +121,10 @@ class Catalog:
             elif parsed := parse_name(name):
                 fresh.append(Entry(name, *parsed, listed))
         self.entries = entries = entries | self._inspected(fresh)
-        branch = max((e.mark.branch for e in entries.values() if e.mark), default=0)
+        branch = max((e.info.branch for e in entries.values() if e.info), default=0)
         return sorted(
             [entry for entry in entries.values() if not self.is_replaced(entry)],
-            key=lambda entry: (entry.mark.branch if entry.mark else branch, entry.step, entry.name),
+            key=lambda entry: (entry.info.branch if entry.info else branch, entry.step, entry.name),
             reverse=True,
         )
 
@@ -93,14 +141,14 @@ class Catalog:
     def is_replaced(self, entry: Entry) -> bool:
         """Return whether this is one rank's file, of which a directory for all has been made."""
         other = None if entry.sharded else self.entries.get(entry.name.removesuffix(".mms"))
-        return bool(other and other.mark and other.fingerprint == entry.fingerprint)
+        return bool(other and other.info and other.fingerprint == entry.fingerprint)
 
     def verifies(self, entry: Entry) -> bool:
         """Return whether a checkpoint is sound, reading it unless this process already has.
 
         A sharded one is only opened, since its data is too much for one rank to read.
         """
-        if entry.is_sound and not entry.verified:
+        if entry.conditionund and not entry.verified:
             try:
                 if entry.sharded:
                     from mmstore.formats.sharded.slices import Checkpoint
@@ -115,7 +163,7 @@ class Catalog:
             except FormatError as error:
                 entry.damage = str(error)
                 warn(f"step {entry.step} is damaged, so an older checkpoint is kept: {error}")
-        return entry.is_sound
+        return entry.conditionund
 
     def remove(self, entry: Entry) -> None:
         """Delete a checkpoint, unless it is not ours to delete."""
@@ -155,8 +203,8 @@ class Catalog:
             if not entry.unfinished:
                 entry.wreck = True
                 index = sharded.read_index(path)
-                entry.mark = parse_mark(decode(index.attrs.get(ATTRIBUTE)), entry.step)
-                entry.fingerprint = (entry.mark and entry.mark.replaces) or index.files[0].token
+                entry.info = parse_info(decode(index.attrs.get(ATTRIBUTE)), entry.step)
+                entry.fingerprint = (entry.info and entry.info.replaces) or index.files[0].token
                 entry.wreck = False
 
 
@@ -177,9 +225,9 @@ def _inspect_file(entry: Entry, local: LocalFile) -> None:
         entry.wreck = True
         with suppress(FormatError):  # a file that is cut short still has its first record
             record, _ = read_record(local, DATA_START, local.size() - DATA_START)
-            entry.mark = parse_mark(decode(record.attrs.get(ATTRIBUTE)), entry.step)
+            entry.info = parse_info(decode(record.attrs.get(ATTRIBUTE)), entry.step)
             entry.wreck = False
         raise
-    entry.mark = parse_mark(decode(manifest.attrs.get(ATTRIBUTE)), entry.step)
-    held = entry.mark, manifest.structure.text or None, list(manifest.checksums.values())
+    entry.info = parse_info(decode(manifest.attrs.get(ATTRIBUTE)), entry.step)
+    held = entry.info, manifest.structure.text or None, list(manifest.checksums.values())
     entry.fingerprint = xxhash.xxh3_64_hexdigest(msgspec.json.encode(held))

@@ -1,19 +1,54 @@
-"""Which checkpoints a run may call its own, and what a save does to them."""
+"""A run's checkpoints: which are its own, which to resume from, and which to prune."""
 
 import errno
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
 
-from mmstore.checkpoints.catalog import Catalog, Entry
-from mmstore.checkpoints.marks import Mark, name_of
-from mmstore.checkpoints.retention import Retention
-from mmstore.errors import warn
+from mmstore.checkpoints.catalog import Catalog, CheckpointInfo, Entry, name_of
+from mmstore.errors import CorruptError, warn
 
 # A directory's time can be too coarse, or too stale, to show a change. So saves list it even when
 # it looks unchanged, but no more often than comes to this many names for each save.
 _NAMES_PER_SAVE = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Retention:
+    """Keep the `keep` newest, and the one whose metric `best` is the "min" or the "max"."""
+
+    keep: int | None
+    best: str | None
+    mode: str
+
+    def ranking(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Return the sound entries that have the metric, best first. A tie goes to the oldest."""
+        sign = 1 if self.mode == "min" else -1
+        scored = [
+            (sign * entry.info.metrics.get(self.best, math.nan), entry)
+            for entry in reversed(entries)
+            if self.best is not None and entry.info and entry.conditionund
+        ]
+        numbers = [pair for pair in scored if not math.isnan(pair[0])]
+        return [entry for _, entry in sorted(numbers, key=lambda pair: pair[0])]
+
+    def surplus(self, entries: Sequence[Entry], verifies: Callable[[Entry], bool]) -> list[Entry]:
+        """Return the entries that may go, of some that are in order, newest first.
+
+        Only one that `verifies` takes a place, or good checkpoints would go for damaged ones.
+        """
+        if self.keep is None or not any(entry.is_ours for entry in entries[self.keep :]):
+            return []
+        newest = list(islice(filter(verifies, entries), self.keep))
+        if len(newest) < self.keep:
+            return []
+        best = next(filter(verifies, self.ranking(entries)), None)
+        older = entries[entries.index(newest[-1]) + 1 :]
+        return [entry for entry in reversed(older) if entry is not best]
 
 
 class History:
@@ -25,7 +60,7 @@ class History:
         self._writing: set[int] = set()
         self._version: object = None  # of the folder, when it held nothing of another run
         self._unlisted = 0  # saves since the last listing
-        self._newest: Mark | None = None
+        self._newest: CheckpointInfo | None = None
         self._is_scored = self._has_warned = False
 
     def adopt(self, checkpoints: Iterable[tuple[int, str | None]]) -> None:
@@ -34,35 +69,35 @@ class History:
             self._own[step].add(fingerprint)
         self._version = None
 
-    def make_way(self, step: int, metrics: Mapping[str, float], *, sharded: bool) -> Mark:
-        """Return the mark for `step`, having seen that saving it harms no other run or file."""
+    def make_way(self, step: int, metrics: Mapping[str, float], *, sharded: bool) -> CheckpointInfo:
+        """Return the info for `step`, having seen that saving it harms no other run or file."""
         names = [name_of(step, sharded=form) for form in (sharded, not sharded)]
         self._unlisted += 1
         if self._may_have_changed(names):
-            self._survey(step)
+            self._scan(step)
         old, twin = map(self._catalog.entries.get, names)
         if old and not old.is_ours:
             self._move_aside(old)
-        earlier = {k: v for e in (twin, old) if e and e.mark for k, v in e.mark.metrics.items()}
+        earlier = {k: v for e in (twin, old) if e and e.info for k, v in e.info.metrics.items()}
         newest = self._newest
         self._writing.add(step)
         branch = newest.branch + (step < newest.step) if newest else 0
-        return Mark(step, branch, {**earlier, **metrics})
+        return CheckpointInfo(step, branch, {**earlier, **metrics})
 
     def record(self, step: int, *, sharded: bool) -> str | None:
         """Take in the checkpoint that is now durable, prune, and return its fingerprint."""
         name = name_of(step, sharded=sharded)
         self._catalog.entries.pop(name, None)  # its times may be those of the one it replaced
         new = self._catalog.look(name)
-        if new is None or new.mark is None:  # someone has taken it away
+        if new is None or new.info is None:  # someone has taken it away
             return None
         new.verified = True
         self._own[step].add(new.fingerprint)
         self._writing.discard(step)
-        self._note([new.mark])
+        self._note([new.info])
         if twin := self._catalog.entries.get(name_of(step, sharded=not sharded)):
             self._catalog.remove(twin)
-        self._prune(new.mark)
+        self._prune(new.info)
         self._version = self._folder.version()
         return new.fingerprint
 
@@ -71,7 +106,7 @@ class History:
         if step in self._writing:
             with suppress(OSError):
                 if left := self._catalog.look(name_of(step, sharded=sharded)):
-                    self.adopt([(step, left.fingerprint)] if left.mark else [])
+                    self.adopt([(step, left.fingerprint)] if left.info else [])
                 self._writing.discard(step)
                 self._sweep()  # that may be what has filled the disk
 
@@ -84,7 +119,7 @@ class History:
             or any(name in entries or self._folder.look(name) for name in names)
         )
 
-    def _survey(self, step: int) -> None:
+    def _scan(self, step: int) -> None:
         self._version = None
         entries = self._catalog.scan()
         if other := next(filter(self._is_of_another_run, entries), None):
@@ -95,18 +130,18 @@ class History:
             )
             raise FileExistsError(errno.EEXIST, cause, self._folder.path(other.name))
         self._newest, self._is_scored, self._unlisted = None, False, 0
-        self._note([entry.mark for entry in entries if entry.mark])
+        self._note([entry.info for entry in entries if entry.info])
 
     def _is_of_another_run(self, entry: Entry) -> bool:
-        if entry.mark is None or entry.step in self._writing:
+        if entry.info is None or entry.step in self._writing:
             return False
         own = self._own.get(entry.step)
         return not own or entry.fingerprint not in (None, *own)  # damage may have taken it
 
-    def _note(self, marks: list[Mark]) -> None:
-        self._is_scored |= any(self._retention.best in mark.metrics for mark in marks)
-        marks += [self._newest] if self._newest else []
-        self._newest = max(marks, key=lambda mark: (mark.branch, mark.step), default=None)
+    def _note(self, infos: list[CheckpointInfo]) -> None:
+        self._is_scored |= any(self._retention.best in info.metrics for info in infos)
+        infos += [self._newest] if self._newest else []
+        self._newest = max(infos, key=lambda info: (info.branch, info.step), default=None)
 
     def _move_aside(self, old: Entry) -> None:
         if not old.wreck or old.listed.is_link:
@@ -126,7 +161,7 @@ class History:
             if is_litter or self._catalog.is_replaced(entry):
                 self._catalog.remove(entry)
 
-    def _prune(self, new: Mark) -> None:
+    def _prune(self, new: CheckpointInfo) -> None:
         catalog, keep, best = self._catalog, self._retention.keep, self._retention.best
         if not self._unlisted:
             self._sweep()
@@ -142,3 +177,37 @@ class History:
             entries = [entry for entry in catalog.scan() if not self._is_of_another_run(entry)]
             for entry in self._retention.surplus(entries, catalog.verifies):
                 catalog.remove(entry)
+
+
+def choose_checkpoint(
+    catalog: Catalog, step: int | None, failures: Mapping[str, str]
+) -> tuple[Entry | None, Sequence[Entry]]:
+    """Return the next checkpoint to try and all that there are, or raise if none is left."""
+    entries = [entry for entry in catalog.scan() if entry.info or entry.damage]
+    for entry in entries:
+        entry.damage = failures.get(entry.name, entry.damage)
+    wanted = [entry for entry in entries if step in (None, entry.step)]
+    if sound := next((entry for entry in wanted if entry.conditionund), None):
+        return sound, entries
+    if wanted:
+        what = "every checkpoint is" if step is None else f"step {step} is"
+        causes = "".join(f"\n  {entry.damage}" for entry in wanted[:20])
+        raise CorruptError(
+            f"{catalog.folder.name}: {what} damaged. Copy the files again, or move them away "
+            f"to start afresh:{causes}"
+        )
+    if step is not None:
+        there = ", ".join(str(entry.step) for entry in entries[:20] if entry.conditionund) or "none"
+        cause = f"Step {step} has no checkpoint; the newest are {there}"
+        raise FileNotFoundError(errno.ENOENT, cause, catalog.folder.name)
+    return None, entries
+
+
+def accept_checkpoint(catalog: Catalog, name: str, step: int | None) -> None:
+    """Note that `name` has been read, and warn of the newer ones that could not be."""
+    entries = catalog.scan()
+    if read := next((entry for entry in entries if entry.name == name), None):
+        read.verified = True
+        for newer in entries[: entries.index(read)] if step is None else []:
+            if newer.damage:
+                warn(f"step {newer.step} is damaged, so step {read.step} is used: {newer.damage}")

@@ -2,7 +2,10 @@
 
 import errno
 import functools
+import numbers
+import operator
 import os
+import reprlib
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -16,13 +19,10 @@ from mmstore.api.store import Store
 from mmstore.api.targets import write
 from mmstore.api.transfers import load, save
 from mmstore.checkpoints import ranks
-from mmstore.checkpoints.background import Job
-from mmstore.checkpoints.catalog import Catalog, Entry
+from mmstore.checkpoints.background import BackgroundSave
+from mmstore.checkpoints.catalog import STEP_DIGITS, Catalog, CheckpointInfo, Entry, name_of
 from mmstore.checkpoints.folders import LocalFolder, open_folder
-from mmstore.checkpoints.history import History
-from mmstore.checkpoints.marks import Mark, as_count, as_metrics, name_of
-from mmstore.checkpoints.resuming import accept, choose
-from mmstore.checkpoints.retention import Retention
+from mmstore.checkpoints.history import History, Retention
 from mmstore.checkpoints.staging import Staging
 from mmstore.contents.tree import check_name, encode_attrs
 from mmstore.errors import FormatError, UnsupportedError, an
@@ -53,9 +53,9 @@ class Checkpoints:
     ) -> None:
         if mode not in ("min", "max"):
             raise UnsupportedError(f"mode {mode!r} is not 'min' or 'max'")
-        self._every = as_count(every, "every", 1)
+        self._every = _as_count(every, "every", 1)
         self._retention = Retention(
-            None if keep is None else as_count(keep, "keep", 1),
+            None if keep is None else _as_count(keep, "keep", 1),
             None if best is None else check_name(best, "`best`, the name of a metric,"),
             mode,
         )
@@ -64,8 +64,8 @@ class Checkpoints:
         self._history = History(self._catalog, self._retention)
         self._replicas = ranks.Replicas(self._folder.name, self._folder.key)
         self._staging = Staging()
-        self._turn = threading.RLock()  # two threads must not stage into the same buffers
-        self._job: Job | None = None
+        self._lock = threading.RLock()  # two threads must not stage into the same buffers
+        self._in_flight: BackgroundSave | None = None
         self._ranks: Any = None
         self._leaving: object = None
         self._closed = self._is_saving = False
@@ -82,12 +82,12 @@ class Checkpoints:
     @property
     def steps(self) -> list[int]:
         """The steps that have a checkpoint in which no damage has been found, in order."""
-        return sorted({entry.step for entry in self._settled() if entry.is_sound})
+        return sorted({entry.step for entry in self._settled() if entry.conditionund})
 
     @property
     def latest(self) -> int | None:
         """The newest of `steps`. That is the highest, unless the run has gone back from it."""
-        return next((entry.step for entry in self._settled() if entry.is_sound), None)
+        return next((entry.step for entry in self._settled() if entry.conditionund), None)
 
     @property
     def best_step(self) -> int | None:
@@ -120,13 +120,13 @@ class Checkpoints:
                 nor seen at a `restore` or `load`.
             BusyError: Another run is saving there.
         """
-        step = as_count(step, "step", 0)
-        with self._turn:
+        step = _as_count(step, "step", 0)
+        with self._lock:
             if self._closed:
                 raise UnsupportedError(f"{self!r} is closed; make a new one")
             if step % self._every and not force:
                 # Ranks would hear of a failure at different steps, and fall out of step.
-                if self._job and not self._ranks and not self._job.is_running():
+                if self._in_flight and not self._ranks and not self._in_flight.is_running():
                     self.wait()
                 return False
             is_nested = self._is_saving  # in a signal handler, which must leave the buffers alone
@@ -152,15 +152,17 @@ class Checkpoints:
 
         def fill(entry: Entry, path: str) -> None:
             def read() -> Any:
-                return self._team().restore(path, into) if sharded else load(path, into=into)
+                return self._group().restore(path, into) if sharded else load(path, into=into)
 
             if has_others:
-                from mmstore.checkpoints.own_values import fill_as_rank, keeping
+                from mmstore.checkpoints.per_rank import fill_as_rank, keep_generators
 
                 rank, size = self._replicas.rank, self._replicas.size
                 own = functools.partial(fill_as_rank, path, into, rank, size)
                 is_own = entry.sharded and not sharded
-                filled = keeping(generators, rank, size, entry, path, own if is_own else read)
+                filled = keep_generators(
+                    generators, rank, size, entry, path, own if is_own else read
+                )
             else:
                 filled = read()
             if filled is not into:
@@ -177,7 +179,7 @@ class Checkpoints:
         def read(entry: Entry, path: str) -> Any:
             if not self._replicas.join():
                 return load(path)
-            from mmstore.checkpoints.own_values import load_as_rank
+            from mmstore.checkpoints.per_rank import load_as_rank
 
             return load_as_rank(entry, path, self._replicas.rank, self._replicas.size)
 
@@ -188,81 +190,83 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Return once the save in flight is durable, or raise its failure."""
-        with self._turn:
-            if self._job:
-                self._job.wait()
+        with self._lock:
+            if self._in_flight:
+                self._in_flight.wait()
 
     def close(self) -> None:
         """Wait, and free the buffers. The checkpoints can still be listed and read."""
-        with self._turn:
+        with self._lock:
             try:
                 self.wait()
             finally:
-                if not (self._job and self._job.is_running()):  # as it is after Ctrl-C
+                if not (self._in_flight and self._in_flight.is_running()):  # as it is after Ctrl-C
                     self._closed = True
                     self._staging.close()
-                    team, self._ranks = self._ranks, None
-                    if team:
-                        team.close()
+                    group, self._ranks = self._ranks, None
+                    if group:
+                        group.close()
                     self._replicas.leave()
 
     def _save(self, step: int, state: Any, metrics: Mapping[str, Any] | None, wait: bool) -> None:
         self.wait()
-        scores, own = as_metrics(metrics), ranks.own_part(state)
+        scores, own = _as_metrics(metrics), ranks.own_part(state)
         is_local = isinstance(self._folder, LocalFolder)
-        turn = None if own == "shards" else self._replicas.meet(step, own, is_local=is_local)
-        sharded = own == "shards" or (turn is not None and turn.writer is None)
+        round = None if own == "shards" else self._replicas.meet(step, own, is_local=is_local)
+        sharded = own == "shards" or (round is not None and round.writer is None)
         if sharded:
-            work = self._saving_shards(step, state, scores, stage=not wait)
-        elif turn is None:
-            work = self._saving_file(step, state, scores, stage=not wait)
-        elif turn.writer == turn.rank:
-            with turn.reporting("file"):
-                self._write_first(turn, step)
-                put = self._saving_file(step, state, scores, stage=not wait)
-            work = functools.partial(turn.announce, "file", put)
+            work = self._prepare_shards(step, state, scores, stage=not wait)
+        elif round is None:
+            work = self._prepare_file(step, state, scores, stage=not wait)
+        elif round.writer == round.rank:
+            with round.reporting("file"):
+                self._write_first(round, step)
+                put = self._prepare_file(step, state, scores, stage=not wait)
+            work = functools.partial(round.publish, "file", put)
         else:
-            work = self._following(turn, step, state, scores, stage=not wait)
+            work = self._prepare_follower(round, step, state, scores, stage=not wait)
         if wait:
             work()
         else:
-            self._job = Job(work, self._folder.path(name_of(step, sharded=sharded)))
+            self._in_flight = BackgroundSave(
+                work, self._folder.path(name_of(step, sharded=sharded))
+            )
 
-    def _write_first(self, turn: ranks.Turn, step: int) -> None:
+    def _write_first(self, round: ranks.SaveRound, step: int) -> None:
         """Prepare to write `step` as one file, to which other ranks may or may not add."""
         from multiprocessing.util import Finalize
 
-        from mmstore.checkpoints.own_values import check_replaceable
+        from mmstore.checkpoints.per_rank import check_replaceable
 
         # For a script that never calls `close`. Unlike `atexit`, this runs in a forked worker too.
         self._leaving = self._leaving or Finalize(self, self._replicas.leave, exitpriority=0)
         if isinstance(self._folder, LocalFolder):
             name = name_of(step, sharded=True)
-            check_replaceable(self._catalog.look(name), self._folder.path(name), turn)
+            check_replaceable(self._catalog.look(name), self._folder.path(name), round)
 
     def _settled(self) -> list[Entry]:
-        with self._turn:
+        with self._lock:
             self.wait()
             return self._catalog.scan()
 
-    def _team(self) -> Any:
+    def _group(self) -> Any:
         if not isinstance(self._folder, LocalFolder):
             raise UnsupportedError(
                 f"{self._folder.name}: a sharded state needs a directory that all ranks share, "
                 "not a URL. Save there and upload it, or gather the state on one rank"
             )
-        from mmstore.dcp._states import Ranks
+        from mmstore.dcp._group import Ranks
 
         self._ranks = self._ranks or Ranks()
         return self._ranks
 
     def _decide(self, sharded: bool, decide: Callable[[], Any]) -> Any:
-        return self._team().decided(decide) if sharded else decide()
+        return self._group().decided(decide) if sharded else decide()
 
     def _begin(
         self, step: int, scores: dict[str, float], *, sharded: bool
-    ) -> tuple[Mark, int | None]:
-        """Return the mark for `step` and the directory's lock, or refuse to save it."""
+    ) -> tuple[CheckpointInfo, int | None]:
+        """Return the info for `step` and the directory's lock, or refuse to save it."""
         lock = self._folder.lock()
         try:
             return self._history.make_way(step, scores, sharded=sharded), lock
@@ -276,7 +280,7 @@ class Checkpoints:
         finally:
             self._folder.unlock(lock)
 
-    def _saving_file(
+    def _prepare_file(
         self, step: int, state: Any, scores: dict[str, float], *, stage: bool
     ) -> _Work:
         copy = None
@@ -284,8 +288,8 @@ class Checkpoints:
             # The structure is already a copy: it holds the values that are not tensors.
             with reading(state) if _is_stored(state) else nullcontext(flatten(state)) as contents:
                 copy, state = self._staging.stage(contents), None
-        mark, lock = self._begin(step, scores, sharded=False)
-        attrs = msgspec.structs.replace(mark, ranks=[self._replicas.rank]).attrs()
+        info, lock = self._begin(step, scores, sharded=False)
+        attrs = msgspec.structs.replace(info, ranks=[self._replicas.rank]).attrs()
         path = self._folder.path(name_of(step, sharded=False))
 
         def work() -> str | None:
@@ -300,29 +304,35 @@ class Checkpoints:
 
         return work
 
-    def _saving_shards(
+    def _prepare_shards(
         self, step: int, state: Any, scores: dict[str, float], *, stage: bool
     ) -> _Work:
-        team, path = self._team(), self._folder.path(name_of(step, sharded=True))
-        staged = team.stage(state, self._staging.stage) if stage else state
-        mark, lock = team.decided(lambda: self._begin(step, scores, sharded=True))
+        group, path = self._group(), self._folder.path(name_of(step, sharded=True))
+        staged = group.stage(state, self._staging.stage) if stage else state
+        info, lock = group.decided(lambda: self._begin(step, scores, sharded=True))
 
         def work() -> None:
             try:
-                team.save(staged, path, mark.attrs())
-                fingerprint = team.decided(lambda: self._history.record(step, sharded=True))
+                group.save(staged, path, info.attrs())
+                fingerprint = group.decided(lambda: self._history.record(step, sharded=True))
             finally:
-                if not team.rank:
+                if not group.rank:
                     self._end(step, lock, sharded=True)
-            if team.rank:
+            if group.rank:
                 self._history.adopt([(step, fingerprint)])
 
         return work
 
-    def _following(
-        self, turn: ranks.Turn, step: int, state: Any, scores: dict[str, float], *, stage: bool
+    def _prepare_follower(
+        self,
+        round: ranks.SaveRound,
+        step: int,
+        state: Any,
+        scores: dict[str, float],
+        *,
+        stage: bool,
     ) -> _Work:
-        from mmstore.checkpoints.following import Follower
+        from mmstore.checkpoints.per_rank import Follower
         from mmstore.dcp._shares import own_contents
 
         try:
@@ -330,18 +340,18 @@ class Checkpoints:
                 with reading(state) as contents:
                     ours, partitioned = self._staging.stage(contents), list[Any]()
             else:
-                ours, partitioned = own_contents(state, turn.rank)
+                ours, partitioned = own_contents(state, round.rank)
                 ours = self._staging.stage(ours) if stage else ours
         except BaseException:
-            turn.finish()
+            round.finish()
             raise
-        follower = Follower(self._catalog, turn, step, scores, ours, partitioned)
+        follower = Follower(self._catalog, round, step, scores, ours, partitioned)
 
         def work() -> None:
             try:
                 self._history.adopt([(step, follower.save())])
             finally:
-                turn.finish()
+                round.finish()
 
         return work
 
@@ -349,12 +359,14 @@ class Checkpoints:
         self, step: int | None, read: Callable[[Entry, str], Any], sharded: bool
     ) -> tuple[int | None, Any]:
         """Return the step of the first checkpoint on which `read` succeeds, and its result."""
-        step = None if step is None else as_count(step, "step", 0)
+        step = None if step is None else _as_count(step, "step", 0)
         failures: dict[str, str] = {}
-        with self._turn:
+        with self._lock:
             self.wait()
             while True:
-                entry, seen = self._decide(sharded, lambda: choose(self._catalog, step, failures))
+                entry, seen = self._decide(
+                    sharded, lambda: choose_checkpoint(self._catalog, step, failures)
+                )
                 if entry is None:
                     return None, None
                 try:
@@ -362,7 +374,7 @@ class Checkpoints:
                 except (FormatError, FileNotFoundError) as error:
                     failures[entry.name] = str(error)
                     continue
-                self._decide(sharded, lambda: accept(self._catalog, entry.name, step))  # noqa: B023
+                self._decide(sharded, lambda: accept_checkpoint(self._catalog, entry.name, step))  # noqa: B023
                 self._history.adopt((other.step, other.fingerprint) for other in seen)
                 return entry.step, result
 
@@ -383,3 +395,41 @@ def _cannot_change(where: str, into: Any) -> UnsupportedError:
         f"{where}: {an(type(into).__name__)} cannot be changed in place, and restore returns only "
         "the step. Save and restore a dict that holds it"
     )
+
+
+def _as_count(value: Any, what: str, least: int) -> int:
+    """Return a whole number that has room in a name. It may come as a scalar of any framework."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        count = least - 1
+    if isinstance(value, bool) or not least <= count < 10**STEP_DIGITS:
+        raise UnsupportedError(
+            f"`{what}` must be an integer from {least} to {10**STEP_DIGITS - 1:,}, "
+            f"got {reprlib.repr(value)}"
+        )
+    return count
+
+
+def _as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """Return each metric as a float. It may come as a tensor of one element."""
+    if not isinstance(metrics, Mapping | None):
+        raise UnsupportedError(
+            f"`metrics` must map names to numbers, got {an(type(metrics).__name__)}"
+        )
+    return {check_name(k, "a metric's name"): _number(k, v) for k, v in (metrics or {}).items()}
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        number = value.item() if hasattr(value, "item") else value
+    except (ValueError, RuntimeError) as error:
+        raise UnsupportedError(
+            f"metric {name!r} must be one number; reduce it first, as with mean() ({error})"
+        ) from error
+    if not isinstance(number, numbers.Real):
+        raise UnsupportedError(
+            f"metric {name!r} must be a real number, got {an(type(number).__name__)}; "
+            "other values belong in the state"
+        )
+    return float(number)

@@ -5,10 +5,8 @@ from argparse import Namespace
 
 from mmstore.api import store
 from mmstore.api.sources import is_special
-from mmstore.cli._checking import unsealed
-from mmstore.cli._progress import progress_bar
-from mmstore.cli._sources import STANDARD, opened
-from mmstore.cli._terminal import Screen, Span, print_json
+from mmstore.cli._sources import STANDARD, opened, unsealed
+from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
 from mmstore.contents.summary import size_text
 from mmstore.errors import UnsupportedError, listing, warn
 from mmstore.files.stream import is_url

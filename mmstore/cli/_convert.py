@@ -5,7 +5,7 @@ import os
 import stat
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from glob import escape, glob
 from typing import Any
@@ -13,20 +13,20 @@ from typing import Any
 from mmstore import progress
 from mmstore.api import remote, targets
 from mmstore.api.sources import CHECKPOINT_SUFFIXES, format_to_write, is_same_file, is_special
-from mmstore.cli._checking import unsealed, verdicts, warn_of_unsealed
-from mmstore.cli._metering import metered
+from mmstore.buffers.base import Buffer, Stored
+from mmstore.buffers.lazy import LazyBuffer
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.cli._names import leaves, matching, with_parts
-from mmstore.cli._progress import progress_bar
-from mmstore.cli._sources import STANDARD, Source, opened
-from mmstore.cli._terminal import Screen, Span, print_json
+from mmstore.cli._sources import STANDARD, Source, opened, unsealed, verdicts, warn_of_unsealed
+from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
 from mmstore.contents.select import Choice, matcher, narrow, with_casts
 from mmstore.contents.summary import counted, data_size
-from mmstore.contents.table import Contents
+from mmstore.contents.table import Contents, Item
 from mmstore.copy.casts import may_lose
 from mmstore.errors import CorruptError, Error, UnsupportedError, listing, warn
 from mmstore.files.stream import is_url
 from mmstore.formats.tensorflow.paths import INDEX, prefix_of
-from mmstore.layout.dtypes import DType
+from mmstore.layout.dtypes import Array, DType
 
 
 def run(args: Namespace) -> int:
@@ -146,3 +146,44 @@ def _verified(source: Source, contents: Contents) -> Contents:
         )
     warn_of_unsealed(source, unsealed(contents.items))
     return contents
+
+
+class _MeteredFile(FileBuffer):
+    """The bytes of `buffer`, which stay pinned, without their checksums."""
+
+    __slots__ = ("_buffer", "name")
+
+    def __init__(self, buffer: FileBuffer) -> None:
+        super().__init__(buffer.local, buffer.start, buffer.nbytes)
+        self._buffer, self.name = buffer, buffer.local.name
+
+    def read_into(self, out: Array, offset: int) -> None:
+        self.local.read_into(out, offset)
+        progress.advance(len(out))
+
+    def stored(self) -> Stored:
+        return Stored(self, self.start)
+
+
+def _metered(buffer: Buffer) -> Buffer:
+    if isinstance(buffer, FileBuffer):
+        return _MeteredFile(buffer)
+    if not isinstance(buffer, LazyBuffer):
+        return buffer
+
+    def read(out: Array, offset: int) -> None:
+        buffer.read_into(out, offset)
+        progress.advance(out.size)
+
+    counted = LazyBuffer(buffer.name, buffer.nbytes, "r", read)
+    counted.is_whole = buffer.is_whole
+    return counted
+
+
+def metered(items: Mapping[str, Item]) -> dict[str, Item]:
+    """Return `items` with their ties, and with nothing left for `fetch` to check again."""
+    buffers = {buffer: _metered(buffer) for buffer in {i.view.buffer for i in items.values()}}
+    return {
+        name: item._replace(view=item.view._replace(buffer=buffers[item.view.buffer]))
+        for name, item in items.items()
+    }

@@ -16,9 +16,8 @@ from mmstore.cli._names import (
     whole_attrs,
     whole_value,
 )
-from mmstore.cli._progress import progress_bar
 from mmstore.cli._sources import Source, opened
-from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json
+from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json, progress_bar
 from mmstore.contents import summary
 from mmstore.contents.summary import counted, plain, size_text, value_text
 from mmstore.contents.table import Contents, Item

@@ -3,10 +3,8 @@
 from argparse import Namespace
 from typing import Any
 
-from mmstore.cli._checking import verdicts
-from mmstore.cli._progress import progress_bar
-from mmstore.cli._sources import opened
-from mmstore.cli._terminal import Screen, Span, print_json
+from mmstore.cli._sources import opened, verdicts
+from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
 from mmstore.contents.summary import counted
 from mmstore.errors import CorruptError, warn
 from mmstore.native.reader import Reader, read_slots

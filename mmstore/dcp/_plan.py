@@ -1,18 +1,33 @@
-"""The coordinator's decisions: which tensors there are, and who writes each slice. Pure."""
+"""The coordinator's plan: one structure for all ranks, and who writes each slice. Pure."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import msgspec
 
-from mmstore.contents.tree import Node
-from mmstore.dcp._merging import merged
+from mmstore.contents.tree import (
+    MappingNode,
+    Node,
+    SequenceNode,
+    TensorRef,
+    is_mapping,
+    is_per_rank,
+    map_references,
+    references,
+)
 from mmstore.dcp._shares import Held, Report
 from mmstore.errors import MismatchError
 from mmstore.formats.sharded.index import Box, Entry, Index, Slice, slice_name, tiling_fault
+from mmstore.formats.sharded.per_rank import per_rank
 from mmstore.layout.dtypes import DTYPES
+
+# The names of the tensors that are a rank's own, by the name that they share and the rank.
+Renamed: TypeAlias = Mapping[str, Mapping[int, str]]
+_Variants: TypeAlias = list[tuple[list[int], Node]]
+_NODE = msgspec.json.Decoder(Node)
 
 
 @dataclass
@@ -59,12 +74,12 @@ def plan(
 
 
 def _variants(name: str, helds: Sequence[tuple[int, Held]], where: str) -> list[_Tensor]:
-    """Return the different tensors that ranks call `name`. Teams with equal values share one."""
-    teams: dict[object, _Tensor] = {}
+    """Return the different tensors that ranks call `name`. Meshes with equal values share one."""
+    meshes: dict[object, _Tensor] = {}
     for rank, held in helds:
         entry = held.entry
-        if (tensor := teams.get(held.team)) is None:
-            tensor = teams[held.team] = _Tensor(entry)
+        if (tensor := meshes.get(held.leader)) is None:
+            tensor = meshes[held.leader] = _Tensor(entry)
         elif held.boxes and not tensor.holders:
             tensor.entry = entry
         ours = tensor.entry
@@ -80,7 +95,7 @@ def _variants(name: str, helds: Sequence[tuple[int, Held]], where: str) -> list[
             tensor.ties.add(held.tie)
         tensor.digests.update(zip(held.boxes, held.digests, strict=False))
     distinct: dict[object, _Tensor] = {}
-    for tensor in teams.values():
+    for tensor in meshes.values():
         values = frozenset([(box, tensor.digests.get(box)) for box in tensor.holders])
         same = distinct.setdefault((tensor.entry.dtype, tensor.entry.shape, values), tensor)
         if same is not tensor:
@@ -125,3 +140,84 @@ class _Duties:
             self.names[piece.rank].append(slice_name(name, piece.start))
             self._loads[piece.rank] += math.prod(piece.shape) * DTYPES[tensor.entry.dtype].itemsize
         return number
+
+
+def merged(structures: Sequence[bytes], renamed: Renamed) -> Node:
+    """Return the structure from which that of each rank, given as JSON, can be had again."""
+    ranks: dict[bytes, list[int]] = {}
+    for rank, text in enumerate(structures):
+        ranks.setdefault(text, []).append(rank)
+    return _merge([(some, _NODE.decode(text)) for text, some in ranks.items()], renamed)
+
+
+def _merge(variants: _Variants, renamed: Renamed) -> Node:
+    variants = _distinct(variants)
+    nodes = [node for _, node in variants]
+    first = nodes[0]
+    if len(nodes) == 1 and not _mentions(first, renamed):
+        return first
+    mappings = [(r, n) for r, n in variants if isinstance(n, MappingNode) and _has_free_parts(n)]
+    if len(mappings) == len(nodes) and len({node.type for _, node in mappings}) == 1:
+        return _merge_mappings(mappings, renamed)
+    sequences = [(r, n) for r, n in variants if isinstance(n, SequenceNode) and _is_nest(n)]
+    forms = {(node.type, node.fields, len(node.items)) for _, node in sequences}
+    if isinstance(first, SequenceNode) and len(sequences) == len(nodes) and len(forms) == 1:
+        columns = [[(r, n.items[at]) for r, n in sequences] for at in range(len(first.items))]
+        return SequenceNode(
+            first.type, [_merge(column, renamed) for column in columns], first.fields
+        )
+    own = _distinct(
+        ([rank], _rename(node, rank, renamed) if _mentions(node, renamed) else node)
+        for ranks, node in variants
+        for rank in ranks
+    )
+    return own[0][1] if len(own) == 1 else per_rank(own)
+
+
+def _merge_mappings(
+    variants: Sequence[tuple[list[int], MappingNode]], renamed: Renamed
+) -> MappingNode:
+    keyed: dict[bytes, tuple[Node, _Variants]] = {}
+    for ranks, node in variants:
+        for key, part in node.items:
+            keyed.setdefault(msgspec.json.encode(key), (key, []))[1].append((ranks, part))
+    pairs = []
+    for key, parts in keyed.values():
+        part = _merge(parts, renamed)
+        if len(parts) < len(variants) and not is_per_rank(part):  # such as a pipeline's stage
+            part = per_rank([(sorted(rank for ranks, _ in parts for rank in ranks), part)])
+        pairs.append((key, part))
+    first = variants[0][1]
+    recipe = _merge([(ranks, node.recipe) for ranks, node in variants], renamed)
+    return MappingNode(first.type, pairs, first.metadata, recipe)
+
+
+def _distinct(variants: Iterable[tuple[list[int], Node]]) -> _Variants:
+    # Compared as text, where 1, 1.0 and True are not equal.
+    found: dict[bytes, tuple[list[int], Node]] = {}
+    for ranks, node in variants:
+        found.setdefault(msgspec.json.encode(node), ([], node))[0].extend(ranks)
+    return [(sorted(ranks), node) for ranks, node in found.values()]
+
+
+def _has_free_parts(node: MappingNode) -> bool:
+    """Return whether the parts mean something alone, unlike those of a generator's state."""
+    return is_mapping(node) or node.type == "object"
+
+
+def _is_nest(node: SequenceNode) -> bool:
+    return any(
+        isinstance(item, TensorRef | MappingNode)
+        or (isinstance(item, SequenceNode) and _is_nest(item))
+        for item in node.items
+    )
+
+
+def _mentions(node: Node, renamed: Renamed) -> bool:
+    return bool(renamed) and any(name in renamed for name in references(node))
+
+
+def _rename(node: Node, rank: int, renamed: Renamed) -> Node:
+    return map_references(
+        node, lambda ref: TensorRef(renamed.get(ref.name, {}).get(rank, ref.name))
+    )

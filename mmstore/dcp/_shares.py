@@ -15,7 +15,7 @@ from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import ABSENT, Node, Path
 from mmstore.copy.aliasing import Storage
 from mmstore.copy.run import converted
-from mmstore.dcp._tensors import is_distributed, local_parts, team_of
+from mmstore.dcp._tensors import is_distributed, local_parts, mesh_leader
 from mmstore.formats.sharded.index import Box, Entry, slice_name
 from mmstore.formats.sharded.slices import row_major, whole_box
 from mmstore.layout.desc import Desc
@@ -34,13 +34,13 @@ _Spread: TypeAlias = dict[Buffer, tuple[bool, int | None, list[tuple[Box, View]]
 class Held(msgspec.Struct, array_like=True):
     """The `boxes` of a tensor that one rank has. The entry has no tiling yet.
 
-    `team` is the lowest of the ranks that make up the tensor together, or `None` if all do.
-    Other teams may have the same values or their own, which `digests` tells. `tie` is an earlier
+    `leader` is the lowest of the ranks that make up the tensor together, or `None` if all do.
+    Other meshes may have the same values or their own, which `digests` tells. `tie` is an earlier
     name for the same bytes.
     """
 
     entry: Entry
-    team: int | None
+    leader: int | None
     boxes: list[Box]
     tie: str | None = None
     digests: list[str] = []
@@ -65,7 +65,7 @@ class Share:
         """Return the report, which takes hashing whatever the other `ranks` may have as well."""
         tensors, hashed = dict(self.tensors), hashed or {}
         for name, held in tensors.items():
-            if held.team is not None and ranks > 1:
+            if held.leader is not None and ranks > 1:
                 views = [self.slices.items[slice_name(name, b.start)].view for b in held.boxes]
                 digests = tensors[held.tie].digests if held.tie else []
                 digests = digests or [hashed.get(view) or digest(view) for view in views]
@@ -107,7 +107,7 @@ def share_in(contents: Contents, rank: int, spread: _Spread) -> Share:
     for name, item in contents.items.items():
         desc = item.view.desc
         whole = [(whole_box(desc.shape), item.view)] if desc.nbytes else []
-        distributed, team, parts, key = spread.get(
+        distributed, leader, parts, key = spread.get(
             item.view.buffer, (False, rank, whole, item.view)
         )
         first = first_names.setdefault(key, name) if parts else name
@@ -122,7 +122,7 @@ def share_in(contents: Contents, rank: int, spread: _Spread) -> Share:
             dict(item.attrs),
         )
         boxes = [box for box, _ in parts]
-        tensors[name] = Held(entry, team, boxes, None if first == name else first)
+        tensors[name] = Held(entry, leader, boxes, None if first == name else first)
         for box, view in parts:
             # Slices can be read in any box, which a blocked layout would not allow.
             plain = converted(view, Desc(box.shape, desc.dtype)) if view.desc.blocks else view
@@ -131,7 +131,7 @@ def share_in(contents: Contents, rank: int, spread: _Spread) -> Share:
 
 
 class _Flattened(Flattened):
-    """A torch tensor is a view with no bytes, by whose memory `spread` has its parts."""
+    """A torch tensor is a view with no bytes, by whose buffer `spread` has its parts."""
 
     def __init__(self, state: Any, rank: int, planned: Planned | None, settled: bool) -> None:
         self.spread: _Spread = {}
@@ -155,14 +155,14 @@ class _Flattened(Flattened):
         if parts is None and not distributed:
             return item_of(array)
         distributed = distributed or hasattr(array, "__create_write_items__")  # DCP's protocol
-        team = team_of(array) if distributed else self._rank
-        team = None if self._settled and parts is not None else team
+        leader = mesh_leader(array) if distributed else self._rank
+        leader = None if self._settled and parts is not None else leader
         parts = local_parts(array) if parts is None else parts
         # A planner may cast what it resolves, and then ranks that resolve nothing cannot know.
         dtype = as_dtype(parts[0][1].dtype if parts else array.dtype)
         key = tuple([(box, p.device, p.data_ptr(), p.stride(), p.dtype) for box, p in parts])
         views = [(box, item_of(part).view) for box, part in parts]
-        self.spread[buffer := Buffer(np.empty(0, np.uint8))] = distributed, team, views, key
+        self.spread[buffer := Buffer(np.empty(0, np.uint8))] = distributed, leader, views, key
         view = View(row_major(tuple(array.shape), dtype), buffer)
         if isinstance(array, torch.nn.Parameter):
             return Item(view, "parameter" if array.requires_grad else "frozen", "param")

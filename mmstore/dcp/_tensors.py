@@ -1,17 +1,25 @@
-"""Tensors that are spread over ranks, and the part of one that this rank has."""
+"""Distributed tensors: this rank's shards of one, and whether a state has any."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, empty
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from mmstore.contents.tree import CONTAINERS, MappingNode, children
 from mmstore.errors import UnsupportedError
 from mmstore.formats.sharded.index import Box
+from mmstore.state.adapters.builtin import is_generator
+from mmstore.state.adapters.dispatch import state_of
+from mmstore.state.adapters.torch_zero import is_consolidated, is_zero_redundancy
+from mmstore.state.protocol import Replaceable
+from mmstore.state.registry import registration
+from mmstore.tensor.arrays import is_array
 
 
 def is_distributed(value: object) -> bool:
@@ -47,7 +55,7 @@ def local_parts(tensor: Any) -> list[tuple[Box, torch.Tensor]]:
     return [(Box(tuple(at), tuple(part.shape)), part) for at, part in found if part.numel()]
 
 
-def team_of(tensor: Any) -> int | None:
+def mesh_leader(tensor: Any) -> int | None:
     """Return the lowest of the ranks that share a distributed tensor, or `None` if all do."""
     if not isinstance(tensor, DTensor) or tensor.device_mesh.size() >= world_size():
         return None
@@ -65,3 +73,41 @@ def empty_like(model: DTensor, shape: Sequence[int], dtype: torch.dtype) -> torc
 
 # torch lists every index of the shard to find its first, which would show in a background save.
 _place = functools.lru_cache(1024)(compute_local_shape_and_global_offset)
+
+
+def own_part(
+    state: Any, generators: list[Any] | None = None
+) -> Literal["shards", "optimizer", "generators"] | None:
+    """Return the first of these that shows `state` to differ between ranks.
+
+    An "optimizer" is one of which this rank has only a part. Given a list, this collects the
+    `generators`.
+    """
+    waiting, seen = [state], {}
+    has_shards = has_optimizer = has_generator = False
+    while waiting and not (has_shards and generators is None):
+        value = waiting.pop()
+        has_shards |= is_distributed(value) or isinstance(value, FSDPModule)
+        if is_distributed(value) or is_array(value) or id(value) in seen:
+            continue
+        seen[id(value)] = value  # held, or its id could come again
+        if isinstance(value, Replaceable):
+            waiting.append(value.value)
+        elif isinstance(value, torch.nn.Module):  # its state dict would take longer
+            waiting += [*value._buffers.values(), *value._parameters.values(), *value.children()]
+            waiting += map(vars(value).get, registration(type(value)).aux)
+        elif isinstance(value, torch.optim.Optimizer):  # which may have no state yet
+            has_optimizer |= is_zero_redundancy(value) and not is_consolidated(value)
+            waiting += [group["params"] for group in value.param_groups]
+        elif found := state_of(value):
+            if is_generator(MappingNode(found.type or "", [])):
+                has_generator = True
+                if generators is not None:
+                    generators.append(value)
+            else:
+                waiting.append(found.tree)
+        elif isinstance(value, CONTAINERS):
+            waiting += reversed([part for _, part in children(value)])
+    if has_shards or world_size() == 1:
+        return "shards" if has_shards else None
+    return "optimizer" if has_optimizer else "generators" if has_generator else None

@@ -25,8 +25,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import mmstore as mm
 from mmstore.checkpoints import Checkpoints, manager, ranks
-from mmstore.checkpoints.marks import ATTRIBUTE
-from mmstore.dcp._states import Ranks
+from mmstore.checkpoints.catalog import ATTRIBUTE
+from mmstore.dcp._group import Ranks
 from mmstore.system.file import File
 from tests.dcp.states import assert_same, gathered
 
@@ -281,7 +281,7 @@ def one_rank_alone_waits_for_no_other(folder):
     with mm.Checkpoints(folder) as checkpoints:
         if dist.get_rank() == 0:
             with pytest.MonkeyPatch.context() as patch:
-                patch.delattr(ranks, "_until")
+                patch.delattr(ranks, "_poll")
                 for step in (1, 2):
                     checkpoints.save(step, {"w": torch.ones(2)})
         dist.barrier()

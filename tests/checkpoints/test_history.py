@@ -9,7 +9,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.checkpoints.folders import LocalFolder
-from mmstore.dcp._states import Ranks
+from mmstore.dcp._group import Ranks
 from mmstore.system.atomic_file import AtomicFile, hidden_names
 from mmstore.system.file import Directory, File
 from tests.api.servers import Hdfs, serving

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import mmstore as mm
-from mmstore.cli import _comparing
+from mmstore.cli import _diff
 from mmstore.copy import gather
 from tests.bits import DTYPES, noise
 from tests.cli.support import flip
@@ -28,7 +28,7 @@ def differences(cli, a, b, *arguments):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_one_changed_element_is_found_across_layouts(cli, monkeypatch, dtype):
     monkeypatch.setattr(gather, "BOX_BYTES", 512)
-    monkeypatch.setattr(_comparing, "_STEP", 10)
+    monkeypatch.setattr(_diff, "_STEP", 10)
     array = noise((19, 5, 23), dtype)
     array[17, 3, 9] = 1
     mm.save(array, "a.mms", layouts={"*": "cAb8a"}, sync=False)

@@ -97,10 +97,10 @@ def test_ctrl_c_gives_one_line_and_no_file():
 def test_a_terminal_gets_colour_and_a_bar_and_never_a_file():
     code = """if True:
         import threading
-        from mmstore.cli import _main, _progress, _verify
-        shown, show, report = threading.Event(), _progress._Bar.show, _verify.read_slots
-        _progress._Bar.show = lambda bar: (show(bar), shown.set())
-        _verify.read_slots = lambda image: shown.wait() and report(image)  # work that is long
+        from mmstore.cli import _main, _terminal, _verify
+        shown, show, report = threading.Event(), _terminal._Bar.show, _verify.read_slots
+        _terminal._Bar.show = lambda bar: (show(bar), shown.set())
+        _verify.read_slots = lambda local: shown.wait() and report(local)  # work that is long
         for line in ("verify a.mms", "convert a.mms -", "convert a.mms /dev/stderr", "info -"):
             print("status", _main.run(line.split()))
     """

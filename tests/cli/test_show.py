@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.cli import _statistics
+from mmstore.cli import _show
 from mmstore.copy import gather
 from tests.bits import DTYPES, noise
 from tests.cli.support import flip
@@ -25,7 +25,7 @@ def shown(cli, array, *arguments, **options):
 @pytest.mark.parametrize("dtype", [*DTYPES, ">i8", ">f4"])
 def test_statistics_of_arbitrary_bits(cli, monkeypatch, dtype):
     monkeypatch.setattr(gather, "BOX_BYTES", 256)
-    monkeypatch.setattr(_statistics, "_STEP", 24)
+    monkeypatch.setattr(_show, "_STEP", 24)
     array = noise((30, 21), dtype)
     found = shown(cli, array, "--bins", "7", layouts={"x": "Ba4b"})
     values = [value.item() for value in array.flat]

@@ -29,8 +29,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import mmstore as mm
 from mmstore.checkpoints.staging import Staging
 from mmstore.dcp import LoadPlanner, Reader, SavePlanner, Writer
-from mmstore.dcp._differences import own_part
-from mmstore.dcp._states import Ranks
+from mmstore.dcp._group import Ranks
+from mmstore.dcp._tensors import own_part
 from mmstore.system.file import File
 from tests.dcp.states import (
     assert_same,

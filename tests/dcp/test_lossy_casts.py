@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.dcp._states import Ranks
+from mmstore.dcp._group import Ranks
 from tests.dcp.test_one_process import failure, load, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -15,7 +15,7 @@ import mmstore as mm
 import mmstore.dcp
 from mmstore.checkpoints.staging import Staging
 from mmstore.dcp import LoadPlanner, Reader, SavePlanner, Writer
-from mmstore.dcp._states import Ranks
+from mmstore.dcp._group import Ranks
 from mmstore.system.file import Directory, File
 from tests.dcp.states import (
     assert_same,
