@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
-
 from mmstore.kernels.cpu.assembly import assembled
+
 from mmstore.kernels.cpu.program import LINE, STREAMS
 
 _LEAD = 32 * LINE

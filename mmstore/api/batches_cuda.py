@@ -16,8 +16,7 @@ from mmstore.interop.cuda import as_cupy, view_of_cupy
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array
 from mmstore.layout.geometry import strided
-from mmstore.system.cpu import usable_cores
-from mmstore.system.threads import delegated
+from mmstore.system.threads import delegated, usable_cores
 
 
 class Delivery(NamedTuple):

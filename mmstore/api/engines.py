@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from mmstore.api.foreign import Foreign
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.files.gzip import GunzippedFile
 from mmstore.files.local import LocalFile, read_bytes
+from mmstore.files.stream import GunzippedFile
 from mmstore.formats import detect, gzipped, impostors
 from mmstore.formats.detect import Format
 from mmstore.formats.raw import SizeError, Template
@@ -40,14 +40,13 @@ def open_zarr(source: Any, mode: str, at: str | None) -> Foreign:
 def open_path(path: str, mode: str, at: str | None, raw: Template | None = None) -> Engine:
     """Return the reader for a file, a directory or a prefix. See `open_engine` for `raw`."""
     try:
-        file = File.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a named pipe would hang here
+        file = File.open_regular(path)
     except (FileNotFoundError, IsADirectoryError) as error:
         if (module := detect.path_format(path)) is None:
             if isinstance(error, IsADirectoryError):
                 raise impostors.unrecognised_directory(path) from None
             raise
     else:
-        file.check_regular()
         return open_engine(LocalFile(file, mode), at, raw=raw, path=path)
     return _open_several(module, path, mode, at)
 

@@ -11,8 +11,8 @@ from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node
 from mmstore.copy.read import check_all
 from mmstore.errors import UnknownNameError
-from mmstore.files.gzip import on_disk
 from mmstore.files.local import LocalFile
+from mmstore.files.stream import on_disk
 from mmstore.formats.detect import Format
 from mmstore.native.verify import Report
 from mmstore.system.file import Identity, identity_at

@@ -8,15 +8,13 @@ from mmstore.api.engines import Engine, is_zarr, open_engine, open_path, open_za
 from mmstore.api.foreign import Foreign
 from mmstore.contents.table import Contents
 from mmstore.errors import UnsupportedError, an
-from mmstore.files.gzip import on_disk
 from mmstore.files.local import LocalFile
-from mmstore.files.stream import is_url
+from mmstore.files.stream import is_url, on_disk
 from mmstore.formats import detect, impostors
 from mmstore.native.one_pass import write_one_pass
 from mmstore.native.reader import Reader
 from mmstore.native.writer import Writer
 from mmstore.system.atomic_file import AtomicFile, lock_path
-from mmstore.system.file import OVERLAYFS
 
 MODES = ("r", "r+", "a", "w", "x", "c")
 
@@ -77,8 +75,7 @@ def again(engine: Engine, mode: str, at: str | None) -> Engine:
 
 def fresh_image(local: LocalFile, mode: str = "r") -> LocalFile:
     """Return the same file as it is now. After a copy-up, overlayfs still maps the lower one."""
-    file = local.file
-    return LocalFile(file.reopen(os.O_RDONLY) if file.file_system() == OVERLAYFS else file, mode)
+    return LocalFile(local.file.current(), mode)
 
 
 def refreshed(engine: Engine, path: str, *, is_reborn: bool) -> Engine | None:

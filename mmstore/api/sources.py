@@ -14,10 +14,10 @@ from mmstore.api.opening import again, origin_of, path_of
 from mmstore.api.store import Store
 from mmstore.contents.table import Contents
 from mmstore.errors import Error, UnsupportedError
-from mmstore.files.gzip import GunzippedFile
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.files.stream import (
     Channel,
+    GunzippedFile,
     channel_file,
     is_channel,
     is_url,
@@ -102,7 +102,7 @@ def is_same_file(source: Any, target: Any) -> bool:
     """Return whether writing to `target` would destroy the file that `source` reads."""
     if isinstance(target, Store) or (new := _place(target)) is None:
         return False
-    is_appended = isinstance(new, int) and 0 < os.fstat(new).st_size <= target.tell()
+    is_appended = isinstance(new, int) and 0 < os.stat(new).st_size <= target.tell()
     if is_appended or (old := _place(source)) is None:
         return False
     if is_url(old) or is_url(new):

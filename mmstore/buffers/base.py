@@ -12,7 +12,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, as_dtype
 from mmstore.layout.geometry import is_dense, origin, strided
 from mmstore.layout.ranges import Range
-from mmstore.system.pointers import Loan, address, borrow
+from mmstore.system.mmap import Loan, address, borrow
 
 Reference: TypeAlias = tuple[Callable[..., "Buffer"], tuple[Any, ...]]
 CPU = "cpu"

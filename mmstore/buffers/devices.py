@@ -10,7 +10,7 @@ from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import is_dense
 from mmstore.layout.ranges import CACHE_LINE
-from mmstore.system.pointers import address
+from mmstore.system.mmap import address
 
 _GPU = re.compile(r"(?:cuda|gpu)(?::([0-9]{1,4}))?")
 

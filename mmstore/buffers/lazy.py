@@ -14,7 +14,7 @@ from mmstore.files.stream import Channel, temporary_file
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE
 from mmstore.system.file import Bytes
-from mmstore.system.pointers import address
+from mmstore.system.mmap import address
 
 _BLOCK = 32 << 20  # bytes asked of a decoder at a time
 _HEAP = 128 << 20  # decoded bytes that the process keeps in memory; more go to temporary files

@@ -9,8 +9,7 @@ from mmstore.buffers.base import Buffer, Reference, Stored
 from mmstore.files.local import LocalFile, open_same
 from mmstore.layout.dtypes import Array
 from mmstore.system.file import File, Identity, cut_short
-from mmstore.system.mmap import FileMapping
-from mmstore.system.pointers import Loan
+from mmstore.system.mmap import FileMapping, Loan
 
 _found: "weakref.WeakValueDictionary[Any, LocalFile]" = weakref.WeakValueDictionary()
 

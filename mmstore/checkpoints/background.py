@@ -1,19 +1,19 @@
 """One save on a thread of its own. Its failure reaches the caller, or else the exit status."""
 
-import ctypes
 import functools
-import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
+from mmstore.system.process import at_fork, exit_with_failure
+
 with suppress(RuntimeError):  # in an exit handler
     import concurrent.futures.thread  # noqa: F401  # its exit hook must be older than ours
 
 _unclaimed: set["BackgroundSave"] = set()
-os.register_at_fork(after_in_child=_unclaimed.clear)  # a parent's saves are not its child's
+at_fork(after_in_child=_unclaimed.clear)  # a parent's saves are not its child's
 
 
 class BackgroundSave:
@@ -35,7 +35,7 @@ class BackgroundSave:
             try:
                 work()
             except Exception:
-                _exit_with_failure()
+                exit_with_failure()
                 raise
 
     def is_running(self) -> bool:
@@ -86,18 +86,7 @@ def _finish_all() -> None:
             traceback.print_exception(error)
             has_failed = True
     if has_failed:
-        _exit_with_failure()
+        exit_with_failure()
         # A worker of `multiprocessing` may end with `os._exit`, but heeds an exception.
         if (module := sys.modules.get("multiprocessing")) and module.parent_process():
             raise SystemExit(1)
-
-
-def _exit_with_failure() -> None:
-    """Make the exit status 1, which Python has no call for once the main thread has returned.
-
-    `os._exit` would skip the other exit handlers, and lose what open files have buffered. C's
-    handlers run after all that, the newest first.
-    """
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
-    libc["__cxa_atexit"](libc["fflush"], None, None)

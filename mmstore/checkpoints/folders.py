@@ -1,11 +1,8 @@
 """Where checkpoints are kept: a directory, or a prefix on object storage."""
 
-import errno
-import fcntl
 import os
 import re
 import stat
-import weakref
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
@@ -16,10 +13,9 @@ from mmstore.files.local import LocalFile
 from mmstore.files.stream import is_url
 from mmstore.system.atomic_file import sweep_temporaries
 from mmstore.system.file import Directory, File, makedirs_synced
-from mmstore.system.locks import NO_LOCKS
+from mmstore.system.locks import DirectoryLock
 
 _REMOTE_TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}\.tmp")
-_local_folders: "weakref.WeakSet[LocalFolder]" = weakref.WeakSet()
 
 
 class Listed(NamedTuple):
@@ -38,9 +34,7 @@ class LocalFolder:
         makedirs_synced(self.name)
         # The inode tells apart the disks of two machines that have the same path.
         self.key = f"{os.stat(self.name).st_ino}:{self.name!a}"
-        self._locks: list[int] = []  # descriptors of the directory, for the saves that hold it
-        self._is_locked_by_parent = False
-        _local_folders.add(self)
+        self._lock = DirectoryLock(self.name)
 
     def path(self, name: str) -> str:
         """Return what `save` and `load` call a file."""
@@ -56,9 +50,7 @@ class LocalFolder:
 
     def local(self, name: str) -> LocalFile:
         """Open a file for reading."""
-        file = File.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK)
-        file.check_regular()
-        return LocalFile(file)
+        return LocalFile(File.open_regular(self.path(name)))
 
     def remove(self, name: str) -> None:
         """Delete a file."""
@@ -79,33 +71,17 @@ class LocalFolder:
 
     def lock(self) -> int | None:
         """Keep other saves on this machine out until `unlock`, which takes the result."""
-        if self._is_locked_by_parent:
-            return None
-        # A save in a signal handler shares the lock of the one that it has interrupted.
-        fd = os.dup(self._locks[0]) if self._locks else os.open(self.name, os.O_RDONLY)
-        self._locks.append(fd)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return self._lock.acquire()
         except BlockingIOError:
-            self.unlock(fd)
             raise BusyError(
                 f"{self.name}: another Checkpoints is saving here, so nothing was saved. "
                 "Give each run a directory of its own"
             ) from None
-        except OSError as error:
-            if error.errno not in (errno.EBADF, *NO_LOCKS):  # NFS may want a writable descriptor
-                self.unlock(fd)
-                raise
-        return fd
 
     def unlock(self, fd: int | None) -> None:
         """Undo `lock`."""
-        if fd in self._locks:
-            if len(self._locks) == 1:
-                with suppress(OSError):  # a child that has just been forked may have a copy
-                    fcntl.flock(fd, fcntl.LOCK_UN)
-            self._locks.remove(fd)
-            os.close(fd)
+        self._lock.release(fd)
 
     def look(self, name: str) -> Listed | None:
         """Return what has this name now."""
@@ -116,17 +92,6 @@ class LocalFolder:
             return Listed(None, is_link=True) if os.path.islink(path) else None
         version = status.st_ino, status.st_size, status.st_ctime_ns
         return Listed(version, stat.S_ISDIR(status.st_mode), os.path.islink(path))
-
-
-def _after_fork() -> None:
-    # The copy in a data loader's worker would keep the lock after the run had been killed.
-    for folder in _local_folders:
-        while folder._locks:
-            folder._is_locked_by_parent = True
-            os.close(folder._locks.pop())
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 class RemoteFolder:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import stat
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -27,6 +26,7 @@ from mmstore.errors import CorruptError, Error, UnsupportedError, listing, warn
 from mmstore.files.stream import is_url
 from mmstore.formats.tensorflow.paths import INDEX, prefix_of
 from mmstore.layout.dtypes import Array, DType
+from mmstore.system.process import is_standard_output, is_terminal
 
 
 def run(args: Namespace) -> int:
@@ -93,14 +93,14 @@ def _bytes_to_read(contents: Contents) -> int:
 def _target(args: Namespace, format: str) -> Any:
     """Return what to write to, having refused a terminal and whatever is already there."""
     target = args.output
-    if target == STANDARD or _is_standard_output(target):
+    if target == STANDARD or is_standard_output(target):
         if sys.stdout.isatty():
             raise UnsupportedError("standard output is a terminal; redirect it, or name a file")
         if args.json:
             raise UnsupportedError("--json and the converted file cannot share standard output")
         return sys.stdout.buffer
     if is_special(target):
-        if _is_terminal(target):
+        if is_terminal(target):
             raise UnsupportedError(f"{target} is a terminal; name a file")
     elif not args.force and (taken := _existing(target, format)):
         what = "is the input itself" if _is_same_file(args.file, target) else "already exists"
@@ -116,20 +116,6 @@ def _existing(target: str, format: str) -> str | None:
         prefix = prefix_of(target)
         names += [prefix + INDEX, *glob(f"{escape(prefix)}.data-*-of-*")]
     return next((name for name in names if os.path.lexists(name.rstrip(os.sep) or name)), None)
-
-
-def _is_terminal(path: str) -> bool:
-    if not stat.S_ISCHR(os.stat(path).st_mode):  # opening a named pipe would end its reader
-        return False
-    with open(os.open(path, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK), "wb") as device:
-        return device.isatty()
-
-
-def _is_standard_output(path: str) -> bool:
-    try:
-        return path != os.devnull and os.path.samestat(os.stat(path), os.fstat(sys.stdout.fileno()))
-    except (OSError, ValueError):
-        return False
 
 
 def _is_same_file(source: str, target: str) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import signal
 import sys
 import warnings
 from argparse import Namespace
@@ -16,11 +15,9 @@ from mmstore.cli._sources import is_zarr
 from mmstore.cli._terminal import complain
 from mmstore.errors import Error
 from mmstore.layout.dtypes import use_stand_ins
-from mmstore.system.threads import share_one_heap
+from mmstore.system.process import INTERRUPTED, PIPE_CLOSED, discard_standard_output, share_one_heap
 
 _FAILED = 2
-# As a shell reports a process that the signal ended.
-_INTERRUPTED, _PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
 def main() -> NoReturn:
@@ -30,7 +27,7 @@ def main() -> NoReturn:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     status = run(sys.argv[1:], is_last=True)
     if status > 1:  # Python would try again to write what could not be written, and say so
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        discard_standard_output()
     sys.exit(status)
 
 
@@ -41,7 +38,7 @@ def run(argv: list[str], *, is_last: bool = False) -> int:
         warnings.simplefilter("always", RuntimeWarning)
         status, failure = _attempt(argv, is_last)
     with contextlib.suppress(OSError):
-        if status != _PIPE_CLOSED:
+        if status != PIPE_CLOSED:
             for message in dict.fromkeys(str(warning.message) for warning in caught):
                 complain("warning", message)
         if failure:
@@ -59,9 +56,9 @@ def _attempt(argv: list[str], is_last: bool) -> tuple[int, str | None]:
             status = 0
         sys.stdout.flush()
     except KeyboardInterrupt:
-        return _INTERRUPTED, "interrupted"
+        return INTERRUPTED, "interrupted"
     except BrokenPipeError:
-        return _PIPE_CLOSED, None
+        return PIPE_CLOSED, None
     except Error as error:
         return _FAILED, str(error)
     except OSError as error:

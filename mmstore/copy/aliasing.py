@@ -15,7 +15,7 @@ from mmstore.layout.desc import Desc, assemble
 from mmstore.layout.dtypes import DTYPES, Array, DType, native_order
 from mmstore.layout.gaps import Lattice, lattices, may_leave_gaps, zero_gaps
 from mmstore.layout.geometry import is_dense, packed
-from mmstore.system.pointers import Loan
+from mmstore.system.mmap import Loan
 
 _MAX_COMPARED = 256  # interleaved views; past this they all count as sharing
 _MAX_WORK = 10_000  # steps for NumPy's exact overlap test

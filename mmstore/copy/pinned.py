@@ -15,7 +15,7 @@ from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_byte_copy, is_dense
 from mmstore.layout.ranges import PAGE
 from mmstore.system import threads as workers
-from mmstore.system.pointers import address
+from mmstore.system.mmap import address
 
 SLOT = workers.CHUNK  # bytes of data in one. With 1 MiB, threads mostly wait for the GIL
 MAX_THREADS = 16  # one copies from the page cache at a sixteenth of what the bus takes

@@ -18,7 +18,7 @@ from mmstore.files.local import Readable
 from mmstore.files.stream import temporary_file
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE, PAGE, Range, round_up
-from mmstore.system.pointers import address, bytes_at, copy_briefly
+from mmstore.system.mmap import address, bytes_at, copy_briefly
 from mmstore.system.threads import CHUNK, parallel_for, threads_for
 
 _PIECE = 512 << 10  # small enough to be hashed from the L2 cache

@@ -1,6 +1,5 @@
 """Reading bytes that the page cache does not have: past it, or into it in large pages."""
 
-import mmap
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,14 @@ from mmstore.files.local import LocalFile, Readable
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
 from mmstore.system.file import File
-from mmstore.system.mmap import HUGE_PAGE, FileMapping, populate, prefer_huge_pages, residence
+from mmstore.system.mmap import (
+    HUGE_PAGE,
+    PAGE_SIZE,
+    FileMapping,
+    populate,
+    prefer_huge_pages,
+    residence,
+)
 from mmstore.system.threads import CHUNK, parallel_for, readers_for
 
 Span: TypeAlias = tuple[Readable, int, int]  # from a start to a stop
@@ -42,7 +48,7 @@ class PageReader:
             # Some file systems refuse only now. If the fault is real, the next read reports it.
             with suppress(OSError):
                 whole = pages[: round_up(lead + nbytes, PAGE)].data
-                if os.preadv(file.fd, [whole], source.base + start - lead) >= lead + nbytes:
+                if file.read_some(whole, source.base + start - lead) >= lead + nbytes:
                     return
         source.read_into(pages[lead : lead + nbytes], start)
 
@@ -131,10 +137,10 @@ def cache(source: Readable, start: int, stop: int) -> None:
 
 def _is_cached(local: LocalFile, start: int, nbytes: int) -> bool:
     # The middle, since the kernel reads ahead from wherever a header or a neighbour ended.
-    middle, count = local.base + start + nbytes // 2, min(_SAMPLE, nbytes // 2 // mmap.PAGESIZE)
+    middle, count = local.base + start + nbytes // 2, min(_SAMPLE, nbytes // 2 // PAGE_SIZE)
     if (file := local.file).fd < 0:  # a closed store's, which is read through a mapping
         return True
     # Not the image's own window, since a fill from a mapped image must look for overlaps.
-    mapping = FileMapping(file, middle, middle + count * mmap.PAGESIZE, shared=False)
-    pages = residence(mapping.address(mapping.start), count * mmap.PAGESIZE)
+    mapping = FileMapping(file, middle, middle + count * PAGE_SIZE, shared=False)
+    pages = residence(mapping.address(mapping.start), count * PAGE_SIZE)
     return not pages or 1 in pages

@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +13,9 @@ from mmstore.copy.aliasing import Storage
 from mmstore.files.local import Writable
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
-from mmstore.system.cpu import is_amd
 from mmstore.system.file import File
-from mmstore.system.mmap import prefer_huge_pages
-from mmstore.system.pointers import address
+from mmstore.system.mmap import staging_buffer
+from mmstore.system.process import is_amd
 from mmstore.system.threads import BRIEF_COPY, CHUNK, parallel_for, threads_for, writers_for
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
@@ -112,8 +110,7 @@ def write_runs(
         stage.flush()
 
     def start_worker() -> Callable[[_Chunk], None]:
-        slot = np.frombuffer(mmap.mmap(-1, room, mmap.MAP_PRIVATE), np.uint8)
-        prefer_huge_pages(address(slot), room)  # a direct write takes one segment for each page
+        slot = staging_buffer(room)
         # On the file's own multiples, or the kernel would fill its cache with small pages.
         return lambda chunk: write(chunk, slot, PAGE if bypass else room)
 

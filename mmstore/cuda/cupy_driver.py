@@ -16,7 +16,7 @@ from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import padding_key
-from mmstore.system.pointers import Loan, address
+from mmstore.system.mmap import Loan, address
 
 _runtime = cupy.cuda.runtime
 _PLANS = 512  # kept, with their tables on the device

@@ -10,7 +10,7 @@ from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import origin
-from mmstore.system.pointers import bytes_at
+from mmstore.system.mmap import bytes_at
 
 
 class Driver:

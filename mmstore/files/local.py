@@ -15,8 +15,15 @@ from mmstore.errors import CorruptError, MismatchError
 from mmstore.layout.dtypes import Array
 from mmstore.system.file import Bytes, File, Identity, cut_short
 from mmstore.system.locks import FORK_GUARD
-from mmstore.system.mmap import HUGE_PAGE, FileMapping, drop_cached, populate, prefer_huge_pages
-from mmstore.system.pointers import address, bytes_at
+from mmstore.system.mmap import (
+    HUGE_PAGE,
+    FileMapping,
+    address,
+    bytes_at,
+    drop_cached,
+    populate,
+    prefer_huge_pages,
+)
 
 
 class Readable(Protocol):

@@ -12,8 +12,8 @@ from mmstore.errors import FormatError, UnsupportedError
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.files.stream import Channel, spool
 from mmstore.native.superblock import DATA_START, MAGIC, SLOTS, is_root
-from mmstore.system.cpu import physical_memory
 from mmstore.system.file import cut_short
+from mmstore.system.process import physical_memory
 
 # A module with some of the functions that `base` describes.
 Format: TypeAlias = Any

@@ -4,14 +4,12 @@ A megabyte of gzip can stand for a gigabyte, and a pipe need never end.
 """
 
 import errno
-import os
 import zlib
 from collections.abc import Iterator
 
 from mmstore.errors import CorruptError, FormatError
-from mmstore.files.gzip import FileStream, GunzippedFile
 from mmstore.files.local import LocalFile, read_bytes
-from mmstore.files.stream import Channel, temporary_file
+from mmstore.files.stream import Channel, FileStream, GunzippedFile, temporary_file
 from mmstore.formats import detect
 from mmstore.formats.lengths import length_of
 from mmstore.formats.raw import Template
@@ -113,10 +111,10 @@ class _Copy:
         """Take the bytes before `stop`, which a header says that there are."""
         if stop <= self._size:
             return
-        name, disk = self.file.name, os.fstatvfs(self.file.fd)
+        name, room = self.file.name, self.file.available_space()
         if stop > self._most + SLACK:
             raise _damaged(name, f"it cannot hold the {stop:,} bytes that its header says")
-        if disk.f_blocks and stop - self._size > disk.f_bavail * disk.f_frsize:
+        if room is not None and stop - self._size > room:
             cause = (
                 f"It unpacks to {stop:,} bytes or more. Set TMPDIR to a disk with that much free"
             )

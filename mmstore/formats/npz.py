@@ -15,8 +15,8 @@ from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Encoder, MappingNode, Node, TensorRef, is_mapping
 from mmstore.copy.streaming import Streamed
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.files.gzip import check_metadata
 from mmstore.files.local import LocalFile, Writable, read_bytes
+from mmstore.files.stream import check_metadata
 from mmstore.formats import npy
 from mmstore.formats.base import Locate, lazy_items
 from mmstore.formats.checked import PIECE, refused

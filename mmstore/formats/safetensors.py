@@ -17,9 +17,8 @@ from mmstore.contents.table import FLAT, Contents, Item
 from mmstore.contents.tree import references
 from mmstore.copy.streaming import write_in_order
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
-from mmstore.files.gzip import check_metadata
 from mmstore.files.local import Readable, Writable, read_bytes
-from mmstore.files.stream import Channel, spool
+from mmstore.files.stream import Channel, check_metadata, spool
 from mmstore.formats.base import Locate, lazy_items, row_major
 from mmstore.formats.extras import apply_extras, encode_extras, has_ties, is_extras
 from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc

@@ -12,8 +12,8 @@ from typing import IO
 
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
-from mmstore.files.gzip import FileStream
 from mmstore.files.local import LocalFile, read_bytes
+from mmstore.files.stream import FileStream
 from mmstore.formats.checked import CheckedDecoded, CheckedMapping, read_pieces
 from mmstore.system.file import Bytes, cut_short
 

@@ -11,7 +11,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, DType, as_dtype, dtype_name, is_extended
 from mmstore.layout.geometry import origin, strided
 from mmstore.optional import import_torch
-from mmstore.system.pointers import address
+from mmstore.system.mmap import address
 
 
 def is_torch(value: object) -> bool:

@@ -23,7 +23,7 @@ from mmstore.native.superblock import DATA_START, Link, Root
 from mmstore.native.transaction import Tables, Transaction
 from mmstore.native.writer import Writer
 from mmstore.system.atomic_file import AtomicFile
-from mmstore.system.signals import uninterrupted
+from mmstore.system.process import uninterrupted
 from mmstore.system.threads import CHUNK
 
 

@@ -27,7 +27,7 @@ from mmstore.native.one_pass import write_tables
 from mmstore.native.reader import Reader
 from mmstore.native.records import Entry
 from mmstore.system.file import File
-from mmstore.system.pointers import bytes_at
+from mmstore.system.mmap import bytes_at
 from mmstore.system.threads import CHUNK
 from mmstore.tensor.plain import Plain
 

@@ -14,7 +14,7 @@ from mmstore.native.in_place import known_sums, mark_dirty
 from mmstore.native.reader import ExtentBuffer
 from mmstore.native.records import Extent
 from mmstore.system.locks import FORK_GUARD
-from mmstore.system.pointers import Loan, address, borrow
+from mmstore.system.mmap import Loan, address, borrow
 
 if TYPE_CHECKING:
     from mmstore.native.writer import Writer

@@ -11,8 +11,8 @@ from mmstore.buffers.base import Buffer, View
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node
 from mmstore.errors import CorruptError, UnknownNameError, listing
-from mmstore.files.gzip import GunzippedFile, check_metadata
 from mmstore.files.local import Readable
+from mmstore.files.stream import GunzippedFile, check_metadata
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, as_ranges
 from mmstore.native import records

@@ -13,7 +13,7 @@ from mmstore.native.manifest import Manifest, split_sums
 from mmstore.native.records import SUM, Entry, Extent, NewRecord, Record
 from mmstore.native.structure import Structure
 from mmstore.native.superblock import Link
-from mmstore.system.signals import interrupting
+from mmstore.system.process import interrupting
 from mmstore.system.threads import acting_thread
 
 K = TypeVar("K")

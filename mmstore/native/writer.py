@@ -37,7 +37,7 @@ from mmstore.native.transaction import (
 )
 from mmstore.system.file import File
 from mmstore.system.locks import FORK_GUARD, WriterLock
-from mmstore.system.signals import uninterrupted
+from mmstore.system.process import at_fork, uninterrupted
 
 _writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
 P = ParamSpec("P")
@@ -398,7 +398,7 @@ def _after_fork_in_child() -> None:
             writer._become_inherited()
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+at_fork(after_in_child=_after_fork_in_child)
 
 
 def operation(

@@ -22,8 +22,7 @@ from mmstore.optional import if_imported, import_torch
 from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.migrate import has_other_versions
 from mmstore.state.protocol import Known
-from mmstore.system.mmap import prefer_huge_pages, shared_files
-from mmstore.system.pointers import address
+from mmstore.system.mmap import address, prefer_huge_pages, shared_files
 from mmstore.tensor.arrays import mark_changed
 from mmstore.tensor.plain import as_plain
 

@@ -24,11 +24,7 @@ _TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}-[0-9]+\.tmp")  # as `hidden_nam
 def lock_path(path: str, *, brief: bool = False) -> tuple[File, WriterLock]:
     """Open `path` for writing and take its writer lock."""
     while True:
-        try:
-            file = File.open(path, os.O_RDWR | os.O_NONBLOCK)  # or a device could hang here
-        except BlockingIOError:  # a reader has a lease, and gives way to one who waits
-            file = File.open(path, os.O_RDWR)
-        file.check_regular()
+        file = File.open_regular(path, os.O_RDWR)
         lock = WriterLock(file, brief=brief)
         # If a save came in between, commits would go to a file that has no name.
         if file.is_at(path):

@@ -73,6 +73,25 @@ class File:
         return file
 
     @classmethod
+    def open_regular(cls, path: str, flags: int = os.O_RDONLY) -> "File":
+        """Open `path`, and refuse a pipe or a device without waiting for it."""
+        try:
+            file = cls.open(path, flags | os.O_NONBLOCK)
+        except BlockingIOError:  # a file server has a lease, and gives way to one who waits
+            file = cls.open(path, flags)
+        if not is_regular(file.fd):
+            raise UnsupportedError(
+                f"{path} is a pipe or a device, and a store needs a regular file. "
+                "Stream through it with save and load"
+            )
+        return file
+
+    @classmethod
+    def duplicate(cls, fd: int, name: str) -> "File":
+        """Return a dup(2) of someone else's descriptor, which shares its offset and its locks."""
+        return cls(os.dup(fd), name)
+
+    @classmethod
     def behind(cls, fd: int, name: str, flags: int) -> "File":
         """Open the file that someone else's descriptor refers to, without sharing its state."""
         try:
@@ -97,13 +116,18 @@ class File:
                 return self.reopen(flags | os.O_DIRECT)
         return None
 
-    def check_regular(self) -> None:
-        """Refuse a pipe or a device, which can be neither mapped nor replaced."""
-        if not stat.S_ISREG(os.fstat(self.fd).st_mode):
-            raise UnsupportedError(
-                f"{self.name} is a pipe or a device, and a store needs a regular file. "
-                "Stream through it with save and load"
-            )
+    def current(self) -> "File":
+        """Return this file as it is now. After a copy-up, overlayfs still maps the lower one."""
+        return self.reopen(os.O_RDONLY) if self.file_system() == OVERLAYFS else self
+
+    def available_space(self) -> int | None:
+        """Return how many more bytes any user may put on this file system, if it says."""
+        disk = os.fstatvfs(self.fd)
+        return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
+
+    def read_some(self, out: memoryview, offset: int) -> int:
+        """Make one preadv(2), and return how many bytes it read."""
+        return os.preadv(self.fd, [out], offset)
 
     def path_now(self) -> str | None:
         """Return the file's path, wherever it has been moved, or `None` if that was removed."""
@@ -299,6 +323,11 @@ class Directory:
         except OSError as error:
             if error.errno != errno.EINVAL:  # some network file systems have no such call
                 raise
+
+
+def is_regular(fd: int) -> bool:
+    """Return whether a descriptor is of a regular file, which can be mapped and replaced."""
+    return stat.S_ISREG(os.fstat(fd).st_mode)
 
 
 def birth(path: str, fd: int = AT_FDCWD) -> Identity:

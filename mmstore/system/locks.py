@@ -20,7 +20,7 @@ from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, Range, as_ranges, gaps, merged
 from mmstore.system.file import BTRFS, EXT4, TMPFS, XFS, File, naming
 from mmstore.system.mmap import FileMapping
-from mmstore.system.signals import interrupting
+from mmstore.system.process import interrupting
 
 # Held across a fork. State that a child must find whole is changed only under it.
 FORK_GUARD = threading.RLock()
@@ -38,6 +38,7 @@ _HAS_RANGES = hasattr(fcntl, "F_OFD_SETLK")
 
 _writer_locks: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
 _all_pins: "weakref.WeakSet[ReadLocks]" = weakref.WeakSet()
+_directory_locks: "weakref.WeakSet[DirectoryLock]" = weakref.WeakSet()
 _for_child: list[tuple["ReadLocks", File | None]] = []
 
 
@@ -201,6 +202,40 @@ class ReadLocks:
                     _lock(self._file, fcntl.F_UNLCK, start, stop)
 
 
+class DirectoryLock:
+    """An exclusive flock(2) on a directory, where the file system has one."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._fds: list[int] = []  # one for each `acquire` that has not been released
+        self._is_held_by_parent = False
+        _directory_locks.add(self)
+
+    def acquire(self) -> int | None:
+        """Return a token for `release`, or raise `BlockingIOError` if another has the lock."""
+        if self._is_held_by_parent:
+            return None
+        # A save in a signal handler shares the lock of the one that it has interrupted.
+        fd = os.dup(self._fds[0]) if self._fds else os.open(self._path, os.O_RDONLY)
+        self._fds.append(fd)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.EBADF, *NO_LOCKS):  # NFS may want a writable descriptor
+                self.release(fd)
+                raise
+        return fd
+
+    def release(self, fd: int | None) -> None:
+        """Undo `acquire`."""
+        if fd in self._fds:
+            if len(self._fds) == 1:
+                with suppress(OSError):  # a child that has just been forked may have a copy
+                    fcntl.flock(fd, fcntl.LOCK_UN)
+            self._fds.remove(fd)
+            os.close(fd)
+
+
 def _before_fork() -> None:
     FORK_GUARD.acquire()
     # The child's pins are taken here, or the parent could drop its own before the child runs.
@@ -223,6 +258,11 @@ def _after_fork_in_child() -> None:
     for lock in _writer_locks:
         lock._keeper = None
         lock._file.close()  # not `release`: that would unlock for the parent too
+    # The copy in a data loader's worker would keep the lock after the run had been killed.
+    for directory in _directory_locks:
+        while directory._fds:
+            directory._is_held_by_parent = True
+            os.close(directory._fds.pop())
     while _for_child:
         pins, successor = _for_child.pop()
         pins._file = successor

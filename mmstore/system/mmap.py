@@ -9,6 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from mmstore.layout.dtypes import Array
+from mmstore.layout.ranges import CACHE_LINE
 from mmstore.system.file import LIBC, File, Identity
 
 _MAP_FIXED = 0x10
@@ -22,11 +26,12 @@ LIBC.mmap.argtypes = [_POINTER, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
 LIBC.mmap.restype = _POINTER
 LIBC.munmap.argtypes = [_POINTER, _SIZE]
 LIBC.msync.argtypes = LIBC.madvise.argtypes = [_POINTER, _SIZE, _INT]
-HUGE_PAGE = 2 << 20
+PAGE_SIZE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _LOW_BIT = b"\0\1" * 128
 # Memory that processes share has a name too: Python's own, or one that has been unlinked.
 _SHARED_MEMORY, _UNLINKED = b"/dev/shm/psm_", b" (deleted)"
+copy_briefly = ctypes.PyDLL(None).memmove  # keeps the GIL, which would take longer to get back
 
 
 class _Shown(NamedTuple):
@@ -125,6 +130,13 @@ class FileMapping:
             munmap(self._base, self.stop - self.start)
 
 
+def staging_buffer(nbytes: int) -> Array:
+    """Return zeroed, page-aligned bytes in an anonymous mapping, as O_DIRECT needs them."""
+    buffer = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
+    prefer_huge_pages(address(buffer), nbytes)  # a direct write takes one segment for each page
+    return buffer
+
+
 def prefer_huge_pages(start: int, nbytes: int) -> None:
     """Ask for one page fault in 2 MiB, where there would be one in each small page."""
     if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -180,3 +192,37 @@ def shared_file_at(addresses: Sequence[int]) -> list[str | None]:
         return spans[index - 1][2] if index and address < spans[index - 1][1] else None
 
     return list(map(find, addresses))
+
+
+copy_briefly.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+class Loan:
+    """The base object of an array over foreign bytes. It lives as long as any array made of it."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "owner")
+
+    def __init__(self, start: int, nbytes: int, owner: object, *, writable: bool) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            # NumPy takes a null pointer to mean "no memory", even for zero bytes.
+            "data": (start or CACHE_LINE, not writable),
+        }
+
+
+def address(array: Array) -> int:
+    """Return the address of element zero."""
+    return array.ctypes.data
+
+
+def bytes_at(start: int, nbytes: int) -> Array:
+    """Return the bytes at an address, which the caller keeps alive."""
+    return np.asarray(Loan(start, nbytes, None, writable=True))
+
+
+def borrow(data: Array, *, writable: bool) -> Array:
+    """Return `data` under a new `Loan`. NumPy will not let a read-only one be made writable."""
+    return np.asarray(Loan(address(data), data.size, data, writable=writable))

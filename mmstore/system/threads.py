@@ -11,8 +11,6 @@ from queue import Empty, SimpleQueue
 from typing import Generic, TypeAlias, TypeVar
 
 from mmstore.errors import UnsupportedError
-from mmstore.system.cpu import thread_limit, usable_cores
-from mmstore.system.file import LIBC
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[T], object]
@@ -21,7 +19,6 @@ CHUNK = 4 << 20  # bytes in one piece: large enough that the GIL does not show
 BRIEF_COPY = 64 << 10  # bytes that are copied in less time than another thread takes to wake
 _MAX_THREADS = 8  # enough to fill the memory bus, or a disk's queue of reads
 _MAX_WRITERS = 12
-_M_ARENA_MAX = -8
 _NAME = "mmstore-io"
 
 _delegation = threading.local()  # not a context variable, which a user's thread can inherit
@@ -67,15 +64,6 @@ def _at_most(threads: int, nbytes: int) -> int:
     if sys.is_finalizing():  # a new thread would never start
         return 1
     return max(1, min(nbytes // CHUNK, threads, thread_limit()))
-
-
-def share_one_heap() -> None:
-    """Have all threads allocate from one heap. Only for a process that is mmstore's own.
-
-    glibc gives each thread a heap that keeps the slabs freed in it, which doubles a copy's memory.
-    """
-    if hasattr(LIBC, "mallopt"):
-        LIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 class _Feed(Generic[T]):
@@ -190,3 +178,17 @@ def parallel_for(
             failures.append(error)
     if failures:
         raise failures[0]
+
+
+def usable_cores() -> int:
+    """Return the number of CPUs that this process may run on, within `thread_limit`."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, thread_limit())
+
+
+def thread_limit() -> int:
+    """Return how many threads may work on one call, the caller's included."""
+    text = os.environ.get("MMSTORE_THREADS") or str(sys.maxsize)
+    if not text.isdecimal() or not int(text):
+        raise UnsupportedError(f"MMSTORE_THREADS must be a whole number from 1 up, got {text!r}")
+    return int(text)

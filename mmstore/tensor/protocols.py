@@ -12,7 +12,7 @@ from mmstore.interop.torch import torch_obstacle
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name, native_order
 from mmstore.layout.geometry import strided
-from mmstore.system.pointers import borrow
+from mmstore.system.mmap import borrow
 from mmstore.tensor import elements
 from mmstore.tensor.elements import Keys
 

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.system.cpu import physical_memory
+from mmstore.system.process import physical_memory
 from tests.bits import noise
 from tests.streams import Trickle, saved
 

@@ -8,7 +8,7 @@ import contextlib
 import numpy as np
 import torch
 
-from mmstore.system.pointers import Loan
+from mmstore.system.mmap import Loan
 from tests.gpu.card import OutOfMemory
 
 _Base = torch._C.TensorBase

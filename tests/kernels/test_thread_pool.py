@@ -16,7 +16,7 @@ from mmstore import UnsupportedError
 from mmstore.kernels.cpu import compiler, launch
 from mmstore.kernels.cpu.program import ITEM_BYTES, NO_MEMORY, SHARE_BYTES, STATUS, TABLES
 from mmstore.kernels.cpu.schedule import Buffers, Step
-from mmstore.system.cpu import usable_cores
+from mmstore.system.threads import usable_cores
 
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 

@@ -10,8 +10,8 @@ from typing import Any
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node, encode_attrs
 from mmstore.errors import Error, warn
-from mmstore.files.gzip import FileStream, on_disk
 from mmstore.files.local import LocalFile
+from mmstore.files.stream import FileStream, on_disk
 from mmstore.formats.base import Locate
 from mmstore.formats.mxnet import MAGIC
 from mmstore.formats.mxnet.records import Records, invalid

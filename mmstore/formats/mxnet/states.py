@@ -7,8 +7,8 @@ from typing import Any
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import encode_attrs
 from mmstore.errors import an
-from mmstore.files.gzip import FileStream
 from mmstore.files.local import LocalFile
+from mmstore.files.stream import FileStream
 from mmstore.formats.base import Locate
 from mmstore.formats.mxnet.records import Records, invalid
 from mmstore.formats.unpickling import arrays, python

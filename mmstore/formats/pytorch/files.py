@@ -7,8 +7,8 @@ from typing import Any
 from mmstore.buffers.base import Buffer
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.files.gzip import FileStream
 from mmstore.files.local import LocalFile, read_bytes
+from mmstore.files.stream import FileStream
 from mmstore.formats.base import Locate
 from mmstore.formats.pytorch.table import REMEDY, Unpickling, storage_id
 from mmstore.formats.unpickling import python

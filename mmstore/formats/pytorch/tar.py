@@ -8,8 +8,8 @@ from typing import IO, Any
 from mmstore.buffers.base import Buffer
 from mmstore.contents.table import Contents
 from mmstore.errors import Error, FormatError
-from mmstore.files.gzip import FileStream
 from mmstore.files.local import LocalFile
+from mmstore.files.stream import FileStream
 from mmstore.formats.base import Locate
 from mmstore.formats.pytorch.table import Unpickling, storage_id
 from mmstore.formats.unpickling.building import typed

@@ -4,8 +4,8 @@ One opcode of one byte can make an object of 200, and deflate packs a thousand o
 """
 
 from mmstore.errors import FormatError
-from mmstore.files.gzip import packed_size
 from mmstore.files.local import LocalFile
+from mmstore.files.stream import packed_size
 
 MAX_OPCODES = 2**25  # about a million tensors
 MAX_BYTES = 2**32  # which holds any NumPy arrays too

@@ -35,7 +35,7 @@ from mmstore.formats.zarr.stores import ReadOnlyStore, as_slice
 from mmstore.layout.desc import Desc, Shape, axis_order
 from mmstore.layout.dtypes import Array, dtype_name, native_order
 from mmstore.layout.tags import block_size
-from mmstore.system.pointers import borrow
+from mmstore.system.mmap import borrow
 
 _CHUNK = 4 << 20  # large for Dask's cost per task, and small to repack for a few elements
 _CHUNK_KEY = re.compile(r"c(/(0|[1-9][0-9]{0,18}))*")

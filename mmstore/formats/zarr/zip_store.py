@@ -8,8 +8,8 @@ from typing import Any
 from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from mmstore.files.gzip import check_metadata
 from mmstore.files.local import LocalFile, read_bytes
+from mmstore.files.stream import check_metadata
 from mmstore.formats.zarr.paths import METADATA
 from mmstore.formats.zarr.stores import ReadOnlyStore, as_slice
 from mmstore.formats.zips import Archive

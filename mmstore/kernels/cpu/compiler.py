@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.resources
 import logging  # noqa: F401  # for the order of fork hooks, below
-import os
 import pickle
 import threading
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 
 from mmstore.errors import UnsupportedError
 from mmstore.kernels.cpu.program import Variant
+from mmstore.system.process import at_fork
 
 # Without Numba's runtime, a call does not allocate a reference count for each array.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
@@ -20,15 +20,12 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _Kept = TypeVar("_Kept")
 
 COMPILING = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A child forked during a compile, or an import for one, would inherit locks held for ever.
-    # The last hook registered runs first. This one must wait before logging's takes a lock that
-    # the compile needs in order to finish.
-    os.register_at_fork(
-        before=COMPILING.acquire,
-        after_in_parent=COMPILING.release,
-        after_in_child=COMPILING.release,
-    )
+# A child forked during a compile, or an import for one, would inherit locks held for ever.
+# The last hook registered runs first. This one must wait before logging's takes a lock that
+# the compile needs in order to finish.
+at_fork(
+    before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release
+)
 
 
 @functools.cache

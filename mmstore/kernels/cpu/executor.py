@@ -29,7 +29,7 @@ from mmstore.kernels.plan import (
 from mmstore.layout.desc import Desc, digits
 from mmstore.layout.dtypes import Array, DType, check_cast, dtype_name
 from mmstore.layout.geometry import axis_offsets, packed, padding_key
-from mmstore.system.cpu import usable_cores
+from mmstore.system.threads import usable_cores
 
 Run: TypeAlias = Callable[[Array, Array], None]
 

@@ -1,6 +1,5 @@
 """Run steps from Python, on the threads of this process. `thread_pool` is the compiled half."""
 
-import os
 import time
 from collections.abc import Iterable
 from typing import Protocol
@@ -23,7 +22,8 @@ from mmstore.kernels.cpu.program import (
 )
 from mmstore.kernels.cpu.schedule import Buffers, Step
 from mmstore.layout.dtypes import Array
-from mmstore.system.cpu import usable_cores
+from mmstore.system.process import at_fork
+from mmstore.system.threads import usable_cores
 
 ONCE: Bases = (np.zeros(1, np.int64), 0, np.zeros(1, np.int64))
 _MAX_THREADS = 256
@@ -113,5 +113,4 @@ class _Pool:
 
 
 _pool = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.forget_workers)  # threads do not survive a fork
+at_fork(after_in_child=_pool.forget_workers)  # threads do not survive a fork

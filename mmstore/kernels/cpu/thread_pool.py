@@ -8,7 +8,6 @@ workers that have begun, so one that is busy, descheduled or missing costs speed
 A worker spins on its mailbox for a moment after a job, and then sleeps.
 """
 
-import signal
 from typing import Any
 
 import numpy as np
@@ -34,6 +33,7 @@ from mmstore.kernels.cpu.program import (
     Bases,
 )
 from mmstore.layout.dtypes import Array
+from mmstore.system.process import FAULT_SIGNALS, SIG_SETMASK, SIGSET_BYTES
 
 _SPIN_NANOSECONDS = 300_000
 _LOOKS = 128  # at a mailbox between two at the clock: a few microseconds
@@ -41,10 +41,6 @@ _NAP_MICROSECONDS = 50
 _WAKE_BYTES = 1 << 19  # for each thread; less is done before a worker has woken
 # A part is cut into shares, so that a worker that starts late or loses its core holds up little.
 _GRAIN_BYTES, _MOST_SHARES = 1 << 19, 16
-# The signals that a thread raises itself, which `faulthandler` could not report if it blocked them.
-_FAULTS = tuple(map(int, (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)))
-_SET_MASK = int(signal.SIG_SETMASK)
-_SIGSET_BYTES = 128  # Linux's `sigset_t`, which is the largest
 
 # A job is one slot, and then a slot for each thread that counts the shares taken from its part.
 # `_FLOAT_MODE` has the rest of the first slot.
@@ -162,13 +158,13 @@ def _start_worker(function: int, mailbox: int) -> None:
 
     One that the program has blocked, to wait for it or put it off, would otherwise end it here.
     """
-    blocked, callers = m.reserve(_SIGSET_BYTES), m.reserve(_SIGSET_BYTES)
+    blocked, callers = m.reserve(SIGSET_BYTES), m.reserve(SIGSET_BYTES)
     m.call("sigfillset", (blocked,))
-    for fault in _FAULTS:
+    for fault in FAULT_SIGNALS:
         m.call("sigdelset", (blocked, fault))
-    m.call("pthread_sigmask", (_SET_MASK, blocked, callers))  # a new thread inherits the mask
+    m.call("pthread_sigmask", (SIG_SETMASK, blocked, callers))  # a new thread inherits the mask
     m.call("pthread_create", (mailbox + 8 * _THREAD, 0, function, mailbox))
-    m.call("pthread_sigmask", (_SET_MASK, callers, 0))
+    m.call("pthread_sigmask", (SIG_SETMASK, callers, 0))
 
 
 @inlined

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mmstore.kernels.cpu.program import STREAMS
-from mmstore.system.cpu import is_amd
+from mmstore.system.process import is_amd
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,105 @@
+"""This process and its machine: signals, forks, the exit status, the CPU and the memory."""
+
+import ctypes
+import functools
+import os
+import signal
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from mmstore.errors import BusyError
+from mmstore.system.file import LIBC
+
+_M_ARENA_MAX = -8
+
+
+def interrupting(name: str, what: str) -> BusyError:
+    """Return the error for a handler's change, which cannot wait for the one it has interrupted."""
+    return BusyError(
+        f"{name}: {what} is in the middle of a change, which this one has interrupted. "
+        "In a signal handler, set a flag or raise, and save afterwards"
+    )
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Deliver a SIGINT that comes during the block at its end."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or not callable(handler := signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    held: list[FrameType | None] = []
+    try:
+        signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(signal.SIGINT, held[0])
+
+
+@functools.cache
+def is_amd() -> bool:
+    """Return whether Linux says that AMD made the processor."""
+    with suppress(OSError), open("/proc/cpuinfo", "rb") as info:
+        return b"AuthenticAMD" in info.read(256)
+    return False
+
+
+def physical_memory() -> int:
+    """Return how many bytes of memory the machine has."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def share_one_heap() -> None:
+    """Have all threads allocate from one heap. Only for a process that is mmstore's own.
+
+    glibc gives each thread a heap that keeps the slabs freed in it, which doubles a copy's memory.
+    """
+    if hasattr(LIBC, "mallopt"):
+        LIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+at_fork = os.register_at_fork
+# The exit statuses that a shell reports for a process that the signal has ended.
+INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
+# The signals that a thread raises itself, which `faulthandler` could not report if it blocked them.
+FAULT_SIGNALS = tuple(map(int, (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)))
+SIG_SETMASK = int(signal.SIG_SETMASK)
+SIGSET_BYTES = 128  # Linux's `sigset_t`, which is the largest
+
+
+def discard_standard_output() -> None:
+    """Point descriptor 1 at the null device."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def exit_with_failure() -> None:
+    """Make the exit status 1, which Python has no call for once the main thread has returned.
+
+    `os._exit` would skip the other exit handlers, and lose what open files have buffered. C's
+    handlers run after all that, the newest first.
+    """
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+    libc["__cxa_atexit"](libc["fflush"], None, None)
+
+
+def is_terminal(path: str) -> bool:
+    """Return whether `path` is a terminal."""
+    if not stat.S_ISCHR(os.stat(path).st_mode):  # opening a named pipe would end its reader
+        return False
+    with open(os.open(path, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK), "wb") as device:
+        return device.isatty()
+
+
+def is_standard_output(path: str) -> bool:
+    """Return whether `path` names what `sys.stdout` writes to."""
+    try:
+        return path != os.devnull and os.path.samestat(os.stat(path), os.fstat(sys.stdout.fileno()))
+    except (OSError, ValueError):
+        return False
