@@ -22,7 +22,7 @@ from mmstore.checkpoints import ranks
 from mmstore.checkpoints.background import BackgroundSave
 from mmstore.checkpoints.catalog import STEP_DIGITS, Catalog, CheckpointInfo, Entry, name_of
 from mmstore.checkpoints.folders import LocalFolder, open_folder
-from mmstore.checkpoints.history import History, Retention
+from mmstore.checkpoints.history import History, Retention, accept_checkpoint, choose_checkpoint
 from mmstore.checkpoints.staging import Staging
 from mmstore.contents.tree import check_name, encode_attrs
 from mmstore.errors import FormatError, UnsupportedError, an

@@ -161,7 +161,7 @@ def each_rank_gets_its_own_values_however_late_it_comes(folder):
                 with pytest.MonkeyPatch.context() as patch:
                     patch.setattr(ranks, "_FOR_HIGHER", 0 if is_late else 60)
                     if not is_late:
-                        patch.delattr(Checkpoints, "_saving_file")
+                        patch.delattr(Checkpoints, "_prepare_file")
                     checkpoints.save(step, state := own_state(rank, step), wait=wait)
                     state["expert"] += 100
                 if is_late and not rank:
