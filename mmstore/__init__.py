@@ -2,11 +2,13 @@
 
 from mmstore import rnn
 from mmstore.api.batches import batches
+from mmstore.api.load import load
 from mmstore.api.map_network import map_network
 from mmstore.api.map_tensor import map_tensor
 from mmstore.api.repack import Repack, repack, zeros
+from mmstore.api.save import save
 from mmstore.api.store import Store, open
-from mmstore.api.transfers import load, save, transfer
+from mmstore.api.transfer import transfer
 from mmstore.checkpoints import Checkpoints
 from mmstore.errors import (
     BusyError,

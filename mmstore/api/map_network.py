@@ -3,18 +3,19 @@
 import copy
 import dataclasses
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self
 
-from mmstore.api.opening import check_mode, path_of
-from mmstore.api.sources import reading
-from mmstore.api.store import Store, open
+from mmstore.api.location import reading
+from mmstore.api.store import Store, open, path_of
 from mmstore.buffers.base import View
 from mmstore.contents.table import FLAT, Contents
 from mmstore.copy.aliasing import to_storages
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, LayoutError, MismatchError, listing, warn
+from mmstore.formats.open import check_mode
 from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.geometry import packed
 from mmstore.native import edits
@@ -39,7 +40,7 @@ from mmstore.state.restore import copy_all, fill, hand_over, network_files, with
 from mmstore.tensor.arrays import Target, as_target, source_view
 from mmstore.tensor.tensor import Tensor
 
-_USE_TRANSFER = "Copy it into the network with mmstore.transfer, and map a new file"
+_USE_LOAD = "Copy it with mmstore.load(file, into=network), and map a new file"
 
 
 class MappedNetwork:
@@ -50,14 +51,16 @@ class MappedNetwork:
         self.resumed = not writable or store._contents().whole_structure() != FLAT
         self._network, self._writable = network, writable
         self._names = set(store)
-        # Holding a view keeps its address the same when the file grows into a new window.
+        # Holding a view keeps its address the same when the file grows into a new mapping.
         self._bound: dict[str, View] = {}
         self._loose: set[str] = set()
         self._hooks: dict[Any, Any] = {}
         self._pointers: dict[Any, list[int]] = {}
+        self._writer: Writer | None = None
         try:
             if writable:
-                network_files[self] = store._writer().local.identity
+                self._writer = store._writer()
+                network_files[self] = self._writer.local.identity
             if self.resumed:
                 self._resume()
             if writable:
@@ -104,15 +107,15 @@ class MappedNetwork:
             self._release(sealed=False)
 
     def _is_writing(self) -> bool:
-        engine = self.store._engine
-        return self._writable and engine is not None and not engine.local.why_read_only()
+        source = self.store._source
+        return source is not None and source.is_writable()
 
     def _resume(self) -> None:
         contents = self.store._contents()
         self._warn_if_torn(contents)
         if has_other_versions(contents.whole_structure()):
             raise MismatchError(
-                f"{contents.name} was saved by another version of a class. {_USE_TRANSFER}"
+                f"{contents.name} was saved by another version of a class. {_USE_LOAD}"
             )
         spare = not self._writable  # a writer would drop what the network has no place for
         match = RestorePlan(contents, self._network, spare=spare, targets=_replaceable)
@@ -122,7 +125,7 @@ class MappedNetwork:
             if name in contents.items and (old.blocks or old.dtype != new.dtype):
                 raise MismatchError(
                     f"{contents.name}: {name!r} is stored as {old}, which the network's {new} "
-                    f"cannot use directly. {_USE_TRANSFER}"
+                    f"cannot use directly. {_USE_LOAD}"
                 )
         contents = dataclasses.replace(contents, items=match.items)
         if self._writable:
@@ -159,7 +162,7 @@ class MappedNetwork:
         # torch copies what a hook has seen into the module's own tensors, so those must be apart.
         owners: dict[View, object] = {}
         has_hooks = any(state.handed is not None for _, state, _ in match.states)
-        may_write = has_hooks or self.store._live().local.mode == "c"
+        may_write = has_hooks or self.store._live().mode == "c"
         seen = {id(slot.value) for _, slot in handed(match)}
 
         def array(name: str, tensor: Any, identity: object) -> Any:
@@ -193,8 +196,10 @@ class MappedNetwork:
         try:
             return Tensor(view).torch() if for_torch else Tensor(view).numpy()
         except LayoutError as error:
+            cause = re.split(r"\. Copy it|; use `buffer`", str(error))[0]  # without its remedy
             raise MismatchError(
-                f"{self.store._name}: the network cannot use {name!r} directly. {_USE_TRANSFER}"
+                f"{self.store._name}: the network cannot use {name!r} directly: {cause}. "
+                f"{_USE_LOAD}"
             ) from error
 
     def _sync(self) -> None:
@@ -206,7 +211,8 @@ class MappedNetwork:
             added = [name for name in self.store if name not in self._names]
             self._names = set(contents.items)
             # Tensors that were put in the store by hand stay there.
-            contents.items.update({n: writer.item(n) for n in added if n not in contents.items})
+            if kept := {n: writer.item(n) for n in added if n not in self._names}:
+                contents = Contents({**contents.items, **kept}, contents.structure, contents.attrs)
             fetch(contents)
             edits.replace(writer, contents, to_storages(contents.items), abandon=True)
             self._bound = {n: writer.item(n).view for n in self._bound if n in flat.arrays}
@@ -225,7 +231,7 @@ class MappedNetwork:
                 self._pointers[optimizer] = pointers(optimizer)
 
     def _cache(self, views: Iterable[View]) -> None:
-        """Get tensors into large pages before anything else reads them into small ones."""
+        """Get tensors into huge pages before anything else reads them into small ones."""
         local = self.store._writer().local
         for buffer in dict.fromkeys(view.buffer for view in views):
             if place := buffer.place():
@@ -265,8 +271,8 @@ class MappedNetwork:
                 with suppress(Error):  # its tensors stay valid even so, as private mappings
                     self._unbind()
         finally:
-            if isinstance(engine := self.store._engine, Writer):
-                engine.close(sealed=sealed)
+            if self._writer is not None:
+                self._writer.close(sealed=sealed)
             self.store.close()
 
     def _unbind(self) -> None:

@@ -1,30 +1,28 @@
 """`map_tensor`: one tensor whose memory is a file."""
 
 import os
-import re
 import zlib
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from mmstore.api.opening import check_mode, path_of
-from mmstore.api.sources import is_special
+from mmstore.api.location import PipeLocation, resolve
+from mmstore.api.store import path_of
 from mmstore.buffers.base import View
 from mmstore.buffers.mapped import MappedBuffer
 from mmstore.errors import Error, FormatError, LayoutError, MismatchError, UnsupportedError
 from mmstore.files.local import LocalFile
 from mmstore.files.stream import channel_name, is_channel, regular_descriptor
-from mmstore.formats import idx, npy
-from mmstore.formats.detect import GZIP, evident_format, file_format, head_of, is_native, name_of
-from mmstore.formats.impostors import unrecognised
+from mmstore.formats import native
+from mmstore.formats.diagnose import unrecognised
+from mmstore.formats.open import check_mode
+from mmstore.formats.registry import GZIP, by_mapped_name, detect, detect_evident, head_of
 from mmstore.layout.desc import MAX_BYTES, Desc, assemble
 from mmstore.layout.dtypes import dtype_name
 from mmstore.system.atomic_file import AtomicFile
 from mmstore.system.file import File, cut_short
 from mmstore.tensor.tensor import Tensor
-
-_IDX_NAME = re.compile(r"[.-]idx(\d+-\w+)?$")  # as in x.idx and train-images-idx3-ubyte
 
 
 def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: int = 0) -> Tensor:
@@ -43,16 +41,16 @@ def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: in
     offset, flags = int(offset), os.O_RDONLY if mode in ("r", "c") else os.O_RDWR
     if is_channel(file):
         return _map(_behind(file, mode, flags), desc, mode, offset)
-    if is_special(path := path_of(file)):
+    if isinstance(resolve(path := path_of(file)), PipeLocation):
         raise UnsupportedError(
             f"{path} is a pipe or a device, so it cannot be mapped; use `save` and `load`"
         )
     if mode in ("w", "x") or (mode == "a" and not os.path.exists(path)):
         try:
-            with AtomicFile(path, exclusive=mode != "w") as replacement:
-                desc, offset = _extend(replacement.file, desc, offset)
-                replacement.publish()
-                buffer = MappedBuffer(replacement.published(), offset, desc.nbytes, mode)
+            with AtomicFile(path, exclusive=mode != "w") as atomic:
+                desc, offset = _extend(atomic.file, desc, offset)
+                atomic.publish()
+                buffer = MappedBuffer(atomic.published(), offset, desc.nbytes, mode)
                 return Tensor(View(desc, buffer))
         except FileExistsError:
             if mode != "a":
@@ -98,10 +96,10 @@ def _extend(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     """Add a region of zeros, and return what it holds and where."""
     if desc is None:
         raise UnsupportedError(f"{file.name}: a new tensor needs a Desc")
-    header, size, name = b"", file.size(), file.name.lower()
-    if offset == 0 and (name.endswith(".npy") or _IDX_NAME.search(name)):
+    header, size = b"", file.size()
+    if offset == 0 and (format := by_mapped_name(file.name)):
         try:
-            header, desc = (npy if name.endswith(".npy") else idx).new_header(desc)
+            header, desc = format.module.new_header(desc)
         except Error as error:
             raise type(error)(f"{file.name}: {error}") from None
         offset = len(header)
@@ -124,7 +122,7 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
         return desc, offset
     local = LocalFile(file, base=offset)
     head = head_of(local)
-    if is_native(head):
+    if native.matches(head):
         raise FormatError(f"{file.name} is a store of named tensors; use mmstore.open")
     if head.startswith(GZIP) and (desc is None or _inflates(head) or file.name.endswith(".gz")):
         raise FormatError(
@@ -132,17 +130,18 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
             "Unpack it, or read it with `load` or mmstore.open"
         )
     path = None if offset else file.path
-    if desc is None or (idx.matches(head) and _IDX_NAME.search(file.name.lower())):
-        module, _ = file_format(head, path)
-    elif (module := evident_format(local, head, path)) is None:
+    named = by_mapped_name(file.name)
+    if desc is None or (named and named.module.matches(head)):
+        format = detect(head, path)
+    elif (format := detect_evident(local, head, path)) is None:
         return desc, 0
-    if module is None:
+    if format is None:
         raise unrecognised(head, file.name)
-    if module is not npy and module is not idx:
+    if not format.mapped_names:
         raise FormatError(
-            f"{file.name} has format {name_of(module)!r}, with named tensors; use mmstore.open"
+            f"{file.name} has format {format.name!r}, with named tensors; use mmstore.open"
         )
-    found, start = (npy if module is npy else idx).read_header(local)
+    found, start = format.module.read_header(local)
     if local.size() < start + found.nbytes:
         raise cut_short(file.name, file.size(), offset + start + found.nbytes)
     if desc is not None and not _agrees(desc, found):

@@ -18,7 +18,7 @@ from mmstore.files import fsspec as urls
 from mmstore.files.local import LocalFile
 from mmstore.files.remote import RemoteFile
 from mmstore.files.stream import Channel
-from mmstore.formats import gzipped
+from mmstore.formats import gzip as gzipped
 from mmstore.formats.raw import Template
 from mmstore.layout.dtypes import Array
 from mmstore.native.reader import ExtentBuffer

@@ -2,31 +2,34 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
-from mmstore.api import opening
-from mmstore.api.attrs import StoreAttrs, TensorAttrs
-from mmstore.api.engines import Engine, absolute, open_engine, open_path
-from mmstore.api.foreign import Foreign
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import check_name, named
+from mmstore.contents.tree import Node, check_name, decode, encode_attrs, named
 from mmstore.copy.read import fetch
-from mmstore.errors import Error, MismatchError, UnsupportedError
+from mmstore.errors import Error, MismatchError, UnsupportedError, an
 from mmstore.files.local import LocalFile, open_same
-from mmstore.formats import detect
+from mmstore.files.stream import is_url, on_disk
+from mmstore.formats.open import absolute, check_mode, open_file, open_object, open_path, refreshed
+from mmstore.formats.registry import ZARR
+from mmstore.formats.source import Source
 from mmstore.layout.desc import Desc
 from mmstore.native import edits, snapshots
 from mmstore.native.append import append
 from mmstore.native.compact import compact
-from mmstore.native.reader import Reader
+from mmstore.native.live import LiveBuffer
 from mmstore.native.transaction import Transaction
-from mmstore.native.verify import Report, verify
+from mmstore.native.verify import Report
 from mmstore.native.writer import Writer
+from mmstore.optional import if_imported
 from mmstore.system.file import Identity, birth
 from mmstore.tensor.arrays import item_of
 from mmstore.tensor.tensor import Tensor
+
+_ZARR_TYPES = (("zarr.abc.store", "Store"), ("zarr", "Group"), ("zarr", "Array"))
 
 
 class Store(MutableMapping[str, Tensor]):
@@ -38,15 +41,13 @@ class Store(MutableMapping[str, Tensor]):
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # a mapping's own would compare tensors, which has no single answer
-    _engine: Engine | None = None  # for `__del__`, if `__init__` raises
+    _source: Source | None = None  # for `__del__`, if `__init__` raises
 
-    def __init__(self, engine: Engine, born: Identity = (), /) -> None:
-        if not isinstance(engine, Reader | Foreign):
+    def __init__(self, source: Source, born: Identity = (), /) -> None:
+        if not isinstance(source, Source):
             raise TypeError("a Store comes from mmstore.open")
-        self._engine = engine
-        self._name = engine.local.name
-        origin = opening.origin_of(engine)
-        self._path = origin if isinstance(origin, str) else absolute(self._name)
+        self._source, self._name = source, source.name
+        self._path = source.origin if isinstance(source.origin, str) else absolute(source.name)
         self._born = born  # of the file at that path, from just before it was opened
 
     @property
@@ -148,21 +149,17 @@ class Store(MutableMapping[str, Tensor]):
     def refresh(self) -> None:
         """See the commits made since this store was opened, or the file that has replaced it."""
         old, born = self._live(), birth(self._path)
-        if new := opening.refreshed(old, self._path, is_reborn=born != self._born):
-            self._engine, self._born = new, born
+        if new := refreshed(old, self._path, is_reborn=born != self._born):
+            self._source, self._born = new, born
             old.drop_descriptors()
 
     def verify(self) -> Report:
         """Check every byte of the file as it is now. The report has `ok`, `damaged`, `unsealed`."""
-        engine = self._live()
-        if isinstance(engine, Foreign):
-            return engine.verify()
-        return verify(opening.fresh_image(engine.local), engine.at)
+        return self._live().verify()
 
     def flush(self) -> None:
         """Make the writes to tensors' elements so far survive a power cut."""
-        if isinstance(engine := self._live(), Writer) and not engine.local.why_read_only():
-            engine.flush()
+        self._live().flush()
 
     def compact(self) -> None:
         """Replace the file with one that has no free space."""
@@ -171,23 +168,23 @@ class Store(MutableMapping[str, Tensor]):
     def as_zarr(self) -> Any:
         """Return a read-only Zarr store of the tensors as they are now, with nothing exported."""
         # Another process can open a file again, but cannot see this one's private changes.
-        is_private = self._live().local.mode == "c"
+        is_private = self._live().mode == "c"
         reopen = None if is_private else _Reopening(*self.__reduce__())
-        return detect.module_of("zarr").as_zarr(self._contents(), reopen)
+        return ZARR.module.as_zarr(self._contents(), reopen)
 
     def close(self) -> None:
         """Seal what was written in place, and release the file. Views stay readable."""
-        engine, self._engine = self._engine, None
-        if engine:
+        source, self._source = self._source, None
+        if source:
             try:
-                engine.close()
+                source.close()
             finally:
-                engine.drop_descriptors()
+                source.drop_descriptors()
 
     # The default is there because module globals may be gone at exit.
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._engine and not is_finalizing():
-            self._engine.drop_descriptors()  # its arrays may live on
+        if self._source and not is_finalizing():
+            self._source.drop_descriptors()  # its arrays may live on
 
     def __enter__(self) -> Self:
         return self
@@ -196,39 +193,30 @@ class Store(MutableMapping[str, Tensor]):
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._engine is None else f"{len(self):,} tensors"
+        state = "closed" if self._source is None else f"{len(self):,} tensors"
         return f"<Store {self._name!r}, {state}>"
 
     def _repr_html_(self) -> str | None:
         from mmstore.tensor.html import store_html
 
-        return None if self._engine is None else store_html(self._contents(), self.snapshots)
+        return None if self._source is None else store_html(self._contents(), self.snapshots)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        engine = self._live()
-        if isinstance(origin := opening.origin_of(engine), LocalFile):
-            return _reopen, (origin.file.path, origin.identity, engine.at)
-        assert isinstance(engine, Foreign)
-        if isinstance(origin, str):
-            return _reopen_several, (origin, engine.identity())
-        return open, (origin[0],)
+        source = self._live()
+        if source.file:
+            local = on_disk(source.file)
+            return _reopen, (local.file.path, local.identity, source.at)
+        if isinstance(source.origin, str):
+            return _reopen_several, (source.origin, source.identity())
+        return open, (source.origin,)
 
-    def _live(self) -> Engine:
-        if (engine := self._engine) is None:
+    def _live(self) -> Source:
+        if (source := self._source) is None:
             raise UnsupportedError(f"the store {self._name} is closed; open it again")
-        return engine
+        return source
 
     def _writer(self) -> Writer:
-        if isinstance(engine := self._live(), Foreign):
-            raise opening.not_native(self._name)
-        if not isinstance(engine, Writer):
-            raise UnsupportedError(
-                f"{self._name} is open with mode {engine.local.mode!r}, so nothing can be "
-                "committed to it; open it with mode 'r+'"
-            )
-        with engine.lock:  # or another thread's commit in flight would look like a failed one
-            engine.check_open()
-        return engine
+        return self._live().writer()
 
     def _contents(self) -> Contents:
         return self._live().contents()
@@ -261,19 +249,131 @@ def open(path: Any, mode: str = "r", *, at: str | None = None) -> Store:
     to create, or `"c"` for private changes to elements. `at` names a snapshot to read.
     A foreign format opens with `"r"` or `"c"`, and so does a Zarr store, group or array.
     """
-    born = birth(os.fsdecode(path)) if isinstance(path, str | os.PathLike) else ()
-    return Store(opening.engine_for(path, mode, at), born)
+    check_mode(mode)
+    if is_zarr(path):
+        return Store(open_object(ZARR, path, mode, at))
+    born = birth(path := path_of(path))
+    return Store(open_path(path, mode, at), born)
+
+
+def is_zarr(value: object) -> bool:
+    """Return whether `value` is a store, a group or an array of Zarr's, without importing it."""
+    return "zarr" in sys.modules and any(
+        isinstance(value, if_imported(module, name)) for module, name in _ZARR_TYPES
+    )
+
+
+def path_of(file: Any) -> str:
+    """Return a local path as text."""
+    if is_url(file):
+        raise UnsupportedError(
+            f"{file} is a URL, and only a local file can be mapped; read it with `load`, "
+            "or copy it here with `transfer`"
+        )
+    if not isinstance(file, str | os.PathLike):
+        raise UnsupportedError(
+            f"expected a path, got {an(type(file).__name__)}; a file's bytes go in an io.BytesIO, "
+            "which `load` reads"
+        )
+    return os.fsdecode(file)
 
 
 def _reopen(path: str, identity: Identity, at: str | None) -> Store:
     born = birth(path)
-    return Store(open_engine(LocalFile(open_same(path, identity)), at), born)
+    return Store(open_file(LocalFile(open_same(path, identity)), at), born)
 
 
 def _reopen_several(path: str, identity: object) -> Store:
-    engine = open_path(path, "r", None)
-    if not isinstance(engine, Foreign) or engine.identity() != identity:
+    source = open_path(path, "r", None)
+    if source.identity() != identity:
         raise MismatchError(
             f"{path}: its files have been replaced since this store was pickled; open it again"
         )
-    return Store(engine)
+    return Store(source)
+
+
+class Attrs(MutableMapping[str, Any]):
+    """Named plain values. A value that is read is a copy, so assign it again to change it."""
+
+    @abstractmethod
+    def _nodes(self) -> Mapping[str, Node]: ...
+
+    @abstractmethod
+    def _change(self, assigned: Mapping[str, Node], removed: Iterable[str]) -> None: ...
+
+    def __getitem__(self, key: str) -> Any:
+        return decode(self._nodes()[key])
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._change(encode_attrs({key: value}), ())
+
+    def __delitem__(self, key: str) -> None:
+        self._change({}, [key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._nodes())
+
+    def __len__(self) -> int:
+        return len(self._nodes())
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        """Set several attributes in one commit."""
+        self._change(encode_attrs(dict(other, **more)), ())
+
+    def clear(self) -> None:
+        """Remove every attribute in one commit."""
+        self._change({}, list(self))
+
+
+class StoreAttrs(Attrs):
+    """`Store.attrs`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def _nodes(self) -> Mapping[str, Node]:
+        return self._store._live().attrs()
+
+    def _change(self, assigned: Mapping[str, Node], removed: Iterable[str]) -> None:
+        edits.change_attrs(self._store._writer(), assigned, removed)
+
+
+class TensorAttrs(Attrs):
+    """`Tensor.attrs` of a store's tensor. They stay readable when it leaves the store."""
+
+    def __init__(self, store: Store, name: str, item: Item) -> None:
+        self._store, self._name, self._item = store, name, item
+
+    def _is_current(self) -> bool:
+        source = self._store._source
+        if source is None or not source.has(self._name):
+            return False
+        item = source.item(self._name)
+        old, new = self._item.view.buffer, item.view.buffer
+        if current := new is old or (isinstance(new, LiveBuffer) and new.continues(old)):
+            self._item = item
+        return current
+
+    def _nodes(self) -> Mapping[str, Node]:
+        self._is_current()
+        return self._item.attrs
+
+    def _change(self, assigned: Mapping[str, Node], removed: Iterable[str]) -> None:
+        writer = self._store._writer()
+        with writer.lock:
+            if not self._is_current():
+                raise UnsupportedError(
+                    f"{writer.local.name}: {self._name!r} has been replaced or deleted; "
+                    "take it from the store again"
+                )
+            attrs = {**self._item.attrs, **assigned}
+            for key in removed:
+                del attrs[key]
+            edits.set_tensor_attrs(writer, self._name, attrs)
+            self._is_current()

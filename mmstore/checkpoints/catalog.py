@@ -9,13 +9,14 @@ from typing import Any
 import msgspec
 import xxhash
 
-from mmstore.api.sources import reading
+from mmstore.api.location import reading
 from mmstore.checkpoints.folders import Folder, Listed, LocalFolder
 from mmstore.contents.tree import decode
 from mmstore.copy.read import fetch
 from mmstore.errors import FormatError, warn
 from mmstore.files.local import LocalFile
-from mmstore.formats import detect
+from mmstore.formats import native
+from mmstore.formats.registry import head_of
 from mmstore.native.manifest import read_manifest
 from mmstore.native.reader import read_root
 from mmstore.native.records import read_record
@@ -214,8 +215,8 @@ def _is_current(entry: Entry, listed: Listed) -> bool:
 
 
 def _inspect_file(entry: Entry, local: LocalFile) -> None:
-    head = detect.head_of(local)
-    if not detect.is_native(head):
+    head = head_of(local)
+    if not native.matches(head):
         entry.wreck = MAGIC.startswith(head) or not any(head)
         raise FormatError(f"{local.name} does not start as a checkpoint does")
     try:

@@ -13,11 +13,9 @@ from typing import Any, Self
 
 import msgspec
 
-from mmstore.api.engines import is_zarr
-from mmstore.api.sources import reading
-from mmstore.api.store import Store
-from mmstore.api.targets import write
-from mmstore.api.transfers import load, save
+from mmstore.api.load import load
+from mmstore.api.location import is_stored, reading
+from mmstore.api.save import save, write
 from mmstore.checkpoints import ranks
 from mmstore.checkpoints.background import BackgroundSave
 from mmstore.checkpoints.catalog import STEP_DIGITS, Catalog, CheckpointInfo, Entry, name_of
@@ -286,7 +284,7 @@ class Checkpoints:
         copy = None
         if stage:
             # The structure is already a copy: it holds the values that are not tensors.
-            with reading(state) if _is_stored(state) else nullcontext(flatten(state)) as contents:
+            with reading(state) if is_stored(state) else nullcontext(flatten(state)) as contents:
                 copy, state = self._staging.stage(contents), None
         info, lock = self._begin(step, scores, sharded=False)
         attrs = msgspec.structs.replace(info, ranks=[self._replicas.rank]).attrs()
@@ -336,7 +334,7 @@ class Checkpoints:
         from mmstore.dcp._shares import own_contents
 
         try:
-            if _is_stored(state):
+            if is_stored(state):
                 with reading(state) as contents:
                     ours, partitioned = self._staging.stage(contents), list[Any]()
             else:
@@ -377,10 +375,6 @@ class Checkpoints:
                 self._decide(sharded, lambda: accept_checkpoint(self._catalog, entry.name, step))  # noqa: B023
                 self._history.adopt((other.step, other.fingerprint) for other in seen)
                 return entry.step, result
-
-
-def _is_stored(state: Any) -> bool:
-    return isinstance(state, Store) or is_zarr(state)
 
 
 def _has_fixed_value(into: Any) -> bool:

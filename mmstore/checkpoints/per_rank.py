@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from mmstore.api.sources import reading
-from mmstore.api.transfers import load
+from mmstore.api.load import load
+from mmstore.api.location import reading
 from mmstore.checkpoints.catalog import Catalog, CheckpointInfo, Entry, name_of
 from mmstore.checkpoints.folders import LocalFolder
 from mmstore.checkpoints.ranks import SaveRound

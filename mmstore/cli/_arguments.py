@@ -4,8 +4,8 @@ import argparse
 import math
 from typing import NoReturn
 
-from mmstore.api.targets import WRITTEN
 from mmstore.errors import Error, UnsupportedError
+from mmstore.formats.registry import writable
 from mmstore.layout.dtypes import DType, as_dtype, is_float
 
 _MAX_BINS = 1000
@@ -103,8 +103,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add(
         "--format",
         metavar="FORMAT",
-        choices=WRITTEN,
-        help=f"one of {', '.join(WRITTEN)} (default: by the suffix of OUTPUT, else native)",
+        choices=list(writable()),
+        help=f"one of {', '.join(writable())} (default: by the suffix of OUTPUT, else native)",
     )
     add(
         "--dtype",

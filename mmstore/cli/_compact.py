@@ -4,17 +4,16 @@ import os
 from argparse import Namespace
 
 from mmstore.api import store
-from mmstore.api.sources import is_special
+from mmstore.api.location import PathLocation, resolve
 from mmstore.cli._sources import STANDARD, opened, unsealed
 from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
 from mmstore.contents.summary import size_text
 from mmstore.errors import UnsupportedError, listing, warn
-from mmstore.files.stream import is_url
 
 
 def run(args: Namespace) -> int:
     """Rewrite a native file without its free space."""
-    if args.file == STANDARD or is_url(args.file) or is_special(args.file):
+    if args.file == STANDARD or not isinstance(resolve(args.file), PathLocation):
         raise UnsupportedError(
             "compact works in place, so it needs a regular file's path, and not a pipe or a URL"
         )

@@ -6,17 +6,25 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from glob import escape, glob
 from typing import Any
 
 from mmstore import progress
-from mmstore.api import remote, targets
-from mmstore.api.sources import CHECKPOINT_SUFFIXES, format_to_write, is_same_file, is_special
+from mmstore.api import remote
+from mmstore.api.location import PipeLocation, resolve
+from mmstore.api.save import write
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.cli._names import leaves, matching, with_parts
-from mmstore.cli._sources import STANDARD, Source, opened, unsealed, verdicts, warn_of_unsealed
+from mmstore.cli._sources import (
+    STANDARD,
+    Input,
+    location,
+    opened,
+    unsealed,
+    verdicts,
+    warn_of_unsealed,
+)
 from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
 from mmstore.contents.select import Choice, matcher, narrow, with_casts
 from mmstore.contents.summary import counted, data_size
@@ -24,7 +32,7 @@ from mmstore.contents.table import Contents, Item
 from mmstore.copy.casts import may_lose
 from mmstore.errors import CorruptError, Error, UnsupportedError, listing, warn
 from mmstore.files.stream import is_url
-from mmstore.formats.tensorflow.paths import INDEX, prefix_of
+from mmstore.formats.registry import CHECKPOINT_SUFFIXES, format_to_write, writable
 from mmstore.layout.dtypes import Array, DType
 from mmstore.system.process import is_standard_output, is_terminal
 
@@ -52,7 +60,7 @@ def run(args: Namespace) -> int:
             layouts.setdefault(pattern, layout)
         contents = dataclasses.replace(contents, items=metered(_verified(source, contents).items))
         progress.begin("Converting", _bytes_to_read(contents))
-        targets.write(contents, file, format, layouts)
+        write(contents, file, format, layouts)
     if left:
         warn(f"{source.title}: snapshots are not copied ({listing(left)}); --at converts one")
     count = len(contents.items)
@@ -99,7 +107,7 @@ def _target(args: Namespace, format: str) -> Any:
         if args.json:
             raise UnsupportedError("--json and the converted file cannot share standard output")
         return sys.stdout.buffer
-    if is_special(target):
+    if isinstance(resolve(target), PipeLocation):
         if is_terminal(target):
             raise UnsupportedError(f"{target} is a terminal; name a file")
     elif not args.force and (taken := _existing(target, format)):
@@ -111,18 +119,16 @@ def _target(args: Namespace, format: str) -> Any:
 def _existing(target: str, format: str) -> str | None:
     if is_url(target):
         return target if remote.exists(target) else None
-    names = [target]
-    if format == "tensorflow":
-        prefix = prefix_of(target)
-        names += [prefix + INDEX, *glob(f"{escape(prefix)}.data-*-of-*")]
+    module = writable()[format].module
+    names = [target, *(module.files_at(target) if hasattr(module, "files_at") else ())]
     return next((name for name in names if os.path.lexists(name.rstrip(os.sep) or name)), None)
 
 
 def _is_same_file(source: str, target: str) -> bool:
-    return is_same_file(sys.stdin.buffer if source == STANDARD else source, target)
+    return resolve(target).would_destroy(location(source))
 
 
-def _verified(source: Source, contents: Contents) -> Contents:
+def _verified(source: Input, contents: Contents) -> Contents:
     """Return `contents` if nothing is damaged, which the copy would give a new checksum."""
     found = verdicts(contents.items)
     if damaged := [name for name, verdict in found.items() if verdict is False]:

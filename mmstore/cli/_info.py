@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmstore.api.engines import Engine
 from mmstore.cli._names import (
     Leaf,
     leaves,
@@ -16,13 +15,14 @@ from mmstore.cli._names import (
     whole_attrs,
     whole_value,
 )
-from mmstore.cli._sources import Source, opened
+from mmstore.cli._sources import Input, opened
 from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json, progress_bar
 from mmstore.contents import summary
 from mmstore.contents.summary import counted, plain, size_text, value_text
 from mmstore.contents.table import Contents, Item
+from mmstore.formats.open import open_file
+from mmstore.formats.source import Source
 from mmstore.formats.unpickling.leftovers import Pickled
-from mmstore.native.reader import Reader
 
 _MAX_LEVELS = 16  # of the tree; a name with more slashes keeps the rest
 
@@ -39,7 +39,7 @@ def run(args: Namespace) -> int:
         found = leaves(source.contents)
         others: dict[str, Any] = {"snapshots": source.snapshots}
         if args.json and not args.select and args.at is None:
-            others["in_snapshots"] = _snapshots(source.engine)
+            others["in_snapshots"] = _snapshots(source.source)
     found = matching(found, args.select, source.title) if args.select else found
     if args.json:
         report = _report(source.contents, found, is_whole=not args.select)
@@ -78,10 +78,9 @@ def _report(contents: Contents, found: Mapping[str, Leaf], *, is_whole: bool) ->
     return report
 
 
-def _snapshots(engine: Engine) -> dict[str, Any]:
-    if not isinstance(engine, Reader):
-        return {}
-    found = {at: Reader(engine.local, at).contents() for at in engine.snapshots()}
+def _snapshots(source: Source) -> dict[str, Any]:
+    local = source.file
+    found = {at: open_file(local, at).contents() for at in source.snapshots()} if local else {}
     return {at: _report(old, leaves(old), is_whole=True) for at, old in found.items()}
 
 
@@ -125,7 +124,7 @@ def _cells(leaf: Leaf, tied_to: str | None, room: int) -> list[Cell]:
     ]
 
 
-def _print_labels(screen: Screen, source: Source) -> None:
+def _print_labels(screen: Screen, source: Input) -> None:
     if attrs := plain_attrs(source.contents.attrs):
         screen.line()
         screen.line(Span("attributes", "dim"))

@@ -1,32 +1,20 @@
 """Opening what a command is given to read, and verifying its tensors."""
 
-import builtins
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from mmstore import progress
-from mmstore.api import remote
-from mmstore.api.engines import (
-    Engine,
-    check_only_save,
-    has_later_saves,
-    open_engine,
-    open_path,
-    open_zarr,
-)
-from mmstore.api.sources import is_special, suffix_format
+from mmstore.api.location import Location, resolve
 from mmstore.buffers.base import Buffer
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.contents.table import Contents, Item
 from mmstore.copy.read import check_all
 from mmstore.errors import FormatError, UnsupportedError, listing, warn
-from mmstore.files.local import LocalFile
-from mmstore.files.stream import Channel, channel_file, is_url, spool
-from mmstore.formats import detect, gzipped, impostors
-from mmstore.native.reader import Reader
+from mmstore.files.stream import is_url
+from mmstore.formats.registry import ZARR, by_suffix
+from mmstore.formats.source import Source
 from mmstore.native.verify import failing
 
 STANDARD = "-"
@@ -34,24 +22,24 @@ _BATCH = 256 << 20  # bytes whose foreign checksums are checked between two repo
 
 
 @dataclass(frozen=True)
-class Source:
+class Input:
     """An open file. `title` is what to call it, with its snapshot."""
 
     title: str
     format: str
     contents: Contents
     snapshots: list[str]
-    engine: Engine
+    source: Source
 
 
 @contextmanager
-def opened(file: str, at: str | None, *, whole: bool = True) -> Iterator[Source]:
+def opened(file: str, at: str | None, *, whole: bool = True) -> Iterator[Input]:
     """Give a path, a URL or standard input, all with random access. No tensor is read yet.
 
     Unless the answer is about the `whole` file, the first of several saves in a row will do.
     """
     try:
-        engine = _engine(file, at)
+        source = location(file).open(at)
     except FormatError as error:
         # The library's remedy for raw bytes names Python calls.
         cause, raw, _ = str(error).partition("Raw bytes need map_tensor")
@@ -62,53 +50,34 @@ def opened(file: str, at: str | None, *, whole: bool = True) -> Iterator[Source]
             "read it in Python with mmstore.map_tensor or mmstore.load"
         ) from None
     try:
-        contents = engine.contents()
+        contents = source.contents()
         title = contents.name + ("" if at is None else f"@{at}")
         if whole:
-            check_only_save(engine)
-        elif has_later_saves(engine):
+            source.check_only_save()
+        elif source.has_later_saves():
             warn(
                 f"{contents.name} holds several saves, one after another, "
                 "and only the first is read"
             )
-        format = detect.name_of(None if isinstance(engine, Reader) else engine.format)
-        yield Source(title, format, contents, engine.snapshots(), engine)
+        yield Input(title, source.format.name, contents, source.snapshots(), source)
     finally:
-        engine.close()
+        source.close()
 
 
 def is_zarr(file: str) -> bool:
     """Return whether a path or a URL is a Zarr store, without importing Zarr."""
     if is_url(file):
-        return suffix_format(file) == "zarr"
-    return bool(detect.module_of("zarr").matches_path(file))
+        return by_suffix(file) is ZARR
+    return bool(ZARR.module.matches_path(file))
 
 
-def _engine(file: str, at: str | None) -> Engine:
-    if file == STANDARD:
-        if sys.stdin is None or sys.stdin.isatty():
-            raise UnsupportedError("'-' reads standard input; pipe or redirect a file into it")
-        return open_engine(channel_file(sys.stdin.buffer, "r") or _spooled(sys.stdin.buffer), at)
-    if is_url(file):
-        if is_zarr(file):
-            return open_zarr(file, "r", at)
-        return open_engine(remote.url_file(file), at)
-    if is_special(file):
-        with builtins.open(file, "rb", buffering=0) as stream:
-            return open_engine(_spooled(stream), at)
-    return open_path(file, "r", at)
-
-
-def _spooled(stream: Any) -> LocalFile:
-    """Return all of a pipe as a temporary file: a store's manifest may follow its data."""
-    channel = Channel(stream, "read")
-    head = channel.peek(detect.NATIVE_HEAD)
-    if head.startswith(detect.GZIP):
-        return gzipped.receive(channel, None)
-    if not (detect.is_native(head) or head.startswith(b"PK") or detect.file_format(head, None)[0]):
-        raise impostors.unrecognised(head, channel.name)  # now, since it may never end
-    progress.begin("Receiving", None)
-    return LocalFile(spool(channel, b"", None, each=progress.advance).file)
+def location(file: str) -> Location:
+    """Return where a command reads `file`."""
+    if file != STANDARD:
+        return resolve(file)
+    if sys.stdin is None or sys.stdin.isatty():
+        raise UnsupportedError("'-' reads standard input; pipe or redirect a file into it")
+    return resolve(sys.stdin.buffer)
 
 
 def verdicts(items: Mapping[str, Item], *, thorough: bool = False) -> dict[str, bool | None]:
@@ -145,7 +114,7 @@ def unsealed(items: Mapping[str, Item]) -> list[str]:
     return [name for name, i in items.items() if (s := i.view.buffer.stored()) and s.unsealed]
 
 
-def warn_of_damage(source: Source, items: Mapping[str, Item]) -> None:
+def warn_of_damage(source: Input, items: Mapping[str, Item]) -> None:
     """Say so if values that are about to be reported are not known to be those that were saved."""
     if damaged := [name for name, verdict in verdicts(items).items() if verdict is False]:
         warn(
@@ -155,7 +124,7 @@ def warn_of_damage(source: Source, items: Mapping[str, Item]) -> None:
     warn_of_unsealed(source, unsealed(items))
 
 
-def warn_of_unsealed(source: Source, names: list[str]) -> None:
+def warn_of_unsealed(source: Input, names: list[str]) -> None:
     """Say which tensors could not be verified, if any."""
     if names:
         warn(

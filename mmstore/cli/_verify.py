@@ -7,7 +7,8 @@ from mmstore.cli._sources import opened, verdicts
 from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
 from mmstore.contents.summary import counted
 from mmstore.errors import CorruptError, warn
-from mmstore.native.reader import Reader, read_slots
+from mmstore.formats.registry import NATIVE
+from mmstore.native.reader import read_slots
 from mmstore.native.verify import verify
 
 
@@ -19,11 +20,11 @@ def run(args: Namespace) -> int:
     try:
         with progress_bar(), opened(args.file, args.at) as source:
             title, items, report["format"] = source.title, source.contents.items, source.format
-            if isinstance(engine := source.engine, Reader):
-                found = verify(engine.local, args.at)
+            if source.source.format is NATIVE and (local := source.source.file):
+                found = verify(local, args.at)
                 report |= {"damaged": found.damaged, "unsealed": found.unsealed}
                 report["snapshots"] = source.snapshots if args.at is None else []
-                if not all(read_slots(engine.local)):
+                if not all(read_slots(local)):
                     warn(
                         f"{title}: one of its two root slots is damaged. The other is enough, "
                         "and `mmstore compact` writes both anew"

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from mmstore.api.sources import reading
+from mmstore.api.location import reading
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import encode_attrs
 from mmstore.dcp._plan import plan

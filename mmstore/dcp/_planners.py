@@ -21,7 +21,8 @@ from torch.distributed.checkpoint.planner import (
     WriteItemType,
 )
 
-from mmstore.api.transfers import load, save
+from mmstore.api.load import load
+from mmstore.api.save import save
 from mmstore.contents.tree import (
     MAX_DEPTH,
     Node,

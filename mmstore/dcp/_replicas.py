@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from mmstore.api.sources import reading
-from mmstore.api.targets import write
+from mmstore.api.location import reading
+from mmstore.api.save import write
 from mmstore.buffers.devices import allocate
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, Path, decode, encode_attrs, label, parts, references

@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 
-from mmstore.api.transfers import save
+from mmstore.api.save import save
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
     MappingNode,

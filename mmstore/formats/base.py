@@ -1,17 +1,4 @@
-"""What a foreign format's module provides.
-
-`detect` imports a module only when it is needed, and uses whichever of these it defines:
-
-- `matches(head) -> bool` tells the format by the start of a file.
-- `read(source, locate) -> (contents, end)` reads one file. `source` is an `LocalFile`, or for the
-  formats that `detect` streams, perhaps a pipe, which can only be read in order.
-- `read_all(source, locate)` is for a whole file of a format whose files may follow one another.
-- `matches_path(path) -> bool` and `read_path(path, mode) -> contents` do the same for a directory,
-  a prefix or an index of several files.
-- `write(contents, target)` writes one stream, at offsets that only go forward.
-- `write_path(contents, path, *, sync, **options)` writes several files, and replaces what
-  is there only once they are complete.
-"""
+"""What the readers and writers of foreign formats share."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeAlias, cast

@@ -1,13 +1,9 @@
-"""How long a file is by its own headers, for one whose end has not been seen yet."""
+"""The length of a zip, tar or protobuf container by its records, before its end has been seen."""
 
-import functools
 import struct
 
-from mmstore.buffers.mapped import FileBuffer
 from mmstore.errors import FormatError
 from mmstore.files.local import LocalFile, read_bytes
-from mmstore.formats import detect
-from mmstore.native.reader import read_root
 from mmstore.system.threads import CHUNK
 
 MAX_RECORDS = 2**21  # torch.save writes three for each storage
@@ -17,27 +13,7 @@ _LOCAL_MAGIC, _CENTRAL_MAGIC, _DESCRIPTOR = b"PK\x03\x04", b"PK\x01\x02", b"PK\x
 _HAS_DESCRIPTOR = 8
 
 
-def length_of(local: LocalFile) -> int:
-    """Return how many bytes the headers of `local` account for: 0 if its format is not known.
-
-    It is read from the start on, so its `size` need only be an upper bound.
-    """
-    head = detect.head_of(local)
-    if detect.is_native(head):
-        return read_root(local).end
-    if (module := detect.file_format(head, None)[0]) is None:
-        return 0
-    # The readers of these three start from the size of the file.
-    if head.startswith(b"PK"):
-        return _Walk(local).zip()
-    if detect.name_of(module) == "pytorch" and module.is_tar(head):
-        return _Walk(local).tar()
-    if detect.name_of(module) == "cntk" and head.startswith(b"\x08"):
-        return _Walk(local).protobuf()
-    return int(module.read(local, functools.partial(FileBuffer, local))[1])
-
-
-class _Walk:
+class Walk:
     """Steps from record to record of a container, and returns where the last one ends."""
 
     def __init__(self, local: LocalFile) -> None:
@@ -53,6 +29,7 @@ class _Walk:
         return read_bytes(self._local, at, nbytes)
 
     def zip(self) -> int:
+        """Return the end of a zip archive's central directory."""
         at = 0
         while (header := self._record(at, _LOCAL.size)).startswith(_LOCAL_MAGIC):
             _, flags, size, name, extra = _LOCAL.unpack(header)
@@ -80,6 +57,7 @@ class _Walk:
             at, step = at + step, min(2 * step, CHUNK)
 
     def tar(self) -> int:
+        """Return the end of a tar archive."""
         import tarfile
 
         at = 0
@@ -91,6 +69,7 @@ class _Walk:
             at += 512 + -(-max(0, info.size) // 512) * 512
 
     def protobuf(self) -> int:
+        """Return the end of a CNTK dictionary."""
         at = 2  # past the version, all are entries: a tag, a varint and that many bytes
         while (entry := self._record(at, 6))[0] == 0x12:
             count = next((k for k in range(1, 5) if entry[k] < 0x80), 5)

@@ -113,8 +113,8 @@ def read_all(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
         items.append(Item(View(desc, locate(header.start, desc.nbytes))))
         end = header.start + desc.nbytes
     if len(items) > 1:
-        contents.items = {str(index): item for index, item in enumerate(items)}
-        contents.structure = SequenceNode("list", list(map(TensorRef, contents.items)))
+        named = {str(index): item for index, item in enumerate(items)}
+        contents = Contents(named, SequenceNode("list", [*map(TensorRef, named)]), name=source.name)
     return contents, end
 
 

@@ -21,6 +21,7 @@ from mmstore.formats import npy
 from mmstore.formats.base import Locate, lazy_items
 from mmstore.formats.checked import PIECE, refused
 from mmstore.formats.extras import ELSEWHERE, apply_extras, encode_extras, is_extras
+from mmstore.formats.lengths import Walk
 from mmstore.formats.npz_text import FORMS, MAX_TEXT, read_text, written_texts
 from mmstore.formats.zips import Archive, Member
 from mmstore.layout.desc import Desc
@@ -48,6 +49,11 @@ def matches(head: bytes) -> bool:
     is_ours = name.endswith((b".npy", _EXTRAS.encode())) or len(name) > _MAX_PATH
     is_ours = is_ours or head.startswith(_PADDED, 30 + len(name))
     return (head.startswith(b"PK\x03\x04") and is_ours) or head.startswith(_EMPTY)
+
+
+def length(source: LocalFile, head: bytes) -> int:
+    """Return where the file ends, if `read` would need its size to tell."""
+    return Walk(source).zip()
 
 
 def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:

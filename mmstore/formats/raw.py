@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmstore.buffers.base import View
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import MappingNode, SequenceNode, references
 from mmstore.copy.streaming import write_in_order
 from mmstore.errors import FormatError, MismatchError, UnsupportedError
 from mmstore.files.local import LocalFile, Writable
-from mmstore.formats import detect, impostors
-from mmstore.formats.base import Locate, row_major
+from mmstore.formats import diagnose, native
+from mmstore.formats.base import row_major
+from mmstore.formats.registry import detect_evident
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import packed
 from mmstore.state.flatten import Flattened
@@ -38,7 +40,7 @@ def write(
 
 
 class Template:
-    """Reads raw bytes as the tensors of `target`, and so stands in for a format's module.
+    """Reads raw bytes as the tensors of `target`.
 
     Either the caller has said that the bytes are raw, so that it `is_named`, or the tensors were
     made from `Desc`s, so that it `is_described`. Those say exactly how the bytes lie.
@@ -59,14 +61,14 @@ class Template:
         fits = local.size() in self._choices
         if self.is_named:
             # Bytes of the wrong size are better explained by what they evidently are.
-            return fits or not impostors.impostor(head) or detect.is_native(head)
-        if not (head and fits) or detect.is_native(head) or impostors.impostor(head):
+            return fits or not diagnose.impostor(head) or native.matches(head)
+        if not (head and fits) or diagnose.impostor(head):
             return False
-        return detect.evident_format(local, head, path) is None
+        return detect_evident(local, head, path) is None
 
     def limit(self, head: bytes) -> int:
         """Return how much of a pipe shows if its size is right, or 0 if it cannot be raw."""
-        if not self.is_named and (not head or impostors.impostor(head)):
+        if not self.is_named and (not head or diagnose.impostor(head)):
             return 0
         self._limited = True
         return max(self._choices) + 1
@@ -80,13 +82,15 @@ class Template:
             f"{needed:,} bytes, but the file has {has}. Check their shapes, dtypes and layouts"
         )
 
-    def read(self, source: LocalFile, locate: Locate) -> tuple[Contents, int]:
+    def read(self, source: LocalFile) -> tuple[Contents, int]:
         """Return the target's own contents, with the bytes of its tensors in `source`."""
         if (descs := self._choices.get(source.size())) is None:
             raise SizeError(f"{source.name} does not fit the target. {self.difference(source)}")
         items, end = dict(self._contents.items), 0
         for name, desc in descs.items():
-            items[name] = items[name]._replace(view=View(desc, locate(end, desc.nbytes)))
+            items[name] = items[name]._replace(
+                view=View(desc, FileBuffer(source, end, desc.nbytes))
+            )
             end += desc.nbytes
         return dataclasses.replace(self._contents, items=items, name=source.name), end
 

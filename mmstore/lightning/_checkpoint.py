@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from mmstore.api.location import reading
 from mmstore.api.remote import local_path, remove
-from mmstore.api.sources import reading
-from mmstore.api.transfers import save
+from mmstore.api.save import save
 from mmstore.buffers.devices import as_device
 from mmstore.contents.tree import Node, Path
 from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError, an

@@ -20,7 +20,9 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.api.transfers import load, save, transfer
+from mmstore.api.load import load
+from mmstore.api.save import save
+from mmstore.api.transfer import transfer
 from mmstore.contents.tree import Path, label
 from mmstore.copy.run import on_host
 from mmstore.errors import UnsupportedError, an

@@ -11,7 +11,6 @@ import mmstore as mm
 from mmstore.buffers import lazy
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.copy import streaming, write
-from mmstore.formats import detect
 from tests.bits import assert_same, noise
 from tests.streams import Trickle, saved, sources
 
@@ -88,7 +87,7 @@ def test_decoded_bytes_are_made_once_and_only_when_used(monkeypatch, heap):
 def test_a_pipe_is_not_believed_about_more_than_fits_in_memory(monkeypatch):
     with pytest.raises(mm.CorruptError, match="cut short"):
         mm.load(Trickle(b"\0\0\x08\2" + b"\x7f\0\0\0" * 2 + b"data"))
-    monkeypatch.setattr(detect, "physical_memory", lambda: 10)
+    monkeypatch.setattr("mmstore.formats.open.physical_memory", lambda: 10)
     state = {**STATE, "tied": STATE["w"]}
     pipe = Trickle(saved(state, format="safetensors") + b"rest")
     assert_same(loaded := mm.load(pipe), state)

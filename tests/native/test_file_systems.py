@@ -294,14 +294,14 @@ def test_readers_follow_a_copy_up(overlay):
 def test_refresh_reopens_a_file_only_if_it_was_born_again(path, monkeypatch):
     mm.save({"a": A}, path)
     with mm.open(path) as reader:
-        first = reader._engine
+        first = reader._source
         reader.refresh()
-        assert reader._engine is first
+        assert reader._source is first
         monkeypatch.setattr(store_module, "birth", lambda _: (1, 2))
         reader.refresh()
-        assert (second := reader._engine) is not first
+        assert (second := reader._source) is not first
         reader.refresh()
-        assert reader._engine is second
+        assert reader._source is second
 
 
 def test_an_array_of_a_closed_store_is_pinned_on_overlayfs(overlay):

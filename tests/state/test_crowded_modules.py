@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import mmstore as mm
-from mmstore.api import loading
+from mmstore.api import load as loading
 
 
 class Block(nn.Module):

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.api import loading, transfers
+from mmstore.api import load as loading
+from mmstore.api import transfer as transfers
 from mmstore.native import crowds, manifest, records
 from tests.gpu.samples import assert_same
 

@@ -6,6 +6,7 @@ from mmstore.contents.table import Contents
 from mmstore.errors import FormatError
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats.base import Locate
+from mmstore.formats.lengths import Walk
 
 # There is no magic, so this is a dictionary's version, an entry's length and the tag of its key.
 _START = re.compile(
@@ -22,6 +23,11 @@ _VERSION_1 = "BCN".encode("utf-16-le")
 def matches(head: bytes) -> bool:
     """Return whether a file that starts with `head` looks like this format."""
     return bool(_START.match(head)) or head.startswith(_VERSION_1)
+
+
+def length(source: LocalFile, head: bytes) -> int | None:
+    """Return where the file ends, if `read` would need its size to tell."""
+    return Walk(source).protobuf() if head.startswith(b"\x08") else None
 
 
 def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:

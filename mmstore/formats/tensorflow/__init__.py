@@ -1,6 +1,7 @@
 """TensorFlow checkpoints: `PREFIX.index`, a sorted table, and the data files it points into."""
 
 import errno
+import glob
 import os
 
 from mmstore.contents.table import Contents
@@ -25,6 +26,12 @@ def read_path(path: str, mode: str) -> Contents:
     if (index := find_index(path)) is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
     return read_bundle(index, mode)
+
+
+def files_at(path: str) -> list[str]:
+    """Return the index and the data files that `write_path` would replace."""
+    prefix = prefix_of(path)
+    return [prefix + INDEX, *glob.glob(f"{glob.escape(prefix)}.data-*-of-*")]
 
 
 def write_path(contents: Contents, path: str, *, sync: bool) -> None:

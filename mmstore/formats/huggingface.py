@@ -12,8 +12,9 @@ from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node, encode_attrs
 from mmstore.errors import CorruptError, FormatError, listing
 from mmstore.files.local import LocalFile, read_bytes
-from mmstore.formats import detect, impostors
+from mmstore.formats import diagnose
 from mmstore.formats.base import lazy_items
+from mmstore.formats.registry import GZIP, NATIVE, detect, head_of
 from mmstore.native.records import MAX_MANIFEST
 from mmstore.system.file import File
 
@@ -123,14 +124,14 @@ def _read_shard(path: str, mode: str) -> Contents:
     if not os.path.isfile(path):
         raise CorruptError(f"{path!r}, a part of the model, is missing. Download it")
     local = LocalFile(File.open(path, os.O_RDONLY), mode)
-    module, _ = detect.file_format(head := detect.head_of(local), None)
-    if module is None and (detect.is_native(head) or head.startswith(detect.GZIP)):
+    format = detect(head := head_of(local))
+    if format is NATIVE or (format is None and head.startswith(GZIP)):
         raise FormatError(
             f"{path} is a native or a gzip file, not a shard. Open it by its own path"
         )
-    if module is None:
-        raise impostors.unrecognised(head, path)
-    return detect.read_image(module, local, alone=True)[0]
+    if format is None:
+        raise diagnose.unrecognised(head, path)
+    return format.read(local, alone=True)[0]
 
 
 def _merge(

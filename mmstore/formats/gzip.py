@@ -4,15 +4,16 @@ A megabyte of gzip can stand for a gigabyte, and a pipe need never end.
 """
 
 import errno
+import functools
 import zlib
 from collections.abc import Iterator
 
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.errors import CorruptError, FormatError
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.files.stream import Channel, FileStream, GunzippedFile, temporary_file
-from mmstore.formats import detect
-from mmstore.formats.lengths import length_of
 from mmstore.formats.raw import Template
+from mmstore.formats.registry import GZIP, HEAD, detect, head_of
 from mmstore.layout.desc import MAX_BYTES
 from mmstore.system.file import Bytes, File
 
@@ -31,9 +32,21 @@ def unpack(packed: LocalFile, raw: Template | None) -> GunzippedFile:
 
 def receive(channel: Channel, raw: Template | None) -> LocalFile:
     """Return the rest of a channel as `unpack` would, whether or not it still needs unpacking."""
-    if channel.peek(len(detect.GZIP)) != detect.GZIP:
+    if channel.peek(len(GZIP)) != GZIP:
         return LocalFile(_Copy(channel, _pieces(channel)).finish(raw))
     return GunzippedFile(_Copy(channel, _inflated(channel, channel.name)).finish(raw), channel)
+
+
+def length_of(local: LocalFile) -> int:
+    """Return how many bytes the headers of `local` account for: 0 if its format is not known.
+
+    It is read from the start on, so its `size` need only be an upper bound.
+    """
+    if (format := detect(head := head_of(local))) is None:
+        return 0
+    module = format.module
+    end = module.length(local, head) if hasattr(module, "length") else None
+    return int(module.read(local, functools.partial(FileBuffer, local))[1] if end is None else end)
 
 
 def _pieces(channel: Channel, most: int = _PIECE) -> Iterator[bytes]:
@@ -89,8 +102,8 @@ class _Copy:
         """Return the file once it has all the pieces, or enough to show that none can read it."""
         end = 0
         try:
-            self._take(detect.NATIVE_HEAD)
-            limit = raw.limit(read_bytes(LocalFile(self.file), 0, detect.NATIVE_HEAD)) if raw else 0
+            self._take(HEAD)
+            limit = raw.limit(read_bytes(LocalFile(self.file), 0, HEAD)) if raw else 0
             for _ in range(_MAX_SAVES):
                 self._take(max(limit, end + max(SLACK, end)))
                 if not (length := length_of(_Ahead(self, end))):
@@ -104,7 +117,7 @@ class _Copy:
                 f"than {self._size:,}. Copy or download it again; if that is meant, unpack it first"
             )
         # The caller says what is wrong with it. No raw target has as many bytes as `limit`.
-        self.file.truncate(limit or detect.NATIVE_HEAD)
+        self.file.truncate(limit or HEAD)
         return self.file
 
     def need(self, stop: int) -> None:

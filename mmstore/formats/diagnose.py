@@ -5,7 +5,7 @@ import os
 import re
 
 from mmstore.errors import FormatError, listing
-from mmstore.formats.detect import GZIP
+from mmstore.formats.registry import CHECKPOINT_SUFFIXES, GZIP, ZIP, suffixes
 from mmstore.native.superblock import DATA_START, MAGIC
 
 _RECORD = b"mms-rec\n"
@@ -18,7 +18,7 @@ _TEXTS = {
 }
 _BINARIES = {
     GZIP: "compressed with gzip more than once. Unpack it first",
-    b"PK\x03\x04": "a zip archive, but not one of NumPy or PyTorch, or one that is cut short. "
+    ZIP: "a zip archive, but not one of NumPy or PyTorch, or one that is cut short. "
     "If it is a Zarr, pass its path",
     b"\x89HDF": "an HDF5 file. Load it with h5py",
     b"\x89MMS": "an mmstore file whose start is damaged, as by a copy in text mode. Copy it again",
@@ -38,7 +38,6 @@ _DIRECTORIES = {
     r".*\.distcp": "was written by torch's FileSystemWriter. Make one file of it with "
     "torch.distributed.checkpoint.format_utils.dcp_to_torch_save",
 }
-_NEVER_RAW = (".mms", ".safetensors", ".npy", ".npz", ".params", ".pt", ".pth", ".ckpt")
 _CONTROLS = frozenset(range(32)) - set(b"\t\n\r")
 
 
@@ -69,7 +68,7 @@ def unrecognised(head: bytes, name: str) -> FormatError:
     if not head:
         return FormatError(f"{name} is empty, or is at its end")
     other = "not an mmstore file, nor in another format that mmstore reads. "
-    if name.lower().endswith(_NEVER_RAW):
+    if name.lower().endswith(tuple({*suffixes(), *CHECKPOINT_SUFFIXES} - {".bin"})):
         other += "Going by its name it is damaged, so copy or download it again"
     elif _is_text(head):
         other += "It starts as text. Check the path"

@@ -1,0 +1,167 @@
+"""`load`: verified copies of what a file holds, as new objects or into existing ones."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from mmstore.api.location import reading
+from mmstore.api.repack import zeros
+from mmstore.api.save import write
+from mmstore.api.store import Store
+from mmstore.buffers.base import CPU
+from mmstore.buffers.devices import as_device
+from mmstore.contents.select import Choice, as_choice, narrow, only, with_casts
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import children, references
+from mmstore.errors import Error, StaleError, UnsupportedError
+from mmstore.formats.raw import Template
+from mmstore.formats.registry import loadable
+from mmstore.layout.desc import Desc
+from mmstore.optional import import_torch
+from mmstore.state.allocate import FRAMEWORKS, TORCH_KINDS, build_arrays
+from mmstore.state.restore import fill
+from mmstore.state.unflatten import Rebuilder, Values
+
+_ATTEMPTS = 5  # at loading a file that a writer keeps changing in place
+
+
+def load(
+    file: Any,
+    *,
+    into: Any = None,
+    format: str | None = None,
+    at: str | None = None,
+    select: str | Iterable[str] | None = None,
+    framework: str | None = None,
+    device: Any = None,
+    dtype: Any = None,
+    mmap: bool = False,
+    verify: bool = True,
+    strict: bool = True,
+    rebuild: bool = False,
+) -> Any:
+    """Return verified copies of what a path, a binary stream or a `Store` holds.
+
+    `into` fills existing objects and returns them; they change only once everything has matched
+    and verified. `at` names a snapshot, and `select` gives name globs. `mmap` gives unverified
+    copy-on-write views. Without `strict`, `into` may have more or fewer tensors than the file.
+    `rebuild` makes networks of stock and registered classes again, where they would be dicts.
+    `device` is where new tensors go. Of `into`, only meta tensors go there; the rest stay put.
+    `dtype` is as for `save`. A cast to the dtypes of `into` may round one floating type to another,
+    and raises `MismatchError` if a value would change in any other way.
+
+    The format is known by its content. Raw bytes are read as the `Desc`s in `into`, which gives
+    `Tensor`s, or with `format="raw"` into a network of exactly their size.
+    """
+    device = as_device(device)
+    if device not in (None, CPU) and mmap:
+        raise UnsupportedError(f"a file cannot be mapped on {device}; leave out `mmap`")
+    choice = as_choice(dtype)
+    if framework not in (None, *FRAMEWORKS):
+        raise UnsupportedError(f"framework {framework!r} is not one of {', '.join(FRAMEWORKS)}")
+    if into is not None and (framework or mmap or rebuild or choice is not None):
+        raise UnsupportedError(
+            "`into` keeps its own classes, dtypes and memory; "
+            "leave out framework, dtype, mmap and rebuild"
+        )
+    if rebuild and framework:
+        raise UnsupportedError("a rebuilt network has the framework it was saved with")
+    select = select if isinstance(select, str | None) else list(select)
+    into, raw = _raw_template(into, format)
+    return _Load(
+        into, raw, format, at, select, framework, device, choice, mmap, verify, strict, rebuild
+    ).run(file)
+
+
+class _Load(NamedTuple):
+    """The options of `load`. `raw` says how to read raw bytes."""
+
+    into: Any
+    raw: Template | None
+    format: str | None
+    at: str | None
+    select: str | list[str] | None
+    framework: str | None
+    device: str | None
+    dtype: Choice
+    mmap: bool
+    verify: bool
+    strict: bool
+    rebuild: bool
+
+    def run(self, file: Any) -> Any:
+        """Return what `load` does."""
+        for _ in range(0 if isinstance(file, Store) else _ATTEMPTS - 1):
+            try:
+                return self._attempt(file)
+            except StaleError:
+                continue
+        return self._attempt(file)
+
+    def _attempt(self, file: Any) -> Any:
+        mode = "c" if self.mmap else "r"
+        with reading(file, self.at, mode, format=self.format, raw=self.raw) as contents:
+            return self._take(contents)
+
+    def _take(self, contents: Contents) -> Any:
+        # Before the selection, which may leave out what shows a tensor to be an optimizer's.
+        into, contents = self.into, with_casts(contents, self.dtype)
+        if self.select is not None:
+            contents = narrow(contents, self.select, gaps=not isinstance(into, Store | None))
+        if into is None:
+            return self._build(contents)
+        if isinstance(into, Store):
+            write(contents, into)
+            return into
+        return fill(contents, into, strict=self.strict, verify=self.verify, device=self.device)
+
+    def _build(self, contents: Contents) -> Any:
+        structure = contents.whole_structure()
+        wanted = only(contents, set(references(structure, recipes=self.rebuild)))
+        kind = self.framework or (None if self.rebuild else _framework_for(wanted))
+        verify = self.verify and not self.mmap
+        arrays = build_arrays(wanted, kind, share=self.mmap, verify=verify, device=self.device)
+        tensor = arrays.__getitem__
+        try:
+            return (Rebuilder(tensor) if self.rebuild else Values(tensor, kind)).decode(structure)
+        except Error as error:
+            error.args = (f"{contents.name}: {error}",)
+            raise
+
+
+def _framework_for(contents: Contents) -> str | None:
+    """Return `"numpy"` if some tensors are torch's and torch is not installed."""
+    try:
+        if any(item.kind in TORCH_KINDS for item in contents.items.values()):
+            import_torch()
+    except UnsupportedError:
+        return "numpy"
+    return None
+
+
+def _raw_template(into: Any, format: str | None) -> tuple[Any, Template | None]:
+    """Return `into`, with a new tensor for each if it is `Desc`s, and how to read raw bytes."""
+    if format not in (None, *loadable()):
+        raise UnsupportedError(f"format {format!r} is not one of {', '.join(loadable())}")
+    if into is None or isinstance(into, Store):
+        if format == "raw":
+            raise UnsupportedError(
+                "raw bytes do not say what they hold; pass a network or a list of Descs as `into`"
+            )
+        return into, None
+    made = _from_descs(into)
+    into = into if made is None else made
+    if format != "raw" and (format or made is None):
+        return into, None
+    return into, Template(into, is_named=format == "raw", is_described=made is not None)
+
+
+def _from_descs(into: Any) -> Any:
+    """Return zeros for a `Desc` or for a list, tuple or dict of them, and otherwise `None`."""
+    if isinstance(into, Desc):
+        return zeros(into)
+    if type(into) not in (list, tuple, dict) or not into:
+        return None
+    if not all(isinstance(part, Desc) for _, part in children(into)):
+        return None
+    made = {key: zeros(desc) for key, desc in children(into)}
+    return made if type(into) is dict else type(into)(made.values())

@@ -1,0 +1,157 @@
+"""`save`, and writing `Contents` to any `Location` in any format."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mmstore.api.location import Location, ZarrLocation, is_stored, locate, reading, resolve
+from mmstore.api.store import Store
+from mmstore.contents.select import as_choice, names_for, with_casts
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import Node, encode_attrs, named, parts, recipe_of, references
+from mmstore.copy.aliasing import stored_dtype
+from mmstore.copy.casts import check_chosen
+from mmstore.copy.read import fetch
+from mmstore.errors import Error, UnsupportedError, an, listing
+from mmstore.formats.registry import NATIVE, RAW, Format, writable
+from mmstore.layout.desc import Desc, Layout
+from mmstore.layout.geometry import check_copy
+from mmstore.state.export import for_export
+from mmstore.state.flatten import flatten
+
+
+def save(
+    obj: Any,
+    file: Any,
+    *,
+    format: str | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    layouts: Mapping[str, Layout] | None = None,
+    sync: bool = True,
+    options: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a tensor, a network or a nest of them to a path, a binary stream or a `Store`.
+
+    A path is replaced all at once, and with `sync` durably. `dtype` is a floating type for the
+    weights, or maps name globs to types, and a value that would overflow is an error. `layouts`
+    maps name globs to layouts. Of either, the first glob that matches counts.
+    `format` comes from a path's suffix unless it is given, and `options` are that format's own.
+    """
+    target = locate(file)
+    if target is None or isinstance(target, ZarrLocation):
+        raise UnsupportedError(
+            f"cannot save to {an(type(file).__name__)}; the call is save(obj, file), where file is "
+            "a path, a binary file object, a socket or a Store"
+        )
+    if isinstance(obj, str | os.PathLike):
+        call = "save(store, path)" if isinstance(file, Store) else "save(obj, file)"
+        raise UnsupportedError(
+            f"this would save the name {os.fsdecode(obj)[:200]!r}; the call is {call}. "
+            "To copy a file, use transfer. To save text, put it in a dict"
+        )
+    if isinstance(obj, Store):
+        check_apart(resolve(obj), target)
+    choice, added = as_choice(dtype), encode_attrs(attrs)
+
+    def put(contents: Contents) -> None:
+        write(with_casts(contents, choice), target, format, layouts, sync, options, added)
+
+    if is_stored(obj):
+        with reading(obj) as contents:
+            put(contents)
+    else:
+        put(flatten(obj))
+
+
+def write(
+    contents: Contents,
+    file: Any,
+    format: str | None = None,
+    layouts: Mapping[str, Layout] | None = None,
+    sync: bool = True,
+    options: Mapping[str, Any] | None = None,
+    attrs: Mapping[str, Node] | None = None,
+) -> None:
+    """Verify `contents` and write them. The arguments are those of `save`."""
+    if attrs:
+        contents = dataclasses.replace(contents, attrs={**contents.attrs, **attrs})
+    target = resolve(file)
+    chosen = _checked_format(target, format or target.default_format(), layouts, options)
+    if attrs and not chosen.attrs:
+        raise UnsupportedError(
+            f"{target.name}: format {chosen.name!r} holds no attributes; leave out `attrs`"
+        )
+    if chosen is not NATIVE:
+        contents = for_export(contents)
+    if not chosen.attrs:
+        _check_unmarked(contents, target.name, chosen)
+    descs = _chosen_layouts(contents, layouts or {})
+    fetch(contents)  # or damage in a mapped source would get a new checksum
+    check_chosen(contents)
+    target.write(contents, chosen, descs, options or {}, sync=sync)
+
+
+def check_apart(source: Location, target: Location) -> None:
+    """Refuse to write a copy of a file over that file."""
+    if target.would_destroy(source):
+        raise UnsupportedError(
+            f"{target.name} is the source itself, and would lose whatever a copy leaves out, such "
+            "as snapshots. Write to another name"
+        )
+
+
+def _checked_format(target: Location, named: str, layouts: object, options: object) -> Format:
+    name, formats = target.name, writable()
+    if not isinstance(named, str) or (format := formats.get(named)) is None:
+        raise UnsupportedError(
+            f"{name}: format {named!r} cannot be written; use one of {', '.join(formats)}"
+        )
+    target.check_writes(format)
+    if layouts and not format.layouts:
+        raise UnsupportedError(f"{name}: format {named!r} is row-major; leave out `layouts`")
+    if not isinstance(options, Mapping | None):
+        raise UnsupportedError(f"`options` must be a mapping, got {an(type(options).__name__)}")
+    if options and not format.options:
+        raise UnsupportedError(f"{name}: format {named!r} takes no options; leave them out")
+    return format
+
+
+def _check_unmarked(contents: Contents, name: str, format: Format) -> None:
+    """Refuse to drop the state that a module has outside its state dict."""
+    # Raw bytes are by definition the tensors alone.
+    lost = [
+        key for key, node in _marked(contents.structure) if format is not RAW or references(node)
+    ]
+    if lost:
+        raise UnsupportedError(
+            f"{name}: format {format.name!r} would lose the marked attributes {listing(lost)}. "
+            "Save the module's state_dict() alone, or use another format"
+        )
+
+
+def _marked(node: Node) -> Iterator[tuple[str, Node]]:
+    """Yield the attributes that an export keeps of each module under `node`."""
+    for module in map(parts, parts(recipe_of(node).get("modules")).values()):
+        yield from parts(module.get("attrs")).items()
+        # The state dict has the buffers that are only listed.
+        yield from (p for p in parts(module.get("buffers")).items() if p[1] not in (True, None))
+    for part in parts(node).values():
+        yield from _marked(part)
+
+
+def _chosen_layouts(contents: Contents, layouts: Mapping[str, Layout]) -> dict[str, Desc]:
+    if not isinstance(layouts, Mapping):
+        raise UnsupportedError("`layouts` maps name globs to layouts, as in {'*conv*': 'nhwc'}")
+    chosen: dict[str, Desc] = {}
+    for glob, layout in layouts.items():
+        for name in names_for(glob, contents, "layouts"):
+            if name not in chosen:
+                old = contents.items[name].view.desc
+                try:
+                    chosen[name] = Desc(old.shape, stored_dtype(contents.items[name]), layout)
+                    check_copy(old, chosen[name])
+                except Error as error:
+                    raise named(error, (name,)) from None
+    return chosen

@@ -1,0 +1,45 @@
+"""The native format as a row of the registry. `mmstore.native` has its storage engine."""
+
+from collections.abc import Mapping
+
+from mmstore.contents.table import Contents
+from mmstore.copy.aliasing import Storage, stored_dtype
+from mmstore.copy.streaming import file_storages
+from mmstore.files.local import LocalFile, Writable
+from mmstore.layout.desc import Desc
+from mmstore.native import edits
+from mmstore.native.one_pass import write_one_pass
+from mmstore.native.reader import read_root
+from mmstore.native.superblock import MAGIC, SLOTS, is_root
+from mmstore.native.writer import Writer
+
+
+def matches(head: bytes) -> bool:
+    """Return whether `head` starts a native file, even one whose first root slot is damaged."""
+    return head.startswith(MAGIC) or is_root(head[SLOTS[1] :])
+
+
+def length(local: LocalFile, head: bytes) -> int:
+    """Return where the file's data stops."""
+    return read_root(local).end
+
+
+def write(
+    contents: Contents,
+    target: Writable,
+    *,
+    direct: bool = False,
+    layouts: Mapping[str, Desc] | None = None,
+) -> None:
+    """Write a new file, in order."""
+    write_one_pass(target, contents, _storages(contents, layouts or {}), direct=direct)
+
+
+def commit(contents: Contents, writer: Writer, layouts: Mapping[str, Desc]) -> None:
+    """Replace what an open file holds, in one commit."""
+    edits.replace(writer, contents, _storages(contents, layouts))
+
+
+def _storages(contents: Contents, layouts: Mapping[str, Desc]) -> list[Storage]:
+    dtypes = {name: stored_dtype(item) for name, item in contents.items.items()}
+    return file_storages(contents.items, dtypes, layouts)
