@@ -10,7 +10,7 @@ from mmstore.errors import StaleError
 from mmstore.files.local import LocalFile
 from mmstore.files.stream import temporary_file
 from mmstore.layout.dtypes import Array
-from mmstore.layout.ranges import Range
+from mmstore.layout.ranges import Range, coalesce, cut
 from mmstore.system.file import Bytes, cut_short
 from mmstore.system.threads import parallel_for
 
@@ -56,7 +56,13 @@ class RemoteFile(LocalFile):
 
     def read_ranges(self, ranges: Iterable[tuple[int, Array]]) -> None:
         """Fetch the bytes at each start straight into its array, past the temporary file."""
-        parts = [_Part(start, out) for start, out in ranges]
+        wanted = sorted(ranges, key=lambda pair: pair[0])
+        rows, offsets, sizes = cut([out.size for _, out in wanted], _REQUEST)
+        parts = [
+            _Part(wanted[row][0] + at, wanted[row][1][at : at + _REQUEST])
+            for row, at in zip(rows.tolist(), offsets.tolist(), strict=True)
+        ]
+        requests = coalesce([part.start for part in parts], sizes, _REQUEST, gap=_PAGE - 1)
 
         def work(batch: list[_Part]) -> None:
             first = batch[0].start
@@ -72,7 +78,7 @@ class RemoteFile(LocalFile):
                 for part in batch:
                     part.out[:] = data[part.start - first : part.stop - first]
 
-        self._run(work, list(_batches(sorted(parts, key=lambda part: part.start))))
+        self._run(work, [parts[request] for request in requests])
 
     def _keep(self, start: int, stop: int) -> None:
         """Bring the pages of a range into the temporary file."""
@@ -137,19 +143,3 @@ class RemoteFile(LocalFile):
     def _check_same(self) -> None:
         if not self._is_same():
             raise StaleError(f"{self.name} was replaced while it was being read. Load it again")
-
-
-def _batches(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
-    """Yield the parts of each request: large ones are cut, and close small ones joined."""
-    batch: list[_Part] = []
-    for whole in parts:
-        for at in range(0, whole.out.size, _REQUEST):
-            part = _Part(whole.start + at, whole.out[at : at + _REQUEST])
-            if batch and not (
-                0 <= part.start - batch[-1].stop < _PAGE and part.stop - batch[0].start <= _REQUEST
-            ):
-                yield batch
-                batch = []
-            batch.append(part)
-    if batch:
-        yield batch
