@@ -68,16 +68,16 @@ def _sync(path: Path, *, evict: bool = False) -> None:
 
 
 def _memory(state: dict, folder: Path) -> None:
-    """Run before anything else, so that the slots are made in this."""
+    """Run before anything else, so that the pinned buffers are made in this."""
     import torch
 
-    from mmstore.copy.pinned import RING
+    from mmstore.copy.pinned import POOL
 
     free = torch.cuda.mem_get_info()[0]
     mm.save(state, folder / _NATIVE, dtype="float32", sync=False)  # casts need scratch memory
     mm.load(folder / _NATIVE, into=state)
     device = free - torch.cuda.mem_get_info()[0]
-    report.at_most("GPU: extra pinned memory", RING.nbytes / 2**20, 256, "MiB")
+    report.at_most("GPU: extra pinned memory", POOL.nbytes / 2**20, 256, "MiB")
     report.at_most("GPU: extra memory on the card", device / 2**20, 256, "MiB")
 
 

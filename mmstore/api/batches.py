@@ -39,7 +39,7 @@ def batches(
     `shuffle` takes all tensors in one random order, from `numpy.random.default_rng(seed)`.
     `layout` and `dtype` are tuples with an entry or `None` for each tensor. A single value applies
     to the first tensor only, so that labels stay as they are. `device` applies to all. Batches
-    from the host to a GPU are read one step ahead, unless there is only one usable CPU.
+    from the host to a GPU are read one step ahead, unless only one thread is usable.
 
     >>> images, labels = np.arange(6, dtype=np.uint8).reshape(3, 2), np.array([7, 8, 9])
     >>> for x, y in batches(images, labels, size=2, dtype="float32"):
@@ -94,7 +94,11 @@ class _Feed:
         self.gathers: dict[int, _Take] = {}
         self.parts: dict[int, _Take] = {}  # the same, as the batch has them
         is_finished = is_on_host and device == CPU
-        take = None if is_on_host else _gpu().gatherer(view, axis)
+        take: _Take | None = None
+        if not is_on_host:
+            from mmstore.api.batches_cuda import gatherer
+
+            take = gatherer(view, axis)
         for count in counts:
             shape = (*source.shape[:axis], count, *source.shape[axis + 1 :])
             raw = packed(source, shape=shape, dtype=native_order(source.dtype))
@@ -128,23 +132,19 @@ def _steps(feeds: Sequence[_Feed], selections: Iterator[Array]) -> Iterator[Any]
 def _steps_with_uploads(
     feeds: Sequence[_Feed], selections: Callable[[], Iterator[Array]]
 ) -> Iterator[Any]:
+    from mmstore.api.batches_cuda import Delivery, prefetched
+
     uploads = [feed for feed in feeds if feed.is_upload]
 
-    def delivery(feed: _Feed, indices: Array) -> Any:
+    def delivery(feed: _Feed, indices: Array) -> Delivery:
         gather = functools.partial(feed.gathers[len(indices)], indices)
-        return _gpu().Delivery(gather, feed.descs[len(indices)], feed.device)
+        return Delivery(gather, feed.descs[len(indices)], feed.device)
 
     deliveries = ([delivery(feed, indices) for feed in uploads] for indices in selections())
-    for arrived, indices in zip(_gpu().prefetched(deliveries), selections(), strict=True):
+    for arrived, indices in zip(prefetched(deliveries), selections(), strict=True):
         sent = dict(zip(uploads, arrived, strict=True))
         step = [Tensor(sent.get(feed) or feed.parts[len(indices)](indices)) for feed in feeds]
         yield tuple(step) if len(step) > 1 else step[0]
-
-
-def _gpu() -> Any:
-    from mmstore.api import batches_cuda
-
-    return batches_cuda
 
 
 def _order(length: int, shuffle: bool, seed: Any) -> Array | None:

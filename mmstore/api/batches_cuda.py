@@ -16,7 +16,7 @@ from mmstore.interop.cuda import as_cupy, view_of_cupy
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array
 from mmstore.layout.geometry import strided
-from mmstore.system.threads import delegated, usable_cores
+from mmstore.system.threads import delegated, thread_limit, usable_cores
 
 
 class Delivery(NamedTuple):
@@ -30,21 +30,23 @@ class Delivery(NamedTuple):
 def prefetched(steps: Iterable[Sequence[Delivery]]) -> Iterator[list[View]]:
     """Yield what each step delivers. A thread works on the next while the caller has this one.
 
-    With one usable core there is no such thread, and each step is done when it is asked for.
+    With one usable thread there is none, and each step is done when it is asked for.
     """
     reads_ahead = usable_cores() > 1
-    with ThreadPoolExecutor(1, "mmstore-prefetch") as helper:
+    with ThreadPoolExecutor(1, "mmstore-prefetch") as worker:
         coming: Future[list[View]] | None = None
         for deliveries in steps:
             # On this thread: the new memory may be an old batch's, which its streams still read.
             targets = [allocate(desc, device) for _, desc, device in deliveries]
             threads = threads_for(sum([target.desc.nbytes for target in targets]))
+            if reads_ahead:
+                threads = min(threads, thread_limit() - 1)  # the caller's counts too
             transfer = Transfer(map(on_gpu, targets), threads)
             work = functools.partial(_deliver, transfer, deliveries, targets, threads)
             if not reads_ahead:
                 yield work()
                 continue
-            ready, coming = coming, helper.submit(delegated(work))
+            ready, coming = coming, worker.submit(delegated(work))
             if ready:
                 yield ready.result()
         if coming:

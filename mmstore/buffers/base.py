@@ -187,3 +187,8 @@ def view_of_array(array: Array) -> View:
     # Not `flags.writeable`, which warns when it is asked of what `broadcast_arrays` returns.
     loan = Loan(start, desc.nbytes, array, writable=not array.__array_interface__["data"][1])
     return View(desc, Buffer(np.asarray(loan)))
+
+
+def gpu_index(device: str) -> int:
+    """Return the number in a GPU's name from `as_device`."""
+    return int(device.removeprefix("cuda:"))

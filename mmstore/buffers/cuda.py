@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from mmstore.buffers.base import Buffer, View
-from mmstore.cuda.driver import Driver, Stream, caller_streams, driver, scope, stream_getters
+from mmstore.buffers.base import Buffer, View, gpu_index
+from mmstore.cuda.backends import Driver, Stream
+from mmstore.cuda.driver import caller_streams, driver, scope, stream_getters
 from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
@@ -59,7 +60,7 @@ class CudaBuffer(Buffer):
 
 
 def on_gpu(view: View) -> CudaBuffer:
-    """Return the memory of a view that is known to be on a GPU."""
+    """Return the buffer of a view that is known to be on a GPU."""
     assert isinstance(view.buffer, CudaBuffer)
     return view.buffer
 
@@ -76,14 +77,14 @@ def in_callers_order(buffers: list[CudaBuffer]) -> Iterator[tuple[Driver, Stream
     with scope(index := buffers[0].index) as cuda:
         main, *others = streams_of(index, buffers)
         for other in others:
-            cuda.wait(main, cuda.mark(other))
+            cuda.wait_event(main, cuda.record_event(other))
         try:
             yield cuda, main
         finally:
             if any(buffer.is_private for buffer in buffers):
-                cuda.finish(main)
+                cuda.synchronize(main)
             for other in others:
-                cuda.wait(other, cuda.mark(main))
+                cuda.wait_event(other, cuda.record_event(main))
 
 
 def follow(buffer: CudaBuffer) -> None:
@@ -93,7 +94,7 @@ def follow(buffer: CudaBuffer) -> None:
 
 
 class _Loan:
-    """What keeps `CudaBuffer` alive for an array of another framework."""
+    """What keeps a `CudaBuffer` alive for an array of another framework."""
 
     __slots__ = ("__weakref__",)
 
@@ -126,7 +127,7 @@ def _take_back(
         if pairs := [(home, other) for home in buffer.streams for other in streams - {home}]:
             with cuda.selected(buffer.index):
                 for home, other in pairs:
-                    cuda.wait(home, cuda.mark(other))
+                    cuda.wait_event(home, cuda.record_event(other))
 
 
 def allocate(desc: Desc, device: str, *, zeroed: bool = False) -> View:
@@ -138,8 +139,3 @@ def allocate(desc: Desc, device: str, *, zeroed: bool = False) -> View:
         with in_callers_order([buffer]) as (cuda, stream):
             cuda.zero(stream, start, desc.nbytes)
     return View(desc, buffer)
-
-
-def gpu_index(device: str) -> int:
-    """Return the number in a GPU's name from `as_device`."""
-    return int(device.removeprefix("cuda:"))

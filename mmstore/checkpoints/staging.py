@@ -46,9 +46,9 @@ class Staging:
     def _from_gpu(self, storages: Sequence[Storage]) -> list[View]:
         if not storages:
             return []
-        from mmstore.checkpoints.staging_cuda import Stage
+        from mmstore.checkpoints.staging_cuda import CudaStaging
 
-        self._gpu = self._gpu or Stage()
+        self._gpu = self._gpu or CudaStaging()
         return list(self._gpu.copy(storages))
 
     def _from_host(self, storages: Sequence[Storage]) -> list[View]:

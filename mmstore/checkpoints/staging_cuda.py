@@ -1,4 +1,4 @@
-"""Holding GPU state still for a background save."""
+"""Snapshots of GPU tensors for an async save."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,14 +24,14 @@ class _Settled(CudaBuffer):
     is_settled = True
 
 
-class Stage:
+class CudaStaging:
     """One buffer for each GPU, reused by every save: on the card if it fits, else pinned."""
 
     def __init__(self) -> None:
         self._buffers: dict[int, Buffer] = {}
 
     def copy(self, storages: Sequence[Storage]) -> list[View]:
-        """Return a copy of the source of each bundle, as its `desc`. The last copies are lost."""
+        """Return a copy of each storage, as its `desc`. It overwrites the previous copies."""
         sizes: dict[int, int] = defaultdict(int)
         places = []
         for storage in storages:
@@ -40,7 +40,7 @@ class Stage:
             sizes[index] += round_up(storage.desc.nbytes, _ALIGNMENT)
         for index, nbytes in sizes.items():
             if index not in self._buffers or self._buffers[index].nbytes < nbytes:
-                self._buffers.pop(index, None)  # first, so that its room counts as free
+                self._buffers.pop(index, None)  # first, so that its memory counts as free
                 self._buffers[index] = _new_buffer(index, max(nbytes, 1))
         views = [
             View(storage.desc, self._buffers[index], at)
@@ -67,13 +67,13 @@ class Stage:
                     cuda.copy(stream, source.address, target.address, target.desc.nbytes)
                 else:
                     cuda.download(stream, source.address, target.bytes())
-            cuda.finish(stream)  # the caller may go on to change the state from any stream
+            cuda.synchronize(stream)  # the caller may go on to change the state from any stream
 
 
 def _new_buffer(index: int, nbytes: int) -> Buffer:
-    # Others may take the room in the meantime, and a process may be held to a share of the card.
+    # Others may take the memory in the meantime, and a process may be held to a share of the card.
     with suppress(DeviceError), scope(index) as cuda:
-        free, total = cuda.room()
+        free, total = cuda.mem_get_info()
         if free - nbytes >= total // _HEADROOM:
             start, owner = cuda.reserve(caller_streams(index)[0], nbytes)
             return _Settled(index, start, nbytes, owner)

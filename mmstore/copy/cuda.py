@@ -1,25 +1,27 @@
 """Copies that have a GPU at one end or both."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import xxhash
 
-from mmstore.buffers.base import CPU, Buffer, Stored, View
-from mmstore.buffers.cuda import gpu_index, in_callers_order, on_gpu
+from mmstore.buffers.base import CPU, Buffer, Stored, View, gpu_index
+from mmstore.buffers.cuda import in_callers_order, on_gpu
 from mmstore.buffers.devices import allocate
 from mmstore.buffers.slicing import SLAB, pieces
 from mmstore.copy import pinned
 from mmstore.copy.host import copy_on_host
 from mmstore.copy.pinned import PinnedBuffer, Transfer, check_fits
 from mmstore.copy.readahead import PageReader, page_offset
-from mmstore.cuda.driver import check_kernels, has_kernels, torch_driver
+from mmstore.cuda.backends import find_torch
+from mmstore.cuda.driver import check_kernels, has_kernels
 from mmstore.files.local import Readable
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import is_byte_copy, is_dense, is_elementwise, origin, packed, strided
-from mmstore.layout.ranges import CACHE_LINE, PAGE, round_up
+from mmstore.layout.ranges import CACHE_LINE, PAGE, coalesce, round_up
 from mmstore.system.threads import parallel_for
 
 
@@ -53,7 +55,7 @@ def _check(source: View, target: View) -> None:
         if view.buffer.device != CPU and not has_kernels(on_gpu(view).index):
             desc = view.desc
             is_packed = is_dense(desc) and desc == packed(desc)
-            if not (is_packed or (not desc.blocks and not origin(desc) and torch_driver())):
+            if not (is_packed or (not desc.blocks and not origin(desc) and find_torch())):
                 check_kernels(f"copying {source.desc} to {target.desc} on a GPU")
 
 
@@ -90,7 +92,7 @@ def _through_host(source: View, target: View, scale: float | None) -> None:
         upload([(held, counterpart)], scale)
 
 
-class Part(NamedTuple):
+class _Part(NamedTuple):
     """Matching parts of a source and a target, and the `form` in which they cross the bus."""
 
     source: View
@@ -98,7 +100,7 @@ class Part(NamedTuple):
     target: View
 
 
-def parts(source: View, target: View, limit: int, *, as_source: bool) -> Iterator[Part]:
+def _parts(source: View, target: View, limit: int, *, as_source: bool) -> Iterator[_Part]:
     """Yield parts whose form is that of the source or else the target, in at most `limit` bytes."""
     lead, other = (source, target) if as_source else (target, source)
     if not lead.desc.nbytes:
@@ -109,7 +111,7 @@ def parts(source: View, target: View, limit: int, *, as_source: bool) -> Iterato
         cuts = pieces(lead, other, limit, in_order=False)
     for part, counterpart in cuts:
         form = packed(part.desc)
-        yield Part(part, form, counterpart) if as_source else Part(counterpart, form, part)
+        yield _Part(part, form, counterpart) if as_source else _Part(counterpart, form, part)
 
 
 def _runs(lead: View, other: View, limit: int) -> Iterator[tuple[View, View]]:
@@ -125,10 +127,11 @@ def _runs(lead: View, other: View, limit: int) -> Iterator[tuple[View, View]]:
 
 
 class _Piece(NamedTuple):
-    """`nbytes` of `source` that fit a slot, and that `file` has at `start` unless it is `None`.
+    """`nbytes` of `source` that fit a pinned buffer, and that `file` has at `start`.
 
-    They go to a `Part`, or as they are to an address on a GPU. The bus takes a slot in less time
-    than Python takes to describe and send a `Part`, and only one thread runs Python.
+    Without a file the host copies them, and `start` is their place in a row of all such pieces.
+    They go to a `_Part`, or as they are to an address on a GPU. The bus takes a full buffer in less
+    time than Python takes to describe and send a `_Part`, and only one thread runs Python.
     """
 
     source: Buffer
@@ -136,10 +139,7 @@ class _Piece(NamedTuple):
     file: Readable | None
     start: int
     expected: str | None
-    target: Part | tuple[int, int]
-
-
-_Chunk: TypeAlias = list[tuple[_Piece, int]]  # what fills a slot, and where each piece is in it
+    target: _Part | tuple[int, int]
 
 
 def is_checked_on_the_way(source: View, target: Desc) -> bool:
@@ -148,7 +148,7 @@ def is_checked_on_the_way(source: View, target: Desc) -> bool:
     if not stored or stored.shadowed or stored.unsealed or not (stored.sums and all(stored.sums)):
         return False
     is_whole = old.nbytes == source.buffer.nbytes
-    fits = stored.block <= pinned.SLOT and not stored.block % old.dtype.itemsize
+    fits = stored.block <= pinned.CAPACITY and not stored.block % old.dtype.itemsize
     if not (is_whole and fits):
         return False
     return is_byte_copy(old, target) or (is_elementwise(old, target) and has_kernels())
@@ -177,33 +177,38 @@ def upload_within(
     """Do the work of `upload` as part of a transfer, perhaps one that another thread has made."""
     reader, damaged = PageReader(), set()
 
-    def work(chunk: _Chunk) -> None:
-        with transfer.slot() as slot:
-            _fill(slot, chunk, reader)
-            for piece, at in chunk:
-                if isinstance(target := piece.target, Part):
-                    transfer.send(slot, at, target.form, target.target, scale)
+    def work(rows: slice) -> None:
+        batch = planned[rows]
+        with transfer.borrow() as staged:
+            base, data = _fill(staged, batch, reader), staged.data.data
+            for _, nbytes, _, start, _, target in batch:
+                if isinstance(target, _Part):
+                    transfer.send(staged, start - base, target.form, target.target, scale)
                 else:
-                    transfer.send_bytes(slot, at, piece.nbytes, *target)
-            data = slot.data.data
-            for (source, nbytes, _, _, expected, _), at in chunk:
+                    transfer.send_bytes(staged, start - base, nbytes, *target)
+            for source, nbytes, _, start, expected, _ in batch:
+                at = start - base
                 if expected and xxhash.xxh3_64_hexdigest(data[at : at + nbytes]) != expected:
                     damaged.add(source)
 
-    pieces = _pieces(pairs, transfer, scale, verify)
-    parallel_for(lambda: work, _chunks(pieces), threads)
+    if planned := list(_pieces(pairs, transfer, scale, verify)):
+        # Small pieces share a pinned buffer, and one read if they are neighbours in a file.
+        _, sizes, files, starts, _, _ = zip(*planned, strict=True)
+        batches = coalesce(starts, sizes, pinned.CAPACITY, gap=PAGE, keys=list(map(id, files)))
+        parallel_for(lambda: work, batches, threads)
     return damaged
 
 
-def _fill(slot: PinnedBuffer, chunk: _Chunk, reader: PageReader) -> None:
-    (first, lead), (last, at) = chunk[0], chunk[-1]
+def _fill(staged: PinnedBuffer, batch: list[_Piece], reader: PageReader) -> int:
+    """Put the pieces in a pinned buffer, and return the `start` that its first byte stands for."""
+    first, last = batch[0], batch[-1]
     if first.file is not None:
-        reader.read(first.file, first.start, at + last.nbytes - lead, slot.data)
-        return
-    for piece, at in chunk:
-        part = piece.target
-        assert isinstance(part, Part)
-        copy_on_host(part.source, View(part.form, Buffer(slot.data), at))
+        reader.read(first.file, first.start, last.start + last.nbytes - first.start, staged.data)
+        return first.start - page_offset(first.file, first.start)
+    for _, _, _, start, _, part in batch:
+        assert isinstance(part, _Part)
+        copy_on_host(part.source, View(part.form, Buffer(staged.data), start - first.start))
+    return first.start
 
 
 def _readable(view: View) -> Stored | None:
@@ -217,10 +222,11 @@ def _pieces(
     """Yield the pieces of all sources, in the order of their files."""
     located = [(_readable(source), source, target) for source, target in pairs]
     located.sort(key=lambda item: (id(item[0].source), item[0].start) if item[0] else (0, 0))
+    filled = 0
     for stored, source, target in located:
         buffer, (file, start) = source.buffer, stored[:2] if stored else (None, 0)
         checked = stored if verify and is_checked_on_the_way(source, target.desc) else None
-        limit = checked.block if checked else pinned.SLOT
+        limit = checked.block if checked else pinned.CAPACITY
         is_plain = scale is None and is_byte_copy(source.desc, target.desc)
         if stored and is_plain:
             index, base, stop = on_gpu(target).index, target.address - source.offset, source.stop
@@ -231,33 +237,16 @@ def _pieces(
                 )
             continue
         as_source = is_plain or transfer.has_kernels
-        for part in parts(source, target, limit, as_source=as_source):
+        for part in _parts(source, target, limit, as_source=as_source):
             is_as_stored, at = part.source.desc == check_fits(part.form), part.source.offset
             if not as_source:  # nothing after the host will zero the padding
                 is_as_stored = is_byte_copy(part.source.desc, part.form)
             expected, size = checked.sums[at // limit] if checked else None, part.form.nbytes
-            yield _Piece(buffer, size, file if is_as_stored else None, start + at, expected, part)
-
-
-def _chunks(pieces: Iterable[_Piece]) -> Iterator[_Chunk]:
-    """Let small pieces share a slot, and one read if they are neighbours in a file."""
-    chunk: _Chunk = []
-    filled = 0
-    for piece in pieces:
-        _, nbytes, file, start, _, _ = piece
-        if chunk:
-            first, lead = chunk[0]
-            at = round_up(filled, CACHE_LINE) if file is None else lead + start - first.start
-            is_next = file is first.file and filled <= at <= filled + PAGE
-            if not (is_next and at + nbytes <= lead + pinned.SLOT):
-                yield chunk
-                chunk = []
-        if not chunk:
-            at = 0 if file is None else page_offset(file, start)
-        chunk.append((piece, at))
-        filled = at + nbytes
-    if chunk:
-        yield chunk
+            if file is not None and is_as_stored:
+                yield _Piece(buffer, size, file, start + at, expected, part)
+            else:
+                yield _Piece(buffer, size, None, filled, expected, part)
+                filled += round_up(size, CACHE_LINE)
 
 
 def download(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> None:
@@ -268,30 +257,22 @@ def download(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> 
         for _, target in pairs:
             stack.enter_context(target.writing(whole=True))
 
-        def work(chunk: list[tuple[Part, int]]) -> None:
-            with transfer.slot() as slot:
-                for part, at in chunk:
-                    out = slot.data[at : at + part.form.nbytes]
-                    transfer.receive(slot, out, part.source, part.form, 0, scale)
-                slot.settle()
-                for part, at in chunk:
-                    copy_on_host(View(part.form, Buffer(slot.data), at), part.target)
+        def work(rows: slice) -> None:
+            starts = itertools.accumulate(sizes[rows], initial=0)
+            placed = list(zip(parts[rows], starts, strict=False))
+            with transfer.borrow() as staged:
+                for part, at in placed:
+                    out = staged.data[at : at + part.form.nbytes]
+                    transfer.receive(staged, out, part.source, part.form, 0, scale)
+                staged.synchronize()
+                for part, at in placed:
+                    copy_on_host(View(part.form, Buffer(staged.data), at), part.target)
 
         plain = [(source, View(target.desc, Buffer(target.bytes()))) for source, target in pairs]
         is_plain = all(is_byte_copy(source.desc, target.desc) for source, target in pairs)
         as_source = not (is_plain or transfer.has_kernels)
-        cut = (part for pair in plain for part in parts(*pair, pinned.SLOT, as_source=as_source))
-        parallel_for(lambda: work, _packed_parts(cut), threads)
-
-
-def _packed_parts(parts: Iterable[Part]) -> Iterator[list[tuple[Part, int]]]:
-    chunk: list[tuple[Part, int]] = []
-    filled = 0
-    for part in parts:
-        if filled + check_fits(part.form).nbytes > pinned.SLOT:
-            yield chunk
-            chunk, filled = [], 0
-        chunk.append((part, filled))
-        filled = round_up(filled + part.form.nbytes, CACHE_LINE)
-    if chunk:
-        yield chunk
+        parts = [
+            part for pair in plain for part in _parts(*pair, pinned.CAPACITY, as_source=as_source)
+        ]
+        sizes = [round_up(check_fits(part.form).nbytes, CACHE_LINE) for part in parts]
+        parallel_for(lambda: work, coalesce(None, sizes, pinned.CAPACITY), threads)

@@ -1,4 +1,4 @@
-"""From GPUs to a file, which is written straight from pinned buffers."""
+"""Copies from GPUs to a file, which is written straight from pinned buffers."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ class Pending:
 
 
 class Outflow(Transfer):
-    """A transfer from GPUs to a file, which is written straight from the slots."""
+    """A `Transfer` that lends its pinned buffers to a writer, filled from the GPUs."""
 
     def __init__(self, storages: Iterable[Storage], threads: int) -> None:
         super().__init__([on_gpu(storage.source) for storage in storages], threads)
@@ -54,8 +54,8 @@ class Outflow(Transfer):
             return
         yield np.zeros(storage.lead, np.uint8)
         whole = View(storage.desc, storage.source.buffer)  # only for its shape
-        for (form, _, _), source in pieces(whole, storage.source, pinned.SLOT, in_order=True):
-            if form.nbytes <= pinned.SLOT:
+        for (form, _, _), source in pieces(whole, storage.source, pinned.CAPACITY, in_order=True):
+            if form.nbytes <= pinned.CAPACITY:
                 yield Pending(source, form, range(form.nbytes))
             else:
                 yield from Storage(source, form, []).slabs()
@@ -63,12 +63,12 @@ class Outflow(Transfer):
     @contextmanager
     def fetched(self, placed: Iterable[tuple[int, Sequence[Array | Pending]]]) -> Iterator[Array]:
         """Lend a buffer with each `Pending` in its place, given slabs that follow an offset."""
-        with self.slot() as slot:
+        with self.borrow() as staged:
             for at, slabs in placed:
                 for slab in slabs:
                     if isinstance(slab, Pending) and slab.size:
-                        out = slot.data[at : at + slab.size]
-                        self.receive(slot, out, slab.source, slab.form, slab.span.start, None)
+                        out = staged.data[at : at + slab.size]
+                        self.receive(staged, out, slab.source, slab.form, slab.span.start, None)
                     at += slab.size
-            slot.settle()
-            yield slot.data
+            staged.synchronize()
+            yield staged.data

@@ -1,20 +1,14 @@
-"""Sharing GPU memory with single CuPy, torch and JAX arrays."""
+"""Zero-copy exchange with one CuPy, torch or JAX array on a GPU."""
 
 import functools
 import sys
 from typing import Any
 
-from mmstore.buffers.base import View
-from mmstore.buffers.cuda import CudaBuffer, gpu_index, hand_over, on_gpu
+from mmstore.buffers.base import View, gpu_index
+from mmstore.buffers.cuda import CudaBuffer, hand_over, on_gpu
 from mmstore.copy.run import copy
-from mmstore.cuda.driver import (
-    check_cupy,
-    cupy_driver,
-    failure,
-    flat_torch,
-    scope,
-    shaped_torch,
-)
+from mmstore.cuda.backends import flat_torch, shaped_torch
+from mmstore.cuda.driver import check_cupy, cupy_driver, failure, scope
 from mmstore.errors import DeviceError, LayoutError
 from mmstore.interop import dlpack
 from mmstore.interop.torch import check_shareable, torch_dtype, view_of_torch
@@ -137,13 +131,13 @@ class JaxBuffer(CudaBuffer):
 
 
 def jax_array(view: View) -> Any:
-    """Return the JAX array behind a view of `JaxBuffer`."""
+    """Return the JAX array behind a view of a `JaxBuffer`."""
     _ = view.address  # which makes it
     return on_gpu(view).owner
 
 
 def is_worth_sharing(desc: Desc) -> bool:
-    """Return whether a JAX array on a GPU should go through the pipelines here."""
+    """Return whether a JAX array on a GPU should go through pinned buffers."""
     return desc.nbytes >= JAX_FROM and cupy_driver() is not None
 
 

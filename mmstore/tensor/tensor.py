@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mmstore.buffers.base import CPU, Buffer, Reference, View, shaped
-from mmstore.buffers.cuda import gpu_index
+from mmstore.buffers.base import CPU, Buffer, Reference, View, gpu_index, shaped
 from mmstore.buffers.slicing import as_basic, basic_key, selected_shape, subview
 from mmstore.copy.host import source_bytes
 from mmstore.copy.run import converted, copy, on_host

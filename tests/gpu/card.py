@@ -142,20 +142,20 @@ class Card:
         with self._lock:
             queue.work.append(call)
 
-    def mark(self, queue):
+    def record_event(self, queue):
         with self._lock:
             return queue, queue.position()
 
-    def wait(self, queue, mark):
-        self.submit(queue, lambda: mark[0].drain(mark[1]))
+    def wait_event(self, queue, event):
+        self.submit(queue, lambda: event[0].drain(event[1]))
 
-    def finish(self, queue):
+    def synchronize(self, queue):
         with self._lock:
             queue.drain(queue.position())
 
-    def finish_all(self):
+    def synchronize_all(self):
         for queue in list(self._queues.values()):
-            self.finish(queue)
+            self.synchronize(queue)
 
     def pending(self):
         """Return how much work is still queued on streams other than the default ones."""
@@ -182,7 +182,7 @@ class Card:
             old = old.copy()
         self.submit(queue, lambda: np.copyto(new, old))
         if way == "download" and not self._is_pinned(target, nbytes):
-            self.finish(queue)
+            self.synchronize(queue)
 
     def launch(self, queue, code, blocks, threads, shared, source, target, table, params):
         self.calls["kernel"] += 1

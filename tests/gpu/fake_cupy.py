@@ -43,13 +43,13 @@ class Runtime:
         return self._card.new_queue().ptr
 
     def streamSynchronize(self, stream):
-        self._card.finish(self._card.queue(stream))
+        self._card.synchronize(self._card.queue(stream))
 
     def streamWaitEvent(self, stream, event, flags=0):
-        self._card.wait(self._card.queue(stream), self._events[event])
+        self._card.wait_event(self._card.queue(stream), self._events[event])
 
     def eventRecord(self, event, stream):
-        self._events[event] = self._card.mark(self._card.queue(stream))
+        self._events[event] = self._card.record_event(self._card.queue(stream))
 
     def memcpyAsync(self, dst, src, size, kind, stream):
         way = {1: "upload", 2: "download", 3: "copy"}[kind]
@@ -109,7 +109,7 @@ def build(card):
     def alloc(size):
         return MemoryPointer(card.allocate(size, "cupy"), 0)
 
-    def Buffer(size):
+    def Memory(size):
         try:
             return card.allocate(size, None)
         except OutOfMemory:
@@ -144,7 +144,7 @@ def build(card):
             raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
         def __dlpack__(self, *, stream=None, **options):
-            card.finish(current_queue())
+            card.synchronize(current_queue())
             return self._host().__dlpack__()
 
         def fill(self, value):
@@ -160,7 +160,7 @@ def build(card):
 
         def get(self):
             with self.device:
-                card.finish(current_queue())
+                card.synchronize(current_queue())
             return self._host().copy()
 
     def asarray(values):
@@ -191,7 +191,7 @@ def build(card):
     cupy.cuda = types.SimpleNamespace(
         runtime=Runtime(card),
         compiler=types.SimpleNamespace(CompileException=SyntaxError),
-        Buffer=Buffer,
+        Memory=Memory,
         **{kind.__name__: kind for kind in (Stream, Event, Device, UnownedMemory, MemoryPointer)},
         alloc=alloc,
         get_current_stream=get_current_stream,

@@ -75,13 +75,13 @@ def install(card, patch):
             self.cuda_stream = self.queue.ptr
 
         def record_event(self):
-            return card.mark(self.queue)
+            return card.record_event(self.queue)
 
         def wait_event(self, event):
-            card.wait(self.queue, event)
+            card.wait_event(self.queue, event)
 
         def synchronize(self):
-            card.finish(self.queue)
+            card.synchronize(self.queue)
 
     def default_stream(device):
         with card.selected(device):
@@ -166,7 +166,7 @@ def install(card, patch):
         "default_stream": default_stream,
         "stream": on_stream,
         "Stream": Stream,
-        "synchronize": card.finish_all,
+        "synchronize": card.synchronize_all,
         "_sleep": lambda cycles: None,
     }
     for name, call in calls.items():

@@ -5,7 +5,7 @@ Without a card, JAX's CPU arrays pass for a simulated GPU's, which still checks 
 
 import io
 import sys
-from types import SimpleNamespace as Space
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -56,8 +56,8 @@ def check(gpu, platform):
 
 def check_offloading():
     def placed(kind):
-        sharding = Space(device_set=[Space(platform="gpu")], memory_kind=kind)
-        return is_jax_on_gpu(Space(sharding=sharding))
+        sharding = SimpleNamespace(device_set=[SimpleNamespace(platform="gpu")], memory_kind=kind)
+        return is_jax_on_gpu(SimpleNamespace(sharding=sharding))
 
     assert placed("device") and not placed("pinned_host")
 
@@ -67,7 +67,7 @@ def main(real):
     with rig(real=real, with_cupy=True) as gpu, pytest.MonkeyPatch.context() as patch:
         if not real:
             gpu.card.knows_all_memory = False
-            for module in ("memory.frameworks", "networks.jax"):
+            for module in ("interop.detect", "state.adapters.jax"):
                 patch.setattr(f"mmstore.{module}.is_jax_on_gpu", lambda _: True)
             patch.setattr("mmstore.interop.jax.jax_device", lambda _: jax.devices("cpu")[0])
         check(gpu, "gpu" if real else "cpu")

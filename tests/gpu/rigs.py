@@ -9,19 +9,18 @@ import pytest
 import torch
 
 from mmstore.copy import pinned, write
-from mmstore.cuda import driver as drivers
+from mmstore.cuda import driver
 from mmstore.native import records
 from tests.gpu import fake_cupy, fake_torch
 from tests.gpu.card import Card
 
-SLOT = 64 << 10  # so that small tensors take many slots, and each slot is reused
+CAPACITY = 64 << 10  # so that small tensors take many pinned buffers, and each is reused
 
 
 def _forget():
-    for cached in (drivers.driver, drivers.cupy_driver):
+    for cached in (driver.driver, driver.cupy_driver):
         cached.cache_clear()
-    sys.modules.pop("mmstore.cuda.cupy_driver", None)
-    pinned.RING.__init__()
+    pinned.POOL.__init__()
 
 
 @contextlib.contextmanager
@@ -36,9 +35,9 @@ def rig(*, real, with_cupy):
         patch.setitem(sys.modules, "cupy", cupy)  # `None` makes importing it fail
         if not real:
             fake_torch.install(card, patch)
-        patch.setattr(pinned, "SLOT", SLOT)
-        patch.setattr(write, "CHUNK", SLOT)
-        patch.setattr(records, "BLOCK", SLOT)
+        patch.setattr(pinned, "CAPACITY", CAPACITY)
+        patch.setattr(write, "CHUNK", CAPACITY)
+        patch.setattr(records, "BLOCK", CAPACITY)
         _forget()
         try:
             yield SimpleNamespace(cupy=cupy, card=card, count=torch.cuda.device_count())

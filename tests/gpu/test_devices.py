@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.copy import pinned as slots
-from mmstore.cuda import driver as drivers
+from mmstore.copy import pinned
+from mmstore.cuda import driver
 from mmstore.interop.torch import view_of_torch
 from tests.gpu.rigs import keep_busy, used
 from tests.gpu.samples import assert_same, moved, saved, state
@@ -115,7 +115,7 @@ def test_a_device_that_does_not_exist_is_refused(any_gpu, device):
 
 
 @pytest.mark.parametrize("call", ["save", "load"])
-def test_a_failed_copy_leaves_the_device_the_file_and_the_slots_in_order(simulated, path, call):
+def test_a_failed_copy_leaves_the_device_the_file_and_the_pool_in_order(simulated, path, call):
     mm.save(state(), path)
     tensors, card = moved(state(1), "cuda:1"), simulated.card
     card.fail_at = card.calls["upload"] + card.calls["download"] + 6
@@ -159,12 +159,12 @@ def test_memory_that_training_gives_up_is_not_left_in_cupys_pool(simulated_cupy,
     assert used(simulated_cupy) == 0 == simulated_cupy.card.returned["cupy"]
 
 
-def test_a_forked_child_frees_no_slot(simulated_cupy):
+def test_a_forked_child_frees_no_pinned_buffer(simulated_cupy):
     saved(moved(state()))
-    pinned = set(simulated_cupy.card.pinned)
+    before = set(simulated_cupy.card.pinned)
     if not (child := os.fork()):
-        os._exit(set(simulated_cupy.card.pinned) != pinned)
-    assert pinned and os.waitpid(child, 0)[1] == 0
+        os._exit(set(simulated_cupy.card.pinned) != before)
+    assert before and os.waitpid(child, 0)[1] == 0
 
 
 def test_cuda_is_the_device_that_torch_has_only_meant_to_go_back_to(simulated_cupy, monkeypatch):
@@ -195,26 +195,26 @@ def test_a_cupy_that_cannot_compile_names_the_extra(simulated_cupy):
         mm.repack(np.ones((2, 3)), "ba", device="cuda")
 
 
-def test_a_stream_that_two_slots_share_waits_before_either_copies(simulated):
+def test_a_stream_that_two_buffers_share_waits_before_either_copies(simulated):
     source = view_of_torch(filled_late(7))
-    transfer, cuda = slots.Transfer([source.buffer], 2), drivers.driver()
-    stream, wait = cuda.new_stream(), cuda.wait
-    first, second = slots.Slot(0), slots.Slot(0)
+    transfer, cuda = pinned.Transfer([source.buffer], 2), driver.driver()
+    stream, wait = cuda.new_stream(), cuda.wait_event
+    first, second = pinned.PinnedBuffer(0), pinned.PinnedBuffer(0)
     first._streams[0] = second._streams[0] = stream
 
-    def receive(slot):
+    def receive(staged):
         part = source._replace(desc=mm.Desc(1, "float32"))
-        transfer.receive(slot, slot.data[:4], part, part.desc, 0, None)
+        transfer.receive(staged, staged.data[:4], part, part.desc, 0, None)
 
     def overtaken(*arguments):
-        del cuda.wait
+        del cuda.wait_event
         receive(second)  # as another thread might, just now
         wait(*arguments)
 
-    cuda.wait = overtaken
+    cuda.wait_event = overtaken
     with transfer:
         receive(first)
-    assert [slot.data[:4].view(np.float32)[0] for slot in (first, second)] == [7, 7]
+    assert [staged.data[:4].view(np.float32)[0] for staged in (first, second)] == [7, 7]
 
 
 def test_a_tensor_larger_than_the_card_is_a_clear_error(card):
@@ -225,7 +225,7 @@ def test_a_tensor_larger_than_the_card_is_a_clear_error(card):
     assert not np.asarray(mm.zeros(mm.Desc(5), "cuda")).any()
 
 
-def test_threads_share_the_slots(any_gpu, tmp_path):
+def test_threads_share_the_pinned_buffers(any_gpu, tmp_path):
     states, results = [state(seed) for seed in range(6)], {}
 
     def work(seed):
@@ -269,7 +269,7 @@ def test_nothing_touches_cuda_until_a_gpu_is_named(path):
         import numpy as np, mmstore as mm
         mm.save(mm.repack(np.ones((2, 3)), "ba", device="cpu"), {str(path)!r})
         list(mm.batches(mm.load({str(path)!r}, device="cpu"), size=1))
-        print([name for name in sys.modules if "cupy" in name or "memory.gpu" in name])
+        print([name for name in sys.modules if "cupy" in name or "cuda" in name])
         try:
             mm.load({str(path)!r}, device="cuda")
         except mm.DeviceError as error:
@@ -283,17 +283,17 @@ def test_nothing_touches_cuda_until_a_gpu_is_named(path):
 def test_real_cupy_arrays_are_made_and_read_back_as_they_are_described():
     code = """if True:
         import contextlib, cupy, mmstore as mm
-        from mmstore.interop import cuda as arrays
-        from mmstore.buffers import cuda as buffers
+        import mmstore.buffers.cuda, mmstore.interop.cuda
+        from mmstore import buffers, interop
         from mmstore.buffers.base import View
-        arrays.check_cupy, arrays.scope = lambda _: cupy, contextlib.nullcontext
-        arrays.hand_over = buffers.caller_streams = lambda _: ()
+        interop.cuda.check_cupy, interop.cuda.scope = lambda _: cupy, contextlib.nullcontext
+        interop.cuda.hand_over = buffers.cuda.caller_streams = lambda _: ()
         for dtype in ("float32", "bfloat16", "float8_e5m2", "bool", "complex128"):
             for shape, strides in (((3, 4), (-1, 5)), ((), None), ((0, 2), (2, -1))):
                 desc = mm.Desc(shape, dtype, strides)
                 start = 4096 if desc.nbytes else 0
-                array = arrays.as_cupy(View(desc, buffers.CudaBuffer(1, start, desc.nbytes, 0)))
-                view = arrays.view_of_cupy(array)
+                buffer = buffers.cuda.CudaBuffer(1, start, desc.nbytes, 0)
+                view = interop.cuda.view_of_cupy(interop.cuda.as_cupy(View(desc, buffer)))
                 print((view.desc, view.address, view.buffer.device) == (desc, start, "cuda:1"))
     """
     pytest.importorskip("cupy_backends")

@@ -11,7 +11,7 @@ import torch
 
 import mmstore as mm
 from mmstore.copy import pinned, readahead
-from tests.gpu.rigs import SLOT, used
+from tests.gpu.rigs import CAPACITY, used
 from tests.gpu.samples import assert_same, moved, saved, state
 
 
@@ -121,7 +121,7 @@ def test_overlapping_views_that_a_card_cannot_use_are_copied(any_gpu, path):
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
-@pytest.mark.parametrize(("name", "offset"), [("large", 5 * SLOT + 1), ("small7", 2)])
+@pytest.mark.parametrize(("name", "offset"), [("large", 5 * CAPACITY + 1), ("small7", 2)])
 def test_damage_is_refused(any_gpu, path, name, offset, dtype):
     mm.save({name: state()[name] for name in ("large", "small6", "small7")}, path)
     flip(path, name, offset)
@@ -132,7 +132,7 @@ def test_damage_is_refused(any_gpu, path, name, offset, dtype):
 
 def test_damage_leaves_a_target_untouched(any_gpu, path):
     mm.save(state(), path)
-    flip(path, "half", SLOT)
+    flip(path, "half", CAPACITY)
     target = moved(state(1))
     with pytest.raises(mm.CorruptError, match="half"):
         mm.load(path, into=target)
@@ -159,14 +159,14 @@ def test_only_an_uncached_file_is_read_directly(any_gpu, path, monkeypatch, form
         direct.append(bool(os.O_DIRECT & fcntl.fcntl(fd, fcntl.F_GETFL)))
         return count
 
-    monkeypatch.setattr(readahead, "_WORTH_ASKING", SLOT)
+    monkeypatch.setattr(readahead, "_WORTH_ASKING", CAPACITY)
     monkeypatch.setattr(os, "preadv", recording)
     path.read_bytes()
     assert_same(mm.load(path, device="cuda", framework="torch"), expected)
     assert not any(direct)
     monkeypatch.setattr(readahead, "_is_cached", lambda *_: False)
     assert_same(mm.load(path, device="cuda", framework="torch"), expected)
-    assert sum(direct) >= expected["large"].nbytes // SLOT
+    assert sum(direct) >= expected["large"].nbytes // CAPACITY
 
 
 def test_arrays_without_a_framework_are_cupys(gpu, path):
@@ -192,7 +192,7 @@ def test_a_store_takes_gpu_tensors(any_gpu, path):
         mm.transfer(moved(state()), store)
         size = path.stat().st_size
         mm.transfer(moved(state()), store)
-        assert path.stat().st_size < size + SLOT  # nothing was rewritten
+        assert path.stat().st_size < size + CAPACITY  # nothing was rewritten
     assert_same(mm.load(path), state())
 
 
@@ -204,12 +204,27 @@ def test_extra_memory_does_not_grow_with_the_model(simulated, path):
     mm.load(path, into=target)
     mm.save(target, path, dtype="float32")
     most = 2 * pinned.MAX_THREADS
-    assert simulated.card.peak[0] - before <= most * SLOT + (256 << 10) < large["a"].nbytes / 2
+    assert simulated.card.peak[0] - before <= most * CAPACITY + (256 << 10) < large["a"].nbytes / 2
     assert len(simulated.card.pinned) <= most
 
 
-def test_the_slots_at_their_real_size_are_within_the_limit():
-    assert 2 * pinned.MAX_THREADS * (pinned.SLOT + pinned._SPARE) <= 256 << 20
+def test_the_pinned_buffers_at_their_real_size_are_within_the_limit():
+    assert 2 * pinned.MAX_THREADS * (pinned.CAPACITY + pinned._SPARE) <= 256 << 20
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(1, 1), (2, 2), (5, 5), (64, pinned.MAX_THREADS)])
+def test_a_transfer_keeps_to_the_limit_on_threads(monkeypatch, limit, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setenv("MMSTORE_THREADS", str(limit))
+    assert pinned.threads_for(1 << 30) == expected
+
+
+def test_small_tensors_share_a_read(simulated_cupy, path, monkeypatch):
+    mm.save(expected := {str(k): torch.randn(k + 1) for k in range(40)}, path)
+    reads, read = [], readahead.PageReader.read
+    monkeypatch.setattr(readahead.PageReader, "read", lambda *a: reads.append(read(*a)))
+    assert_same(mm.load(path, device="cuda"), expected)
+    assert len(reads) == 1
 
 
 def test_bytes_between_views_do_not_reach_the_file(any_gpu, path):

@@ -21,7 +21,7 @@ def test_a_tensor_outlasts_the_torch_stream_that_reads_it(
 ):
     main, side = torch.cuda.current_stream(), torch.cuda.Stream()
     out = torch.empty(1000, device="cuda")
-    for _ in range(2):  # or pinning the slots would wait for every stream
+    for _ in range(2):  # or pinning the buffers would wait for every stream
         out.copy_(full(0).torch())
     torch.cuda.synchronize()
     before = used(any_gpu)

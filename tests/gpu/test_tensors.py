@@ -40,8 +40,8 @@ def noise(desc, seed):
 @settings(max_examples=60)
 @given(st.data(), st.sampled_from(["float32", "float16"]))
 def test_every_route_writes_the_bytes_that_the_cpu_does(gpu, monkeypatch, data, dtype):
-    """With slots so small that most tensors are cut into many parts."""
-    for module, name in ((pinned, "SLOT"), (write, "CHUNK"), (records, "BLOCK")):
+    """With pinned buffers so small that most tensors are cut into many parts."""
+    for module, name in ((pinned, "CAPACITY"), (write, "CHUNK"), (records, "BLOCK")):
         monkeypatch.setattr(module, name, 4096)
     shape = data.draw(st.lists(st.integers(1, 40), min_size=2, max_size=3).map(tuple))
     old, new = (mm.Desc(shape, d, data.draw(layouts(shape))) for d in ("float32", dtype))

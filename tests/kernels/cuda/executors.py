@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 
+from mmstore.cuda.backends import find_cupy
 from mmstore.kernels.cuda import launches
 from mmstore.kernels.cuda.program import spell_type
 from mmstore.layout.dtypes import DTYPES, is_extended
@@ -53,16 +54,12 @@ def on_host_with_few_builds(source, target, scale=None):
 def require_card():
     if not pytest.importorskip("cupy").is_available():
         pytest.skip("no CUDA card")
-    from mmstore.cuda import cupy_driver
-
-    cupy_driver._plan.cache_clear()  # tests change how launches are planned
+    _card()[0]._plan.cache_clear()  # tests change how launches are planned
 
 
 @functools.cache
 def _card():
-    from mmstore.cuda.cupy_driver import Driver
-
-    cuda = Driver()
+    cuda = find_cupy()
     return cuda, cuda.new_stream()
 
 
@@ -82,7 +79,7 @@ def on_card(source, target, scale=None):
         cupy.cuda.runtime.deviceSynchronize()
         read, write = old.data.ptr + starts[0], new.data.ptr + starts[1]
         cuda.repack(stream, source, read, target, write, scale)
-        cuda.finish(stream)
+        cuda.synchronize(stream)
         before, dst[:], after = np.split(new.get(), [starts[1], -256])
         assert set(before) == set(after) == {GAP}
 
