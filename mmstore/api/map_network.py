@@ -19,8 +19,7 @@ from mmstore.formats.open import check_mode
 from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.geometry import packed
 from mmstore.native import edits
-from mmstore.native.in_place import mark_dirty
-from mmstore.native.live import LiveBuffer
+from mmstore.native.in_place import LiveBuffer, mark_dirty
 from mmstore.native.writer import Writer
 from mmstore.state.allocate import TORCH_KINDS, build_arrays
 from mmstore.state.bind import (

@@ -20,7 +20,7 @@ from mmstore.layout.desc import Desc
 from mmstore.native import edits, snapshots
 from mmstore.native.append import append
 from mmstore.native.compact import compact
-from mmstore.native.live import LiveBuffer
+from mmstore.native.in_place import LiveBuffer
 from mmstore.native.transaction import Transaction
 from mmstore.native.verify import Report
 from mmstore.native.writer import Writer

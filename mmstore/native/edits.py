@@ -14,7 +14,8 @@ from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import native_order
 from mmstore.layout.geometry import overlaps_itself, packed
-from mmstore.native.in_place import check_not_lent, seal
+from mmstore.native.commit import seal
+from mmstore.native.in_place import check_not_lent
 from mmstore.native.packing import LARGE, entries, pack
 from mmstore.native.records import Entry, Extent
 from mmstore.native.structure import NO_STRUCTURE, Structure

@@ -1,4 +1,4 @@
-"""Free space, which is never stored: it is whatever nobody refers to."""
+"""The freelist, which is never stored: a page is free if no commit, snapshot or reader has it."""
 
 import bisect
 import errno

@@ -3,11 +3,12 @@
 import msgspec
 
 from mmstore.errors import UnsupportedError
-from mmstore.native.in_place import check_not_lent, known_sums, relocate, seal
+from mmstore.native.commit import seal
+from mmstore.native.in_place import check_not_lent, relocate
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
 from mmstore.native.records import Extent, invalid
 from mmstore.native.superblock import PRUNED
-from mmstore.native.transaction import Transaction
+from mmstore.native.transaction import Transaction, known_sums
 from mmstore.native.writer import Writer, operation
 
 

@@ -232,6 +232,14 @@ class Transaction(Tables):
             table.pop(key, None)
 
 
+def known_sums(tables: Tables, key: int) -> Sequence[str | None]:
+    """Return the checksum of each block of an extent, or `None` where it may have changed."""
+    manifest = tables.manifest
+    if (sums := manifest.sums(key)) is not None:
+        return split_sums(sums)
+    return tables.unsealed[key].known_sums(-(-manifest.extents[key].length // manifest.block))
+
+
 def _changes(table: Overlay[Any, Any]) -> dict[Any, Any]:
     return {**dict.fromkeys(table.removed()), **table.assigned()}
 

@@ -30,7 +30,7 @@ class Report:
 
 
 def failing(ranges: Iterable[tuple[Buffer, int, int]]) -> set[Buffer]:
-    """Return the memories whose ranges fail the checksums of their blocks, and report progress."""
+    """Return the buffers whose ranges fail the checksums of their blocks, and report progress."""
     failed: set[Buffer] = set()
     batch, size = [], 0
     for buffer, first, last in ranges:
