@@ -22,7 +22,7 @@ from mmstore.contents.summary import counted, plain, size_text, value_text
 from mmstore.contents.table import Contents, Item
 from mmstore.formats.open import open_file
 from mmstore.formats.source import Source
-from mmstore.formats.unpickling.leftovers import Pickled
+from mmstore.formats.unpickling.builder import Pickled
 
 _MAX_LEVELS = 16  # of the tree; a name with more slashes keeps the rest
 

@@ -20,7 +20,7 @@ from mmstore.dcp._restore import Restoration, check_same
 from mmstore.dcp._shares import Share, share_of
 from mmstore.dcp._tensors import world_size
 from mmstore.errors import BusyError, Error
-from mmstore.formats.sharded.directory import commit, discard, write_rank
+from mmstore.formats.sharded.index import commit, discard, write_rank
 from mmstore.formats.sharded.slices import Checkpoint
 
 T = TypeVar("T")

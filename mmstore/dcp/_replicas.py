@@ -19,8 +19,7 @@ from mmstore.copy.read import fetch
 from mmstore.copy.write import Run, write_runs
 from mmstore.dcp._plan import plan
 from mmstore.dcp._shares import Share, digest, share_in
-from mmstore.formats.sharded.directory import commit, write_rank
-from mmstore.formats.sharded.index import file_name
+from mmstore.formats.sharded.index import commit, file_name, write_rank
 from mmstore.layout.desc import Desc
 from mmstore.native.packing import pack
 from mmstore.native.records import BLOCK

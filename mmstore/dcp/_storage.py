@@ -55,8 +55,7 @@ from mmstore.dcp._restore import check_same
 from mmstore.dcp._shares import Parts, Share, share_of
 from mmstore.dcp._tensors import world_size
 from mmstore.errors import Error, MismatchError, UnsupportedError, an, listing
-from mmstore.formats.sharded.directory import commit, write_rank
-from mmstore.formats.sharded.index import Box, Entry, Index
+from mmstore.formats.sharded.index import Box, Entry, Index, commit, write_rank
 from mmstore.formats.sharded.per_rank import for_rank
 from mmstore.formats.sharded.slices import Checkpoint, Request
 from mmstore.interop.torch import torch_dtype

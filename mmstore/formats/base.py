@@ -1,16 +1,27 @@
 """What the readers and writers of foreign formats share."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeAlias, cast
 
+import numpy as np
+
 from mmstore.buffers.base import Buffer, View
+from mmstore.buffers.lazy import LazyBuffer
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import TensorRef, label
 from mmstore.copy.aliasing import stored_dtype
-from mmstore.layout.desc import Desc
+from mmstore.errors import UnsupportedError
+from mmstore.files.local import LocalFile, Readable
+from mmstore.layout.desc import Desc, Shape
+from mmstore.layout.dtypes import Array
 
-# Gives the memory for (start, nbytes) of the file, without reading it.
+# Gives the buffer for (start, nbytes) of the file, without reading it.
 Locate: TypeAlias = Callable[[int, int], Buffer]
+# Says whether the checksum holds, if there is one. It reads the file, and so no private change.
+Test: TypeAlias = Callable[[], bool | None]
+PIECE = 512 << 10  # small enough to be summed from the L2 cache
 
 
 def lone_tensor(name: str, desc: Desc, start: int, locate: Locate) -> tuple[Contents, int]:
@@ -51,3 +62,66 @@ class LazyItems(Mapping[str, Item]):
 def lazy_items(names: Collection[str], make: Callable[[str], Item]) -> dict[str, Item]:
     """Return `LazyItems` for a `Contents`, which become a dict before anyone else is given it."""
     return cast("dict[str, Item]", LazyItems(names, make))
+
+
+class CheckedFileBuffer(FileBuffer):
+    """Part of a file, and its `test`."""
+
+    __slots__ = ("_test",)
+
+    def __init__(self, local: LocalFile, start: int, nbytes: int, test: Test) -> None:
+        super().__init__(local, start, nbytes)
+        self._test = test
+
+    def check(self) -> bool | None:
+        return self._test()
+
+
+class CheckedLazyBuffer(LazyBuffer):
+    """Decoded bytes, and the `test` of those that they are made from."""
+
+    def __init__(
+        self, name: str, nbytes: int, mode: str, read: Callable[[Array, int], object], test: Test
+    ) -> None:
+        super().__init__(name, nbytes, mode, read)
+        self._test = test
+
+    def check(self) -> bool | None:
+        return self._test()
+
+
+def refused(file: str, desc: Desc, cause: str) -> Item:
+    """Return what stands for an array that cannot be read, and raises `cause` when it is used.
+
+    So it is listed, the rest of the file can be read, and no copy passes over it in silence.
+    """
+
+    def refuse(*_: object) -> None:
+        raise UnsupportedError(cause)
+
+    return Item(View(desc, CheckedLazyBuffer(file, desc.nbytes, "r", refuse, refuse)))
+
+
+def read_pieces(source: Readable, start: int, nbytes: int) -> Iterator[Array]:
+    """Yield some bytes of `source` to be summed. Each piece is overwritten by the next."""
+    scratch = np.empty(min(PIECE, nbytes), np.uint8)
+    for at in range(0, nbytes, PIECE):
+        source.read_into(piece := scratch[: nbytes - at], start + at)
+        yield piece
+
+
+def boxes_between(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """Yield the corner and shape of each box that a range of row-major positions is made of.
+
+    >>> list(boxes_between((4, 3), 2, 10))
+    [((0, 2), (1, 1)), ((1, 0), (2, 3)), ((3, 0), (1, 1))]
+    """
+    if not shape and start < stop:
+        yield (), ()
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while shape and start < stop:
+        corner = tuple([start // step % size for step, size in zip(steps, shape, strict=True)])
+        axis = next(a for a, step in enumerate(steps) if not start % step and start + step <= stop)
+        count = min((stop - start) // steps[axis], shape[axis] - corner[axis])
+        yield corner, (*[1] * axis, count, *shape[axis + 1 :])
+        start += count * steps[axis]

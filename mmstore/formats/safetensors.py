@@ -20,7 +20,7 @@ from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.files.local import Readable, Writable, read_bytes
 from mmstore.files.stream import Channel, check_metadata, spool
 from mmstore.formats.base import Locate, lazy_items, row_major
-from mmstore.formats.extras import apply_extras, encode_extras, has_ties, is_extras
+from mmstore.formats.metadata import apply_extras, encode_extras, has_ties, is_extras
 from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc
 from mmstore.layout.dtypes import dtype_name
 from mmstore.layout.ranges import CACHE_LINE

@@ -13,7 +13,6 @@ import pytest
 
 import mmstore as mm
 from mmstore.formats import cntk
-from mmstore.formats.cntk import dictionary as parser
 from tests.formats import wire
 from tests.formats.wire import exactly, message, number
 from tests.native.helpers import run_python
@@ -140,7 +139,7 @@ def test_a_user_function_is_not_imported_and_its_arrays_are_kept(path, monkeypat
 
 
 def test_every_dtype_and_type_of_value(path, monkeypatch):
-    monkeypatch.setattr(parser, "_PIECE", 7)
+    monkeypatch.setattr(cntk, "_PIECE", 7)
     arrays = {dtype: GRID.astype(dtype) for dtype in CODES}
     arrays["range"] = np.array([-32768, 32767, 64, -65, 8192, 0], np.int16)
     arrays["special"] = np.array([np.nan, -0.0, np.inf, 6e-8], np.float16)

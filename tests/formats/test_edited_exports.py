@@ -8,7 +8,7 @@ import pytest
 import zarr
 
 import mmstore as mm
-from mmstore.formats import extras
+from mmstore.formats import metadata
 from mmstore.system.file import File
 from tests.bits import assert_same
 from tests.streams import Trickle
@@ -64,8 +64,8 @@ def test_a_tie_that_was_edited_gives_what_each_name_holds(tmp_path, format, name
 @pytest.mark.parametrize("format", NAMES)
 def test_a_tie_is_compared_once_and_only_when_it_is_used(tmp_path, format, monkeypatch):
     path = export(tmp_path, format, {"x": np.ones(2), **dict.fromkeys("ab", np.ones(3))})
-    calls, is_equal = [], extras._is_equal
-    monkeypatch.setattr(extras, "_is_equal", lambda *views: calls.append(1) or is_equal(*views))
+    calls, is_equal = [], metadata._is_equal
+    monkeypatch.setattr(metadata, "_is_equal", lambda *views: calls.append(1) or is_equal(*views))
     store = mm.open(path)
     assert store["x"].shape == (2,) and store["a"].shape == (3,) and not calls
     assert np.shares_memory(*mm.load(store, select=["a", "b"]).values())

@@ -15,7 +15,7 @@ import safetensors
 import torch
 
 import mmstore as mm
-from mmstore.formats.mxnet import sparse
+from mmstore.formats.mxnet import records
 from tests.formats.fuzzing_pickles import assert_refused_or_read
 
 DATA = pathlib.Path(__file__).parents[1] / "data/mxnet"
@@ -135,7 +135,7 @@ def test_states_with_an_unknown_class_or_a_short_record_are_refused():
 
 @pytest.mark.parametrize("storage", ["row_sparse", "csr"])
 def test_any_range_of_a_sparse_array_is_decoded(storage, tmp_path, monkeypatch):
-    monkeypatch.setattr(sparse, "_PIECE", 7)
+    monkeypatch.setattr(records, "_PIECE", 7)
     chance = np.random.default_rng(0)
     dense = chance.random((9, 5), "float32") * (chance.random((9, 5)) < 0.4)
     dense[[0, 4, 8]] = 0

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.formats.unpickling import limits, parsing
+from mmstore.formats.unpickling import parser
 from tests.formats.test_unpickling import Reduces
 
 OLD = io.BytesIO()
@@ -36,14 +36,14 @@ CONTAINERS = {
 def small_bases(monkeypatch):
     """With the bases out of the way, small files show what large ones would."""
     for name in ("_BYTES", "_OPCODES", "_OBJECTS", "_VALUES"):
-        base, per_byte = getattr(limits, name)
-        monkeypatch.setattr(limits, name, (base >> 8, per_byte))
+        base, per_byte = getattr(parser, name)
+        monkeypatch.setattr(parser, name, (base >> 8, per_byte))
 
 
 @pytest.fixture
 def rounds(monkeypatch):
-    seen, original = [], parsing._Machine._round
-    monkeypatch.setattr(parsing._Machine, "_round", lambda self: seen.append(1) or original(self))
+    seen, original = [], parser._Machine._round
+    monkeypatch.setattr(parser._Machine, "_round", lambda self: seen.append(1) or original(self))
     return seen
 
 

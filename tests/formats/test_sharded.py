@@ -19,16 +19,17 @@ from hypothesis import strategies as st
 import mmstore as mm
 from mmstore.contents.tree import MappingNode, TensorRef
 from mmstore.formats import sharded
-from mmstore.formats.sharded.directory import commit, write_rank
 from mmstore.formats.sharded.index import (
     INDEX,
     Entry,
     Index,
     Slice,
+    commit,
     encode_index,
     read_index,
     slice_name,
     tiling_fault,
+    write_rank,
 )
 from mmstore.system.file import File
 from mmstore.tensor.arrays import item_of

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.formats.tensorflow import reader, slices
+from mmstore.formats.tensorflow import reader
 from mmstore.layout.dtypes import DTYPES
 from mmstore.system.file import Directory, File
 from tests.formats import wire
@@ -207,7 +207,7 @@ def test_any_range_of_a_sliced_tensor_can_be_streamed(prefix):
 
 
 def test_large_numbers_in_slice_keys():
-    key = slices.slice_key(b"\xff\0", [(8250, 2**20), (63, 2**40)])
+    key = reader.slice_key(b"\xff\0", [(8250, 2**20), (63, 2**40)])
     assert key.hex(" ") == "00 ff 00 00 ff 00 01 01 02 e0 20 3a f0 10 00 00 bf fd 00 00 00 00 00"
 
 
@@ -305,7 +305,7 @@ def test_a_small_index_cannot_unpack_past_the_limit(prefix, monkeypatch):
     index.write_bytes(wire.table(wire.number(2**31) + b"\0a", compression=1))
     with pytest.raises(mm.FormatError, match="limit"):
         mm.open(index)
-    monkeypatch.setattr("mmstore.formats.tensorflow.table.MAX_MANIFEST", 20_000)
+    monkeypatch.setattr("mmstore.formats.tensorflow.bundle.MAX_MANIFEST", 20_000)
     value = wire.entry(1, (0,))
     first = wire.block([(b"", message((1, 1))), (b"k" * 1000, value)])[:-8]
     rest = [wire.number(999) + bytes([1, len(value), n]) + value for n in range(108, 140)]

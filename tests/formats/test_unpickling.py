@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmstore as mm
-from mmstore.formats.unpickling import limits
+from mmstore.formats.unpickling import parser
 
 
 def load(data):
@@ -130,7 +130,7 @@ def test_a_high_memo_index_allocates_nothing():
 
 
 def test_the_number_of_opcodes_is_limited(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_OPCODES", 100)
+    monkeypatch.setattr(parser, "MAX_OPCODES", 100)
     with pytest.raises(mm.FormatError, match="limit of 100 opcodes"):
         load(pickle.dumps(list(range(100))))
 

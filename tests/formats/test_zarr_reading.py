@@ -15,7 +15,7 @@ import zarr
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, TransposeCodec
 
 import mmstore as mm
-from mmstore.formats.zarr import chunks, read_object
+from mmstore.formats.zarr import read_object, reader
 from tests.bits import assert_same, noise
 from tests.streams import run_python
 
@@ -210,8 +210,8 @@ class Counting(zarr.storage.MemoryStore):
 @pytest.mark.parametrize("cell", [(3, 2, 4), (1, 1, 6), (1, 5, 1), (7, 1, 1), (9, 9, 9)], ids=str)
 @pytest.mark.parametrize("limit", [50, 10_000])
 def test_any_range_of_bytes_is_read_through_bands(monkeypatch, cell, limit):
-    monkeypatch.setattr(chunks, "_BAND", 50)
-    monkeypatch.setattr(chunks, "_MAX_BAND", limit)
+    monkeypatch.setattr(reader, "_BAND", 50)
+    monkeypatch.setattr(reader, "_MAX_BAND", limit)
     array = zarr.create_array(store := Counting(), data=VALUES, chunks=cell)
     memory = read_object(store, "r").items["tensor"].view.buffer
     assert not store.chunks

@@ -13,7 +13,7 @@ from zarr.core.buffer import default_buffer_prototype
 
 import mmstore as mm
 from mmstore.contents.table import Contents
-from mmstore.formats.zarr import as_zarr, serving
+from mmstore.formats.zarr import as_zarr, mapped_store
 from mmstore.tensor.arrays import item_of
 from mmstore.testing import tensors
 from tests.bits import DTYPES, assert_same, noise
@@ -23,10 +23,10 @@ PROTOTYPE = default_buffer_prototype()
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(serving, "_CHUNK", 400)
-    serving._chunk_shape.cache_clear()
+    monkeypatch.setattr(mapped_store, "_CHUNK", 400)
+    mapped_store._chunk_shape.cache_clear()
     yield
-    serving._chunk_shape.cache_clear()
+    mapped_store._chunk_shape.cache_clear()
 
 
 def served(tree, path, **options):

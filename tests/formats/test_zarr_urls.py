@@ -6,7 +6,7 @@ import zarr
 
 import mmstore as mm
 from mmstore.files import fsspec as urls
-from mmstore.formats.zarr import chunks
+from mmstore.formats.zarr import reader
 from tests.api.servers import Web, serving
 
 pytest.importorskip("aiohttp")
@@ -38,7 +38,7 @@ def test_a_transient_fault_is_waited_out(web):
 
 @pytest.mark.parametrize("ranges", [True, False])
 def test_parts_of_a_shard_are_right_whether_or_not_ranges_are_served(web, monkeypatch, ranges):
-    monkeypatch.setattr(chunks._Bands, "_band_shape", lambda *_: (8, 64))
+    monkeypatch.setattr(reader._Bands, "_band_shape", lambda *_: (8, 64))
     web.ranges = ranges
     assert np.array_equal(mm.load(f"{web.url}/a.zarr"), VALUES)
     assert web.sent < 1.5 * VALUES.nbytes

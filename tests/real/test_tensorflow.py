@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.formats.tensorflow.entries import PLAIN
+from mmstore.formats.tensorflow.bundle import PLAIN
 from tests.formats.wire import CODES, Bundle
 from tests.real.conftest import absent
 

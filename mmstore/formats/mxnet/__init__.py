@@ -5,8 +5,7 @@ import re
 from mmstore.contents.table import Contents
 from mmstore.files.local import LocalFile, Writable, read_bytes
 from mmstore.formats.base import Locate
-
-MAGIC = b"\x12\x01" + bytes(14)
+from mmstore.formats.mxnet.records import MAGIC
 
 _DICT = rb"(?:\x80[\x02-\x05](?:\x95.{8})?\}(?:\x94|q.)|\(*\}q.|\(+dp\d\n)"
 _NAMES_MXNET = _DICT + rb".*[c\x0d-\x40]mxnet\.(?:ndarray|numpy|optimizer)"
@@ -25,7 +24,7 @@ def matches(head: bytes) -> bool:
 def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     """Return the arrays of either kind of file, and where it ends."""
     from mmstore.formats.mxnet import params, states
-    from mmstore.formats.unpickling.flattening import naming
+    from mmstore.formats.unpickling.builder import naming
 
     with naming(source):
         module = params if read_bytes(source, 0, 2) == MAGIC[:2] else states
@@ -34,6 +33,6 @@ def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
 
 def write(contents: Contents, target: Writable) -> None:
     """Write a `.params` file, with one warning of what it cannot hold."""
-    from mmstore.formats.mxnet import writing
+    from mmstore.formats.mxnet import params
 
-    writing.write(contents, target)
+    params.write(contents, target)

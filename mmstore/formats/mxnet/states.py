@@ -11,11 +11,9 @@ from mmstore.files.local import LocalFile
 from mmstore.files.stream import FileStream
 from mmstore.formats.base import Locate
 from mmstore.formats.mxnet.records import Records, invalid
-from mmstore.formats.unpickling import arrays, python
-from mmstore.formats.unpickling.building import Builder, Parts, Table, typed
-from mmstore.formats.unpickling.flattening import contents_of, held
-from mmstore.formats.unpickling.limits import Limits
-from mmstore.formats.unpickling.parsing import Span, parse
+from mmstore.formats.unpickling.builder import Builder, Parts, Table, contents_of, held, typed
+from mmstore.formats.unpickling.constructors import NUMPY, PYTHON, attributes
+from mmstore.formats.unpickling.parser import Limits, Span, parse
 from mmstore.tensor.tensor import Tensor
 
 _ARRAYS = (
@@ -65,7 +63,7 @@ def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
         **{f"mxnet.{name}": array for name in _ARRAYS},
         **{f"mxnet.{name}": _object for name in _OBJECTS},
     }
-    table = python.TABLE.join(arrays.TABLE).join(Table(own))
+    table = PYTHON.join(NUMPY).join(Table(own))
     value = Builder(parsed, table, _REMEDY).build(parsed.root)
     states, *optimizer = value if isinstance(value, tuple) and len(value) == 2 else [value]
     if not isinstance(states, dict):
@@ -75,4 +73,4 @@ def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
 
 
 def _object(parts: Parts) -> dict[str, Any]:
-    return {**python.attributes(parts), "class": str(parts.name)}
+    return {**attributes(parts), "class": str(parts.name)}

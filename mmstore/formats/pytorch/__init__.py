@@ -6,7 +6,7 @@ import struct
 from mmstore.contents.table import Contents
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats.base import Locate
-from mmstore.formats.lengths import Walk
+from mmstore.formats.gzip import RecordWalk
 from mmstore.formats.registry import ZIP
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -32,14 +32,14 @@ def matches(head: bytes) -> bool:
 def length(source: LocalFile, head: bytes) -> int | None:
     """Return where the file ends, if `read` would need its size to tell."""
     if head.startswith(ZIP):
-        return Walk(source).zip()
-    return Walk(source).tar() if _is_tar(head) else None
+        return RecordWalk(source).zip()
+    return RecordWalk(source).tar() if _is_tar(head) else None
 
 
 def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     """Return what `torch.load` would, with the storages mapped, and where the file ends."""
     from mmstore.formats.pytorch import files
-    from mmstore.formats.unpickling.flattening import naming
+    from mmstore.formats.unpickling.builder import naming
 
     with naming(source):
         head = read_bytes(source, 0, min(source.size(), 512))

@@ -10,12 +10,11 @@ from mmstore.errors import FormatError, UnsupportedError
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.files.stream import FileStream
 from mmstore.formats.base import Locate
-from mmstore.formats.pytorch.table import REMEDY, Unpickling, storage_id
-from mmstore.formats.unpickling import python
-from mmstore.formats.unpickling.building import Builder
-from mmstore.formats.unpickling.limits import Limits
-from mmstore.formats.unpickling.parsing import parse
-from mmstore.formats.zips import Archive
+from mmstore.formats.pytorch.constructors import REMEDY, Unpickling, storage_id
+from mmstore.formats.unpickling.builder import Builder
+from mmstore.formats.unpickling.constructors import PYTHON
+from mmstore.formats.unpickling.parser import Limits, parse
+from mmstore.formats.zip import Archive
 from mmstore.system.file import cut_short
 
 _PROTOCOL = 1001
@@ -84,7 +83,7 @@ def read_pickles(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     # Only the pickle says how wide the elements of each storage are.
     ids = [storage_id(unpickling.persistent_id(raw)) for raw in parsed.ids if not _is_module(raw)]
     widths = {found.key: found.dtype.itemsize for found in ids}
-    names, end = Builder(keys, python.TABLE, REMEDY).build(keys.root), stream.tell()
+    names, end = Builder(keys, PYTHON, REMEDY).build(keys.root), stream.tell()
     if not isinstance(names, list) or not all(isinstance(k, str) and k in widths for k in names):
         raise _invalid("it lists a storage that its pickle does not have")
     for key in names:

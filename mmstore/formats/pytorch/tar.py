@@ -11,10 +11,9 @@ from mmstore.errors import Error, FormatError
 from mmstore.files.local import LocalFile
 from mmstore.files.stream import FileStream
 from mmstore.formats.base import Locate
-from mmstore.formats.pytorch.table import Unpickling, storage_id
-from mmstore.formats.unpickling.building import typed
-from mmstore.formats.unpickling.limits import Limits
-from mmstore.formats.unpickling.parsing import parse
+from mmstore.formats.pytorch.constructors import Unpickling, storage_id
+from mmstore.formats.unpickling.builder import typed
+from mmstore.formats.unpickling.parser import Limits, parse
 from mmstore.layout.desc import MAX_RANK
 from mmstore.system.file import cut_short
 

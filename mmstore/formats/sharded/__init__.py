@@ -5,8 +5,7 @@ from typing import Any
 
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import decode
-from mmstore.formats.sharded.directory import remove
-from mmstore.formats.sharded.index import INDEX, read_index
+from mmstore.formats.sharded.index import INDEX, read_index, remove
 from mmstore.formats.sharded.slices import Checkpoint
 
 __all__ = ["matches_path", "read_attrs", "read_index", "read_path", "remove"]

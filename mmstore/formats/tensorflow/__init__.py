@@ -36,8 +36,7 @@ def files_at(path: str) -> list[str]:
 
 def write_path(contents: Contents, path: str, *, sync: bool) -> None:
     """Write a bundle. `path` is its prefix, or the name of one of its files."""
-    from mmstore.formats.tensorflow.replacing import check_prefix, replace_bundle
-    from mmstore.formats.tensorflow.writer import Writer
+    from mmstore.formats.tensorflow.writer import Writer, check_prefix, replace_bundle
 
     prefix = prefix_of(path)
     if path != prefix + INDEX:

@@ -5,7 +5,7 @@ import re
 
 from mmstore.errors import FormatError, listing
 from mmstore.files.local import read_bytes
-from mmstore.formats.tensorflow.table import MAGIC
+from mmstore.formats.tensorflow.bundle import MAGIC
 from mmstore.system.file import File
 
 INDEX = ".index"

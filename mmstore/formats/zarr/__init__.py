@@ -2,13 +2,11 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from mmstore.contents.table import Contents
-
-# What marks a group or an array, in version 3 and in version 2.
-MARKERS = ("zarr.json", ".zgroup", ".zarray")
+from mmstore.formats.zarr.paths import MARKERS, top_of_archive
 
 
 def matches_path(path: str) -> bool:
@@ -26,33 +24,20 @@ def matches_path(path: str) -> bool:
         return False
 
 
-def top_of_archive(names: Sequence[str]) -> str | None:
-    """Return where an archive's hierarchy starts: at its top, or in the one folder that it holds.
-
-    >>> top_of_archive(["zarr.json"]), top_of_archive(["a.zarr/", "a.zarr/.zgroup"])
-    ('', 'a.zarr')
-    """
-    if any(marker in names for marker in MARKERS):
-        return ""
-    folders = {name.partition("/")[0] for name in names} - {"__MACOSX"}
-    found = len(folders) == 1 and any(f"{min(folders)}/{marker}" in names for marker in MARKERS)
-    return min(folders) if found else None
-
-
 def read_path(path: str, mode: str) -> Contents:
     """Return the arrays of a directory or a zip archive. No chunk is read yet."""
-    from mmstore.formats.zarr import reader, sources
+    from mmstore.formats.zarr import reader, stores
 
     if os.path.basename(path) in MARKERS and os.path.isfile(path):
         path = os.path.dirname(path) or os.curdir
-    return reader.read(sources.of_path(path), mode)
+    return reader.read(stores.of_path(path), mode)
 
 
 def read_object(obj: Any, mode: str) -> Contents:
     """Return the arrays of a Zarr store, group or array, or of a URL. No chunk is read yet."""
-    from mmstore.formats.zarr import reader, sources
+    from mmstore.formats.zarr import reader, stores
 
-    return reader.read(sources.of_object(obj), mode)
+    return reader.read(stores.of_object(obj), mode)
 
 
 def write_path(contents: Contents, path: str, /, *, sync: bool, **options: Any) -> None:
@@ -68,6 +53,6 @@ def as_zarr(contents: Contents, reopen: Callable[[], Contents] | None = None) ->
     `reopen` is a picklable call that gives the same contents in another process, and is all that
     a pickle then holds. Without it a pickle lists every tensor, and copies those not mapped.
     """
-    from mmstore.formats.zarr.serving import MappedStore
+    from mmstore.formats.zarr.mapped_store import MappedStore
 
     return MappedStore(contents, reopen)

@@ -2,7 +2,7 @@
 
 import collections
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 
@@ -10,6 +10,8 @@ _SPECIAL = frozenset('/\\*?[]#%<>|"')  # to Zarr, a URL, a glob or a file system
 _MAX_PART = 200  # bytes; file systems allow 255
 _MAX_PATH = 640  # bytes; S3 allows 1,024, with the prefix and the chunk's key
 _MAX_PARTS = 32
+# What marks a group or an array, in version 3 and in version 2.
+MARKERS = ("zarr.json", ".zgroup", ".zarray")
 
 
 def assign(names: Iterable[str]) -> dict[str, str]:
@@ -72,3 +74,16 @@ def _safe(part: str) -> str:
 
 def _folded(path: str) -> str:
     return unicodedata.normalize("NFKC", path).casefold()
+
+
+def top_of_archive(names: Sequence[str]) -> str | None:
+    """Return where an archive's hierarchy starts: at its top, or in the one folder that it holds.
+
+    >>> top_of_archive(["zarr.json"]), top_of_archive(["a.zarr/", "a.zarr/.zgroup"])
+    ('', 'a.zarr')
+    """
+    if any(marker in names for marker in MARKERS):
+        return ""
+    folders = {name.partition("/")[0] for name in names} - {"__MACOSX"}
+    found = len(folders) == 1 and any(f"{min(folders)}/{marker}" in names for marker in MARKERS)
+    return min(folders) if found else None

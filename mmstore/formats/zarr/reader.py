@@ -2,47 +2,155 @@
 
 import base64
 import dataclasses
+import functools
 import math
 import struct
+import threading
+import weakref
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import zarr
+from zarr.core.buffer import cpu
 
-from mmstore.buffers.base import View
+from mmstore.buffers.base import Reference, View
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Encoder, MappingNode, Node, TensorRef, encode_attrs, label
 from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError
-from mmstore.formats.base import lazy_items
-from mmstore.formats.checked import refused
-from mmstore.formats.extras import NO_EXTRAS, apply_extras
-from mmstore.formats.zarr import attributes
-from mmstore.formats.zarr.arrays import (
-    MAX_TEXT,
-    foreign_codec,
-    missing_codec,
-    open_array,
-    without_codecs,
-)
-from mmstore.formats.zarr.bounds import PastLimitError, Room, bounded
-from mmstore.formats.zarr.chunks import ArrayMemory, LastBand
-from mmstore.formats.zarr.hierarchy import (
+from mmstore.formats.base import lazy_items, refused
+from mmstore.formats.metadata import NO_EXTRAS, apply_extras
+from mmstore.formats.zarr.codecs import PastLimitError, Room, bounded
+from mmstore.formats.zarr.metadata import (
     DIMENSIONS,
+    MAX_STRINGS,
+    STRINGS,
     XARRAY_DIMENSIONS,
+    Box,
     Document,
     Record,
+    box_at,
+    box_shape,
+    cell_shape,
     default_dimensions,
+    merge_attrs,
 )
-from mmstore.formats.zarr.nodes import Node as ZarrNode
-from mmstore.formats.zarr.nodes import walk
+from mmstore.formats.zarr.nodes import (
+    MAX_TEXT,
+    ZarrNode,
+    chunk_shape,
+    foreign_codec,
+    has_checksums,
+    missing_codec,
+    open_array,
+    walk,
+    without_codecs,
+)
 from mmstore.formats.zarr.paths import join
-from mmstore.formats.zarr.sources import Source
-from mmstore.formats.zarr.strings import MAX_STRINGS
-from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import native_order
+from mmstore.formats.zarr.stores import StoreRef
+from mmstore.layout.desc import Desc, Shape
+from mmstore.layout.dtypes import Array, native_order
+
+_BAND = 16 << 20  # bytes decoded at a time, if the chunks allow
+_MAX_BAND = 128 << 20  # past this, chunks are decoded once for each band that they reach into
 
 
-def read(source: Source, mode: str) -> Contents:
+class LastBand:
+    """The one band that a hierarchy keeps, for the next read, which is likely to go on in it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.key: object = None
+        self.data = np.empty(0, np.uint8)
+
+
+class _Bands:
+    """Serves `LazyBuffer`. A band is one run of the bytes, and is of whole chunks if they fit."""
+
+    def __init__(
+        self, source: StoreRef, path: str, array: "zarr.Array[Any]", desc: Desc, last: LastBand
+    ) -> None:
+        self._source, self._path, self._array = source, path, array
+        self._desc, self._last = desc, last
+
+    def __call__(self, out: Array, offset: int) -> None:
+        desc, width, last = self._desc, self._desc.dtype.itemsize, self._last
+        cell = self._band_shape(out.size)
+        while out.size:
+            element = np.unravel_index(offset // width, desc.shape)
+            box = box_at(map(int, np.floor_divide(element, cell)), desc.shape, cell)
+            start = sum([side.start * step for side, step in zip(box, desc.strides, strict=True)])
+            skip, nbytes = offset - start * width, math.prod(box_shape(box)) * width
+            part = out[: nbytes - skip]
+            if part.size == nbytes:
+                self._decode(box, part)
+            else:
+                with last.lock:
+                    if last.key != (self._path, box):
+                        last.key, last.data = None, np.empty(nbytes, np.uint8)
+                        self._decode(box, last.data)
+                        last.key = self._path, box
+                    np.copyto(part, last.data[skip : skip + part.size])
+            out, offset = out[part.size :], offset + part.size
+
+    def _band_shape(self, wanted: int) -> Shape:
+        desc = self._desc
+        chunk = tuple(map(min, chunk_shape(self._array), desc.shape))
+        axis = next((axis for axis, size in enumerate(chunk) if size > 1), len(chunk))
+        row = Desc((*chunk[: axis + 1], *desc.shape[axis + 1 :]), desc.dtype)
+        if row.nbytes > max(_MAX_BAND, wanted):
+            return cell_shape(desc, _MAX_BAND)
+        return cell_shape(desc, _BAND, row.shape)
+
+    @functools.cached_property
+    def _bounded(self) -> "zarr.Array[Any]":
+        return bounded(self._array)
+
+    def _decode(self, box: Box, out: Array) -> None:
+        array = self._array
+        target = out.view(array.dtype.newbyteorder("=")).reshape(box_shape(box))
+        with self._source.unchanged(), self._source.reading(self._path, CorruptError):
+            buffer = cpu.NDBuffer.from_numpy_array(target)
+            self._bounded.get_basic_selection(box, out=buffer, prototype=cpu.buffer_prototype)
+
+
+class ArrayBuffer(LazyBuffer):
+    """The bytes of `array`, which `open_array` made of `node`, as the row-major `desc`."""
+
+    def __init__(
+        self,
+        source: StoreRef,
+        node: ZarrNode,
+        array: "zarr.Array[Any]",
+        desc: Desc,
+        mode: str,
+        last: LastBand,
+    ) -> None:
+        super().__init__(
+            source.name, desc.nbytes, mode, _Bands(source, node.path, array, desc, last)
+        )
+        self._origin = source, node, desc
+        if has_checksums(node.document):
+            # For `Store.verify` alone. `fetch` calls a `check` that the class has, which would
+            # decode each chunk twice, since decoding is what checks it.
+            self.check = functools.partial(_decodes, weakref.proxy(self))  # type: ignore[method-assign]
+
+    def reference(self) -> Reference | None:
+        return None if self.mode == "c" else (_find, self._origin)
+
+
+def _decodes(buffer: LazyBuffer) -> bool:
+    buffer.try_decoding()
+    return True
+
+
+def _find(source: StoreRef, node: ZarrNode, desc: Desc) -> ArrayBuffer:
+    with source.unchanged():
+        return ArrayBuffer(source, node, open_array(source, node), desc, "r", LastBand())
+
+
+def read(source: StoreRef, mode: str) -> Contents:
     """Return the contents of `source`, having read no chunk of any tensor."""
     with source.unchanged():
         nodes, record = walk(source)
@@ -51,7 +159,7 @@ def read(source: Source, mode: str) -> Contents:
             with source.reading(node.path):
                 reader.add(node)
     if reader.text_attrs:
-        reader.attrs[attributes.STRINGS] = MappingNode("dict", reader.text_attrs)
+        reader.attrs[STRINGS] = MappingNode("dict", reader.text_attrs)
     contents = Contents(reader.items, reader.values.get(""), reader.attrs, source.name)
     if record is None:
         return contents
@@ -62,7 +170,7 @@ def read(source: Source, mode: str) -> Contents:
 class _Reader:
     """Gathers nodes, each after its parent. Paths here count from the source's own."""
 
-    def __init__(self, source: Source, mode: str) -> None:
+    def __init__(self, source: StoreRef, mode: str) -> None:
         self.source, self.mode, self.last = source, mode, LastBand()
         self.items: dict[str, Item] = {}
         self.values: dict[str, Node] = {}
@@ -120,7 +228,7 @@ class _Reader:
         if missing:
             item = refused(source.name, desc, f"{source.name}: tensor {name!r} needs {missing}")
         else:
-            item = Item(View(desc, ArrayMemory(source, node, array, desc, self.mode, self.last)))
+            item = Item(View(desc, ArrayBuffer(source, node, array, desc, self.mode, self.last)))
         self.items[name] = item._replace(attrs=attrs)
         return TensorRef(name)
 
@@ -176,7 +284,7 @@ def _restored(contents: Contents, record: Record, texts: dict[str, Node]) -> Con
 
     def labelled(name: str) -> Item:
         item = saved.items[name]
-        return item._replace(attrs=attributes.merge(found[name].attrs, item.attrs))
+        return item._replace(attrs=merge_attrs(found[name].attrs, item.attrs))
 
-    attrs = attributes.merge(contents.attrs, saved.attrs)
+    attrs = merge_attrs(contents.attrs, saved.attrs)
     return dataclasses.replace(saved, items=lazy_items(saved.items, labelled), attrs=attrs)

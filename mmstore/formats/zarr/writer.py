@@ -1,45 +1,132 @@
-"""Writing a Zarr 3 group, a shard at a time."""
+"""Writing a Zarr 3 group a shard at a time: its options, its arrays, and what it may replace."""
 
 import collections
+import dataclasses
+import errno
 import json
 import math
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
+import msgspec
 import numpy as np
 import zarr
 from zarr.abc.store import Store
 from zarr.core.buffer import cpu
 from zarr.core.sync import sync as wait
-from zarr.storage import StorePath
+from zarr.storage import LocalStore, StorePath
 
 from mmstore.contents.table import Contents, Item
 from mmstore.copy.streaming import Streamed
 from mmstore.errors import UnsupportedError
+from mmstore.files import fsspec as urls
+from mmstore.files.stream import is_url
 from mmstore.formats.base import row_major
 from mmstore.formats.zarr import dtypes as dtypes  # registers them
-from mmstore.formats.zarr import grid
-from mmstore.formats.zarr.hierarchy import (
+from mmstore.formats.zarr.metadata import (
     MAX_DOCUMENT,
+    RECORD,
+    VERSION,
     Document,
     Hierarchy,
+    Record,
+    Strings,
     array_document,
+    box_at,
+    box_shape,
+    cell_indices,
+    cell_shape,
+    codec,
     encode,
     group_document,
+    take_strings,
 )
-from mmstore.formats.zarr.options import Options
-from mmstore.formats.zarr.paths import join
-from mmstore.formats.zarr.strings import Strings, take_strings
-from mmstore.formats.zarr.targets import replacing
-from mmstore.layout.desc import Desc
+from mmstore.formats.zarr.paths import MARKERS, METADATA, join
+from mmstore.formats.zarr.stores import UrlStore
+from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array
+from mmstore.system.atomic_directory import files_below, replacing_directory
 
+# The levels of each compressor, and its default.
+_LEVELS = {"zstd": (range(-7, 23), 1), "blosc": (range(10), 1), "gzip": (range(10), 1)}
+_MAX_CHUNK = 1 << 30  # Blosc takes less than 2 GiB
+_MAX_IN_SHARD = 1 << 16
 _THREADS = 8
 _IN_FLIGHT = 64 << 20  # bytes being encoded; Zarr needs about three times as many to do it
-
 _Job = tuple[int, Callable[[], object]]
+# A chunk in either version, one that Zarr was killed while writing, or a file manager's note.
+_DISPOSABLE = re.compile(r"c|(c\.)?\d+(\.\d+)*|.*\.[0-9a-f]{32}\.partial|\.DS_Store|Thumbs\.db")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Options:
+    """Sizes are upper bounds, before compression. `None` turns compression or sharding off."""
+
+    compression: str | None = "zstd"
+    level: int | None = None
+    chunk_bytes: int = 1 << 20
+    shard_bytes: int | None = 32 << 20
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any], path: str) -> Self:
+        """Return the options, or raise `UnsupportedError` that says what there is to choose."""
+
+        def check(name: str, valid: bool, need: str) -> None:
+            if not valid:
+                raise UnsupportedError(
+                    f"{path}: the Zarr option {name!r} must be {need}, got {getattr(self, name)!r}"
+                )
+
+        def check_number(name: str, allowed: range) -> None:
+            value = getattr(self, name)
+            need = f"an integer from {allowed[0]:,} to {allowed[-1]:,}"
+            check(name, type(value) is int and value in allowed, need)
+
+        names = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in options if name not in names]:
+            raise UnsupportedError(
+                f"{path}: Zarr has no option {unknown[0]!r}; its options are {', '.join(names)}"
+            )
+        self = cls(**options)
+        check("compression", self.compression in [*_LEVELS, None], f"{', '.join(_LEVELS)} or None")
+        if self.level is not None:
+            check("level", self.compression is not None, "left out when there is no compression")
+            check_number("level", _LEVELS[str(self.compression)][0])
+        check_number("chunk_bytes", range(1, _MAX_CHUNK + 1))
+        if self.shard_bytes is not None:
+            check_number("shard_bytes", range(1, 1 << 40))
+        return self
+
+    def layout(self, desc: Desc) -> tuple[Shape, list[Document]]:
+        """Return the shape of what each key holds, which is one row-major run, and the codecs."""
+        chunk = cell_shape(desc, self.chunk_bytes)
+        plain, checksum = codec("bytes", endian="little"), codec("crc32c")
+        codecs = [plain, *self._compressor(desc.dtype.itemsize), checksum]
+        room = min(self.shard_bytes or 0, Desc(chunk, desc.dtype).nbytes * _MAX_IN_SHARD)
+        shard = cell_shape(desc, room, chunk)
+        if shard == chunk:  # an index of one chunk would only cost a second read
+            return chunk, codecs
+        index = {"index_codecs": [plain, checksum], "index_location": "end"}
+        return shard, [codec("sharding_indexed", chunk_shape=chunk, codecs=codecs, **index)]
+
+    def string_codecs(self) -> list[Document]:
+        """Return the codecs for an array of strings."""
+        return [{"name": "vlen-utf8", "configuration": {}}, *self._compressor(1), codec("crc32c")]
+
+    def _compressor(self, width: int) -> list[Document]:
+        if self.compression is None:
+            return []
+        level = _LEVELS[self.compression][1] if self.level is None else self.level
+        if self.compression == "blosc":
+            shuffle = {"shuffle": "shuffle", "typesize": width, "blocksize": 0}
+            return [codec("blosc", cname="zstd", clevel=level, **shuffle)]
+        more = {"checksum": False} if self.compression == "zstd" else {}
+        return [codec(self.compression, level=level, **more)]
 
 
 def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any]) -> None:
@@ -94,9 +181,9 @@ def _array_jobs(
     yield 0, partial(_describe, store, path, document)
     array = _array(store, path, document)
     runs = _Runs(Streamed(item.view, desc, []).slabs())
-    for index in grid.indices(desc.shape, cell):
-        box = grid.box_at(index, desc.shape, cell)
-        shape = grid.extent(box)
+    for index in cell_indices(desc.shape, cell):
+        box = box_at(index, desc.shape, cell)
+        shape = box_shape(box)
         values = runs.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
         yield (
             values.nbytes,
@@ -136,3 +223,77 @@ def _run(jobs: Iterable[_Job]) -> None:
                 running.popleft()[1].result()
         for _, future in running:
             future.result()
+
+
+@contextmanager
+def replacing(path: str, *, sync: bool) -> Iterator[Store]:
+    """Give an empty store, which is what `path` holds if the block ends well."""
+    if path.lower().endswith(".zip"):
+        raise UnsupportedError(f"{path}: a Zarr is written as a directory; save it, then zip that")
+    if is_url(path):
+        import fsspec
+        from fsspec.implementations.local import LocalFileSystem
+
+        fs, inner = fsspec.url_to_fs(path)
+        if not isinstance(fs, LocalFileSystem):
+            yield _new_remote(path.rstrip("/"), fs, inner.rstrip("/"))
+            return
+        path = inner
+    with replacing_directory(path, _check_directory, sync=sync) as new:
+        yield LocalStore(new)
+
+
+def _check_directory(path: str) -> None:
+    if not os.path.isdir(path):
+        cause = "Not replacing a file with a Zarr directory. Choose another path, or remove it"
+        raise FileExistsError(errno.EEXIST, cause, path)
+    _check(path, files_below(path))
+
+
+def _check(name: str, keys: Iterable[str]) -> None:
+    """Refuse to delete anything but a Zarr."""
+    keys = list(keys)
+    if keys and set(MARKERS).isdisjoint(keys):
+        cause = "Not replacing a directory that is not a Zarr. Choose another path, or remove it"
+        raise FileExistsError(errno.EEXIST, cause, name)
+    for key in keys:
+        last = key.rpartition("/")[2]
+        if last not in METADATA and not _DISPOSABLE.fullmatch(last):
+            cause = f"Not replacing a Zarr that also holds {key!r}. Move that out of it first"
+            raise FileExistsError(errno.EEXIST, cause, name)
+
+
+def _new_remote(url: str, fs: Any, root: str) -> Store:
+    """Return the store for a new group, whose root says that it is incomplete until it is not.
+
+    Object storage cannot exchange two directories, so a failure would lose a group that is there.
+    Only what an unfinished save has left is cleared.
+    """
+    top, record = f"{root}/zarr.json", Record(VERSION, complete=False)
+    unfinished = encode(group_document({RECORD: msgspec.to_builtins(record)}))
+    old = _files_below(fs, root, url)
+    _check(url, [path.removeprefix(root).lstrip("/") for path in old])
+    if old and (top not in old or urls.retried(url, lambda: fs.cat_file(top)) != unfinished):
+        cause = (
+            "Not replacing a Zarr at a URL, since a failure would lose both the old and the new. "
+            "Choose another URL, or remove it first"
+        )
+        raise FileExistsError(errno.EEXIST, cause, url)
+    for path in old:
+        if path != top:
+            urls.remove(fs, path, url)
+    urls.retried(url, lambda: fs.pipe_file(top, unfinished))
+    return UrlStore.from_url(url)
+
+
+def _files_below(fs: Any, root: str, url: str) -> list[str]:
+    """Not fsspec's `find`, which on most file systems takes a failed listing for an empty one."""
+    files, folders = [], [root]
+    for folder in folders:
+        for entry in urls.listing(fs, folder, url):
+            name = entry["name"]
+            if entry["type"] != "directory" and not name.endswith("/"):
+                files.append(name)
+            elif name.rstrip("/") != folder:  # some servers list a folder in itself
+                folders.append(name.rstrip("/"))
+    return files

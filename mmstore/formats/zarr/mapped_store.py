@@ -21,11 +21,14 @@ from mmstore.contents.table import Contents
 from mmstore.copy.streaming import Streamed
 from mmstore.errors import MismatchError
 from mmstore.formats.zarr import dtypes as dtypes  # registers them
-from mmstore.formats.zarr import grid
-from mmstore.formats.zarr.hierarchy import (
+from mmstore.formats.zarr.metadata import (
     Document,
     Hierarchy,
     array_document,
+    box_at,
+    cell_counts,
+    cell_indices,
+    cell_shape,
     codec,
     encode,
     group_document,
@@ -121,7 +124,7 @@ class MappedStore(ReadOnlyStore):
     def _keys_of(self, path: str) -> Iterator[str]:
         yield join(path, "zarr.json")
         if item := self._tree.items.get(path):
-            for index in grid.indices(item.view.desc.shape, _chunk_shape(item.view.desc)):
+            for index in cell_indices(item.view.desc.shape, _chunk_shape(item.view.desc)):
                 yield "/".join([path, "c", *map(str, index)])
 
     def _metadata(self, key: str) -> bytes | None:
@@ -155,9 +158,9 @@ class MappedStore(ReadOnlyStore):
         view = self._tree.items[path].view
         shape, cell = view.desc.shape, _chunk_shape(view.desc)
         index = [int(number) for number in rest.split("/")[1:]]
-        if len(index) != len(shape) or not all(map(int.__lt__, index, grid.counts(shape, cell))):
+        if len(index) != len(shape) or not all(map(int.__lt__, index, cell_counts(shape, cell))):
             return None
-        part = subview(view, [range(s.start, s.stop) for s in grid.box_at(index, shape, cell)])
+        part = subview(view, [range(s.start, s.stop) for s in box_at(index, shape, cell)])
         assert part, "a chunk is made of whole blocks"
         return part, Desc(cell, native_order(view.desc.dtype))
 
@@ -201,7 +204,7 @@ def _reopened(reopen: Callable[[], Contents], fingerprint: str) -> MappedStore:
 def _chunk_shape(desc: Desc) -> Shape:
     """Return a shape that is made of whole blocks, and is close together in memory."""
     block = tuple([block_size(desc.blocks, axis) for axis in range(len(desc.shape))])
-    cell = grid.cell_shape(desc, _CHUNK, block, axis_order(desc))
+    cell = cell_shape(desc, _CHUNK, block, axis_order(desc))
     return tuple([max(1, min(sizes)) for sizes in zip(cell, desc.shape, strict=True)])
 
 

@@ -1,16 +1,29 @@
-"""A parsed pickle to values, through a fixed table of constructors and within fixed limits."""
+"""A parsed pickle to `Contents`, through a fixed table of constructors and within fixed limits."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
-from mmstore.contents.tree import MAX_DEPTH, Path, label
+import numpy as np
+
+from mmstore.buffers.base import View, view_of_array
+from mmstore.buffers.lazy import LazyBuffer
+from mmstore.contents.scalars import Scalar
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import MAX_DEPTH, Node, Path, SequenceNode, label
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError, an
-from mmstore.formats.unpickling.parsing import PERSISTENT, Call, Name, Parsed, Span
+from mmstore.files.local import LocalFile
+from mmstore.formats.unpickling.parser import PERSISTENT, Call, Name, Parsed, Span
+from mmstore.state.adapters.builtin import whole
+from mmstore.state.flatten import Flattened
+from mmstore.tensor.tensor import Tensor
 
 CONTAINER = 4  # values that one takes the memory of
 _MAX_DEPTH = MAX_DEPTH + 20  # a tensor's arguments lie a few levels below the tensor
 _SIMPLE = frozenset([type(None), bool, float, Span])
 _BAD_DATA = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+_SINGLE = (str, bytes, int, float)
 
 
 class Parts(NamedTuple):
@@ -188,3 +201,103 @@ class Builder:
             # A long key is repeated in the name of everything below it.
             self.spend(((middle - start) >> 6) * (self._spent - middle))
         return pairs
+
+
+class Size(tuple[int, ...]):
+    """A `torch.Size`."""
+
+    __slots__ = ()
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Whole:
+    """A value of a framework that is stored as `fields`, such as a sparse tensor."""
+
+    kind: str
+    fields: dict[str, Any]
+
+
+def contents_of(value: Any, source: LocalFile) -> Contents:
+    """Return the contents of what was unpickled from `source`, whose tensors are `Tensor`s."""
+    try:
+        return dataclasses.replace(_Unpickled(value, source).contents, name=source.name)
+    except Error:
+        raise
+    except ValueError as error:  # such as a key with more digits than Python will print
+        raise FormatError(f"its structure is invalid ({error!r:.200})") from None
+
+
+def held(data: Any, source: LocalFile, start: int = 0, nbytes: int = -1) -> LazyBuffer:
+    """Return a buffer for bytes that came out of `source`, which is as writable as that is."""
+    return LazyBuffer.holding(
+        source.name, np.frombuffer(data, np.uint8, nbytes, start), source.mode
+    )
+
+
+@contextmanager
+def naming(source: LocalFile) -> Iterator[None]:
+    """Put the name of `source` before any error that lacks it."""
+    try:
+        yield
+    except Error as error:
+        if not str(error).startswith(source.name):
+            error.args = (f"{source.name}: {error}",)
+        raise
+
+
+class _Unpickled(Flattened):
+    def __init__(self, value: Any, source: LocalFile) -> None:
+        self._source = source
+        self._tensors: dict[int, Tensor] = {}
+        super().__init__(value)
+
+    def other(self, value: Any, path: Path) -> Node:
+        if isinstance(value, Tensor):
+            return self._tensor(value, path)
+        if isinstance(value, Size):
+            return SequenceNode("torch.Size", [self.encode(size, path) for size in value])
+        if isinstance(value, Whole):
+            return self._object(value, whole(value.kind, value.fields, id, None), path)
+        if isinstance(value, np.ndarray):
+            if id(value) not in self._tensors:
+                view = view_of_array(value)
+                buffer = held(view.bytes(), self._source)
+                self._tensors[id(value)] = Tensor(View(view.desc, buffer))
+            return self._tensor(self._tensors[id(value)], path)
+        return super().other(value, path)
+
+    def _plain(self, value: Any, path: Path) -> Node:
+        return value if isinstance(value, Scalar) else super()._plain(value, path)
+
+
+@dataclasses.dataclass(slots=True)
+class Pickled(Contents):
+    """The contents of a pickle, with the text and the numbers that have no place in them."""
+
+    left_out: tuple[Any, ...] = ()
+
+
+def with_leftovers(contents: Contents, dropped: Iterable[Any]) -> Contents:
+    """Return `contents` with each single value in what was `dropped`, parsed or built."""
+    found: dict[int, Any] = {}
+    seen: set[int] = set()
+    pending = list(dropped)[::-1]
+    while pending:
+        if type(value := pending.pop()) in _SINGLE:
+            found[id(value)] = value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending += _inside(value)[::-1]
+    if not found:
+        return contents
+    fields = {field.name: getattr(contents, field.name) for field in dataclasses.fields(contents)}
+    return Pickled(**fields, left_out=tuple(found.values()))
+
+
+def _inside(value: Any) -> list[Any]:
+    if type(value) is Call:
+        is_storage = value.name == PERSISTENT
+        return [] if is_storage else [*value.args, *value.items, *value.pairs, value.state]
+    if isinstance(value, dict):
+        return [part for pair in value.items() for part in pair]
+    return list(value) if isinstance(value, list | tuple) else []

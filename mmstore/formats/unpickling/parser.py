@@ -3,6 +3,9 @@
 The standard `Unpickler` is not used, even with `find_class` overridden. It sizes its memo by an
 index from the file, sets attributes on whatever it is given, and hashes keys as it goes, where a
 tuple of a few hundred bytes can take for ever or overflow the C stack.
+
+What the pickles of a file may cost is limited to a few times what real files of its size need.
+One opcode of one byte can make an object of 200, and deflate packs a thousand of those in a byte.
 """
 
 import codecs
@@ -14,8 +17,21 @@ from typing import IO, Any, NamedTuple
 
 from mmstore.contents.tree import MAX_DEPTH
 from mmstore.errors import FormatError, UnsupportedError
-from mmstore.formats.unpickling.limits import Limits
+from mmstore.files.local import LocalFile
+from mmstore.files.stream import packed_size
 
+MAX_OPCODES = 2**25  # about a million tensors
+MAX_BYTES = 2**32  # which holds any NumPy arrays too
+
+# Each limit is a base, and so much more for each byte of the file as it is on disk. The pickle of
+# a tensor has 30 opcodes and 8 objects in 90 bytes, and in 20 if someone has compressed it.
+_BYTES = 16 << 20, 64
+_OPCODES = 2**21, 16
+_OBJECTS = 2**17, 2
+_BYTES_PER_OBJECT = 4  # of the pickle itself, in which each object also has to be memoized
+# A value counts each time that it occurs, since a few bytes can name a long list again.
+_VALUES = 2**21, 64
+_VALUES_PER_BYTE = 4
 PERSISTENT = "persistent id"  # no global has this name, since they all have a dot
 _MAX_NAME = 256  # bytes of a module's or a global's
 _MAX_INTEGER = 16 << 10  # bytes; multiplying and dividing longer ones takes seconds
@@ -23,6 +39,69 @@ _MAX_MARKS = 10 * MAX_DEPTH  # that are open at once; a level of nesting takes a
 _ROUND = 4096  # opcodes between looks at the limits
 _LARGE = 1024  # fewer bytes than this are not worth leaving in the file
 _PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_U8, _U16, _U32, _U64 = (struct.Struct(f"<{code}") for code in "BHIQ")
+_CONSTANTS = {pickle.NONE: None, pickle.NEWTRUE: True, pickle.NEWFALSE: False, b")": ()}
+_NUMBERS = {
+    pickle.BININT1: _U8,
+    pickle.BININT2: _U16,
+    pickle.BININT: struct.Struct("<i"),
+    pickle.BINFLOAT: struct.Struct(">d"),
+}
+_PUTS = {pickle.BINPUT: _U8, pickle.LONG_BINPUT: _U32, pickle.PUT: None}
+_GETS = {pickle.BINGET: _U8, pickle.LONG_BINGET: _U32, pickle.GET: None}
+_TUPLES = {pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
+_MAKING_NOTHING = frozenset(
+    [
+        *(pickle.MARK, pickle.POP, pickle.POP_MARK, pickle.DUP, pickle.BUILD, pickle.FRAME),
+        *(pickle.APPEND, pickle.APPENDS, pickle.ADDITEMS, pickle.SETITEM, pickle.SETITEMS),
+    ]
+)
+
+
+class Limits:
+    """Counts what the pickles of `source` have taken. Errors do not name the file."""
+
+    def __init__(self, source: LocalFile) -> None:
+        self._source = source
+        self._opcodes = self._nbytes = self._objects = self._memoized = 0
+
+    def count(self, opcodes: int, nbytes: int, objects: int, memoized: int) -> None:
+        """Add what was just read, and raise `FormatError` if that is too much."""
+        self._opcodes += opcodes
+        self._nbytes += nbytes
+        self._objects += objects
+        self._memoized += memoized
+        if self._opcodes > (limit := min(MAX_OPCODES, self._scaled(*_OPCODES))):
+            raise _past(limit, "opcodes")
+        limit = min(self._scaled(*_OBJECTS), _OBJECTS[0] + self._nbytes // _BYTES_PER_OBJECT)
+        if max(self._objects, self._memoized) > limit:
+            raise _past(limit, "containers and objects")
+        self.check_room(0)
+
+    def check_room(self, nbytes: int) -> None:
+        """Raise `FormatError` unless `nbytes` more of a pickle may be read into memory."""
+        if self._nbytes + nbytes > (limit := self.most_bytes()):
+            raise _past(limit, "bytes")
+
+    def most_bytes(self) -> int:
+        """Return how long the pickles may be."""
+        return min(MAX_BYTES, self._scaled(*_BYTES))
+
+    def most_values(self) -> int:
+        """Return how many values the pickles so far may stand for."""
+        # The rest of the file counts too, for the scales of quantized tensors, which become lists.
+        own = _VALUES[0] + _VALUES_PER_BYTE * self._nbytes + packed_size(self._source)
+        return min(own, self._scaled(*_VALUES))
+
+    def _scaled(self, base: int, per_byte: int) -> int:
+        return base + per_byte * packed_size(self._source)
+
+
+def _past(limit: int, what: str) -> FormatError:
+    return FormatError(
+        f"its pickle is past the limit of {limit:,} {what} for a file of its size. If you trust "
+        "it, load it with the framework that wrote it, and save its long lists as arrays"
+    )
 
 
 class Name(str):
@@ -77,14 +156,6 @@ def _long(data: bytes) -> int:
     return int.from_bytes(data, "little", signed=True)
 
 
-_U8, _U16, _U32, _U64 = (struct.Struct(f"<{code}") for code in "BHIQ")
-_CONSTANTS = {pickle.NONE: None, pickle.NEWTRUE: True, pickle.NEWFALSE: False, b")": ()}
-_NUMBERS = {
-    pickle.BININT1: _U8,
-    pickle.BININT2: _U16,
-    pickle.BININT: struct.Struct("<i"),
-    pickle.BINFLOAT: struct.Struct(">d"),
-}
 _COUNTED: dict[bytes, tuple[struct.Struct, Callable[[bytes], Any]]] = {
     pickle.SHORT_BINUNICODE: (_U8, _text),
     pickle.BINUNICODE: (_U32, _text),
@@ -98,6 +169,7 @@ _COUNTED: dict[bytes, tuple[struct.Struct, Callable[[bytes], Any]]] = {
     pickle.LONG1: (_U8, _long),
     pickle.LONG4: (_U32, _long),
 }
+
 _LINES: dict[bytes, Callable[[bytes], Any]] = {
     pickle.INT: lambda line: line == b"01" if line in (b"00", b"01") else int(line),
     pickle.LONG: lambda line: int(line.removesuffix(b"L")),
@@ -105,15 +177,6 @@ _LINES: dict[bytes, Callable[[bytes], Any]] = {
     pickle.UNICODE: lambda line: line.decode("raw-unicode-escape"),
     pickle.STRING: lambda line: _old_text(codecs.escape_decode(line[1:-1])[0]),
 }
-_PUTS = {pickle.BINPUT: _U8, pickle.LONG_BINPUT: _U32, pickle.PUT: None}
-_GETS = {pickle.BINGET: _U8, pickle.LONG_BINGET: _U32, pickle.GET: None}
-_TUPLES = {pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
-_MAKING_NOTHING = frozenset(
-    [
-        *(pickle.MARK, pickle.POP, pickle.POP_MARK, pickle.DUP, pickle.BUILD, pickle.FRAME),
-        *(pickle.APPEND, pickle.APPENDS, pickle.ADDITEMS, pickle.SETITEM, pickle.SETITEMS),
-    ]
-)
 
 
 def parse(stream: IO[bytes], size: int, limits: Limits, *, spans: bool = False) -> Parsed:

@@ -1,4 +1,4 @@
-"""The constructors for torch's own values, which make them without torch."""
+"""The constructors for the values of torch and its libraries, which make them without torch."""
 
 import re
 from collections.abc import Callable
@@ -9,24 +9,55 @@ import numpy as np
 from mmstore.buffers.base import Buffer, View, view_of_array
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
-from mmstore.errors import FormatError, LayoutError, UnsupportedError, listing, warn
+from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError, listing, warn
 from mmstore.files.local import LocalFile
-from mmstore.formats.pytorch import libraries
-from mmstore.formats.pytorch.storages import Storages, window
-from mmstore.formats.unpickling import arrays, python
-from mmstore.formats.unpickling.building import Builder, Parts, Table, plain, typed
-from mmstore.formats.unpickling.flattening import Size, Whole, contents_of, held
-from mmstore.formats.unpickling.leftovers import with_leftovers
-from mmstore.formats.unpickling.parsing import PERSISTENT, Parsed
-from mmstore.layout.dtypes import DTYPES, DType
+from mmstore.formats.base import CheckedLazyBuffer
+from mmstore.formats.unpickling.builder import (
+    Builder,
+    Parts,
+    Size,
+    Table,
+    Whole,
+    contents_of,
+    held,
+    plain,
+    typed,
+    with_leftovers,
+)
+from mmstore.formats.unpickling.constructors import NUMPY, PYTHON, mapping
+from mmstore.formats.unpickling.parser import PERSISTENT, Parsed
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import DTYPES, Array, DType, dtype_name, is_extended
+from mmstore.layout.geometry import strided
 from mmstore.state.adapters.torch import COMPRESSED
 from mmstore.tensor.tensor import Tensor, readable_view
 
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+_ATTRIBUTE_DICTS = (
+    *(f"{package}.utilities.parsing.AttributeDict" for package in _LIGHTNING),
+    *(f"{name}.utilities.data.AttributeDict" for name in ("lightning.fabric", "lightning_fabric")),
+    "easydict.EasyDict",
+)
+# Before 1.5, Lightning kept the state of each callback under its class.
+_CALLBACKS = ("early_stopping.EarlyStopping", "model_checkpoint.ModelCheckpoint", "timer.Timer")
+_NODES = ("Any", "Boolean", "Bytes", "Float", "Integer", "Path", "String")
+_LIBRARIES = Table(
+    dict.fromkeys(_ATTRIBUTE_DICTS, mapping(dict)),
+    {
+        f"{package}.callbacks.{name}": name.partition(".")[2]
+        for package in _LIGHTNING
+        for name in _CALLBACKS
+    },
+    {
+        "omegaconf.dictconfig.DictConfig": "_content",
+        "omegaconf.listconfig.ListConfig": "_content",
+        **{f"omegaconf.nodes.{name}Node": "_val" for name in _NODES},
+    },
+)
 REMEDY = (
     "If you trust the file, load it with `torch.load(path, weights_only=False)`, and save its "
     "state_dict() or the parts that are data"
 )
-
 _TYPED = {
     "Double": "float64",
     "Float": "float32",
@@ -65,6 +96,87 @@ _NAMES = (
 )
 # Protocol 0 has only text for a persistent id, so it writes what `str` makes of the tuple.
 _PRINTED_ID = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[\w:]+', (\d{1,19})[,)]")
+
+
+class Storages:
+    """Makes flat views of the storages of `source`. What is converted is converted once."""
+
+    def __init__(self, source: LocalFile, *, big_endian: bool) -> None:
+        self._source, self._big_endian = source, big_endian
+        self._derived: dict[tuple[View, str], View] = {}
+
+    def typed(self, buffer: Buffer, offset: int, nbytes: int, name: str) -> View:
+        """Return some bytes as the dtype called `name`. complex32 is widened to complex64."""
+        dtype = DTYPES["float16" if name == "complex32" else name]
+        swapped = self._big_endian and dtype.itemsize > 1
+        stored = dtype.newbyteorder(">") if swapped and not is_extended(dtype) else dtype
+        view = View(strided((nbytes // dtype.itemsize,), stored, (1,)), buffer, offset)
+        if swapped and is_extended(dtype):  # which has no big-endian form
+            return self._derive(view, "swap", view.desc, _swap)
+        if name == "complex32":
+            return self._derive(view, name, Desc(nbytes // 4, "complex64"), _widen)
+        return view
+
+    def resolved(self, view: View, flags: dict[str, bool]) -> View:
+        """Return the values of a storage that a tensor sees with its lazy `flags`."""
+        for flag, function in (("conj", np.conjugate), ("neg", np.negative)):
+            if flags.get(flag):
+                if dtype_name(view.desc.dtype) == "bool":
+                    raise ValueError(f"bool has no {flag}")
+                view = self._derive(view, flag, view.desc, function)
+        return view
+
+    def values(self, view: View) -> Array:
+        """Return the checked elements of a tensor that is part of the structure."""
+        if view.desc.nbytes < view.desc.dtype.itemsize * np.prod(view.desc.shape, dtype=object):
+            raise ValueError("a tensor that is needed whole is a broadcast")
+        if view.buffer.check() is False:
+            raise CorruptError(
+                f"{self._source.name}: the checksum does not match for the scales of a quantized "
+                "tensor or the state of a generator. Copy or download it again"
+            )
+        return view.array()
+
+    def _derive(
+        self, view: View, how: str, desc: Desc, function: Callable[[Array, Array], object]
+    ) -> View:
+        def fill(out: Array, _: int) -> None:
+            function(view.array(), out.view(desc.dtype))
+
+        if (view, how) not in self._derived:
+            source = self._source
+            buffer = CheckedLazyBuffer(
+                source.name, desc.nbytes, source.mode, fill, view.buffer.check
+            )
+            buffer.is_whole = True
+            self._derived[view, how] = View(desc, buffer)
+        return self._derived[view, how]
+
+
+def strided_view(
+    storage: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> View:
+    """Return the part of a flat `storage` that a tensor has. The numbers count elements."""
+    dtype = storage.desc.dtype
+    if min((offset, *shape, *strides)) < 0:
+        raise ValueError("a size, a stride or the offset is negative")
+    desc, start = strided(shape, dtype, strides), offset * dtype.itemsize
+    if not desc.nbytes:
+        return View(desc, storage.buffer)
+    if start + desc.nbytes > storage.desc.nbytes:
+        raise FormatError(
+            f"the tensor ends at byte {start + desc.nbytes:,} of a storage that has "
+            f"{storage.desc.nbytes:,}. Save it again; if the storage was freed, gather it first"
+        )
+    return View(desc, storage.buffer, storage.offset + start)
+
+
+def _swap(values: Array, out: Array) -> None:
+    np.copyto(out.view("<u2"), values.view(">u2"))
+
+
+def _widen(halves: Array, out: Array) -> None:
+    np.copyto(out.view(np.float32), halves[: 2 * out.size])
 
 
 class StorageId(NamedTuple):
@@ -153,7 +265,7 @@ class Unpickling:
         self._buffers: dict[str, Buffer] = {}
         self._defined: dict[str, Tensor] = {}
         self._storages = Storages(source, big_endian=big_endian)
-        self._table = python.TABLE.join(arrays.TABLE).join(libraries.TABLE).join(self._own())
+        self._table = PYTHON.join(NUMPY).join(_LIBRARIES).join(self._own())
         self._builder = Builder(parsed, self._table, REMEDY)
 
     def persistent_id(self, raw: Any) -> Any:
@@ -231,7 +343,7 @@ class Unpickling:
         if flags := rest[2] if len(rest) > 2 else None:
             view = self._storages.resolved(view, typed(flags, dict))
         try:
-            view = window(view, typed(offset, int), _integers(shape), _integers(strides))
+            view = strided_view(view, typed(offset, int), _integers(shape), _integers(strides))
         except LayoutError as error:
             raise ValueError(str(error)) from None
         return Tensor(view, kind="torch", attrs=storage.attrs)

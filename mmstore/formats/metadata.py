@@ -25,8 +25,7 @@ from mmstore.contents.tree import (
 from mmstore.copy.aliasing import Member
 from mmstore.copy.streaming import Streamed, file_storages
 from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError, listing, warn
-from mmstore.formats.base import lazy_items
-from mmstore.formats.checked import PIECE
+from mmstore.formats.base import PIECE, lazy_items
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array, DType, dtype_name
 from mmstore.layout.geometry import strided

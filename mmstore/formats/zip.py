@@ -14,7 +14,7 @@ from mmstore.buffers.base import Buffer, Stored
 from mmstore.errors import CorruptError, Error, FormatError, UnsupportedError
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.files.stream import FileStream
-from mmstore.formats.checked import CheckedDecoded, CheckedMapping, read_pieces
+from mmstore.formats.base import CheckedFileBuffer, CheckedLazyBuffer, read_pieces
 from mmstore.system.file import Bytes, cut_short
 
 _LOCAL = struct.Struct("<4s22xHH")  # the magic, and the lengths of the name and the extra field
@@ -141,7 +141,7 @@ class Member:
         """Return the bytes from `offset` on."""
         local, nbytes = self.local, self.size - offset
         if self.is_stored:
-            return CheckedMapping(local, self.start + offset, nbytes, self.check)
+            return CheckedFileBuffer(local, self.start + offset, nbytes, self.check)
         return _Inflated(
             local.name,
             nbytes,
@@ -151,7 +151,7 @@ class Member:
         )
 
 
-class _Inflated(CheckedDecoded):
+class _Inflated(CheckedLazyBuffer):
     def stored(self) -> Stored | None:
         # As one block, since threads that took turns would each inflate it from the start.
         stored = super().stored()
