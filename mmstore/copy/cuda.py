@@ -175,7 +175,8 @@ def upload_within(
     threads: int = 1,
 ) -> set[Buffer]:
     """Do the work of `upload` as part of a transfer, perhaps one that another thread has made."""
-    reader, damaged = PageReader(), set()
+    reader = PageReader()
+    damaged: set[Buffer] = set()
 
     def work(rows: slice) -> None:
         batch = planned[rows]
