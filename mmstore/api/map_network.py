@@ -20,7 +20,6 @@ from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.geometry import packed
 from mmstore.native import edits
 from mmstore.native.in_place import LiveBuffer, mark_dirty
-from mmstore.native.writer import Writer
 from mmstore.state.allocate import TORCH_KINDS, build_arrays
 from mmstore.state.bind import (
     bind,
@@ -55,11 +54,9 @@ class MappedNetwork:
         self._loose: set[str] = set()
         self._hooks: dict[Any, Any] = {}
         self._pointers: dict[Any, list[int]] = {}
-        self._writer: Writer | None = None
         try:
             if writable:
-                self._writer = store._writer()
-                network_files[self] = self._writer.local.identity
+                network_files[self] = store._writer().local.identity
             if self.resumed:
                 self._resume()
             if writable:
@@ -122,9 +119,10 @@ class MappedNetwork:
         for name, slot in match.slots:
             old, new = match.items[name].view.desc, slot.target.desc
             if name in contents.items and (old.blocks or old.dtype != new.dtype):
+                cause = "its layout is blocked" if old.blocks else "the dtypes differ"
                 raise MismatchError(
                     f"{contents.name}: {name!r} is stored as {old}, which the network's {new} "
-                    f"cannot use directly. {_USE_LOAD}"
+                    f"cannot use directly: {cause}. {_USE_LOAD}"
                 )
         contents = dataclasses.replace(contents, items=match.items)
         if self._writable:
@@ -270,8 +268,8 @@ class MappedNetwork:
                 with suppress(Error):  # its tensors stay valid even so, as private mappings
                     self._unbind()
         finally:
-            if self._writer is not None:
-                self._writer.close(sealed=sealed)
+            if not sealed and (source := self.store._source):
+                source.abandon()
             self.store.close()
 
     def _unbind(self) -> None:

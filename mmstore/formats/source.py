@@ -13,7 +13,7 @@ from mmstore.contents.tree import Node
 from mmstore.copy.read import check_all
 from mmstore.errors import UnknownNameError, UnsupportedError
 from mmstore.files.local import LocalFile, read_bytes
-from mmstore.files.stream import GunzippedFile, on_disk
+from mmstore.files.stream import GunzippedFile, is_url, on_disk
 from mmstore.formats.registry import NATIVE, Format
 from mmstore.native.reader import Reader
 from mmstore.native.superblock import ROOT_SIZE, is_root
@@ -27,9 +27,13 @@ class Source(ABC):
 
     format: Format
     name: str  # for messages
-    mode: str
     at: str | None = None  # the snapshot that is open
     origin: Any = None  # with no `file`: the absolute path of several, a URL, or a Zarr object
+
+    @property
+    @abstractmethod
+    def mode(self) -> str:
+        """How it is open now: `"r"`, `"c"` or `"r+"`."""
 
     @property
     @abstractmethod
@@ -91,6 +95,9 @@ class Source(ABC):
     def flush(self) -> None:  # noqa: B027
         """Make the writes to tensors' elements so far durable."""
 
+    def abandon(self) -> None:  # noqa: B027
+        """Stop writing, and leave what was written in place unsealed."""
+
     def is_writable(self) -> bool:
         """Return whether writes to tensors' elements reach the file."""
         return False
@@ -120,7 +127,11 @@ class NativeSource(Source):
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self.name, self.mode, self.at = reader.local.name, reader.local.mode, reader.at
+        self.name, self.at = reader.local.name, reader.at
+
+    @property
+    def mode(self) -> str:
+        return self._reader.local.mode
 
     @property
     def file(self) -> LocalFile:
@@ -183,6 +194,9 @@ class WritableSource(NativeSource):
         if self.is_writable():
             self._reader.flush()
 
+    def abandon(self) -> None:
+        self._reader.close(sealed=False)
+
     def is_writable(self) -> bool:
         return not self.file.why_read_only()
 
@@ -206,10 +220,14 @@ class ForeignSource(Source):
         origin: Any = None,
         end: int = 0,
     ) -> None:
-        self.format, self.name, self.mode, self.origin = format, contents.name, mode, origin
-        self._contents, self._file, self._end = contents, file, end
+        self.format, self.name, self.origin = format, contents.name, origin
+        self._contents, self._mode, self._file, self._end = contents, mode, file, end
         self._used: set[Buffer] = set()
-        self._top = identity_at(origin) if isinstance(origin, str) else ()
+        self._top = identity_at(origin) if isinstance(origin, str) and not is_url(origin) else ()
+
+    @property
+    def mode(self) -> str:
+        return self._mode
 
     @property
     def file(self) -> LocalFile | None:

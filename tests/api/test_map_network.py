@@ -210,10 +210,10 @@ def test_a_safetensors_file_can_be_served(path):
 
 @pytest.mark.parametrize("mode", ["r", "a"])
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"layouts": {"0.weight": "Ab4a"}}])
-def test_a_file_that_the_network_cannot_use_points_to_transfer(mode, options, path):
+def test_a_file_that_the_network_cannot_use_points_to_load(mode, options, path):
     mm.save(small_net(), path, **options)
     before, model = path.read_bytes(), small_net(1)
-    with pytest.raises(mm.MismatchError, match=r"'0\.weight'.*transfer"):
+    with pytest.raises(mm.MismatchError, match=r"'0\.weight'.*(dtypes differ|blocked).*\.load\("):
         mm.map_network(path, model, mode)
     assert path.read_bytes() == before
     assert_same(model.state_dict(), small_net(1).state_dict())
@@ -359,3 +359,15 @@ def test_what_cannot_be_bound_leaves_the_file_alone(network, path):
     with pytest.raises(mm.UnsupportedError):
         mm.map_network(path, network, "w")
     assert mm.load(path) == [1]
+
+
+def test_unaligned_data_is_named_as_the_cause(path):
+    header = b'{"weight":{"dtype":"F32","shape":[1,1],"data_offsets":[0,4]}}'.ljust(65)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + np.float32(2).tobytes())
+    model = torch.nn.Linear(1, 1, bias=False)
+    with pytest.raises(
+        mm.MismatchError, match=r"'weight'.*not aligned[^.]*\. Copy it with"
+    ) as info:
+        mm.map_network(path, model, "r")
+    assert "mmstore.load(file, into=network)" in str(info.value) and "repack" not in str(info.value)
+    assert mm.load(path, into=model).weight.item() == 2
