@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from mmstore.api.location import reading
+from mmstore.api.location import Location, StoreLocation, reading, resolve
 from mmstore.api.repack import zeros
 from mmstore.api.save import write
 from mmstore.api.store import Store
@@ -69,7 +69,7 @@ def load(
     into, raw = _raw_template(into, format)
     return _Load(
         into, raw, format, at, select, framework, device, choice, mmap, verify, strict, rebuild
-    ).run(file)
+    ).run(resolve(file))
 
 
 class _Load(NamedTuple):
@@ -88,16 +88,16 @@ class _Load(NamedTuple):
     strict: bool
     rebuild: bool
 
-    def run(self, file: Any) -> Any:
+    def run(self, file: Location) -> Any:
         """Return what `load` does."""
-        for _ in range(0 if isinstance(file, Store) else _ATTEMPTS - 1):
+        for _ in range(0 if isinstance(file, StoreLocation) else _ATTEMPTS - 1):
             try:
                 return self._attempt(file)
             except StaleError:
                 continue
         return self._attempt(file)
 
-    def _attempt(self, file: Any) -> Any:
+    def _attempt(self, file: Location) -> Any:
         mode = "c" if self.mmap else "r"
         with reading(file, self.at, mode, format=self.format, raw=self.raw) as contents:
             return self._take(contents)

@@ -1,6 +1,7 @@
 """`Location`: a path, a URL, a stream, a Zarr object or a `Store`, resolved once."""
 
 import builtins
+import dataclasses
 import os
 import stat
 from abc import ABC, abstractmethod
@@ -8,11 +9,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
-from mmstore.api import remote
 from mmstore.api.store import Store, is_zarr, path_of
+from mmstore.buffers.base import Buffer
+from mmstore.buffers.lazy import StreamBuffer, arrivals
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents
 from mmstore.errors import Error, UnsupportedError
+from mmstore.files import fsspec as urls
 from mmstore.files.local import LocalFile, Writable
+from mmstore.files.remote import RemoteFile
 from mmstore.files.stream import (
     Channel,
     GunzippedFile,
@@ -23,12 +28,21 @@ from mmstore.files.stream import (
     on_disk,
     regular_descriptor,
 )
-from mmstore.formats import native
+from mmstore.formats import gzip, native
 from mmstore.formats.open import open_file, open_object, open_path, read_stream, reopen, spooled
 from mmstore.formats.raw import Template
-from mmstore.formats.registry import NATIVE, ZARR, Format, by_suffix, format_to_write, writable
+from mmstore.formats.registry import (
+    NATIVE,
+    ZARR,
+    Format,
+    by_name,
+    by_suffix,
+    format_to_write,
+)
 from mmstore.formats.source import Source
 from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array
+from mmstore.native.reader import ExtentBuffer
 from mmstore.system.atomic_file import AtomicFile
 
 
@@ -90,7 +104,7 @@ class Location(ABC):
             return False
         if is_url(old) or is_url(new):
             are_urls = is_url(old) and is_url(new)
-            return are_urls and remote.filesystem(str(old)) == remote.filesystem(str(new))
+            return are_urls and urls.filesystem(str(old)) == urls.filesystem(str(new))
         try:
             return os.path.samestat(os.stat(old), os.stat(new))
         except OSError:
@@ -217,32 +231,32 @@ class UrlLocation(Location):
     ) -> Iterator[Contents]:
         if mode != "r":
             path_of(self.name)  # which says that a URL cannot be mapped
-        if path := remote.local_path(self.name):
+        if path := urls.local_path(self.name):
             with resolve(path).reading(at, mode, format, raw) as contents:
                 yield contents
             return
-        source = self._open(writable().get(format) if format else by_suffix(self.name), at, raw)
+        source = self._open(by_name(format) if format else by_suffix(self.name), at, raw)
         with _closing(source, format) as contents:
-            yield remote.incoming(contents, source.file) if source.file else contents
+            yield _incoming(contents, source.file) if source.file else contents
 
     def check_writes(self, format: Format) -> None:
         if not format.urls:
             super().check_writes(format)
-        remote.filesystem(self.name)  # which says what is to be installed
+        urls.filesystem(self.name)  # which says what is to be installed
 
     def _open(self, expected: Format | None, at: str | None, raw: Template | None) -> Source:
         if expected and expected.urls:
-            remote.filesystem(self.name)  # which says what is to be installed
+            urls.filesystem(self.name)  # which says what is to be installed
             return open_object(expected, self.name, "r", at)
-        return open_file(remote.url_file(self.name, raw), at, raw=raw)
+        return open_file(url_file(self.name, raw), at, raw=raw)
 
     def _place(self) -> str | int | None:
-        path = remote.local_path(self.name)
+        path = urls.local_path(self.name)
         return resolve(path)._place() if path else self.name
 
     @contextmanager
     def _writing(self, *, sync: bool) -> Iterator[Writable]:
-        with remote.writing_url(self.name) as upload:
+        with urls.writing_url(self.name) as upload:
             stream = Channel(upload, "write")
             stream.name = self.name
             yield stream
@@ -329,6 +343,11 @@ def resolve(file: Any) -> Location:
     return locate(file) or PathLocation(path_of(file))
 
 
+def url_file(url: str, raw: Template | None = None) -> LocalFile:
+    """Return the object at `url` as a file. `raw` is what may take it as raw bytes."""
+    return urls.remote_file(url, lambda stream: gzip.receive(stream, raw))
+
+
 def is_stored(value: object) -> bool:
     """Return whether `value` is an open file that `save` takes in place of state."""
     return isinstance(value, Store) or is_zarr(value)
@@ -379,3 +398,26 @@ def _is_special(path: str) -> bool:
     except OSError:
         return False
     return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
+
+
+def _incoming(contents: Contents, remote: LocalFile) -> Contents:
+    """Let the tensors that are wanted be fetched all at once, if they are plain ranges of bytes."""
+    if not isinstance(remote, RemoteFile):
+        return contents
+    buffers: dict[Buffer, StreamBuffer] = {}
+    for old in {item.view.buffer for item in contents.items.values()}:
+        if not (isinstance(old, ExtentBuffer) or type(old) is FileBuffer):
+            return contents
+        if old.local is not remote or (stored := old.stored()) is None:
+            return contents
+        new = buffers[old] = StreamBuffer(remote.name, old.start, old.nbytes)
+        new.checks = stored._replace(source=new, start=0)
+    items = {
+        name: item._replace(view=item.view._replace(buffer=buffers[item.view.buffer]))
+        for name, item in contents.items.items()
+    }
+
+    def receive(outs: Mapping[Buffer, Array]) -> None:
+        remote.read_ranges(arrivals(outs))
+
+    return dataclasses.replace(contents, items=items, receive=receive)

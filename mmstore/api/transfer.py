@@ -32,7 +32,7 @@ def transfer(source: Any, target: T) -> T:
     elif destination:
         save(source, target)
     elif origin:
-        result = load(source, into=target)
+        result = load(origin, into=target)
     else:
         are_tensors = all(is_array(side) or is_jax(side) for side in (source, target))
         result = fill(flatten(source), target, saturate=are_tensors)

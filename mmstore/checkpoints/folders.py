@@ -6,7 +6,7 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
-from mmstore.api import remote
+from mmstore.api.location import url_file
 from mmstore.errors import BusyError, UnsupportedError, an
 from mmstore.files import fsspec as urls
 from mmstore.files.local import LocalFile
@@ -99,7 +99,7 @@ class RemoteFolder:
 
     def __init__(self, url: str) -> None:
         self.name = self.key = url if url.endswith("://") else url.rstrip("/")
-        fs, path = remote.filesystem(self.name)
+        fs, path = urls.filesystem(self.name)
         if not urls.is_object_store(fs):  # which has no directories, and would make a bucket
             fs.makedirs(path, exist_ok=True)
         # A temporary has no lock here. It is a killed save's if every listing has shown it alike.
@@ -110,10 +110,10 @@ class RemoteFolder:
         return f"{self.name}/{name}"
 
     def listing(self, prefix: str) -> dict[str, Listed]:
-        fs, path = remote.filesystem(self.name)  # each time, since it does not survive a fork
+        fs, path = urls.filesystem(self.name)  # each time, since it does not survive a fork
         found = {
             details["name"].rstrip("/").rpartition("/")[2]: Listed(
-                remote.version_of(details),
+                urls.version_of(details),
                 details["type"] == "directory",
                 details["type"] == "link",
             )
@@ -129,13 +129,13 @@ class RemoteFolder:
         return {name: listed for name, listed in found.items() if name.startswith(prefix)}
 
     def local(self, name: str) -> LocalFile:
-        return remote.url_file(self.path(name))
+        return url_file(self.path(name))
 
     def remove(self, name: str) -> None:
-        remote.remove(self.path(name))
+        urls.remove_url(self.path(name))
 
     def rename(self, old: str, new: str) -> None:
-        remote.rename(self.path(old), self.path(new))
+        urls.rename_url(self.path(old), self.path(new))
 
     def version(self) -> object:
         return None
@@ -164,5 +164,5 @@ def open_folder(directory: object) -> Folder:
             f"`directory` must be a path or a URL, got {an(type(directory).__name__)}"
         )
     name = os.fsdecode(directory)
-    path = remote.local_path(name) if is_url(name) else os.path.expanduser(name)
+    path = urls.local_path(name) if is_url(name) else os.path.expanduser(name)
     return RemoteFolder(name) if path is None else LocalFolder(path)

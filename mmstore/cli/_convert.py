@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from mmstore import progress
-from mmstore.api import remote
 from mmstore.api.location import PipeLocation, resolve
 from mmstore.api.save import write
 from mmstore.buffers.base import Buffer, Stored
@@ -31,6 +30,7 @@ from mmstore.contents.summary import counted, data_size
 from mmstore.contents.table import Contents, Item
 from mmstore.copy.casts import may_lose
 from mmstore.errors import CorruptError, Error, UnsupportedError, listing, warn
+from mmstore.files import fsspec as urls
 from mmstore.files.stream import is_url
 from mmstore.formats.registry import CHECKPOINT_SUFFIXES, format_to_write, writable
 from mmstore.layout.dtypes import Array, DType
@@ -118,7 +118,7 @@ def _target(args: Namespace, format: str) -> Any:
 
 def _existing(target: str, format: str) -> str | None:
     if is_url(target):
-        return target if remote.exists(target) else None
+        return target if urls.exists(target) else None
     module = writable()[format].module
     names = [target, *(module.files_at(target) if hasattr(module, "files_at") else ())]
     return next((name for name in names if os.path.lexists(name.rstrip(os.sep) or name)), None)

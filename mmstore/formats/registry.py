@@ -161,6 +161,11 @@ def suffixes() -> list[str]:
     return [format.suffix for format in FORMATS if format.suffix]
 
 
+def by_name(name: str) -> Format | None:
+    """Return the format of this name."""
+    return next((format for format in FORMATS if format.name == name), None)
+
+
 def by_suffix(path: str) -> Format:
     """Return the format that a path or a URL is named for.
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from mmstore.api.location import reading
-from mmstore.api.remote import local_path, remove
 from mmstore.api.save import save
 from mmstore.buffers.devices import as_device
 from mmstore.contents.tree import Node, Path
 from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError, an
+from mmstore.files.fsspec import local_path, remove_url
 from mmstore.files.stream import is_url
 from mmstore.optional import import_torch
 from mmstore.state.allocate import build_arrays
@@ -60,7 +60,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         """Remove the file at `path`, if there is one."""
         with contextlib.suppress(FileNotFoundError):
             if is_url(path):
-                remove(path)
+                remove_url(path)
             else:
                 os.remove(os.path.expanduser(path))
 

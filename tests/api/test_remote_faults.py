@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.api import remote
 from mmstore.files import fsspec as urls
 from mmstore.files.stream import Channel
 from tests.api.servers import Hdfs, Web, serving
@@ -78,10 +77,10 @@ def test_a_refusal_is_not_a_missing_file(web, when, status, error):
 def test_only_a_missing_file_is_missing(web):
     with pytest.raises(FileNotFoundError, match=web.url):
         mm.load(f"{web.url}/a.mms")
-    assert not remote.exists(f"{web.url}/a.mms")
+    assert not urls.exists(f"{web.url}/a.mms")
     web.fault = failing(99, always, lambda handler: handler.answer(503))
     with pytest.raises(ConnectionError):
-        remote.exists(f"{web.url}/a.mms")
+        urls.exists(f"{web.url}/a.mms")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(ConnectionError, match="request failed"):
@@ -167,8 +166,8 @@ def test_a_deletion_that_did_not_happen_raises(hdfs):
     hdfs.files["/a.mms"] = b"old"
     hdfs.fault = failing(1, lambda h: h.op == "DELETE", lambda h: h.json({"boolean": False}))
     with pytest.raises(OSError, match="did not delete"):
-        remote.remove(f"{hdfs.url}/a.mms")
-    remote.remove(f"{hdfs.url}/a.mms")
+        urls.remove_url(f"{hdfs.url}/a.mms")
+    urls.remove_url(f"{hdfs.url}/a.mms")
     assert not hdfs.files
 
 
@@ -198,7 +197,7 @@ def test_a_path_is_no_glob(tmp_path, protocol, folder):
     mm.save(np.zeros(1), url("layers=6/a.mms"))
     for value in (1, 2):
         mm.save(np.full(1, value), url(f"{folder}/a.mms"))
-    remote.rename(url(f"{folder}/a.mms"), url(f"{folder}/b.mms"))
+    urls.rename_url(url(f"{folder}/a.mms"), url(f"{folder}/b.mms"))
     assert [mm.load(url(n))[0] for n in ("layers=6/a.mms", f"{folder}/b.mms")] == [0, 2]
     fs, path = fsspec.url_to_fs(url(folder))
     assert len(fs.ls(path)) == 1

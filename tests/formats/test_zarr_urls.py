@@ -42,3 +42,8 @@ def test_parts_of_a_shard_are_right_whether_or_not_ranges_are_served(web, monkey
     web.ranges = ranges
     assert np.array_equal(mm.load(f"{web.url}/a.zarr"), VALUES)
     assert web.sent < 1.5 * VALUES.nbytes
+
+
+def test_a_url_may_be_longer_than_a_path():
+    mm.save({"a": np.ones(2)}, url := f"memory://{'x' * 5000}/a.zarr")
+    assert mm.load(url)["a"].tolist() == [1, 1]
