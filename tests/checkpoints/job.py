@@ -197,6 +197,8 @@ def one_rank_does_not_replace_the_values_of_others(folder):
         dist.barrier()
         checkpoints.save(1, own_state(rank, 1))
         if not rank:
+            # Rank 1 has begun, however slow it is. The next save must wait for it to finish.
+            assert not checkpoints._replicas._written.absent({1})
             with (
                 mock.patch.object(ranks, "_FOR_ABSENT", 0),
                 pytest.raises(mm.UnsupportedError, match="rank 1's own"),
@@ -258,7 +260,9 @@ def a_forgotten_restore_is_refused_on_all_ranks(folder):
         with mm.Checkpoints(folder / name) as checkpoints:
             with pytest.raises(FileExistsError, match="neither written nor seen"):
                 checkpoints.save(2, state)
-            assert checkpoints.restore(state) == 1 and checkpoints.save(2, state)
+            assert checkpoints.restore(state) == 1
+            dist.barrier()  # or a slow rank would restore the step that the other saves next
+            assert checkpoints.save(2, state)
 
 
 def a_rank_with_a_directory_of_its_own_writes(folder):
@@ -271,6 +275,7 @@ def each_rank_keeps_its_generator(folder):
     state = {"w": torch.ones(2), "rng": torch.Generator().manual_seed(dist.get_rank())}
     with mm.Checkpoints(folder) as checkpoints:
         assert checkpoints.restore(state) is None
+        dist.barrier()
         checkpoints.save(1, state)
     with mm.Checkpoints(folder) as checkpoints:
         checkpoints.restore(fresh := {"w": torch.zeros(2), "rng": torch.Generator()})
@@ -618,6 +623,7 @@ CASES = {
 }
 
 if __name__ == "__main__":
+    ranks._FOR_ABSENT = 300  # a rank may be slow; a case in which one never comes lowers this
     dist.init_process_group("gloo")
     for case in CASES[sys.argv[1]]:
         dist.barrier()
