@@ -99,7 +99,7 @@ def test_a_full_disk_leaves_the_old_state_even_where_none_can_be_mounted(path, m
             store["a"] = np.zeros(5000)
 
     mm.save({"a": np.ones(1)}, path)
-    for call in ("mmstore.system.file.fallocate", "os.pwrite"):
+    for call in ("mmstore.system.linux.fallocate", "os.pwrite"):
         monkeypatch.setattr(call, refuse)
     for change in (assign, lambda: mm.save({"a": np.zeros(5000)}, path)):
         with pytest.raises(OSError, match=path.name) as caught:

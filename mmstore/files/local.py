@@ -1,26 +1,22 @@
-"""Files and byte strings as a format's reader sees them."""
+"""Random access to a local file or a byte string, by pread(2) and mmap(2)."""
 
-import ctypes
-import errno
 import functools
 import os
-import sys
 import weakref
 from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 
-from mmstore.errors import CorruptError, MismatchError
+from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.layout.dtypes import Array
+from mmstore.system import backend
 from mmstore.system.file import Bytes, File, Identity, cut_short
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.mmap import (
     HUGE_PAGE,
     FileMapping,
     address,
-    bytes_at,
-    drop_cached,
     populate,
     prefer_huge_pages,
 )
@@ -52,15 +48,13 @@ def read_bytes(source: Readable, offset: int, nbytes: int) -> bytes:
 class LocalFile:
     """A file from byte `base` on, opened with mode `"r"`, `"c"` or `"r+"` and mapped on demand.
 
-    One window serves every tensor. When the file outgrows it the next is twice as large, so the
+    One mapping serves every tensor. When the file outgrows it the next is twice as large, so the
     number of mappings does not grow with the number of tensors or commits.
     """
 
     _refusal: str | None = None
     _shared = False
-    _untouched: FileMapping | None = (
-        None  # all of the file, which is read once there is no descriptor
-    )
+    _untouched: FileMapping | None = None  # all of the file, to read without a descriptor
     is_closed = False
 
     def __init__(self, file: File, mode: str = "r", base: int = 0) -> None:
@@ -85,19 +79,8 @@ class LocalFile:
         file, mapping, start = self.file, self._untouched, self.base + offset
         if mapping is None:
             file.read_into(out, start)
-        elif nbytes := len(out):
-            if start + nbytes > mapping.stop:
-                raise cut_short(self.name, mapping.stop, start + nbytes)
-            # Mapping the pages first turns a truncation or a read error into a refusal.
-            at = mapping.address(start)
-            if not populate(at, nbytes) and ctypes.get_errno() == errno.EFAULT:
-                raise CorruptError(
-                    f"{self.name}: the file has been cut short since it was closed, or the disk "
-                    "cannot read it. Copy it again"
-                )
-            np.copyto(np.frombuffer(out, np.uint8), bytes_at(at, nbytes))
-            with suppress(OSError):  # mapped pages count as the process's memory
-                mapping.forget_writes(start, start + nbytes)
+        elif len(out):
+            mapping.read_into(out, start)
 
     @property
     def is_mapped(self) -> bool:
@@ -111,19 +94,20 @@ class LocalFile:
         """
         file = self.file
         # Not for a subclass that gets its bytes in another way.
-        if file.fd < 0 or type(self).read_into is not LocalFile.read_into:
+        is_plain = type(self).read_into is LocalFile.read_into
+        if file.fd < 0 or not is_plain or not backend.can_populate:
             return
         with FORK_GUARD, suppress(OSError):  # then the descriptor stays
             if size := file.size():
                 self.locate(0, stop)
-                # Another window, since a stray or private write must not look like damage.
+                # Another mapping, since a stray or private write must not look like damage.
                 self._untouched = mapping = FileMapping(file, 0, size, shared=False)
                 prefer_huge_pages(mapping.address(0), size)
-                # Not `close`, since another thread may be reading, or another image sharing it.
+                # Not `close`, since another thread may be reading, or another `LocalFile` sharing it.
                 self.file = File(-1, file.name, file.path)
 
     def live(self) -> "LocalFile | None":
-        """Return an image that sees the file grow, or `None` if it can no longer be found."""
+        """Return a `LocalFile` that sees the file grow, or `None` if it can no longer be found."""
         if self._untouched is None:
             return self
         with suppress(OSError, MismatchError):
@@ -144,16 +128,16 @@ class LocalFile:
         return mapping.address(start), mapping
 
     def cache_in_huge_pages(self, start: int, nbytes: int) -> None:
-        """Read some bytes into the page cache anew, through a mapping, in pages of 2 MiB.
+        """Read some bytes into the page cache anew, through a mapping, in huge pages.
 
         After each write-back every page faults again at its first write, so size counts.
         """
         if nbytes >= HUGE_PAGE:
             at, mapping = self.locate(start, nbytes)
             assert isinstance(mapping, FileMapping)
-            # All of the window, since advice on a part would split it into more mappings.
+            # All of the mapping, since advice on a part would split it into more mappings.
             prefer_huge_pages(mapping.address(0), mapping.stop)
-            drop_cached(self.file, self.base + start, nbytes)
+            backend.drop_cached(self.file.fd, self.base + start, nbytes)
             populate(at, nbytes)
 
     def why_read_only(self) -> str | None:
@@ -163,7 +147,7 @@ class LocalFile:
         return f"{self.name} is open with mode 'r'; open it with mode 'r+' or 'c'"
 
     def close(self) -> None:
-        """Refuse writes. The windows last as long as any view does."""
+        """Refuse writes. The mappings last as long as any view does."""
         self.make_read_only(f"the store {self.name} is closed; open it again")
         self.is_closed = True
 
@@ -175,7 +159,7 @@ class LocalFile:
             self.mode = "c" if self.mode == "c" else "r"
 
     def cut_mappings(self) -> None:
-        """Stop writes to every window from reaching the file. They stay readable where they are."""
+        """Stop writes to every mapping from reaching the file. They stay readable where they are."""
         with FORK_GUARD:
             if self._shared:
                 self._shared = False
@@ -183,8 +167,8 @@ class LocalFile:
                     mapping.make_private(self.file)
 
     def sync_mappings(self) -> None:
-        """Let the file's next sync cover writes through its windows, as it always does on Linux."""
-        if sys.platform != "linux" and self._shared:
+        """Call msync(2) where fsync(2) alone would not cover writes through the mappings."""
+        if self._shared and not backend.fsync_covers_mappings:
             with FORK_GUARD:
                 mappings = list(self._mappings)
             for mapping in mappings:
@@ -196,7 +180,7 @@ class LocalFile:
             self._mapping = None  # those writes were meant, and their views keep them
         elif self._mapping:
             for start, stop in ranges.tolist():
-                self._mapping.forget_writes(self.base + start, self.base + stop)
+                self._mapping.forget_writes(self.file, self.base + start, self.base + stop)
 
 
 class BytesFile(LocalFile):
@@ -222,6 +206,11 @@ class BytesFile(LocalFile):
 
 def open_same(path: str, identity: Identity) -> File:
     """Open the file that a pickled tensor refers to, or raise if it has been replaced."""
+    if not backend.has_lasting_identity:
+        raise UnsupportedError(
+            f"{path}: this system cannot tell whether the file has been replaced since this tensor "
+            "was pickled. Open it again, or send `copy.deepcopy(tensor)`, which carries its values"
+        )
     file = File.open(path, os.O_RDONLY)
     if file.identity() != identity:
         raise MismatchError(

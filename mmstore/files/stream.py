@@ -1,11 +1,9 @@
-"""Binary channels: file objects, pipes and sockets, which may read and write in short pieces."""
+"""Streams: file-like objects, pipes and sockets, and the temporary files that spool them."""
 
 import errno
 import io
 import os
 import re
-import select
-import stat
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +12,7 @@ from mmstore.errors import CorruptError, FormatError, UnsupportedError
 from mmstore.files.local import BytesFile, LocalFile
 from mmstore.layout.desc import MAX_BYTES
 from mmstore.optional import if_imported
-from mmstore.system.file import Bytes, File, cut_short
+from mmstore.system.file import Bytes, File, cut_short, is_regular, wait_until_ready
 from mmstore.system.threads import CHUNK
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(::[\w+.-]+)*://")
@@ -58,7 +56,7 @@ def regular_descriptor(stream: Any) -> int | None:
     if type(stream.raw if buffered else stream) is not io.FileIO:
         return None
     fd: int = stream.fileno()
-    return fd if stat.S_ISREG(os.fstat(fd).st_mode) else None
+    return fd if is_regular(fd) else None
 
 
 def _unwrapped(stream: Any) -> Any:
@@ -145,13 +143,13 @@ class Channel:
                 count = (stream.send if _is_socket(stream) else stream.write)(piece)
             except BlockingIOError as error:
                 count = getattr(error, "characters_written", 0)
-                self._wait(select.POLLOUT)
+                self._wait(write=True)
             else:
                 if count == 0:
                     raise OSError(errno.EIO, "The channel takes no more bytes", self.name)
                 if count is None and isinstance(stream, io.RawIOBase):
                     count = 0
-                    self._wait(select.POLLOUT)
+                    self._wait(write=True)
                 count = len(piece) if count is None else count
             rest, self.position = rest[count:], self.position + count
 
@@ -162,9 +160,9 @@ class Channel:
                 self._stream.flush()
                 break
             except BlockingIOError:
-                self._wait(select.POLLOUT)
+                self._wait(write=True)
         if sync and (fd := regular_descriptor(self._stream)) is not None:
-            File(os.dup(fd), self.name).sync()
+            File.duplicate(fd, self.name).sync()
 
     def _read_some(self, out: memoryview) -> int:
         stream = self._stream
@@ -187,25 +185,20 @@ class Channel:
                 ) from None
             if count is not None:
                 return count
-            self._wait(select.POLLIN)
+            self._wait(write=False)
 
-    def _wait(self, event: int) -> None:
+    def _wait(self, *, write: bool) -> None:
         """Wait until a non-blocking stream can go on."""
         try:
             fd = self._stream.fileno()
         except (AttributeError, OSError):
             raise BlockingIOError(errno.EAGAIN, "The channel would block", self.name) from None
-        poller = select.poll()
-        poller.register(fd, event)
-        poller.poll()
+        wait_until_ready(fd, write=write)
 
 
 def temporary_file(name: str) -> LocalFile:
     """Return an empty file that vanishes with its last view, to hold what a channel sent."""
-    import tempfile  # few programs need it, and it imports every compressor
-
-    with tempfile.TemporaryFile() as handle:
-        return LocalFile(File(os.dup(handle.fileno()), name), "r+")
+    return LocalFile(File.temporary(name), "r+")
 
 
 def spool(
@@ -236,7 +229,7 @@ def spool(
 
 
 class FileStream(io.RawIOBase):
-    """An image as a seekable file object, for the parsers of the standard library."""
+    """A `LocalFile` as a seekable file-like object, for the parsers of the standard library."""
 
     def __init__(self, local: LocalFile) -> None:
         self._local, self._size, self._at = local, local.size(), 0

@@ -1,10 +1,9 @@
-"""Putting a new directory in place of an old one, only once it is complete.
+"""Atomic replacement of a directory, by renameat2(2) with RENAME_EXCHANGE where there is one.
 
 The work is done in a hidden sibling that holds `new`, `old` and a `lock`. A running save has the
 lock, so the next one can tell what a killed save has left, and clears it.
 """
 
-import ctypes
 import errno
 import os
 import shutil
@@ -13,18 +12,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from mmstore.errors import BusyError
+from mmstore.system import backend
 from mmstore.system.atomic_file import SWEEP_GAP, hidden_names, inherit_permissions
-from mmstore.system.file import AT_FDCWD, LIBC, Directory, File, naming
+from mmstore.system.file import Directory, File, naming
 from mmstore.system.locks import NO_LOCKS, WriterLock
 from mmstore.system.threads import parallel_for
 
-_RENAME_EXCHANGE = 2
 _NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 _IMMOVABLE = (
     "The directory is a mount point or lies in a lower layer of overlayfs, such as a container's "
     "image, so it cannot be replaced in one step and is unchanged. Save to another path"
 )
 _SYNC_THREADS = 8  # a journal commits the syncs that are waiting together
+
+exchange = backend.exchange
 
 
 @contextmanager
@@ -77,15 +78,6 @@ def files_below(directory: str) -> Iterator[str]:
                     pending.append(f"{folder}{entry.name}/")
                 else:
                     yield folder + entry.name
-
-
-def exchange(one: str, other: str) -> None:
-    """Swap two names in one step."""
-    if not hasattr(LIBC, "renameat2"):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    if LIBC.renameat2(AT_FDCWD, os.fsencode(one), AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE):
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
 
 
 class _Work:

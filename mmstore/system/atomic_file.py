@@ -1,4 +1,4 @@
-"""Putting a new file in place of an old one, all at once or not at all."""
+"""Atomic replacement of a file: write a temporary, fsync(2), rename(2), fsync the directory."""
 
 import errno
 import itertools
@@ -14,6 +14,7 @@ import xxhash
 from mmstore.errors import BusyError, Error
 from mmstore.system.file import Directory, File, naming
 from mmstore.system.locks import NO_LOCKS, WriterLock
+from mmstore.system.posix import os_error
 
 NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 _NO_MODES = (*NO_LINKS, errno.EACCES, errno.EINVAL)
@@ -34,7 +35,7 @@ def lock_path(path: str, *, brief: bool = False) -> tuple[File, WriterLock]:
 
 def hidden_names(name: str, suffix: str) -> Iterator[str]:
     """Yield the names under which what will be called `name` may be prepared."""
-    # Predictable, so that finding litter needs no listing of a large directory.
+    # Predictable, so that finding leftovers needs no listing of a large directory.
     stem = xxhash.xxh3_64_hexdigest(os.fsencode(name))
     return (f".mmstore-{stem}-{number}.{suffix}" for number in itertools.count())
 
@@ -68,9 +69,9 @@ class AtomicFile:
         self._is_linked = False  # from a temporary, and not renamed
         folder, self._name = os.path.split(self._target)
         if path.endswith(os.sep) or os.path.isdir(self._target):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+            raise os_error(errno.EISDIR, path)
         if exclusive and os.path.exists(path):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+            raise os_error(errno.EEXIST, path)
         if early := self._lock_old():  # to fail now, and not after writing a large file
             early.release()
         with naming(path):
@@ -123,7 +124,7 @@ class AtomicFile:
                 self._lock.shut_gate()  # a save that follows at once should wait, not fail
             while not self._take_name():
                 if self._exclusive:
-                    raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+                    raise os_error(errno.EEXIST)
             self.file.path = self._target
             if sync:
                 self._directory.sync()

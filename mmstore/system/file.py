@@ -1,43 +1,31 @@
 """The file layer. A native file is written, synced and renamed here, so tests can replace it."""
 
-import ctypes
 import errno
 import fcntl
 import os
-import re
+import select
 import stat
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
 from mmstore.errors import CorruptError, UnsupportedError
 from mmstore.layout.dtypes import Array
+from mmstore.system import backend
+from mmstore.system.posix import Identity as Identity
+from mmstore.system.posix import os_error
 
 Bytes: TypeAlias = bytes | bytearray | memoryview | Array
-Identity: TypeAlias = tuple[int, ...]
-LIBC = ctypes.CDLL(None, use_errno=True)
 
-_DESCRIPTORS = "/proc/self/fd"
-_HIDDEN = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]+$")
-_FS_IOC_GETVERSION = 0x80087601
-AT_FDCWD, _AT_EMPTY_PATH, _STATX_BTIME = -100, 0x1000, 0x800
 _LARGE_GROWTH = 64 << 20
 _ZEROS_AT_ONCE = 1 << 20
-_FALLOC_FL_UNSHARE_RANGE = 0x40
-_FS_IOC_FIEMAP, _EXTENT_SHARED, _EXTENTS_AT_ONCE = 0xC020660B, 0x2000, 64
-_FIEMAP = struct.Struct("QQIII4x")  # start, length, flags, extents found, room for extents
-_FIEMAP_EXTENT = struct.Struct("Q8xQ16xI12x")  # start, length, flags
+_MAX_TRANSFER = 1 << 30  # Darwin answers EINVAL to a read or a write of 2 GiB
 _SHARED = (
-    " to overwrite blocks that the file shares with a copy or a snapshot. "
+    " to overwrite blocks that the file may share with a copy or a snapshot. "
     "Free some, or use mode 'r' or 'c'"
 )
-_STATFS = ctypes.c_ulong * 32  # whose first field is the type
 
-EXT4, XFS, BTRFS, TMPFS, OVERLAYFS = 0xEF53, 0x58465342, 0x9123683E, 0x01021994, 0x794C7630
-
-if hasattr(LIBC, "fallocate"):
-    LIBC.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+birth = backend.birth
 
 
 @contextmanager
@@ -55,6 +43,7 @@ class File:
     """An open file. `name` is for messages, and `path` is where it was when opened."""
 
     fd = -1  # for `__del__`, if `__init__` is interrupted
+    is_duplicate = False  # whether another descriptor shares its open file description
 
     def __init__(self, fd: int, name: str, path: str | None = None) -> None:
         self.fd = fd
@@ -67,7 +56,7 @@ class File:
         file = cls(os.open(path, flags, 0o666), path)
         status = os.fstat(file.fd)
         if stat.S_ISDIR(status.st_mode):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+            raise os_error(errno.EISDIR, path)
         # One call, where `realpath` makes one for each part.
         file.path = file.path_now() or os.path.realpath(path)
         return file
@@ -87,57 +76,63 @@ class File:
         return file
 
     @classmethod
-    def duplicate(cls, fd: int, name: str) -> "File":
+    def duplicate(cls, fd: int, name: str, path: str | None = None) -> "File":
         """Return a dup(2) of someone else's descriptor, which shares its offset and its locks."""
-        return cls(os.dup(fd), name)
+        file = cls(os.dup(fd), name, path)
+        file.is_duplicate = True
+        return file
+
+    @classmethod
+    def temporary(cls, name: str) -> "File":
+        """Return an empty file in `TMPDIR` that vanishes with its last descriptor or mapping."""
+        import tempfile  # few programs need it, and it imports every compressor
+
+        with tempfile.TemporaryFile() as handle:
+            return cls(os.dup(handle.fileno()), name)
 
     @classmethod
     def behind(cls, fd: int, name: str, flags: int) -> "File":
-        """Open the file that someone else's descriptor refers to, without sharing its state."""
-        try:
-            path = os.path.realpath(f"{_DESCRIPTORS}/{fd}", strict=True)
-        except OSError:
-            path = None
-        return cls(os.dup(fd), name, path).reopen(flags)
+        """Open the file that someone else's descriptor refers to, and that may be at `name`."""
+        file = cls.duplicate(fd, name)
+        file.path = file.path_now()
+        with suppress(OSError):
+            if file.path is None and file.is_at(name):
+                file.path = os.path.realpath(name)
+        return file.reopen(flags)
 
     def reopen(self, flags: int) -> "File":
-        """Open this file again, with an open file description and so locks of its own."""
+        """Open this file again, with an open file description and so locks of its own.
+
+        Where only its path could do that and no longer does, the result `is_duplicate`.
+        """
         with naming(self.name):
-            if os.path.isdir(_DESCRIPTORS):
-                return File(os.open(f"{_DESCRIPTORS}/{self.fd}", flags), self.name, self.path)
-            if self.path is None or not self.is_at(self.path):
-                raise OSError(errno.ESTALE, "The file has been moved or replaced")
-            return File(os.open(self.path, flags), self.name, self.path)
+            if (fd := backend.reopen(self.fd, self.path, flags)) is not None:
+                return File(fd, self.name, self.path)
+            have = fcntl.fcntl(self.fd, fcntl.F_GETFL)
+            # With O_APPEND, pwrite(2) may ignore its offset.
+            is_misled = flags != os.O_RDONLY and have & os.O_APPEND
+            if have & os.O_ACCMODE not in (flags, os.O_RDWR) or is_misled:
+                cause = "The file is not at its path, and this system has no other way to reopen it"
+                raise OSError(errno.ESTALE, cause)
+            return File.duplicate(self.fd, self.name, self.path)
 
     def direct(self, flags: int = os.O_RDWR) -> "File | None":
-        """Return this file opened to bypass the page cache, where that is possible."""
-        if hasattr(os, "O_DIRECT"):
-            with suppress(OSError):
-                return self.reopen(flags | os.O_DIRECT)
-        return None
+        """Return this file opened with O_DIRECT, to bypass the page cache, where that is possible."""
+        fd = backend.open_direct(self.fd, self.path, flags)
+        return None if fd is None else File(fd, self.name, self.path)
 
     def current(self) -> "File":
         """Return this file as it is now. After a copy-up, overlayfs still maps the lower one."""
-        return self.reopen(os.O_RDONLY) if self.file_system() == OVERLAYFS else self
+        return self.reopen(os.O_RDONLY) if backend.may_be_copied_up(self.fd) else self
 
     def available_space(self) -> int | None:
         """Return how many more bytes any user may put on this file system, if it says."""
         disk = os.fstatvfs(self.fd)
         return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
 
-    def read_some(self, out: memoryview, offset: int) -> int:
-        """Make one preadv(2), and return how many bytes it read."""
-        return os.preadv(self.fd, [out], offset)
-
     def path_now(self) -> str | None:
-        """Return the file's path, wherever it has been moved, or `None` if that was removed."""
-        try:
-            path = os.readlink(f"{_DESCRIPTORS}/{self.fd}")
-        except OSError:
-            return None
-        # NFS and FUSE remove an open file by giving it a hidden name until it is closed.
-        is_hidden = _HIDDEN.search(path) is not None
-        return None if is_hidden or path[0] != "/" or path.endswith(" (deleted)") else path
+        """Return the file's path, wherever it has been moved, or `None` if it cannot be found."""
+        return backend.path_of(self.fd)
 
     def is_at(self, path: str) -> bool:
         """Return whether `path` names this file now."""
@@ -148,16 +143,7 @@ class File:
 
     def identity(self) -> Identity:
         """Return a value that no other file has, not even a later one with the same inode."""
-        status, version = os.fstat(self.fd), bytearray(8)
-        # Each file system offers one or both of an inode's version and its time of birth.
-        with suppress(OSError):
-            fcntl.ioctl(self.fd, _FS_IOC_GETVERSION, version)
-        return status.st_dev, status.st_ino, int.from_bytes(version), *birth("", self.fd)
-
-    def file_system(self) -> int:
-        """Return the magic number that `statfs` gives for the file system, or 0."""
-        status = _STATFS()
-        return 0 if LIBC.fstatfs(self.fd, status) else int(status[0])
+        return backend.identity(self.fd)
 
     def size(self) -> int:
         """Return the length in bytes."""
@@ -168,12 +154,16 @@ class File:
         status = os.fstat(self.fd)
         return status.st_blocks * 512 < status.st_size
 
+    def read_some(self, out: memoryview, offset: int) -> int:
+        """Make one preadv(2), and return how many bytes it read."""
+        return os.preadv(self.fd, [out], offset)
+
     def read_into(self, out: Bytes, offset: int) -> None:
         """Fill `out`, or raise `CorruptError` if the file ends first."""
         rest = memoryview(out)  # type: ignore[arg-type]
         while rest:
             try:
-                count = os.preadv(self.fd, [rest], offset)
+                count = os.preadv(self.fd, [rest[:_MAX_TRANSFER]], offset)
             except OSError:
                 with naming(self.name):
                     raise
@@ -182,17 +172,17 @@ class File:
             rest, offset = rest[count:], offset + count
 
     def write(self, data: Bytes, offset: int) -> None:
-        """Write all of `data`."""
+        """Write all of `data`, with pwrite(2)."""
         rest = memoryview(data)  # type: ignore[arg-type]
         with naming(self.name):
             while rest:
-                count = os.pwrite(self.fd, rest, offset)
+                count = os.pwrite(self.fd, rest[:_MAX_TRANSFER], offset)
                 rest, offset = rest[count:], offset + count
 
     def reserve(self, offset: int, nbytes: int) -> bool:
         """Grow the file to hold these bytes, and return whether disk space is set aside for them.
 
-        Without `fallocate` none is, and a full disk shows at the write or the sync.
+        Without fallocate(2) none is, and a full disk shows at the write or the sync.
         """
         if not nbytes:
             return True
@@ -200,7 +190,7 @@ class File:
             if nbytes >= _LARGE_GROWTH:
                 # The kernel would fill the disk before it failed, and others' writes with it.
                 self._check_room(min(nbytes, offset + nbytes - self.size()))
-            if fallocate(self.fd, 0, offset, nbytes):
+            if backend.allocate(self.fd, offset, nbytes):
                 return True
             if self.size() < offset + nbytes:
                 # Not `ftruncate`, which would cut off what another process has just added.
@@ -216,16 +206,14 @@ class File:
 
     def unshare(self, offset: int, nbytes: int) -> None:
         """Make sure of room to overwrite bytes that share their blocks with a reflinked copy."""
-        if shared := self._shared_bytes(offset, offset + nbytes):
+        if shared := backend.shared_bytes(self.fd, offset, offset + nbytes):
             with naming(self.name):
                 self._check_room(shared, _SHARED)  # which is all that can be done on Btrfs
-                fallocate(self.fd, _FALLOC_FL_UNSHARE_RANGE, offset, nbytes)
+                backend.unshare(self.fd, offset, nbytes)
 
     def _check_room(self, nbytes: int, cause: str = "") -> None:
         disk = os.fstatvfs(self.fd)
-        # What is free and not available is root's on ext4, but nobody's on Btrfs.
-        blocks = disk.f_bavail if self.file_system() == BTRFS else disk.f_bfree
-        if disk.f_blocks and nbytes > blocks * disk.f_frsize:
+        if disk.f_blocks and nbytes > backend.free_blocks(self.fd, disk) * disk.f_frsize:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC) + cause)
 
     def _fill_holes(self, start: int, stop: int) -> None:
@@ -240,35 +228,15 @@ class File:
                 self.write(bytes(min(_ZEROS_AT_ONCE, end - at)), at)
             start = max(end, start + 1)
 
-    def _shared_bytes(self, start: int, stop: int) -> int:
-        shared, count = 0, _EXTENTS_AT_ONCE
-        while start < stop and count == _EXTENTS_AT_ONCE:
-            table = bytearray(_FIEMAP.size + _EXTENTS_AT_ONCE * _FIEMAP_EXTENT.size)
-            _FIEMAP.pack_into(table, 0, start, stop - start, 0, 0, _EXTENTS_AT_ONCE)
-            try:
-                fcntl.ioctl(self.fd, _FS_IOC_FIEMAP, table)
-            except OSError:  # a file system that lists no extents
-                break
-            count = _FIEMAP.unpack_from(table)[3]
-            extents = table[_FIEMAP.size :][: count * _FIEMAP_EXTENT.size]
-            for first, length, flags in _FIEMAP_EXTENT.iter_unpack(extents):
-                if flags & _EXTENT_SHARED:
-                    shared += min(first + length, stop) - max(first, start)
-                start = first + length
-        return shared
-
     def truncate(self, size: int) -> None:
         """Set the length."""
         with naming(self.name):
             os.ftruncate(self.fd, size)
 
     def sync(self) -> None:
-        """Return once everything written is on the disk."""
+        """Return once everything written is on the disk: fsync(2)."""
         with naming(self.name):
-            if hasattr(fcntl, "F_FULLFSYNC"):
-                fcntl.fcntl(self.fd, fcntl.F_FULLFSYNC)
-            else:
-                os.fsync(self.fd)
+            backend.sync(self.fd)
 
     # The default is there because the module `os` may be empty at exit.
     def close(self, close: Callable[[int], None] = os.close) -> None:
@@ -288,15 +256,8 @@ class Directory:
         self._handle = File(os.open(path, os.O_RDONLY | os.O_DIRECTORY), path)
 
     def create_unnamed(self) -> int | None:
-        """Return the descriptor of a new file that a crash leaves no trace of, if possible."""
-        if not hasattr(os, "O_TMPFILE") or not os.path.isdir(_DESCRIPTORS):
-            return None
-        try:
-            return os.open(".", os.O_TMPFILE | os.O_RDWR, 0o666, dir_fd=self._handle.fd)
-        except OSError as error:
-            if error.errno in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
-                return None
-            raise
+        """Return the descriptor of an O_TMPFILE, which a crash leaves no trace of, if possible."""
+        return backend.create_unnamed(self._handle.fd)
 
     def create(self, name: str) -> int:
         """Return the descriptor of a new file, or raise `FileExistsError`."""
@@ -304,12 +265,13 @@ class Directory:
 
     def link(self, source: File | str, name: str) -> None:
         """Give a file, unnamed or not, another name, or raise `FileExistsError`."""
-        old = source if isinstance(source, str) else f"{_DESCRIPTORS}/{source.fd}"
-        # Without a directory descriptor Python calls link(2), which does not follow /proc's links.
-        os.link(old, name, src_dir_fd=self._handle.fd, dst_dir_fd=self._handle.fd)
+        if isinstance(source, str):
+            os.link(source, name, src_dir_fd=self._handle.fd, dst_dir_fd=self._handle.fd)
+        else:
+            backend.link_unnamed(source.fd, self._handle.fd, name)
 
     def rename(self, old: str, new: str) -> None:
-        """Move `old` over `new` in one step."""
+        """Move `old` over `new` atomically."""
         os.rename(old, new, src_dir_fd=self._handle.fd, dst_dir_fd=self._handle.fd)
 
     def remove(self, name: str) -> None:
@@ -330,27 +292,11 @@ def is_regular(fd: int) -> bool:
     return stat.S_ISREG(os.fstat(fd).st_mode)
 
 
-def birth(path: str, fd: int = AT_FDCWD) -> Identity:
-    """Return when the file at `path`, or else `fd`, was created. It is zero if nobody knows."""
-    status = ctypes.create_string_buffer(256)
-    if hasattr(LIBC, "statx"):
-        LIBC.statx(fd, os.fsencode(path), _AT_EMPTY_PATH, _STATX_BTIME, status)
-    return struct.unpack_from("qI", status, 80)
-
-
-def fallocate(fd: int, mode: int, offset: int, nbytes: int) -> bool:
-    """Call fallocate(2), and return `False` if the file system cannot do what `mode` asks.
-
-    Where it cannot, glibc's `posix_fallocate` would write a byte to each block, one at a time.
-    """
-    if not hasattr(LIBC, "fallocate"):
-        return False
-    while LIBC.fallocate(fd, mode, offset, nbytes):
-        if (code := ctypes.get_errno()) in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL):
-            return False
-        if code != errno.EINTR:
-            raise OSError(code, os.strerror(code))
-    return True
+def wait_until_ready(fd: int, *, write: bool) -> None:
+    """Block in poll(2) until a non-blocking descriptor can be read, or written."""
+    poller = select.poll()
+    poller.register(fd, select.POLLOUT if write else select.POLLIN)
+    poller.poll()
 
 
 def identity_at(path: str) -> Identity:

@@ -1,13 +1,15 @@
 """The writer's lock and the readers' pins, which the kernel drops when their process dies.
 
-Both are open-file-description locks. Such a lock lasts as long as any copy or mapping of its
-descriptor, so each sits on a descriptor of its own, and a forked child gives up its copies.
+Both are open file description locks (F_OFD_SETLK), and a pin is a read lock on a range that the
+writer must not reuse. Such a lock lasts as long as any copy or mapping of its descriptor, so each
+sits on a descriptor of its own, and a forked child gives up its copies.
+
+On a system that has none, the writer takes flock(2) and treats the whole file as pinned.
 """
 
 import errno
 import fcntl
 import os
-import struct
 import threading
 import weakref
 from contextlib import suppress
@@ -18,33 +20,24 @@ import numpy as np
 from mmstore.errors import BusyError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, Range, as_ranges, gaps, merged
-from mmstore.system.file import BTRFS, EXT4, TMPFS, XFS, File, naming
+from mmstore.system import backend
+from mmstore.system.file import File, naming
 from mmstore.system.mmap import FileMapping
+from mmstore.system.posix import FOREVER as FOREVER
 from mmstore.system.process import interrupting
 
 # Held across a fork. State that a child must find whole is changed only under it.
 FORK_GUARD = threading.RLock()
 
-FOREVER = 2**63 - 1
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 _WRITER, _GATE, _FIRST_PIN = 0, 1, PAGE  # bytes of the file
 _MAX_PINS = 64  # the kernel walks every lock of a file on each call
-_FLOCK = struct.Struct("hhqqi4x")
-# Where a mapping holds the very description that it was made from, and so its locks. On overlayfs
-# it holds the underlying file's, and on FUSE it may.
-_MAPPINGS_HOLD_LOCKS = (EXT4, XFS, BTRFS, TMPFS)
-_HAS_RANGES = hasattr(fcntl, "F_OFD_SETLK")
 
 _writer_locks: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
 _all_pins: "weakref.WeakSet[ReadLocks]" = weakref.WeakSet()
 _directory_locks: "weakref.WeakSet[DirectoryLock]" = weakref.WeakSet()
 _for_child: list[tuple["ReadLocks", File | None]] = []
-
-
-def _lock(file: File, kind: int, start: int, stop: int, *, wait: bool = False) -> None:
-    request = _FLOCK.pack(kind, os.SEEK_SET, start, 0 if stop == FOREVER else stop - start, 0)
-    fcntl.fcntl(file.fd, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, request)
 
 
 class WriterLock:
@@ -68,11 +61,11 @@ class WriterLock:
 
     def _acquire(self, brief: bool) -> None:
         try:
-            if not _HAS_RANGES:
+            if not backend.has_range_locks:
                 fcntl.flock(self._file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return
             self.shut_gate()
-            _lock(self._file, fcntl.F_WRLCK, _WRITER, _WRITER + 1)
+            backend.lock_range(self._file.fd, fcntl.F_WRLCK, _WRITER, _WRITER + 1)
         except (BlockingIOError, PermissionError):
             raise BusyError(
                 f"{self._file.name}: another writer has the file open. "
@@ -83,15 +76,15 @@ class WriterLock:
 
     def shut_gate(self) -> None:
         """Make others wait for the lock, where they would be refused it."""
-        if not _HAS_RANGES:
+        if not backend.has_range_locks:
             return
         self._keeper = threading.get_ident()
         try:
-            _lock(self._file, fcntl.F_WRLCK, _GATE, _GATE + 1)
+            backend.lock_range(self._file.fd, fcntl.F_WRLCK, _GATE, _GATE + 1)
         except (BlockingIOError, PermissionError):
             if self._would_wait_for_itself():
                 raise interrupting(self._file.name, "the file") from None
-            _lock(self._file, fcntl.F_WRLCK, _GATE, _GATE + 1, wait=True)
+            backend.lock_range(self._file.fd, fcntl.F_WRLCK, _GATE, _GATE + 1, wait=True)
 
     def _would_wait_for_itself(self) -> bool:
         with FORK_GUARD:
@@ -100,23 +93,20 @@ class WriterLock:
 
     def open_gate(self) -> None:
         """Undo `shut_gate`."""
-        if _HAS_RANGES:
-            _lock(self._file, fcntl.F_UNLCK, _GATE, _GATE + 1)
+        if backend.has_range_locks:
+            backend.lock_range(self._file.fd, fcntl.F_UNLCK, _GATE, _GATE + 1)
         self._keeper = None
 
     def pinned(self) -> list[Range]:
         """Return the ranges that readers hold, which is all of them if there is no telling."""
-        if not _HAS_RANGES:
+        if not backend.has_range_locks:
             return [(_FIRST_PIN, FOREVER)]
         held, unknown = [], [(_FIRST_PIN, FOREVER)]
         while unknown:
             start, stop = unknown.pop()
-            request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, stop - start, 0)
-            answer = fcntl.fcntl(self._file.fd, fcntl.F_OFD_GETLK, request)
-            kind, _, first, length, _ = _FLOCK.unpack(answer)
-            if kind != fcntl.F_UNLCK:
-                last = first + length if length else FOREVER
-                held.append((first, last))
+            if found := backend.find_lock(self._file.fd, start, stop):
+                held.append(found)
+                first, last = found
                 unknown += [(a, b) for a, b in ((start, first), (last, stop)) if a < b]
         return held
 
@@ -124,8 +114,10 @@ class WriterLock:
         """Give the lock up."""
         # Closing is not enough while a child that has just been forked still has a copy.
         with suppress(OSError, ValueError):
-            if _HAS_RANGES:
-                _lock(self._file, fcntl.F_UNLCK, 0, FOREVER)
+            if backend.has_range_locks:
+                backend.lock_range(self._file.fd, fcntl.F_UNLCK, 0, FOREVER)
+            else:
+                fcntl.flock(self._file.fd, fcntl.LOCK_UN)
         self._keeper = None
         self._file.close()
 
@@ -150,7 +142,7 @@ class ReadLocks:
         self._kept: Array | None = None
         self._views: weakref.WeakSet[Viewed] = weakref.WeakSet()
         with FORK_GUARD:
-            self._file = file.reopen(os.O_RDONLY) if file and _HAS_RANGES else None
+            self._file = file.reopen(os.O_RDONLY) if file and backend.has_range_locks else None
             _all_pins.add(self)
 
     def add_view(self, view: Viewed) -> None:
@@ -167,7 +159,7 @@ class ReadLocks:
         """Pin the whole file, so that the root and the manifest can be read without a race."""
         if self._file:
             try:
-                _lock(self._file, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
+                backend.lock_range(self._file.fd, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
             except OSError as error:
                 # Where locks do not work there is no writer either.
                 if error.errno not in NO_LOCKS:
@@ -178,7 +170,7 @@ class ReadLocks:
     def drop_descriptor(self) -> None:
         """Keep the pins as they are for as long as this object lives, here or in a forked child."""
         with FORK_GUARD, suppress(OSError):  # then the descriptor stays
-            if self._file and self._file.file_system() in _MAPPINGS_HOLD_LOCKS:
+            if self._file and backend.mappings_hold_locks(self._file.fd):
                 self._holder = FileMapping(self._file, 0, 1, shared=False)
                 self._file = None
 
@@ -194,12 +186,13 @@ class ReadLocks:
             if kept is not None:
                 # A writer takes only whole pages, and each gap costs a call.
                 self._kept = merged(kept, _MAX_PINS, least_gap=PAGE)
-            if self._file and self._kept is not None:
+            # The pins of a duplicate are someone else's too, so they stay until it is closed.
+            if self._file and self._kept is not None and not self._file.is_duplicate:
                 ranges = self._kept
                 if self._views:
                     ranges = merged(np.concatenate([ranges, self.viewed()]), _MAX_PINS)
                 for start, stop in gaps(ranges + self._base, _FIRST_PIN, FOREVER).tolist():
-                    _lock(self._file, fcntl.F_UNLCK, start, stop)
+                    backend.lock_range(self._file.fd, fcntl.F_UNLCK, start, stop)
 
 
 class DirectoryLock:
@@ -244,7 +237,8 @@ def _before_fork() -> None:
         with suppress(OSError):
             if pins._file:
                 successor = pins._file.reopen(os.O_RDONLY)
-                _lock(successor, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
+                backend.lock_range(successor.fd, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
+                pins._file.is_duplicate |= successor.is_duplicate
         _for_child.append((pins, successor))
 
 

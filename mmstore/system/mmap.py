@@ -1,40 +1,37 @@
-"""File mappings, made through libc: `mmap.mmap` costs a descriptor each, and cannot be remapped."""
+"""Memory: file mappings, anonymous mappings, and NumPy arrays over raw addresses.
+
+Files are mapped through libc, since `mmap.mmap` costs a descriptor each and has no MAP_FIXED.
+"""
 
 import bisect
 import ctypes
+import errno
 import mmap
-import os
-import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from mmstore.errors import CorruptError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE
-from mmstore.system.file import LIBC, File, Identity
+from mmstore.system import backend
+from mmstore.system.file import Bytes, File, Identity, cut_short
+from mmstore.system.posix import LIBC, os_error
 
 _MAP_FIXED = 0x10
-# Without it a private mapping counts against memory, and a file larger than that cannot be mapped.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-_MS_SYNC = 4 if sys.platform == "linux" else 0x10
 _FAILED = ctypes.c_void_p(-1).value
 
 _POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 LIBC.mmap.argtypes = [_POINTER, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
 LIBC.mmap.restype = _POINTER
 LIBC.munmap.argtypes = [_POINTER, _SIZE]
-LIBC.msync.argtypes = LIBC.madvise.argtypes = [_POINTER, _SIZE, _INT]
+LIBC.msync.argtypes = [_POINTER, _SIZE, _INT]
 PAGE_SIZE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
-_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _LOW_BIT = b"\0\1" * 128
-# Memory that processes share has a name too: Python's own, or one that has been unlinked.
-_SHARED_MEMORY, _UNLINKED = b"/dev/shm/psm_", b" (deleted)"
-copy_briefly = ctypes.PyDLL(None).memmove  # keeps the GIL, which would take longer to get back
 
 
-class _Shown(NamedTuple):
+class _Placement(NamedTuple):
     """`nbytes` of a file from `start` on, which are mapped at `base`."""
 
     base: int
@@ -44,20 +41,20 @@ class _Shown(NamedTuple):
     shared: bool
 
 
-_shown: dict[int, _Shown] = {}  # by address, the windows that users may have arrays over
+_placements: dict[int, _Placement] = {}  # by address, the mappings that users may have arrays over
 
 
 def shared_files() -> set[Identity]:
     """Return the files that a write to an array in this process could change."""
-    return {shown.identity for shown in _shown.copy().values() if shown.shared}
+    return {placed.identity for placed in _placements.copy().values() if placed.shared}
 
 
 def place_finder() -> Callable[[int], tuple[Identity, int] | None]:
     """Return a function from an address to the file and the offset that are mapped there."""
-    found = sorted(_shown.copy().values())
+    found = sorted(_placements.copy().values())
 
     def find(address: int) -> tuple[Identity, int] | None:
-        if index := bisect.bisect(found, address, key=lambda shown: shown.base):
+        if index := bisect.bisect(found, address, key=lambda placed: placed.base):
             base, nbytes, identity, start, _ = found[index - 1]
             if address < base + nbytes:
                 return identity, start + address - base
@@ -70,8 +67,8 @@ class FileMapping:
     """Bytes `start` to `stop` of a file, mapped for as long as this object lives.
 
     The pages are always writable, since torch ignores read-only flags and would crash. Unless
-    the window is `shared`, a write stays in this process. It may reach past the end of the file.
-    With the file's `identity`, a bare array over the window can be traced back to it.
+    the mapping is `shared`, a write stays in this process. It may reach past the end of the file.
+    With the file's `identity`, a bare array over the mapping can be traced back to it.
     """
 
     _base: int | None = None
@@ -79,54 +76,68 @@ class FileMapping:
     def __init__(
         self, file: File, start: int, stop: int, *, shared: bool, identity: Identity | None = None
     ) -> None:
-        self.start, self.stop = start - start % mmap.PAGESIZE, max(stop, start + 1)
-        self._name = file.name
-        self._base = self._map(file, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
+        self.start, self.stop = start - start % PAGE_SIZE, max(stop, start + 1)
+        self._name, self._is_shared, nbytes = file.name, shared, self.stop - self.start
+        self._base = self._map(file, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE, None, nbytes)
         if identity:
-            nbytes = self.stop - self.start
-            _shown[self._base] = _Shown(self._base, nbytes, identity, self.start, shared)
+            _placements[self._base] = _Placement(self._base, nbytes, identity, self.start, shared)
 
     def address(self, offset: int) -> int:
         """Return where the file's byte at `offset` is."""
         assert self._base is not None
         return self._base + offset - self.start
 
+    def read_into(self, out: Bytes, offset: int) -> None:
+        """Fill `out` from a private mapping, with no descriptor. It needs `backend.can_populate`."""
+        stop = offset + len(out)
+        if stop > self.stop:
+            raise cut_short(self._name, self.stop, stop)
+        pages = self._pages(offset, stop)
+        # Faulting the pages in first turns a truncation or a read error into EFAULT, not SIGBUS.
+        if not backend.populate(*pages) and ctypes.get_errno() == errno.EFAULT:
+            raise CorruptError(
+                f"{self._name}: the file has been cut short since it was closed, or the disk "
+                "cannot read it. Copy it again"
+            )
+        np.copyto(np.frombuffer(out, np.uint8), bytes_at(self.address(offset), len(out)))
+        backend.discard_pages(*pages)  # mapped pages count as the process's memory
+
     def make_private(self, file: File) -> None:
         """Keep every address valid, and stop writes from reaching the file."""
-        self._map(file, mmap.MAP_PRIVATE | _MAP_FIXED)
+        self._map(file, mmap.MAP_PRIVATE | _MAP_FIXED, self._base, self.stop - self.start)
+        self._is_shared = False
 
     def sync(self, start: int, stop: int) -> None:
-        """Return once changes to these bytes are on the disk."""
-        if LIBC.msync(*self._pages(start, stop), _MS_SYNC):
-            raise self._error()
+        """Return once changes to these bytes are on the disk: msync(2)."""
+        if LIBC.msync(*self._pages(start, stop), backend.ms_sync):
+            raise os_error(ctypes.get_errno(), self._name)
 
-    def forget_writes(self, start: int, stop: int) -> None:
+    def forget_writes(self, file: File, start: int, stop: int) -> None:
         """Make the private pages that hold these bytes show the file again."""
-        if LIBC.madvise(*self._pages(start, stop), mmap.MADV_DONTNEED):
-            raise self._error()
+        pages = self._pages(start, stop)
+        if pages[1] and not self._is_shared and not backend.discard_pages(*pages):
+            self._map(file, mmap.MAP_PRIVATE | _MAP_FIXED, *pages)
 
     def _pages(self, start: int, stop: int) -> tuple[int, int]:
         start = min(start, self.stop - 1)
-        start -= start % mmap.PAGESIZE
-        return self.address(start), min(stop, self.stop) - start
+        return _whole_pages(self.address(start), min(stop, self.stop) - start)
 
-    def _map(self, file: File, flags: int) -> int:
-        access, length = mmap.PROT_READ | mmap.PROT_WRITE, self.stop - self.start
-        base: int = LIBC.mmap(
-            self._base, length, access, flags | _MAP_NORESERVE, file.fd, self.start
+    def _map(self, file: File, flags: int, at: int | None, nbytes: int) -> int:
+        access, offset = (
+            mmap.PROT_READ | mmap.PROT_WRITE,
+            at - self.address(0) if at else self.start,
         )
+        base: int = LIBC.mmap(at, nbytes, access, flags | backend.map_flags, file.fd, offset)
         if base == _FAILED:
-            raise self._error()
+            raise os_error(ctypes.get_errno(), self._name)
         return base
 
-    def _error(self) -> OSError:
-        code = ctypes.get_errno()
-        return OSError(code, os.strerror(code), self._name)
-
     # The defaults are there because module globals may be gone at exit.
-    def __del__(self, munmap: object = LIBC.munmap, shown: dict[int, _Shown] = _shown) -> None:
+    def __del__(
+        self, munmap: object = LIBC.munmap, placed: dict[int, _Placement] = _placements
+    ) -> None:
         if self._base is not None and callable(munmap):
-            shown.pop(self._base, None)
+            placed.pop(self._base, None)
             munmap(self._base, self.stop - self.start)
 
 
@@ -138,54 +149,40 @@ def staging_buffer(nbytes: int) -> Array:
 
 
 def prefer_huge_pages(start: int, nbytes: int) -> None:
-    """Ask for one page fault in 2 MiB, where there would be one in each small page."""
-    if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        _advise(start, nbytes, mmap.MADV_HUGEPAGE)
-
-
-def drop_cached(file: File, offset: int, nbytes: int) -> None:
-    """Take bytes out of the page cache, except those that are changed or mapped."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fd, offset, nbytes, os.POSIX_FADV_DONTNEED)
+    """Ask for transparent huge pages: one page fault in 2 MiB, not one in each small page."""
+    if nbytes >= HUGE_PAGE:
+        backend.prefer_huge_pages(*_whole_pages(start, nbytes))
 
 
 def populate(start: int, nbytes: int) -> bool:
-    """Map a file's pages now, and return whether that worked. A read error here is no SIGBUS."""
-    return sys.platform == "linux" and _advise(start, nbytes, _MADV_POPULATE_READ)
+    """Fault a file's pages in now, and return whether that worked. A read error is no SIGBUS."""
+    return backend.populate(*_whole_pages(start, nbytes))
 
 
 def residence(start: int, nbytes: int) -> bytes:
     """Return 1 for each page of a mapped range that is in memory, and 0 for each that is not.
 
-    It is empty if the kernel does not tell.
+    It is empty if mincore(2) does not tell.
     """
-    first = start - start % mmap.PAGESIZE
-    length = start + nbytes - first
-    states = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))
+    first, length = _whole_pages(start, nbytes)
+    states = ctypes.create_string_buffer(-(-length // PAGE_SIZE))
     failed = LIBC.mincore(ctypes.c_void_p(first), ctypes.c_size_t(length), states)
     return b"" if failed else states.raw.translate(_LOW_BIT)
 
 
 def is_read_only(start: int) -> bool:
     """Return whether the kernel says that the byte at `start` can be read but not written."""
-    is_refused = sys.platform == "linux" and not _advise(start, 1, _MADV_POPULATE_WRITE)
-    return is_refused and populate(start, 1)
+    return backend.is_read_only(start)
 
 
-def _advise(start: int, nbytes: int, advice: int) -> bool:
-    first = start - start % mmap.PAGESIZE
-    return not LIBC.madvise(ctypes.c_void_p(first), ctypes.c_size_t(start + nbytes - first), advice)
+def _whole_pages(start: int, nbytes: int) -> tuple[int, int]:
+    lead = start % PAGE_SIZE
+    return start - lead, nbytes + lead
 
 
 def shared_file_at(addresses: Sequence[int]) -> list[str | None]:
-    """Return the path of the file that a write to each of `addresses` would change, or `None`."""
-    spans = []
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        bounds, access, *_, path = line.split(maxsplit=5)
-        is_file = path.startswith(b"/") and not path.startswith(_SHARED_MEMORY)
-        if is_file and access.endswith(b"s") and not path.endswith(_UNLINKED):
-            start, stop = (int(bound, 16) for bound in bounds.split(b"-"))
-            spans.append((start, stop, os.fsdecode(path)))
+    """Return the path of the file that a write to each of `addresses` may change, or `None`."""
+    spans = backend.shared_mappings()
 
     def find(address: int) -> str | None:
         index = bisect.bisect(spans, address, key=lambda span: span[0])

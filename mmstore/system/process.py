@@ -8,13 +8,25 @@ import stat
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FrameType
 
 from mmstore.errors import BusyError
-from mmstore.system.file import LIBC
+from mmstore.system import backend
+from mmstore.system.posix import LIBC
 
-_M_ARENA_MAX = -8
+# The exit statuses that a shell reports for a process that the signal has ended.
+INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
+# The signals that a thread raises itself, which `faulthandler` could not report if it blocked them.
+FAULT_SIGNALS = tuple(map(int, (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)))
+SIG_SETMASK = int(signal.SIG_SETMASK)
+SIGSET_BYTES = 128  # Linux's `sigset_t`, which is the largest
+
+at_fork = os.register_at_fork
+is_amd = functools.cache(backend.is_amd)
+# Only for a process that is mmstore's own. glibc gives each thread a malloc arena that keeps what
+# is freed in it, which doubles the memory of a copy.
+share_one_heap = backend.share_one_heap
 
 
 def interrupting(name: str, what: str) -> BusyError:
@@ -42,35 +54,9 @@ def uninterrupted() -> Iterator[None]:
             handler(signal.SIGINT, held[0])
 
 
-@functools.cache
-def is_amd() -> bool:
-    """Return whether Linux says that AMD made the processor."""
-    with suppress(OSError), open("/proc/cpuinfo", "rb") as info:
-        return b"AuthenticAMD" in info.read(256)
-    return False
-
-
 def physical_memory() -> int:
     """Return how many bytes of memory the machine has."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def share_one_heap() -> None:
-    """Have all threads allocate from one heap. Only for a process that is mmstore's own.
-
-    glibc gives each thread a heap that keeps the slabs freed in it, which doubles a copy's memory.
-    """
-    if hasattr(LIBC, "mallopt"):
-        LIBC.mallopt(_M_ARENA_MAX, 1)
-
-
-at_fork = os.register_at_fork
-# The exit statuses that a shell reports for a process that the signal has ended.
-INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
-# The signals that a thread raises itself, which `faulthandler` could not report if it blocked them.
-FAULT_SIGNALS = tuple(map(int, (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)))
-SIG_SETMASK = int(signal.SIG_SETMASK)
-SIGSET_BYTES = 128  # Linux's `sigset_t`, which is the largest
 
 
 def discard_standard_output() -> None:
@@ -84,9 +70,8 @@ def exit_with_failure() -> None:
     `os._exit` would skip the other exit handlers, and lose what open files have buffered. C's
     handlers run after all that, the newest first.
     """
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
-    libc["__cxa_atexit"](libc["fflush"], None, None)
+    LIBC["__cxa_atexit"](LIBC["_exit"], ctypes.c_void_p(1), None)
+    LIBC["__cxa_atexit"](LIBC["fflush"], None, None)
 
 
 def is_terminal(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""Running the pieces of one large transfer on several threads."""
+"""Worker threads: how many a transfer gets, and a parallel loop that bounds them all."""
 
 import contextvars
 import functools
@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Generic, TypeAlias, TypeVar
 
 from mmstore.errors import UnsupportedError
+from mmstore.system import backend
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[T], object]
@@ -116,7 +117,7 @@ def parallel_for(
     the work. It is called, perhaps more than once, to hurry the workers after an interruption.
 
     If the workers are `fed`, the caller's thread only advances `items`. That is for items that
-    take new memory, since glibc gives each thread a heap that keeps what is freed in it.
+    take new memory, since glibc gives each thread an arena that keeps what is freed in it.
     """
     queue, turn = iter(items), threading.Lock()
     if feed := _Feed(items) if fed and threads > 1 else None:
@@ -143,27 +144,27 @@ def parallel_for(
             if not failures:
                 drain()
 
-    # However this call ends, no helper outlasts it: the caller is about to free the memory and
+    # However this call ends, no worker outlasts it: the caller is about to free the memory and
     # close the file that they use. `join` alone will not do, since a Ctrl-C in `start` leaves a
     # thread that cannot be joined yet, and one in `join` marks a running thread as finished.
     wanted, process = threads if cancel else threads - 1, os.getpid()
     running = [thread.name for thread in threading.enumerate()].count(_NAME) if wanted else 0
     locks = [threading.Lock() for _ in range(min(wanted, thread_limit() - 1 - running))]
-    helpers: list[threading.Thread] = []
+    workers: list[threading.Thread] = []
     try:
         with suppress(RuntimeError):  # as in an atexit handler; the caller's thread does the rest
             for busy in locks:
                 run = delegated(functools.partial(assist, busy))
-                helper = threading.Thread(target=run, name=_NAME)
-                helper.start()
-                helpers.append(helper)
-        if feed and helpers:
+                worker = threading.Thread(target=run, name=_NAME)
+                worker.start()
+                workers.append(worker)
+        if feed and workers:
             feed.serve()
-        elif len(helpers) < threads:
+        elif len(workers) < threads:
             queue = iter(items) if feed else queue
             drain()
-        for helper in helpers:
-            helper.join()
+        for worker in workers:
+            worker.join()
     except BaseException as error:
         failures.append(error)
     while True:
@@ -182,8 +183,7 @@ def parallel_for(
 
 def usable_cores() -> int:
     """Return the number of CPUs that this process may run on, within `thread_limit`."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, thread_limit())
+    return min(backend.cpu_count(), thread_limit())
 
 
 def thread_limit() -> int:

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import mmstore as mm
-from mmstore.system import file as files
+from mmstore.system import linux
 from mmstore.testing import descs
 from tests.bits import assert_same, noise
 from tests.kernels import oracle
@@ -148,12 +148,12 @@ def test_bad_arguments_change_nothing(raw, arguments, error):
 
 @pytest.mark.parametrize("mode", ["a", "w"])
 def test_a_full_disk_is_an_error_from_the_call(raw, monkeypatch, mode):
-    def reserve(fd, mode, offset, nbytes, real=files.fallocate):
+    def reserve(fd, mode, offset, nbytes, real=linux.fallocate):
         if nbytes > 100:
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(fd, mode, offset, nbytes)
 
-    monkeypatch.setattr(files, "fallocate", reserve)
+    monkeypatch.setattr(linux, "fallocate", reserve)
     with pytest.raises(OSError, match=r"No space.*x\.bin"):
         mm.map_tensor(raw, mm.Desc(1000), mode, 8)
     assert raw.read_bytes() == b"abcdefgh"

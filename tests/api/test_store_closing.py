@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.system import locks
+from mmstore.system import backend, locks
 from mmstore.system.file import File
 from tests.native.helpers import PAGE, Child, flip, noise, run_python
 
@@ -23,8 +23,8 @@ def descriptors():
 @pytest.fixture
 def pins_kept(tmp_path):
     """How many descriptors the pins of one file take, which depends on the file system."""
-    kind = File(os.open(tmp_path, os.O_RDONLY), "").file_system()
-    return int(kind not in locks._MAPPINGS_HOLD_LOCKS)
+    folder = File(os.open(tmp_path, os.O_RDONLY), "")
+    return int(not backend.mappings_hold_locks(folder.fd))
 
 
 def closed(path, take=lambda tensor: tensor, mode="r"):

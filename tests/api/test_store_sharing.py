@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.system import locks
+from mmstore.system import backend
 from mmstore.system.file import File
 from tests.native.helpers import PAGE, Child, noise, report, run_python, values
 
@@ -71,7 +71,7 @@ def test_a_reader_that_never_looked_still_has_its_generation(store, path):
 
 
 def test_without_range_locks_nothing_is_reused(path, monkeypatch):
-    monkeypatch.setattr(locks, "_HAS_RANGES", False)
+    monkeypatch.setattr(backend, "has_range_locks", False)
     mm.save({"a": FIRST}, path)
     with mm.open(path, "r+") as store, mm.open(path) as reader:
         with pytest.raises(mm.BusyError):

@@ -13,9 +13,8 @@ import pytest
 import mmstore as mm
 from mmstore.api import store as store_module
 from mmstore.copy import write as writing
-from mmstore.system import atomic_directory
-from mmstore.system import file as files
-from mmstore.system.file import File
+from mmstore.system import atomic_directory, linux
+from mmstore.system.file import Directory, File
 from tests.native.helpers import PAGE, Child, noise, report, values
 
 A = noise(0, 3 * PAGE)
@@ -123,7 +122,7 @@ def test_sectors_that_are_larger_than_a_page(mount_image):
 @pytest.fixture
 def writes_without_fallocate(monkeypatch):
     sizes, pwrite = [], os.pwrite
-    monkeypatch.setattr(files, "fallocate", lambda *_: False)
+    monkeypatch.setattr(linux, "fallocate", lambda *_: False)
     monkeypatch.setattr(os, "posix_fallocate", failing(errno.EIO))
     monkeypatch.setattr(os, "pwrite", lambda *a: sizes.append(len(a[1])) or pwrite(*a))
     return sizes
@@ -205,19 +204,19 @@ def test_only_shared_extents_need_room(path, monkeypatch):
     file, unshared = File.open(str(path), os.O_RDWR), []
 
     def fiemap(fd, request, table):
-        start, length, _, _, room = files._FIEMAP.unpack_from(table)
+        start, length, _, _, room = linux._FIEMAP.unpack_from(table)
         pages = range(start // PAGE, (start + length) // PAGE)[:room]
-        files._FIEMAP.pack_into(table, 0, start, length, 0, len(pages), room)
+        linux._FIEMAP.pack_into(table, 0, start, length, 0, len(pages), room)
         for index, page in enumerate(pages):
             fields = page * PAGE, PAGE, 0x2000 * (page % 2)
-            files._FIEMAP_EXTENT.pack_into(table, 32 + 56 * index, *fields)
+            linux._FIEMAP_EXTENT.pack_into(table, 32 + 56 * index, *fields)
 
     def leave(pages):
         disk = os.statvfs_result((PAGE, PAGE, 1000, pages, pages, 0, 0, 0, 0, 255))
         monkeypatch.setattr(os, "fstatvfs", lambda _: disk)
 
     monkeypatch.setattr(fcntl, "ioctl", fiemap)
-    monkeypatch.setattr(files, "fallocate", lambda _, *call: unshared.append(call))
+    monkeypatch.setattr(linux, "fallocate", lambda _, *call: unshared.append(call))
     leave(99)
     with pytest.raises(OSError, match=f"No space.*{path.name}"):
         file.unshare(0, 200 * PAGE)
@@ -242,7 +241,7 @@ def links_apart(tmp_path, monkeypatch):
             file.write((tmp_path / old).read_bytes())
 
     monkeypatch.delattr(os, "O_TMPFILE")
-    monkeypatch.setattr(files.Directory, "link", link)
+    monkeypatch.setattr(Directory, "link", link)
     return tmp_path
 
 
