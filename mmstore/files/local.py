@@ -103,7 +103,7 @@ class LocalFile:
                 # Another mapping, since a stray or private write must not look like damage.
                 self._untouched = mapping = FileMapping(file, 0, size, shared=False)
                 prefer_huge_pages(mapping.address(0), size)
-                # Not `close`, since another thread may be reading, or another `LocalFile` sharing it.
+                # Not `close`, since another thread may be reading, or another object sharing it.
                 self.file = File(-1, file.name, file.path)
 
     def live(self) -> "LocalFile | None":
@@ -159,7 +159,7 @@ class LocalFile:
             self.mode = "c" if self.mode == "c" else "r"
 
     def cut_mappings(self) -> None:
-        """Stop writes to every mapping from reaching the file. They stay readable where they are."""
+        """Stop writes to the mappings from reaching the file. They stay readable in place."""
         with FORK_GUARD:
             if self._shared:
                 self._shared = False

@@ -117,7 +117,7 @@ class File:
             return File.duplicate(self.fd, self.name, self.path)
 
     def direct(self, flags: int = os.O_RDWR) -> "File | None":
-        """Return this file opened with O_DIRECT, to bypass the page cache, where that is possible."""
+        """Return this file opened with O_DIRECT, to bypass the page cache, if possible."""
         fd = backend.open_direct(self.fd, self.path, flags)
         return None if fd is None else File(fd, self.name, self.path)
 

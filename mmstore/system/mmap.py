@@ -27,6 +27,9 @@ LIBC.mmap.argtypes = [_POINTER, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
 LIBC.mmap.restype = _POINTER
 LIBC.munmap.argtypes = [_POINTER, _SIZE]
 LIBC.msync.argtypes = [_POINTER, _SIZE, _INT]
+copy_briefly = ctypes.PyDLL(None).memmove  # keeps the GIL, which would take longer to get back
+copy_briefly.argtypes = [_POINTER, _POINTER, _SIZE]
+
 PAGE_SIZE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
 _LOW_BIT = b"\0\1" * 128
 
@@ -88,7 +91,7 @@ class FileMapping:
         return self._base + offset - self.start
 
     def read_into(self, out: Bytes, offset: int) -> None:
-        """Fill `out` from a private mapping, with no descriptor. It needs `backend.can_populate`."""
+        """Fill `out` from a private mapping, with no descriptor. Needs `backend.can_populate`."""
         stop = offset + len(out)
         if stop > self.stop:
             raise cut_short(self._name, self.stop, stop)
@@ -189,9 +192,6 @@ def shared_file_at(addresses: Sequence[int]) -> list[str | None]:
         return spans[index - 1][2] if index and address < spans[index - 1][1] else None
 
     return list(map(find, addresses))
-
-
-copy_briefly.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Loan:

@@ -12,6 +12,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from mmstore.errors import UnsupportedError
 from mmstore.system import backend
+from mmstore.system.process import at_fork
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[T], object]
@@ -23,6 +24,34 @@ _MAX_WRITERS = 12
 _NAME = "mmstore-io"
 
 _delegation = threading.local()  # not a context variable, which a user's thread can inherit
+_reserved: set[object] = set()  # a token for each worker that a call in progress may have
+at_fork(after_in_child=_reserved.clear)
+
+
+def reserve_workers(locks: "list[threading.Lock]", wanted: int) -> None:
+    """Append a lock for each of `wanted` workers that `thread_limit` still has room for.
+
+    All calls in the process share the limit, so nested stages cannot multiply it.
+    """
+    limit = thread_limit() if wanted > 0 else 0
+    for _ in range(wanted):
+        # Taken first and given back, since a mutex could deadlock with a signal handler.
+        locks.append(lock := threading.Lock())
+        _reserved.add(lock)
+        if len(_reserved) >= limit:
+            _reserved.discard(lock)
+            locks.pop()
+            return
+
+
+def release_workers(locks: "list[threading.Lock]") -> None:
+    """Undo `reserve_workers`, once its workers have ended."""
+    _reserved.difference_update(locks)
+
+
+def reserved_workers() -> int:
+    """Return how many workers count against `thread_limit` now."""
+    return len(_reserved)
 
 
 def acting_thread() -> int:
@@ -148,10 +177,10 @@ def parallel_for(
     # close the file that they use. `join` alone will not do, since a Ctrl-C in `start` leaves a
     # thread that cannot be joined yet, and one in `join` marks a running thread as finished.
     wanted, process = threads if cancel else threads - 1, os.getpid()
-    running = [thread.name for thread in threading.enumerate()].count(_NAME) if wanted else 0
-    locks = [threading.Lock() for _ in range(min(wanted, thread_limit() - 1 - running))]
+    locks: list[threading.Lock] = []
     workers: list[threading.Thread] = []
     try:
+        reserve_workers(locks, wanted)
         with suppress(RuntimeError):  # as in an atexit handler; the caller's thread does the rest
             for busy in locks:
                 run = delegated(functools.partial(assist, busy))
@@ -174,6 +203,7 @@ def parallel_for(
             for busy in locks if os.getpid() == process else ():  # a signal handler may fork
                 with busy:
                     pass
+            release_workers(locks)
             break
         except BaseException as error:
             failures.append(error)
@@ -187,7 +217,7 @@ def usable_cores() -> int:
 
 
 def thread_limit() -> int:
-    """Return how many threads may work on one call, the caller's included."""
+    """Return `MMSTORE_THREADS`: how many threads may work at once, one caller's included."""
     text = os.environ.get("MMSTORE_THREADS") or str(sys.maxsize)
     if not text.isdecimal() or not int(text):
         raise UnsupportedError(f"MMSTORE_THREADS must be a whole number from 1 up, got {text!r}")

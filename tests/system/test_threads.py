@@ -5,9 +5,12 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 
-from mmstore.system.threads import parallel_for
+import mmstore as mm
+from mmstore.system import backend
+from mmstore.system.threads import parallel_for, reserved_workers
 from tests.streams import run_python
 
 
@@ -113,3 +116,85 @@ def test_a_failure_on_either_side_ends_a_feed(where):
         parallel_for(start_worker, items(), 4, fed=True)
     while threading.active_count() > threads:
         time.sleep(0.001)
+
+
+def spread(work, items, threads):
+    parallel_for(lambda: work, range(items), threads)
+
+
+@pytest.mark.parametrize("items", [1, 2, 3, 7, 1000])
+def test_every_item_is_done_once(items):
+    done = []
+    spread(done.append, items, 3)
+    assert sorted(done) == list(range(items))
+
+
+def test_as_many_threads_work_at_once_as_were_asked_for():
+    together, names = threading.Barrier(3, timeout=30), set()
+
+    def work(_):
+        names.add(threading.get_ident())
+        together.wait()
+
+    spread(work, 3, 3)
+    assert len(names) == 3
+
+
+def test_an_error_on_a_worker_reaches_the_caller():
+    together, caller = threading.Barrier(2, timeout=30), threading.get_ident()
+
+    def work(_):
+        together.wait()
+        if threading.get_ident() != caller:
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        spread(work, 2, 2)
+
+
+def test_an_interrupted_caller_waits_for_its_workers():
+    together, caller, done = threading.Barrier(2, timeout=30), threading.get_ident(), []
+
+    def work(item):
+        together.wait()
+        if threading.get_ident() == caller:
+            raise KeyboardInterrupt
+        time.sleep(0.1)
+        done.append(item)
+
+    with pytest.raises(KeyboardInterrupt):
+        spread(work, 8, 2)
+    assert len(done) == 1
+
+
+@pytest.mark.parametrize("limit", [1, 2, 5])
+def test_nested_loops_share_the_limit(monkeypatch, limit):
+    monkeypatch.setenv("MMSTORE_THREADS", str(limit))
+    before, counts = threading.active_count(), []
+
+    def inner(_):
+        time.sleep(0.001)
+        counts.append(threading.active_count() - before + 1)
+
+    spread(lambda _: spread(inner, 8, 4), 8, 3)
+    assert len(counts) == 64 and max(counts) <= limit and not reserved_workers()
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+def test_a_zarr_export_keeps_the_limit(tmp_path, monkeypatch, limit):
+    names, start = set(), threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda t: names.add(t.name) or start(t))
+    monkeypatch.setenv("MMSTORE_THREADS", str(limit))
+    mm.save({str(k): np.full(9, k) for k in range(20)}, tmp_path / "a.zarr", sync=False)
+    assert sum(name.startswith("mmstore") for name in names) < limit
+    assert mm.load(tmp_path / "a.zarr")["19"][0] == 19 and not reserved_workers()
+
+
+def test_a_repack_leaves_room_for_the_workers_of_a_transfer(monkeypatch):
+    from mmstore.kernels.cpu import launch
+
+    monkeypatch.setattr(backend, "cpu_count", lambda: 8)
+    monkeypatch.setenv("MMSTORE_THREADS", "4")
+    pool, counts = launch._Pool(), set()
+    spread(lambda _: counts.add(pool.available()), 6, 3)
+    assert (counts, pool.available()) == ({2}, 4)

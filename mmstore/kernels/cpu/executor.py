@@ -1,10 +1,7 @@
 """Bind the plan of a repack or a gather to kernels, and check the buffers before any sees them."""
 
-import contextlib
 import functools
 import math
-import sys
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -29,7 +26,7 @@ from mmstore.kernels.plan import (
 from mmstore.layout.desc import Desc, digits
 from mmstore.layout.dtypes import Array, DType, check_cast, dtype_name
 from mmstore.layout.geometry import axis_offsets, packed, padding_key
-from mmstore.system.threads import usable_cores
+from mmstore.system.threads import parallel_for, usable_cores
 
 Run: TypeAlias = Callable[[Array, Array], None]
 
@@ -274,38 +271,4 @@ def cast_box(
         write[index] = numpy_cast(read[index], target, scale)
 
     threads = min(usable_cores(), (read.nbytes + write.nbytes) // _THREAD_BYTES)
-    spread(work, math.prod(pieces), threads)
-
-
-def spread(work: Callable[[int], None], items: int, threads: int) -> None:
-    """Call `work` on each of `items`, here and on threads that end with the call.
-
-    The kernels' workers cannot run Python, and an executor refuses work at interpreter exit.
-    """
-    waiting = list(reversed(range(items)))
-    errors: list[Exception] = []
-
-    def take_part() -> None:
-        while True:
-            try:
-                item = waiting.pop()
-            except IndexError:
-                return
-            try:
-                work(item)
-            except Exception as error:
-                errors.append(error)
-                waiting.clear()
-
-    others = [threading.Thread(target=take_part, name="mmstore-cast") for _ in range(threads - 1)]
-    try:
-        with contextlib.suppress(RuntimeError):  # at exit, or past a limit on threads
-            for other in [] if sys.is_finalizing() else others:
-                other.start()
-        take_part()
-    finally:
-        waiting.clear()  # after an interrupt too, nothing may be written once the caller has left
-        for other in filter(threading.Thread.is_alive, others):
-            other.join()
-    if errors:
-        raise errors[0]
+    parallel_for(lambda: work, range(math.prod(pieces)), max(1, min(threads, math.prod(pieces))))

@@ -23,7 +23,7 @@ from mmstore.kernels.cpu.program import (
 from mmstore.kernels.cpu.schedule import Buffers, Step
 from mmstore.layout.dtypes import Array
 from mmstore.system.process import at_fork
-from mmstore.system.threads import usable_cores
+from mmstore.system.threads import reserved_workers, thread_limit, usable_cores
 
 ONCE: Bases = (np.zeros(1, np.int64), 0, np.zeros(1, np.int64))
 _MAX_THREADS = 256
@@ -54,10 +54,9 @@ def launcher(steps: Iterable[Step], scale: float | None, buffers: Buffers) -> La
 
     def launch(src: Array, dst: Array, bases: Bases = ONCE) -> None:
         check_writable(dst)
-        if is_shared and time.monotonic() > _pool.expiry:
-            _pool.recount()
+        threads = _pool.available() if is_shared else 1
         for program, start, stop in calls:
-            while status := run(board, _pool.threads, src, dst, program, bases, start, stop):
+            while status := run(board, threads, src, dst, program, bases, start, stop):
                 if status != OVERLAP:
                     raise MemoryError
                 src = src.copy()
@@ -100,13 +99,16 @@ class _Pool:
         buffer = compiler.immortal(np.zeros(_MAX_THREADS * SLOT + LINE, np.uint8))
         self._board = buffer[-buffer.ctypes.data % LINE :][: _MAX_THREADS * SLOT].view(np.int64)
         self.address = self._board.ctypes.data
-        self.threads, self.expiry = 1, 0.0
+        self.threads, self.limit, self.expiry = 1, 1, 0.0
 
-    def recount(self) -> None:
-        threads = min(usable_cores(), _MAX_THREADS)
-        if threads > 1:
-            self._board[0] = compiler.worker()
-        self.threads, self.expiry = threads, time.monotonic() + _RECOUNT_SECONDS
+    def available(self) -> int:
+        """Return the threads for a job, less those that a transfer's workers have taken."""
+        if (now := time.monotonic()) > self.expiry:
+            threads = min(usable_cores(), _MAX_THREADS)
+            if threads > 1:
+                self._board[0] = compiler.worker()
+            self.threads, self.limit, self.expiry = threads, thread_limit(), now + _RECOUNT_SECONDS
+        return max(1, min(self.threads, self.limit - reserved_workers()))
 
     def forget_workers(self) -> None:
         self._board[1:], self.expiry = 0, 0.0
