@@ -114,8 +114,9 @@ class CommitProtocol:
                 return
             is_replaced = os.path.exists(path)
             if is_replaced or not ((moved := file.path_now()) and file.is_at(moved)):
+                fate = "replaced" if is_replaced else "removed from its path"
                 raise MismatchError(
-                    f"{file.name}: the file has been {'replaced' if is_replaced else 'removed'} "
+                    f"{file.name}: the file has been {fate} "
                     "since it was opened, so changes to this store do not reach that path. Open it "
                     "again; until this store is closed, mmstore.save(store, path) can copy it"
                 )

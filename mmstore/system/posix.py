@@ -68,8 +68,8 @@ class Posix:
         return False
 
     def free_blocks(self, fd: int, disk: os.statvfs_result) -> int:
-        """Return the most blocks that this process could take, which for root is all free ones."""
-        return disk.f_bfree
+        """Return how many blocks this process can count on."""
+        return disk.f_bavail
 
     def allocate(self, fd: int, offset: int, nbytes: int) -> bool:
         """Grow a file and set disk space aside without writing, or return `False`."""

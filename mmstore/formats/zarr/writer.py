@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -51,6 +52,7 @@ from mmstore.formats.zarr.stores import UrlStore
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array
 from mmstore.system.atomic_directory import files_below, replacing_directory
+from mmstore.system.threads import release_workers, reserve_workers
 
 # The levels of each compressor, and its default.
 _LEVELS = {"zstd": (range(-7, 23), 1), "blosc": (range(10), 1), "gzip": (range(10), 1)}
@@ -213,16 +215,25 @@ def _run(jobs: Iterable[_Job]) -> None:
     They are made on the caller's thread, whose transaction and CUDA stream say what the values are.
     """
     running: collections.deque[tuple[int, Future[object]]] = collections.deque()
-    with ThreadPoolExecutor(_THREADS, "mmstore-io") as pool:
-        for nbytes, job in jobs:
-            running.append((nbytes, pool.submit(job)))
-            # The next job is taken to be as large as this one.
-            while running and (
-                len(running) > _THREADS or sum([n for n, _ in running]) + nbytes > _IN_FLIGHT
-            ):
-                running.popleft()[1].result()
-        for _, future in running:
-            future.result()
+    workers: list[threading.Lock] = []
+    try:
+        reserve_workers(workers, _THREADS)
+        with ThreadPoolExecutor(len(workers) or 1, "mmstore-io") as pool:
+            for nbytes, job in jobs:
+                if not workers:
+                    job()
+                    continue
+                running.append((nbytes, pool.submit(job)))
+                # The next job is taken to be as large as this one.
+                while running and (
+                    len(running) > len(workers)
+                    or sum([n for n, _ in running]) + nbytes > _IN_FLIGHT
+                ):
+                    running.popleft()[1].result()
+            for _, future in running:
+                future.result()
+    finally:
+        release_workers(workers)
 
 
 @contextmanager
