@@ -12,7 +12,7 @@ from mmstore.api.location import reading
 from mmstore.api.store import Store, open, path_of
 from mmstore.buffers.base import View
 from mmstore.contents.table import FLAT, Contents
-from mmstore.copy.aliasing import to_storages
+from mmstore.copy.aliasing import packing_of
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, LayoutError, MismatchError, listing, warn
 from mmstore.formats.open import check_mode
@@ -154,8 +154,8 @@ class MappedNetwork:
         match.prepare(
             {n: self._array(n, items[n].view, items[n].kind in TORCH_KINDS) for n in match.fresh}
         )
-        slots, copies = hand_over(items, match)
-        copy_all(copies, is_apart=True)
+        slots, copies = hand_over(match)
+        copy_all(match.items, copies, is_apart=True)
         # torch copies what a hook has seen into the module's own tensors, so those must be apart.
         owners: dict[View, object] = {}
         has_hooks = any(state.handed is not None for _, state, _ in match.states)
@@ -211,7 +211,7 @@ class MappedNetwork:
             if kept := {n: writer.item(n) for n in added if n not in self._names}:
                 contents = Contents({**contents.items, **kept}, contents.structure, contents.attrs)
             fetch(contents)
-            edits.replace(writer, contents, to_storages(contents.items), abandon=True)
+            edits.replace(writer, contents, packing_of(contents.items), abandon=True)
             self._bound = {n: writer.item(n).view for n in self._bound if n in flat.arrays}
             if views := self._unbound(flat):
                 self._cache(views.values())

@@ -43,7 +43,7 @@ def leaves(contents: Contents) -> dict[str, Leaf]:
             found[unused(label(path or ("value",)), found, contents.items)] = node
 
     walk(contents.whole_structure(), ())
-    return found | contents.items  # a recipe has tensors too
+    return {**found, **contents.items}  # a recipe has tensors too
 
 
 def unused(first: str, *taken: Container[str]) -> str:

@@ -55,8 +55,9 @@ def matcher(globs: Iterable[str]) -> Callable[[str], bool]:
 
 def only(contents: Contents, names: Container[str]) -> Contents:
     """Return `contents` with only some tensors, to fetch those. The structure is left as it is."""
-    items = {name: item for name, item in contents.items.items() if name in names}
-    return dataclasses.replace(contents, items=items)
+    table = contents.table
+    rows = [row for row, name in enumerate(table.names) if name in names]
+    return dataclasses.replace(contents, items=table.take(rows))
 
 
 def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = False) -> Contents:
@@ -66,10 +67,10 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
     """
     globs = [select] if isinstance(select, str) else list(select)
     matches = matcher(globs)
-    items = {name: item for name, item in contents.items.items() if matches(name)}
+    items = set(filter(matches, contents.items))
 
     def whole(node: Node) -> Node:
-        items.update({name: contents.items[name] for name in references(node)})
+        items.update(references(node))
         return node
 
     def prune(node: Node, path: Path) -> Node:
@@ -112,7 +113,7 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
             f"{contents.name}: select={unmatched or globs} matches nothing; "
             f"the tensors are {listing(list(contents.items)) or 'none'}"
         )
-    return dataclasses.replace(contents, items=items, structure=structure)
+    return dataclasses.replace(only(contents, items), structure=structure)
 
 
 def _hits(glob: str, names: Collection[str]) -> bool:
@@ -189,8 +190,8 @@ def with_casts(contents: Contents, choice: Choice) -> Contents:
         casts = _named(contents, choice)
     else:
         casts = dict.fromkeys(_weights(contents), choice)
-    items = {name: item._replace(cast=casts.get(name)) for name, item in contents.items.items()}
-    return dataclasses.replace(contents, items=items)
+    table = dataclasses.replace(contents.table, casts=list(map(casts.get, contents.items)))
+    return dataclasses.replace(contents, items=table)
 
 
 def names_for(glob: str, contents: Contents, option: str) -> list[str]:
@@ -210,7 +211,7 @@ def _named(contents: Contents, choice: Mapping[str, DType]) -> dict[str, DType]:
         casts = dict.fromkeys(names_for(glob, contents, "dtype"), dtype) | casts
     for name, dtype in casts.items():
         try:
-            check_cast(contents.items[name].view.desc.dtype, dtype)
+            check_cast(contents.table.desc(name).dtype, dtype)
         except UnsupportedError as error:
             raise UnsupportedError(f"{contents.name}: {name!r}: {error}") from None
     return casts
@@ -223,9 +224,10 @@ def _weights(contents: Contents) -> Iterator[str]:
     would differ from the constructor's own. An 8-bit float is quantized, and would only grow.
     """
     spared = set(_spared(contents.structure, 0))
-    for name, item in contents.items.items():
-        is_optimizers = item.role == "optimizer" or (not item.role and _OPTIMIZER_KEY.search(name))
-        is_wide = is_float(dtype := item.view.desc.dtype) and dtype.itemsize > 1
+    table = contents.table
+    for name, desc, role in zip(table.names, table.descs, table.roles, strict=True):
+        is_optimizers = role == "optimizer" or (not role and _OPTIMIZER_KEY.search(name))
+        is_wide = is_float(desc.dtype) and desc.dtype.itemsize > 1
         if is_wide and not is_optimizers and name not in spared:
             yield name
 

@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmstore.buffers.base import CPU, View, shaped
+from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.slicing import SLAB, pieces
-from mmstore.contents.table import Item
+from mmstore.contents.table import Item, Table
 from mmstore.copy.run import converted
 from mmstore.layout.desc import Desc, assemble
 from mmstore.layout.dtypes import DTYPES, Array, DType, native_order
@@ -260,12 +261,94 @@ def _slabs(source: View, desc: Desc) -> Iterator[Array]:
         yield converted(counterpart, part.desc).bytes()
 
 
+class Packing:
+    """Where a copy puts each row of `table`: `descs[r]`, `offsets[r]` bytes into `numbers[r]`.
+
+    Those are storages, numbered in the order of their `firsts` rows, and of `sizes` bytes each.
+    Most take one located tensor as it is, from its start in `starts`. One sort finds the rest,
+    which overlap others or change on the way. `arrange` gives each of those a `Storage` in `odd`.
+    The names to `avoid` count among them.
+    """
+
+    def __init__(
+        self, table: Table, arrange: Callable[[Table], list[Storage]], avoid: Container[str] = ()
+    ) -> None:
+        self.table, count, buffers = table, len(table), table.buffers
+        numbers = np.array(table.numbers, np.int64)
+        sizes = np.array([desc.nbytes for desc in table.descs], np.int64)
+        starts = np.array(buffers.starts, np.int64)[numbers]
+        keys = list(zip(map(id, table.descs), map(id, table.casts), strict=True))
+        distinct = dict(zip(keys, zip(table.descs, table.casts, strict=True), strict=True))
+        stays = {key: _stays(*pair) for key, pair in distinct.items()}
+        is_plain = np.array([stays[key] for key in keys], bool) & (starts != 0)
+        is_plain &= sizes == np.array(buffers.sizes, np.int64)[numbers]
+        is_plain &= np.array([name not in avoid for name in table.names], bool)
+        if is_plain.any():
+            is_plain &= ~_are_touching(_places(table, starts), sizes)
+        others = table.take(np.flatnonzero(~is_plain).tolist())
+        odd = {table.rows[storage.members[0].name]: storage for storage in arrange(others)}
+        is_first = is_plain.copy()
+        is_first[list(odd)] = True
+        self.numbers: list[int] = (np.cumsum(is_first) - 1).tolist()
+        self.descs, self.offsets = list(table.descs), [0] * count
+        self.firsts: list[int] = np.flatnonzero(is_first).tolist()
+        self.sizes: list[int] = sizes[is_first].tolist()
+        self.starts: list[int] = np.where(is_plain, starts, 0)[is_first].tolist()
+        self.odd = {self.numbers[row]: storage for row, storage in odd.items()}
+        for number, storage in self.odd.items():
+            self.sizes[number] = storage.nbytes
+            for name, desc, offset in storage.members:
+                row = table.rows[name]
+                self.numbers[row], self.descs[row], self.offsets[row] = number, desc, offset
+
+    def __iter__(self) -> Iterator[Storage]:
+        for number, row in enumerate(self.firsts):
+            name = self.table.names[row]
+            yield self.odd.get(number) or _alone(self.table.view(row), self.descs[row], [name])
+
+
+def _stays(desc: Desc, cast: DType | None) -> bool:
+    """Return whether a copy of such a tensor is its own bytes, with no gap among them."""
+    dtype = native_order(desc.dtype if cast is None else cast)
+    return bool(desc.nbytes) and not desc.blocks and packed(desc, dtype=dtype) is desc
+
+
+def _places(table: Table, starts: Array) -> Array:
+    """Return where each row is among the located buffers, or 0 if it cannot be among them."""
+    places = np.where(starts, starts + np.array(table.offsets, np.int64), 0)
+    for row in np.flatnonzero(starts == 0).tolist() if table.buffers.file is None else ():
+        if not isinstance((view := table.view(row)).buffer, LazyBuffer):
+            places[row] = view.address
+    return places
+
+
+def _are_touching(places: Array, sizes: Array) -> Array:
+    """Return which ranges are in a chain of overlapping ones."""
+    order = np.argsort(places)
+    stops = np.where(places, places + sizes, 0)[order]
+    joins = places[order][1:] < np.maximum.accumulate(stops)[:-1]
+    found = np.zeros(len(places), bool)
+    found[order[1:][joins]] = found[order[:-1][joins]] = True
+    return found
+
+
 def stored_dtype(item: Item) -> DType:
     """Return the dtype of `item` in a copy."""
     return native_order(item.view.desc.dtype if item.cast is None else item.cast)
 
 
-def to_storages(items: Mapping[str, Item]) -> list[Storage]:
-    """Return the contents of each extent that `items` need."""
-    views = {name: item.view for name, item in items.items()}
-    return storages(views, {name: stored_dtype(item) for name, item in items.items()}, {})
+def arranged(
+    items: Mapping[str, Item], layouts: Mapping[str, Desc] | None = None, *, from_file: bool = False
+) -> list[Storage]:
+    """Return the `storages` of `items`, cast as they say."""
+    found = dict(items)
+    views = {name: item.view for name, item in found.items()}
+    dtypes = {name: stored_dtype(item) for name, item in found.items()}
+    return storages(views, dtypes, layouts or {}, from_file=from_file)
+
+
+def packing_of(items: Mapping[str, Item], layouts: Mapping[str, Desc] | None = None) -> Packing:
+    """Return where a copy puts `items`. It reads them in place, through their mappings if any."""
+    table = Table.of(items)
+    avoid = table.rows if table.buffers.file else layouts or ()
+    return Packing(table, lambda others: arranged(others, layouts), avoid)

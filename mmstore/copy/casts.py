@@ -84,7 +84,9 @@ def check_casts(where: str, casts: Iterable[Cast], remedy: str = _INTO) -> None:
 
 def check_chosen(contents: Contents) -> None:
     """Call `check_casts` for each tensor that has a `cast`."""
-    casts = [Cast(n, i.view, i.cast) for n, i in contents.items.items() if i.cast is not None]
+    table = contents.table
+    rows = [(row, cast) for row, cast in enumerate(table.casts) if cast is not None]
+    casts = [Cast(table.names[row], table.view(row), cast) for row, cast in rows]
     check_casts(contents.name, casts, _CHOSEN)
 
 

@@ -21,7 +21,7 @@ from mmstore.system.mmap import (
 )
 from mmstore.system.threads import CHUNK, parallel_for, readers_for
 
-Span: TypeAlias = tuple[Readable, int, int]  # from a start to a stop
+Span: TypeAlias = tuple[Readable | None, int, int]  # from a start to a stop
 
 _LEAD = 32  # spans; further ahead, a file larger than memory would push itself out of the cache
 _WORTH_ASKING = 1 << 20
@@ -64,7 +64,7 @@ class PageReader:
         return self._direct[local]
 
 
-def is_on_disk(source: Readable, start: int, nbytes: int) -> bool:
+def is_on_disk(source: Readable | None, start: int, nbytes: int) -> bool:
     """Return whether reading a large range would have to wait for the disk."""
     # Not a subclass, whose file may have only what has been fetched or unpacked so far.
     if type(source) is not LocalFile or nbytes < _WORTH_ASKING:
@@ -123,7 +123,7 @@ class ReadAhead:
             yield span
 
 
-def cache(source: Readable, start: int, stop: int) -> None:
+def cache(source: Readable | None, start: int, stop: int) -> None:
     """Bring a range into the page cache in huge pages. A read asks the disk for far less."""
     if isinstance(source, LocalFile) and is_on_disk(source, start, stop - start):
         start, stop = source.base + start, source.base + stop

@@ -9,14 +9,14 @@ from mmstore.buffers.base import Buffer, Stored, View, view_of_array
 from mmstore.buffers.lazy import LazyBuffer, new_space
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.buffers.slicing import pieces
-from mmstore.contents.table import Item
-from mmstore.copy.aliasing import Storage, storages
+from mmstore.contents.table import Item, Table
+from mmstore.copy.aliasing import Packing, Storage, arranged
 from mmstore.copy.gather import gather, gather_cost
 from mmstore.copy.run import converted
 from mmstore.copy.write import Run, write_runs
 from mmstore.files.local import Writable
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array, DType, native_order
+from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
 from mmstore.system.file import File
 from mmstore.system.threads import CHUNK
@@ -86,22 +86,17 @@ class Streamed(Storage):
                 yield from Storage(source, Desc(count, new.dtype), []).slabs()
 
 
-def file_storages(
-    items: Mapping[str, Item],
-    dtypes: Mapping[str, DType] | None = None,
-    layouts: Mapping[str, Desc] | None = None,
-) -> list[Storage]:
-    """Return the `storages` of `items`, without decoding any to learn its address."""
-    views = {name: item.view for name, item in items.items()}
-    dtypes = dtypes or {name: native_order(view.desc.dtype) for name, view in views.items()}
-    lazy = {name: view for name, view in views.items() if isinstance(view.buffer, LazyBuffer)}
-    rest = {name: view for name, view in views.items() if name not in lazy}
-    found = storages(rest, dtypes, layouts or {})
-    if lazy:
-        order = {name: index for index, name in enumerate(views)}
-        found += storages(lazy, dtypes, layouts or {}, from_file=True)
-        found.sort(key=lambda storage: order[storage.members[0].name])
-    return [Streamed(*storage) for storage in found]
+def file_packing(items: Mapping[str, Item], layouts: Mapping[str, Desc] | None = None) -> Packing:
+    """Return where a new file puts `items`, without decoding any to learn its address."""
+
+    def arrange(others: Table) -> list[Storage]:
+        rest = dict(others)
+        lazy = {name: i for name, i in rest.items() if isinstance(i.view.buffer, LazyBuffer)}
+        found = arranged({name: i for name, i in rest.items() if name not in lazy}, layouts)
+        return [Streamed(*s) for s in found + arranged(lazy, layouts, from_file=True)]
+
+    table = Table.of(items)
+    return Packing(table, arrange, avoid=table.rows if table.buffers.file else layouts or ())
 
 
 def write_in_order(

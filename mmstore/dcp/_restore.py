@@ -44,9 +44,8 @@ class Restoration:
         fetch(only(contents, {name for name, _ in attributes}))
         unchanged = spared(contents, attributes)
         slots, handed = _hand_over(match)
-        slots = [pair for pair in slots if id(pair[1]) not in unchanged]
-        kept = {id(target) for _, target in without_repeats(contents, slots, False)}
-        self._arrays = [(name, slot.value) for name, slot in slots if id(slot.target) in kept]
+        slots = [pair for pair in slots if pair[1] not in unchanged]
+        self._arrays = [(n, slot.value) for n, slot in without_repeats(contents, slots, False)]
         self._arrays += [*fresh.items(), *handed]
         # A module casts what it is handed, to the dtype of its own tensor.
         names = dict(handed)

@@ -133,6 +133,8 @@ def share_in(contents: Contents, rank: int, spread: _Spread) -> Share:
 class _Flattened(Flattened):
     """A torch tensor is a view with no bytes, by whose buffer `spread` has its parts."""
 
+    locates = False
+
     def __init__(self, state: Any, rank: int, planned: Planned | None, settled: bool) -> None:
         self.spread: _Spread = {}
         self.partitioned: list[Path] = []

@@ -185,7 +185,7 @@ class Writer(Storage, StorageWriter):
             state = planner.state_dict
             state = unflatten_state_dict(state, planner.mappings) if planner.mappings else state
             share = self._share_of(state, plan.items, planner, settled=True)
-            slices, report = share.slices.items, share.report(world_size())
+            slices, report = dict(share.slices.items), share.report(world_size())
         else:
             raise UnsupportedError(
                 f"{self.checkpoint_id}: {an(type(planner).__name__)} gives values only as bytes, "

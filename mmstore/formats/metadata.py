@@ -23,7 +23,7 @@ from mmstore.contents.tree import (
     references,
 )
 from mmstore.copy.aliasing import Member
-from mmstore.copy.streaming import Streamed, file_storages
+from mmstore.copy.streaming import Streamed, file_packing
 from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError, listing, warn
 from mmstore.formats.base import PIECE, lazy_items
 from mmstore.layout.desc import Desc
@@ -161,8 +161,8 @@ def apply_extras(
     found = contents.items
     if extras.inline:
         inline = {name: _unfolded(contents, name, t, mode) for name, t in extras.inline.items()}
-        joined = collections.ChainMap(inline, contents.items)
-        found = lazy_items(dict.fromkeys([*found, *inline]), joined.__getitem__)
+        names, listed = dict.fromkeys([*found, *inline]), found
+        found = lazy_items(names, lambda name: inline.get(name) or listed[name])
     structure = _fitted(contents.name, extras.structure, placed, found, texts or {})
     views_of = collections.defaultdict(list)
     for name, entry in extras.tensors.items():
@@ -274,7 +274,7 @@ def _unfolded(contents: Contents, name: str, tensor: _Inline, mode: str) -> Item
 def _ties(contents: Contents) -> dict[str, _Tie]:
     """Describe each tensor that is a view of another, and warn of sharing that is not like that."""
     ties, lost = {}, []
-    for storage in file_storages(contents.items):
+    for storage in file_packing(contents.items).odd.values():
         if len(members := storage.members) == 1:
             continue
         base = max(members, key=lambda m: (_is_row_major(m.desc), m.desc.nbytes))

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 
 from mmstore.contents.table import Contents
-from mmstore.copy.aliasing import Storage, stored_dtype
-from mmstore.copy.streaming import file_storages
+from mmstore.copy.streaming import file_packing
 from mmstore.files.local import LocalFile, Writable
 from mmstore.layout.desc import Desc
 from mmstore.native import edits
@@ -32,14 +31,9 @@ def write(
     layouts: Mapping[str, Desc] | None = None,
 ) -> None:
     """Write a new file, in order."""
-    write_one_pass(target, contents, _storages(contents, layouts or {}), direct=direct)
+    write_one_pass(target, contents, layouts, direct=direct)
 
 
 def commit(contents: Contents, writer: Writer, layouts: Mapping[str, Desc]) -> None:
     """Replace what an open file holds, in one commit."""
-    edits.replace(writer, contents, _storages(contents, layouts))
-
-
-def _storages(contents: Contents, layouts: Mapping[str, Desc]) -> list[Storage]:
-    dtypes = {name: stored_dtype(item) for name, item in contents.items.items()}
-    return file_storages(contents.items, dtypes, layouts)
+    edits.replace(writer, contents, file_packing(contents.table, layouts))

@@ -22,7 +22,7 @@ def is_torch(value: object) -> bool:
 def is_ordinary_torch(value: Any) -> bool:
     """Return whether `value` is a strided `Tensor` or `Parameter`, of no subclass."""
     torch: Any = sys.modules.get("torch")
-    if not is_torch(value) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+    if not torch or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
     return value.layout is torch.strided and not value.is_quantized
 

@@ -2,8 +2,9 @@
 
 from mmstore.buffers.base import View
 from mmstore.contents.table import Item
-from mmstore.copy.aliasing import Storage
+from mmstore.copy.aliasing import Storage, packing_of
 from mmstore.copy.casts import Cast, check_casts
+from mmstore.copy.plan import SUM
 from mmstore.copy.read import digest, new_scratch
 from mmstore.copy.write import Run, write_runs
 from mmstore.errors import LayoutError, MismatchError
@@ -12,7 +13,7 @@ from mmstore.layout.geometry import check_copy, is_dense, packed, strided
 from mmstore.layout.tags import Tag, parse_tag
 from mmstore.native.edits import put_in, write_extents
 from mmstore.native.in_place import check_blocks, check_not_lent, relocate, would_hide_damage
-from mmstore.native.records import SUM, Entry, Extent
+from mmstore.native.records import Entry, Extent
 from mmstore.native.transaction import Transaction
 from mmstore.native.writer import Writer, operation
 
@@ -57,7 +58,7 @@ def _extend(writer: Writer, txn: Transaction, name: str, old: Item, rows: View) 
         # Once, for a tensor that is tied or whose first axis is not the slowest.
         check_not_lent(txn, [key], f"append to {name!r}")
         check_blocks(writer, key, [(old.view.offset, old.view.stop)])
-        (key,) = write_extents(writer, txn, [Storage(old.view, first, [])])
+        (key,) = write_extents(writer, txn, packing_of({name: old}, {name: first}), [0])
     extent, block = txn.extents[key], txn.manifest.block
     if key in writer.spent and not _is_room_viewed(writer, extent):
         writer.spent.discard(key)
@@ -76,7 +77,7 @@ def _extend(writer: Writer, txn: Transaction, name: str, old: Item, rows: View) 
     else:
         txn.unsealed[key].dirty.add(extent.length // block)
     txn.extents[key] = Extent(extent.start, grown.nbytes, extent.capacity)
-    txn.set_tensor(name, Entry.of(old, grown, key, 0))
+    txn.set_tensor(name, Entry.of(grown, key, 0, old.kind, old.role, old.attrs))
 
 
 def _is_room_viewed(writer: Writer, extent: Extent) -> bool:

@@ -8,8 +8,8 @@ import xxhash
 
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, TensorRef
-from mmstore.copy.aliasing import Storage, to_storages
-from mmstore.copy.write import Run, write_runs
+from mmstore.copy.aliasing import Packing, Storage, packing_of
+from mmstore.copy.write import write_packing
 from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import native_order
@@ -32,9 +32,9 @@ def put_in(writer: Writer, txn: Transaction, items: Mapping[str, Item]) -> None:
     """Bind each name to a copy of its tensor. Ties among `items` are kept."""
     for name in items:
         _check_new_name(txn, name)
-    storages = to_storages(items)
-    keys = write_extents(writer, txn, storages)
-    for name, entry in entries(items, zip(keys, storages, strict=True)).items():
+    packing = packing_of(items)
+    keys = write_extents(writer, txn, packing, range(len(packing.sizes)))
+    for name, entry in entries(packing, keys).items():
         old = txn.tensors.get(name)
         # A role belongs to the place in the network, which the name still has.
         role = entry.role or (old.role if old else None)
@@ -62,7 +62,7 @@ def create(writer: Writer, txn: Transaction, name: str, desc: Desc) -> None:
     sums = [xxhash.xxh3_64_hexdigest(zeros[:n].data) for n in (block, rest)]
     extent = Extent(start, desc.nbytes, desc.nbytes)
     txn.add_extent(key, extent, sums[0] * whole + sums[1] * bool(rest))
-    txn.set_tensor(name, Entry.of(None, desc, key, 0))
+    txn.set_tensor(name, Entry.of(desc, key, 0))
 
 
 @operation
@@ -113,7 +113,7 @@ def replace(
     writer: Writer,
     txn: Transaction,
     contents: Contents,
-    storages: Sequence[Storage],
+    packing: Packing,
     *,
     abandon: bool = False,
 ) -> None:
@@ -122,18 +122,18 @@ def replace(
     With `abandon`, writable arrays of the other extents are left behind without a `BusyError`.
     """
     old = txn.base
-    kept: dict[int, int] = {}  # extent to bundle; equal tensors must not come to share one
-    for index, storage in enumerate(storages):
+    kept: dict[int, int] = {}  # extent to storage; equal tensors must not come to share one
+    for index, storage in enumerate(packing):
         entry = old.manifest.tensors.get(storage.members[0].name)
         if entry and entry.extent not in kept and _holds(writer, entry.extent, storage):
             kept[entry.extent] = index
     dropped = [] if abandon else [key for key in old.unsealed if key not in kept]
     check_not_lent(old, dropped, "replace the contents")
     keys = {index: key for key, index in kept.items()}
-    fresh = [index for index in range(len(storages)) if index not in keys]
-    keys.update(zip(fresh, write_extents(writer, txn, [storages[i] for i in fresh]), strict=True))
-    placed = [(keys[index], storage) for index, storage in enumerate(storages)]
-    txn.set_all(entries(contents.items, placed), Structure.of(contents.structure))
+    fresh = [index for index in range(len(packing.sizes)) if index not in keys]
+    keys.update(zip(fresh, write_extents(writer, txn, packing, fresh), strict=True))
+    tensors = entries(packing, [keys[index] for index in range(len(keys))])
+    txn.set_all(tensors, Structure.of(contents.structure))
     txn.attrs.update(contents.attrs)
     # What matched may have been written in place, and must be as safe as what was copied.
     seal(writer, txn, [key for key, state in txn.unsealed.items() if not state.loans])
@@ -141,9 +141,11 @@ def replace(
         writer.flush()
 
 
-def write_extents(writer: Writer, txn: Transaction, storages: Sequence[Storage]) -> list[int]:
-    """Write each bundle to a new, sealed extent, and return their numbers."""
-    sizes = [storage.nbytes for storage in storages]
+def write_extents(
+    writer: Writer, txn: Transaction, packing: Packing, numbers: Sequence[int]
+) -> list[int]:
+    """Write some storages of `packing` to new, sealed extents, and return the keys of those."""
+    sizes = [packing.sizes[number] for number in numbers]
     groups = [[index] for index, size in enumerate(sizes) if size >= LARGE]
     groups.sort(key=lambda group: -sizes[group[0]])  # large ones have the fewest holes to choose
     room = 0
@@ -154,15 +156,15 @@ def write_extents(writer: Writer, txn: Transaction, storages: Sequence[Storage])
                 room = _PACK
             groups[-1].append(index)
             room -= size
-    starts = dict.fromkeys(range(len(storages)), DATA_START)
+    starts = dict.fromkeys(range(len(sizes)), DATA_START)
     for group in groups:
         offsets, length = pack(sizes[index] for index in group)
         base, _ = writer.allocate(length)
         starts.update((index, base + offset) for index, offset in zip(group, offsets, strict=True))
     order = sorted(starts, key=starts.__getitem__)
-    runs = [Run.of(starts[index], storages[index]) for index in order]
-    sums = write_runs(writer.local.file, runs, txn.manifest.block, direct=True)
-    keys = [writer.new_key(txn) for _ in storages]
+    placed = {numbers[index]: starts[index] for index in order}
+    sums = write_packing(writer.local.file, packing, placed, txn.manifest.block, direct=True)
+    keys = [writer.new_key(txn) for _ in sizes]
     for index, text in zip(order, sums, strict=True):
         txn.add_extent(keys[index], Extent(starts[index], sizes[index], sizes[index]), text)
     return keys

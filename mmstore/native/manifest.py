@@ -1,5 +1,6 @@
 """The manifest: what a file holds at one generation, and reading it from a chain of records."""
 
+import itertools
 import operator
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import Buffer, View
-from mmstore.contents.table import Contents, Item
+from mmstore.contents.table import NO_ATTRS, Buffers, Contents, Item, Table
 from mmstore.contents.tree import Node
+from mmstore.copy.plan import SUM
 from mmstore.errors import CorruptError, UnknownNameError, listing
 from mmstore.files.local import Readable
 from mmstore.files.stream import GunzippedFile, check_metadata
@@ -17,7 +19,6 @@ from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, as_ranges
 from mmstore.native import records
 from mmstore.native.records import (
-    SUM,
     Entries,
     Entry,
     Extent,
@@ -119,10 +120,37 @@ class Manifest:
         view = View(desc, buffer(entry.extent), entry.offset)
         return Item(view, entry.kind, entry.role, entry.attrs or {})
 
-    def contents(self, buffer: Callable[[int], Buffer]) -> Contents:
-        """Return everything, over the extents that `buffer` gives."""
-        items = {name: self.item(name, buffer) for name in self.tensors}
-        return Contents(items, self.structure.node, dict(self.attrs), self.name)
+    def contents(self, buffer: Callable[[int], Buffer], file: Readable | None = None) -> Contents:
+        """Return everything, over the extents that `buffer` gives.
+
+        Sealed extents that can be read from `file` are located there, and asked for only later.
+        """
+        tensors, keys, extents = self.tensors, list(self.extents), list(self.extents.values())
+        entries = tensors.parse_all() if isinstance(tensors, Entries) else list(tensors.values())
+        sizes, sums = [e.length for e in extents], [self.checksums.get(key) for key in keys]
+        starts = [
+            e.start if file and text and len(text) == SUM * -(-e.length // self.block) else 0
+            for e, text in zip(extents, sums, strict=True)
+        ]
+        number_of = dict(zip(keys, itertools.count()))
+        offsets = [entry.offset for entry in entries]
+        try:
+            descs, numbers = [e.desc() for e in entries], [number_of[e.extent] for e in entries]
+            rows = zip(descs, numbers, offsets, strict=True)
+            is_valid = all([offset + desc.nbytes <= sizes[k] for desc, k, offset in rows])  # noqa: C419
+        except (ValueError, KeyError):
+            is_valid = False
+        for name in () if is_valid else tensors:
+            self.item(name, buffer)  # which names the one at fault
+        texts = [text or "" for text in sums]
+        buffers = Buffers(starts, sizes, lambda k: buffer(keys[k]), file, texts, self.block)
+        kinds, roles = [e.kind for e in entries], [e.role for e in entries]
+        attrs, casts = [e.attrs or NO_ATTRS for e in entries], [None for _ in entries]
+        table = Table(
+            buffers, list(tensors), descs, numbers, offsets, kinds, roles, attrs, [*casts]
+        )
+        table.unlocated()  # which makes those now, while `buffer` gives what this manifest has
+        return Contents(table, self.structure.node, dict(self.attrs), self.name)
 
     def ranges(self) -> Array:
         """Return the byte range of each extent, spare capacity included."""

@@ -1,52 +1,39 @@
 """A fresh file, written and read strictly in order, so that a pipe can carry it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.buffers.lazy import StreamBuffer, receive_all
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import Node
-from mmstore.copy.aliasing import Storage
-from mmstore.copy.write import Run, write_runs
+from mmstore.copy.plan import SUM
+from mmstore.copy.streaming import file_packing
+from mmstore.copy.write import write_packing
 from mmstore.files.local import Writable
 from mmstore.files.stream import Channel
-from mmstore.layout.desc import MAX_BYTES
+from mmstore.layout.desc import MAX_BYTES, Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
 from mmstore.native import records
 from mmstore.native.manifest import Manifest, read_linked, split_sums, start_manifest
 from mmstore.native.packing import entries, pack
-from mmstore.native.records import SUM, Entry, Extent, Record, encode_record, invalid, read_record
+from mmstore.native.records import Extent, Record, encode_record, invalid, read_record
 from mmstore.native.structure import Structure
 from mmstore.native.superblock import DATA_START, ONE_PASS, Link, Root
 from mmstore.system.file import File
 
 
 def write_one_pass(
-    target: Writable, contents: Contents, storages: Sequence[Storage], *, direct: bool = False
+    target: Writable,
+    contents: Contents,
+    layouts: Mapping[str, Desc] | None = None,
+    *,
+    direct: bool = False,
 ) -> None:
     """Write the roots, a record of everything, the data, and a record of its checksums."""
-
-    def write_data(starts: Sequence[int]) -> list[str]:
-        runs = [Run.of(start, storage) for start, storage in zip(starts, storages, strict=True)]
-        return write_runs(target, runs, records.BLOCK, direct=direct)
-
-    tensors, sizes = entries(contents.items, enumerate(storages)), [b.nbytes for b in storages]
-    write_tables(target, contents.structure, contents.attrs, tensors, sizes, write_data)
-
-
-def write_tables(
-    target: Writable,
-    structure: Node,
-    attrs: Mapping[str, Node],
-    tensors: dict[str, Entry],
-    sizes: Sequence[int],
-    write_data: Callable[[Sequence[int]], list[str]],
-) -> None:
-    """Write a file around extents of `sizes`. Given their starts, `write_data` gives their sums."""
-    manifest = Manifest(
-        target.name, records.BLOCK, len(sizes), Structure.of(structure), tensors, attrs=dict(attrs)
-    )
+    packing = file_packing(contents.table, layouts)
+    sizes, structure = packing.sizes, Structure.of(contents.structure)
+    tensors, attrs = entries(packing, range(len(sizes))), dict(contents.attrs)
+    manifest = Manifest(target.name, records.BLOCK, len(sizes), structure, tensors, attrs=attrs)
     offsets, length = pack(sizes)
     # The record says where the data is, and the data comes after it. Leave room until it fits.
     base, needed = 0, DATA_START + PAGE
@@ -68,7 +55,9 @@ def write_tables(
     if isinstance(target, File):
         target.reserve(0, root.end)
     target.write(root.encode() * 2 + first, 0)
-    target.write(trailer(write_data([base + offset for offset in offsets])), head.start)
+    starts = {number: base + offset for number, offset in enumerate(offsets)}
+    sums = write_packing(target, packing, starts, manifest.block, direct=direct)
+    target.write(trailer(sums), head.start)
 
 
 def read_one_pass(channel: Channel, root: Root) -> Contents:

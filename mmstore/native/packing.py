@@ -1,23 +1,22 @@
 """Turning tensors into extents: which share one, what they are stored as, and where each goes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 
-from mmstore.contents.table import Item
-from mmstore.copy.aliasing import Storage
+from mmstore.copy.aliasing import Packing
 from mmstore.layout.ranges import CACHE_LINE, PAGE, round_up
 from mmstore.native.records import Entry
 
 LARGE = 64 << 10  # an extent of this many bytes starts on a page
 
 
-def entries(items: Mapping[str, Item], placed: Iterable[tuple[int, Storage]]) -> dict[str, Entry]:
-    """Return the entries of `items`, in their order, given the number of each bundle's extent."""
-    found = {
-        name: Entry.of(items[name], desc, key, offset)
-        for key, storage in placed
-        for name, desc, offset in storage.members
+def entries(packing: Packing, keys: Sequence[int]) -> dict[str, Entry]:
+    """Return the entry of each tensor, given the number of each storage's extent."""
+    table = packing.table
+    columns = packing.descs, packing.numbers, packing.offsets, table.kinds, table.roles, table.attrs
+    return {
+        name: Entry.of(desc, keys[number], offset, kind, role, attrs)
+        for name, desc, number, offset, kind, role, attrs in zip(table.names, *columns, strict=True)
     }
-    return {name: found[name] for name in items}
 
 
 def pack(sizes: Iterable[int]) -> tuple[list[int], int]:

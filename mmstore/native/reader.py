@@ -1,5 +1,6 @@
 """Reading a native file at one generation, with its bytes pinned against the writer."""
 
+import copy
 import weakref
 from typing import Any
 
@@ -135,7 +136,10 @@ class Reader:
     def contents(self) -> Contents:
         """Return every tensor, with the structure and the attributes."""
         with FORK_GUARD:
-            return self.manifest.contents(self.buffer)
+            # A writer's extents move, and private writes hide those of the file.
+            if type(self) is not Reader or self.local.mode != "r":
+                return self.manifest.contents(self.buffer)
+            return self.manifest.contents(_Generation(self), self.local)
 
     def attrs(self) -> dict[str, Node]:
         """Return the file's attributes."""
@@ -202,6 +206,18 @@ class Reader:
             self.chain: list[Link] = chain
         finally:
             self.pins.narrow(ranges)
+
+
+class _Generation:
+    """Gives the extents that a reader has now, whenever it is called, and keeps them pinned."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self.start, self.nbytes = copy.copy(reader), 0, reader.end
+        reader.pins.add_view(self)
+
+    def __call__(self, key: int) -> Buffer:
+        with FORK_GUARD:
+            return self._reader.buffer(key)
 
 
 def drop_descriptors(local: LocalFile, pins: ReadLocks) -> None:

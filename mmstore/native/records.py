@@ -2,13 +2,12 @@
 
 import functools
 import struct
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 import xxhash
 
-from mmstore.contents.table import Item
 from mmstore.contents.tree import Node
 from mmstore.errors import CorruptError, FormatError, UnsupportedError
 from mmstore.files.local import Readable, read_bytes
@@ -18,7 +17,6 @@ from mmstore.layout.geometry import overlaps_itself
 from mmstore.native.superblock import Link
 
 BLOCK = 4 << 20  # bytes under one checksum, in a new file
-SUM = 16  # hexadecimal digits in one checksum
 MAX_MANIFEST = 256 << 20  # bytes in a whole record and the changes that follow it
 MAX_CHAIN = 100_000  # records in all
 
@@ -55,10 +53,18 @@ class Entry(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     attrs: dict[str, Node] | None = None
 
     @classmethod
-    def of(cls, item: Item | None, desc: Desc, extent: int, offset: int) -> "Entry":
-        """Return the entry that gives `item` a place, with `desc` as its stored form."""
+    def of(
+        cls,
+        desc: Desc,
+        extent: int,
+        offset: int = 0,
+        kind: str | None = None,
+        role: str | None = None,
+        attrs: Mapping[str, Node] | None = None,
+    ) -> "Entry":
+        """Return the entry of a tensor that is stored as `desc`."""
         start = (dtype_name(desc.dtype), desc.shape, extent, offset)
-        labels = (item.kind, item.role, dict(item.attrs) or None) if item else (None, None, None)
+        labels = (kind, role, dict(attrs) if attrs else None)
         if desc.layout is None:
             return cls(*start, None, (), None, 0, *labels)
         tag = desc.layout if isinstance(desc.layout, str) else None
@@ -89,8 +95,11 @@ class Entries(MutableMapping[str, Entry]):
         return entry
 
     def parse_all(self) -> list[Entry]:
-        """Return every entry, in one call to the parser. Raises `ValueError` for a bad one."""
-        return _ENTRIES.decode(msgspec.json.encode(list(self._table.values())))
+        """Return every entry, in one call to the parser if all are valid."""
+        try:
+            return _ENTRIES.decode(msgspec.json.encode(list(self._table.values())))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return list(self.values())  # which names the one at fault
 
     def __setitem__(self, name: str, entry: Entry) -> None:
         self._table[name] = entry

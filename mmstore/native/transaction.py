@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from mmstore.contents.tree import Node
+from mmstore.copy.plan import SUM
 from mmstore.errors import BusyError
 from mmstore.native.manifest import Manifest, split_sums
-from mmstore.native.records import SUM, Entry, Extent, NewRecord, Record
+from mmstore.native.records import Entry, Extent, NewRecord, Record
 from mmstore.native.structure import Structure
 from mmstore.native.superblock import Link
 from mmstore.system.process import interrupting

@@ -1,7 +1,7 @@
 """`Contents` to new arrays that own their memory."""
 
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from mmstore.buffers.base import CPU, Buffer, View, lent_buffer, shaped
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
-from mmstore.copy.aliasing import Storage, storages, stored_dtype
+from mmstore.copy.aliasing import Packing, Storage, arranged
 from mmstore.copy.casts import check_chosen
 from mmstore.copy.read import fetch
 from mmstore.copy.run import converted, copy, copy_with_gpu, involves_gpu
@@ -19,12 +19,13 @@ from mmstore.errors import DeviceError, UnsupportedError
 from mmstore.interop.jax import narrowing, to_jax
 from mmstore.interop.torch import as_torch, torch_dtype, torch_obstacle
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array, DType
+from mmstore.layout.dtypes import DType, native_order
 from mmstore.layout.geometry import packed
 from mmstore.optional import import_torch
-from mmstore.system.mmap import prefer_huge_pages
+from mmstore.system.mmap import HUGE_PAGE, prefer_huge_pages
 
 _MKLDNN_DTYPES = tuple(f"torch.{n}" for n in ("float32", "bfloat16", "float16", "int8", "uint8"))
+_BARE_KINDS = (None, "numpy", "torch")
 FRAMEWORKS = ("numpy", "torch", "jax")
 TORCH_KINDS = ("torch", "parameter", "frozen", "mkldnn")
 
@@ -54,40 +55,61 @@ class Arrays:
         share: bool = False,
         devices: Mapping[str, str] | None = None,
     ) -> None:
-        items, devices = contents.items, devices or {}
-        self._kinds = {name: _kind(item.kind, framework) for name, item in items.items()}
-        views = {name: item.view for name, item in items.items()}
-        dtypes = {name: stored_dtype(item) for name, item in items.items()}
-        unpacked = {
-            name: Desc(view.desc.shape, dtypes[name])
-            for name, view in views.items()
-            if view.desc.blocks or (name in devices and self._kinds[name] == "jax")
-        }
-        firsts = {(dtypes[name], kind): name for name, kind in reversed(self._kinds.items())}
+        table, devices = contents.table, devices or {}
+        names, located = table.names, table.buffers.starts
+        chosen = {kind: _kind(kind, framework) for kind in set(table.kinds)}
+        kinds = [chosen[kind] for kind in table.kinds]
+        self._kinds = dict(zip(names, kinds, strict=True))
+        columns = zip(table.descs, table.casts, strict=True)
+        dtypes = [desc.dtype if cast is None else cast for desc, cast in columns]
+        firsts = dict(zip(zip(dtypes[::-1], kinds[::-1], strict=True), names[::-1], strict=True))
         for (dtype, kind), name in firsts.items():
             try:
-                _check_dtype(dtype, kind)
+                _check_dtype(native_order(dtype), kind)
             except UnsupportedError as error:
                 raise UnsupportedError(f"{contents.name}: tensor {name!r}: {error}") from None
-        fetched = {view.buffer for view in views.values() if view.buffer.device == CPU}
-        from_file = not any(
-            type(v.buffer) is Buffer or v.buffer not in fetched for v in views.values()
+        unpacked = {
+            name: Desc(desc.shape, native_order(dtype))
+            for name, desc, dtype, kind in zip(names, table.descs, dtypes, kinds, strict=True)
+            if desc.blocks or (name in devices and kind == "jax")
+        }
+        is_on_heap = table.buffers.file is None and any([located[k] for k in table.numbers])  # noqa: C419
+        from_file = not is_on_heap and all(
+            type(buffer) is not Buffer and buffer.device == CPU
+            for buffer in table.unlocated().values()
         )
-        self.outs: dict[Buffer, Array] = {}
+        # What is not read straight into a new torch tensor or a row-major NumPy array.
+        others = {
+            name
+            for name, desc, kind in zip(names, table.descs, kinds, strict=True)
+            if share
+            or name in devices
+            or kind == "jax"
+            or (desc.layout and kind not in TORCH_KINDS)
+        }
+        packing = Packing(table, lambda odd: arranged(odd, unpacked, from_file=from_file), others)
+        rows = [row for number, row in enumerate(packing.firsts) if number not in packing.odd]
+        arrays, addresses = _new([table.descs[row] for row in rows], [kinds[row] for row in rows])
+        self.outs = dict(zip([table.numbers[row] for row in rows], addresses, strict=True))
+        self._arrays = dict(zip([names[row] for row in rows], arrays, strict=True))
         self._made: list[_Made] = []
-        for storage in storages(views, dtypes, unpacked, from_file=from_file):
+        for storage in packing.odd.values():
             _, buffer, offset = storage.source
             verbatim = storage.is_verbatim()
             if share and verbatim and isinstance(buffer, FileBuffer) and buffer.local.mode == "c":
                 mapped = View(storage.desc, Buffer(buffer.lend(offset, offset + storage.nbytes)))
                 self._made.append(_Made(storage, CPU, mapped, None, True))
                 continue
-            target, owner = self._allocate(
-                storage, device := devices.get(storage.members[0].name, CPU)
-            )
-            whole = verbatim and storage.nbytes == buffer.nbytes and target.buffer.device == CPU
-            if direct := whole and buffer in fetched and buffer not in self.outs:
-                self.outs[buffer] = target.buffer.data
+            name = storage.members[0].name
+            target, owner = self._allocate(storage, device := devices.get(name, CPU))
+            number = table.numbers[table.rows[name]]
+            whole = verbatim and storage.nbytes == buffer.nbytes and buffer is table.buffers[number]
+            if (
+                direct := whole
+                and not involves_gpu(storage.source, target)
+                and number not in self.outs
+            ):
+                self.outs[number] = target.buffer.address
             self._made.append(_Made(storage, device, target, owner, direct))
 
     def gpu_copies(self) -> list[tuple[View, View]]:
@@ -98,7 +120,11 @@ class Arrays:
     def finish(self, *, has_gpu_copies: bool = False) -> dict[str, Any]:
         """Convert what could not be read straight into place, and return the arrays by name."""
         copy_with_gpu([] if has_gpu_copies else self.gpu_copies())
-        arrays = {}
+        kinds = self._kinds
+        arrays = {
+            name: array if kinds[name] in _BARE_KINDS else _dress(array, kinds[name])
+            for name, array in self._arrays.items()
+        }
         for storage, device, target, owner, filled in self._made:
             if not (filled or involves_gpu(storage.source, target)):
                 copy(storage.source, target)
@@ -118,16 +144,32 @@ class Arrays:
             placed: tuple[View, Any] = _placing().allocate_for(storage, device, frameworks)
             return placed
         forms = {(d, at, self._kinds[name] in TORCH_KINDS) for name, d, at in storage.members}
-        if not storage.lead and forms == {(desc, 0, True)}:
-            dtype = torch_dtype(desc.dtype)
-            tensor = import_torch().empty_strided(desc.shape, desc.strides, dtype=dtype, device=CPU)
-            prefer_huge_pages(at := tensor.data_ptr(), desc.nbytes)  # as NumPy does for its own
-            return View(desc, lent_buffer(at, desc.nbytes, tensor)), tensor
-        is_numpy = not any(self._kinds[member.name] == "jax" for member in storage.members)
-        if not storage.lead and forms == {(desc, 0, False)} and desc.layout is None and is_numpy:
-            array = np.empty(desc.shape, desc.dtype)
-            return View(desc, Buffer(array.reshape(-1).view(np.uint8))), array
+        is_jax = any(self._kinds[member.name] == "jax" for member in storage.members)
+        is_numpy = forms == {(desc, 0, False)} and desc.layout is None and not is_jax
+        if not storage.lead and (is_numpy or forms == {(desc, 0, True)}):
+            (array,), (at,) = _new([desc], [None if is_numpy else "torch"])
+            return View(desc, lent_buffer(at, desc.nbytes, array)), array
         return View(desc, Buffer(np.empty(storage.nbytes, np.uint8)), storage.lead), None
+
+
+def _new(descs: Sequence[Desc], kinds: Sequence[str | None]) -> tuple[list[Any], list[int]]:
+    """Return an empty torch tensor or NumPy array for each of `descs`, and its address."""
+    dtypes = {d.dtype for d, kind in zip(descs, kinds, strict=True) if kind in TORCH_KINDS}
+    theirs = {dtype: torch_dtype(dtype) for dtype in dtypes}
+    empty: Any = dtypes and import_torch().empty_strided
+    arrays, addresses = [], []
+    for desc, kind in zip(descs, kinds, strict=True):
+        if kind in TORCH_KINDS:
+            array = empty(desc.shape, desc.strides, dtype=theirs[desc.dtype], device=CPU)
+            at = array.data_ptr()
+            if desc.nbytes >= HUGE_PAGE:
+                prefer_huge_pages(at, desc.nbytes)  # as NumPy does for its own
+        else:
+            array = np.empty(desc.shape, desc.dtype)
+            at = array.__array_interface__["data"][0]
+        arrays.append(array)
+        addresses.append(at)
+    return arrays, addresses
 
 
 def build_arrays(
@@ -169,7 +211,8 @@ def _build_on_gpu(
 ) -> dict[str, Any]:
     arrays = Arrays(contents, framework, devices=dict.fromkeys(contents.items, device))
     pairs = arrays.gpu_copies()
-    spared = _placing().checked_on_the_way(pairs) - arrays.outs.keys() if verify else set()
+    fetched = {contents.table.buffers[number] for number in arrays.outs}
+    spared = _placing().checked_on_the_way(pairs) - fetched if verify else set()
     if not spared or contents.receive:
         fetch(contents, arrays.outs, verify=verify)
         check_chosen(contents)

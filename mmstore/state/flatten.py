@@ -6,13 +6,18 @@ import functools
 import inspect
 import itertools
 import random
+import sys
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+import numpy as np
+
+from mmstore.buffers.base import lent_buffer
 from mmstore.contents.scalars import Scalar, scalar_node
-from mmstore.contents.table import Contents, Item
+from mmstore.contents.table import NO_ATTRS, Buffers, Contents, Item, Table
 from mmstore.contents.tree import (
     BARE,
     CONTAINERS,
@@ -32,17 +37,26 @@ from mmstore.contents.tree import (
     references,
 )
 from mmstore.errors import Error, UnsupportedError, an
-from mmstore.interop.torch import is_ordinary_torch
+from mmstore.optional import if_imported
 from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.adapters.objects import code_node, holds_array, is_handle, opaque_node
 from mmstore.state.protocol import Replaceable, State, tensor_key
 from mmstore.state.registry import registration
-from mmstore.tensor.arrays import is_array, item_of
+from mmstore.tensor.arrays import is_array, item_of, locate
 
 _RECIPE_DEPTH = 4  # levels between an object's node and a value in its recipe
 _IN_RECIPE = State(None, id, "aux", type="object")
 # JAX trees are plain containers, so only convention tells what their parts are for.
 _JAX_ROLES = {"params": "param", "batch_stats": "aux", "opt_state": "optimizer"}
+
+
+class _Leaf(msgspec.Struct, gc=False):
+    """An array under one name. It has an `item` unless it is an ordinary one."""
+
+    array: Any
+    kind: str | None
+    role: str | None
+    item: Item | None
 
 
 def flatten(value: Any) -> Contents:
@@ -53,12 +67,17 @@ def flatten(value: Any) -> Contents:
 class Flattened(Encoder):
     """The `contents` of a value, with the `arrays` that are its own and the `objects` in it."""
 
-    def __init__(self, value: Any, items: dict[str, Item] | None = None, first_id: int = 0) -> None:
+    locates = True  # whether ordinary arrays are described all at once, and not by `item_of`
+
+    def __init__(self, value: Any, taken: Container[str] = (), first_id: int = 0) -> None:
         super().__init__()
         self.arrays: dict[str, Any] = {}
         self.objects: dict[int, tuple[Any, State, Path]] = {}
-        self._items = {} if items is None else items
+        self._leaves: dict[str, _Leaf] = {}
+        self._taken = taken  # names that are not to be used
         self._seen: dict[int, tuple[Item, Any]] = {}
+        self._torch = (*if_imported("torch", "Tensor"), *if_imported("torch.nn", "Parameter"))
+        self._strided = getattr(sys.modules.get("torch"), "strided", None)
         self._first_id = first_id
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._path: Path = ()  # of the object whose recipe is being written
@@ -66,15 +85,50 @@ class Flattened(Encoder):
         self._refuse: Callable[[Any], bool] | None = None
         self._unnamed: list[tuple[Sequence[Any], SequenceNode]] = []
         self._partials: list[tuple[functools.partial[Any], Path]] = []
-        self.contents = Contents(self._items, _without_plain_names(self.encode(value)))
+        structure = _without_plain_names(self.encode(value))
+        self.contents = Contents(self.table(), structure)
         self._check_partials()
         self._name_parameters()
+
+    def table(self) -> Table:
+        """Return the tensors that have been encoded."""
+        names, leaves = list(self._leaves), list(self._leaves.values())
+        # One buffer for one array, wherever it occurs.
+        ids = list(map(id, [leaf.array for leaf in leaves]))
+        distinct = dict(zip(ids, [None if x.item else x.array for x in leaves], strict=True))
+        found, addresses, owners = locate(list(distinct.values()))
+        sizes = [desc.nbytes if desc else 0 for desc in found]
+        buffers = Buffers(
+            addresses, sizes, lambda k: lent_buffer(addresses[k], sizes[k], owners[k])
+        )
+        number_of = dict(zip(distinct, itertools.count()))
+        numbers = [number_of[key] for key in ids]
+        descs, offsets = [found[number] for number in numbers], [0] * len(names)
+        for row in [row for row, number in enumerate(numbers) if not addresses[number]]:
+            view = self._item(leaves[row].array, (names[row],)).view
+            descs[row], numbers[row], offsets[row] = (
+                view.desc,
+                buffers.add(view.buffer),
+                view.offset,
+            )
+        kinds, roles = [leaf.kind for leaf in leaves], [leaf.role for leaf in leaves]
+        attrs = [leaf.item.attrs if leaf.item else NO_ATTRS for leaf in leaves]
+        return Table(
+            buffers, names, descs, numbers, offsets, kinds, roles, attrs, [None] * len(ids)
+        )
+
+    def encode(self, value: Any, path: Path = ()) -> Node:
+        kind = type(value)
+        is_ordinary = kind is np.ndarray or (
+            kind in self._torch and value.layout is self._strided and not value.is_quantized
+        )
+        if is_ordinary and not self._refuse and len(self._open) < MAX_DEPTH:
+            return self._leaf(value, path, None) if self.locates else self._tensor(value, path)
+        return super().encode(value, path)
 
     def other(self, value: Any, path: Path) -> Node:
         if type(value) in BARE:
             return super().other(value, path)
-        if is_ordinary_torch(value) and not self._refuse:
-            return self._tensor(value, path)
         if isinstance(value, Scalar):
             return value
         if isinstance(value, Replaceable):
@@ -185,7 +239,7 @@ class Flattened(Encoder):
             return SequenceNode(
                 "tuple", list(map(scalar_node, value))
             )  # as most settings of a layer are
-        tables: list[dict[Any, Any]] = [self._items, self.arrays, self.objects]
+        tables: list[dict[Any, Any]] = [self._leaves, self.arrays, self.objects]
         outer, counts = self._refuse, list(map(len, tables))
         # Numbers that are no object's id, and that no outer call has taken.
         levels = range(-len(self._open) - _RECIPE_DEPTH, -len(self._open))
@@ -208,14 +262,27 @@ class Flattened(Encoder):
         """Return what stands for an array. A subclass overrides this for distributed ones."""
         return item_of(array)
 
-    def _tensor(self, value: Any, path: Path) -> TensorRef:
+    def _item(self, array: Any, path: Path) -> Item:
         try:
-            if id(value) not in self._seen:  # one view for one array, wherever it occurs
-                self._seen[id(value)] = self.item_of(value), value
+            if id(array) not in self._seen:  # one view for one array, wherever it occurs
+                self._seen[id(array)] = self.item_of(array), array
         except Error as error:
             raise named(error, path) from None
-        item, _ = self._seen[id(value)]
-        kind, role, is_copy = item.kind, None, False
+        return self._seen[id(array)][0]
+
+    def _tensor(self, value: Any, path: Path) -> TensorRef:
+        return self._leaf(value, path, self._item(value, path))
+
+    def _leaf(self, value: Any, path: Path, item: Item | None) -> TensorRef:
+        if item:
+            kind, own_role = item.kind, item.role
+        elif type(value) is np.ndarray:
+            kind, own_role = None, None
+        elif type(value) is self._torch[0]:
+            kind, own_role = "torch", None
+        else:
+            kind, own_role = "parameter" if value.requires_grad else "frozen", "param"
+        role, is_copy = None, False
         for state, depth in self._owners:
             roles, is_copy = state.roles, is_copy or state.copies
             if isinstance(roles, dict):
@@ -226,10 +293,12 @@ class Flattened(Encoder):
         if kind == "jax" and role is None:
             role = next((_JAX_ROLES[key] for key in path if key in _JAX_ROLES), None)
         role = "param" if kind in ("parameter", "frozen") and role == "aux" else role
-        if (name := label(path)) in self._items:
+        if (name := label(path)) in self._leaves or name in self._taken:
             names = (f"{name}~{count}" for count in itertools.count(2))
-            name = next(free for free in names if free not in self._items)
-        self._items[name] = Item(item.view, kind, role or item.role, item.attrs)
+            name = next(
+                free for free in names if free not in self._leaves and free not in self._taken
+            )
+        self._leaves[name] = _Leaf(value, kind, role or own_role, item)
         if not is_copy:
             self.arrays[name] = value
         return TensorRef(name)

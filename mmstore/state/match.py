@@ -50,7 +50,7 @@ from mmstore.state.containers import (
     remade,
     with_alike_parts,
 )
-from mmstore.state.protocol import Filled, Known, Replaceable, State
+from mmstore.state.protocol import Filled, Replaceable, State
 from mmstore.state.targets import (
     Assignment,
     Cursor,
@@ -63,6 +63,7 @@ from mmstore.state.targets import (
 from mmstore.state.unflatten import can_make
 from mmstore.tensor.arrays import Target, as_target, is_array, source_view, widened
 
+_NUMBERS = (bool, int, float)
 _MAPPINGS = (Mapping, argparse.Namespace)
 
 
@@ -86,19 +87,17 @@ class RestorePlan:
         spare: bool = False,
         rewind: bool = False,
         targets: Callable[[Any], Target] = as_target,
-        known: Known | None = None,
     ) -> None:
-        self.items = dict(contents.items)
+        self.items = contents.table.take(range(len(contents.items)))
         self.states: list[tuple[Any, State, Path]] = []
         self._source, self._rewind, self._targets = contents.name, rewind, targets
-        self._users = collections.Counter([item.view.buffer for item in self.items.values()])
+        self._users = collections.Counter(self.items.numbers)
         self._slots = Assignment(self.items, contents.name, strict=strict)
         self._taken = NewValues(self.items, self._slots)
         self._repeats = Repeats(self.items)
         self._spared: set[str] = set()
         self._later: list[Callable[[], None]] = []
         self._derived: list[tuple[Path, Callable[[], bool]]] = []
-        self._known = known or {}
         saved = contents.whole_structure()
         if len(self.items) == 1:
             state = self._state_of(target, ABSENT)
@@ -144,14 +143,16 @@ class RestorePlan:
         return result
 
     def _state_of(self, value: Any, saved: Node) -> State | None:
-        known = self._known.pop(id(value), None)
-        return known or state_of(value, saved, lambda name: self.items[name].view.desc)
+        return state_of(value, saved, self.items.desc)
 
     def _match(self, value: Any, saved: Node, place: Cursor) -> Finish:
-        is_usual = place.rule in (MatchMode.FIXED, MatchMode.TARGET) and isinstance(
-            saved, TensorRef
-        )
-        if is_usual and not self._rewind and is_ordinary_torch(value):  # where the rest would lead
+        is_usual = type(saved) is TensorRef and not self._rewind
+        # Where the rest would lead, for all but a sparse or quantized tensor.
+        if (
+            is_usual
+            and place.rule is not MatchMode.SOURCE
+            and (type(value) is np.ndarray or is_ordinary_torch(value))
+        ):
             return self._match_array(value, saved, place)
         if isinstance(value, Replaceable):
             if value.derived and not self._rewind:
@@ -240,7 +241,7 @@ class RestorePlan:
         if saved is ABSENT:
             return False
         if is_array(value):
-            desc = self.items[saved.name].view.desc if isinstance(saved, TensorRef) else None
+            desc = self.items.desc(saved.name) if isinstance(saved, TensorRef) else None
             return desc is None or desc.shape != tuple(value.shape)
         return isinstance(value, CONTAINERS) and dict(children(value)).keys() != parts(saved).keys()
 
@@ -264,21 +265,21 @@ class RestorePlan:
         """
         if not isinstance(saved, TensorRef) or getattr(array, "grad_fn", None) is not None:
             return False
-        item = self.items[saved.name]
-        shared = getattr(array, "requires_grad", False) or self._users[item.view.buffer] > 1
-        if not (shared or (item.role == "optimizer" and device_of(array) != CPU)):
+        table, row = self.items, self.items.rows[saved.name]
+        shared = getattr(array, "requires_grad", False) or self._users[table.numbers[row]] > 1
+        if not (shared or (table.roles[row] == "optimizer" and device_of(array) != CPU)):
             return False
         try:
             desc = self._targets(array).desc
         except Error:
             return False
-        return (desc.shape, desc.dtype) == (item.view.desc.shape, item.view.desc.dtype)
+        return (desc.shape, desc.dtype) == (table.descs[row].shape, table.descs[row].dtype)
 
     def _is_placeholder(self, value: Any, saved: Node, place: Cursor) -> bool:
         """Return whether `value` only stands for tensors or objects that a step will make."""
         is_number = isinstance(value, int | float | np.generic)
         if is_number and isinstance(saved, TensorRef):
-            return place.rule is MatchMode.OBJECT or not self.items[saved.name].view.desc.shape
+            return place.rule is MatchMode.OBJECT or not self.items.desc(saved.name).shape
         is_empty = _is_scalar(value) if _is_enum(saved) else value is None or _is_empty(value)
         if not is_empty or not place.path or not can_make(saved):
             return False
@@ -318,15 +319,17 @@ class RestorePlan:
 
     def _match_array(self, value: Any, saved: Node, place: Cursor) -> Finish:
         in_object = place.rule is MatchMode.OBJECT and isinstance(saved, TensorRef)
+        slot, is_number = Destination(place.path, value, self._targets), type(saved) in _NUMBERS
         try:
-            slot = Destination(place.path, value, self._targets(value))
+            shape = slot.target.desc.shape if in_object or is_number else None
         except Error as error:
             if in_object and isinstance(error, UnsupportedError):  # such as a read-only input
                 return self._taken.add(saved, place)
             raise named(error, place.path) from None
-        if isinstance(saved, int | float) and not slot.target.desc.shape:  # a counter, once
+        if is_number and not shape:  # a counter, once
             name = f"{label(place.path)}\0"
-            self.items[name], saved = Item(source_view(np.array(saved))), TensorRef(name)
+            self.items.append(name, Item(source_view(np.array(saved))))
+            saved = TensorRef(name)
         source = saved.name if isinstance(saved, TensorRef) else None
         is_attribute = place.rule in (MatchMode.OBJECT, MatchMode.SOURCE)
         self._slots.add(slot, source, replaceable=in_object, is_attribute=is_attribute)

@@ -53,7 +53,8 @@ def upgraded(contents: Contents, *, verify: bool) -> Contents:
             return MappingNode(node.type, pairs, node.metadata, node.recipe)
         return SequenceNode(node.type, new, node.fields) if isinstance(node, SequenceNode) else node
 
-    return dataclasses.replace(contents, structure=visit(structure, ()), items=items)
+    structure = visit(structure, ())
+    return dataclasses.replace(contents, structure=structure, items={**items, **flattener.table()})
 
 
 def _is_outdated(node: Node) -> bool:

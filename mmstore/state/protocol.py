@@ -96,10 +96,6 @@ class State(NamedTuple):
             raise
 
 
-# States that have been taken, by the id of their object. Taking one again would repeat its hooks.
-Known: TypeAlias = dict[int, State]
-
-
 def tensor_key(array: Any) -> Hashable:
     """Return a value that is equal for a torch parameter and its entry in a state dict."""
     if is_ordinary_torch(array) and (pointer := array.data_ptr()):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,21 +11,21 @@ import numpy as np
 
 from mmstore.buffers.base import CPU, Buffer, View
 from mmstore.contents.select import only
-from mmstore.contents.table import Contents, Item
+from mmstore.contents.table import Contents, Item, Table
 from mmstore.contents.tree import Node, label, parts, recipe_of, references
 from mmstore.copy.casts import Cast, check_casts
-from mmstore.copy.read import fetch, read_blocks
-from mmstore.copy.run import converted, copy_with_gpu, have_same_values, involves_gpu
+from mmstore.copy.plan import plan_copy
+from mmstore.copy.read import fetch, run_moves
+from mmstore.copy.run import converted, copy_with_gpu, have_same_values
 from mmstore.errors import MismatchError
 from mmstore.interop.torch import is_torch
-from mmstore.layout.dtypes import Array, DType, as_dtype, dtype_name
-from mmstore.layout.geometry import is_byte_copy, packed
+from mmstore.layout.dtypes import DType, as_dtype, dtype_name
+from mmstore.layout.geometry import is_dense, packed
 from mmstore.optional import if_imported, import_torch
 from mmstore.state.allocate import Arrays, releasing
 from mmstore.state.match import RestorePlan
 from mmstore.state.migrate import upgraded
-from mmstore.state.protocol import Known
-from mmstore.state.targets import Destination
+from mmstore.state.targets import Destination, Pair, describe, may_be_tied
 from mmstore.system.mmap import place_finder, shared_file_at, shared_files
 from mmstore.tensor.arrays import Target, as_target, mark_changed
 
@@ -42,7 +42,6 @@ def fill(
     rewind: bool = False,
     saturate: bool = False,
     device: str | None = None,
-    known: Known | None = None,
 ) -> Any:
     """Give `target` the values in `contents`, and return it. A tuple may come back as a new one.
 
@@ -51,9 +50,7 @@ def fill(
     """
     contents = upgraded(contents, verify=verify)
     targets = functools.partial(as_target, device=device or CPU)
-    match = RestorePlan(
-        contents, target, strict=strict, rewind=rewind, targets=targets, known=known
-    )
+    match = RestorePlan(contents, target, strict=strict, rewind=rewind, targets=targets)
     contents = dataclasses.replace(contents, items=match.items)
     with releasing():
         return _fill(contents, match, strict, verify, saturate)
@@ -63,8 +60,9 @@ def _fill(
     contents: Contents, match: RestorePlan, strict: bool, verify: bool, saturate: bool
 ) -> Any:
     # Asked first, since reading may map the file. A `Tensor` may have a place and no mapping yet.
-    is_apart = _is_out_of_reach(contents)
-    is_apart = is_apart and not any(slot.target.view.buffer.place() for _, slot in match.slots)
+    is_apart = _is_out_of_reach(match.items) and not any(
+        slot.target.view.buffer.place() for slot in [s for _, s in match.slots if not s.address]
+    )
     fresh = Arrays(only(contents, match.fresh), devices=match.devices)
     # What is only to be filled is fetched for its checksums, or because a channel cannot wait.
     filled = {name for name, _ in match.slots} if verify or contents.receive else set()
@@ -74,89 +72,108 @@ def _fill(
     match.prepare(fresh.finish())
     pairs = without_repeats(contents, match.slots, strict, match.skipped)
     unchanged = spared(contents, match.attributes)
-    slots, copies = hand_over(contents.items, match)
+    slots, copies = hand_over(match)
     if copies or unchanged:
-        slots = [pair for pair in slots if id(pair[1]) not in unchanged]
+        slots = [pair for pair in slots if pair[1] not in unchanged]
         pairs = without_repeats(contents, slots, strict=False)
-    copy_all(pairs + copies, is_apart=is_apart)
+    copy_all(match.items, pairs + copies, is_apart=is_apart)
     mark_changed(*[slot.value for _, slot in slots])
     return match.finish()
 
 
-def _is_out_of_reach(contents: Contents) -> bool:
-    """Return whether all of `contents` is in files that no array of this process can change."""
-    buffers, shared = [item.view.buffer for item in contents.items.values()], shared_files()
+def _is_out_of_reach(table: Table) -> bool:
+    """Return whether all of `table` is in files that no array of this process can change."""
+    unlocated, shared = table.unlocated(), shared_files()
+    located = [table.buffers[k] for k in [k for k in table.numbers if k not in unlocated][:1]]
+    buffers = [*unlocated.values(), *located]  # one stands for all that are located
     if not all(buffer.is_only_in_file() for buffer in buffers):
         return False
     return not shared or not any((at := m.place()) and at[0] in shared for m in buffers)
 
 
-def copy_all(pairs: Sequence[tuple[View, Target]], *, is_apart: bool) -> None:
-    """Copy each source to its target, as if all sources were read first.
+def copy_all(table: Table, pairs: Sequence[Pair], *, is_apart: bool) -> None:
+    """Copy each named tensor of `table` to its destination, as if all were read first.
 
-    `is_apart` promises that no target has a source's bytes.
+    `is_apart` promises that no destination has the bytes of a source.
     """
-    if not is_apart and _overlap([pair[0] for pair in pairs], [pair[1].view for pair in pairs]):
-        pairs = [(converted(source, packed(source.desc)), target) for source, target in pairs]
-    direct: dict[Buffer, View] = {}
-    crossing, others = [], []
-    for source, target in pairs:
-        if target.put is None and involves_gpu(source, target.view):
-            crossing.append((source, target.view))
-        elif _is_plain_read(source, target) and source.buffer not in direct:
-            direct[source.buffer] = target.view
-        else:
-            others.append((source, target))
-    copy_with_gpu(crossing)  # first, since it may refuse
-    for source, target in others:
-        target.fill(source)
+    if not is_apart and _overlap(table, pairs):
+        views = {name: table[name].view for name, _ in pairs}
+        table = Table.of({n: Item(converted(v, packed(v.desc))) for n, v in views.items()})
+    rows, on_gpu = table.rows, {k for k, b in table.unlocated().items() if b.device != CPU}
+    crossing = {
+        slot: (table.view(rows[name]), slot.target.view)
+        for name, slot in pairs
+        if table.numbers[rows[name]] in on_gpu
+        or (not slot.address and slot.target.view.buffer.device != CPU)
+    }
+    copy_with_gpu([ends for slot, ends in crossing.items() if not slot.target.put])  # may refuse
+    pairs = [pair for pair in pairs if pair[1] not in crossing or pair[1].target.put]
     with ExitStack() as stack:
-        for view in direct.values():
-            if type(view.buffer) is not Buffer:  # which `as_target` has found to be writable
-                stack.enter_context(view.writing(whole=True))
-        outs: dict[Buffer, Array] = {buffer: view.bytes() for buffer, view in direct.items()}
-        read_blocks([(buffer, 0, buffer.nbytes) for buffer in outs], outs, verify=False)
+        addresses = [slot.address or _writable_address(slot.target, stack) for _, slot in pairs]
+        sources = [rows[name] for name, _ in pairs]
+        plan = plan_copy(table, sources, [slot.desc for _, slot in pairs], addresses)
+        for index in plan.repacks:
+            pairs[index][1].target.fill(table.view(sources[index]))
+        run_moves(plan.moves)
 
 
-def _is_plain_read(source: View, target: Target) -> bool:
-    whole = source.desc.nbytes == source.buffer.nbytes
-    return whole and target.put is None and is_byte_copy(source.desc, target.desc)
+def _writable_address(target: Target, stack: ExitStack) -> int:
+    """Return where all the bytes of `target` may be replaced while `stack` lasts, or 0."""
+    if target.put or not (target.desc.nbytes and is_dense(target.desc)):
+        return 0
+    if type(target.view.buffer) is not Buffer:  # which `as_target` has found to be writable
+        stack.enter_context(target.view.writing(whole=True))
+    return target.view.address
 
 
 def without_repeats(
-    contents: Contents,
-    slots: Sequence[tuple[str, Destination]],
-    strict: bool,
-    lost: list[str] | None = None,
-) -> list[tuple[View, Target]]:
+    contents: Contents, pairs: Sequence[Pair], strict: bool, lost: list[str] | None = None
+) -> list[Pair]:
     """Fill tied targets once. If their sources differ, raise, or else list one as `lost`."""
-    chosen: dict[object, tuple[str, Destination]] = {}
-    for name, slot in slots:
-        first, _ = chosen.setdefault(slot.identity(), (name, slot))
+    chosen: dict[object, Pair] = {}
+    repeats = set()
+    for name, slot in may_be_tied(pairs):
+        first, kept = chosen.setdefault(slot.identity(), (name, slot))
+        if kept is not slot:
+            repeats.add(slot)
         if first == name or (lost is None and not strict):
             continue
         views = contents.items[first].view, contents.items[name].view
-        if not have_same_values(*views, slot.target.desc.dtype):
+        if not have_same_values(*views, slot.desc.dtype):
             if strict or lost is None:
                 raise MismatchError(
                     f"{contents.name}: {first!r} and {name!r} differ, but the target ties them, "
                     "so one would be lost. Untie them"
                 )
             lost.append(name)
-    return [(contents.items[name].view, slot.target) for name, slot in chosen.values()]
+    return [pair for pair in pairs if pair[1] not in repeats]
 
 
-def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
-    """Return whether writing a target could change a source, through any mapping."""
-    spans, find_place = [], place_finder()
-    for side, views in enumerate((sources, targets)):
-        for view in views:
-            if nbytes := view.desc.nbytes:
-                spans.append(((), start := view.address, start + nbytes, side))
-                if place := view.buffer.place():
-                    spans.append((place[0], start := place[1] + view.offset, start + nbytes, side))  # type: ignore[arg-type]
-                elif view.buffer.device == CPU and (found := find_place(start)):
-                    spans.append((found[0], found[1], found[1] + nbytes, side))  # type: ignore[arg-type]
+def _overlap(table: Table, pairs: Sequence[Pair]) -> bool:
+    """Return whether writing a destination could change a source, through any mapping."""
+    spans: list[tuple[Any, int, int, int]] = []
+    find_place, buffers = place_finder(), table.buffers
+
+    def add(side: int, nbytes: int, start: int, view: View | None) -> None:
+        if nbytes:
+            start = view.address if view else start
+            spans.append(((), start, start + nbytes, side))
+            if view and (place := view.buffer.place()):
+                spans.append((place[0], at := place[1] + view.offset, at + nbytes, side))
+            elif found := find_place(start):
+                spans.append((found[0], found[1], found[1] + nbytes, side))
+
+    for name, slot in pairs:
+        row = table.rows[name]
+        start = 0 if buffers.file else buffers.starts[table.numbers[row]]
+        add(
+            0,
+            table.descs[row].nbytes,
+            start + table.offsets[row],
+            None if start else table.view(row),
+        )
+        view = None if slot.address else slot.target.view
+        add(1, (view.desc if view else slot.desc).nbytes, slot.address, view)
     reach: dict[object, int] = {}
     for space, start, stop, side in sorted(spans):
         if start < reach.get((space, 1 - side), 0):
@@ -165,12 +182,10 @@ def _overlap(sources: Sequence[View], targets: Sequence[View]) -> bool:
     return False
 
 
-def hand_over(
-    items: Mapping[str, Item], match: RestorePlan
-) -> tuple[list[tuple[str, Destination]], list[tuple[View, Target]]]:
-    """Put new tensors in each state's `handed`.
+def hand_over(match: RestorePlan) -> tuple[list[Pair], list[Pair]]:
+    """Give load hooks new tensors, in each state's `handed`.
 
-    Returns the slots that are still to be filled directly, and the copies into the new tensors.
+    Returns the destinations that are still to be filled directly, and the new tensors.
     """
     boxes = {
         (*path, key): state.handed
@@ -182,15 +197,16 @@ def hand_over(
         return match.slots, []
     for path, box in boxes.items():
         box[path[-1]] = None
-    tensors: dict[View, Any] = {}
+    new: dict[View, Pair] = {}
     for name, slot in match.slots:
         if slot.path in boxes:
-            if (view := items[name].view) not in tensors:
-                tensors[view] = _empty(view, slot.value.dtype)
-            boxes[slot.path][slot.path[-1]] = tensors[view]
+            if (view := match.items[name].view) not in new:
+                new[view] = name, Destination(slot.path, _empty(view, slot.value.dtype), as_target)
+            boxes[slot.path][slot.path[-1]] = new[view][1].value
+    describe([slot for _, slot in new.values()])
     # torch copies nothing to a meta tensor.
     direct = [(n, slot) for n, slot in match.slots if slot.path not in boxes or slot.value.is_meta]
-    return direct, [(view, as_target(tensor)) for view, tensor in tensors.items()]
+    return direct, list(new.values())
 
 
 def _empty(like: View, otherwise: Any) -> Any:
@@ -202,11 +218,11 @@ def _empty(like: View, otherwise: Any) -> Any:
 def check_match(contents: Contents, match: RestorePlan) -> None:
     """Raise `MismatchError` if a fetched tensor has a value that its target's dtype cannot hold."""
     items = match.items
-    wanted = [(name, slot.target.desc.dtype) for name, slot in match.slots]
+    wanted = [(name, slot.desc.dtype) for name, slot in match.slots]
     casts = [
         Cast(name.rstrip("\0"), items[name].view, dtype)
         for name, dtype in [*wanted, *optimizer_casts(contents, match)]
-        if items[name].view.desc.dtype != dtype
+        if items.descs[items.rows[name]].dtype != dtype
     ]
     check_casts(contents.name, casts)
 
@@ -235,8 +251,8 @@ def _state_dtypes(optimizer: Any, node: Node, whole: Node) -> Iterator[tuple[str
                     yield from ((name, as_dtype(param.dtype)) for name in references(part))
 
 
-def spared(contents: Contents, attributes: Sequence[tuple[str, Destination]]) -> set[int]:
-    """Return the ids of the slots that are files and have their values, or raise if one has not."""
+def spared(contents: Contents, attributes: Sequence[Pair]) -> set[Destination]:
+    """Return the destinations that are files and have their values, or raise if one has not."""
     borrowed = [(name, slot) for name, slot in attributes if _is_borrowed(slot)]
     if not borrowed:
         return set()
@@ -254,7 +270,7 @@ def spared(contents: Contents, attributes: Sequence[tuple[str, Destination]]) ->
                 "this load would overwrite. If it is a data set, leave it out with "
                 "mmstore.register(cls, skip=[...]). To fill it, put the array itself in the target"
             )
-        found.add(id(slot))
+        found.add(slot)
     return found
 
 

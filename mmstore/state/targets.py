@@ -3,14 +3,15 @@
 import collections
 import enum
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 
 from mmstore.buffers.base import CPU
-from mmstore.contents.table import Item
+from mmstore.contents.table import Table
 from mmstore.contents.tree import (
     ABSENT,
     MAX_DEPTH,
@@ -30,10 +31,11 @@ from mmstore.contents.tree import (
 from mmstore.errors import Error, MismatchError, UnsupportedError, warn
 from mmstore.interop.detect import device_of, is_cupy
 from mmstore.interop.torch import is_meta, is_torch
+from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import check_copy
 from mmstore.state.allocate import TORCH_KINDS
 from mmstore.state.unflatten import Rebuilder
-from mmstore.tensor.arrays import Target
+from mmstore.tensor.arrays import Target, locate
 
 _WRAPPERS = {"module.": "DataParallel or DistributedDataParallel", "_orig_mod.": "torch.compile"}
 _WARNED = 200  # names of each kind
@@ -71,18 +73,33 @@ class Cursor(NamedTuple):
         return Cursor(self.path + key, self.depth + 1, *self[2:])
 
 
-class Destination(NamedTuple):
-    """An existing array, and the way to fill it."""
+class Destination(msgspec.Struct, eq=False):
+    """An existing array. Once `describe` has seen it, it has a `desc`, and an `address` if located.
+
+    Any other is filled through its `target`, which `make` gives when someone asks.
+    """
 
     path: Path
     value: Any
-    target: Target
+    make: Callable[[Any], Target]
+    desc: Any = None
+    address: int = 0
+    owner: Any = None
+    made: Target | None = None
 
-    def identity(self) -> object:
+    @property
+    def target(self) -> Target:
+        """The way to fill the array."""
+        self.made = self.made or self.make(self.value)
+        return self.made
+
+    def identity(self) -> tuple[int, Desc | None]:
         """Return a value that is equal for tied arrays."""
+        if self.address:
+            return self.address, self.desc
         view = self.target.view
         if self.target.put or not view.desc.nbytes:
-            return id(self.value)
+            return id(self.value), None
         return view.address, view.desc
 
     def allocation(self) -> tuple[int, int]:
@@ -95,6 +112,27 @@ class Destination(NamedTuple):
         return id(_root(whole)), _root(whole).nbytes
 
 
+Pair: TypeAlias = tuple[str, Destination]  # with the name of its source
+
+
+def describe(slots: Sequence[Destination]) -> None:
+    """Give each destination its `desc`, or raise by name for one that cannot be filled."""
+    found = locate([slot.value for slot in slots], writable=True)
+    for slot, desc, address, owner in zip(slots, *found, strict=True):
+        slot.address, slot.owner = address, owner
+        try:
+            slot.desc = desc if address else slot.target.desc
+        except Error as error:
+            raise named(error, slot.path) from None
+
+
+def may_be_tied(pairs: Sequence[Pair]) -> list[Pair]:
+    """Return the pairs whose array starts where that of another does."""
+    starts = [slot.address or slot.identity()[0] for _, slot in pairs]
+    counts = collections.Counter(starts)
+    return [pair for pair, start in zip(pairs, starts, strict=True) if counts[start] > 1]
+
+
 def _root(array: Any) -> Any:
     while isinstance(base := getattr(array, "base", None), np.ndarray) or is_cupy(base):
         array = base
@@ -104,9 +142,9 @@ def _root(array: Any) -> Any:
 class Assignment:
     """`pairs` of a name in `items` and the slot that it fills, and the names that are `fresh`."""
 
-    def __init__(self, items: Mapping[str, Item], source: str, *, strict: bool) -> None:
+    def __init__(self, items: Table, source: str, *, strict: bool) -> None:
         self._items, self._source, self._strict = items, source, strict
-        self.pairs: list[tuple[str, Destination]] = []
+        self.pairs: list[Pair] = []
         self.unmatched: list[Destination] = []
         self.fresh: set[str] = set()
         self.aliases: dict[str, Any] = {}  # tensors that are one of the target's arrays
@@ -114,10 +152,10 @@ class Assignment:
         self.missing: list[str] = []
         self.extra: list[str] = []
         self.skipped: list[str] = []  # saved tensors that have a place, and do not get there
-        self._attributes: set[int] = set()
-        self._replaceable: set[int] = set()
-        self._replaced: dict[int, Destination] = {}
-        self._filled: set[int] = set()
+        self._attributes: set[Destination] = set()
+        self._replaceable: set[Destination] = set()
+        self._replaced: set[Destination] = set()
+        self._filled: set[Destination] = set()
 
     def add(
         self, slot: Destination, name: str | None, *, replaceable: bool, is_attribute: bool
@@ -128,29 +166,31 @@ class Assignment:
         else:
             self.pairs.append((name, slot))
         if replaceable:
-            self._replaceable.add(id(slot))
+            self._replaceable.add(slot)
         if is_attribute:
-            self._attributes.add(id(slot))
+            self._attributes.add(slot)
 
-    def attributes(self) -> list[tuple[str, Destination]]:
+    def attributes(self) -> list[Pair]:
         """Return those of `pairs` that were reached through an object's attribute."""
-        return [pair for pair in self.pairs if id(pair[1]) in self._attributes]
+        return [pair for pair in self.pairs if pair[1] in self._attributes]
 
     def tied(self) -> set[str]:
         """Return the names that fill an array which another name fills too."""
-        counts = collections.Counter([slot.identity() for _, slot in self.pairs])
-        return {name for name, slot in self.pairs if counts[slot.identity()] > 1}
+        pairs = may_be_tied(self.pairs)
+        counts = collections.Counter([slot.identity() for _, slot in pairs])
+        return {name for name, slot in pairs if counts[slot.identity()] > 1}
 
     def is_filled(self, slot: Destination) -> bool:
         """Return whether the slot has a source."""
-        return id(slot) in self._filled
+        return slot in self._filled
 
     def is_replaced(self, slot: Destination) -> bool:
         """Return whether a new array takes the slot's place."""
-        return id(slot) in self._replaced
+        return slot in self._replaced
 
     def conclude(self, offered: set[str]) -> None:
         """Settle what the walk through the structure could not, given all the source's names."""
+        describe([*self.unmatched, *[slot for _, slot in self.pairs]])
         self._spare_borrowed()
         unclaimed = offered - {name for name, _ in self.pairs} - self.fresh
         lacking = []
@@ -168,18 +208,23 @@ class Assignment:
             else:
                 self.missing.append(repr(label(slot.path)))
         self.extra += [repr(name) for name in self._items if name in unclaimed]
-        self._filled = {id(slot) for _, slot in self.pairs}
+        self._filled = {slot for _, slot in self.pairs}
         self._keep_ties()
 
     def check(self, *, spare: bool) -> None:
         """Raise a `MismatchError` that lists every difference, if there is any."""
-        for name, slot in self.pairs:
-            old, new = self._items[name].view.desc, slot.target.desc
+        descs, rows = self._items.descs, self._items.rows
+        olds, news = [descs[rows[name]] for name, _ in self.pairs], [s.desc for _, s in self.pairs]
+        keys, fitting = zip(map(id, olds), map(id, news), strict=True), set()
+        for (name, slot), old, new, key in zip(self.pairs, olds, news, keys, strict=True):
+            if key in fitting:
+                continue
             if old.shape != new.shape:
                 self.problems.append(f"{name!r} has shape {old.shape}, the target {new.shape}")
                 continue
             try:
                 check_copy(old, new)
+                fitting.add(key)
             except Error as error:
                 raise named(error, slot.path) from None
         unrelated = self.unmatched and self.extra and not self.pairs and not self.fresh
@@ -239,20 +284,25 @@ class Assignment:
         held: dict[int, int] = collections.Counter()
         slots = [*self.unmatched, *(slot for _, slot in self.pairs)]
         for slot in {slot.identity(): slot for slot in slots}.values():
-            held[slot.allocation()[0]] += slot.target.desc.nbytes
+            held[slot.allocation()[0]] += slot.desc.nbytes
         for name, slot in self.pairs:
             whole, nbytes = slot.allocation()
             learns = getattr(slot.value, "requires_grad", False) and slot.value.is_leaf
-            if id(slot) in self._replaceable and held[whole] < nbytes and not learns:
-                self._replaced[id(slot)] = slot
+            if slot in self._replaceable and held[whole] < nbytes and not learns:
+                self._replaced.add(slot)
                 self.fresh.add(name)
         self.pairs = [(name, slot) for name, slot in self.pairs if not self.is_replaced(slot)]
 
     def _keep_ties(self) -> None:
         """Let a new tensor that the source ties to a filled one be that very array."""
-        filled = {self._items[name].view: slot.value for name, slot in self.pairs if self.fresh}
-        for name in list(self.fresh):
-            item = self._items[name]
+        table, rows = self._items, self._items.rows
+        wanted = {table.numbers[rows[name]] for name in self.fresh}
+        pairs = [(rows[name], slot) for name, slot in self.pairs] if wanted else []
+        filled = {
+            table.view(row): slot.value for row, slot in pairs if table.numbers[row] in wanted
+        }
+        for name in list(self.fresh) if filled else ():
+            item = table[name]
             array = None if item.kind == "jax" else filled.get(item.view)
             if array is not None and is_torch(array) == (item.kind in TORCH_KINDS):
                 self.aliases[name] = array.detach() if item.kind == "torch" else array
@@ -278,7 +328,7 @@ def _wrapper_remedy(missing: list[str], extra: list[str]) -> str | None:
 class NewValues:
     """Nodes to be made anew. Their tensors are `fresh` in `slots`, and some go to `devices`."""
 
-    def __init__(self, items: Mapping[str, Item], slots: Assignment) -> None:
+    def __init__(self, items: Table, slots: Assignment) -> None:
         self._items, self._slots = items, slots
         self.devices: dict[str, str] = {}
         self.arrays: dict[str, Any] = {}
@@ -330,7 +380,7 @@ class Occurrence:
 class Repeats:
     """The occurrences of each mutable value in a target."""
 
-    def __init__(self, items: Mapping[str, Item]) -> None:
+    def __init__(self, items: Table) -> None:
         self._items = items
         self._found: dict[int, list[Occurrence]] = collections.defaultdict(list)
 

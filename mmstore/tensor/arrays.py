@@ -1,6 +1,7 @@
 """Single arrays of any framework, as sources and as targets of a copy."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from mmstore.buffers.devices import allocate
 from mmstore.contents.table import Item
 from mmstore.contents.tree import encode_attrs
 from mmstore.copy.run import converted, copy
-from mmstore.errors import UnsupportedError, an
+from mmstore.errors import Error, UnsupportedError, an
 from mmstore.interop.detect import framework_view, is_cupy, is_jax
 from mmstore.interop.torch import (
     as_torch,
@@ -23,7 +24,7 @@ from mmstore.interop.torch import (
 )
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, as_dtype, is_float
-from mmstore.layout.geometry import packed
+from mmstore.layout.geometry import is_dense, packed, strided
 from mmstore.optional import if_imported, import_torch
 from mmstore.system.mmap import is_read_only
 from mmstore.tensor.tensor import Tensor, readable_view
@@ -55,6 +56,79 @@ def item_of(value: Any) -> Item:
     if isinstance(value, Tensor):
         return Item(view, value._kind, value.role, encode_attrs(value.attrs))
     return Item(view, "jax" if type(value) is not np.ndarray and is_jax(value) else None)
+
+
+class Located(NamedTuple):
+    """Where some arrays are, as columns. `owners` keep the bytes there, whatever a thread does."""
+
+    descs: list[Any]
+    addresses: list[int]
+    owners: list[Any]
+
+
+def locate(arrays: Sequence[Any], *, writable: bool = False) -> Located:
+    """Describe many arrays at once, which costs far less than a `View` of each.
+
+    An array is located if it is dense, on the host and of no subclass. Any other has the address 0,
+    and is for `item_of` or `as_target`, which also say what is wrong with it.
+    """
+    found = Located([None] * len(arrays), [0] * len(arrays), list(arrays))
+    kinds = list(map(type, arrays))
+    tensors = (*if_imported("torch", "Tensor"), *if_imported("torch.nn", "Parameter"))
+    for classes, describe in (((np.ndarray,), _locate_numpy), (tensors, _locate_torch)):
+        if rows := [row for row, kind in enumerate(kinds) if kind in classes]:
+            for index, desc, at, owner in describe([arrays[row] for row in rows], writable):
+                row = rows[index]
+                found.descs[row], found.addresses[row], found.owners[row] = desc, at, owner
+    return found
+
+
+def _locate_numpy(arrays: list[Any], writable: bool) -> list[tuple[int, Desc, int, Any]]:
+    descs = [
+        _dense(a.dtype, a.shape, a.strides, a.itemsize) if a.flags.forc else None for a in arrays
+    ]
+    places: list[Any] = [
+        desc and a.__array_interface__["data"] for desc, a in zip(descs, arrays, strict=True)
+    ]
+    return [
+        (index, desc, place[0], arrays[index])
+        for index, (desc, place) in enumerate(zip(descs, places, strict=True))
+        if desc and place and not (writable and place[1])
+    ]
+
+
+def _locate_torch(tensors: list[Any], writable: bool) -> list[tuple[int, Desc, int, Any]]:
+    torch = import_torch()
+    rows = [
+        index
+        for index, t in enumerate(tensors)
+        if t.is_cpu and t.layout is torch.strided and not (t.is_quantized or t.is_nested)
+    ]
+    tensors = [tensors[index] for index in rows]
+    # `map` over the class's own methods takes half the time of a loop that looks each one up.
+    methods = "stride", "data_ptr", "storage_offset", "is_conj", "is_neg", "untyped_storage"
+    *columns, storages = (list(map(getattr(torch.Tensor, name), tensors)) for name in methods)
+    sizes = map(torch.UntypedStorage.nbytes, storages)
+    return [
+        (index, desc, at, storage)
+        for index, tensor, storage, size, strides, at, offset, is_conj, is_neg in zip(
+            rows, tensors, storages, sizes, *columns, strict=True
+        )
+        if not (is_conj or is_neg) and (desc := _dense(tensor.dtype, tensor.shape, strides, 1))
+        # A storage can be freed under its tensor, and a gradient that is known to be zero has none.
+        if (start := offset * desc.dtype.itemsize) + desc.nbytes <= size and at not in (0, start)
+        if not writable or storage.resizable() or not is_read_only(at)
+    ]
+
+
+@functools.lru_cache(4096)
+def _dense(dtype: Any, shape: tuple[int, ...], steps: tuple[int, ...], unit: int) -> Desc | None:
+    """Return the `Desc` with strides of `steps` in `unit`s, unless it is empty or has gaps."""
+    try:
+        desc = strided(tuple(shape), as_dtype(dtype), tuple([step // unit for step in steps]))
+    except (Error, ZeroDivisionError):
+        return None
+    return desc if desc.nbytes and is_dense(desc) and packed(desc) is desc else None
 
 
 class Target(NamedTuple):
@@ -143,7 +217,8 @@ def widened(new: Any, old: Any) -> Any:
 def mark_changed(*values: object) -> None:
     """Tell autograd which torch tensors were written, so that a stale graph raises."""
     kind = if_imported("torch", "Tensor")
-    if tensors := [value for value in values if isinstance(value, kind)]:
+    classes = {cls for cls in set(map(type, values)) if issubclass(cls, kind)}
+    if tensors := [value for value in values if type(value) in classes]:
         increment = import_torch().autograd.graph.increment_version
         try:
             increment(tensors)

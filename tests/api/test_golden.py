@@ -16,7 +16,7 @@ from torch import nn
 import mmstore as mm
 
 DIGESTS = Path(__file__).with_name("golden.json")
-MOST_CALLS = 250
+MOST_CALLS = 30
 
 
 def ramp(*shape, dtype="float32"):

@@ -24,7 +24,7 @@ from mmstore.contents.tree import (
     references,
 )
 from mmstore.copy.aliasing import stored_dtype
-from mmstore.copy.streaming import file_storages, write_in_order
+from mmstore.copy.streaming import file_packing, write_in_order
 from mmstore.errors import Error, UnsupportedError, an, listing, warn
 from mmstore.files.local import LocalFile, Writable
 from mmstore.files.stream import FileStream, on_disk
@@ -200,7 +200,7 @@ def _lost_structure(top: Node, is_list: bool) -> Iterator[str]:
 
 
 def _losses(contents: Contents, items: Mapping[str, Item], widened: list[str]) -> Iterator[str]:
-    if tied := [member.name for storage in file_storages(items) for member in storage.members[1:]]:
+    if tied := [member.name for storage in file_packing(items) for member in storage.members[1:]]:
         yield f"the ties of {listing(tied)}, which are written as copies"
     if widened:
         yield f"the dtypes of {listing(widened)}, which are widened"

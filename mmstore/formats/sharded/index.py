@@ -17,7 +17,6 @@ import xxhash
 
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node
-from mmstore.copy.aliasing import to_storages
 from mmstore.copy.read import fetch
 from mmstore.errors import CorruptError, FormatError, MismatchError, UnsupportedError
 from mmstore.files.local import read_bytes
@@ -183,7 +182,7 @@ def write_rank(directory: str, rank: int, slices: Mapping[str, Item]) -> RankFil
         folder = Directory(directory)
         file = File(folder.create(name), path, path)
     try:
-        write_one_pass(file, contents, to_storages(contents.items), direct=True)
+        write_one_pass(file, contents, direct=True)
         file.sync()
         folder.sync()
         return RankFile(token, file.size())

@@ -246,6 +246,8 @@ def naming(source: LocalFile) -> Iterator[None]:
 
 
 class _Unpickled(Flattened):
+    locates = False
+
     def __init__(self, value: Any, source: LocalFile) -> None:
         self._source = source
         self._tensors: dict[int, Tensor] = {}

@@ -1,7 +1,6 @@
-"""Dicts of many arrays take a shorter way, which must not show in any result."""
+"""One odd value among many ordinary arrays is a row like any other."""
 
 import collections
-import gc
 import io
 
 import numpy as np
@@ -9,9 +8,8 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.api import load as loading
-from mmstore.api import transfer as transfers
-from mmstore.native import crowds, manifest, records
+from mmstore.copy import plan, write
+from mmstore.native import manifest, records
 from tests.gpu.samples import assert_same
 
 SHAPES = [(), (1,), (3, 1, 5), (17,), (64,)]
@@ -36,7 +34,7 @@ def ordered(seed=0):
     return state
 
 
-def general(value, **options):
+def saved(value, **options):
     mm.save(value, channel := io.BytesIO(), **options)
     return channel.getvalue()
 
@@ -50,22 +48,19 @@ def both_ways(request, monkeypatch):
 
 @pytest.mark.parametrize("make", [tensors, arrays, ordered])
 def test_the_file_and_what_it_loads_as_are_the_usual_ones(path, make, monkeypatch):
-    monkeypatch.setattr(crowds, "CHUNK", 3000)
+    monkeypatch.setattr(plan, "CHUNK", 3000)
+    monkeypatch.setattr(write, "CHUNK", 3000)
     state, target = make(), make(1)
-    expected = general(state, attrs={"epoch": 3})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transfers, "flatten", None)
-        mm.save(state, path, attrs={"epoch": 3})
+    expected = saved(state, attrs={"epoch": 3})
+    mm.save(state, path, attrs={"epoch": 3})
     assert path.read_bytes() == expected
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "contents_of", None)
-        results = [mm.load(path), mm.load(path, verify=False), mm.load(path, into=target)]
-        as_torch, as_numpy = (mm.load(path, framework=name) for name in ("torch", "numpy"))
+    results = [mm.load(path), mm.load(path, verify=False), mm.load(path, into=target)]
+    as_torch, as_numpy = (mm.load(path, framework=name) for name in ("torch", "numpy"))
     assert results[2] is target
     for result in results:
-        assert type(result) is type(state) and general(result, attrs={"epoch": 3}) == expected
+        assert type(result) is type(state) and saved(result, attrs={"epoch": 3}) == expected
     assert_same(as_torch, tensors())
-    assert general(dict(as_numpy)) == general(arrays())
+    assert saved(dict(as_numpy)) == saved(arrays())
     assert all(array.flags.owndata and array.flags.writeable for array in as_numpy.values())
 
 
@@ -101,20 +96,24 @@ def test_one_odd_value_gets_its_usual_care(path, odd):
         return (state := tensors(seed)) | {"odd": ODD[odd](state)}
 
     mm.save(state := make(0), path)
-    assert path.read_bytes() == general(state) == general(mm.load(path))
-    assert general(mm.load(path, into=make(1))) == general(state)
+    loaded = mm.load(path)
+    assert path.read_bytes() == saved(state) == saved(loaded)
+    new, old = (torch.as_tensor(side["odd"]).to_dense() for side in (loaded, state))
+    assert torch.equal(new, old)
+    assert saved(mm.load(path, into=make(1))) == saved(state)
 
 
 @pytest.mark.parametrize("key", [7, "é", "\ud800"], ids=["integer", "accent", "surrogate"])
 def test_one_odd_key_is_kept(path, key):
     mm.save(state := {key: np.ones(2), **arrays()}, path)
-    assert path.read_bytes() == general(state) and key in mm.load(path)
+    assert path.read_bytes() == saved(state) and key in mm.load(path)
 
 
 @pytest.mark.parametrize("value", [np.ones(3, ">f4"), np.broadcast_to(np.ones(1), 3)], ids=str)
 def test_one_odd_array_is_converted(path, value):
-    mm.save(state := {**arrays(), "odd": value}, path)
-    assert path.read_bytes() == general(state)
+    mm.save({**arrays(), "odd": value}, path)
+    loaded = mm.load(path)["odd"]
+    assert loaded.tolist() == [1, 1, 1] and loaded.dtype.isnative and loaded.flags.c_contiguous
 
 
 @pytest.mark.parametrize("make", [dict, tensors])
@@ -157,7 +156,7 @@ def test_damage_is_named_and_the_target_untouched(path):
     for into in (None, target := arrays(1)):
         with pytest.raises(mm.CorruptError, match="'page'"):
             mm.load(path, into=into)
-    assert general(target) == general(arrays(1))
+    assert saved(target) == saved(arrays(1))
 
 
 def test_a_target_that_differs_is_refused_or_converted_as_usual(path):
@@ -189,26 +188,13 @@ def test_a_store_that_has_been_changed_loads_as_it_is_now(path):
     with mm.open(path, "r+") as store:
         store["layer/3"] = state["layer/3"] = np.arange(17, dtype=np.float32)
         store["page"][0] = state["page"][0] = 5
-    assert general(mm.load(path)) == general(state)
-
-
-@pytest.mark.parametrize("enabled", [True, False])
-def test_the_collector_is_left_as_it_was_found(path, enabled):
-    try:
-        gc.enable() if enabled else gc.disable()
-        with pytest.raises(mm.UnsupportedError):
-            mm.save([np.array(["text"])], path)
-        mm.save([np.ones(3)], path)
-        mm.load(path, into=[np.ones(3)])
-        assert gc.isenabled() == enabled
-    finally:
-        gc.enable()
+    assert saved(mm.load(path)) == saved(state)
 
 
 @pytest.mark.parametrize("into", [None, tensors])
-def test_a_file_that_is_no_crowd_is_parsed_once(path, into, monkeypatch):
+def test_a_file_is_parsed_once(path, into, monkeypatch):
     mm.save(state := tensors() | {"step": 7}, path)
     read, calls = manifest.read_record, []
     monkeypatch.setattr(manifest, "read_record", lambda *a: calls.append(a[1]) or read(*a))
-    assert general(mm.load(path, into=into and into(1))) == general(state)
+    assert saved(mm.load(path, into=into and into(1))) == saved(state)
     assert len(calls) == len(set(calls)) > 0
