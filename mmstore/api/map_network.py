@@ -11,8 +11,8 @@ from typing import Any, Self
 from mmstore.api.location import reading
 from mmstore.api.store import Store, open, path_of
 from mmstore.buffers.base import View
+from mmstore.contents.aliasing import Packing
 from mmstore.contents.table import FLAT, Contents
-from mmstore.copy.aliasing import packing_of
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, LayoutError, MismatchError, listing, warn
 from mmstore.formats.open import check_mode
@@ -33,8 +33,14 @@ from mmstore.state.bind import (
 )
 from mmstore.state.flatten import Flattened
 from mmstore.state.match import RestorePlan
-from mmstore.state.migrate import has_other_versions
-from mmstore.state.restore import copy_all, fill, hand_over, network_files, without_repeats
+from mmstore.state.restore import (
+    copy_all,
+    fill,
+    hand_over,
+    has_other_versions,
+    network_files,
+    without_repeats,
+)
 from mmstore.tensor.arrays import Target, as_target, source_view
 from mmstore.tensor.tensor import Tensor
 
@@ -116,8 +122,8 @@ class MappedNetwork:
         spare = not self._writable  # a writer would drop what the network has no place for
         match = RestorePlan(contents, self._network, spare=spare, targets=_replaceable)
         check_bindable(self._network, match.states)
-        for name, slot in match.slots:
-            old, new = match.items[name].view.desc, slot.target.desc
+        for name, dest in match.dests:
+            old, new = match.items[name].view.desc, dest.target.desc
             if name in contents.items and (old.blocks or old.dtype != new.dtype):
                 cause = "its layout is blocked" if old.blocks else "the dtypes differ"
                 raise MismatchError(
@@ -150,24 +156,24 @@ class MappedNetwork:
     def _share(self, contents: Contents, match: RestorePlan) -> None:
         """Bind the network without a copy, but for the tensors that a hook changes."""
         items = contents.items
-        without_repeats(contents, match.slots, strict=True)
+        without_repeats(contents, match.dests, strict=True)
         match.prepare(
             {n: self._array(n, items[n].view, items[n].kind in TORCH_KINDS) for n in match.fresh}
         )
-        slots, copies = hand_over(match)
+        dests, copies = hand_over(match)
         copy_all(match.items, copies, is_apart=True)
         # torch copies what a hook has seen into the module's own tensors, so those must be apart.
         owners: dict[View, object] = {}
         has_hooks = any(state.handed is not None for _, state, _ in match.states)
         may_write = has_hooks or self.store._live().mode == "c"
-        seen = {id(slot.value) for _, slot in handed(match)}
+        seen = {id(dest.value) for _, dest in handed(match)}
 
         def array(name: str, tensor: Any, identity: object) -> Any:
             new = self._array(name, items[name].view, is_torch(tensor))
             is_second = may_write and owners.setdefault(items[name].view, identity) != identity
             return copy.deepcopy(new) if is_second or id(tensor) in seen else new
 
-        bind(self._network, [(s.value, array(n, s.value, s.identity())) for n, s in slots])
+        bind(self._network, [(s.value, array(n, s.value, s.identity())) for n, s in dests])
         match.finish()
         seen.clear()
         names = {name for name, _ in handed(match)}
@@ -211,7 +217,7 @@ class MappedNetwork:
             if kept := {n: writer.item(n) for n in added if n not in self._names}:
                 contents = Contents({**contents.items, **kept}, contents.structure, contents.attrs)
             fetch(contents)
-            edits.replace(writer, contents, packing_of(contents.items), abandon=True)
+            edits.replace(writer, contents, Packing(contents.items), abandon=True)
             self._bound = {n: writer.item(n).view for n in self._bound if n in flat.arrays}
             if views := self._unbound(flat):
                 self._cache(views.values())

@@ -7,10 +7,10 @@ from typing import Any
 
 from mmstore.api.location import Location, ZarrLocation, is_stored, locate, reading, resolve
 from mmstore.api.store import Store
+from mmstore.contents.aliasing import stored_dtype
 from mmstore.contents.select import as_choice, names_for, with_casts
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node, encode_attrs, named, parts, recipe_of, references
-from mmstore.copy.aliasing import stored_dtype
 from mmstore.copy.casts import check_chosen
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, UnsupportedError, an, listing

@@ -6,8 +6,8 @@ from typing import Any
 
 from mmstore.buffers.base import CPU, View
 from mmstore.buffers.devices import allocate
+from mmstore.contents.aliasing import Packing, Storage
 from mmstore.contents.table import Contents
-from mmstore.copy.aliasing import Storage, packing_of
 from mmstore.copy.host import copy_apart
 from mmstore.copy.read import fetch
 from mmstore.copy.run import copy
@@ -27,7 +27,7 @@ class Staging:
         fetch(contents)  # or damage in a mapped source would get a new checksum
         host: list[Storage] = []
         gpu: list[Storage] = []
-        for storage in packing_of(contents.items):
+        for storage in Packing(contents.items):
             (host if storage.source.buffer.device == CPU else gpu).append(storage)
         copies = self._from_gpu(gpu) + self._from_host(host)
         items = dict(contents.items)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.cuda import CudaBuffer, in_callers_order, on_gpu
-from mmstore.copy.aliasing import Storage
+from mmstore.contents.aliasing import Storage
 from mmstore.copy.cuda import copy_all
 from mmstore.cuda.driver import caller_streams, scope
 from mmstore.errors import DeviceError

@@ -9,9 +9,10 @@ import numpy as np
 from mmstore.buffers.base import View
 from mmstore.buffers.cuda import on_gpu
 from mmstore.buffers.slicing import pieces
+from mmstore.contents.aliasing import Storage
 from mmstore.copy import pinned
-from mmstore.copy.aliasing import Storage
 from mmstore.copy.pinned import Transfer
+from mmstore.copy.slabs import slabs, slabs_as
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
@@ -43,14 +44,14 @@ class Outflow(Transfer):
     def slabs(self, storage: Storage) -> Iterator[Array | Pending]:
         """Yield what `storage.slabs` does, leaving on the GPU all that can be fetched in ranges."""
         if storage.has_gaps():  # which only the host zeroes
-            yield from storage.slabs()
+            yield from slabs(storage)
             return
         if storage.is_verbatim():
             source = storage.source.flat()
             yield Pending(source, source.desc, range(storage.nbytes))
             return
         if not is_dense(storage.desc) or not self.has_kernels:
-            yield from storage.slabs()
+            yield from slabs(storage)
             return
         yield np.zeros(storage.lead, np.uint8)
         whole = View(storage.desc, storage.source.buffer)  # only for its shape
@@ -58,14 +59,14 @@ class Outflow(Transfer):
             if form.nbytes <= pinned.CAPACITY:
                 yield Pending(source, form, range(form.nbytes))
             else:
-                yield from Storage(source, form, []).slabs()
+                yield from slabs_as(source, form)
 
     @contextmanager
     def fetched(self, placed: Iterable[tuple[int, Sequence[Array | Pending]]]) -> Iterator[Array]:
         """Lend a buffer with each `Pending` in its place, given slabs that follow an offset."""
         with self.borrow() as staged:
-            for at, slabs in placed:
-                for slab in slabs:
+            for at, parts in placed:
+                for slab in parts:
                     if isinstance(slab, Pending) and slab.size:
                         out = staged.data[at : at + slab.size]
                         self.receive(staged, out, slab.source, slab.form, slab.span.start, None)

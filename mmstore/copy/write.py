@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from mmstore.buffers.base import CPU
-from mmstore.copy.aliasing import Packing, Storage
+from mmstore.buffers.base import CPU, View
+from mmstore.contents.aliasing import Packing, Storage
 from mmstore.copy.plan import SUM
+from mmstore.copy.slabs import allocates, slabs
 from mmstore.files.local import Writable
+from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, coalesce, cut, round_up
 from mmstore.system.file import File
@@ -40,7 +42,9 @@ class Run(NamedTuple):
     def of(cls, start: int, storage: Storage) -> "Run":
         """Return the run that writes `storage`."""
         on_gpu = None if storage.source.buffer.device == CPU else storage
-        return cls(start, storage.nbytes, storage.slabs, on_gpu, storage.allocates())
+        return cls(
+            start, storage.nbytes, functools.partial(slabs, storage), on_gpu, allocates(storage)
+        )
 
 
 class _Chunk(NamedTuple):
@@ -81,6 +85,25 @@ def write_runs(
     return write_ranges(
         target, starts, sizes, [0] * len(runs), dict(enumerate(runs)), block, direct
     )
+
+
+def write_in_order(
+    target: Writable, header: bytes, tensors: Sequence[tuple[View, Desc]], *, direct: bool
+) -> None:
+    """Write `header` and then each view as its `Desc`, with nothing in between."""
+
+    def joined() -> Iterator[Array]:
+        yield np.frombuffer(header, np.uint8)
+        for part in parts:
+            yield from slabs(part)
+
+    parts = [Storage(view, desc, []) for view, desc in tensors if desc.nbytes]
+    nbytes = len(header) + sum([desc.nbytes for _, desc in tensors])
+    if isinstance(target, File):
+        target.reserve(0, nbytes)
+    # As one run, its chunks start on pages wherever the tensors do, which direct writes need.
+    run = Run(0, nbytes, joined, allocates=any(map(allocates, parts)))
+    write_runs(target, [run], CHUNK, direct=direct)
 
 
 def write_packing(

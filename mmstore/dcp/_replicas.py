@@ -12,9 +12,9 @@ import msgspec
 from mmstore.api.location import reading
 from mmstore.api.save import write
 from mmstore.buffers.devices import allocate
+from mmstore.contents.aliasing import Packing
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, Path, decode, encode_attrs, label, parts, references
-from mmstore.copy.aliasing import packing_of
 from mmstore.copy.read import fetch
 from mmstore.copy.write import Run, write_runs
 from mmstore.dcp._plan import plan
@@ -37,7 +37,7 @@ class _Nowhere:
 
 def same_tensors(ours: Contents, file: Contents) -> set[str]:
     """Return the tensors that a native file has as we do, going by its checksums alone."""
-    storages = packing_of(ours.items)
+    storages = Packing(ours.items)
     starts, _ = pack([storage.nbytes for storage in storages])
     sums = write_runs(_Nowhere(), list(map(Run.of, starts, storages)), BLOCK)
     same = set()

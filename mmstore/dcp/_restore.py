@@ -22,9 +22,8 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import as_dtype, dtype_name
 from mmstore.state.allocate import build_arrays
 from mmstore.state.match import RestorePlan
-from mmstore.state.migrate import upgraded
 from mmstore.state.protocol import Replaceable
-from mmstore.state.restore import optimizer_casts, spared, without_repeats
+from mmstore.state.restore import optimizer_casts, spared, upgraded, without_repeats
 from mmstore.state.targets import Destination
 from mmstore.tensor.arrays import Target, as_target, mark_changed
 
@@ -39,17 +38,17 @@ class Restoration:
         self._match = match = RestorePlan(contents, target, targets=_target)
         self._contents = contents = dataclasses.replace(contents, items=match.items)
         fresh = _fresh_tensors(contents, match)
-        without_repeats(contents, match.slots, True)  # which refuses to tie what differs
+        without_repeats(contents, match.dests, True)  # which refuses to tie what differs
         attributes = [pair for pair in match.attributes if not is_distributed(pair[1].value)]
         fetch(only(contents, {name for name, _ in attributes}))
         unchanged = spared(contents, attributes)
-        slots, handed = _hand_over(match)
-        slots = [pair for pair in slots if pair[1] not in unchanged]
-        self._arrays = [(n, slot.value) for n, slot in without_repeats(contents, slots, False)]
+        dests, handed = _hand_over(match)
+        dests = [pair for pair in dests if pair[1] not in unchanged]
+        self._arrays = [(n, dest.value) for n, dest in without_repeats(contents, dests, False)]
         self._arrays += [*fresh.items(), *handed]
         # A module casts what it is handed, to the dtype of its own tensor.
         names = dict(handed)
-        self._later = {name: slot.target.desc.dtype for name, slot in match.slots if name in names}
+        self._later = {name: dest.target.desc.dtype for name, dest in match.dests if name in names}
         whole = only(contents, match.fresh - fresh.keys())
         self._requests: list[Request] = []
         self._others: list[tuple[str, Target]] = []
@@ -131,16 +130,16 @@ def _hand_over(match: RestorePlan) -> tuple[list[tuple[str, Destination]], list[
     for path, box in boxes.items():
         box[path[-1]] = None
     new: dict[object, tuple[str, Any]] = {}
-    for name, slot in match.slots:
-        if slot.path in boxes:
-            view, old = match.items[name].view, slot.value
+    for name, dest in match.dests:
+        if dest.path in boxes:
+            view, old = match.items[name].view, dest.value
             if (key := (view, is_distributed(old) and id(old))) not in new:
                 dtype = getattr(torch, dtype_name(view.desc.dtype), old.dtype)
                 device = old.device if is_distributed(old) else "cpu"
                 new[key] = name, torch.empty_like(old, dtype=dtype, device=device)
-            boxes[slot.path][slot.path[-1]] = new[key][1]
+            boxes[dest.path][dest.path[-1]] = new[key][1]
     # torch copies nothing to a meta tensor.
-    direct = [(n, slot) for n, slot in match.slots if slot.path not in boxes or slot.value.is_meta]
+    direct = [(n, dest) for n, dest in match.dests if dest.path not in boxes or dest.value.is_meta]
     return direct, list(new.values())
 
 
@@ -178,7 +177,7 @@ def _fresh_tensors(contents: Contents, match: RestorePlan) -> dict[str, Any]:
         present.update(_tensors_at(state.tree, node))
         if isinstance(value, torch.optim.Optimizer):
             params.update(_parameters_of(value, node))
-    arrays = [*present.values(), *(slot.value for _, slot in match.slots)]
+    arrays = [*present.values(), *(dest.value for _, dest in match.dests)]
     models = [array for array in arrays if isinstance(array, DTensor)]
     fresh: dict[str, Any] = {}
     reused: dict[int, object] = {}

@@ -13,8 +13,8 @@ import xxhash
 from mmstore.buffers.base import Buffer, View
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import ABSENT, Node, Path
-from mmstore.copy.aliasing import Storage
 from mmstore.copy.run import converted
+from mmstore.copy.slabs import slabs_as
 from mmstore.dcp._tensors import is_distributed, local_parts, mesh_leader
 from mmstore.formats.sharded.index import Box, Entry, slice_name
 from mmstore.formats.sharded.slices import row_major, whole_box
@@ -175,6 +175,6 @@ def digest(view: View) -> str:
     """Return a hash of the values of `view`."""
     desc = packed(view.desc)
     hasher = xxhash.xxh3_128(repr(desc).encode())
-    for slab in Storage(view, desc, []).slabs():
+    for slab in slabs_as(view, desc):
         hasher.update(slab.data)
     return hasher.hexdigest()

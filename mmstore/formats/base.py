@@ -9,9 +9,9 @@ import numpy as np
 from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.mapped import FileBuffer
+from mmstore.contents.aliasing import stored_dtype
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import TensorRef, label
-from mmstore.copy.aliasing import stored_dtype
 from mmstore.errors import UnsupportedError
 from mmstore.files.local import LocalFile, Readable
 from mmstore.layout.desc import Desc, Shape

@@ -10,6 +10,7 @@ import numpy as np
 
 from mmstore.buffers.base import View
 from mmstore.buffers.lazy import LazyBuffer, StreamBuffer
+from mmstore.contents.aliasing import Member, Packing
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import FLAT, Contents, Item
 from mmstore.contents.tree import (
@@ -22,8 +23,7 @@ from mmstore.contents.tree import (
     parts,
     references,
 )
-from mmstore.copy.aliasing import Member
-from mmstore.copy.streaming import Streamed, file_packing
+from mmstore.copy.slabs import slabs_as
 from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError, listing, warn
 from mmstore.formats.base import PIECE, lazy_items
 from mmstore.layout.desc import Desc
@@ -117,7 +117,7 @@ def encode_extras(
         return None
     extras.added = list(added)
     for name, desc in (inline or {}).items():
-        data = b"".join([slab.tobytes() for slab in Streamed(items[name].view, desc, []).slabs()])
+        data = b"".join([slab.tobytes() for slab in slabs_as(items[name].view, desc)])
         extras.inline[name] = _Inline(dtype_name(desc.dtype), desc.shape, data)
     text = msgspec.json.encode(extras)
     check_size(len(text), contents.name)
@@ -274,7 +274,7 @@ def _unfolded(contents: Contents, name: str, tensor: _Inline, mode: str) -> Item
 def _ties(contents: Contents) -> dict[str, _Tie]:
     """Describe each tensor that is a view of another, and warn of sharing that is not like that."""
     ties, lost = {}, []
-    for storage in file_packing(contents.items).odd.values():
+    for storage in Packing(contents.items).odd.values():
         if len(members := storage.members) == 1:
             continue
         base = max(members, key=lambda m: (_is_row_major(m.desc), m.desc.nbytes))
@@ -326,9 +326,9 @@ def _part(own: Desc, base: View, tie: _Tie) -> View | None:
 
 def _is_equal(own: View, other: View) -> bool:
     """Return whether two views of one shape and dtype have the same bits."""
-    slabs = Streamed(other, own.desc, []).slabs()
+    slabs = slabs_as(other, own.desc)
     theirs: Array = np.empty(0, np.uint8)
-    for ours in Streamed(own, own.desc, []).slabs():
+    for ours in slabs_as(own, own.desc):
         while ours.size:
             theirs = theirs if theirs.size else next(slabs)
             count = min(ours.size, theirs.size, PIECE)

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from mmstore.contents.aliasing import Packing
 from mmstore.contents.table import Contents
-from mmstore.copy.streaming import file_packing
 from mmstore.files.local import LocalFile, Writable
 from mmstore.layout.desc import Desc
 from mmstore.native import edits
@@ -36,4 +36,4 @@ def write(
 
 def commit(contents: Contents, writer: Writer, layouts: Mapping[str, Desc]) -> None:
     """Replace what an open file holds, in one commit."""
-    edits.replace(writer, contents, file_packing(contents.table, layouts))
+    edits.replace(writer, contents, Packing(contents.table, layouts))

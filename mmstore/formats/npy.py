@@ -11,7 +11,7 @@ from numpy.lib import format as numpy_format
 from mmstore.buffers.base import View
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import MappingNode, Node, SequenceNode, TensorRef, check_depth, parts
-from mmstore.copy.streaming import write_in_order
+from mmstore.copy.write import write_in_order
 from mmstore.errors import Error, FormatError, LayoutError, UnsupportedError, listing, warn
 from mmstore.files.local import LocalFile, Readable, Writable, read_bytes
 from mmstore.formats.base import Locate, lone_tensor, row_major

@@ -29,7 +29,7 @@ from mmstore.contents.tree import (
     decode,
     is_mapping,
 )
-from mmstore.copy.streaming import Streamed
+from mmstore.copy.slabs import slabs_as
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.files.local import LocalFile, Writable, read_bytes
 from mmstore.files.stream import check_metadata
@@ -172,7 +172,7 @@ def write(
             yield texts[name].data
             return
         yield headers[name]
-        for slab in Streamed(contents.items[name].view, descs[name], []).slabs():
+        for slab in slabs_as(contents.items[name].view, descs[name]):
             # Summing a copy keeps the CRC true even if another thread changes the source.
             yield from (slab[at : at + PIECE].tobytes() for at in range(0, slab.size, PIECE))
 

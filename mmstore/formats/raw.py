@@ -8,7 +8,7 @@ from mmstore.buffers.base import View
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import MappingNode, SequenceNode, references
-from mmstore.copy.streaming import write_in_order
+from mmstore.copy.write import write_in_order
 from mmstore.errors import FormatError, MismatchError, UnsupportedError
 from mmstore.files.local import LocalFile, Writable
 from mmstore.formats import diagnose, native

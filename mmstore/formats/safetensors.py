@@ -15,7 +15,7 @@ from mmstore.buffers.base import View
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import FLAT, Contents, Item
 from mmstore.contents.tree import references
-from mmstore.copy.streaming import write_in_order
+from mmstore.copy.write import write_in_order
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.files.local import Readable, Writable, read_bytes
 from mmstore.files.stream import Channel, check_metadata, spool

@@ -1,8 +1,8 @@
 """Growing a tensor along its first axis, at an amortised cost of only the new rows."""
 
 from mmstore.buffers.base import View
+from mmstore.contents.aliasing import Packing, Storage
 from mmstore.contents.table import Item
-from mmstore.copy.aliasing import Storage, packing_of
 from mmstore.copy.casts import Cast, check_casts
 from mmstore.copy.plan import SUM
 from mmstore.copy.read import digest, new_scratch
@@ -58,7 +58,7 @@ def _extend(writer: Writer, txn: Transaction, name: str, old: Item, rows: View) 
         # Once, for a tensor that is tied or whose first axis is not the slowest.
         check_not_lent(txn, [key], f"append to {name!r}")
         check_blocks(writer, key, [(old.view.offset, old.view.stop)])
-        (key,) = write_extents(writer, txn, packing_of({name: old}, {name: first}), [0])
+        (key,) = write_extents(writer, txn, Packing({name: old}, {name: first}), [0])
     extent, block = txn.extents[key], txn.manifest.block
     if key in writer.spent and not _is_room_viewed(writer, extent):
         writer.spent.discard(key)

@@ -6,9 +6,10 @@ import msgspec
 import numpy as np
 import xxhash
 
+from mmstore.contents.aliasing import Packing, Storage
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, TensorRef
-from mmstore.copy.aliasing import Packing, Storage, packing_of
+from mmstore.copy.slabs import slabs
 from mmstore.copy.write import write_packing
 from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.layout.desc import Desc
@@ -32,7 +33,7 @@ def put_in(writer: Writer, txn: Transaction, items: Mapping[str, Item]) -> None:
     """Bind each name to a copy of its tensor. Ties among `items` are kept."""
     for name in items:
         _check_new_name(txn, name)
-    packing = packing_of(items)
+    packing = Packing(items)
     keys = write_extents(writer, txn, packing, range(len(packing.sizes)))
     for name, entry in entries(packing, keys).items():
         old = txn.tensors.get(name)
@@ -180,7 +181,7 @@ def _holds(writer: Writer, key: int, storage: Storage) -> bool:
     data, at = buffer.data, 0
     if storage.is_verbatim() and storage.source.address == buffer.address:
         return True
-    for slab in storage.slabs():
+    for slab in slabs(storage):
         for start in range(0, slab.size, CHUNK):
             piece = slab[start : start + CHUNK]
             if not np.array_equal(piece, data[at : at + piece.size]):

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.buffers.lazy import StreamBuffer, receive_all
+from mmstore.contents.aliasing import Packing
 from mmstore.contents.table import Contents
 from mmstore.copy.plan import SUM
-from mmstore.copy.streaming import file_packing
 from mmstore.copy.write import write_packing
 from mmstore.files.local import Writable
 from mmstore.files.stream import Channel
@@ -30,7 +30,7 @@ def write_one_pass(
     direct: bool = False,
 ) -> None:
     """Write the roots, a record of everything, the data, and a record of its checksums."""
-    packing = file_packing(contents.table, layouts)
+    packing = Packing(contents.table, layouts)
     sizes, structure = packing.sizes, Structure.of(contents.structure)
     tensors, attrs = entries(packing, range(len(sizes))), dict(contents.attrs)
     manifest = Manifest(target.name, records.BLOCK, len(sizes), structure, tensors, attrs=attrs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from mmstore.copy.aliasing import Packing
+from mmstore.contents.aliasing import Packing
 from mmstore.layout.ranges import CACHE_LINE, PAGE, round_up
 from mmstore.native.records import Entry
 

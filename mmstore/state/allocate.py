@@ -9,9 +9,9 @@ import numpy as np
 
 from mmstore.buffers.base import CPU, Buffer, View, lent_buffer, shaped
 from mmstore.buffers.mapped import FileBuffer
+from mmstore.contents.aliasing import Packing, Storage
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
-from mmstore.copy.aliasing import Packing, Storage, arranged
 from mmstore.copy.casts import check_chosen
 from mmstore.copy.read import fetch
 from mmstore.copy.run import converted, copy, copy_with_gpu, involves_gpu
@@ -87,7 +87,7 @@ class Arrays:
             or kind == "jax"
             or (desc.layout and kind not in TORCH_KINDS)
         }
-        packing = Packing(table, lambda odd: arranged(odd, unpacked, from_file=from_file), others)
+        packing = Packing(table, unpacked, from_file=from_file, avoid=others)
         rows = [row for number, row in enumerate(packing.firsts) if number not in packing.odd]
         arrays, addresses = _new([table.descs[row] for row in rows], [kinds[row] for row in rows])
         self.outs = dict(zip([table.numbers[row] for row in rows], addresses, strict=True))

@@ -5,9 +5,9 @@ from typing import Any
 
 from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.devices import allocate
+from mmstore.contents.aliasing import Storage
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
-from mmstore.copy.aliasing import Storage
 from mmstore.copy.cuda import is_checked_on_the_way, upload
 from mmstore.copy.read import fetch
 from mmstore.copy.run import converted, on_host

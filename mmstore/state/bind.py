@@ -71,7 +71,7 @@ def unrecorded(match: RestorePlan) -> list[str]:
 def handed(match: RestorePlan) -> list[tuple[str, Destination]]:
     """Return the slots whose values go through a module's own code."""
     paths = {(*path, key) for _, state, path in match.states for key in state.handed or ()}
-    return [pair for pair in match.slots if pair[1].path in paths] if paths else []
+    return [pair for pair in match.dests if pair[1].path in paths] if paths else []
 
 
 def hooked(
@@ -88,9 +88,9 @@ def hooked(
         for named in (module.named_parameters, module.named_buffers)
         for key, tensor in named(remove_duplicate=False)
     }
-    for name, slot in match.slots if own else ():
-        if slot.path in own and (names is None or name in names):
-            tensor = own[slot.path]
+    for name, dest in match.dests if own else ():
+        if dest.path in own and (names is None or name in names):
+            tensor = own[dest.path]
             yield name, tensor, have_same_values(contents.items[name].view, source_view(tensor))
 
 

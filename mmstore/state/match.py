@@ -70,7 +70,7 @@ _MAPPINGS = (Mapping, argparse.Namespace)
 class RestorePlan:
     """What loading `contents` into `target` will do, or a `MismatchError` with every difference.
 
-    `slots` are the arrays to fill in place, each with the name of its source in `items`. `fresh`
+    `dests` are the arrays to fill in place, each with the name of its source in `items`. `fresh`
     names the tensors that need new arrays, and `devices` says which of those belong on a GPU. Give
     the arrays to `prepare`, fill the slots, and `finish`.
 
@@ -92,8 +92,8 @@ class RestorePlan:
         self.states: list[tuple[Any, State, Path]] = []
         self._source, self._rewind, self._targets = contents.name, rewind, targets
         self._users = collections.Counter(self.items.numbers)
-        self._slots = Assignment(self.items, contents.name, strict=strict)
-        self._taken = NewValues(self.items, self._slots)
+        self._assignment = Assignment(self.items, contents.name, strict=strict)
+        self._new = NewValues(self.items, self._assignment)
         self._repeats = Repeats(self.items)
         self._spared: set[str] = set()
         self._later: list[Callable[[], None]] = []
@@ -110,19 +110,19 @@ class RestorePlan:
             raise UnsupportedError(
                 f"cannot load into {an(type(target).__name__)}; pass an array or a network"
             )
-        self._slots.conclude(set(references(saved, recipes=False)) - self._spared)
+        self._assignment.conclude(set(references(saved, recipes=False)) - self._spared)
         if self._repeats.exist():
             immutable = [path for _, state, path in self.states if state.foreign and state.copies]
-            self._slots.problems += self._repeats.settle(self._slots.tied(), immutable)
-        self._slots.check(spare=spare)
-        self.skipped, self.attributes = self._slots.skipped, self._slots.attributes()
-        self.slots, self.fresh = self._slots.pairs, self._slots.fresh
-        self.devices = self._taken.devices
+            self._assignment.problems += self._repeats.settle(self._assignment.tied(), immutable)
+        self._assignment.check(spare=spare)
+        self.skipped, self.attributes = self._assignment.skipped, self._assignment.attributes()
+        self.dests, self.fresh = self._assignment.pairs, self._assignment.fresh
+        self.devices = self._new.devices
         self._finish = [finish]
 
     def prepare(self, arrays: Mapping[str, Any]) -> None:
         """Make the new values, so that a fault in one shows before the target changes."""
-        self._taken.make(arrays)
+        self._new.make(arrays)
         derived, self._derived = self._derived, []
         if stale := [label(path) for path, agrees in derived if not agrees()]:
             warn(
@@ -137,7 +137,7 @@ class RestorePlan:
         """Put the new values in place, and return the target or what replaces it."""
         # The calls refer back to this. Kept, they would hold the tensors until a collection.
         result = self._finish.pop()()
-        self._slots.report(
+        self._assignment.report(
             [label((*path, key)) for _, state, path in self.states for key in state.skipped or ()]
         )
         return result
@@ -159,7 +159,7 @@ class RestorePlan:
                 return self._leave_derived(value.value, value.derived, saved, place)
             return self._match(value.value, saved, place._replace(rule=MatchMode.SOURCE))
         if is_per_rank(saved):
-            return self._taken.add(saved, place)
+            return self._new.add(saved, place)
         if place.rule is MatchMode.SOURCE:
             return self._follow_source(value, saved, place)
         if saved is None and _can_be_none(value, place):
@@ -192,13 +192,13 @@ class RestorePlan:
         if saved is None:  # then the source lacks it
             return self._match(value, ABSENT, place)
         if value is not None:
-            take = self._taken.add(saved, place._replace(device=CPU))
+            take = self._new.add(saved, place._replace(device=CPU))
             self._derived.append((place.path, lambda: agrees(take())))
         return lambda: value
 
     def _replace(self, value: Any, saved: Node, place: Cursor) -> Finish:
         """Take `saved` whole. A container stays the same object, and so do those in a mapping."""
-        take = self._taken.add(saved, place)
+        take = self._new.add(saved, place)
         if not isinstance(value, (*CONTAINERS, set)):
             return take
         theirs = parts(saved, place.path) if isinstance(value, _MAPPINGS) else {}
@@ -231,9 +231,9 @@ class RestorePlan:
             return self._follow_container(value, saved, place)
         if not can_make(saved):
             return self._keep(value, saved, place)
-        take = self._taken.add(saved, place)
+        take = self._new.add(saved, place)
         if is_array(value):
-            self._taken.follow_device(value, saved)
+            self._new.follow_device(value, saved)
             return lambda: widened(take(), value)
         return lambda: alike(value, take())
 
@@ -247,7 +247,7 @@ class RestorePlan:
 
     def _follow_container(self, value: Any, saved: Node, place: Cursor) -> Finish:
         old = dict(children(value))
-        empty = self._taken.add(hollow(saved), place)
+        empty = self._new.add(hollow(saved), place)
         finishes = {
             key: self._match(old.get(key), node, place.inside(key))
             for key, node in parts(saved, place.path).items()
@@ -300,7 +300,7 @@ class RestorePlan:
         if is_code(saved):
             is_unset = value is None and saved is not ABSENT
             if holds_data and place.selected and not is_unset:
-                self._slots.missing.append(repr(label(place.path)))
+                self._assignment.missing.append(repr(label(place.path)))
         elif holds_data or not (saved is None or is_same_class(value, saved)):
             self._leave_out(saved, place)
         return lambda: value
@@ -315,16 +315,16 @@ class RestorePlan:
             name += f", {an(kind)}, which can be made once it is given to mmstore.register"
         elif contains(saved, is_object):
             name += ", which holds an object"
-        self._slots.extra.append(name)
+        self._assignment.extra.append(name)
 
     def _match_array(self, value: Any, saved: Node, place: Cursor) -> Finish:
         in_object = place.rule is MatchMode.OBJECT and isinstance(saved, TensorRef)
-        slot, is_number = Destination(place.path, value, self._targets), type(saved) in _NUMBERS
+        dest, is_number = Destination(place.path, value, self._targets), type(saved) in _NUMBERS
         try:
-            shape = slot.target.desc.shape if in_object or is_number else None
+            shape = dest.target.desc.shape if in_object or is_number else None
         except Error as error:
             if in_object and isinstance(error, UnsupportedError):  # such as a read-only input
-                return self._taken.add(saved, place)
+                return self._new.add(saved, place)
             raise named(error, place.path) from None
         if is_number and not shape:  # a counter, once
             name = f"{label(place.path)}\0"
@@ -332,23 +332,23 @@ class RestorePlan:
             saved = TensorRef(name)
         source = saved.name if isinstance(saved, TensorRef) else None
         is_attribute = place.rule in (MatchMode.OBJECT, MatchMode.SOURCE)
-        self._slots.add(slot, source, replaceable=in_object, is_attribute=is_attribute)
+        self._assignment.add(dest, source, replaceable=in_object, is_attribute=is_attribute)
         if not in_object or source is None:
             return lambda: value
-        self._taken.follow_device(value, saved)
-        return lambda: self._taken.arrays[source] if self._slots.is_replaced(slot) else value
+        self._new.follow_device(value, saved)
+        return lambda: self._new.arrays[source] if self._assignment.is_replaced(dest) else value
 
     def _match_state(self, value: Any, state: State, saved: Node, place: Cursor) -> Finish:
         if state.arranged and saved is not ABSENT:
             return self._match_later(value, state.arranged, saved, place)
         self.states.append((value, state, place.path))
         if isinstance(state.tree, Replaceable) and (saved is ABSENT or is_code(saved)):
-            self._slots.missing.append(
+            self._assignment.missing.append(
                 f"{label(place.path)!r}, the state of {an(type(value).__name__)}"
             )
             return lambda: value
         if state.objections and saved is not ABSENT:
-            self._slots.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
+            self._assignment.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
         here, is_plain = None, state.type == "object"
         if (
             is_plain
@@ -359,12 +359,12 @@ class RestorePlan:
             here = self._repeats.add(value, saved, place, can_copy=is_plain)
         rule = MatchMode.OBJECT if is_plain else MatchMode.FIXED
         place = place.inside()._replace(rule=rule, device=state.device)
-        first, node = len(self._slots.unmatched), saved if state.saved is None else state.saved
+        first, node = len(self._assignment.unmatched), saved if state.saved is None else state.saved
         if isinstance(state.tree, dict):
             grows = is_same_class(value, saved)
             inner = self._match_container(state.tree, node, place, is_tree=True, grows=grows)
         elif isinstance(state.tree, Replaceable) and state.type:  # a value that is made whole
-            inner = self._taken.add(node if is_data(node) else None, place)
+            inner = self._new.add(node if is_data(node) else None, place)
         else:
             node = (
                 MappingNode(node.type, node.items, node.metadata)
@@ -372,10 +372,10 @@ class RestorePlan:
                 else node
             )
             inner = self._match(state.tree, node, place)
-        waiting = self._slots.unmatched[first:]
+        waiting = self._assignment.unmatched[first:]
 
         def finish() -> Any:
-            is_filled = list(map(self._slots.is_filled, waiting))
+            is_filled = list(map(self._assignment.is_filled, waiting))
             # A copy that was not filled holds no values.
             if (saved is ABSENT and not any(is_filled)) or (state.copies and not all(is_filled)):
                 return value
@@ -393,8 +393,8 @@ class RestorePlan:
         finishes: list[Finish] = []
 
         def match() -> None:
-            arrays = {label(slot.path): slot.value for slot in self._slots.unmatched}
-            arrays |= {name: slot.value for name, slot in self._slots.pairs}
+            arrays = {label(dest.path): dest.value for dest in self._assignment.unmatched}
+            arrays |= {name: dest.value for name, dest in self._assignment.pairs}
             state = arranged(Filled(arrays, list(self.items)))
             finishes.append(self._match_state(value, state, saved, place))
 
@@ -415,7 +415,7 @@ class RestorePlan:
         if not isinstance(saved, SequenceNode | MappingNode):
             self._leave_out(saved, place)
         if not old and is_code(saved) and place.selected and not is_tree:
-            self._slots.missing.append(repr(label(place.path)))
+            self._assignment.missing.append(repr(label(place.path)))
         if package(type(value)) == "optax":
             place = place._replace(in_optax=True)
         unselected = place._replace(selected=False)
@@ -434,7 +434,7 @@ class RestorePlan:
             if contains(node, is_per_rank):  # leaving it out is how the rest is resharded
                 self._spared.update(references(node))
             elif can_gain and can_make(node) and (grows or not contains(node, is_tensor)):
-                finishes[key] = self._taken.add(node, place.inside(key))
+                finishes[key] = self._new.add(node, place.inside(key))
             else:
                 self._leave_out(node, place.inside(key))
         here = None if isinstance(value, tuple) else self._repeats.add(value, saved, place)

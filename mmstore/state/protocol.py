@@ -16,7 +16,7 @@ from mmstore.layout.desc import Desc
 Descs: TypeAlias = Callable[[str], Desc]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, dests=True, eq=False)
 class Replaceable:
     """Part of a state that takes whatever a source has, where other parts are filled in place.
 

@@ -12,7 +12,17 @@ import numpy as np
 from mmstore.buffers.base import CPU, Buffer, View
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents, Item, Table
-from mmstore.contents.tree import Node, label, parts, recipe_of, references
+from mmstore.contents.tree import (
+    MappingNode,
+    Node,
+    Path,
+    SequenceNode,
+    contains,
+    label,
+    parts,
+    recipe_of,
+    references,
+)
 from mmstore.copy.casts import Cast, check_casts
 from mmstore.copy.plan import plan_copy
 from mmstore.copy.read import fetch, run_moves
@@ -22,15 +32,19 @@ from mmstore.interop.torch import is_torch
 from mmstore.layout.dtypes import DType, as_dtype, dtype_name
 from mmstore.layout.geometry import is_dense, packed
 from mmstore.optional import if_imported, import_torch
-from mmstore.state.allocate import Arrays, releasing
+from mmstore.state.allocate import Arrays, build_arrays, releasing
+from mmstore.state.flatten import Flattened
 from mmstore.state.match import RestorePlan
-from mmstore.state.migrate import upgraded
+from mmstore.state.registry import any_registered, registered
 from mmstore.state.targets import Destination, Pair, describe, may_be_tied
+from mmstore.state.unflatten import Rebuilder
 from mmstore.system.mmap import place_finder, shared_file_at, shared_files
 from mmstore.tensor.arrays import Target, as_target, mark_changed
 
 # The identity of the file of each open `map_network`, whose network is meant to write to it.
 network_files: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
+# Above the ids in the parts that stay, or two generators could be taken for one.
+_FIRST_NEW_ID = 2**32
 
 
 def fill(
@@ -61,23 +75,23 @@ def _fill(
 ) -> Any:
     # Asked first, since reading may map the file. A `Tensor` may have a place and no mapping yet.
     is_apart = _is_out_of_reach(match.items) and not any(
-        slot.target.view.buffer.place() for slot in [s for _, s in match.slots if not s.address]
+        dest.target.view.buffer.place() for dest in [s for _, s in match.dests if not s.address]
     )
     fresh = Arrays(only(contents, match.fresh), devices=match.devices)
     # What is only to be filled is fetched for its checksums, or because a channel cannot wait.
-    filled = {name for name, _ in match.slots} if verify or contents.receive else set()
+    filled = {name for name, _ in match.dests} if verify or contents.receive else set()
     fetch(only(contents, match.fresh | filled), fresh.outs, verify=verify)
     if not saturate:
         check_match(contents, match)
     match.prepare(fresh.finish())
-    pairs = without_repeats(contents, match.slots, strict, match.skipped)
+    pairs = without_repeats(contents, match.dests, strict, match.skipped)
     unchanged = spared(contents, match.attributes)
-    slots, copies = hand_over(match)
+    dests, copies = hand_over(match)
     if copies or unchanged:
-        slots = [pair for pair in slots if pair[1] not in unchanged]
-        pairs = without_repeats(contents, slots, strict=False)
+        dests = [pair for pair in dests if pair[1] not in unchanged]
+        pairs = without_repeats(contents, dests, strict=False)
     copy_all(match.items, pairs + copies, is_apart=is_apart)
-    mark_changed(*[slot.value for _, slot in slots])
+    mark_changed(*[dest.value for _, dest in dests])
     return match.finish()
 
 
@@ -101,17 +115,17 @@ def copy_all(table: Table, pairs: Sequence[Pair], *, is_apart: bool) -> None:
         table = Table.of({n: Item(converted(v, packed(v.desc))) for n, v in views.items()})
     rows, on_gpu = table.rows, {k for k, b in table.unlocated().items() if b.device != CPU}
     crossing = {
-        slot: (table.view(rows[name]), slot.target.view)
-        for name, slot in pairs
+        dest: (table.view(rows[name]), dest.target.view)
+        for name, dest in pairs
         if table.numbers[rows[name]] in on_gpu
-        or (not slot.address and slot.target.view.buffer.device != CPU)
+        or (not dest.address and dest.target.view.buffer.device != CPU)
     }
-    copy_with_gpu([ends for slot, ends in crossing.items() if not slot.target.put])  # may refuse
+    copy_with_gpu([ends for dest, ends in crossing.items() if not dest.target.put])  # may refuse
     pairs = [pair for pair in pairs if pair[1] not in crossing or pair[1].target.put]
     with ExitStack() as stack:
-        addresses = [slot.address or _writable_address(slot.target, stack) for _, slot in pairs]
+        addresses = [dest.address or _writable_address(dest.target, stack) for _, dest in pairs]
         sources = [rows[name] for name, _ in pairs]
-        plan = plan_copy(table, sources, [slot.desc for _, slot in pairs], addresses)
+        plan = plan_copy(table, sources, [dest.desc for _, dest in pairs], addresses)
         for index in plan.repacks:
             pairs[index][1].target.fill(table.view(sources[index]))
         run_moves(plan.moves)
@@ -132,14 +146,14 @@ def without_repeats(
     """Fill tied targets once. If their sources differ, raise, or else list one as `lost`."""
     chosen: dict[object, Pair] = {}
     repeats = set()
-    for name, slot in may_be_tied(pairs):
-        first, kept = chosen.setdefault(slot.identity(), (name, slot))
-        if kept is not slot:
-            repeats.add(slot)
+    for name, dest in may_be_tied(pairs):
+        first, kept = chosen.setdefault(dest.identity(), (name, dest))
+        if kept is not dest:
+            repeats.add(dest)
         if first == name or (lost is None and not strict):
             continue
         views = contents.items[first].view, contents.items[name].view
-        if not have_same_values(*views, slot.desc.dtype):
+        if not have_same_values(*views, dest.desc.dtype):
             if strict or lost is None:
                 raise MismatchError(
                     f"{contents.name}: {first!r} and {name!r} differ, but the target ties them, "
@@ -163,7 +177,7 @@ def _overlap(table: Table, pairs: Sequence[Pair]) -> bool:
             elif found := find_place(start):
                 spans.append((found[0], found[1], found[1] + nbytes, side))
 
-    for name, slot in pairs:
+    for name, dest in pairs:
         row = table.rows[name]
         start = 0 if buffers.file else buffers.starts[table.numbers[row]]
         add(
@@ -172,8 +186,8 @@ def _overlap(table: Table, pairs: Sequence[Pair]) -> bool:
             start + table.offsets[row],
             None if start else table.view(row),
         )
-        view = None if slot.address else slot.target.view
-        add(1, (view.desc if view else slot.desc).nbytes, slot.address, view)
+        view = None if dest.address else dest.target.view
+        add(1, (view.desc if view else dest.desc).nbytes, dest.address, view)
     reach: dict[object, int] = {}
     for space, start, stop, side in sorted(spans):
         if start < reach.get((space, 1 - side), 0):
@@ -194,18 +208,18 @@ def hand_over(match: RestorePlan) -> tuple[list[Pair], list[Pair]]:
         for key in state.handed
     }
     if not boxes:
-        return match.slots, []
+        return match.dests, []
     for path, box in boxes.items():
         box[path[-1]] = None
     new: dict[View, Pair] = {}
-    for name, slot in match.slots:
-        if slot.path in boxes:
+    for name, dest in match.dests:
+        if dest.path in boxes:
             if (view := match.items[name].view) not in new:
-                new[view] = name, Destination(slot.path, _empty(view, slot.value.dtype), as_target)
-            boxes[slot.path][slot.path[-1]] = new[view][1].value
-    describe([slot for _, slot in new.values()])
+                new[view] = name, Destination(dest.path, _empty(view, dest.value.dtype), as_target)
+            boxes[dest.path][dest.path[-1]] = new[view][1].value
+    describe([dest for _, dest in new.values()])
     # torch copies nothing to a meta tensor.
-    direct = [(n, slot) for n, slot in match.slots if slot.path not in boxes or slot.value.is_meta]
+    direct = [(n, dest) for n, dest in match.dests if dest.path not in boxes or dest.value.is_meta]
     return direct, list(new.values())
 
 
@@ -218,7 +232,7 @@ def _empty(like: View, otherwise: Any) -> Any:
 def check_match(contents: Contents, match: RestorePlan) -> None:
     """Raise `MismatchError` if a fetched tensor has a value that its target's dtype cannot hold."""
     items = match.items
-    wanted = [(name, slot.desc.dtype) for name, slot in match.slots]
+    wanted = [(name, dest.desc.dtype) for name, dest in match.dests]
     casts = [
         Cast(name.rstrip("\0"), items[name].view, dtype)
         for name, dtype in [*wanted, *optimizer_casts(contents, match)]
@@ -253,14 +267,14 @@ def _state_dtypes(optimizer: Any, node: Node, whole: Node) -> Iterator[tuple[str
 
 def spared(contents: Contents, attributes: Sequence[Pair]) -> set[Destination]:
     """Return the destinations that are files and have their values, or raise if one has not."""
-    borrowed = [(name, slot) for name, slot in attributes if _is_borrowed(slot)]
+    borrowed = [(name, dest) for name, dest in attributes if _is_borrowed(dest)]
     if not borrowed:
         return set()
     # Asked first, since a `Tensor` is mapped only when its address is wanted.
-    addresses = [slot.target.view.address for _, slot in borrowed]
+    addresses = [dest.target.view.address for _, dest in borrowed]
     files, find_place, found = shared_file_at(addresses), place_finder(), set()
-    for (name, slot), file in zip(borrowed, files, strict=True):
-        view = slot.target.view
+    for (name, dest), file in zip(borrowed, files, strict=True):
+        view = dest.target.view
         place = view.buffer.place() or find_place(view.address)
         if file is None or (place and place[0] in network_files.values()):
             continue
@@ -270,14 +284,58 @@ def spared(contents: Contents, attributes: Sequence[Pair]) -> set[Destination]:
                 "this load would overwrite. If it is a data set, leave it out with "
                 "mmstore.register(cls, skip=[...]). To fill it, put the array itself in the target"
             )
-        found.add(slot)
+        found.add(dest)
     return found
 
 
-def _is_borrowed(slot: Destination) -> bool:
+def _is_borrowed(dest: Destination) -> bool:
     """Return whether the array may be a mapping, without asking the system."""
-    if slot.target.view.buffer.device != CPU or not slot.target.view.desc.nbytes:
+    if dest.target.view.buffer.device != CPU or not dest.target.view.desc.nbytes:
         return False
-    if is_torch(slot.value):
-        return not slot.value.untyped_storage().resizable()
-    return not (isinstance(slot.value, np.ndarray) and slot.value.flags.owndata)
+    if is_torch(dest.value):
+        return not dest.value.untyped_storage().resizable()
+    return not (isinstance(dest.value, np.ndarray) and dest.value.flags.owndata)
+
+
+def has_other_versions(structure: Node) -> bool:
+    """Return whether any object was saved by another version of a class that is registered."""
+    return any_registered() and contains(structure, _is_outdated)
+
+
+def upgraded(contents: Contents, *, verify: bool) -> Contents:
+    """Return `contents` with each outdated object as today's class would have saved it."""
+    if not (any_registered() and has_other_versions(structure := contents.whole_structure())):
+        return contents
+    if contents.receive:  # a channel can be read only once
+        fetch(contents, verify=verify)
+    items = dict(contents.items)
+    flattener = Flattened(None, items, _FIRST_NEW_ID)
+
+    def visit(node: Node, path: Path) -> Node:
+        if _is_outdated(node):
+            names = set(references(node))
+            arrays = build_arrays(only(contents, names), None, share=False, verify=verify)
+            shell = Rebuilder(arrays.__getitem__, shells=True).decode(node, path)
+            for name in names:
+                items.pop(name, None)
+            return flattener.encode(shell, path)
+        new = [visit(part, (*path, key)) for key, part in parts(node, path).items()]
+        if isinstance(node, MappingNode):
+            pairs = [(key, part) for (key, _), part in zip(node.items, new, strict=True)]
+            return MappingNode(node.type, pairs, node.metadata, node.recipe)
+        return SequenceNode(node.type, new, node.fields) if isinstance(node, SequenceNode) else node
+
+    structure = visit(structure, ())
+    return dataclasses.replace(contents, structure=structure, items={**items, **flattener.table()})
+
+
+def _is_outdated(node: Node) -> bool:
+    recipe = recipe_of(node)
+    modules = [parts(module) for module in parts(recipe.get("modules")).values()]
+    inner = (contains(module.get("attrs"), _is_outdated) for module in modules)
+    return any(map(_differs, [recipe, *modules])) or any(inner)
+
+
+def _differs(recipe: dict[Any, Node]) -> bool:
+    entry = registered(recipe.get("class"))
+    return entry is not None and entry.version != recipe.get("version", 1)

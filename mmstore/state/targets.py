@@ -115,20 +115,20 @@ class Destination(msgspec.Struct, eq=False):
 Pair: TypeAlias = tuple[str, Destination]  # with the name of its source
 
 
-def describe(slots: Sequence[Destination]) -> None:
+def describe(dests: Sequence[Destination]) -> None:
     """Give each destination its `desc`, or raise by name for one that cannot be filled."""
-    found = locate([slot.value for slot in slots], writable=True)
-    for slot, desc, address, owner in zip(slots, *found, strict=True):
-        slot.address, slot.owner = address, owner
+    found = locate([dest.value for dest in dests], writable=True)
+    for dest, desc, address, owner in zip(dests, *found, strict=True):
+        dest.address, dest.owner = address, owner
         try:
-            slot.desc = desc if address else slot.target.desc
+            dest.desc = desc if address else dest.target.desc
         except Error as error:
-            raise named(error, slot.path) from None
+            raise named(error, dest.path) from None
 
 
 def may_be_tied(pairs: Sequence[Pair]) -> list[Pair]:
     """Return the pairs whose array starts where that of another does."""
-    starts = [slot.address or slot.identity()[0] for _, slot in pairs]
+    starts = [dest.address or dest.identity()[0] for _, dest in pairs]
     counts = collections.Counter(starts)
     return [pair for pair, start in zip(pairs, starts, strict=True) if counts[start] > 1]
 
@@ -158,17 +158,17 @@ class Assignment:
         self._filled: set[Destination] = set()
 
     def add(
-        self, slot: Destination, name: str | None, *, replaceable: bool, is_attribute: bool
+        self, dest: Destination, name: str | None, *, replaceable: bool, is_attribute: bool
     ) -> None:
         """Record an array and its source, if the structure gave it one."""
         if name is None:
-            self.unmatched.append(slot)
+            self.unmatched.append(dest)
         else:
-            self.pairs.append((name, slot))
+            self.pairs.append((name, dest))
         if replaceable:
-            self._replaceable.add(slot)
+            self._replaceable.add(dest)
         if is_attribute:
-            self._attributes.add(slot)
+            self._attributes.add(dest)
 
     def attributes(self) -> list[Pair]:
         """Return those of `pairs` that were reached through an object's attribute."""
@@ -177,38 +177,38 @@ class Assignment:
     def tied(self) -> set[str]:
         """Return the names that fill an array which another name fills too."""
         pairs = may_be_tied(self.pairs)
-        counts = collections.Counter([slot.identity() for _, slot in pairs])
-        return {name for name, slot in pairs if counts[slot.identity()] > 1}
+        counts = collections.Counter([dest.identity() for _, dest in pairs])
+        return {name for name, dest in pairs if counts[dest.identity()] > 1}
 
-    def is_filled(self, slot: Destination) -> bool:
+    def is_filled(self, dest: Destination) -> bool:
         """Return whether the slot has a source."""
-        return slot in self._filled
+        return dest in self._filled
 
-    def is_replaced(self, slot: Destination) -> bool:
+    def is_replaced(self, dest: Destination) -> bool:
         """Return whether a new array takes the slot's place."""
-        return slot in self._replaced
+        return dest in self._replaced
 
     def conclude(self, offered: set[str]) -> None:
         """Settle what the walk through the structure could not, given all the source's names."""
-        describe([*self.unmatched, *[slot for _, slot in self.pairs]])
+        describe([*self.unmatched, *[dest for _, dest in self.pairs]])
         self._spare_borrowed()
         unclaimed = offered - {name for name, _ in self.pairs} - self.fresh
         lacking = []
-        for slot in self.unmatched:  # a flat file may still have it, under its whole name
-            if (name := label(slot.path)) in unclaimed:
+        for dest in self.unmatched:  # a flat file may still have it, under its whole name
+            if (name := label(dest.path)) in unclaimed:
                 unclaimed.remove(name)
-                self.pairs.append((name, slot))
+                self.pairs.append((name, dest))
             else:
-                lacking.append(slot)
+                lacking.append(dest)
         # A file that cannot hold ties has only one of their names, which fills them all.
-        sources = {slot.identity(): name for name, slot in self.pairs} if lacking else {}
-        for slot in lacking:
-            if slot.identity() in sources:
-                self.pairs.append((sources[slot.identity()], slot))
+        sources = {dest.identity(): name for name, dest in self.pairs} if lacking else {}
+        for dest in lacking:
+            if dest.identity() in sources:
+                self.pairs.append((sources[dest.identity()], dest))
             else:
-                self.missing.append(repr(label(slot.path)))
+                self.missing.append(repr(label(dest.path)))
         self.extra += [repr(name) for name in self._items if name in unclaimed]
-        self._filled = {slot for _, slot in self.pairs}
+        self._filled = {dest for _, dest in self.pairs}
         self._keep_ties()
 
     def check(self, *, spare: bool) -> None:
@@ -216,7 +216,7 @@ class Assignment:
         descs, rows = self._items.descs, self._items.rows
         olds, news = [descs[rows[name]] for name, _ in self.pairs], [s.desc for _, s in self.pairs]
         keys, fitting = zip(map(id, olds), map(id, news), strict=True), set()
-        for (name, slot), old, new, key in zip(self.pairs, olds, news, keys, strict=True):
+        for (name, dest), old, new, key in zip(self.pairs, olds, news, keys, strict=True):
             if key in fitting:
                 continue
             if old.shape != new.shape:
@@ -226,7 +226,7 @@ class Assignment:
                 check_copy(old, new)
                 fitting.add(key)
             except Error as error:
-                raise named(error, slot.path) from None
+                raise named(error, dest.path) from None
         unrelated = self.unmatched and self.extra and not self.pairs and not self.fresh
         lines = [f"different: {problem}" for problem in self.problems]
         if self._strict or unrelated:
@@ -274,32 +274,32 @@ class Assignment:
             warn("\n  ".join([f"{self._source} was loaded in part:", *lines]))
 
     def _on_meta(self) -> list[str]:
-        left = [slot for slot in self.unmatched if not self.is_filled(slot)]
-        return [repr(label(slot.path)) for slot in left if is_meta(slot.value)]
+        left = [dest for dest in self.unmatched if not self.is_filled(dest)]
+        return [repr(label(dest.path)) for dest in left if is_meta(dest.value)]
 
     def _spare_borrowed(self) -> None:
         """Replace an attribute that is a slice of someone else's array, such as the last batch."""
         if not self._replaceable:
             return
         held: dict[int, int] = collections.Counter()
-        slots = [*self.unmatched, *(slot for _, slot in self.pairs)]
-        for slot in {slot.identity(): slot for slot in slots}.values():
-            held[slot.allocation()[0]] += slot.desc.nbytes
-        for name, slot in self.pairs:
-            whole, nbytes = slot.allocation()
-            learns = getattr(slot.value, "requires_grad", False) and slot.value.is_leaf
-            if slot in self._replaceable and held[whole] < nbytes and not learns:
-                self._replaced.add(slot)
+        dests = [*self.unmatched, *(dest for _, dest in self.pairs)]
+        for dest in {dest.identity(): dest for dest in dests}.values():
+            held[dest.allocation()[0]] += dest.desc.nbytes
+        for name, dest in self.pairs:
+            whole, nbytes = dest.allocation()
+            learns = getattr(dest.value, "requires_grad", False) and dest.value.is_leaf
+            if dest in self._replaceable and held[whole] < nbytes and not learns:
+                self._replaced.add(dest)
                 self.fresh.add(name)
-        self.pairs = [(name, slot) for name, slot in self.pairs if not self.is_replaced(slot)]
+        self.pairs = [(name, dest) for name, dest in self.pairs if not self.is_replaced(dest)]
 
     def _keep_ties(self) -> None:
         """Let a new tensor that the source ties to a filled one be that very array."""
         table, rows = self._items, self._items.rows
         wanted = {table.numbers[rows[name]] for name in self.fresh}
-        pairs = [(rows[name], slot) for name, slot in self.pairs] if wanted else []
+        pairs = [(rows[name], dest) for name, dest in self.pairs] if wanted else []
         filled = {
-            table.view(row): slot.value for row, slot in pairs if table.numbers[row] in wanted
+            table.view(row): dest.value for row, dest in pairs if table.numbers[row] in wanted
         }
         for name in list(self.fresh) if filled else ():
             item = table[name]
@@ -326,10 +326,10 @@ def _wrapper_remedy(missing: list[str], extra: list[str]) -> str | None:
 
 
 class NewValues:
-    """Nodes to be made anew. Their tensors are `fresh` in `slots`, and some go to `devices`."""
+    """Nodes to be made anew. Their tensors are `fresh` in `dests`, and some go to `devices`."""
 
-    def __init__(self, items: Table, slots: Assignment) -> None:
-        self._items, self._slots = items, slots
+    def __init__(self, items: Table, dests: Assignment) -> None:
+        self._items, self._assignment = items, dests
         self.devices: dict[str, str] = {}
         self.arrays: dict[str, Any] = {}
         self._nodes: list[tuple[Node, Path]] = []
@@ -338,11 +338,11 @@ class NewValues:
     def add(self, saved: Node, place: Cursor) -> Finish:
         """Return a call that gives the value of `saved`, once `make` has made it."""
         if contains(saved, is_per_rank):
-            self._slots.problems.append(
+            self._assignment.problems.append(
                 f"{label(place.path)!r} had its own value on each rank, so it takes as many ranks "
                 "as saved it. Leave it out of the target, and set it anew"
             )
-        self._slots.fresh.update(names := references(saved))
+        self._assignment.fresh.update(names := references(saved))
         for name in names if place.device != CPU else ():
             item = self._items[name]
             # torch keeps an optimizer's step count on the CPU unless it is told otherwise.
@@ -361,12 +361,12 @@ class NewValues:
 
     def make(self, arrays: Mapping[str, Any]) -> None:
         """Make every value, around the new `arrays`."""
-        self.arrays = {**arrays, **self._slots.aliases}
+        self.arrays = {**arrays, **self._assignment.aliases}
         decoder = Rebuilder(self.arrays.__getitem__)
         self._values = [decoder.decode(node, path) for node, path in self._nodes]
 
 
-@dataclass(slots=True)
+@dataclass(dests=True)
 class Occurrence:
     """One place of `value`. It `needs_copy` if another place keeps `value`, with other values."""
 

@@ -20,7 +20,7 @@ from mmstore.interop.torch import as_torch, is_torch
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array, DType
 from mmstore.layout.geometry import packed
-from mmstore.tensor import elements, protocols
+from mmstore.tensor import elements
 
 
 class Tensor(NDArrayOperatorsMixin):
@@ -119,10 +119,10 @@ class Tensor(NDArrayOperatorsMixin):
         self._view.buffer.flush(self._view.offset, self._view.stop)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return protocols.as_array(self._view, self._keys, dtype, copy)
+        return elements.as_array(self._view, self._keys, dtype, copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return protocols.as_capsule(self._view, self._keys, options)
+        return elements.as_capsule(self._view, self._keys, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if self.device == CPU:
@@ -287,7 +287,7 @@ class Tensor(NDArrayOperatorsMixin):
 
 def readable_view(tensor: Tensor) -> View:
     """Return a view of the values of `tensor`, copied only if it cuts through a block."""
-    return protocols.readable(tensor._view, tensor._keys)
+    return elements.readable(tensor._view, tensor._keys)
 
 
 def _from_reference(

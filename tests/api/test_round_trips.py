@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import mmstore as mm
-from mmstore.copy import aliasing, read
+from mmstore.copy import read, slabs
 from mmstore.testing import assert_round_trips, descs, networks, tensors
 from tests.bits import assert_same, noise
 from tests.kernels import oracle
@@ -98,7 +98,7 @@ def test_any_layout_is_stored_as_any_other_in_slabs_of_any_size(path, tensor, da
     others = descs(shapes=st.just(tensor.shape), dtypes=st.just(tensor.dtype))
     stored, target = data.draw(others), mm.zeros(data.draw(others))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(aliasing, "SLAB", slab)
+        patch.setattr(slabs, "SLAB", slab)
         path.write_bytes(saved(tensor, layouts={"*": stored.layout}))
     with mm.open(path) as store:
         assert store["tensor"].desc == stored
@@ -132,7 +132,7 @@ def test_large_tensors_through_a_path(path, large):
 
 
 def test_large_tensors_are_converted_a_slab_at_a_time(large, monkeypatch):
-    monkeypatch.setattr(aliasing, "SLAB", MIB)
+    monkeypatch.setattr(slabs, "SLAB", MIB)
     with open(os.devnull, "wb") as sink:
         tracemalloc.start()
         mm.save(large, sink)

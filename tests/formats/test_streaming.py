@@ -10,7 +10,7 @@ import pytest
 import mmstore as mm
 from mmstore.buffers import lazy
 from mmstore.buffers.lazy import LazyBuffer
-from mmstore.copy import streaming, write
+from mmstore.copy import slabs, write
 from tests.bits import assert_same, noise
 from tests.streams import Trickle, saved, sources
 
@@ -52,7 +52,7 @@ def test_damaged_gzip_is_refused_and_no_gzip_is_mapped(tmp_path):
 def test_converting_a_compressed_file_holds_only_slabs(tmp_path, monkeypatch, suffix, dtype):
     state = {"long": np.arange(6 << 20, dtype="f4") // 1000, "columns": np.eye(300, order="F")}
     np.savez_compressed(source := tmp_path / "source.npz", **state)
-    monkeypatch.setattr(streaming, "_SLAB", 1 << 18)
+    monkeypatch.setattr(slabs, "_READ", 1 << 18)
     monkeypatch.setattr(write, "CHUNK", 1 << 20)
     monkeypatch.setattr(LazyBuffer, "data", property(lambda _: pytest.fail("all of it was kept")))
     mm.repack(np.ones(2, "f4"), dtype=dtype)  # so that imports do not count

@@ -1,6 +1,6 @@
 """A format that mmstore does not have: a magic, a u32 count, and that many float32 values."""
 
-from mmstore.copy.streaming import write_in_order
+from mmstore.copy.write import write_in_order
 from mmstore.files.local import read_bytes
 from mmstore.formats.base import lone_tensor
 from mmstore.layout.desc import Desc

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import View, view_of_array
+from mmstore.contents.aliasing import Packing, stored_dtype
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import (
     MappingNode,
@@ -23,8 +24,7 @@ from mmstore.contents.tree import (
     parts,
     references,
 )
-from mmstore.copy.aliasing import stored_dtype
-from mmstore.copy.streaming import file_packing, write_in_order
+from mmstore.copy.write import write_in_order
 from mmstore.errors import Error, UnsupportedError, an, listing, warn
 from mmstore.files.local import LocalFile, Writable
 from mmstore.files.stream import FileStream, on_disk
@@ -200,7 +200,7 @@ def _lost_structure(top: Node, is_list: bool) -> Iterator[str]:
 
 
 def _losses(contents: Contents, items: Mapping[str, Item], widened: list[str]) -> Iterator[str]:
-    if tied := [member.name for storage in file_packing(items) for member in storage.members[1:]]:
+    if tied := [member.name for storage in Packing(items) for member in storage.members[1:]]:
         yield f"the ties of {listing(tied)}, which are written as copies"
     if widened:
         yield f"the dtypes of {listing(widened)}, which are widened"

@@ -7,6 +7,7 @@ number that is not in use, under an index that states that number, and then move
 
 import dataclasses
 import errno
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +20,7 @@ import numpy as np
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, decode, is_mapping
-from mmstore.copy.streaming import Streamed
+from mmstore.copy.slabs import slabs_as
 from mmstore.errors import UnsupportedError
 from mmstore.formats.base import PIECE, row_major
 from mmstore.formats.metadata import encode_extras
@@ -74,7 +75,7 @@ class Writer:
             if dtype_name(desc.dtype) not in _CODES:  # some of the 8-bit floats
                 as_bits[key] = desc.dtype
             entry = self._entry(key, item, desc)
-            self._payloads[key] = _Payload(entry, Streamed(item.view, desc, []).slabs)
+            self._payloads[key] = _Payload(entry, functools.partial(slabs_as, item.view, desc))
         rest = dataclasses.replace(contents, structure=self._take_strings(contents.structure))
         self._extras = (encode_extras(rest, dtypes=as_bits) or "").encode()
 

@@ -18,7 +18,7 @@ from mmstore.buffers.base import Buffer, Reference, View
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.slicing import subview
 from mmstore.contents.table import Contents
-from mmstore.copy.streaming import Streamed
+from mmstore.copy.slabs import slabs_as
 from mmstore.errors import MismatchError
 from mmstore.formats.zarr import dtypes as dtypes  # registers them
 from mmstore.formats.zarr.metadata import (
@@ -221,7 +221,7 @@ async def _chunk_bytes(part: View, chunk: Desc) -> Array:
 
 def _repacked(part: View, chunk: Desc) -> Array:
     desc = Desc(part.desc.shape, chunk.dtype)
-    data = np.concatenate(list(Streamed(part, desc, []).slabs()))
+    data = np.concatenate(list(slabs_as(part, desc)))
     if desc == chunk:
         return data
     padded = np.zeros((*chunk.shape, chunk.dtype.itemsize), np.uint8)

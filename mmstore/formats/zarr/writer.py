@@ -23,7 +23,7 @@ from zarr.core.sync import sync as wait
 from zarr.storage import LocalStore, StorePath
 
 from mmstore.contents.table import Contents, Item
-from mmstore.copy.streaming import Streamed
+from mmstore.copy.slabs import slabs_as
 from mmstore.errors import UnsupportedError
 from mmstore.files import fsspec as urls
 from mmstore.files.stream import is_url
@@ -182,7 +182,7 @@ def _array_jobs(
     document = array_document(desc, item.attrs, cell, codecs)
     yield 0, partial(_describe, store, path, document)
     array = _array(store, path, document)
-    runs = _Runs(Streamed(item.view, desc, []).slabs())
+    runs = _Runs(slabs_as(item.view, desc))
     for index in cell_indices(desc.shape, cell):
         box = box_at(index, desc.shape, cell)
         shape = box_shape(box)

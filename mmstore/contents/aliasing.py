@@ -1,20 +1,18 @@
-"""Deciding which tensors share bytes, so that a copy of them shares bytes too."""
+"""Which tensors share bytes, and where a copy puts each so that it shares them too."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.buffers.base import CPU, View, shaped
+from mmstore.buffers.base import View, shaped
 from mmstore.buffers.lazy import LazyBuffer
-from mmstore.buffers.slicing import SLAB, pieces
 from mmstore.contents.table import Item, Table
-from mmstore.copy.run import converted
 from mmstore.layout.desc import Desc, assemble
 from mmstore.layout.dtypes import DTYPES, Array, DType, native_order
-from mmstore.layout.gaps import Lattice, lattices, may_leave_gaps, zero_gaps
+from mmstore.layout.gaps import Lattice, lattices, may_leave_gaps
 from mmstore.layout.geometry import is_dense, packed
 from mmstore.system.mmap import Loan
 
@@ -23,7 +21,7 @@ _MAX_WORK = 10_000  # steps for NumPy's exact overlap test
 
 
 class Member(NamedTuple):
-    """A tensor's place in a bundle."""
+    """A tensor's place in a storage."""
 
     name: str
     desc: Desc
@@ -54,29 +52,102 @@ class Storage(NamedTuple):
         Those are what lies between views that overlap, and the padding of blocks.
         """
         if self.members and self.members[0].desc is not self.desc:  # they are views of a flat run
-            return may_leave_gaps(self._elements(), self.nbytes)
+            return may_leave_gaps(self.elements(), self.nbytes)
         return self.desc.padded_shape != self.desc.shape and self.is_verbatim()
 
-    def allocates(self) -> bool:
-        """Return whether `slabs` yields new memory."""
-        return self.source.buffer.device != CPU or not self.is_verbatim() or self.has_gaps()
-
-    def slabs(self) -> Iterator[Array]:
-        """Yield the run in order and on the host, never converting more than a slab at a time.
-
-        Gaps are zeros, since what the source has there was not asked for, and may be private.
-        """
-        slabs = self._source_slabs()
-        return zero_gaps(slabs, self._elements()) if self.nbytes and self.has_gaps() else slabs
-
-    def _elements(self) -> list[Lattice]:
+    def elements(self) -> list[Lattice]:
+        """Return where in the run the members' elements are."""
         places = {member[1:] for member in self.members} or {(self.desc, self.lead)}
         return [lattice for desc, offset in places for lattice in lattices(desc, offset)]
 
-    def _source_slabs(self) -> Iterator[Array]:
-        if self.lead:
-            yield np.zeros(self.lead, np.uint8)
-        yield from _slabs(self.source, self.desc)
+
+class Packing:
+    """Where a copy puts each row of `table`: `descs[r]`, `offsets[r]` bytes into `numbers[r]`.
+
+    Those are storages, numbered in the order of their `firsts` rows, and of `sizes` bytes each.
+    Tensors that share elements share one. Any other is packed, so a slice leaves its base behind.
+    `layouts` gives some a new `Desc`, which the names tied to them follow. Tensors `from_file`, and
+    those of a `LazyBuffer`, share only within one buffer and are never expanded.
+
+    Most storages take one located tensor as it is, from its start in `starts`. One sort finds the
+    rest, which overlap others or change on the way, and each has a `Storage` in `odd`. So do the
+    names to `avoid`.
+    """
+
+    def __init__(
+        self,
+        items: Mapping[str, Item],
+        layouts: Mapping[str, Desc] | None = None,
+        *,
+        from_file: bool = False,
+        avoid: Container[str] = (),
+    ) -> None:
+        self.table = table = Table.of(items)
+        count, buffers, layouts = len(table), table.buffers, layouts or {}
+        if buffers.file and not from_file:  # a writer takes only addresses as they are
+            avoid = table.rows
+        numbers = np.array(table.numbers, np.int64)
+        sizes = np.array([desc.nbytes for desc in table.descs], np.int64)
+        starts = np.array(buffers.starts, np.int64)[numbers]
+        keys = list(zip(map(id, table.descs), map(id, table.casts), strict=True))
+        distinct = dict(zip(keys, zip(table.descs, table.casts, strict=True), strict=True))
+        stays = {key: _stays(*pair) for key, pair in distinct.items()}
+        is_plain = np.array([stays[key] for key in keys], bool) & (starts != 0)
+        is_plain &= sizes == np.array(buffers.sizes, np.int64)[numbers]
+        is_plain &= np.array([not (n in avoid or n in layouts) for n in table.names], bool)
+        if is_plain.any():
+            is_plain &= ~_are_touching(_places(table, starts), sizes)
+        others = dict(table.take(np.flatnonzero(~is_plain).tolist()))
+        # Asking for the address of one would decode it.
+        lazy = {
+            n: i for n, i in others.items() if from_file or isinstance(i.view.buffer, LazyBuffer)
+        }
+        rest = {name: item for name, item in others.items() if name not in lazy}
+        found = _storages(rest, layouts, False) + _storages(lazy, layouts, True)
+        odd = {table.rows[storage.members[0].name]: storage for storage in found}
+        is_first = is_plain.copy()
+        is_first[list(odd)] = True
+        self.numbers: list[int] = (np.cumsum(is_first) - 1).tolist()
+        self.descs, self.offsets = list(table.descs), [0] * count
+        self.firsts: list[int] = np.flatnonzero(is_first).tolist()
+        self.sizes: list[int] = sizes[is_first].tolist()
+        self.starts: list[int] = np.where(is_plain, starts, 0)[is_first].tolist()
+        self.odd = {self.numbers[row]: storage for row, storage in odd.items()}
+        for number, storage in self.odd.items():
+            self.sizes[number] = storage.nbytes
+            for name, desc, offset in storage.members:
+                row = table.rows[name]
+                self.numbers[row], self.descs[row], self.offsets[row] = number, desc, offset
+
+    def __iter__(self) -> Iterator[Storage]:
+        for number, row in enumerate(self.firsts):
+            name = self.table.names[row]
+            yield self.odd.get(number) or _alone(self.table.view(row), self.descs[row], [name])
+
+
+def _stays(desc: Desc, cast: DType | None) -> bool:
+    """Return whether a copy of such a tensor is its own bytes, with no gap among them."""
+    dtype = native_order(desc.dtype if cast is None else cast)
+    return bool(desc.nbytes) and not desc.blocks and packed(desc, dtype=dtype) is desc
+
+
+def _places(table: Table, starts: Array) -> Array:
+    """Return where each row is among the located buffers, or 0 if it cannot be among them."""
+    places = np.where(starts, starts + np.array(table.offsets, np.int64), 0)
+    for row in np.flatnonzero(starts == 0).tolist() if table.buffers.file is None else ():
+        if not isinstance((view := table.view(row)).buffer, LazyBuffer):
+            places[row] = view.address
+    return places
+
+
+def _are_touching(places: Array, sizes: Array) -> Array:
+    """Return which ranges are in a chain of overlapping ones."""
+    order = np.argsort(places)
+    stops = np.where(places, places + sizes, 0)[order]
+    joins = places[order][1:] < np.maximum.accumulate(stops)[:-1]
+    found = np.zeros(len(places), bool)
+    found[order[1:][joins]] = found[order[:-1][joins]] = True
+    return found
 
 
 class _Group(NamedTuple):
@@ -92,19 +163,12 @@ class _Group(NamedTuple):
         return self.start + self.view.desc.nbytes
 
 
-def storages(
-    views: Mapping[str, View],
-    dtypes: Mapping[str, DType],
-    layouts: Mapping[str, Desc],
-    *,
-    from_file: bool = False,
+def _storages(
+    items: Mapping[str, Item], layouts: Mapping[str, Desc], from_file: bool
 ) -> list[Storage]:
-    """Return the runs of bytes that hold `views`, cast to `dtypes`, in the order of their names.
-
-    Views that share elements share a run. Any other is packed, so a slice leaves its base behind.
-    `layouts` gives some tensors a new `Desc`, which the names tied to them follow. Tensors
-    `from_file` share only within one memory, whose bytes are not touched, and are never expanded.
-    """
+    """Return the runs of bytes that hold `items`, as `Packing` describes them."""
+    views = {name: item.view for name, item in items.items()}
+    dtypes = {name: stored_dtype(item) for name, item in items.items()}
     starts = {
         name: (id(view.buffer), view.offset) if from_file else (0, view.address)
         for name, view in views.items()
@@ -120,7 +184,7 @@ def storages(
         else:
             found[name] = _alone(view, packed(desc, dtype=dtypes[name]), [name])
     order = {name: index for index, name in enumerate(views)} if groups else {}
-    for storage in _bundled(groups.values(), dtypes, layouts, from_file):
+    for storage in _joined(groups.values(), dtypes, layouts, from_file):
         storage.members.sort(key=lambda member: order[member.name])
         found[storage.members[0].name] = storage
     return [found[name] for name in views if name in found]
@@ -139,7 +203,7 @@ def _touching(views: Mapping[str, View], starts: Mapping[str, tuple[int, int]]) 
     return found
 
 
-def _bundled(
+def _joined(
     groups: Iterable[_Group],
     dtypes: Mapping[str, DType],
     layouts: Mapping[str, Desc],
@@ -247,108 +311,6 @@ def _share(a: _Group, b: _Group) -> bool:
         return True
 
 
-def _slabs(source: View, desc: Desc) -> Iterator[Array]:
-    if Storage(source, desc, []).is_verbatim():
-        if source.buffer.device == CPU:
-            yield source.bytes()
-            return
-        source = source.flat()
-        desc = source.desc
-    if not is_dense(desc):
-        yield converted(source, desc).bytes()
-        return
-    for part, counterpart in pieces(View(desc, source.buffer), source, SLAB, in_order=True):
-        yield converted(counterpart, part.desc).bytes()
-
-
-class Packing:
-    """Where a copy puts each row of `table`: `descs[r]`, `offsets[r]` bytes into `numbers[r]`.
-
-    Those are storages, numbered in the order of their `firsts` rows, and of `sizes` bytes each.
-    Most take one located tensor as it is, from its start in `starts`. One sort finds the rest,
-    which overlap others or change on the way. `arrange` gives each of those a `Storage` in `odd`.
-    The names to `avoid` count among them.
-    """
-
-    def __init__(
-        self, table: Table, arrange: Callable[[Table], list[Storage]], avoid: Container[str] = ()
-    ) -> None:
-        self.table, count, buffers = table, len(table), table.buffers
-        numbers = np.array(table.numbers, np.int64)
-        sizes = np.array([desc.nbytes for desc in table.descs], np.int64)
-        starts = np.array(buffers.starts, np.int64)[numbers]
-        keys = list(zip(map(id, table.descs), map(id, table.casts), strict=True))
-        distinct = dict(zip(keys, zip(table.descs, table.casts, strict=True), strict=True))
-        stays = {key: _stays(*pair) for key, pair in distinct.items()}
-        is_plain = np.array([stays[key] for key in keys], bool) & (starts != 0)
-        is_plain &= sizes == np.array(buffers.sizes, np.int64)[numbers]
-        is_plain &= np.array([name not in avoid for name in table.names], bool)
-        if is_plain.any():
-            is_plain &= ~_are_touching(_places(table, starts), sizes)
-        others = table.take(np.flatnonzero(~is_plain).tolist())
-        odd = {table.rows[storage.members[0].name]: storage for storage in arrange(others)}
-        is_first = is_plain.copy()
-        is_first[list(odd)] = True
-        self.numbers: list[int] = (np.cumsum(is_first) - 1).tolist()
-        self.descs, self.offsets = list(table.descs), [0] * count
-        self.firsts: list[int] = np.flatnonzero(is_first).tolist()
-        self.sizes: list[int] = sizes[is_first].tolist()
-        self.starts: list[int] = np.where(is_plain, starts, 0)[is_first].tolist()
-        self.odd = {self.numbers[row]: storage for row, storage in odd.items()}
-        for number, storage in self.odd.items():
-            self.sizes[number] = storage.nbytes
-            for name, desc, offset in storage.members:
-                row = table.rows[name]
-                self.numbers[row], self.descs[row], self.offsets[row] = number, desc, offset
-
-    def __iter__(self) -> Iterator[Storage]:
-        for number, row in enumerate(self.firsts):
-            name = self.table.names[row]
-            yield self.odd.get(number) or _alone(self.table.view(row), self.descs[row], [name])
-
-
-def _stays(desc: Desc, cast: DType | None) -> bool:
-    """Return whether a copy of such a tensor is its own bytes, with no gap among them."""
-    dtype = native_order(desc.dtype if cast is None else cast)
-    return bool(desc.nbytes) and not desc.blocks and packed(desc, dtype=dtype) is desc
-
-
-def _places(table: Table, starts: Array) -> Array:
-    """Return where each row is among the located buffers, or 0 if it cannot be among them."""
-    places = np.where(starts, starts + np.array(table.offsets, np.int64), 0)
-    for row in np.flatnonzero(starts == 0).tolist() if table.buffers.file is None else ():
-        if not isinstance((view := table.view(row)).buffer, LazyBuffer):
-            places[row] = view.address
-    return places
-
-
-def _are_touching(places: Array, sizes: Array) -> Array:
-    """Return which ranges are in a chain of overlapping ones."""
-    order = np.argsort(places)
-    stops = np.where(places, places + sizes, 0)[order]
-    joins = places[order][1:] < np.maximum.accumulate(stops)[:-1]
-    found = np.zeros(len(places), bool)
-    found[order[1:][joins]] = found[order[:-1][joins]] = True
-    return found
-
-
 def stored_dtype(item: Item) -> DType:
     """Return the dtype of `item` in a copy."""
     return native_order(item.view.desc.dtype if item.cast is None else item.cast)
-
-
-def arranged(
-    items: Mapping[str, Item], layouts: Mapping[str, Desc] | None = None, *, from_file: bool = False
-) -> list[Storage]:
-    """Return the `storages` of `items`, cast as they say."""
-    found = dict(items)
-    views = {name: item.view for name, item in found.items()}
-    dtypes = {name: stored_dtype(item) for name, item in found.items()}
-    return storages(views, dtypes, layouts or {}, from_file=from_file)
-
-
-def packing_of(items: Mapping[str, Item], layouts: Mapping[str, Desc] | None = None) -> Packing:
-    """Return where a copy puts `items`. It reads them in place, through their mappings if any."""
-    table = Table.of(items)
-    avoid = table.rows if table.buffers.file else layouts or ()
-    return Packing(table, lambda others: arranged(others, layouts), avoid)
