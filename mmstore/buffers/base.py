@@ -22,7 +22,7 @@ _BYTE = np.dtype(np.uint8)
 class Stored(NamedTuple):
     """Where a file has some bytes, and the checksum of each `block` of them that has one.
 
-    `unsealed` says that they should have checksums and do not. `shadowed` says that the memory
+    `unsealed` says that they should have checksums and do not. `shadowed` says that the buffer
     may have private changes, so the file can be checked but not read in its place.
     """
 
@@ -83,7 +83,7 @@ class Buffer:
         return nullcontext()
 
     def lend(self, start: int, stop: int) -> Array:
-        """Return bytes that a user may keep, writable if this memory is."""
+        """Return bytes that a user may keep, writable if this buffer is."""
         return borrow(self.data[start:stop], writable=not self.why_read_only())
 
     def lend_unguarded(self, start: int, stop: int) -> Array:

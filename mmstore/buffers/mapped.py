@@ -15,7 +15,7 @@ _found: "weakref.WeakValueDictionary[Any, LocalFile]" = weakref.WeakValueDiction
 
 
 class FileBuffer(Buffer):
-    """`nbytes` of an image from `start` on, which the caller has checked that it has."""
+    """`nbytes` of a file from `start` on, which the caller has checked that it has."""
 
     __slots__ = ("_located", "_nbytes", "local", "start")
 

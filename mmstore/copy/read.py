@@ -158,7 +158,7 @@ def new_scratch() -> Array:
 
 
 def check_all(buffers: Iterable[Buffer], *, thorough: bool = False) -> dict[Buffer, bool | None]:
-    """Return what `check` says of each memory that can have a foreign format's checksum.
+    """Return what `check` says of each buffer that can have a foreign format's checksum.
 
     If `thorough`, bytes that cannot be decoded fail as well, whether or not they have one.
     """

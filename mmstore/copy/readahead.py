@@ -1,4 +1,4 @@
-"""Reading bytes that the page cache does not have: past it, or into it in large pages."""
+"""Reading what the page cache lacks: past it with O_DIRECT, or into it in huge pages."""
 
 import operator
 import os
@@ -140,7 +140,7 @@ def _is_cached(local: LocalFile, start: int, nbytes: int) -> bool:
     middle, count = local.base + start + nbytes // 2, min(_SAMPLE, nbytes // 2 // PAGE_SIZE)
     if (file := local.file).fd < 0:  # a closed store's, which is read through a mapping
         return True
-    # Not the image's own window, since a fill from a mapped image must look for overlaps.
+    # Not the file's own mapping, since a fill from a mapped file must look for overlaps.
     mapping = FileMapping(file, middle, middle + count * PAGE_SIZE, shared=False)
     pages = residence(mapping.address(mapping.start), count * PAGE_SIZE)
     return not pages or 1 in pages

@@ -23,7 +23,7 @@ from mmstore.system.threads import BRIEF_COPY, CHUNK, parallel_for, threads_for,
 
 _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than a cold read costs
 _PIECE = 512 << 10  # stays in the L2 cache from its copy, through its hash, to its write
-_AMD_PIECE = 2 << 20  # Zen's L3 is fast enough, and the file is then cached in large pages
+_AMD_PIECE = 2 << 20  # Zen's L3 is fast enough, and the file is then cached in huge pages
 _DIRECT_PIECE = 4 << 20
 _TINY = 16 << 10
 _ZEROS = np.zeros(PAGE, np.uint8)

@@ -31,7 +31,7 @@ TORCH_KINDS = ("torch", "parameter", "frozen", "mkldnn")
 
 
 class _Made(NamedTuple):
-    """Memory for a bundle, and the array that owns it if one is all that the bundle needs."""
+    """Memory for a storage, and the array that owns it if one is all that it needs."""
 
     storage: Storage
     device: str

@@ -65,7 +65,7 @@ def ends(storage: Storage, target: View) -> tuple[View, View]:
 
 
 def checked_on_the_way(pairs: Iterable[tuple[View, View]]) -> set[Buffer]:
-    """Return the memories that `upload_verified` will check in full."""
+    """Return the buffers that `upload_verified` will check in full."""
     return {source.buffer for source, target in pairs if is_checked_on_the_way(source, target.desc)}
 
 

@@ -69,7 +69,7 @@ def unrecorded(match: RestorePlan) -> list[str]:
 
 
 def handed(match: RestorePlan) -> list[tuple[str, Destination]]:
-    """Return the slots whose values go through a module's own code."""
+    """Return the destinations whose values go through a module's own code."""
     paths = {(*path, key) for _, state, path in match.states for key in state.handed or ()}
     return [pair for pair in match.dests if pair[1].path in paths] if paths else []
 

@@ -231,7 +231,7 @@ class Flattened(Encoder):
             node.items.extend([names.get(tensor_key(p)) for p in parameters])
 
     def attempt(self, value: Any, key: str, refuse: Callable[[Any], bool] | None) -> Node:
-        """Encode what belongs under `key`, as an opaque atom if it holds anything to `refuse`."""
+        """Encode what belongs under `key`, as an opaque node if it holds anything to `refuse`."""
         if type(value) in SCALARS:
             return self.encode(value)
         is_shallow = len(self._open) + _RECIPE_DEPTH < MAX_DEPTH

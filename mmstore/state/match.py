@@ -72,7 +72,7 @@ class RestorePlan:
 
     `dests` are the arrays to fill in place, each with the name of its source in `items`. `fresh`
     names the tensors that need new arrays, and `devices` says which of those belong on a GPU. Give
-    the arrays to `prepare`, fill the slots, and `finish`.
+    the arrays to `prepare`, fill the `dests`, and `finish`.
 
     With `spare` the source may have more. To `rewind` is to undo what has grown in the target
     since it was saved, and to restore what a constructor is otherwise trusted to have made.

@@ -32,7 +32,7 @@ class RecipeWriter(Protocol):
     """What writing a recipe takes."""
 
     def attempt(self, value: Any, key: str, refuse: Callable[[Any], bool] | None) -> Node:
-        """Encode what belongs under `key`, as an opaque atom if it holds anything to `refuse`."""
+        """Encode what belongs under `key`, as an opaque node if it holds anything to `refuse`."""
 
     def identify(self, value: Any) -> int:
         """Return a number that is the same wherever this object occurs."""

@@ -13,7 +13,7 @@ from mmstore.optional import import_torch
 
 T = TypeVar("T", bound=Callable[..., Any])
 Upgrade: TypeAlias = Callable[[dict[str, Any], int], dict[str, Any]]
-# The functions that stock layers hold. A file can name no others without a registration.
+# The functions that torch's layers hold. A file can name no others without a registration.
 _FUNCTIONS = (
     *("celu", "elu", "gelu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "logsigmoid"),
     *("mish", "relu", "relu6", "selu", "sigmoid", "silu", "softplus", "softsign", "tanh"),

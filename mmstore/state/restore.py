@@ -280,7 +280,7 @@ def spared(contents: Contents, attributes: Sequence[Pair]) -> set[Destination]:
             continue
         if not have_same_values(contents.items[name].view, view):
             raise MismatchError(
-                f"{contents.name}: {label(slot.path)!r} of the target is mapped from {file}, which "
+                f"{contents.name}: {label(dest.path)!r} of the target is mapped from {file}, which "
                 "this load would overwrite. If it is a data set, leave it out with "
                 "mmstore.register(cls, skip=[...]). To fill it, put the array itself in the target"
             )

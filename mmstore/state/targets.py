@@ -140,7 +140,7 @@ def _root(array: Any) -> Any:
 
 
 class Assignment:
-    """`pairs` of a name in `items` and the slot that it fills, and the names that are `fresh`."""
+    """`pairs` of a name in `items` and the array that it fills, and the names that are `fresh`."""
 
     def __init__(self, items: Table, source: str, *, strict: bool) -> None:
         self._items, self._source, self._strict = items, source, strict
@@ -181,11 +181,11 @@ class Assignment:
         return {name for name, dest in pairs if counts[dest.identity()] > 1}
 
     def is_filled(self, dest: Destination) -> bool:
-        """Return whether the slot has a source."""
+        """Return whether `dest` has a source."""
         return dest in self._filled
 
     def is_replaced(self, dest: Destination) -> bool:
-        """Return whether a new array takes the slot's place."""
+        """Return whether a new array takes the place of `dest`."""
         return dest in self._replaced
 
     def conclude(self, offered: set[str]) -> None:

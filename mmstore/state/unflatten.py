@@ -72,7 +72,7 @@ class Values(Decoder):
 
 
 class Rebuilder(Values):
-    """Makes objects of registered classes and stock layers too.
+    """Makes objects of registered classes and torch's own layers too.
 
     With `shells`, every object is a stand-in that only carries its state, brought up to date.
     """
