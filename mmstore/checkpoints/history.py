@@ -125,8 +125,8 @@ class History:
         if other := next(filter(self._is_of_another_run, entries), None):
             cause = (
                 f"Step {step} was not saved, since it would replace or outrank a checkpoint that "
-                "this Checkpoints has neither written nor seen at a `restore` or `load`. To carry "
-                "on from that run, call one of them first. Otherwise use another directory"
+                "this Checkpoints has neither written nor seen at its own `restore` or `load`. To "
+                "carry on from that run, call one of them first. Otherwise use another directory"
             )
             raise FileExistsError(errno.EEXIST, cause, self._folder.path(other.name))
         self._newest, self._is_scored, self._unlisted = None, False, 0

@@ -135,11 +135,12 @@ class Checkpoints:
                 self._is_saving = is_nested
         return True
 
-    def restore(self, into: Any, step: int | None = None) -> int | None:
+    def restore(self, into: Any, step: int | None = None, *, strict: bool = True) -> int | None:
         """Fill `into` from the newest checkpoint that verifies, or from `step`; return its step.
 
         Returns `None` if there is no checkpoint, and raises `CorruptError` if all are damaged.
         One that fails leaves `into` as it was. If `into` is sharded every rank must call.
+        Without `strict` it may have more or less than the checkpoint, as for `mmstore.load`.
         """
         if into is None:
             raise UnsupportedError("restore needs the objects to fill; `load` returns new ones")
@@ -150,13 +151,15 @@ class Checkpoints:
 
         def fill(entry: Entry, path: str) -> None:
             def read() -> Any:
-                return self._group().restore(path, into) if sharded else load(path, into=into)
+                if sharded:
+                    return self._group().restore(path, into, strict=strict)
+                return load(path, into=into, strict=strict)
 
             if has_others:
                 from mmstore.checkpoints.per_rank import fill_as_rank, keep_generators
 
                 rank, size = self._replicas.rank, self._replicas.size
-                own = functools.partial(fill_as_rank, path, into, rank, size)
+                own = functools.partial(fill_as_rank, path, into, rank, size, strict)
                 is_own = entry.sharded and not sharded
                 filled = keep_generators(
                     generators, rank, size, entry, path, own if is_own else read

@@ -170,9 +170,9 @@ class Follower:
         )
 
 
-def fill_as_rank(directory: str, into: Any, rank: int, size: int) -> Any:
+def fill_as_rank(directory: str, into: Any, rank: int, size: int, strict: bool) -> Any:
     """Fill a state that has no shards with what `rank` saved, without asking another rank."""
-    return fill(_saved_by(directory, rank, size), into)
+    return fill(_saved_by(directory, rank, size), into, strict=strict)
 
 
 def load_as_rank(entry: Entry, path: str, rank: int, size: int) -> Any:

@@ -192,7 +192,7 @@ class Ranks(Group):
 
         self.together(finish)
 
-    def restore(self, directory: str, into: Any) -> Any:
+    def restore(self, directory: str, into: Any, *, strict: bool = True) -> Any:
         """Fill `into` from a sharded checkpoint or a single file, and return it.
 
         No rank changes anything until all have matched and verified their parts. If one fails,
@@ -203,10 +203,12 @@ class Ranks(Group):
 
             def prepare() -> tuple[Restoration, object]:
                 if not os.path.isdir(directory):
-                    return Restoration(stack.enter_context(reading(directory)), into), None
+                    return Restoration(stack.enter_context(reading(directory)), into, strict), None
                 checkpoint = Checkpoint(directory)
                 rank = self.rank if checkpoint.world_size == self.size else None
-                return Restoration(checkpoint.contents("r", rank), into), checkpoint.index.files[0]
+                return Restoration(
+                    checkpoint.contents("r", rank), into, strict
+                ), checkpoint.index.files[0]
 
             restoration, seen = self.together(prepare)
             expected = self.broadcast(seen)

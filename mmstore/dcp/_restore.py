@@ -33,9 +33,9 @@ _NOWHERE = allocate(Desc(0))
 class Restoration:
     """Making one matches and verifies this rank's part, and changes nothing. Then `apply` it."""
 
-    def __init__(self, contents: Contents, target: Any) -> None:
+    def __init__(self, contents: Contents, target: Any, strict: bool) -> None:
         contents = upgraded(contents, verify=True)
-        self._match = match = RestorePlan(contents, target, targets=_target)
+        self._match = match = RestorePlan(contents, target, strict=strict, targets=_target)
         self._contents = contents = dataclasses.replace(contents, items=match.items)
         fresh = _fresh_tensors(contents, match)
         without_repeats(contents, match.dests, True)  # which refuses to tie what differs

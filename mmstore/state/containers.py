@@ -3,6 +3,7 @@
 import argparse
 import collections
 import copy
+import sys
 from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
@@ -17,6 +18,27 @@ def is_config(value: Any, flag: str | None = None) -> bool:
     """Return whether `value` is a config of OmegaConf's, with `flag` set if one is named."""
     is_one = isinstance(value, if_imported("omegaconf", "Container"))
     return is_one and (flag is None or bool(value._get_flag(flag)))
+
+
+class Interpolations:
+    """Fills configs, and keeps each interpolation that gives the saved value once all are full."""
+
+    def __init__(self) -> None:
+        self._kept: list[tuple[Any, Any, Any]] = []
+
+    def fill(self, config: Any, changed: dict[Any, Any]) -> Any:
+        """Like `put_parts`, but for the interpolations, which wait for `settle`."""
+        is_computed = sys.modules["omegaconf"].OmegaConf.is_interpolation
+        keys = [] if is_config(config, "readonly") else [k for k in config if k in changed]
+        self._kept += [(config, k, changed.pop(k)) for k in keys if is_computed(config, k)]
+        return put_parts(config, changed)
+
+    def settle(self) -> None:
+        """Replace those that give another value. That may change what the rest give."""
+        while stale := [entry for entry in self._kept if entry[0][entry[1]] != entry[2]]:
+            self._kept = [entry for entry in self._kept if all(entry is not s for s in stale)]
+            for config, key, value in stale:
+                config[key] = value
 
 
 def put_parts(container: Any, changed: dict[Any, Any]) -> Any:

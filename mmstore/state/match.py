@@ -7,6 +7,7 @@ import enum
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from mmstore.buffers.base import CPU
@@ -41,6 +42,7 @@ from mmstore.state.adapters.builtin import is_generator
 from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.adapters.objects import is_handle, is_same_class, package
 from mmstore.state.containers import (
+    Interpolations,
     alike,
     hollow,
     is_config,
@@ -95,6 +97,7 @@ class RestorePlan:
         self._assignment = Assignment(self.items, contents.name, strict=strict)
         self._new = NewValues(self.items, self._assignment)
         self._repeats = Repeats(self.items)
+        self._configs = Interpolations()
         self._spared: set[str] = set()
         self._later: list[Callable[[], None]] = []
         self._derived: list[tuple[Path, Callable[[], bool]]] = []
@@ -137,6 +140,7 @@ class RestorePlan:
         """Put the new values in place, and return the target or what replaces it."""
         # The calls refer back to this. Kept, they would hold the tensors until a collection.
         result = self._finish.pop()()
+        self._configs.settle()
         self._assignment.report(
             [label((*path, key)) for _, state, path in self.states for key in state.skipped or ()]
         )
@@ -360,6 +364,10 @@ class RestorePlan:
         rule = MatchMode.OBJECT if is_plain else MatchMode.FIXED
         place = place.inside()._replace(rule=rule, device=state.device)
         first, node = len(self._assignment.unmatched), saved if state.saved is None else state.saved
+        if state.ignored and isinstance(node, MappingNode):
+            kept = [pair for pair in node.items if pair[0] not in state.ignored]
+            self._spared.update(set(references(node)) - set(references(MappingNode("dict", kept))))
+            node = msgspec.structs.replace(node, items=kept)
         if isinstance(state.tree, dict):
             grows = is_same_class(value, saved)
             inner = self._match_container(state.tree, node, place, is_tree=True, grows=grows)
@@ -444,9 +452,8 @@ class RestorePlan:
             if here and here.needs_copy:
                 return remade(value, new)
             if is_config(value):  # where a value that is equal now may be computed from others
-                return put_parts(
-                    value, {k: v for k, v in new.items() if not is_config(v) or v is not old.get(k)}
-                )
+                new = {k: v for k, v in new.items() if not is_config(v) or v is not old.get(k)}
+                return self._configs.fill(value, new)
             changed = {k: v for k, v in new.items() if k not in old or v is not old[k]}
             return put_parts(value, changed)
 

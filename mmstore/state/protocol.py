@@ -1,6 +1,6 @@
 """How an object that is not a plain container gives up its state and takes it back."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -16,7 +16,7 @@ from mmstore.layout.desc import Desc
 Descs: TypeAlias = Callable[[str], Desc]
 
 
-@dataclass(frozen=True, dests=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Replaceable:
     """Part of a state that takes whatever a source has, where other parts are filled in place.
 
@@ -65,6 +65,8 @@ class State(NamedTuple):
     objections: Callable[[], Iterable[str]] | None = None
     # The source's node as the tree should be matched against it, if not as it is.
     saved: Node = None
+    # Keys that the source may have, and that are passed over.
+    ignored: Container[Any] = ()
     # Whether the tree's arrays are only copies, and if so of which framework's.
     copies: bool = False
     foreign: str | None = None

@@ -166,7 +166,7 @@ def unregistered(name: str, path: Path) -> UnregisteredError:
     return UnregisteredError(
         f"cannot rebuild {name!r}, at {place} of the network, since it is not registered. "
         f"Add the line `mmstore.register({short if short.isidentifier() else '...'}, "
-        f"name={name!r})`, or load without rebuild=True, which gives the tensors"
+        f"name={name!r})`, or take its tensors from a plain mmstore.load(file)"
     )
 
 

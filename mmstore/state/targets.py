@@ -366,7 +366,7 @@ class NewValues:
         self._values = [decoder.decode(node, path) for node, path in self._nodes]
 
 
-@dataclass(dests=True)
+@dataclass(slots=True)
 class Occurrence:
     """One place of `value`. It `needs_copy` if another place keeps `value`, with other values."""
 

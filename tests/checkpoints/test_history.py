@@ -164,3 +164,13 @@ def test_another_run_is_noticed_in_a_large_directory(tmp_path, monkeypatch, unsy
     with refused():
         for step in range(100, 101 if has_times else 105):
             first.save(step, {})
+
+
+def test_a_run_that_has_gained_a_value_resumes_without_strict(tmp_path):
+    mm.Checkpoints(tmp_path).save(1, {"seen": 5})
+    checkpoints, state = mm.Checkpoints(tmp_path), {"seen": 0, "best": 0.5}
+    with pytest.raises(mm.MismatchError, match="'best'"):
+        checkpoints.restore(state)
+    with pytest.warns(RuntimeWarning, match="'best'"):
+        assert checkpoints.restore(state, strict=False) == 1
+    assert state == {"seen": 5, "best": 0.5} and checkpoints.save(2, state)

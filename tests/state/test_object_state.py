@@ -254,6 +254,28 @@ def test_a_config_is_filled_in_place():
     assert config == saved and (model.top, sizes) == (0.1, [1, 2, 3])
 
 
+def test_an_interpolation_stays_if_it_gives_the_saved_value():
+    def config(rate, decay="${inner.rate}"):
+        tree = {"head": "${inner.rate}", "last": "${decay}", "decay": decay}
+        return OmegaConf.create({**tree, "inner": {"rate": rate}})
+
+    round_trip({"config": config(1, decay=5)}, into={"config": (target := config(0))})
+    assert (target.head, target.decay, target.last) == (1, 5, 5)
+    target.inner.rate = 2
+    assert (target.head, target.decay) == (2, 5)
+
+
+def test_an_attribute_that_is_skipped_since_the_save_is_passed_over(path):
+    class Trainer:
+        def __init__(self, step):
+            self.step, self.data = step, Holder(rows=np.full(2, step), name="set")
+
+    mm.save(Trainer(3), path)
+    mm.register(Trainer, skip=["data"])
+    target = mm.load(path, into=Trainer(0))
+    assert (target.step, target.data.rows.tolist()) == (3, [0, 0])
+
+
 def test_a_config_that_cannot_change_is_replaced_or_refused():
     frozen, closed = (OmegaConf.create({"lr": 0.1}) for _ in range(2))
     OmegaConf.set_readonly(frozen, True)

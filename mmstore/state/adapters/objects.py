@@ -113,6 +113,7 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
         type="object",
         recipe=lambda _: header(entry),
         objections=objections,
+        ignored=entry.skip,
     )
 
 
