@@ -181,7 +181,7 @@ def upload_within(
     def work(rows: slice) -> None:
         batch = planned[rows]
         with transfer.borrow() as staged:
-            base, data = _fill(staged, batch, reader), staged.data.data
+            base, data = _fill(staged, batch, reader), staged.bytes
             for _, nbytes, _, start, _, target in batch:
                 if isinstance(target, _Part):
                     transfer.send(staged, start - base, target.form, target.target, scale)

@@ -34,7 +34,7 @@ class PinnedBuffer:
         with scope(index) as cuda:
             pinned = cuda.pin(CAPACITY + _SPARE)
         self.data = pinned[-address(pinned) % PAGE :]
-        self.address = address(self.data)  # NumPy is slow to tell
+        self.address, self.bytes = address(self.data), self.data.data  # NumPy is slow to give them
         self.busy: set[Stream] = set()
         self._streams: dict[int, Stream] = {}
         self._scratch: dict[int, tuple[int, object]] = {}

@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from mmstore.cuda.backends import INSTALL, NO_CUPY, Driver, Stream, find_cupy, find_torch
@@ -80,20 +80,36 @@ def _started_torch() -> Any:
     return torch if torch and torch.cuda.is_initialized() else None
 
 
-@contextmanager
-def scope(index: int) -> Iterator[Driver]:
-    """Give a block in which a GPU is the current one, and what CUDA raises is a `DeviceError`."""
-    cuda = driver()
-    try:
-        if cuda.current() == index:
-            yield cuda
-        else:
-            with cuda.selected(index):
-                yield cuda
-    except Error:
-        raise
-    except (RuntimeError, MemoryError) as error:
-        raise failure(index, error) from None
+class scope:
+    """A block in which a GPU is the current one, and what CUDA raises is a `DeviceError`.
+
+    Every piece of a transfer enters two, which is too often for a generator's cost.
+    """
+
+    __slots__ = ("_index", "_selected")
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._selected: AbstractContextManager[object] | None = None
+
+    def __enter__(self) -> Driver:
+        cuda = driver()
+        try:
+            if cuda.current() != self._index:
+                self._selected = cuda.selected(self._index)
+                self._selected.__enter__()
+        except (RuntimeError, MemoryError) as error:
+            raise failure(self._index, error) from None
+        return cuda
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if self._selected:
+            try:
+                self._selected.__exit__(None, None, None)
+            except (RuntimeError, MemoryError) as later:
+                raise failure(self._index, later) from None
+        if error and isinstance(error, RuntimeError | MemoryError) and not isinstance(error, Error):
+            raise failure(self._index, error) from None
 
 
 def failure(index: int, error: BaseException) -> DeviceError:
