@@ -37,11 +37,11 @@ def unpack(packed: LocalFile, raw: Template | None) -> GunzippedFile:
     return GunzippedFile(_Copy(packed, pieces).finish(raw), packed)
 
 
-def receive(channel: Channel, raw: Template | None) -> LocalFile:
-    """Return the rest of a channel as `unpack` would, whether or not it still needs unpacking."""
-    if channel.peek(len(GZIP)) != GZIP:
-        return LocalFile(_Copy(channel, _pieces(channel)).finish(raw))
-    return GunzippedFile(_Copy(channel, _inflated(channel, channel.name)).finish(raw), channel)
+def receive(stream: Channel, raw: Template | None) -> LocalFile:
+    """Return the rest of a stream as `unpack` would, whether or not it still needs unpacking."""
+    if stream.peek(len(GZIP)) != GZIP:
+        return LocalFile(_Copy(stream, _pieces(stream)).finish(raw))
+    return GunzippedFile(_Copy(stream, _inflated(stream, stream.name)).finish(raw), stream)
 
 
 def length_of(local: LocalFile) -> int:
@@ -56,18 +56,18 @@ def length_of(local: LocalFile) -> int:
     return int(module.read(local, functools.partial(FileBuffer, local))[1] if end is None else end)
 
 
-def _pieces(channel: Channel, most: int = _PIECE) -> Iterator[bytes]:
+def _pieces(stream: Channel, most: int = _PIECE) -> Iterator[bytes]:
     buffer = memoryview(bytearray(_PIECE))
-    while count := channel.read_some(buffer):
+    while count := stream.read_some(buffer):
         for at in range(0, count, most):
             yield bytes(buffer[at : min(at + most, count)])
 
 
-def _inflated(channel: Channel, name: str) -> Iterator[bytes]:
+def _inflated(stream: Channel, name: str) -> Iterator[bytes]:
     """Yield the bytes of each gzip member in turn, and check its CRC."""
     # Not `gzip.GzipFile`, which passes over padding a byte at a time, and without a limit.
     member, padding = None, 0
-    for data in _pieces(channel, _PACKED_PIECE):
+    for data in _pieces(stream, _PACKED_PIECE):
         while data:
             if member is None:
                 padding += len(data) - len(data := data.lstrip(b"\0"))

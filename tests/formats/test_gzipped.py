@@ -13,7 +13,7 @@ import torch
 
 import mmstore as mm
 from mmstore.files.local import BytesFile
-from mmstore.formats.gzip import length_of
+from mmstore.formats import gzip as gzipped
 from mmstore.system.file import File
 from tests.api.servers import Web, serving
 
@@ -46,7 +46,7 @@ def written(monkeypatch):
         assert sum(sizes) < 64 * MB
         return write(file, data, *args, **kwargs)
 
-    monkeypatch.setattr("mmstore.formats.gzip.SLACK", SLACK)
+    monkeypatch.setattr(gzipped, "SLACK", SLACK)
     monkeypatch.setattr(File, "write", counting)
     return sizes
 
@@ -116,7 +116,7 @@ def test_the_headers_of_every_frozen_file_account_for_nearly_all_of_it():
         except (mm.Error, UserWarning):
             continue
         data = path.read_bytes()
-        length = length_of(BytesFile(data + bytes(SLACK), path.name, 0))
+        length = gzipped.length_of(BytesFile(data + bytes(SLACK), path.name, 0))
         assert len(data.rstrip(b"\0")) - 100 <= length <= len(data), path.name
         checked.add(path.parent.name)
     assert len(checked) == 3

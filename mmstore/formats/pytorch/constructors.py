@@ -251,17 +251,17 @@ def _refusing(what: str, remedy: str) -> Callable[[Parts], Any]:
 
 
 class Unpickling:
-    """The pickle of `source`. `memory_of` gives the bytes of the storage that has a key."""
+    """The pickle of `source`. `buffer_of` gives the bytes of the storage that has a key."""
 
     def __init__(
         self,
         source: LocalFile,
         parsed: Parsed,
-        memory_of: Callable[[str], Buffer],
+        buffer_of: Callable[[str], Buffer],
         *,
         big_endian: bool = False,
     ) -> None:
-        self._source, self._root, self._memory_of = source, parsed.root, memory_of
+        self._source, self._root, self._buffer_of = source, parsed.root, buffer_of
         self._buffers: dict[str, Buffer] = {}
         self._defined: dict[str, Tensor] = {}
         self._storages = Storages(source, big_endian=big_endian)
@@ -326,7 +326,7 @@ class Unpickling:
             return self._defined[value]
         found = storage_id(value)
         if found.key not in self._buffers:
-            self._buffers[found.key] = self._memory_of(found.key)
+            self._buffers[found.key] = self._buffer_of(found.key)
         buffer, width = self._buffers[found.key], found.dtype.itemsize
         if buffer.nbytes != found.size * width:
             raise FormatError(

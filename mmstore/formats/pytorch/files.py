@@ -51,7 +51,7 @@ def read_zip(source: LocalFile, locate: Locate) -> Contents:
             raise _invalid(f"its {name} is past the limit of {limit:,} bytes")
         return member.read_all() if has_sums else read_bytes(source, member.start, member.size)
 
-    def memory_of(key: str) -> Buffer:
+    def buffer_of(key: str) -> Buffer:
         if (member := members.get(f"{folder}data/{key}")) is None:
             raise _invalid(f"it lacks storage {key!r:.100}")
         return member.buffer(0) if has_sums else locate(member.start, member.size)
@@ -62,7 +62,7 @@ def read_zip(source: LocalFile, locate: Locate) -> Contents:
     (limits := Limits(source)).check_room(members[pickles[0]].size)
     data = read("data.pkl", limits.most_bytes())
     parsed = parse(io.BytesIO(data), len(data), limits)
-    return Unpickling(source, parsed, memory_of, big_endian=order == b"big").contents()
+    return Unpickling(source, parsed, buffer_of, big_endian=order == b"big").contents()
 
 
 def read_pickles(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
@@ -74,12 +74,12 @@ def read_pickles(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
         raise _invalid(f"its version is not {_PROTOCOL}")
     buffers: dict[str, Buffer] = {}
 
-    def memory_of(key: str) -> Buffer:
+    def buffer_of(key: str) -> Buffer:
         if key not in buffers:
             raise _invalid(f"it lacks storage {key!r:.100}")
         return buffers[key]
 
-    unpickling = Unpickling(source, parsed, memory_of)
+    unpickling = Unpickling(source, parsed, buffer_of)
     # Only the pickle says how wide the elements of each storage are.
     ids = [storage_id(unpickling.persistent_id(raw)) for raw in parsed.ids if not _is_module(raw)]
     widths = {found.key: found.dtype.itemsize for found in ids}

@@ -117,7 +117,7 @@ class Checkpoint:
         return Contents(items, structure, self.index.attrs, self.name)
 
     def items(self, names: Iterable[str], mode: str) -> dict[str, Item]:
-        """Return some whole tensors. Those that were tied share a memory."""
+        """Return some whole tensors. Those that were tied share a buffer."""
         views: dict[object, View] = {}
         items = {}
         for name in names:
@@ -283,7 +283,7 @@ class RankFiles:
         self.local = functools.lru_cache(OPEN_FILES)(opener)
 
     def view(self, rank: int, name: str) -> View | None:
-        """Return a slice over a memory of its own, or `None` if the file of `rank` lacks it."""
+        """Return a slice over a buffer of its own, or `None` if the file of `rank` lacks it."""
         local = self.local(rank)
         manifest = self._manifests.get(rank) or self._read_manifest(rank, local)
         if name not in manifest.tensors:

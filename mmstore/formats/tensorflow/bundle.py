@@ -83,7 +83,7 @@ _EXTRAS_FIELD = 28013
 _LONGEST_VARINT = 10
 
 
-def extend(crc: int, data: bytes | Array) -> int:
+def extend_crc(crc: int, data: bytes | Array) -> int:
     """Return the CRC of what gave `crc`, followed by `data`."""
     import google_crc32c  # not at the top, where telling formats apart would pay for it
 
@@ -91,14 +91,14 @@ def extend(crc: int, data: bytes | Array) -> int:
     return int(google_crc32c.extend(crc, data))
 
 
-def masked(crc: int) -> int:
+def masked_crc(crc: int) -> int:
     """Return a CRC as files store it, scrambled so that bytes which hold CRCs still sum well."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def extend_from(crc: int, source: Readable, start: int, nbytes: int) -> int:
-    """Like `extend`, for bytes that are streamed from a file."""
-    return functools.reduce(extend, read_pieces(source, start, nbytes), crc)
+def extend_crc_from(crc: int, source: Readable, start: int, nbytes: int) -> int:
+    """Like `extend_crc`, for bytes that are streamed from a file."""
+    return functools.reduce(extend_crc, read_pieces(source, start, nbytes), crc)
 
 
 class Table:
@@ -134,7 +134,7 @@ class Table:
             raise Invalid(f"its index has no room for a block of {size:,} bytes at {start:,}")
         self._spend(size)
         data = read_bytes(self._local, start, size + _TRAILER)
-        if masked(extend(0, data[:-4])) != int.from_bytes(data[-4:], "little"):
+        if masked_crc(extend_crc(0, data[:-4])) != int.from_bytes(data[-4:], "little"):
             raise Invalid(f"the checksum does not match for the index block at byte {start:,}")
         data, compression = data[:size], data[size]
         if compression == 1:  # TensorFlow 1.1 and before asked for Snappy
@@ -205,7 +205,7 @@ def encode_table(entries: Mapping[bytes, bytes]) -> bytes:
             last = key
         block += struct.pack(f"<{len(restarts) + 1}IB", *restarts, len(restarts), 0)
         handle = varint(len(out)) + varint(len(block) - 1)
-        out.extend(block + struct.pack("<I", masked(extend(0, bytes(block)))))
+        out.extend(block + struct.pack("<I", masked_crc(extend_crc(0, bytes(block)))))
         return handle
 
     ordered, handles = iter(sorted(entries.items())), []
@@ -285,12 +285,12 @@ def checksum(entry: Entry, source: Readable, order: str = "<") -> int | None:
     """Return the CRC that `entry` should have, or `None` if its bytes are not well formed."""
     try:
         if entry.code == STRING:
-            return masked(_string_crc(entry, source, order))
+            return masked_crc(_string_crc(entry, source, order))
         if entry.code == VARIANT:
-            return masked(_variant_crc(entry, source, order))
+            return masked_crc(_variant_crc(entry, source, order))
     except Invalid:
         return None
-    return masked(extend_from(0, source, entry.offset, entry.size))
+    return masked_crc(extend_crc_from(0, source, entry.offset, entry.size))
 
 
 def _lengths(entry: Entry, source: Readable) -> Iterator[tuple[list[int], int]]:
@@ -312,19 +312,19 @@ def _widened(lengths: Sequence[int], order: str) -> bytes:
 
 def _past_mark(crc: int, source: Readable, at: int, order: str) -> int:
     """Return `crc` extended by its own value, which must be what the file has at `at`."""
-    mark = struct.pack(order + "I", masked(crc))
+    mark = struct.pack(order + "I", masked_crc(crc))
     if read_bytes(source, at, 4) != mark:
         raise Invalid("a checksum within it does not match")
-    return extend(crc, mark)
+    return extend_crc(crc, mark)
 
 
 def _string_crc(entry: Entry, source: Readable, order: str) -> int:
     crc, total, at = 0, 0, entry.offset
     for batch, end in _lengths(entry, source):
-        crc, total, at = extend(crc, _widened(batch, order)), total + sum(batch), end
+        crc, total, at = extend_crc(crc, _widened(batch, order)), total + sum(batch), end
     if at + 4 + total != entry.offset + entry.size:
         raise Invalid("its lengths do not add up")
-    return extend_from(_past_mark(crc, source, at, order), source, at + 4, total)
+    return extend_crc_from(_past_mark(crc, source, at, order), source, at + 4, total)
 
 
 def _variant_crc(entry: Entry, source: Readable, order: str) -> int:
@@ -334,7 +334,9 @@ def _variant_crc(entry: Entry, source: Readable, order: str) -> int:
         length, used = read_varint(data, 0, len(data))
         if at + used + length + 4 > stop:
             raise Invalid("its lengths do not add up")
-        crc = extend_from(extend(crc, struct.pack(order + "Q", length)), source, at + used, length)
+        crc = extend_crc_from(
+            extend_crc(crc, struct.pack(order + "Q", length)), source, at + used, length
+        )
         crc, at = _past_mark(crc, source, at + used + length, order), at + used + length + 4
     return crc
 
@@ -349,7 +351,7 @@ def read_strings(entry: Entry, source: Readable) -> list[bytes]:
 def encode_strings(strings: Sequence[bytes]) -> bytes:
     """Return the payload of a string tensor."""
     lengths = list(map(len, strings))
-    mark = struct.pack("<I", masked(extend(0, _widened(lengths, "<"))))
+    mark = struct.pack("<I", masked_crc(extend_crc(0, _widened(lengths, "<"))))
     return b"".join([*map(varint, lengths), mark, *strings])
 
 

@@ -33,8 +33,8 @@ from mmstore.formats.tensorflow.bundle import (
     checksum,
     encode_strings,
     encode_table,
-    extend,
-    masked,
+    extend_crc,
+    masked_crc,
     unnested,
 )
 from mmstore.formats.tensorflow.paths import DATA, INDEX, data_path, is_table
@@ -130,8 +130,8 @@ class Writer:
                     # Summing a copy keeps the CRC true even if another thread changes the source.
                     piece = slab[at : at + PIECE].tobytes()
                     file.write(piece, end)
-                    crc, end = extend(crc, piece), end + len(piece)
-            entry = entry._replace(offset=start, size=end - start, crc=masked(crc))
+                    crc, end = extend_crc(crc, piece), end + len(piece)
+            entry = entry._replace(offset=start, size=end - start, crc=masked_crc(crc))
             if entry.code in (STRING, VARIANT):
                 if (special := checksum(entry, file)) is None:
                     raise self._not_as_labelled(key)

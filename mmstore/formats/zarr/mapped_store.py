@@ -30,7 +30,7 @@ from mmstore.formats.zarr.metadata import (
     cell_indices,
     cell_shape,
     codec,
-    encode,
+    encode_document,
     group_document,
 )
 from mmstore.formats.zarr.paths import ancestors, join
@@ -132,7 +132,7 @@ class MappedStore(ReadOnlyStore):
             return self._root
         path, _, name = key.rpartition("/")
         known = path and (path in self._members or path in self._tree.items)
-        return encode(self._document(path)) if known and name == "zarr.json" else None
+        return encode_document(self._document(path)) if known and name == "zarr.json" else None
 
     def _document(self, path: str) -> Document:
         if path in self._members:
@@ -148,7 +148,7 @@ class MappedStore(ReadOnlyStore):
         # xarray looks for the consolidated form first, and warns if there is none.
         nodes = {path: self._document(path) for path in [*self._tree.groups, *self._tree.items]}
         inline = {"kind": "inline", "must_understand": False, "metadata": nodes}
-        return encode({**self._tree.root, "consolidated_metadata": inline})
+        return encode_document({**self._tree.root, "consolidated_metadata": inline})
 
     def _chunk(self, key: str) -> tuple[View, Desc] | None:
         """Return the elements that `key` holds, and the shape that they are padded to."""
@@ -181,7 +181,7 @@ class MappedStore(ReadOnlyStore):
 
 @dataclasses.dataclass
 class _Sent:
-    """Stands for a memory in a pickle, and unpickles as one."""
+    """Stands for a buffer in a pickle, and unpickles as one."""
 
     reference: Reference
 

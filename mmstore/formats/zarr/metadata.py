@@ -209,7 +209,7 @@ def default_dimensions(desc: Desc) -> list[str]:
     return [f"dim{axis}_{size}" for axis, size in enumerate(desc.shape)]
 
 
-def encode(document: Document) -> bytes:
+def encode_document(document: Document) -> bytes:
     """Return the text of a `zarr.json`."""
     return msgspec.json.format(msgspec.json.encode(document))
 

@@ -43,7 +43,7 @@ from mmstore.formats.zarr.metadata import (
     cell_indices,
     cell_shape,
     codec,
-    encode,
+    encode_document,
     group_document,
     take_strings,
 )
@@ -135,7 +135,7 @@ def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any])
     """Put a group that holds `contents` in place of whatever Zarr is at `path`."""
     contents, strings = take_strings(contents)
     chosen, tree = Options.parse(options, path), Hierarchy(contents, strings)
-    if (size := len(encode(tree.root))) > MAX_DOCUMENT:
+    if (size := len(encode_document(tree.root))) > MAX_DOCUMENT:
         raise UnsupportedError(
             f"{path}: the names, structure and attributes take {size:,} bytes, past the limit of "
             f"{MAX_DOCUMENT:,}. Keep large values in arrays"
@@ -155,13 +155,15 @@ def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any])
 
 
 def _describe(store: Store, path: str, document: Document) -> None:
-    wait(store.set(join(path, "zarr.json"), cpu.Buffer.from_bytes(encode(document))))
+    wait(store.set(join(path, "zarr.json"), cpu.Buffer.from_bytes(encode_document(document))))
 
 
 def _array(store: Store, path: str, document: Document) -> "zarr.Array[Any]":
     # Every chunk is written, so one that is missing has been lost.
     config: Any = {"write_empty_chunks": True, "order": "C"}
-    return zarr.Array(zarr.AsyncArray(json.loads(encode(document)), StorePath(store, path), config))
+    return zarr.Array(
+        zarr.AsyncArray(json.loads(encode_document(document)), StorePath(store, path), config)
+    )
 
 
 def _write_strings(store: Store, path: str, strings: Strings, options: Options) -> None:
@@ -281,7 +283,7 @@ def _new_remote(url: str, fs: Any, root: str) -> Store:
     Only what an unfinished save has left is cleared.
     """
     top, record = f"{root}/zarr.json", Record(VERSION, complete=False)
-    unfinished = encode(group_document({RECORD: msgspec.to_builtins(record)}))
+    unfinished = encode_document(group_document({RECORD: msgspec.to_builtins(record)}))
     old = _files_below(fs, root, url)
     _check(url, [path.removeprefix(root).lstrip("/") for path in old])
     if old and (top not in old or urls.retried(url, lambda: fs.cat_file(top)) != unfinished):
