@@ -24,6 +24,7 @@ ABSENT = Scalar("absent", "")
 PER_RANK = "per_rank"  # the type of a mapping from each rank of a job to the value that it had
 
 
+# A tree has no cycle. With `gc=False`, a large one does not set off a full garbage collection.
 class TensorRef(
     msgspec.Struct, tag="tensor", tag_field="tag", array_like=True, frozen=True, gc=False
 ):
@@ -32,7 +33,9 @@ class TensorRef(
     name: str
 
 
-class SequenceNode(msgspec.Struct, tag="sequence", tag_field="tag", array_like=True, frozen=True):
+class SequenceNode(
+    msgspec.Struct, tag="sequence", tag_field="tag", array_like=True, frozen=True, gc=False
+):
     """A list, a tuple or a set. `fields` has a named tuple's name and then its fields."""
 
     type: str
@@ -40,7 +43,9 @@ class SequenceNode(msgspec.Struct, tag="sequence", tag_field="tag", array_like=T
     fields: tuple[str, ...] = ()
 
 
-class MappingNode(msgspec.Struct, tag="mapping", tag_field="tag", array_like=True, frozen=True):
+class MappingNode(
+    msgspec.Struct, tag="mapping", tag_field="tag", array_like=True, frozen=True, gc=False
+):
     """A mapping, or an object as the mapping of its parts.
 
     `metadata` is what torch hangs on a state dict. `recipe` says what the object was, and may

@@ -225,7 +225,9 @@ class Flattened(Encoder):
             return
         listed = references(self.contents.whole_structure(), recipes=False)
         names: dict[Hashable, str] = {
-            tensor_key(self.arrays[name]): name for name in reversed(listed) if name in self.arrays
+            tensor_key(self.arrays[name]): name
+            for name in reversed(listed)
+            if name in self.arrays and self._leaves[name].role != "optimizer"
         }
         for parameters, node in self._unnamed:
             node.items.extend([names.get(tensor_key(p)) for p in parameters])

@@ -337,9 +337,11 @@ class RestorePlan:
         source = saved.name if isinstance(saved, TensorRef) else None
         is_attribute = place.rule in (MatchMode.OBJECT, MatchMode.SOURCE)
         self._assignment.add(dest, source, replaceable=in_object, is_attribute=is_attribute)
-        if not in_object or source is None:
-            return lambda: value
-        self._new.follow_device(value, saved)
+        return dest if source is None or not in_object else self._filled_or_replaced(dest, source)
+
+    def _filled_or_replaced(self, dest: Destination, source: str) -> Finish:
+        value = dest.value
+        self._new.follow_device(value, TensorRef(source))
         return lambda: self._new.arrays[source] if self._assignment.is_replaced(dest) else value
 
     def _match_state(self, value: Any, state: State, saved: Node, place: Cursor) -> Finish:

@@ -73,7 +73,7 @@ class Cursor(NamedTuple):
         return Cursor(self.path + key, self.depth + 1, *self[2:])
 
 
-class Destination(msgspec.Struct, eq=False):
+class Destination(msgspec.Struct, eq=False, gc=False):
     """An existing array. Once `describe` has seen it, it has a `desc`, and an `address` if located.
 
     Any other is filled through its `target`, which `make` gives when someone asks.
@@ -92,6 +92,10 @@ class Destination(msgspec.Struct, eq=False):
         """The way to fill the array."""
         self.made = self.made or self.make(self.value)
         return self.made
+
+    def __call__(self) -> Any:
+        """Return the array, as the `Finish` of one that is filled in place."""
+        return self.value
 
     def identity(self) -> tuple[int, Desc | None]:
         """Return a value that is equal for tied arrays."""
