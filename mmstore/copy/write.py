@@ -176,7 +176,7 @@ class _Blocks:
         firsts, sources = (np.array(column, np.int64)[ranges] for column in (starts, addresses))
         self.starts, self.sizes = (firsts + offsets).tolist(), lengths.tolist()
         self.addresses = np.where(sources, sources + offsets, 0).tolist()
-        self._ranges, self._block = ranges.tolist(), block
+        self._block = block
         self._gaps = -(firsts + offsets + lengths) % PAGE
 
     def chunks(self, runs: Mapping[int, Run], limit: int) -> Iterator[_Chunk]:

@@ -19,12 +19,11 @@ from mmstore.errors import BusyError, Error, MismatchError, UnsupportedError
 from mmstore.formats.sharded.slices import Assembled, Request, part_of, row_major, whole_box
 from mmstore.interop.torch import torch_dtype
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import as_dtype, dtype_name
+from mmstore.layout.dtypes import as_dtype
 from mmstore.state.allocate import build_arrays
 from mmstore.state.match import RestorePlan
 from mmstore.state.protocol import Replaceable
-from mmstore.state.restore import optimizer_casts, spared, upgraded, without_repeats
-from mmstore.state.targets import Destination
+from mmstore.state.restore import hand_over, optimizer_casts, spared, upgraded, without_repeats
 from mmstore.tensor.arrays import Target, as_target, mark_changed
 
 _NOWHERE = allocate(Desc(0))
@@ -42,7 +41,8 @@ class Restoration:
         attributes = [pair for pair in match.attributes if not is_distributed(pair[1].value)]
         fetch(only(contents, {name for name, _ in attributes}))
         unchanged = spared(contents, attributes)
-        dests, handed = _hand_over(match)
+        dests, new = hand_over(match, is_distributed)
+        handed = [(name, dest.value) for name, dest in new]
         dests = [pair for pair in dests if pair[1] not in unchanged]
         self._arrays = [(n, dest.value) for n, dest in without_repeats(contents, dests, False)]
         self._arrays += [*fresh.items(), *handed]
@@ -114,33 +114,6 @@ def _target(array: Any) -> Target:
     if any(as_target(part).put for _, part in local_parts(array)):
         raise UnsupportedError("a sharded tensor on the meta device has no memory; use `to_empty`")
     return Target(row_major(tuple(array.shape), as_dtype(array.dtype)), _NOWHERE, id)
-
-
-def _hand_over(match: RestorePlan) -> tuple[list[tuple[str, Destination]], list[tuple[str, Any]]]:
-    """Give load hooks new tensors, since they may swap or change entries before torch copies them.
-
-    Returns the slots that are still to be filled directly, and the new tensors.
-    """
-    boxes = {
-        (*path, key): state.handed
-        for _, state, path in match.states
-        if state.handed
-        for key in state.handed
-    }
-    for path, box in boxes.items():
-        box[path[-1]] = None
-    new: dict[object, tuple[str, Any]] = {}
-    for name, dest in match.dests:
-        if dest.path in boxes:
-            view, old = match.items[name].view, dest.value
-            if (key := (view, is_distributed(old) and id(old))) not in new:
-                dtype = getattr(torch, dtype_name(view.desc.dtype), old.dtype)
-                device = old.device if is_distributed(old) else "cpu"
-                new[key] = name, torch.empty_like(old, dtype=dtype, device=device)
-            boxes[dest.path][dest.path[-1]] = new[key][1]
-    # torch copies nothing to a meta tensor.
-    direct = [(n, dest) for n, dest in match.dests if dest.path not in boxes or dest.value.is_meta]
-    return direct, list(new.values())
 
 
 def _serve(contents: Contents, requests: Sequence[Request], *, verify: bool) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -196,8 +196,10 @@ def _overlap(table: Table, pairs: Sequence[Pair]) -> bool:
     return False
 
 
-def hand_over(match: RestorePlan) -> tuple[list[Pair], list[Pair]]:
-    """Give load hooks new tensors, in each state's `handed`.
+def hand_over(
+    match: RestorePlan, is_sharded: Callable[[Any], bool] = lambda _: False
+) -> tuple[list[Pair], list[Pair]]:
+    """Give load hooks new tensors, since they may swap or change entries before torch copies them.
 
     Returns the destinations that are still to be filled directly, and the new tensors.
     """
@@ -211,21 +213,25 @@ def hand_over(match: RestorePlan) -> tuple[list[Pair], list[Pair]]:
         return match.dests, []
     for path, box in boxes.items():
         box[path[-1]] = None
-    new: dict[View, Pair] = {}
+    new: dict[object, Pair] = {}
     for name, dest in match.dests:
         if dest.path in boxes:
-            if (view := match.items[name].view) not in new:
-                new[view] = name, Destination(dest.path, _empty(view, dest.value.dtype), as_target)
-            boxes[dest.path][dest.path[-1]] = new[view][1].value
+            view, old = match.items[name].view, dest.value
+            if (key := (view, is_sharded(old) and id(old))) not in new:
+                tensor = _empty(view, old, is_sharded(old))
+                new[key] = name, Destination(dest.path, tensor, dest.make)
+            boxes[dest.path][dest.path[-1]] = new[key][1].value
     describe([dest for _, dest in new.values()])
     # torch copies nothing to a meta tensor.
     direct = [(n, dest) for n, dest in match.dests if dest.path not in boxes or dest.value.is_meta]
     return direct, list(new.values())
 
 
-def _empty(like: View, otherwise: Any) -> Any:
+def _empty(like: View, old: Any, is_sharded: bool) -> Any:
     """Return a tensor for the values of `like`, in their own dtype if torch has it."""
-    dtype = getattr(torch := import_torch(), dtype_name(like.desc.dtype), otherwise)
+    dtype = getattr(torch := import_torch(), dtype_name(like.desc.dtype), old.dtype)
+    if is_sharded:
+        return torch.empty_like(old, dtype=dtype)
     return torch.empty(like.desc.shape, dtype=dtype, device="cpu")
 
 

@@ -245,7 +245,9 @@ def test_only_what_foreign_code_sees_takes_new_memory(monkeypatch):
         return model.append(nn.InstanceNorm1d(4, affine=True))
 
     shapes, empty = [], restore._empty
-    monkeypatch.setattr(restore, "_empty", lambda v, d: shapes.append(v.desc.shape) or empty(v, d))
+    monkeypatch.setattr(
+        restore, "_empty", lambda v, *a: shapes.append(v.desc.shape) or empty(v, *a)
+    )
     round_trip(make(0), into=make(1))
     assert sorted(shapes) == [(1,), (2, 3)]
 
