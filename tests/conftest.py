@@ -5,6 +5,9 @@ import ml_dtypes  # noqa: F401  # tests give NumPy the names of its dtypes
 import pytest
 from hypothesis import HealthCheck, settings
 
+from mmstore.system import backend
+from mmstore.system.linux import Linux
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -15,6 +18,11 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 collect_ignore = ["networks/frameworks.py", "gpu/jax_arrays.py"]  # importing these would start JAX
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and not isinstance(backend, Linux):
+        pytest.skip("only the Linux back end has this")
 
 
 @pytest.fixture(autouse=True)

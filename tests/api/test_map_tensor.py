@@ -147,6 +147,7 @@ def test_bad_arguments_change_nothing(raw, arguments, error):
 
 
 @pytest.mark.parametrize("mode", ["a", "w"])
+@pytest.mark.linux
 def test_a_full_disk_is_an_error_from_the_call(raw, monkeypatch, mode):
     def reserve(fd, mode, offset, nbytes, real=linux.fallocate):
         if nbytes > 100:

@@ -437,6 +437,7 @@ def test_a_tensor_from_before_a_compact_outlasts_the_next_writer(store, path):
     assert np.array_equal(tensor, noise(0, 3 * PAGE))
 
 
+@pytest.mark.linux
 def test_compact_refuses_a_file_that_has_been_moved(store, path):
     path.rename(moved := path.with_name("moved.mms"))
     with pytest.raises(mm.MismatchError, match="moved"):

@@ -17,7 +17,8 @@ A = noise(0, 3 * PAGE)
 
 
 def descriptors():
-    return len(os.listdir("/proc/self/fd"))
+    """Count them, unless the back end keeps one for each file that is viewed."""
+    return len(os.listdir("/proc/self/fd")) if backend.can_populate else 0
 
 
 @pytest.fixture

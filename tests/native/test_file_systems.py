@@ -198,6 +198,7 @@ def test_a_reflinked_file_on_a_full_disk_is_no_bus_error(mount_image, megabytes,
     )
 
 
+@pytest.mark.linux
 def test_only_shared_extents_need_room(path, monkeypatch):
     """Every other page of 200 is shared, which takes several calls to list."""
     path.write_bytes(bytes(200 * PAGE))

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from mmstore.system import backend
+from mmstore.system.linux import Linux
 from tests.native.helpers import PAGE, Child, noise, report, values
 
 SIZE = 1 << 20
@@ -66,6 +68,8 @@ TOO_LARGE = {
 
 @pytest.mark.parametrize("change", TOO_LARGE.values(), ids=TOO_LARGE)
 def test_too_much_data_is_refused_and_its_space_given_back(path, change):
+    if change is TOO_LARGE["create"] and not isinstance(backend, Linux):
+        pytest.skip("without fallocate the refusal comes at the first write")
     free = shutil.disk_usage(path).free
     with mm.open(path, "r+") as store:
         with no_space(path):

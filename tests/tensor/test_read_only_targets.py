@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from mmstore.system import backend
 from mmstore.system import mmap as advice
 
 torch = pytest.importorskip("torch")
@@ -16,7 +17,7 @@ def test_a_read_only_mapping_is_refused_before_anything_changes(path, count, siz
     mm.save({str(k): torch.ones(size) for k in range(count)}, path, sync=False)
     np.save(other := path.with_suffix(".npy"), np.zeros(size, dtype))
     mapped = np.load(other, mmap_mode="r")
-    if not advice.populate(mapped.ctypes.data, 1):
+    if not (advice.populate(mapped.ctypes.data, 1) or not backend.can_populate):
         pytest.skip("this kernel cannot be asked")
     target = {str(k): torch.from_numpy(np.zeros(size, "float32")) for k in range(1, count)}
     with pytest.raises(mm.Error, match="read-only"):
