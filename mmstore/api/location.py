@@ -19,14 +19,14 @@ from mmstore.files import fsspec as urls
 from mmstore.files.local import LocalFile, Writable
 from mmstore.files.remote import RemoteFile
 from mmstore.files.stream import (
-    Channel,
     GunzippedFile,
-    channel_file,
-    channel_name,
-    is_channel,
+    Stream,
+    is_stream,
     is_url,
     on_disk,
     regular_descriptor,
+    stream_as_file,
+    stream_name,
 )
 from mmstore.formats import gzip, native
 from mmstore.formats.open import open_file, open_object, open_path, read_stream, reopen, spooled
@@ -94,7 +94,7 @@ class Location(ABC):
         keywords: dict[str, Any] = {"layouts": layouts} if layouts else {}
         with self._writing(sync=sync) as target:
             if format.direct:
-                keywords["direct"] = sync and not isinstance(target, Channel)
+                keywords["direct"] = sync and not isinstance(target, Stream)
             format.module.write(contents, target, **keywords)
 
     def would_destroy(self, source: "Location") -> bool:
@@ -173,18 +173,18 @@ class StreamLocation(Location):
     """A binary file-like object or a socket."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self.name = stream, channel_name(stream)
+        self._stream, self.name = stream, stream_name(stream)
 
     def open(self, at: str | None = None, mode: str = "r", raw: Template | None = None) -> Source:
-        local = channel_file(self._stream, mode) or spooled(Channel(self._stream, "read"), raw)
+        local = stream_as_file(self._stream, mode) or spooled(Stream(self._stream, "read"), raw)
         return open_file(local, at, raw=raw)
 
     @contextmanager
     def reading(
         self, at: str | None, mode: str, format: str | None, raw: Template | None
     ) -> Iterator[Contents]:
-        stream = Channel(self._stream, "read")
-        if local := channel_file(self._stream, mode):
+        stream = Stream(self._stream, "read")
+        if local := stream_as_file(self._stream, mode):
             source = open_file(local, at, alone=False, raw=raw)
             is_packed = isinstance(source.file, GunzippedFile)
             with _closing(source, format, whole=is_packed) as contents:
@@ -211,7 +211,7 @@ class StreamLocation(Location):
 
     @contextmanager
     def _writing(self, *, sync: bool) -> Iterator[Writable]:
-        stream = Channel(self._stream, "write")
+        stream = Stream(self._stream, "write")
         yield stream
         stream.flush(sync=sync)
 
@@ -257,7 +257,7 @@ class UrlLocation(Location):
     @contextmanager
     def _writing(self, *, sync: bool) -> Iterator[Writable]:
         with urls.writing_url(self.name) as upload:
-            stream = Channel(upload, "write")
+            stream = Stream(upload, "write")
             stream.name = self.name
             yield stream
             stream.flush(sync=False)
@@ -335,7 +335,7 @@ def locate(value: Any) -> Location | None:
         return StoreLocation(value)
     if is_zarr(value):
         return ZarrLocation(value)
-    return StreamLocation(value) if is_channel(value) else None
+    return StreamLocation(value) if is_stream(value) else None
 
 
 def resolve(file: Any) -> Location:

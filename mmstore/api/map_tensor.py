@@ -13,7 +13,7 @@ from mmstore.buffers.base import View
 from mmstore.buffers.mapped import MappedBuffer
 from mmstore.errors import Error, FormatError, LayoutError, MismatchError, UnsupportedError
 from mmstore.files.local import LocalFile
-from mmstore.files.stream import channel_name, is_channel, regular_descriptor
+from mmstore.files.stream import is_stream, regular_descriptor, stream_name
 from mmstore.formats import native
 from mmstore.formats.diagnose import unrecognised
 from mmstore.formats.open import check_mode
@@ -39,7 +39,7 @@ def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: in
     if not isinstance(offset, int | np.integer) or not 0 <= offset < MAX_BYTES:
         raise LayoutError(f"offset must be a number of bytes from 0 to 2**62, got {offset!r}")
     offset, flags = int(offset), os.O_RDONLY if mode in ("r", "c") else os.O_RDWR
-    if is_channel(file):
+    if is_stream(file):
         return _map(_behind(file, mode, flags), desc, mode, offset)
     if isinstance(resolve(path := path_of(file)), PipeLocation):
         raise UnsupportedError(
@@ -76,7 +76,7 @@ def _map(file: File, desc: Desc | None, mode: str, offset: int) -> Tensor:
 
 
 def _behind(stream: Any, mode: str, flags: int) -> File:
-    name, fd = channel_name(stream), regular_descriptor(stream)
+    name, fd = stream_name(stream), regular_descriptor(stream)
     if fd is None:
         raise UnsupportedError(
             f"{name} is not a binary file on disk, so it cannot be mapped; read it with `load`"

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.buffers.mapped import FileBuffer
-from mmstore.files.stream import Channel, temporary_file
+from mmstore.files.stream import Stream, temporary_file
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE
 from mmstore.system.file import Bytes
@@ -158,7 +158,7 @@ def arrivals(outs: Mapping[Buffer, Array]) -> list[tuple[int, Array]]:
     return [(buffer.start, buffer._data) for buffer in found if buffer.nbytes]
 
 
-def receive_all(channel: Channel, outs: Mapping[Buffer, Array], end: int) -> None:
+def receive_all(channel: Stream, outs: Mapping[Buffer, Array], end: int) -> None:
     """Read each `StreamBuffer` into its array, and skip what else there is before `end`."""
     for start, out in arrivals(outs):
         channel.read_into(out, start)

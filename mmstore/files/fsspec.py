@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from mmstore.errors import UnsupportedError
 from mmstore.files.local import LocalFile
 from mmstore.files.remote import RemoteFile
-from mmstore.files.stream import Channel
+from mmstore.files.stream import Stream
 from mmstore.optional import if_imported
 from mmstore.system.atomic_file import AtomicFile
 
@@ -239,7 +239,7 @@ def version_of(details: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in details.items() if _VERSION_FIELDS.fullmatch(key)}
 
 
-def remote_file(url: str, receive: Callable[[Channel], LocalFile]) -> LocalFile:
+def remote_file(url: str, receive: Callable[[Stream], LocalFile]) -> LocalFile:
     """Return the object at `url` as a file whose bytes are fetched when they are read.
 
     An object whose size the server does not give is downloaded at once, by `receive`.
@@ -253,7 +253,7 @@ def remote_file(url: str, receive: Callable[[Channel], LocalFile]) -> LocalFile:
 
     def download() -> LocalFile:
         with fs.open(path, "rb") as file:
-            stream = Channel(file, "read")
+            stream = Stream(file, "read")
             stream.name = url
             return receive(stream)
 

@@ -28,7 +28,7 @@ def is_url(file: object) -> bool:
     return isinstance(file, str) and _URL.match(file) is not None
 
 
-def is_channel(value: object) -> bool:
+def is_stream(value: object) -> bool:
     """Return whether `value` is a socket or has a file's `read` or `write`."""
     # A network may have layers called `read` and `write`, a mapping may offer keys as methods,
     # and some path classes have such methods too.
@@ -42,7 +42,7 @@ def _is_socket(value: object) -> bool:
     return isinstance(value, if_imported("socket", "socket"))
 
 
-def channel_name(stream: Any) -> str:
+def stream_name(stream: Any) -> str:
     """Return what messages call `stream`."""
     name = getattr(stream, "name", None)
     return os.fsdecode(name) if isinstance(name, str | bytes) else f"<{type(stream).__name__}>"
@@ -69,22 +69,22 @@ def unpacking_errors() -> tuple[type[Exception], ...]:
     return (EOFError, zlib.error, *if_imported("gzip", "BadGzipFile"))
 
 
-def channel_file(stream: Any, mode: str) -> LocalFile | None:
+def stream_as_file(stream: Any, mode: str) -> LocalFile | None:
     """Return what is left to read of `stream`, if it allows random access."""
     if type(stream) is io.BytesIO:
-        return BytesFile(stream.getvalue(), channel_name(stream), stream.tell())
+        return BytesFile(stream.getvalue(), stream_name(stream), stream.tell())
     fd = regular_descriptor(stream)
     if fd is None:
         return None
     stream.flush()
-    return LocalFile(File.behind(fd, channel_name(stream), os.O_RDONLY), mode, stream.tell())
+    return LocalFile(File.behind(fd, stream_name(stream), os.O_RDONLY), mode, stream.tell())
 
 
-class Channel:
+class Stream:
     """A stream, read or written at offsets that only go forward. It never reads ahead."""
 
     def __init__(self, stream: Any, action: str) -> None:
-        self.name = channel_name(stream)
+        self.name = stream_name(stream)
         self._stream = stream
         self.position = 0
         self._peeked = b""
@@ -197,33 +197,33 @@ class Channel:
 
 
 def temporary_file(name: str) -> LocalFile:
-    """Return an empty file that vanishes with its last view, to hold what a channel sent."""
+    """Return an empty file that vanishes with its last view, to hold what a stream sent."""
     return LocalFile(File.temporary(name), "r+")
 
 
 def spool(
-    channel: Channel,
+    stream: Stream,
     head: bytes,
     size: int | None,
     limit: int = MAX_BYTES,
     each: Callable[[int], None] | None = None,
 ) -> LocalFile:
-    """Return a copy of the first `size` bytes of `channel`, of which `head` has been read.
+    """Return a copy of the first `size` bytes of `stream`, of which `head` has been read.
 
     Without a `size` it is a copy of all that is left, or of the first `limit` bytes of that.
     `each` hears how many bytes each piece has.
     """
-    local = temporary_file(channel.name)
+    local = temporary_file(stream.name)
     local.file.write(head, 0)
     piece, offset = memoryview(bytearray(CHUNK)), len(head)
     stop = limit if size is None else size
-    while offset < stop and (count := channel.read_some(piece[: stop - offset])):
+    while offset < stop and (count := stream.read_some(piece[: stop - offset])):
         local.file.write(piece[:count], offset)
         offset += count
         if each:
             each(count)
     if size is not None and offset < size:
-        raise cut_short(channel.name, offset, size)
+        raise cut_short(stream.name, offset, size)
     local.make_read_only()
     return local
 
@@ -257,9 +257,9 @@ class FileStream(io.RawIOBase):
 
 
 class GunzippedFile(LocalFile):
-    """A temporary `file` with the bytes that were inside gzip: in a file, or in a channel."""
+    """A temporary `file` with the bytes that were inside gzip: in a file, or in a stream."""
 
-    def __init__(self, file: File, packed: LocalFile | Channel, base: int = 0) -> None:
+    def __init__(self, file: File, packed: LocalFile | Stream, base: int = 0) -> None:
         super().__init__(file, packed.mode if isinstance(packed, LocalFile) else "r", base)
         self.packed = packed
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.errors import CorruptError, FormatError
 from mmstore.files.local import LocalFile, read_bytes
-from mmstore.files.stream import Channel, FileStream, GunzippedFile, temporary_file
+from mmstore.files.stream import FileStream, GunzippedFile, Stream, temporary_file
 from mmstore.formats.raw import Template
 from mmstore.formats.registry import GZIP, HEAD, detect, head_of
 from mmstore.layout.desc import MAX_BYTES
@@ -33,11 +33,11 @@ _HAS_DESCRIPTOR = 8
 
 def unpack(packed: LocalFile, raw: Template | None) -> GunzippedFile:
     """Return what is inside a gzip file, or only the start of it if that is of no known format."""
-    pieces = _inflated(Channel(FileStream(packed), "read"), packed.name)
+    pieces = _inflated(Stream(FileStream(packed), "read"), packed.name)
     return GunzippedFile(_Copy(packed, pieces).finish(raw), packed)
 
 
-def receive(stream: Channel, raw: Template | None) -> LocalFile:
+def receive(stream: Stream, raw: Template | None) -> LocalFile:
     """Return the rest of a stream as `unpack` would, whether or not it still needs unpacking."""
     if stream.peek(len(GZIP)) != GZIP:
         return LocalFile(_Copy(stream, _pieces(stream)).finish(raw))
@@ -56,14 +56,14 @@ def length_of(local: LocalFile) -> int:
     return int(module.read(local, functools.partial(FileBuffer, local))[1] if end is None else end)
 
 
-def _pieces(stream: Channel, most: int = _PIECE) -> Iterator[bytes]:
+def _pieces(stream: Stream, most: int = _PIECE) -> Iterator[bytes]:
     buffer = memoryview(bytearray(_PIECE))
     while count := stream.read_some(buffer):
         for at in range(0, count, most):
             yield bytes(buffer[at : min(at + most, count)])
 
 
-def _inflated(stream: Channel, name: str) -> Iterator[bytes]:
+def _inflated(stream: Stream, name: str) -> Iterator[bytes]:
     """Yield the bytes of each gzip member in turn, and check its CRC."""
     # Not `gzip.GzipFile`, which passes over padding a byte at a time, and without a limit.
     member, padding = None, 0
@@ -100,7 +100,7 @@ class _Ended(Exception):
 class _Copy:
     """A temporary file that takes as many `pieces` of `origin` as are asked for."""
 
-    def __init__(self, origin: LocalFile | Channel, pieces: Iterator[bytes]) -> None:
+    def __init__(self, origin: LocalFile | Stream, pieces: Iterator[bytes]) -> None:
         self.file, self.origin = temporary_file(origin.name).file, origin
         self._pieces, self._size = pieces, 0
         self._most = _MAX_RATIO * origin.size() if isinstance(origin, LocalFile) else MAX_BYTES

@@ -12,7 +12,7 @@ from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.files.local import LocalFile, read_bytes
-from mmstore.files.stream import Channel, GunzippedFile, on_disk, spool
+from mmstore.files.stream import GunzippedFile, Stream, on_disk, spool
 from mmstore.formats import diagnose, gzip, native
 from mmstore.formats.raw import SizeError, Template
 from mmstore.formats.registry import (
@@ -134,7 +134,7 @@ def refreshed(source: Source, path: str, *, is_reborn: bool) -> Source | None:
 
 
 def read_stream(
-    stream: Channel, at: str | None, named: str | None, raw: Template | None
+    stream: Stream, at: str | None, named: str | None, raw: Template | None
 ) -> Contents | LocalFile:
     """Return the next file's contents if it can be read as it arrives, or else a copy to open.
 
@@ -157,7 +157,7 @@ def read_stream(
     return spool(stream, head, root.end)
 
 
-def spooled(stream: Channel, raw: Template | None = None) -> LocalFile:
+def spooled(stream: Stream, raw: Template | None = None) -> LocalFile:
     """Return all the rest of a stream as a temporary file."""
     head = stream.peek(HEAD)
     if head.startswith(GZIP):
@@ -176,7 +176,7 @@ def absolute(path: str) -> str:
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _read_streaming(format: Format, stream: Channel) -> Contents:
+def _read_streaming(format: Format, stream: Stream) -> Contents:
     """Return the contents of the foreign file that comes next. No data is taken yet, if it fits."""
     locate = functools.partial(StreamBuffer, stream.name)
     read: tuple[Contents, int] = format.module.read(stream, locate)

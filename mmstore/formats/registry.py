@@ -30,7 +30,7 @@ from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.files.local import LocalFile, read_bytes
-from mmstore.files.stream import Channel, is_url
+from mmstore.files.stream import Stream, is_url
 from mmstore.native.superblock import DATA_START
 from mmstore.system.file import cut_short
 
@@ -235,7 +235,7 @@ def detect_evident(local: LocalFile, head: bytes, path: str | None) -> Format | 
     return format
 
 
-def detect_streaming(stream: Channel) -> Format | None:
+def detect_streaming(stream: Stream) -> Format | None:
     """Return the format that comes next in a stream, if it can be read as it arrives."""
     # What is peeked is gone from the stream, and an IDX file can be shorter than `_STREAM_HEAD`.
     head = stream.peek(8)

@@ -18,7 +18,7 @@ from mmstore.contents.tree import references
 from mmstore.copy.write import write_in_order
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.files.local import Readable, Writable, read_bytes
-from mmstore.files.stream import Channel, check_metadata, spool
+from mmstore.files.stream import Stream, check_metadata, spool
 from mmstore.formats.base import Locate, lazy_items, row_major
 from mmstore.formats.metadata import apply_extras, encode_extras, has_ties, is_extras
 from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc
@@ -79,7 +79,7 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     entries, metadata = _parse(header, file)
     start, nbytes = 8 + length, _checked_size(entries, file)
     extras = metadata.pop(_EXTRAS_KEY) if is_extras(metadata.get(_EXTRAS_KEY, "")) else None
-    if extras and isinstance(source, Channel) and has_ties(extras):  # which have to be compared
+    if extras and isinstance(source, Stream) and has_ties(extras):  # which have to be compared
         locate = functools.partial(FileBuffer, spool(source, bytes(start), start + nbytes))
 
     def item(name: str) -> Item:

@@ -9,7 +9,7 @@ from mmstore.contents.table import Contents
 from mmstore.copy.plan import SUM
 from mmstore.copy.write import write_packing
 from mmstore.files.local import Writable
-from mmstore.files.stream import Channel
+from mmstore.files.stream import Stream
 from mmstore.layout.desc import MAX_BYTES, Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
@@ -60,7 +60,7 @@ def write_one_pass(
     target.write(trailer(sums), head.start)
 
 
-def read_one_pass(channel: Channel, root: Root) -> Contents:
+def read_one_pass(channel: Stream, root: Root) -> Contents:
     """Return the contents of the fresh file whose roots have just been read. No data is taken."""
     if not DATA_START < root.head.start + root.head.length == root.end < MAX_BYTES:
         raise invalid(channel.name, "its last record does not end the file")

@@ -18,7 +18,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import mmstore as mm
 from mmstore.files import fsspec as urls
-from mmstore.files.stream import Channel
+from mmstore.files.stream import Stream
 
 URL = "watched://run/a.mms"
 PAGE = 64 << 10
@@ -200,7 +200,7 @@ def test_a_failed_download_leaves_the_target_untouched(fs, tmp_path, format):
 @pytest.mark.parametrize("failure", [OSError, KeyboardInterrupt])
 @pytest.mark.parametrize("protocol", ["watched", "file"])
 def test_a_failed_upload_leaves_the_old_object(tmp_path, monkeypatch, protocol, failure):
-    url, write = f"{protocol}://{tmp_path}/a.mms", Channel.write
+    url, write = f"{protocol}://{tmp_path}/a.mms", Stream.write
     mm.save(arrays(), url)
 
     def failing(channel, data, offset):
@@ -209,7 +209,7 @@ def test_a_failed_upload_leaves_the_old_object(tmp_path, monkeypatch, protocol, 
         if offset > 2_000_000:
             raise failure
 
-    monkeypatch.setattr(Channel, "write", failing)
+    monkeypatch.setattr(Stream, "write", failing)
     with pytest.raises(failure):
         mm.save(arrays(1), url)
     gc.collect()

@@ -9,7 +9,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.files import fsspec as urls
-from mmstore.files.stream import Channel
+from mmstore.files.stream import Stream
 from tests.api.servers import Hdfs, Web, serving
 
 
@@ -206,7 +206,7 @@ def test_a_path_is_no_glob(tmp_path, protocol, folder):
 def test_a_failed_save_below_a_root_directory_keeps_the_old_file(tmp_path, monkeypatch):
     mm.save(np.ones(3), url := f"dir://a.mms::file://{tmp_path}")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Channel, "write", lambda *_: 1 / 0)
+        patch.setattr(Stream, "write", lambda *_: 1 / 0)
         mm.save(np.zeros(3), url)
     assert mm.load(url).tolist() == [1, 1, 1]
 
