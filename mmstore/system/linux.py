@@ -81,8 +81,11 @@ class Linux(PosixOnLinux):
         return None if is_hidden or path[0] != "/" or path.endswith(_UNLINKED) else path
 
     def reopen(self, fd: int, path: str | None, flags: int) -> int | None:
-        if os.path.isdir(_DESCRIPTORS):
+        try:
             return os.open(f"{_DESCRIPTORS}/{fd}", flags)
+        except FileNotFoundError:
+            if os.path.isdir(_DESCRIPTORS):
+                raise
         return super().reopen(fd, path, flags)
 
     def free_blocks(self, fd: int, disk: os.statvfs_result) -> int:

@@ -208,7 +208,12 @@ def parallel_for(
         except BaseException as error:
             failures.append(error)
     if failures:
-        raise failures[0]
+        try:
+            raise failures[0]
+        finally:
+            # A cycle through the traceback would keep the caller's files and buffers until the
+            # next collection. Not empty, or a worker that starts late would set to work.
+            failures[:] = [RuntimeError()]
 
 
 def usable_cores() -> int:

@@ -483,6 +483,7 @@ def test_a_power_cut_at_any_point_leaves_the_old_bundle_or_the_new(tmp_path, mon
         assert set(outcomes(stage[-1])) == {old + 1}
 
 
+@pytest.mark.linux
 def test_a_failure_at_any_point_leaves_a_bundle_and_the_next_save_no_litter(prefix, monkeypatch):
     def failing(real):
         def operation(*arguments):

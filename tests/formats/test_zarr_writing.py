@@ -289,6 +289,7 @@ def test_a_failed_save_leaves_the_old_one(tmp_path, path, monkeypatch):
     assert os.listdir(tmp_path) == [path.name]
 
 
+@pytest.mark.linux
 def test_everything_is_synced_before_the_exchange_and_the_parent_after(tmp_path, path, monkeypatch):
     mm.save(OLD, path)
     events, exchange = [], atomic_directory.exchange
@@ -326,7 +327,7 @@ for step in range(1, 20):
 """
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
+@pytest.mark.parametrize("can_exchange", [pytest.param(True, marks=pytest.mark.linux), False])
 def test_a_kill_at_any_step_leaves_old_or_new_and_the_next_save_tidies(tmp_path, can_exchange):
     targets = [tmp_path / f"{step}/d" for step in range(1, 20)]
     for target in targets:

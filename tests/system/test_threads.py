@@ -1,9 +1,12 @@
 """The threads of one transfer, which hold raw addresses and so must never outlast it."""
 
+import contextlib
+import gc
 import itertools
 import signal
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -198,3 +201,18 @@ def test_a_repack_leaves_room_for_the_workers_of_a_transfer(monkeypatch):
     pool, counts = launch._Pool(), set()
     spread(lambda _: counts.add(pool.available()), 6, 3)
     assert (counts, pool.available()) == ({2}, 4)
+
+
+def test_a_failure_keeps_nothing_alive_until_a_collection():
+    def fail(array):
+        raise OSError
+
+    alive = weakref.ref(array := np.zeros(1))
+    gc.disable()
+    try:
+        with contextlib.suppress(OSError):
+            parallel_for(lambda: fail, [array], 1)
+        del array
+        assert alive() is None
+    finally:
+        gc.enable()
