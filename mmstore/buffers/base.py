@@ -32,6 +32,7 @@ class Stored(NamedTuple):
     block: int = 4 << 20
     unsealed: bool = False
     shadowed: bool = False
+    pin: object = None  # keeps the bytes there, if the buffer itself may move on
 
 
 class Buffer:

@@ -93,8 +93,11 @@ class Packing:
         distinct = dict(zip(keys, zip(table.descs, table.casts, strict=True), strict=True))
         stays = {key: _stays(*pair) for key, pair in distinct.items()}
         is_plain = np.array([stays[key] for key in keys], bool) & (starts != 0)
-        is_plain &= sizes == np.array(buffers.sizes, np.int64)[numbers]
-        is_plain &= np.array([not (n in avoid or n in layouts) for n in table.names], bool)
+        rows = zip(table.names, table.descs, table.numbers, strict=True)
+        is_plain &= np.array(
+            [d.nbytes == buffers.sizes[k] and not (n in avoid or n in layouts) for n, d, k in rows],
+            bool,
+        )
         if is_plain.any():
             is_plain &= ~_are_touching(_places(table, starts), sizes)
         others = dict(table.take(np.flatnonzero(~is_plain).tolist()))

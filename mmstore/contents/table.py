@@ -38,7 +38,8 @@ class Buffers:
     Most are *located*: `sizes[k]` plain bytes at `starts[k]`, which is an offset in `file`, or with
     no file an address on the host. That is all that a copy needs, so their `Buffer` is made only
     when someone asks. In a file they have `sums`, a checksum for each `block` of bytes, joined.
-    Any other buffer has a start of 0, and must be asked where its bytes are.
+    Any other buffer has a start of 0, and must be asked where its bytes are. A copy goes by `sizes`
+    for those too, since an `append` on another thread can make the buffer itself longer.
     """
 
     starts: list[int] = field(default_factory=list)
@@ -61,7 +62,7 @@ class Buffers:
         if buffer not in self._numbers:
             self._made[len(self.starts)], self._numbers[buffer] = buffer, len(self.starts)
             self.starts.append(0)
-            self.sizes.append(0)
+            self.sizes.append(buffer.nbytes)
         return self._numbers[buffer]
 
 

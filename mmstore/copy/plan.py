@@ -12,6 +12,7 @@ from mmstore.files.local import Readable
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import is_byte_copy
 from mmstore.layout.ranges import PAGE, Range, coalesce, cut
+from mmstore.system.locks import FORK_GUARD
 from mmstore.system.mmap import address
 from mmstore.system.threads import CHUNK
 
@@ -53,13 +54,16 @@ class Moves:
         self.sums += [sums[number][at : at + SUM] if verify else None for number, at in digits]
 
     def add(self, key: Any, buffer: Buffer, wanted: Range, out: int, *, verify: bool) -> None:
-        """Add the blocks that hold a range of any buffer. With `out` it must be wanted whole."""
-        stored, nbytes = buffer.stored(), buffer.nbytes
-        if out and (stored is None or stored.shadowed):
+        """Add the blocks that hold a range of any buffer. With `out` the range starts at 0."""
+        with FORK_GUARD:  # or an `append` could come between the two
+            stored, nbytes = buffer.stored(), buffer.nbytes
+        # A buffer that has grown has more in its last block than `out` has room for.
+        if out and (stored is None or stored.shadowed or nbytes != wanted[1]):
             self._owners.append(data := buffer.data)
-            self._add(key, None, address(data), nbytes, _HOST_BLOCK, wanted, out, ())
+            self._add(key, None, address(data), wanted[1], _HOST_BLOCK, wanted, out, ())
             out = 0
         if stored:
+            self._owners.append(stored.pin)
             sums = stored.sums if verify else ()
             self._add(key, stored.source, stored.start, nbytes, stored.block, wanted, out, sums)
 
@@ -111,7 +115,7 @@ def plan_read(table: Table, outs: Mapping[int, int], *, verify: bool) -> Moves:
     for row, number in enumerate(table.numbers):
         if number not in whole:
             view = table.view(row)
-            wanted = (0, view.buffer.nbytes) if number in outs else (view.offset, view.stop)
+            wanted = (0, sizes[number]) if number in outs else (view.offset, view.stop)
             moves.add(number, view.buffer, wanted, outs.get(number, 0), verify=verify)
     return moves
 
@@ -130,9 +134,8 @@ def plan_copy(
     alike = {key: is_byte_copy(*pair) for key, pair in distinct.items()}
     for index, (row, out, key) in enumerate(zip(rows, addresses, keys, strict=True)):
         number, nbytes = table.numbers[row], olds[index].nbytes
-        size = buffers.sizes[number] if buffers.starts[number] else buffers[number].nbytes
         is_here = buffers.starts[number] or buffers[number].device == CPU
-        if not (out and is_here and alike[key] and nbytes == size):
+        if not (out and is_here and alike[key] and nbytes == buffers.sizes[number]):
             repacks.append(index)
         elif buffers.starts[number]:
             located.append((number, out))

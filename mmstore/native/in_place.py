@@ -134,9 +134,8 @@ class LiveBuffer(Buffer):
             last, writer = self.follow(), self.writer
             if self._extent() is None:
                 return None if self.written else last.stored()._replace(unsealed=False)
-            return Stored(
-                last.local, last.start, known_sums(writer.tables, self.key), writer.manifest.block
-            )
+            sums = known_sums(writer.tables, self.key)
+            return Stored(last.local, last.start, sums, writer.manifest.block, pin=last)
 
     def is_stale(self) -> bool:
         return bool(self.writer.local.why_read_only()) and self._last.is_stale()

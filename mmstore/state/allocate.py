@@ -56,7 +56,7 @@ class Arrays:
         devices: Mapping[str, str] | None = None,
     ) -> None:
         table, devices = contents.table, devices or {}
-        names, located = table.names, table.buffers.starts
+        names, located, sizes = table.names, table.buffers.starts, table.buffers.sizes
         chosen = {kind: _kind(kind, framework) for kind in set(table.kinds)}
         kinds = [chosen[kind] for kind in table.kinds]
         self._kinds = dict(zip(names, kinds, strict=True))
@@ -103,12 +103,9 @@ class Arrays:
             name = storage.members[0].name
             target, owner = self._allocate(storage, device := devices.get(name, CPU))
             number = table.numbers[table.rows[name]]
-            whole = verbatim and storage.nbytes == buffer.nbytes and buffer is table.buffers[number]
-            if (
-                direct := whole
-                and not involves_gpu(storage.source, target)
-                and number not in self.outs
-            ):
+            whole = buffer is table.buffers[number] and storage.nbytes == sizes[number]
+            direct = whole and verbatim and not involves_gpu(storage.source, target)
+            if direct := direct and number not in self.outs:
                 self.outs[number] = target.buffer.address
             self._made.append(_Made(storage, device, target, owner, direct))
 

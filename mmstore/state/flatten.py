@@ -106,11 +106,8 @@ class Flattened(Encoder):
         descs, offsets = [found[number] for number in numbers], [0] * len(names)
         for row in [row for row, number in enumerate(numbers) if not addresses[number]]:
             view = self._item(leaves[row].array, (names[row],)).view
-            descs[row], numbers[row], offsets[row] = (
-                view.desc,
-                buffers.add(view.buffer),
-                view.offset,
-            )
+            descs[row], buffer, offsets[row] = view
+            numbers[row] = buffers.add(buffer)
         kinds, roles = [leaf.kind for leaf in leaves], [leaf.role for leaf in leaves]
         attrs = [leaf.item.attrs if leaf.item else NO_ATTRS for leaf in leaves]
         return Table(

@@ -332,6 +332,8 @@ class RestorePlan:
             raise named(error, place.path) from None
         if is_number and not shape:  # a counter, once
             name = f"{label(place.path)}\0"
+            while name in self.items:
+                name += "\0"
             self.items.append(name, Item(source_view(np.array(saved))))
             saved = TensorRef(name)
         source = saved.name if isinstance(saved, TensorRef) else None

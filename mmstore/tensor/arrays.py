@@ -85,7 +85,10 @@ def locate(arrays: Sequence[Any], *, writable: bool = False) -> Located:
 
 def _locate_numpy(arrays: list[Any], writable: bool) -> list[tuple[int, Desc, int, Any]]:
     descs = [
-        _dense(a.dtype, a.shape, a.strides, a.itemsize) if a.flags.forc else None for a in arrays
+        _dense(a.dtype, a.shape, a.strides, a.itemsize)
+        if a.flags.forc and not a.dtype.hasobject  # such a dtype may have no hash
+        else None
+        for a in arrays
     ]
     places: list[Any] = [
         desc and a.__array_interface__["data"] for desc, a in zip(descs, arrays, strict=True)
@@ -106,8 +109,8 @@ def _locate_torch(tensors: list[Any], writable: bool) -> list[tuple[int, Desc, i
     ]
     tensors = [tensors[index] for index in rows]
     # `map` over the class's own methods takes half the time of a loop that looks each one up.
-    methods = "stride", "data_ptr", "storage_offset", "is_conj", "is_neg", "untyped_storage"
-    *columns, storages = (list(map(getattr(torch.Tensor, name), tensors)) for name in methods)
+    methods = "untyped_storage", "stride", "data_ptr", "storage_offset", "is_conj", "is_neg"
+    storages, *columns = (list(map(getattr(torch.Tensor, name), tensors)) for name in methods)
     sizes = map(torch.UntypedStorage.nbytes, storages)
     return [
         (index, desc, at, storage)
@@ -117,6 +120,7 @@ def _locate_torch(tensors: list[Any], writable: bool) -> list[tuple[int, Desc, i
         if not (is_conj or is_neg) and (desc := _dense(tensor.dtype, tensor.shape, strides, 1))
         # A storage can be freed under its tensor, and a gradient that is known to be zero has none.
         if (start := offset * desc.dtype.itemsize) + desc.nbytes <= size and at not in (0, start)
+        if at == storage.data_ptr() + start  # unless another thread has just set `tensor.data`
         if not writable or storage.resizable() or not is_read_only(at)
     ]
 

@@ -2,14 +2,17 @@
 
 import collections
 import io
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 import mmstore as mm
-from mmstore.copy import plan, write
+from mmstore.copy import plan, read, write
 from mmstore.native import manifest, records
+from mmstore.state import restore
 from tests.gpu.samples import assert_same
 
 SHAPES = [(), (1,), (3, 1, 5), (17,), (64,)]
@@ -194,7 +197,87 @@ def test_a_store_that_has_been_changed_loads_as_it_is_now(path):
 @pytest.mark.parametrize("into", [None, tensors])
 def test_a_file_is_parsed_once(path, into, monkeypatch):
     mm.save(state := tensors() | {"step": 7}, path)
-    read, calls = manifest.read_record, []
-    monkeypatch.setattr(manifest, "read_record", lambda *a: calls.append(a[1]) or read(*a))
+    real, calls = manifest.read_record, []
+    monkeypatch.setattr(manifest, "read_record", lambda *a: calls.append(a[1]) or real(*a))
     assert saved(mm.load(path, into=into and into(1))) == saved(state)
     assert len(calls) == len(set(calls)) > 0
+
+
+@pytest.mark.parametrize("moment", ["stride", "data_ptr", "is_conj", "untyped_storage"])
+def test_a_parameter_that_is_repointed_meanwhile_is_not_read_where_it_was(moment, monkeypatch):
+    heap, real = np.ones(100), getattr(torch.Tensor, moment)
+    weight = torch.nn.Parameter(torch.from_numpy(lent := heap[:]))
+    weakref.finalize(lent, heap.fill, -1)  # as the next owner of freed memory would
+    del lent
+
+    def then_repoint(tensor):
+        result, _ = real(tensor), monkeypatch.undo()
+        weight.data = torch.ones(100, dtype=torch.float64)
+        return result
+
+    monkeypatch.setattr(torch.Tensor, moment, then_repoint)
+    assert mm.load(io.BytesIO(saved({"weight": weight})))["weight"].eq(1).all()
+
+
+@pytest.mark.parametrize("into", [False, True])
+def test_an_append_during_a_load_stays_out_of_the_array(path, into, monkeypatch):
+    filled, real = [], plan.Moves.add
+
+    def append_first(moves, key, buffer, wanted, out, *, verify):
+        if out:
+            store.append("x", np.full(1000, 2.0))
+        real(moves, key, buffer, wanted, out, verify=verify)
+        filled.extend(size for size, at in zip(moves.sizes, moves.addresses, strict=True) if at)
+        assert sum(filled) <= 80  # before any is carried out
+
+    with mm.open(path, "w") as store:
+        store["x"] = np.ones(10)
+        monkeypatch.setattr(plan.Moves, "add", append_first)
+        assert mm.load(store, into={"x": np.zeros(10)} if into else None)["x"].tolist() == [1] * 10
+    assert filled == [80]
+
+
+def test_an_append_before_a_load_reads_stays_out_of_the_array(path, monkeypatch):
+    def append_first(table, outs, *, verify):
+        monkeypatch.setattr(read, "plan_read", plan.plan_read)
+        store.append("x", np.full(1000, 2.0))
+        moves = plan.plan_read(table, outs, verify=verify)
+        assert [size for size, at in zip(moves.sizes, moves.addresses, strict=True) if at] == [80]
+        return moves
+
+    with mm.open(path, "w") as store:
+        store["x"] = np.ones(10)
+        monkeypatch.setattr(read, "plan_read", append_first)
+        assert mm.load(store)["x"].tolist() == [1] * 10
+
+
+def test_counters_with_the_same_name_keep_their_own_values():
+    target = {"a/b": np.zeros((), int), "a": {"b": np.zeros((), int)}}
+    assert mm.transfer({"a/b": 1, "a": {"b": 2}}, target) == {"a/b": 1, "a": {"b": 2}}
+
+
+@pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="needs NumPy 2")
+def test_a_dtype_that_has_no_hash_is_refused_by_name():
+    with pytest.raises(mm.UnsupportedError, match="'text': dtype"):
+        saved({"text": np.array(["a"], np.dtypes.StringDType(na_object=[]))})
+
+
+def test_a_store_loads_while_another_thread_appends(path):
+    with mm.open(path, "w") as store, ThreadPoolExecutor(1) as pool:
+        store["x"] = row = np.ones((1, 1024))
+        appends = [pool.submit(store.append, "x", row) for _ in range(100)]
+        while not appends[-1].done():
+            assert (mm.load(store)["x"] == 1).all()
+
+
+def test_an_extent_that_moves_during_a_load_is_not_reused(path, monkeypatch):
+    def move_first(moves):
+        store.append("x", np.ones(20_000))
+        for k in range(4):
+            store[f"new/{k}"] = np.zeros(20_000)
+        return read.run_moves(moves)
+
+    with mm.open(path, "w") as store:
+        store["x"] = np.ones(20_000)
+        monkeypatch.setattr(restore, "run_moves", move_first)
+        assert (mm.load(store, into={"x": np.empty(20_000)})["x"] == 1).all()
