@@ -112,7 +112,7 @@ class Arrays:
     def gpu_copies(self) -> list[tuple[View, View]]:
         """Return the copies that have a GPU at either end."""
         made = [made for made in self._made if involves_gpu(made.storage.source, made.target)]
-        return [_placing().ends(storage, target) for storage, _, target, *_ in made]
+        return [_gpu().ends(storage, target) for storage, _, target, *_ in made]
 
     def finish(self, *, has_gpu_copies: bool = False) -> dict[str, Any]:
         """Convert what could not be read straight into place, and return the arrays by name."""
@@ -138,7 +138,7 @@ class Arrays:
         desc = storage.desc
         if device != CPU:
             frameworks = {_framework(self._kinds[member.name]) for member in storage.members}
-            placed: tuple[View, Any] = _placing().allocate_for(storage, device, frameworks)
+            placed: tuple[View, Any] = _gpu().allocate_for(storage, device, frameworks)
             return placed
         forms = {(d, at, self._kinds[name] in TORCH_KINDS) for name, d, at in storage.members}
         is_jax = any(self._kinds[member.name] == "jax" for member in storage.members)
@@ -209,19 +209,19 @@ def _build_on_gpu(
     arrays = Arrays(contents, framework, devices=dict.fromkeys(contents.items, device))
     pairs = arrays.gpu_copies()
     fetched = {contents.table.buffers[number] for number in arrays.outs}
-    spared = _placing().checked_on_the_way(pairs) - fetched if verify else set()
+    spared = _gpu().checked_on_the_way(pairs) - fetched if verify else set()
     if not spared or contents.receive:
         fetch(contents, arrays.outs, verify=verify)
         check_chosen(contents)
         return arrays.finish()
     others = {name for name, item in contents.items.items() if item.view.buffer not in spared}
     fetch(only(contents, others), arrays.outs)
-    _placing().upload_verified(contents, pairs)
+    _gpu().upload_verified(contents, pairs)
     check_chosen(contents)  # only now, or damage would pass for an overflow
     return arrays.finish(has_gpu_copies=True)
 
 
-def _placing() -> Any:
+def _gpu() -> Any:
     from mmstore.state import allocate_cuda
 
     return allocate_cuda
@@ -246,7 +246,7 @@ def _check_dtype(dtype: DType, kind: str | None) -> None:
 
 def _wrap(view: View, device: str, kind: str | None) -> Any:
     if device != CPU:
-        return _placing().wrap(view, device, _framework(kind))
+        return _gpu().wrap(view, device, _framework(kind))
     if kind not in TORCH_KINDS:
         array = shaped(view.desc, view.bytes())
         return to_jax(array) if kind == "jax" else array

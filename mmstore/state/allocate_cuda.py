@@ -13,7 +13,7 @@ from mmstore.copy.read import fetch
 from mmstore.copy.run import converted, on_host
 from mmstore.cuda.driver import check_cupy
 from mmstore.errors import StaleError
-from mmstore.interop import cuda as arrays
+from mmstore.interop import cuda
 from mmstore.interop.jax import jax_device, to_jax
 from mmstore.interop.torch import torch_obstacle, view_of_torch
 from mmstore.layout.desc import Desc
@@ -30,16 +30,16 @@ def allocate_for(storage: Storage, device: str, frameworks: set[str]) -> tuple[V
         check_cupy("an array on a GPU that is neither torch's nor JAX's (see `framework`)")
     is_one = not storage.lead and {member[1:] for member in storage.members} == {(desc, 0)}
     if is_one and frameworks == {"torch"}:
-        new = arrays.new_torch(desc, device)
+        new = cuda.new_torch(desc, device)
         return view_of_torch(new), new
-    if is_one and frameworks == {"jax"} and arrays.is_worth_sharing(desc):
-        view = View(desc, arrays.JaxBuffer(desc, jax_device(device)))
-        return view, arrays.jax_array(view)
+    if is_one and frameworks == {"jax"} and cuda.is_worth_sharing(desc):
+        view = View(desc, cuda.JaxBuffer(desc, jax_device(device)))
+        return view, cuda.jax_array(view)
     flat = Desc(storage.nbytes, "uint8")
     if frameworks == {"jax"}:  # JAX will move it
         return allocate(flat)._replace(desc=desc, offset=storage.lead), None
     if "torch" in frameworks:
-        return View(desc, view_of_torch(arrays.new_torch(flat, device)).buffer, storage.lead), None
+        return View(desc, view_of_torch(cuda.new_torch(flat, device)).buffer, storage.lead), None
     return View(desc, allocate(flat, device).buffer, storage.lead), None
 
 
@@ -50,11 +50,11 @@ def wrap(view: View, device: str, framework: str) -> Any:
     # A card faults on an element that is not aligned to its whole size, even a complex one.
     is_aligned, desc = not view.address % view.desc.dtype.itemsize, packed(view.desc)
     if framework == "numpy":
-        return arrays.as_cupy(view if is_aligned else converted(view, desc, device))
+        return cuda.as_cupy(view if is_aligned else converted(view, desc, device))
     if is_aligned and not torch_obstacle(view.desc, view.address):
-        return arrays.as_torch(view)
+        return cuda.as_torch(view)
     held = on_host(view.flat())._replace(desc=view.desc)  # torch's copies cannot read it
-    return arrays.sent_to_torch(held, desc, device)
+    return cuda.sent_to_torch(held, desc, device)
 
 
 def ends(storage: Storage, target: View) -> tuple[View, View]:

@@ -312,9 +312,9 @@ def _plain(value: Any) -> Any:
 
 
 def _gpu() -> Any:
-    from mmstore.interop import cuda as arrays
+    from mmstore.interop import cuda
 
-    return arrays
+    return cuda
 
 
 def _as_key(key: Any) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """The adapter for JAX: arrays, keys, registered pytrees such as Optax's, and Flax nnx."""
 
-import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -86,7 +85,9 @@ def _like(template: Any) -> Any:
 
 
 def _gpu() -> Any:
-    return importlib.import_module("mmstore.interop.cuda")
+    from mmstore.interop import cuda
+
+    return cuda
 
 
 def _key_state(value: Any, saved: Node) -> State:
