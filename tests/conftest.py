@@ -17,7 +17,7 @@ settings.register_profile(
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-collect_ignore = ["networks/frameworks.py", "gpu/jax_arrays.py"]  # importing these would start JAX
+collect_ignore = ["state/frameworks.py", "gpu/jax_arrays.py"]  # importing these would start JAX
 
 
 def pytest_runtest_setup(item):

@@ -88,7 +88,7 @@ MEMBERS = {
     "mapped": ["store", "resumed", "flush()", "snapshot(label)", "rollback(label)", "close()"],
     "Checkpoints": [
         "save(step, state, *, metrics=None, wait=True, force=False)",
-        *("restore(into, step=None)", "load(step=None)", "wait()", "close()"),
+        *("restore(into, step=None, *, strict=True)", "load(step=None)", "wait()", "close()"),
         *("steps", "latest", "best_step"),
     ],
 }

@@ -95,6 +95,8 @@ def view_of_torch(tensor: Any) -> View:
     pointer = tensor.data_ptr()
     if desc.nbytes and pointer in (0, start):
         raise UnsupportedError("the tensor has no memory, as inside `functionalize`; pass a clone")
+    if desc.nbytes:  # another thread may have given the tensor a new storage meanwhile
+        pointer = storage.data_ptr() + start
     # The view holds the storage, since `tensor.data = ...` would free it under the tensor.
     if tensor.is_cpu:
         return View(desc, lent_buffer(pointer, desc.nbytes, storage))

@@ -29,8 +29,9 @@ from mmstore.copy.read import fetch, run_moves
 from mmstore.copy.run import converted, copy_with_gpu, have_same_values
 from mmstore.errors import MismatchError
 from mmstore.interop.torch import is_torch
+from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType, as_dtype, dtype_name
-from mmstore.layout.geometry import is_dense, packed
+from mmstore.layout.geometry import is_byte_copy, packed
 from mmstore.optional import if_imported, import_torch
 from mmstore.state.allocate import Arrays, build_arrays, releasing
 from mmstore.state.flatten import Flattened
@@ -122,18 +123,21 @@ def copy_all(table: Table, pairs: Sequence[Pair], *, is_apart: bool) -> None:
     }
     copy_with_gpu([ends for dest, ends in crossing.items() if not dest.target.put])  # may refuse
     pairs = [pair for pair in pairs if pair[1] not in crossing or pair[1].target.put]
+    sources = [rows[name] for name, _ in pairs]
     with ExitStack() as stack:
-        addresses = [dest.address or _writable_address(dest.target, stack) for _, dest in pairs]
-        sources = [rows[name] for name, _ in pairs]
+        addresses = [
+            dest.address or _writable_address(table.descs[row], dest.target, stack)
+            for row, (_, dest) in zip(sources, pairs, strict=True)
+        ]
         plan = plan_copy(table, sources, [dest.desc for _, dest in pairs], addresses)
-        for index in plan.repacks:
-            pairs[index][1].target.fill(table.view(sources[index]))
         run_moves(plan.moves)
+    for index in plan.repacks:
+        pairs[index][1].target.fill(table.view(sources[index]))
 
 
-def _writable_address(target: Target, stack: ExitStack) -> int:
-    """Return where all the bytes of `target` may be replaced while `stack` lasts, or 0."""
-    if target.put or not (target.desc.nbytes and is_dense(target.desc)):
+def _writable_address(source: Desc, target: Target, stack: ExitStack) -> int:
+    """Return where the bytes of `source` may go in `target` while `stack` lasts, or 0."""
+    if target.put or not (source.nbytes and is_byte_copy(source, target.desc)):
         return 0
     if type(target.view.buffer) is not Buffer:  # which `as_target` has found to be writable
         stack.enter_context(target.view.writing(whole=True))
@@ -336,6 +340,8 @@ def upgraded(contents: Contents, *, verify: bool) -> Contents:
 
 
 def _is_outdated(node: Node) -> bool:
+    if type(node) is not MappingNode or not node.recipe:
+        return False
     recipe = recipe_of(node)
     modules = [parts(module) for module in parts(recipe.get("modules")).values()]
     inner = (contains(module.get("attrs"), _is_outdated) for module in modules)

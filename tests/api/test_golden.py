@@ -112,4 +112,5 @@ def calls_for_each_tensor(verb, path):
 
 @pytest.mark.parametrize("verb", ["save", "load", "into"])
 def test_a_tensor_of_nested_state_costs_few_calls(verb, path):
+    mm.register(ramp)  # as many programs have, which makes a load look for old versions
     assert 1 < calls_for_each_tensor(verb, path) <= MOST_CALLS
