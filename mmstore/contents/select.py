@@ -57,7 +57,9 @@ def only(contents: Contents, names: Container[str]) -> Contents:
     """Return `contents` with only some tensors, to fetch those. The structure is left as it is."""
     table = contents.table
     rows = [row for row, name in enumerate(table.names) if name in names]
-    return dataclasses.replace(contents, items=table.take(rows))
+    return dataclasses.replace(
+        contents, items=table if len(rows) == len(table) else table.take(rows)
+    )
 
 
 def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = False) -> Contents:
