@@ -2,15 +2,15 @@
 
 import ctypes
 import functools
+import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
-from mmstore.kernels.cpu.assembly import assembled
+from llvmlite import binding as llvm
 
-from mmstore.kernels.cpu.program import LINE, STREAMS
-
+LINE, STREAMS = 64, 8
 _LEAD = 32 * LINE
 _VECTOR = f"<{LINE // 8} x i64>"
 
@@ -85,4 +85,16 @@ end:
   ret void
 }}
 """
-    return assembled(source, None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+    return _assembled(source) if platform.machine() == "x86_64" else None
+
+
+def _assembled(source: str) -> Callable[..., None]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features().flatten()
+    machine = llvm.Target.from_default_triple().create_target_machine(features=features)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
+    engine.finalize_object()
+    entry = engine.get_function_address("main")
+    engine.detach()  # never freed, since its code must outlive every caller
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(entry)

@@ -25,6 +25,13 @@ def texts(svg):
     return [node.text for node in ElementTree.parse(svg).iterfind(".//{*}text")]
 
 
+def test_every_benchmark_can_be_imported():
+    names = [path.stem for path in (ROOT / "bench").glob("[a-z]*.py")]
+    code = "import " + ", ".join(f"bench.{name}" for name in names)
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and len(names) > 20, done.stderr
+
+
 def test_a_table_is_printed_as_markdown_and_recorded(recorded, capsys):
     table = report.Table("Title", ["Work", "Time"], note="A note.")
     table.row("a|b", 2, seconds=np.float32(0.5))

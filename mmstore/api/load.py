@@ -131,7 +131,7 @@ class _Load(NamedTuple):
 def _framework_for(contents: Contents) -> str | None:
     """Return `"numpy"` if some tensors are torch's and torch is not installed."""
     try:
-        if any(item.kind in TORCH_KINDS for item in contents.items.values()):
+        if set(contents.table.kinds).intersection(TORCH_KINDS):
             import_torch()
     except UnsupportedError:
         return "numpy"

@@ -98,7 +98,7 @@ class Packing:
             [d.nbytes == buffers.sizes[k] and not (n in avoid or n in layouts) for n, d, k in rows],
             bool,
         )
-        if is_plain.any():
+        if count > 1 and is_plain.any():
             is_plain &= ~_are_touching(_places(table, starts), sizes)
         others = dict(table.take(np.flatnonzero(~is_plain).tolist()))
         # Asking for the address of one would decode it.

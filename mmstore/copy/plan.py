@@ -43,6 +43,8 @@ class Moves:
         starts, sums, block = buffers.starts, buffers.sums, buffers.block or _HOST_BLOCK
         verify = verify and buffers.file is not None
         found = sorted([(starts[number], number, out) for number, out in wanted if out or verify])
+        if not found:
+            return
         rows, offsets, sizes = cut([buffers.sizes[number] for _, number, _ in found], block)
         firsts, numbers, outs = np.array(found, np.int64).reshape(-1, 3)[rows].T
         self.keys += (keys := numbers.tolist())

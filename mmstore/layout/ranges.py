@@ -80,6 +80,8 @@ def coalesce(
     >>> [(rows.start, rows.stop) for rows in coalesce([0, 4, 9, 20], [4, 4, 4, 4], 9, gap=1)]
     [(0, 2), (2, 3), (3, 4)]
     """
+    if len(sizes) < 2:  # as in most commits, for which NumPy's calls would cost the most
+        return [slice(0, 1)] * len(sizes)
     sizes = np.asarray(sizes, np.int64)
     starts = np.cumsum(sizes) - sizes if starts is None else np.asarray(starts, np.int64)
     stops = starts + sizes

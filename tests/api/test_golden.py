@@ -97,10 +97,12 @@ def calls_of(verb):
     return len(events)
 
 
-def calls_for_each_tensor(verb, path):
+def calls_for_each_tensor(verb, path, wrap=lambda tensor: tensor):
     counts = []
     for count in (10, 1000):  # the first only imports
-        mm.save(state := nested(count), path)
+        state = nested(count)
+        state["model"] = {name: wrap(tensor) for name, tensor in state["model"].items()}
+        mm.save(state, path)
         calls = {
             "save": lambda state=state: mm.save(state, path),
             "load": lambda: mm.load(path),
@@ -111,6 +113,7 @@ def calls_for_each_tensor(verb, path):
 
 
 @pytest.mark.parametrize("verb", ["save", "load", "into"])
-def test_a_tensor_of_nested_state_costs_few_calls(verb, path):
+@pytest.mark.parametrize("wrap", [torch.as_tensor, np.asarray], ids=["torch", "numpy"])
+def test_a_tensor_of_nested_state_costs_few_calls(verb, wrap, path):
     mm.register(ramp)  # as many programs have, which makes a load look for old versions
-    assert 1 < calls_for_each_tensor(verb, path) <= MOST_CALLS
+    assert 1 < calls_for_each_tensor(verb, path, wrap) <= MOST_CALLS
