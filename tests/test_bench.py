@@ -25,7 +25,8 @@ def texts(svg):
     return [node.text for node in ElementTree.parse(svg).iterfind(".//{*}text")]
 
 
-def test_every_benchmark_can_be_imported():
+def test_every_benchmark_can_be_imported(monkeypatch):
+    monkeypatch.delenv("ONEDNN_LIB", raising=False)  # which cannot be loaded after torch
     names = [path.stem for path in (ROOT / "bench").glob("[a-z]*.py")]
     code = "import " + ", ".join(f"bench.{name}" for name in names)
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
