@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.aliasing import stored_dtype
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import TensorRef, label
+from mmstore.contents.tree import Node, SequenceNode, TensorRef, decode, label
 from mmstore.errors import UnsupportedError
 from mmstore.files.local import LocalFile, Readable
-from mmstore.layout.desc import Desc, Shape
+from mmstore.layout.desc import MAX_RANK, Desc, Shape
 from mmstore.layout.dtypes import Array
 
 # Gives the buffer for (start, nbytes) of the file, without reading it.
@@ -125,3 +126,20 @@ def boxes_between(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, 
         count = min((stop - start) // steps[axis], shape[axis] - corner[axis])
         yield corner, (*[1] * axis, count, *shape[axis + 1 :])
         start += count * steps[axis]
+
+
+def strings_of(
+    node: Node, kinds: tuple[str, ...] = ("bytes", "str"), depth: int = MAX_RANK
+) -> tuple[Shape, list[Any]] | None:
+    """Return the shape and the elements of a string of one of `kinds`, or even lists of them."""
+    if (node.type if isinstance(node, Scalar) else type(node).__name__) in kinds:
+        return (), [decode(node)]
+    if not depth or not isinstance(node, SequenceNode) or node.type != "list":
+        return None
+    shapes, strings = set(), []
+    for item in node.items:
+        if (row := strings_of(item, kinds, depth - 1)) is None:
+            return None
+        shapes.add(row[0])
+        strings += row[1]
+    return ((len(node.items), *next(iter(shapes), ())), strings) if len(shapes) < 2 else None

@@ -18,13 +18,11 @@ import msgspec
 import numpy as np
 
 from mmstore.buffers.base import View
-from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import (
     Encoder,
     MappingNode,
     Node,
-    SequenceNode,
     TensorRef,
     decode,
     is_mapping,
@@ -34,11 +32,11 @@ from mmstore.errors import FormatError, UnsupportedError
 from mmstore.files.local import LocalFile, Writable, read_bytes
 from mmstore.files.stream import check_metadata
 from mmstore.formats import npy
-from mmstore.formats.base import PIECE, Locate, lazy_items, refused
+from mmstore.formats.base import PIECE, Locate, lazy_items, refused, strings_of
 from mmstore.formats.gzip import RecordWalk
 from mmstore.formats.metadata import ELSEWHERE, apply_extras, encode_extras, is_extras
 from mmstore.formats.zip import Archive, Member
-from mmstore.layout.desc import MAX_RANK, Desc, Shape
+from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DType, as_dtype, is_extended
 from mmstore.layout.ranges import CACHE_LINE
 from mmstore.native.records import MAX_MANIFEST
@@ -312,21 +310,6 @@ def written_texts(contents: Contents, taken: Container[str]) -> dict[str, Text]:
             np.save(stream := io.BytesIO(), array)
             texts[key], room = Text(stream.getvalue(), True), room - header.footprint
     return texts
-
-
-def strings_of(node: Node, depth: int = MAX_RANK) -> tuple[Shape, list[Any]] | None:
-    """Return the shape and the elements of a string or of even lists of strings."""
-    if type(node) is str or (isinstance(node, Scalar) and node.type in ("bytes", "str")):
-        return (), [decode(node)]
-    if not depth or not isinstance(node, SequenceNode) or node.type != "list":
-        return None
-    shapes, strings = set(), []
-    for item in node.items:
-        if (row := strings_of(item, depth - 1)) is None:
-            return None
-        shapes.add(row[0])
-        strings += row[1]
-    return ((len(node.items), *next(iter(shapes), ())), strings) if len(shapes) < 2 else None
 
 
 def _header(shape: Shape, strings: list[Any], form: Any) -> npy.Header | None:

@@ -360,18 +360,3 @@ def nested(shape: Shape, strings: Iterator[bytes]) -> Node:
     if not shape:
         return Scalar("bytes", next(strings).hex())
     return SequenceNode("list", [nested(shape[1:], strings) for _ in range(shape[0])])
-
-
-def unnested(node: Node, depth: int) -> tuple[Shape, list[bytes]] | None:
-    """Undo `nested`, or return `None` if `node` is no such value of at most `depth` axes."""
-    if isinstance(node, Scalar) and node.type == "bytes":
-        return (), [bytes.fromhex(node.text)]
-    if not depth or not isinstance(node, SequenceNode) or node.type != "list":
-        return None
-    shapes, strings = set(), []
-    for item in node.items:
-        if (row := unnested(item, depth - 1)) is None:
-            return None
-        shapes.add(row[0])
-        strings += row[1]
-    return ((len(node.items), *next(iter(shapes), ())), strings) if len(shapes) < 2 else None

@@ -22,7 +22,7 @@ from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, decode, is_mapping
 from mmstore.copy.slabs import slabs_as
 from mmstore.errors import UnsupportedError
-from mmstore.formats.base import PIECE, row_major
+from mmstore.formats.base import PIECE, row_major, strings_of
 from mmstore.formats.metadata import encode_extras
 from mmstore.formats.tensorflow import bundle as entries
 from mmstore.formats.tensorflow.bundle import (
@@ -35,7 +35,6 @@ from mmstore.formats.tensorflow.bundle import (
     encode_table,
     extend_crc,
     masked_crc,
-    unnested,
 )
 from mmstore.formats.tensorflow.paths import DATA, INDEX, data_path, is_table
 from mmstore.layout.desc import MAX_RANK, Desc
@@ -112,7 +111,7 @@ class Writer:
         pairs = []
         for key, node in top.items:
             is_free = type(key) is str and _is_key(key) and key not in self._payloads
-            if is_free and (found := unnested(node, MAX_RANK)):
+            if is_free and (found := strings_of(node, ("bytes",))):
                 data = [np.frombuffer(encode_strings(found[1]), np.uint8)]
                 self._payloads[str(key)] = _Payload(Entry(STRING, found[0]), data.copy)
                 node = _ELSEWHERE

@@ -21,8 +21,8 @@ from mmstore.contents.tree import (
     label,
     parts,
 )
+from mmstore.formats.base import strings_of
 from mmstore.formats.metadata import ELSEWHERE, encode_extras
-from mmstore.formats.npz import strings_of
 from mmstore.formats.zarr.paths import ancestors, assign
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array, DType, dtype_name, is_float
