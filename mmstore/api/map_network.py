@@ -173,7 +173,7 @@ class MappedNetwork:
             is_second = may_write and owners.setdefault(items[name].view, identity) != identity
             return copy.deepcopy(new) if is_second or id(tensor) in seen else new
 
-        bind(self._network, [(s.value, array(n, s.value, s.identity())) for n, s in dests])
+        bind(self._network, [(d.value, array(n, d.value, d.identity())) for n, d in dests])
         match.finish()
         seen.clear()
         names = {name for name, _ in handed(match)}

@@ -25,7 +25,7 @@ _DIRECT_FROM = 32 << 20  # below this, bypassing the page cache saves less than 
 _PIECE = 512 << 10  # stays in the L2 cache from its copy, through its hash, to its write
 _AMD_PIECE = 2 << 20  # Zen's L3 is fast enough, and the file is then cached in huge pages
 _DIRECT_PIECE = 4 << 20
-_TINY = 16 << 10
+_TINY = 16 << 10  # bytes in a range that is not worth a thread
 _ZEROS = np.zeros(PAGE, np.uint8)
 
 
@@ -146,7 +146,7 @@ def write_ranges(
         for row in chunk.rows:  # each is taken out, so that no slab is held while the disk works
             source = blocks.addresses[row] or chunk.parts.pop(row)
             sums[row] = stage.add_block(blocks.starts[row], blocks.sizes[row], source)
-        source = 0
+        source = 0  # which lets go of the last one
         stage.pad_to(chunk.stop)
         stage.flush()
 

@@ -20,6 +20,7 @@ from mmstore.files.remote import RemoteFile
 from mmstore.files.stream import Stream
 from mmstore.optional import if_imported
 from mmstore.system.atomic_file import AtomicFile
+from mmstore.system.posix import os_error
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ def explained(url: str, error: Exception) -> Exception:
     status, _ = _response(cause)
     new: Exception
     if status in (404, 410) or isinstance(cause, FileNotFoundError):
-        new = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
+        new = os_error(errno.ENOENT, url)
     elif status in (401, 403):
         advice = "Check the credentials in fsspec's configuration, and that the URL has not expired"
         new = PermissionError(errno.EACCES, f"The server answered HTTP {status}. {advice}", url)
@@ -344,7 +345,7 @@ def _renaming(fs: Any, path: str, url: str) -> Iterator[_Upload]:
     folder, slash, _ = path.rpartition("/")
     temporary = f"{folder}{slash}.mmstore-{os.urandom(8).hex()}.tmp"
     if kind_of(fs, path, url) == "directory":  # a move would put the file inside it
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), url)
+        raise os_error(errno.EISDIR, url)
     try:
         with fs.open(temporary, "wb") as file:
             yield (upload := _Upload(file, url))

@@ -145,9 +145,9 @@ class Manifest:
         texts = [text or "" for text in sums]
         buffers = Buffers(starts, sizes, lambda k: buffer(keys[k]), file, texts, self.block)
         kinds, roles = [e.kind for e in entries], [e.role for e in entries]
-        attrs, casts = [e.attrs or NO_ATTRS for e in entries], [None for _ in entries]
+        names, attrs = list(tensors), [e.attrs or NO_ATTRS for e in entries]
         table = Table(
-            buffers, list(tensors), descs, numbers, offsets, kinds, roles, attrs, [*casts]
+            buffers, names, descs, numbers, offsets, kinds, roles, attrs, [None] * len(names)
         )
         table.unlocated()  # which makes those now, while `buffer` gives what this manifest has
         return Contents(table, self.structure.node, dict(self.attrs), self.name)

@@ -76,7 +76,7 @@ def _fill(
 ) -> Any:
     # Asked first, since reading may map the file. A `Tensor` may have a place and no mapping yet.
     is_apart = _is_out_of_reach(match.items) and not any(
-        dest.target.view.buffer.place() for dest in [s for _, s in match.dests if not s.address]
+        dest.target.view.buffer.place() for dest in [d for _, d in match.dests if not d.address]
     )
     fresh = Arrays(only(contents, match.fresh), devices=match.devices)
     # What is only to be filled is fetched for its checksums, or because a channel cannot wait.

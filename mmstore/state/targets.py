@@ -218,7 +218,7 @@ class Assignment:
     def check(self, *, spare: bool) -> None:
         """Raise a `MismatchError` that lists every difference, if there is any."""
         descs, rows = self._items.descs, self._items.rows
-        olds, news = [descs[rows[name]] for name, _ in self.pairs], [s.desc for _, s in self.pairs]
+        olds, news = [descs[rows[name]] for name, _ in self.pairs], [d.desc for _, d in self.pairs]
         keys, fitting = zip(map(id, olds), map(id, news), strict=True), set()
         for (name, dest), old, new, key in zip(self.pairs, olds, news, keys, strict=True):
             if key in fitting:
@@ -330,10 +330,10 @@ def _wrapper_remedy(missing: list[str], extra: list[str]) -> str | None:
 
 
 class NewValues:
-    """Nodes to be made anew. Their tensors are `fresh` in `dests`, and some go to `devices`."""
+    """Nodes to be made anew. Their tensors are `fresh` in `assignment`. Some go to `devices`."""
 
-    def __init__(self, items: Table, dests: Assignment) -> None:
-        self._items, self._assignment = items, dests
+    def __init__(self, items: Table, assignment: Assignment) -> None:
+        self._items, self._assignment = items, assignment
         self.devices: dict[str, str] = {}
         self.arrays: dict[str, Any] = {}
         self._nodes: list[tuple[Node, Path]] = []

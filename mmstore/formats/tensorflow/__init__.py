@@ -2,11 +2,11 @@
 
 import errno
 import glob
-import os
 
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError
 from mmstore.formats.tensorflow.paths import INDEX, find_index, prefix_of
+from mmstore.system.posix import os_error
 
 
 def matches_path(path: str) -> bool:
@@ -24,7 +24,7 @@ def read_path(path: str, mode: str) -> Contents:
     from mmstore.formats.tensorflow.reader import read_bundle
 
     if (index := find_index(path)) is None:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        raise os_error(errno.ENOENT, path)
     return read_bundle(index, mode)
 
 

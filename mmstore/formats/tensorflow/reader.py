@@ -274,7 +274,7 @@ def _text(key: bytes) -> str:
 class _Reader:
     def __init__(self, index: LocalFile, mode: str) -> None:
         self._name, self._mode = index.name, mode
-        self._images: dict[int, LocalFile] = {}
+        self._files: dict[int, LocalFile] = {}
         self._descs: dict[tuple[Shape, str], Desc] = {}
         self._string_room = MAX_STRINGS
         self._entries: dict[bytes, Entry] = {}
@@ -348,7 +348,7 @@ class _Reader:
                     f"{self._name}: its data file {os.path.basename(path)} is missing. "
                     "Copy all the files of the checkpoint into one directory"
                 )
-            local = self._images[shard] = LocalFile(File.open(path, os.O_RDONLY), self._mode)
+            local = self._files[shard] = LocalFile(File.open(path, os.O_RDONLY), self._mode)
             end = 0
             for _, offset, size, key in payloads:
                 if size and offset < end:
@@ -361,7 +361,7 @@ class _Reader:
         """Return the elements of a string tensor, or `None` if it is damaged or too large."""
         lists_and_strings = sum(itertools.accumulate(entry.shape, int.__mul__, initial=1))
         cost = _STRING_COST * lists_and_strings + sum([piece.entry.size for piece in pieces])
-        if cost > self._string_room or not _is_intact(self._images, self._header.order, pieces):
+        if cost > self._string_room or not _is_intact(self._files, self._header.order, pieces):
             return None
         self._string_room -= cost
         if not math.prod(entry.shape):
@@ -371,14 +371,14 @@ class _Reader:
             box: list[Any] = [
                 slice(at, at + size) for at, size in zip(corner, part.shape, strict=True)
             ]
-            strings = read_strings(part, self._images[part.shard])
+            strings = read_strings(part, self._files[part.shard])
             whole[(*box, ...)] = np.array(strings, object).reshape(part.shape)
         return list(whole.flat)
 
     def _item(self, name: str, entry: Entry, pieces: list[Piece]) -> Item:
-        is_intact = functools.partial(_is_intact, self._images, self._header.order, pieces)
+        is_intact = functools.partial(_is_intact, self._files, self._header.order, pieces)
         first = pieces[0].entry
-        local = self._images[first.shard]
+        local = self._files[first.shard]
         dtype = entries.PLAIN.get(entry.code) or entries.QUANTIZED.get(entry.code)
         if dtype is None:
             true_dtype = entries.OPAQUE.get(entry.code, entry.code)
@@ -402,7 +402,7 @@ class _Reader:
         if is_one_run(pieces, entry.shape) and not swap:
             buffer = CheckedFileBuffer(local, first.offset, desc.nbytes, is_intact)
         else:
-            parts = [FileBuffer(self._images[e.shard], e.offset, e.size) for _, e in pieces]
+            parts = [FileBuffer(self._files[e.shard], e.offset, e.size) for _, e in pieces]
             read = assembler(desc, pieces, parts, swap=swap)
             buffer = CheckedLazyBuffer(self._name, desc.nbytes, self._mode, read, is_intact)
         attrs = {entries.TRUE_DTYPE: f"q{dtype}"} if entry.code in entries.QUANTIZED else {}

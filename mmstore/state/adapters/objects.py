@@ -291,8 +291,8 @@ def has_hidden_state(kind: type) -> bool:
     members = [member for base in kind.__mro__[:-1] for member in vars(base).items()]
     if any(name == "__new__" and inspect.isbuiltin(member) for name, member in members):
         return True
-    dests = sum([isinstance(member, types.MemberDescriptorType) for _, member in members])
-    pointers = dests + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    slots = sum([isinstance(member, types.MemberDescriptorType) for _, member in members])
+    pointers = slots + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     return kind.__basicsize__ > object.__basicsize__ + pointers * _WORD
 
 

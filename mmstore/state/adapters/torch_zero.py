@@ -87,4 +87,4 @@ def _is_same(now: Any, then: Any) -> bool:
 
 
 def _steps(states: Iterable[dict[Any, Any]]) -> list[float]:
-    return [float(dests["step"]) for state in states for dests in state.values() if "step" in dests]
+    return [float(slots["step"]) for state in states for slots in state.values() if "step" in slots]
