@@ -160,6 +160,16 @@ def test_an_omegaconf_configuration_comes_back_as_one(tmp_path):
     assert load_from_checkpoint(Configured, path).hparams.extra.rate == 0.5
 
 
+def test_a_hyperparameter_from_the_environment_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("MMSTORE_TEST_TOKEN", "hunter2")
+    tree = {"token": "${oc.env:MMSTORE_TEST_TOKEN}", "url": "x/${.token}", "unset": "???"}
+    extra = pytest.importorskip("omegaconf").OmegaConf.create(tree)
+    path = fit(Network(extra=extra), tmp_path, 1).checkpoint_callback.best_model_path
+    assert mm.load(path)["hyper_parameters"]["extra"] == tree
+    monkeypatch.setenv("MMSTORE_TEST_TOKEN", "other")
+    assert load_from_checkpoint(Network, path).hparams.extra.url == "x/other"
+
+
 def test_what_a_checkpoint_names_is_never_imported(tmp_path):
     path = fit(Network(), tmp_path, 1).checkpoint_callback.best_model_path
     state = mm.load(path)

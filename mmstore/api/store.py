@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
+from mmstore.contents.configs import is_config, plain_config
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, check_name, decode, encode_attrs, named
 from mmstore.copy.read import fetch
@@ -324,6 +325,7 @@ class Attrs(MutableMapping[str, Any]):
 
     def update(self, other: Any = (), /, **more: Any) -> None:
         """Set several attributes in one commit."""
+        other = plain_config(other) if is_config(other) else other
         self._change(encode_attrs(dict(other, **more)), ())
 
     def clear(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 import msgspec
 
+from mmstore.contents.configs import is_config, plain_config
 from mmstore.contents.scalars import Scalar, is_text, scalar_node, scalar_value
 from mmstore.errors import Error, FormatError, UnsupportedError, an
 from mmstore.optional import import_torch
@@ -141,6 +142,8 @@ class Encoder:
         if type(value) in BARE:
             items = [self.encode(item, (*path, key)) for key, item in enumerate(value)]
             return SequenceNode(type(value).__name__, items)
+        if is_config(value):
+            return self.other(plain_config(value), path)
         if isinstance(value, argparse.Namespace):
             return MappingNode("namespace", self._pairs(vars(value), path))
         if isinstance(value, collections.defaultdict):
@@ -192,6 +195,7 @@ def encode_attrs(attrs: Mapping[str, Any] | None) -> dict[str, Node]:
     """Return the nodes for named values that hold no tensors."""
     if not isinstance(attrs, Mapping | None):
         raise UnsupportedError(f"attrs must be a mapping, got {an(type(attrs).__name__)}")
+    attrs = plain_config(attrs) if is_config(attrs) else attrs
     return {
         check_name(key, "an attribute's name"): Encoder().encode(value, ("attrs", key))
         for key, value in (attrs or {}).items()

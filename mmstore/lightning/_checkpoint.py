@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from mmstore.api.location import reading
 from mmstore.api.save import save
 from mmstore.buffers.devices import as_device
+from mmstore.contents.configs import is_config, plain_config
 from mmstore.contents.tree import Node, Path
 from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError, an
 from mmstore.files.fsspec import local_path, remove_url
@@ -174,11 +175,10 @@ def _write(checkpoint: Mapping[str, Any], path: str) -> None:
     state, configs = dict(checkpoint), []
 
     def plain(value: Any, *place: str) -> Any:
-        if type(value).__module__ not in ("omegaconf.dictconfig", "omegaconf.listconfig"):
+        if not is_config(value):
             return value
         configs.append(place)
-        # Resolved, since it may refer to the rest of a configuration that is not saved.
-        return importlib.import_module("omegaconf").OmegaConf.to_container(value, resolve=True)
+        return plain_config(value)
 
     for key in _HYPERPARAMETERS:
         if isinstance(state.get(key), Mapping):

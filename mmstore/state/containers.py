@@ -8,16 +8,10 @@ from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
+from mmstore.contents.configs import is_config
 from mmstore.contents.tree import ABSENT, SCALARS, MappingNode, Node, SequenceNode, children
-from mmstore.optional import if_imported
 
 _STORED_MAPPINGS = (dict, collections.OrderedDict, collections.Counter)
-
-
-def is_config(value: Any, flag: str | None = None) -> bool:
-    """Return whether `value` is a config of OmegaConf's, with `flag` set if one is named."""
-    is_one = isinstance(value, if_imported("omegaconf", "Container"))
-    return is_one and (flag is None or bool(value._get_flag(flag)))
 
 
 class Interpolations:

@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 
 from mmstore.buffers.base import lent_buffer
+from mmstore.contents.configs import is_config
 from mmstore.contents.scalars import Scalar, scalar_node
 from mmstore.contents.table import NO_ATTRS, Buffers, Contents, Item, Table
 from mmstore.contents.tree import (
@@ -132,6 +133,8 @@ class Flattened(Encoder):
             return self.encode(value.value, path)
         if self._refuse and self._refuse(value):
             raise UnsupportedError(f"{label(path)!r} is saved elsewhere or not at all")
+        if is_config(value):
+            return super().other(value, path)
         if id(value) in self.objects:  # the same copies again, so that they stay tied
             return self._object(*self.objects[id(value)][:2], path)
         try:

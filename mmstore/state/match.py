@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from mmstore.buffers.base import CPU
+from mmstore.contents.configs import is_config
 from mmstore.contents.scalars import scalar_node
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import (
@@ -45,7 +46,6 @@ from mmstore.state.containers import (
     Interpolations,
     alike,
     hollow,
-    is_config,
     of_class,
     put_parts,
     refill,

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.contents.configs import is_config
 from mmstore.contents.tree import MappingNode, Node, decode, parts
 from mmstore.errors import an
-from mmstore.state.containers import is_config
 from mmstore.state.protocol import Replaceable, State
 
 _GENERATORS = ("random.Random", "numpy.Generator", "numpy.BitGenerator", "numpy.RandomState")
@@ -123,7 +123,8 @@ def _seed_sequence(fields: dict[str, Any]) -> Any:
 def _assign(config: Any, items: Any) -> Any:
     if is_config(config, "readonly") or not isinstance(items, list):
         return type(config)(items)
-    config[:] = items
+    config.clear()  # assigning to a slice would resolve the interpolations
+    config.extend(items)
     return None
 
 

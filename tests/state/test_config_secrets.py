@@ -1,0 +1,88 @@
+"""What an OmegaConf config takes from the environment stays out of the file."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+from omegaconf import OmegaConf
+from omegaconf.errors import InterpolationKeyError
+
+import mmstore as mm
+
+SECRET = "hunter2-token"
+TEXT = {
+    "token": "${oc.env:MMSTORE_TEST_TOKEN}",
+    "url": "https://${token}@host",
+    "chosen": "${oc.select:token,none}",
+    "inner": {"key": "${..url}", "keys": ["a", "${token}"]},
+}
+
+
+@pytest.fixture(autouse=True)
+def token(monkeypatch):
+    monkeypatch.setenv("MMSTORE_TEST_TOKEN", SECRET)
+
+
+def config(rate=0.5):
+    return OmegaConf.create({**TEXT, "rate": rate, "decay": "${rate}", "alias": "${inner}"})
+
+
+SAVED = {**TEXT, "rate": 0.5, "decay": 0.5, "alias": TEXT["inner"]}
+
+
+@pytest.mark.parametrize("suffix", [".mms", ".safetensors"])
+def test_only_values_from_the_environment_stay_as_text(tmp_path, suffix):
+    mm.save({"w": np.ones(2), "config": config()}, path := tmp_path / f"a{suffix}")
+    assert SECRET.encode() not in path.read_bytes()
+    assert mm.load(path)["config"] == SAVED
+
+
+def test_a_part_of_a_config_hides_what_its_parent_reads(path):
+    whole = config()
+    mm.save({"a": copy.deepcopy(whole.inner), "b": whole.inner["keys"]}, path)
+    assert mm.load(path) == {"a": TEXT["inner"], "b": ["a", "${token}"]}
+
+
+@pytest.mark.parametrize("nest", [lambda value: value, lambda value: {"config": value}])
+def test_attributes_hide_it_too(path, nest):
+    mm.save(np.ones(2), path, attrs=nest(config()))
+    with mm.open(path) as store:
+        assert dict(store.attrs) == nest(SAVED)
+
+
+def test_so_do_those_that_a_store_is_updated_with(path):
+    with mm.open(path, "w") as store:
+        store.attrs.update(config())
+        assert dict(store.attrs) == SAVED
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+def test_a_restored_config_reads_its_own_environment(path, monkeypatch, readonly):
+    mm.save({"config": config()}, path)
+    monkeypatch.setenv("MMSTORE_TEST_TOKEN", "other")
+    OmegaConf.set_readonly(target := config(0.1), readonly)
+    loaded = mm.load(path, into={"config": target})["config"]
+    assert (loaded.inner.key, loaded.inner["keys"]) == ("https://other@host", ["a", "other"])
+    assert (loaded.rate, loaded.decay, loaded.alias.key) == (0.5, 0.5, "https://other@host")
+    mm.save({"config": loaded}, path)
+    assert mm.load(path)["config"] == SAVED
+
+
+@pytest.mark.filterwarnings("ignore:register_new_resolver")
+def test_a_cached_resolver_is_saved_with_the_value_that_the_program_saw(path):
+    counter = itertools.count()
+    OmegaConf.register_new_resolver("count", lambda: next(counter), use_cache=True)
+    try:
+        saved = OmegaConf.create({**TEXT, "run": "${count:}"})
+        assert saved.run == 0
+        mm.save({"config": saved}, path)
+    finally:
+        OmegaConf.clear_resolver("count")
+    assert mm.load(path)["config"]["run"] == 0
+
+
+def test_a_broken_interpolation_is_an_error(path):
+    with pytest.raises(InterpolationKeyError, match="nowhere"):
+        mm.save({"config": OmegaConf.create({**TEXT, "lost": "${nowhere}"})}, path)
+    assert not path.exists()
