@@ -33,6 +33,7 @@ class Stored(NamedTuple):
     unsealed: bool = False
     shadowed: bool = False
     pin: object = None  # keeps the bytes there, if the buffer itself may move on
+    doubt: str | None = None  # why unsealed bytes must not be taken for a state of their program
 
 
 class Buffer:

@@ -228,6 +228,18 @@ class File:
                 self.write(bytes(min(_ZEROS_AT_ONCE, end - at)), at)
             start = max(end, start + 1)
 
+    def drop_cached(self, offset: int, nbytes: int) -> None:
+        """Evict some bytes from the page cache, except those that are dirty or mapped."""
+        if nbytes:
+            backend.drop_cached(self.fd, offset, nbytes)
+
+    def cache_in_small_pages(self, offset: int, nbytes: int) -> None:
+        """Call this before reading bytes in order that will then be written here and there.
+
+        Such a read fills the page cache with large pages, and one changed byte dirties all of one.
+        """
+        backend.cache_in_small_pages(self.fd, offset, nbytes)
+
     def truncate(self, size: int) -> None:
         """Set the length."""
         with naming(self.name):

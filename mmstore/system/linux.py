@@ -25,6 +25,7 @@ _FALLOC_FL_UNSHARE_RANGE = 0x40
 _RENAME_EXCHANGE = 2
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _M_ARENA_MAX = -8
+_READ_AHEAD = 128 << 10  # the kernel cuts longer advice short, to a limit of the device's
 
 _FIEMAP = struct.Struct("QQIII4x")  # start, length, flags, extents found, room for extents
 _FIEMAP_EXTENT = struct.Struct("Q8xQ16xI12x")  # start, length, flags
@@ -123,6 +124,10 @@ class Linux(PosixOnLinux):
     def drop_cached(self, fd: int, offset: int, nbytes: int) -> None:
         os.posix_fadvise(fd, offset, nbytes, os.POSIX_FADV_DONTNEED)
 
+    def cache_in_small_pages(self, fd: int, offset: int, nbytes: int) -> None:
+        for at in range(offset, offset + nbytes, _READ_AHEAD):
+            os.posix_fadvise(fd, at, min(_READ_AHEAD, offset + nbytes - at), os.POSIX_FADV_WILLNEED)
+
     def create_unnamed(self, directory: int) -> int | None:
         if not hasattr(os, "O_TMPFILE") or not os.path.isdir(_DESCRIPTORS):
             return None
@@ -176,6 +181,11 @@ class Linux(PosixOnLinux):
 
     def cpu_count(self) -> int:
         return len(os.sched_getaffinity(0))
+
+    def boot_id(self) -> str:
+        with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as text:
+            return text.read().strip()
+        return ""
 
     def is_amd(self) -> bool:
         with suppress(OSError), open("/proc/cpuinfo", "rb") as info:

@@ -89,6 +89,9 @@ class Posix:
     def drop_cached(self, fd: int, offset: int, nbytes: int) -> None:
         """Hint: evict bytes from the page cache, except those that are dirty or mapped."""
 
+    def cache_in_small_pages(self, fd: int, offset: int, nbytes: int) -> None:
+        """Hint: start to read what the page cache lacks of these bytes, into single pages."""
+
     def sync(self, fd: int) -> None:
         """Return once everything written is on the disk. Darwin's fsync(2) stops at its cache."""
         if hasattr(fcntl, "F_FULLFSYNC"):
@@ -157,6 +160,10 @@ class Posix:
     def cpu_count(self) -> int:
         """Return how many CPUs this process may run on."""
         return os.cpu_count() or 1
+
+    def boot_id(self) -> str:
+        """Hint: return a text that changes when the system starts, or an empty one."""
+        return ""
 
     def is_amd(self) -> bool:
         """Hint: return whether AMD made the processor."""
