@@ -1,29 +1,29 @@
 """`Tensor`: a `Desc` and memory, used like an array."""
 
 import copy as copy_module
-import operator
-from collections.abc import Iterator, MutableMapping
-from contextlib import ExitStack
+from collections.abc import MutableMapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mmstore.buffers.base import CPU, Buffer, Reference, View, gpu_index, shaped
 from mmstore.buffers.slicing import as_basic, basic_key, selected_shape, subview
 from mmstore.copy.host import source_bytes
-from mmstore.copy.run import converted, copy, on_host
-from mmstore.errors import DeviceError, LayoutError, UnsupportedError
+from mmstore.copy.run import converted, copy
+from mmstore.errors import DeviceError, LayoutError
 from mmstore.interop import dlpack
 from mmstore.interop.detect import framework_view
-from mmstore.interop.torch import as_torch, is_torch
+from mmstore.interop.torch import as_torch
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array, DType
 from mmstore.layout.geometry import packed
 from mmstore.tensor import elements
+from mmstore.tensor.ndarray import NDArray, plain
+from mmstore.tensor.shuffle import row_to_assign
 
 
-class Tensor(NDArrayOperatorsMixin):
+class Tensor(NDArray):
     """A tensor in memory, in a file or on a GPU, indexed in logical coordinates in any layout.
 
     Tensors come from `map_tensor`, `open`, `repack`, `zeros` and `batches`. Basic indexing gives
@@ -142,82 +142,14 @@ class Tensor(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._view.buffer.check_writable()
+        if type(value) is Tensor and type(key) is int:
+            value = row_to_assign(self, key, value)  # which looks at this method's caller
         key = _as_key(key)
         part = self._part(key)
         if part is None:
             self._write((*self._keys, key), value)
         elif not (isinstance(value, Tensor) and part._is_same_view(value)):  # as after `x[0] += 1`
             part._write(part._keys, value)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        outputs = options.get("out", ())
-        changed = inputs[:1] if method == "at" else outputs
-        written = next((item for item in changed if isinstance(item, Tensor)), None)
-        # The result would be a NumPy array, cut off from autograd and from a tensor's `+=`.
-        if written is None and any(map(is_torch, inputs)):
-            raise UnsupportedError(
-                "arithmetic on a torch tensor and an mmstore Tensor would leave torch; "
-                "call .torch() on the mmstore one"
-            )
-        with ExitStack() as stack:
-            arrays = {
-                id(item): stack.enter_context(elements.editing(item._view, item._keys))
-                for item in changed
-                if isinstance(item, Tensor)
-            }
-
-            def unwrap(item: Any) -> Any:
-                if id(item) in arrays:
-                    return arrays[id(item)]
-                if isinstance(item, tuple):
-                    return tuple(map(unwrap, item))
-                return _plain(item) if written is None else written._operand(item)
-
-            options = {name: unwrap(item) for name, item in options.items()}
-            result = getattr(ufunc, method)(*unwrap(inputs), **options)
-        if not outputs:
-            return result
-        results = result if isinstance(result, tuple) else (result,)
-        results = tuple(r if out is None else out for r, out in zip(results, outputs, strict=True))
-        return results if isinstance(result, tuple) else results[0]
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("a 0-d tensor has no length")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __contains__(self, value: object) -> bool:
-        return value in np.asarray(self)
-
-    def __bool__(self) -> bool:
-        return bool(np.asarray(self))
-
-    def __int__(self) -> int:
-        return int(np.asarray(self))
-
-    def __index__(self) -> int:
-        if self.shape:
-            raise TypeError("only a 0-d integer tensor can be an index")
-        return operator.index(np.asarray(self))
-
-    def __float__(self) -> float:
-        return float(np.asarray(self))
-
-    def __complex__(self) -> complex:
-        return complex(np.asarray(self))
-
-    def __repr__(self) -> str:
-        state = ", read-only" if self._view.buffer.why_read_only() else ""
-        place = "" if self.device == CPU else f" on {self.device}"
-        return f"<Tensor {self.desc!r}{place}{state}>"
-
-    def _repr_html_(self) -> str:
-        from mmstore.tensor.html import tensor_html
-
-        return tensor_html(self)
 
     def __copy__(self) -> "Tensor":
         return self._over(self._view, self._keys)
@@ -240,6 +172,12 @@ class Tensor(NDArrayOperatorsMixin):
         tensor = Tensor(view, kind=self._kind, role=self._role, attrs=self._attrs)
         tensor._keys = keys
         return tensor
+
+    def _values(self) -> Array:
+        return elements.as_array(self._view, self._keys)
+
+    def _editing(self) -> AbstractContextManager[Array]:
+        return elements.editing(self._view, self._keys)
 
     def _is_same_view(self, other: "Tensor") -> bool:
         return not (self._keys or other._keys) and self._view == other._view
@@ -271,10 +209,9 @@ class Tensor(NDArrayOperatorsMixin):
         return self._view
 
     def _operand(self, value: Any) -> Any:
-        """Return `value` as NumPy takes it, safe to read while this tensor is written."""
         if isinstance(value, Tensor) and elements.is_array_view(value._view):
             return shaped(value._view.desc, source_bytes(value._view, self._view))
-        return _plain(value)
+        return plain(value)
 
     def _write(self, keys: elements.Keys, value: Any) -> None:
         if self.device != CPU and not keys:  # a copy that need not pass through NumPy
@@ -304,13 +241,6 @@ def _from_reference(
     return Tensor(view, kind=kind, role=role, attrs=attrs)._over(view, keys)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return np.asarray(value)
-    view = framework_view(value)
-    return on_host(view).array() if view else value
-
-
 def _gpu() -> Any:
     from mmstore.interop import cuda
 
@@ -318,4 +248,4 @@ def _gpu() -> Any:
 
 
 def _as_key(key: Any) -> tuple[Any, ...]:
-    return tuple(map(_plain, key)) if isinstance(key, tuple) else (_plain(key),)
+    return tuple(map(plain, key)) if isinstance(key, tuple) else (plain(key),)
