@@ -88,6 +88,10 @@ class Buffer:
         """Return bytes that a user may keep, writable if this buffer is."""
         return borrow(self.data[start:stop], writable=not self.why_read_only())
 
+    def lend_implicitly(self, start: int, stop: int) -> Array:
+        """Like `lend`, for `np.asarray`. Most callers only read, so the file must not change."""
+        return self.lend(start, stop)
+
     def lend_unguarded(self, start: int, stop: int) -> Array:
         """Like `lend`, for a user that ignores read-only flags: a stray write must be harmless."""
         return borrow(self.lend(start, stop), writable=True)

@@ -117,6 +117,9 @@ class LiveBuffer(Buffer):
             self.writer.tables.unsealed[self.key].loans.add(loan)
             return np.asarray(loan)
 
+    def lend_implicitly(self, start: int, stop: int) -> Array:
+        return borrow(self.data[start:stop], writable=False)
+
     def lend_unguarded(self, start: int, stop: int) -> Array:
         last = self.follow()
         if not self.why_read_only() or last.local.why_read_only():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.buffers.base import CPU, View, has_element_strides, view_of_array
+from mmstore.buffers.base import CPU, View, has_element_strides, shaped, view_of_array
 from mmstore.buffers.devices import allocate
 from mmstore.contents.table import Item
 from mmstore.contents.tree import encode_attrs
@@ -26,7 +26,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, as_dtype, is_float
 from mmstore.layout.geometry import is_dense, packed, strided
 from mmstore.optional import if_imported, import_torch
-from mmstore.system.mmap import is_read_only
+from mmstore.system.mmap import borrow, is_read_only
 from mmstore.tensor.tensor import Tensor, readable_view
 
 
@@ -56,6 +56,18 @@ def item_of(value: Any) -> Item:
     if isinstance(value, Tensor):
         return Item(view, value._kind, value.role, encode_attrs(value.attrs))
     return Item(view, "jax" if type(value) is not np.ndarray and is_jax(value) else None)
+
+
+def bound_array(view: View, *, for_torch: bool) -> Any:
+    """Return a plain array or torch tensor at the very address of `view`, for a network to use.
+
+    Unlike what `Tensor.torch` gives of a read-only file, two of one view share their memory.
+    """
+    Tensor(view)._strided_view()
+    data = view.buffer.lend(view.offset, view.stop)
+    if for_torch:
+        return as_torch(view.desc, borrow(data, writable=True))
+    return shaped(view.desc, data)
 
 
 class Located(NamedTuple):

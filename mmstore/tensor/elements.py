@@ -109,6 +109,14 @@ def as_array(view: View, keys: Keys, dtype: Any = None, copy: bool | None = None
     return array
 
 
+def as_users_array(view: View, keys: Keys, dtype: Any, copy: bool | None) -> Array:
+    """Like `as_array`, for `np.asarray`: a view is writable if that costs the file nothing."""
+    is_cast = dtype is not None and np.dtype(dtype) != view.desc.dtype
+    if copy or is_cast or not is_array_view(view):
+        return as_array(view, keys, dtype, copy)
+    return shaped(view.desc, view.buffer.lend_implicitly(view.offset, view.stop))
+
+
 def as_capsule(view: View, keys: Keys, options: dict[str, Any]) -> Any:
     """Return a DLPack capsule, or raise `BufferError`. `options` are the consumer's arguments."""
     device, copy, native = view.buffer.device, options.get("copy"), native_order(view.desc.dtype)

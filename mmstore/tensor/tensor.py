@@ -5,8 +5,6 @@ from collections.abc import MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
 from mmstore.buffers.base import CPU, Buffer, Reference, View, gpu_index, shaped
 from mmstore.buffers.slicing import as_basic, basic_key, selected_shape, subview
 from mmstore.copy.host import source_bytes
@@ -119,7 +117,7 @@ class Tensor(NDArray):
         self._view.buffer.flush(self._view.offset, self._view.stop)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return elements.as_array(self._view, self._keys, dtype, copy)
+        return elements.as_users_array(self._view, self._keys, dtype, copy)
 
     def __dlpack__(self, **options: Any) -> Any:
         return elements.as_capsule(self._view, self._keys, options)
@@ -134,11 +132,11 @@ class Tensor(NDArray):
         part = self._part(key)
         if part is None:
             if elements.is_array_view(self._view):
-                return np.asarray(self)[key]
+                return self._values()[key]
             return elements.read(self._view, (*self._keys, key))
         if part.shape or any(item is ... for item in key):
             return part
-        return np.asarray(part)[()]
+        return part._values()[()]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._view.buffer.check_writable()

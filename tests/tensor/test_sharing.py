@@ -164,3 +164,20 @@ def test_arithmetic_does_not_leave_torch_unnoticed():
             mixed()
     ours += theirs
     assert np.asarray(ours).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("mode", ["r+", "c", "r"])
+def test_asarray_is_as_writable_as_a_memmap(path, mode):
+    path.write_bytes(bytes(4))
+    tensor = mm.map_tensor(path, mm.Desc(4, "int8"), mode)
+    array = np.asarray(tensor[1:])
+    assert array.flags.writeable == np.asarray(np.memmap(path, mode=mode)).flags.writeable
+    if mode != "r":
+        array[0] = 7
+        assert (tensor[1], path.read_bytes()[1]) == (7, 7 * (mode == "r+"))
+    assert np.asarray(mm.zeros(tensor.desc)).flags.writeable
+
+
+def test_asarray_of_a_blocked_tensor_is_a_copy_that_refuses_writes():
+    tensor = filled(layout="aB2b")
+    assert not any(np.asarray(part).flags.writeable for part in (tensor, tensor[:, 1:3]))

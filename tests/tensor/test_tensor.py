@@ -215,8 +215,6 @@ def test_every_way_of_writing_goes_through(layout, change):
         (lambda x: x.__setitem__(slice(None, None, 0), 0), ValueError),
         (lambda x: x.__setitem__(0, np.ones(4)), ValueError),
         (lambda x: operator.iadd(x, 1j), TypeError),
-        (lambda x: np.asarray(x).fill(0), ValueError),
-        (lambda x: np.asarray(x[:, 1:3]).fill(0), ValueError),
         (lambda x: np.copyto(x, 0), TypeError),
     ],
 )
