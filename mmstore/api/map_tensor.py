@@ -1,9 +1,12 @@
 """`map_tensor`: one tensor whose memory is a file."""
 
+import math
+import operator
 import os
 import zlib
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,29 +21,71 @@ from mmstore.formats import native
 from mmstore.formats.diagnose import unrecognised
 from mmstore.formats.open import check_mode
 from mmstore.formats.registry import GZIP, by_mapped_name, detect, detect_evident, head_of
-from mmstore.layout.desc import MAX_BYTES, Desc, assemble
-from mmstore.layout.dtypes import dtype_name
+from mmstore.layout.desc import MAX_BYTES, Desc, Shape, assemble
+from mmstore.layout.dtypes import DType, as_dtype, dtype_name
 from mmstore.system.atomic_file import AtomicFile
 from mmstore.system.file import File, cut_short
 from mmstore.tensor.tensor import Tensor
 
 
-def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: int = 0) -> Tensor:
-    """Return a tensor that shares its bytes with a file, from byte `offset` on.
+class _Outline(NamedTuple):
+    """What `dtype=` and `shape=` say. `shape` is `None`, or may have one -1."""
 
-    `file` is a path or an open file, and `mode` is as for `open`. A `.npy` or IDX file needs no
-    `desc`, and a new file that is named like one gets its header. Another format that `open` reads
-    is refused, and any other file is raw bytes.
+    dtype: DType
+    shape: Shape | None
+
+    def __str__(self) -> str:
+        return f"dtype {self.dtype}" + ("" if self.shape is None else f" and shape {self.shape}")
+
+    def whole(self) -> Desc | None:
+        """Return the `Desc`, unless a length is left to the file."""
+        return None if self.shape is None or -1 in self.shape else Desc(self.shape, self.dtype)
+
+
+_Wanted: TypeAlias = Desc | _Outline | None
+
+
+def map_tensor(
+    file: Any,
+    desc: Desc | None = None,
+    mode: str = "r+",
+    offset: int = 0,
+    *,
+    dtype: Any = None,
+    shape: int | Sequence[int] | None = None,
+) -> Tensor:
+    """Return a tensor that shares its bytes with a file.
+
+    A `.npy` or IDX file describes itself, and a new file that is named like one gets its header.
+    Another format that `open` reads is refused, and any other file is raw bytes.
+
+    Args:
+        file: A path, or an open binary file.
+        desc: The shape, dtype and layout.
+        mode: As for `open`.
+        offset: The byte at which the tensor starts.
+        dtype: In place of `desc`, as for `np.memmap`: the tensor is row-major, and by default a
+            vector that reaches to the end of the file.
+        shape: Goes with `dtype`. One axis may be -1, which takes its length from the file.
+
+    Raises:
+        MismatchError: The file is too short, ends inside a row, or has a header that disagrees.
+        FormatError: The file is in a format that cannot be mapped as one tensor.
+
+    Example:
+        tokens = mmstore.map_tensor("train.bin", mode="r", dtype="uint16", shape=(-1, 1024))
     """
     check_mode(mode)
     if not isinstance(desc, Desc | None):
-        hint = "; a mode is passed as mode=" if isinstance(desc, str) else ""
+        is_misplaced = isinstance(desc, str | type | np.dtype)
+        hint = "; a mode is passed as mode=, and a dtype as dtype=" if is_misplaced else ""
         raise UnsupportedError(f"desc must be a Desc, such as Desc((2, 3)), got {desc!r}{hint}")
+    wanted = desc if dtype is None and shape is None else _outline(desc, dtype, shape)
     if not isinstance(offset, int | np.integer) or not 0 <= offset < MAX_BYTES:
         raise LayoutError(f"offset must be a number of bytes from 0 to 2**62, got {offset!r}")
     offset, flags = int(offset), os.O_RDONLY if mode in ("r", "c") else os.O_RDWR
     if is_stream(file):
-        return _map(_behind(file, mode, flags), desc, mode, offset)
+        return _map(_behind(file, mode, flags), wanted, mode, offset)
     if isinstance(resolve(path := path_of(file)), PipeLocation):
         raise UnsupportedError(
             f"{path} is a pipe or a device, so it cannot be mapped; use `save` and `load`"
@@ -48,22 +93,59 @@ def map_tensor(file: Any, desc: Desc | None = None, mode: str = "r+", offset: in
     if mode in ("w", "x") or (mode == "a" and not os.path.exists(path)):
         try:
             with AtomicFile(path, exclusive=mode != "w") as atomic:
-                desc, offset = _extend(atomic.file, desc, offset)
+                desc, offset = _extend(atomic.file, wanted, offset)
                 atomic.publish()
                 buffer = MappedBuffer(atomic.published(), offset, desc.nbytes, mode)
                 return Tensor(View(desc, buffer))
         except FileExistsError:
             if mode != "a":
                 raise
-    return _map(File.open(path, flags), desc, mode, offset)
+    return _map(File.open(path, flags), wanted, mode, offset)
 
 
-def _map(file: File, desc: Desc | None, mode: str, offset: int) -> Tensor:
+def _outline(desc: Desc | None, dtype: Any, shape: Any) -> _Outline:
+    if desc is not None:
+        raise UnsupportedError(f"{desc} has a dtype and a shape, so pass neither beside it")
+    if dtype is None:
+        raise UnsupportedError(f"shape {shape!r} needs a dtype too, such as dtype='float32'")
+    if shape is None:
+        return _Outline(as_dtype(dtype), None)
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    except TypeError:
+        raise LayoutError(f"a shape must be integers, got {shape!r}") from None
+    if min(sizes, default=0) < -1 or sizes.count(-1) > 1:
+        raise LayoutError(f"shape {sizes} may have one size of -1, and no other negative one")
+    if -1 in sizes and 0 in sizes:
+        raise LayoutError(f"any length would fit the -1 in shape {sizes}; give every size")
+    return _Outline(as_dtype(dtype), sizes)
+
+
+def _raw(file: File, wanted: Desc | _Outline, offset: int) -> Desc:
+    """Return the `Desc` of raw bytes, with any open length reaching to the end of the file."""
+    if desc := wanted if isinstance(wanted, Desc) else wanted.whole():
+        return desc
+    shape, size = wanted.shape or (-1,), file.size()
+    if offset > size:
+        raise MismatchError(f"{file.name} has {size:,} bytes, so offset {offset:,} is past its end")
+    step = -math.prod(shape) * wanted.dtype.itemsize
+    length, rest = divmod(size - offset, step)
+    desc = Desc([length if n == -1 else n for n in shape], wanted.dtype)
+    if rest:
+        raise MismatchError(
+            f"{file.name}: {wanted} cannot fill the {size - offset:,} bytes from offset {offset:,} "
+            f"on, which are not a multiple of {step:,}. Check the dtype, the shape and the offset, "
+            f"or pass shape={desc.shape} to leave out the last {rest:,}"
+        )
+    return desc
+
+
+def _map(file: File, wanted: _Wanted, mode: str, offset: int) -> Tensor:
     size = file.size()
     if mode in ("a", "w", "x") and offset >= size:
-        desc, offset = _extend(file, desc, offset)
+        desc, offset = _extend(file, wanted, offset)
     else:
-        desc, offset = _region(file, desc, offset)
+        desc, offset = _region(file, wanted, offset)
         if offset + desc.nbytes > size:
             raise MismatchError(
                 f"{file.name}: {desc} takes {desc.nbytes:,} bytes, so from offset {offset:,} it "
@@ -92,10 +174,13 @@ def _behind(stream: Any, mode: str, flags: int) -> File:
     return file
 
 
-def _extend(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
+def _extend(file: File, wanted: _Wanted, offset: int) -> tuple[Desc, int]:
     """Add a region of zeros, and return what it holds and where."""
+    desc = wanted.whole() if isinstance(wanted, _Outline) else wanted
     if desc is None:
-        raise UnsupportedError(f"{file.name}: a new tensor needs a Desc")
+        raise UnsupportedError(
+            f"{file.name}: a new tensor needs a Desc, or a dtype and a shape with every size"
+        )
     header, size = b"", file.size()
     if offset == 0 and (format := by_mapped_name(file.name)):
         try:
@@ -116,25 +201,25 @@ def _extend(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     return desc, offset
 
 
-def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
+def _region(file: File, wanted: _Wanted, offset: int) -> tuple[Desc, int]:
     """Return what the file holds at `offset`, by its header if it has one, and where."""
-    if desc is not None and offset:
-        return desc, offset
+    if wanted is not None and offset:
+        return _raw(file, wanted, offset), offset
     local = LocalFile(file, base=offset)
     head = head_of(local)
     if native.matches(head):
         raise FormatError(f"{file.name} is a store of named tensors; use mmstore.open")
-    if head.startswith(GZIP) and (desc is None or _inflates(head) or file.name.endswith(".gz")):
+    if head.startswith(GZIP) and (wanted is None or _inflates(head) or file.name.endswith(".gz")):
         raise FormatError(
             f"{file.name} is compressed with gzip, so it cannot be mapped. "
             "Unpack it, or read it with `load` or mmstore.open"
         )
     path = None if offset else file.path
     named = by_mapped_name(file.name)
-    if desc is None or (named and named.module.matches(head)):
+    if wanted is None or (named and named.module.matches(head)):
         format = detect(head, path)
     elif (format := detect_evident(local, head, path)) is None:
-        return desc, 0
+        return _raw(file, wanted, 0), 0
     if format is None:
         raise unrecognised(head, file.name)
     if not format.mapped_names:
@@ -144,9 +229,10 @@ def _region(file: File, desc: Desc | None, offset: int) -> tuple[Desc, int]:
     found, start = format.module.read_header(local)
     if local.size() < start + found.nbytes:
         raise cut_short(file.name, file.size(), offset + start + found.nbytes)
-    if desc is not None and not _agrees(desc, found):
+    if wanted is not None and not _agrees(wanted, found):
+        given = "the Desc" if isinstance(wanted, Desc) else "dtype and shape"
         raise MismatchError(
-            f"{file.name}: its header says {found}, not {desc}. Leave the Desc out, "
+            f"{file.name}: its header says {found}, not {wanted}. Leave {given} out, "
             f"or pass offset={start} to see the same bytes another way"
         )
     return found, offset + start
@@ -160,7 +246,12 @@ def _inflates(head: bytes) -> bool:
         return False
 
 
-def _agrees(desc: Desc, found: Desc) -> bool:
+def _agrees(wanted: Desc | _Outline, found: Desc) -> bool:
     """Return whether two descriptions differ in byte order at most."""
-    same_type = dtype_name(desc.dtype) == dtype_name(found.dtype)
-    return same_type and found == assemble(desc.shape, found.dtype, desc.strides, desc.blocks)
+    if dtype_name(wanted.dtype) != dtype_name(found.dtype):
+        return False
+    if isinstance(wanted, Desc):
+        return found == assemble(wanted.shape, found.dtype, wanted.strides, wanted.blocks)
+    shape = found.shape if wanted.shape is None else wanted.shape
+    pairs = zip(shape, found.shape, strict=False)
+    return len(shape) == len(found.shape) and all(size in (-1, real) for size, real in pairs)

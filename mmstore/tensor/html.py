@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.buffers.base import View
-from mmstore.buffers.lazy import LazyBuffer
 from mmstore.contents.summary import (
     WIDTH,
     counted,
@@ -24,13 +22,12 @@ from mmstore.contents.summary import (
     value_text,
 )
 from mmstore.contents.table import Contents
-from mmstore.copy.gather import elements
 from mmstore.errors import Error
 from mmstore.layout.desc import Desc
+from mmstore.tensor.text import is_costly, values_at
 
 _ROWS = 40  # of tensors, attributes or snapshots in one table
 _EDGE = 4  # values shown at each end of an axis
-_MAX_DECODED = 64 << 20  # the last value of a compressed tensor may take decoding all of it
 
 
 def store_html(contents: Contents, snapshots: Sequence[str]) -> str:
@@ -58,17 +55,13 @@ def tensor_html(tensor: Any) -> str:
     heads = ("shape", "dtype", "layout", "size", "role", "device")
     row = (*_description(tensor.desc), tensor.role or "", tensor.device)
     parts = [_table("Tensor", heads, [row], 1)]
-    if tensor.device == "cpu" and 0 not in tensor.shape and not _is_costly(tensor._view):
+    if tensor.device == "cpu" and 0 not in tensor.shape and not is_costly(tensor._view):
         try:
             parts.append(_values_table(tensor))
         except (Error, OSError) as error:  # the description still helps
             parts.append(f"<p>{html.escape(printable(str(error)))}</p>")
     attrs = dict(itertools.islice(tensor.attrs.items(), _ROWS))
     return f"<div>{''.join(parts)}{_attrs_table(attrs, len(tensor.attrs))}</div>"
-
-
-def _is_costly(view: View) -> bool:
-    return isinstance(view.buffer, LazyBuffer) and view.buffer.nbytes > _MAX_DECODED
 
 
 def _description(desc: Desc) -> tuple[str, ...]:
@@ -84,10 +77,7 @@ def _values_table(tensor: Any) -> str:
     grid = itertools.product(rows, columns)
     places = [(row, column) for row, column in grid if row is not None and column is not None]
     indices = [(*lead, *place)[max(0, 2 - len(shape)) :] for place in places]
-    if tensor._keys:  # it cuts through a block, so no `Desc` gives its offsets
-        values = np.array([tensor[index] for index in indices], tensor.dtype)
-    else:
-        values = elements(tensor._view, indices)
+    values = values_at(tensor, [np.array(column) for column in zip(*indices, strict=True)])
     texts: dict[object, str] = dict(zip(places, number_texts(values), strict=True))
 
     def label(index: int | None) -> str:

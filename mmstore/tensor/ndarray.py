@@ -1,86 +1,224 @@
 """The part of `Tensor` that behaves as a NumPy array does, by handing the work to NumPy."""
 
+import math
 import operator
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mmstore.buffers.base import CPU, View
+from mmstore.buffers.base import CPU
 from mmstore.copy.run import on_host
-from mmstore.errors import UnsupportedError
+from mmstore.errors import Error, LayoutError, UnsupportedError
 from mmstore.interop.detect import framework_view
 from mmstore.interop.torch import is_torch
-from mmstore.layout.desc import Desc, Shape
-from mmstore.layout.dtypes import Array, DType
+from mmstore.layout.desc import Shape
+from mmstore.layout.dtypes import Array
+from mmstore.tensor.base import TensorBase
+from mmstore.tensor.collate import register_collate
+from mmstore.tensor.elements import is_array_view
+from mmstore.tensor.functions import call_function, call_method, lends_freely, stand_in
+from mmstore.tensor.text import values_text
 
 
-class NDArray(NDArrayOperatorsMixin):
-    """NumPy's attributes, methods and protocols, over the few primitives that come first here.
+def _method(name: str) -> Callable[..., Any]:
+    """Return the method of `np.ndarray` that has this name, for tensors."""
+    original = getattr(np.ndarray, name)
 
-    It is no `abc.ABC`, since that would slow down every `isinstance` of a `Tensor`.
-    """
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return call_method(original, args, kwargs)
+
+    method.__name__, method.__qualname__ = name, f"Tensor.{name}"
+    method.__doc__ = f"As `numpy.ndarray.{name}`."
+    return method
+
+
+class NDArray(TensorBase, NDArrayOperatorsMixin):
+    """NumPy's attributes, methods and protocols."""
 
     __slots__ = ()
 
-    _view: View
-    _keys: tuple[Any, ...]
+    all = _method("all")
+    any = _method("any")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+    argpartition = _method("argpartition")
+    argsort = _method("argsort")
+    astype = _method("astype")
+    byteswap = _method("byteswap")
+    choose = _method("choose")
+    clip = _method("clip")
+    compress = _method("compress")
+    conj = _method("conj")
+    conjugate = _method("conjugate")
+    copy = _method("copy")
+    cumprod = _method("cumprod")
+    cumsum = _method("cumsum")
+    diagonal = _method("diagonal")
+    dot = _method("dot")
+    dump = _method("dump")
+    dumps = _method("dumps")
+    fill = _method("fill")
+    flatten = _method("flatten")
+    getfield = _method("getfield")
+    item = _method("item")
+    max = _method("max")
+    mean = _method("mean")
+    min = _method("min")
+    nonzero = _method("nonzero")
+    partition = _method("partition")
+    prod = _method("prod")
+    put = _method("put")
+    ravel = _method("ravel")
+    repeat = _method("repeat")
+    reshape = _method("reshape")
+    round = _method("round")
+    searchsorted = _method("searchsorted")
+    setfield = _method("setfield")
+    sort = _method("sort")
+    squeeze = _method("squeeze")
+    std = _method("std")
+    sum = _method("sum")
+    swapaxes = _method("swapaxes")
+    take = _method("take")
+    tobytes = _method("tobytes")
+    tofile = _method("tofile")
+    tolist = _method("tolist")
+    trace = _method("trace")
+    transpose = _method("transpose")
+    var = _method("var")
 
     @property
-    def desc(self) -> Desc:
-        raise NotImplementedError
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
 
     @property
-    def shape(self) -> Shape:
-        raise NotImplementedError
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
 
     @property
-    def dtype(self) -> DType:
-        raise NotImplementedError
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+        return self.dtype.itemsize
 
     @property
-    def device(self) -> str:
-        raise NotImplementedError
+    def nbytes(self) -> int:
+        """The bytes in all elements. `desc.nbytes` counts gaps and padding too."""
+        return self.size * self.itemsize
 
-    def __getitem__(self, key: Any) -> Any:
-        raise NotImplementedError
+    @property
+    def strides(self) -> Shape:
+        """The step along each axis in bytes. `desc.strides` has them in elements."""
+        if self._view.desc.blocks:
+            raise AttributeError(f"{self._view.desc} is blocked, so it has no strides; see `desc`")
+        return tuple([stride * self.itemsize for stride in self.desc.strides])
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        raise NotImplementedError
+    @property
+    def flags(self) -> "Flags":
+        """As `numpy.ndarray.flags`, but they cannot be set."""
+        return Flags(self)
 
-    def _values(self) -> Array:
-        """Return the values, read-only, with no effect on the file: a view if there can be one."""
-        raise NotImplementedError
+    @property
+    def data(self) -> memoryview:
+        """The memory, for what takes a buffer. It is read-only in a store."""
+        if not is_array_view(self._view):
+            raise AttributeError(f"{self.desc} is blocked or on a GPU; see `buffer` or `tobytes`")
+        return (self.numpy() if lends_freely(self) else self._values()).data
 
-    def _editing(self) -> AbstractContextManager[Array]:
-        """Give an array whose changes reach this tensor by the end of the block."""
-        raise NotImplementedError
+    @property
+    def ctypes(self) -> Any:
+        """As `numpy.ndarray.ctypes`. In a writable store, take it from `numpy()`."""
+        if not lends_freely(self):
+            raise AttributeError("this tensor cannot give out a bare address; use numpy().ctypes")
+        return self.numpy().ctypes
 
-    def _operand(self, value: Any) -> Any:
-        """Return `value` as NumPy takes it, safe to read while this tensor is written."""
-        raise NotImplementedError
+    @property
+    def T(self) -> Any:
+        """A view with the axes reversed."""
+        return self.transpose()
 
-    def _over(self, view: View, keys: tuple[Any, ...]) -> Self:
-        """Return a tensor with these labels over what `keys` select from `view`."""
-        raise NotImplementedError
+    @property
+    def mT(self) -> Any:
+        """A view with the last two axes swapped."""
+        return call_method(np.matrix_transpose, (self,), {})
+
+    @property
+    def real(self) -> Any:
+        """A view of the real parts."""
+        return call_method(np.real, (self,), {}) if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self._set("real", value)
+
+    @property
+    def imag(self) -> Any:
+        """A view of the imaginary parts, or read-only zeros for a real dtype."""
+        return call_method(np.imag, (self,), {}) if self.dtype.kind == "c" else stand_in(self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self._set("imag", value)
+
+    @property
+    def flat(self) -> Any:
+        """The elements in row-major order, to iterate over, index or assign to."""
+        return self.numpy().flat if lends_freely(self) else Flat(self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self._set("flat", value)
+
+    def view(self, *args: Any, **kwargs: Any) -> Any:
+        """As `numpy.ndarray.view`. Given a class of arrays, it is a view of `np.asarray(self)`."""
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, type) and issubclass(given, np.ndarray):
+                return np.asarray(self).view(*args, **kwargs)
+        return call_method(np.ndarray.view, (self, *args), kwargs)
+
+    def to_numpy(self) -> Array:
+        """Return `np.asarray(self)`. Without this, matplotlib takes a matrix for a list of rows."""
+        return np.asarray(self)
+
+    def __dask_tokenize__(self) -> Any:
+        """Name the values, as Dask does for a memmap, so that no result outlives a write."""
+        return sys.modules["dask.base"].tokenize(self._values())
+
+    def _set(self, name: str, value: Any) -> None:
+        with self._editing() as array:
+            setattr(array, name, self._operand(value))
+
+    def __array_function__(
+        self, function: Any, types: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        return call_function(function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         outputs = options.get("out", ())
         changed = inputs[:1] if method == "at" else outputs
-        written = next((item for item in changed if isinstance(item, NDArray)), None)
+        written = next((item for item in changed if isinstance(item, TensorBase)), None)
         # The result would be a NumPy array, cut off from autograd and from a tensor's `+=`.
         if written is None and any(map(is_torch, inputs)):
             raise UnsupportedError(
                 "arithmetic on a torch tensor and an mmstore Tensor would leave torch; "
                 "call .torch() on the mmstore one"
             )
+        is_mean = written is not None and method == "reduce" and _is_summing_for_mean()
+        if written is not None and is_mean and not is_array_view(written._view):
+            raise LayoutError(
+                f"an array's mean, var and std cannot write to {written.desc}, which is blocked or "
+                "on a GPU; call the function, as in np.mean(array, axis, out=tensor)"
+            )
         with ExitStack() as stack:
             arrays = {
                 id(item): stack.enter_context(item._editing())
                 for item in changed
-                if isinstance(item, NDArray)
+                if isinstance(item, TensorBase)
             }
 
             def unwrap(item: Any) -> Any:
@@ -92,6 +230,8 @@ class NDArray(NDArrayOperatorsMixin):
 
             options = {name: unwrap(item) for name, item in options.items()}
             result = getattr(ufunc, method)(*unwrap(inputs), **options)
+        if written is not None and is_mean:
+            return written.numpy()
         if not outputs:
             return result
         results = result if isinstance(result, tuple) else (result,)
@@ -99,6 +239,7 @@ class NDArray(NDArrayOperatorsMixin):
         return results if isinstance(result, tuple) else results[0]
 
     def __len__(self) -> int:
+        register_collate(type(self))  # a `DataLoader` asks, and torch may be newer than the tensor
         if not self.shape:
             raise TypeError("a 0-d tensor has no length")
         return self.shape[0]
@@ -129,12 +270,115 @@ class NDArray(NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         state = ", read-only" if self._view.buffer.why_read_only() else ""
         place = "" if self.device == CPU else f" on {self.device}"
-        return f"<Tensor {self.desc!r}{place}{state}>"
+        head = f"<Tensor {self.desc!r}{place}{state}>"
+        try:
+            text = values_text(self)
+        except (Error, OSError) as error:  # the description still helps
+            text = f"(no values: {error})"
+        return head if text is None else f"{head}\n{text}"
+
+    def __str__(self) -> str:
+        return values_text(self) or repr(self)
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) if self.shape else format(self._values(), spec)
 
     def _repr_html_(self) -> str:
         from mmstore.tensor.html import tensor_html
 
         return tensor_html(self)
+
+
+class Flags:
+    """The flags of a tensor. One that no array can share is neither contiguous nor aligned."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: TensorBase) -> None:
+        self._tensor = tensor
+
+    def __getattr__(self, name: str) -> bool:
+        if name.startswith("_") or not hasattr(np.empty(0).flags, name):
+            raise AttributeError(f"a tensor has no flag {name!r}")
+        return self[name.upper()]
+
+    def __getitem__(self, name: str) -> bool:
+        view = self._tensor._view
+        if name in ("W", "WRITEABLE"):
+            return not view.buffer.why_read_only()
+        if not is_array_view(view):
+            return False
+        flags: Any = view.array().flags
+        needs_writable = name in ("B", "BEHAVED", "CA", "CARRAY", "FA", "FARRAY")
+        return bool(flags[name]) and (self["W"] or not needs_writable)
+
+    def __repr__(self) -> str:
+        names = "C_CONTIGUOUS", "F_CONTIGUOUS", "OWNDATA", "WRITEABLE", "ALIGNED"
+        return "".join(f"  {name} : {self[name]}\n" for name in names)
+
+
+class Flat(NDArrayOperatorsMixin):
+    """`numpy.flatiter` for a tensor whose writes have to be announced or converted."""
+
+    __slots__ = ("_tensor", "index")
+
+    def __init__(self, tensor: NDArray) -> None:
+        self._tensor = tensor
+        self.index = 0
+
+    def __len__(self) -> int:
+        return self._tensor.size
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self.index >= len(self):
+            raise StopIteration
+        self.index += 1
+        return self[self.index - 1]
+
+    def __getitem__(self, key: Any) -> Any:
+        if place := self._place(key):
+            return self._tensor[place]
+        return self._tensor._values().flat[plain(key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if place := self._place(key):  # spares a store from hashing the whole tensor again
+            self._tensor[place] = value
+        else:
+            with self._tensor._editing() as array:
+                array.flat[plain(key)] = self._tensor._operand(value)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self._tensor._values().flat, dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "at" or any(isinstance(out, Flat) for out in options.get("out", ())):
+            return NotImplemented  # as for NumPy's own, which is no array to write to
+        arrays = [item.copy() if isinstance(item, Flat) else item for item in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
+
+    def copy(self) -> Any:
+        """Return the elements as a new vector."""
+        return self._tensor.flatten()
+
+    def _place(self, key: Any) -> tuple[Any, ...]:
+        if type(key) is not int or not -len(self) <= key < len(self):
+            return ()
+        return np.unravel_index(key % len(self), self._tensor.shape)
+
+
+def _is_summing_for_mean() -> bool:
+    """Return whether the calling `__array_ufunc__` serves an array's `mean`, `var` or `std`.
+
+    Those sum into their `out`, and then divide in place only if the sum came back as an `ndarray`.
+    They offer no protocol to take over, so they are known by their frames.
+    """
+    caller = sys._getframe(1).f_back
+    if caller is None or caller.f_code.co_name not in ("_mean", "_var"):
+        return False
+    return bool(caller.f_globals.get("__name__", "").startswith("numpy."))
 
 
 def plain(value: Any) -> Any:

@@ -13,14 +13,14 @@ import threading
 from typing import Any, NamedTuple
 
 from mmstore.layout.dtypes import Array
-from mmstore.tensor.ndarray import NDArray
+from mmstore.tensor.base import TensorBase
 
 _STORE_SUBSCR = opcode.opmap["STORE_SUBSCR"]
 
 
 class _HalfSwap(NamedTuple):
     call: tuple[int, int, int]  # the tensor, and the frame and instruction that called `shuffle`
-    index: int
+    target: int
     row: Array
     source: tuple[Any, ...]
 
@@ -28,7 +28,7 @@ class _HalfSwap(NamedTuple):
 _pending = threading.local()
 
 
-def row_to_assign(tensor: NDArray, index: int, value: NDArray) -> NDArray | Array:
+def row_to_assign(tensor: TensorBase, index: int, value: TensorBase) -> TensorBase | Array:
     """Return what `tensor[index] = value` is to write. Only `__setitem__` itself may call this."""
     frame = sys._getframe(1).f_back
     if frame and frame.f_code.co_code[frame.f_lasti] == _STORE_SUBSCR:
@@ -41,11 +41,11 @@ def row_to_assign(tensor: NDArray, index: int, value: NDArray) -> NDArray | Arra
     if source == _place(target):
         return value
     is_reply = half and half.call == call and half.source == _place(target)
-    if half and is_reply and source == _place(tensor[half.index]):
+    if half and is_reply and source == _place(tensor[half.target]):
         return half.row
     _pending.half = _HalfSwap(call, index, target._values().copy(), source)
     return value
 
 
-def _place(row: NDArray) -> tuple[Any, ...]:
+def _place(row: TensorBase) -> tuple[Any, ...]:
     return row._view.desc, row._view.offset, row._keys

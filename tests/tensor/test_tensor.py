@@ -215,7 +215,7 @@ def test_every_way_of_writing_goes_through(layout, change):
         (lambda x: x.__setitem__(slice(None, None, 0), 0), ValueError),
         (lambda x: x.__setitem__(0, np.ones(4)), ValueError),
         (lambda x: operator.iadd(x, 1j), TypeError),
-        (lambda x: np.copyto(x, 0), TypeError),
+        (lambda x: np.copyto(x, 1j), TypeError),
     ],
 )
 def test_a_write_that_cannot_be_made_raises_and_changes_nothing(layout, change, error):

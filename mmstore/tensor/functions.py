@@ -1,0 +1,238 @@
+"""Calling any NumPy function or array method with tensors among its arguments.
+
+NumPy gets a read-only array for each tensor, so a read never unseals a store, and a write that is
+not foreseen here raises. The arguments that it is known to write are opened for editing. A result
+that turns out to be a view of an argument becomes a tensor again, so that it writes through.
+"""
+
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
+
+from mmstore.buffers.base import Buffer, View, has_element_strides
+from mmstore.errors import LayoutError, UnsupportedError
+from mmstore.layout.desc import axis_order, tag_strides
+from mmstore.layout.dtypes import Array, as_dtype
+from mmstore.layout.geometry import strided
+from mmstore.layout.tags import Tag
+from mmstore.system.mmap import bytes_at
+from mmstore.tensor.base import TensorBase
+from mmstore.tensor.elements import is_array_view
+
+Function: TypeAlias = Callable[..., Any]
+
+# The tables go by name, which a method shares with its function.
+_WRITES_FIRST = frozenset(
+    {"copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}
+    | {"ndarray.fill", "ndarray.partition", "ndarray.put", "ndarray.setfield", "ndarray.sort"}
+)
+_TRANSPOSES = frozenset({"matrix_transpose", "moveaxis", "rollaxis", "swapaxes", "transpose"})
+# Whether these give a view depends on strides, which a copy does not have in common with a tensor.
+_MAYBE_VIEWS = frozenset({"ravel", "reshape"})
+_READS_NO_VALUES = frozenset(
+    {"can_cast", "common_type", "iscomplexobj", "isrealobj", "ndim", "result_type", "shape", "size"}
+    | {"empty_like", "full_like", "ones_like", "zeros_like"}
+)
+_READ_ONLY_VIEWS = frozenset(
+    {"broadcast_arrays", "broadcast_to", "diag", "diagonal", "sliding_window_view"}
+)
+# Before NumPy 2.4, what is written in C has no signature to ask.
+_C_PARAMETERS = {
+    "byteswap": ("self", "inplace"),
+    "concatenate": ("arrays", "axis", "out"),
+    "copyto": ("dst",),
+    "dot": ("a", "b", "out"),
+    "putmask": ("a",),
+}
+_SEQUENCES = (list, tuple, deque)
+_NO_ARRAY = np.empty(0)
+
+
+def call_function(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Do the work of `__array_function__`."""
+    if function in (np.shares_memory, np.may_share_memory):
+        return _shares_memory(function, *args, **kwargs)
+    if not any(map(_holds_tensor, (*args, *kwargs.values()))):
+        # It came as `like=`, or in a container of the user's, for which NumPy would call us again.
+        return _NO_ARRAY.__array_function__(function, (np.ndarray,), tuple(args), dict(kwargs))
+    return _call(function, args, kwargs, is_method=False)
+
+
+def call_method(method: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a method of `np.ndarray`, or the like of one, for the tensor that is `args[0]`."""
+    return _call(method, args, kwargs, is_method=True)
+
+
+def stand_in(tensor: TensorBase) -> Array:
+    """Return an array with the shape and dtype of `tensor`, which takes no memory."""
+    return np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
+
+
+def lends_freely(tensor: TensorBase) -> bool:
+    """Return whether `numpy()` is a view that costs nothing, as it is not in a writable store."""
+    buffer = tensor._view.buffer
+    is_tracked = type(buffer).writing is not Buffer.writing and not buffer.why_read_only()
+    return is_array_view(tensor._view) and not is_tracked
+
+
+def _call(
+    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], *, is_method: bool
+) -> Any:
+    name, parameters = function.__name__, _parameters(function, is_method)
+    given = dict(zip(parameters, args, strict=False), **kwargs)
+    first = args[0] if args else given.get(parameters[0]) if parameters else None
+    if args and isinstance(first, TensorBase) and not is_array_view(first._view):
+        if name in _TRANSPOSES and not first._keys:
+            return _transposed(first, function, args[1:], kwargs)
+        if name in _READS_NO_VALUES:
+            args = (stand_in(first), *args[1:])
+
+    changed = [given.get("out"), first if _writes_first(name, is_method, given) else None]
+    written = {id(item): item for item in changed if isinstance(item, TensorBase)}
+    for tensor in written.values():  # or the first would be unsealed though the second refuses
+        tensor._view.buffer.check_writable()
+    with ExitStack() as stack:
+        arrays = {key: (t, stack.enter_context(t._editing())) for key, t in written.items()}
+        target = next(iter(written.values()), None)
+
+        def unwrap(item: Any) -> Any:
+            if not isinstance(item, TensorBase):
+                if isinstance(item, _SEQUENCES) and _holds_tensor(item):
+                    return (tuple if isinstance(item, tuple) else list)(map(unwrap, item))
+                return item
+            if id(item) not in arrays:
+                arrays[id(item)] = item, _to_read(item) if target is None else target._operand(item)
+            return arrays[id(item)][1]
+
+        result = function(*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
+    if written:
+        return next((tensor for tensor, array in arrays.values() if array is result), result)
+    if name in _READ_ONLY_VIEWS:
+        return result
+    if name in _MAYBE_VIEWS and isinstance(first, TensorBase) and not is_array_view(first._view):
+        result.flags.writeable = False
+    sources = [pair for pair in arrays.values() if is_array_view(pair[0]._view)]
+    return _with_views(result, sources, as_arrays=not is_method)
+
+
+@functools.cache
+def _parameters(function: Function, is_method: bool) -> tuple[str, ...]:
+    """Return the names of the parameters that can be passed by position."""
+    if function.__name__ in _C_PARAMETERS:
+        return _C_PARAMETERS[function.__name__]
+    try:
+        signature = inspect.signature(getattr(np, function.__name__) if is_method else function)
+    except (AttributeError, TypeError, ValueError):
+        return ()
+    found = signature.parameters.values()
+    names = tuple(p.name for p in found if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    # A method has `out` in the same place as its function, but may call the others otherwise.
+    return tuple(n if n == "out" else f"_{n}" for n in names) if is_method else names
+
+
+def _writes_first(name: str, is_method: bool, given: Mapping[str, Any]) -> bool:
+    if name == "nan_to_num":
+        return not given.get("copy", True)
+    if name == "byteswap":
+        return bool(given.get("inplace"))
+    return "ndarray." * is_method + name in _WRITES_FIRST or bool(given.get("overwrite_input"))
+
+
+def _to_read(tensor: TensorBase) -> Array:
+    """Return the values, read-only. A copy keeps the order that the axes have in memory.
+
+    NumPy then takes a view of it wherever it would of a plain tensor, and never a writable copy.
+    """
+    view = tensor._view
+    if is_array_view(view):
+        return tensor._values()
+    steps = tag_strides(view.desc.shape, Tag(axis_order(view.desc), ()))
+    probe = as_strided(_NO_ARRAY, view.desc.shape, steps)  # basic indices read nothing of it
+    for key in tensor._keys:
+        probe = probe[key]
+    order = sorted(range(probe.ndim), key=lambda axis: -abs(probe.strides[axis]))
+    if tensor._keys:
+        array = np.asarray(tensor._values().transpose(order), order="C")
+        array.flags.writeable = False
+    else:
+        array = _transposed(tensor, np.transpose, (order,), {})._values()
+    return array.transpose([order.index(axis) for axis in range(probe.ndim)])
+
+
+def _holds_tensor(item: Any) -> bool:
+    if isinstance(item, _SEQUENCES):
+        return any(map(_holds_tensor, item))
+    return isinstance(item, TensorBase)
+
+
+def _with_views(result: Any, sources: list[tuple[TensorBase, Array]], *, as_arrays: bool) -> Any:
+    """Return `result` with each view of one of the `sources` made as writable as its tensor.
+
+    `as_arrays` prefers real arrays: libraries call `np.ravel` or `np.atleast_2d` just to get one.
+    """
+    if type(result) in (list, tuple) and result and isinstance(result[0], np.ndarray):
+        return type(result)(_with_views(item, sources, as_arrays=as_arrays) for item in result)
+    if type(result) is not np.ndarray or result.flags.writeable:
+        return result
+    if not result.size:
+        return result.copy()
+    # Tensors may overlap, and NumPy's view of one has the same base as the array it was given.
+    owner = result.base
+    for tensor, array in sorted(sources, key=lambda pair: pair[1].base is not owner):
+        if part := _view_within(tensor._view, array, result):
+            view = tensor if result is array else tensor._over(part, ())
+            return view.numpy() if as_arrays and lends_freely(view) else view
+    return result
+
+
+def _view_within(view: View, array: Array, part: Array) -> View | None:
+    """Return `part` as a view, if it lies in `array`, which is `view`, and has a `Desc`."""
+    (start, stop), (low, high) = byte_bounds(array), byte_bounds(part)
+    if not start <= low < high <= stop or not part.itemsize or not has_element_strides(part):
+        return None
+    strides = tuple([stride // part.itemsize for stride in part.strides])
+    try:
+        desc = strided(part.shape, as_dtype(part.dtype), strides)
+    except (LayoutError, UnsupportedError):  # too many axes, or a dtype such as a string
+        return None
+    return View(desc, view.buffer, view.offset + low - start)
+
+
+def _transposed(
+    tensor: TensorBase, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> TensorBase:
+    """Reorder the axes of a tensor that is blocked or on a GPU, which needs only a new `Desc`."""
+    desc = tensor.desc
+    # Each axis is as long as its number, so the shape tells where each has gone.
+    order = function(np.broadcast_to(False, tuple(range(len(desc.shape)))), *args, **kwargs).shape
+    shape, strides = (
+        tuple([sizes[axis] for axis in order]) for sizes in (desc.shape, desc.strides)
+    )
+    blocks = tuple((order.index(axis), size) for axis, size in desc.blocks)
+    return tensor._over(tensor._view._replace(desc=strided(shape, desc.dtype, strides, blocks)), ())
+
+
+def _shares_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> bool:
+    """Answer for the tensors' own memory, where NumPy would see only copies of some."""
+    hidden = [t for t in (a, b) if isinstance(t, TensorBase) and not is_array_view(t._view)]
+
+    def memory(item: Any) -> Any:
+        if not isinstance(item, TensorBase):
+            return item
+        view = item._view
+        return item._values() if is_array_view(view) else bytes_at(view.address, view.desc.nbytes)
+
+    shares = bool(function(memory(a), memory(b), *args, **kwargs))
+    if shares and hidden and function is np.shares_memory:
+        raise LayoutError(
+            f"NumPy cannot tell which elements of {hidden[0].desc} are shared, since it is blocked "
+            "or on a GPU; np.may_share_memory compares the bounds"
+        )
+    return shares
