@@ -53,6 +53,22 @@ def matcher(globs: Iterable[str]) -> Callable[[str], bool]:
     return lambda name: name in literal or any(pattern.match(name) for pattern in patterns)
 
 
+def _selector(globs: list[str]) -> Callable[[str], bool]:
+    """Return a test of whether `globs` match a name, or the part of it before a slash.
+
+    >>> [_selector(["train"])(name) for name in ("train", "train/a/b", "training", "a/train")]
+    [True, True, False, False]
+    """
+    folders = [glob[:-1] for glob in globs if isinstance(glob, str) and glob.endswith("/")]
+    matches = matcher(globs + folders)
+    return lambda name: matches(name) or any(map(matches, _folders(name)))
+
+
+def _folders(name: str) -> Iterator[str]:
+    while "/" in name:
+        yield (name := name.rpartition("/")[0])
+
+
 def only(contents: Contents, names: Container[str]) -> Contents:
     """Return `contents` with only some tensors, to fetch those. The structure is left as it is."""
     table = contents.table
@@ -63,12 +79,12 @@ def only(contents: Contents, names: Container[str]) -> Contents:
 
 
 def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = False) -> Contents:
-    """Return the tensors and values whose names match.
+    """Return the tensors and values whose names match, and those under a name that does.
 
     The others are `ABSENT` with `gaps`. Otherwise they are left out, or in a sequence `None`.
     """
     globs = [select] if isinstance(select, str) else list(select)
-    matches = matcher(globs)
+    matches = _selector(globs)
     items = set(filter(matches, contents.items))
 
     def whole(node: Node) -> Node:
@@ -106,7 +122,8 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
         return ABSENT
 
     whole_structure = contents.whole_structure()
-    unmatched = [glob for glob in globs if not _hits(glob, contents.items)]
+    names = {folder for name in items for folder in _folders(name)} | items
+    unmatched = [glob for glob in globs if not _hits(glob, names)]
     names = set(_names(whole_structure, ())) if unmatched else set()
     unmatched = [glob for glob in unmatched if not _hits(glob, names)]
     structure = prune(whole_structure, ())
@@ -119,7 +136,7 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
 
 
 def _hits(glob: str, names: Collection[str]) -> bool:
-    return glob in names or any(map(matcher([glob]), names))
+    return glob in names or any(map(_selector([glob]), names))
 
 
 def _names(node: Node, path: Path) -> Iterator[str]:
