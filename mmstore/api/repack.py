@@ -1,5 +1,6 @@
 """`repack`, `Repack` and `zeros`: tensors in another layout or dtype."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -43,7 +44,8 @@ def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = 
 
     An argument left out keeps what `source` has, with any gaps closed. `layout="C"` is row-major.
     A change of layout keeps every bit. Casts round to nearest even; casts to integers also
-    saturate, and turn NaN into 0.
+    saturate, and turn NaN into 0. The repack of a `Tensor` has its role and a copy of its
+    attributes, and once saved loads as the same kind of array.
 
     >>> import numpy as np
     >>> repack(np.array([[0.5, 1.5], [300, -7]]), "ba", "uint8").buffer.tolist()
@@ -59,7 +61,11 @@ def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = 
         check_kernels()
     if view.buffer.stored():
         fetch(Contents({"tensor": Item(view)}))  # or damage could be saved under a new checksum
-    return Tensor(converted(view, new, device))
+    made = converted(view, new, device)
+    if not isinstance(source, Tensor):
+        return Tensor(made)
+    attrs = copy.deepcopy(dict(source.attrs)) if source.attrs else None
+    return Tensor(made, kind=source._kind, role=source.role, attrs=attrs)
 
 
 class Repack:
