@@ -1,4 +1,4 @@
-"""Changing which tensors a store has: set, create, delete and replace."""
+"""Changing which tensors a store has: set, create, rename, delete and replace."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -55,15 +55,46 @@ def create(writer: Writer, txn: Transaction, name: str, desc: Desc) -> None:
         )
     _check_new_name(txn, name)
     start, stale = writer.allocate(desc.nbytes) if desc.nbytes else (DATA_START, 0)
-    block, key = txn.manifest.block, writer.new_key(txn)
-    zeros = np.zeros(min(desc.nbytes, block), np.uint8)
-    for at in range(0, stale, block):
-        writer.local.file.write(zeros[: stale - at], start + at)
-    whole, rest = divmod(desc.nbytes, block)
-    sums = [xxhash.xxh3_64_hexdigest(zeros[:n].data) for n in (block, rest)]
-    extent = Extent(start, desc.nbytes, desc.nbytes)
-    txn.add_extent(key, extent, sums[0] * whole + sums[1] * bool(rest))
+    write_zeros(writer, start, stale)
+    key, extent = writer.new_key(txn), Extent(start, desc.nbytes, desc.nbytes)
+    txn.add_extent(key, extent, zero_sums(desc.nbytes, txn.manifest.block))
     txn.set_tensor(name, Entry.of(desc, key, 0))
+
+
+def write_zeros(writer: Writer, start: int, nbytes: int) -> None:
+    """Write `nbytes` zeros at `start`, or none if that is negative."""
+    zeros = np.zeros(min(max(nbytes, 0), CHUNK), np.uint8)
+    for at in range(0, nbytes, CHUNK):
+        writer.local.file.write(zeros[: nbytes - at], start + at)
+
+
+def zero_sums(nbytes: int, block: int) -> str:
+    """Return the checksums of `nbytes` zeros, joined."""
+    zeros, (whole, rest) = np.zeros(min(nbytes, block), np.uint8), divmod(nbytes, block)
+    sums = [xxhash.xxh3_64_hexdigest(zeros[:n].data) for n in (block, rest)]
+    return sums[0] * whole + sums[1] * bool(rest)
+
+
+@operation
+def rename(writer: Writer, txn: Transaction, old: str, new: str) -> None:
+    """Give a tensor another name, and the place in the structure that the name spells."""
+    manifest = txn.manifest
+    entry, refusal = manifest.entry(old), f"{manifest.name}: cannot rename {old!r} to {new!r}"
+    if new == old:
+        return
+    if new in txn.tensors:
+        raise MismatchError(
+            f"{refusal}, since a tensor has that name. Delete it first; "
+            "in a transaction, the two are one commit"
+        )
+    try:
+        manifest.structure = manifest.structure.renamed(old, new)
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f"{refusal}, since {error}. Load the file, change it, and transfer it back"
+        ) from None
+    txn.set_tensor(new, entry)  # first, or the extent would go with its last name
+    txn.set_tensor(old, None)
 
 
 @operation

@@ -2,13 +2,25 @@
 
 import functools
 import itertools
-from collections.abc import Container, Iterable
+import re
+from collections.abc import Container, Iterable, Iterator
 
 import msgspec
 
 from mmstore.contents.table import FLAT
-from mmstore.contents.tree import Node, SequenceNode, TensorRef, is_mapping, references
-from mmstore.errors import FormatError
+from mmstore.contents.tree import (
+    MappingNode,
+    Node,
+    Path,
+    SequenceNode,
+    TensorRef,
+    is_mapping,
+    label,
+    parts,
+    recipe_of,
+    references,
+)
+from mmstore.errors import FormatError, UnsupportedError
 from mmstore.layout.ranges import PAGE
 from mmstore.native.records import invalid
 
@@ -55,6 +67,25 @@ class Structure:
     def without(self, names: Iterable[str]) -> "Structure":
         """Return the structure without the keys of its mappings that hold these tensors."""
         return _Pruned(self, {}, names)
+
+    def renamed(self, old: str, new: str) -> "Structure":
+        """Return the structure with a tensor moved to the deepest mapping that `new` spells.
+
+        Raises `UnsupportedError`, with only the cause, if it cannot leave or cannot go there.
+        """
+        if self.node == TensorRef(old):
+            return NO_STRUCTURE
+        if self.has(old) and (self.needs(old) or references(self.node).count(old) > 1):
+            raise UnsupportedError("it is part of a sequence or an object, where it must stay")
+        node = _NODE.decode(self.text)  # a copy, whose lists can be changed
+        homes = [home for home in _mappings(node, ()) if new.startswith(home[0])]
+        if not homes:
+            raise UnsupportedError("the file does not hold a mapping")
+        prefix, home = max(homes, key=lambda home: len(home[0]))
+        _move(node, home, new.removeprefix(prefix), TensorRef(old), TensorRef(new), not prefix)
+        _rename_parameter(node, old, new)
+        changed = Structure.of(node)
+        return self if bytes(changed.text) == bytes(self.text) else changed
 
     def pruned_since(self, old: "Structure") -> list[str] | None:
         """Return the tensors whose pruning makes `old` this, unless `text` is the better record."""
@@ -142,3 +173,41 @@ def _without(node: Node, names: Container[str]) -> Node:
     if isinstance(node, SequenceNode):
         return SequenceNode(node.type, [_without(item, names) for item in node.items], node.fields)
     return node
+
+
+def _mappings(node: Node, path: Path) -> Iterator[tuple[str, MappingNode]]:
+    """Yield each mapping that `_without` can prune, after how the names in it start."""
+    if is_mapping(node):
+        yield f"{label(path)}/" if path else "", node
+    elif not isinstance(node, SequenceNode):
+        return
+    for key, part in parts(node, path).items():
+        if isinstance(part, MappingNode | SequenceNode):
+            yield from _mappings(part, (*path, key))
+
+
+def _move(
+    top: Node, home: MappingNode, key: str, old: TensorRef, new: TensorRef, is_top: bool
+) -> None:
+    """Take `old` out of its mapping, if it has one, and put `new` under `key` in `home`."""
+    if any(str(other) == key and part != old for other, part in parts(home).items()):
+        raise UnsupportedError("the file has another value under that key")
+    for _, mapping in _mappings(top, ()):
+        for index, (stored, part) in enumerate(mapping.items):
+            if part == old and mapping is home:
+                is_number = type(stored) is int and re.fullmatch("0|-?[1-9][0-9]{0,14}", key)
+                home.items[index] = (int(key) if is_number else key, new)
+                return
+    for _, mapping in _mappings(top, ()):
+        mapping.items[:] = [pair for pair in mapping.items if pair[1] != old]
+    if not is_top:  # where a tensor that no node mentions sits anyway
+        home.items.append((key, new))
+
+
+def _rename_parameter(node: Node, old: str, new: str) -> None:
+    """Keep optimizers' lists of their parameters' names true, since their state follows those."""
+    if isinstance(names := recipe_of(node).get("names"), SequenceNode):
+        names.items[:] = [new if name == old else name for name in names.items]
+    for part in parts(node).values():
+        if isinstance(part, MappingNode | SequenceNode):
+            _rename_parameter(part, old, new)
