@@ -1,17 +1,17 @@
 """`open` and `Store`: many named tensors in one file."""
 
+import operator
 import os
 import sys
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
-from mmstore.contents.configs import is_config, plain_config
+from mmstore.api.attrs import Renames, StoreAttrs, TensorAttrs
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Node, check_name, decode, encode_attrs, named
+from mmstore.contents.tree import check_name, named
 from mmstore.copy.read import fetch
-from mmstore.errors import Error, MismatchError, UnsupportedError, an
+from mmstore.errors import Error, LayoutError, MismatchError, UnsupportedError, an
 from mmstore.files.local import LocalFile, open_same
 from mmstore.files.stream import is_url, on_disk
 from mmstore.formats.open import absolute, check_mode, open_file, open_object, open_path, refreshed
@@ -19,15 +19,15 @@ from mmstore.formats.registry import ZARR
 from mmstore.formats.source import Source
 from mmstore.layout.desc import Desc
 from mmstore.native import edits, snapshots
-from mmstore.native.append import append
+from mmstore.native.append import append, resize
 from mmstore.native.compact import compact
-from mmstore.native.in_place import LiveBuffer
 from mmstore.native.transaction import Transaction
 from mmstore.native.verify import Report
 from mmstore.native.writer import Writer
 from mmstore.optional import if_imported
 from mmstore.system.file import Identity, birth
 from mmstore.tensor.arrays import item_of
+from mmstore.tensor.lists import array_of, is_listed
 from mmstore.tensor.tensor import Tensor
 
 _ZARR_TYPES = (("zarr.abc.store", "Store"), ("zarr", "Group"), ("zarr", "Array"))
@@ -50,10 +50,11 @@ class Store(MutableMapping[str, Tensor]):
         self._source, self._name = source, source.name
         self._path = source.origin if isinstance(source.origin, str) else absolute(source.name)
         self._born = born  # of the file at that path, from just before it was opened
+        self._renames = Renames()
 
     @property
     def attrs(self) -> MutableMapping[str, Any]:
-        """Named plain values that belong to the file."""
+        """Named plain values that belong to the file. A change inside one is a commit too."""
         return StoreAttrs(self)
 
     @property
@@ -83,7 +84,10 @@ class Store(MutableMapping[str, Tensor]):
         return isinstance(name, str) and self._live().has(name)
 
     def update(self, other: Any = (), /, **more: Any) -> None:
-        """Bind several names to copies of tensors, in one commit. Ties among them are kept."""
+        """Bind several names to copies of tensors, in one commit. Ties among them are kept.
+
+        A list or a scalar gets the dtype that NumPy would give it, if that holds it exactly.
+        """
         writer = self._writer()
         items = self._items(dict(other, **more))
 
@@ -121,10 +125,64 @@ class Store(MutableMapping[str, Tensor]):
         return self[name]
 
     def append(self, name: str, rows: Any) -> None:
-        """Add `rows` along a tensor's first axis, cast to its dtype. A new name is created."""
-        writer, items = self._writer(), self._items({name: rows})
-        fetch(Contents(items))
-        append(writer, name, items[name])
+        """Add rows along a tensor's first axis, in one commit. A new name is created.
+
+        Args:
+            name: The tensor.
+            rows: An array or a nested list, with as many axes as the tensor. A vector also takes
+                a scalar, and any tensor an empty list.
+
+        Raises:
+            MismatchError: If the other axes differ, or if the cast to the tensor's dtype would do
+                more than round a float.
+            BusyError: If the bytes must move while a writable array of them is alive.
+        """
+        writer = self._writer()
+        with writer.lock:  # so that the dtype stays the one that a list is converted to
+            if is_listed(rows) and name in self:
+                desc = writer.manifest.entry(name).desc()
+                rows = array_of(rows, desc.dtype, self._name, name)
+                rows = rows.reshape(0, *desc.shape[1:]) if rows.shape == (0,) else rows
+            fetch(Contents(items := self._items({name: rows})))
+            append(writer, name, items[name])
+
+    def resize(self, name: str, rows: int) -> None:
+        """Drop a tensor's last rows, or add rows of zeros, in one commit.
+
+        Readers, snapshots and tensors from before keep the rows that are dropped.
+
+        Args:
+            name: The tensor.
+            rows: The new length of its first axis.
+
+        Raises:
+            KeyError: If there is no such tensor.
+            BusyError: If a writable array of it is alive, and it shrinks or must move to grow.
+        """
+        refusal = f"{self._name}: cannot resize {name!r} to {rows!r} rows"
+        try:
+            count = operator.index(rows)
+        except TypeError:
+            raise UnsupportedError(f"{refusal}; pass the length of the first axis") from None
+        if count < 0:
+            raise LayoutError(f"{refusal}; pass 0 or more")
+        resize(self._writer(), name, count)
+
+    def rename(self, old: str, new: str) -> None:
+        """Give a tensor another name, in one commit and with no copy.
+
+        It keeps its ties, role and attributes, and its `Tensor`s and arrays stay live.
+
+        Raises:
+            KeyError: If no tensor is called `old`.
+            MismatchError: If another is called `new`.
+            UnsupportedError: If it is an item of a list or a part of an object, or if a plain
+                value has the new name.
+        """
+        writer, new = self._writer(), check_name(new, "a tensor's name")
+        with writer.lock:
+            edits.rename(writer, old, new)
+            self._renames = self._renames.add(old, new)
 
     @contextmanager
     def transaction(self) -> Iterator[Self]:
@@ -197,6 +255,9 @@ class Store(MutableMapping[str, Tensor]):
         state = "closed" if self._source is None else f"{len(self):,} tensors"
         return f"<Store {self._name!r}, {state}>"
 
+    def _ipython_key_completions_(self) -> list[str]:
+        return [] if self._source is None else list(self)
+
     def _repr_html_(self) -> str | None:
         from mmstore.tensor.html import store_html
 
@@ -226,6 +287,7 @@ class Store(MutableMapping[str, Tensor]):
         items = {}
         for name, value in values.items():
             check_name(name, "a tensor's name")
+            value = array_of(value, None, self._name, name) if is_listed(value) else value
             try:
                 items[str(name)] = item_of(value)
             except Error as error:
@@ -291,91 +353,3 @@ def _reopen_several(path: str, identity: object) -> Store:
             f"{path}: its files have been replaced since this store was pickled; open it again"
         )
     return Store(source)
-
-
-class Attrs(MutableMapping[str, Any]):
-    """Named plain values. A value that is read is a copy, so assign it again to change it."""
-
-    @abstractmethod
-    def _nodes(self) -> Mapping[str, Node]: ...
-
-    @abstractmethod
-    def _change(self, assigned: Mapping[str, Node], removed: Iterable[str]) -> None: ...
-
-    def __getitem__(self, key: str) -> Any:
-        return decode(self._nodes()[key])
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self._change(encode_attrs({key: value}), ())
-
-    def __delitem__(self, key: str) -> None:
-        self._change({}, [key])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._nodes())
-
-    def __len__(self) -> int:
-        return len(self._nodes())
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-    def update(self, other: Any = (), /, **more: Any) -> None:
-        """Set several attributes in one commit."""
-        other = plain_config(other) if is_config(other) else other
-        self._change(encode_attrs(dict(other, **more)), ())
-
-    def clear(self) -> None:
-        """Remove every attribute in one commit."""
-        self._change({}, list(self))
-
-
-class StoreAttrs(Attrs):
-    """`Store.attrs`."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def _nodes(self) -> Mapping[str, Node]:
-        return self._store._live().attrs()
-
-    def _change(self, assigned: Mapping[str, Node], removed: Iterable[str]) -> None:
-        edits.change_attrs(self._store._writer(), assigned, removed)
-
-
-class TensorAttrs(Attrs):
-    """`Tensor.attrs` of a store's tensor. They stay readable when it leaves the store."""
-
-    def __init__(self, store: Store, name: str, item: Item) -> None:
-        self._store, self._name, self._item = store, name, item
-
-    def _is_current(self) -> bool:
-        source = self._store._source
-        if source is None or not source.has(self._name):
-            return False
-        item = source.item(self._name)
-        old, new = self._item.view.buffer, item.view.buffer
-        if current := new is old or (isinstance(new, LiveBuffer) and new.continues(old)):
-            self._item = item
-        return current
-
-    def _nodes(self) -> Mapping[str, Node]:
-        self._is_current()
-        return self._item.attrs
-
-    def _change(self, assigned: Mapping[str, Node], removed: Iterable[str]) -> None:
-        writer = self._store._writer()
-        with writer.lock:
-            if not self._is_current():
-                raise UnsupportedError(
-                    f"{writer.local.name}: {self._name!r} has been replaced or deleted; "
-                    "take it from the store again"
-                )
-            attrs = {**self._item.attrs, **assigned}
-            for key in removed:
-                del attrs[key]
-            edits.set_tensor_attrs(writer, self._name, attrs)
-            self._is_current()

@@ -194,6 +194,8 @@ def test_append_refuses_rows_that_do_not_fit(store):
 
 MOVES = {
     "append": lambda store: store.append("a", np.arange(9)),
+    "grow": lambda store: store.resize("a", 9),
+    "shrink": lambda store: store.resize("a", 3),
     "compact": lambda store: store.compact(),
     "rollback": lambda store: store.rollback("kept"),
     "transfer": lambda store: mm.transfer({"a": np.ones(4)}, store),
@@ -220,7 +222,7 @@ def test_attrs(store, path):
     ):
         attrs.update(plain, gone=1)
         del attrs["gone"]
-        attrs["nested"]["t"] = "a change to a copy"
+        copy.deepcopy(attrs["nested"])["t"] = "a change to a copy"
         with pytest.raises(KeyError):
             del attrs["gone"]
         with pytest.raises(mm.UnsupportedError):

@@ -178,3 +178,23 @@ def test_a_save_that_converts_holds_few_slabs_however_many_threads_write(path, w
     assert int(run_python(code, path, way)) < 220 << 10
     for made in path.parent.iterdir():
         made.unlink()
+
+
+def test_rename_and_shrink_copy_nothing_and_growth_is_amortised(path, traffic):
+    mm.save({"x": noise(0, 1000, 1000)}, path)
+    with mm.open(path, "r+") as store:
+        traffic.clear()
+        store.rename("x", "y")
+        store.resize("y", 900)
+        store["y"][0] = 1
+        assert traffic["write"] < 10 * PAGE
+        store.snapshot("sealed")
+        traffic.clear()
+        with store.transaction():
+            for rows in range(901, 4000, 10):
+                store.resize("y", rows)
+        assert traffic["write"] < 3 * 4_000_000 and traffic["read_into"] < 2 * 4_000_000
+        traffic.clear()
+        store.resize("y", 100_000)  # new space is zeros already
+        assert traffic["write"] + traffic["read_into"] < 20_000_000
+    assert report(path) == ([], [])

@@ -61,6 +61,24 @@ def appends(t):
     t.close()
 
 
+def resizes(t):
+    t.save(a=13_000, b=100)
+    t.open("r+")
+    t.resize("a", 5000)
+    t.resize("a", 9000)
+    t.resize("a", 9500)  # in spare capacity
+    t.write("a", 4000, 9200)
+    t.rename("a", "c")
+    t.resize("c", 8500)
+    with t.transaction():
+        t.resize("c", 100)
+        t.append("c", 5000)
+        t.delete("b")
+        t.rename("c", "b")
+    t.resize("b", 0)
+    t.close()
+
+
 def in_place(t):
     t.save(a=13_000, b=100, c=100)
     t.open("r+")
@@ -156,6 +174,9 @@ ACTIONS = {
     "commit": (_used, lambda t: t.put(a=9000, b=200)),
     "transaction": (_used, _transaction),
     "append": (_used, lambda t: t.append("log", 50)),
+    "grow": (_used, lambda t: t.resize("log", 5000)),
+    "shrink": (_written, lambda t: t.resize("a", 4500)),
+    "rename": (_used, lambda t: t.rename("log", "c")),
     "unseal": (_used, lambda t: t.write("a", 100, 5000)),
     "flush": (_written, lambda t: t.flush()),
     "seal": (_written, lambda t: t.close()),
@@ -169,6 +190,7 @@ SCENARIOS = [
     whole_records,
     transactions,
     appends,
+    resizes,
     in_place,
     snapshots,
     compaction,

@@ -31,8 +31,9 @@ class Model:
 class Held:
     """An array of the store. Its values are fixed until its name is next written in place."""
 
-    def __init__(self, name, array):
+    def __init__(self, name, array, *, is_foreign=False):
         self.name, self.array, self.expected = name, array, np.array(array)
+        self.is_foreign = is_foreign  # whether it is another handle's
 
 
 def assert_holds(store, model):
@@ -54,6 +55,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.transactions = []  # (context, the model and the writable arrays before it, level)
         self.views, self.lent = [], {}
         self.count = 0
+        self.origins = {}  # for a binding that a shrink made, the one whose bytes it kept
 
     def teardown(self):
         self.store.close()
@@ -78,11 +80,16 @@ class StoreMachine(RuleBasedStateMachine):
     def pick(self, index):
         return sorted(self.model.tensors)[index % len(self.model.tensors)]
 
-    def written(self, name, binding):
+    def written(self, binding):
         """Stop checking what may see a write in place: a view of the same binding, or a reader."""
-        self.views = [(b, view) for b, view in self.views if b != binding]
-        if name in self.reader_model.tensors and self.reader_model.bindings[name] == binding:
-            self.reader_model.tensors[name] = None
+        origin = self.origins.get(binding, binding)
+        kin = {origin, *(other for other in self.origins if self.origins[other] == origin)}
+        self.views = [
+            (b, view) for b, view in self.views if b not in (kin if view.is_foreign else [binding])
+        ]
+        for name, other in self.reader_model.bindings.items():
+            if other in kin:
+                self.reader_model.tensors[name] = None
 
     def is_busy(self, name):
         """Return whether a write must fail, as the bytes would move from under an array."""
@@ -146,6 +153,45 @@ class StoreMachine(RuleBasedStateMachine):
         else:
             self.bind(name, rows)
 
+    @precondition(lambda self: self.model.tensors)
+    @rule(index=picks, size=sizes, by=st.sampled_from([None, -1, -PAGE, 1]))
+    def resize(self, index, size, by):
+        name = self.pick(index)
+        array = self.model.tensors[name]
+        size = size if by is None else max(array.size + by, 0)
+        try:
+            self.store.resize(name, size)
+        except mm.BusyError:
+            assert name in self.lent
+            return
+        if size < array.size:
+            assert name not in self.lent
+            # This handle's views now keep all their values. A reader sees writes to what stays.
+            binding = self.model.bindings[name]
+            self.bind(name, array[:size])
+            self.origins[self.model.bindings[name]] = self.origins.get(binding, binding)
+        else:
+            self.model.tensors[name] = np.pad(array, (0, size - array.size))
+
+    @precondition(lambda self: self.model.tensors)
+    @rule(index=picks, new=names)
+    def rename(self, index, new):
+        old = self.pick(index)
+        if new != old and new in self.model.tensors:
+            with pytest.raises(mm.MismatchError):
+                self.store.rename(old, new)
+            return
+        self.store.rename(old, new)
+        for table in (self.model.tensors, self.model.bindings, self.lent):
+            if old in table:
+                table[new] = table.pop(old)
+
+    @rule(value=st.integers())
+    def change_inside_an_attr(self, value):
+        self.store.attrs.setdefault("log", {"values": []})["values"].append(value)
+        log = self.model.attrs.get("log", {"values": []})
+        self.model.attrs["log"] = {"values": [*log["values"], value]}
+
     @rule(key=names, value=st.none() | st.integers())
     def set_attr(self, key, value):
         self.store.attrs[key] = self.model.attrs[key] = value
@@ -161,7 +207,7 @@ class StoreMachine(RuleBasedStateMachine):
             with pytest.raises(mm.BusyError):
                 self.store[name][part] = new
             return
-        self.written(name, self.model.bindings[name])
+        self.written(self.model.bindings[name])
         self.store[name][part] = array[part] = new
 
     @precondition(lambda self: self.model.tensors)
@@ -176,7 +222,7 @@ class StoreMachine(RuleBasedStateMachine):
     def write_through_arrays(self):
         for name, (array, _) in self.lent.items():
             if not self.is_busy(name):
-                self.written(name, self.model.bindings[name])
+                self.written(self.model.bindings[name])
                 array[:] = self.model.tensors[name][: array.size] = self.fresh(array.size)
 
     @precondition(lambda self: self.lent and not self.transactions)
@@ -198,7 +244,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.reader_model = copy.deepcopy(self.committed)
         for name in list(self.reader)[:1]:
             binding = self.committed.bindings[name]
-            self.views.append((binding, Held(name, np.asarray(self.reader[name]))))
+            self.views.append((binding, Held(name, np.asarray(self.reader[name]), is_foreign=True)))
 
     @precondition(lambda self: len(self.transactions) < 2)
     @rule()
@@ -273,6 +319,8 @@ class StoreMachine(RuleBasedStateMachine):
         loaded = mm.load(self.path)
         assert list(loaded) == order
         assert all(np.array_equal(loaded[name], self.model.tensors[name]) for name in order)
+        for _, view in self.views:
+            view.is_foreign = True
         self.store = mm.open(self.path, "r+")
 
     @invariant()

@@ -142,6 +142,23 @@ class Trial:
         with self._step(self.state.but(tensors=tensors | {name: np.append(tensors[name], rows)})):
             self.store.append(name, rows)
 
+    def resize(self, name, size):
+        tensors = self.state.tensors
+        kept = tensors[name][:size]
+        with self._step(
+            self.state.but(tensors=tensors | {name: np.pad(kept, (0, size - kept.size))})
+        ):
+            self.store.resize(name, size)
+
+    def rename(self, old, new):
+        def renamed(name):
+            return new if name == old else name
+
+        tensors = {renamed(name): array for name, array in self.state.tensors.items()}
+        unsealed = frozenset(map(renamed, self.state.unsealed))
+        with self._step(self.state.but(tensors=tensors, unsealed=unsealed)):
+            self.store.rename(old, new)
+
     def transfer(self, keep, **sizes):
         arrays = {name: self.state.tensors[name] for name in keep} | self._arrays(sizes)
         with self._step(self.state.but(tensors=arrays, unsealed=frozenset(self._lent))):
