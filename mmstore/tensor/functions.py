@@ -102,15 +102,12 @@ def _call(
         arrays = {key: (t, stack.enter_context(t._editing())) for key, t in written.items()}
         target = next(iter(written.values()), None)
 
-        def unwrap(item: Any) -> Any:
-            if not isinstance(item, TensorBase):
-                if isinstance(item, _SEQUENCES) and _holds_tensor(item):
-                    return (tuple if isinstance(item, tuple) else list)(map(unwrap, item))
-                return item
+        def array_of(item: TensorBase) -> Array:
             if id(item) not in arrays:
                 arrays[id(item)] = item, _to_read(item) if target is None else target._operand(item)
             return arrays[id(item)][1]
 
+        unwrap = functools.partial(_replace_tensors, array_of)
         result = function(*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
     if written:
         return next((tensor for tensor, array in arrays.values() if array is result), result)
@@ -164,6 +161,16 @@ def _to_read(tensor: TensorBase) -> Array:
     else:
         array = _transposed(tensor, np.transpose, (order,), {})._values()
     return array.transpose([order.index(axis) for axis in range(probe.ndim)])
+
+
+def _replace_tensors(array_of: Callable[[TensorBase], Array], item: Any) -> Any:
+    # Not a closure: one that calls itself is a cycle, which would keep the file's bytes pinned.
+    if isinstance(item, TensorBase):
+        return array_of(item)
+    if not _holds_tensor(item):
+        return item
+    parts = [_replace_tensors(array_of, part) for part in item]
+    return tuple(parts) if isinstance(item, tuple) else parts
 
 
 def _holds_tensor(item: Any) -> bool:

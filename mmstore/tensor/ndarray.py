@@ -224,12 +224,13 @@ class NDArray(TensorBase, NDArrayOperatorsMixin):
             def unwrap(item: Any) -> Any:
                 if id(item) in arrays:
                     return arrays[id(item)]
-                if isinstance(item, tuple):
-                    return tuple(map(unwrap, item))
                 return plain(item) if written is None else written._operand(item)
 
-            options = {name: unwrap(item) for name, item in options.items()}
-            result = getattr(ufunc, method)(*unwrap(inputs), **options)
+            def unwrap_all(item: Any) -> Any:
+                return tuple(map(unwrap, item)) if isinstance(item, tuple) else unwrap(item)
+
+            options = {name: unwrap_all(item) for name, item in options.items()}
+            result = getattr(ufunc, method)(*map(unwrap_all, inputs), **options)
         if written is not None and is_mean:
             return written.numpy()
         if not outputs:

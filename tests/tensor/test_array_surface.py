@@ -1,9 +1,11 @@
 """What the comparison with a memmap cannot show: views in any layout, seals, costs and errors."""
 
+import gc
 import operator
 import random
 import sys
 import tracemalloc
+import weakref
 from collections import UserList
 
 import numpy as np
@@ -119,6 +121,18 @@ def test_an_address_is_given_only_where_no_write_needs_announcing(path):
     assert (x := filled(None)).ctypes.data == x.numpy().ctypes.data
     with mm.open(path, "w") as store:
         assert not hasattr(store.create("x", x.desc), "ctypes")
+
+
+def test_no_call_keeps_a_tensor_alive():
+    x = filled(None)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        np.add(np.concatenate([x, x])[:4], x.sum(), out=x).sort()
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_tensors_in_any_container_or_as_a_template():
