@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from mmstore.buffers.base import CPU
 from mmstore.copy.run import on_host
 from mmstore.errors import Error, LayoutError, UnsupportedError
-from mmstore.interop.detect import framework_view
+from mmstore.interop.detect import framework_view, is_cupy, is_jax
 from mmstore.interop.torch import is_torch
 from mmstore.layout.desc import Shape
 from mmstore.layout.dtypes import Array
@@ -36,10 +36,42 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
+def _operator(name: str) -> Callable[[Any, Any], Any]:
+    """Return a binary operator that, unlike the mixin's, yields to a sparse matrix as arrays do."""
+    apply, through_ufunc = getattr(operator, name), getattr(NDArrayOperatorsMixin, name)
+
+    def method(self: TensorBase, other: Any) -> Any:
+        if is_torch(other) or is_cupy(other) or is_jax(other):
+            return through_ufunc(self, other)
+        return apply(self._values(), other)
+
+    return method
+
+
 class NDArray(TensorBase, NDArrayOperatorsMixin):
     """NumPy's attributes, methods and protocols."""
 
     __slots__ = ()
+
+    __add__ = _operator("__add__")
+    __sub__ = _operator("__sub__")
+    __mul__ = _operator("__mul__")
+    __matmul__ = _operator("__matmul__")
+    __truediv__ = _operator("__truediv__")
+    __floordiv__ = _operator("__floordiv__")
+    __mod__ = _operator("__mod__")
+    __pow__ = _operator("__pow__")
+    __lshift__ = _operator("__lshift__")
+    __rshift__ = _operator("__rshift__")
+    __and__ = _operator("__and__")
+    __or__ = _operator("__or__")
+    __xor__ = _operator("__xor__")
+    __lt__ = _operator("__lt__")
+    __le__ = _operator("__le__")
+    __eq__ = _operator("__eq__")
+    __ne__ = _operator("__ne__")
+    __gt__ = _operator("__gt__")
+    __ge__ = _operator("__ge__")
 
     all = _method("all")
     any = _method("any")
@@ -179,7 +211,10 @@ class NDArray(TensorBase, NDArrayOperatorsMixin):
         for given in (*args, *kwargs.values()):
             if isinstance(given, type) and issubclass(given, np.ndarray):
                 return np.asarray(self).view(*args, **kwargs)
-        return call_method(np.ndarray.view, (self, *args), kwargs)
+        view = call_method(np.ndarray.view, (self, *args), kwargs)
+        if isinstance(view, np.ndarray) and lends_freely(self):  # of records or dates: no `Desc`
+            return self.numpy().view(*args, **kwargs)
+        return view
 
     def to_numpy(self) -> Array:
         """Return `np.asarray(self)`. Without this, matplotlib takes a matrix for a list of rows."""

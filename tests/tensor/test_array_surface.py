@@ -135,6 +135,12 @@ def test_no_call_keeps_a_tensor_alive():
         gc.enable()
 
 
+def test_a_view_as_records_writes_through():
+    x = filled(None)
+    x.view([("row", "f4", 5)])["row"][0] = -1
+    assert (x[0] == -1).all() and x[1:].min() == 30
+
+
 def test_tensors_in_any_container_or_as_a_template():
     x = filled("aBc4b")
     assert np.array_equal(np.stack(UserList([x[0], x[1]])), VALUES[:2])
