@@ -1,5 +1,6 @@
 """`open` and `Store`: many named tensors in one file."""
 
+import copy
 import operator
 import os
 import sys
@@ -43,6 +44,7 @@ class Store(MutableMapping[str, Tensor]):
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # a mapping's own would compare tensors, which has no single answer
     _source: Source | None = None  # for `__del__`, if `__init__` raises
+    _failure: Exception | None = None  # why an unpickled store could not be opened
 
     def __init__(self, source: Source, born: Identity = (), /) -> None:
         if not isinstance(source, Source):
@@ -228,7 +230,7 @@ class Store(MutableMapping[str, Tensor]):
         """Return a read-only Zarr store of the tensors as they are now, with nothing exported."""
         # Another process can open a file again, but cannot see this one's private changes.
         is_private = self._live().mode == "c"
-        reopen = None if is_private else _Reopening(*self.__reduce__())
+        reopen = None if is_private else _Reopening(*self._reopening())
         return ZARR.module.as_zarr(self._contents(), reopen)
 
     def close(self) -> None:
@@ -264,6 +266,10 @@ class Store(MutableMapping[str, Tensor]):
         return None if self._source is None else store_html(self._contents(), self.snapshots)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._name, *self._reopening())
+
+    def _reopening(self) -> tuple[Callable[..., "Store"], tuple[Any, ...]]:
+        """Return a call that opens the same files in another process."""
         source = self._live()
         if source.file:
             local = on_disk(source.file)
@@ -274,6 +280,8 @@ class Store(MutableMapping[str, Tensor]):
 
     def _live(self) -> Source:
         if (source := self._source) is None:
+            if self._failure:
+                raise copy.copy(self._failure)  # or its traceback would grow with each use
             raise UnsupportedError(f"the store {self._name} is closed; open it again")
         return source
 
@@ -339,6 +347,16 @@ def path_of(file: Any) -> str:
             "which `load` reads"
         )
     return os.fsdecode(file)
+
+
+def _unpickled(name: str, reopen: Callable[..., Store], arguments: tuple[Any, ...]) -> Store:
+    """Open a store again. A failure waits for its first use, since here it would hang a `Pool`."""
+    try:
+        return reopen(*arguments)
+    except (Error, OSError) as error:
+        store = Store.__new__(Store)
+        store._name, store._failure = name, copy.copy(error)  # without the frames
+        return store
 
 
 def _reopen(path: str, identity: Identity, at: str | None) -> Store:

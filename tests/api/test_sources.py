@@ -38,7 +38,7 @@ def test_a_prefix_opens_pickles_and_refreshes(tmp_path):
     store.refresh()
     assert list(store) == ["c"]
     with pytest.raises(mm.MismatchError, match="replaced"):
-        pickle.loads(data)
+        list(pickle.loads(data))
 
 
 def test_a_format_that_does_not_suit_the_target_is_refused(path):

@@ -436,3 +436,13 @@ def test_a_notebook_completes_keys(store):
     assert [owner._ipython_key_completions_() for owner in owners] == [["a"], ["step"], ["unit"]]
     store.close()
     assert store._ipython_key_completions_() == []
+
+
+def test_a_stale_pickled_store_raises_when_it_is_used(store, path):
+    message = pickle.dumps(store)
+    store.close()
+    mm.save({"a": np.ones(1)}, path)
+    with pickle.loads(message) as stale:
+        for use in (list, lambda store: store["a"], lambda store: dict(store.attrs)):
+            with pytest.raises(mm.MismatchError, match="replaced"):
+                use(stale)

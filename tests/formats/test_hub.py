@@ -116,7 +116,7 @@ def test_a_store_of_shards_pickles_refreshes_and_closes(model, name, monkeypatch
     safetensors.torch.save_file(new, model / "new")
     (model / "new").replace(model / "model-00003-of-00003.safetensors")
     with pytest.raises(mm.MismatchError, match="replaced"):
-        pickle.loads(data)
+        list(pickle.loads(data))
     store.refresh()
     assert_same(tensor := store["layers.4.weight"], new["layers.4.weight"])
     store.close()
