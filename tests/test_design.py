@@ -39,7 +39,7 @@ CALLS = {
         "load(file, *, into=None, format=None, at=None, select=None, framework=None, device=None, "
         "dtype=None, mmap=False, verify=True, strict=True, rebuild=False)",
         "open(path, mode='r', *, at=None)",
-        "map_network(file, network, mode='a')",
+        "map_network(file, network, mode='a', *, recover=None)",
         "register(cls_or_function=None, *, name=None, aux=(), skip=(), version=1, upgrade=None)",
         "Checkpoints(directory, *, keep=None, every=1, best=None, mode='min')",
         *("Store", "Tensor", "rnn", *ERRORS),
@@ -85,7 +85,15 @@ MEMBERS = {
         *("flush()", "compact()", "as_zarr()", "close()"),
     ],
     "report": ["ok", "damaged", "unsealed"],
-    "mapped": ["store", "resumed", "flush()", "snapshot(label)", "rollback(label)", "close()"],
+    "mapped": [
+        "store",
+        "resumed",
+        "commit()",
+        "flush()",
+        "snapshot(label)",
+        "rollback(label)",
+        "close(*, copy=True)",
+    ],
     "Checkpoints": [
         "save(step, state, *, metrics=None, wait=True, force=False)",
         *("restore(into, step=None, *, strict=True)", "load(step=None)", "wait()", "close()"),

@@ -1,319 +1,383 @@
 """`map_network`: a network whose tensors are a file."""
 
-import copy
-import dataclasses
+import atexit
 import os
-import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from mmstore.api.location import reading
-from mmstore.api.store import Store, open, path_of
-from mmstore.buffers.base import View
-from mmstore.contents.aliasing import Packing
+from mmstore.api.store import Store, path_of
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import FLAT, Contents
+from mmstore.contents.tree import Node, contains, is_code, parts, recipe_of
 from mmstore.copy.read import fetch
-from mmstore.errors import Error, LayoutError, MismatchError, listing, warn
-from mmstore.formats.open import check_mode
-from mmstore.interop.torch import is_meta, is_torch
-from mmstore.layout.geometry import packed
-from mmstore.native import edits
-from mmstore.native.in_place import LiveBuffer, mark_dirty
-from mmstore.state.allocate import TORCH_KINDS, build_arrays
-from mmstore.state.bind import (
-    bind,
-    check_bindable,
-    check_on_host,
-    handed,
-    hooked,
-    optimizers,
-    pointers,
-    unrecorded,
-)
+from mmstore.errors import Error, MismatchError, UnsupportedError, warn
+from mmstore.formats.open import check_mode, open_path
+from mmstore.interop.torch import is_meta
+from mmstore.native.compact import shrink
+from mmstore.native.journal import Recover
+from mmstore.native.shadow import NetworkState, Shadow
+from mmstore.native.snapshots import check_no_transaction
+from mmstore.native.structure import Structure
+from mmstore.state.binding import Binding, bindable
 from mmstore.state.flatten import Flattened
-from mmstore.state.match import RestorePlan
-from mmstore.state.restore import (
-    copy_all,
-    fill,
-    hand_over,
-    has_other_versions,
-    network_files,
-    without_repeats,
-)
-from mmstore.tensor.arrays import Target, as_target, source_view
-from mmstore.tensor.tensor import Tensor
-
-_USE_LOAD = "Copy it with mmstore.load(file, into=network), and map a new file"
+from mmstore.state.restore import fill, network_files
+from mmstore.state.resume import is_hollow, plan_resume, resume_by_copy, resume_by_view
+from mmstore.state.steps import Steps, optimizers, plan_table_state, refuse_steps
+from mmstore.system.file import birth
+from mmstore.system.locks import has_writer
+from mmstore.system.process import at_fork, interrupting, is_exit_orderly, physical_memory
 
 
 class MappedNetwork:
     """A network that is bound to `store`. `resumed` says whether its values came from the file."""
 
-    def __init__(self, store: Store, network: Any, *, writable: bool) -> None:
-        self.store = store
-        self.resumed = not writable or store._contents().whole_structure() != FLAT
-        self._network, self._writable = network, writable
-        self._names = set(store)
-        # Holding a view keeps its address the same when the file grows into a new mapping.
-        self._bound: dict[str, View] = {}
-        self._loose: set[str] = set()
-        self._hooks: dict[Any, Any] = {}
-        self._pointers: dict[Any, list[int]] = {}
+    def __init__(self, store: Store, network: Any, *, writable: bool, recover: Recover) -> None:
+        self.store, self._network = store, network
+        self._training: _Training | None = None
         try:
+            contents = store._contents()
+            self.resumed = not writable or contents.whole_structure() != FLAT
+            _check_whole(store, contents, recover, writable=writable)
             if writable:
-                network_files[self] = store._writer().local.identity
-            if self.resumed:
-                self._resume()
-            if writable:
-                self._sync()
+                self._training = _Training(store, network)
+                self._training.start(resumed=self.resumed)
+            else:
+                match = plan_resume(contents, network, writable=False)
+                resume_by_view(contents, network, match, private=store._live().mode == "c")
         except BaseException:
-            self._release(sealed=False)
+            self._release(whole=False, copy=None)
             raise
 
+    def commit(self) -> None:
+        """Make this the instant to resume from after a kill. It does not wait for the disk.
+
+        Call it once at the end of each step. From the first call on, the network is no longer
+        committed by itself.
+        """
+        self._writing().commit()
+
     def flush(self) -> None:
-        """Write the values that are not tensors, and make everything survive a power cut."""
-        if self._writable:
-            self._sync()
+        """Commit, and make this instant survive a power cut too."""
+        if self._training:
+            self._writing().flush()
         self.store.flush()
 
     def snapshot(self, label: str) -> None:
         """Keep a copy of the network's present state in the file, under `label`."""
-        self._sync()
+        self._writing().flush(named=False)
         self.store.snapshot(label)
 
     def rollback(self, label: str) -> None:
         """Copy a snapshot back into the network, which stays bound."""
-        self.store._writer()
-        with reading(self.store, label) as contents:
-            fill(contents, self._network, strict=False, rewind=True)
-        self._sync()
+        self._writing().rollback(label)
 
-    def close(self) -> None:
-        """Write and seal everything. A writable network gets its own memory back."""
-        whole = False
-        try:
-            if self._is_writing():
-                self._sync()
-            whole = True
-        finally:
-            self._release(sealed=whole)
+    def close(self, *, copy: bool = True) -> None:
+        """Write and seal everything. A writable network gets its own memory back.
+
+        Without `copy` it is left on private mappings of the file, which take no memory until they
+        are written to. That is for a network that is larger than memory.
+        """
+        self._release(whole=True, copy=copy)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        if kind is None:
-            self.close()
-        else:  # it may have come in the middle of a step
-            self._release(sealed=False)
+        # An exception may have come in the middle of a step.
+        self._release(whole=kind is None, copy=None)
 
-    def _is_writing(self) -> bool:
-        source = self.store._source
-        return source is not None and source.is_writable()
+    def _writing(self) -> "_Training":
+        self.store._writer()  # which says why not
+        assert self._training
+        return self._training
+
+    def _release(self, *, whole: bool, copy: bool | None) -> None:
+        if self._training:
+            self._training.close(whole=whole, copy=copy)
+        elif not whole and (source := self.store._source):
+            source.abandon()
+        self.store.close()
+
+
+class _Training:
+    """A network in a writable store, and when its instants are recorded.
+
+    It has a journal if it has plain values, which would otherwise fall behind its tensors, or if
+    its program commits.
+    """
+
+    def __init__(self, store: Store, network: Any) -> None:
+        self._store, self._network, self._writer = store, network, store._writer()
+        self._binding, self._shadow = Binding(self._writer, network), Shadow(self._writer)
+        self._steps = Steps(self._binding.key_of)
+        self._is_explicit = False  # whether `commit` has been called
+        # A program that committed in its last run is given as many steps to do so again.
+        self._interval = self._writer.manifest.interval
+        self._is_named = bool(self._interval)
+        self._is_busy = False
+
+    def start(self, *, resumed: bool) -> None:
+        """Give the network the file's values if it is `resumed`, and bind it."""
+        network_files[self] = self._writer.local.identity
+        with self._changing():
+            if resumed:
+                self._resume()
+            values = _objects(bindable(self._network, meta=True))
+            self._steps.find(values)
+            finish = plan_table_state(values, self._steps.sparse_shapes())
+            try:
+                flat = bindable(self._network, meta=True)
+                # Zeros in place of weights are no state to resume from.
+                is_blank = any(is_meta(a) and a.requires_grad for a in flat.arrays.values())
+                self._is_named |= bool(optimizers(values)) and not is_blank
+                self._sync(flat)
+            except BaseException:
+                finish(False)
+                raise
+            finish(True)
+            if self._steps.has_optimizers() and not resumed:
+                self._steps.arm()  # the program may yet set the weights
 
     def _resume(self) -> None:
-        contents = self.store._contents()
-        self._warn_if_torn(contents)
-        if has_other_versions(contents.whole_structure()):
-            raise MismatchError(
-                f"{contents.name} was saved by another version of a class. {_USE_LOAD}"
-            )
-        spare = not self._writable  # a writer would drop what the network has no place for
-        match = RestorePlan(contents, self._network, spare=spare, targets=_replaceable)
-        check_bindable(self._network, match.states)
-        for name, dest in match.dests:
-            old, new = match.items[name].view.desc, dest.target.desc
-            if name in contents.items and (old.blocks or old.dtype != new.dtype):
-                cause = "its layout is blocked" if old.blocks else "the dtypes differ"
-                raise MismatchError(
-                    f"{contents.name}: {name!r} is stored as {old}, which the network's {new} "
-                    f"cannot use directly: {cause}. {_USE_LOAD}"
-                )
-        contents = dataclasses.replace(contents, items=match.items)
-        if self._writable:
-            self._fill(contents, match)
-        else:
-            self._share(contents, match)
+        contents = self._store._contents()
+        match = plan_resume(contents, self._network, writable=True)
+        self._steps.find([value for value, _, _ in match.states])
+        views = [item.view for item in contents.items.values()]
+        self._binding.cache(views, self._steps.sparse_shapes())
+        if not is_hollow(match):
+            resume_by_copy(contents, self._network, match)
+            return
+        fetch(contents)
+        # By way of private mappings, since nothing may change the file before it has a journal.
+        with reading(self._store, None, "c") as private:
+            match = plan_resume(private, self._network, writable=True)
+            resume_by_view(private, self._network, match, private=True)
 
-    def _fill(self, contents: Contents, match: RestorePlan) -> None:
-        """Load the network. `_sync` then finds that the file has its values, and only binds."""
-        if lost := unrecorded(match):
-            raise MismatchError(
-                f"{contents.name} has {listing(lost)} in attributes of modules, which training "
-                "here would delete. Mark them with mmstore.register(cls, aux=[...]), or load the "
-                "network and map a new file"
-            )
-        self._cache(item.view for item in self.store._contents().items.values())
-        fill(self.store._contents(), self._network)
-        if changed := [name for name, _, is_same in hooked(contents, match) if not is_same]:
-            raise MismatchError(
-                f"{contents.name}: a load hook of the network changes {listing(changed)}, and "
-                "would do so again at each opening. The file is unchanged, and the network is as "
-                "`load` leaves it. Map a new file with it, and resume that without the hook"
-            )
+    def commit(self) -> None:
+        """Do as `MappedNetwork.commit`."""
+        with self._changing():
+            steps = max([1, *self._steps.counts.values()])
+            self._interval = max(steps, self._interval)
+            self._is_explicit = self._is_named = True
+            self._steps.waits_for_forward = False
+            self._commit(Flattened(self._network))
 
-    def _share(self, contents: Contents, match: RestorePlan) -> None:
-        """Bind the network without a copy, but for the tensors that a hook changes."""
-        items = contents.items
-        without_repeats(contents, match.dests, strict=True)
-        match.prepare(
-            {n: self._array(n, items[n].view, items[n].kind in TORCH_KINDS) for n in match.fresh}
-        )
-        dests, copies = hand_over(match)
-        copy_all(match.items, copies, is_apart=True)
-        # torch copies what a hook has seen into the module's own tensors, so those must be apart.
-        owners: dict[View, object] = {}
-        has_hooks = any(state.handed is not None for _, state, _ in match.states)
-        may_write = has_hooks or self.store._live().mode == "c"
-        seen = {id(dest.value) for _, dest in handed(match)}
+    def flush(self, *, named: bool = True) -> None:
+        """Bind every tensor, and make the present state the base of the journal if there is one."""
+        with self._changing():
+            had_journal = self._has_journal()
+            self._sync(flat := bindable(self._network), named=named)
+            if had_journal:
+                self._is_named |= named
+                self._shadow.flush(self._state(flat)[0])
+                self._steps.restart()
 
-        def array(name: str, tensor: Any, identity: object) -> Any:
-            new = self._array(name, items[name].view, is_torch(tensor))
-            is_second = may_write and owners.setdefault(items[name].view, identity) != identity
-            return copy.deepcopy(new) if is_second or id(tensor) in seen else new
+    def rollback(self, label: str) -> None:
+        """Do as `MappedNetwork.rollback`."""
+        with self._changing(), reading(self._store, label) as contents:
+            if self._has_journal():
+                self._shadow.announce(dict.fromkeys(self._writer.manifest.extents))
+            fill(contents, self._network, strict=False, rewind=True)
+        self.flush(named=False)
 
-        bind(self._network, [(d.value, array(n, d.value, d.identity())) for n, d in dests])
-        match.finish()
-        seen.clear()
-        names = {name for name, _ in handed(match)}
-        late = [(n, t) for n, t, is_same in hooked(contents, match, names) if is_same]
-        bind(self._network, [(t, array(name, t, id(t))) for name, t in late])
+    def close(self, *, whole: bool, copy: bool | None) -> None:
+        """Seal the network if it is `whole`, and otherwise leave the file as a kill would.
 
-    def _warn_if_torn(self, contents: Contents) -> None:
-        if self._writable:
-            torn = bool(self.store._writer().tables.unsealed)
-        else:
-            torn = any(
-                (s := i.view.buffer.stored()) and s.unsealed for i in contents.items.values()
-            )
-        if torn:
-            labels = self.store.snapshots
-            remedy = f"rollback({labels[-1]!r}) returns to the last snapshot" if labels else ""
-            warn(
-                f"{contents.name} was not closed by the last program to train in it, so it may "
-                f"hold part of a step; {remedy or 'it has no snapshot to return to'}"
-            )
-
-    def _array(self, name: str, view: View, for_torch: bool) -> Any:
-        try:
-            return Tensor(view).torch() if for_torch else Tensor(view).numpy()
-        except LayoutError as error:
-            cause = re.split(r"\. Copy it|; use `buffer`", str(error))[0]  # without its remedy
-            raise MismatchError(
-                f"{self.store._name}: the network cannot use {name!r} directly: {cause}. "
-                f"{_USE_LOAD}"
-            ) from error
-
-    def _sync(self) -> None:
-        """Commit the network's structure and values, and bind each tensor that is not bound."""
-        writer = self.store._writer()
-        with writer.lock:
-            flat = _bindable(self._network)
-            contents = flat.contents
-            added = [name for name in self.store if name not in self._names]
-            self._names = set(contents.items)
-            # Tensors that were put in the store by hand stay there.
-            if kept := {n: writer.item(n) for n in added if n not in self._names}:
-                contents = Contents({**contents.items, **kept}, contents.structure, contents.attrs)
-            fetch(contents)
-            edits.replace(writer, contents, Packing(contents.items), abandon=True)
-            self._bound = {n: writer.item(n).view for n in self._bound if n in flat.arrays}
-            if views := self._unbound(flat):
-                self._cache(views.values())
-                wanted = [(view.buffer, [(view.offset, view.stop)]) for view in views.values()]
-                mark_dirty(writer, [(m, r) for m, r in wanted if isinstance(m, LiveBuffer)])
-                old = flat.arrays
-                new = {n: self._array(n, view, is_torch(old[n])) for n, view in views.items()}
-                bind(self._network, [(old[name], new[name]) for name in views])
-                self._bound.update(views)
-                self._warn_if_loose()
-            for optimizer in optimizers(value for value, _, _ in flat.objects.values()):
-                if optimizer not in self._hooks:
-                    self._hooks[optimizer] = optimizer.register_step_post_hook(self._after_step)
-                self._pointers[optimizer] = pointers(optimizer)
-
-    def _cache(self, views: Iterable[View]) -> None:
-        """Get tensors into huge pages before anything else reads them into small ones."""
-        local = self.store._writer().local
-        for buffer in dict.fromkeys(view.buffer for view in views):
-            if place := buffer.place():
-                local.cache_in_huge_pages(place[1], buffer.nbytes)
-
-    def _unbound(self, flat: Flattened) -> dict[str, View]:
-        """Return where the store has each array that does not live there.
-
-        Only addresses tell: `to`, `load_state_dict` and assignment unbind a tensor without a sign.
+        Unless `copy` says, it is copied if it fits in memory.
         """
-        writer, views = self.store._writer(), {}
-        for name, array in flat.arrays.items():
-            ours, theirs = flat.contents.items[name].view, writer.item(name).view
-            bound = ours.is_alias(theirs) or not ours.desc.nbytes
-            if not (bound or name in self._loose or isinstance(array, Tensor)):
-                views[name] = theirs
-        return views
-
-    def _warn_if_loose(self) -> None:
-        if loose := list(self._unbound(_bindable(self._network))):
-            self._loose.update(loose)
-            warn(
-                f"{self.store._name}: {listing(loose)} cannot be bound, since its owner hands out "
-                "or takes only copies. It is written by flush, snapshot and close"
-            )
-
-    def _after_step(self, optimizer: Any, *_: object) -> None:
-        if self._is_writing() and pointers(optimizer) != self._pointers[optimizer]:
-            self._sync()
-
-    def _release(self, *, sealed: bool) -> None:
         network_files.pop(self, None)
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
+        self._steps.stop()
+        if not self._is_writing():
+            return
+        if copy is None:
+            copy = 2 * sum(map(len, self._binding.spans())) < physical_memory()
+        had_journal, is_sealed = self._has_journal(), False
         try:
-            if self._is_writing():
-                with suppress(Error):  # its tensors stay valid even so, as private mappings
-                    self._unbind()
+            if whole:
+                self._seal()
+                is_sealed = True
         finally:
-            if not sealed and (source := self.store._source):
-                source.abandon()
-            self.store.close()
+            try:
+                with suppress(Error):  # its tensors stay valid even so, as private mappings
+                    self._binding.unbind(copy=copy)
+                if is_sealed and had_journal:
+                    with suppress(OSError):  # the file is whole without this
+                        shrink(self._writer, move=copy)
+            finally:
+                self._writer.close(sealed=is_sealed)
+                self._store.close()
 
-    def _unbind(self) -> None:
-        flat = _bindable(self._network)
-        items = {
-            name: item._replace(kind="torch" if is_torch(flat.arrays[name]) else None)
-            for name, item in flat.contents.items.items()
-            if name in self._bound and name in flat.arrays
-        }
-        copies = build_arrays(Contents(items), None, share=False, verify=False)
-        bind(self._network, [(flat.arrays[name], copies[name]) for name in items])
+    def _seal(self) -> None:
+        with self._changing():
+            self._binding.store(flat := bindable(self._network), named=self._has_journal())
+            if self._has_journal():
+                interval = self._interval if self._is_explicit else 0
+                self._shadow.end(Structure.of(flat.contents.structure), interval)
+
+    def at_exit(self) -> None:
+        """Close a network that the program has left open, unless that could be in mid-step."""
+        if is_exit_orderly() and not (self._interval or self._steps.in_progress):
+            with suppress(MismatchError):  # the file has gone with its temporary directory
+                self.close(whole=True, copy=False)
+
+    def after_fork(self) -> None:
+        """In a child, whose writes would stay there, have optimizers refuse the network."""
+        self._steps.stop()
+        refuse_steps(self._binding.spans(), self._store._name)
+
+    def _before_step(self, changes: Mapping[int, Set[int] | None]) -> None:
+        self._store._writer()  # which says why the step would not reach the file
+        if changes:
+            with self._changing():
+                self._shadow.announce(changes)
+
+    def _on_new_state(self) -> None:
+        with self._changing():
+            self._sync(bindable(self._network))
+
+    def _between_steps(self) -> None:
+        steps = max([0, *self._steps.counts.values()])
+        if self._is_explicit or self._is_busy or steps < self._interval or not self._is_writing():
+            return
+        with self._changing():
+            flat = Flattened(self._network)
+            # Before the first step the opening is the better instant: no batch had been drawn.
+            if (
+                steps
+                or not self._binding.stage(flat)
+                or self._shadow.has_changed(self._binding.names)
+            ):
+                self._interval, self._is_named = 0, True
+                self._commit(flat)
+
+    def _is_writing(self) -> bool:
+        source = self._store._source
+        return source is not None and source.is_writable()
+
+    def _has_journal(self) -> bool:
+        return self._writer.manifest.journal is not None
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._writer.lock:
+            if self._is_busy:
+                raise interrupting(self._store._name, "the network")
+            check_no_transaction(self._writer, "write a mapped network")
+            try:
+                self._is_busy = True
+                yield
+            finally:
+                self._is_busy = False
+
+    def _commit(self, flat: Flattened) -> None:
+        had_journal = self._has_journal()
+        is_known = had_journal and self._steps.is_following(_objects(flat))
+        if not (is_known and self._binding.stage(flat)):
+            self._sync(flat := bindable(self._network))
+        if had_journal:
+            self._shadow.commit(*self._state(flat))
+        self._steps.restart()
+
+    def _state(self, flat: Flattened) -> tuple[NetworkState, set[int]]:
+        """Return what a commit records, and the extents that it can trust."""
+        tables, frozen, trusted = self._steps.classify(flat)
+        structure = Structure.of(flat.contents.whole_structure())
+        labels = self._is_named, self._interval
+        return NetworkState(structure, self._binding.names, tables, frozen, *labels), trusted
+
+    def _sync(self, flat: Flattened, *, named: bool = False) -> None:
+        """Store the network, start its journal if it needs one, and bind what is not bound."""
+        binding, values = self._binding, _objects(flat)
+        needs_journal = bool(self._interval) or _has_plain_values(flat.contents.structure)
+        binding.store(flat, named=needs_journal or self._has_journal())
+        views = binding.unbound(flat)
+        self._steps.find(values)
+        binding.cache(views.values(), self._steps.sparse_shapes())
+        self._steps.follow(values, self)
+        # Before the tensors are unsealed, or a kill would leave a file with no whole instant.
+        if needs_journal and not self._has_journal():
+            self._is_named |= named
+            self._shadow.flush(self._state(flat)[0])
+        binding.bind(flat, views)
+        self._steps.follow(values, self)
 
 
-def map_network(file: str | os.PathLike[str], network: Any, mode: str = "a") -> MappedNetwork:
+def map_network(
+    file: str | os.PathLike[str], network: Any, mode: str = "a", *, recover: Recover = None
+) -> MappedNetwork:
     """Bind the tensors of a torch or NumPy network to a file, so that each step persists.
 
-    The values come from the file if it holds anything, and otherwise from the network. In mode
-    `"r"` nothing is copied, so the network may be on the meta device.
+    The values come from the file if it holds anything, and otherwise from the network, whose meta
+    tensors start as zeros. In mode `"r"` nothing is copied.
+
+    After a kill the values are those of the last commit. If the file has none that is sure to be
+    whole and recent, this raises `MismatchError` unless `recover` chooses: `"commit"` for the
+    newest whole state however old, or `"latest"` for the tensors as they were last written.
     """
     file = path_of(file)
     check_mode(mode)
+    if recover not in (None, "commit", "latest"):
+        raise UnsupportedError(f"recover must be 'commit' or 'latest', got {recover!r}")
     if mode in ("w", "x") or (mode == "a" and not os.path.exists(file)):
-        _bindable(network)  # before the file is touched
-    return MappedNetwork(open(file, mode), network, writable=mode not in ("r", "c"))
+        bindable(network, meta=True)  # before the file is touched
+    born = birth(file)
+    store = Store(open_path(file, mode, None, recover=recover), born)
+    return MappedNetwork(store, network, writable=mode not in ("r", "c"), recover=recover)
 
 
-def _bindable(network: Any) -> Flattened:
-    flat = Flattened(network)
-    check_bindable(network, flat.objects.values())
-    for name in flat.arrays:
-        check_on_host(repr(name), flat.contents.items[name].view)
-    return flat
+def _check_whole(store: Store, contents: Contents, recover: Recover, *, writable: bool) -> None:
+    """Object to tensors that a writer was changing in place when it died."""
+    if writable:
+        torn, doubt = bool(store._writer().tables.unsealed), None
+    else:
+        found = [item.view.buffer.stored() for item in contents.items.values()]
+        unsealed, local = [at for at in found if at and at.unsealed], store._live().file
+        doubt = unsealed[0].doubt if unsealed else None
+        torn = bool(unsealed) and not (local and has_writer(local.file))
+    if doubt:
+        raise MismatchError(doubt)
+    if not torn or recover == "latest":
+        return
+    labels = store.snapshots
+    remedy = f"rollback({labels[-1]!r}) returns to the last snapshot" if labels else ""
+    cause = f"{contents.name} was not closed by the last program to write in it"
+    if recover or _has_plain_values(contents.structure):
+        raise MismatchError(
+            f"{cause}, and has no commit to resume from. Pass recover='latest' to take the tensors "
+            f"as they are, with any plain values from earlier{remedy and '. Then '}{remedy}"
+        )
+    warn(f"{cause}, so it may hold part of a step; {remedy or 'it has no snapshot to return to'}")
 
 
-def _replaceable(value: Any) -> Target:
-    """Describe an array whose memory will be replaced, and so need not be writable."""
-    if is_meta(value):
-        return as_target(value)
-    view = source_view(value)
-    check_on_host("a tensor", view)
-    return Target(packed(view.desc), view)
+def _has_plain_values(structure: Node) -> bool:
+    """Return whether there is state that does not live in tensors."""
+
+    def is_value(node: Node) -> bool:
+        for module in map(parts, parts(recipe_of(node).get("modules")).values()):
+            attrs = parts(module.get("attrs"))
+            marked = [attrs[name] for name in parts(module.get("aux")).values() if name in attrs]
+            if any(contains(part, is_value) for part in marked):
+                return True
+        return isinstance(node, int | float | str | Scalar) and not is_code(node)
+
+    return contains(structure, is_value)
+
+
+def _objects(flat: Flattened) -> list[Any]:
+    return [value for value, _, _ in flat.objects.values()]
+
+
+def _at_exit() -> None:
+    for training in list(network_files):
+        training.at_exit()
+
+
+def _after_fork_in_child() -> None:
+    while network_files:
+        network_files.popitem()[0].after_fork()
+
+
+atexit.register(_at_exit)
+at_fork(after_in_child=_after_fork_in_child)

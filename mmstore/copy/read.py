@@ -13,7 +13,15 @@ from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents, Table
 from mmstore.copy import readahead
 from mmstore.copy.plan import Moves, plan_read
-from mmstore.errors import CorruptError, FormatError, StaleError, UnsupportedError, listing, warn
+from mmstore.errors import (
+    CorruptError,
+    FormatError,
+    MismatchError,
+    StaleError,
+    UnsupportedError,
+    listing,
+    warn,
+)
 from mmstore.files.local import Readable
 from mmstore.files.stream import temporary_file
 from mmstore.layout.dtypes import Array
@@ -57,6 +65,9 @@ def fetch(
             "file again; mmstore.load(file, select=...) can still read the other tensors"
         )
     unsealed = {k for k, b in unlocated.items() if verify and (at := b.stored()) and at.unsealed}
+    for number in unsealed:
+        if (at := unlocated[number].stored()) and at.doubt:
+            raise MismatchError(at.doubt)
     if unsealed:
         warn(
             f"{contents.name}: {_names(table, unsealed)} cannot be verified, being unsealed: a "

@@ -32,6 +32,8 @@ from mmstore.formats.source import (
     WritableSource,
     not_native,
 )
+from mmstore.native import shadow
+from mmstore.native.journal import Recover
 from mmstore.native.one_pass import read_one_pass
 from mmstore.native.reader import Reader
 from mmstore.native.superblock import DATA_START, ONE_PASS, decode_slots, newest
@@ -49,10 +51,18 @@ def check_mode(mode: str) -> None:
         raise UnsupportedError(f"mode {mode!r} is not one of {', '.join(map(repr, MODES))}")
 
 
-def open_path(path: str, mode: str, at: str | None, raw: Template | None = None) -> Source:
-    """Open a file, a directory or a prefix, in any of `MODES`. See `open_file` for `raw`."""
+def open_path(
+    path: str, mode: str, at: str | None, raw: Template | None = None, recover: Recover = None
+) -> Source:
+    """Open a file, a directory or a prefix, in any of `MODES`. See `open_file` for the rest."""
     if mode not in ("r", "c"):
-        return WritableSource(_open_writer(path, mode, at))
+        writer = _open_writer(path, mode, at)
+        try:
+            shadow.recover(writer, recover)
+        except BaseException:
+            writer.close(sealed=False)
+            raise
+        return WritableSource(writer)
     try:
         file = File.open_regular(path)
     except (FileNotFoundError, IsADirectoryError) as error:
@@ -61,7 +71,7 @@ def open_path(path: str, mode: str, at: str | None, raw: Template | None = None)
                 raise diagnose.unrecognised_directory(path) from None
             raise
     else:
-        return open_file(LocalFile(file, mode), at, raw=raw, path=path)
+        return open_file(LocalFile(file, mode), at, raw=raw, path=path, recover=recover)
     return _open_several(format, path, mode, at)
 
 
@@ -72,17 +82,19 @@ def open_file(
     alone: bool = True,
     raw: Template | None = None,
     path: str | None = None,
+    recover: Recover = None,
 ) -> Source:
     """Open a file of any format to read. If it is `alone`, no other follows it.
 
     `raw` reads the file if it `claims` it. `path` is the name by which the file was found.
+    `recover` is what to take from a mapped network that was not closed.
     """
     head = head_of(local)
     # Not resolved if it can be helped: the hub's cache links an index away from its shards.
     path = path or (None if local.base else local.file.path)
     format = RAW if raw and raw.claims(local, head, path) else detect(head, path)
     if format is NATIVE:
-        return NativeSource(Reader(local, at))
+        return NativeSource(Reader(local, at, recover))
     if format is None and head.startswith(GZIP) and not isinstance(local, GunzippedFile):
         return open_file(gzip.unpack(local, raw), at, raw=raw)
     if format is None:

@@ -21,7 +21,7 @@ from mmstore.native.freelist import Freelist, SnapshotRanges, scan_snapshot
 from mmstore.native.manifest import Manifest, link_ranges
 from mmstore.native.reader import Reader, check_writable, read_slots
 from mmstore.native.records import Extent, NewRecord, encode_record
-from mmstore.native.superblock import PRUNED, SLOTS, Link, Root
+from mmstore.native.superblock import JOURNAL, PRUNED, SLOTS, Link, Root
 from mmstore.native.transaction import (
     Tables,
     Transaction,
@@ -180,7 +180,7 @@ class Committer(Reader):
         self._next_key = 0
 
     def _attach(self, file: File, lock: WriterLock) -> None:
-        super().__init__(LocalFile(file, "r+"))
+        super().__init__(LocalFile(file, "r+"))  # which leaves a journal to `shadow.recover`
         check_writable(self)
         self.pins.release()  # the writer accounts for its own needs in `_in_use`
         manifest = self.committed
@@ -288,6 +288,7 @@ class Committer(Reader):
             features &= ~PRUNED
         elif change.pruned:
             features |= PRUNED
+        features = features | JOURNAL if txn.manifest.journal else features & ~JOURNAL
         start, _ = self.allocate(len(data), record=True)
         self.local.file.write(data, start)
         return Link(start, len(data), head.generation + 1), whole, features
@@ -303,8 +304,18 @@ class Committer(Reader):
 
     def seal_all(self) -> None:
         """Give checksums to every unsealed extent. No writable array may be able to reach one."""
-        if self._tables.unsealed:
+        # With a journal they may hold part of a step, and the next opening resumes from it.
+        if self._tables.unsealed and not self.committed.journal:
             self.edit(lambda txn: seal(self, txn, list(txn.unsealed)))
+
+    def claim_journal(self) -> None:
+        """Tell readers that the journal is not one that a kill has left."""
+        assert self._file_lock
+        self._file_lock.claim_journal()
+
+    def pack_low(self) -> None:
+        """Until the transaction ends, allocate as near the start of the file as possible."""
+        self.freelist.pack_low(self._in_use())
 
     def flush(self) -> None:
         """Make every write so far survive a power cut."""
@@ -389,6 +400,8 @@ class Committer(Reader):
 
     def _in_use(self) -> Array:
         manifest = [self.committed.ranges(), link_ranges(self.protocol.chain.links)]
+        if journal := self.committed.journal:
+            manifest.append(as_ranges(journal.ranges()))
         return np.concatenate(
             [*manifest, *(f.ranges for f in self.snapshot_ranges()), self._held()]
         )

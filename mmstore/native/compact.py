@@ -1,4 +1,4 @@
-"""Rewriting a store into a new file that has no free space."""
+"""Giving free space back: by cutting it off the end, or by rewriting the store to a new file."""
 
 import dataclasses
 import functools
@@ -10,13 +10,13 @@ import numpy as np
 
 from mmstore import progress
 from mmstore.copy.write import Run, write_runs
-from mmstore.errors import MismatchError
+from mmstore.errors import BusyError, MismatchError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
 from mmstore.native.commit import Chain
-from mmstore.native.in_place import check_not_lent
+from mmstore.native.in_place import check_not_lent, relocate
 from mmstore.native.manifest import Manifest
-from mmstore.native.packing import pack
+from mmstore.native.packing import LARGE, pack
 from mmstore.native.records import Extent, Record, encode_record
 from mmstore.native.snapshots import check_no_transaction, read_snapshot
 from mmstore.native.superblock import DATA_START, Link, Root
@@ -27,12 +27,47 @@ from mmstore.system.process import uninterrupted
 from mmstore.system.threads import CHUNK
 
 
+def shrink(writer: Writer, *, move: bool) -> None:
+    """Let the file end with its last extent, having first moved some into holes if asked to.
+
+    All extents must be sealed. `close` cuts off the rest.
+    """
+
+    def top() -> int:
+        used = [writer.manifest.ranges(), *(found.ranges for found in writer.snapshot_ranges())]
+        return int(np.concatenate(used).max(initial=DATA_START))
+
+    def move_down(txn: Transaction) -> None:
+        writer.pack_low()
+        for key, extent in sorted(txn.extents.items(), key=lambda pair: -pair[1].start):
+            if not extent.length or writer.freelist.next_start(extent.capacity) > extent.start:
+                break
+            relocate(writer, txn, key, extent.capacity)
+
+    def restate(txn: Transaction) -> None:
+        writer.pack_low()
+        # Not on a page, where a tensor's old bytes could look like another network's root.
+        writer.freelist.end = top() + 1
+        attrs = dict(txn.attrs)
+        txn.attrs.clear()  # which makes the record whole, and so frees the chain
+        txn.attrs.update(attrs)
+
+    needed = sum([round_up(extent.capacity, PAGE) for extent in writer.manifest.extents.values()])
+    # A snapshot stays where it is, and may share what would be moved.
+    if move and not writer.manifest.snapshots and top() > needed + max(needed // 8, LARGE):
+        writer.edit(move_down)
+    if top() + PAGE < writer.end:
+        writer.edit(restate)
+
+
 def compact(writer: Writer) -> None:
     """Replace the file with one that holds the same tensors and snapshots, and go on in that."""
     with writer.lock:
         writer.check_open()
         check_no_transaction(writer, "compact")
         check_not_lent(writer.tables, writer.tables.unsealed, "compact")
+        if writer.manifest.journal:
+            raise BusyError(f"{writer.local.name}: close the mapped network, and then compact")
         path = writer.local.file.path
         if path is None or not writer.local.file.is_at(path):
             raise MismatchError(

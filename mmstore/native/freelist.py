@@ -40,6 +40,7 @@ class Freelist:
         self._scanned = False
         self._wait = 0  # bytes of growth until the next scan
         self._used = 0
+        self._packs_low = False
         self.end = end
 
     def allocate(self, nbytes: int, in_use: InUse, *, record: bool = False) -> tuple[int, int]:
@@ -47,7 +48,8 @@ class Freelist:
         size = round_up(nbytes, PAGE)
         if self._fit(size) is None and self._wait <= size and not self._scanned:
             self._scan(in_use())
-        old_size, roomy = self._size, self._tail + size <= _ROOMY * self._used
+        old_size = self._size
+        roomy = self._tail + size <= _ROOMY * self._used and not self._packs_low
         try:
             start = self._take(size, nbytes, _LARGE_HOLE * size if record and roomy else FOREVER)
         except OSError as error:
@@ -58,13 +60,23 @@ class Freelist:
             start = self._take(size, nbytes, FOREVER)
         return start, max(0, min(nbytes, old_size - start))
 
+    def pack_low(self, in_use: Array) -> None:
+        """Until `settle`, hand out the first hole that fits, and not the smallest."""
+        self._scan(in_use)
+        self._packs_low = True
+
+    def next_start(self, nbytes: int) -> int:
+        """Return where `allocate` would put `nbytes`, going by the last scan."""
+        index = self._fit(round_up(nbytes, PAGE))
+        return self._tail if index is None else self._holes[index][1]
+
     def highest(self) -> int:
         """Return where the file will end if what has been allocated is committed."""
         return max([self.end, *(stop for _, stop in self._taken)])
 
     def settle(self, end: int) -> None:
         """Forget the allocations of a commit that is now in the manifest, or was abandoned."""
-        self.end, self._taken, self._scanned = end, [], False
+        self.end, self._taken, self._scanned, self._packs_low = end, [], False, False
 
     def trim(self, held: InUse) -> None:
         """Give back what abandoned commits left past the end, unless someone views it."""
@@ -75,6 +87,10 @@ class Freelist:
 
     def _fit(self, size: int) -> int | None:
         index = bisect.bisect_left(self._holes, (size, 0))
+        if self._packs_low:
+            return min(
+                range(index, len(self._holes)), key=lambda i: self._holes[i][1], default=None
+            )
         return index if index < len(self._holes) else None
 
     def _take(self, size: int, nbytes: int, largest_hole: int) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from mmstore.buffers.base import Buffer, View
@@ -22,6 +23,7 @@ from mmstore.native.records import (
     Entries,
     Entry,
     Extent,
+    Journal,
     NewRecord,
     ReadRecord,
     Record,
@@ -48,6 +50,10 @@ class Manifest:
     checksums: MutableMapping[int, str] = field(default_factory=dict)
     attrs: MutableMapping[str, Node] = field(default_factory=dict)
     snapshots: MutableMapping[str, Link] = field(default_factory=dict)
+    journal: Journal | None = field(default=None, kw_only=True)
+    # The most optimizer steps between two calls of `commit` by the last program to train here.
+    # It is 0 if that made no call.
+    interval: int = field(default=0, kw_only=True)
 
     def apply(self, record: ReadRecord) -> None:
         """Make the changes that `record` holds. Its tables may become this manifest's."""
@@ -72,6 +78,10 @@ class Manifest:
         self.attrs.update(record.attrs)
         links = {label: link and Link(*link) for label, link in record.snapshots.items()}
         self.snapshots = _updated(self.snapshots, links)
+        if record.journal is not msgspec.UNSET:
+            self.journal = record.journal
+        if record.interval is not msgspec.UNSET:
+            self.interval = record.interval
 
     def whole(self, generation: int) -> NewRecord:
         """Return the record that holds all of this manifest."""
@@ -85,6 +95,8 @@ class Manifest:
             structure=self.structure.text,
             attrs=dict(self.attrs),
             snapshots=dict(self.snapshots),
+            journal=self.journal or msgspec.UNSET,
+            interval=self.interval or msgspec.UNSET,
         )
 
     def entry(self, name: str) -> Entry:

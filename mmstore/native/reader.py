@@ -12,6 +12,7 @@ from mmstore.copy.read import read_blocks
 from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.files.local import LocalFile, open_same, read_bytes
 from mmstore.layout.ranges import as_ranges, merged
+from mmstore.native.journal import Recover, as_written, resolve
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
 from mmstore.native.superblock import (
     DATA_START,
@@ -23,7 +24,7 @@ from mmstore.native.superblock import (
     newest,
 )
 from mmstore.system.file import Identity, cut_short
-from mmstore.system.locks import FORK_GUARD, ReadLocks
+from mmstore.system.locks import FORK_GUARD, ReadLocks, has_writer
 
 _RECHECKS = 3  # of a failed checksum, in a file whose writer keeps committing
 
@@ -46,7 +47,7 @@ def read_root(local: LocalFile) -> Root:
 class ExtentBuffer(FileBuffer):
     """One extent as one generation has it. Its bytes stay pinned for as long as it lives."""
 
-    __slots__ = ("_block", "_pins", "_snapshot", "_stored", "extent", "key", "sums")
+    __slots__ = ("_block", "_doubt", "_pins", "_snapshot", "_stored", "extent", "key", "sums")
 
     def __init__(self, reader: "Reader", key: int) -> None:
         manifest = reader.manifest
@@ -54,14 +55,17 @@ class ExtentBuffer(FileBuffer):
         super().__init__(reader.local, self.extent.start, self.extent.length)
         self.sums, self._block = manifest.sums(key), manifest.block
         self._pins, self._snapshot = reader.pins, reader.snapshot_in_view
+        self._doubt = None if self.sums is not None else reader.doubt
         self._stored: Stored | None = None
         self._pins.add_view(self)
 
     def stored(self) -> Stored:
         if self._stored is None:
             sums, private = split_sums(self.sums or ""), self.local.mode == "c"
-            unsealed = self.sums is None
-            self._stored = Stored(self.local, self.start, sums, self._block, unsealed, private)
+            state = self.sums is None, private
+            self._stored = Stored(
+                self.local, self.start, sums, self._block, *state, doubt=self._doubt
+            )
         return self._stored
 
     def is_only_in_file(self) -> bool:
@@ -94,10 +98,16 @@ class ExtentBuffer(FileBuffer):
 
 
 class Reader:
-    """A native file, or its snapshot `at`, as it was when opened or last refreshed."""
+    """A native file, or its snapshot `at`, as it was when opened or last refreshed.
 
-    def __init__(self, local: LocalFile, at: str | None = None) -> None:
-        self.local, self.at = local, at
+    Of a mapped network that was not closed, it has the state that `resolve` finds.
+    """
+
+    doubt: str | None = None  # why that is not one that its program had
+    _has_journal = False
+
+    def __init__(self, local: LocalFile, at: str | None = None, recover: Recover = None) -> None:
+        self.local, self.at, self._recover = local, at, recover
         self.pins = ReadLocks(local.file if local.file.fd >= 0 else None, local.base)
         self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self.snapshot_in_view: tuple[str, int] | None = None
@@ -161,9 +171,7 @@ class Reader:
     def refresh(self) -> None:
         """Move on to the newest commit. Tensors that were taken before keep their bytes."""
         with FORK_GUARD:
-            if self.at is not None or (
-                read_root(self.local) == self.root and self.local.mode != "c"
-            ):
+            if self.at is not None or not self._may_be_behind():
                 self.pins.narrow()
                 return
             old = self.committed
@@ -188,19 +196,37 @@ class Reader:
         """Keep what is viewed readable and pinned with no descriptor. No more will be read."""
         drop_descriptors(self.local, self.pins)
 
+    def _may_be_behind(self) -> bool:
+        # A journal moves on without the root.
+        return self._has_journal or self.local.mode == "c" or read_root(self.local) != self.root
+
+    def _resolved(self, manifest: Manifest) -> tuple[Manifest, str | None]:
+        if not manifest.journal or self.at is not None or self.local.mode == "r+":
+            return manifest, None
+        if has_writer(self.local.file, of_journal=True):
+            return as_written(self.local, manifest), None
+        return resolve(self.local, manifest, self._recover)
+
     def _read(self) -> None:
         # Pin first: the writer may reuse the pages of any generation but the newest.
         self.pins.hold_all()
         ranges = None
         try:
-            root = read_root(self.local)
-            manifest, chain = read_manifest(self.local, root.head, root.end)
+            while True:
+                root = read_root(self.local)
+                stored, chain = read_manifest(self.local, root.head, root.end)
+                manifest, doubt = self._resolved(stored)
+                # A new writer commits before it changes what has just been checked.
+                is_recovered = manifest is not stored and not manifest.journal
+                if not is_recovered or read_root(self.local) == root:
+                    break
             if self.at is not None:
                 link, snapshots = manifest.snapshot(self.at), manifest.snapshots
                 manifest, chain = read_manifest(self.local, link, root.end)
                 manifest.snapshots = snapshots
                 self.snapshot_in_view = (self.at, link.generation)
             ranges = manifest.checked_ranges(chain, root.end)
+            self.doubt, self._has_journal = doubt, stored.journal is not None
             self.root: Root = root
             self.committed: Manifest = manifest
             self.chain: list[Link] = chain

@@ -14,6 +14,7 @@ from mmstore.files.local import Readable, read_bytes
 from mmstore.layout.desc import MAX_BYTES, Desc, assemble
 from mmstore.layout.dtypes import DTYPES, dtype_name
 from mmstore.layout.geometry import overlaps_itself
+from mmstore.layout.ranges import Range
 from mmstore.native.superblock import Link
 
 BLOCK = 4 << 20  # bytes under one checksum, in a new file
@@ -117,6 +118,49 @@ class Entries(MutableMapping[str, Entry]):
         return len(self._table)
 
 
+class Instant(msgspec.Struct, omit_defaults=True, frozen=True):
+    """A mapped network as it was at one commit. `tensors` is a table of entries.
+
+    An extent has `checksums` of its blocks, or else one of `totals` over its pages. Those that are
+    `trusted` were not read for this commit. Unless it is `named`, the program did not ask to resume
+    from here.
+    """
+
+    structure: msgspec.Raw
+    tensors: msgspec.Raw
+    checksums: dict[int, str] = {}
+    totals: dict[int, str] = {}
+    trusted: list[int] = []
+    named: bool = False
+    interval: Size = 0
+
+
+class Copies(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Where an extent of `length` bytes has its two copies. A start of 0 means none."""
+
+    length: Size
+    base: Size
+    shadow: Size
+
+
+class Journal(msgspec.Struct, frozen=True):
+    """The `base` instant, which is on the disk, and two slots of `room` bytes for later ones.
+
+    A slot's entries count only if they have the same `token`.
+    """
+
+    token: Size
+    slots: Size
+    room: Size
+    base: Instant
+    copies: dict[int, Copies]
+
+    def ranges(self) -> list[Range]:
+        """Return the bytes that it takes."""
+        places = [(at, at + c.length) for c in self.copies.values() for at in (c.base, c.shadow)]
+        return [(self.slots, self.slots + 2 * self.room), *(p for p in places if p[0])]
+
+
 class Record(msgspec.Struct, Generic[E], omit_defaults=True):
     """A change to the record at `parent`, or to an empty manifest. `None` in a table removes."""
 
@@ -132,6 +176,8 @@ class Record(msgspec.Struct, Generic[E], omit_defaults=True):
     attrs: dict[str, Node] = {}
     removed_attrs: list[str] = []
     snapshots: dict[str, tuple[Size, Size, Size] | None] = {}
+    journal: Journal | msgspec.UnsetType | None = msgspec.UNSET
+    interval: Size | msgspec.UnsetType = msgspec.UNSET
 
 
 NewRecord: TypeAlias = Record[Entry | None]
@@ -159,7 +205,7 @@ def check_size(nbytes: int, name: str) -> None:
         )
 
 
-def encode_record(record: NewRecord, name: str) -> bytes:
+def encode_record(record: msgspec.Struct, name: str) -> bytes:
     """Return the bytes of `record` as the file called `name` holds them."""
     body = msgspec.json.encode(record)
     check_size(HEADER_SIZE + len(body), name)
@@ -168,12 +214,7 @@ def encode_record(record: NewRecord, name: str) -> bytes:
 
 def read_record(source: Readable, start: int, room: int) -> tuple[ReadRecord, Link]:
     """Return the record at `start`, which may take `room` bytes, and the link to it."""
-    magic, length, checksum = _HEADER.unpack(read_bytes(source, start, HEADER_SIZE))
-    fits = magic == _MAGIC and HEADER_SIZE + length <= min(room, MAX_MANIFEST)
-    body = bytearray(length if fits else 0)
-    if fits:
-        source.read_into(body, start + HEADER_SIZE)
-    if not fits or xxhash.xxh3_64_digest(body) != checksum:
+    if (body := read_body(source, start, room)) is None:
         raise CorruptError(
             f"{source.name}: the manifest record at byte {start:,} is damaged. Copy the file again"
         )
@@ -181,7 +222,16 @@ def read_record(source: Readable, start: int, room: int) -> tuple[ReadRecord, Li
         record = _DECODER.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise invalid(source.name, str(error)) from None
-    return record, Link(start, HEADER_SIZE + length, record.generation)
+    return record, Link(start, HEADER_SIZE + len(body), record.generation)
+
+
+def read_body(source: Readable, start: int, room: int) -> bytearray | None:
+    """Return the JSON of the record at `start`, or `None` if there is no whole one."""
+    magic, length, checksum = _HEADER.unpack(read_bytes(source, start, HEADER_SIZE))
+    if magic != _MAGIC or HEADER_SIZE + length > min(room, MAX_MANIFEST):
+        return None
+    source.read_into(body := bytearray(length), start + HEADER_SIZE)
+    return body if xxhash.xxh3_64_digest(body) == checksum else None
 
 
 def invalid(name: str, cause: str) -> FormatError:

@@ -15,6 +15,8 @@ DATA_START = 2 * PAGE
 
 ONE_PASS = 1  # a flag: the first record describes all data, and the last adds only checksums
 PRUNED = 1  # a feature to read: the structure is right only with the records' `pruned` applied
+JOURNAL = 2  # a feature to read: the state is the one that the manifest's `journal` gives
+_KNOWN = PRUNED | JOURNAL
 
 _FIELDS = struct.Struct("<8sIIIIQQQQ")
 ROOT_SIZE = _FIELDS.size + 8
@@ -68,9 +70,9 @@ def _decode(slot: bytes, name: str) -> Root | None:
     if not is_root(slot):
         return None
     _, version, to_read, to_write, flags, generation, start, length, end = _FIELDS.unpack_from(slot)
-    if version != VERSION or to_read & ~PRUNED:
+    if version != VERSION or to_read & ~_KNOWN:
         raise UnsupportedError(
             f"{name}: the file has format version {version} with features {to_read:#x}, and this "
-            f"release reads version {VERSION} with {PRUNED:#x}. Upgrade mmstore"
+            f"release reads version {VERSION} with {_KNOWN:#x}. Upgrade mmstore"
         )
     return Root(Link(start, length, generation), end, flags, to_write, to_read)

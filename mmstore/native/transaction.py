@@ -139,13 +139,12 @@ class Transaction(Tables):
         ]
         self._private = Overlay(base.users), Overlay(base.unsealed)
         manifest = Manifest(old.name, old.block, old.next_extent, old.structure, *self._stored)
+        manifest.journal, manifest.interval = old.journal, old.interval
         super().__init__(manifest, *self._private)
         self.is_open = explicit  # whether operations may join it
         self.has_ended = False
         self.thread = 0  # whose it is, if it is an outermost one
-        self.born: set[int] = (
-            set()
-        )  # the starts of the extents that were written for this transaction
+        self.born: set[int] = set()  # the starts of the extents that were written for it
 
     def set_tensor(self, name: str, entry: Entry | None) -> None:
         """Bind or remove a name. An extent goes when its last tensor does."""
@@ -196,8 +195,10 @@ class Transaction(Tables):
 
     def is_changed(self) -> bool:
         """Return whether there is anything to commit."""
-        restructured = self.manifest.structure is not self.base.manifest.structure
-        return restructured or any(table.is_changed() for table in self._stored)
+        new, old = self.manifest, self.base.manifest
+        is_same = new.structure is old.structure and new.journal is old.journal
+        is_same = is_same and new.interval == old.interval
+        return not is_same or any(table.is_changed() for table in self._stored)
 
     def change(self, parent: Link) -> NewRecord | None:
         """Return the record that follows `parent`, or `None` if only a whole one will do."""
@@ -217,6 +218,10 @@ class Transaction(Tables):
                 record.pruned = pruned
             else:
                 record.structure = new.text
+        if self.manifest.journal is not self.base.manifest.journal:
+            record.journal = self.manifest.journal
+        if self.manifest.interval != self.base.manifest.interval:
+            record.interval = self.manifest.interval
         return record
 
     def merge(self) -> None:
@@ -225,6 +230,8 @@ class Transaction(Tables):
             table.merge()
         self.base.manifest.structure = self.manifest.structure
         self.base.manifest.next_extent = self.manifest.next_extent
+        self.base.manifest.journal = self.manifest.journal
+        self.base.manifest.interval = self.manifest.interval
         if isinstance(self.base, Transaction):
             self.base.born |= self.born
 

@@ -11,7 +11,6 @@ from mmstore.contents.tree import CONTAINERS, Path, children, label
 from mmstore.copy.run import have_same_values
 from mmstore.errors import HostOnlyError, UnsupportedError
 from mmstore.interop.torch import is_torch, repoint
-from mmstore.optional import import_torch
 from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.adapters.objects import attributes, is_plain, set_attribute
 from mmstore.state.adapters.torch_config import ordinary, unwrapped
@@ -92,26 +91,6 @@ def hooked(
         if dest.path in own and (names is None or name in names):
             tensor = own[dest.path]
             yield name, tensor, have_same_values(contents.items[name].view, source_view(tensor))
-
-
-def optimizers(values: Iterable[Any]) -> list[Any]:
-    """Return those of `values` that are torch optimizers."""
-    return [value for value in values if hasattr(value, "register_step_post_hook")]
-
-
-def pointers(optimizer: Any) -> list[int]:
-    """Return the address of each tensor that a step of `optimizer` writes."""
-    params = [group["params"] for group in optimizer.param_groups]
-    return list(_pointers([*params, *optimizer.state.values()], import_torch()))
-
-
-def _pointers(values: Iterable[Any], torch: Any) -> Iterator[int]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            if not torch.nn.parameter.is_lazy(value) and value.layout is torch.strided:
-                yield value.data_ptr()
-        elif isinstance(value, dict | list | tuple):
-            yield from _pointers(value.values() if isinstance(value, dict) else value, torch)
 
 
 def _is_subclass(array: Any) -> bool:

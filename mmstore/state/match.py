@@ -78,6 +78,7 @@ class RestorePlan:
 
     With `spare` the source may have more. To `rewind` is to undo what has grown in the target
     since it was saved, and to restore what a constructor is otherwise trusted to have made.
+    With `join` the source may lack a fresh optimizer, and then also the values that come with one.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class RestorePlan:
         strict: bool = True,
         spare: bool = False,
         rewind: bool = False,
+        join: bool = False,
         targets: Callable[[Any], Target] = as_target,
     ) -> None:
         self.items = contents.table.take(range(len(contents.items)))
@@ -99,6 +101,7 @@ class RestorePlan:
         self._repeats = Repeats(self.items)
         self._configs = Interpolations()
         self._spared: set[str] = set()
+        self._lacking: list[State] = []
         self._later: list[Callable[[], None]] = []
         self._derived: list[tuple[Path, Callable[[], bool]]] = []
         saved = contents.whole_structure()
@@ -113,6 +116,8 @@ class RestorePlan:
             raise UnsupportedError(
                 f"cannot load into {an(type(target).__name__)}; pass an array or a network"
             )
+        if join and any(state.is_fresh for state in self._lacking):
+            self._assignment.missing.clear()  # which has no array yet
         self._assignment.conclude(set(references(saved, recipes=False)) - self._spared)
         if self._repeats.exist():
             immutable = [path for _, state, path in self.states if state.foreign and state.copies]
@@ -351,6 +356,7 @@ class RestorePlan:
             return self._match_later(value, state.arranged, saved, place)
         self.states.append((value, state, place.path))
         if isinstance(state.tree, Replaceable) and (saved is ABSENT or is_code(saved)):
+            self._lacking.append(state)
             self._assignment.missing.append(
                 f"{label(place.path)!r}, the state of {an(type(value).__name__)}"
             )

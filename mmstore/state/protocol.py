@@ -80,6 +80,8 @@ class State(NamedTuple):
     handed: dict[Any, Any] | None = None
     # Where `restore` lists the keys that the object's own code left out.
     skipped: list[str] | None = None
+    # Whether it is an optimizer that has taken no step.
+    is_fresh: bool = False
     # Gives the state to match instead, once it is known which array each saved tensor fills.
     arranged: "Callable[[Filled], State] | None" = None
 

@@ -55,17 +55,18 @@ def fill(
     strict: bool = True,
     verify: bool = True,
     rewind: bool = False,
+    join: bool = False,
     saturate: bool = False,
     device: str | None = None,
 ) -> Any:
     """Give `target` the values in `contents`, and return it. A tuple may come back as a new one.
 
     `device` is where meta tensors get their memory. A value that the target's dtype cannot hold
-    is an error, unless it is to `saturate`.
+    is an error, unless it is to `saturate`. See `RestorePlan` for `rewind` and `join`.
     """
     contents = upgraded(contents, verify=verify)
     targets = functools.partial(as_target, device=device or CPU)
-    match = RestorePlan(contents, target, strict=strict, rewind=rewind, targets=targets)
+    match = RestorePlan(contents, target, strict=strict, rewind=rewind, join=join, targets=targets)
     contents = dataclasses.replace(contents, items=match.items)
     with releasing():
         return _fill(contents, match, strict, verify, saturate)

@@ -31,7 +31,7 @@ FORK_GUARD = threading.RLock()
 
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
-_WRITER, _GATE, _FIRST_PIN = 0, 1, PAGE  # bytes of the file
+_WRITER, _GATE, _JOURNAL, _FIRST_PIN = 0, 1, 2, PAGE  # bytes of the file
 _MAX_PINS = 64  # the kernel walks every lock of a file on each call
 
 _writer_locks: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
@@ -48,6 +48,7 @@ class WriterLock:
     """
 
     def __init__(self, file: File, *, brief: bool = False) -> None:
+        self._is_held = False
         self._keeper: int | None = None  # the thread that has shut the gate, or is about to
         with FORK_GUARD:
             self._file = file.reopen(os.O_RDWR)
@@ -63,16 +64,29 @@ class WriterLock:
         try:
             if not backend.has_range_locks:
                 fcntl.flock(self._file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-            self.shut_gate()
-            backend.lock_range(self._file.fd, fcntl.F_WRLCK, _WRITER, _WRITER + 1)
+            else:
+                self.shut_gate()
+                backend.lock_range(self._file.fd, fcntl.F_WRLCK, _WRITER, _WRITER + 1)
         except (BlockingIOError, PermissionError):
+            if any(lock._is_held for lock in self._siblings()):
+                cause = (
+                    "another writer in this process has the file open, perhaps from an earlier "
+                    "run of a notebook's cell. Call close() on that store or mapped network first"
+                )
+            else:
+                cause = "another writer has the file open. Close that store first"
             raise BusyError(
-                f"{self._file.name}: another writer has the file open. "
-                "Close that store first; until then the file can only be read"
+                f"{self._file.name}: {cause}; until then the file can only be read"
             ) from None
+        self._is_held = True
         if not brief:
             self.open_gate()
+
+    def claim_journal(self) -> None:
+        """Tell readers that the file's journal is this writer's, and not one left by a kill."""
+        if backend.has_range_locks:
+            with naming(self._file.name):
+                backend.lock_range(self._file.fd, fcntl.F_WRLCK, _JOURNAL, _JOURNAL + 1)
 
     def shut_gate(self) -> None:
         """Make others wait for the lock, where they would be refused it."""
@@ -82,14 +96,19 @@ class WriterLock:
         try:
             backend.lock_range(self._file.fd, fcntl.F_WRLCK, _GATE, _GATE + 1)
         except (BlockingIOError, PermissionError):
-            if self._would_wait_for_itself():
+            if any(lock._keeper == self._keeper for lock in self._siblings()):
                 raise interrupting(self._file.name, "the file") from None
             backend.lock_range(self._file.fd, fcntl.F_WRLCK, _GATE, _GATE + 1, wait=True)
 
-    def _would_wait_for_itself(self) -> bool:
+    def _siblings(self) -> "list[WriterLock]":
+        """Return the other locks of this process on the same file."""
+        found = []
         with FORK_GUARD:
-            own = [k for k in _writer_locks if k is not self and k._keeper == self._keeper]
-        return any(os.path.sameopenfile(lock._file.fd, self._file.fd) for lock in own)
+            for lock in _writer_locks:
+                with suppress(OSError):  # it has been released
+                    if lock is not self and os.path.sameopenfile(lock._file.fd, self._file.fd):
+                        found.append(lock)
+        return found
 
     def open_gate(self) -> None:
         """Undo `shut_gate`."""
@@ -118,8 +137,16 @@ class WriterLock:
                 backend.lock_range(self._file.fd, fcntl.F_UNLCK, 0, FOREVER)
             else:
                 fcntl.flock(self._file.fd, fcntl.LOCK_UN)
-        self._keeper = None
+        self._keeper, self._is_held = None, False
         self._file.close()
+
+
+def has_writer(file: File, *, of_journal: bool = False) -> bool:
+    """Return whether a writer is known to be alive, or to have called `claim_journal`."""
+    byte = _JOURNAL if of_journal else _WRITER
+    with suppress(OSError):  # where locks do not work there is no writer either
+        return file.fd >= 0 and backend.find_lock(file.fd, byte, byte + 1) is not None
+    return False
 
 
 class Viewed(Protocol):

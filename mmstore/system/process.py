@@ -23,7 +23,6 @@ SIG_SETMASK = int(signal.SIG_SETMASK)
 SIGSET_BYTES = 128  # Linux's `sigset_t`, which is the largest
 
 at_fork = os.register_at_fork
-boot_id = functools.cache(backend.boot_id)
 is_amd = functools.cache(backend.is_amd)
 # Only for a process that is mmstore's own. glibc gives each thread a malloc arena that keeps what
 # is freed in it, which doubles the memory of a copy.
@@ -53,6 +52,13 @@ def uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if held:
             handler(signal.SIGINT, held[0])
+
+
+def is_exit_orderly() -> bool:
+    """Return, in an exit handler, whether no exception or signal can have cut the program short."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    can_exit = any(callable(h) and h is not signal.default_int_handler for h in handlers)
+    return not (can_exit or hasattr(sys, "last_value"))
 
 
 def physical_memory() -> int:

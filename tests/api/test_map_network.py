@@ -154,13 +154,13 @@ def test_a_kill_in_the_middle_of_a_step(path):
     )
     assert done.returncode == -signal.SIGKILL
     before, run = torch.load(f"{path}.pt"), new_run("Adam", 1)
-    with pytest.warns(RuntimeWarning, match=r"rollback\('epoch-1'\)") as seen:
-        mapped = mm.map_network(path, run)
-    with mapped:
-        assert len(seen) == 1
-        assert not torch.equal(run["model"][0].weight, before["model"]["0.weight"])
-        assert torch.equal(run["model"][3].weight, before["model"]["3.weight"])
-        mapped.rollback("epoch-1")
+    torn = new_run("Adam", 1)
+    mm.map_network(path, torn, "r", recover="latest")
+    assert not torch.equal(torn["model"][0].weight, before["model"]["0.weight"])
+    assert torch.equal(torn["model"][3].weight, before["model"]["3.weight"])
+    assert_same(mm.load(path), before)
+    with mm.map_network(path, run):
+        assert_same(states(run), before)
     assert_same(mm.load(path), before)
 
 

@@ -20,6 +20,7 @@ Entry: TypeAlias = tuple[Any, Registration]  # a module, and how its class is sa
 
 EXTRA_STATE = "_extra_state"
 SHELL = "_is_mmstore_shell"  # set on the class of a stand-in, which carries all that was saved
+OWN_HOOK = "mmstore-"  # starts the key of a hook that waits for a mapped network's forward pass
 _WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 
@@ -137,12 +138,18 @@ def _obstacle(module: Any, nn: Any) -> str | None:
     if not allowlisted_name(type(module)) and nn.utils.parametrize.is_parametrized(module):
         return "it has a parametrization"
     own = vars(module)
-    if hooks := [name for name in _hook_names(tuple(own)) if own[name]]:
+    if hooks := [name for name in _hook_names(tuple(own)) if _has_hooks(own[name])]:
         return f"it has hooks ({', '.join(name.strip('_') for name in hooks)})"
     for name in itertools.compress(own, map(callable, own.values())):
         if objects.shadows(type(module), name):
             return f"its method {name} has been replaced"
     return None
+
+
+def _has_hooks(table: Any) -> bool:
+    if isinstance(table, dict) and table:
+        return not all(str(key).startswith(OWN_HOOK) for key in table)
+    return bool(table)
 
 
 @functools.lru_cache(256)

@@ -7,7 +7,7 @@ import msgspec
 
 from mmstore.contents.tree import MappingNode, Node, SequenceNode, decode, parts, recipe_of
 from mmstore.errors import an
-from mmstore.interop.torch import is_torch, torch_dtype
+from mmstore.interop.torch import is_meta, is_torch, torch_dtype
 from mmstore.layout.dtypes import as_dtype
 from mmstore.optional import import_torch
 from mmstore.state.adapters import objects, torch_zero
@@ -67,7 +67,14 @@ def optimizer_state(optimizer: Any, saved: Node, *, to_load: bool) -> State:
         common_device(params),
     )
     state = State(tree, restore, "optimizer", recipe=written, device=device)
-    return state._replace(arranged=arranged)
+    is_fresh = to_load and all(map(_has_no_steps, optimizer.state.values()))
+    return state._replace(arranged=arranged, is_fresh=is_fresh)
+
+
+def _has_no_steps(state: Any) -> bool:
+    """Return whether a parameter's state is as the constructor made it, as Adagrad's is."""
+    step = state.get("step") if isinstance(state, dict) else None
+    return not state or is_meta(step) or (step is not None and not step)
 
 
 def _order(optimizer: Any, saved: Node, filled: Filled) -> tuple[list[int], list[str]]:

@@ -1,0 +1,275 @@
+"""Reading the journal of a mapped network: finding the newest instant whose bytes are all there.
+
+Commits between two flushes are not synced, so after a power cut any part of one may be missing.
+Nothing says which kind of crash there was. An instant counts if its checksums hold.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Set
+from typing import Literal, NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
+import xxhash
+
+from mmstore.contents.tree import references
+from mmstore.errors import listing
+from mmstore.files.local import Readable
+from mmstore.layout.dtypes import Array
+from mmstore.layout.ranges import PAGE
+from mmstore.native.manifest import Manifest
+from mmstore.native.records import (
+    HEADER_SIZE,
+    Copies,
+    Entry,
+    Extent,
+    Instant,
+    Journal,
+    Size,
+    invalid,
+    read_body,
+)
+from mmstore.native.structure import Structure
+from mmstore.native.superblock import DATA_START
+from mmstore.system.threads import CHUNK, parallel_for, threads_for
+
+Recover: TypeAlias = Literal["commit", "latest"] | None
+MODULUS = 2**64
+
+_ENTRIES = msgspec.json.Decoder(dict[str, Entry])
+
+
+class SlotEntry(msgspec.Struct, omit_defaults=True):
+    """The `instant` that starts a slot, or the `pages` that a step after it is about to change.
+
+    `None` in place of an extent's pages stands for all of them.
+    """
+
+    token: Size
+    sequence: Size
+    instant: Instant | None = None
+    pages: dict[int, list[Size] | None] = {}
+
+
+_SLOT_ENTRY = msgspec.json.Decoder(SlotEntry)
+
+
+class _Slot(NamedTuple):
+    sequence: int
+    instant: Instant
+    announced: dict[int, set[int] | None]
+
+
+class _Place(NamedTuple):
+    """Where an extent's bytes have been found."""
+
+    extent: Extent
+    sums: str
+
+
+def page_total(data: memoryview, pages: Iterable[int], first: int = 0) -> int:
+    """Return the sum of the checksums of some pages of `data`, whose own first is page `first`.
+
+    Unlike a block's checksum, the total of an extent can follow a change by reading only its pages.
+    """
+    digest = xxhash.xxh3_64_intdigest
+    return sum([digest(data[page * PAGE : (page + 1) * PAGE], first + page) for page in pages])
+
+
+def differing_pages(one: Array, other: Array) -> list[int]:
+    """Return the pages in which two runs of bytes of one length differ."""
+    count = one.size // PAGE
+    words = [
+        data[: count * PAGE].view(np.uint64).reshape(count, PAGE // 8) for data in (one, other)
+    ]
+    found: list[int] = np.flatnonzero((words[0] != words[1]).any(axis=1)).tolist()
+    is_rest_same = np.array_equal(one[count * PAGE :], other[count * PAGE :])
+    return found if is_rest_same else [*found, count]
+
+
+def as_written(source: Readable, manifest: Manifest) -> Manifest:
+    """Return the tensors as they are in place, with the plain values of the newest instant."""
+    assert manifest.journal
+    for slot in _read_slots(source, manifest.journal)[:1]:
+        # Or the network has gained tensors since, and the manifest has newer values.
+        if _entries(slot.instant, manifest.name).keys() == _network_names(manifest):
+            structure = Structure(slot.instant.structure.copy(), manifest.name)
+            return dataclasses.replace(manifest, structure=structure)
+    return manifest
+
+
+def resolve(source: Readable, manifest: Manifest, recover: Recover) -> tuple[Manifest, str | None]:
+    """Return the state to resume from, with no journal.
+
+    If there is a choice that only `recover` can make, return the tensors as they are, and why.
+    """
+    doubt = None
+    if recover != "latest":
+        found, doubt = _newest(source, manifest, is_forced=recover == "commit")
+        if found:
+            return found, None
+    return dataclasses.replace(as_written(source, manifest), journal=None), doubt
+
+
+def _newest(
+    source: Readable, manifest: Manifest, *, is_forced: bool
+) -> tuple[Manifest | None, str | None]:
+    journal, name = manifest.journal, manifest.name
+    assert journal
+    slots = _read_slots(source, journal)
+    is_named = any(i.named for i in (journal.base, *(slot.instant for slot in slots)))
+    for _, instant, announced in [*slots, _Slot(0, journal.base, {})]:
+        if (places := _locate(source, manifest, instant)) is None:
+            continue
+        tensors = _entries(instant, name)
+        if not (is_named or is_forced) and (
+            tensors.keys() != _network_names(manifest)
+            or places.keys() - manifest.extents.keys()
+            or _changed(source, manifest, places, {})
+        ):
+            return None, (
+                f"{name} was not closed, and its program never called commit(), so the tensors "
+                "are newer than the plain values. Pass map_network recover='latest' to take them "
+                "as they are, or recover='commit' for the whole state at the last snapshot or "
+                "opening"
+            )
+        trusted = {key: places[key] for key in instant.trusted if key in places}
+        if not (unseen := _changed(source, manifest, trusted, announced)):
+            return _manifest_of(manifest, instant, tensors, places), None
+        if not is_forced:
+            names = listing([n for n, entry in tensors.items() if entry.extent in unseen])
+            return None, (
+                f"{name} was not closed, and {names} has changed outside an optimizer's step, "
+                "perhaps before the last commit and unseen by it. Pass map_network "
+                "recover='latest' to take the tensors as they are, or recover='commit' for the "
+                "newest state that is sure to be whole, which may be that of the last flush"
+            )
+    raise invalid(name, "its journal lacks a copy of an extent")
+
+
+def _read_slots(source: Readable, journal: Journal) -> list[_Slot]:
+    """Return the slots that are whole, newest first."""
+    slots = []
+    for start in (journal.slots, journal.slots + journal.room):
+        entries = _slot_entries(source, start, start + journal.room)
+        if (head := next(entries, None)) and head.token == journal.token and head.instant:
+            slots.append(slot := _Slot(head.sequence, head.instant, {}))
+            for entry in entries:
+                if (entry.token, entry.sequence) != (head.token, head.sequence):
+                    break  # left from an earlier use of the slot
+                for key, pages in entry.pages.items():
+                    known = slot.announced.setdefault(key, set())
+                    if pages is None or known is None:
+                        slot.announced[key] = None
+                    else:
+                        known.update(pages)
+    return sorted(slots, key=lambda slot: -slot.sequence)
+
+
+def _slot_entries(source: Readable, start: int, stop: int) -> Iterator[SlotEntry]:
+    while start + HEADER_SIZE < stop and (body := read_body(source, start, stop - start)):
+        try:
+            yield _SLOT_ENTRY.decode(body)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return  # a record that had these pages before
+        start += HEADER_SIZE + len(body)
+
+
+def _entries(instant: Instant, name: str) -> dict[str, Entry]:
+    try:
+        return _ENTRIES.decode(instant.tensors)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise invalid(name, f"its journal: {error}") from None
+
+
+def _network_names(manifest: Manifest) -> Set[str]:
+    """Return the tensors in the structure. Any other was put in the store by hand."""
+    return set(references(manifest.structure.node))
+
+
+def _locate(source: Readable, manifest: Manifest, instant: Instant) -> dict[int, _Place] | None:
+    """Return where each extent of `instant` is, or `None` if one is nowhere."""
+    journal, places = manifest.journal, {}
+    assert journal
+    for key, expected in (instant.checksums | instant.totals).items():
+        length, base, shadow = msgspec.structs.astuple(journal.copies.get(key, Copies(0, 0, 0)))
+        is_total = key in instant.totals
+        if not length or (base and not is_total and expected == journal.base.checksums.get(key)):
+            # It was synced, so a checksum that fails is damage, which a load reports.
+            places[key] = _Place(Extent(base or DATA_START, length, length), expected)
+            continue
+        # While the shadow was being written, the live bytes were still those of the instant.
+        live = manifest.extents.get(key)
+        for start in filter(None, (shadow, live.start if live and live.length == length else 0)):
+            sums, total = _digest(source, start, length, manifest.block, is_total)
+            if expected == (total if is_total else sums):
+                places[key] = _Place(Extent(start, length, length), sums)
+                break
+        else:
+            return None
+    return places
+
+
+def _digest(
+    source: Readable, start: int, length: int, block: int, wants_total: bool
+) -> tuple[str, str]:
+    """Return the checksums of an extent's blocks, and the total of its pages."""
+    sums: dict[int, str] = {}
+    totals: list[int] = []
+
+    def start_worker() -> Callable[[int], None]:
+        scratch = np.empty(min(block, length), np.uint8)
+
+        def work(at: int) -> None:
+            source.read_into(data := scratch[: length - at], start + at)
+            sums[at] = xxhash.xxh3_64_hexdigest(data.data)
+            if wants_total:
+                totals.append(page_total(data.data, range(-(-data.size // PAGE)), at // PAGE))
+
+        return work
+
+    parallel_for(start_worker, range(0, length, block), threads_for(length))
+    return "".join([sums[at] for at in sorted(sums)]), f"{sum(totals) % MODULUS:016x}"
+
+
+def _changed(
+    source: Readable,
+    manifest: Manifest,
+    places: dict[int, _Place],
+    announced: dict[int, set[int] | None],
+) -> set[int]:
+    """Return the extents whose live bytes differ from their copy, outside the `announced` pages."""
+    found, one, other = set(), np.empty(CHUNK, np.uint8), np.empty(CHUNK, np.uint8)
+    for key, (copy, _) in places.items():
+        live, pages = manifest.extents.get(key), announced.get(key, set())
+        if live is None or pages is None or live.start == copy.start:
+            continue
+        for at in range(0, copy.length, CHUNK):
+            source.read_into(ours := one[: copy.length - at], live.start + at)
+            source.read_into(theirs := other[: copy.length - at], copy.start + at)
+            if not pages.issuperset([at // PAGE + page for page in differing_pages(ours, theirs)]):
+                found.add(key)
+                break
+    return found
+
+
+def _manifest_of(
+    live: Manifest, instant: Instant, tensors: dict[str, Entry], places: dict[int, _Place]
+) -> Manifest:
+    """Return `live` with the network as it was at `instant`."""
+    if not places.keys() >= {entry.extent for entry in tensors.values()}:
+        raise invalid(live.name, "a tensor of its journal has no extent")
+    network = _network_names(live) | tensors.keys()
+    added = {name: entry for name, entry in live.tensors.items() if name not in network}
+    keys = {entry.extent for entry in added.values()}
+    extents = {key: extent for key, extent in live.extents.items() if key in keys}
+    checksums = {key: sums for key, sums in live.checksums.items() if key in keys}
+    return dataclasses.replace(
+        live,
+        structure=Structure(instant.structure.copy(), live.name),
+        tensors=tensors | added,
+        extents=extents | {key: place.extent for key, place in places.items()},
+        checksums=checksums | {key: place.sums for key, place in places.items()},
+        journal=None,
+        interval=instant.interval,
+    )

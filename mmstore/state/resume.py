@@ -1,0 +1,117 @@
+"""Giving a network that is being mapped the values of its file."""
+
+import copy
+import dataclasses
+import re
+from typing import Any
+
+from mmstore.buffers.base import View
+from mmstore.contents.table import Contents
+from mmstore.errors import LayoutError, MismatchError, listing
+from mmstore.interop.torch import is_meta, is_torch
+from mmstore.layout.geometry import packed
+from mmstore.state.allocate import TORCH_KINDS
+from mmstore.state.bind import bind, check_bindable, check_on_host, handed, hooked, unrecorded
+from mmstore.state.match import RestorePlan
+from mmstore.state.restore import copy_all, fill, hand_over, has_other_versions, without_repeats
+from mmstore.tensor.arrays import Target, as_target, bound_array, source_view
+
+_USE_LOAD = "Copy it with mmstore.load(file, into=network), and map a new file"
+
+
+def plan_resume(contents: Contents, network: Any, *, writable: bool) -> RestorePlan:
+    """Match `network` with `contents`, or raise if it cannot use their bytes as they are."""
+    if has_other_versions(contents.whole_structure()):
+        raise MismatchError(f"{contents.name} was saved by another version of a class. {_USE_LOAD}")
+    # A writer would drop what the network has no place for.
+    match = RestorePlan(contents, network, spare=not writable, join=writable, targets=_replaceable)
+    check_bindable(network, match.states)
+    for name, dest in match.dests:
+        old, new = match.items[name].view.desc, dest.target.desc
+        if name in contents.items and (old.blocks or old.dtype != new.dtype):
+            cause = "its layout is blocked" if old.blocks else "the dtypes differ"
+            raise MismatchError(
+                f"{contents.name}: {name!r} is stored as {old}, which the network's {new} "
+                f"cannot use directly: {cause}. {_USE_LOAD}"
+            )
+    if writable and (lost := unrecorded(match)):
+        raise MismatchError(
+            f"{contents.name} has {listing(lost)} in attributes of modules, which training "
+            "here would delete. Mark them with mmstore.register(cls, aux=[...]), or load the "
+            "network and map a new file"
+        )
+    return match
+
+
+def is_hollow(match: RestorePlan) -> bool:
+    """Return whether the target has meta tensors, and no load hook that needs them on the heap."""
+    return not _has_hooks(match) and any(is_meta(dest.value) for _, dest in match.dests)
+
+
+def resume_by_copy(contents: Contents, network: Any, match: RestorePlan) -> None:
+    """Load the network, and refuse a hook that leaves it different from the file."""
+    fill(contents, network, join=True)
+    contents = dataclasses.replace(contents, items=match.items)
+    if changed := [name for name, _, is_same in hooked(contents, match) if not is_same]:
+        raise MismatchError(
+            f"{contents.name}: a load hook of the network changes {listing(changed)}, and "
+            "would do so again at each opening. The file is unchanged, and the network is as "
+            "`load` leaves it. Map a new file with it, and resume that without the hook"
+        )
+
+
+def resume_by_view(contents: Contents, network: Any, match: RestorePlan, *, private: bool) -> None:
+    """Bind the network without a copy, but for the tensors that a hook changes.
+
+    It may write to `private` mappings, so what it keeps apart must not share one.
+    """
+    contents = dataclasses.replace(contents, items=(items := match.items))
+    without_repeats(contents, match.dests, strict=True)
+    match.prepare(
+        {
+            name: array_over(contents.name, name, items[name].view, items[name].kind in TORCH_KINDS)
+            for name in match.fresh
+        }
+    )
+    dests, copies = hand_over(match)
+    copy_all(items, copies, is_apart=True)
+    # torch copies what a hook has seen into the module's own tensors, so those must be apart.
+    owners: dict[View, object] = {}
+    may_write = private or _has_hooks(match)
+    seen = {id(dest.value) for _, dest in handed(match)}
+
+    def array(name: str, tensor: Any, identity: object) -> Any:
+        new = array_over(contents.name, name, items[name].view, is_torch(tensor))
+        is_second = may_write and owners.setdefault(items[name].view, identity) != identity
+        return copy.deepcopy(new) if is_second or id(tensor) in seen else new
+
+    bind(network, [(d.value, array(n, d.value, d.identity())) for n, d in dests])
+    match.finish()
+    seen.clear()
+    names = {name for name, _ in handed(match)}
+    late = [(n, t) for n, t, is_same in hooked(contents, match, names) if is_same]
+    bind(network, [(t, array(name, t, id(t))) for name, t in late])
+
+
+def array_over(file: str, name: str, view: View, for_torch: bool) -> Any:
+    """Return an array that shares the bytes of the tensor `name`, or raise if none can."""
+    try:
+        return bound_array(view, for_torch=for_torch)
+    except LayoutError as error:
+        cause = re.split(r"\. Copy it|; use `buffer`", str(error))[0]  # without its remedy
+        raise MismatchError(
+            f"{file}: the network cannot use {name!r} directly: {cause}. {_USE_LOAD}"
+        ) from error
+
+
+def _has_hooks(match: RestorePlan) -> bool:
+    return any(state.handed is not None for _, state, _ in match.states)
+
+
+def _replaceable(value: Any) -> Target:
+    """Describe an array whose memory will be replaced, and so need not be writable."""
+    if is_meta(value):
+        return as_target(value)
+    view = source_view(value)
+    check_on_host("a tensor", view)
+    return Target(packed(view.desc), view)

@@ -1,0 +1,26 @@
+"""Real kills at random times, against a run that never stopped."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "conv --kills 200",
+        "gru --kills 200",
+        "conv --kills 40 --automatic",
+        "table --kills 30 --automatic",
+    ],
+)
+def test_each_resumption_is_bit_identical(arguments, tmp_path):
+    command = [sys.executable, "-m", "tests.training.kills", "--directory", tmp_path]
+    root = Path(__file__).parents[2]
+    done = subprocess.run([*command, *arguments.split()], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0 and not done.stderr, done.stderr
+    counts = ast.literal_eval(done.stdout)
+    assert counts["opening"] and counts["steps"] > counts["training"] / 4 > 0
