@@ -92,9 +92,17 @@ class Buffer:
         """Like `lend`, for `np.asarray`. Most callers only read, so the file must not change."""
         return self.lend(start, stop)
 
-    def lend_unguarded(self, start: int, stop: int) -> Array:
-        """Like `lend`, for a user that ignores read-only flags: a stray write must be harmless."""
-        return borrow(self.lend(start, stop), writable=True)
+    def lease(self) -> "Lease | None":
+        """Return the fast path to the bytes, if there is one for the caller just now."""
+        return Lease(self) if self.device == CPU else None
+
+    def follow(self) -> "Buffer":
+        """Return a buffer that has the present bytes, and keeps them if this one moves on."""
+        return self
+
+    def map_privately(self, start: int, stop: int) -> tuple[int, object] | None:
+        """Return the address of a new copy-on-write mapping of read-only bytes, and its owner."""
+        return None
 
     def flush(self, start: int, stop: int) -> None:
         """Make changes survive a power cut. Without a file there is nothing to do."""
@@ -122,6 +130,38 @@ class Buffer:
     def reference(self) -> Reference | None:
         """Return a call that finds these bytes from another process."""
         return None
+
+    def why_copies_are_read_only(self) -> str | None:
+        """Return the cause and the remedy if a write to a pickled copy could only be a mistake."""
+        return None
+
+
+class Lease:
+    """The fast path to a buffer: `data`, and a quick test of whether that may still be used."""
+
+    __slots__ = ("_buffer", "data", "place")
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer, self.data = buffer, buffer.data
+        self.place = buffer.place()
+
+    def hold(self) -> Array | None:
+        """Return what must be kept while `data` is read, or `None` if the lease has expired."""
+        return self.data
+
+    def overlaps(self, other: "Lease") -> bool:
+        """Return whether both have some of the same bytes of one file."""
+        here, there = self.place, other.place
+        if not (here and there and here[0] == there[0]):
+            return False
+        return here[1] < there[1] + other.data.size and there[1] < here[1] + self.data.size
+
+    def write(self, view: "View", array: Array, key: Any, value: Any) -> bool:
+        """Do `array[key] = value`, where `array` is `view` over `data`, or return `False`."""
+        if self._buffer.why_read_only():
+            return False
+        array[key] = value
+        return True
 
 
 def lent_buffer(start: int, nbytes: int, owner: object) -> Buffer:

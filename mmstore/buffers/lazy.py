@@ -18,6 +18,7 @@ from mmstore.system.mmap import address
 
 _BLOCK = 32 << 20  # bytes asked of a decoder at a time
 _HEAP = 128 << 20  # decoded bytes that the process keeps in memory; more go to temporary files
+_COPIED = 1 << 20  # bytes below which a private copy is cheaper than a file to map privately
 _SMALL = 64 << 10  # not worth a mapping of its own
 
 
@@ -36,6 +37,7 @@ class LazyBuffer(Buffer):
         self.is_whole = False  # whether `read` can give only all of the bytes at once
         self._nbytes, self._decode = nbytes, read
         self._kept: Array | None = None
+        self._spilled: FileBuffer | None = None
         self._closed = False
         self._turn = threading.Lock()
 
@@ -89,6 +91,19 @@ class LazyBuffer(Buffer):
         if self.mode == "c":
             return None
         return f"{self.name} is open with mode 'r'; open it with mode 'c'"
+
+    def map_privately(self, start: int, stop: int) -> tuple[int, object] | None:
+        if stop - start < _COPIED or self.mode == "c":
+            return None
+        if self._spilled is None:
+            # Only a file can be mapped many times. It then stands in for what was decoded.
+            local = temporary_file(self.name)
+            local.file.write(self.data, 0)
+            local.make_read_only()
+            self._spilled = FileBuffer(local, 0, self._nbytes)
+            self._kept = self._spilled.data
+            local.drop_descriptor(self._nbytes)
+        return self._spilled.map_privately(start, stop)
 
     def stored(self) -> Stored | None:
         return Stored(self, 0, block=self._block()) if self._kept is None else None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import Buffer, Reference, Stored
-from mmstore.files.local import LocalFile, open_same
+from mmstore.files.local import LocalFile, map_again, open_same
 from mmstore.layout.dtypes import Array
 from mmstore.system.file import File, Identity, cut_short
 from mmstore.system.mmap import FileMapping, Loan
@@ -34,6 +34,9 @@ class FileBuffer(Buffer):
 
     def why_read_only(self) -> str | None:
         return self.local.why_read_only()
+
+    def map_privately(self, start: int, stop: int) -> tuple[int, object] | None:
+        return self.local.map_privately(self.start + start, stop - start)
 
     def stored(self) -> Stored | None:
         return Stored(self.local, self.start, shadowed=self.local.mode == "c")
@@ -79,9 +82,18 @@ class MappedBuffer(Buffer):
             return None
         return f"{self._name} is mapped with mode 'r'; map it with mode 'r+' or 'c'"
 
+    def map_privately(self, start: int, stop: int) -> tuple[int, object] | None:
+        start, stop = self._start + start, self._start + stop
+        return map_again(self._mapping, start, stop, self._path, self._identity)
+
     def flush(self, start: int, stop: int) -> None:
         if self._mode not in ("r", "c"):
             self._mapping.sync(self._start + start, self._start + stop)
+
+    def cut(self, file: File) -> None:
+        """Stop writes from reaching `file`, which is the one that is mapped."""
+        self._mapping.make_private(file)
+        self._mode = "c"
 
     def place(self) -> tuple[object, int]:
         return self._identity, self._start

@@ -1,5 +1,6 @@
 """Parts of a view: by an index, or as tiles of a bounded size."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 
 from mmstore.buffers.base import View
 from mmstore.layout.desc import Desc, Shape, axis_order, digits
-from mmstore.layout.dtypes import Array
+from mmstore.layout.dtypes import Array, DType
 from mmstore.layout.geometry import axis_offsets, origin, packed, strided
 from mmstore.layout.ranges import Range
 from mmstore.layout.tags import block_size
@@ -17,6 +18,7 @@ from mmstore.layout.tags import block_size
 # A basic index, spelled out: an int or a range for each axis, and None for each new axis.
 Basic: TypeAlias = list[int | range | None]
 Box: TypeAlias = tuple[range, ...]
+INTEGERS = frozenset([int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])])
 SLAB = 32 << 20  # bytes converted at a time, where no smaller buffer sets the limit
 
 
@@ -90,6 +92,47 @@ def subview(view: View, basic: Basic) -> View | None:
     part = strided(tuple(shape), desc.dtype, tuple(strides), blocks)
     start = start - origin(part) if part.nbytes else 0
     return View(part, view.buffer, view.offset + start * desc.dtype.itemsize)
+
+
+def row_view(view: View, index: int) -> View:
+    """Return what an index selects from an unblocked view. It must be in bounds, from 0 on."""
+    row, shift, step = row_layout(view.desc)
+    return View(row, view.buffer, view.offset + shift + index * step)
+
+
+def row_layout(desc: Desc) -> tuple[Desc, int, int]:
+    """Return a row of an unblocked `desc`, the offset of the first, and the bytes to the next."""
+    row, shift, (step,) = _inner(desc.shape, desc.dtype, desc.strides, 1)
+    return row, shift, step
+
+
+def touched_span(view: View, key: Any) -> Range:
+    """Return one byte range that covers what `key` selects from an unblocked view."""
+    desc, items = view.desc, key if type(key) is tuple else (key,)
+    shape, leading = desc.shape, []
+    for item, size in zip(items, shape):  # noqa: B905  `strict` would take as long as the loop
+        if type(item) not in INTEGERS or not size:
+            break
+        leading.append(int(item) % size)
+    if not leading and shape and items and type(items[0]) is slice:
+        if rows := range(shape[0])[items[0]]:
+            row, shift, step = row_layout(desc)
+            one, other = sorted((rows[0] * step, rows[-1] * step))
+            return view.offset + shift + one, view.offset + shift + other + row.nbytes
+        return view.offset, view.offset
+    part, start, steps = _inner(shape, desc.dtype, desc.strides, len(leading))
+    start += view.offset + sum(map(operator.mul, leading, steps))
+    return start, start + part.nbytes
+
+
+@functools.lru_cache(4096)
+def _inner(shape: Shape, dtype: DType, strides: Shape, count: int) -> tuple[Desc, int, Shape]:
+    """Return what `count` integers select, its offset in bytes if all are 0, and what each adds."""
+    part, width = strided(shape[count:], dtype, strides[count:]), dtype.itemsize
+    if not part.nbytes:
+        return part, 0, (0,) * count
+    shift = origin(strided(shape, dtype, strides)) - origin(part)
+    return part, shift * width, tuple([stride * width for stride in strides[:count]])
 
 
 def element_offsets(desc: Desc, keys: Sequence[Any]) -> Array:

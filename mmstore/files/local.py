@@ -10,6 +10,7 @@ import numpy as np
 
 from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.layout.dtypes import Array
+from mmstore.layout.ranges import PAGE, Range, as_ranges, gaps, merged, round_up
 from mmstore.system import backend
 from mmstore.system.file import Bytes, File, Identity, cut_short
 from mmstore.system.locks import FORK_GUARD
@@ -20,6 +21,8 @@ from mmstore.system.mmap import (
     populate,
     prefer_huge_pages,
 )
+
+_MAX_HUGE_RANGES = 2048
 
 
 class Readable(Protocol):
@@ -63,6 +66,7 @@ class LocalFile:
         self._shared = mode == "r+"
         self._mapping: FileMapping | None = None
         self._mappings: weakref.WeakSet[FileMapping] = weakref.WeakSet()
+        self._huge: set[Range] = set()
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -127,6 +131,26 @@ class LocalFile:
                 self._mappings.add(mapping)
         return mapping.address(start), mapping
 
+    def locate_afresh(self, start: int, nbytes: int) -> tuple[int, object]:
+        """Like `locate` in mode `"r"`, having undone any stray write to those pages."""
+        at, mapping = self.locate(start, nbytes)
+        assert isinstance(mapping, FileMapping)
+        mapping.forget_writes(self.file, self.base + start, self.base + start + nbytes)
+        return at, mapping
+
+    def map_privately(self, start: int, nbytes: int) -> tuple[int, object] | None:
+        """Like `locate`, in a new copy-on-write mapping, unless a copy is the only way."""
+        _, mapping = self.locate(start, nbytes)  # which makes a subclass fetch the bytes
+        if self.mode == "c" or not isinstance(mapping, FileMapping):
+            return None
+        if self._shared and nbytes <= PAGE:  # they have left the store, so a copy cannot go stale
+            return None
+        file, start, stop = self.file, self.base + start, self.base + start + nbytes
+        if file.fd < 0:
+            return map_again(mapping, start, stop, file.path, self.identity)
+        new = FileMapping(file, start, stop, shared=False, identity=self.identity)
+        return new.address(start), new
+
     def cache_in_huge_pages(self, start: int, nbytes: int) -> None:
         """Read some bytes into the page cache anew, through a mapping, in huge pages.
 
@@ -135,10 +159,28 @@ class LocalFile:
         if nbytes >= HUGE_PAGE:
             at, mapping = self.locate(start, nbytes)
             assert isinstance(mapping, FileMapping)
-            # All of the mapping, since advice on a part would split it into more mappings.
-            prefer_huge_pages(mapping.address(0), mapping.stop)
-            backend.drop_cached(self.file.fd, self.base + start, nbytes)
+            with FORK_GUARD:
+                self._huge.add((start, start + nbytes))
+            # Advice on a part splits the mapping, and a process can have only so many.
+            is_apart = len(self._huge) <= _MAX_HUGE_RANGES
+            prefer_huge_pages(*((at, nbytes) if is_apart else (mapping.address(0), mapping.stop)))
+            self.file.drop_cached(self.base + start, nbytes)
             populate(at, nbytes)
+
+    def cache_in_small_pages(self, start: int, nbytes: int) -> None:
+        """Start to read bytes into the page cache anew, in pages that are dirtied one by one.
+
+        Those that were given huge pages keep them, and so do those that are mapped elsewhere.
+        """
+        with FORK_GUARD:
+            mappings, huge = list(self._mappings), as_ranges(sorted(self._huge))
+        for first, last in (gaps(merged(huge), start, start + nbytes) + self.base).tolist():
+            for mapping in mappings:
+                mapping.release_pages(first, last)
+            # A large page is dropped only if all of it is named.
+            edge = first - first % HUGE_PAGE
+            self.file.drop_cached(edge, round_up(last, HUGE_PAGE) - edge)
+            self.file.cache_in_small_pages(first, last - first)
 
     def why_read_only(self) -> str | None:
         """Return the cause and the remedy if the bytes may not be changed."""
@@ -202,6 +244,19 @@ class BytesFile(LocalFile):
 
     def locate(self, start: int, nbytes: int) -> tuple[int, object]:
         return address(self._data) + start, self._data
+
+
+def map_again(
+    mapping: FileMapping, start: int, stop: int, path: str | None, identity: Identity
+) -> tuple[int, object] | None:
+    """Return the address and the owner of a new mapping of what a private one has of its file."""
+    if (new := mapping.again(start, stop, identity)) is None:
+        try:
+            file = open_same(path or "", identity)
+        except (OSError, MismatchError, UnsupportedError):
+            return None
+        new = FileMapping(file, start, stop, shared=False, identity=identity)
+    return new.address(start), new
 
 
 def open_same(path: str, identity: Identity) -> File:

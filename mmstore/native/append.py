@@ -118,7 +118,9 @@ def _shrink(writer: Writer, txn: Transaction, name: str, count: int, action: str
     desc, key = entry.desc(), entry.extent
     shape = (count, *desc.shape[1:])
     is_prefix = is_dense(desc) and _rows(desc, desc.shape[0]) == desc
-    if is_prefix and txn.users[key] == 1 and not entry.offset:
+    # Even a read-only loan could be written to, which must not void the new checksums.
+    is_lent = key in txn.unsealed and txn.unsealed[key].loans
+    if is_prefix and txn.users[key] == 1 and not (entry.offset or is_lent):
         kept = _rows(desc, count)
         _rebind(txn, name, kept, _truncated(writer, txn, key, kept.nbytes, action))
         return

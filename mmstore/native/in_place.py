@@ -2,24 +2,27 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
 import numpy as np
 
-from mmstore.buffers.base import Buffer, Reference, Stored
+from mmstore.buffers.base import Buffer, Lease, Reference, Stored
+from mmstore.buffers.loans import GuardedLoan, RevocableLoan
 from mmstore.copy.read import read_blocks
 from mmstore.copy.write import Run, write_runs
-from mmstore.errors import BusyError, CorruptError, listing
+from mmstore.errors import BusyError, CorruptError, Error, listing
 from mmstore.layout.dtypes import Array
-from mmstore.layout.ranges import Range
+from mmstore.layout.ranges import Range, as_ranges, merged
+from mmstore.native.borrowers import Borrowers, LiveLease, is_open_to_caller
 from mmstore.native.commit import Committer
 from mmstore.native.reader import ExtentBuffer
 from mmstore.native.records import Extent
 from mmstore.native.transaction import Tables, Transaction, UnsealedExtent, known_sums
 from mmstore.system.locks import FORK_GUARD
-from mmstore.system.mmap import Loan, address, borrow
+from mmstore.system.mmap import HUGE_PAGE, borrow
 
+_STRETCH = 256 << 20  # bytes read ahead of their check, which must not outgrow the page cache
 # The buffers of one extent, by the length that it had when each was made.
 Family: TypeAlias = "weakref.WeakValueDictionary[int, LiveBuffer]"
 
@@ -31,10 +34,14 @@ class LiveBuffer(Buffer):
     in other threads while an `append` is uncommitted, and for good if that is abandoned.
     """
 
-    __slots__ = ("_last", "_outside", "_settled", "family", "key", "length", "writer", "written")
+    __slots__ = (
+        *("_borrowers", "_last", "_lease", "_outside", "_settled"),
+        *("family", "key", "length", "writer", "written"),
+    )
 
-    def __init__(self, writer: Committer, key: int, family: Family) -> None:
-        self.writer, self.key, self.family = writer, key, family
+    def __init__(self, writer: Committer, key: int, family: Family, borrowers: Borrowers) -> None:
+        self.writer, self.key, self.family, self._borrowers = writer, key, family, borrowers
+        self._lease: LiveLease | None = None
         self._last = ExtentBuffer(writer, key)
         self._outside: ExtentBuffer | None = None
         self.length = self._last.nbytes
@@ -86,13 +93,16 @@ class LiveBuffer(Buffer):
 
     @property
     def data(self) -> Array:
-        return self.follow().data
+        held = self._lease.hold() if self._lease else None
+        return self.follow().data if held is None else held
 
     @property
     def nbytes(self) -> int:
         return self.follow().nbytes
 
     def why_read_only(self) -> str | None:
+        if (lease := self._lease) and lease.state and lease.hold() is not None:
+            return None
         with FORK_GUARD:
             local = self.writer.local
             if local.why_read_only() or self._extent() is not None:
@@ -103,30 +113,68 @@ class LiveBuffer(Buffer):
     def writing(self, ranges: Sequence[Range], *, whole: bool = False) -> Iterator[None]:
         self.check_writable()
         with self.writer.lock:  # so that no other thread seals or moves the extent meanwhile
-            self.check_writable()
-            mark_dirty(self.writer, [(self, ranges)], whole=whole)
+            if not (isinstance(lease := self.lease(), LiveLease) and lease.is_dirty(ranges)):
+                self.check_writable()
+                mark_dirty(self.writer, [(self, ranges)], whole=whole)
             yield
 
+    def lease(self) -> Lease | None:
+        if (lease := self._lease) is not None and lease.hold() is not None:
+            return lease
+        with FORK_GUARD:
+            writer, transactions = self.writer, self.writer._transactions[:]
+            if self._settled:
+                return Lease(self)
+            if transactions and not is_open_to_caller(transactions):
+                return None
+            txn, extent = transactions[-1] if transactions else None, self._extent()
+            stays = extent is not None and (txn is None or extent.start in txn.born)
+            state = writer.tables.unsealed.get(self.key) if stays else None
+            lease = self._lease = LiveLease(writer, self.follow(), txn, state)
+            self._borrowers.leases.add(lease)
+            return lease
+
     def lend(self, start: int, stop: int) -> Array:
-        if self.why_read_only() or start == stop:
-            return borrow(self.data[start:stop], writable=not self.why_read_only())
+        if self.why_read_only():
+            return self._guarded(start, stop)
+        if start == stop:
+            return borrow(self.data[start:stop], writable=True)
         with self.writing([(start, stop)]):
-            data = self.data[start:stop]
             # The loan keeps the writer open, or writes would stop reaching the file unannounced.
-            loan = Loan(address(data), data.size, (data, self.writer), writable=True)
+            loan = RevocableLoan(self.data, start, stop, self.writer, writable=True)
+            self.register(loan)
+            return loan.bytes()
+
+    def register(self, loan: RevocableLoan) -> None:
+        """Keep the extent unsealed and in its place for a loan of dirty blocks. Hold the lock."""
+        with FORK_GUARD:
             self.writer.tables.unsealed[self.key].loans.add(loan)
-            return np.asarray(loan)
+            self._borrowers.add(self.key, loan)
 
     def lend_implicitly(self, start: int, stop: int) -> Array:
-        return borrow(self.data[start:stop], writable=False)
+        writer = self.writer
+        with FORK_GUARD:
+            state = None if self.why_read_only() else writer.tables.unsealed.get(self.key)
+            loans = list(state.loans) if state else []
+        if any(loan.writable and loan.start < stop and start < loan.stop for loan in loans):
+            # NumPy sees an overlap with a writable array only if both are in one mapping. There a
+            # write that defeats the flag reaches the file, so the blocks must count as dirty.
+            # What cannot be written just now can still be read.
+            with suppress(Error, OSError), self.writing([(start, stop)]):
+                loan = RevocableLoan(self.data, start, stop, None, writable=False)
+                self.register(loan)
+                return loan.bytes()
+        return self._guarded(start, stop)
 
-    def lend_unguarded(self, start: int, stop: int) -> Array:
-        last = self.follow()
-        if not self.why_read_only() or last.local.why_read_only():
-            return super().lend_unguarded(start, stop)
-        # Removed from a store that is still open. A snapshot may share these very bytes.
-        at, mapping = self.writer.private_local.locate(last.start + start, stop - start)
-        return np.asarray(Loan(at, stop - start, (mapping, last), writable=True))
+    def _guarded(self, start: int, stop: int) -> Array:
+        """Return read-only bytes, through which no stray write can reach the file."""
+        with FORK_GUARD:
+            last = self.follow()
+            data = borrow(last.data[start:stop], writable=False)
+            if last.local.why_read_only() or start == stop:  # then its mapping is private
+                return data
+            at, mapping = self.writer.private_local.locate_afresh(last.start + start, stop - start)
+        return np.asarray(GuardedLoan(at, data, mapping))
 
     def flush(self, start: int, stop: int) -> None:
         if not self.writer.local.why_read_only():
@@ -160,13 +208,18 @@ def names_of(tables: Tables, keys: Iterable[int]) -> str:
     return listing([name for name, e in tables.manifest.tensors.items() if e.extent in keys])
 
 
-def check_not_lent(tables: Tables, keys: Iterable[int], action: str) -> None:
+def check_not_lent(
+    tables: Tables, keys: Iterable[int], action: str, fate: str = "no longer reach the store"
+) -> None:
     """Raise `BusyError` if a writable array can still reach one of these extents."""
-    if lent := [key for key in keys if key in tables.unsealed and tables.unsealed[key].loans]:
+    with FORK_GUARD:
+        states = [(key, tables.unsealed[key]) for key in keys if key in tables.unsealed]
+        lent = [key for key, state in states if any(loan.writable for loan in state.loans)]
+    if lent:
         raise BusyError(
             f"{tables.manifest.name}: cannot {action} while a writable array of "
-            f"{names_of(tables, lent)} is alive, since its writes would no longer reach the "
-            "store. Delete what numpy(), torch() or buffer returned"
+            f"{names_of(tables, lent)} is alive, since its writes would {fate}. "
+            "Delete what numpy(), torch() or buffer returned, or leave the block of share()"
         )
 
 
@@ -197,6 +250,7 @@ def mark_dirty(
     writer.check_can_begin()
     tables, transaction, block = writer.tables, writer.explicit_transaction(), writer.manifest.block
     touched: dict[int, set[int]] = {}
+    kept: dict[int, list[int]] = {}  # the new blocks of which some old bytes will remain
     moving: set[int] = set()
     for buffer, ranges in wanted:
         key, extent = buffer.key, tables.manifest.extents[buffer.key]
@@ -212,7 +266,8 @@ def mark_dirty(
             moving.add(key)
         if new := blocks - state.dirty if state else blocks:
             replaced = _blocks(ranges, block, extent.length) if whole else set()
-            check_blocks(writer, key, [(i * block, i * block + 1) for i in new - replaced])
+            kept[key] = sorted(new - replaced)
+            _check_for_writing(writer, key, kept[key], stays=key not in moving)
         if new or key in moving:
             touched.setdefault(key, set()).update(new)
     check_not_lent(tables, moving, "write in place inside a transaction")
@@ -229,7 +284,29 @@ def mark_dirty(
             # A copied file may be sparse or reflinked, and a full disk would then be a SIGBUS.
             first, last = min(blocks) * block, min((max(blocks) + 1) * block, extent.length)
             writer.local.file.reserve_mapped(extent.start + first, last - first)
+        if key in moving:
+            _cache_for_writing(writer, key, kept.get(key, []))
         writer.tables.unsealed[key].dirty |= blocks
+
+
+def _check_for_writing(writer: Committer, key: int, blocks: list[int], *, stays: bool) -> None:
+    block = writer.manifest.block
+    for at in range(0, len(blocks), count := max(1, _STRETCH // block)):
+        if stays:
+            _cache_for_writing(writer, key, blocks[at : at + count])
+        check_blocks(writer, key, [(i * block, i * block + 1) for i in blocks[at : at + count]])
+
+
+def _cache_for_writing(writer: Committer, key: int, blocks: list[int]) -> None:
+    """Get blocks out of the large pages that reading or writing them in order has left.
+
+    One changed row would dirty all of such a page, and each flush would write up to 2 MiB for it.
+    """
+    extent, block = writer.manifest.extents[key], writer.manifest.block
+    if extent.length >= HUGE_PAGE:
+        ranges = [(i * block, min((i + 1) * block, extent.length)) for i in blocks]
+        for start, stop in merged(as_ranges(ranges)).tolist():
+            writer.local.cache_in_small_pages(extent.start + start, stop - start)
 
 
 def relocate(writer: Committer, txn: Transaction, key: int, capacity: int) -> str:

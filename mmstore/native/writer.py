@@ -12,8 +12,9 @@ from typing import Concatenate, ParamSpec
 from mmstore.buffers.base import Buffer
 from mmstore.errors import MismatchError
 from mmstore.layout.ranges import as_ranges
+from mmstore.native.borrowers import Borrowers
 from mmstore.native.commit import Committer
-from mmstore.native.in_place import Family, LiveBuffer
+from mmstore.native.in_place import Family, LiveBuffer, check_not_lent
 from mmstore.native.reader import drop_descriptors
 from mmstore.native.superblock import PRUNED
 from mmstore.native.transaction import (
@@ -32,6 +33,7 @@ class Writer(Committer):
 
     def __init__(self, file: File, lock: WriterLock) -> None:
         super().__init__()
+        self._borrowers = Borrowers()
         self._families: weakref.WeakValueDictionary[int, Family] = weakref.WeakValueDictionary()
         try:
             with FORK_GUARD:
@@ -60,6 +62,7 @@ class Writer(Committer):
                 raise
             finally:
                 old_lock.release()
+            self._borrowers.expire_leases()
             for buffer in self._live_buffers():
                 buffer.follow()  # or it would have no pin here, and keep the old file on the disk
             drop_descriptors(old_local, old_pins)
@@ -75,7 +78,7 @@ class Writer(Committer):
             family = self._families[key] = weakref.WeakValueDictionary()
         length = self.manifest.extents[key].length
         if (buffer := family.get(length)) is None:
-            buffer = family[length] = LiveBuffer(self, key, family)
+            buffer = family[length] = LiveBuffer(self, key, family, self._borrowers)
         buffer.follow()  # someone outside the caller's transaction may have made it
         return buffer
 
@@ -94,6 +97,8 @@ class Writer(Committer):
             try:
                 self._transactions.clear()
                 self.freelist.settle(self.protocol.root.end)
+                for loan in self._borrowers.loans():
+                    loan.revoke(f"the store {self.local.name} is closed; open it again")
                 self.local.sync_mappings()
                 # First, or a write could land in a block after it has been hashed.
                 self.local.cut_mappings()
@@ -147,6 +152,25 @@ class Writer(Committer):
         with nullcontext() if path and os.path.exists(path) else suppress(MismatchError):
             self.close()
 
+    def _begin(self, *, explicit: bool) -> Transaction:
+        if explicit:
+            self.check_can_begin()
+            tables = self.tables
+            check_not_lent(tables, tables.unsealed, "begin a transaction", "not be part of it")
+        return super()._begin(explicit=explicit)
+
+    def _leave(self, txn: Transaction, kept: bool) -> None:
+        self._borrowers.expire_leases()
+        keys = {*txn.extents.assigned(), *txn.extents.removed()}
+        super()._leave(txn, kept)
+        if self._file_lock:
+            tables = self._transactions[-1] if self._transactions else self._tables
+            for loan in self._borrowers.stranded(tables, keys):
+                loan.revoke(
+                    f"it has been replaced, deleted or rolled back in {self.local.name}; "
+                    "take it from the store again"
+                )
+
     def _live_buffers(self) -> list[LiveBuffer]:
         return [buffer for family in self._families.values() for buffer in family.values()]
 
@@ -156,15 +180,20 @@ class Writer(Committer):
                 buffer.catch_up()
 
     def _settle(self) -> None:
+        self._borrowers.expire_leases()
         for buffer in self._live_buffers():
             buffer.settle()
 
     def _become_inherited(self) -> None:
         self.lock, self._transactions, self._file_lock = threading.RLock(), [], None
         self._settle()
-        self.local.make_read_only(
-            f"{self.local.name} was opened before this process was forked, so it is read-only here"
+        cause = (
+            f"{self.local.name} was opened before this process was forked, so it is read-only "
+            "here; give workers a tensor from the store's share()"
         )
+        self.local.make_read_only(cause)
+        for loan in self._borrowers.loans():
+            loan.revoke(cause)
         self.pins.narrow(self.committed.ranges())
 
 

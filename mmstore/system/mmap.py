@@ -17,9 +17,11 @@ from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE
 from mmstore.system import backend
 from mmstore.system.file import Bytes, File, Identity, cut_short
+from mmstore.system.linux import Linux
 from mmstore.system.posix import LIBC, os_error
 
 _MAP_FIXED = 0x10
+_MOVE_AND_KEEP = 1 | 4  # MREMAP_MAYMOVE and MREMAP_DONTUNMAP
 _FAILED = ctypes.c_void_p(-1).value
 
 _POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -27,6 +29,9 @@ LIBC.mmap.argtypes = [_POINTER, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
 LIBC.mmap.restype = _POINTER
 LIBC.munmap.argtypes = [_POINTER, _SIZE]
 LIBC.msync.argtypes = [_POINTER, _SIZE, _INT]
+_mremap = LIBC.mremap if isinstance(backend, Linux) else None
+if _mremap:
+    _mremap.argtypes, _mremap.restype = [_POINTER, _SIZE, _SIZE, _INT, _POINTER], _POINTER
 copy_briefly = ctypes.PyDLL(None).memmove  # keeps the GIL, which would take longer to get back
 copy_briefly.argtypes = [_POINTER, _POINTER, _SIZE]
 
@@ -45,6 +50,11 @@ class _Placement(NamedTuple):
 
 
 _placements: dict[int, _Placement] = {}  # by address, the mappings that users may have arrays over
+
+
+def mapping_count() -> int:
+    """Return how many mappings there are that users may have arrays over."""
+    return len(_placements)
 
 
 def shared_files() -> set[Identity]:
@@ -104,6 +114,28 @@ class FileMapping:
             )
         np.copyto(np.frombuffer(out, np.uint8), bytes_at(self.address(offset), len(out)))
         backend.discard_pages(*pages)  # mapped pages count as the process's memory
+
+    def again(self, start: int, stop: int, identity: Identity) -> "FileMapping | None":
+        """Map part of a private mapping anew with no descriptor, if the system can.
+
+        Private writes to those pages are lost, here too.
+        """
+        assert not self._is_shared
+        at, nbytes = self._pages(start, stop)
+        # Since Linux 5.13 this moves only the pages, and leaves the old range mapped.
+        if not _mremap or (base := _mremap(at, nbytes, nbytes, _MOVE_AND_KEEP, None)) == _FAILED:
+            return None
+        backend.discard_pages(base, nbytes)
+        new = object.__new__(FileMapping)
+        new.start, new.stop = start - start % PAGE_SIZE, stop
+        new._name, new._is_shared, new._base = self._name, False, base
+        _placements[base] = _Placement(base, nbytes, identity, new.start, False)
+        return new
+
+    def release_pages(self, start: int, stop: int) -> None:
+        """Unmap the pages of a shared mapping until their next use, so that they can be evicted."""
+        if self._is_shared and start < self.stop:
+            backend.discard_pages(*self._pages(start, stop))
 
     def make_private(self, file: File) -> None:
         """Keep every address valid, and stop writes from reaching the file."""

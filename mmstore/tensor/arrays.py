@@ -8,11 +8,13 @@ import numpy as np
 
 from mmstore.buffers.base import CPU, View, has_element_strides, shaped, view_of_array
 from mmstore.buffers.devices import allocate
+from mmstore.buffers.loans import track, unguarded
 from mmstore.contents.table import Item
 from mmstore.contents.tree import encode_attrs
 from mmstore.copy.run import converted, copy
 from mmstore.errors import Error, UnsupportedError, an
 from mmstore.interop.detect import framework_view, is_cupy, is_jax
+from mmstore.interop.read_only import check_not_frozen
 from mmstore.interop.torch import (
     as_torch,
     desc_of_torch,
@@ -41,7 +43,7 @@ def source_view(value: Any) -> View:
         return readable_view(value)
     if type(value) is not np.ndarray and (view := framework_view(value)):
         return view
-    array = _plain_array(value)
+    array = unguarded(_plain_array(value))
     return view_of_array(array if has_element_strides(array) else array.copy())
 
 
@@ -67,7 +69,8 @@ def bound_array(view: View, *, for_torch: bool) -> Any:
     data = view.buffer.lend(view.offset, view.stop)
     if for_torch:
         return as_torch(view.desc, borrow(data, writable=True))
-    return shaped(view.desc, data)
+    track(array := shaped(view.desc, data), data)
+    return array
 
 
 class Located(NamedTuple):
@@ -192,6 +195,7 @@ def as_target(value: Any, device: str = CPU) -> Target:
 
 
 def _torch_target(value: Any) -> Target:
+    check_not_frozen(value)
     view = view_of_torch(value)
     # torch has no read-only flag, and a write would kill the process. What it owns can be resized.
     is_borrowed = value.is_cpu and view.desc.nbytes and not value.untyped_storage().resizable()

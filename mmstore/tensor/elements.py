@@ -7,11 +7,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mmstore.buffers.base import CPU, View, shaped, view_of_array
+from mmstore.buffers.loans import track, with_tracked_views
+from mmstore.buffers.private import lend_unguarded
 from mmstore.buffers.slicing import element_offsets, selected_shape, touched_ranges
 from mmstore.copy.run import converted, copy, on_host
 from mmstore.errors import LayoutError
 from mmstore.interop import dlpack
-from mmstore.interop.torch import torch_obstacle
+from mmstore.interop.read_only import freeze
+from mmstore.interop.sklearn import is_asking_to_write
+from mmstore.interop.torch import as_torch, torch_obstacle
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name, native_order
 from mmstore.layout.geometry import strided
@@ -112,9 +116,32 @@ def as_array(view: View, keys: Keys, dtype: Any = None, copy: bool | None = None
 def as_users_array(view: View, keys: Keys, dtype: Any, copy: bool | None) -> Array:
     """Like `as_array`, for `np.asarray`: a view is writable if that costs the file nothing."""
     is_cast = dtype is not None and np.dtype(dtype) != view.desc.dtype
-    if copy or is_cast or not is_array_view(view):
+    if copy or is_cast:
         return as_array(view, keys, dtype, copy)
-    return shaped(view.desc, view.buffer.lend_implicitly(view.offset, view.stop))
+    if not is_array_view(view):
+        if is_asking_to_write() and not view.buffer.why_read_only():
+            raise LayoutError(
+                f"scikit-learn cannot work in place on {view.desc}, which is blocked or on a GPU; "
+                "pass copy=True, and assign the result to the tensor"
+            )
+        return as_array(view, keys, dtype, copy)
+    lend = view.buffer.lend if is_asking_to_write() else view.buffer.lend_implicitly
+    data = lend(view.offset, view.stop)
+    track(array := shaped(view.desc, data), data)
+    return array
+
+
+def lent_array(view: View) -> Array:
+    """Return an array over the memory of an unblocked view, writable for as long as that is."""
+    data = view.buffer.lend(view.offset, view.stop)
+    return with_tracked_views(shaped(view.desc, data), data)
+
+
+def lent_torch(view: View) -> Any:
+    """Like `lent_array`, as a torch tensor. One of a read-only view has pages of its own."""
+    data = lend_unguarded(view)
+    track(tensor := as_torch(view.desc, data), data, freeze)
+    return tensor
 
 
 def as_capsule(view: View, keys: Keys, options: dict[str, Any]) -> Any:
@@ -137,7 +164,7 @@ def as_capsule(view: View, keys: Keys, options: dict[str, Any]) -> Any:
         from mmstore.interop.cuda import export
 
         return export(view, options)
-    data = view.buffer.lend_unguarded(view.offset, view.stop)
+    data = lend_unguarded(view)
     if view.buffer.why_read_only() and (options.get("max_version") or (0,))[0] >= 1:
         data = borrow(data, writable=False)
     # An axis of one element may still have a negative stride.

@@ -5,20 +5,31 @@ from collections.abc import MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from mmstore.buffers.base import CPU, Buffer, Reference, View, gpu_index, shaped
-from mmstore.buffers.slicing import as_basic, basic_key, selected_shape, subview
+import numpy as np
+
+from mmstore.buffers.base import CPU, Lease, Reference, View, gpu_index, shaped
+from mmstore.buffers.loans import StoreArray, unguarded
+from mmstore.buffers.slicing import INTEGERS, as_basic, basic_key, row_view, selected_shape, subview
 from mmstore.copy.host import source_bytes
 from mmstore.copy.run import converted, copy
 from mmstore.errors import DeviceError, LayoutError
 from mmstore.interop import dlpack
 from mmstore.interop.detect import framework_view
-from mmstore.interop.torch import as_torch
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array, DType
 from mmstore.layout.geometry import packed
 from mmstore.tensor import elements
+from mmstore.tensor.collate import register_collate
 from mmstore.tensor.ndarray import NDArray, plain
+from mmstore.tensor.pickling import by_value, found, is_for_worker, register_for_workers
 from mmstore.tensor.shuffle import row_to_assign
+
+_NO_LEASE: tuple[Lease | None, Any] = None, None
+_PLAIN_KEYS = INTEGERS | {slice, type(...)}
+_PLAIN_VALUES = frozenset(
+    [np.ndarray, np.memmap, StoreArray, bool, int, float, complex, list, tuple]
+    + [np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]]
+)
 
 
 class Tensor(NDArray):
@@ -29,7 +40,7 @@ class Tensor(NDArray):
     NumPy arrays, and their in-place forms write through.
     """
 
-    __slots__ = ("__weakref__", "_attrs", "_keys", "_kind", "_role", "_view")
+    __slots__ = ("__weakref__", "_attrs", "_keys", "_kind", "_leased", "_role", "_view")
 
     def __init__(
         self,
@@ -48,6 +59,9 @@ class Tensor(NDArray):
         self._attrs = {} if attrs is None else attrs
         # Basic indices still to apply to `_view`. No `Desc` describes a cut through a block.
         self._keys: tuple[Any, ...] = ()
+        self._leased = _NO_LEASE
+        register_collate(Tensor)
+        register_for_workers(Tensor, _reduce_for_worker)
 
     @property
     def desc(self) -> Desc:
@@ -86,22 +100,22 @@ class Tensor(NDArray):
         view = self._whole_view()
         if self.device != CPU:
             return _gpu().as_cupy(view.flat())
-        return view.buffer.lend(view.offset, view.stop)
+        return elements.lent_array(view.flat())
 
     def numpy(self) -> Array:
-        """Return an array that shares memory, writable if the tensor is."""
-        view = self._strided_view()
-        return shaped(view.desc, view.buffer.lend(view.offset, view.stop))
+        """Return an array that shares memory, writable for as long as the tensor is."""
+        return elements.lent_array(self._strided_view())
 
     def torch(self) -> Any:
         """Return a torch tensor that shares memory.
 
-        torch has no read-only tensors. A write to one of a read-only file never reaches the file.
+        torch has no read-only tensors. So each one of a read-only tensor starts from the file's
+        values, and keeps what is written to it to itself.
         """
         view = self._strided_view()
         if self.device != CPU:
             return _gpu().as_torch(view)
-        return as_torch(view.desc, view.buffer.lend_unguarded(view.offset, view.stop))
+        return elements.lent_torch(view)
 
     def cupy(self) -> Any:
         """Return a CuPy array that shares the memory of a tensor on a GPU."""
@@ -128,6 +142,21 @@ class Tensor(NDArray):
         return dlpack.CUDA, gpu_index(self.device)
 
     def __getitem__(self, key: Any) -> Any:
+        # The fast paths: one element, and one row.
+        kind, desc = type(key), self._view.desc
+        is_integer, rank = kind in INTEGERS, len(desc.shape)
+        if is_integer and rank > 1 and not desc.blocks:
+            return self._row(int(key))
+        if (
+            rank == 1
+            if is_integer
+            else kind is tuple and len(key) == rank and INTEGERS.issuperset(map(type, key))
+        ):
+            lease, array = self._leased
+            if lease is None or (held := lease.hold()) is None:
+                lease, array, held = self._renew()
+            if held is not None:
+                return array[key]
         key = _as_key(key)
         part = self._part(key)
         if part is None:
@@ -139,9 +168,23 @@ class Tensor(NDArray):
         return part._values()[()]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._view.buffer.check_writable()
-        if type(value) is Tensor and type(key) is int:
+        kind = type(key)
+        if type(value) is Tensor and kind is int:
             value = row_to_assign(self, key, value)  # which looks at this method's caller
+        # The fast path: NumPy alone understands the key, and the value or its array.
+        if kind in _PLAIN_KEYS or (kind is tuple and _PLAIN_KEYS.issuperset(map(type, key))):
+            if type(value) in _PLAIN_VALUES:
+                if type(value) is np.ndarray and not value.flags.writeable:
+                    value = unguarded(value)
+                lease, array = self._leased
+                if lease and lease.write(self._view, array, key, value):
+                    return
+                lease, array, _ = self._renew()
+                if lease and lease.write(self._view, array, key, value):
+                    return
+            elif type(value) is Tensor and self._write_leased(key, value):
+                return
+        self._view.buffer.check_writable()
         key = _as_key(key)
         part = self._part(key)
         if part is None:
@@ -150,26 +193,58 @@ class Tensor(NDArray):
             part._write(part._keys, value)
 
     def __copy__(self) -> "Tensor":
-        return self._over(self._view, self._keys)
+        return self._copy(dict(copy_module.copy(self._attrs)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
+        return self._copy(copy_module.deepcopy(dict(self._attrs), memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reduce_for_worker(self) if is_for_worker() else _reduce_to_values(self)
+
+    def _copy(self, attrs: dict[str, Any]) -> "Tensor":
         view = readable_view(self)
-        attrs = copy_module.deepcopy(dict(self._attrs), memo)
         fresh = converted(view, packed(view.desc), self.device)
         return Tensor(fresh, kind=self._kind, role=self._role, attrs=attrs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        view, labels = self._view, (self._kind, self._role, dict(self._attrs))
-        if reference := view.buffer.reference():
-            return _from_reference, (reference, view.desc, view.offset, self._keys, *labels)
-        view = readable_view(self)
-        view = converted(view, packed(view.desc))
-        return _from_reference, ((Buffer, (view.bytes(),)), view.desc, 0, (), *labels)
-
     def _over(self, view: View, keys: tuple[Any, ...]) -> "Tensor":
-        tensor = Tensor(view, kind=self._kind, role=self._role, attrs=self._attrs)
-        tensor._keys = keys
+        tensor = object.__new__(Tensor)  # half the time of a call to the class
+        tensor._view, tensor._keys, tensor._leased = view, keys, _NO_LEASE
+        tensor._kind, tensor._role, tensor._attrs = self._kind, self._role, self._attrs
         return tensor
+
+    def _renew(self) -> tuple[Lease | None, Any, Array | None]:
+        """Return a lease if there can be one, the array over it, and what its `hold` gives."""
+        lease, array = self._leased
+        if lease and (held := lease.hold()) is not None:
+            return lease, array, held
+        view = self._view
+        if view.desc.blocks or (lease := view.buffer.lease()) is None:
+            return None, None, None
+        array = shaped(view.desc, lease.data[view.offset : view.stop])
+        self._leased = lease, array
+        return lease, array, lease.hold()
+
+    def _write_leased(self, key: Any, value: "Tensor") -> bool:
+        lease, array, _ = self._renew()
+        if lease is None:
+            return False
+        source, values, held = value._renew()
+        if source is None or held is None:
+            return False
+        # NumPy cannot see an overlap between two mappings of one file.
+        if value._view.buffer is not self._view.buffer and source.overlaps(lease):
+            return False
+        return lease.write(self._view, array, key, values)
+
+    def _row(self, index: int) -> "Tensor":
+        size = self._view.desc.shape[0]
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is out of bounds for axis 0 of size {size}")
+        row = self._over(row_view(self._view, index % size), ())
+        lease, array = self._leased
+        if lease:
+            row._leased = lease, array[index]
+        return row
 
     def _values(self) -> Array:
         return elements.as_array(self._view, self._keys)
@@ -209,7 +284,7 @@ class Tensor(NDArray):
     def _operand(self, value: Any) -> Any:
         if isinstance(value, Tensor) and elements.is_array_view(value._view):
             return shaped(value._view.desc, source_bytes(value._view, self._view))
-        return plain(value)
+        return unguarded(value) if type(value) is np.ndarray else plain(value)
 
     def _write(self, keys: elements.Keys, value: Any) -> None:
         if self.device != CPU and not keys:  # a copy that need not pass through NumPy
@@ -234,9 +309,23 @@ def _from_reference(
     role: str | None,
     attrs: dict[str, Any],
 ) -> Tensor:
-    find, arguments = reference
-    view = View(desc, find(*arguments), offset)
+    view = View(desc, found(reference), offset)
     return Tensor(view, kind=kind, role=role, attrs=attrs)._over(view, keys)
+
+
+def _reduce_to_values(tensor: Tensor) -> tuple[Any, ...]:
+    cause = tensor._view.buffer.why_copies_are_read_only()
+    values, desc = by_value(readable_view(tensor), cause)
+    return _from_reference, (values, desc, 0, (), tensor._kind, tensor._role, dict(tensor._attrs))
+
+
+def _reduce_for_worker(tensor: Tensor) -> tuple[Any, ...]:
+    """Pickle a mapped tensor as a reference, as torch does for `multiprocessing` alone."""
+    view = tensor._view
+    if (reference := view.buffer.reference()) is None:
+        return _reduce_to_values(tensor)
+    labels = tensor._kind, tensor._role, dict(tensor._attrs)
+    return _from_reference, (reference, view.desc, view.offset, tensor._keys, *labels)
 
 
 def _gpu() -> Any:

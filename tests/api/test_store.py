@@ -348,13 +348,10 @@ def test_transactions_that_overlap_are_both_refused(store, path):
 
 
 def test_what_a_transaction_cannot_hold(store):
-    array = store["a"].numpy()
     with store.transaction():
         for call in (lambda: store.snapshot("x"), store.compact):
             with pytest.raises(mm.UnsupportedError, match="inside a transaction"):
                 call()
-        with pytest.raises(mm.BusyError, match="'a'"):
-            store["a"][0] = array[1]
 
 
 def test_closing_inside_a_transaction_abandons_it(store, path):
@@ -459,13 +456,12 @@ def test_reading_unseals_nothing_and_close_seals(store, path):
     assert report(path) == ([], [])
 
 
-def test_after_close_arrays_are_private_and_everything_else_refuses(store, path):
+def test_after_close_arrays_can_be_read_and_everything_else_refuses(store, path):
     array, tensor = store["a"].numpy(), store["b"]
     array[0] = 8
     store.close()
     store.close()
-    array[1] = 9
-    assert array.tolist() == [8, 9, 2, 3] and mm.load(path)["a"].tolist() == [8, 1, 2, 3]
+    assert array.tolist() == mm.load(path)["a"].tolist() == [8, 1, 2, 3]
     assert np.asarray(tensor).tolist() == START["b"] and "closed" in repr(store)
     calls = [store.flush, store.refresh, store.verify, store.compact, store.clear, store.__len__]
     for call in [*calls, lambda: store["a"], lambda: tensor.__setitem__(0, 1)]:

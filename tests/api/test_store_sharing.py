@@ -6,6 +6,7 @@ import pickle
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -203,11 +204,12 @@ def test_threads_share_a_store(store, path):
     assert loaded["counts"].tolist() == np.bincount(loaded["log"]).tolist() == [20] * 4
 
 
-def test_an_inherited_store_is_read_only_and_its_arrays_are_private(store, path):
+def test_an_inherited_store_is_read_only_and_so_are_its_arrays(store, path):
     array = store["a"].numpy()
 
     def work(pause):
-        array[0] = 0
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 0
         for call in (lambda: store.update(b=FIRST), lambda: store["a"].__setitem__(1, 0)):
             with pytest.raises(mm.UnsupportedError, match="forked"):
                 call()
@@ -292,9 +294,9 @@ def test_a_child_forked_in_a_transaction_has_the_committed_state(store, path):
     assert "b" in values(path)
 
 
-def test_a_tensor_and_a_store_pickle_by_reference(store):
+def test_a_tensor_and_a_store_reach_a_worker_by_reference(store):
     store.snapshot("kept")
-    message = pickle.dumps((store["a"][5:], store))
+    message = ForkingPickler.dumps((store["a"][5:], store))
     assert len(message) < 1024
     code = """
         import pickle
@@ -311,7 +313,7 @@ def test_a_tensor_and_a_store_pickle_by_reference(store):
 
 def test_an_unpickled_tensor_is_pinned_and_a_stale_pickle_raises(store, path):
     store.snapshot("kept")
-    message, frozen = pickle.dumps(store["a"]), pickle.dumps(mm.open(path, at="kept")["a"])
+    message, frozen = map(ForkingPickler.dumps, (store["a"], mm.open(path, at="kept")["a"]))
     tensor = pickle.loads(message)
     churn(store)
     assert np.array_equal(pickle.loads(frozen), FIRST)
@@ -319,24 +321,26 @@ def test_an_unpickled_tensor_is_pinned_and_a_stale_pickle_raises(store, path):
     churn(store)
     assert np.array_equal(tensor, FIRST)
     for stale in (message, frozen):
+        found = pickle.loads(stale)
         with pytest.raises(mm.MismatchError):
-            pickle.loads(stale)
+            found[0]
 
 
 def test_a_pickle_raises_if_the_file_has_been_replaced(store, path):
-    messages = [pickle.dumps(store["a"]), pickle.dumps(store)]
+    messages = [ForkingPickler.dumps(store["a"]), pickle.dumps(store)]
     store.close()
     mm.save({"a": FIRST}, path)
     for message in messages:
         with pytest.raises(mm.MismatchError, match="replaced"):
-            pickle.loads(message)
+            list(pickle.loads(message))
 
 
 def test_what_is_not_committed_pickles_by_value(store):
     with store.transaction():
         store["a"][0] = 0
         store["b"] = np.ones(1)
-        assert [t[0] for t in pickle.loads(pickle.dumps(list(store.values())))] == [0, 1]
+        sent = ForkingPickler.dumps(list(store.values()))
+        assert [t[0] for t in pickle.loads(sent)] == [0, 1]
 
 
 def test_a_store_in_use_can_be_sent_down_a_channel(store):

@@ -6,6 +6,7 @@ import pickle
 import random
 import shutil
 import warnings
+from multiprocessing.reduction import ForkingPickler
 
 import ml_dtypes
 import numcodecs
@@ -243,7 +244,7 @@ def test_modes_and_pickles(path):
     private = mm.open(path, "c")["tensor"]
     private[0] = 1
     assert (pickle.loads(pickle.dumps(private))[0] == 1).all()
-    sent = pickle.dumps(mm.open(path)["tensor"])
+    sent = ForkingPickler.dumps(mm.open(path)["tensor"])
     assert len(sent) < 2048
     assert_same(np.asarray(pickle.loads(sent)), values)
 

@@ -52,8 +52,8 @@ class StoreMachine(RuleBasedStateMachine):
         self.path = Path(tempfile.mkdtemp(), "store.mms")
         self.store, self.reader = mm.open(self.path, "x"), mm.open(self.path)
         self.model, self.reader_model = Model(), Model()
-        self.transactions = []  # (context, the model and the writable arrays before it, level)
-        self.views, self.lent = [], {}
+        self.transactions = []  # (context, the model before it)
+        self.views, self.lent, self.revoked = [], {}, []
         self.count = 0
         self.origins = {}  # for a binding that a shrink made, the one whose bytes it kept
 
@@ -75,7 +75,7 @@ class StoreMachine(RuleBasedStateMachine):
     def bind(self, name, array):
         self.count += 1
         self.model.tensors[name], self.model.bindings[name] = array.copy(), self.count
-        self.lent.pop(name, None)
+        self.take_back(name)
 
     def pick(self, index):
         return sorted(self.model.tensors)[index % len(self.model.tensors)]
@@ -91,12 +91,8 @@ class StoreMachine(RuleBasedStateMachine):
             if other in kin:
                 self.reader_model.tensors[name] = None
 
-    def is_busy(self, name):
-        """Return whether a write must fail, as the bytes would move from under an array."""
-        return name in self.lent and self.lent[name][1] < self.level()
-
-    def level(self):
-        return self.transactions[-1][3] if self.transactions else 0
+    def take_back(self, *names):
+        self.revoked += [self.lent.pop(name) for name in names if name in self.lent]
 
     @initialize(first=sizes, second=sizes)
     def fill(self, first, second):
@@ -138,7 +134,7 @@ class StoreMachine(RuleBasedStateMachine):
                 del self.store[name]
         else:
             del self.store[name], self.model.bindings[name]
-            self.lent.pop(name, None)
+            self.take_back(name)
 
     @rule(name=names, size=sizes)
     def append(self, name, size):
@@ -203,10 +199,6 @@ class StoreMachine(RuleBasedStateMachine):
         array = self.model.tensors[name]
         part = slice(array.size * start // 22, array.size * (11 + stop) // 22)
         new = self.fresh(array[part].size)
-        if new.size and self.is_busy(name):
-            with pytest.raises(mm.BusyError):
-                self.store[name][part] = new
-            return
         self.written(self.model.bindings[name])
         self.store[name][part] = array[part] = new
 
@@ -215,17 +207,16 @@ class StoreMachine(RuleBasedStateMachine):
     def take_writable_array(self, index):
         name = self.pick(index)
         if self.model.tensors[name].size and name not in self.lent:
-            self.lent[name] = self.store[name].numpy(), self.level()
+            self.lent[name] = self.store[name].numpy()[:]
 
-    @precondition(lambda self: any(not self.is_busy(name) for name in self.lent))
+    @precondition(lambda self: self.lent)
     @rule()
     def write_through_arrays(self):
-        for name, (array, _) in self.lent.items():
-            if not self.is_busy(name):
-                self.written(self.model.bindings[name])
-                array[:] = self.model.tensors[name][: array.size] = self.fresh(array.size)
+        for name, array in self.lent.items():
+            self.written(self.model.bindings[name])
+            array[:] = self.model.tensors[name][: array.size] = self.fresh(array.size)
 
-    @precondition(lambda self: self.lent and not self.transactions)
+    @precondition(lambda self: self.lent)
     @rule()
     def drop_writable_arrays(self):
         self.lent.clear()
@@ -250,14 +241,17 @@ class StoreMachine(RuleBasedStateMachine):
     @rule()
     def begin(self):
         context = self.store.transaction()
+        if self.lent:
+            with pytest.raises(mm.BusyError):
+                context.__enter__()
+            return
         context.__enter__()
-        self.count += 1
-        self.transactions.append((context, copy.deepcopy(self.model), dict(self.lent), self.count))
+        self.transactions.append((context, copy.deepcopy(self.model)))
 
     @precondition(lambda self: self.transactions)
     @rule(keep=st.booleans())
     def end(self, keep):
-        context, model, lent, _ = self.transactions.pop()
+        context, model = self.transactions.pop()
         if keep:
             context.__exit__(None, None, None)
             return
@@ -268,7 +262,8 @@ class StoreMachine(RuleBasedStateMachine):
             for binding, view in self.views
             if binding not in model.bindings.values() or isinstance(view.array, np.ndarray)
         ]
-        self.model, self.lent = model, lent
+        self.model = model
+        self.take_back(*self.lent)
 
     @rule(label=labels)
     def snapshot(self, label):
@@ -311,11 +306,7 @@ class StoreMachine(RuleBasedStateMachine):
     def reopen(self):
         order = list(self.store)
         self.store.close()
-        for array, _ in self.lent.values():
-            array[:] = 0  # this no longer reaches the file
-        for name in self.lent:  # but it does reach the closed store's other views
-            self.views = [v for v in self.views if v[0] != self.model.bindings[name]]
-        self.lent.clear()
+        self.take_back(*self.lent)
         loaded = mm.load(self.path)
         assert list(loaded) == order
         assert all(np.array_equal(loaded[name], self.model.tensors[name]) for name in order)
@@ -336,6 +327,10 @@ class StoreMachine(RuleBasedStateMachine):
         for label, saved in self.committed.snapshots.items():
             with mm.open(self.path, at=label) as store:
                 assert_holds(store, saved)
+
+    @invariant()
+    def an_array_whose_writes_would_be_lost_refuses_them(self):
+        assert not any(array.flags.writeable for array in self.revoked)
 
     @invariant()
     def what_is_held_keeps_its_values(self):

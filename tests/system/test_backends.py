@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -130,7 +131,7 @@ def test_read_only_memory_is_told_from_writable_memory(path):
 def test_a_pickle_is_refused_where_a_reused_inode_could_not_be_told(path, monkeypatch):
     mm.save({"a": A}, path)
     with mm.open(path) as store:
-        pickled = pickle.dumps(store["a"])
+        pickled = ForkingPickler.dumps(store["a"])
     monkeypatch.setattr(backend, "has_lasting_identity", False)
     with pytest.raises(mm.UnsupportedError, match="cannot tell whether"):
-        pickle.loads(pickled)
+        pickle.loads(pickled)[0]

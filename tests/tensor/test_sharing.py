@@ -2,7 +2,10 @@
 
 import copy
 import gc
+import io
+import multiprocessing
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -112,14 +115,14 @@ def test_copies_carry_their_values(tensor):
 
 
 @pytest.mark.parametrize("key", [np.s_[...], np.s_[5:], np.s_[::-3, 1:4]])
-def test_a_mapped_tensor_pickles_by_reference(path, key):
+def test_a_mapped_tensor_reaches_a_worker_by_reference(path, key):
     tensor = mm.map_tensor(path, mm.Desc((500, 20), "int32", "aB8b"), "w", offset=3)
-    data = pickle.dumps(tensor[key])
+    data = ForkingPickler.dumps(tensor[key])
     tensor[...] = expected = noise((500, 20), "int32")
     assert len(data) < 1024
     found = pickle.loads(data)
     assert_same(found, expected[key])
-    assert_same(pickle.loads(pickle.dumps(found)), expected[key])
+    assert_same(pickle.loads(ForkingPickler.dumps(found)), expected[key])
     with pytest.raises(mm.UnsupportedError, match="mode 'r'"):
         found[0] = 0
 
@@ -130,31 +133,98 @@ def test_another_process_finds_a_pickled_tensor(tmp_path, monkeypatch):
     tensor[:] = [1, 2, 3]
     monkeypatch.chdir("/")
     code = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])).numpy().tolist())"
-    assert run_python(code, pickle.dumps(tensor[1:]).hex()).stdout == "[2, 3]\n"
+    assert run_python(code, ForkingPickler.dumps(tensor[1:]).hex()).stdout == "[2, 3]\n"
 
 
-def test_a_pickle_of_a_file_that_has_changed_raises(path):
-    data = pickle.dumps(mm.map_tensor(path, mm.Desc(8), "w"))
-    path.write_bytes(bytes(4))
-    with pytest.raises(mm.CorruptError, match="cut short"):
-        pickle.loads(data)
-    mm.map_tensor(path, mm.Desc(8), "w")
-    with pytest.raises(mm.MismatchError, match="replaced"):
-        pickle.loads(data)
-    path.unlink()
-    with pytest.raises(FileNotFoundError):
-        pickle.loads(data)
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        (lambda path: path.write_bytes(bytes(4)), mm.CorruptError),
+        (lambda path: mm.map_tensor(path, mm.Desc(8), "w"), mm.MismatchError),
+        (lambda path: path.unlink(), FileNotFoundError),
+    ],
+)
+def test_a_reference_to_a_file_that_has_changed_raises_when_it_is_used(path, change, error):
+    data = ForkingPickler.dumps(mm.map_tensor(path, mm.Desc(8), "w"))
+    change(path)
+    stale = pickle.loads(ForkingPickler.dumps(pickle.loads(data)))
+    for use in (np.asarray, np.sum, list, pickle.dumps, copy.copy, mm.Tensor.torch, mm.repack):
+        with pytest.raises(error, match=path.name):
+            use(stale)
+    with pytest.raises(mm.UnsupportedError, match=path.name):
+        stale[0] = 1
 
 
-def test_private_changes_travel_by_value_and_a_deep_copy_leaves_the_file(path):
+def test_multiprocessing_may_be_imported_after_the_tensor_is_made(path):
+    code = """
+        import sys, mmstore as mm
+        tensor = mm.map_tensor(sys.argv[1], mm.Desc(9999), "w")
+        assert "multiprocessing" not in sys.modules
+        from multiprocessing.reduction import ForkingPickler
+        print(len(ForkingPickler.dumps(tensor)))
+    """
+    assert int(run_python(code, path).stdout) < 1024
+
+
+def test_a_stale_reference_fails_its_task_and_not_the_pool(path):
+    mm.save({"w": np.ones(9)}, path)
+    stale = mm.open(path)["w"]
+    mm.save({"w": np.full(9, 2.0)}, path)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        with pytest.raises(mm.MismatchError, match="replaced"):
+            pool.apply_async(np.sum, [stale]).get(60)
+        assert pool.apply_async(np.sum, [mm.open(path)["w"]]).get(60) == 18
+
+
+def through_joblib(tensor):
+    pytest.importorskip("joblib").dump(tensor, file := io.BytesIO())
+    return pytest.importorskip("joblib").load(io.BytesIO(file.getvalue()))
+
+
+def through_torch(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def out_of_band(tensor):
+    buffers = []
+    return pickle.loads(pickle.dumps(tensor, 5, buffer_callback=buffers.append), buffers=buffers)
+
+
+@pytest.mark.parametrize("layout", [None, "ba", "aB8b"])
+@pytest.mark.parametrize(
+    "clone",
+    [
+        copy.copy,
+        lambda x: pickle.loads(pickle.dumps(x)),
+        out_of_band,
+        through_joblib,
+        through_torch,
+    ],
+)
+def test_any_other_pickle_or_copy_keeps_the_values(tmp_path, clone, layout):
+    desc, values = mm.Desc((5, 20), "int32", layout), noise((5, 20), "int32")
+    with mm.open(tmp_path / "store.mms", "x") as store:
+        for tensor in (store.create("x", desc), mm.map_tensor(tmp_path / "x", desc, "x")):
+            tensor[...], tensor.attrs["unit"] = values, ["m"]
+            whole, part = clone(tensor), clone(tensor[1:, 3:11])
+            tensor[...] = 0
+            assert_same([whole, part], [values, values[1:, 3:11]])
+            whole[0], whole.attrs["unit"] = 1, ["s"]
+            assert not np.any(tensor) and tensor.attrs["unit"] == part.attrs["unit"] == ["m"]
+        clone(store["x"]).attrs["unit"].append("s")
+        assert store["x"].attrs["unit"] == ["m"]
+
+
+def test_private_changes_travel_by_value_and_a_copy_leaves_the_file(path):
     tensor = mm.map_tensor(path, mm.Desc(3, "int8"), "w")
     private = mm.map_tensor(path, tensor.desc, "c")
     private[0] = 7
-    assert pickle.loads(pickle.dumps(private)).numpy().tolist() == [7, 0, 0]
+    assert pickle.loads(ForkingPickler.dumps(private)).numpy().tolist() == [7, 0, 0]
     copy.deepcopy(tensor)[1] = 8
     copy.deepcopy(mm.map_tensor(path, tensor.desc, "r"))[1] = 8
     copy.copy(tensor)[2] = 9
-    assert path.read_bytes() == bytes([0, 0, 9])
+    assert path.read_bytes() == bytes(3)
 
 
 def test_arithmetic_does_not_leave_torch_unnoticed():
