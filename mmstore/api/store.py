@@ -22,6 +22,7 @@ from mmstore.layout.desc import Desc
 from mmstore.native import edits, snapshots
 from mmstore.native.append import append, resize
 from mmstore.native.compact import compact
+from mmstore.native.share import share
 from mmstore.native.transaction import Transaction
 from mmstore.native.verify import Report
 from mmstore.native.writer import Writer
@@ -191,9 +192,32 @@ class Store(MutableMapping[str, Tensor]):
         """Make the changes in the block one commit, or none of them if it raises.
 
         Data goes to the file as it comes. Other threads see the old state, and wait to write.
+        Raises `BusyError` while a writable array of the store is alive, which could write past it.
         """
         with self._writer().transaction():
             yield self
+
+    @contextmanager
+    def share(self, name: str) -> Iterator[Tensor]:
+        """Give a tensor that worker processes, forked or spawned, can write to until the end.
+
+        The end of the block waits for writes in progress, makes the tensor and its arrays
+        read-only in every process, and seals it.
+
+        Args:
+            name: A tensor of the store, such as one from `create`.
+
+        Raises:
+            UnsupportedError: Inside a transaction, or if the store is read-only.
+            BusyError: At the end, if a worker is stopped or stays in one write for a minute.
+
+        Example::
+
+            with store.share("features") as features, Pool() as pool:
+                pool.starmap(fill_row, enumerate(features))
+        """
+        with share(self._writer(), name) as view:
+            yield self[name]._over(view, ())
 
     def snapshot(self, label: str) -> None:
         """Keep the present state under `label`, in place of any snapshot that had that label."""
