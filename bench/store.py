@@ -4,14 +4,16 @@ Each row is measured at a usual size and at ten times that. It needs 11 GB of fr
 """
 
 import argparse
+import collections
 import itertools
 import os
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import safe_open
@@ -147,6 +149,57 @@ def one_row(folder: Path) -> Iterator[Row]:
     yield Row(work, *cells, "under 100 ms", max(medians) < 0.1)
 
 
+def _least_microseconds(statement: str, **names: object) -> float:
+    return min(timeit.repeat(statement, number=200, repeat=200, globals=names)) / 200 * 1e6
+
+
+def elements(folder: Path) -> Iterator[Row]:
+    works = {"Read one element": "x[5, 7]", "Write one 4 KB row": "x[5] = row"}
+    times: dict[tuple[str, str], list[tuple[float, float]]] = collections.defaultdict(list)
+    for count in (10_000, 100_000):
+        desc = mm.Desc((count, ROW.size))
+        peer = np.memmap(folder / f"{count}.memmap", desc.dtype, "w+", shape=desc.shape)
+        with mm.open(folder / f"{count}.mms", "x") as store:
+            raw = mm.map_tensor(folder / f"{count}.bin", desc, "x")
+            tensors = {"raw": raw, "stored": store.create("x", desc)}
+            for work, kind in itertools.product(works, tensors):
+                ours, theirs = (
+                    _least_microseconds(works[work], x=x, row=ROW[0]) for x in (tensors[kind], peer)
+                )
+                times[work, kind].append((ours, theirs))
+    for (work, kind), pairs in times.items():
+        cells = [f"{ours:.2f} µs (memmap {theirs:.2f})" for ours, theirs in pairs]
+        is_met = all(ours - theirs < 3 for ours, theirs in pairs)
+        work = f"{work} of a {kind} tensor of 41 MB and 410 MB"
+        yield Row(work, *cells, "under 3 µs more", is_met)
+
+
+def _dirtied_by_rows(table: Any, flush: Callable[[], object]) -> float:
+    """Return the MiB that the last of three flushed updates of 1,000 random rows made dirty."""
+
+    def total() -> int:
+        return int(Path("/proc/self/io").read_text().split("\nwrite_bytes:")[1].split()[0])
+
+    for rows in np.random.default_rng(0).integers(0, len(table), (3, 1000)):
+        before = total()
+        table[rows] += 1
+        flush()
+    return (total() - before) / 2**20
+
+
+def sparse_rows(folder: Path) -> Iterator[Row]:
+    pairs = []
+    for count in (200_000, 2_000_000):
+        mm.save({"x": np.zeros((count, 128), "f4")}, path := folder / f"{count}.mms")
+        with mm.open(path, "r+") as store:
+            ours = _dirtied_by_rows(store["x"], store.flush)
+        peer = np.memmap(folder / f"{count}.memmap", "f4", "w+", shape=(count, 128))
+        pairs.append((ours, _dirtied_by_rows(peer, peer.flush)))
+    cells = [f"{ours:.1f} MiB (new memmap {theirs:.1f})" for ours, theirs in pairs]
+    work = "Dirtied by adding to 1,000 random rows of 512 bytes, in a saved 100 MB and 1 GB table"
+    yield Row(work, *cells, "under 2 times", all(ours <= 2 * theirs for ours, theirs in pairs))
+
+
 def snapshots(folder: Path) -> Iterator[Row]:
     growth = []
     for count in (500, 5000):
@@ -178,5 +231,6 @@ def overwrites(folder: Path) -> Iterator[Row]:
 
 
 GROUPS = {
-    group.__name__: group for group in (opening, commits, appends, one_row, snapshots, overwrites)
+    group.__name__: group
+    for group in (opening, commits, appends, one_row, elements, sparse_rows, snapshots, overwrites)
 }
