@@ -167,19 +167,20 @@ class LocalFile:
             self.file.drop_cached(self.base + start, nbytes)
             populate(at, nbytes)
 
-    def cache_in_small_pages(self, start: int, nbytes: int) -> None:
-        """Start to read bytes into the page cache anew, in pages that are dirtied one by one.
+    def cache_in_small_pages(self, start: int, nbytes: int, *, anew: bool) -> None:
+        """Start to read bytes into the page cache, in pages that are dirtied one by one.
 
-        Those that were given huge pages keep them, and so do those that are mapped elsewhere.
+        `anew` drops what is cached first, unless it was given huge pages or is mapped elsewhere.
         """
         with FORK_GUARD:
             mappings, huge = list(self._mappings), as_ranges(sorted(self._huge))
         for first, last in (gaps(merged(huge), start, start + nbytes) + self.base).tolist():
-            for mapping in mappings:
-                mapping.release_pages(first, last)
-            # A large page is dropped only if all of it is named.
-            edge = first - first % HUGE_PAGE
-            self.file.drop_cached(edge, round_up(last, HUGE_PAGE) - edge)
+            if anew:
+                for mapping in mappings:
+                    mapping.release_pages(first, last)
+                # A large page is dropped only if all of it is named.
+                edge = first - first % HUGE_PAGE
+                self.file.drop_cached(edge, round_up(last, HUGE_PAGE) - edge)
             self.file.cache_in_small_pages(first, last - first)
 
     def why_read_only(self) -> str | None:

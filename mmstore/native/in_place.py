@@ -21,6 +21,7 @@ from mmstore.native.records import Extent
 from mmstore.native.transaction import Tables, Transaction, UnsealedExtent, known_sums
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.mmap import HUGE_PAGE, borrow
+from mmstore.system.process import physical_memory
 
 _STRETCH = 256 << 20  # bytes read ahead of their check, which must not outgrow the page cache
 # The buffers of one extent, by the length that it had when each was made.
@@ -250,7 +251,6 @@ def mark_dirty(
     writer.check_can_begin()
     tables, transaction, block = writer.tables, writer.explicit_transaction(), writer.manifest.block
     touched: dict[int, set[int]] = {}
-    kept: dict[int, list[int]] = {}  # the new blocks of which some old bytes will remain
     moving: set[int] = set()
     for buffer, ranges in wanted:
         key, extent = buffer.key, tables.manifest.extents[buffer.key]
@@ -266,8 +266,7 @@ def mark_dirty(
             moving.add(key)
         if new := blocks - state.dirty if state else blocks:
             replaced = _blocks(ranges, block, extent.length) if whole else set()
-            kept[key] = sorted(new - replaced)
-            _check_for_writing(writer, key, kept[key], stays=key not in moving)
+            _check_for_writing(writer, key, sorted(new - replaced), stays=key not in moving)
         if new or key in moving:
             touched.setdefault(key, set()).update(new)
     check_not_lent(tables, moving, "write in place inside a transaction")
@@ -284,8 +283,9 @@ def mark_dirty(
             # A copied file may be sparse or reflinked, and a full disk would then be a SIGBUS.
             first, last = min(blocks) * block, min((max(blocks) + 1) * block, extent.length)
             writer.local.file.reserve_mapped(extent.start + first, last - first)
-        if key in moving:
-            _cache_for_writing(writer, key, kept.get(key, []))
+        if (whole or key in moving) and len(blocks) * block < physical_memory() // 4:
+            # Not anew where they stay, which would read from the disk what is about to be replaced.
+            _cache_for_writing(writer, key, sorted(blocks), anew=key in moving)
         writer.tables.unsealed[key].dirty |= blocks
 
 
@@ -297,7 +297,9 @@ def _check_for_writing(writer: Committer, key: int, blocks: list[int], *, stays:
         check_blocks(writer, key, [(i * block, i * block + 1) for i in blocks[at : at + count]])
 
 
-def _cache_for_writing(writer: Committer, key: int, blocks: list[int]) -> None:
+def _cache_for_writing(
+    writer: Committer, key: int, blocks: list[int], *, anew: bool = True
+) -> None:
     """Get blocks out of the large pages that reading or writing them in order has left.
 
     One changed row would dirty all of such a page, and each flush would write up to 2 MiB for it.
@@ -306,7 +308,10 @@ def _cache_for_writing(writer: Committer, key: int, blocks: list[int]) -> None:
     if extent.length >= HUGE_PAGE:
         ranges = [(i * block, min((i + 1) * block, extent.length)) for i in blocks]
         for start, stop in merged(as_ranges(ranges)).tolist():
-            writer.local.cache_in_small_pages(extent.start + start, stop - start)
+            start, stop = extent.start + start, extent.start + stop
+            if anew:  # a page that `np.asarray` has mapped could not be dropped
+                writer.private_local.forget_writes(as_ranges([(start, stop)]))
+            writer.local.cache_in_small_pages(start, stop - start, anew=anew)
 
 
 def relocate(writer: Committer, txn: Transaction, key: int, capacity: int) -> str:

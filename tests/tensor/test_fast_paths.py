@@ -125,16 +125,22 @@ def dirtied(change, flush):
 
 @pytest.mark.linux
 @pytest.mark.parametrize("through", [mm.Tensor.numpy, lambda tensor: tensor])
-@pytest.mark.parametrize("origin", ["created", "assigned", "loaded", "snapshot"])
+@pytest.mark.parametrize("origin", ["created", "assigned", "loaded", "snapshot", "read", "filled"])
 def test_scattered_rows_dirty_only_their_own_pages(path, origin, through):
     desc, rows = mm.Desc((32_768, 128)), np.arange(0, 32_768, 512)
     with mm.open(path, "x") as store:
-        store.create("x", desc) if origin == "created" else store.update(x=mm.zeros(desc))
+        store.create("x", desc) if origin in ("created", "filled") else store.update(
+            x=mm.zeros(desc)
+        )
         if origin == "snapshot":
             store.snapshot("kept")
     if origin == "loaded":
         mm.load(path)
     with mm.open(path, "r+") as store:
+        if origin == "read":
+            np.asarray(store["x"]).max(), store["x"].max()
+        if origin == "filled":
+            store["x"][...] = np.ones(desc.shape, desc.dtype)
         table = through(store["x"])
 
         def change():
