@@ -17,10 +17,17 @@ def _freeze_array(array: Array, cause: str) -> None:
     array.flags.writeable = False
 
 
+def _read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
 class RevocableLoan(Loan):
     """Bytes `start` to `stop` of a buffer's `data`, whose arrays can be made read-only later."""
 
     __slots__ = ("_cause", "_holders", "start", "stop", "writable")
+
+    is_for_workers = False
 
     def __init__(
         self, data: Array, start: int, stop: int, owner: object, *, writable: bool
@@ -71,6 +78,8 @@ class StoreArray(np.ndarray[Any, np.dtype[Any]]):
         return array[()] if return_scalar else np.asarray(array)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if hasattr(self, "_loan") and self._loan.is_for_workers and self._loan.writable:
+            return _read_only, (np.asarray(self),)  # or a worker would fill its copy in vain
         return np.asarray(self).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:

@@ -92,7 +92,7 @@ class SharedBuffer(Buffer):
         with self._lock:
             if self.why_read_only():
                 return self._base.lend_implicitly(start, stop)
-            loan = RevocableLoan(self._data, start, stop, self, writable=True)
+            loan = _SharedLoan(self._data, start, stop, self, writable=True)
             with FORK_GUARD:
                 self._loans.add(loan)
             return loan.bytes()
@@ -156,6 +156,11 @@ class SharedBuffer(Buffer):
             finally:
                 if not self.is_admitted:
                     self.end()
+
+
+class _SharedLoan(RevocableLoan):
+    __slots__ = ()
+    is_for_workers = True
 
 
 class _SharedLease(Lease):

@@ -173,6 +173,7 @@ def test_what_cannot_be_done_meanwhile(store, path):
                 change()
         with pytest.raises(mm.UnsupportedError, match="only multiprocessing"):
             pickle.loads(pickle.dumps(x))[0] = 1
+        assert not pickle.loads(ForkingPickler.dumps(x.numpy()[1:])).flags.writeable
         store.snapshot("empty")
         x[...] = ROWS
     assert_sealed(path, ROWS)
