@@ -17,12 +17,13 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from mmstore.buffers.base import Buffer, View, has_element_strides
+from mmstore.buffers.loans import unguarded
 from mmstore.errors import LayoutError, UnsupportedError
-from mmstore.layout.desc import axis_order, tag_strides
+from mmstore.layout.desc import Desc, axis_order, tag_strides
 from mmstore.layout.dtypes import Array, as_dtype
 from mmstore.layout.geometry import strided
 from mmstore.layout.tags import Tag
-from mmstore.system.mmap import bytes_at
+from mmstore.system.mmap import address, bytes_at
 from mmstore.tensor.base import TensorBase
 from mmstore.tensor.elements import is_array_view
 
@@ -108,15 +109,16 @@ def _call(
             return arrays[id(item)][1]
 
         unwrap = functools.partial(_replace_tensors, array_of)
+        if target is not None:  # so that NumPy sees an overlap with `np.asarray(target)`
+            args = [unguarded(a) if type(a) is np.ndarray else a for a in args]
+            kwargs = {k: unguarded(v) if type(v) is np.ndarray else v for k, v in kwargs.items()}
         result = function(*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
     if written:
         return next((tensor for tensor, array in arrays.values() if array is result), result)
-    if name in _READ_ONLY_VIEWS:
-        return result
     if name in _MAYBE_VIEWS and isinstance(first, TensorBase) and not is_array_view(first._view):
         result.flags.writeable = False
     sources = [pair for pair in arrays.values() if is_array_view(pair[0]._view)]
-    return _with_views(result, sources, as_arrays=not is_method)
+    return _with_views(result, sources, is_method, name not in _READ_ONLY_VIEWS)
 
 
 @functools.cache
@@ -179,37 +181,48 @@ def _holds_tensor(item: Any) -> bool:
     return isinstance(item, TensorBase)
 
 
-def _with_views(result: Any, sources: list[tuple[TensorBase, Array]], *, as_arrays: bool) -> Any:
-    """Return `result` with each view of one of the `sources` made as writable as its tensor.
+def _with_views(
+    result: Any, sources: list[tuple[TensorBase, Array]], is_method: bool, is_writable: bool
+) -> Any:
+    """Return `result` with each view of one of the `sources` made as writable as NumPy has it.
 
-    `as_arrays` prefers real arrays: libraries call `np.ravel` or `np.atleast_2d` just to get one.
+    A function gives real arrays where it can: libraries call `np.ravel` just to get one.
     """
     if type(result) in (list, tuple) and result and isinstance(result[0], np.ndarray):
-        return type(result)(_with_views(item, sources, as_arrays=as_arrays) for item in result)
-    if type(result) is not np.ndarray or result.flags.writeable:
+        return type(result)(_with_views(item, sources, is_method, is_writable) for item in result)
+    if type(result) is not np.ndarray or result.base is None:
+        return result
+    # Not `flags.writeable`, which warns when it is asked of what `broadcast_arrays` returns.
+    if not result.__array_interface__["data"][1]:
         return result
     if not result.size:
         return result.copy()
+    low, high = byte_bounds(result)
     # Tensors may overlap, and NumPy's view of one has the same base as the array it was given.
-    owner = result.base
-    for tensor, array in sorted(sources, key=lambda pair: pair[1].base is not owner):
-        if part := _view_within(tensor._view, array, result):
-            view = tensor if result is array else tensor._over(part, ())
-            return view.numpy() if as_arrays and lends_freely(view) else view
+    for tensor, array in sorted(sources, key=lambda pair: pair[1].base is not result.base):
+        start, stop = byte_bounds(array)
+        if not start <= low < high <= stop:
+            continue
+        buffer, offset = tensor._view.buffer, tensor._view.offset + low - start
+        if is_writable and (desc := _desc_of(result)):
+            view = tensor if result is array else tensor._over(View(desc, buffer, offset), ())
+            return view.numpy() if not is_method and lends_freely(view) else view
+        # Where `np.asarray` has it, so that a write that ignores the flag harms no checksum.
+        data = buffer.lend_implicitly(offset, offset + high - low)
+        safe = np.ndarray(result.shape, result.dtype, data, address(result) - low, result.strides)
+        safe.flags.writeable = False
+        return safe
     return result
 
 
-def _view_within(view: View, array: Array, part: Array) -> View | None:
-    """Return `part` as a view, if it lies in `array`, which is `view`, and has a `Desc`."""
-    (start, stop), (low, high) = byte_bounds(array), byte_bounds(part)
-    if not start <= low < high <= stop or not part.itemsize or not has_element_strides(part):
+def _desc_of(array: Array) -> Desc | None:
+    if not array.itemsize or not has_element_strides(array):
         return None
-    strides = tuple([stride // part.itemsize for stride in part.strides])
+    strides = tuple([stride // array.itemsize for stride in array.strides])
     try:
-        desc = strided(part.shape, as_dtype(part.dtype), strides)
+        return strided(array.shape, as_dtype(array.dtype), strides)
     except (LayoutError, UnsupportedError):  # too many axes, or a dtype such as a string
         return None
-    return View(desc, view.buffer, view.offset + low - start)
 
 
 def _transposed(
@@ -230,16 +243,18 @@ def _shares_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: 
     """Answer for the tensors' own memory, where NumPy would see only copies of some."""
     hidden = [t for t in (a, b) if isinstance(t, TensorBase) and not is_array_view(t._view)]
 
-    def memory(item: Any) -> Any:
-        if not isinstance(item, TensorBase):
-            return item
-        view = item._view
-        return item._values() if is_array_view(view) else bytes_at(view.address, view.desc.nbytes)
-
-    shares = bool(function(memory(a), memory(b), *args, **kwargs))
+    shares = bool(function(_memory(a), _memory(b), *args, **kwargs))
     if shares and hidden and function is np.shares_memory:
         raise LayoutError(
             f"NumPy cannot tell which elements of {hidden[0].desc} are shared, since it is blocked "
             "or on a GPU; np.may_share_memory compares the bounds"
         )
     return shares
+
+
+def _memory(item: Any) -> Any:
+    """Return `item` at the address that mmstore has it at. A writable store maps its file twice."""
+    if not isinstance(item, TensorBase):
+        return unguarded(item) if type(item) is np.ndarray else item
+    view = item._view
+    return item._values() if is_array_view(view) else bytes_at(view.address, view.desc.nbytes)

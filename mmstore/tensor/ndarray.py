@@ -160,7 +160,7 @@ class NDArray(TensorBase, NDArrayOperatorsMixin):
         """The memory, for what takes a buffer. It is read-only in a store."""
         if not is_array_view(self._view):
             raise AttributeError(f"{self.desc} is blocked or on a GPU; see `buffer` or `tobytes`")
-        return (self.numpy() if lends_freely(self) else self._values()).data
+        return np.asarray(self).data
 
     @property
     def ctypes(self) -> Any:
@@ -387,7 +387,7 @@ class Flat(NDArrayOperatorsMixin):
                 array.flat[plain(key)] = self._tensor._operand(value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(self._tensor._values().flat, dtype, copy=copy)
+        return np.array(np.asarray(self._tensor).flat, dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "at" or any(isinstance(out, Flat) for out in options.get("out", ())):

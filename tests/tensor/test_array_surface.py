@@ -141,6 +141,25 @@ def test_a_view_as_records_writes_through():
     assert (x[0] == -1).all() and x[1:].min() == 30
 
 
+def test_a_stored_tensor_shares_memory_with_each_of_its_arrays(path):
+    mm.save({"x": VALUES}, path)
+    with mm.open(path, "r+") as store:
+        x = store["x"]
+        for array in (np.asarray(x[1]), x[1].numpy()):
+            assert np.shares_memory(x[:2], array) and not np.shares_memory(array, x[2:])
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_no_read_only_view_lets_torch_break_a_checksum(path):
+    mm.save({"x": VALUES}, path)
+    with mm.open(path, "r+") as store:
+        x = store["x"]
+        assert np.array_equal(x[::-1, 1:].diagonal(), VALUES[::-1, 1:].diagonal())
+        for view in (x.diagonal(), np.broadcast_to(x, x.shape), x.data, x.flat):
+            torch.from_numpy(np.asarray(view)).add_(1)
+    assert np.array_equal(mm.load(path)["x"], VALUES)
+
+
 def test_tensors_in_any_container_or_as_a_template():
     x = filled("aBc4b")
     assert np.array_equal(np.stack(UserList([x[0], x[1]])), VALUES[:2])
