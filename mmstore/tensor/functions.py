@@ -243,6 +243,11 @@ def _shares_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: 
     """Answer for the tensors' own memory, where NumPy would see only copies of some."""
     hidden = [t for t in (a, b) if isinstance(t, TensorBase) and not is_array_view(t._view)]
 
+    if hidden and function is np.may_share_memory:
+        # A library asks this of `np.asarray(x)` and `x`, to learn whether it must copy to write.
+        read_only = [t for t in (a, b) if type(t) is np.ndarray and not t.flags.writeable]
+        if read_only and read_only[0].shape == hidden[0].shape:
+            return True
     shares = bool(function(_memory(a), _memory(b), *args, **kwargs))
     if shares and hidden and function is np.shares_memory:
         raise LayoutError(
