@@ -15,12 +15,14 @@ from mmstore.layout.tags import Tag, parse_tag
 from mmstore.native.commit import seal
 from mmstore.native.edits import put_in, write_extents, write_zeros, zero_sums
 from mmstore.native.in_place import check_blocks, check_not_lent, relocate, would_hide_damage
+from mmstore.native.packing import LARGE
 from mmstore.native.records import Entry, Extent
 from mmstore.native.superblock import DATA_START
 from mmstore.native.transaction import Transaction, UnsealedExtent, known_sums
 from mmstore.native.writer import Writer, operation
 
 _MAX_HASHERS = 1024  # tensors that can be appended to in turn without reading their last blocks
+_BYTES_PER_LOOK = 256  # that can be copied in the time that it takes to look at one extent
 _LOSSY = "Store the tensor in a dtype that holds it, or cast the rows first with mmstore.repack"
 
 
@@ -92,9 +94,14 @@ def _grow(
     used = writer.local.file.size() if rows is None else 0  # what the file gains is zeros already
     if key in writer.spent and not _is_room_viewed(writer, extent):
         writer.spent.discard(key)
+    capacity = max(grown.nbytes, 2 * extent.length, 1)
+    # As after a shrink. Looking takes time for every extent, so a small one is just copied.
+    is_worth_looking = extent.length >= max(LARGE, _BYTES_PER_LOOK * len(writer.committed.extents))
+    if grown.nbytes > extent.capacity and key not in writer.spent and is_worth_looking:
+        extent = writer.widened(extent, grown.nbytes, capacity)
     if grown.nbytes > extent.capacity or key in writer.spent:
         check_not_lent(txn, [key], action)
-        relocate(writer, txn, key, max(grown.nbytes, 2 * extent.length, 1))
+        relocate(writer, txn, key, capacity)
         writer.spent.discard(key)
         extent = txn.extents[key]
     sealed, end = key not in txn.unsealed, extent.start + extent.length

@@ -277,6 +277,14 @@ class Committer(Reader):
         """Return where `nbytes` can be written, and how many of them may hold old data."""
         return self.freelist.allocate(nbytes, self._in_use, record=record)
 
+    def widened(self, extent: Extent, least: int, most: int) -> Extent:
+        """Return `extent` with `least` to `most` bytes of capacity, if what follows it is free."""
+        start = extent.start
+        stop = self.freelist.extend(
+            start + extent.capacity, start + least, start + most, self._in_use
+        )
+        return Extent(start, extent.length, stop - start)
+
     def write_record(self, txn: Transaction) -> tuple[Link, bool, int]:
         """Write the record for `txn`. Return where, whether it is whole, and its features."""
         head, features = self.protocol.root.head, self.protocol.root.read_features

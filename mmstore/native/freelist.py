@@ -70,6 +70,19 @@ class Freelist:
         index = self._fit(round_up(nbytes, PAGE))
         return self._tail if index is None else self._holes[index][1]
 
+    def extend(self, stop: int, least: int, most: int, in_use: InUse) -> int:
+        """Take the free bytes from `stop` up to `most`, if they reach `least`. Return their end."""
+        if least > self.end:  # data there could pass for the root of another network
+            return stop
+        used = np.concatenate([ranges := in_use(), as_ranges(self._taken)])
+        following = used[(used[:, 1] > stop) & (used[:, 1] > used[:, 0]), 0]
+        if (limit := int(following.min(initial=min(most, self.end)))) < least:
+            return stop
+        self.file.reserve(stop, limit - stop)
+        self._taken.append((stop, limit))
+        self._scan(ranges)  # since a hole may have had them
+        return limit
+
     def highest(self) -> int:
         """Return where the file will end if what has been allocated is committed."""
         return max([self.end, *(stop for _, stop in self._taken)])

@@ -198,3 +198,18 @@ def test_rename_and_shrink_copy_nothing_and_growth_is_amortised(path, traffic):
         store.resize("y", 100_000)  # new space is zeros already
         assert traffic["write"] + traffic["read_into"] < 20_000_000
     assert report(path) == ([], [])
+
+
+def test_rows_that_nobody_views_are_reused_where_they_are(path, traffic):
+    mm.save({"x": (rows := noise(0, 1000, 1000)), "next": (other := noise(1, 100))}, path)
+    with mm.open(path, "r+") as store:
+        traffic.clear()
+        for step in range(10):
+            store.resize("x", 990)
+            store.append("x", rows[step : step + 5])
+            store.resize("x", 1000)
+        assert traffic["write"] < 1_000_000
+        store.append("x", rows[:10])  # past them, where it must move
+    loaded = mm.load(path)
+    assert np.array_equal(loaded["x"], [*rows[:990], *rows[9:14], *0 * rows[:5], *rows[:10]])
+    assert np.array_equal(loaded["next"], other)

@@ -76,6 +76,9 @@ def resizes(t):
         t.delete("b")
         t.rename("c", "b")
     t.resize("b", 0)
+    t.put(large=80_000)
+    t.resize("large", 66_000)
+    t.append("large", 9000)  # over the rows that were dropped
     t.close()
 
 
