@@ -44,8 +44,9 @@ def scalar_node(value: Any) -> Any:
         return value if math.isfinite(value) else Scalar("float", struct.pack("<d", value).hex())
     if kind is complex:
         return Scalar("complex", struct.pack("<dd", value.real, value.imag).hex())
-    if kind in (bytes, bytearray):
-        return Scalar(kind.__name__, value.hex())
+    # A store's attributes give a subclass of bytearray, which has nothing but its bytes.
+    if kind is bytes or (isinstance(value, bytearray) and not hasattr(value, "__dict__")):
+        return Scalar("bytes" if kind is bytes else "bytearray", value.hex())
     if kind in (range, slice):
         bounds = (value.start, value.stop, value.step)
         if all(type(bound) in (int, type(None)) for bound in bounds):

@@ -198,6 +198,13 @@ class TrackedList(_Tracked, list[Any]):
     __slots__ = ("_link",)
 
 
+@_tracking(bytearray, _LIST)
+class TrackedBytes(_Tracked, bytearray):
+    __slots__ = ("_link",)
+
+    __str__ = _Tracked.__repr__
+
+
 @_tracking(
     set,
     "__iand__ __ior__ __isub__ __ixor__ add clear difference_update discard intersection_update "

@@ -53,6 +53,7 @@ SAMPLES = [
     [3, 1, 2],
     {"a": 1, "b": 2},
     {1, 2},
+    bytearray(b"\3\1\2"),
     collections.OrderedDict(a=1, b=2),
     collections.Counter(a=1, b=2),
     collections.defaultdict(list, a=1, b=2),
