@@ -82,7 +82,7 @@ MEMBERS = {
         *(name for name in dir(MutableMapping) if not name.startswith("_")),
         *("attrs", "snapshots", "create(name, desc)", "append(name, rows)", "transaction()"),
         *("snapshot(label)", "rollback(label)", "drop_snapshot(label)", "refresh()", "verify()"),
-        *("flush()", "compact()", "as_zarr()", "close()"),
+        *("flush()", "compact()", "rename(old, new)", "resize(name, rows)", "as_zarr()", "close()"),
     ],
     "report": ["ok", "damaged", "unsealed"],
     "mapped": [

@@ -20,7 +20,6 @@ from mmstore.cli._sources import (
     Input,
     location,
     opened,
-    unsealed,
     verdicts,
     warn_of_unsealed,
 )
@@ -136,7 +135,7 @@ def _verified(source: Input, contents: Contents) -> Contents:
             f"{source.title}: the checksum does not match for {listing(damaged)}. "
             "Copy the file again, or leave these out with --select"
         )
-    warn_of_unsealed(source, unsealed(contents.items))
+    warn_of_unsealed(source, contents.items)
     return contents
 
 

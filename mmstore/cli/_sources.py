@@ -10,7 +10,7 @@ from mmstore.api.location import Location, resolve
 from mmstore.buffers.base import Buffer
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.contents.table import Contents, Item
-from mmstore.copy.read import check_all
+from mmstore.copy.read import check_all, why_unsealed
 from mmstore.errors import FormatError, UnsupportedError, listing, warn
 from mmstore.files.stream import is_url
 from mmstore.formats.registry import ZARR, by_suffix
@@ -121,13 +121,11 @@ def warn_of_damage(source: Input, items: Mapping[str, Item]) -> None:
             f"{source.title}: the checksum does not match for {listing(damaged)}, "
             "so these are not the values that were saved"
         )
-    warn_of_unsealed(source, unsealed(items))
+    warn_of_unsealed(source, items)
 
 
-def warn_of_unsealed(source: Input, names: list[str]) -> None:
+def warn_of_unsealed(source: Input, items: Mapping[str, Item]) -> None:
     """Say which tensors could not be verified, if any."""
-    if names:
-        warn(
-            f"{source.title}: {listing(names)} cannot be verified, being unsealed: "
-            "a writer is changing it in place, or was killed while it did"
-        )
+    if names := unsealed(items):
+        cause = why_unsealed(items[names[0]].view.buffer)
+        warn(f"{source.title}: {listing(names)} cannot be verified, being unsealed: {cause}")

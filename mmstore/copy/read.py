@@ -22,10 +22,11 @@ from mmstore.errors import (
     listing,
     warn,
 )
-from mmstore.files.local import Readable
+from mmstore.files.local import LocalFile, Readable
 from mmstore.files.stream import temporary_file
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE, round_up
+from mmstore.system.locks import has_writer
 from mmstore.system.mmap import address, bytes_at, copy_briefly
 from mmstore.system.threads import BRIEF_COPY, parallel_for, threads_for
 
@@ -65,15 +66,23 @@ def fetch(
             "file again; mmstore.load(file, select=...) can still read the other tensors"
         )
     unsealed = {k for k, b in unlocated.items() if verify and (at := b.stored()) and at.unsealed}
-    for number in unsealed:
-        if (at := unlocated[number].stored()) and at.doubt:
-            raise MismatchError(at.doubt)
     if unsealed:
-        warn(
-            f"{contents.name}: {_names(table, unsealed)} cannot be verified, being unsealed: a "
-            "writer is changing it in place, or was killed while it did. Opening the file with "
-            "mode 'r+' and closing it seals what is there"
-        )
+        names, cause = _names(table, unsealed), why_unsealed(unlocated[min(unsealed)])
+        warn(f"{contents.name}: {names} cannot be verified, being unsealed: {cause}")
+
+
+def why_unsealed(buffer: Buffer) -> str:
+    """Return the cause, or raise `MismatchError` if the bytes must not be taken as they are."""
+    stored = buffer.stored()
+    assert stored
+    if stored.doubt:
+        raise MismatchError(stored.doubt)
+    if isinstance(stored.source, LocalFile) and has_writer(stored.source.file):
+        return "a writer has the file open, and may be changing it in place"
+    return (
+        "its last writer did not close the file. Opening that with mode 'r+' and closing it seals "
+        "what is there"
+    )
 
 
 def read_blocks(

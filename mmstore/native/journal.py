@@ -116,6 +116,9 @@ def _newest(
 ) -> tuple[Manifest | None, str | None]:
     journal, name = manifest.journal, manifest.name
     assert journal
+    # Or a small file could have the same bytes hashed any number of times.
+    if (np.diff(np.ravel(sorted(journal.ranges()))) < 0).any():
+        raise invalid(name, "the copies in its journal overlap")
     slots = _read_slots(source, journal)
     is_named = any(i.named for i in (journal.base, *(slot.instant for slot in slots)))
     for _, instant, announced in [*slots, _Slot(0, journal.base, {})]:

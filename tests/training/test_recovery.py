@@ -127,6 +127,9 @@ def test_with_no_commit_the_caller_chooses(recover, expected, path):
     for refused in (mm.load, lambda file: mm.open(file, "r+")):
         with pytest.raises(mm.MismatchError, match="recover='commit'"):
             refused(left)
+    convert = [sys.executable, "-m", "mmstore", "convert", left, path.with_name("copy.mms")]
+    assert b"recover=" in subprocess.run(convert, capture_output=True).stderr
+    assert not path.with_name("copy.mms").exists()
     assert values(mm.load(left, at="one")) == (1, 1, 1) and left.read_bytes() == before
     assert values(resumed(left, counters(), "r", recover=recover)) == expected
     assert values(resumed(left, counters(), recover=recover)) == values(mm.load(left)) == expected
@@ -176,6 +179,10 @@ def test_a_reader_is_not_told_that_a_live_writer_has_died(path):
     with mm.map_network(path, {"w": np.ones(2)}), mm.map_network(f"{path}2", counters()):
         assert resumed(path, {"w": np.zeros(2)}, "r")["w"][0] == 1
         assert values(resumed(f"{path}2", counters(), "r")) == (0, 0, 0)
+        with pytest.warns(RuntimeWarning, match="a writer has the file open"):
+            mm.load(path)
+        with pytest.warns(RuntimeWarning, match="did not close"):
+            mm.load(killed(path))
 
 
 def test_a_second_writer_is_told_whose_the_first_is(path):
