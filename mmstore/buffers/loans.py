@@ -12,6 +12,8 @@ from mmstore.system.mmap import Loan, address
 # Makes an array or a framework's tensor refuse writes, for the cause that it is given.
 Freeze = Callable[[Any, str], None]
 
+_COMPARE_ADDRESSES = {np.copyto, np.put, np.putmask, np.shares_memory, np.may_share_memory}
+
 
 def _freeze_array(array: Array, cause: str) -> None:
     array.flags.writeable = False
@@ -73,9 +75,29 @@ class StoreArray(np.ndarray[Any, np.dtype[Any]]):
             loan.track(self)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        if array is self:  # it was the `out` of a ufunc
-            return array
         return array[()] if return_scalar else np.asarray(array)
+
+    # These three let NumPy see an overlap with a read-only array from before this one.
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        np.asarray(self)[key] = _plain(value)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        outputs = options.get("out")
+        options = {name: _plain(value) for name, value in options.items()}
+        if outputs:
+            options["out"] = tuple(map(_plain, outputs))
+        result = getattr(ufunc, method)(*map(_plain, inputs), **options)
+        if not outputs:
+            return result
+        if not isinstance(result, tuple):
+            return result if outputs[0] is None else outputs[0]
+        return tuple(new if out is None else out for new, out in zip(result, outputs, strict=True))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in _COMPARE_ADDRESSES:
+            args = tuple(map(_plain, args))
+        return super().__array_function__(function, types, args, kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if hasattr(self, "_loan") and self._loan.is_for_workers and self._loan.writable:
@@ -84,6 +106,12 @@ class StoreArray(np.ndarray[Any, np.dtype[Any]]):
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is StoreArray:
+        return np.asarray(value)
+    return unguarded(value) if type(value) is np.ndarray else value
 
 
 def track(holder: Any, data: Array, freeze: Freeze = _freeze_array) -> None:

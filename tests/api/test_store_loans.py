@@ -105,7 +105,11 @@ def test_what_is_computed_from_an_array_belongs_to_the_caller(store):
     assert type(array.sum()) is np.float64 and repr(array) == repr(START)
     alias = array
     alias += 1
-    assert alias is array
+    assert (
+        alias is array is np.modf(array, out=(None, array))[1] is np.clip(array, 0, 99, out=array)
+    )
+    np.add.at(array, (0, 0), 5)
+    assert store["a"][0, 0] == 6 and np.ma.is_masked(array + np.ma.masked_less(START, 1))
     store.close()
     assert all(result.flags.writeable for result in (*computed, *copied, array.copy()))
 
@@ -216,7 +220,12 @@ def test_asarray_follows_writes_and_unseals_nothing(store, path):
     tensor = store["a"]
     store["a"] = view
     tensor[0] = 8
-    assert view[0, 0] == 8
+    assert np.shares_memory(view, tensor) and np.shares_memory(view, tensor.numpy())
+
+
+def with_earlier_view(tensor, assign):
+    source = np.asarray(tensor)[:-1]
+    assign(tensor.numpy()[1:], source)
 
 
 @pytest.mark.parametrize(
@@ -225,6 +234,10 @@ def test_asarray_follows_writes_and_unseals_nothing(store, path):
         lambda x: x.__setitem__(np.s_[1:], np.asarray(x)[:-1]),
         lambda x: x.numpy().__setitem__(np.s_[1:], x[:-1]),
         lambda x: np.add(np.asarray(x)[:-1], 0, out=x[1:]),
+        lambda x: np.copyto(x[1:], np.asarray(x)[:-1]),
+        lambda x: with_earlier_view(x, lambda to, source: to.__setitem__(..., source)),
+        lambda x: with_earlier_view(x, lambda to, source: np.add(source, 0, out=to)),
+        lambda x: with_earlier_view(x, np.copyto),
         lambda x: mm.transfer(np.asarray(x)[:-1], x[1:]),
     ],
 )
