@@ -174,7 +174,7 @@ class Tensor(NDArray):
         # The fast path: NumPy alone understands the key, and the value or its array.
         if kind in _PLAIN_KEYS or (kind is tuple and _PLAIN_KEYS.issuperset(map(type, key))):
             if type(value) in _PLAIN_VALUES:
-                if type(value) is np.ndarray and not value.flags.writeable:
+                if type(value) is np.ndarray and value.base is not None:
                     value = unguarded(value)
                 lease, array = self._leased
                 if lease and lease.write(self._view, array, key, value):

@@ -150,3 +150,9 @@ def test_scattered_rows_dirty_only_their_own_pages(path, origin, through):
     if not nbytes:
         pytest.skip("this file system does not count dirty pages")
     assert nbytes <= 4 * PAGE * len(rows) and report(path) == ([], [])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_broadcast_value_is_assigned_without_a_warning(tensor):
+    tensor[:2] = np.broadcast_arrays(np.array([3, 4]), np.zeros((2, 1)))[0]
+    assert tensor[1, 1] == 4
