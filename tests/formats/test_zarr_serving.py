@@ -99,7 +99,7 @@ def test_a_chunk_is_the_mapped_bytes(path):
         x[3000, 5] = 2
         assert array[3000, 5] == 2
         chunk = get(view, "x/c/2/0").as_numpy_array()
-        assert np.shares_memory(chunk, x) and not chunk.flags.writeable
+        assert np.shares_memory(chunk, np.asarray(x)) and not chunk.flags.writeable
         store["x"] = np.zeros(2)
     assert array[3000, 5] == 2
 

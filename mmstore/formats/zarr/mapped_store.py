@@ -210,7 +210,7 @@ def _chunk_shape(desc: Desc) -> Shape:
 
 async def _chunk_bytes(part: View, chunk: Desc) -> Array:
     if part.desc == chunk and not isinstance(part.buffer, LazyBuffer):
-        return borrow(part.bytes(), writable=False)
+        return borrow(part.buffer.lend_implicitly(part.offset, part.stop), writable=False)
     # Not the loop's own threads: if the source is a Zarr too, decoding it waits for one of them.
     thread = ThreadPoolExecutor(1, "mmstore-io")
     try:
