@@ -28,7 +28,7 @@ CALLS = {
     "mmstore": [
         "Desc(shape, dtype='float32', layout=None)",
         "zeros(desc, device='cpu')",
-        "map_tensor(file, desc=None, mode='r+', offset=0)",
+        "map_tensor(file, desc=None, mode='r+', offset=0, *, dtype=None, shape=None)",
         "repack(source, layout=None, dtype=None, device=None)",
         "Repack(source_desc, target_desc, *, scale=None)",
         "batches(*tensors, size, shuffle=False, seed=None, axis=0, layout=None, dtype=None, "
@@ -68,21 +68,32 @@ CALLS = {
         "**kwargs)",
     ],
 }
+NOT_IN_TENSOR = {"base", "resize", "setflags", "to_device"}
+NOT_IN_TENSOR |= {"itemset", "newbyteorder", "ptp", "tostring"}  # only some releases have these
 MEMBERS = {
     "Desc": [
         *("shape", "dtype", "layout", "strides", "blocks", "padded_shape", "nbytes"),
         "blocked(shape, dtype, strides, blocks)",
     ],
     "Tensor": [
-        *("desc", "shape", "dtype", "device", "role", "attrs", "buffer"),
-        *("flush()", "numpy()", "torch()", "cupy()"),
+        *("desc", "role", "attrs", "buffer"),
+        *("flush()", "numpy()", "to_numpy()", "torch()", "cupy()"),
+        *(name for name in dir(np.ndarray) if name[0] != "_" and name not in NOT_IN_TENSOR),
     ],
     "Repack": ["reverse()"],
     "Store": [
         *(name for name in dir(MutableMapping) if not name.startswith("_")),
         *("attrs", "snapshots", "create(name, desc)", "append(name, rows)", "transaction()"),
         *("snapshot(label)", "rollback(label)", "drop_snapshot(label)", "refresh()", "verify()"),
-        *("flush()", "compact()", "rename(old, new)", "resize(name, rows)", "as_zarr()", "close()"),
+        *(
+            "flush()",
+            "compact()",
+            "rename(old, new)",
+            "resize(name, rows)",
+            "share(name)",
+            "as_zarr()",
+            "close()",
+        ),
     ],
     "report": ["ok", "damaged", "unsealed"],
     "mapped": [
@@ -136,7 +147,7 @@ def test_an_object_has_these_members_and_no_other(kind, path, tmp_path):
     with mm.map_network(path, {"w": np.ones(2)}) as mapped, mm.Checkpoints(tmp_path / "c") as run:
         value = {
             "Desc": desc,
-            "Tensor": mapped.store["w"],
+            "Tensor": mm.zeros(mm.Desc((2, 2))),
             "Repack": mm.Repack(desc, desc),
             "Store": mapped.store,
             "report": mapped.store.verify(),

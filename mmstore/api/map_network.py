@@ -144,8 +144,7 @@ class _Training:
         contents = self._store._contents()
         match = plan_resume(contents, self._network, writable=True)
         self._steps.find([value for value, _, _ in match.states])
-        views = [item.view for item in contents.items.values()]
-        self._binding.cache(views, self._steps.sparse_shapes())
+        self._binding.cache(contents.items, self._steps.sparse_shapes())
         if not is_hollow(match):
             resume_by_copy(contents, self._network, match)
             return
@@ -294,7 +293,7 @@ class _Training:
         binding.store(flat, named=needs_journal or self._has_journal())
         views = binding.unbound(flat)
         self._steps.find(values)
-        binding.cache(views.values(), self._steps.sparse_shapes())
+        binding.cache(views, self._steps.sparse_shapes())
         self._steps.follow(values, self)
         # Before the tensors are unsealed, or a kill would leave a file with no whole instant.
         if needs_journal and not self._has_journal():

@@ -167,6 +167,10 @@ class LocalFile:
             self.file.drop_cached(self.base + start, nbytes)
             populate(at, nbytes)
 
+    def has_huge_pages(self, start: int, nbytes: int) -> bool:
+        """Return whether these very bytes were given to `cache_in_huge_pages`."""
+        return (start, start + nbytes) in self._huge
+
     def cache_in_small_pages(self, start: int, nbytes: int, *, anew: bool) -> None:
         """Start to read bytes into the page cache, in pages that are dirtied one by one.
 

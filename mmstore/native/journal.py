@@ -5,7 +5,7 @@ Nothing says which kind of crash there was. An instant counts if its checksums h
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
@@ -15,9 +15,9 @@ import xxhash
 from mmstore.contents.tree import references
 from mmstore.errors import listing
 from mmstore.files.local import Readable
-from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE
 from mmstore.native.manifest import Manifest
+from mmstore.native.pages import differing_pages, page_total
 from mmstore.native.records import (
     HEADER_SIZE,
     Copies,
@@ -65,26 +65,6 @@ class _Place(NamedTuple):
 
     extent: Extent
     sums: str
-
-
-def page_total(data: memoryview, pages: Iterable[int], first: int = 0) -> int:
-    """Return the sum of the checksums of some pages of `data`, whose own first is page `first`.
-
-    Unlike a block's checksum, the total of an extent can follow a change by reading only its pages.
-    """
-    digest = xxhash.xxh3_64_intdigest
-    return sum([digest(data[page * PAGE : (page + 1) * PAGE], first + page) for page in pages])
-
-
-def differing_pages(one: Array, other: Array) -> list[int]:
-    """Return the pages in which two runs of bytes of one length differ."""
-    count = one.size // PAGE
-    words = [
-        data[: count * PAGE].view(np.uint64).reshape(count, PAGE // 8) for data in (one, other)
-    ]
-    found: list[int] = np.flatnonzero((words[0] != words[1]).any(axis=1)).tolist()
-    is_rest_same = np.array_equal(one[count * PAGE :], other[count * PAGE :])
-    return found if is_rest_same else [*found, count]
 
 
 def as_written(source: Readable, manifest: Manifest) -> Manifest:

@@ -6,9 +6,9 @@ flush syncs the shadow and swaps it with the *base*, which is not written until 
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -22,27 +22,21 @@ from mmstore.native.journal import (
     MODULUS,
     Recover,
     SlotEntry,
-    differing_pages,
-    page_total,
     resolve,
 )
 from mmstore.native.packing import LARGE, pack
+from mmstore.native.pages import Move, copy_pages, mirror, page_total, same_pages, share_out
 from mmstore.native.records import Copies, Instant, Journal, encode_record
 from mmstore.native.structure import Structure
 from mmstore.native.transaction import Transaction
 from mmstore.native.writer import Writer
-from mmstore.system.mmap import Loan
-from mmstore.system.threads import parallel_for, threads_for
-
-T = TypeVar("T")
+from mmstore.system.mmap import HUGE_PAGE, Loan
 
 SMALL = 1 << 20  # an extent below this is not worth trusting
 _ALWAYS_READ = 8 << 20  # bytes of trusted extents that are checked anyway, the smallest first
 _PROBES = 256  # words of a trusted extent that each commit looks at, which shows a dense update
 _BACKOFF = 8  # a trusted extent is read in full at commits 1, 8, 64 and so on
-_SAMPLE = 16 * PAGE + 8  # bytes between those that tell a dense change of a block from a sparse one
 _ANNOUNCEMENTS = 128 << 10  # bytes of a slot that are set aside for them at first
-_RUN = 16  # blocks in one copy. The C library uses non-temporal stores only for a long one
 
 
 class NetworkState(NamedTuple):
@@ -171,7 +165,7 @@ class Shadow:
                 tracked.pages |= new
                 if key in trusted and new:
                     copy = self._bytes(self._journal.copies[key].shadow, tracked.live.size)
-                    found[key] = _same_pages(tracked.live, copy, sorted(new))
+                    found[key] = same_pages(tracked.live, copy, sorted(new))
         if found:
             entry = SlotEntry(self._journal.token, self._sequence, pages=found)
             data = encode_record(entry, self._writer.local.name)
@@ -279,7 +273,8 @@ class Shadow:
                 extents[number].key,
             )
             if key in tables:
-                self._expect_sparse(self._writer.manifest.extents[key].start, index, len(data))
+                start = self._writer.manifest.extents[key].start + index * block
+                self._writer.local.file.cache_in_small_pages(start, len(data))
                 pages = range(-(-len(data) // PAGE))
                 totals[number].append(page_total(data, pages, index * block // PAGE))
             if len(data) < LARGE:
@@ -289,12 +284,9 @@ class Shadow:
                 sums[number][index] = hasher.hexdigest()
 
         blocks = [(number, index) for number, part in enumerate(sums) for index in range(len(part))]
-        _share_out(work, {(n, i): min(block, arrays[n].size - i * block) for n, i in blocks})
+        share_out(work, {(n, i): min(block, arrays[n].size - i * block) for n, i in blocks})
         found = zip(extents, totals, strict=True)
         return sums, [sum(parts) % MODULUS if t.key in tables else None for t, parts in found]
-
-    def _expect_sparse(self, start: int, index: int, nbytes: int) -> None:
-        self._writer.local.file.cache_in_small_pages(start + index * self._block, nbytes)
 
     def _is_as_committed(self, tracked: _Tracked) -> bool:
         tables = set() if tracked.total is None else {tracked.key}
@@ -313,14 +305,20 @@ class Shadow:
 
     def _allocate(self, extents: list[_Tracked], copies: dict[int, Copies]) -> None:
         """Give each of `extents` a shadow in `copies`."""
+        local, places = self._writer.local, self._writer.manifest.extents
+        # In the same order, so that neighbours are copied together.
+        extents = sorted(extents, key=lambda tracked: places[tracked.key].start)
         small = [tracked for tracked in extents if tracked.live.size < LARGE]
         groups = [[tracked] for tracked in extents if tracked.live.size >= LARGE]
         zeros = functools.cache(lambda nbytes: xxhash.xxh3_64_hexdigest(bytes(nbytes)))
         for group in [*groups, small] if small else groups:
             offsets, nbytes = pack(tracked.live.size for tracked in group)
             start, stale = self._writer.allocate(nbytes)
-            self._writer.local.file.reserve_mapped(start, nbytes)
-            self._writer.local.file.drop_cached(start, stale)  # whose pages may be of any size
+            local.file.reserve_mapped(start, nbytes)
+            if local.has_huge_pages(places[group[0].key].start, nbytes):
+                local.cache_in_huge_pages(start, nbytes)
+            elif nbytes >= HUGE_PAGE:
+                local.cache_in_small_pages(start, nbytes, anew=bool(stale))
             for tracked, offset in zip(group, offsets, strict=True):
                 length, old = tracked.live.size, copies.get(tracked.key)
                 copies[tracked.key] = Copies(length, old.base if old else 0, start + offset)
@@ -374,40 +372,24 @@ class Shadow:
     def _copy_pages(self, table: _Tracked, start: int, pages: Set[int]) -> None:
         for index in {page * PAGE // self._block for page in pages}:
             self._held[start][index] = ""
-        _copy(table.live, self._bytes(start, table.live.size), pages)
+        copy_pages(table.live, self._bytes(start, table.live.size), pages)
 
     def _mirror(self, extents: list[_Tracked], copies: Mapping[int, Copies]) -> None:
         """Make the shadows equal to the live extents, and dirty no page that is equal already."""
-        block, runs = self._block, dict[tuple[_Tracked, int, int], int]()
+        block, moves = self._block, list[Move]()
         for tracked in extents:
-            held = self._held[copies[tracked.key].shadow]
-            for first in range(0, len(held), _RUN):
-                stop = min(first + _RUN, len(held))
-                if held[first:stop] != tracked.sums[first:stop]:
-                    runs[tracked, first, stop] = min(_RUN * block, tracked.live.size)
-
-        def work(run: tuple[_Tracked, int, int]) -> None:
-            tracked, first, stop = run
-            start, live = copies[tracked.key].shadow, tracked.live
-            copy, held = self._bytes(start, live.size), self._held[start]
-            stale = [index for index in range(first, stop) if held[index] != tracked.sums[index]]
-            held[first:stop] = [""] * (stop - first)
-            dense = []
-            for index in stale:
-                part = slice(index * block, (index + 1) * block)
-                if tracked.total is not None:
-                    self._expect_sparse(start, index, live[part].size)
-                if (pages := _sparse_change(live[part], copy[part])) is None:
-                    dense.append(part)
-                else:
-                    _copy(live[part], copy[part], pages)
-            if len(dense) == stop - first:
-                dense = [slice(first * block, stop * block)]
-            for part in dense:
-                copy[part] = live[part]
-            held[first:stop] = tracked.sums[first:stop]
-
-        _share_out(work, runs)
+            source = self._writer.manifest.extents[tracked.key].start
+            target, nbytes = copies[tracked.key].shadow, tracked.live.size
+            for index, known in enumerate(held := self._held[target]):
+                if known != tracked.sums[index]:
+                    held[index], at = "", index * block
+                    moves.append(Move(source + at, target + at, min(block, nbytes - at)))
+                    if tracked.total is not None:
+                        self._writer.local.file.cache_in_small_pages(*moves[-1][1:])
+        if moves:
+            mirror(self._bytes(0, self._writer.freelist.highest()), moves)
+        for tracked in extents:
+            self._held[copies[tracked.key].shadow] = list(tracked.sums)
 
     def _swap(self, txn: Transaction, state: NetworkState) -> None:
         """Make the shadows that have the newest instant its base. The commit syncs them."""
@@ -461,32 +443,3 @@ def recover(writer: Writer, how: Recover) -> None:
 
 def _slot_start(journal: Journal, sequence: int) -> int:
     return journal.slots + sequence % 2 * journal.room
-
-
-def _same_pages(one: Array, other: Array, pages: list[int]) -> list[int]:
-    a, b = one.data, other.data
-    spans = [slice(page * PAGE, (page + 1) * PAGE) for page in pages]
-    return [page for page, at in zip(pages, spans, strict=True) if bytes(a[at]) == bytes(b[at])]
-
-
-def _sparse_change(new: Array, old: Array) -> list[int] | None:
-    """Return the pages that differ, or `None` if so many do that all may as well be copied."""
-    if new.size <= LARGE or (new[::_SAMPLE] != old[::_SAMPLE]).mean() > 0.5:
-        return None
-    pages = differing_pages(new, old)
-    return None if 2 * len(pages) * PAGE > new.size else pages
-
-
-def _copy(source: Array, target: Array, pages: Iterable[int]) -> None:
-    new, old = source.data, target.data
-    for page in pages:
-        old[page * PAGE : (page + 1) * PAGE] = new[page * PAGE : (page + 1) * PAGE]
-
-
-def _share_out(work: Callable[[T], None], sizes: Mapping[T, int]) -> None:
-    """Call `work` on each key of `sizes`. Threads would only take turns for the small ones."""
-    large = sorted([item for item in sizes if sizes[item] > LARGE], key=lambda item: -sizes[item])
-    for item in [item for item in sizes if sizes[item] <= LARGE]:
-        work(item)
-    if large:
-        parallel_for(lambda: work, large, threads_for(sum(sizes.values())))

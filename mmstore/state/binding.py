@@ -21,12 +21,12 @@ from mmstore.native.packing import entries
 from mmstore.native.structure import NO_STRUCTURE
 from mmstore.native.writer import Writer
 from mmstore.optional import import_torch
-from mmstore.state.allocate import build_arrays
+from mmstore.state.allocate import TORCH_KINDS, build_arrays
 from mmstore.state.bind import bind, check_bindable, check_on_host
 from mmstore.state.flatten import Flattened
 from mmstore.state.resume import array_over
 from mmstore.system.locks import FORK_GUARD
-from mmstore.system.mmap import borrow
+from mmstore.system.mmap import HUGE_PAGE, borrow
 from mmstore.tensor.tensor import Tensor
 
 
@@ -147,19 +147,19 @@ class Binding:
         }
         return views
 
-    def cache(self, views: Iterable[View], sparse: Container[Shape]) -> None:
+    def cache(self, names: Iterable[str], sparse: Container[Shape]) -> None:
         """Choose the size of the cached pages before anything else reads these tensors.
 
         Each page faults at its first write after a write-back, and is then written back whole. So
-        they are huge, but for tensors of the shapes that get `sparse` updates.
+        torch's are huge, but for the shapes that get `sparse` updates. NumPy's may get any.
         """
-        local = self._writer.local
-        for buffer, shape in {view.buffer: view.desc.shape for view in views}.items():
-            if (place := buffer.place()) and shape in sparse:
-                local.file.drop_cached(place[1], buffer.nbytes)
-                local.file.cache_in_small_pages(place[1], buffer.nbytes)
-            elif place:
-                local.cache_in_huge_pages(place[1], buffer.nbytes)
+        local, items = self._writer.local, map(self._writer.item, names)
+        for buffer, item in {item.view.buffer: item for item in items}.items():
+            if (place := buffer.place()) and buffer.nbytes >= HUGE_PAGE:
+                if item.kind in TORCH_KINDS and item.view.desc.shape not in sparse:
+                    local.cache_in_huge_pages(place[1], buffer.nbytes)
+                else:
+                    local.cache_in_small_pages(place[1], buffer.nbytes, anew=True)
 
     def bind(self, flat: Flattened, views: dict[str, View]) -> None:
         """Make the arrays that are `unbound` use the file."""

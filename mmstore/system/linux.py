@@ -24,6 +24,7 @@ _EXTENT_SHARED, _EXTENTS_AT_ONCE = 0x2000, 64
 _FALLOC_FL_UNSHARE_RANGE = 0x40
 _RENAME_EXCHANGE = 2
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
+_MREMAP_AND_KEEP = 1 | 4  # MREMAP_MAYMOVE and MREMAP_DONTUNMAP
 _M_ARENA_MAX = -8
 _READ_AHEAD = 128 << 10  # the kernel cuts longer advice short, to a limit of the device's
 
@@ -162,6 +163,13 @@ class Linux(PosixOnLinux):
 
     def discard_pages(self, start: int, nbytes: int) -> bool:
         return _madvise(start, nbytes, mmap.MADV_DONTNEED)
+
+    def map_again(self, start: int, nbytes: int) -> int | None:
+        remap, size = LIBC["mremap"], ctypes.c_size_t(nbytes)
+        remap.restype = ctypes.c_ssize_t
+        # Since Linux 5.13 this moves only the pages, and leaves the old range mapped.
+        base: int = remap(ctypes.c_void_p(start), size, size, _MREMAP_AND_KEEP, None)
+        return None if base == -1 else base
 
     def is_read_only(self, start: int) -> bool:
         page = start - start % mmap.PAGESIZE

@@ -17,11 +17,9 @@ from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE
 from mmstore.system import backend
 from mmstore.system.file import Bytes, File, Identity, cut_short
-from mmstore.system.linux import Linux
 from mmstore.system.posix import LIBC, os_error
 
 _MAP_FIXED = 0x10
-_MOVE_AND_KEEP = 1 | 4  # MREMAP_MAYMOVE and MREMAP_DONTUNMAP
 _FAILED = ctypes.c_void_p(-1).value
 
 _POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -29,9 +27,6 @@ LIBC.mmap.argtypes = [_POINTER, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
 LIBC.mmap.restype = _POINTER
 LIBC.munmap.argtypes = [_POINTER, _SIZE]
 LIBC.msync.argtypes = [_POINTER, _SIZE, _INT]
-_mremap = LIBC.mremap if isinstance(backend, Linux) else None
-if _mremap:
-    _mremap.argtypes, _mremap.restype = [_POINTER, _SIZE, _SIZE, _INT, _POINTER], _POINTER
 copy_briefly = ctypes.PyDLL(None).memmove  # keeps the GIL, which would take longer to get back
 copy_briefly.argtypes = [_POINTER, _POINTER, _SIZE]
 
@@ -122,8 +117,7 @@ class FileMapping:
         """
         assert not self._is_shared
         at, nbytes = self._pages(start, stop)
-        # Since Linux 5.13 this moves only the pages, and leaves the old range mapped.
-        if not _mremap or (base := _mremap(at, nbytes, nbytes, _MOVE_AND_KEEP, None)) == _FAILED:
+        if (base := backend.map_again(at, nbytes)) is None:
             return None
         backend.discard_pages(base, nbytes)
         new = object.__new__(FileMapping)

@@ -141,6 +141,10 @@ class Posix:
         """Make private pages show their file again, or return `False` if they must be remapped."""
         return False
 
+    def map_again(self, start: int, nbytes: int) -> int | None:
+        """Hint: return a new mapping of the same bytes of a file. It takes the private pages."""
+        return None
+
     def is_read_only(self, start: int) -> bool:
         """Return whether the byte at an address can be read but not written."""
         # The kernel answers EFAULT where a store would be SIGSEGV. The byte keeps its value.
