@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from typing import Any, Self
@@ -14,7 +15,6 @@ from mmstore.contents.tree import Node, contains, is_code, parts, recipe_of
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, MismatchError, UnsupportedError, warn
 from mmstore.formats.open import check_mode, open_path
-from mmstore.interop.torch import is_meta
 from mmstore.native.compact import shrink
 from mmstore.native.journal import Recover
 from mmstore.native.shadow import NetworkState, Shadow
@@ -34,15 +34,17 @@ class MappedNetwork:
     """A network that is bound to `store`. `resumed` says whether its values came from the file."""
 
     def __init__(self, store: Store, network: Any, *, writable: bool, recover: Recover) -> None:
-        self.store, self._network = store, network
+        self.store = store
         self._training: _Training | None = None
+        self._handled = sys.exception()
         try:
             contents = store._contents()
-            self.resumed = not writable or contents.whole_structure() != FLAT
+            has_values = not writable or contents.whole_structure() != FLAT
+            self.resumed = has_values and not (writable and store._writer().manifest.blank)
             _check_whole(store, contents, recover, writable=writable)
             if writable:
                 self._training = _Training(store, network)
-                self._training.start(resumed=self.resumed)
+                self._training.start(has_values=has_values, resumed=self.resumed)
             else:
                 match = plan_resume(contents, network, writable=False)
                 resume_by_view(contents, network, match, private=store._live().mode == "c")
@@ -78,8 +80,12 @@ class MappedNetwork:
 
         Without `copy` it is left on private mappings of the file, which take no memory until they
         are written to. That is for a network that is larger than memory.
+
+        While an exception is being handled, a network that commits keeps its last commit.
         """
-        self._release(whole=True, copy=copy)
+        is_failing = sys.exception() not in (None, self._handled)  # as in a `finally`
+        is_left = is_failing and self._training is not None and self._training.has_commits()
+        self._release(whole=not is_left, copy=copy)
 
     def __enter__(self) -> Self:
         return self
@@ -116,29 +122,36 @@ class _Training:
         # A program that committed in its last run is given as many steps to do so again.
         self._interval = self._writer.manifest.interval
         self._is_named = bool(self._interval)
+        self._is_blank = False  # whether the program may yet be setting the first weights
         self._is_busy = False
 
-    def start(self, *, resumed: bool) -> None:
-        """Give the network the file's values if it is `resumed`, and bind it."""
+    def start(self, *, has_values: bool, resumed: bool) -> None:
+        """Give the network the file's values if it has any, and bind it."""
         network_files[self] = self._writer.local.identity
         with self._changing():
-            if resumed:
+            if has_values:
                 self._resume()
             values = _objects(bindable(self._network, meta=True))
             self._steps.find(values)
+            if optimizers(values):
+                self._is_named, self._is_blank = True, not resumed
+            if self._is_blank != self._writer.manifest.blank:
+                self._writer.edit(lambda txn: setattr(txn.manifest, "blank", self._is_blank))
             finish = plan_table_state(values, self._steps.sparse_shapes())
             try:
-                flat = bindable(self._network, meta=True)
-                # Zeros in place of weights are no state to resume from.
-                is_blank = any(is_meta(a) and a.requires_grad for a in flat.arrays.values())
-                self._is_named |= bool(optimizers(values)) and not is_blank
-                self._sync(flat)
+                self._sync(bindable(self._network, meta=True))
             except BaseException:
                 finish(False)
                 raise
             finish(True)
-            if self._steps.has_optimizers() and not resumed:
-                self._steps.arm()  # the program may yet set the weights
+            if self._writer.has_recovered:
+                self._steps.drop_gradients()
+            if self._is_blank:
+                self._steps.arm()
+
+    def has_commits(self) -> bool:
+        """Return whether the file has an instant that the program means to resume from."""
+        return self._is_named and self._is_writing() and self._has_journal()
 
     def _resume(self) -> None:
         contents = self._store._contents()
@@ -159,7 +172,7 @@ class _Training:
         with self._changing():
             steps = max([1, *self._steps.counts.values()])
             self._interval = max(steps, self._interval)
-            self._is_explicit = self._is_named = True
+            self._is_explicit, self._is_named, self._is_blank = True, True, False
             self._steps.waits_for_forward = False
             self._commit(Flattened(self._network))
 
@@ -169,7 +182,7 @@ class _Training:
             had_journal = self._has_journal()
             self._sync(flat := bindable(self._network), named=named)
             if had_journal:
-                self._is_named |= named
+                self._is_named, self._is_blank = self._is_named or named, False
                 self._shadow.flush(self._state(flat)[0])
                 self._steps.restart()
 
@@ -194,7 +207,12 @@ class _Training:
             copy = 2 * sum(map(len, self._binding.spans())) < physical_memory()
         had_journal, is_sealed = self._has_journal(), False
         try:
-            if whole:
+            if whole and self._steps.in_progress:
+                warn(
+                    f"{self._store._name}: an optimizer's step was cut short, so the file keeps "
+                    "its last commit. Call commit() before closing to keep the present state"
+                )
+            elif whole:
                 self._seal()
                 is_sealed = True
         finally:
@@ -242,14 +260,13 @@ class _Training:
             return
         with self._changing():
             flat = Flattened(self._network)
-            # Before the first step the opening is the better instant: no batch had been drawn.
-            if (
-                steps
-                or not self._binding.stage(flat)
-                or self._shadow.has_changed(self._binding.names)
-            ):
-                self._interval, self._is_named = 0, True
+            self._interval, self._is_blank = 0, False
+            binding, manifest = self._binding, self._writer.manifest
+            if steps or not binding.stage(flat) or self._shadow.has_changed(binding.names):
                 self._commit(flat)
+            else:  # the opening is the better instant, since no batch had been drawn
+                self._shadow.commit(self._state(flat)[0]._replace(structure=manifest.structure))
+                self._steps.restart()
 
     def _is_writing(self) -> bool:
         source = self._store._source
@@ -283,7 +300,7 @@ class _Training:
         """Return what a commit records, and the extents that it can trust."""
         tables, frozen, trusted = self._steps.classify(flat)
         structure = Structure.of(flat.contents.whole_structure())
-        labels = self._is_named, self._interval
+        labels = self._is_named, self._interval, self._is_blank
         return NetworkState(structure, self._binding.names, tables, frozen, *labels), trusted
 
     def _sync(self, flat: Flattened, *, named: bool = False) -> None:

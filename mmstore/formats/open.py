@@ -32,7 +32,7 @@ from mmstore.formats.source import (
     WritableSource,
     not_native,
 )
-from mmstore.native import shadow
+from mmstore.native import recovery
 from mmstore.native.journal import Recover
 from mmstore.native.one_pass import read_one_pass
 from mmstore.native.reader import Reader
@@ -58,7 +58,7 @@ def open_path(
     if mode not in ("r", "c"):
         writer = _open_writer(path, mode, at)
         try:
-            shadow.recover(writer, recover)
+            recovery.recover(writer, recover)
         except BaseException:
             writer.close(sealed=False)
             raise

@@ -172,6 +172,7 @@ class Committer(Reader):
     It is of no use before `_attach`. `Writer` adds opening, closing and the tensors' buffers.
     """
 
+    has_recovered = False  # whether the file was opened with a journal that a crash had left
     _file_lock: WriterLock | None = None
 
     def __init__(self) -> None:
@@ -180,7 +181,7 @@ class Committer(Reader):
         self._next_key = 0
 
     def _attach(self, file: File, lock: WriterLock) -> None:
-        super().__init__(LocalFile(file, "r+"))  # which leaves a journal to `shadow.recover`
+        super().__init__(LocalFile(file, "r+"))  # which leaves a journal to `recover`
         check_writable(self)
         self.pins.release()  # the writer accounts for its own needs in `_in_use`
         manifest = self.committed

@@ -14,10 +14,10 @@ import xxhash
 
 from mmstore.contents.tree import references
 from mmstore.errors import listing
-from mmstore.files.local import Readable
+from mmstore.files.local import Readable, read_bytes
 from mmstore.layout.ranges import PAGE
 from mmstore.native.manifest import Manifest
-from mmstore.native.pages import differing_pages, page_total
+from mmstore.native.pages import differing_pages, page_total, probe_offsets
 from mmstore.native.records import (
     HEADER_SIZE,
     Copies,
@@ -88,7 +88,7 @@ def resolve(source: Readable, manifest: Manifest, recover: Recover) -> tuple[Man
         found, doubt = _newest(source, manifest, is_forced=recover == "commit")
         if found:
             return found, None
-    return dataclasses.replace(as_written(source, manifest), journal=None), doubt
+    return dataclasses.replace(as_written(source, manifest), journal=None, blank=False), doubt
 
 
 def _newest(
@@ -116,7 +116,15 @@ def _newest(
                 "as they are, or recover='commit' for the whole state at the last snapshot or "
                 "opening"
             )
-        trusted = {key: places[key] for key in instant.trusted if key in places}
+        trusted = {
+            key: places[key]
+            for key in instant.trusted
+            if key in instant.totals
+            or (
+                key in places
+                and not _is_overwritten(source, manifest.extents.get(key), places[key])
+            )
+        }
         if not (unseen := _changed(source, manifest, trusted, announced)):
             return _manifest_of(manifest, instant, tensors, places), None
         if not is_forced:
@@ -184,7 +192,7 @@ def _locate(source: Readable, manifest: Manifest, instant: Instant) -> dict[int,
         # While the shadow was being written, the live bytes were still those of the instant.
         live = manifest.extents.get(key)
         for start in filter(None, (shadow, live.start if live and live.length == length else 0)):
-            sums, total = _digest(source, start, length, manifest.block, is_total)
+            sums, total = digest_extent(source, start, length, manifest.block, is_total)
             if expected == (total if is_total else sums):
                 places[key] = _Place(Extent(start, length, length), sums)
                 break
@@ -193,7 +201,7 @@ def _locate(source: Readable, manifest: Manifest, instant: Instant) -> dict[int,
     return places
 
 
-def _digest(
+def digest_extent(
     source: Readable, start: int, length: int, block: int, wants_total: bool
 ) -> tuple[str, str]:
     """Return the checksums of an extent's blocks, and the total of its pages."""
@@ -213,6 +221,17 @@ def _digest(
 
     parallel_for(start_worker, range(0, length, block), threads_for(length))
     return "".join([sums[at] for at in sorted(sums)]), f"{sum(totals) % MODULUS:016x}"
+
+
+def _is_overwritten(source: Readable, live: Extent | None, place: _Place) -> bool:
+    """Return whether a frozen extent differs where the last commit saw it to be as its copy.
+
+    That write came after the commit, as when a kill follows the first update of an average.
+    """
+    return live is not None and any(
+        read_bytes(source, live.start + at, 8) != read_bytes(source, place.extent.start + at, 8)
+        for at in probe_offsets(place.extent.length)
+    )
 
 
 def _changed(
@@ -255,4 +274,5 @@ def _manifest_of(
         checksums=checksums | {key: place.sums for key, place in places.items()},
         journal=None,
         interval=instant.interval,
+        blank=instant.blank,
     )

@@ -54,6 +54,8 @@ class Manifest:
     # The most optimizer steps between two calls of `commit` by the last program to train here.
     # It is 0 if that made no call.
     interval: int = field(default=0, kw_only=True)
+    # Whether a program has started the file to train in it, and may not have set the weights yet.
+    blank: bool = field(default=False, kw_only=True)
 
     def apply(self, record: ReadRecord) -> None:
         """Make the changes that `record` holds. Its tables may become this manifest's."""
@@ -82,6 +84,8 @@ class Manifest:
             self.journal = record.journal
         if record.interval is not msgspec.UNSET:
             self.interval = record.interval
+        if record.blank is not msgspec.UNSET:
+            self.blank = record.blank
 
     def whole(self, generation: int) -> NewRecord:
         """Return the record that holds all of this manifest."""
@@ -97,6 +101,7 @@ class Manifest:
             snapshots=dict(self.snapshots),
             journal=self.journal or msgspec.UNSET,
             interval=self.interval or msgspec.UNSET,
+            blank=self.blank or msgspec.UNSET,
         )
 
     def entry(self, name: str) -> Entry:

@@ -6,13 +6,16 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
+from mmstore.files.local import LocalFile
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
 from mmstore.native.packing import LARGE
+from mmstore.system.mmap import Loan
 from mmstore.system.threads import parallel_for, threads_for
 
 T = TypeVar("T")
 
+_PROBES = 256  # about as many words show any dense update
 _SAMPLE = 16 * PAGE + 8  # bytes between those that tell a dense change from a sparse one
 
 
@@ -49,6 +52,11 @@ def differing_pages(one: Array, other: Array) -> list[int]:
     return found if is_rest_same else [*found, count]
 
 
+def probe_offsets(nbytes: int) -> range:
+    """Return where the words are that each commit looks at in an extent that it trusts."""
+    return range(0, nbytes - 7, 8 * (nbytes // 8 // _PROBES | 1))
+
+
 def same_pages(one: Array, other: Array, pages: Sequence[int]) -> list[int]:
     """Return those of `pages` in which two runs of bytes are equal."""
     a, b = one.data, other.data
@@ -63,11 +71,14 @@ def copy_pages(source: Array, target: Array, pages: Iterable[int]) -> None:
         old[page * PAGE : (page + 1) * PAGE] = new[page * PAGE : (page + 1) * PAGE]
 
 
-def mirror(file: Array, moves: Sequence[Move]) -> None:
+def mirror(local: LocalFile, moves: Sequence[Move], *, pad: bool) -> None:
     """Carry out `moves`, but where few pages differ copy only those.
 
-    A move that is `LARGE` and starts on a page must have the rest of its last page to itself.
+    With `pad`, the target of a `LARGE` one has the rest of its last page to itself.
     """
+    stop = max([max(move[:2]) + move.nbytes for move in moves], default=0)
+    at, mapping = local.locate(0, stop)
+    file = np.asarray(Loan(at, stop, mapping, writable=True))
     dense: list[Move] = []
     unsure: dict[Move, int] = {}
     for move in moves:
@@ -86,16 +97,16 @@ def mirror(file: Array, moves: Sequence[Move]) -> None:
             copy_pages(*move.ends(file), pages)
 
     share_out(compare, unsure)
-    share_out(lambda move: np.copyto(*move.ends(file)[::-1]), _long_runs(dense))
+    share_out(lambda move: np.copyto(*move.ends(file)[::-1]), _long_runs(dense, pad))
 
 
-def _long_runs(moves: list[Move]) -> dict[Move, int]:
+def _long_runs(moves: list[Move], pad: bool) -> dict[Move, int]:
     """Join neighbours, up to a thread's share. memcpy(3) has non-temporal stores for long ones."""
     total = sum([move.nbytes for move in moves])
     limit, runs = -(-total // threads_for(total)), list[Move]()
     for move in sorted(moves):
         last = runs[-1] if runs else move
-        gap = round_up(last.nbytes, PAGE)
+        gap = round_up(last.nbytes, PAGE) if pad else last.nbytes
         if last.nbytes < limit and move[:2] == (last.source + gap, last.target + gap):
             runs[-1] = last._replace(nbytes=gap + move.nbytes)
         else:

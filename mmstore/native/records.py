@@ -123,7 +123,7 @@ class Instant(msgspec.Struct, omit_defaults=True, frozen=True):
 
     An extent has `checksums` of its blocks, or else one of `totals` over its pages. Those that are
     `trusted` were not read for this commit. Unless it is `named`, the program did not ask to resume
-    from here.
+    from here. See `Manifest` for the last two.
     """
 
     structure: msgspec.Raw
@@ -133,6 +133,7 @@ class Instant(msgspec.Struct, omit_defaults=True, frozen=True):
     trusted: list[int] = []
     named: bool = False
     interval: Size = 0
+    blank: bool = False
 
 
 class Copies(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -178,6 +179,7 @@ class Record(msgspec.Struct, Generic[E], omit_defaults=True):
     snapshots: dict[str, tuple[Size, Size, Size] | None] = {}
     journal: Journal | msgspec.UnsetType | None = msgspec.UNSET
     interval: Size | msgspec.UnsetType = msgspec.UNSET
+    blank: bool | msgspec.UnsetType = msgspec.UNSET
 
 
 NewRecord: TypeAlias = Record[Entry | None]

@@ -14,18 +14,23 @@ import msgspec
 import numpy as np
 import xxhash
 
-from mmstore.errors import MismatchError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
 from mmstore.native.commit import seal
 from mmstore.native.journal import (
     MODULUS,
-    Recover,
     SlotEntry,
-    resolve,
 )
 from mmstore.native.packing import LARGE, pack
-from mmstore.native.pages import Move, copy_pages, mirror, page_total, same_pages, share_out
+from mmstore.native.pages import (
+    Move,
+    copy_pages,
+    mirror,
+    page_total,
+    probe_offsets,
+    same_pages,
+    share_out,
+)
 from mmstore.native.records import Copies, Instant, Journal, encode_record
 from mmstore.native.structure import Structure
 from mmstore.native.transaction import Transaction
@@ -34,13 +39,12 @@ from mmstore.system.mmap import HUGE_PAGE, Loan
 
 SMALL = 1 << 20  # an extent below this is not worth trusting
 _ALWAYS_READ = 8 << 20  # bytes of trusted extents that are checked anyway, the smallest first
-_PROBES = 256  # words of a trusted extent that each commit looks at, which shows a dense update
 _BACKOFF = 8  # a trusted extent is read in full at commits 1, 8, 64 and so on
 _ANNOUNCEMENTS = 128 << 10  # bytes of a slot that are set aside for them at first
 
 
 class NetworkState(NamedTuple):
-    """What a commit records besides the bytes. See `Instant` and `Manifest` for the last two.
+    """What a commit records besides the bytes. See `Instant` and `Manifest` for the last three.
 
     `tables` are the extents that change by rows, with `announce`. The `frozen` ones get no shadow
     until they do change.
@@ -52,6 +56,7 @@ class NetworkState(NamedTuple):
     frozen: Set[int]
     named: bool
     interval: int
+    blank: bool
 
 
 @dataclass(eq=False)
@@ -73,18 +78,15 @@ class _Tracked:
 
     def probe(self) -> Array:
         words = self.live[: self.live.size // 8 * 8].view(np.uint64)
-        return words[:: self.probe_step()].copy()
-
-    def probe_step(self) -> int:
-        return self.live.size // 8 // _PROBES | 1
+        return words[:: probe_offsets(self.live.size).step // 8].copy()
 
     def can_be_trusted(self) -> bool:
         # An average that is updated now and then is not frozen, but a table stays worth trusting.
         is_restless = self.strikes > 1 and self.total is None
         if is_restless or self.probes is None or self.quiet + 1 >= self.due:
             return False
-        moved = np.flatnonzero(self.probe() != self.probes) * (8 * self.probe_step()) // PAGE
-        return self.pages.issuperset(moved.tolist())
+        moved = np.flatnonzero(self.probe() != self.probes) * probe_offsets(self.live.size).step
+        return self.pages.issuperset((moved // PAGE).tolist())
 
 
 class Shadow:
@@ -186,7 +188,7 @@ class Shadow:
 
         def change(txn: Transaction) -> None:
             txn.manifest.structure, txn.manifest.interval = structure, interval
-            txn.manifest.journal = None
+            txn.manifest.journal, txn.manifest.blank = None, False
             seal(writer, txn, list(txn.unsealed))
 
         writer.local.sync_mappings()
@@ -254,7 +256,7 @@ class Shadow:
                 totals[key] = f"{tracked.total:016x}"
             else:
                 checksums[key] = "".join(tracked.sums)
-        labels = sorted(skipped), state.named, state.interval
+        labels = sorted(skipped), state.named, state.interval, state.blank
         return Instant(state.structure.text, self._tensors, checksums, totals, *labels)
 
     def _hash(
@@ -386,8 +388,7 @@ class Shadow:
                     moves.append(Move(source + at, target + at, min(block, nbytes - at)))
                     if tracked.total is not None:
                         self._writer.local.file.cache_in_small_pages(*moves[-1][1:])
-        if moves:
-            mirror(self._bytes(0, self._writer.freelist.highest()), moves)
+        mirror(self._writer.local, moves, pad=True)
         for tracked in extents:
             self._held[copies[tracked.key].shadow] = list(tracked.sums)
 
@@ -418,27 +419,6 @@ class Shadow:
         slots = (journal.slots, journal.room) if journal else self._new_slots(nbytes)
         token = self._writer.root.head.generation + 1
         txn.manifest.journal = Journal(token, *slots, instant, copies)
-
-
-def recover(writer: Writer, how: Recover) -> None:
-    """If a journal was left in the file, commit the state that it gives."""
-    if writer.manifest.journal is None:
-        return
-    found, doubt = resolve(writer.local, writer.manifest, how)
-    if doubt:
-        raise MismatchError(doubt)
-    found.checked_ranges(writer.protocol.chain.links, writer.end)
-    extents, checksums, tensors = dict(found.extents), dict(found.checksums), dict(found.tensors)
-
-    def change(txn: Transaction) -> None:
-        txn.extents.update(extents)
-        txn.checksums.update(checksums)
-        for key in checksums.keys() & txn.unsealed.keys():
-            del txn.unsealed[key]
-        txn.set_all(tensors, found.structure)
-        txn.manifest.journal, txn.manifest.interval = None, found.interval
-
-    writer.edit(change)
 
 
 def _slot_start(journal: Journal, sequence: int) -> int:

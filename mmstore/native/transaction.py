@@ -21,6 +21,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _REMOVED: Any = object()
+_TRAINING = ("journal", "interval", "blank")  # fields that a manifest and a record have alike
 # The outermost transactions that belong to this task. Another thread can have a copy: from
 # `asyncio.to_thread`, or because new threads inherit the context, as they can since Python 3.14.
 _claims: "ContextVar[tuple[weakref.ref[Transaction], ...]]" = ContextVar("claims", default=())
@@ -139,7 +140,8 @@ class Transaction(Tables):
         ]
         self._private = Overlay(base.users), Overlay(base.unsealed)
         manifest = Manifest(old.name, old.block, old.next_extent, old.structure, *self._stored)
-        manifest.journal, manifest.interval = old.journal, old.interval
+        for name in _TRAINING:
+            setattr(manifest, name, getattr(old, name))
         super().__init__(manifest, *self._private)
         self.is_open = explicit  # whether operations may join it
         self.has_ended = False
@@ -195,9 +197,7 @@ class Transaction(Tables):
 
     def is_changed(self) -> bool:
         """Return whether there is anything to commit."""
-        new, old = self.manifest, self.base.manifest
-        is_same = new.structure is old.structure and new.journal is old.journal
-        is_same = is_same and new.interval == old.interval
+        is_same = self.manifest.structure is self.base.manifest.structure and not self._training()
         return not is_same or any(table.is_changed() for table in self._stored)
 
     def change(self, parent: Link) -> NewRecord | None:
@@ -218,10 +218,8 @@ class Transaction(Tables):
                 record.pruned = pruned
             else:
                 record.structure = new.text
-        if self.manifest.journal is not self.base.manifest.journal:
-            record.journal = self.manifest.journal
-        if self.manifest.interval != self.base.manifest.interval:
-            record.interval = self.manifest.interval
+        for name, value in self._training().items():
+            setattr(record, name, value)
         return record
 
     def merge(self) -> None:
@@ -230,10 +228,15 @@ class Transaction(Tables):
             table.merge()
         self.base.manifest.structure = self.manifest.structure
         self.base.manifest.next_extent = self.manifest.next_extent
-        self.base.manifest.journal = self.manifest.journal
-        self.base.manifest.interval = self.manifest.interval
+        for name, value in self._training().items():
+            setattr(self.base.manifest, name, value)
         if isinstance(self.base, Transaction):
             self.base.born |= self.born
+
+    def _training(self) -> dict[str, Any]:
+        """Return those of a mapped network's fields that have been set."""
+        new = {name: getattr(self.manifest, name) for name in _TRAINING}
+        return {k: value for k, value in new.items() if value is not getattr(self.base.manifest, k)}
 
     def _drop_extent(self, key: int) -> None:
         for table in (self.users, self.unsealed, self.extents, self.checksums):

@@ -15,6 +15,7 @@ from mmstore.native.shadow import SMALL
 from mmstore.optional import if_imported, import_torch
 from mmstore.state.adapters.torch_config import OWN_HOOK
 from mmstore.state.flatten import Flattened
+from mmstore.system.mmap import bytes_at
 
 _STEPPING = -1  # in place of a version, while a step writes rows that it has announced
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -123,6 +124,7 @@ class Steps:
     def restart(self) -> None:
         """Count from this instant, which has been committed."""
         self.counts.clear()
+        self.in_progress.clear()  # a step that raised is part of it now
         self._disarm()
 
     def arm(self) -> None:
@@ -135,11 +137,17 @@ class Steps:
             m for m in self._modules() if isinstance(vars(m).get("_forward_pre_hooks"), dict)
         ]
         thread, params = threading.get_ident(), self._parameter_ids()
+        # Before the first step the program may well be setting them.
+        weights = self._sample_weights() if self.counts else None
 
         def report() -> None:
+            if threading.get_ident() != thread or self.in_progress:
+                return
             # `functional_call` puts other tensors in the modules for the time of the pass.
-            is_due = threading.get_ident() == thread and not self.in_progress
-            if is_due and self._parameter_ids() == params:
+            if self._parameter_ids() != params:
+                return
+            # A validation may have swapped an average in for the weights that are being trained.
+            if import_torch().is_grad_enabled() or weights in (None, self._sample_weights()):
                 self._disarm()
                 self._report()
 
@@ -162,6 +170,18 @@ class Steps:
     def _parameter_ids(self) -> list[int]:
         return [id(param) for module in self._armed for _, param in module._parameters.items()]
 
+    def _sample_weights(self) -> list[bytes]:
+        """Return the first element of each parameter that is being trained."""
+        params = [p for optimizer in self._handles for p in _parameters(optimizer)]
+        dense = [p for p in params if is_ordinary_torch(p) and p.is_cpu and p.data_ptr()]
+        return [bytes_at(p.data_ptr(), min(p.nbytes, p.itemsize)).tobytes() for p in dense]
+
+    def drop_gradients(self) -> None:
+        """Forget what a step that was cut short has left in the parameters."""
+        for optimizer in self._handles:
+            for param in _parameters(optimizer):
+                param.grad = None
+
     def _disarm(self) -> None:
         while self._armed:
             self._armed.pop()._forward_pre_hooks.pop(self._key, None)
@@ -172,7 +192,8 @@ class Steps:
 
     def _before(self, optimizer: Any, *_: object) -> None:
         self.in_progress.discard(optimizer)  # its last step may have raised
-        if self.counts[optimizer] and not self.in_progress:  # no forward pass has been seen
+        is_first = bool(self._armed) and not self.counts
+        if (is_first or self.counts[optimizer]) and not self.in_progress:  # no pass has been seen
             self._report()
         self.in_progress.add(optimizer)
         changes: dict[int, Set[int] | None] = {}
@@ -281,6 +302,10 @@ def refuse_steps(spans: list[range], name: str) -> None:
         register_optimizer_step_pre_hook(check)
 
 
+def _parameters(optimizer: Any) -> list[Any]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def _steps_by_rows(optimizer: Any, group: Mapping[str, Any]) -> bool:
     """Return whether a step is known to write only the rows that a sparse gradient has."""
     optim = import_torch().optim
@@ -303,8 +328,7 @@ def _pages(table: Any, rows: Any) -> set[int]:
 
 def _pointers(optimizer: Any) -> list[int]:
     """Return the address of each tensor that a step of `optimizer` writes."""
-    params = [group["params"] for group in optimizer.param_groups]
-    return list(_addresses([*params, *optimizer.state.values()], import_torch()))
+    return list(_addresses([*_parameters(optimizer), *optimizer.state.values()], import_torch()))
 
 
 def _addresses(values: Iterable[Any], torch: Any) -> Iterator[int]:

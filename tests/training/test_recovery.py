@@ -112,6 +112,45 @@ def test_an_exception_leaves_the_last_commit(path):
     assert values(run) == (2, 1, 1) and values(resumed(path, counters())) == (1, 1, 1)
 
 
+def test_so_does_closing_in_a_finally(path):
+    mapped = mm.map_network(path, run := counters())
+    with pytest.raises(KeyboardInterrupt):
+        try:
+            count(run)
+            mapped.commit()
+            count(run, half=True)
+            raise KeyboardInterrupt
+        finally:
+            mapped.close()
+    assert values(mm.load(path)) == (1, 1, 1)
+
+
+def test_a_step_that_was_cut_short_is_not_sealed(path, monkeypatch):
+    mapped = mm.map_network(path, run := new_run("conv"))
+    step("conv", run, commits=True)
+    mapped.commit()
+    expected = digest(run)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(torch.Tensor, "addcdiv_", lambda *_, **__: 1 / 0)
+        step("conv", run, commits=True)
+    with pytest.warns(RuntimeWarning, match="cut short"):
+        mapped.close()
+    assert digest(resumed(path, run)) == expected  # as when a notebook's cell is run again
+    assert all(param.grad is None for param in run["model"].parameters())
+
+
+def test_a_server_follows_its_trainer_through_a_kill(path):
+    with pytest.raises(KeyboardInterrupt), mm.map_network(path, run := counters()) as mapped:
+        served = resumed(path, counters(), "r")
+        mapped.commit()
+        count(run, half=True)
+        raise KeyboardInterrupt
+    with mm.map_network(path, run := counters()):
+        assert served["a"][0] == 0
+        count(run), count(run)
+        assert served["a"][0] == served["b"][0] == 2
+
+
 @pytest.mark.parametrize(("recover", "expected"), [("commit", (1, 1, 1)), ("latest", (3, 2, 1))])
 def test_with_no_commit_the_caller_chooses(recover, expected, path):
     with mm.map_network(path, run := counters()) as mapped:
@@ -275,6 +314,9 @@ def test_passes_that_are_no_instant_do_not_commit(path):
         torch.func.functional_call(run["model"], other, torch.ones(2, 3, 8, 8))
         (thread := threading.Thread(target=forward, args=[run])).start()
         thread.join()
+        run["model"].load_state_dict(run["average"].state_dict())
+        with torch.no_grad():
+            forward(run)
         assert mm.load(killed(path))["step"] == 0
 
 

@@ -1,6 +1,7 @@
 """Large tables and frozen tensors: not copied at each step, and never resumed as a mix."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -195,14 +196,30 @@ def test_arrays_stay_writable_on_private_mappings(path):
     assert run["w"][0] == 2 and mm.load(path)["w"][0] == 1
 
 
-def test_zeros_that_were_being_initialised_are_no_commit(path):
-    with mm.map_network(path, run := new_run(device="meta", rows=9)):
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_run_has_not_resumed_if_it_died_while_setting_its_weights(device, path):
+    def has_resumed(file):
+        with mm.map_network(file, new_run(device=device, rows=9)) as again:
+            if not again.resumed and file.name == "killed.mms":  # and it dies once more
+                assert not has_resumed(Path(shutil.copy(file, path.with_name("again.mms"))))
+            return again.resumed
+
+    with mm.map_network(path, run := new_run(device=device, rows=9)):
+        assert not has_resumed(killed(path))
         run["model"].reset_parameters()
-        with pytest.raises(mm.MismatchError, match="recover="):
-            mm.load(killed(path))
+        assert not has_resumed(killed(path))
         expected = digest(run)
         step(run)
-        assert digest(mm.load(killed(path))) == expected
+        assert digest(mm.load(killed(path))) == expected and has_resumed(killed(path))
+    assert has_resumed(path)
+
+
+def test_a_kill_after_the_first_update_of_an_average_loses_only_that_step(path):
+    with mm.map_network(path, run := with_frozen()) as mapped:
+        train(mapped, run, 3)
+        expected = digest(run)
+        target(run).data[: ROWS // 3].add_(1)
+        assert digest(resumed(killed(path), with_frozen())) == expected
 
 
 def test_meta_tensors_that_zeros_would_get_wrong_are_refused(path):
