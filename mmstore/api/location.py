@@ -286,6 +286,8 @@ class StoreLocation(Location):
     def reading(
         self, at: str | None, mode: str, format: str | None, raw: Template | None
     ) -> Iterator[Contents]:
+        if at is None:
+            self._store._store_network()
         if at is None and mode == "r":
             yield self._store._contents()
         else:

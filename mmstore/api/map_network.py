@@ -3,6 +3,8 @@
 import atexit
 import os
 import sys
+import threading
+import weakref
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from typing import Any, Self
@@ -24,7 +26,7 @@ from mmstore.state.binding import Binding, bindable
 from mmstore.state.flatten import Flattened
 from mmstore.state.restore import fill, network_files
 from mmstore.state.resume import is_hollow, plan_resume, resume_by_copy, resume_by_view
-from mmstore.state.steps import Steps, optimizers, plan_table_state, refuse_steps
+from mmstore.state.steps import Steps, optimizers, refuse_steps, table_state
 from mmstore.system.file import birth
 from mmstore.system.locks import has_writer
 from mmstore.system.process import at_fork, interrupting, is_exit_orderly, physical_memory
@@ -123,7 +125,7 @@ class _Training:
         self._interval = self._writer.manifest.interval
         self._is_named = bool(self._interval)
         self._is_blank = False  # whether the program may yet be setting the first weights
-        self._is_busy = False
+        self._is_busy, self._thread = False, threading.get_ident()
 
     def start(self, *, has_values: bool, resumed: bool) -> None:
         """Give the network the file's values if it has any, and bind it."""
@@ -137,13 +139,9 @@ class _Training:
                 self._is_named, self._is_blank = True, not resumed
             if self._is_blank != self._writer.manifest.blank:
                 self._writer.edit(lambda txn: setattr(txn.manifest, "blank", self._is_blank))
-            finish = plan_table_state(values, self._steps.sparse_shapes())
-            try:
-                self._sync(bindable(self._network, meta=True))
-            except BaseException:
-                finish(False)
-                raise
-            finish(True)
+            with table_state(values, self._steps.sparse_shapes()) as fills:
+                self._sync(bindable(self._network, meta=True), fills=fills)
+            self._store._catch_up = weakref.WeakMethod(self._store_values)
             if self._writer.has_recovered:
                 self._steps.drop_gradients()
             if self._is_blank:
@@ -235,7 +233,7 @@ class _Training:
 
     def at_exit(self) -> None:
         """Close a network that the program has left open, unless that could be in mid-step."""
-        if is_exit_orderly() and not (self._interval or self._steps.in_progress):
+        if is_exit_orderly() and not (self._is_explicit or self._steps.in_progress):
             with suppress(MismatchError):  # the file has gone with its temporary directory
                 self.close(whole=True, copy=False)
 
@@ -256,7 +254,8 @@ class _Training:
 
     def _between_steps(self) -> None:
         steps = max([0, *self._steps.counts.values()])
-        if self._is_explicit or self._is_busy or steps < self._interval or not self._is_writing():
+        may_yet_commit = self._is_explicit or (self._interval and steps <= self._interval)
+        if may_yet_commit or self._is_busy or not self._is_writing():
             return
         with self._changing():
             flat = Flattened(self._network)
@@ -267,6 +266,12 @@ class _Training:
             else:  # the opening is the better instant, since no batch had been drawn
                 self._shadow.commit(self._state(flat)[0]._replace(structure=manifest.structure))
                 self._steps.restart()
+
+    def _store_values(self) -> None:
+        # Another thread could bind a tensor in the middle of a step.
+        if self._is_writing() and threading.get_ident() == self._thread:
+            with self._changing():
+                self._sync(bindable(self._network))
 
     def _is_writing(self) -> bool:
         source = self._store._source
@@ -300,14 +305,17 @@ class _Training:
         """Return what a commit records, and the extents that it can trust."""
         tables, frozen, trusted = self._steps.classify(flat)
         structure = Structure.of(flat.contents.whole_structure())
-        labels = self._is_named, self._interval, self._is_blank
+        is_idle = self._steps.has_optimizers() and not self._steps.counts
+        labels = is_idle, self._is_named, self._interval, self._is_blank
         return NetworkState(structure, self._binding.names, tables, frozen, *labels), trusted
 
-    def _sync(self, flat: Flattened, *, named: bool = False) -> None:
+    def _sync(
+        self, flat: Flattened, *, named: bool = False, fills: Mapping[int, complex] | None = None
+    ) -> None:
         """Store the network, start its journal if it needs one, and bind what is not bound."""
         binding, values = self._binding, _objects(flat)
         needs_journal = bool(self._interval) or _has_plain_values(flat.contents.structure)
-        binding.store(flat, named=needs_journal or self._has_journal())
+        binding.store(flat, named=needs_journal or self._has_journal(), fills=fills or {})
         views = binding.unbound(flat)
         self._steps.find(values)
         binding.cache(views, self._steps.sparse_shapes())

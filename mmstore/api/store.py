@@ -45,6 +45,8 @@ class Store(MutableMapping[str, Tensor]):
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # a mapping's own would compare tensors, which has no single answer
     _source: Source | None = None  # for `__del__`, if `__init__` raises
+    # Gives the call that stores a mapped network's plain values, which lag behind its tensors.
+    _catch_up: Callable[[], Callable[[], None] | None] | None = None
     _failure: Exception | None = None  # why an unpickled store could not be opened
 
     def __init__(self, source: Source, born: Identity = (), /) -> None:
@@ -221,6 +223,7 @@ class Store(MutableMapping[str, Tensor]):
 
     def snapshot(self, label: str) -> None:
         """Keep the present state under `label`, in place of any snapshot that had that label."""
+        self._store_network()
         snapshots.snapshot(self._writer(), check_name(label, "a snapshot's label"))
 
     def rollback(self, label: str) -> None:
@@ -308,6 +311,10 @@ class Store(MutableMapping[str, Tensor]):
                 raise copy.copy(self._failure)  # or its traceback would grow with each use
             raise UnsupportedError(f"the store {self._name} is closed; open it again")
         return source
+
+    def _store_network(self) -> None:
+        if call := self._catch_up and self._catch_up():
+            call()
 
     def _writer(self) -> Writer:
         return self._live().writer()

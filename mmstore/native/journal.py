@@ -1,7 +1,7 @@
 """Reading the journal of a mapped network: finding the newest instant whose bytes are all there.
 
 Commits between two flushes are not synced, so after a power cut any part of one may be missing.
-Nothing says which kind of crash there was. An instant counts if its checksums hold.
+An instant counts if its checksums hold, whichever kind of crash there was.
 """
 
 import dataclasses
@@ -31,6 +31,7 @@ from mmstore.native.records import (
 )
 from mmstore.native.structure import Structure
 from mmstore.native.superblock import DATA_START
+from mmstore.system.process import boot_id
 from mmstore.system.threads import CHUNK, parallel_for, threads_for
 
 Recover: TypeAlias = Literal["commit", "latest"] | None
@@ -127,7 +128,8 @@ def _newest(
         }
         if not (unseen := _changed(source, manifest, trusted, announced)):
             return _manifest_of(manifest, instant, tensors, places), None
-        if not is_forced:
+        # After a power cut the live pages may be older or newer than their announcements.
+        if not is_forced and journal.boot in ("", boot_id()):
             names = listing([n for n, entry in tensors.items() if entry.extent in unseen])
             return None, (
                 f"{name} was not closed, and {names} has changed outside an optimizer's step, "

@@ -147,7 +147,8 @@ class Copies(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class Journal(msgspec.Struct, frozen=True):
     """The `base` instant, which is on the disk, and two slots of `room` bytes for later ones.
 
-    A slot's entries count only if they have the same `token`.
+    A slot's entries count only if they have the same `token`. `boot` tells whether the system has
+    restarted since.
     """
 
     token: Size
@@ -155,6 +156,7 @@ class Journal(msgspec.Struct, frozen=True):
     room: Size
     base: Instant
     copies: dict[int, Copies]
+    boot: str = ""
 
     def ranges(self) -> list[Range]:
         """Return the bytes that it takes."""

@@ -36,6 +36,7 @@ from mmstore.native.structure import Structure
 from mmstore.native.transaction import Transaction
 from mmstore.native.writer import Writer
 from mmstore.system.mmap import HUGE_PAGE, Loan
+from mmstore.system.process import boot_id
 
 SMALL = 1 << 20  # an extent below this is not worth trusting
 _ALWAYS_READ = 8 << 20  # bytes of trusted extents that are checked anyway, the smallest first
@@ -47,13 +48,14 @@ class NetworkState(NamedTuple):
     """What a commit records besides the bytes. See `Instant` and `Manifest` for the last three.
 
     `tables` are the extents that change by rows, with `announce`. The `frozen` ones get no shadow
-    until they do change.
+    until they do change. A commit that `is_idle` follows no step, so it shows nothing to be frozen.
     """
 
     structure: Structure
     names: list[str]
     tables: Set[int]
     frozen: Set[int]
+    is_idle: bool
     named: bool
     interval: int
     blank: bool
@@ -68,6 +70,7 @@ class _Tracked:
     sums: list[str] = field(default_factory=list)  # as of the last time that it was read in full
     total: int | None = None  # if it is a table
     pages: set[int] = field(default_factory=set)  # announced since the last commit
+    is_suspect: bool = False  # whether one of those had changed before
     is_foreseen: bool = False  # whether a table has been read, and changed only in those
     # The pages in which a table may differ from its base, if that is known.
     since_flush: set[int] | None = None
@@ -160,14 +163,15 @@ class Shadow:
             tracked, pages = self._tracked[key], changes[key]
             if pages is None:
                 tracked.probes = None
-                if key in trusted and self._is_as_committed(tracked):
+                if key in trusted and not tracked.is_suspect and self._is_as_committed(tracked):
                     found[key] = None
             elif tracked.total is not None:
                 new = pages - tracked.pages
                 tracked.pages |= new
                 if key in trusted and new:
                     copy = self._bytes(self._journal.copies[key].shadow, tracked.live.size)
-                    found[key] = same_pages(tracked.live, copy, sorted(new))
+                    found[key] = same = same_pages(tracked.live, copy, sorted(new))
+                    tracked.is_suspect |= len(same) < len(new)
         if found:
             entry = SlotEntry(self._journal.token, self._sequence, pages=found)
             data = encode_record(entry, self._writer.local.name)
@@ -233,24 +237,19 @@ class Shadow:
     def _examine(self, state: NetworkState, skipped: Set[int]) -> Instant:
         """Work out the checksums of the live extents, and return the instant that has them."""
         was_current, self._is_current = self._is_current, False
-        journal = self._writer.manifest.journal
-        copies = journal.copies if journal else {}
         for tracked in self._tracked.values():
-            if tracked.total is not None and tracked.pages and was_current:
-                shadow = self._bytes(copies[tracked.key].shadow, tracked.live.size)
-                new, old = (page_total(d.data, tracked.pages) for d in (tracked.live, shadow))
-                tracked.total = (tracked.total + new - old) % MODULUS
+            tracked.total = self._expected_total(tracked) if was_current else tracked.total
+            tracked.quiet += not state.is_idle
         read = [tracked for key, tracked in self._tracked.items() if key not in skipped]
         for tracked, sums, total in zip(read, *self._hash(read, state.tables), strict=True):
             is_same = sums == tracked.sums if total is None else total == tracked.total
             if not (is_same and was_current):
                 tracked.strikes += bool(tracked.sums)
-                tracked.quiet, tracked.due, tracked.since_flush = -1, 1, None
+                tracked.quiet, tracked.due, tracked.since_flush = 0, 1, None
             tracked.is_foreseen = is_same and was_current and total is not None
             tracked.sums, tracked.total = sums, total
         checksums, totals = {}, {}
         for key, tracked in self._tracked.items():
-            tracked.quiet += 1
             tracked.due *= _BACKOFF if tracked.quiet >= tracked.due else 1
             if key in skipped and tracked.total is not None:
                 totals[key] = f"{tracked.total:016x}"
@@ -293,7 +292,15 @@ class Shadow:
     def _is_as_committed(self, tracked: _Tracked) -> bool:
         tables = set() if tracked.total is None else {tracked.key}
         (sums,), (total,) = self._hash([tracked], tables)
-        return total == tracked.total and (bool(tables) or sums == tracked.sums)
+        return total == self._expected_total(tracked) and (bool(tables) or sums == tracked.sums)
+
+    def _expected_total(self, tracked: _Tracked) -> int | None:
+        """Return the total of a table, if only its announced pages have changed."""
+        if tracked.total is None or not tracked.pages:
+            return tracked.total
+        shadow = self._bytes(self._journal.copies[tracked.key].shadow, tracked.live.size)
+        new, old = (page_total(data.data, tracked.pages) for data in (tracked.live, shadow))
+        return (tracked.total + new - old) % MODULUS
 
     def _is_in_base(self, tracked: _Tracked, journal: Journal | None) -> bool:
         sums = journal.base.checksums.get(tracked.key) if journal else None
@@ -367,7 +374,7 @@ class Shadow:
                 changed.append(tracked)
         self._mirror(changed, journal.copies)
         for tracked in self._tracked.values():
-            tracked.pages = set()
+            tracked.pages, tracked.is_suspect = set(), False
             tracked.probes = tracked.probe() if tracked.live.size >= SMALL else None
         self._is_current = True
 
@@ -418,7 +425,7 @@ class Shadow:
         nbytes = len(msgspec.json.encode(instant)) + _ANNOUNCEMENTS * bool(state.tables)
         slots = (journal.slots, journal.room) if journal else self._new_slots(nbytes)
         token = self._writer.root.head.generation + 1
-        txn.manifest.journal = Journal(token, *slots, instant, copies)
+        txn.manifest.journal = Journal(token, *slots, instant, copies, boot_id())
 
 
 def _slot_start(journal: Journal, sequence: int) -> int:

@@ -1,6 +1,6 @@
 """Keeping the tensors of a network in a store that is open for writing."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ from mmstore.state.resume import array_over
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.mmap import HUGE_PAGE, borrow
 from mmstore.tensor.tensor import Tensor
+
+_NONE: Mapping[int, complex] = {}
 
 
 class _WithMeta(Flattened):
@@ -96,25 +98,29 @@ class Binding:
         """Return the addresses of the tensors that are bound."""
         return [range(at, at + nbytes) for at, nbytes in self._keys]
 
-    def store(self, flat: Flattened, *, named: bool) -> None:
-        """Commit the network's structure and values. Its meta tensors become zeros.
+    def store(self, flat: Flattened, *, named: bool, fills: Mapping[int, complex] = _NONE) -> None:
+        """Commit the network's structure and values. Meta tensors become zeros, or their `fills`.
 
         With `named` the structure mentions every tensor, which tells them from those that were put
         in the store by hand.
         """
         if hollow := {name: array for name, array in flat.arrays.items() if is_meta(array)}:
             with self._writer.transaction():
-                self._replace(flat, self._create(flat, hollow), named)
+                self._replace(flat, self._create(flat, hollow, fills), named)
         else:
             self._replace(flat, {}, named)
 
-    def _create(self, flat: Flattened, hollow: dict[str, Any]) -> dict[str, Item]:
+    def _create(
+        self, flat: Flattened, hollow: dict[str, Any], fills: Mapping[int, complex]
+    ) -> dict[str, Item]:
         writer, views = self._writer, {}
         writer.edit(lambda txn: setattr(txn.manifest, "structure", NO_STRUCTURE))
         for name, array in hollow.items():
             if id(array) not in views:
                 edits.create(writer, name, flat.contents.items[name].view.desc)
                 views[id(array)] = writer.item(name).view
+                if value := fills.get(id(array)):
+                    Tensor(views[id(array)])[...] = value
         return {n: flat.contents.items[n]._replace(view=views[id(a)]) for n, a in hollow.items()}
 
     def _replace(self, flat: Flattened, zeros: dict[str, Item], named: bool) -> None:

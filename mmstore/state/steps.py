@@ -2,7 +2,9 @@
 
 import collections
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -54,6 +56,7 @@ class Steps:
         # The version counter of each tensor that may be trusted, if only steps have moved it.
         self._versions: dict[int, tuple[Any, int]] = {}
         self._armed: list[Any] = []
+        self._stop_watching: Callable[[], object] = lambda: None
         self._key = f"{OWN_HOOK}{id(self)}"
 
     def has_optimizers(self) -> bool:
@@ -78,14 +81,26 @@ class Steps:
     def follow(self, values: Iterable[Any], listener: Listener) -> None:
         """Hook the optimizers among a network's objects, and note where their tensors are."""
         for optimizer in optimizers(values):
-            self._listener = listener
-            if optimizer not in self._handles:
-                eager = import_torch().compiler.disable
-                self._handles[optimizer] = [
-                    optimizer.register_step_pre_hook(eager(self._before)),
-                    optimizer.register_step_post_hook(eager(self._after)),
-                ]
-            self._pointers[optimizer] = _pointers(optimizer)
+            if not self._handles:
+                self._listener = listener
+                self._stop_watching = _watch_all_steps(self._adopt)
+            self._hook(optimizer)
+
+    def _hook(self, optimizer: Any) -> None:
+        if optimizer not in self._handles:
+            eager = import_torch().compiler.disable
+            self._handles[optimizer] = [
+                optimizer.register_step_pre_hook(eager(self._before)),
+                optimizer.register_step_post_hook(eager(self._after)),
+            ]
+        self._pointers[optimizer] = _pointers(optimizer)
+
+    def _adopt(self, optimizer: Any) -> None:
+        """Follow an optimizer that has taken another's place, or commits would end with that."""
+        if optimizer not in self._handles:
+            dense = filter(is_ordinary_torch, _parameters(optimizer))
+            if any(self._key_of(param) is not None for param in dense):
+                self._hook(optimizer)
 
     def is_following(self, values: Iterable[Any]) -> bool:
         """Return whether `follow` would find no new optimizer."""
@@ -159,6 +174,7 @@ class Steps:
     def stop(self) -> None:
         """Remove every hook."""
         self._disarm()
+        self._stop_watching()
         vars(self).pop("_listener", None)
         while self._handles:
             for handle in self._handles.popitem()[1]:
@@ -190,23 +206,26 @@ class Steps:
         with import_torch().inference_mode(False):  # in which a bound tensor could not be trained
             self._listener._between_steps()
 
-    def _before(self, optimizer: Any, *_: object) -> None:
+    def _before(self, optimizer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.in_progress.discard(optimizer)  # its last step may have raised
         is_first = bool(self._armed) and not self.counts
         if (is_first or self.counts[optimizer]) and not self.in_progress:  # no pass has been seen
             self._report()
         self.in_progress.add(optimizer)
         changes: dict[int, Set[int] | None] = {}
+        has_closure = any(map(callable, [*args[1:], *kwargs.values()]))  # with gradients to come
         for group in optimizer.param_groups:
-            for param in [param for param in group["params"] if param.grad is not None]:
-                if param.grad.is_sparse:
+            for param in group["params"]:
+                is_sparse = param.grad is not None and param.grad.is_sparse
+                if is_sparse:
                     self._sparse[id(param)] = param
-                if id(param) in self._versions:
-                    changes |= self._foresee(optimizer, group, param)
+                is_written = param.grad is not None or (has_closure and param.requires_grad)
+                if is_written and (id(param) in self._versions or id(param) in self._sparse):
+                    by_rows = is_sparse and not has_closure and _steps_by_rows(optimizer, group)
+                    changes |= self._foresee(optimizer, param, by_rows)
         self._listener._before_step(changes)
 
-    def _foresee(self, optimizer: Any, group: Any, param: Any) -> dict[int, Set[int] | None]:
-        by_rows = param.grad.is_sparse and _steps_by_rows(optimizer, group)
+    def _foresee(self, optimizer: Any, param: Any, by_rows: bool) -> dict[int, Set[int] | None]:
         changes: dict[int, Set[int] | None] = {}
         for key, tensor in self._by_extent(_rowwise(optimizer, param)).items():
             _, version = self._versions.pop(id(tensor), (None, None))
@@ -256,33 +275,45 @@ def optimizers(values: Iterable[Any]) -> list[Any]:
     return [value for value in values if hasattr(value, "register_step_post_hook")]
 
 
-def plan_table_state(values: list[Any], shapes: Set[Shape]) -> Callable[[bool], None]:
+@contextmanager
+def table_state(values: list[Any], shapes: Set[Shape]) -> Iterator[dict[int, complex]]:
     """Give fresh optimizers meta tensors for the state of their tables, so none is on the heap.
 
-    Returns what to call with whether they have been bound, as zeros.
+    The block is to bind them. It gets, by id, the first value of each that does not start as zero.
     """
-    made, fills = [], []
+    made, fills = [], {}
     for optimizer in optimizers(values):
         torch = import_torch()
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                state = optimizer.state.get(param, {})
-                if type(optimizer) is torch.optim.SparseAdam and not state:
-                    if tuple(param.shape) in shapes and param.requires_grad:
-                        moments = {n: torch.empty_like(param, device="meta") for n in _MOMENTS}
-                        optimizer.state[param] = {"step": 0, **moments}
-                        made.append((optimizer, param))
-                elif isinstance(optimizer, torch.optim.Adagrad) and is_meta(state.get("sum")):
-                    fills.append((state["sum"], optimizer.defaults["initial_accumulator_value"]))
-
-    def finish(is_bound: bool) -> None:
-        for optimizer, param in () if is_bound else made:
+        for param in _parameters(optimizer):
+            state = optimizer.state.get(param, {})
+            if type(optimizer) is torch.optim.SparseAdam and not state:
+                if tuple(param.shape) in shapes and param.requires_grad:
+                    moments = {name: torch.empty_like(param, device="meta") for name in _MOMENTS}
+                    optimizer.state[param] = {"step": 0, **moments}
+                    made.append((optimizer, param))
+            elif isinstance(optimizer, torch.optim.Adagrad) and is_meta(state.get("sum")):
+                value = optimizer.defaults["initial_accumulator_value"]
+                fills[id(state["sum"])] = complex(value, value) if param.is_complex() else value
+    try:
+        yield fills
+    except BaseException:
+        for optimizer, param in made:
             del optimizer.state[param]
-        for tensor, value in fills if is_bound else ():
-            if value:
-                tensor.fill_(complex(value, value) if tensor.is_complex() else value)
+        raise
 
-    return finish
+
+def _watch_all_steps(method: Callable[[Any], None]) -> Callable[[], object]:
+    """Call `method` before any optimizer's step while its object lives. Return how to stop."""
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    reference = weakref.WeakMethod(method)
+
+    def hook(optimizer: Any, *_: object) -> None:
+        if call := reference():
+            call(optimizer)
+
+    handle = register_optimizer_step_pre_hook(import_torch().compiler.disable(hook))
+    return handle.remove
 
 
 def refuse_steps(spans: list[range], name: str) -> None:

@@ -190,6 +190,11 @@ class Linux(PosixOnLinux):
     def cpu_count(self) -> int:
         return len(os.sched_getaffinity(0))
 
+    def boot_id(self) -> str:
+        with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as text:
+            return text.read().strip()
+        return ""
+
     def is_amd(self) -> bool:
         with suppress(OSError), open("/proc/cpuinfo", "rb") as info:
             return b"AuthenticAMD" in info.read(256)

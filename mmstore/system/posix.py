@@ -165,6 +165,10 @@ class Posix:
         """Return how many CPUs this process may run on."""
         return os.cpu_count() or 1
 
+    def boot_id(self) -> str:
+        """Hint: return a text that changes when the system starts, or an empty one."""
+        return ""
+
     def is_amd(self) -> bool:
         """Hint: return whether AMD made the processor."""
         return False

@@ -23,6 +23,7 @@ SIG_SETMASK = int(signal.SIG_SETMASK)
 SIGSET_BYTES = 128  # Linux's `sigset_t`, which is the largest
 
 at_fork = os.register_at_fork
+boot_id = backend.boot_id
 is_amd = functools.cache(backend.is_amd)
 # Only for a process that is mmstore's own. glibc gives each thread a malloc arena that keeps what
 # is freed in it, which doubles the memory of a copy.

@@ -329,10 +329,30 @@ def test_a_program_that_commits_is_not_committed_for(path):
                 mapped.commit()
         left = killed(path)
     with mm.map_network(left, run := new_run("conv")):
-        for expected in (3, 3, 3, 6):  # nor when it resumes, until it has missed its turn
+        for expected in (3, 3, 3, 3, 7):  # nor when it resumes, until it has missed its turn
             step("conv", run, commits=True)
             shutil.copy(left, path)
             assert mm.load(path)["step"] == expected
+
+
+def test_an_optimizer_that_takes_anothers_place_is_followed(path):
+    with mm.map_network(path, run := new_run("conv")):
+        step("conv", run, commits=False)
+        forward(run)
+        run["optimizer"] = torch.optim.SGD(run["model"].parameters(), 1e-3)
+        for _ in range(3):
+            expected = digest(run)
+            step("conv", run, commits=False)
+        assert digest(mm.load(killed(path))) == expected
+
+
+def test_the_store_of_a_network_gives_its_present_values(path):
+    with mm.map_network(path, run := counters()) as mapped:
+        count(run)
+        mapped.store.snapshot("one")
+        count(run)
+        assert values(mm.load(mapped.store)) == (2, 2, 2)
+    assert values(mm.load(path, at="one")) == (1, 1, 1)
 
 
 def test_weights_that_are_set_after_mapping_are_committed_by_the_first_pass(path):
@@ -389,6 +409,10 @@ run["a"] += 1; run["b"] += 1; run["step"] += 1
     ("ending", "expected"),
     [
         ("", (1, 1, 1)),
+        (
+            "mapped.commit(); mapped.close(); m = mm.map_network(sys.argv[1], run); run['a'] += 1",
+            (2, 1, 1),
+        ),
         ("mapped.commit(); run['a'] += 1", (1, 1, 1)),
         ("run['a'] += 1; 1 / 0", None),
         ("run['a'] += 1; signal.signal(15, lambda *_: sys.exit()); signal.raise_signal(15)", None),

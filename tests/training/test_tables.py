@@ -142,6 +142,65 @@ def test_a_change_that_no_commit_saw_is_never_resumed_from(new, path):
         assert digest(mm.load(killed(path))) == digest(run)
 
 
+@pytest.mark.linux
+def test_after_a_power_cut_a_row_may_be_newer_than_its_announcement(path, monkeypatch):
+    with mm.map_network(path, run := new_run()) as mapped:
+        train(mapped, run, 2)
+        mapped.flush()
+        flushed = digest(run)
+        train(mapped, run, 1)
+        with monkeypatch.context() as patch:
+            patch.setattr("mmstore.system.file.File.write", lambda *_: None)
+            step(run)
+        monkeypatch.setattr("mmstore.native.journal.boot_id", lambda: "another")
+        assert digest(resumed(killed(path), new_run())) == flushed
+
+
+def with_a_closure(run):
+    def closure():
+        run["optimizer"].zero_grad()
+        run["model"](torch.tensor([next(rows)])).sum().backward()
+
+    rows = iter([97 * run["step"]])
+    run["optimizer"].step(closure)
+    run["step"] += 1
+
+
+def sparse_then_dense(run):
+    step(run)
+    run["model"].weight.grad = torch.ones(ROWS, 128)
+    run["optimizer"].step()
+
+
+@pytest.mark.parametrize("change", [with_a_closure, sparse_then_dense])
+def test_a_step_whose_rows_are_not_known_is_resumed_from(change, path):
+    with mm.map_network(path, run := new_run()) as mapped:
+        train(mapped, run, 3)
+        for _ in range(2):
+            expected = digest(run)
+            change(run)
+            assert digest(mm.load(killed(path))) == expected
+            mapped.commit()
+
+
+def test_an_average_of_a_few_rows_is_seen_from_the_first_step(path):
+    with mm.map_network(path, run := with_frozen()) as mapped:
+        mapped.commit(), mapped.flush()
+        for _ in range(4):
+            target(run).data[77, 5] += 1
+            train(mapped, run, 1)
+            assert digest(mm.load(killed(path))) == digest(run)
+
+
+def test_state_that_does_not_start_as_zero_is_in_the_first_instant(path):
+    def new(device):
+        return new_run(torch.optim.Adagrad, device, 9, initial_accumulator_value=0.5)
+
+    mm.save({"model": (heap := new("cpu"))["model"]}, path)
+    with mm.map_network(path, new("meta")):
+        assert digest(mm.load(killed(path))) == digest(heap)
+
+
 def test_an_average_that_is_updated_now_and_then_stops_being_trusted(path):
     with mm.map_network(path, run := with_frozen()) as mapped:
         for _ in range(2):
