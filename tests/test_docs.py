@@ -98,6 +98,8 @@ def members(name, value):
     for base in kind.__mro__:
         if base.__module__.startswith(("torch.", "lightning")):
             names -= set(vars(base))
+    if kind is mm.Tensor:  # NumPy's own manual has these
+        names -= set(dir(np.ndarray)) - {"shape", "dtype", "device"}
     return [spelled(f"{name}.{n}", getattr(kind, n, None)) for n in names if n[0] != "_"]
 
 

@@ -17,8 +17,8 @@ def test_distilgpt2_gives_identical_logits(distilgpt2, path):
 
     store = mm.open(path)
     assert (
-        store["lm_head.weight"].torch().data_ptr()
-        == store["transformer.wte.weight"].torch().data_ptr()
+        store["lm_head.weight"].numpy().ctypes.data
+        == store["transformer.wte.weight"].numpy().ctypes.data
     )
     distinct = sum(parameter.nbytes for parameter in source.parameters())
     assert distinct < path.stat().st_size < 1.01 * distinct

@@ -261,7 +261,7 @@ def test_a_mapped_network_gets_what_a_load_gives(path, change, mode):
         assert_same(
             target.state_dict(), mm.load(path, into=as_hook(network(1), change)).state_dict()
         )
-        assert target[1].bias.data_ptr() == mapped.store["1.bias"].torch().data_ptr()
+        assert target[1].bias.data_ptr() == mapped.store["1.bias"].numpy().ctypes.data
     assert path.read_bytes() == before
 
 

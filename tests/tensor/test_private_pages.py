@@ -66,7 +66,7 @@ SOURCES = {
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
 def test_each_torch_tensor_starts_from_the_file(tmp_path, monkeypatch, source, can_remap):
     if not can_remap:
-        monkeypatch.setattr(mmap, "_mremap", None)
+        monkeypatch.setattr(mmap.backend, "map_again", lambda *_: None)
     tensor, held = source(tmp_path), []
     for share in (mm.Tensor.torch, torch.from_dlpack):
         for key in (..., 1, 2, 1, np.s_[5:9, ::2]):
