@@ -88,6 +88,7 @@ class Binding:
         self._loose: set[str] = set()
         self._keys: dict[tuple[int, int], int] = {}
         self._coming: dict[int, int] = {}  # the same by id, from `unbound` until `bind`
+        self._is_halfway = False  # whether a `store` has not been followed by its `bind`
         self._placed: object = None  # what `stage` last found to be all in the file
 
     def key_of(self, tensor: Any) -> int | None:
@@ -104,6 +105,7 @@ class Binding:
         With `named` the structure mentions every tensor, which tells them from those that were put
         in the store by hand.
         """
+        self._is_halfway = True
         if hollow := {name: array for name, array in flat.arrays.items() if is_meta(array)}:
             with self._writer.transaction():
                 self._replace(flat, self._create(flat, hollow, fills), named)
@@ -183,6 +185,7 @@ class Binding:
                     f"{file}: {listing(loose)} cannot be bound, since its owner hands out or takes "
                     "only copies. It is written by commit, flush, snapshot and close"
                 )
+        self._is_halfway = False
         buffers, self._coming = [view.buffer for view in self._bound.values()], {}
         self._keys = {(b.address, b.nbytes): b.key for b in buffers if isinstance(b, LiveBuffer)}
 
@@ -200,7 +203,7 @@ class Binding:
         found = writer.root, table.names, table.descs, addresses, table.kinds, table.roles
         if found == self._placed:
             return True
-        if (moved := self._displaced(flat.contents)) is None:
+        if self._is_halfway or (moved := self._displaced(flat.contents)) is None:
             return False
         if not moved:
             self._placed = found

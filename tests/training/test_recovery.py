@@ -1,6 +1,7 @@
 """What a mapped network resumes from. A copy of an open file is what a kill would leave."""
 
 import copy
+import errno
 import io
 import os
 import pickle
@@ -245,6 +246,21 @@ def test_a_replaced_array_is_committed_and_the_old_one_is_left_alone(path):
             run["a"] = run["a"] * 1
             mapped.commit()
         assert [array[0] for array in history] == [0, 2]
+
+
+def test_a_commit_binds_what_a_full_disk_left_unbound(path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "full")
+
+    with mm.map_network(path, run := counters()) as mapped:
+        count(run, half=True)
+        run["a"], run["b"] = run["b"], run["a"]
+        with monkeypatch.context() as patch, pytest.raises(OSError):
+            patch.setattr("mmstore.state.binding.mark_dirty", full)
+            mapped.commit()
+        mapped.commit()
+        count(run)
+    assert values(mm.load(path)) == (1, 2, 1)
 
 
 def test_what_is_put_in_the_store_by_hand_survives(path):
