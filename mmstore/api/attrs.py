@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from mmstore.contents.configs import is_config, plain_config
 from mmstore.contents.table import Item
-from mmstore.contents.tracked import check_no_lost_change, plain, track
+from mmstore.contents.tracked import catch_up, plain, track
 from mmstore.contents.tree import SCALARS, Node, Path, decode, encode_attrs, label
 from mmstore.errors import UnsupportedError
 from mmstore.formats.source import Source
@@ -90,10 +90,9 @@ class Attrs(MutableMapping[str, Any]):
     def update(self, other: Any = (), /, **more: Any) -> None:
         """Set several attributes in one commit."""
         values = dict(plain_config(other) if is_config(other) else other, **more)
-        nodes = encode_attrs(values)
-        for value in values.values():
-            check_no_lost_change(value)
-        self._change(nodes, ())
+        encode_attrs(values)  # first, since it refuses a cycle
+        catch_up(values)
+        self._change(encode_attrs(values), ())
 
     def setdefault(self, key: str, default: Any = None) -> Any:
         """Return the attribute `key`, having stored `default` if there was none."""

@@ -4,10 +4,12 @@ import argparse
 import collections
 import copy
 import gc
+import heapq
 import json
 import operator
 import os
 import pickle
+import random
 import threading
 import warnings
 
@@ -15,6 +17,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from mmstore.contents.tree import Encoder
 from tests.native.helpers import Child
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -188,8 +191,7 @@ def test_a_part_follows_its_place(store, path):
     for row in rows:
         for key in row:
             row[key] += 10
-    with pytest.raises(mm.MismatchError, match="removed"):
-        zero["n"] = 5
+    zero["n"] = 5  # no longer a part
     assert stored(path)["rows"] == [one, two] == [{"n": 11}, {"n": 12, "seen": 11}]
 
 
@@ -243,16 +245,73 @@ def test_a_refused_change_leaves_the_value_as_it_was_and_alive(store, path):
     assert stored(path)["x"]["items"] == items == [[1, 2]]
 
 
-def test_an_object_that_changed_after_it_was_put_in_is_not_lost_in_silence(store, path):
-    store.attrs["log"] = []
-    log, record = store.attrs["log"], {}
-    log.append(record)
-    record["loss"] = 1
-    with pytest.raises(mm.MismatchError, match=r"attrs/log/0.*after its last change"):
-        store.attrs["log"] = log
-    log[0] = record
-    store.attrs["log"] = log
-    assert stored(path)["log"] == [{"loss": 1}]
+PATTERNS = [
+    "e = {}; h.append(e); e['loss'] = 1",
+    "e = {}; h.append(e); e['loss'] = 1; h = h[-2:]",
+    "e = {}; h.append(e); e['loss'] = 1; h = {'all': [dict(row) for row in h]}",
+    "e = {}; h.append(e); e['a'] = 1; h[-1]['b'] = 2; e['c'] = e['b'] + h[-1]['a']",
+    "e = {'l': []}; h.insert(0, e); e['l'].append(q := set()); q.add(1); h[0]['l'].append(2)",
+    "e = []; h.extend([e, (e,)]); e.append(1); h[2].append(2)",
+    "h.append(h[0]); h[0]['n'] = 5; h[2]['m'] = 6",
+    "last = h[-1]; del h[-1]; last['n'] = 5; h.insert(0, last); last['m'] = 6",
+    "first = h[0]; h[0], h[1] = h[1], h[0]; first['n'] = 5",
+    "q = []; h[0].setdefault('q', q); q.append(3); heapq.heappush(h[0]['q'], 1)",
+    "h[0]['q'] = [2]; heapq.heappush(h[0]['q'], 1)",
+    "n = argparse.Namespace(); h.append(n); n.a = []; h[2].a.append(1); n.a.append(2)",
+    "e = collections.UserDict(); h.append(e); e['a'] = 1",
+    "for _ in range(20): random.Random(0).shuffle(h); h.append({})",
+]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_reading_changing_and_assigning_stores_what_plain_python_would(store, path, pattern):
+    modules = {"argparse": argparse, "collections": collections, "heapq": heapq, "random": random}
+    store.attrs["h"] = start = [{"n": 0}, {"n": 1}]
+    exec(pattern, plain := {"h": start, **modules})
+    exec(pattern, tracked := {"h": store.attrs["h"], **modules})
+    store.attrs["h"] = tracked["h"]
+    assert stored(path)["h"] == plain["h"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_changes_through_parts_and_originals_match_plain_python(store, path, seed):
+    def play(root):
+        rng, held = random.Random(seed), [root]
+        for step in range(25):
+            target = rng.choice(held)
+            keys = list(target if isinstance(target, dict) else range(len(target)))
+            action = rng.choice(["put", "put", "take", "remove"]) if keys else "put"
+            if action == "put":
+                held.append(new := rng.choice([[step], {"step": step}]))
+                target.update({step: new}) if isinstance(target, dict) else target.append(new)
+            elif action == "remove":
+                del target[rng.choice(keys)]
+            elif isinstance(part := target[rng.choice(keys)], dict | list):
+                held.append(part)
+        return root
+
+    store.attrs["x"] = start = {"a": [[], {}], "b": {"c": []}}
+    store.attrs["x"] = play(store.attrs["x"])
+    assert stored(path)["x"] == play(start)
+
+
+def test_an_append_encodes_only_the_new_item(store, path, monkeypatch):
+    store.attrs["log"] = {"rows": [{"i": i} for i in range(200)]}
+    rows, calls, encode = store.attrs["log"]["rows"], [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *args: calls.append(1) or encode(*args))
+    for i in range(200, 203):
+        rows.append({"i": i})
+    assert 0 < len(calls) < 50
+    rows[-1]["last"] = True
+    assert stored(path)["log"]["rows"][-2:] == [{"i": 201}, {"i": 202, "last": True}]
+
+
+def test_a_part_of_another_attribute_is_copied(store, path):
+    store.attrs.update(config={"lr": 1}, runs=[])
+    runs = store.attrs["runs"]
+    runs.append(store.attrs["config"])
+    runs[0]["lr"] = 2
+    assert stored(path) == {"config": {"lr": 1}, "runs": [{"lr": 2}]}
 
 
 def test_a_value_refuses_changes_in_a_child_after_close_and_once_its_tensor_is_gone(store):
