@@ -84,6 +84,11 @@ class Buffer:
         self.check_writable()
         return nullcontext()
 
+    @property
+    def tracks_writes(self) -> bool:
+        """Whether writes have to be announced, as in a store that was opened for writing."""
+        return type(self).writing is not Buffer.writing
+
     def lend(self, start: int, stop: int) -> Array:
         """Return bytes that a user may keep, writable if this buffer is."""
         return borrow(self.data[start:stop], writable=not self.why_read_only())

@@ -6,13 +6,15 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from mmstore.buffers.overlap import assigned_to, operand_for
+from mmstore.errors import UnsupportedError
 from mmstore.layout.dtypes import Array
 from mmstore.system.mmap import Loan, address
 
 # Makes an array or a framework's tensor refuse writes, for the cause that it is given.
 Freeze = Callable[[Any, str], None]
 
-_COMPARE_ADDRESSES = {np.copyto, np.put, np.putmask, np.shares_memory, np.may_share_memory}
+_WRITE_FIRST = {np.copyto, np.place, np.put, np.put_along_axis, np.putmask}
 
 
 def _freeze_array(array: Array, cause: str) -> None:
@@ -77,17 +79,25 @@ class StoreArray(np.ndarray[Any, np.dtype[Any]]):
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else np.asarray(array)
 
-    # These three let NumPy see an overlap with a read-only array from before this one.
+    # These three allow for an overlap with an array in another mapping of the file.
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        np.asarray(self)[key] = _plain(value)
+        array = np.asarray(self)
+        array[key] = assigned_to(array, value, array.dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        outputs = options.get("out")
+        outputs = options.pop("out", ())
+        operands = list(map(_plain, inputs))
         options = {name: _plain(value) for name, value in options.items()}
+        for target in inputs[:1] if method == "at" else outputs:
+            if isinstance(target, StoreArray):
+                if not target.flags.writeable:  # which `at` does not look at
+                    raise ValueError("output array is read-only")
+                operands = [operand_for(target, value) for value in operands]
+                options = {name: operand_for(target, value) for name, value in options.items()}
         if outputs:
             options["out"] = tuple(map(_plain, outputs))
-        result = getattr(ufunc, method)(*map(_plain, inputs), **options)
+        result = getattr(ufunc, method)(*operands, **options)
         if not outputs:
             return result
         if not isinstance(result, tuple):
@@ -95,8 +105,12 @@ class StoreArray(np.ndarray[Any, np.dtype[Any]]):
         return tuple(new if out is None else out for new, out in zip(result, outputs, strict=True))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function in _COMPARE_ADDRESSES:
-            args = tuple(map(_plain, args))
+        if function in (np.shares_memory, np.may_share_memory):
+            args = tuple(unguarded(a) if isinstance(a, np.ndarray) else a for a in args)
+        target = args[0] if args and function in _WRITE_FIRST else kwargs.get("out")
+        if isinstance(target, StoreArray):
+            args = tuple(operand_for(target, value) for value in args)
+            kwargs = {name: operand_for(target, value) for name, value in kwargs.items()}
         return super().__array_function__(function, types, args, kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -108,10 +122,51 @@ class StoreArray(np.ndarray[Any, np.dtype[Any]]):
         return repr(np.asarray(self))
 
 
+class ReadOnlyStandIn(StoreArray):
+    """What NumPy gets of a writable tensor that cannot give it a writable array.
+
+    A plain read-only array would lose two writes in silence: `ufunc.at` ignores the flag, and
+    `np.require` goes on with a copy.
+    """
+
+    __slots__ = ()
+
+    @property
+    def flags(self) -> Any:
+        flags = super().flags
+        return flags if flags.writeable else _StandInFlags(flags)
+
+
+class _StandInFlags:
+    __slots__ = ("_flags",)
+    _flags: Any
+
+    def __init__(self, flags: Any) -> None:
+        object.__setattr__(self, "_flags", flags)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._flags, name)
+
+    def __setattr__(self, name: str, value: bool) -> None:
+        setattr(self._flags, name, value)
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "W":  # as `np.require` spells it, whatever it was given
+            raise UnsupportedError(
+                "NumPy cannot make a writable array of a tensor that is in a store, blocked or on "
+                "a GPU, and a write to a copy would miss it; pass its numpy() or its copy()"
+            )
+        return self._flags[name]
+
+    def __setitem__(self, name: str, value: bool) -> None:
+        self._flags[name] = value
+
+    def __repr__(self) -> str:
+        return repr(self._flags)
+
+
 def _plain(value: Any) -> Any:
-    if type(value) is StoreArray:
-        return np.asarray(value)
-    return unguarded(value) if type(value) is np.ndarray else value
+    return np.asarray(value) if isinstance(value, StoreArray) else value
 
 
 def track(holder: Any, data: Array, freeze: Freeze = _freeze_array) -> None:
@@ -144,7 +199,7 @@ class GuardedLoan(Loan):
 
 
 def unguarded(array: Array) -> Array:
-    """Return `array` at the address that mmstore has it at, where an overlap can be seen."""
+    """Return `array` at the address that mmstore has it at, to tell which tensor it is."""
     base: Any = array.base
     while isinstance(base, np.ndarray):
         base = base.base

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from mmstore.buffers.base import View, shaped
+from mmstore.buffers.overlap import overlaps_unseen
 from mmstore.layout.desc import Desc, axis_order
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.layout.geometry import is_byte_copy
@@ -72,7 +73,8 @@ def source_bytes(source: View, target: View) -> Array:
         shift = here[1] - there[1]
         if source.offset + shift < target.stop and target.offset < source.stop + shift:
             return source.bytes().copy()
-    return source.bytes()
+    data = source.bytes()
+    return data.copy() if not (here and there) and overlaps_unseen(data, target.bytes()) else data
 
 
 def _numpy_suffices(source: Desc, target: Desc) -> bool:

@@ -1,6 +1,8 @@
 """A read-only flag for a torch tensor that has been handed out, which torch itself lacks."""
 
+import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +15,8 @@ _CAUSE = "_mmstore_read_only"
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _ASSIGNMENTS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 # In place by their names, but they leave the elements as they are.
-_HARMLESS = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
+_HARMLESS = {"requires_grad_", "detach_", "share_memory_"}
+_HARMLESS |= {"squeeze_", "unsqueeze_", "t_", "transpose_"}
 
 
 class ReadOnlyError(Error, ValueError):
@@ -25,6 +28,22 @@ def freeze(tensor: Any, cause: str) -> None:
     if type(tensor) is import_torch().Tensor:
         setattr(tensor, _CAUSE, cause)
         tensor.__class__ = _read_only_class()
+
+
+def freeze_when_moved(tensor: Any, owner: object) -> None:
+    """Freeze `tensor` if torch gives its storage other memory, and so lets go of `owner`."""
+    storage = tensor.untyped_storage()._cdata
+    weakref.finalize(owner, _freeze_if_moved, weakref.ref(tensor), storage).atexit = False
+
+
+def _freeze_if_moved(reference: "weakref.ref[Any]", storage: int) -> None:
+    # One that was pointed at another storage, as by `tensor.data = ...`, has left on purpose.
+    if (tensor := reference()) is not None and tensor.untyped_storage()._cdata == storage:
+        freeze(
+            tensor,
+            "torch has moved it from its file to shared memory, as it does to send a tensor to "
+            "another process; send the mmstore Tensor instead, and call torch() again",
+        )
 
 
 def check_not_frozen(tensor: Any) -> None:
@@ -54,7 +73,10 @@ def _read_only_class() -> type:
 
     def plain(tensor: Any) -> Any:
         with as_plain():
-            return tensor.detach().requires_grad_(tensor.requires_grad)
+            new = tensor.detach().requires_grad_(tensor.requires_grad)
+            new.grad = tensor.grad if tensor.is_leaf else None
+        vars(new).update({name: item for name, item in vars(tensor).items() if name != _CAUSE})
+        return new
 
     def inherit(result: Any, frozen: dict[int, str]) -> None:
         if isinstance(result, np.ndarray):
@@ -90,11 +112,18 @@ def _read_only_class() -> type:
                     inherit(item, frozen)
             return result
 
+        def __copy__(self) -> Any:
+            freeze(new := plain(self), getattr(self, _CAUSE))  # it shares the memory
+            return new
+
         def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-            return plain(self).__deepcopy__({})
+            return copy.deepcopy(plain(self), memo)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             return plain(self).__reduce_ex__(protocol)
+
+        def __format__(self, spec: str) -> str:
+            return format(plain(self), spec)
 
         def __repr__(self, **options: Any) -> Any:
             return plain(self).__repr__(**options)

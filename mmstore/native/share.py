@@ -75,8 +75,8 @@ class SharedBuffer(Buffer):
         if self.has_ended:
             return None
         return (
-            f"it is a pickled copy of the shared {self.name}, and only multiprocessing sends the "
-            "tensor itself; use a Pool or a ProcessPoolExecutor, or write to its copy()"
+            f"it is a pickled copy of the shared {self.name}, and only multiprocessing and joblib "
+            "send the tensor itself; use one of them, or write to its copy()"
         )
 
     @contextmanager

@@ -6,6 +6,7 @@ Files are mapped through libc, since `mmap.mmap` costs a descriptor each and has
 import bisect
 import ctypes
 import errno
+import functools
 import mmap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class _Placement(NamedTuple):
 
 
 _placements: dict[int, _Placement] = {}  # by address, the mappings that users may have arrays over
+_edition = [object()]  # replaced after each change to `_placements`
 
 
 def mapping_count() -> int:
@@ -59,10 +61,16 @@ def shared_files() -> set[Identity]:
 
 def place_finder() -> Callable[[int], tuple[Identity, int] | None]:
     """Return a function from an address to the file and the offset that are mapped there."""
+    return _finder(_edition[0])
+
+
+@functools.lru_cache(1)
+def _finder(edition: object) -> Callable[[int], tuple[Identity, int] | None]:
     found = sorted(_placements.copy().values())
+    bases = [placed.base for placed in found]
 
     def find(address: int) -> tuple[Identity, int] | None:
-        if index := bisect.bisect(found, address, key=lambda placed: placed.base):
+        if index := bisect.bisect(bases, address):
             base, nbytes, identity, start, _ = found[index - 1]
             if address < base + nbytes:
                 return identity, start + address - base
@@ -89,6 +97,7 @@ class FileMapping:
         self._base = self._map(file, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE, None, nbytes)
         if identity:
             _placements[self._base] = _Placement(self._base, nbytes, identity, self.start, shared)
+            _edition[0] = object()
 
     def address(self, offset: int) -> int:
         """Return where the file's byte at `offset` is."""
@@ -124,6 +133,7 @@ class FileMapping:
         new.start, new.stop = start - start % PAGE_SIZE, stop
         new._name, new._is_shared, new._base = self._name, False, base
         _placements[base] = _Placement(base, nbytes, identity, new.start, False)
+        _edition[0] = object()
         return new
 
     def release_pages(self, start: int, stop: int) -> None:
@@ -163,10 +173,14 @@ class FileMapping:
 
     # The defaults are there because module globals may be gone at exit.
     def __del__(
-        self, munmap: object = LIBC.munmap, placed: dict[int, _Placement] = _placements
+        self,
+        munmap: object = LIBC.munmap,
+        placed: dict[int, _Placement] = _placements,
+        edition: list[object] = _edition,
     ) -> None:
         if self._base is not None and callable(munmap):
-            placed.pop(self._base, None)
+            if placed.pop(self._base, None):
+                edition[0] = object()
             munmap(self._base, self.stop - self.start)
 
 

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mmstore.buffers.base import CPU, View, shaped, view_of_array
-from mmstore.buffers.loans import track, with_tracked_views
+from mmstore.buffers.loans import ReadOnlyStandIn, StoreArray, track, with_tracked_views
 from mmstore.buffers.private import lend_unguarded
 from mmstore.buffers.slicing import element_offsets, selected_shape, touched_ranges
 from mmstore.copy.run import converted, copy, on_host
 from mmstore.errors import LayoutError
 from mmstore.interop import dlpack
-from mmstore.interop.read_only import freeze
+from mmstore.interop.read_only import freeze, freeze_when_moved
 from mmstore.interop.sklearn import is_asking_to_write
 from mmstore.interop.torch import as_torch, torch_obstacle
 from mmstore.layout.desc import Desc
@@ -124,16 +124,24 @@ def as_users_array(view: View, keys: Keys, dtype: Any, copy: bool | None) -> Arr
                 f"scikit-learn cannot work in place on {view.desc}, which is blocked or on a GPU; "
                 "pass copy=True, and assign the result to the tensor"
             )
-        return as_array(view, keys, dtype, copy)
+        return _standing_in(as_array(view, keys, dtype, copy), view)
     lend = view.buffer.lend if is_asking_to_write() else view.buffer.lend_implicitly
     data = lend(view.offset, view.stop)
     track(array := shaped(view.desc, data), data)
-    return array
+    return _standing_in(array, view)
+
+
+def _standing_in(array: Array, view: View) -> Array:
+    if array.flags.writeable or view.buffer.why_read_only():
+        return array
+    return array.view(ReadOnlyStandIn)
 
 
 def lent_array(view: View) -> Array:
     """Return an array over the memory of an unblocked view, writable for as long as that is."""
     data = view.buffer.lend(view.offset, view.stop)
+    if view.buffer.tracks_writes and not data.flags.writeable:  # like one from before the close
+        return shaped(view.desc, data).view(StoreArray)
     return with_tracked_views(shaped(view.desc, data), data)
 
 
@@ -141,6 +149,8 @@ def lent_torch(view: View) -> Any:
     """Like `lent_array`, as a torch tensor. One of a read-only view has pages of its own."""
     data = lend_unguarded(view)
     track(tensor := as_torch(view.desc, data), data, freeze)
+    if view.buffer.place() and not view.buffer.why_read_only():
+        freeze_when_moved(tensor, data.base)
     return tensor
 
 

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from mmstore.buffers.base import Buffer, View, has_element_strides
-from mmstore.buffers.loans import unguarded
+from mmstore.buffers.base import View, has_element_strides
+from mmstore.buffers.loans import ReadOnlyStandIn, StoreArray, unguarded
 from mmstore.errors import LayoutError, UnsupportedError
 from mmstore.layout.desc import Desc, axis_order, tag_strides
 from mmstore.layout.dtypes import Array, as_dtype
@@ -25,7 +25,7 @@ from mmstore.layout.geometry import strided
 from mmstore.layout.tags import Tag
 from mmstore.system.mmap import address, bytes_at
 from mmstore.tensor.base import TensorBase
-from mmstore.tensor.elements import is_array_view
+from mmstore.tensor.elements import as_users_array, is_array_view
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -54,6 +54,8 @@ _C_PARAMETERS = {
 }
 _SEQUENCES = (list, tuple, deque)
 _NO_ARRAY = np.empty(0)
+_NUMBERS = (bool, int, float, complex)
+_INERT = frozenset([*_NUMBERS, str, slice, range, type(None), np.ndarray, np.memmap, StoreArray])
 
 
 def call_function(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -79,8 +81,27 @@ def stand_in(tensor: TensorBase) -> Array:
 def lends_freely(tensor: TensorBase) -> bool:
     """Return whether `numpy()` is a view that costs nothing, as it is not in a writable store."""
     buffer = tensor._view.buffer
-    is_tracked = type(buffer).writing is not Buffer.writing and not buffer.why_read_only()
+    is_tracked = buffer.tracks_writes and not buffer.why_read_only()
     return is_array_view(tensor._view) and not is_tracked
+
+
+def is_inert(item: Any) -> bool:
+    """Return whether NumPy runs no code of the user's for this argument, as for a callback."""
+    if type(item) in _INERT or isinstance(item, TensorBase | np.generic | np.dtype):
+        return True
+    if isinstance(item, type):
+        return item in _NUMBERS or issubclass(item, np.generic)
+    return isinstance(item, _SEQUENCES) and all(map(is_inert, item))
+
+
+def values_for(tensor: TensorBase, *, inert: bool) -> Array:
+    """Return the values to read. Only beside `inert` arguments may they be a writer's own mapping.
+
+    Other code could ignore the read-only flag, so it gets what `np.asarray` gives, which is slower.
+    """
+    if inert or not is_array_view(tensor._view):
+        return tensor._values()
+    return np.asarray(as_users_array(tensor._view, (), None, None))
 
 
 def _call(
@@ -102,23 +123,33 @@ def _call(
     with ExitStack() as stack:
         arrays = {key: (t, stack.enter_context(t._editing())) for key, t in written.items()}
         target = next(iter(written.values()), None)
+        inert = all(map(is_inert, (*args, *kwargs.values())))
 
         def array_of(item: TensorBase) -> Array:
             if id(item) not in arrays:
-                arrays[id(item)] = item, _to_read(item) if target is None else target._operand(item)
+                array = _to_read(item, inert)
+                arrays[id(item)] = item, array if target is None else target._operand(array)
             return arrays[id(item)][1]
 
         unwrap = functools.partial(_replace_tensors, array_of)
-        if target is not None:  # so that NumPy sees an overlap with `np.asarray(target)`
-            args = [unguarded(a) if type(a) is np.ndarray else a for a in args]
-            kwargs = {k: unguarded(v) if type(v) is np.ndarray else v for k, v in kwargs.items()}
+        if target is not None:
+            args = [_beside(target, value) for value in args]
+            kwargs = {key: _beside(target, value) for key, value in kwargs.items()}
         result = function(*map(unwrap, args), **{k: unwrap(v) for k, v in kwargs.items()})
     if written:
         return next((tensor for tensor, array in arrays.values() if array is result), result)
     if name in _MAYBE_VIEWS and isinstance(first, TensorBase) and not is_array_view(first._view):
         result.flags.writeable = False
-    sources = [pair for pair in arrays.values() if is_array_view(pair[0]._view)]
-    return _with_views(result, sources, is_method, name not in _READ_ONLY_VIEWS)
+    is_writable = name not in _READ_ONLY_VIEWS or bool(given.get("writeable"))
+    return _with_views(result, list(arrays.values()), is_method, is_writable)
+
+
+def _beside(target: TensorBase, value: Any) -> Any:
+    """Return an argument that is safe to read while `target` is written. Tensors come later."""
+    if isinstance(value, list | tuple) and _holds_tensor(value):
+        parts = [_beside(target, part) for part in value]
+        return tuple(parts) if isinstance(value, tuple) else parts
+    return value if isinstance(value, TensorBase) else target._operand(value)
 
 
 @functools.cache
@@ -144,14 +175,14 @@ def _writes_first(name: str, is_method: bool, given: Mapping[str, Any]) -> bool:
     return "ndarray." * is_method + name in _WRITES_FIRST or bool(given.get("overwrite_input"))
 
 
-def _to_read(tensor: TensorBase) -> Array:
-    """Return the values, read-only. A copy keeps the order that the axes have in memory.
+def _to_read(tensor: TensorBase, inert: bool) -> Array:
+    """Return the values to read. A copy is read-only, and keeps the order of the axes in memory.
 
     NumPy then takes a view of it wherever it would of a plain tensor, and never a writable copy.
     """
     view = tensor._view
     if is_array_view(view):
-        return tensor._values()
+        return values_for(tensor, inert=inert)
     steps = tag_strides(view.desc.shape, Tag(axis_order(view.desc), ()))
     probe = as_strided(_NO_ARRAY, view.desc.shape, steps)  # basic indices read nothing of it
     for key in tensor._keys:
@@ -190,7 +221,7 @@ def _with_views(
     """
     if type(result) in (list, tuple) and result and isinstance(result[0], np.ndarray):
         return type(result)(_with_views(item, sources, is_method, is_writable) for item in result)
-    if type(result) is not np.ndarray or result.base is None:
+    if type(result) is not np.ndarray:
         return result
     # Not `flags.writeable`, which warns when it is asked of what `broadcast_arrays` returns.
     if not result.__array_interface__["data"][1]:
@@ -201,18 +232,19 @@ def _with_views(
     # Tensors may overlap, and NumPy's view of one has the same base as the array it was given.
     for tensor, array in sorted(sources, key=lambda pair: pair[1].base is not result.base):
         start, stop = byte_bounds(array)
-        if not start <= low < high <= stop:
+        if not (is_array_view(tensor._view) and start <= low < high <= stop):
             continue
         buffer, offset = tensor._view.buffer, tensor._view.offset + low - start
-        if is_writable and (desc := _desc_of(result)):
+        if (is_writable or result is array) and (desc := _desc_of(result)):
             view = tensor if result is array else tensor._over(View(desc, buffer, offset), ())
             return view.numpy() if not is_method and lends_freely(view) else view
         # Where `np.asarray` has it, so that a write that ignores the flag harms no checksum.
         data = buffer.lend_implicitly(offset, offset + high - low)
         safe = np.ndarray(result.shape, result.dtype, data, address(result) - low, result.strides)
         safe.flags.writeable = False
-        return safe
-    return result
+        return safe.view(StoreArray) if buffer.tracks_writes else safe
+    is_of_a_copy = not all(is_array_view(tensor._view) for tensor, _ in sources)
+    return result.view(ReadOnlyStandIn) if is_of_a_copy else result
 
 
 def _desc_of(array: Array) -> Desc | None:
@@ -245,7 +277,7 @@ def _shares_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: 
 
     if hidden and function is np.may_share_memory:
         # A library asks this of `np.asarray(x)` and `x`, to learn whether it must copy to write.
-        read_only = [t for t in (a, b) if type(t) is np.ndarray and not t.flags.writeable]
+        read_only = [t for t in (a, b) if isinstance(t, np.ndarray) and not t.flags.writeable]
         if read_only and read_only[0].shape == hidden[0].shape:
             return True
     shares = bool(function(_memory(a), _memory(b), *args, **kwargs))
@@ -260,6 +292,6 @@ def _shares_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: 
 def _memory(item: Any) -> Any:
     """Return `item` at the address that mmstore has it at. A writable store maps its file twice."""
     if not isinstance(item, TensorBase):
-        return unguarded(item) if type(item) is np.ndarray else item
+        return unguarded(item) if isinstance(item, np.ndarray) else item
     view = item._view
     return item._values() if is_array_view(view) else bytes_at(view.address, view.desc.nbytes)

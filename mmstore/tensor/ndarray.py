@@ -20,7 +20,14 @@ from mmstore.layout.dtypes import Array
 from mmstore.tensor.base import TensorBase
 from mmstore.tensor.collate import register_collate
 from mmstore.tensor.elements import is_array_view
-from mmstore.tensor.functions import call_function, call_method, lends_freely, stand_in
+from mmstore.tensor.functions import (
+    call_function,
+    call_method,
+    is_inert,
+    lends_freely,
+    stand_in,
+    values_for,
+)
 from mmstore.tensor.text import values_text
 
 
@@ -43,7 +50,10 @@ def _operator(name: str) -> Callable[[Any, Any], Any]:
     def method(self: TensorBase, other: Any) -> Any:
         if is_torch(other) or is_cupy(other) or is_jax(other):
             return through_ufunc(self, other)
-        return apply(self._values(), other)
+        values = values_for(self, inert=is_inert(other))
+        if isinstance(other, np.ndarray):  # Python would ask a subclass first, as not for a memmap
+            return getattr(values, name)(other)
+        return apply(values, other)
 
     return method
 
@@ -72,6 +82,11 @@ class NDArray(TensorBase, NDArrayOperatorsMixin):
     __ne__ = _operator("__ne__")
     __gt__ = _operator("__gt__")
     __ge__ = _operator("__ge__")
+
+    def __rmul__(self, other: Any) -> Any:
+        if isinstance(other, np.matrix):  # whose product is for arrays alone
+            return other * np.asarray(self)
+        return super().__rmul__(other)
 
     all = _method("all")
     any = _method("any")
@@ -256,9 +271,13 @@ class NDArray(TensorBase, NDArrayOperatorsMixin):
                 if isinstance(item, TensorBase)
             }
 
+            inert = all(map(is_inert, (*inputs, *options.values())))
+
             def unwrap(item: Any) -> Any:
                 if id(item) in arrays:
                     return arrays[id(item)]
+                if isinstance(item, TensorBase):
+                    item = values_for(item, inert=inert)
                 return plain(item) if written is None else written._operand(item)
 
             def unwrap_all(item: Any) -> Any:
@@ -284,10 +303,13 @@ class NDArray(TensorBase, NDArrayOperatorsMixin):
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, value: object) -> bool:
-        return value in self._values()
+        return value in values_for(self, inert=is_inert(value))
 
     def __bool__(self) -> bool:
         return bool(self._values())
+
+    def __bytes__(self) -> bytes:
+        return self._values().tobytes()
 
     def __int__(self) -> int:
         return int(self._values())

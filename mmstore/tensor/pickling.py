@@ -18,6 +18,8 @@ from mmstore.system.mmap import borrow
 
 # Never imported here, since it imports `socket`, which few programs need.
 _REDUCTION = "multiprocessing.reduction"
+# The modules that pickle a task for a process on this machine. joblib has a copy of loky.
+_SENDERS = (_REDUCTION, "loky.backend.reduction", "joblib.pool", "dask.local")
 _registered: set[type] = set()
 
 
@@ -31,9 +33,14 @@ def register_for_workers(kind: type, reduce: Callable[[Any], tuple[Any, ...]]) -
 
 
 def is_for_worker() -> bool:
-    """Return whether the calling `__reduce__` serves a `multiprocessing` that was imported late."""
+    """Return whether the calling `__reduce__` serves a pool of processes.
+
+    `multiprocessing` may have been imported too late to register with, and the others cannot be.
+    """
     caller = sys._getframe(1).f_back
-    return caller is not None and caller.f_globals.get("__name__") == _REDUCTION
+    while caller and "pickle" in str(caller.f_globals.get("__name__")):  # such as cloudpickle
+        caller = caller.f_back
+    return caller is not None and str(caller.f_globals.get("__name__")).endswith(_SENDERS)
 
 
 def by_value(view: View, why_read_only: str | None) -> tuple[Reference, Desc]:
@@ -42,7 +49,8 @@ def by_value(view: View, why_read_only: str | None) -> tuple[Reference, Desc]:
     # Otherwise the pickler reads the file itself, so a large tensor is not first put on the heap.
     if view.buffer.device != CPU or desc != view.desc:
         view = converted(view, desc)
-    return (from_values, (borrow(view.bytes(), writable=False), why_read_only)), desc
+    data = view.buffer.lend_implicitly(view.offset, view.stop)  # protocol 5 hands it to the caller
+    return (from_values, (borrow(data, writable=False), why_read_only)), desc
 
 
 def from_values(values: Array, why_read_only: str | None) -> Buffer:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import CPU, Lease, Reference, View, gpu_index, shaped
-from mmstore.buffers.loans import StoreArray, unguarded
+from mmstore.buffers.loans import StoreArray
+from mmstore.buffers.overlap import assigned_to, operand_for, overlaps_unseen
 from mmstore.buffers.slicing import INTEGERS, as_basic, basic_key, row_view, selected_shape, subview
-from mmstore.copy.host import source_bytes
 from mmstore.copy.run import converted, copy
 from mmstore.errors import DeviceError, LayoutError
 from mmstore.interop import dlpack
@@ -24,10 +24,12 @@ from mmstore.tensor.ndarray import NDArray, plain
 from mmstore.tensor.pickling import by_value, found, is_for_worker, register_for_workers
 from mmstore.tensor.shuffle import row_to_assign
 
+_SENT_COPY = "it is a worker's copy of a store's tensor; use Store.share, or write to its copy()"
 _NO_LEASE: tuple[Lease | None, Any] = None, None
 _PLAIN_KEYS = INTEGERS | {slice, type(...)}
+_PLAIN_ARRAYS = frozenset([np.ndarray, np.memmap, StoreArray])
 _PLAIN_VALUES = frozenset(
-    [np.ndarray, np.memmap, StoreArray, bool, int, float, complex, list, tuple]
+    [bool, int, float, complex, list, tuple]
     + [np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]]
 )
 
@@ -174,12 +176,18 @@ class Tensor(NDArray):
         # The fast path: NumPy alone understands the key, and the value or its array.
         if kind in _PLAIN_KEYS or (kind is tuple and _PLAIN_KEYS.issuperset(map(type, key))):
             if type(value) in _PLAIN_VALUES:
-                if type(value) is np.ndarray and value.base is not None:
-                    value = unguarded(value)
                 lease, array = self._leased
                 if lease and lease.write(self._view, array, key, value):
                     return
                 lease, array, _ = self._renew()
+                if lease and lease.write(self._view, array, key, value):
+                    return
+            elif type(value) in _PLAIN_ARRAYS:
+                lease, array = self._leased
+                if not lease or lease.hold() is None:
+                    lease, array, _ = self._renew()
+                if lease and overlaps_unseen(value, array):
+                    value = value.copy()
                 if lease and lease.write(self._view, array, key, value):
                     return
             elif type(value) is Tensor and self._write_leased(key, value):
@@ -188,7 +196,7 @@ class Tensor(NDArray):
         key = _as_key(key)
         part = self._part(key)
         if part is None:
-            self._write((*self._keys, key), value)
+            self._write((*self._keys, tuple(map(self._operand, key))), value)
         elif not (isinstance(value, Tensor) and part._is_same_view(value)):  # as after `x[0] += 1`
             part._write(part._keys, value)
 
@@ -282,9 +290,7 @@ class Tensor(NDArray):
         return self._view
 
     def _operand(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and elements.is_array_view(value._view):
-            return shaped(value._view.desc, source_bytes(value._view, self._view))
-        return unguarded(value) if type(value) is np.ndarray else plain(value)
+        return operand_for(self._view.bytes(), plain(value)) if self.device == CPU else plain(value)
 
     def _write(self, keys: elements.Keys, value: Any) -> None:
         if self.device != CPU and not keys:  # a copy that need not pass through NumPy
@@ -292,7 +298,10 @@ class Tensor(NDArray):
             if source and (source.desc.shape, source.desc.dtype) == (self.shape, self.dtype):
                 copy(source, self._view)
                 return
-        elements.write(self._view, keys, self._operand(value))
+        value = plain(value)
+        if elements.is_array_view(self._view):  # any other is written from a copy
+            value = assigned_to(self._view.bytes(), value, self.dtype)
+        elements.write(self._view, keys, value)
 
 
 def readable_view(tensor: Tensor) -> View:
@@ -313,8 +322,8 @@ def _from_reference(
     return Tensor(view, kind=kind, role=role, attrs=attrs)._over(view, keys)
 
 
-def _reduce_to_values(tensor: Tensor) -> tuple[Any, ...]:
-    cause = tensor._view.buffer.why_copies_are_read_only()
+def _reduce_to_values(tensor: Tensor, cause: str | None = None) -> tuple[Any, ...]:
+    cause = tensor._view.buffer.why_copies_are_read_only() or cause
     values, desc = by_value(readable_view(tensor), cause)
     return _from_reference, (values, desc, 0, (), tensor._kind, tensor._role, dict(tensor._attrs))
 
@@ -323,7 +332,7 @@ def _reduce_for_worker(tensor: Tensor) -> tuple[Any, ...]:
     """Pickle a mapped tensor as a reference, as torch does for `multiprocessing` alone."""
     view = tensor._view
     if (reference := view.buffer.reference()) is None:
-        return _reduce_to_values(tensor)
+        return _reduce_to_values(tensor, _SENT_COPY if view.buffer.tracks_writes else None)
     labels = tensor._kind, tensor._role, dict(tensor._attrs)
     return _from_reference, (reference, view.desc, view.offset, tensor._keys, *labels)
 
