@@ -25,6 +25,9 @@ from mmstore.system.locks import FORK_GUARD, WriterLock
 from mmstore.system.process import at_fork
 
 _writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
+# The descriptors of each open writer, by its id. If it is dropped in a cycle, the collector could
+# otherwise close them before it has sealed the file.
+_descriptors: dict[int, tuple[object, ...]] = {}
 P = ParamSpec("P")
 
 
@@ -56,6 +59,7 @@ class Writer(Committer):
             except BaseException:
                 self.local, self.pins, self.committed = old_local, old_pins, self._tables.manifest
                 self._file_lock = None
+                _descriptors.pop(id(self), None)
                 self._settle()
                 old_local.close()
                 lock.release()
@@ -70,6 +74,7 @@ class Writer(Committer):
     def _attach(self, file: File, lock: WriterLock) -> None:
         super()._attach(file, lock)
         _writers.add(self)
+        _descriptors[id(self)] = file, lock, self.pins
 
     def buffer(self, key: int) -> Buffer:
         if not self._file_lock:
@@ -128,6 +133,7 @@ class Writer(Committer):
                 self.pins.hold_all()
                 super().close()
             finally:
+                _descriptors.pop(id(self), None)
                 if lock:
                     lock.release()
 
@@ -140,6 +146,7 @@ class Writer(Committer):
                 raise
 
     def _close_dropped(self) -> None:
+        _descriptors.pop(id(self), None)
         if not self._file_lock:
             return
         if sys.is_finalizing():
@@ -186,6 +193,7 @@ class Writer(Committer):
 
     def _become_inherited(self) -> None:
         self.lock, self._transactions, self._file_lock = threading.RLock(), [], None
+        _descriptors.pop(id(self), None)
         self._settle()
         cause = (
             f"{self.local.name} was opened before this process was forked, so it is read-only "

@@ -13,8 +13,8 @@ from mmstore.buffers.slicing import element_offsets, selected_shape, touched_ran
 from mmstore.copy.run import converted, copy, on_host
 from mmstore.errors import LayoutError
 from mmstore.interop import dlpack
+from mmstore.interop.callers import is_asking_to_keep, is_asking_to_write
 from mmstore.interop.read_only import freeze, freeze_when_moved
-from mmstore.interop.sklearn import is_asking_to_write
 from mmstore.interop.torch import as_torch, torch_obstacle
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name, native_order
@@ -118,6 +118,10 @@ def as_users_array(view: View, keys: Keys, dtype: Any, copy: bool | None) -> Arr
     is_cast = dtype is not None and np.dtype(dtype) != view.desc.dtype
     if copy or is_cast:
         return as_array(view, keys, dtype, copy)
+    if is_asking_to_keep():
+        array = as_array(view, keys, dtype, True)
+        array.flags.writeable = False  # or with `copy=False` an edit would miss the file
+        return array
     if not is_array_view(view):
         if is_asking_to_write() and not view.buffer.why_read_only():
             raise LayoutError(

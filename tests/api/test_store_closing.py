@@ -1,5 +1,6 @@
 """What outlives a closed store: it holds no descriptor, and keeps its values and its checks."""
 
+import gc
 import gzip
 import os
 import pickle
@@ -188,3 +189,14 @@ def test_a_store_that_is_dropped_after_its_directory_prints_nothing(tmp_path, mo
     shutil.rmtree(folder)
     del store
     assert not errors
+
+
+def test_a_store_that_is_dropped_in_a_cycle_is_sealed(path):
+    cycle = [mm.open(path, "w")]
+    cycle.append(cycle)
+    cycle[0]["x"] = np.ones(3)
+    cycle[0]["x"][0] = 2
+    del cycle
+    gc.collect()
+    assert not mm.open(path).verify().unsealed
+    mm.open(path, "r+").close()

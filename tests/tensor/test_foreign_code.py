@@ -200,3 +200,12 @@ def test_a_torch_tensor_that_torch_moves_off_its_file_refuses_writes(store, tmp_
         repointed.data = torch.zeros(1)
         repointed += 1
         assert moved.tolist() == x.tolist() == START.tolist()
+
+
+def test_pandas_does_not_keep_a_tensors_memory(tmp_path):
+    x = mm.map_tensor(tmp_path / "x.bin", mm.Desc(3), "w")
+    kept = [pd.Series(x), pd.Index(x), pd.DataFrame(x), pd.DataFrame({"a": x})]
+    x[0] = 5
+    assert [np.asarray(part).sum() for part in kept] == [0] * 4
+    with pytest.raises(ValueError, match="read-only"):
+        kept[0][1] = 7

@@ -1,13 +1,15 @@
-"""Telling when scikit-learn asks for an array in order to change it in place.
+"""Telling what a library wants an array for, which NumPy's `__array__` has no argument to say.
 
-NumPy's `__array__` has no argument for that. Other libraries raise when they meet a read-only
-array, but scikit-learn's `copy=False` goes on with a copy, and the file would miss the change.
+Others raise when they meet a read-only array, but scikit-learn's `copy=False` goes on with a copy,
+and the file would miss the change. pandas takes for its own what is no `ndarray`, so an edit of a
+`Series` would change the file.
 """
 
 import sys
 from types import FrameType
 
 _DEPTH = 6  # frames; `check_array` converts through one helper, and mmstore through two
+_PANDAS = ("pandas.core.construction", "pandas.core.indexes.base")
 _OPTIONS = ("copy", "copy_X", "copy_x")
 
 
@@ -21,6 +23,12 @@ def is_asking_to_write() -> bool:
             return not frame.f_locals.get("copy") and _is_for_writing(frame)
         frame = frame.f_back
     return False
+
+
+def is_asking_to_keep() -> bool:
+    """Return whether the `__array__` that called this one's caller serves a `Series` or `Index`."""
+    frame = sys._getframe(2).f_back if "pandas" in sys.modules else None
+    return frame is not None and _module(frame) in _PANDAS
 
 
 def _is_for_writing(check: FrameType) -> bool:
