@@ -14,10 +14,10 @@ import xxhash
 
 from mmstore.contents.tree import references
 from mmstore.errors import listing
-from mmstore.files.local import Readable, read_bytes
+from mmstore.files.local import Readable
 from mmstore.layout.ranges import PAGE
 from mmstore.native.manifest import Manifest
-from mmstore.native.pages import differing_pages, page_total, probe_offsets
+from mmstore.native.pages import differing_pages, page_total
 from mmstore.native.records import (
     HEADER_SIZE,
     Copies,
@@ -117,15 +117,7 @@ def _newest(
                 "as they are, or recover='commit' for the whole state at the last snapshot or "
                 "opening"
             )
-        trusted = {
-            key: places[key]
-            for key in instant.trusted
-            if key in instant.totals
-            or (
-                key in places
-                and not _is_overwritten(source, manifest.extents.get(key), places[key])
-            )
-        }
+        trusted = {key: places[key] for key in instant.trusted if key in places}
         if not (unseen := _changed(source, manifest, trusted, announced)):
             return _manifest_of(manifest, instant, tensors, places), None
         # After a power cut the live pages may be older or newer than their announcements.
@@ -223,17 +215,6 @@ def digest_extent(
 
     parallel_for(start_worker, range(0, length, block), threads_for(length))
     return "".join([sums[at] for at in sorted(sums)]), f"{sum(totals) % MODULUS:016x}"
-
-
-def _is_overwritten(source: Readable, live: Extent | None, place: _Place) -> bool:
-    """Return whether a frozen extent differs where the last commit saw it to be as its copy.
-
-    That write came after the commit, as when a kill follows the first update of an average.
-    """
-    return live is not None and any(
-        read_bytes(source, live.start + at, 8) != read_bytes(source, place.extent.start + at, 8)
-        for at in probe_offsets(place.extent.length)
-    )
 
 
 def _changed(

@@ -15,7 +15,6 @@ from mmstore.system.threads import parallel_for, threads_for
 
 T = TypeVar("T")
 
-_PROBES = 256  # about as many words show any dense update
 _SAMPLE = 16 * PAGE + 8  # bytes between those that tell a dense change from a sparse one
 
 
@@ -50,11 +49,6 @@ def differing_pages(one: Array, other: Array) -> list[int]:
     found: list[int] = np.flatnonzero((words[0] != words[1]).any(axis=1)).tolist()
     is_rest_same = np.array_equal(one[count * PAGE :], other[count * PAGE :])
     return found if is_rest_same else [*found, count]
-
-
-def probe_offsets(nbytes: int) -> range:
-    """Return where the words are that each commit looks at in an extent that it trusts."""
-    return range(0, nbytes - 7, 8 * (nbytes // 8 // _PROBES | 1))
 
 
 def same_pages(one: Array, other: Array, pages: Sequence[int]) -> list[int]:

@@ -27,7 +27,6 @@ from mmstore.native.pages import (
     copy_pages,
     mirror,
     page_total,
-    probe_offsets,
     same_pages,
     share_out,
 )
@@ -40,6 +39,7 @@ from mmstore.system.process import boot_id
 
 SMALL = 1 << 20  # an extent below this is not worth trusting
 _ALWAYS_READ = 8 << 20  # bytes of trusted extents that are checked anyway, the smallest first
+_PROBES = 256  # words of a trusted extent that each commit looks at, which shows a dense update
 _BACKOFF = 8  # a trusted extent is read in full at commits 1, 8, 64 and so on
 _ANNOUNCEMENTS = 128 << 10  # bytes of a slot that are set aside for them at first
 
@@ -79,16 +79,20 @@ class _Tracked:
     due: int = 1
     strikes: int = 0
 
+    @property
+    def probe_step(self) -> int:
+        return self.live.size // 8 // _PROBES | 1
+
     def probe(self) -> Array:
         words = self.live[: self.live.size // 8 * 8].view(np.uint64)
-        return words[:: probe_offsets(self.live.size).step // 8].copy()
+        return words[:: self.probe_step].copy()
 
     def can_be_trusted(self) -> bool:
         # An average that is updated now and then is not frozen, but a table stays worth trusting.
         is_restless = self.strikes > 1 and self.total is None
         if is_restless or self.probes is None or self.quiet + 1 >= self.due:
             return False
-        moved = np.flatnonzero(self.probe() != self.probes) * probe_offsets(self.live.size).step
+        moved = np.flatnonzero(self.probe() != self.probes) * 8 * self.probe_step
         return self.pages.issuperset((moved // PAGE).tolist())
 
 

@@ -273,9 +273,20 @@ def test_a_run_has_not_resumed_if_it_died_while_setting_its_weights(device, path
     assert has_resumed(path)
 
 
-def test_a_kill_after_the_first_update_of_an_average_loses_only_that_step(path):
+def test_a_dense_write_does_not_hide_an_earlier_one_that_no_commit_saw(path):
+    with mm.map_network(path, run := with_frozen()) as mapped:
+        train(mapped, run, 2)
+        target(run).data[77, 5] += 1
+        train(mapped, run, 1)
+        target(run).data.add_(1)
+        with pytest.raises(mm.MismatchError, match="recover="):
+            resumed(killed(path), with_frozen())
+
+
+def test_a_flush_before_the_first_update_of_an_average_leaves_no_doubt(path):
     with mm.map_network(path, run := with_frozen()) as mapped:
         train(mapped, run, 3)
+        mapped.flush()
         expected = digest(run)
         target(run).data[: ROWS // 3].add_(1)
         assert digest(resumed(killed(path), with_frozen())) == expected
