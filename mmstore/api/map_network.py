@@ -13,19 +13,19 @@ from mmstore.api.location import reading
 from mmstore.api.store import Store, path_of
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import FLAT, Contents
-from mmstore.contents.tree import Node, contains, is_code, parts, recipe_of
+from mmstore.contents.tree import Node, check_name, contains, is_code, parts, recipe_of
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, MismatchError, UnsupportedError, warn
 from mmstore.formats.open import check_mode, open_path
 from mmstore.native.compact import shrink
 from mmstore.native.journal import Recover
 from mmstore.native.shadow import NetworkState, Shadow
-from mmstore.native.snapshots import check_no_transaction
+from mmstore.native.snapshots import check_no_transaction, snapshot
 from mmstore.native.structure import Structure
 from mmstore.state.binding import Binding, bindable
 from mmstore.state.flatten import Flattened
 from mmstore.state.restore import fill, network_files
-from mmstore.state.resume import is_hollow, plan_resume, resume_by_copy, resume_by_view
+from mmstore.state.resume import can_resume_by_view, plan_resume, resume_by_copy, resume_by_view
 from mmstore.state.steps import Steps, optimizers, refuse_steps, table_state
 from mmstore.system.file import birth
 from mmstore.system.locks import has_writer
@@ -71,7 +71,7 @@ class MappedNetwork:
     def snapshot(self, label: str) -> None:
         """Keep a copy of the network's present state in the file, under `label`."""
         self._writing().flush(named=False)
-        self.store.snapshot(label)
+        snapshot(self.store._writer(), check_name(label, "a snapshot's label"))
 
     def rollback(self, label: str) -> None:
         """Copy a snapshot back into the network, which stays bound."""
@@ -156,7 +156,7 @@ class _Training:
         match = plan_resume(contents, self._network, writable=True)
         self._steps.find([value for value, _, _ in match.states])
         self._binding.cache(contents.items, self._steps.sparse_shapes())
-        if not is_hollow(match):
+        if not can_resume_by_view(match):
             resume_by_copy(contents, self._network, match)
             return
         fetch(contents)

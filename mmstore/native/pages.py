@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.files.local import LocalFile
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
 from mmstore.native.packing import LARGE
-from mmstore.system.mmap import Loan
 from mmstore.system.threads import parallel_for, threads_for
 
 T = TypeVar("T")
@@ -71,8 +71,7 @@ def mirror(local: LocalFile, moves: Sequence[Move], *, pad: bool) -> None:
     With `pad`, the target of a `LARGE` one has the rest of its last page to itself.
     """
     stop = max([max(move[:2]) + move.nbytes for move in moves], default=0)
-    at, mapping = local.locate(0, stop)
-    file = np.asarray(Loan(at, stop, mapping, writable=True))
+    file = FileBuffer(local, 0, stop).data
     dense: list[Move] = []
     unsure: dict[Move, int] = {}
     for move in moves:

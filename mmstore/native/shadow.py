@@ -5,7 +5,6 @@ checksums in a slot and then brings the *shadow* up to date, so one of the two a
 flush syncs the shadow and swaps it with the *base*, which is not written until the next flush.
 """
 
-import functools
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,13 +13,13 @@ import msgspec
 import numpy as np
 import xxhash
 
+from mmstore.buffers.mapped import FileBuffer
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
 from mmstore.native.commit import seal
-from mmstore.native.journal import (
-    MODULUS,
-    SlotEntry,
-)
+from mmstore.native.edits import zero_sums
+from mmstore.native.journal import MODULUS, SlotEntry
+from mmstore.native.manifest import split_sums
 from mmstore.native.packing import LARGE, pack
 from mmstore.native.pages import (
     Move,
@@ -34,7 +33,7 @@ from mmstore.native.records import Copies, Instant, Journal, encode_record
 from mmstore.native.structure import Structure
 from mmstore.native.transaction import Transaction
 from mmstore.native.writer import Writer
-from mmstore.system.mmap import HUGE_PAGE, Loan
+from mmstore.system.mmap import HUGE_PAGE
 from mmstore.system.process import boot_id
 
 SMALL = 1 << 20  # an extent below this is not worth trusting
@@ -210,8 +209,7 @@ class Shadow:
         return self._writer.manifest.journal
 
     def _bytes(self, start: int, nbytes: int) -> Array:
-        at, mapping = self._writer.local.locate(start, nbytes)
-        return np.asarray(Loan(at, nbytes, mapping, writable=True))
+        return FileBuffer(self._writer.local, start, nbytes).data
 
     def _follow(self, names: list[str]) -> None:
         """Track the extents that the manifest now has for these tensors."""
@@ -323,7 +321,6 @@ class Shadow:
         extents = sorted(extents, key=lambda tracked: places[tracked.key].start)
         small = [tracked for tracked in extents if tracked.live.size < LARGE]
         groups = [[tracked] for tracked in extents if tracked.live.size >= LARGE]
-        zeros = functools.cache(lambda nbytes: xxhash.xxh3_64_hexdigest(bytes(nbytes)))
         for group in [*groups, small] if small else groups:
             offsets, nbytes = pack(tracked.live.size for tracked in group)
             start, stale = self._writer.allocate(nbytes)
@@ -336,8 +333,8 @@ class Shadow:
                 length, old = tracked.live.size, copies.get(tracked.key)
                 copies[tracked.key] = Copies(length, old.base if old else 0, start + offset)
                 self._held[start + offset] = [
-                    "" if offset + at < stale else zeros(min(self._block, length - at))
-                    for at in range(0, length, self._block)
+                    "" if offset + index * self._block < stale else zeros
+                    for index, zeros in enumerate(split_sums(zero_sums(length, self._block)))
                 ]
 
     def _extend(self, txn: Transaction, nbytes: int) -> None:

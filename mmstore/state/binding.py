@@ -53,20 +53,24 @@ def bindable(network: Any, *, meta: bool = False) -> Flattened:
     for name, number in zip(table.names, table.numbers, strict=True):
         if number in unlocated and name in flat.arrays:
             check_on_host(repr(name), table[name].view)
-    if hollow := {name: array for name, array in flat.arrays.items() if meta and is_meta(array)}:
-        _check_can_start(flat, hollow)
+    if meta and (on_meta := _meta_tensors(flat)):
+        _check_can_start(flat, on_meta)
     return flat
 
 
-def _check_can_start(flat: Flattened, hollow: dict[str, Any]) -> None:
+def _meta_tensors(flat: Flattened) -> dict[str, Any]:
+    return {name: array for name, array in flat.arrays.items() if is_meta(array)}
+
+
+def _check_can_start(flat: Flattened, on_meta: dict[str, Any]) -> None:
     state = set(references(flat.contents.whole_structure(), recipes=False))
-    if derived := [name for name in hollow if name not in state]:
+    if derived := [name for name in on_meta if name not in state]:
         raise UnsupportedError(
             f"{listing(derived)} is on the meta device and in no state dict, so nothing would give "
             "it its values. Run the constructor of its module on the CPU"
         )
     owners: dict[Any, Any] = {}
-    for name, array in hollow.items():
+    for name, array in on_meta.items():
         if owners.setdefault(array.untyped_storage(), array) is not array:
             raise UnsupportedError(
                 f"{name!r} is a view of another meta tensor, and would start apart from it. "
@@ -106,24 +110,24 @@ class Binding:
         in the store by hand.
         """
         self._is_halfway = True
-        if hollow := {name: array for name, array in flat.arrays.items() if is_meta(array)}:
+        if on_meta := _meta_tensors(flat):
             with self._writer.transaction():
-                self._replace(flat, self._create(flat, hollow, fills), named)
+                self._replace(flat, self._create(flat, on_meta, fills), named)
         else:
             self._replace(flat, {}, named)
 
     def _create(
-        self, flat: Flattened, hollow: dict[str, Any], fills: Mapping[int, complex]
+        self, flat: Flattened, on_meta: dict[str, Any], fills: Mapping[int, complex]
     ) -> dict[str, Item]:
         writer, views = self._writer, {}
         writer.edit(lambda txn: setattr(txn.manifest, "structure", NO_STRUCTURE))
-        for name, array in hollow.items():
+        for name, array in on_meta.items():
             if id(array) not in views:
                 edits.create(writer, name, flat.contents.items[name].view.desc)
                 views[id(array)] = writer.item(name).view
                 if value := fills.get(id(array)):
                     Tensor(views[id(array)])[...] = value
-        return {n: flat.contents.items[n]._replace(view=views[id(a)]) for n, a in hollow.items()}
+        return {n: flat.contents.items[n]._replace(view=views[id(a)]) for n, a in on_meta.items()}
 
     def _replace(self, flat: Flattened, zeros: dict[str, Item], named: bool) -> None:
         writer, own = self._writer, flat.contents

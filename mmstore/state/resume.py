@@ -43,7 +43,7 @@ def plan_resume(contents: Contents, network: Any, *, writable: bool) -> RestoreP
     return match
 
 
-def is_hollow(match: RestorePlan) -> bool:
+def can_resume_by_view(match: RestorePlan) -> bool:
     """Return whether the target has meta tensors, and no load hook that needs them on the heap."""
     return not _has_hooks(match) and any(is_meta(dest.value) for _, dest in match.dests)
 
