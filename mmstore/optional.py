@@ -36,3 +36,14 @@ def import_jax() -> Any:
         raise UnsupportedError(
             "jax is needed here and is not installed; install it, or load with framework='numpy'"
         ) from error
+
+
+def import_extra(module: str, extra: str, user: str) -> Any:
+    """Return a module of an optional extra, or raise `UnsupportedError` that names its `user`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{user} needs {module}, which cannot be imported ({error}); "
+            f"install it with `pip install 'mmstore[{extra}]'`"
+        ) from error
