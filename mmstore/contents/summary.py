@@ -8,7 +8,7 @@ import numpy as np
 from mmstore.buffers.base import View
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Item
-from mmstore.contents.tree import Decoder, MappingNode, Node, Path, SequenceNode
+from mmstore.contents.tree import Decoder, MappingNode, Node, Path, SequenceNode, unknown_parts
 from mmstore.layout.desc import Desc, axis_order
 from mmstore.layout.dtypes import Array, dtype_name, import_extended, is_extended
 from mmstore.layout.geometry import is_dense
@@ -69,6 +69,9 @@ def layout_text(desc: Desc) -> str:
 
 
 class _Plain(Decoder):
+    def unknown(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
+        return f"<cannot be read: {unknown_parts(node)[0][1:-1]}>"
+
     def build(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
         if isinstance(node, Scalar):
             if node.type in ("dtype", "scalar_type", "torch.dtype"):

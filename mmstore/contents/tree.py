@@ -23,6 +23,9 @@ Path: TypeAlias = tuple[Any, ...]
 # Stands for the node of a part that the source does not have.
 ABSENT = Scalar("absent", "")
 PER_RANK = "per_rank"  # the type of a mapping from each rank of a job to the value that it had
+# The type of an entry that cannot be read. Its text is a name, and on the next line the reason.
+# One that holds tensors is a mapping of them, whose first part is such a value.
+UNKNOWN = "unknown"
 
 
 # A tree has no cycle. With `gc=False`, a large one does not set off a full garbage collection.
@@ -227,7 +230,7 @@ class Decoder:
             return node
         check_depth(len(path))
         try:
-            return self.build(node, path)
+            return self.unknown(node, path) if node.type == UNKNOWN else self.build(node, path)
         except Error:
             raise
         except (
@@ -241,6 +244,10 @@ class Decoder:
             raise FormatError(
                 f"the stored {node.type!r} at {label(path)!r} is invalid ({error!r})"
             ) from error
+
+    def unknown(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
+        """Refuse an entry that cannot be read. A subclass may give something in its place."""
+        raise unknown_error(node, path)
 
     def build(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
         """Return the value of a tagged node. A subclass adds objects by overriding this."""
@@ -396,7 +403,37 @@ def contains(node: Node, test: Callable[[Node], bool], depth: int = 0) -> bool:
 
 def is_data(node: Node) -> bool:
     """Return whether `node` can be made again in full from the file alone."""
-    return not contains(node, lambda part: is_code(part) or is_object(part))
+    return not contains(node, _is_not_data)
+
+
+def _is_not_data(node: Node) -> bool:
+    if isinstance(node, Scalar):
+        return node.type == UNKNOWN or is_code(node)
+    return is_object(node)
+
+
+def is_unknown(node: Node) -> bool:
+    """Return whether `node` is an entry that cannot be read."""
+    return isinstance(node, Scalar | MappingNode) and node.type == UNKNOWN
+
+
+def unknown_parts(node: Node) -> tuple[str, str]:
+    """Return the quoted name of what an entry that cannot be read was, and the reason."""
+    first = node.items[0][1] if isinstance(node, MappingNode) and node.items else node
+    name, _, reason = (first.text if isinstance(first, Scalar) else "").partition("\n")
+    return name, reason
+
+
+def unknown_error(node: Node, path: Path) -> UnsupportedError:
+    """Return the error for asking for an entry that cannot be read."""
+    reason = unknown_parts(node)[1]
+    if isinstance(node, MappingNode):
+        reason += ". `mmstore.open` gives the tensors in it"
+    if not path:
+        return UnsupportedError(f"it {reason}")
+    return UnsupportedError(
+        f"{label(path)!r:.200} {reason}. To read the rest, leave it out with `select` or `exclude`"
+    )
 
 
 def is_per_rank(node: Node) -> TypeGuard[MappingNode]:

@@ -19,6 +19,7 @@ from mmstore.contents.tree import (
     contains,
     is_code,
     is_object,
+    is_unknown,
     label,
     parts,
     recipe_of,
@@ -149,12 +150,12 @@ class Rebuilder(Values):
 
 def can_make(node: Node) -> bool:
     """Return whether `node` is data, enums, or plain objects of registered classes."""
-    return not contains(node, _is_unknown)
+    return not contains(node, _cannot_make)
 
 
-def _is_unknown(node: Node) -> bool:
+def _cannot_make(node: Node) -> bool:
     if not is_object(node):
-        return is_code(node)
+        return is_code(node) or is_unknown(node)
     find = {"object": registered, "enum": enum_named}.get(getattr(node, "type", ""))
     return not (find and find(recipe_of(node).get("class")))
 

@@ -439,8 +439,8 @@ def test_a_file_of_python_2_and_torch_0_3_is_read(tmp_path):
     [
         (lambda: nn.Linear(1, 1), r"'a/0' is a whole pickled module, 'torch.nn.*state_dict\(\)"),
         (lambda: nn.functional.relu, "'a/0' needs 'torch.nn.functional.relu'.*weights_only"),
-        (lambda: torch.ones(1, device="meta"), "'a/0': a meta tensor"),
-        (lambda: np.zeros(1, "i4,f4"), "'a/0': NumPy's dtype 'V8'"),
+        (lambda: torch.ones(1, device="meta"), "'a/0' .*a meta tensor"),
+        (lambda: np.zeros(1, "i4,f4"), "'a/0' .*NumPy's dtype 'V8'"),
     ],
     ids=["module", "function", "meta", "records"],
 )

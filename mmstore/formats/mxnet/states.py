@@ -5,13 +5,20 @@ import io
 from typing import Any
 
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import encode_attrs
 from mmstore.errors import an
 from mmstore.files.local import LocalFile
 from mmstore.files.stream import FileStream
 from mmstore.formats.base import Locate
 from mmstore.formats.mxnet.records import Records, invalid
-from mmstore.formats.unpickling.builder import Builder, Parts, Table, contents_of, held, typed
+from mmstore.formats.unpickling.builder import (
+    Builder,
+    Parts,
+    Table,
+    Untensored,
+    contents_of,
+    held,
+    typed,
+)
 from mmstore.formats.unpickling.constructors import NUMPY, PYTHON, attributes
 from mmstore.formats.unpickling.parser import Limits, Span, parse
 from mmstore.tensor.tensor import Tensor
@@ -68,7 +75,8 @@ def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     states, *optimizer = value if isinstance(value, tuple) and len(value) == 2 else [value]
     if not isinstance(states, dict):
         raise invalid(f"its states are {an(type(states).__name__)}, not a dict")
-    attrs = encode_attrs({"optimizer": optimizer[0]} if optimizer else None)
+    place = ("attrs", "optimizer")
+    attrs = {"optimizer": Untensored().encode(optimizer[0], place)} if optimizer else {}
     return dataclasses.replace(contents_of(states, source), attrs=attrs), parsed.nbytes
 
 

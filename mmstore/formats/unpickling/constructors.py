@@ -94,6 +94,7 @@ def _collection(kind: Callable[[Any], Any]) -> Constructor:
 
 def _default_dict(parts: Parts) -> Any:
     (name,) = parts.args or (None,)
+    name = typed(name, str, type(None))
     return collections.defaultdict(_FACTORIES.get(name), _dict(parts.pairs))
 
 

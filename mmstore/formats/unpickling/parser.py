@@ -354,12 +354,17 @@ class _Machine:
 def _call(maker: Any, args: Any) -> Call:
     if type(args) is not tuple:
         raise TypeError("arguments must be a tuple")
-    if type(maker) is Call:  # what `getattr` gave, or a class that torch saved with its source
+    match maker:
+        case Call("builtins.getattr", (Name() as owner, str(method))):  # a class method
+            maker = Name(f"{owner}.{method[:_MAX_NAME]}")
+    if type(maker) is Call:  # another call's result, or a class that torch saved with its source
         inner = maker.args[0] if maker.name == PERSISTENT else ()
         names = [part for part in inner[:2] if type(part) is Name]
         return Call(names[0] if names else f"a result of {maker.name:.200}", args)
     if type(maker) is not Name:
         raise TypeError("only a global can be called")
+    if maker == "copyreg.__newobj__" and args and type(args[0]) is Name:
+        return Call(args[0], args[1:])
     if maker == "copyreg._reconstructor":  # how protocols 0 and 1 make an instance
         maker, _, value = args
         if type(maker) is not Name:
