@@ -8,6 +8,7 @@ import numpy as np
 from mmstore.buffers.base import CPU, Buffer, View
 from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
 from mmstore.layout.ranges import CACHE_LINE
 from mmstore.system.mmap import address
@@ -64,7 +65,11 @@ def allocate(desc: Desc, device: str = CPU, *, zeroed: bool = False) -> View:
         from mmstore.buffers import cuda
 
         return cuda.allocate(desc, device, zeroed=zeroed)
-    new = np.zeros if zeroed or not is_dense(desc) else np.empty
-    data = new(desc.nbytes + CACHE_LINE, np.uint8)
+    return View(desc, Buffer(aligned_bytes(desc.nbytes, zeroed=zeroed or not is_dense(desc))))
+
+
+def aligned_bytes(nbytes: int, *, zeroed: bool = False) -> Array:
+    """Return new memory on the host that starts on a cache line."""
+    data = (np.zeros if zeroed else np.empty)(nbytes + CACHE_LINE, np.uint8)
     start = -address(data) % CACHE_LINE
-    return View(desc, Buffer(data[start : start + desc.nbytes]))
+    return data[start : start + nbytes]

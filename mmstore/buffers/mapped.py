@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.buffers.base import Buffer, Reference, Stored
+from mmstore.buffers.base import Buffer, Reference, Stored, View
+from mmstore.buffers.devices import aligned_bytes
 from mmstore.files.local import LocalFile, map_again, open_same
 from mmstore.layout.dtypes import Array
 from mmstore.system.file import File, Identity, cut_short
-from mmstore.system.mmap import FileMapping, Loan
+from mmstore.system.mmap import FileMapping, Loan, address
+from mmstore.system.threads import CHUNK, parallel_for, threads_for
 
 _found: "weakref.WeakValueDictionary[Any, LocalFile]" = weakref.WeakValueDictionary()
 
@@ -25,7 +27,9 @@ class FileBuffer(Buffer):
 
     @property
     def data(self) -> Array:
-        self._located = self._located or self.local.locate(self.start, self._nbytes)
+        if self._located is None:
+            mapped = self.local.locate(self.start, self._nbytes)
+            self._located = self._located or mapped  # or another thread's `realign` would be undone
         return np.asarray(Loan(self._located[0], self._nbytes, self, writable=True))
 
     @property
@@ -54,6 +58,39 @@ class FileBuffer(Buffer):
         if local.mode == "c" or local.file.path is None:
             return None
         return find_bytes, (local.file.path, local.identity, local.base + self.start, self.nbytes)
+
+    def read_aligned(self, start: int, stop: int) -> Array:
+        """Return what the file has, in new memory that starts on a cache line."""
+        data = aligned_bytes(stop - start)
+
+        def read(at: int) -> None:
+            self.local.read_into(data[at : at + CHUNK], self.start + start + at)
+
+        parallel_for(lambda: read, range(0, data.size, CHUNK), threads_for(data.size))
+        return data
+
+
+def is_misaligned(view: View) -> bool:
+    """Return whether a mapping of its file would not align the elements of `view`."""
+    place = view.buffer.place() if view.desc.nbytes else None
+    return bool(place and (place[1] + view.offset) % view.desc.dtype.alignment)
+
+
+def realign(view: View, *, is_fresh: bool) -> None:
+    """Move the buffer of a misaligned view from its private mapping to the heap, for good.
+
+    All of its views move together, so each still sees the writes to the others. An array that was
+    made before would be left behind. So a buffer that has been used stays, unless the caller knows
+    that its file `is_fresh` from being opened.
+    """
+    buffer, unit = view.buffer, view.desc.dtype.alignment
+    if not isinstance(buffer, FileBuffer) or buffer.local.mode == "r+" or view.offset % unit:
+        return
+    old = buffer._located
+    if is_misaligned(view) and (old is None or (is_fresh and old[0] % unit)):
+        data = buffer.read_aligned(0, buffer.nbytes)
+        if buffer._located is old:
+            buffer._located = address(data), data
 
 
 def find_bytes(path: str, identity: Identity, start: int, nbytes: int) -> Buffer:

@@ -8,10 +8,11 @@ from collections import deque
 import numpy as np
 
 from mmstore.buffers.base import Buffer, View
+from mmstore.buffers.devices import aligned_bytes
+from mmstore.buffers.mapped import FileBuffer, is_misaligned, realign
 from mmstore.layout.dtypes import Array
-from mmstore.layout.ranges import CACHE_LINE
 from mmstore.system.locks import FORK_GUARD
-from mmstore.system.mmap import PAGE_SIZE, Loan, address, mapping_count
+from mmstore.system.mmap import PAGE_SIZE, Loan, mapping_count
 
 # Linux allows a process 65,530 mappings. With this many alive, loans share them or are copies.
 _PLENTY = 1024
@@ -45,17 +46,21 @@ def lend_unguarded(view: View) -> Array:
     """Return the bytes of `view`, always writable.
 
     If its buffer is read-only they start as the buffer's, and nothing else sees a write to them.
+    They are then aligned too. Any others are if that can be done without losing a write.
     """
     buffer, start, stop = view.buffer, view.offset, view.stop
-    if not buffer.why_read_only() and (data := buffer.lend(start, stop)).flags.writeable:
-        return data
+    if not buffer.why_read_only():
+        realign(view, is_fresh=False)
+        if (data := buffer.lend(start, stop)).flags.writeable:
+            return data
     buffer = buffer.follow()
-    if start < stop and (found := _mapped(buffer, start, stop)):
+    if is_misaligned(view):
+        if isinstance(buffer, FileBuffer) and buffer.local.mode == "r":
+            return buffer.read_aligned(start, stop)
+    elif start < stop and (found := _mapped(buffer, start, stop)):
         # The buffer keeps the bytes pinned, which a page that was never written still shows.
         return np.asarray(Loan(found[0], stop - start, (found[1], buffer), writable=True))
-    room = np.empty(stop - start + CACHE_LINE, np.uint8)
-    data = room[-address(room) % CACHE_LINE :][: stop - start]
-    np.copyto(data, buffer.data[start:stop])
+    np.copyto(data := aligned_bytes(stop - start), buffer.data[start:stop])
     return data
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmstore.buffers.base import CPU, Buffer, View, lent_buffer, shaped
-from mmstore.buffers.mapped import FileBuffer
+from mmstore.buffers.mapped import FileBuffer, realign
 from mmstore.contents.aliasing import Packing, Storage
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
@@ -43,7 +43,7 @@ class _Made(NamedTuple):
 class Arrays:
     """New arrays for the tensors of `contents`. Fetch with `outs`, then call `finish`.
 
-    With `share`, a copy-on-write mapping is not copied.
+    With `share`, a copy-on-write mapping is not copied, unless it is misaligned for torch.
     `devices` has the names that do not go to the CPU.
     """
 
@@ -97,6 +97,9 @@ class Arrays:
             _, buffer, offset = storage.source
             verbatim = storage.is_verbatim()
             if share and verbatim and isinstance(buffer, FileBuffer) and buffer.local.mode == "c":
+                for name, desc, at in storage.members:
+                    if self._kinds[name] in TORCH_KINDS:
+                        realign(View(desc, buffer, offset + at), is_fresh=True)
                 mapped = View(storage.desc, Buffer(buffer.lend(offset, offset + storage.nbytes)))
                 self._made.append(_Made(storage, CPU, mapped, None, True))
                 continue

@@ -9,6 +9,7 @@ import numpy as np
 from mmstore.buffers.base import CPU, View, has_element_strides, shaped, view_of_array
 from mmstore.buffers.devices import allocate
 from mmstore.buffers.loans import track, unguarded
+from mmstore.buffers.mapped import realign
 from mmstore.contents.table import Item
 from mmstore.contents.tree import encode_attrs
 from mmstore.copy.run import converted, copy
@@ -64,8 +65,11 @@ def bound_array(view: View, *, for_torch: bool) -> Any:
     """Return a plain array or torch tensor at the very address of `view`, for a network to use.
 
     Unlike what `Tensor.torch` gives of a read-only file, two of one view share their memory.
+    Its file must have just been opened, since bytes that are misaligned for torch move to the heap.
     """
     Tensor(view)._strided_view()
+    if for_torch:
+        realign(view, is_fresh=True)
     data = view.buffer.lend(view.offset, view.stop)
     if for_torch:
         return as_torch(view.desc, borrow(data, writable=True))

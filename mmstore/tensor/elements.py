@@ -19,7 +19,7 @@ from mmstore.interop.torch import as_torch, torch_obstacle
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name, native_order
 from mmstore.layout.geometry import strided
-from mmstore.system.mmap import borrow
+from mmstore.system.mmap import address, borrow
 
 # Indices that are applied one after another. An unblocked view has at most one, an advanced one.
 Keys: TypeAlias = tuple[Any, ...]
@@ -168,22 +168,28 @@ def as_capsule(view: View, keys: Keys, options: dict[str, Any]) -> Any:
         view, options = readable(view, keys), {**options, "copy": None}
         view = converted(view, Desc(view.desc.shape, native), device)
     desc = view.desc
-    # Held to torch's limits, since it aborts the process on a capsule that is past them.
-    if cause := torch_obstacle(desc, view.address):
-        raise BufferError(
-            f"DLPack cannot share {desc}: {cause}. Ask for a copy, or make one with "
-            f"mmstore.repack(tensor, layout='C', dtype={dtype_name(native)!r})"
-        )
+    # Misaligned bytes may yet be copied, unless the consumer forbids that.
+    _check_exportable(desc, view.address if device != CPU or copy is False else 0)
     if device != CPU:
         from mmstore.interop.cuda import export
 
         return export(view, options)
     data = lend_unguarded(view)
+    _check_exportable(desc, address(data))
     if view.buffer.why_read_only() and (options.get("max_version") or (0,))[0] >= 1:
         data = borrow(data, writable=False)
     # An axis of one element may still have a negative stride.
     forward = strided(desc.shape, desc.dtype, tuple(map(abs, desc.strides)))
     return dlpack.export(shaped(forward, data), options)
+
+
+def _check_exportable(desc: Desc, start: int) -> None:
+    # Held to torch's limits, since it aborts the process on a capsule that is past them.
+    if cause := torch_obstacle(desc, start):
+        raise BufferError(
+            f"DLPack cannot share {desc}: {cause}. Ask for a copy, or make one with "
+            f"mmstore.repack(tensor, layout='C', dtype={dtype_name(desc.dtype)!r})"
+        )
 
 
 def readable(view: View, keys: Keys) -> View:

@@ -112,7 +112,7 @@ class Tensor(NDArray):
         """Return a torch tensor that shares memory.
 
         torch has no read-only tensors. So each one of a read-only tensor starts from the file's
-        values, and keeps what is written to it to itself.
+        values, and keeps what is written to it to itself. It is a copy if the file misaligns it.
         """
         view = self._strided_view()
         if self.device != CPU:

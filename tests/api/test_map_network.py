@@ -359,15 +359,3 @@ def test_what_cannot_be_bound_leaves_the_file_alone(network, path):
     with pytest.raises(mm.UnsupportedError):
         mm.map_network(path, network, "w")
     assert mm.load(path) == [1]
-
-
-def test_unaligned_data_is_named_as_the_cause(path):
-    header = b'{"weight":{"dtype":"F32","shape":[1,1],"data_offsets":[0,4]}}'.ljust(65)
-    path.write_bytes(len(header).to_bytes(8, "little") + header + np.float32(2).tobytes())
-    model = torch.nn.Linear(1, 1, bias=False)
-    with pytest.raises(
-        mm.MismatchError, match=r"'weight'.*not aligned[^.]*\. Copy it with"
-    ) as info:
-        mm.map_network(path, model, "r")
-    assert "mmstore.load(file, into=network)" in str(info.value) and "repack" not in str(info.value)
-    assert mm.load(path, into=model).weight.item() == 2
