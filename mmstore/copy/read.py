@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from mmstore.buffers.base import Buffer
+from mmstore.buffers.ggml import Dequantized
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents, Table
@@ -48,7 +49,10 @@ def fetch(
     if contents.receive:
         receive, contents.receive = contents.receive, None
         arrays = {buffers[k]: bytes_at(out, buffers[k].nbytes) for k, out in outs.items()}
-        receive(_holding_space(contents.name, {*unlocated.values()} - arrays.keys()) | arrays)
+        awaited = {
+            b.blocks.view.buffer if isinstance(b, Dequantized) else b for b in unlocated.values()
+        }
+        receive(_holding_space(contents.name, awaited - arrays.keys()) | arrays)
         outs = {k: out for k, out in outs.items() if isinstance(buffers[k], LazyBuffer)}
     damaged = run_moves(plan_read(table, outs, verify=verify))
     if verify:
