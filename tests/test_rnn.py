@@ -200,7 +200,7 @@ stream = new("stream_create", engine, 1)
 for path in sys.argv[1:]:
     case = dict(np.load(path))
     x, layer = case["input"], 0
-    while f"weights_layer_l{layer}" in case:
+    while f"weights_layer_l{layer}" in case:  # a stack is one call
         names = ("weights_layer", "weights_iter", "bias", "weights_projection")
         x = run_layer(str(case["cell"]), x, *(case.get(f"{name}_l{layer}") for name in names))
         layer += 1
@@ -208,11 +208,18 @@ for path in sys.argv[1:]:
 """
 
 
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
-def test_onednn_computes_what_torch_does(tmp_path):
+@pytest.fixture
+def onednn():
     if not os.environ.get("ONEDNN_LIB"):
         reason = "needs oneDNN: set ONEDNN_LIB to the path of libdnnl.so.3"
         (pytest.fail if os.environ.get("MMSTORE_REQUIRE_REAL") == "1" else pytest.skip)(reason)
+    return lambda paths: subprocess.run(
+        [sys.executable, "-c", RUN_ONEDNN, *paths], check=True, timeout=120
+    )
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_onednn_computes_what_torch_does(tmp_path, onednn):
     cells = [(cell, 0) for cell in CELLS] + [("lstm", 2)]
     specs = [
         Spec(cell, 3, 5, num_layers=2, bidirectional=both, bias=bias, proj_size=size)
@@ -222,11 +229,93 @@ def test_onednn_computes_what_torch_does(tmp_path):
     x = np.random.default_rng(0).standard_normal((4, 2, 3), np.float32)
     for spec, path in zip(specs, paths, strict=True):
         np.savez(path, cell=spec.cell, input=x, **pack(weights_of(spec), spec, "onednn"))
-    subprocess.run([sys.executable, "-c", RUN_ONEDNN, *paths], check=True, timeout=120)
+    onednn(paths)
     for spec, path in zip(specs, paths, strict=True):
         expected = torch_rnn(spec)(torch.from_numpy(x))[0].detach().numpy()
         assert expected.any(), spec
         np.testing.assert_allclose(np.load(f"{path}.npy"), expected, atol=1e-5, err_msg=str(spec))
+
+
+# Stacked layers
+
+STACKS = [
+    Spec(cell, size or 5, 5, num_layers=3, bidirectional=both, proj_size=size)
+    for (cell, size), both in product([*((c, 0) for c in CELLS), ("lstm", 2)], [False, True])
+]
+
+
+def stack_of(spec):
+    """Return random weights in the shapes that oneDNN's guide gives."""
+    front, hidden = (spec.num_layers, 1 + spec.bidirectional), spec.hidden_size
+    gates = {"lstm": 4, "gru": 3}.get(spec.cell, 1)
+    shapes = {
+        "weights_layer_l0": (spec.input_size, gates, hidden),
+        "weights_iter_l0": (spec.proj_size or hidden, gates, hidden),
+        "bias_l0": (gates + (spec.cell == "gru"), hidden),
+        **({"weights_projection_l0": (hidden, spec.proj_size)} if spec.proj_size else {}),
+    }
+    rng = np.random.default_rng(0)
+    return {name: rng.uniform(-0.7, 0.7, front + s).astype("f4") for name, s in shapes.items()}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_torch_computes_what_a_stack_of_onednn_does(tmp_path, onednn):
+    paths = [tmp_path / f"{index}.npz" for index in range(len(STACKS))]
+    x = np.random.default_rng(0).standard_normal((4, 2, 5), np.float32)
+    for spec, path in zip(STACKS, paths, strict=True):
+        np.savez(path, cell=spec.cell, input=x[..., : spec.input_size].copy(), **stack_of(spec))
+    onednn(paths)
+    for spec, path in zip(STACKS, paths, strict=True):
+        module = torch_rnn(spec, unpack(stack_of(spec), spec, "onednn"))
+        output = module(torch.from_numpy(x[..., : spec.input_size]))[0].detach().numpy()
+        assert output.any(), spec
+        np.testing.assert_allclose(np.load(f"{path}.npy"), output, atol=1e-5, err_msg=str(spec))
+
+
+@pytest.mark.parametrize("moments", [False, True])
+def test_a_stack_keeps_every_bit(moments):
+    for spec in STACKS:
+        packed = mapped(lambda a: any_bits(a, np.random.default_rng(0)), stack_of(spec))
+        weights = unpack(packed, spec, "onednn", moments=moments)
+        assert_same_bits(pack(weights, spec, "onednn", moments=moments, stacked=True), packed)
+
+
+def test_a_stack_may_follow_a_layer_of_another_width():
+    spec = Spec("lstm", 3, 4, num_layers=3)
+    packed = pack(weights_of(spec), spec, "onednn")
+    expected = unpack(packed, spec, "onednn")
+    for name in ("weights_layer", "weights_iter", "bias"):
+        packed[f"{name}_l1"] = np.concatenate([packed[f"{name}_l1"], packed.pop(f"{name}_l2")])
+    assert_same_bits(unpack(packed, spec, "onednn"), expected)
+
+
+def test_what_no_stack_can_hold_is_refused():
+    for spec, convention, message in [
+        (Spec("lstm", 3, 4, num_layers=2), "onednn", "the first has 3 and the next 4"),
+        (Spec("lstm", 4, 4, num_layers=2, bidirectional=True), "onednn", "both directions"),
+        (Spec("lstm", 4, 4), "keras", "only 'onednn' stacks"),
+    ]:
+        with pytest.raises(mm.UnsupportedError, match=message):
+            pack(weights_of(spec), spec, convention, stacked=True)
+
+
+def test_a_stack_must_fit_its_spec():
+    packed = stack_of(Spec("tanh", 4, 4, num_layers=3))
+    fewer, more = (Spec("tanh", 4, 4, num_layers=count) for count in (2, 4))
+    assert "bias_l0 has shape (3, 1, 1, 4), not (2, 1, 1, 4)" in problems(
+        unpack, packed, fewer, "onednn"
+    )
+    assert "bias_l3 is missing" in problems(unpack, packed, more, "onednn")
+    with pytest.raises(mm.MismatchError, match="stacks 3 layers, whose inputs must be equally"):
+        unpack(packed, Spec("tanh", 3, 4, num_layers=3), "onednn")
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_deep_diamonds_gru_is_refused(bias):
+    spec = Spec("gru", 4, 4, num_layers=2, bias=bias)
+    packed = stack_of(spec) | {"bias_l0": np.zeros((2, 1, 3, 4), "f4")}
+    with pytest.raises(mm.UnsupportedError, match=r"Deep Diamond's gru.*resets its state before"):
+        unpack(packed, spec, "onednn")
 
 
 # Properties. The oracle takes its shapes from torch, and places each gate by its letter.

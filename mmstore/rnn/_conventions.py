@@ -23,18 +23,26 @@ from mmstore.rnn._spec import (
     layers,
     torch_shapes,
 )
+from mmstore.rnn._stacks import stack, stacked_shapes, unstack
 
 _CONVENTIONS = ("cudnn", "mxnet", "keras", "onednn")
 
 
-def pack(weights: Mapping[str, Any], spec: Spec, convention: str, *, moments: bool = False) -> Any:
+def pack(
+    weights: Mapping[str, Any],
+    spec: Spec,
+    convention: str,
+    *,
+    moments: bool = False,
+    stacked: bool = False,
+) -> Any:
     """Convert a dict under PyTorch's names and gate order to `convention`.
 
     The result is one vector for `"cudnn"` and `"mxnet"`, a list for `"keras"` and a dict for
     `"onednn"`, of new row-major NumPy arrays in the dtype given. Every element keeps its bits,
     except that where a convention has one bias for PyTorch's two, it gets their sum. With
     `moments`, the arrays are gradients or an optimizer's averages of them, and such a bias gets
-    that of `bias_ih`.
+    that of `bias_ih`. With `stacked`, each of oneDNN's tensors holds all layers.
 
     Raises `MismatchError` if the weights do not fit `spec`, and `UnsupportedError` if the
     convention cannot express the network.
@@ -45,11 +53,16 @@ def pack(weights: Mapping[str, Any], spec: Spec, convention: str, *, moments: bo
     array([1., 2., 3., 0., 0.])
     """
     _check_arguments(spec, convention)
+    if stacked and convention != "onednn":
+        raise UnsupportedError(
+            f"only 'onednn' stacks layers; leave out `stacked` for {convention!r}"
+        )
     arrays = checked(weights, torch_shapes(spec), spec)
     if convention == "keras":
         return _pack_keras(arrays, spec, moments=moments)
     if convention == "onednn":
-        return _pack_onednn(arrays, spec, moments=moments)
+        packed = _pack_onednn(arrays, spec, moments=moments)
+        return stack(packed, spec, moments=moments) if stacked else packed
     return _pack_flat(arrays, spec)
 
 
@@ -57,7 +70,8 @@ def unpack(packed: Any, spec: Spec, convention: str, *, moments: bool = False) -
     """Convert from `convention` to new NumPy arrays, named and ordered as in a PyTorch module.
 
     Where a convention has one bias for PyTorch's two, `bias_ih` gets it and `bias_hh` is zero; with
-    `moments`, both get it. `pack` gives back the bits of `packed`. Raises as `pack` does.
+    `moments`, both get it. oneDNN's layers may be stacked. `pack` gives back the bits of `packed`.
+    Raises as `pack` does.
 
     >>> import numpy as np
     >>> unpack(np.arange(5.0), Spec("tanh", 2, 1), "mxnet")["bias_hh_l0"]
@@ -191,10 +205,7 @@ def _refuse_keras_reset_before(given: dict[str, Any], spec: Spec) -> None:
             raise _reset_before_error(f"{name} has one row", "train it with reset_after=True")
 
 
-# The arguments of oneDNN's RNN primitives, one primitive to a layer.
-#
-# oneDNN can stack layers in one tensor, but only if their inputs are equally wide, and its stacked
-# directions never see each other's output as PyTorch's do. So the `l` axis here is always 1.
+# The arguments of oneDNN's RNN primitives, one primitive to a layer. Not all layers stack.
 
 _GATED = {"weights_layer": "weight_ih", "weights_iter": "weight_hh"}
 
@@ -223,13 +234,14 @@ def _unpack_onednn(packed: Any, spec: Spec, *, moments: bool) -> Arrays:
     shapes = _onednn_shapes(spec)
     if isinstance(packed, Mapping):
         if spec.cell == "gru":
-            _refuse_onednn_reset_before(packed, shapes)
+            _refuse_onednn_reset_before(packed)
+        shapes = stacked_shapes(packed, shapes, spec)
         if not spec.bias:
             shapes = {name: shapes[name] for name in shapes if name in packed or not is_bias(name)}
     arrays = checked(packed, shapes, spec)
     if not spec.bias:
         check_no_biases({name: array for name, array in arrays.items() if is_bias(name)})
-    weights = {}
+    arrays, weights = unstack(arrays, spec), {}
     for layer, ends in enumerate(layers(spec)):
         for way, end in enumerate(ends):
             for name, theirs in _GATED.items():
@@ -278,11 +290,12 @@ def _unpack_bias(bias: Array, spec: Spec, *, moments: bool) -> tuple[Array, Arra
     return np.concatenate([ih, ih_rest]), np.concatenate([hh, hh_rest])
 
 
-def _refuse_onednn_reset_before(packed: Mapping[str, Any], shapes: Shapes) -> None:
-    for name, shape in shapes.items():
-        if is_bias(name) and getattr(packed.get(name), "shape", None) == (*shape[:2], 3, shape[3]):
+def _refuse_onednn_reset_before(packed: Mapping[str, Any]) -> None:
+    for name, value in packed.items():
+        if is_bias(str(name)) and tuple(getattr(value, "shape", ()))[2:-1] == (3,):
             raise _reset_before_error(
-                f"{name} has 3 gates and not 4", "train it with oneDNN's lbr_gru primitive"
+                f"{name} has 3 gates and not 4, as in oneDNN's vanilla_gru and Deep Diamond's gru",
+                "train it again, with oneDNN's lbr_gru primitive or in PyTorch",
             )
 
 
