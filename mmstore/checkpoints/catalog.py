@@ -34,7 +34,8 @@ class CheckpointInfo(msgspec.Struct, frozen=True):
     """What a checkpoint says of itself. `branch` counts the times that its run has gone back.
 
     `ranks` are those that saved it, unless all did or it does not say. A directory that was made
-    from one rank's file has the fingerprint of the file that it `replaces`.
+    from one rank's file has the fingerprint of the file that it `replaces`. `best` and `mode` are
+    those of the `Checkpoints`, for whoever has only the directory.
     """
 
     step: int
@@ -42,11 +43,14 @@ class CheckpointInfo(msgspec.Struct, frozen=True):
     metrics: dict[str, float]
     ranks: list[int] | None = None
     replaces: str | None = None
+    # Unset, they are not encoded, so the fingerprint of a checkpoint without them stays the same.
+    best: str | msgspec.UnsetType = msgspec.UNSET
+    mode: str | msgspec.UnsetType = msgspec.UNSET
 
     def attrs(self) -> dict[str, Any]:
         """Return the attributes of the file."""
-        fields = msgspec.structs.asdict(self)
-        return {ATTRIBUTE: {name: value for name, value in fields.items() if value is not None}}
+        fields = msgspec.structs.asdict(self).items()
+        return {ATTRIBUTE: {k: v for k, v in fields if v not in (None, msgspec.UNSET)}}
 
 
 def parse_info(value: object, step: int) -> CheckpointInfo | None:
@@ -93,6 +97,8 @@ class Entry:
     wreck: bool = False
     unfinished: bool = False
     verified: bool = False
+    nbytes: int | None = None
+    ranks: int | None = None  # that have a file, if it is sharded
 
     @property
     def conditionund(self) -> bool:
@@ -206,7 +212,8 @@ class Catalog:
                 index = sharded.read_index(path)
                 entry.info = parse_info(decode(index.attrs.get(ATTRIBUTE)), entry.step)
                 entry.fingerprint = (entry.info and entry.info.replaces) or index.files[0].token
-                entry.wreck = False
+                entry.wreck, entry.ranks = False, len(index.files)
+                entry.nbytes = sum([file.nbytes for file in index.files])
 
 
 def _is_current(entry: Entry, listed: Listed) -> bool:
@@ -215,7 +222,7 @@ def _is_current(entry: Entry, listed: Listed) -> bool:
 
 
 def _inspect_file(entry: Entry, local: LocalFile) -> None:
-    head = head_of(local)
+    head, entry.nbytes = head_of(local), local.size()
     if not native.matches(head):
         entry.wreck = MAGIC.startswith(head) or not any(head)
         raise FormatError(f"{local.name} does not start as a checkpoint does")

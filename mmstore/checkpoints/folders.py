@@ -97,10 +97,10 @@ class LocalFolder:
 class RemoteFolder:
     """The objects under a URL. See `LocalFolder` for the calls."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, create: bool = True) -> None:
         self.name = self.key = url if url.endswith("://") else url.rstrip("/")
         fs, path = urls.filesystem(self.name)
-        if not urls.is_object_store(fs):  # which has no directories, and would make a bucket
+        if create and not urls.is_object_store(fs):  # which has no directories, only buckets
             fs.makedirs(path, exist_ok=True)
         # A temporary has no lock here. It is a killed save's if every listing has shown it alike.
         self._litter: dict[str, Listed] = {}

@@ -82,7 +82,10 @@ class History:
         newest = self._newest
         self._writing.add(step)
         branch = newest.branch + (step < newest.step) if newest else 0
-        return CheckpointInfo(step, branch, {**earlier, **metrics})
+        scores, rule = {**earlier, **metrics}, self._retention
+        if rule.best is None:
+            return CheckpointInfo(step, branch, scores)
+        return CheckpointInfo(step, branch, scores, best=rule.best, mode=rule.mode)
 
     def record(self, step: int, *, sharded: bool) -> str | None:
         """Take in the checkpoint that is now durable, prune, and return its fingerprint."""

@@ -10,15 +10,16 @@ from mmstore.layout.dtypes import DType, as_dtype, is_float
 
 _MAX_BINS = 1000
 _FILE = "a file, a directory or a URL in any format that mmstore reads, or - for standard input"
+_FILES = f"{_FILE}; or the directory of a Checkpoints"
 _STATUS = """\
 exit status:
   0  done: the files are equal, or no damage was found
   1  the answer is no: diff found a difference, or verify found damage
-  2  the command could not run"""
+  2  the command could not run, on one of its files or at all"""
 _EXAMPLES = {
-    "info": ["run.mms", "model.safetensors --select '*.bias'"],
+    "info": ["run.mms", "model.safetensors --select '*.bias'", "checkpoints/"],
     "show": ["run.mms model/fc.weight", "run.mms 'optimizer/*'"],
-    "verify": ["run.mms"],
+    "verify": ["run.mms", "*.mms", "checkpoints/"],
     "diff": ["model.pt half.safetensors --rtol 1e-2", "run.mms --at best"],
     "convert": [
         "model.pt model.safetensors --dtype bfloat16",
@@ -64,7 +65,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        parser.add_argument("file", metavar="FILE", type=_name, help=file)
+        if file is _FILES:
+            parser.add_argument("files", metavar="FILE", nargs="+", type=_name, help=file)
+        else:
+            parser.add_argument("file", metavar="FILE", type=_name, help=file)
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
         if name != "compact":
             parser.add_argument("--at", metavar="LABEL", help="read this snapshot of FILE")
@@ -78,13 +82,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
             )
         return parser
 
-    command("info", "list the tensors, values, attributes and snapshots of a file")
+    command("info", "list the tensors, values and snapshots of files, or a run's steps", _FILES)
 
     add = command("show", "print a tensor's values, statistics and histogram").add_argument
     add("names", metavar="NAME", nargs="*", default=[], help="names or globs (default: all)")
     add("--bins", metavar="N", type=_bins, default=16, help="bins of the histogram (default: 16)")
 
-    command("verify", "check every tensor and snapshot against its checksums")
+    command("verify", "check every tensor and snapshot against its checksums", _FILES)
 
     add = command("diff", "compare two files in any formats, or two states of one").add_argument
     add(

@@ -15,6 +15,7 @@ from mmstore.cli._names import (
     whole_attrs,
     whole_value,
 )
+from mmstore.cli._runs import find_run, list_run
 from mmstore.cli._sources import Input, opened
 from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json, progress_bar
 from mmstore.contents import summary
@@ -34,7 +35,10 @@ class _Branch:
 
 
 def run(args: Namespace) -> int:
-    """List a file."""
+    """List a file, or the steps of a run."""
+    if folder := find_run(args.file, args):
+        list_run(args.file, folder, args.json)
+        return 0
     with progress_bar(), opened(args.file, args.at, whole=False) as source:
         found = leaves(source.contents)
         others: dict[str, Any] = {"snapshots": source.snapshots}

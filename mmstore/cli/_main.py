@@ -6,14 +6,15 @@ import os
 import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Callable
 from typing import NoReturn
 
 import numpy as np
 
 from mmstore.cli._arguments import parse
-from mmstore.cli._sources import is_zarr
+from mmstore.cli._sources import STANDARD, is_zarr
 from mmstore.cli._terminal import complain
-from mmstore.errors import Error
+from mmstore.errors import Error, UnsupportedError
 from mmstore.layout.dtypes import use_stand_ins
 from mmstore.system.process import INTERRUPTED, PIPE_CLOSED, discard_standard_output, share_one_heap
 
@@ -59,22 +60,50 @@ def _attempt(argv: list[str], is_last: bool) -> tuple[int, str | None]:
         return INTERRUPTED, "interrupted"
     except BrokenPipeError:
         return PIPE_CLOSED, None
-    except Error as error:
-        return _FAILED, str(error)
-    except OSError as error:
-        named = error.strerror and isinstance(error.filename, str)
-        return _FAILED, f"{error.filename}: {error.strerror}" if named else str(error)
     except Exception as error:  # left alone it would exit with 1, which means "differs"
-        if sys.flags.dev_mode:
-            raise
-        return _FAILED, f"{type(error).__name__}: {error}"
+        return _FAILED, _explained(error)
     return status, None
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, OSError):
+        named = error.strerror and isinstance(error.filename, str)
+        return f"{error.filename}: {error.strerror}" if named else str(error)
+    if sys.flags.dev_mode:
+        raise error
+    return f"{type(error).__name__}: {error}"
 
 
 def _dispatch(args: Namespace, is_last: bool) -> int:
     # Zarr needs the real types to open an array, whose metadata has a value of its type.
-    if is_last and args.command == "info" and not is_zarr(args.file):
+    if is_last and args.command == "info" and not any(map(is_zarr, args.files)):
         use_stand_ins()
     # Each command has a module, which is imported only to be run.
-    status: int = importlib.import_module(f"mmstore.cli._{args.command}").run(args)
-    return status
+    command: Callable[[Namespace], int]
+    command = importlib.import_module(f"mmstore.cli._{args.command}").run
+    if "files" not in args:
+        return command(args)
+    if len(args.files) == 1:
+        return command(Namespace(**vars(args), file=args.files[0]))
+    return _run_on_each(command, args)
+
+
+def _run_on_each(command: Callable[[Namespace], int], args: Namespace) -> int:
+    """Return the worst status. A file on which the command cannot run does not stop the rest."""
+    if args.files.count(STANDARD) > 1:
+        raise UnsupportedError("standard input can be read only once; give '-' once")
+    worst, is_apart = 0, args.command == "info" and not args.json
+    for at, file in enumerate(args.files):
+        sys.stdout.write("\n" * (is_apart and at > 0))
+        try:
+            worst = max(worst, command(Namespace(**vars(args), file=file)))
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            worst, cause = _FAILED, _explained(error)
+            sys.stdout.flush()
+            complain("error", cause if file in cause else f"{file}: {cause}")
+        sys.stdout.flush()  # in order with the errors, and while the next file is read
+    return worst

@@ -1,51 +1,83 @@
 """`mmstore verify`: every byte of a file against its checksums."""
 
+import os
 from argparse import Namespace
-from typing import Any
+from collections.abc import Mapping
 
-from mmstore.cli._sources import opened, verdicts
+from mmstore.cli._runs import Report, find_run, verify_run
+from mmstore.cli._sources import STANDARD, opened, verdicts
 from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
 from mmstore.contents.summary import counted
+from mmstore.contents.table import Item
 from mmstore.errors import CorruptError, warn
-from mmstore.formats.registry import NATIVE
+from mmstore.formats.registry import NATIVE, by_name, detect
 from mmstore.native.reader import read_slots
 from mmstore.native.verify import verify
 
 
 def run(args: Namespace) -> int:
-    """Check a file against its checksums. Returns 1 if it is damaged."""
-    report: dict[str, Any] = {"file": args.file, "format": None, "ok": False, "error": None}
+    """Check a file, or each step of a run, against its checksums. Returns 1 for damage."""
+    if folder := find_run(args.file, args):
+        return verify_run(args.file, folder, args.json, _check, _print_report)
+    report = _check(args.file, args.at)
+    if args.json:
+        print_json(report)
+    else:
+        _print_report(report, args.at)
+    return 0 if report["ok"] else 1
+
+
+def _check(file: str, at: str | None = None) -> Report:
+    report: Report = {"file": file, "format": None, "ok": False, "error": None}
     report |= {"verified": 0, "damaged": [], "unsealed": [], "unchecked": [], "snapshots": []}
-    title = args.file
+    is_sharded = at is None and os.path.isdir(file) and detect(None, file) is by_name("sharded")
     try:
-        with progress_bar(), opened(args.file, args.at) as source:
-            title, items, report["format"] = source.title, source.contents.items, source.format
-            if source.source.format is NATIVE and (local := source.source.file):
-                found = verify(local, args.at)
-                report |= {"damaged": found.damaged, "unsealed": found.unsealed}
-                report["snapshots"] = source.snapshots if args.at is None else []
-                if not all(read_slots(local)):
-                    warn(
-                        f"{title}: one of its two root slots is damaged. The other is enough, "
-                        "and `mmstore compact` writes both anew"
-                    )
-            else:
-                checked = verdicts(items, thorough=True)
-                report["damaged"] = [name for name in items if checked[name] is False]
-                report["unchecked"] = [name for name in items if checked[name] is None]
+        with progress_bar():
+            items = _check_ranks(file, report) if is_sharded else _check_file(file, at, report)
         doubted = {*report["damaged"], *report["unsealed"], *report["unchecked"]}
         report |= {"ok": not report["damaged"], "verified": len(items.keys() - doubted)}
     except CorruptError as error:  # too damaged to open is an answer as well
         report["error"] = str(error)
-    if args.json:
-        print_json(report)
-    else:
-        _print_report(title, report)
-    return 0 if report["ok"] else 1
+    return report
 
 
-def _print_report(title: str, report: dict[str, Any]) -> None:
-    screen = Screen()
+def _check_file(file: str, at: str | None, report: Report) -> Mapping[str, Item]:
+    with opened(file, at) as source:
+        items, report["format"] = source.contents.items, source.format
+        if not (source.source.format is NATIVE and (local := source.source.file)):
+            return _check_items(items, report)
+        found = verify(local, at)
+        report |= {"damaged": found.damaged, "unsealed": found.unsealed}
+        report["snapshots"] = source.snapshots if at is None else []
+        if not all(read_slots(local)):
+            warn(
+                f"{source.title}: one of its two root slots is damaged. The other is enough, "
+                "and `mmstore compact` writes both anew"
+            )
+        return items
+
+
+def _check_ranks(directory: str, report: Report) -> Mapping[str, Item]:
+    """`open` gives the first rank's running statistics, but each rank resumes from its own."""
+    from mmstore.formats.sharded.slices import Checkpoint
+
+    checkpoint = Checkpoint(directory)
+    checkpoint.check_files()
+    checkpoint.structure(None)
+    report["format"] = "sharded"
+    return _check_items(checkpoint.items(checkpoint.index.tensors, "r"), report)
+
+
+def _check_items(items: Mapping[str, Item], report: Report) -> Mapping[str, Item]:
+    checked = verdicts(items, thorough=True)
+    report["damaged"] = [name for name in items if checked[name] is False]
+    report["unchecked"] = [name for name in items if checked[name] is None]
+    return items
+
+
+def _print_report(report: Report, at: str | None = None) -> None:
+    screen, file = Screen(), report["file"]
+    title = ("<stdin>" if file == STANDARD else file) + ("" if at is None else f"@{at}")
     if report["error"]:
         screen.line(Span("damaged", "bold red"), f": {report['error']}")
         return
