@@ -5,16 +5,25 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mmstore.api.location import Location, ZarrLocation, is_stored, locate, reading, resolve
+from mmstore.api.location import (
+    Location,
+    PathLocation,
+    ZarrLocation,
+    is_stored,
+    locate,
+    reading,
+    resolve,
+)
 from mmstore.api.store import Store
 from mmstore.contents.aliasing import stored_dtype
 from mmstore.contents.select import as_choice, names_for, with_casts
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node, encode_attrs, named, parts, recipe_of, references
+from mmstore.contents.unknown import check_known
 from mmstore.copy.casts import check_chosen
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, UnsupportedError, an, listing
-from mmstore.formats.registry import NATIVE, RAW, Format, writable
+from mmstore.formats.registry import NATIVE, RAW, Format, by_suffix, writable
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.geometry import check_copy
 from mmstore.state.export import for_export
@@ -75,6 +84,7 @@ def write(
     attrs: Mapping[str, Node] | None = None,
 ) -> None:
     """Verify `contents` and write them. The arguments are those of `save`."""
+    check_known(contents)
     if attrs:
         contents = dataclasses.replace(contents, attrs={**contents.attrs, **attrs})
     target = resolve(file)
@@ -95,15 +105,20 @@ def write(
 
 def check_apart(source: Location, target: Location) -> None:
     """Refuse to write a copy of a file over that file."""
-    if target.would_destroy(source):
+    if target.would_destroy(source) and not _is_index(target):  # shards have nothing to lose
         raise UnsupportedError(
             f"{target.name} is the source itself, and would lose whatever a copy leaves out, such "
             "as snapshots. Write to another name"
         )
 
 
+def _is_index(target: Location) -> bool:
+    return isinstance(target, PathLocation) and by_suffix(target.name).name == "hub"
+
+
 def _checked_format(target: Location, named: str, layouts: object, options: object) -> Format:
     name, formats = target.name, writable()
+    named = "hub" if named == "safetensors" and _is_index(target) else named
     if not isinstance(named, str) or (format := formats.get(named)) is None:
         raise UnsupportedError(
             f"{name}: format {named!r} cannot be written; use one of {', '.join(formats)}"

@@ -242,7 +242,10 @@ class Store(MutableMapping[str, Tensor]):
             old.drop_descriptors()
 
     def verify(self) -> Report:
-        """Check every byte of the file as it is now. The report has `ok`, `damaged`, `unsealed`."""
+        """Check every byte of the file as it is now.
+
+        The report has `ok`, `damaged`, `unsealed` and `unreadable`.
+        """
         return self._live().verify()
 
     def flush(self) -> None:

@@ -4,12 +4,13 @@ import errno
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import NoReturn, Self
 
 import numpy as np
 
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.buffers.mapped import FileBuffer
+from mmstore.errors import Error
 from mmstore.files.stream import Stream, temporary_file
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE
@@ -114,6 +115,23 @@ class LazyBuffer(Buffer):
 
     def _block(self) -> int:
         return max(1, self._nbytes) if self.is_whole else _BLOCK
+
+
+class RefusedBuffer(LazyBuffer):
+    """Stands for bytes that cannot be read. Any use of them raises `error(cause)`."""
+
+    def __init__(self, name: str, nbytes: int, cause: str, error: type[Error]) -> None:
+        super().__init__(name, nbytes, "r", lambda *_: self.check())
+        self.cause, self.error = cause, error
+
+    def check(self) -> NoReturn:
+        raise self.error(self.cause)
+
+
+def check_not_refused(buffer: Buffer) -> None:
+    """Say why a tensor cannot be read, before its placeholder's shape or dtype is blamed."""
+    if isinstance(buffer, RefusedBuffer):
+        buffer.check()
 
 
 _on_heap: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()

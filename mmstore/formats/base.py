@@ -7,13 +7,13 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from mmstore.buffers.base import Buffer, View
-from mmstore.buffers.lazy import LazyBuffer
+from mmstore.buffers.lazy import LazyBuffer, RefusedBuffer
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.aliasing import stored_dtype
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, SequenceNode, TensorRef, decode, label
-from mmstore.errors import UnsupportedError
+from mmstore.errors import Error, UnsupportedError
 from mmstore.files.local import LocalFile, Readable
 from mmstore.layout.desc import MAX_RANK, Desc, Shape
 from mmstore.layout.dtypes import Array
@@ -22,6 +22,7 @@ from mmstore.layout.dtypes import Array
 Locate: TypeAlias = Callable[[int, int], Buffer]
 # Says whether the checksum holds, if there is one. It reads the file, and so no private change.
 Test: TypeAlias = Callable[[], bool | None]
+LEAVE_OUT = "To read the other tensors, leave it out with `select` or `exclude`"
 PIECE = 512 << 10  # small enough to be summed from the L2 cache
 
 
@@ -91,16 +92,13 @@ class CheckedLazyBuffer(LazyBuffer):
         return self._test()
 
 
-def refused(file: str, desc: Desc, cause: str) -> Item:
+def refused(file: str, desc: Desc, cause: str, error: type[Error] = UnsupportedError) -> Item:
     """Return what stands for an array that cannot be read, and raises `cause` when it is used.
 
     So it is listed, the rest of the file can be read, and no copy passes over it in silence.
     """
-
-    def refuse(*_: object) -> None:
-        raise UnsupportedError(cause)
-
-    return Item(View(desc, CheckedLazyBuffer(file, desc.nbytes, "r", refuse, refuse)))
+    desc = desc if desc.nbytes else Desc(1, "uint8")  # or a copy would have nothing to ask for
+    return Item(View(desc, RefusedBuffer(file, desc.nbytes, cause, error)))
 
 
 def read_pieces(source: Readable, start: int, nbytes: int) -> Iterator[Array]:

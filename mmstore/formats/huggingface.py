@@ -8,13 +8,16 @@ from typing import Any
 
 import msgspec
 
-from mmstore.contents.table import Contents
+from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, encode_attrs
-from mmstore.errors import CorruptError, FormatError, listing
+from mmstore.errors import BusyError, CorruptError, FormatError, listing
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats import diagnose
-from mmstore.formats.base import lazy_items
+from mmstore.formats.base import LEAVE_OUT, lazy_items, refused
+from mmstore.formats.metadata import apply_extras, is_extras
 from mmstore.formats.registry import GZIP, NATIVE, detect, head_of
+from mmstore.formats.safetensors import EXTRAS_KEY
+from mmstore.layout.desc import Desc
 from mmstore.native.records import MAX_MANIFEST
 from mmstore.system.file import File
 
@@ -33,6 +36,7 @@ _USUAL = [
 ]
 _SUFFIXES = (".safetensors.index.json", ".bin.index.json", ".safetensors")
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\..*)")
+_ATTEMPTS = 20  # at opening shards that a save is replacing
 _SNIFF = 64 << 10  # bytes of a JSON file in which to look for the table of an index
 
 
@@ -67,6 +71,20 @@ def read_path(path: str, mode: str) -> Contents:
     return _merge(path, {n: _read_shard(os.path.join(folder, n), mode) for n in names}, {}, {})
 
 
+def write_path(contents: Contents, path: str, /, *, sync: bool, **options: Any) -> None:
+    """Write safetensors shards, and their index at `path`."""
+    from mmstore.formats.hub_writer import write
+
+    write(contents, path, sync, options)
+
+
+def files_at(path: str) -> list[str]:
+    """Return the shards that `write_path` would replace."""
+    from mmstore.formats.hub_writer import shards_at
+
+    return shards_at(path)
+
+
 def _snapshot(path: str) -> str:
     """Return `path`, or the main revision in it if it is a model's folder in the hub's cache."""
     if not os.path.isfile(reference := os.path.join(path, "refs", "main")):
@@ -94,7 +112,21 @@ def _is_index(path: str) -> bool:
 
 
 def _read_index(path: str, mode: str) -> Contents:
-    local = LocalFile(File.open(path, os.O_RDONLY))
+    # A save replaces the index before any shard, so under an index that stays, none has changed.
+    for _ in range(_ATTEMPTS):
+        local = LocalFile(File.open(path, os.O_RDONLY))
+        try:
+            contents = _read_shards(path, local, mode)
+        except (CorruptError, FileNotFoundError):
+            if local.file.is_at(path):
+                raise
+        else:
+            if local.file.is_at(path):
+                return contents
+    raise BusyError(f"{path} is being replaced over and over. Open it when the saves have ended")
+
+
+def _read_shards(path: str, local: LocalFile, mode: str) -> Contents:
     try:
         if local.size() > MAX_MANIFEST:
             raise ValueError(f"it is past the limit of {MAX_MANIFEST:,} bytes")
@@ -103,21 +135,21 @@ def _read_index(path: str, mode: str) -> Contents:
         attrs = encode_attrs(index.metadata)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise FormatError(f"{path}: invalid index of shards: {error}. Download it again") from None
-    shards = {}
+    files = {}
     for name in sorted(set(index.weight_map.values())):
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
             raise FormatError(
                 f"{path}: its shard {name!r} lies outside its directory, so it is not opened. "
                 "Put the shards beside the index, and name them so"
             )
-        shards[name] = _read_shard(os.path.join(os.path.dirname(path), name), mode)
-    for tensor, name in index.weight_map.items():
-        if tensor not in shards[name].items:
-            raise FormatError(
-                f"{path} puts tensor {tensor!r} in {name!r}, which does not have it. "
-                "Download the index and the shards of one revision"
-            )
-    return _merge(path, shards, index.weight_map, attrs)
+        files[name] = os.path.join(os.path.dirname(path), name)
+    # With no shard at all there is nothing to read, and `_read_shard` says so.
+    present = [name for name, file in files.items() if os.path.isfile(file)] or files
+    shards = {name: _read_shard(files[name], mode) for name in present}
+    if not (isinstance(extras := attrs.get(EXTRAS_KEY), str) and is_extras(extras)):
+        return _merge(path, shards, index.weight_map, attrs)
+    del attrs[EXTRAS_KEY]
+    return apply_extras(_merge(path, shards, index.weight_map, attrs), extras, mode=mode)
 
 
 def _read_shard(path: str, mode: str) -> Contents:
@@ -138,14 +170,24 @@ def _merge(
     path: str, shards: dict[str, Contents], places: dict[str, str], attrs: dict[str, Node]
 ) -> Contents:
     """Join the shards. As in transformers, a tensor that the index leaves out counts too."""
-    owners = dict(places)
+    owners, rivals = dict(places), {}
     for name, shard in shards.items():
         attrs = {**shard.attrs, **attrs}
         for tensor in shard.items:
             if owners.setdefault(tensor, name) != name and tensor not in places:
-                raise FormatError(
-                    f"{path}: both {owners[tensor]!r} and {name!r} have tensor {tensor!r}. "
-                    "Download the shards of one revision"
-                )
-    items = lazy_items(owners, lambda tensor: shards[owners[tensor]].items[tensor])
-    return Contents(items, attrs=attrs, name=path)
+                rivals[tensor] = name
+
+    def item(tensor: str) -> Item:
+        name, remedy = owners[tensor], "Download the index and the shards of one revision"
+        if name not in shards:
+            cause, remedy = f"is in the shard {name!r}, which is missing", "Download it"
+        elif tensor not in shards[name].items:
+            cause = f"is put in {name!r}, which does not have it"
+        elif tensor in rivals:
+            cause = f"is in both {name!r} and {rivals[tensor]!r}"
+        else:
+            return shards[name].items[tensor]
+        cause = f"{path}: tensor {tensor!r} {cause}. {remedy}. {LEAVE_OUT}"
+        return refused(path, Desc(1, "uint8"), cause, CorruptError)
+
+    return Contents(lazy_items(owners, item), attrs=attrs, name=path)

@@ -7,7 +7,7 @@ import operator
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import msgspec
 
@@ -19,7 +19,7 @@ from mmstore.copy.write import write_in_order
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.files.local import Readable, Writable, read_bytes
 from mmstore.files.stream import Stream, check_metadata, spool
-from mmstore.formats.base import Locate, lazy_items, row_major
+from mmstore.formats.base import LEAVE_OUT, Locate, lazy_items, refused, row_major
 from mmstore.formats.metadata import apply_extras, encode_extras, has_ties, is_extras
 from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc
 from mmstore.layout.dtypes import dtype_name
@@ -27,7 +27,7 @@ from mmstore.layout.ranges import CACHE_LINE
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _MAX_INLINE = 16 << 20
-_METADATA_KEY, _EXTRAS_KEY = "__metadata__", "mmstore"
+_METADATA_KEY, EXTRAS_KEY = "__metadata__", "mmstore"
 _NAMES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -45,6 +45,8 @@ _CODES = {name: code for code, name in _NAMES.items()}
 # From the digits in each code, since ml_dtypes is slow to import.
 _WIDTHS = {code: int(re.sub(r"^\D+|_.*", "", code) or 8) // 8 for code in _NAMES}
 
+# Each tensor's values, and the row-major form in which they are written.
+Tensors: TypeAlias = dict[str, tuple[View, Desc]]
 _Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_BYTES)]
 
 
@@ -78,12 +80,14 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     check_metadata(file, length, source)  # only now has a pipe of gzip given all that holds it
     entries, metadata = _parse(header, file)
     start, nbytes = 8 + length, _checked_size(entries, file)
-    extras = metadata.pop(_EXTRAS_KEY) if is_extras(metadata.get(_EXTRAS_KEY, "")) else None
+    extras = metadata.pop(EXTRAS_KEY) if is_extras(metadata.get(EXTRAS_KEY, "")) else None
     if extras and isinstance(source, Stream) and has_ties(extras):  # which have to be compared
         locate = functools.partial(FileBuffer, spool(source, bytes(start), start + nbytes))
 
     def item(name: str) -> Item:
         entry = entries[name]
+        if entry.dtype not in _NAMES:
+            return _unknown(file, name, entry)
         try:
             desc = _desc(entry.shape, entry.dtype)
         except LayoutError as error:
@@ -98,25 +102,38 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
 
 def write(contents: Contents, target: Writable, *, direct: bool = False) -> None:
     """Write every name with its own row-major bytes, as the library requires of ties too."""
+    tensors, inline = listed(contents, target.name)
+    write_table(target, tensors, _metadata(contents, inline), direct=direct)
+
+
+def listed(contents: Contents, file: str) -> tuple[Tensors, dict[str, Desc]]:
+    """Return what goes in the table and what in the metadata, or raise if `file` cannot hold it."""
     descs = {name: row_major(item) for name, item in contents.items.items()}
     inline = _unlisted(contents, descs)
     descs = {name: desc for name, desc in descs.items() if name not in inline}
     if _METADATA_KEY in descs:
-        raise UnsupportedError(f"{target.name}: safetensors reserves {_METADATA_KEY!r}; rename it")
+        raise UnsupportedError(f"{file}: safetensors reserves {_METADATA_KEY!r}; rename it")
     for name, desc in descs.items():
         if dtype_name(desc.dtype) not in _CODES:
             raise UnsupportedError(
-                f"{target.name}: tensor {name!r} has dtype {desc.dtype}, which safetensors lacks. "
-                "Cast it, or use the native format"
+                f"{file}: tensor {name!r} has dtype {dtype_name(desc.dtype)}, which safetensors "
+                "lacks. Cast it, or use the native format"
             )
+    return {name: (contents.items[name].view, desc) for name, desc in descs.items()}, inline
+
+
+def write_table(
+    target: Writable, tensors: Tensors, metadata: dict[str, str], *, direct: bool
+) -> None:
+    """Write one file of some of the tensors that `listed` gives."""
     # With the widest types first, every tensor is aligned although there are no gaps.
-    order = sorted(descs, key=lambda name: -descs[name].dtype.itemsize)
+    order = sorted(tensors, key=lambda name: -tensors[name][1].dtype.itemsize)
     entries, end = {}, 0
     for name in order:
-        desc, start, end = descs[name], end, end + descs[name].nbytes
+        desc = tensors[name][1]
+        start, end = end, end + desc.nbytes
         entries[name] = _Entry(_CODES[dtype_name(desc.dtype)], desc.shape, (start, end))
-    metadata = _metadata(contents, inline)
-    table = {**({_METADATA_KEY: metadata} if metadata else {}), **{n: entries[n] for n in descs}}
+    table = {**({_METADATA_KEY: metadata} if metadata else {}), **{n: entries[n] for n in tensors}}
     header = msgspec.json.encode(table)
     header += b" " * (-(8 + len(header)) % CACHE_LINE)
     if len(header) > _MAX_HEADER:
@@ -124,8 +141,8 @@ def write(contents: Contents, target: Writable, *, direct: bool = False) -> None
             f"{target.name}: the names, structure and attributes take {len(header):,} bytes, past "
             f"safetensors' limit of {_MAX_HEADER:,}. Keep large values in arrays"
         )
-    tensors = [(contents.items[name].view, descs[name]) for name in order]
-    write_in_order(target, len(header).to_bytes(8, "little") + header, tensors, direct=direct)
+    header = len(header).to_bytes(8, "little") + header
+    write_in_order(target, header, [tensors[name] for name in order], direct=direct)
 
 
 def _unlisted(contents: Contents, descs: dict[str, Desc]) -> dict[str, Desc]:
@@ -140,14 +157,14 @@ def _unlisted(contents: Contents, descs: dict[str, Desc]) -> dict[str, Desc]:
 
 def _metadata(contents: Contents, inline: dict[str, Desc]) -> dict[str, str]:
     """Return the attributes that are text as they are, and all else under one key."""
-    plain = {k: v for k, v in contents.attrs.items() if isinstance(v, str) and k != _EXTRAS_KEY}
+    plain = {k: v for k, v in contents.attrs.items() if isinstance(v, str) and k != EXTRAS_KEY}
     rest = dataclasses.replace(
         contents, attrs={k: v for k, v in contents.attrs.items() if k not in plain}
     )
     # transformers 4 refuses metadata that does not say this.
     added = {} if "format" in plain else {"format": "pt"}
     extras = encode_extras(rest, ordered=True, added=list(added), inline=inline)
-    return plain if extras is None else {**added, **plain, _EXTRAS_KEY: extras}
+    return plain if extras is None else {**added, **plain, EXTRAS_KEY: extras}
 
 
 def _parse(header: bytes, file: str) -> tuple[dict[str, _Entry], dict[str, str]]:
@@ -178,11 +195,7 @@ def _checked_size(entries: dict[str, _Entry], file: str) -> int:
     if wrong is None:
         return end
     name = next(name for name, entry in entries.items() if entry is wrong)
-    if wrong.dtype not in _WIDTHS:
-        raise UnsupportedError(
-            f"{file}: tensor {name!r} has dtype {wrong.dtype!r}, which is not supported"
-        )
-    place = [end, end + math.prod(wrong.shape) * _WIDTHS[wrong.dtype]]
+    place = [end, end + _size(wrong)]
     raise _invalid(
         file,
         f"tensor {name!r} is at {list(wrong.data_offsets)}, "
@@ -193,15 +206,28 @@ def _checked_size(entries: dict[str, _Entry], file: str) -> int:
 def _walk(entries: Iterable[_Entry]) -> tuple[int, _Entry | None]:
     """Return how far the tensors follow each other, and the first that does not."""
     end, prod, widths = 0, math.prod, _WIDTHS
-    try:
-        for entry in entries:
-            start, stop = entry.data_offsets
-            if stop - start != prod(entry.shape) * widths[entry.dtype] or start != end:
-                return end, entry
-            end = stop
-    except KeyError:
-        return end, entry
+    for entry in entries:
+        start, stop = entry.data_offsets
+        size = prod(entry.shape) * widths[entry.dtype] if entry.dtype in widths else _size(entry)
+        if stop - start != size or start != end:
+            return end, entry
+        end = stop
     return end, None
+
+
+def _size(entry: _Entry) -> int:
+    """Return the bytes that a tensor must have. One of an unknown dtype is taken at its word."""
+    if entry.dtype in _WIDTHS:
+        return math.prod(entry.shape) * _WIDTHS[entry.dtype]
+    return min(max(0, entry.data_offsets[1] - entry.data_offsets[0]), MAX_BYTES)
+
+
+def _unknown(file: str, name: str, entry: _Entry) -> Item:
+    cause = (
+        f"{file}: tensor {name!r} has dtype {entry.dtype[:80]!r}, which is not supported, and "
+        f"shape {entry.shape}. {LEAVE_OUT}"
+    )
+    return refused(file, Desc(_size(entry), "uint8"), cause)
 
 
 @functools.lru_cache(4096)

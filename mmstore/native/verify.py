@@ -1,7 +1,7 @@
 """Checking every byte of a native file against its checksums."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mmstore import progress
 from mmstore.buffers.base import Buffer
@@ -15,10 +15,14 @@ _STRETCH = 256 << 20  # bytes between two reports of progress; a multiple of eve
 
 @dataclass(frozen=True)
 class Report:
-    """The names of the tensors that fail their checksums, and of those that have none."""
+    """The names of the tensors that fail their checksums, and of those that have none.
+
+    `unreadable` has the cause for each entry that is only listed, such as one of an unknown dtype.
+    """
 
     damaged: list[str]
     unsealed: list[str]
+    unreadable: dict[str, str] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Self
 
 import xxhash
@@ -31,6 +31,29 @@ def lock_path(path: str, *, brief: bool = False) -> tuple[File, WriterLock]:
         if file.is_at(path):
             return file, lock
         lock.release()
+
+
+@contextmanager
+def taking_turns(path: str) -> Iterator[None]:
+    """Hold the lock file `path`, so that no save of several files is mixed with another."""
+    lock = None
+    while lock is None:
+        File.open(path, os.O_CREAT | os.O_RDWR).close()
+        try:
+            lock = lock_path(path, brief=True)[1]
+        except FileNotFoundError:  # the save before this one has just ended
+            continue
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+            break
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.unlink(path)
+        if lock:
+            lock.release()
 
 
 def hidden_names(name: str, suffix: str) -> Iterator[str]:

@@ -72,8 +72,6 @@ def test_the_links_of_the_hubs_cache_are_followed(model, tmp_path):
     [
         ("../outside.safetensors", "outside its directory"),
         (None, "outside its directory"),
-        ("absent.safetensors", "missing"),
-        ("model-00001-of-00003.safetensors", "does not have it"),
         (INDEX, "JSON"),
         (3, "invalid index"),
     ],
@@ -82,6 +80,43 @@ def test_a_wrong_index_is_refused(model, shard, message):
     mm.save({"w": np.ones(1)}, outside := model.parent / "outside.safetensors")
     edit_index(model, w=shard or str(outside))
     with pytest.raises(mm.FormatError, match=message):
+        mm.open(model)
+
+
+@pytest.mark.parametrize(
+    ("shard", "cause"),
+    [("absent.safetensors", "is missing"), ("model-00001-of-00003.safetensors", "does not have")],
+)
+def test_a_stale_entry_fails_only_when_it_is_asked_for(model, path, shard, cause):
+    edit_index(model, w=shard)
+    store = mm.open(model)
+    assert sorted(store) == [*STATE, "w"] and store.verify().damaged == ["w"]
+    assert_same(dict(sorted(mm.load(model, select="layers.*").items())), STATE)
+    for call in (
+        lambda: np.asarray(store["w"]),
+        lambda: mm.load(model),
+        lambda: mm.load(model, mmap=True, framework="torch"),
+        lambda: mm.transfer(model, path),
+    ):
+        with pytest.raises(mm.CorruptError, match=f"tensor 'w' .*{shard}.*{cause}"):
+            call()
+    assert not path.exists()
+
+
+def test_a_tensor_that_the_index_leaves_out_counts_unless_two_shards_have_it(model):
+    first, second, _ = sorted(model.glob("*.safetensors"))
+    extra = {"once": torch.ones(1), "twice": torch.ones(1)}
+    for file, added in ((first, extra), (second, {"twice": torch.zeros(1)})):
+        safetensors.torch.save_file(safetensors.torch.load(file.read_bytes()) | added, file)
+    assert mm.load(model, select="once")["once"].tolist() == [1]
+    with pytest.raises(mm.CorruptError, match="'twice' is in both"):
+        mm.load(model)
+
+
+def test_an_index_with_none_of_its_shards_is_refused(model):
+    for file in model.glob("*.safetensors"):
+        file.unlink()
+    with pytest.raises(mm.CorruptError, match=r"00001-of.*is missing"):
         mm.open(model)
 
 

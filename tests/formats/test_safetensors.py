@@ -13,7 +13,7 @@ from torch import nn
 
 import mmstore as mm
 from tests.bits import NUMPY_DTYPES, SHARED_FLOATS, assert_same, noise
-from tests.streams import Trickle, sources
+from tests.streams import sources
 
 
 def file_of(header, data=b""):
@@ -95,6 +95,7 @@ MALFORMED = {
     "negative offset": (file_of({"w": entry(-2, 0)}, b"xy"), "'w'"),
     "gap": (file_of({"v": entry(0, 1), "w": entry(2, 3)}, b"xyz"), "'w'"),
     "overlap": (file_of({"v": entry(0, 2), "w": entry(1, 3)}, b"xyz"), "'w'"),
+    "unknown dtype, backwards": (file_of({"w": entry(0, -1, [], "I3")}), "'w'"),
     "data past the end": (file_of({"w": entry(0, 2)}, b"x"), "cut short"),
 }
 
@@ -109,9 +110,25 @@ def test_a_malformed_file_is_refused(tmp_path, fault):
             mm.load(source)
 
 
-def test_an_unknown_dtype_is_named():
-    with pytest.raises(mm.UnsupportedError, match="'w' has dtype 'F4'"):
-        mm.load(Trickle(file_of({"w": entry(0, 1, [2], "F4")}, b"x")))
+@pytest.mark.parametrize("size", [0, 3])
+def test_an_unknown_dtype_fails_only_when_it_is_asked_for(tmp_path, path, size):
+    data = file_of({"w": entry(0, size, [8], "I3"), "v": entry(size, size + 1)}, b"x" * size + b"y")
+    for source in sources(data, tmp_path):
+        assert mm.load(source, select="v")["v"].tobytes() == b"y"
+    for source in sources(data, tmp_path):
+        assert mm.load(source, into={"v": np.zeros(1, "u1")}, select="v")["v"].tobytes() == b"y"
+    for call in (
+        mm.load,
+        lambda source: mm.load(source, mmap=True),
+        lambda source: mm.load(source, verify=False),
+        lambda source: mm.transfer(source, path),
+    ):
+        for source in sources(data, tmp_path):
+            with pytest.raises(mm.UnsupportedError, match=r"'w' has dtype 'I3'.*\(8,\).*select"):
+                call(source)
+    assert not path.exists()
+    path.write_bytes(data)
+    assert list(mm.open(path)) == ["w", "v"]
 
 
 def test_bytes_after_the_data_are_refused_in_a_file_of_its_own(path):

@@ -10,8 +10,8 @@ import errno
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import msgspec
@@ -41,9 +41,8 @@ from mmstore.layout.desc import MAX_RANK, Desc
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.layout.ranges import CACHE_LINE, round_up
 from mmstore.native.records import check_size
-from mmstore.system.atomic_file import NO_LINKS, AtomicFile, inherit_permissions, lock_path
+from mmstore.system.atomic_file import NO_LINKS, AtomicFile, inherit_permissions, taking_turns
 from mmstore.system.file import Directory, File, naming
-from mmstore.system.locks import NO_LOCKS
 
 _CODES = {name: code for code, name in entries.PLAIN.items()}
 _QUANTIZED = {(f"q{name}", name): code for code, name in entries.QUANTIZED.items()}
@@ -159,7 +158,7 @@ def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:
         )
     folder, stem = os.path.split(prefix)
     usual = data_path(stem, 0, 1)
-    with naming(prefix), _turn(os.path.join(folder, f".{stem}.lock")), ExitStack() as stack:
+    with naming(prefix), taking_turns(os.path.join(folder, f".{stem}.lock")), ExitStack() as stack:
         directory = Directory(folder or os.curdir)
         old = [
             n for n in os.listdir(directory.path) if n.startswith(stem) and DATA.match(n, len(stem))
@@ -200,29 +199,6 @@ def check_prefix(prefix: str) -> None:
     if is_there and os.path.getsize(index) and not is_table(index):
         cause = "Not replacing a file that is not TensorFlow's. Choose another prefix, or remove it"
         raise FileExistsError(errno.EEXIST, cause, index)
-
-
-@contextmanager
-def _turn(path: str) -> Iterator[None]:
-    """Wait for other saves to this prefix, which could mix one's index with another's data."""
-    lock = None
-    while lock is None:
-        File.open(path, os.O_CREAT | os.O_RDWR).close()
-        try:
-            lock = lock_path(path, brief=True)[1]
-        except FileNotFoundError:  # the save before this one has just ended
-            continue
-        except OSError as error:
-            if error.errno not in NO_LOCKS:
-                raise
-            break
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            os.unlink(path)
-        if lock:
-            lock.release()
 
 
 def _link(directory: Directory, old: str, new: str) -> bool:
