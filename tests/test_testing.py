@@ -2,13 +2,19 @@
 
 import collections
 import dataclasses
+import datetime
+import decimal
 import enum
 import io
 import itertools
 import logging
+import pathlib
 import random
 import types
+import typing
+import uuid
 
+import attrs
 import numpy as np
 import pytest
 import torch
@@ -20,6 +26,7 @@ from torch import nn
 import mmstore as mm
 from mmstore.testing import _round_trip, assert_round_trips, descs, networks, tensors
 from tests.kernels import oracle
+from tests.state.support import run_python
 
 
 def leaves(tree):
@@ -109,6 +116,42 @@ class Slotted:
     name: str
 
 
+@dataclasses.dataclass(slots=True, frozen=True)
+class Base(typing.Generic[typing.AnyStr]):
+    weight: np.ndarray
+    count: int = 1
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Derived(Base):
+    bias: float = 0.5
+
+
+class WithDict(Slotted):
+    def __init__(self):
+        super().__init__([np.ones(2)], "net")
+        self.extra = 3
+
+
+@attrs.frozen
+class Attrs:
+    weight: np.ndarray
+    _count: int = 1
+
+
+class Handwritten:
+    __slots__ = ("__private", "__weakref__", "unset", "weight")
+
+    def __init__(self):
+        self.weight, self.__private = np.ones(2), 4
+
+
+@mm.register(skip=["cache"])
+class Caching:
+    def __init__(self):
+        self.weight, self.cache = np.ones(2), iter([np.ones(2)])
+
+
 class Plain:
     def __init__(self):
         self.weight = np.eye(3).T
@@ -145,6 +188,10 @@ WHOLE = {
     "cache": lambda: with_buffer(lambda *a: nn.Module.register_buffer(*a, persistent=False)),
     "frozen dataclass": lambda: {"x": Frozen(np.ones(2), 0.1)},
     "slotted dataclass": lambda: Slotted([np.ones(2), nn.Linear(1, 1)], "net"),
+    "slots in no order": lambda: [Base(np.ones(2)), Derived(np.ones(2)), WithDict(), Handwritten()],
+    "no slots at all": lambda: [dataclasses.make_dataclass("Empty", [], slots=True)()],
+    "attrs": lambda: Attrs(np.ones(2)),
+    "skipped attribute": Caching,
     "plain object": Plain,
     "lone number": lambda: 3,
     "part of a graph": lambda: [torch.ones(2, requires_grad=True) * 2],
@@ -184,6 +231,56 @@ def test_a_type_that_loses_state_fails(lost, step):
     averager = Averager(**{step: sorted({"total", "count", "name"} - {lost})})
     with pytest.raises(AssertionError, match=f"'run/0/{lost}'.*not saved or not restored"):
         assert_round_trips({"run": [averager]})
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_slot_that_is_not_saved_fails(frozen):
+    @dataclasses.dataclass(slots=True, frozen=frozen)
+    class Counter:
+        total: np.ndarray
+        count: int
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total[...] = state["total"]
+
+    with pytest.raises(AssertionError, match=r"path:\n  'count' was 2 and is 3[^\n]*$"):
+        assert_round_trips(Counter(np.ones(2), 2))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        datetime.date.min,
+        datetime.datetime.now(datetime.UTC),
+        datetime.timedelta(1),
+        decimal.Decimal("NaN"),
+        uuid.UUID(int=2),
+        pathlib.Path("data"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_of_any_type_that_is_not_saved_fails(value):
+    averager = Averager()
+    averager.since = value
+    with pytest.raises(AssertionError, match="'since' was"):
+        assert_round_trips(averager)
+
+
+def test_a_type_that_refuses_its_own_state_fails():
+    class Strict(Averager):
+        def load_state_dict(self, state):
+            raise KeyError("mean")
+
+    with pytest.raises(AssertionError, match=r"refused the saved state \(KeyError"):
+        assert_round_trips(Strict())
+
+
+def test_jax_optax_and_flax():
+    """In a process of its own: JAX's threads do not survive a fork."""
+    assert run_python("from tests.testing_jax import main; main()") == "done\n"
 
 
 OPAQUE = {
@@ -235,7 +332,8 @@ def test_a_tensor_that_a_module_does_not_register_fails():
         (lambda d: d.update(c=-d["c"]), "other values"),
         (lambda d: d.update(n=-0.0), "was 0.0"),
         (lambda d: d.update(t=[1]), "loads as a list"),
-        (lambda d: d.pop("n"), "keys"),
+        (lambda d: d.pop("n"), "lost the keys 'n'"),
+        (lambda d: d.update(a=d.pop("a")), "had the keys"),
     ],
 )
 def test_a_faulty_load_is_caught(monkeypatch, spoil, message):
