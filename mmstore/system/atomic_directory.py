@@ -5,6 +5,7 @@ lock, so the next one can tell what a killed save has left, and clears it.
 """
 
 import errno
+import fnmatch
 import os
 import shutil
 import stat
@@ -66,6 +67,15 @@ def replacing_directory(
                 parent.sync()  # before the old files go, or a power cut could leave neither
     finally:
         work.clear()
+
+
+def clear_abandoned(parent: str) -> None:
+    """Remove what killed saves have left in `parent`, under names that may not be saved again."""
+    for name in fnmatch.filter(os.listdir(parent), ".mmstore-*.dir"):
+        # One with an `old` has to be put back, and only the next save to its name knows where.
+        if not os.path.lexists(os.path.join(path := os.path.join(parent, name), "old")):
+            with suppress(FileNotFoundError):
+                _clear_if_abandoned(path, os.lstat(path), "")
 
 
 def files_below(directory: str) -> Iterator[str]:
@@ -158,9 +168,13 @@ def _sweep(target: str) -> None:
             if (missing := missing + 1) == SWEEP_GAP:
                 return
             continue
-        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
-            with suppress(BusyError, OSError):
-                _Work(name, target, fresh=False).clear()
+        _clear_if_abandoned(name, status, target)
+
+
+def _clear_if_abandoned(path: str, status: os.stat_result, target: str) -> None:
+    if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
+        with suppress(BusyError, OSError):
+            _Work(path, target, fresh=False).clear()
 
 
 def _sync_tree(top: str) -> None:

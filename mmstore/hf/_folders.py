@@ -1,0 +1,128 @@
+"""The `checkpoint-N` folders of a run: writing one whole, checking, choosing and rotating."""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+
+from mmstore.api.store import open as open_store
+from mmstore.errors import CorruptError, FormatError, warn
+from mmstore.hf._models import WEIGHTS, check_intact
+from mmstore.system.atomic_directory import clear_abandoned, replacing_directory
+from mmstore.system.file import makedirs_synced
+
+TRAINING = "training.mms"  # the optimizer, the scheduler, the generators and `checksums`
+STATE = "trainer_state.json"
+_NAME = re.compile(r"checkpoint-([0-9]+)")
+# The files besides ours from which a run resumes.
+_PATTERNS = (STATE, "**/adapter_model.*")
+
+
+def folder_for(run: str | Path, step: int) -> Path:
+    """Return the folder of a step, by the Trainer's own rule."""
+    return Path(run, f"checkpoint-{step}")
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Path]:
+    """Give an empty folder, which takes the place of `folder` once it is whole and durable."""
+    earlier = set(os.listdir(folder)) if folder.is_dir() else set()
+    made: list[Path] = []
+
+    def keep_additions(old: str) -> None:
+        # A callback may put its own files there in the meantime.
+        for name in set(os.listdir(old)) - earlier if made else ():
+            os.replace(Path(old, name), made[0] / name)
+
+    makedirs_synced(str(folder.parent))
+    clear_abandoned(str(folder.parent))
+    with replacing_directory(str(folder), keep_additions) as new:
+        made.append(Path(new))
+        yield made[0]
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    """Return the checksum of each file from which a run resumes, and which has none inside."""
+    files = [file for pattern in _PATTERNS for file in sorted(folder.glob(pattern))]
+    return {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
+
+
+def is_ours(folder: str | Path) -> bool:
+    """Return whether the mixin wrote `folder`, and not the Trainer alone."""
+    return Path(folder, TRAINING).exists() or Path(folder, WEIGHTS).exists()
+
+
+def check(folder: Path) -> None:
+    """Raise `FormatError` unless one of our checkpoints has all that was saved, intact."""
+    try:
+        with open_store(folder / TRAINING) as store:
+            saved, weights = dict(store.attrs["checksums"]), store.attrs["weights"]
+        for name, checksum in saved.items():
+            if _checksum(folder / name) != checksum:
+                raise CorruptError(
+                    f"{folder / name} has been changed or damaged since it was saved"
+                )
+        check_intact(folder / TRAINING)
+        check_intact(folder / weights)
+    except FileNotFoundError as error:
+        raise CorruptError(f"{error.filename}, a part of the checkpoint, is missing") from None
+
+
+def newest_intact(run: str, needs_optimizer: bool) -> Path | None:
+    """Return the checkpoint to resume from. Damaged ones after it are renamed, with a warning."""
+    damaged: dict[Path, str] = {}
+    for _, folder in sorted(_folders(run), reverse=True):
+        try:
+            if is_ours(folder):
+                check(folder)
+            else:
+                _check_theirs(folder, needs_optimizer)
+        except FormatError as error:
+            damaged[folder] = str(error)
+            continue
+        for path, cause in damaged.items():
+            # Under its own name it would count as the newest, and push good ones out.
+            aside = tempfile.mkdtemp(prefix=f"damaged-{path.name}-", dir=run)
+            path.replace(aside)
+            warn(f"{cause}. That checkpoint is now {aside}, and the run resumes from {folder}")
+        return folder
+    if damaged:
+        raise CorruptError("\n  ".join([f"{run} has no intact checkpoint:", *damaged.values()]))
+    return None
+
+
+def rotate(run: str, limit: int | None, step: int, best: str | None) -> None:
+    """Delete the oldest checkpoints past `limit`, but never that of `step` or the `best`."""
+    if not limit or limit < 0:
+        return
+    # First what a kill has left half deleted, and then what an earlier run has left ahead of us.
+    found = sorted(_folders(run), key=lambda f: ((f[1] / STATE).exists(), f[0] <= step, f[0]))
+    kept = {folder_for(run, step).name, best and Path(best).name}
+    spare = [folder for _, folder in found if folder.name not in kept]
+    for folder in spare[: max(len(found) - limit, 0)]:
+        if not folder.is_symlink():
+            (folder / STATE).unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _folders(run: str) -> list[tuple[int, Path]]:
+    named = [(_NAME.fullmatch(path.name), path) for path in Path(run).glob("checkpoint-*")]
+    return [(int(match[1]), path) for match, path in named if match and path.is_dir()]
+
+
+def _check_theirs(folder: Path, needs_optimizer: bool) -> None:
+    # The Trainer writes its state last, and passes over a missing optimizer in silence.
+    for name in (STATE, "optimizer.pt") if needs_optimizer else (STATE,):
+        if not (folder / name).exists():
+            raise CorruptError(f"{folder} is not a whole checkpoint: it has no {name}")
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]

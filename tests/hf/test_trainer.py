@@ -1,0 +1,267 @@
+"""`TrainerMixin`: exact resumption, damage, rotation, the best model, and callbacks."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers as tf
+
+import mmstore as mm
+from mmstore import hf
+from mmstore.hf import _trainer
+from tests.bits import assert_same
+from tests.hf import runs
+
+
+def finished(folder, *args, resume=None, **options):
+    run = runs.trainer(folder, *args, **options)
+    run.train(resume)
+    return run
+
+
+def steps(folder):
+    return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    if path.suffix == ".mms":
+        with mm.open(path) as store:
+            at = data.index(max((bytes(store[n].numpy().tobytes()) for n in store), key=len))
+    else:
+        at = len(data) - 3
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+def lora_on_batch_norm():
+    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic"}
+    model = tf.ResNetForImageClassification(tf.ResNetConfig(**sizes))
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["convolution"]))
+
+
+def images(count):
+    rows = torch.randn(count, 3, 8, 8, generator=torch.Generator().manual_seed(count))
+    return [{"pixel_values": row, "labels": i % 2} for i, row in enumerate(rows)]
+
+
+def prompt_tuning():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = runs.gpt2()
+    model.transformer.wpe = torch.nn.Embedding(10, 8)
+    return peft.get_peft_model(model, config)
+
+
+def added_adapter():
+    model = runs.gpt2()
+    model.add_adapter(peft.LoraConfig(r=2, fan_in_fan_out=True))
+    return model
+
+
+class Plain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(32, 2)
+
+    def forward(self, input_ids, labels):
+        return {"loss": torch.dropout(self.table(input_ids), 0.5, self.training).square().mean()}
+
+
+class Seeded:
+    """Makes its own generator at first use, as transformers' collator does if it has a seed."""
+
+    generator = None
+
+    def __call__(self, rows):
+        self.generator = self.generator or torch.Generator().manual_seed(1)
+        batch = tf.default_data_collator(rows)
+        return batch | {
+            "input_ids": batch["input_ids"][:, torch.randperm(8, generator=self.generator)]
+        }
+
+
+CASES = {
+    "random collator": ({"collator": runs.masking}, [1, 2, 3, 4, 5, 6, 9]),
+    "accumulation": ({"collator": runs.masking, "gradient_accumulation_steps": 2}, [1, 4, 7]),
+    "workers": ({"collator": runs.masking, "dataloader_num_workers": 1}, [8]),
+    "seeded collator": ({"collator": Seeded}, [3, 5]),
+    "grouped by length": ({"train_sampling_strategy": "group_by_length"}, [8]),
+    "evaluation after the save": ({"eval_strategy": "epoch"}, [5]),
+    "by epoch": ({"save_strategy": "epoch", "bf16": True}, [5]),
+    "lora": ({"model": runs.lora}, [3]),
+    "lora with buffers": ({"model": lora_on_batch_norm, "data": images}, [3]),
+    "prompt tuning": ({"model": prompt_tuning}, [3]),
+    "added adapter": ({"model": added_adapter}, [3]),
+    "plain module": ({"model": Plain, "optim": "adafactor"}, [3]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_resumed_run_ends_as_the_trainers_own_unbroken_one(tmp_path, case):
+    given, starts = CASES[case]
+
+    def options():
+        return given | ({"collator": Seeded()} if given.get("collator") is Seeded else {})
+
+    stock = finished(tmp_path / "stock", kind=tf.Trainer, **options() | {"save_strategy": "no"})
+    expected = runs.ending(stock)
+    assert runs.is_identical(runs.ending(finished(tmp_path, **options())), expected)
+    for step in starts:
+        quiet = options() | {"save_strategy": "no"}
+        run = finished(tmp_path / "on", resume=tmp_path / f"checkpoint-{step}", **quiet)
+        assert runs.is_identical(runs.ending(run), expected), f"from step {step}"
+
+
+def test_killed_runs_end_bit_identical(tmp_path):
+    command = [sys.executable, "-m", "tests.hf.kills", str(tmp_path)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout.splitlines()[-1])
+    assert len(found) == 7
+    assert found == {name: [True, ["checkpoint-10", "checkpoint-9"]] for name in found}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    return folder, runs.ending(finished(folder, save_steps=4))
+
+
+@pytest.fixture
+def unfinished(whole, tmp_path):
+    for step in (4, 8):
+        shutil.copytree(whole[0] / f"checkpoint-{step}", tmp_path / f"checkpoint-{step}")
+    return tmp_path
+
+
+@pytest.mark.parametrize("harm", [flip, Path.unlink])
+@pytest.mark.parametrize("name", ["model.mms", "training.mms", "trainer_state.json"])
+def test_a_damaged_checkpoint_is_set_aside(whole, unfinished, name, harm):
+    harm(unfinished / "checkpoint-8" / name)
+    with pytest.raises(mm.CorruptError, match=name):
+        finished(unfinished, resume=unfinished / "checkpoint-8")
+    with pytest.warns(RuntimeWarning, match=f"{name}.*resumes from .*checkpoint-4"):
+        run = finished(unfinished, resume=True, save_steps=4)
+    assert runs.is_identical(runs.ending(run), whole[1])
+    assert len(list(unfinished.glob("damaged-checkpoint-8-*/config.json"))) == 1
+
+
+def test_a_run_with_nothing_intact_does_not_start_again(unfinished):
+    for step in (4, 8):
+        flip(unfinished / f"checkpoint-{step}/model.mms")
+    with pytest.raises(mm.CorruptError, match="no intact checkpoint"):
+        finished(unfinished, resume=True)
+    assert steps(unfinished) == [4, 8]
+    with pytest.raises(ValueError, match="No valid checkpoint"):
+        finished(unfinished / "new", resume=True)
+
+
+def test_a_damaged_adapter_is_found_and_an_intact_one_opens_in_peft(tmp_path):
+    run = finished(tmp_path, runs.lora, save_steps=10)
+    opened = peft.PeftModel.from_pretrained(runs.gpt2(), tmp_path / "checkpoint-10")
+    assert_same(*map(peft.get_peft_model_state_dict, (opened, run.model)))
+    with mm.open(tmp_path / "checkpoint-10/trained.mms") as store:
+        assert all("lora_" in name for name in store)
+    flip(tmp_path / "checkpoint-10/adapter_model.safetensors")
+    with pytest.raises(mm.CorruptError, match="adapter_model"):
+        finished(tmp_path, runs.lora, resume=True)
+
+
+def test_it_takes_over_from_the_trainers_own_checkpoints(whole, tmp_path):
+    with pytest.raises(runs.Stopped):
+        finished(tmp_path, kind=tf.Trainer, save_steps=4, callbacks=[runs.StopAt(9)])
+    (tmp_path / "checkpoint-8/trainer_state.json").unlink()  # as a kill leaves it
+    with pytest.warns(RuntimeWarning, match="not a whole checkpoint"):
+        run = finished(tmp_path, resume=True, save_steps=4, save_total_limit=2)
+    assert runs.is_identical(runs.ending(run), whole[1]) and steps(tmp_path) == [8, 10]
+
+
+@pytest.mark.parametrize("model", [runs.gpt2, runs.lora])
+@pytest.mark.parametrize("limit", [1, 3])
+def test_rotation_and_the_best_model_are_the_trainers(tmp_path, model, limit):
+    options = {
+        "save_steps": 2, "eval_steps": 2, "eval_strategy": "steps", "save_total_limit": limit,
+        "load_best_model_at_end": True, "greater_is_better": model is runs.lora,
+    }  # fmt: skip
+    theirs = finished(tmp_path / "theirs", model, kind=tf.Trainer, **options)
+    with pytest.raises(runs.Stopped):
+        finished(tmp_path / "ours", model, callbacks=[runs.StopAt(7)], **options)
+    ours = finished(tmp_path / "ours", model, resume=True, **options)
+    assert ours.state.best_global_step == theirs.state.best_global_step < 10
+    assert steps(tmp_path / "ours") == steps(tmp_path / "theirs")
+    assert_same(ours.model.state_dict(), theirs.model.state_dict())
+
+
+def test_a_checkpoint_is_a_model(whole):
+    model = hf.from_pretrained(tf.AutoModelForCausalLM, whole[0] / "checkpoint-10")
+    weights = list(model.state_dict().values())
+    assert runs.is_identical(weights, whole[1][: len(weights)])
+
+
+def test_training_goes_on_while_an_earlier_state_is_written(tmp_path, monkeypatch):
+    moved_on, write, seen = threading.Event(), _trainer.write, {}
+
+    def held(*args, **kwargs):
+        assert moved_on.wait(60)
+        write(*args, **kwargs)
+
+    class Watch(tf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            seen[state.global_step] = {k: t.clone() for k, t in model.state_dict().items()}
+            if state.global_step == 8:
+                assert steps(tmp_path) == []
+                (tmp_path / "checkpoint-6").mkdir()
+                (tmp_path / "checkpoint-6/mine.txt").write_text("kept")
+                moved_on.set()
+
+        def on_save(self, args, state, control, **_):
+            assert args.save_steps == 6
+
+    monkeypatch.setattr(_trainer, "write", held)
+    finished(tmp_path, save_steps=6, callbacks=[Watch()])
+    assert_same(mm.load(tmp_path / "checkpoint-6/model.mms"), seen[6])
+    assert (tmp_path / "checkpoint-6/mine.txt").read_text() == "kept"
+
+
+def test_a_callback_that_looks_for_the_checkpoint_finds_it(tmp_path):
+    found = []
+
+    class Upload(tf.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            found.append(os.listdir(f"{args.output_dir}/checkpoint-{state.global_step}"))
+
+    finished(tmp_path, save_steps=3, callbacks=[Upload()])
+    assert len(found) == 4 and all("model.mms" in names for names in found)
+
+
+def test_a_failed_save_stops_the_run_and_deletes_nothing(unfinished, monkeypatch):
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(_trainer, "write", full)
+    with pytest.raises(OSError, match="No space"):
+        finished(unfinished, resume=True, save_total_limit=1)
+    assert sorted(os.listdir(unfinished)) == ["checkpoint-4", "checkpoint-8"]
+
+
+def test_only_the_model_is_saved_if_asked(tmp_path):
+    finished(tmp_path, save_steps=10, save_only_model=True)
+    with mm.open(tmp_path / "checkpoint-10/training.mms") as store:
+        assert not list(store)
+    assert finished(tmp_path, resume=True, num_train_epochs=3).state.global_step == 15
+
+
+def test_what_would_be_silently_wrong_is_refused(tmp_path):
+    with pytest.raises(mm.UnsupportedError, match=r"Late\(TrainerMixin, Trainer\)"):
+        type("Late", (tf.Trainer, hf.TrainerMixin), {})
+    run = runs.trainer(tmp_path)
+    run.args.push_to_hub = True
+    with pytest.raises(mm.UnsupportedError, match="hub_strategy"):
+        run.train()
