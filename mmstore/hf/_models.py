@@ -1,5 +1,6 @@
 """`from_pretrained` and `save_pretrained`. transformers builds the model, and we map its file."""
 
+import copy
 import json
 import os
 import tempfile
@@ -72,7 +73,8 @@ def from_pretrained(
         kwargs.pop(name, None)
     state, home = _mapped_state(file, verify), str(file.parent)
     kwargs = _with_config(cls, home, kwargs)
-    loaded = _resolved(cls, kwargs).from_pretrained(None, state_dict=state, **kwargs)
+    cls = cls if hasattr(cls, "config_class") else _resolve_auto(cls, kwargs)
+    loaded = cls.from_pretrained(None, state_dict=state, **kwargs)
     # transformers takes a state dict or a directory, never both. This is its use of the directory.
     model = _model(loaded)
     model.name_or_path = model.config.name_or_path = home
@@ -221,13 +223,23 @@ def _with_config(cls: Any, home: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {**unused, **kept, "config": config}
 
 
-def _resolved(cls: Any, kwargs: dict[str, Any]) -> Any:
-    """Return `cls`, or if it is an auto class that must look for code, the class that it finds."""
+def _resolve_auto(auto: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the class that an auto class stands for, since it takes no state dict itself.
+
+    If that is the text model of a composite, `kwargs` get its part of the config.
+    """
     config = kwargs["config"]
-    if hasattr(cls, "config_class") or cls.__name__ not in getattr(config, "auto_map", ()):
-        return cls
+    kind = auto._model_mapping.get(type(config), None)
+    if getattr(kind, "config_class", None) is type(config) and not hasattr(config, "auto_map"):
+        return kind
     with import_torch().device("meta"):
-        return type(cls.from_config(config, trust_remote_code=kwargs.get("trust_remote_code")))
+        trust = kwargs.get("trust_remote_code")
+        sample = auto.from_config(copy.deepcopy(config), trust_remote_code=trust)
+    if type(sample.config) is not type(config):
+        kwargs["config"] = text = config.get_text_config()
+        if quantization := getattr(config, "quantization_config", None):
+            text.quantization_config = quantization
+    return type(sample)
 
 
 def _model(loaded: Any) -> Any:

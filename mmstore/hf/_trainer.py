@@ -119,9 +119,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         run, state, home = self._mmstore, self.state, self._get_output_dir(trial=trial)
-        if best := state.best_global_step:
-            if best == state.global_step or _folders.folder_for(home, best).exists():
-                state.best_model_checkpoint = os.path.join(home, f"checkpoint-{best}")
+        best = state.best_global_step
+        if best and (best == state.global_step or _folders.folder_for(home, best).exists()):
+            state.best_model_checkpoint = os.path.join(home, f"checkpoint-{best}")
         training = {}
         if not self.args.save_only_model:
             batches = run.batches or _batches.Batches(iter(()), self.data_collator)

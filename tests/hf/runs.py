@@ -74,7 +74,7 @@ def trainer(
 def ending(run):
     """Return copies of what a run has come to."""
     moments = [t for state in run.optimizer.state.values() for t in state.values()]
-    return [t.clone() for t in (*run.model.state_dict().values(), *moments)]
+    return [torch.as_tensor(t).clone() for t in (*run.model.state_dict().values(), *moments)]
 
 
 def is_identical(one, other):
