@@ -17,6 +17,7 @@ from mmstore.formats import diagnose, gzip, native
 from mmstore.formats.raw import SizeError, Template
 from mmstore.formats.registry import (
     GZIP,
+    HDF5,
     HEAD,
     NATIVE,
     RAW,
@@ -43,6 +44,7 @@ from mmstore.system.file import File
 from mmstore.system.process import physical_memory
 
 MODES = ("r", "r+", "a", "w", "x", "c")
+_MODEL = "model.mms"
 
 
 def check_mode(mode: str) -> None:
@@ -63,6 +65,7 @@ def open_path(
             writer.close(sealed=False)
             raise
         return WritableSource(writer)
+    path = _model_in(path)
     try:
         file = File.open_regular(path)
     except (FileNotFoundError, IsADirectoryError) as error:
@@ -97,6 +100,8 @@ def open_file(
         return NativeSource(Reader(local, at, recover))
     if format is None and head.startswith(GZIP) and not isinstance(local, GunzippedFile):
         return open_file(gzip.unpack(local, raw), at, raw=raw)
+    if format is None and not raw and HDF5.module.superblock(local):
+        format = HDF5  # behind a user block that is longer than the head
     if format is None:
         raise _unrecognised(local, head, raw)
     if format.found_by == "path" and path:
@@ -137,7 +142,7 @@ def refreshed(source: Source, path: str, *, is_reborn: bool) -> Source | None:
             if source.mode == "r" or new.identity() != source.identity():
                 return new
         return None
-    is_same = not is_reborn and on_disk(source.file).file.is_at(path)
+    is_same = not is_reborn and on_disk(source.file).file.is_at(_model_in(path))
     if not (source.mode == "r+" or source.at is not None or is_same):
         with suppress(FileNotFoundError):
             return open_path(path, source.mode, None)
@@ -207,6 +212,18 @@ def _read_streaming(format: Format, stream: Stream) -> Contents:
             new = moved.setdefault(old, FileBuffer(local, old.start, old.nbytes))
             items[name] = item._replace(view=item.view._replace(buffer=new))
     return Contents(items, *rest)
+
+
+def _model_in(path: str) -> str:
+    """Return `path`, or the native file in it if it is a directory that `mmstore.hf` wrote."""
+    if not os.path.isfile(model := os.path.join(path, _MODEL)):
+        return path
+    if format := detect(None, path):
+        raise FormatError(
+            f"{path} has several models: {_MODEL}, and one of format {format.name!r}. "
+            "Pass the path of one"
+        )
+    return model
 
 
 def _open_several(format: Format, path: str, mode: str, at: str | None, end: int = 0) -> Source:

@@ -98,6 +98,7 @@ ZARR = Format(
     "zarr", "mmstore.formats.zarr",
     found_by="path", writes="path", suffix=".zarr", urls=True, attrs=True, options=True,
 )  # fmt: skip
+HDF5 = Format("hdf5", "mmstore.formats.hdf5", refused_suffixes=(".h5", ".hdf5"))
 RAW = Format("raw", "mmstore.formats.raw", found_by=None, writes="file", layouts=True, direct=True)
 
 # Of two that could claim a file, the first has it.
@@ -119,10 +120,19 @@ FORMATS: tuple[Format, ...] = (
         writes="file", suffix=".params", refused_suffixes=(".states",),
     ),
     Format("cntk", "mmstore.formats.cntk", refused_suffixes=(".model", ".dnn")),
+    Format("gguf", "mmstore.formats.gguf", refused_suffixes=(".gguf",)),
+    Format("keras", "mmstore.formats.keras", refused_suffixes=(".keras",)),
+    HDF5,
     ZARR,
     Format("sharded", "mmstore.formats.sharded", found_by="path", loads_as=("pytorch",)),
     Format(
-        "hub", "mmstore.formats.huggingface", found_by="path", loads_as=("safetensors", "pytorch")
+        "distcp", "mmstore.formats.distcp",
+        found_by="path", refused_suffixes=(".distcp",), loads_as=("pytorch",),
+    ),
+    Format(
+        "hub", "mmstore.formats.huggingface",
+        found_by="path", writes="path", suffix=".safetensors.index.json",
+        loads_as=("safetensors", "pytorch"), attrs=True, options=True,
     ),
     Format(
         "tensorflow", "mmstore.formats.tensorflow",
@@ -138,7 +148,7 @@ FORMATS: tuple[Format, ...] = (
 
 # Names that promise a format which has no row. A native file under one would mislead.
 _OTHER_SUFFIXES = (
-    *(".distcp", ".h5", ".hdf5", ".keras", ".pb", ".tflite", ".onnx", ".gguf", ".msgpack"),
+    *(".pb", ".tflite", ".onnx", ".msgpack"),
     *(".pkl", ".pickle", ".joblib", ".mat", ".nc", ".json", ".csv", ".txt"),
     *(".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst"),
 )
@@ -193,6 +203,8 @@ def format_to_write(path: str, option: str, refused: Container[str] = ()) -> str
 
 def _suffix(path: str) -> str:
     name = (path.partition("?")[0] if is_url(path) else path).rstrip("/").lower()
+    if whole := [suffix for suffix in suffixes() if name.endswith(suffix)]:
+        return max(whole, key=len)
     return "".join(name.rpartition(".")[1:]) if "." in name else ""
 
 

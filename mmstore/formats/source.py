@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from mmstore.buffers.base import Buffer
-from mmstore.buffers.lazy import LazyBuffer
+from mmstore.buffers.lazy import LazyBuffer, RefusedBuffer
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Node
+from mmstore.contents.tree import Node, label, unknown_error
+from mmstore.contents.unknown import unknowns
 from mmstore.copy.read import check_all
 from mmstore.errors import UnknownNameError, UnsupportedError
 from mmstore.files.local import LocalFile, read_bytes
@@ -272,7 +273,12 @@ class ForeignSource(Source):
         items = self.contents().items
         verdicts = check_all({item.view.buffer for item in items.values()}, thorough=True)
         found = {name: verdicts.get(item.view.buffer) for name, item in items.items()}
-        return Report(*([n for n in found if found[n] is verdict] for verdict in (False, None)))
+        buffers = {name: item.view.buffer for name, item in items.items()}
+        causes = {name: b.cause for name, b in buffers.items() if isinstance(b, RefusedBuffer)}
+        for path, node in unknowns(self._contents.structure):
+            causes[label(path)] = str(unknown_error(node, path))
+        damaged, unsealed = ([n for n in found if found[n] is v] for v in (False, None))
+        return Report(damaged, unsealed, causes)
 
     def close(self) -> None:
         for buffer in list(self._used):

@@ -135,7 +135,7 @@ def test_a_tensorflow_index_without_its_path_asks_for_it(tmp_path):
         (None, r"no Zarr store.*It is empty"),
         ("notes.txt", r"no Zarr store.*'notes\.txt'"),
         ("rank-00000-0123456789abcdef.mms", "save did not finish"),
-        ("__0_0.distcp", "dcp_to_torch_save"),
+        ("__0_0.distcp", "has no .metadata"),
     ],
 )
 def test_a_directory_of_no_format_says_what_was_expected(tmp_path, entry, message):

@@ -214,4 +214,4 @@ def test_directories_have_the_formats_that_the_manual_names(cli, tmp_path):
 
 def test_a_directory_of_no_known_format_is_explained_as_the_library_does(cli):
     Path("__0_0.distcp").touch()
-    assert "dcp_to_torch_save" in cli("info", ".").error
+    assert "has no .metadata" in cli("info", ".").error

@@ -17,7 +17,7 @@ IMPOSTORS = [
     (gzip.compress(b"data", mtime=0), "gzip"),
     (b"PK\3\4" + bytes(30), "zip archive"),
     (pickle.dumps([1]), "pickle"),
-    (b"\x89HDF\r\n\x1a\n" + bytes(30), "HDF5"),
+    (b"\x89HDF\n\x1a\n" + bytes(30), "HDF5"),
     (saved(np.ones(2)).replace(b"\r\n", b"\n"), "text mode"),
     (b"", "empty"),
     (bytes(10_000), "not an mmstore"),

@@ -19,6 +19,7 @@ import pytest
 import mmstore as mm
 from mmstore.system.process import physical_memory
 from tests.bits import noise
+from tests.formats.libraries import small_gguf, small_hdf5, small_keras
 from tests.streams import Trickle, saved
 
 DATA = Path(__file__).parents[1] / "data"
@@ -64,6 +65,10 @@ WRITERS = {
     "gzip": write_bytes(lambda: gzip.compress(saved(STATE, format="safetensors"), mtime=0)),
     "shards": write_shards,
     "ranks": lambda folder: shutil.copytree(DATA / "sharded-1/checkpoint", folder / "checkpoint"),
+    "distcp": lambda folder: shutil.copytree(DATA / "distcp/four_ranks", folder / "checkpoint"),
+    "gguf": lambda folder: small_gguf(folder / "a.gguf"),
+    "hdf5": lambda folder: small_hdf5(folder / "a.h5"),
+    "keras": lambda folder: small_keras(folder / "a.keras"),
     "zarr": lambda folder: mm.save(STATE, folder / "a.zarr", sync=False),
 }
 
@@ -149,7 +154,9 @@ def fuzz(source, files, name):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_file_that_is_written_here(tmp_path, name):
+def test_a_file_that_is_written_here(tmp_path, name, request):
+    if name in ("hdf5", "keras"):
+        request.getfixturevalue("hdf5_child")
     WRITERS[name](tmp_path)
     source, *others = tmp_path.iterdir()
     source = tmp_path if others else source

@@ -34,7 +34,7 @@ def test_without_its_row_a_format_is_unknown(tmp_path):
 def test_a_row_is_written_by_suffix_or_by_name(toy, tmp_path):
     mm.save(VALUES, path := tmp_path / "a.gguf")
     assert path.read_bytes() == saved(VALUES, format="toy") == DATA
-    with pytest.raises(mm.UnsupportedError, match=r"\.zarr or \.gguf"):
+    with pytest.raises(mm.UnsupportedError, match=r"\.json or \.gguf"):
         mm.save(VALUES, tmp_path / "a.h5")
 
 

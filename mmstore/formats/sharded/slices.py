@@ -184,7 +184,7 @@ class Checkpoint:
 
     def _overlapping(self, tiling: int, box: Box) -> list[_Overlap]:
         if (found := self._overlaps.get((tiling, box))) is None:
-            found = [o for piece in self.index.tilings[tiling] if (o := _overlap(piece, box))]
+            found = [o for piece in self.index.tilings[tiling] if (o := overlap_of(piece, box))]
             self._overlaps[tiling, box] = found
         return found
 
@@ -245,7 +245,8 @@ def part_of(view: View, box: Box) -> View:
     return part
 
 
-def _overlap(piece: Slice, box: Box) -> _Overlap | None:
+def overlap_of(piece: Slice, box: Box) -> _Overlap | None:
+    """Return what a slice and a box of one tensor have in common, if anything."""
     in_piece, in_box, shape = [], [], []
     for a, m, b, n in zip(piece.start, piece.shape, *box, strict=True):
         low, high = max(a, b), min(a + m, b + n)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mmstore.contents.tree import Node, decode, parts
 from mmstore.errors import an
+from mmstore.state.adapters.keras_files import file_state, finalize
 from mmstore.state.protocol import Descs, Replaceable, State
 
 _NOT_SETTINGS = ("name", "learning_rate")  # the rate is a variable, or a schedule, which is code
@@ -32,9 +33,9 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
         return _optimizer_state(value, saved)
     if isinstance(value, keras.metrics.Metric):
         return State({"variables": list(value.variables)}, lambda _: None, "aux")
-    return (
-        _layer_state(keras, value, saved, bool(descs)) if isinstance(value, keras.Layer) else None
-    )
+    if not isinstance(value, keras.Layer):
+        return None
+    return file_state(keras, value, saved) or _layer_state(keras, value, saved, bool(descs))
 
 
 def _layer_state(keras: Any, layer: Any, saved: Node, loading: bool) -> State:
@@ -67,10 +68,7 @@ def _layer_state(keras: Any, layer: Any, saved: Node, loading: bool) -> State:
             _set_settings(optimizer, _settings(stand_in))
             optimizer.build(layer.trainable_variables)
             optimizer.set_weights([variable.numpy() for variable in stand_in.variables])  # type: ignore[union-attr]
-        # Some layers, such as Normalization, compute from copies of their variables.
-        for part in layer._flatten_layers():
-            if part.built and hasattr(part, "finalize_state"):
-                part.finalize_state()
+        finalize(layer)
 
     return State(tree, restore, objections=objections, foreign="Keras")
 

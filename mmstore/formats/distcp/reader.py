@@ -1,0 +1,241 @@
+"""The records of a checkpoint, each of which is what `torch.save` writes, put together."""
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mmstore.buffers.base import Buffer, View
+from mmstore.buffers.mapped import FileBuffer
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import (
+    Encoder,
+    MappingNode,
+    Node,
+    SequenceNode,
+    TensorRef,
+    label,
+    map_references,
+    parts,
+)
+from mmstore.contents.unknown import unknown_node
+from mmstore.copy.gather import gather
+from mmstore.errors import CorruptError, FormatError, UnsupportedError
+from mmstore.files.local import LocalFile
+from mmstore.formats.base import (
+    CheckedFileBuffer,
+    CheckedLazyBuffer,
+    boxes_between,
+    lazy_items,
+    refused,
+)
+from mmstore.formats.distcp.metadata import Entry, Key, Record, read_metadata
+from mmstore.formats.pytorch.files import read_zip
+from mmstore.formats.sharded.index import Box
+from mmstore.formats.sharded.slices import overlap_of
+from mmstore.formats.unpickling.builder import naming
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array
+from mmstore.system.file import Bytes, File, cut_short
+
+_MAX_GAPS = 2**20  # in lists, where torch has dropped an empty dict
+_TRANSFORMED = (
+    "was compressed by an extension of torch's. If you trust the checkpoint, make one file of it "
+    "with torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
+)
+
+
+def read(name: str, metadata: str, mode: str) -> Contents:
+    """Return the checkpoint called `name`. A tensor's records are parsed when it is asked for."""
+    entries, sizes = read_metadata(LocalFile(File.open_regular(metadata)))
+    records = _Records(name, os.path.dirname(metadata), sizes, mode)
+    makers: dict[str, Callable[[], Item]] = {}
+
+    def add(path: tuple[Key, ...], make: Callable[[], Item]) -> TensorRef:
+        key = label(path)
+        if key in makers:  # only if a key has a slash
+            key = f"{key}#{len(makers)}"
+        makers[key] = make
+        return TensorRef(key)
+
+    def value(entry: Entry) -> Node:
+        if entry.records[0].is_transformed:
+            return unknown_node("value", _TRANSFORMED)
+        inner = records.parse(entry.records[0])
+        refs = {
+            key: add((*entry.path, key), functools.partial(records.item, inner, key))
+            for key in inner.items
+        }
+        return map_references(inner.whole_structure(), lambda ref: refs[ref.name])
+
+    nest = _Nest(name)
+    for entry in entries:
+        whole = functools.partial(records.tensor, entry)
+        nest.put(entry.path, value(entry) if entry.shape is None else add(entry.path, whole))
+    return Contents(lazy_items(makers, lambda key: makers[key]()), nest.node(nest.top), name=name)
+
+
+class _Nest:
+    """Dicts of nodes. One whose keys are integers stands for a list."""
+
+    def __init__(self, name: str) -> None:
+        self.top: dict[Key, Any] = {}
+        self._name, self._gaps = name, 0
+
+    def put(self, path: tuple[Key, ...], node: Node) -> None:
+        inside = self.top
+        for depth, key in enumerate(path, 1):
+            if type(inside) is not dict or type(next(iter(inside), key)) is not type(key):
+                raise self._invalid(f"{label(path)!r:.200} is inside another value")
+            if depth == len(path) and key in inside:
+                raise self._invalid(f"{label(path)!r:.200} is there twice")
+            inside = inside.setdefault(key, node if depth == len(path) else {})
+
+    def node(self, value: Any) -> Node:
+        if type(value) is not dict:
+            return value  # type: ignore[no-any-return]
+        nodes = {key: self.node(part) for key, part in value.items()}
+        if type(next(iter(nodes), "")) is int:
+            self._gaps += (count := max(nodes) + 1) - len(nodes)
+            if self._gaps > _MAX_GAPS:
+                raise self._invalid(f"its lists lack more than {_MAX_GAPS:,} items")
+            return SequenceNode("list", [nodes.get(at) for at in range(count)])
+        return _dict(_as_optimizer(nodes))
+
+    def _invalid(self, cause: str) -> FormatError:
+        return FormatError(f"{self._name}: its metadata is invalid: {cause}. Copy it again")
+
+
+def _dict(nodes: dict[Any, Node]) -> Node:
+    return MappingNode("dict", [(Encoder().encode(key), node) for key, node in nodes.items()])
+
+
+def _as_optimizer(nodes: dict[Any, Node]) -> dict[Any, Node]:
+    """Undo what flattening does to an optimizer's state: it drops an empty dict, and makes text of
+    the numbers of the parameters. With those, `load_state_dict` would silently match no state.
+    """
+    groups = [parts(group) for group in parts(nodes.get("param_groups")).values()]
+    state = nodes.get("state", _dict({}))
+    if not (groups and all("params" in g for g in groups) and isinstance(state, MappingNode)):
+        return nodes
+    numbers = {str(n): n for g in groups for n in parts(g["params"]).values() if type(n) is int}
+    state = _dict({numbers.get(key, key): node for key, node in parts(state).items()})
+    return {**nodes, "state": state} if "state" in nodes else {"state": state, **nodes}
+
+
+class _Window(LocalFile):
+    """One record of `whole`, as a file to parse."""
+
+    def __init__(self, whole: LocalFile, record: Record) -> None:
+        super().__init__(whole.file, whole.mode, record.start)
+        self.whole, self._size = whole, record.nbytes
+
+    def size(self) -> int:
+        return self._size
+
+    def read_into(self, out: Bytes, offset: int) -> None:
+        if offset + len(out) > self._size:
+            raise cut_short(self.name, self.base + self._size, self.base + offset + len(out))
+        self.whole.read_into(out, self.base + offset)
+
+    def locate(self, start: int, nbytes: int) -> tuple[int, object]:
+        return self.whole.locate(self.base + start, nbytes)
+
+
+class _Records:
+    """The data files. All are opened at once, so that a later save cannot mix with this one."""
+
+    def __init__(self, name: str, directory: str, sizes: dict[str, int], mode: str) -> None:
+        self._name, self._mode = name, mode
+        self._files: dict[str, LocalFile] = {}
+        for file, end in sizes.items():
+            if not os.path.isfile(path := os.path.join(directory, file)):
+                raise CorruptError(f"{path!r}, a part of the checkpoint, is missing. Copy it again")
+            local = self._files[file] = LocalFile(File.open_regular(path), mode)
+            if local.size() < end:
+                raise cut_short(path, local.size(), end)
+            local.drop_descriptor()  # there may be more ranks than a process has descriptors
+
+    def parse(self, record: Record) -> Contents:
+        """Return what one record holds."""
+        with naming(window := _Window(self._files[record.file], record)):
+            return read_zip(window, functools.partial(FileBuffer, window))
+
+    def item(self, inner: Contents, name: str) -> Item:
+        """Return a tensor of a record, as a part of its whole file."""
+        item = inner.items[name]
+        return item._replace(view=item.view._replace(buffer=_in_whole_file(item.view.buffer)))
+
+    def tensor(self, entry: Entry) -> Item:
+        """Return a whole tensor. One slice is mapped, and several are copied together on use."""
+        assert entry.shape is not None
+        try:
+            first = self._slice(entry, 0)
+        except UnsupportedError as error:
+            return refused(self._name, Desc(entry.shape, "uint8"), str(error))
+        if first.view.desc.shape == entry.shape:
+            return first
+        desc = Desc(entry.shape, first.view.desc.dtype)
+
+        @functools.cache
+        def view(index: int) -> View:
+            found = self._slice(entry, index).view if index else first.view
+            if found.desc.dtype != desc.dtype:
+                raise self._misplaced(entry, index)
+            return found
+
+        def check() -> bool | None:
+            verdicts = [view(piece.rank).buffer.check() for piece in entry.slices]
+            return False if False in verdicts else None if None in verdicts else True
+
+        read = functools.partial(_assemble, entry, desc, view)
+        buffer = CheckedLazyBuffer(self._name, desc.nbytes, self._mode, read, check)
+        return first._replace(view=View(desc, buffer))
+
+    def _slice(self, entry: Entry, index: int) -> Item:
+        title = f"{self._name}: tensor {label(entry.path)!r:.200}"
+        if entry.records[index].is_transformed:
+            raise UnsupportedError(f"{title} {_TRANSFORMED}")
+        inner = self.parse(entry.records[index])
+        if not isinstance(inner.structure, TensorRef):
+            raise UnsupportedError(
+                f"{title} is not a plain dense tensor, or is damaged. If you trust the checkpoint, "
+                "load it with torch.distributed.checkpoint"
+            )
+        item = self.item(inner, inner.structure.name)
+        if entry.slices and item.view.desc.shape != entry.slices[index].shape:
+            raise self._misplaced(entry, index)
+        return item._replace(kind="torch", role=None)
+
+    def _misplaced(self, entry: Entry, index: int) -> FormatError:
+        return CorruptError(
+            f"{self._name}: {entry.records[index].file!r} does not have the slice of "
+            f"{label(entry.path)!r:.200} that the metadata says. Copy all the files of one save"
+        )
+
+
+def _in_whole_file(buffer: Buffer) -> Buffer:
+    if not (isinstance(buffer, FileBuffer) and isinstance(window := buffer.local, _Window)):
+        return buffer
+    return CheckedFileBuffer(window.whole, window.base + buffer.start, buffer.nbytes, buffer.check)
+
+
+def _assemble(
+    entry: Entry, desc: Desc, view: Callable[[int], View], out: Array, offset: int
+) -> None:
+    width = desc.dtype.itemsize
+    first, stop = offset // width, -(-(offset + out.size) // width)
+    whole = out if (stop - first) * width == out.size else np.empty((stop - first) * width, "u1")
+    rest = whole.view(desc.dtype)
+    for corner, shape in boxes_between(desc.shape, first, stop):
+        box, rest = rest[: math.prod(shape)].reshape(shape), rest[math.prod(shape) :]
+        for piece in entry.slices:
+            if found := overlap_of(piece, Box(corner, shape)):
+                source = tuple([range(at, at + n) for at, n in zip(*found.in_piece, strict=True)])
+                target = tuple([slice(at, at + n) for at, n in zip(*found.in_box, strict=True)])
+                box[target] = gather(view(piece.rank), source)
+    if whole is not out:
+        out[:] = whole[offset % width :][: out.size]

@@ -1,0 +1,113 @@
+"""A child interpreter, for a C library that a damaged file can crash or send into a loop.
+
+This file is also the child's program, so it imports nothing of mmstore's. The two sides send each
+other `marshal` messages, which hold only plain values.
+"""
+
+import marshal
+import os
+import resource
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)  # the host may not be ignoring SIGPIPE
+
+
+class Channel:
+    """One end of the connection. Every call raises `EOFError` if the other side has gone."""
+
+    def __init__(self, end: socket.socket) -> None:
+        end.settimeout(None)  # whatever the host's default is
+        self._end = end
+
+    def send(self, message: Any) -> None:
+        """Send plain values."""
+        data = marshal.dumps(message)
+        self.send_bytes(len(data).to_bytes(8, "little") + data)
+
+    def receive(self) -> Any:
+        """Return what the other side gave to `send`."""
+        self.receive_into(length := bytearray(8))
+        self.receive_into(data := bytearray(int.from_bytes(length, "little")))
+        return marshal.loads(data)
+
+    def send_bytes(self, data: Any) -> None:
+        """Send bytes whose number the other side knows."""
+        try:
+            self._end.sendall(data, _NO_SIGNAL)
+        except ConnectionError:
+            raise EOFError from None
+
+    def receive_into(self, out: Any) -> None:
+        """Fill `out` with what the other side gave to `send_bytes`."""
+        rest = memoryview(out)
+        while rest:
+            try:
+                count = self._end.recv_into(rest)
+            except ConnectionError:
+                count = 0
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+
+
+class Child(Channel):
+    """A process that runs `main(channel, allow)` of the Python file `program`, until `stop`."""
+
+    _process: "subprocess.Popen[bytes] | None" = None  # for `__del__`, if the start fails
+
+    def __init__(self, program: str, environment: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        super().__init__(ours)
+        self._parent = os.getpid()
+        with theirs:
+            self._process = subprocess.Popen(
+                # With -P, this directory's modules do not hide the standard library's.
+                [sys.executable, "-P", __file__, program, *map(str, sys.path)],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
+                start_new_session=True,  # so that Ctrl-C is the host's alone to handle
+            )
+
+    def is_usable(self) -> bool:
+        """Return whether it is running, and this is not a fork of the process that started it."""
+        process = self._process
+        return self._parent == os.getpid() and process is not None and process.poll() is None
+
+    def stop(self) -> None:
+        """End the process and wait for it. In a fork, only let go of it."""
+        if process := self._process:
+            if self.is_usable():
+                process.kill()
+                process.wait()
+            process.returncode = process.returncode or 0  # or a fork would warn that it still runs
+            self._end.close()
+
+    __del__ = stop
+
+
+def allow(seconds: float, nbytes: int) -> None:
+    """In the child: die after so much more CPU time, and fail to allocate so much more memory."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    if nbytes and os.path.exists("/proc/self/statm"):
+        with open("/proc/self/statm") as status:
+            limit = int(status.read().split()[0]) * resource.getpagesize() + nbytes
+        _, hard = resource.getrlimit(resource.RLIMIT_AS)
+        limit = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
+
+
+if __name__ == "__main__":
+    sys.path[:] = sys.argv[2:]
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Both are inherited from the thread that started this.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    runpy.run_path(sys.argv[1])["main"](Channel(socket.socket(fileno=0)), allow)

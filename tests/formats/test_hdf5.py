@@ -1,0 +1,236 @@
+"""HDF5 files that h5py wrote."""
+
+import io
+import os
+import sys
+import zipfile
+import zlib
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import mmstore as mm
+from mmstore.formats.hdf5.library import running_child
+from tests.formats.libraries import descriptors, small_hdf5, small_keras
+
+pytestmark = pytest.mark.usefixtures("hdf5_child")
+VALUES = np.arange(6 * 70, dtype="f4").reshape(6, 70)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a.h5"
+
+
+@pytest.mark.parametrize("options", [{}, {"userblock_size": 512}, {"userblock_size": 1 << 16}])
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+def test_contiguous_datasets_are_mapped(path, options, version):
+    kinds = ("<f4", ">f8", ">i2", "u1", "f2", "?", "c8", ">c16")
+    with h5py.File(path, "w", libver=version, **options) as file:
+        file.update({kind: VALUES.astype(kind) for kind in kinds})
+        file.create_dataset("unwritten", (3,), "i4", fillvalue=7)
+        offsets = {kind: file[kind].id.get_offset() for kind in kinds}
+    with mm.open(path) as store, open(path, "r+b", buffering=0) as raw:
+        assert store["unwritten"].numpy().tolist() == [7, 7, 7]
+        for kind in kinds:
+            mapped = store[kind].numpy()
+            np.testing.assert_array_equal(mapped, VALUES.astype(kind), strict=True)
+            os.pwrite(raw.fileno(), np.ones(1, kind).tobytes(), offsets[kind])
+            assert mapped[0, 0] == 1
+
+
+def test_other_datasets_are_decoded(path):
+    options = [
+        {"chunks": (4, 9)},
+        {"chunks": (6, 1), "compression": "gzip", "shuffle": True, "fletcher32": True},
+        {"compression": "lzf", "dtype": ">f8"},
+        {"scaleoffset": 0, "dtype": "i4"},
+    ]
+    with h5py.File(path, "w") as file:
+        for number, each in enumerate(options):
+            file.create_dataset(str(number), data=VALUES, **each)
+        compact = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        compact.set_layout(h5py.h5d.COMPACT)
+        file.create_dataset("compact", data=VALUES, dcpl=compact)
+        narrow = h5py.h5t.STD_I32LE.copy()
+        narrow.set_precision(24)
+        narrow.set_offset(3)
+        h5py.h5d.create(file.id, b"bits", narrow, h5py.h5s.create_simple(VALUES.shape))
+        file["bits"][...] = VALUES
+        file.create_dataset("many", data=np.arange(9000).reshape(2, -1), chunks=(1, 1))
+    found = mm.load(path)
+    np.testing.assert_array_equal(found.pop("many").ravel(), np.arange(9000))
+    with mm.open(path) as store:
+        for name, array in found.items():
+            np.testing.assert_array_equal(array, VALUES)
+            part = np.zeros(1001, np.uint8)
+            store[name]._view.buffer.read_into(part, 3)
+            assert part.tobytes() == store[name].numpy().tobytes()[3:1004]
+    assert len(found) == 6
+
+
+def test_nesting_values_and_attributes(path):
+    with h5py.File(path, "w", track_order=True) as file:
+        file["z/scalar"], file["empty"], file["null"] = 1.5, np.zeros((0, 3)), h5py.Empty("f4")
+        file["text"], file["texts"], file["bytes"] = "é", [["a"], ["b"]], np.array([b"a", b"\xff"])
+        file["half"] = VALUES.astype("bfloat16")
+        file["half"].attrs["dtype"] = "bfloat16"
+        file.create_group("nothing")
+        file.attrs.update(step=3, rates=[0.5, np.inf], name="x", to=file["z"].ref, z=1j)
+        file["z"].attrs["names"] = np.array([b"a", b"b"])
+        file["z/scalar"].attrs["unit"] = "m"
+    found = mm.load(path)
+    assert list(found) == ["z", "empty", "null", "text", "texts", "bytes", "half", "nothing"]
+    assert found.pop("z")["scalar"].shape == () and found.pop("empty").shape == (0, 3)
+    np.testing.assert_array_equal(found.pop("half"), VALUES.astype("bfloat16"), strict=True)
+    assert list(found.values()) == [None, "é", [["a"], ["b"]], [b"a", b"\xff"], {}]
+    mm.transfer(path, copy := path.with_suffix(".mms"))
+    for file in (path, copy):
+        with mm.open(file) as store:
+            own = {"step": 3, "rates": [0.5, np.inf], "name": "x", "to": None, "z": 1j}
+            assert store.attrs == {**own, "z/names": ["a", "b"]}
+            assert store["z/scalar"].attrs == {"unit": "m"}
+
+
+def test_links_are_ties_and_a_cycle_ends(path):
+    with h5py.File(path, "w") as file:
+        file["g/w"] = VALUES
+        file.create_dataset("g/z", data=VALUES, compression="gzip")
+        file["hard"], file["soft"], file["g/up"] = file["g"], h5py.SoftLink("hard/./z"), file["/"]
+        file["g/near"], file["g/again"] = h5py.SoftLink("w"), h5py.SoftLink("/g")
+    found = mm.load(path)
+    assert found["hard"]["w"] is found["g"]["w"] is found["g"]["near"]
+    assert found["soft"] is found["g"]["z"] and found["g"]["up"] is found["g"]["again"] is None
+
+
+def test_what_cannot_be_read_is_listed_and_no_other_file_is_opened(path, tmp_path):
+    os.mkfifo(other := str(tmp_path / "other"))  # so that opening it would never end
+    with h5py.File(path, "w") as file:
+        file["w"], file["link"] = VALUES, h5py.ExternalLink(other, "/w")
+        file["through"], file["loop"] = h5py.SoftLink("/link/w"), h5py.SoftLink("/loop")
+        file["dangling"] = h5py.SoftLink("/w/x")
+        file.create_dataset("stored", (4,), "u1", external=[(other, 0, 4)])
+        layout = h5py.VirtualLayout((4,), "u1", maxshape=(None,))
+        source = h5py.VirtualSource(other, "w", (4,), maxshape=(None,))
+        layout[: h5py.h5s.UNLIMITED] = source[: h5py.h5s.UNLIMITED]
+        file.create_virtual_dataset("virtual", layout)
+        file["record"], file["wide"] = np.zeros(2, "i4,f4"), np.zeros(2, "V3")
+        file.create_dataset("ragged", (2,), h5py.vlen_dtype("i4"))
+        file.create_dataset("reference", (2,), h5py.ref_dtype)
+        file.create_dataset("blosc", (2,), "i4", compression=32001, allow_unknown_filter=True)
+        file.create_dataset("novel", (2**30,), h5py.string_dtype(), chunks=(8,))
+        file.create_dataset("bomb", (3 << 30,), "u1", chunks=(3 << 30,), compression="gzip")
+    causes = {
+        "link": "external link",
+        "through": "external link",
+        "stored": "external storage",
+        "loop": "leads nowhere",
+        "dangling": "leads nowhere",
+        "virtual": "virtual",
+        **dict.fromkeys(("record", "ragged", "reference"), "compound"),
+        "wide": "V3",
+        "blosc": "filter 32001",
+        "novel": "limit",
+        "bomb": "limit",
+    }
+    with mm.open(path) as store:
+        assert set(store) == {"w", *causes}
+        np.testing.assert_array_equal(mm.load(store, select="w")["w"], VALUES)
+        for name, cause in causes.items():
+            with pytest.raises(mm.UnsupportedError, match=f"'{name}'.*{cause}"):
+                mm.load(store, select=name)
+
+
+def test_limits_on_nesting_and_repeats(path):
+    with h5py.File(path, "w") as file:
+        file.create_group("/".join("g" * 150))
+    with pytest.raises(mm.FormatError, match="100 levels"):
+        mm.open(path)
+    with h5py.File(path, "w") as file:
+        group = file.create_group("top")
+        for _ in range(60):
+            group["b"] = inner = group.create_group("a")
+            group = inner
+    with pytest.raises(mm.FormatError, match="repeat"):
+        mm.open(path)
+
+
+def test_a_damaged_chunk_fails_alone(path):
+    with h5py.File(path, "w") as file:
+        file["w"] = VALUES
+        dataset = file.create_dataset("z", VALUES.shape, "f4", compression="gzip")
+        dataset.id.write_direct_chunk((0, 0), zlib.compress(VALUES.tobytes())[:-9])
+    with mm.open(path) as store:
+        assert store.verify().damaged == ["z"]
+        with pytest.raises(mm.CorruptError, match="'z' is damaged"):
+            mm.load(store)
+        np.testing.assert_array_equal(store["w"].numpy(), VALUES)
+
+
+def test_a_cut_file_is_refused(path):
+    data = small_hdf5(path).read_bytes()
+    for size in (8, 20, 100, len(data) // 2, len(data) - 1):
+        with pytest.raises(mm.FormatError):
+            mm.load(io.BytesIO(data[:size]))
+
+
+def test_a_file_that_sends_the_library_into_a_loop_is_refused(path):
+    with h5py.File(path, "w") as file:
+        file.attrs["a"] = "text"
+    data = bytearray(path.read_bytes())
+    first = data.index(b"GCOL") + 16  # an object of the global heap, which becomes one of no size
+    data[first : first + 16] = bytes(16)
+    with pytest.raises(mm.FormatError, match="is damaged"):
+        mm.load(io.BytesIO(data))
+
+
+def test_the_child_is_replaced_in_a_fork_and_ends_with_the_store(path, hdf5_child):
+    hdf5_child.clear()
+    before = descriptors()
+    with mm.open(small_hdf5(path)) as store:
+        process = running_child("")._process
+        if not (pid := os.fork()):
+            try:
+                os._exit(int(store["g/z"].numpy().sum() != 1225))
+            finally:
+                os._exit(2)
+        assert os.waitpid(pid, 0)[1] == 0 and process.poll() is None
+    assert process.poll() is not None
+    del store
+    assert descriptors() == before
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_keras_archive_has_its_config_as_attributes(tmp_path, compression):
+    path = small_keras(tmp_path / "m.keras", compression)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("assets/layers/lookup/vocabulary.txt", "a\nb")
+    with mm.open(path) as store:
+        assert store.attrs["config"] == {"layers": [{"units": 3}]}
+        found = mm.load(store)
+    assert found["w"].tolist() == [[0, 1, 2], [3, 4, 5]] and found["soft"].sum() == 1225
+    assert found["assets"] == {"layers/lookup/vocabulary.txt": b"a\nb"}
+
+
+def test_a_keras_archive_is_checked_by_its_crc(tmp_path):
+    data = bytearray(small_keras(tmp_path / "m.keras").read_bytes())
+    data[data.index(np.arange(6, dtype="f4").tobytes())] ^= 1
+    with pytest.raises(mm.CorruptError, match="checksum"):
+        mm.load(io.BytesIO(data))
+
+
+def test_weights_that_keras_wrote():
+    folder = Path(__file__).parents[1] / "data/keras"
+    with mm.open(folder / "bilstm.weights.h5") as store:
+        found = sorted(tensor.numpy().tobytes() for tensor in store.values())
+    expected = mm.load(folder / "bilstm.expected.safetensors", framework="numpy")
+    assert found == sorted(array.tobytes() for array in expected.values())
+
+
+def test_the_missing_library_is_named(path, monkeypatch):
+    small_hdf5(path)
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    with pytest.raises(mm.UnsupportedError, match=r"a\.h5.*mmstore\[hdf5\]"):
+        mm.open(path)
