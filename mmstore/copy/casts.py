@@ -16,7 +16,15 @@ from mmstore.copy.run import converted
 from mmstore.errors import MismatchError, listing
 from mmstore.kernels.casts import cast
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array, DType, dtype_name, is_extended, is_float, native_order
+from mmstore.layout.dtypes import (
+    Array,
+    DType,
+    check_cast,
+    dtype_name,
+    is_extended,
+    is_float,
+    native_order,
+)
 from mmstore.layout.geometry import is_dense
 from mmstore.system.threads import parallel_for, threads_for
 
@@ -98,6 +106,7 @@ def may_lose(old: DType, new: DType) -> bool:
     (False, True)
     """
     old, new = _real(old), _real(new)
+    check_cast(old, new)
     if old == new:
         return False
     if not is_float(old):  # the largest has every bit set, so it also tries the precision

@@ -21,7 +21,7 @@ from mmstore.errors import UnsupportedError
 from mmstore.files.local import LocalFile
 from mmstore.formats.base import PIECE, read_pieces
 from mmstore.formats.metadata import NO_EXTRAS, encode_extras
-from mmstore.formats.safetensors import EXTRAS_KEY, Tensors, listed, write_table
+from mmstore.formats.safetensors import EXTRAS_KEY, Tensors, listed, text_attrs, write_table
 from mmstore.layout.desc import Desc
 from mmstore.native.records import check_size
 from mmstore.system.atomic_file import NO_LINKS, AtomicFile, inherit_permissions, taking_turns
@@ -41,11 +41,10 @@ def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any])
     tensors, inline = listed(contents, path)
     shards = _split(tensors, limit)
     metadata = _index_metadata(contents, tensors, inline)
-    texts = {k: v for k, v in contents.attrs.items() if isinstance(v, str) and k != EXTRAS_KEY}
     folder, stem = _folder_and_stem(path)
     with naming(path), taking_turns(os.path.join(folder, f".{stem}.lock")):
         _sweep(path, _hidden_at(path))  # of a killed save, which may have filled the disk
-        _replace(path, shards, metadata, {"format": "pt", **texts}, sync=sync)
+        _replace(path, shards, metadata, {"format": "pt", **text_attrs(contents)}, sync=sync)
 
 
 def shards_at(path: str) -> list[str]:
@@ -111,12 +110,12 @@ def _split(tensors: Tensors, limit: int) -> list[Tensors]:
     """Return the tensors in order. One that is past the limit has a shard to itself."""
     shards: list[Tensors] = [{}]
     used = 0
-    for name, (view, desc) in tensors.items():
-        if shards[-1] and used + desc.nbytes > limit:
+    for name, tensor in tensors.items():
+        if shards[-1] and used + tensor[1].nbytes > limit:
             shards.append({})
             used = 0
-        shards[-1][name] = view, desc
-        used += desc.nbytes
+        shards[-1][name] = tensor
+        used += tensor[1].nbytes
     return shards
 
 
@@ -128,7 +127,7 @@ def _index_metadata(contents: Contents, tensors: Tensors, inline: dict[str, Desc
     extras = encode_extras(rest, ordered=True, added=_ADDED, inline=inline) or json.dumps(
         json.loads(NO_EXTRAS) | {"added": _ADDED}, separators=(",", ":")
     )
-    total = sum([desc.nbytes for _, desc in tensors.values()])
+    total = sum([desc.nbytes for _, desc, _, _ in tensors.values()])
     return {"total_size": total, **plain, EXTRAS_KEY: extras}
 
 

@@ -21,13 +21,15 @@ from mmstore.files.local import Readable, Writable, read_bytes
 from mmstore.files.stream import Stream, check_metadata, spool
 from mmstore.formats.base import LEAVE_OUT, Locate, lazy_items, refused, row_major
 from mmstore.formats.metadata import apply_extras, encode_extras, has_ties, is_extras
-from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc
-from mmstore.layout.dtypes import dtype_name
+from mmstore.formats.subbyte import packed_bytes, unpacked
+from mmstore.layout.desc import MAX_BYTES, MAX_RANK, Desc, Shape
+from mmstore.layout.dtypes import dtype_name, is_opaque
 from mmstore.layout.ranges import CACHE_LINE
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _MAX_INLINE = 16 << 20
 _METADATA_KEY, EXTRAS_KEY = "__metadata__", "mmstore"
+_UNPAIRED_KEY = "mmstore.unpaired"  # lists the F4 tensors that were saved with one value a byte
 _NAMES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -41,12 +43,16 @@ _NAMES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
-_CODES = {name: code for code, name in _NAMES.items()}
+# The table counts their values, which fill whole bytes together.
+_SUB_BYTE = {"F4": "float4_e2m1fn", "F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"}
+_BITS = {code: int(code[1]) for code in _SUB_BYTE}
+_PAIRS = "float4_e2m1fn_x2"  # F4 as torch has it, which can be mapped
+_CODES = {_PAIRS: "F4", **{name: code for code, name in (_NAMES | _SUB_BYTE).items()}}
 # From the digits in each code, since ml_dtypes is slow to import.
 _WIDTHS = {code: int(re.sub(r"^\D+|_.*", "", code) or 8) // 8 for code in _NAMES}
 
-# Each tensor's values, and the row-major form in which they are written.
-Tensors: TypeAlias = dict[str, tuple[View, Desc]]
+# Each tensor's bytes, the row-major form to write them in, and its dtype and shape in the table.
+Tensors: TypeAlias = dict[str, tuple[View, Desc, str, Shape]]
 _Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_BYTES)]
 
 
@@ -60,6 +66,7 @@ _TABLE = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ENTRIES = msgspec.json.Decoder(dict[str, _Entry])
 _ENTRY = msgspec.json.Decoder(_Entry)
 _METADATA = msgspec.json.Decoder(dict[str, str] | None)
+_NAME_SET = msgspec.json.Decoder(frozenset[str])
 _BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _LEADING_METADATA = re.compile(rb'\{"__metadata__":(\{(?:"(?:[^"\\]++|\\.)*+"|[^"}])*+\}),(?=")')
 _OFFSETS = operator.attrgetter("data_offsets")
@@ -81,22 +88,38 @@ def read(source: Readable, locate: Locate) -> tuple[Contents, int]:
     entries, metadata = _parse(header, file)
     start, nbytes = 8 + length, _checked_size(entries, file)
     extras = metadata.pop(EXTRAS_KEY) if is_extras(metadata.get(EXTRAS_KEY, "")) else None
-    if extras and isinstance(source, Stream) and has_ties(extras):  # which have to be compared
-        locate = functools.partial(FileBuffer, spool(source, bytes(start), start + nbytes))
+    unpaired, mode = _unpaired(metadata, file), getattr(source, "mode", "r")
+
+    def is_decoded(name: str) -> bool:
+        entry = entries[name]
+        if entry.dtype == "F4":
+            return name in unpaired or entry.shape[-1] % 2 == 1
+        return entry.dtype in _SUB_BYTE
+
+    # Ties have to be compared, and a decoder reads out of order.
+    if isinstance(source, Stream) and (has_ties(extras or "") or any(map(is_decoded, entries))):
+        source = spool(source, bytes(start), start + nbytes)
+        locate = functools.partial(FileBuffer, source)
 
     def item(name: str) -> Item:
         entry = entries[name]
-        if entry.dtype not in _NAMES:
-            return _unknown(file, name, entry)
+        code, shape, at = entry.dtype, entry.shape, start + entry.data_offsets[0]
         try:
-            desc = _desc(entry.shape, entry.dtype)
+            if code in _NAMES:
+                desc = _desc(shape, code)
+            elif code not in _SUB_BYTE:
+                return _unknown(file, name, entry)
+            elif is_decoded(name):
+                return Item(unpacked(source, at, Desc(shape, _SUB_BYTE[code]), _BITS[code], mode))
+            else:
+                desc = Desc((*shape[:-1], shape[-1] // 2), _PAIRS)
         except LayoutError as error:
             raise _invalid(file, f"tensor {name!r}: {error}") from None
-        return Item(View(desc, locate(start + entry.data_offsets[0], desc.nbytes)))
+        return Item(View(desc, locate(at, desc.nbytes)))
 
     contents = Contents(lazy_items(entries, item), FLAT, metadata, file)
     if extras:
-        contents = apply_extras(contents, extras, mode=getattr(source, "mode", "r"))
+        contents = apply_extras(contents, extras, mode=mode)
     return contents, start + nbytes
 
 
@@ -113,13 +136,38 @@ def listed(contents: Contents, file: str) -> tuple[Tensors, dict[str, Desc]]:
     descs = {name: desc for name, desc in descs.items() if name not in inline}
     if _METADATA_KEY in descs:
         raise UnsupportedError(f"{file}: safetensors reserves {_METADATA_KEY!r}; rename it")
+    tensors: Tensors = {}
     for name, desc in descs.items():
-        if dtype_name(desc.dtype) not in _CODES:
+        view, code = contents.items[name].view, _CODES.get(dtype_name(desc.dtype))
+        if code is None:
             raise UnsupportedError(
                 f"{file}: tensor {name!r} has dtype {dtype_name(desc.dtype)}, which safetensors "
                 "lacks. Cast it, or use the native format"
             )
-    return {name: (contents.items[name].view, desc) for name, desc in descs.items()}, inline
+        if code in _SUB_BYTE:
+            tensors[name] = _packed(view, desc, code, f"{file}: tensor {name!r}")
+        else:
+            tensors[name] = view, desc, code, desc.shape
+    return tensors, inline
+
+
+def _packed(view: View, desc: Desc, code: str, title: str) -> tuple[View, Desc, str, Shape]:
+    shape = desc.shape
+    if is_opaque(desc.dtype) and shape:
+        return view, desc, code, (*shape[:-1], 2 * shape[-1])
+    if desc.nbytes * _BITS[code] % 8:
+        raise UnsupportedError(
+            f"{title} is {desc}, and safetensors holds {code} only as an array whose values fill "
+            "whole bytes. Reshape or pad it, or use the native format"
+        )
+    view = packed_bytes(view, desc, _BITS[code], title)
+    return view, view.desc, code, shape
+
+
+def text_attrs(contents: Contents) -> dict[str, str]:
+    """Return the attributes that can be metadata as they are."""
+    own = EXTRAS_KEY, _UNPAIRED_KEY
+    return {k: v for k, v in contents.attrs.items() if isinstance(v, str) and k not in own}
 
 
 def write_table(
@@ -128,11 +176,15 @@ def write_table(
     """Write one file of some of the tensors that `listed` gives."""
     # With the widest types first, every tensor is aligned although there are no gaps.
     order = sorted(tensors, key=lambda name: -tensors[name][1].dtype.itemsize)
-    entries, end = {}, 0
+    entries, unpaired, end = {}, [], 0
     for name in order:
-        desc = tensors[name][1]
+        _, desc, code, shape = tensors[name]
         start, end = end, end + desc.nbytes
-        entries[name] = _Entry(_CODES[dtype_name(desc.dtype)], desc.shape, (start, end))
+        entries[name] = _Entry(code, shape, (start, end))
+        if code == "F4" and not (is_opaque(desc.dtype) or shape[-1] % 2):
+            unpaired.append(name)
+    if unpaired:
+        metadata = {**metadata, _UNPAIRED_KEY: msgspec.json.encode(unpaired).decode()}
     table = {**({_METADATA_KEY: metadata} if metadata else {}), **{n: entries[n] for n in tensors}}
     header = msgspec.json.encode(table)
     header += b" " * (-(8 + len(header)) % CACHE_LINE)
@@ -142,7 +194,7 @@ def write_table(
             f"safetensors' limit of {_MAX_HEADER:,}. Keep large values in arrays"
         )
     header = len(header).to_bytes(8, "little") + header
-    write_in_order(target, header, [tensors[name] for name in order], direct=direct)
+    write_in_order(target, header, [tensors[name][:2] for name in order], direct=direct)
 
 
 def _unlisted(contents: Contents, descs: dict[str, Desc]) -> dict[str, Desc]:
@@ -157,7 +209,7 @@ def _unlisted(contents: Contents, descs: dict[str, Desc]) -> dict[str, Desc]:
 
 def _metadata(contents: Contents, inline: dict[str, Desc]) -> dict[str, str]:
     """Return the attributes that are text as they are, and all else under one key."""
-    plain = {k: v for k, v in contents.attrs.items() if isinstance(v, str) and k != EXTRAS_KEY}
+    plain = text_attrs(contents)
     rest = dataclasses.replace(
         contents, attrs={k: v for k, v in contents.attrs.items() if k not in plain}
     )
@@ -187,6 +239,14 @@ def _parse(header: bytes, file: str) -> tuple[dict[str, _Entry], dict[str, str]]
     return entries, metadata or {}
 
 
+def _unpaired(metadata: dict[str, str], file: str) -> frozenset[str]:
+    """Take the list of `_UNPAIRED_KEY` out of `metadata`."""
+    try:
+        return _NAME_SET.decode(metadata.pop(_UNPAIRED_KEY, "[]"))
+    except _BAD_JSON as error:
+        raise _invalid(file, f"metadata {_UNPAIRED_KEY!r}: {error}") from None
+
+
 def _checked_size(entries: dict[str, _Entry], file: str) -> int:
     """Return the length of the data, having checked that the tensors fill it exactly."""
     end, wrong = _walk(entries.values())
@@ -195,7 +255,9 @@ def _checked_size(entries: dict[str, _Entry], file: str) -> int:
     if wrong is None:
         return end
     name = next(name for name, entry in entries.items() if entry is wrong)
-    place = [end, end + _size(wrong)]
+    if (size := _size(wrong)) is None:
+        raise _invalid(file, f"the {wrong.dtype} values of tensor {name!r} end inside a byte")
+    place = [end, end + size]
     raise _invalid(
         file,
         f"tensor {name!r} is at {list(wrong.data_offsets)}, "
@@ -215,8 +277,11 @@ def _walk(entries: Iterable[_Entry]) -> tuple[int, _Entry | None]:
     return end, None
 
 
-def _size(entry: _Entry) -> int:
+def _size(entry: _Entry) -> int | None:
     """Return the bytes that a tensor must have. One of an unknown dtype is taken at its word."""
+    if entry.dtype in _BITS:
+        size, rest = divmod(math.prod(entry.shape) * _BITS[entry.dtype], 8)
+        return None if rest else size
     if entry.dtype in _WIDTHS:
         return math.prod(entry.shape) * _WIDTHS[entry.dtype]
     return min(max(0, entry.data_offsets[1] - entry.data_offsets[0]), MAX_BYTES)
@@ -227,7 +292,7 @@ def _unknown(file: str, name: str, entry: _Entry) -> Item:
         f"{file}: tensor {name!r} has dtype {entry.dtype[:80]!r}, which is not supported, and "
         f"shape {entry.shape}. {LEAVE_OUT}"
     )
-    return refused(file, Desc(_size(entry), "uint8"), cause)
+    return refused(file, Desc(_size(entry) or 0, "uint8"), cause)
 
 
 @functools.lru_cache(4096)

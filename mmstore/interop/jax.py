@@ -5,12 +5,14 @@ from typing import Any
 
 from mmstore.buffers.base import CPU
 from mmstore.errors import DeviceError
-from mmstore.layout.dtypes import Array, DType
+from mmstore.layout.dtypes import Array, DType, dtype_name, is_opaque
 from mmstore.optional import import_jax
 
 
 def narrowing(dtype: DType) -> str | None:
     """Return why JAX cannot hold `dtype` as it is set up now, if it cannot."""
+    if is_opaque(dtype):
+        return f"JAX has no {dtype_name(dtype)}; load it with torch or NumPy, or leave it out"
     if (narrow := import_jax().dtypes.canonicalize_dtype(dtype)) == dtype:
         return None
     return f"JAX would narrow {dtype} to {narrow}; turn on jax_enable_x64, or cast it first"

@@ -8,7 +8,7 @@ from mmstore.buffers.base import View, lent_buffer, shaped
 from mmstore.buffers.devices import unusable
 from mmstore.errors import LayoutError, UnsupportedError, an
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array, DType, as_dtype, dtype_name, is_extended
+from mmstore.layout.dtypes import Array, DType, as_dtype, dtype_name, is_extended, is_narrow
 from mmstore.layout.geometry import origin, strided
 from mmstore.optional import import_torch
 from mmstore.system.mmap import address
@@ -41,7 +41,8 @@ def torch_dtype(dtype: DType) -> Any:
     """Return torch's name for `dtype`."""
     found = getattr(import_torch(), dtype_name(dtype), None)
     if found is None:
-        raise UnsupportedError(f"torch has no {dtype}; cast it, or keep it as a NumPy array")
+        remedy = "keep it" if is_narrow(dtype) else "cast it, or keep it"
+        raise UnsupportedError(f"torch has no {dtype_name(dtype)}; {remedy} as a NumPy array")
     return found
 
 

@@ -6,7 +6,7 @@ import numbers
 import numpy as np
 
 from mmstore.errors import UnsupportedError
-from mmstore.layout.dtypes import Array, DType, is_float, native_order
+from mmstore.layout.dtypes import Array, DType, dtype_name, is_float, is_narrow, native_order
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -23,6 +23,8 @@ def check_scale(scale: object, source: DType, target: DType) -> float | None:
     """Return `scale` as a float, or `None` if it changes nothing. Raises `UnsupportedError`."""
     if scale is None:
         return None
+    if is_narrow(source):
+        raise UnsupportedError(f"{dtype_name(source)} is never cast or scaled; leave out `scale`")
     dtype = product_dtype(source, target)
     if isinstance(scale, numbers.Real):
         try:

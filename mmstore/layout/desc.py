@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 from mmstore.errors import LayoutError
-from mmstore.layout.dtypes import DType, as_dtype
+from mmstore.layout.dtypes import DType, as_dtype, dtype_text
 from mmstore.layout.tags import MAX_TAG_RANK, Blocks, Tag, block_size, parse_tag, spell_tag
 
 Shape: TypeAlias = tuple[int, ...]
@@ -137,7 +137,7 @@ class Desc:
         return Desc, (self.shape, self.dtype, self.layout)
 
     def __repr__(self) -> str:
-        start = f"{self.shape}, {str(self.dtype)!r}"
+        start = f"{self.shape}, {dtype_text(self.dtype)!r}"
         if self.blocks and isinstance(self.layout, tuple):
             return f"Desc.blocked({start}, {self.strides}, {self.blocks})"
         return f"Desc({start})" if self.layout is None else f"Desc({start}, {self.layout!r})"

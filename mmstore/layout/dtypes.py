@@ -34,12 +34,27 @@ _EXTENDED_FLOATS = (
     "float8_e8m0fnu",
 )
 
-_ALL = dict.fromkeys(_NUMPY_OTHERS + _NUMPY_FLOATS + _EXTENDED_FLOATS)
+# ml_dtypes gives each value a byte, and so does torch for those that it has too.
+_SUB_BYTE = ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "int2", "uint2", "int4", "uint4")
+# Only torch has these. Each is a structured type of one field, whose name tells it from the others.
+_OPAQUE = {
+    **dict.fromkeys(("float4_e2m1fn_x2", "bits1x8", "bits2x4", "bits4x2", "bits8"), "V1"),
+    **{f"{sign}int{bits}": "V1" for sign in ("", "u") for bits in (1, 3, 5, 6, 7)},
+    "bits16": "u2",  # for its alignment
+}
+# These are stored and moved, and never cast. Their values mean little without a scale, and with no
+# infinity an overflow would not show.
+NARROW = (*_SUB_BYTE, *_OPAQUE)
+
+_ML_DTYPES = _EXTENDED_FLOATS + _SUB_BYTE
+_CASTABLE = _NUMPY_OTHERS + _NUMPY_FLOATS + _EXTENDED_FLOATS
+_ALL = frozenset(_CASTABLE + NARROW)
+_EXTENDED = frozenset(_EXTENDED_FLOATS + NARROW)
 
 
 class _ByName(dict[str, DType]):
     def __missing__(self, name: str) -> DType:
-        if name not in _EXTENDED_FLOATS:
+        if name not in _ML_DTYPES:
             raise KeyError(name)
         import_extended()
         return self[name]
@@ -55,7 +70,10 @@ class _Names(dict[DType, str]):
 
 
 class _DTypes(Mapping[str, DType]):
-    """Every supported dtype by name. Listing or testing the names imports nothing."""
+    """Every supported dtype by name, though the `NARROW` ones are not listed.
+
+    Listing or testing the names imports nothing.
+    """
 
     def __getitem__(self, name: str) -> DType:
         return _BY_NAME[name]
@@ -64,10 +82,10 @@ class _DTypes(Mapping[str, DType]):
         return name in _ALL
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_ALL)
+        return iter(_CASTABLE)
 
     def __len__(self) -> int:
-        return len(_ALL)
+        return len(_CASTABLE)
 
 
 DTYPES: Mapping[str, DType] = _DTypes()
@@ -84,11 +102,14 @@ def _add(dtypes: Mapping[str, DType]) -> None:
     _BY_NAME.update(dtypes)
 
 
+_add({name: np.dtype([(name, code)], align=code != "V1") for name, code in _OPAQUE.items()})
+
+
 def import_extended() -> None:
     """Import ml_dtypes, and have the names of its types give the real ones."""
     import ml_dtypes
 
-    _add({name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED_FLOATS})
+    _add({name: np.dtype(getattr(ml_dtypes, name)) for name in _ML_DTYPES})
 
 
 def use_stand_ins() -> None:
@@ -98,7 +119,7 @@ def use_stand_ins() -> None:
     meanwhile may be cached, so `import_extended` does not undo all of this.
     """
     if "ml_dtypes" not in sys.modules:
-        _add({name: np.dtype([(name, f"V{width_of(name)}")]) for name in _EXTENDED_FLOATS})
+        _add({name: np.dtype([(name, f"V{width_of(name)}")]) for name in _ML_DTYPES})
 
 
 def width_of(name: str) -> int:
@@ -107,7 +128,7 @@ def width_of(name: str) -> int:
     >>> all(width_of(name) == dtype.itemsize for name, dtype in DTYPES.items())
     True
     """
-    if name in _EXTENDED_FLOATS:
+    if name in _ML_DTYPES:
         return 2 if name == "bfloat16" else 1
     return _BY_NAME[name].itemsize
 
@@ -145,16 +166,55 @@ def native_order(dtype: DType) -> DType:
 
 def is_float(dtype: DType) -> bool:
     """Return whether `dtype` is a real floating type, bfloat16 and the 8-bit floats included."""
-    return _NAMES[dtype] in _NUMPY_FLOATS or is_extended(dtype)
+    name = _NAMES[dtype]
+    return name in _NUMPY_FLOATS or name in _EXTENDED_FLOATS
 
 
 def is_extended(dtype: DType) -> bool:
-    """Return whether `dtype` comes from ml_dtypes, so that NumPy cannot export it."""
-    return _NAMES[dtype] in _EXTENDED_FLOATS
+    """Return whether `dtype` is not one of NumPy's own, so that NumPy cannot export it."""
+    return _NAMES[dtype] in _EXTENDED
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Return whether `dtype` is one of the `NARROW` types."""
+    try:
+        return _NAMES[dtype] in NARROW
+    except KeyError:  # such as text, which NumPy may have made of a list
+        return False
+
+
+def is_opaque(dtype: DType) -> bool:
+    """Return whether NumPy knows only the bits of `dtype`, and not its values."""
+    return _NAMES[dtype] in _OPAQUE
+
+
+def as_numbers(values: Array) -> Array:
+    """Return an array in a type that NumPy computes with. Of an opaque type that is the bits.
+
+    >>> as_numbers(np.array([0x21], "u1").view(DTYPES["float4_e2m1fn_x2"])).tolist()
+    [33]
+    """
+    if is_opaque(values.dtype):
+        return values.view(f"u{values.itemsize}")
+    if not is_narrow(values.dtype):
+        return values
+    return values.astype(np.int8 if "int" in _NAMES[values.dtype] else np.float32)
+
+
+def dtype_text(dtype: DType) -> str:
+    """Return what `str` does, or the name if that would be a list of fields."""
+    return _NAMES[dtype] if dtype.names else str(dtype)
 
 
 def check_cast(source: DType, target: DType) -> None:
-    """Raise `UnsupportedError` for the one cast that is refused: complex to real."""
+    """Raise `UnsupportedError` for the casts that are refused: complex to real, and narrow ones."""
+    if source != target and (narrow := [d for d in (source, target) if is_narrow(d)]):
+        is_bits = any(map(is_opaque, narrow))
+        raise UnsupportedError(
+            f"cannot cast {dtype_text(source)} to {dtype_text(target)}: packed types and those "
+            "narrower than a byte are only kept as they are. Leave the tensor in its own dtype, "
+            f"and {'`view` its bits as integers' if is_bits else 'convert the array with `astype`'}"
+        )
     if source.kind == "c" and target.kind != "c":
         raise UnsupportedError(
             f"casting {source} to {target} would drop the imaginary part; "

@@ -24,6 +24,7 @@ from mmstore.contents.summary import (
 from mmstore.contents.table import Contents
 from mmstore.errors import Error
 from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import as_numbers
 from mmstore.tensor.text import is_costly, values_at
 
 _ROWS = 40  # of tensors, attributes or snapshots in one table
@@ -78,7 +79,7 @@ def _values_table(tensor: Any) -> str:
     places = [(row, column) for row, column in grid if row is not None and column is not None]
     indices = [(*lead, *place)[max(0, 2 - len(shape)) :] for place in places]
     values = values_at(tensor, [np.array(column) for column in zip(*indices, strict=True)])
-    texts: dict[object, str] = dict(zip(places, number_texts(values), strict=True))
+    texts: dict[object, str] = dict(zip(places, number_texts(as_numbers(values)), strict=True))
 
     def label(index: int | None) -> str:
         return "..." if index is None else str(index)

@@ -70,7 +70,7 @@ class Writer:
                     "the empty name and those that start with a zero byte. Rename it"
                 )
             desc = row_major(item)
-            if dtype_name(desc.dtype) not in _CODES:  # some of the 8-bit floats
+            if dtype_name(desc.dtype) not in _CODES:  # some of the 8-bit floats, and narrower types
                 as_bits[key] = desc.dtype
             entry = self._entry(key, item, desc)
             self._payloads[key] = _Payload(entry, functools.partial(slabs_as, item.view, desc))
@@ -83,7 +83,7 @@ class Writer:
         if isinstance(true, str) and (true, name) in _QUANTIZED:
             return Entry(_QUANTIZED[true, name], desc.shape)
         if entries.TRUE_SHAPE not in item.attrs or name != "uint8":
-            return Entry(_CODES.get(name, _CODES["uint8"]), desc.shape)
+            return Entry(_CODES.get(name) or _CODES[f"uint{8 * desc.dtype.itemsize}"], desc.shape)
         code = _OPAQUE.get(true) if isinstance(true, str) else true
         shape = decode(item.attrs[entries.TRUE_SHAPE])
         is_shape = isinstance(shape, tuple | list) and len(shape) <= MAX_RANK

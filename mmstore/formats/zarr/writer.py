@@ -50,7 +50,7 @@ from mmstore.formats.zarr.metadata import (
 from mmstore.formats.zarr.paths import MARKERS, METADATA, join
 from mmstore.formats.zarr.stores import UrlStore
 from mmstore.layout.desc import Desc, Shape
-from mmstore.layout.dtypes import Array
+from mmstore.layout.dtypes import Array, dtype_name, is_narrow
 from mmstore.system.atomic_directory import files_below, replacing_directory
 from mmstore.system.threads import release_workers, reserve_workers
 
@@ -133,6 +133,12 @@ class Options:
 
 def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any]) -> None:
     """Put a group that holds `contents` in place of whatever Zarr is at `path`."""
+    for name, item in contents.items.items():
+        if is_narrow(dtype := item.view.desc.dtype):
+            raise UnsupportedError(
+                f"{path}: tensor {name!r} has dtype {dtype_name(dtype)}, which Zarr lacks. "
+                "Leave it out, or use another format"
+            )
     contents, strings = take_strings(contents)
     chosen, tree = Options.parse(options, path), Hierarchy(contents, strings)
     if (size := len(encode_document(tree.root))) > MAX_DOCUMENT:
