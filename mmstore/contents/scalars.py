@@ -9,6 +9,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from mmstore.contents.partials import NamedFunction, function_named
+from mmstore.contents.standard import STANDARD, standard_text, standard_value
+from mmstore.contents.text_arrays import array_text, array_value, is_text_array
 from mmstore.layout.dtypes import DTYPES, as_dtype, dtype_name, native_order
 from mmstore.optional import import_torch
 
@@ -56,6 +59,12 @@ def scalar_node(value: Any) -> Any:
         return Scalar("pure_path" if pure else "path", _hex_text(value.as_posix()))
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):
         return Scalar(f"torch.{kind.__name__}", str(value).removeprefix("torch."))
+    if found := standard_text(value):
+        return Scalar(*found)
+    if kind is np.ndarray and is_text_array(value):
+        return Scalar("array", array_text(value))
+    if kind is NamedFunction and not value.lacks:
+        return Scalar("function", value.name)
     if isinstance(value, np.generic):
         return Scalar(f"numpy.{dtype_name(as_dtype(value.dtype))}", np.array(value).tobytes().hex())
     if isinstance(value, np.dtype):
@@ -72,6 +81,12 @@ def scalar_value(node: Scalar, torch: bool) -> Any:
     match node.type.partition("."):
         case "callable" | "opaque", "", "":  # code is not in the file
             return text if node.type == "callable" else None
+        case name, "", "" if name in STANDARD:
+            return standard_value(name, text)
+        case "array", "", "":
+            return array_value(text)
+        case "function", "", "":
+            return function_named(text, torch)
         case "range" | "slice", "", "":
             bounds = [int(bound) if bound else None for bound in text.split(":")]
             return (range if node.type == "range" else slice)(*bounds)  # type: ignore[arg-type]

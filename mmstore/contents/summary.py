@@ -7,8 +7,18 @@ import numpy as np
 
 from mmstore.buffers.base import View
 from mmstore.contents.scalars import Scalar
+from mmstore.contents.standard import STANDARD
 from mmstore.contents.table import Item
-from mmstore.contents.tree import Decoder, MappingNode, Node, Path, SequenceNode, unknown_parts
+from mmstore.contents.tree import (
+    Decoder,
+    MappingNode,
+    Node,
+    Path,
+    SequenceNode,
+    unknown_parts,
+    without_configs,
+)
+from mmstore.errors import UnsupportedError
 from mmstore.layout.desc import Desc, axis_order
 from mmstore.layout.dtypes import Array, dtype_name, import_extended, is_extended
 from mmstore.layout.geometry import is_dense
@@ -68,7 +78,17 @@ def layout_text(desc: Desc) -> str:
     return f"strides {desc.strides}" + (f" blocks {desc.blocks}" if desc.blocks else "")
 
 
+class _Shown(str):
+    """A value as Python writes it. It compares as that text, so 1.0 and 1.00 differ."""
+
+    __slots__ = ()
+    __repr__ = str.__str__
+
+
 class _Plain(Decoder):
+    def partial(self, node: MappingNode, fields: dict[str, Any]) -> Any:
+        return fields
+
     def unknown(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
         return f"<cannot be read: {unknown_parts(node)[0][1:-1]}>"
 
@@ -80,7 +100,18 @@ class _Plain(Decoder):
                 return f"<{node.text}>"
             if node.type.startswith(("numpy.bfloat16", "numpy.float8")):
                 import_extended()
-        value = super().build(node, path)
+            if node.type in ("function", "enum_member"):
+                return node.text
+            if node.type == "array":
+                array = super().build(node, path)
+                array = array.astype(str) if array.dtype.kind in "Mm" else array
+                return array.tolist() if array.size else []
+            if node.type in STANDARD:
+                try:
+                    return _Shown(repr(super().build(node, path)))
+                except UnsupportedError:  # a time zone that this machine lacks
+                    return node.text
+        value = super().build(without_configs(node), path)  # type: ignore[arg-type]
         return value.item() if isinstance(value, np.generic) else value
 
 

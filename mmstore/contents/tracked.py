@@ -19,6 +19,8 @@ from typing import Any, Protocol, SupportsIndex, TypeVar
 
 import msgspec
 
+from mmstore.contents.configs import frozen, is_config
+from mmstore.contents.text_arrays import is_text_array
 from mmstore.contents.tree import SCALARS, Encoder, Node, Path, SequenceNode, decode, label
 from mmstore.errors import Error, MismatchError
 
@@ -412,7 +414,7 @@ def _tracked(value: Any, reading: _Reading, *, is_users: bool = False) -> Any:
     if isinstance(value, tuple):
         return _with_parts(value, copied)
     if (kind := next((kind for kind in type(value).__mro__ if kind in _CLASSES), None)) is None:
-        return value
+        return _read_only(value)
     if (link := getattr(value, "_link", None)) and link.original is not None:
         catch_up(value)
         if _text(link.original) == _text(value):
@@ -422,6 +424,13 @@ def _tracked(value: Any, reading: _Reading, *, is_users: bool = False) -> Any:
     if is_users:
         link.original, link.seen, link.pairs, reading.has_copies = value, _items(value), pairs, True
     return container
+
+
+def _read_only(value: Any) -> Any:
+    """Return `value`, or a read-only copy of an array or a config, whose changes go unseen."""
+    if is_text_array(value):
+        (value := value.copy()).flags.writeable = False
+    return frozen(value) if is_config(value) else value
 
 
 def _adopt(container: Any, before: Any) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import enum
 import functools
 import itertools
 import operator
@@ -12,8 +13,18 @@ from typing import Any, TypeAlias, TypeGuard
 
 import msgspec
 
-from mmstore.contents.configs import is_config, plain_config
+from mmstore.contents.configs import (
+    Config,
+    Mark,
+    config_children,
+    config_data,
+    is_config,
+    make_config,
+    plain_config,
+)
+from mmstore.contents.partials import PARTIAL, NamedFunction, is_partial, name_of, with_functions
 from mmstore.contents.scalars import Scalar, is_text, scalar_node, scalar_value
+from mmstore.contents.standard import defined_enum, member_text
 from mmstore.errors import Error, FormatError, UnsupportedError, an
 from mmstore.optional import import_torch
 
@@ -145,8 +156,20 @@ class Encoder:
         if type(value) in BARE:
             items = [self.encode(item, (*path, key)) for key, item in enumerate(value)]
             return SequenceNode(type(value).__name__, items)
+        if type(value) is Scalar:
+            return value
+        if type(value) is Config:
+            mark, node = msgspec.json.encode(value.mark).decode(), self.other(value.parts, path)
+            place = {"metadata": mark} if type(node) is MappingNode else {"fields": (mark,)}
+            return msgspec.structs.replace(node, **place)  # type: ignore[type-var]
         if is_config(value):
-            return self.other(plain_config(value), path)
+            try:
+                data = config_data(value)
+            except UnsupportedError as error:
+                raise named(error, path) from None
+            return self.other(data, path) if type(data) is Config else self.encode(data, path)
+        if is_partial(value):
+            return MappingNode(PARTIAL, self._pairs(_partial_parts(value, path), path))
         if isinstance(value, argparse.Namespace):
             return MappingNode("namespace", self._pairs(vars(value), path))
         if isinstance(value, collections.defaultdict):
@@ -194,6 +217,22 @@ class Encoder:
         return plain.encode(value, path)
 
 
+def _partial_parts(partial: Any, path: Path) -> dict[str, Any]:
+    def by_name(value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return Scalar("enum_member", member_text(value))
+        is_function = scalar_node(value) is NotImplemented and (name := name_of(value))
+        return NamedFunction(str(name)) if is_function else value
+
+    try:
+        args, keywords = with_functions((partial.args, partial.keywords), by_name)
+    except UnsupportedError as error:
+        raise named(error, path) from None
+    except RecursionError:
+        raise UnsupportedError(f"{label(path)!r} is a partial that contains itself") from None
+    return {"func": name_of(partial.func), "args": args, "keywords": keywords}
+
+
 def encode_attrs(attrs: Mapping[str, Any] | None) -> dict[str, Node]:
     """Return the nodes for named values that hold no tensors."""
     if not isinstance(attrs, Mapping | None):
@@ -207,7 +246,11 @@ def encode_attrs(attrs: Mapping[str, Any] | None) -> dict[str, Node]:
 
 def children(value: Any) -> Iterator[tuple[Any, Any]]:
     """Yield the key and the value of each part of a mapping, a namespace or a sequence."""
-    if isinstance(value, (dict, Mapping)):  # the first is much the quicker to tell
+    if isinstance(value, dict):  # which is much the quickest to tell
+        return iter(value.items())
+    if type(value) not in BARE and is_config(value):
+        return config_children(value)
+    if isinstance(value, Mapping):
         return iter(value.items())
     if isinstance(value, argparse.Namespace):
         return iter(vars(value).items())
@@ -252,13 +295,46 @@ class Decoder:
     def build(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
         """Return the value of a tagged node. A subclass adds objects by overriding this."""
         if isinstance(node, Scalar):
-            return scalar_value(node, self.torch)
+            try:
+                return scalar_value(node, self.torch)
+            except UnsupportedError as error:
+                raise named(error, path) from None
+        if is_config_node(node):
+            return make_config(self.config(node, path))
         values = {key: self.decode(part, (*path, key)) for key, part in parts(node, path).items()}
         if isinstance(node, SequenceNode):
             return _sequence(node, list(values.values()), self.torch)
+        if node.type == PARTIAL:
+            return self.partial(node, values)
         if node.metadata is None:
             return _mapping(node, values, None)
         return _mapping(node, values, decode(node.metadata, path=(*path, "_metadata")))
+
+    def config(self, node: Any, path: Path) -> Config:
+        """Return the data of a node that was saved from a config."""
+        check_depth(len(path))
+        values = {
+            key: (self.config if is_config_node(part) else self.decode)(part, (*path, key))
+            for key, part in parts(node, path).items()
+        }
+        if type(node) is MappingNode:
+            return Config(values, msgspec.json.decode(str(node.metadata), type=Mark))
+        items = _SEQUENCES[node.type](values.values())
+        return Config(items, msgspec.json.decode(node.fields[0], type=Mark))
+
+    def partial(self, node: MappingNode, fields: dict[str, Any]) -> Any:
+        """Return a partial, which raises when it is called if it is not what was saved."""
+        name = str(fields["func"])
+        function = scalar_value(Scalar("function", name), self.torch)
+        if contains(node, self.is_approximate):
+            function = NamedFunction(name, "the class of an object among its arguments")
+        return functools.partial(function, *fields["args"], **fields["keywords"])
+
+    def is_approximate(self, node: Node) -> bool:
+        """Return whether `node` decodes to something that only describes what was saved."""
+        if isinstance(node, Scalar) and node.type == "enum_member":
+            return defined_enum(node.text.partition(":")[0]) is None
+        return is_object(node) or is_code(node)
 
 
 def decode(node: Node, *, path: Path = ()) -> Any:
@@ -434,6 +510,29 @@ def unknown_error(node: Node, path: Path) -> UnsupportedError:
     return UnsupportedError(
         f"{label(path)!r:.200} {reason}. To read the rest, leave it out with `select` or `exclude`"
     )
+
+
+def is_config_node(node: Node) -> bool:
+    """Return whether `node` was a config of OmegaConf's."""
+    if type(node) is MappingNode:
+        return node.type == "dict" and type(node.metadata) is str
+    return type(node) is SequenceNode and node.type in ("list", "tuple") and bool(node.fields)
+
+
+def without_configs(node: Node, depth: int = 0) -> Node:
+    """Return `node` as plain containers, if it was a config."""
+    if not is_config_node(node):
+        return node
+    check_depth(depth)
+    if type(node) is MappingNode:
+        return MappingNode("dict", [(k, without_configs(v, depth + 1)) for k, v in node.items])
+    assert type(node) is SequenceNode
+    return SequenceNode(node.type, [without_configs(item, depth + 1) for item in node.items])
+
+
+def is_partial_node(node: Node) -> bool:
+    """Return whether `node` was a `functools.partial`."""
+    return type(node) is MappingNode and node.type == PARTIAL
 
 
 def is_per_rank(node: Node) -> TypeGuard[MappingNode]:

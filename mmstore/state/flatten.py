@@ -16,9 +16,11 @@ import msgspec
 import numpy as np
 
 from mmstore.buffers.base import lent_buffer
-from mmstore.contents.configs import is_config
+from mmstore.contents.configs import Config, is_config
+from mmstore.contents.partials import is_partial
 from mmstore.contents.scalars import Scalar, scalar_node
 from mmstore.contents.table import NO_ATTRS, Buffers, Contents, Item, Table
+from mmstore.contents.text_arrays import KINDS
 from mmstore.contents.tree import (
     BARE,
     CONTAINERS,
@@ -117,7 +119,7 @@ class Flattened(Encoder):
 
     def encode(self, value: Any, path: Path = ()) -> Node:
         kind = type(value)
-        is_ordinary = kind is np.ndarray or (
+        is_ordinary = (kind is np.ndarray and value.dtype.kind not in KINDS) or (
             kind in self._torch and value.layout is self._strided and not value.is_quantized
         )
         if is_ordinary and not self._refuse and len(self._open) < MAX_DEPTH:
@@ -133,7 +135,7 @@ class Flattened(Encoder):
             return self.encode(value.value, path)
         if self._refuse and self._refuse(value):
             raise UnsupportedError(f"{label(path)!r} is saved elsewhere or not at all")
-        if is_config(value):
+        if is_config(value) or type(value) is Config or self._is_value(value):
             return super().other(value, path)
         if id(value) in self.objects:  # the same copies again, so that they stay tied
             return self._object(*self.objects[id(value)][:2], path)
@@ -157,6 +159,15 @@ class Flattened(Encoder):
                 self._partials.append((value, path))
             return node
         return super().other(value, path)
+
+    def _is_value(self, value: Any) -> bool:
+        """Return whether `value` is a partial to save. An object's may bind its other parts."""
+        if not (isinstance(value, functools.partial) and is_partial(value)):
+            return False
+        try:
+            return not self._owners or bool(Encoder().encode(value))
+        except UnsupportedError:
+            return False
 
     def _owned(
         self, state: State, encode: Callable[[Any, Path], Node], value: Any, path: Path

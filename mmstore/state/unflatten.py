@@ -86,6 +86,10 @@ class Rebuilder(Values):
         value = super().decode(node, path)
         return self.parameter(value) if isinstance(node, TensorRef) else value
 
+    def is_approximate(self, node: Node) -> bool:
+        is_made = getattr(node, "type", None) in ("object", "enum") or "modules" in recipe_of(node)
+        return not (is_made or is_code(node)) and super().is_approximate(node)
+
     def parameter(self, tensor: Any, learns: bool | None = None) -> Any:
         """Return the one Parameter over the memory of `tensor`, if it is one or `learns` is set."""
         if not is_torch(tensor):

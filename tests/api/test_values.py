@@ -158,13 +158,11 @@ def test_a_small_slice_leaves_its_base_behind():
     [
         np.ma.masked_array([1, 2], [True, False]),
         np.array([None, 1]),
-        np.array(["a"]),
         np.zeros(2, "i4,f4"),
-        np.zeros(2, "datetime64[s]"),
         np.zeros(2, np.longdouble),
         torch.zeros(2, device="meta"),
     ],
-    ids=["masked", "object", "string", "structured", "dates", "long double", "meta"],
+    ids=["masked", "object", "structured", "long double", "meta"],
 )
 def test_other_arrays_are_refused_by_name_before_anything_is_written(path, value):
     for file in (path, pipe := Trickle()):

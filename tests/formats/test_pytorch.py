@@ -234,8 +234,7 @@ def test_values_that_a_native_file_has_no_type_for_come_as_plain_data(saved):
     value = {
         "counts": collections.defaultdict(int, a=1),
         "lists": collections.defaultdict(list, a=[1]),
-        "labels": np.array([["cat", "é"]]),
-        "objects": np.array([{"a": 1}, None], object),
+        "objects": np.asfortranarray(np.array([[{"a": 1}, None], [2, 3]], object)),
         "text": (np.str_("a"), np.str_(""), torch.__version__),
         "windows": pathlib.PureWindowsPath("C:/runs/a"),
         "tensors": [tagged, nn.Buffer(torch.ones(1)), torch.ones(1, requires_grad=True)],
@@ -243,8 +242,7 @@ def test_values_that_a_native_file_has_no_type_for_come_as_plain_data(saved):
     expected = {
         "counts": collections.defaultdict(int, a=1),
         "lists": collections.defaultdict(list, a=[1]),
-        "labels": [["cat", "é"]],
-        "objects": [{"a": 1}, None],
+        "objects": [[{"a": 1}, None], [2, 3]],
         "text": ("a", "", str(torch.__version__)),
         "windows": pathlib.PurePosixPath("C:/runs/a"),
         "tensors": [nn.Parameter(torch.ones(1)), torch.ones(1), torch.ones(1)],
@@ -252,7 +250,7 @@ def test_values_that_a_native_file_has_no_type_for_come_as_plain_data(saved):
     assert_same(mm.load(saved(value)), expected)
 
 
-def test_an_omegaconf_configuration_comes_as_dicts_and_lists():
+def test_an_omegaconf_configuration_is_read():
     loaded = mm.load(DATA / "omegaconf.pt")
     assert loaded["cfg"] == {"lr": 0.1, "net": {"sizes": [2, {"a": None}], "rate": "${lr}"}}
     assert loaded["w"].tolist() == [1, 1]

@@ -82,7 +82,7 @@ def test_a_cached_resolver_is_saved_with_the_value_that_the_program_saw(path):
     assert mm.load(path)["config"]["run"] == 0
 
 
-def test_a_broken_interpolation_is_an_error(path):
+def test_a_broken_interpolation_is_saved_as_it_is(path):
+    mm.save({"config": OmegaConf.create({**TEXT, "lost": "${nowhere}"})}, path)
     with pytest.raises(InterpolationKeyError, match="nowhere"):
-        mm.save({"config": OmegaConf.create({**TEXT, "lost": "${nowhere}"})}, path)
-    assert not path.exists()
+        _ = mm.load(path)["config"].lost

@@ -115,7 +115,7 @@ def test_nesting_has_a_limit_and_a_cycle_is_named():
         round_trip({"a": [{}]}, into=loop)
 
 
-@pytest.mark.parametrize("value", [object(), lambda: 0, datetime.date.min, io.BytesIO()])
+@pytest.mark.parametrize("value", [object(), lambda: 0, datetime.tzinfo(), io.BytesIO()])
 def test_what_cannot_be_saved_is_refused_by_path(value):
     channel = io.BytesIO()
     with pytest.raises(mm.UnsupportedError, match="'a/1'"):

@@ -24,6 +24,7 @@ from mmstore.formats.unpickling.builder import (
     typed,
     with_leftovers,
 )
+from mmstore.formats.unpickling.configs import CONFIGS
 from mmstore.formats.unpickling.constructors import NUMPY, PYTHON, mapping
 from mmstore.formats.unpickling.parser import PERSISTENT, Parsed
 from mmstore.layout.desc import Desc
@@ -40,7 +41,6 @@ _ATTRIBUTE_DICTS = (
 )
 # Before 1.5, Lightning kept the state of each callback under its class.
 _CALLBACKS = ("early_stopping.EarlyStopping", "model_checkpoint.ModelCheckpoint", "timer.Timer")
-_NODES = ("Any", "Boolean", "Bytes", "Float", "Integer", "Path", "String")
 _LIBRARIES = Table(
     dict.fromkeys(_ATTRIBUTE_DICTS, mapping(dict)),
     {
@@ -48,12 +48,7 @@ _LIBRARIES = Table(
         for package in _LIGHTNING
         for name in _CALLBACKS
     },
-    {
-        "omegaconf.dictconfig.DictConfig": "_content",
-        "omegaconf.listconfig.ListConfig": "_content",
-        **{f"omegaconf.nodes.{name}Node": "_val" for name in _NODES},
-    },
-)
+).join(CONFIGS)
 REMEDY = (
     "If you trust the file, load it with `torch.load(path, weights_only=False)`, and save its "
     "state_dict() or the parts that are data"

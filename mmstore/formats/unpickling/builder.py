@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import numpy as np
 
 from mmstore.buffers.base import View, view_of_array
 from mmstore.buffers.lazy import LazyBuffer
+from mmstore.contents.configs import Config
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
@@ -58,20 +60,20 @@ Constructor: TypeAlias = Callable[[Parts], Any]
 class Table(NamedTuple):
     """All the globals that a pickle may name: those that it calls, and those that are values.
 
-    An instance of one of the `wrappers` stands for the attribute named there. The rest of it is
-    never looked at.
+    A constant that is `None` is unknown as a value, though it may be called. One of the `readers`
+    takes a call as it was parsed, with its path and depth, and builds only the parts that it needs.
     """
 
     constructors: Mapping[str, Constructor]
     constants: Mapping[str, Any] = {}
-    wrappers: Mapping[str, str] = {}
+    readers: Mapping[str, Callable[[Call, "Builder", Path, int], Any]] = {}
 
     def join(self, other: "Table") -> "Table":
         """Return a table that has the entries of both."""
         return Table(
             {**self.constructors, **other.constructors},
             {**self.constants, **other.constants},
-            {**self.wrappers, **other.wrappers},
+            {**self.readers, **other.readers},
         )
 
 
@@ -106,6 +108,7 @@ class Unknown:
     reason: str
     parts: Parts | None = None
     cost: int = 1
+    is_global: bool = False
 
 
 class _Built(NamedTuple):
@@ -220,9 +223,11 @@ class Builder:
 
     def _constant(self, name: Name) -> Any:
         if name in self._table.constants:
-            return self._table.constants[name]
-        is_known = name in self._table.constructors or name in self._table.wrappers
-        return name if is_known else self.unknown(name)
+            if (constant := self._table.constants[name]) is not None:
+                return constant
+        elif name in self._table.constructors or name in self._table.readers:
+            return name
+        return self._meet(dataclasses.replace(self.unknown(name), is_global=True))
 
     def _call(self, call: Call, path: Path, depth: int) -> Any:
         constructor = self._table.constructors.get(call.name)
@@ -231,16 +236,12 @@ class Builder:
             match call.args:
                 case [("module", Name() as name, *_)]:  # a class that torch saved with its source
                     return self.unknown(name)
-        elif constructor is None:
-            flat = call.state.pairs if type(call.state) is Call else []
-            self.spend(len(flat))
-            own = {k: v for k, v in zip(flat[::2], flat[1::2], strict=False) if type(k) is str}
-            if (inner := self._table.wrappers.get(call.name)) in own:
-                self.dropped += [part for key, part in own.items() if key != inner]
-                return self.build(own[inner], path, depth)
         is_unknown = constructor is None and call.name != PERSISTENT
         parts = None
         try:
+            if reader := self._table.readers.get(call.name):
+                parts = Parts(call.name, (), [], [], None, self)
+                return reader(call, self, path, depth)
             self._inside_unknown += is_unknown
             parts = self._parts(call, path, depth)
             self._inside_unknown -= is_unknown
@@ -347,9 +348,7 @@ class Untensored(Encoder):
     def other(self, value: Any, path: Path) -> Node:
         if isinstance(value, Unknown):
             return unknown_node(value.name, value.reason)
-        if isinstance(value, Scalar):
-            return value
-        if not isinstance(value, (*CONTAINERS, set, frozenset)):
+        if not isinstance(value, (*CONTAINERS, set, frozenset, Scalar, Config, functools.partial)):
             kind = type(value).__name__
             return unknown_node(kind, f"has {an(kind)} where only plain values can be")
         return super().other(value, path)
@@ -413,16 +412,12 @@ class _Unpickled(Flattened):
         counts: dict[str, int] = collections.Counter()
         while pending:
             name, value = pending.pop()
-            if isinstance(value, Tensor) or _is_numeric(value):
+            if isinstance(value, Tensor | np.ndarray):
                 counts[name := name or "tensor"] += 1
                 yield (name if counts[name] == 1 else f"{name}~{counts[name]}"), value
             elif id(value) not in self._listed and (inside := _inside(value)):
                 self._listed[id(value)] = value
                 pending += [(_dotted(name, key), part) for key, part in reversed(inside)]
-
-
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind not in "SUOTMm"
 
 
 def _dotted(name: str, key: Any) -> str:
@@ -466,6 +461,10 @@ def _inside(value: Any) -> list[tuple[Any, Any]]:
         states = parts.state if type(parts.state) is tuple else [parts.state]
         unnamed = [(None, part) for part in (*parts.args, *states)]
         return [*unnamed, *enumerate(parts.items), *parts.pairs]
+    if isinstance(value, functools.partial):
+        return [*enumerate(value.args), *value.keywords.items()]
+    if type(value) is Config:
+        return value.items()
     if isinstance(value, Whole | argparse.Namespace | types.SimpleNamespace):
         value = value.fields if isinstance(value, Whole) else vars(value)
     if isinstance(value, dict):

@@ -12,6 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.contents.scalars import scalar_node
+from mmstore.contents.standard import TIME_DTYPE
+from mmstore.contents.text_arrays import holds_text, is_text_array
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.formats.unpickling.builder import (
     CONTAINER,
@@ -22,7 +25,8 @@ from mmstore.formats.unpickling.builder import (
     plain,
     typed,
 )
-from mmstore.formats.unpickling.parser import Span
+from mmstore.formats.unpickling.parser import Name, Span
+from mmstore.formats.unpickling.values import VALUES
 from mmstore.layout.dtypes import DTYPES, Array, DType, as_dtype
 from mmstore.state.adapters import builtin
 
@@ -53,8 +57,8 @@ def mapping(kind: type[Any]) -> Constructor:
     def construct(parts: Parts) -> Any:
         (start,) = parts.args or ({},)
         if isinstance(start, list):  # Python 2 gave an OrderedDict a list of pairs
-            start = _dict([tuple(typed(pair, list, tuple)) for pair in start])
-        made, state = kind({**typed(start, dict), **_dict(parts.pairs)}), parts.state
+            start = dict_of([tuple(typed(pair, list, tuple)) for pair in start])
+        made, state = kind({**typed(start, dict), **dict_of(parts.pairs)}), parts.state
         if kind is collections.OrderedDict and "_metadata" in (state := attributes(parts)):
             made._metadata = state.pop("_metadata")
         if state:
@@ -64,7 +68,8 @@ def mapping(kind: type[Any]) -> Constructor:
     return construct
 
 
-def _dict(pairs: list[tuple[Any, ...]]) -> dict[Any, Any]:
+def dict_of(pairs: list[tuple[Any, ...]]) -> dict[Any, Any]:
+    """Return the dict of some pairs, unless their keys were chosen to make that slow."""
     if len(pairs) > _MAX_COLLISIONS:
         _check_hashes([pair[0] for pair in pairs])
     return dict(pairs)
@@ -95,7 +100,7 @@ def _collection(kind: Callable[[Any], Any]) -> Constructor:
 def _default_dict(parts: Parts) -> Any:
     (name,) = parts.args or (None,)
     name = typed(name, str, type(None))
-    return collections.defaultdict(_FACTORIES.get(name), _dict(parts.pairs))
+    return collections.defaultdict(_FACTORIES.get(name), dict_of(parts.pairs))
 
 
 def _deque(parts: Parts) -> Any:
@@ -170,22 +175,31 @@ PYTHON = Table(
     },
     # What a defaultdict may have as its factory.
     {
-        f"builtins.{name}": f"builtins.{name}"
+        f"builtins.{name}": Name(f"builtins.{name}")
         for name in ("bool", "float", "int", "long", "str", "unicode")
     },
-)
+).join(VALUES)
 
 
 def _dtype(parts: Parts) -> DType:
     code, order = parts.args[0], parts.state[1]
     if code in _EXTENDED:
         return DTYPES[code.removeprefix("ml_dtypes.")]
-    if not re.fullmatch(r"[biufcSUO]\d{1,9}", code):
+    if code in ("M8", "m8"):
+        unit, count = parts.state[8][1][:2]
+        unit = unit.decode() if isinstance(unit, bytes) else typed(unit, str)
+        code = f"<{code}" if unit == "generic" else f"<{code}[{typed(count, int)}{unit}]"
+    if not (re.fullmatch(r"[biufcSUO]\d{1,9}", code) or TIME_DTYPE.fullmatch(code)):
         raise UnsupportedError(
             f"NumPy's dtype {code!r:.40} is not supported; save arrays of numbers or of text"
         )
     dtype: DType = np.dtype("O" if code[0] == "O" else code)
     return dtype.newbyteorder(">" if order == ">" else "<")
+
+
+def _string_dtype(coerce: Any, *missing: Any) -> Any:
+    named = {"na_object": typed(missing[0], str, float, type(None))} if missing else {}
+    return np.dtypes.StringDType(coerce=bool(typed(coerce, int)), **named)
 
 
 def _flat(data: Any, dtype: Any) -> Array:
@@ -202,22 +216,31 @@ def _check_shape(flat: Array, shape: Any) -> None:
 
 
 def _shaped(flat: Array, shape: Any, order: Any, builder: Builder) -> Any:
-    """Return an array of numbers as it is, and one of text or objects as nested lists."""
+    """Return an array of numbers as it is, and the node of one of text, and objects in lists."""
     _check_shape(flat, shape)
     array = flat.reshape(shape, order=order)
-    if array.dtype.kind in "SUO":
+    if is_text_array(array):
         lists = sum([math.prod(array.shape[:axis]) for axis in range(array.ndim)])
         builder.spend(array.size and array.size + CONTAINER * lists)
-        return array.tolist() if array.size else []
+        if array.dtype.kind == "O" and not holds_text(array):
+            return array.tolist()
+        builder.spend(array.nbytes >> 3)
+        return scalar_node(array)
     as_dtype(array.dtype)
     return array
 
 
 def _array(parts: Parts) -> Any:
     shape, dtype, is_fortran, data = parts.state[-4:]
-    is_objects = typed(dtype, np.dtype).kind == "O"
+    is_objects = typed(dtype, np.dtype).kind in "OT"
     flat = np.fromiter(typed(data, list), object) if is_objects else _flat(data, dtype)
-    return _shaped(flat, shape, "F" if typed(is_fortran, int) else "C", parts.builder)
+    if dtype.kind == "T":
+        if not holds_text(flat):
+            raise TypeError("an element is no string")
+        flat = flat.astype(dtype)
+    # A list of objects is in row-major order, whatever the array's was.
+    order = "F" if typed(is_fortran, int) and not is_objects else "C"
+    return _shaped(flat, shape, order, parts.builder)
 
 
 def _from_buffer(parts: Parts) -> Any:
@@ -265,6 +288,7 @@ _CORE = {
     "multiarray._reconstruct": _array,
     "multiarray.scalar": plain(_scalar),
     "numeric._frombuffer": _from_buffer,
+    "_internal._convert_to_stringdtype_kwargs": plain(_string_dtype),
 }
 
 

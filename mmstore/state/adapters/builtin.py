@@ -1,15 +1,24 @@
-"""Stateful types that are no framework's: random generators, deques and lists of a config."""
+"""Stateful types that are no framework's: random generators, deques, partials, a config's lists."""
 
 import collections
+import functools
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
 
-from mmstore.contents.configs import is_config
-from mmstore.contents.tree import MappingNode, Node, decode, parts
+from mmstore.contents.configs import config_like, is_config
+from mmstore.contents.partials import (
+    NamedFunction,
+    function_named,
+    functions_in,
+    is_partial,
+    name_of,
+    with_functions,
+)
+from mmstore.contents.tree import MappingNode, Node, children, decode, is_partial_node, parts
 from mmstore.errors import an
 from mmstore.state.protocol import Replaceable, State
 
@@ -27,7 +36,9 @@ def state_of(value: Any, saved: Node) -> State | None:
         tree = {"items": Replaceable(list(value)), "maxlen": value.maxlen}
         return State(tree, lambda new: _refill(value, new["items"], new["maxlen"]), type="deque")
     if is_config(value) and isinstance(value, Sequence):
-        return State(Replaceable(list(value)), lambda new: _assign(value, new))
+        return State(Replaceable([p for _, p in children(value)]), lambda new: _assign(value, new))
+    if is_partial_node(saved) and is_partial(value):
+        return _partial_state(value, saved)
     if value is random or (
         isinstance(value, random.Random) and type(value) is not random.SystemRandom
     ):
@@ -47,6 +58,35 @@ def state_of(value: Any, saved: Node) -> State | None:
         fields = _listed(value.state)
         return whole(_SEEDS, fields, lambda new: type(new).__init__(value, **new.state), saved)
     return None
+
+
+def _partial_state(value: Any, saved: Node) -> State:
+    """The arguments are the source's. A function that is not known must be among the target's."""
+    own = {_short(name): function for name, function in functions_in(value)}
+    name = str(parts(saved).get("func"))
+
+    def own_function(part: Any) -> Any:
+        return own.get(_short(part.name), part) if isinstance(part, NamedFunction) else part
+
+    function = own_function(function_named(name))
+
+    def objections() -> Iterator[str]:
+        if isinstance(function, NamedFunction) and function != value.func:
+            yield (
+                f"it is a partial of {name}, which has not been given to mmstore.register, and "
+                f"the target is one of {name_of(value.func)}"
+            )
+
+    def restore(new: dict[str, Any]) -> Any:
+        args, keywords = with_functions((new["args"], new["keywords"]), own_function)
+        return functools.partial(function, *args, **keywords)
+
+    tree = {"args": Replaceable(value.args), "keywords": Replaceable(dict(value.keywords))}
+    return State(tree, restore, objections=objections, ignored=("func",))
+
+
+def _short(name: str) -> str:
+    return name.rpartition(".")[2]  # a script's functions move when it becomes a module
 
 
 def _generator_state(kind: str, bits: Any, saved: Node) -> State:
@@ -121,8 +161,11 @@ def _seed_sequence(fields: dict[str, Any]) -> Any:
 
 
 def _assign(config: Any, items: Any) -> Any:
-    if is_config(config, "readonly") or not isinstance(items, list):
-        return type(config)(items)
+    if not isinstance(items, list | tuple | dict):
+        return items if items is not None else type(config)(None)
+    is_list = isinstance(items, list) and isinstance(config, MutableSequence)
+    if is_config(config, "readonly") or not is_list:
+        return config_like(config, items)
     config.clear()  # assigning to a slice would resolve the interpolations
     config.extend(items)
     return None

@@ -13,7 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.contents.partials import NamedFunction
 from mmstore.contents.scalars import Scalar
+from mmstore.contents.standard import is_standard
+from mmstore.contents.table import FLAT
+from mmstore.contents.text_arrays import is_text_array
 from mmstore.contents.tree import (
     CONTAINERS,
     SCALARS,
@@ -119,6 +123,11 @@ def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
 
 def _enum_state(value: enum.Enum, saved: Node, entry: Registration) -> State:
     kind = type(value)
+    if isinstance(saved, Scalar) and saved.type == "enum_member":  # as a config has them
+        owner, _, name = saved.text.partition(":")
+        found = kind.__members__.get(name) if owner.split(".")[-1] == kind.__name__ else None
+        problems = [f"it is {saved.text}, the target {an(kind.__name__)}"] if found is None else []
+        return State({}, lambda _: found, saved=FLAT, objections=lambda: problems)
 
     def objections() -> Iterator[str]:
         if not (
@@ -174,7 +183,7 @@ def misshapen(value: Any, saved: Node, descs: Descs, path: tuple[Any, ...]) -> I
 
 def holds_array(value: Any, depth: int = 8) -> bool:
     """Return whether there is an array in `value`, or near the top of its containers."""
-    if type(value) in SCALARS:
+    if type(value) in SCALARS or is_text_array(value):
         return False
     if isinstance(value, CONTAINERS):
         return depth > 0 and any(holds_array(part, depth - 1) for _, part in children(value))
@@ -272,6 +281,8 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, (*_CONTAINERS, type, types.ModuleType)) or inspect.isroutine(value):
         return False
     if is_logger(value) or package(kind) == "zarr":  # whose attributes only say where its data is
+        return False
+    if is_standard(value) or kind is NamedFunction:  # a dict of attributes would not pass for one
         return False
     if dataclasses.is_dataclass(kind) or isinstance(value, types.SimpleNamespace):
         return not _is_array_like(value) or _has_arrays(value)

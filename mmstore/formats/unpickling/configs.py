@@ -1,0 +1,137 @@
+"""OmegaConf's configs in a pickle, read without OmegaConf and without calling a resolver."""
+
+import re
+from typing import Any
+
+from mmstore.contents.configs import FLAGS, Config, Mark
+from mmstore.contents.scalars import Scalar
+from mmstore.contents.standard import defined_enum
+from mmstore.contents.tree import MAX_DEPTH, Path
+from mmstore.errors import UnsupportedError
+from mmstore.formats.unpickling.builder import CONTAINER, Builder, Table
+from mmstore.formats.unpickling.constructors import dict_of
+from mmstore.formats.unpickling.parser import Call, Name
+
+_CONTAINERS = {
+    "omegaconf.dictconfig.DictConfig": dict,
+    "omegaconf.listconfig.ListConfig": list,
+    "omegaconf.tupleconfig.TupleConfig": tuple,
+}
+_UNION = "omegaconf.base.UnionNode"
+_REFERENCE = re.compile(r"(?<!\\)\$\{(\.{0,100})([\w\-.\[\]]{1,1000})\}")
+_MAX_HOPS = 16  # from one interpolation to the next
+
+
+class _Reader:
+    """Reads one config. If its parent is left behind, references are replaced with their values."""
+
+    def __init__(self, top: Call, builder: Builder, depth: int) -> None:
+        self._builder, self._depth = builder, depth
+        self._is_part = bool(self._parents(top))
+        builder.dropped.append(top)
+
+    def value(self, node: Any, owner: Any, path: Path, level: int = 0, hops: int = 0) -> Any:
+        """Return the value of `node`, which is a part of the container `owner`."""
+        if level > MAX_DEPTH or hops > _MAX_HOPS:
+            raise UnsupportedError("a config refers to itself, or is nested too deeply")
+        node = self._unwrapped(node)
+        fields = self._fields(node)
+        content = fields.get("_content", fields.get("_val", node))
+        if type(content) is str and "${" in content and self._is_part:
+            return self._resolved(content, owner, path, level + 1, hops + 1)
+        kind = _CONTAINERS.get(node.name) if type(node) is Call else None
+        if kind is None or isinstance(content, str | None):
+            return self._leaf(content, fields.get("fields"), path, level)
+        self._builder.spend(CONTAINER)
+        pairs = []
+        for raw, part in self._parts(content):
+            key = self._leaf(raw, None, path, level)
+            pairs.append((key, self.value(part, node, (*path, key), level + 1, hops)))
+        flags: dict[str, Any] = {}
+        for holder in [node, *(self._parents(node) if owner is None else ())]:
+            own = self._pairs(self._fields(self._fields(holder).get("_metadata")).get("flags"))
+            flags = {**own, **flags}
+        mark = Mark({name: flags[name] for name in FLAGS if type(flags.get(name)) is bool})
+        return Config(dict_of(pairs) if kind is dict else kind([p for _, p in pairs]), mark)
+
+    def _leaf(self, raw: Any, members: Any, path: Path, level: int) -> Any:
+        """`members` are the names and values of an enum, if the field is known to be one."""
+        match raw:
+            case Call("builtins.getattr", (Name() as kind, str(name))):
+                known = defined_enum(kind)
+                if name in self._pairs(members) or (known and name in known.__members__):
+                    return Scalar("enum_member", f"{kind}:{name}")
+            case Call(kind, (int() | str() | float() as value,)):
+                known = None if members else defined_enum(kind)
+                values = {m.name: m.value for m in known} if known else self._pairs(members)
+                for name in [name for name, own in values.items() if own == value]:
+                    return Scalar("enum_member", f"{kind}:{name}")
+        return self._builder.build(raw, path, self._depth + level)
+
+    def _resolved(self, text: str, owner: Any, path: Path, level: int, hops: int) -> Any:
+        def piece(found: re.Match[str]) -> str:
+            if (place := self._find(found, owner)) is None:
+                return found[0]
+            value = self.value(*place, path, level, hops)
+            if not isinstance(value, str | int | float | None):
+                raise UnsupportedError(f"{found[0]} in a config's text is no string or number")
+            self._builder.spend(len(value := str(value)))
+            return value
+
+        self._builder.spend(len(text))
+        if (whole := _REFERENCE.fullmatch(text)) and (place := self._find(whole, owner)):
+            return self.value(*place, path, level, hops)
+        new = _REFERENCE.sub(piece, text)
+        is_nested = new != text and re.search(r"\$\{[^}]{0,1000}\$\{", text)
+        return self.value(new, owner, path, level, hops) if is_nested else new
+
+    def _find(self, reference: re.Match[str], owner: Any, hops: int = 0) -> tuple[Any, Any] | None:
+        """Return the node that a reference leads to, and its container."""
+        above, dots = [owner, *self._parents(owner)], len(reference[1])
+        if dots > len(above) or hops > _MAX_HOPS:
+            return None
+        node = above[dots - 1]
+        for key in re.findall(r"[\w-]+", reference[2]):
+            fields = self._fields(self._unwrapped(node))
+            text = fields.get("_content", fields.get("_val"))
+            if type(text) is str and (alias := _REFERENCE.fullmatch(text)):
+                node = (self._find(alias, owner, hops + 1) or (None,))[0]
+            owner = self._unwrapped(node)
+            parts = self._parts(self._fields(owner).get("_content"))
+            found = [part for own, part in parts if type(own) in (str, int) and str(own) == key]
+            if not found:
+                return None
+            node = found[0]
+        return node, owner
+
+    def _parents(self, node: Any) -> list[Call]:
+        found: list[Call] = []
+        while type(node := self._fields(node).get("_parent")) is Call and len(found) < MAX_DEPTH:
+            found.append(node)
+        return [parent for parent in found if parent.name != _UNION]
+
+    def _unwrapped(self, node: Any) -> Any:
+        is_union = type(node) is Call and node.name == _UNION
+        return self._fields(node).get("_content") if is_union else node
+
+    def _fields(self, node: Any) -> dict[str, Any]:
+        is_ours = type(node) is Call and node.name.startswith("omegaconf.")
+        return self._pairs(node.state) if is_ours else {}
+
+    def _pairs(self, raw: Any) -> dict[str, Any]:
+        return {key: part for key, part in self._parts(raw) if type(key) is str}
+
+    def _parts(self, raw: Any) -> list[tuple[Any, Any]]:
+        if type(raw) is Call:
+            parts = list(zip(raw.pairs[::2], raw.pairs[1::2], strict=False))
+        else:
+            parts = list(enumerate(raw)) if type(raw) in (list, tuple) else []
+        self._builder.spend(1 + len(parts))
+        return parts
+
+
+def _read(call: Call, builder: Builder, path: Path, depth: int) -> Any:
+    return _Reader(call, builder, depth).value(call, None, path)
+
+
+CONFIGS = Table({}, readers=dict.fromkeys(_CONTAINERS, _read))
