@@ -10,6 +10,8 @@ from mmstore.errors import FormatError
 from mmstore.files import fsspec as urls
 from mmstore.files.stream import is_url
 
+_SCANS = 5
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -57,7 +59,9 @@ def run_folder(directory: str) -> Folder | None:
 
 def survey(folder: Folder) -> Survey:
     """Return what is in `folder` now, with the damage that shows without reading a tensor."""
-    found = Survey(folder, Catalog(folder).scan())
+    # All that one listing names may be pruned before it is read.
+    scans = (Catalog(folder).scan() for _ in range(_SCANS))
+    found = Survey(folder, next(filter(None, scans), []))
     for entry in found.entries:
         if entry.sharded and entry.conditionund:
             from mmstore.formats.sharded.slices import Checkpoint

@@ -20,10 +20,16 @@ _EXAMPLES = {
     "info": ["run.mms", "model.safetensors --select '*.bias'", "checkpoints/"],
     "show": ["run.mms model/fc.weight", "run.mms 'optimizer/*'"],
     "verify": ["run.mms", "*.mms", "checkpoints/"],
-    "diff": ["model.pt half.safetensors --rtol 1e-2", "run.mms --at best"],
+    "diff": [
+        "model.pt half.safetensors --rtol 1e-2",
+        "run.mms --at best",
+        "last.ckpt model.safetensors --root state_dict --rename model.=",
+    ],
     "convert": [
         "model.pt model.safetensors --dtype bfloat16",
         "run.mms best.mms --at best --select 'model/*' --layout '*conv*.weight=nhwc'",
+        "last.ckpt model.safetensors --root state_dict --rename model.= --exclude 'head.*'",
+        "model.mms out/model.safetensors.index.json --max-shard-size 2GB",
     ],
     "compact": ["run.mms"],
 }
@@ -80,6 +86,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
                 default=[],
                 help="take only the names that match; may be repeated",
             )
+        if name in ("diff", "convert"):
+            _add_names(parser, "of FILE or OTHER" if name == "diff" else "of FILE")
         return parser
 
     command("info", "list the tensors, values and snapshots of files, or a run's steps", _FILES)
@@ -99,6 +107,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         help="the second file (default: FILE as it is now)",
     )
     add("--other-at", metavar="LABEL", help="read this snapshot of OTHER")
+    add("--other-root", metavar="NAME", type=_name, help="take this entry of OTHER as its top")
     add("--rtol", metavar="X", type=_tolerance, help="allow a gap of X times the value in OTHER")
     add("--atol", metavar="X", type=_tolerance, help="allow a gap of X; either lets dtypes differ")
 
@@ -126,6 +135,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
         default=[],
         help="store the tensors that match as C, nhwc, nChw16c or another tag; may be repeated",
     )
+    add(
+        "--max-shard-size",
+        metavar="SIZE",
+        type=_name,
+        help="for an OUTPUT like model.safetensors.index.json, such as 500MB (default: 5GB)",
+    )
     add("-f", "--force", action="store_true", help="replace OUTPUT if it exists")
 
     command("compact", "rewrite a native file without its free space", "a native file")
@@ -138,6 +153,37 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if args.command is None:
         top.error("a command is required")
     return args
+
+
+def _add_names(parser: argparse.ArgumentParser, whose: str) -> None:
+    add = parser.add_argument
+    add("--root", metavar="NAME", type=_name, help="take this entry of FILE as its top")
+    add(
+        "--rename",
+        metavar="OLD=NEW",
+        type=_renaming,
+        action="append",
+        default=[],
+        help="replace a prefix of FILE's names; either may be empty; may be repeated",
+    )
+    add(
+        "--exclude",
+        metavar="GLOB",
+        type=_name,
+        action="append",
+        default=[],
+        help=f"leave out the names {whose} that match, once renamed; may be repeated",
+    )
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    if text.count("=") != 1:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not OLD=NEW with one '=', such as 'encoder.=backbone.'; "
+            "give the flag once for each prefix"
+        )
+    old, new = map(str.strip, text.split("="))
+    return old, new
 
 
 def _name(text: str) -> str:

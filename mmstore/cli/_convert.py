@@ -4,8 +4,7 @@ import dataclasses
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from mmstore import progress
@@ -14,7 +13,7 @@ from mmstore.api.save import write
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.mapped import FileBuffer
-from mmstore.cli._names import leaves, matching, with_parts
+from mmstore.cli._names import chosen_names, leaves, matching, with_flags, with_parts
 from mmstore.cli._sources import (
     STANDARD,
     Input,
@@ -28,10 +27,10 @@ from mmstore.contents.select import Choice, matcher, narrow, with_casts
 from mmstore.contents.summary import counted, data_size
 from mmstore.contents.table import Contents, Item
 from mmstore.copy.casts import may_lose
-from mmstore.errors import CorruptError, Error, UnsupportedError, listing, warn
+from mmstore.errors import CorruptError, UnsupportedError, listing, warn
 from mmstore.files import fsspec as urls
 from mmstore.files.stream import is_url
-from mmstore.formats.registry import CHECKPOINT_SUFFIXES, format_to_write, writable
+from mmstore.formats.registry import CHECKPOINT_SUFFIXES, by_suffix, format_to_write, writable
 from mmstore.layout.dtypes import Array, DType
 from mmstore.system.process import is_standard_output, is_terminal
 
@@ -40,26 +39,21 @@ def run(args: Namespace) -> int:
     """Copy a file to another."""
     target = args.output
     format = args.format or format_to_write(target, "give --format", CHECKPOINT_SUFFIXES)
-    file = _target(args, format)
-    with _with_flags(), progress_bar(), opened(args.file, args.at) as source:
+    options, file = _options(args, format), _target(args, format)
+    with with_flags(), progress_bar(), opened(args.file, args.at) as source:
         left = [label for label in source.snapshots if label != args.at]
         if source.snapshots and _is_same_file(args.file, target):
             raise UnsupportedError(
                 f"{target} would lose its snapshots {listing(source.snapshots)}; "
                 "convert to another name"
             )
-        contents = with_casts(source.contents, _dtype(args))
-        if args.select:
-            found = leaves(contents)
-            matching(found, args.select, source.title)  # to refuse a mistyped one
-            globs = [each for given in args.select for each in with_parts(given, found)]
-            contents = narrow(contents, [g for g in globs if any(map(matcher([g]), found))])
+        contents = _chosen(source, args)
         layouts: dict[str, Any] = {}
         for pattern, layout in args.layout:
             layouts.setdefault(pattern, layout)
         contents = dataclasses.replace(contents, items=metered(_verified(source, contents).items))
         progress.begin("Converting", _bytes_to_read(contents))
-        write(contents, file, format, layouts)
+        write(contents, file, format, layouts, options=options)
     if left:
         warn(f"{source.title}: snapshots are not copied ({listing(left)}); --at converts one")
     count = len(contents.items)
@@ -71,14 +65,30 @@ def run(args: Namespace) -> int:
     return 0
 
 
-@contextmanager
-def _with_flags() -> Iterator[None]:
-    """Have errors name the command's flags, where they name the arguments of `save`."""
-    try:
-        yield
-    except Error as error:
-        error.args = (str(error).replace("`layouts`", "--layout").replace("`dtype`", "--dtype"),)
-        raise
+def _chosen(source: Input, args: Namespace) -> Contents:
+    """Return what is to be written, under its new names and with its casts."""
+    names, choice = chosen_names(args), _dtype(args)
+    if isinstance(choice, dict):
+        contents = with_casts(names.apply(source.contents), choice)
+    else:  # first, since a root or a new name may hide that a tensor is an optimizer's
+        contents = names.apply(with_casts(source.contents, choice))
+    if not args.select:
+        return contents
+    found = leaves(contents)
+    matching(found, args.select, source.title)  # to refuse a mistyped one
+    globs = [each for given in args.select for each in with_parts(given, found)]
+    return narrow(contents, [g for g in globs if any(map(matcher([g]), found))])
+
+
+def _options(args: Namespace, format: str) -> dict[str, str]:
+    if args.max_shard_size is None:
+        return {}
+    if "hub" not in (format, by_suffix(args.output).name):
+        raise UnsupportedError(
+            f"--max-shard-size is for shards, and {args.output} is one file; "
+            "give the name of their index, such as model.safetensors.index.json"
+        )
+    return {"max_shard_size": args.max_shard_size}
 
 
 def _dtype(args: Namespace) -> Choice:
@@ -133,7 +143,7 @@ def _verified(source: Input, contents: Contents) -> Contents:
     if damaged := [name for name, verdict in found.items() if verdict is False]:
         raise CorruptError(
             f"{source.title}: the checksum does not match for {listing(damaged)}. "
-            "Copy the file again, or leave these out with --select"
+            "Copy the file again, or leave these out with --exclude"
         )
     warn_of_unsealed(source, contents.items)
     return contents

@@ -13,18 +13,29 @@ import numpy as np
 
 from mmstore import progress
 from mmstore.buffers.base import View
-from mmstore.cli._names import Leaf, leaves, matching
-from mmstore.cli._sources import STANDARD, opened, warn_of_damage
+from mmstore.cli._names import (
+    Leaf,
+    chosen_names,
+    flagged,
+    leaves,
+    matching,
+    readable_items,
+    unreadable,
+    with_flags,
+)
+from mmstore.cli._sources import STANDARD, Input, opened, warn_of_damage
 from mmstore.cli._terminal import Cell, Screen, Span, print_json, progress_bar
+from mmstore.contents.names import Exclusion, Names
 from mmstore.contents.summary import counted, plain, value_text
 from mmstore.contents.table import Item
 from mmstore.contents.tree import Node
 from mmstore.copy.gather import boxes, elements, gather, logical_size
-from mmstore.errors import UnsupportedError, listing
+from mmstore.errors import MismatchError, UnsupportedError, listing
 from mmstore.layout.dtypes import Array, DType, dtype_name
 
 Finding = dict[str, Any]
 _STEP = 1 << 16  # values widened at a time, so that the temporaries stay in the cache
+_SIDES = "--root and --rename change the names of the first file, and --other-root of the second"
 
 
 class Tolerance(NamedTuple):
@@ -57,19 +68,18 @@ def run(args: Namespace) -> int:
         raise UnsupportedError("standard input can be read only once; give one side as a file")
     tolerant = args.rtol is not None or args.atol is not None
     with (
+        with_flags(),
         progress_bar(),
         opened(args.file, args.at) as a,
         opened(other, args.other_at) as b,
     ):
-        left, right = leaves(a.contents), leaves(b.contents)
-        if args.select:
-            wanted = matching(left | right, args.select, f"{a.title} and {b.title}")
-            left, right = ({n: side[n] for n in wanted if n in side} for side in (left, right))
-        findings = list(_findings(left, right, Tolerance(args.rtol or 0, args.atol or 0)))
+        left, right = _sides(a, b, args)
+        causes = unreadable(right, b.title) | unreadable(left, a.title)
+        findings = list(_findings(left, right, causes, Tolerance(args.rtol or 0, args.atol or 0)))
         # Equal values are sound, or damaged alike, so only the others are worth a second reading.
         unequal = [finding["name"] for finding in findings if finding["kind"] == "elements"]
-        for source in (a, b):
-            warn_of_damage(source, {name: source.contents.items[name] for name in unequal})
+        for source, side in ((a, left), (b, right)):
+            warn_of_damage(source, readable_items({name: side[name] for name in unequal}))
     notes = [finding for finding in findings if tolerant and finding["kind"] == "dtype"]
     differences = [finding for finding in findings if not tolerant or finding["kind"] != "dtype"]
     attrs = _unequal_attrs(a.contents.attrs, b.contents.attrs)
@@ -92,10 +102,16 @@ def run(args: Namespace) -> int:
     tensors = sum(isinstance(leaf, Item) for leaf in names.values())
     things = counted(tensors, "tensor")
     things += f" and {counted(len(names) - tensors, 'value')}" if len(names) > tensors else ""
-    if count := len({finding["name"] for finding in differences}):
+    unread = sum([finding["kind"] == "unreadable" for finding in differences])
+    things += f", of which {unread:,} cannot be read" if unread else ""
+    if count := len({finding["name"] for finding in differences}) - unread:
         screen.line(Span("different", "bold red"), f": {counted(count, 'name')}, among {things}")
+    elif unread:
+        screen.line(Span("equal in part", "bold yellow"), f": {things}")
     else:
         screen.line(Span("equal", "bold green"), f": {things}", ", within the tolerance" * tolerant)
+    if left and right and left.keys().isdisjoint(right):
+        screen.line(Span(f"No name is in both. {_SIDES}", "dim"))
     if notes:
         screen.line(
             Span(f"Not counted: the dtype differs for {counted(len(notes), 'tensor')}", "dim")
@@ -107,13 +123,36 @@ def run(args: Namespace) -> int:
     return 1 if differences else 0
 
 
+def _sides(a: Input, b: Input, args: Namespace) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
+    """Return what is to be compared, by the names that the flags give it."""
+    names, title = chosen_names(args), f"{a.title} and {b.title}"
+    theirs = Names.of(args.other_root)
+    if args.other is None:  # two states of one file have the same names
+        theirs = dataclasses.replace(names, root=args.other_root or names.root)
+    try:
+        first, second = names.renamed(a.contents), theirs.renamed(b.contents)
+    except MismatchError as error:
+        raise MismatchError(f"{error}. {_SIDES}") from None
+    exclusion = Exclusion(names.exclude)
+    left, right = leaves(exclusion.without(first)), leaves(exclusion.without(second))
+    exclusion.check(title, {**first.items, **second.items} if exclusion else ())
+    if args.select:
+        wanted = matching(left | right, args.select, title)
+        left, right = ({n: side[n] for n in wanted if n in side} for side in (left, right))
+    return left, right
+
+
 def _findings(
-    left: Mapping[str, Leaf], right: Mapping[str, Leaf], tolerance: Tolerance
+    left: Mapping[str, Leaf],
+    right: Mapping[str, Leaf],
+    causes: Mapping[str, str],
+    tolerance: Tolerance,
 ) -> Iterator[Finding]:
     pairs = {
         (a.view, b.view)
         for name, a in left.items()
         if isinstance(a, Item)
+        and name not in causes
         and isinstance(b := right.get(name), Item)
         and a.view.desc.shape == b.view.desc.shape
     }
@@ -122,6 +161,9 @@ def _findings(
     for name in {**left, **right}:
         if name not in left or name not in right:
             yield {"name": name, "kind": "only_in_a" if name in left else "only_in_b"}
+            continue
+        if name in causes:
+            yield {"name": name, "kind": "unreadable", "cause": causes[name]}
             continue
         a, b = left[name], right[name]
         if not (isinstance(a, Item) and isinstance(b, Item)):
@@ -153,6 +195,8 @@ def _row(finding: Finding, title_a: str, title_b: str) -> list[Cell]:
         return [Span(f"- {name}", "red"), f"only in {title_a}"]
     if kind == "only_in_b":
         return [Span(f"+ {name}", "green"), f"only in {title_b}"]
+    if kind == "unreadable":
+        return [Span(f"? {name}", "yellow"), f"not compared: {flagged(finding['cause'])}"]
     if kind == "elements":
         x, y = _told_apart(a, b)
         text = f"{finding['count']:,} of {counted(finding['of'], 'element')}, "

@@ -6,18 +6,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from mmstore.buffers.lazy import RefusedBuffer
 from mmstore.cli._names import (
     Leaf,
     leaves,
     matching,
     plain_attrs,
+    readable_items,
     tensor_json,
+    unreadable,
     whole_attrs,
     whole_value,
 )
 from mmstore.cli._runs import find_run, list_run
 from mmstore.cli._sources import Input, opened
-from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json, progress_bar
+from mmstore.cli._terminal import (
+    Cell,
+    Screen,
+    Span,
+    heads,
+    print_json,
+    print_unreadable,
+    progress_bar,
+)
 from mmstore.contents import summary
 from mmstore.contents.summary import counted, plain, size_text, value_text
 from mmstore.contents.table import Contents, Item
@@ -50,19 +61,23 @@ def run(args: Namespace) -> int:
         head = {"file": args.file, "format": source.format, "at": args.at}
         print_json(head | report | others)
         return 0
-    items = {name: leaf for name, leaf in found.items() if isinstance(leaf, Item)}
+    items, causes = readable_items(found), unreadable(found, source.contents.name)
     tied = summary.ties(items)
     nbytes = summary.data_size(item.view for item in items.values())
     screen = Screen()
     count = sum([math.prod(i.view.desc.shape) for name, i in items.items() if name not in tied])
     facts = [source.format, counted(len(items), "tensor"), counted(count, "element")]
-    screen.line(Span(source.title, "bold"), f": {', '.join(facts)}, {size_text(nbytes)}")
+    facts += [size_text(nbytes), *[f"{len(causes):,} unreadable"] * bool(causes)]
+    screen.line(Span(source.title, "bold"), f": {', '.join(facts)}")
     if found:
         screen.line()
         roles = "role" if any(item.role for item in items.values()) else ""
         titles = heads("name", "shape", "dtype", "layout", roles, "size", "") if items else []
         rows = list(_rows(screen, found, tied))
         screen.table([titles, *rows] if titles else rows, right=[5])
+    if causes:
+        screen.line()
+        print_unreadable(screen, causes)
     _print_labels(screen, source)
     return 0
 
@@ -71,11 +86,13 @@ def _report(contents: Contents, found: Mapping[str, Leaf], *, is_whole: bool) ->
     items = {name: leaf for name, leaf in found.items() if isinstance(leaf, Item)}
     tied = summary.ties(items)
     report = {
-        "bytes": summary.data_size(item.view for item in items.values()),
+        "bytes": summary.data_size(item.view for item in readable_items(items).values()),
         "tensors": [tensor_json(n, i) | {"tied_to": tied.get(n)} for n, i in items.items()],
         "values": {n: plain(v) for n, v in found.items() if not isinstance(v, Item)},
         "attrs": whole_attrs(contents.attrs),
     }
+    if causes := unreadable(found, contents.name):
+        report["unreadable"] = causes
     if is_whole:
         report["structure"] = whole_value(contents.structure)
         report["left_out"] = contents.left_out if isinstance(contents, Pickled) else ()
@@ -117,6 +134,8 @@ def _rows(
 def _cells(leaf: Leaf, tied_to: str | None, room: int) -> list[Cell]:
     if not isinstance(leaf, Item):
         return [Span(f"= {value_text(plain(leaf), max(room, 20))}", "green")]
+    if isinstance(leaf.view.buffer, RefusedBuffer):
+        return [Span("<cannot be read>", "yellow")]
     desc = leaf.view.desc
     return [
         str(desc.shape),

@@ -1,9 +1,13 @@
 """Everything in a file that has a name: its tensors, and the plain values around them."""
 
-from collections.abc import Container, Iterable, Mapping
+from argparse import Namespace
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from glob import escape
 from typing import Any, TypeAlias
 
+from mmstore.buffers.lazy import RefusedBuffer
+from mmstore.contents.names import Names
 from mmstore.contents.select import matcher
 from mmstore.contents.summary import layout_text, plain, value_text
 from mmstore.contents.table import Contents, Item
@@ -16,13 +20,21 @@ from mmstore.contents.tree import (
     check_depth,
     label,
     parts,
+    unknown_error,
 )
-from mmstore.errors import MismatchError, listing
+from mmstore.contents.unknown import unknowns
+from mmstore.errors import Error, MismatchError, UnsupportedError, listing
 from mmstore.layout.dtypes import dtype_name
 
 Leaf: TypeAlias = Item | Node
 
 _SUGGESTED_FROM = 5000  # names; comparing more would take seconds
+_FLAGS = {
+    **{f"`{name}`": f"--{name}" for name in ("dtype", "select", "exclude", "rename")},
+    **{f": {name}=": f": --{name} " for name in ("root", "exclude")},
+    "`layouts`": "--layout",
+    ": max_shard_size ": ": --max-shard-size ",
+}
 
 
 def leaves(contents: Contents) -> dict[str, Leaf]:
@@ -44,6 +56,57 @@ def leaves(contents: Contents) -> dict[str, Leaf]:
 
     walk(contents.whole_structure(), ())
     return {**found, **contents.items}  # a recipe has tensors too
+
+
+def unreadable(found: Mapping[str, Leaf], title: str) -> dict[str, str]:
+    """Return why, for each tensor or value that its file lists and that cannot be read."""
+    causes = {}
+    for name, leaf in found.items():
+        if not isinstance(leaf, Item):
+            for path, node in unknowns(leaf, (name,)):
+                causes.setdefault(name, f"{title}: {unknown_error(node, path)}")
+        elif isinstance(leaf.view.buffer, RefusedBuffer):
+            causes[name] = leaf.view.buffer.cause
+    return causes
+
+
+def readable_items(found: Mapping[str, Leaf]) -> dict[str, Item]:
+    """Return the tensors, without the placeholders of those that cannot be read."""
+    return {
+        name: leaf
+        for name, leaf in found.items()
+        if isinstance(leaf, Item) and not isinstance(leaf.view.buffer, RefusedBuffer)
+    }
+
+
+def chosen_names(args: Namespace) -> Names:
+    """Return what `--root`, `--rename` and `--exclude` ask for."""
+    prefixes: dict[str, str] = {}
+    for old, new in args.rename:
+        if (first := prefixes.setdefault(old, new)) != new:
+            raise UnsupportedError(f"--rename gives {old!r} two names, {first!r} and {new!r}")
+    return Names.of(args.root, prefixes, args.exclude)
+
+
+def flagged(message: str) -> str:
+    """Return a message of the library's with the commands' flags in place of its arguments.
+
+    >>> flagged("a.pt: root='x' names no entry. Use `exclude` or `layouts`")
+    "a.pt: --root 'x' names no entry. Use --exclude or --layout"
+    """
+    for argument, flag in _FLAGS.items():
+        message = message.replace(argument, flag)
+    return message
+
+
+@contextmanager
+def with_flags() -> Iterator[None]:
+    """Have the errors of a block `flagged`."""
+    try:
+        yield
+    except Error as error:
+        error.args = (flagged(str(error)),)
+        raise
 
 
 def unused(first: str, *taken: Container[str]) -> str:
@@ -127,7 +190,7 @@ def whole_attrs(attrs: Mapping[str, Node]) -> dict[str, Any]:
 def tensor_json(name: str, item: Item) -> dict[str, Any]:
     """Return what `--json` says of any tensor."""
     desc = item.view.desc
-    return {
+    report = {
         "name": name,
         "shape": desc.shape,
         "dtype": dtype_name(desc.dtype),
@@ -136,3 +199,6 @@ def tensor_json(name: str, item: Item) -> dict[str, Any]:
         "bytes": desc.nbytes,
         "attrs": whole_attrs(item.attrs),
     }
+    if isinstance(item.view.buffer, RefusedBuffer):  # whose description is a placeholder
+        report |= dict.fromkeys(["shape", "dtype", "layout", "bytes"])
+    return report

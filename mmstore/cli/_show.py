@@ -12,13 +12,29 @@ import numpy as np
 
 from mmstore import progress
 from mmstore.buffers.base import View
-from mmstore.cli._names import leaves, matching, plain_attrs, tensor_json
+from mmstore.cli._names import (
+    leaves,
+    matching,
+    plain_attrs,
+    readable_items,
+    tensor_json,
+    unreadable,
+)
 from mmstore.cli._sources import opened, warn_of_damage
-from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json, progress_bar
+from mmstore.cli._terminal import (
+    Cell,
+    Screen,
+    Span,
+    heads,
+    print_json,
+    print_unreadable,
+    progress_bar,
+)
 from mmstore.contents import summary
 from mmstore.contents.summary import edges, number_texts, plain, value_text
 from mmstore.contents.table import Item
 from mmstore.copy.gather import boxes, elements, gather, logical_size
+from mmstore.errors import UnsupportedError
 from mmstore.layout.dtypes import Array, is_extended
 
 _EDGE_ROWS = 4
@@ -54,7 +70,9 @@ def run(args: Namespace) -> int:
     with progress_bar(), opened(args.file, args.at, whole=False) as source:
         found = leaves(source.contents)
         found = matching(found, args.names, source.title) if args.names else found
-        items = {name: leaf for name, leaf in found.items() if isinstance(leaf, Item)}
+        items, causes = readable_items(found), unreadable(found, source.contents.name)
+        for name in causes.keys() & args.names:
+            raise UnsupportedError(causes[name])
         warn_of_damage(source, items)
         views = {item.view for item in items.values()}
         progress.begin("Measuring", PASSES * sum(logical_size(view.desc) for view in views))
@@ -62,7 +80,8 @@ def run(args: Namespace) -> int:
     values = {name: plain(leaf) for name, leaf in found.items() if not isinstance(leaf, Item)}
     if args.json:
         tensors = [_json(name, item, measured[item.view]) for name, item in items.items()]
-        print_json({"file": args.file, "at": args.at, "tensors": tensors, "values": values})
+        report = {"file": args.file, "at": args.at, "tensors": tensors, "values": values}
+        print_json(report | ({"unreadable": causes} if causes else {}))
         return 0
     screen = Screen()
     if len(items) == 1:
@@ -76,8 +95,9 @@ def run(args: Namespace) -> int:
         if items:
             screen.line()
         screen.table([n, Span(f"= {value_text(v, None)}", "green")] for n, v in values.items())
-    elif not items:
+    elif not (items or causes):
         screen.line(f"{source.title} has no tensors")
+    print_unreadable(screen, causes)
     return 0
 
 

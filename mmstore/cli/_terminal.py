@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 from mmstore.cli._names import unused
 from mmstore.contents.summary import printable
+from mmstore.errors import listing
 from mmstore.progress import reporting_to
 
 _WIDEST = 72  # a longer cell sticks out, and does not push its whole column aside
 _LONGEST_INTEGER = 10_000  # bits; Python refuses to print much more
 _QUIET_SECONDS = 0.5  # a bar that comes and goes sooner is only a flicker
+_MAX_CAUSES = 10
 
 
 class Span(NamedTuple):
@@ -100,6 +102,14 @@ def _width(text: str) -> int:
 def heads(*titles: str) -> list[Cell]:
     """Return the first row of a table."""
     return [Span(title, "dim") for title in titles]
+
+
+def print_unreadable(screen: Screen, causes: Mapping[str, str]) -> None:
+    """Print why some entries cannot be read. A missing shard alone can make hundreds."""
+    rows = [[Span("unreadable", "yellow"), cause] for cause in causes.values()]
+    screen.table(rows[:_MAX_CAUSES])
+    if rest := list(causes)[_MAX_CAUSES:]:
+        screen.line(Span("unreadable", "yellow"), f"  {listing(rest, 3)}; --json says why")
 
 
 def complain(kind: str, message: str) -> None:

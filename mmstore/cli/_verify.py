@@ -4,9 +4,10 @@ import os
 from argparse import Namespace
 from collections.abc import Mapping
 
+from mmstore.cli._names import leaves, unreadable
 from mmstore.cli._runs import Report, find_run, verify_run
 from mmstore.cli._sources import STANDARD, opened, verdicts
-from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
+from mmstore.cli._terminal import Screen, Span, print_json, print_unreadable, progress_bar
 from mmstore.contents.summary import counted
 from mmstore.contents.table import Item
 from mmstore.errors import CorruptError, warn
@@ -35,6 +36,7 @@ def _check(file: str, at: str | None = None) -> Report:
         with progress_bar():
             items = _check_ranks(file, report) if is_sharded else _check_file(file, at, report)
         doubted = {*report["damaged"], *report["unsealed"], *report["unchecked"]}
+        doubted.update(report.get("unreadable", ()))
         report |= {"ok": not report["damaged"], "verified": len(items.keys() - doubted)}
     except CorruptError as error:  # too damaged to open is an answer as well
         report["error"] = str(error)
@@ -45,6 +47,8 @@ def _check_file(file: str, at: str | None, report: Report) -> Mapping[str, Item]
     with opened(file, at) as source:
         items, report["format"] = source.contents.items, source.format
         if not (source.source.format is NATIVE and (local := source.source.file)):
+            if causes := unreadable(leaves(source.contents), source.contents.name):
+                report["unreadable"] = causes
             return _check_items(items, report)
         found = verify(local, at)
         report |= {"damaged": found.damaged, "unsealed": found.unsealed}
@@ -71,7 +75,8 @@ def _check_ranks(directory: str, report: Report) -> Mapping[str, Item]:
 def _check_items(items: Mapping[str, Item], report: Report) -> Mapping[str, Item]:
     checked = verdicts(items, thorough=True)
     report["damaged"] = [name for name in items if checked[name] is False]
-    report["unchecked"] = [name for name in items if checked[name] is None]
+    unread = report.get("unreadable", ())
+    report["unchecked"] = [name for name in items if checked[name] is None and name not in unread]
     return items
 
 
@@ -86,21 +91,24 @@ def _print_report(report: Report, at: str | None = None) -> None:
         for kind, style in (("damaged", "red"), ("unsealed", "yellow"))
         for name in report[kind]
     )
+    print_unreadable(screen, causes := report.get("unreadable", {}))
     verified, unchecked = report["verified"], len(report["unchecked"])
     facts = [f"{counted(verified, 'tensor')} verified"] if verified or not unchecked else []
     if report["snapshots"]:
         facts.append(f"{counted(len(report['snapshots']), 'snapshot')} checked")
     facts += [f"{len(report[kind]):,} {kind}" for kind in ("damaged", "unsealed") if report[kind]]
+    if unread := len(causes.keys() - report["damaged"]):
+        facts.append(f"{unread:,} unreadable")
     if unchecked:
         facts.append(f"{counted(unchecked, 'tensor')} with no checksum")
     if not report["ok"]:
         verdict = Span("damaged", "bold red")
-    elif unchecked or report["unsealed"]:
+    elif unchecked or unread or report["unsealed"]:
         verdict = Span("partly verified" if verified else "not verified", "bold yellow")
     else:
         verdict = Span("ok", "bold green")
     screen.line(verdict, f": {title}: {', '.join(facts)}")
-    if unchecked:
+    if unchecked and report["ok"]:
         screen.line("The file is complete and well formed, but without a checksum a changed")
         screen.line("value cannot be detected.")
     if report["unsealed"]:
