@@ -5,6 +5,7 @@ from mmstore.api.batches import batches
 from mmstore.api.load import load
 from mmstore.api.map_network import map_network
 from mmstore.api.map_tensor import map_tensor
+from mmstore.api.match import match
 from mmstore.api.repack import Repack, repack, zeros
 from mmstore.api.save import save
 from mmstore.api.store import Store, open
@@ -23,6 +24,7 @@ from mmstore.errors import (
 )
 from mmstore.layout.desc import Desc
 from mmstore.state.registry import register
+from mmstore.state.report import Match
 from mmstore.tensor.tensor import Tensor
 
 __all__ = [
@@ -34,6 +36,7 @@ __all__ = [
     "Error",
     "FormatError",
     "LayoutError",
+    "Match",
     "MismatchError",
     "Repack",
     "Store",
@@ -44,6 +47,7 @@ __all__ = [
     "load",
     "map_network",
     "map_tensor",
+    "match",
     "open",
     "register",
     "repack",

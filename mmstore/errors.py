@@ -15,7 +15,14 @@ class LayoutError(Error, ValueError):
 
 
 class MismatchError(Error, ValueError):
-    """Two things that must agree do not: a source and its target, or a `Desc` and a file."""
+    """Two things that must agree do not: a source and its target, or a `Desc` and a file.
+
+    From a load into a target it has the full lists of names that `mmstore.match` gives.
+    """
+
+    missing: Sequence[str] = ()
+    unexpected: Sequence[str] = ()
+    mismatched: Sequence[str] = ()
 
 
 class FormatError(Error, ValueError):

@@ -36,18 +36,21 @@ CALLS = {
         "transfer(source, target)",
         "save(obj, file, *, format=None, attrs=None, dtype=None, layouts=None, sync=True, "
         "options=None)",
-        "load(file, *, into=None, format=None, at=None, select=None, framework=None, device=None, "
-        "dtype=None, mmap=False, verify=True, strict=True, rebuild=False)",
+        "load(file, *, into=None, format=None, at=None, root=None, rename=None, exclude=None, "
+        "select=None, framework=None, device=None, dtype=None, mmap=False, verify=True, "
+        "strict=True, rebuild=False)",
+        "match(file, target, *, format=None, at=None, root=None, rename=None, exclude=None, "
+        "select=None)",
         "open(path, mode='r', *, at=None)",
         "map_network(file, network, mode='a', *, recover=None)",
         "register(cls_or_function=None, *, name=None, aux=(), skip=(), version=1, upgrade=None)",
         "Checkpoints(directory, *, keep=None, every=1, best=None, mode='min')",
-        *("Store", "Tensor", "rnn", *ERRORS),
+        *("Match", "Store", "Tensor", "rnn", *ERRORS),
     ],
     "mmstore.rnn": [
         "Spec(cell, input_size, hidden_size, *, num_layers=1, bidirectional=False, bias=True, "
         "proj_size=0)",
-        "pack(weights, spec, convention, *, moments=False)",
+        "pack(weights, spec, convention, *, moments=False, stacked=False)",
         "unpack(packed, spec, convention, *, moments=False)",
     ],
     "mmstore.testing": [
@@ -95,7 +98,7 @@ MEMBERS = {
             "close()",
         ),
     ],
-    "report": ["ok", "damaged", "unsealed"],
+    "report": ["ok", "damaged", "unreadable", "unsealed"],
     "mapped": [
         "store",
         "resumed",

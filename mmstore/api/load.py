@@ -9,9 +9,11 @@ from mmstore.api.save import write
 from mmstore.api.store import Store
 from mmstore.buffers.base import CPU
 from mmstore.buffers.devices import as_device
+from mmstore.contents.names import Globs, Names, Rename
 from mmstore.contents.select import Choice, as_choice, narrow, only, with_casts
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import children, references
+from mmstore.contents.unknown import check_known
 from mmstore.errors import Error, StaleError, UnsupportedError
 from mmstore.formats.raw import Template
 from mmstore.formats.registry import loadable
@@ -30,6 +32,9 @@ def load(
     into: Any = None,
     format: str | None = None,
     at: str | None = None,
+    root: str | None = None,
+    rename: Rename | None = None,
+    exclude: Globs | None = None,
     select: str | Iterable[str] | None = None,
     framework: str | None = None,
     device: Any = None,
@@ -49,6 +54,11 @@ def load(
     `dtype` is as for `save`. A cast to the dtypes of `into` may round one floating type to another,
     and raises `MismatchError` if a value would change in any other way.
 
+    `root` takes one entry as the top, `rename` maps name prefixes or is a function of the name,
+    and the globs in `exclude` leave names out of the file and of `into`. They apply in that order,
+    before `select`, and each must match something. With `into`, either side may be alone in having
+    DDP, `DataParallel` or `torch.compile`.
+
     The format is known by its content. Raw bytes are read as the `Desc`s in `into`, which gives
     `Tensor`s, or with `format="raw"` into a network of exactly their size.
     """
@@ -66,10 +76,10 @@ def load(
     if rebuild and framework:
         raise UnsupportedError("a rebuilt network has the framework it was saved with")
     select = select if isinstance(select, str | None) else list(select)
-    into, raw = _raw_template(into, format)
-    return _Load(
-        into, raw, format, at, select, framework, device, choice, mmap, verify, strict, rebuild
-    ).run(resolve(file))
+    names = Names.of(root, rename, exclude)
+    into, raw = raw_template(into, format)
+    options = select, framework, device, choice, mmap, verify, strict, rebuild
+    return _Load(into, raw, format, at, names, *options).run(resolve(file))
 
 
 class _Load(NamedTuple):
@@ -79,6 +89,7 @@ class _Load(NamedTuple):
     raw: Template | None
     format: str | None
     at: str | None
+    names: Names
     select: str | list[str] | None
     framework: str | None
     device: str | None
@@ -103,19 +114,24 @@ class _Load(NamedTuple):
             return self._take(contents)
 
     def _take(self, contents: Contents) -> Any:
-        # Before the selection, which may leave out what shows a tensor to be an optimizer's.
-        into, contents = self.into, with_casts(contents, self.dtype)
-        if self.select is not None:
-            contents = narrow(contents, self.select, gaps=not isinstance(into, Store | None))
+        into, names, select = self.into, self.names, self.select
+        if not isinstance(into, Store | None):
+            options: Any = {"strict": self.strict, "verify": self.verify, "device": self.device}
+            return fill(contents, into, names=names, select=select, **options)
+        if isinstance(self.dtype, dict):
+            contents = with_casts(names.apply(contents), self.dtype)
+        else:  # first, since the rest may leave out what shows a tensor to be an optimizer's
+            contents = names.apply(with_casts(contents, self.dtype))
+        if select is not None:
+            contents = narrow(contents, select)
         if into is None:
             return self._build(contents)
-        if isinstance(into, Store):
-            write(contents, into)
-            return into
-        return fill(contents, into, strict=self.strict, verify=self.verify, device=self.device)
+        write(contents, into)
+        return into
 
     def _build(self, contents: Contents) -> Any:
         structure = contents.whole_structure()
+        check_known(Contents({}, structure, name=contents.name))  # before gigabytes are read
         wanted = only(contents, set(references(structure, recipes=self.rebuild)))
         kind = self.framework or (None if self.rebuild else _framework_for(wanted))
         verify = self.verify and not self.mmap
@@ -138,7 +154,7 @@ def _framework_for(contents: Contents) -> str | None:
     return None
 
 
-def _raw_template(into: Any, format: str | None) -> tuple[Any, Template | None]:
+def raw_template(into: Any, format: str | None) -> tuple[Any, Template | None]:
     """Return `into`, with a new tensor for each if it is `Desc`s, and how to read raw bytes."""
     if format not in (None, *loadable()):
         raise UnsupportedError(f"format {format!r} is not one of {', '.join(loadable())}")

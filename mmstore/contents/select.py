@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from mmstore.contents.blocks import dequantize, has_blocks
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
@@ -210,6 +211,7 @@ def with_casts(contents: Contents, choice: Choice) -> Contents:
     else:
         casts = dict.fromkeys(_weights(contents), choice)
     table = dataclasses.replace(contents.table, casts=list(map(casts.get, contents.items)))
+    dequantize(table, casts.items(), contents.name)
     return dataclasses.replace(contents, items=table)
 
 
@@ -244,9 +246,10 @@ def _weights(contents: Contents) -> Iterator[str]:
     """
     spared = set(_spared(contents.structure, 0))
     table = contents.table
-    for name, desc, role in zip(table.names, table.descs, table.roles, strict=True):
+    rows = zip(table.names, table.descs, table.roles, table.attrs, strict=True)
+    for name, desc, role, attrs in rows:
         is_optimizers = role == "optimizer" or (not role and _OPTIMIZER_KEY.search(name))
-        is_wide = is_float(desc.dtype) and desc.dtype.itemsize > 1
+        is_wide = (is_float(desc.dtype) and desc.dtype.itemsize > 1) or has_blocks(desc, attrs)
         if is_wide and not is_optimizers and name not in spared:
             yield name
 

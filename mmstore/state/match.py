@@ -1,18 +1,18 @@
 """Pairing the parts of existing objects with saved ones, before anything is changed."""
 
-import argparse
 import collections
 import copy
-import enum
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from mmstore.buffers.base import CPU
 from mmstore.contents.configs import is_config
-from mmstore.contents.scalars import scalar_node
+from mmstore.contents.names import Exclusion
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import (
     ABSENT,
@@ -30,15 +30,18 @@ from mmstore.contents.tree import (
     is_object,
     is_per_rank,
     is_tensor,
+    is_unknown,
     label,
     named,
     parts,
-    recipe_of,
     references,
+    unknown_error,
 )
+from mmstore.contents.unknown import unknowns
 from mmstore.errors import Error, UnsupportedError, an, listing, warn
 from mmstore.interop.detect import device_of
 from mmstore.interop.torch import is_ordinary_torch
+from mmstore.state import forms
 from mmstore.state.adapters.builtin import is_generator
 from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.adapters.objects import is_handle, is_same_class, package
@@ -52,7 +55,9 @@ from mmstore.state.containers import (
     remade,
     with_alike_parts,
 )
+from mmstore.state.naming import Naming, as_it_is
 from mmstore.state.protocol import Filled, Replaceable, State
+from mmstore.state.report import Match, as_error
 from mmstore.state.targets import (
     Assignment,
     Cursor,
@@ -66,7 +71,13 @@ from mmstore.state.unflatten import can_make
 from mmstore.tensor.arrays import Target, as_target, is_array, source_view, widened
 
 _NUMBERS = (bool, int, float)
-_MAPPINGS = (Mapping, argparse.Namespace)
+
+
+class Renaming(NamedTuple):
+    """What has been done to the source's names, of which the target's side has to know."""
+
+    exclusion: Exclusion
+    is_renamed: bool
 
 
 class RestorePlan:
@@ -79,6 +90,7 @@ class RestorePlan:
     With `spare` the source may have more. To `rewind` is to undo what has grown in the target
     since it was saved, and to restore what a constructor is otherwise trusted to have made.
     With `join` the source may lack a fresh optimizer, and then also the values that come with one.
+    With a `renaming`, the caller is to raise for its `differences` and `refusals`.
     """
 
     def __init__(
@@ -91,6 +103,7 @@ class RestorePlan:
         rewind: bool = False,
         join: bool = False,
         targets: Callable[[Any], Target] = as_target,
+        renaming: Renaming | None = None,
     ) -> None:
         self.items = contents.table.take(range(len(contents.items)))
         self.states: list[tuple[Any, State, Path]] = []
@@ -100,11 +113,15 @@ class RestorePlan:
         self._new = NewValues(self.items, self._assignment)
         self._repeats = Repeats(self.items)
         self._configs = Interpolations()
-        self._spared: set[str] = set()
+        self._spare, self._strict = spare, strict
         self._lacking: list[State] = []
         self._later: list[Callable[[], None]] = []
         self._derived: list[tuple[Path, Callable[[], bool]]] = []
         saved = contents.whole_structure()
+        self.contents = dataclasses.replace(contents, items=self.items, structure=saved)
+        exclusion, is_renamed = renaming or (Exclusion(()), False)
+        self.naming = Naming(saved, self.items, self._assignment, exclusion, is_renamed)
+        self._spared = self.naming.spared
         if len(self.items) == 1:
             state = self._state_of(target, ABSENT)
             saved = TensorRef(*self.items) if is_array(state.tree if state else target) else saved
@@ -122,11 +139,18 @@ class RestorePlan:
         if self._repeats.exist():
             immutable = [path for _, state, path in self.states if state.foreign and state.copies]
             self._assignment.problems += self._repeats.settle(self._assignment.tied(), immutable)
-        self._assignment.check(spare=spare)
+        self.refusals, self.unmatched = self._assignment.refusals, self._assignment.unmatched
+        if not renaming and not (match := self.differences()):
+            raise self.refusals[0] if self.refusals else as_error(match)
         self.skipped, self.attributes = self._assignment.skipped, self._assignment.attributes()
         self.dests, self.fresh = self._assignment.pairs, self._assignment.fresh
         self.devices = self._new.devices
         self._finish = [finish]
+
+    def differences(self, *, spare: bool = True, strict: bool = False) -> Match:
+        """Return what stands in the way. The arguments may ask for more than the plan does."""
+        spare, strict = spare and self._spare, strict or self._strict
+        return self._assignment.differences(spare=spare, strict=strict)
 
     def prepare(self, arrays: Mapping[str, Any]) -> None:
         """Make the new values, so that a fault in one shows before the target changes."""
@@ -167,31 +191,36 @@ class RestorePlan:
             if value.derived and not self._rewind:
                 return self._leave_derived(value.value, value.derived, saved, place)
             return self._match(value.value, saved, place._replace(rule=MatchMode.SOURCE))
+        if is_unknown(saved):
+            return self._keep(value, saved, place)
         if is_per_rank(saved):
             return self._new.add(saved, place)
         if place.rule is MatchMode.SOURCE:
             return self._follow_source(value, saved, place)
-        if saved is None and _can_be_none(value, place):
+        if saved is None and forms.can_be_none(value, place):
             return lambda: None
+        saved = self.naming.for_object(value, saved, place.path)
         if state := self._state_of(value, saved):
             return self._match_state(value, state, saved, place)
-        is_table = _is_table(value, saved)
+        is_table = forms.is_table(value, saved)
         if (self._rewind or is_table) and place.path and self._has_changed_form(value, saved):
             rule = MatchMode.SOURCE if is_table else place.rule
             take = self._follow_source(value, saved, place._replace(rule=rule))
             return lambda: refill(value, take())
         if is_array(value):
             return self._match_array(value, saved, place)
-        if self._is_placeholder(value, saved, place) or (place.path and _lists_enums(value, saved)):
+        if self._is_placeholder(value, saved, place) or (
+            place.path and forms.lists_enums(value, saved)
+        ):
             return self._replace(value, saved, place)
         is_plain = not contains(saved, is_tensor) and is_data(saved)
         if isinstance(value, CONTAINERS) and (
             not (place.path and is_plain)
             or self._has_parts(value, place)
-            or (isinstance(saved, MappingNode) and _is_settings(value, saved, place))
+            or (isinstance(saved, MappingNode) and forms.is_settings(value, saved, place))
         ):
             return self._match_container(value, saved, place)
-        if is_plain and (isinstance(value, CONTAINERS) or _is_scalar(value)):
+        if is_plain and (isinstance(value, CONTAINERS) or forms.is_scalar(value)):
             return self._replace(value, saved, place)
         return self._keep(value, saved, place)
 
@@ -210,7 +239,7 @@ class RestorePlan:
         take = self._new.add(saved, place)
         if not isinstance(value, (*CONTAINERS, set)):
             return take
-        theirs = parts(saved, place.path) if isinstance(value, _MAPPINGS) else {}
+        theirs = parts(saved, place.path) if isinstance(value, forms.MAPPINGS) else {}
         inner = {
             key: self._match(part, theirs[key], place.inside(key))
             for key, part in (children(value) if theirs else ())
@@ -230,6 +259,7 @@ class RestorePlan:
         if saved is ABSENT:
             return lambda: value
         has_class = is_object(saved) or is_generator(saved) or isinstance(value, collections.deque)
+        saved = self.naming.for_object(value, saved, place.path) if has_class else saved
         if has_class and saved is not None and (state := self._state_of(value, saved)):
             return self._match_state(value, state, saved, place)
         if is_array(value) and self._must_stay(value, saved):
@@ -289,27 +319,38 @@ class RestorePlan:
         is_number = isinstance(value, int | float | np.generic)
         if is_number and isinstance(saved, TensorRef):
             return place.rule is MatchMode.OBJECT or not self.items.desc(saved.name).shape
-        is_empty = _is_scalar(value) if _is_enum(saved) else value is None or _is_empty(value)
+        is_empty = (
+            forms.is_scalar(value)
+            if forms.is_enum(saved)
+            else value is None or forms.is_empty(value)
+        )
         if not is_empty or not place.path or not can_make(saved):
             return False
-        return place.rule is MatchMode.OBJECT if contains(saved, is_tensor) else not is_data(saved)
+        return (
+            place.rule is not MatchMode.FIXED if contains(saved, is_tensor) else not is_data(saved)
+        )
 
     def _has_parts(self, container: Any, place: Cursor) -> bool:
         """Return whether a container holds anything but plain values."""
         return any(
             self._has_parts(part, place.inside(key))
             if isinstance(part, CONTAINERS) and not self._state_of(part, ABSENT)
-            else not _is_scalar(part)
+            else not forms.is_scalar(part)
             for key, part in children(container)
         )
 
     def _keep(self, value: Any, saved: Node, place: Cursor) -> Finish:
         """Leave `value` as it is, and account for the data that either side has here."""
         holds_data = not is_handle(value)
-        if is_code(saved):
+        if unknown := list(unknowns(saved, place.path)):
+            self._spared.update(references(saved))
+            for path, node in unknown:
+                error = unknown_error(node, path)
+                self._assignment.refuse(label(path), type(error)(f"{self._source}: {error}"))
+        elif is_code(saved):
             is_unset = value is None and saved is not ABSENT
             if holds_data and place.selected and not is_unset:
-                self._assignment.missing.append(repr(label(place.path)))
+                self._assignment.missing.append(label(place.path))
         elif holds_data or not (saved is None or is_same_class(value, saved)):
             self._leave_out(saved, place)
         return lambda: value
@@ -318,13 +359,9 @@ class RestorePlan:
         """Account for what the target has no place for. Tensors are found by their names."""
         if is_code(saved) or contains(saved, is_tensor):
             return
-        name = repr(label(place.path))
-        if is_object(saved) and getattr(saved, "type", None) in ("object", "enum"):
-            kind = recipe_of(saved).get("class")
-            name += f", {an(kind)}, which can be made once it is given to mmstore.register"
-        elif contains(saved, is_object):
-            name += ", which holds an object"
-        self._assignment.extra.append(name)
+        self._assignment.extra.append(name := label(place.path))
+        if note := forms.note_on(saved):
+            self._assignment.notes[name] = note
 
     def _match_array(self, value: Any, saved: Node, place: Cursor) -> Finish:
         in_object = place.rule is MatchMode.OBJECT and isinstance(saved, TensorRef)
@@ -357,12 +394,11 @@ class RestorePlan:
         self.states.append((value, state, place.path))
         if isinstance(state.tree, Replaceable) and (saved is ABSENT or is_code(saved)):
             self._lacking.append(state)
-            self._assignment.missing.append(
-                f"{label(place.path)!r}, the state of {an(type(value).__name__)}"
-            )
+            self._assignment.missing.append(name := label(place.path))
+            self._assignment.notes[name] = f"the state of {an(type(value).__name__)}"
             return lambda: value
         if state.objections and saved is not ABSENT:
-            self._assignment.problems += [f"{label(place.path)!r}: {o}" for o in state.objections()]
+            self._assignment.problems += [(label(place.path), o) for o in state.objections()]
         here, is_plain = None, state.type == "object"
         if (
             is_plain
@@ -414,6 +450,8 @@ class RestorePlan:
             arrays = {label(dest.path): dest.value for dest in self._assignment.unmatched}
             arrays |= {name: dest.value for name, dest in self._assignment.pairs}
             state = arranged(Filled(arrays, list(self.items)))
+            if state.saved is not None:
+                state = state._replace(saved=self.naming.without_state(value, state.saved))
             finishes.append(self._match_state(value, state, saved, place))
 
         self._later.append(match)
@@ -427,25 +465,30 @@ class RestorePlan:
         What `is_tree` only stands for an object, so it is no value if it is empty.
         """
         old, theirs = dict(children(value)), parts(saved, place.path)
+        if not is_tree and isinstance(value, Mapping) and old.keys() != theirs.keys():
+            theirs = parts(self.naming.for_keys(old, saved, place.path), place.path)
         is_by_name = isinstance(saved, SequenceNode) and saved.fields and hasattr(value, "_fields")
         if isinstance(saved, SequenceNode) and isinstance(value, list | tuple) and not is_by_name:
             theirs = dict(zip([*old, *range(len(old), len(theirs))], saved.items, strict=False))
         if not isinstance(saved, SequenceNode | MappingNode):
             self._leave_out(saved, place)
         if not old and is_code(saved) and place.selected and not is_tree:
-            self._assignment.missing.append(repr(label(place.path)))
+            self._assignment.missing.append(label(place.path))
         if package(type(value)) == "optax":
             place = place._replace(in_optax=True)
+        excluded = self.naming.excluded(old, theirs, place.path)
         unselected = place._replace(selected=False)
         finishes = {
-            key: self._match(
+            key: functools.partial(as_it_is, part)
+            if key in excluded
+            else self._match(
                 part,
                 theirs.get(key, ABSENT),
                 (unselected if theirs.get(key) is ABSENT else place).inside(key),
             )
             for key, part in old.items()
         }
-        can_gain = _can_gain(value, place) and isinstance(saved, MappingNode)
+        can_gain = forms.can_gain(value, place) and isinstance(saved, MappingNode)
         for key, node in theirs.items():
             if key in old:
                 continue
@@ -468,55 +511,3 @@ class RestorePlan:
             return put_parts(value, changed)
 
         return finish
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, set | frozenset) or scalar_node(value) is not NotImplemented
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, CONTAINERS) and next(children(value), None) is None
-
-
-def _is_enum(saved: Node) -> bool:
-    return isinstance(saved, MappingNode) and saved.type == "enum"
-
-
-def _lists_enums(value: Any, saved: Node) -> bool:
-    """Return whether both sides are sequences of enums and plain values, of any length."""
-    if type(value) not in (list, tuple) or not isinstance(saved, SequenceNode):
-        return False
-    is_plain = all(isinstance(part, enum.Enum) or _is_scalar(part) for part in value)
-    return is_plain and can_make(saved) and not contains(saved, is_tensor)
-
-
-def _is_table(value: Any, saved: Node) -> bool:
-    """Return whether `value` is a `defaultdict` of data, whose keys are whichever were used."""
-    is_one = type(value) is collections.defaultdict and is_mapping(saved)
-    return is_one and not any(hasattr(part, "state_dict") for part in value.values())
-
-
-def _can_be_none(value: Any, place: Cursor) -> bool:
-    """Return whether a saved `None` replaces `value`. A model would go on with its parameter."""
-    if not place.path or place.rule is MatchMode.FIXED or is_handle(value):
-        return False
-    return place.rule is MatchMode.OBJECT or not getattr(value, "requires_grad", False)
-
-
-def _can_gain(value: Any, place: Cursor) -> bool:
-    is_mapping = isinstance(value, MutableMapping | argparse.Namespace)
-    return is_mapping and place.rule is not MatchMode.FIXED and not is_config(value, "struct")
-
-
-def _is_settings(value: Any, saved: Node, place: Cursor) -> bool:
-    """Return whether a mapping of plain values is to be matched by name, and not taken whole.
-
-    Counts, and the entries of a dict in an attribute, come and go.
-    """
-    is_table = isinstance(value, collections.Counter | collections.defaultdict) or (
-        place.rule is MatchMode.OBJECT and type(value) in (dict, collections.OrderedDict)
-    )
-    if is_table or not isinstance(value, _MAPPINGS):
-        return False
-    theirs = parts(saved, place.path)
-    return is_config(value) or any(type(k) is str and k not in theirs for k, _ in children(value))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import CPU, Buffer, View
+from mmstore.contents.names import NO_NAMES, Names
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents, Item, Table
 from mmstore.contents.tree import (
@@ -35,8 +36,9 @@ from mmstore.layout.geometry import is_byte_copy, packed
 from mmstore.optional import if_imported, import_torch
 from mmstore.state.allocate import Arrays, build_arrays, releasing
 from mmstore.state.flatten import Flattened
-from mmstore.state.match import RestorePlan
+from mmstore.state.match import Renaming, RestorePlan
 from mmstore.state.registry import any_registered, registered
+from mmstore.state.request import Request
 from mmstore.state.targets import Destination, Pair, describe, may_be_tied
 from mmstore.state.unflatten import Rebuilder
 from mmstore.system.mmap import place_finder, shared_file_at, shared_files
@@ -58,18 +60,41 @@ def fill(
     join: bool = False,
     saturate: bool = False,
     device: str | None = None,
+    names: Names | None = None,
+    select: str | Sequence[str] | None = None,
 ) -> Any:
     """Give `target` the values in `contents`, and return it. A tuple may come back as a new one.
 
     `device` is where meta tensors get their memory. A value that the target's dtype cannot hold
-    is an error, unless it is to `saturate`. See `RestorePlan` for `rewind` and `join`.
+    is an error, unless it is to `saturate`. See `RestorePlan` for `rewind` and `join`. A caller
+    that gives `names`, even empty ones, hears of others that would mend a mismatch.
     """
-    contents = upgraded(contents, verify=verify)
     targets = functools.partial(as_target, device=device or CPU)
-    match = RestorePlan(contents, target, strict=strict, rewind=rewind, join=join, targets=targets)
-    contents = dataclasses.replace(contents, items=match.items)
+    options = {"strict": strict, "rewind": rewind, "join": join, "targets": targets}
+    match = request(contents, target, names, select, verify=verify, **options).checked()
     with releasing():
-        return _fill(contents, match, strict, verify, saturate)
+        return _fill(match.contents, match, strict, verify, saturate)
+
+
+def request(
+    contents: Contents,
+    target: Any,
+    names: Names | None,
+    select: str | Sequence[str] | None = None,
+    *,
+    verify: bool = True,
+    **options: Any,
+) -> Request:
+    """Return the way to a plan for `target`. The `options` are those of `RestorePlan`."""
+
+    def plan(contents: Contents, renaming: Renaming) -> RestorePlan:
+        return RestorePlan(contents, target, renaming=renaming, **options)
+
+    prepare = functools.partial(upgraded, verify=verify)
+    # An upgrade reads tensors, and a channel cannot give them again for another try.
+    is_once = contents.receive and has_other_versions(contents.structure)
+    verb = None if names is None or is_once else "mmstore.load"
+    return Request(contents, plan, names or NO_NAMES, select, prepare, verb)
 
 
 def _fill(

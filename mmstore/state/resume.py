@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from mmstore.buffers.base import View
+from mmstore.buffers.lazy import check_not_refused
 from mmstore.contents.table import Contents
 from mmstore.errors import LayoutError, MismatchError, listing
 from mmstore.interop.torch import is_meta, is_torch
@@ -29,6 +30,7 @@ def plan_resume(contents: Contents, network: Any, *, writable: bool) -> RestoreP
     for name, dest in match.dests:
         old, new = match.items[name].view.desc, dest.target.desc
         if name in contents.items and (old.blocks or old.dtype != new.dtype):
+            check_not_refused(match.items[name].view.buffer)
             cause = "its layout is blocked" if old.blocks else "the dtypes differ"
             raise MismatchError(
                 f"{contents.name}: {name!r} is stored as {old}, which the network's {new} "

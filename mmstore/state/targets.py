@@ -2,7 +2,6 @@
 
 import collections
 import enum
-import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +10,8 @@ import msgspec
 import numpy as np
 
 from mmstore.buffers.base import CPU
+from mmstore.buffers.lazy import check_not_refused
+from mmstore.contents.blocks import dequantize
 from mmstore.contents.table import Table
 from mmstore.contents.tree import (
     ABSENT,
@@ -34,11 +35,10 @@ from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import check_copy
 from mmstore.state.allocate import TORCH_KINDS
+from mmstore.state.report import Match, summary
 from mmstore.state.unflatten import Rebuilder
 from mmstore.tensor.arrays import Target, locate
 
-_WRAPPERS = {"module.": "DataParallel or DistributedDataParallel", "_orig_mod.": "torch.compile"}
-_WARNED = 200  # names of each kind
 # Puts values in place, and returns what the part has become.
 Finish: TypeAlias = Callable[[], Any]
 
@@ -152,9 +152,11 @@ class Assignment:
         self.unmatched: list[Destination] = []
         self.fresh: set[str] = set()
         self.aliases: dict[str, Any] = {}  # tensors that are one of the target's arrays
-        self.problems: list[str] = []
+        self.problems: list[tuple[str, str]] = []  # each a name, and what is wrong with it
         self.missing: list[str] = []
         self.extra: list[str] = []
+        self.notes: dict[str, str] = {}  # on some of those that are missing or extra
+        self.refusals: list[Error] = []  # for the problems that have an error of their own
         self.skipped: list[str] = []  # saved tensors that have a place, and do not get there
         self._attributes: set[Destination] = set()
         self._replaceable: set[Destination] = set()
@@ -173,6 +175,11 @@ class Assignment:
             self._replaceable.add(dest)
         if is_attribute:
             self._attributes.add(dest)
+
+    def refuse(self, name: str, error: Error) -> None:
+        """Record that `name` cannot be loaded, for a reason that is no mismatch."""
+        self.refusals.append(error)
+        self.problems.append((name, str(error).removeprefix(f"{self._source}: ")))
 
     def attributes(self) -> list[Pair]:
         """Return those of `pairs` that were reached through an object's attribute."""
@@ -210,13 +217,14 @@ class Assignment:
             if dest.identity() in sources:
                 self.pairs.append((sources[dest.identity()], dest))
             else:
-                self.missing.append(repr(label(dest.path)))
-        self.extra += [repr(name) for name in self._items if name in unclaimed]
+                self.missing.append(label(dest.path))
+        self.extra += [name for name in self._items if name in unclaimed]
         self._filled = {dest for _, dest in self.pairs}
+        dequantize(self._items, [(n, dest.desc.dtype) for n, dest in self.pairs], self._source)
         self._keep_ties()
+        self._compare()
 
-    def check(self, *, spare: bool) -> None:
-        """Raise a `MismatchError` that lists every difference, if there is any."""
+    def _compare(self) -> None:
         descs, rows = self._items.descs, self._items.rows
         olds, news = [descs[rows[name]] for name, _ in self.pairs], [d.desc for _, d in self.pairs]
         keys, fitting = zip(map(id, olds), map(id, news), strict=True), set()
@@ -224,40 +232,47 @@ class Assignment:
             if key in fitting:
                 continue
             if old.shape != new.shape:
-                self.problems.append(f"{name!r} has shape {old.shape}, the target {new.shape}")
+                try:
+                    check_not_refused(self._items[name].view.buffer)
+                    self.problems.append((name, f"has shape {old.shape}, the target {new.shape}"))
+                except Error as error:
+                    self.refuse(name, error)
                 continue
             try:
                 check_copy(old, new)
                 fitting.add(key)
             except Error as error:
-                raise named(error, dest.path) from None
-        unrelated = self.unmatched and self.extra and not self.pairs and not self.fresh
-        lines = [f"different: {problem}" for problem in self.problems]
-        if self._strict or unrelated:
-            lines += [f"missing from the source: {name}" for name in self.missing]
-            lines += [f"extra in the source: {name}" for name in ([] if spare else self.extra)]
-        if lines:
-            remedy = "Build the target like the source"
-            if wrapper := _wrapper_remedy(self.missing, self.extra):
-                remedy = wrapper
-            elif unrelated:
-                remedy = (
-                    "No name matches. Nest the target as the source is, as in {'model': model} "
-                    "if its names start with 'model/', or else pass the bare model"
-                )
-            elif self._strict and self._on_meta():
-                remedy += (
-                    ". A meta tensor that is not in a state dict needs its constructor to run on "
-                    "another device, or mmstore.register(cls, aux=[...]) before the save"
-                )
-            if self._replaceable:
-                remedy += ". An object's caches are left out by mmstore.register(cls, skip=[...])"
-            raise MismatchError(
-                "\n  ".join(
-                    [f"{self._source} does not match the target, which is unchanged:", *lines]
-                )
-                + f"\n{remedy}"
+                self.refuse(name, named(error, dest.path))
+
+    def is_unrelated(self) -> bool:
+        """Return whether both sides have tensors, and none in common."""
+        return bool(self.unmatched and self.extra and not self.pairs and not self.fresh)
+
+    def differences(self, *, spare: bool, strict: bool) -> Match:
+        """Return what stands in the way of a load. With `spare` the source may have more."""
+        if not (self.problems or self.missing or self.extra):
+            return Match(self._source)
+        reasons: dict[str, str] = {}
+        for name, text in self.problems:
+            reasons[name] = f"{reasons[name]}; {text}" if name in reasons else text
+        is_strict = strict or self.is_unrelated()
+        missing = self.missing if is_strict else []
+        extra = self.extra if is_strict and (not spare or self.is_unrelated()) else []
+        remedy = "Build the target like the source"
+        if self.is_unrelated():
+            remedy = (
+                "No name matches. Nest the target as the source is, as in {'model': model} "
+                "if its names start with 'model/', or else pass the bare model"
             )
+        elif self._strict and self._on_meta():
+            remedy += (
+                ". A meta tensor that is not in a state dict needs its constructor to run on "
+                "another device, or mmstore.register(cls, aux=[...]) before the save"
+            )
+        if self._replaceable:
+            remedy += ". An object's caches are left out by mmstore.register(cls, skip=[...])"
+        notes = {name: self.notes[name] for name in (*missing, *extra) if name in self.notes}
+        return Match(self._source, missing, extra, list(reasons), notes | reasons, remedy)
 
     def report(self, dropped: list[str]) -> None:
         """Say what a finished load has left out. The target's own code has `dropped` some."""
@@ -265,21 +280,21 @@ class Assignment:
             if dropped:
                 raise MismatchError(
                     f"{self._source}: a hook or a loader of the target left out the saved "
-                    f"{_some(list(map(repr, dropped)))}. The rest has been filled"
+                    f"{summary(dropped)}. The rest has been filled"
                 )
             return
         groups = {
             "missing from the source": self.missing,
             "extra in the source": self.extra,
-            "dropped by a hook or a tie": [repr(name) for name in (*dropped, *self.skipped)],
+            "dropped by a hook or a tie": [*dropped, *self.skipped],
             "still on the meta device": self._on_meta(),
         }
-        if lines := [f"{title}: {_some(names)}" for title, names in groups.items() if names]:
+        if lines := [f"{title}: {summary(n, self.notes)}" for title, n in groups.items() if n]:
             warn("\n  ".join([f"{self._source} was loaded in part:", *lines]))
 
     def _on_meta(self) -> list[str]:
         left = [dest for dest in self.unmatched if not self.is_filled(dest)]
-        return [repr(label(dest.path)) for dest in left if is_meta(dest.value)]
+        return [label(dest.path) for dest in left if is_meta(dest.value)]
 
     def _spare_borrowed(self) -> None:
         """Replace an attribute that is a slice of someone else's array, such as the last batch."""
@@ -313,22 +328,6 @@ class Assignment:
                 self.fresh.remove(name)
 
 
-def _some(names: list[str]) -> str:
-    rest = f" and {len(names) - _WARNED:,} more" if len(names) > _WARNED else ""
-    return ", ".join(names[:_WARNED]) + rest
-
-
-def _wrapper_remedy(missing: list[str], extra: list[str]) -> str | None:
-    """Return what to do if the names on the two sides differ only by wrappers' prefixes."""
-    prefix = re.compile(rf"(?<![^'/.])({'|'.join(map(re.escape, _WRAPPERS))})")
-    ours, theirs = ({prefix.sub("", name) for name in names} for names in (missing, extra))
-    found = sorted(set(prefix.findall(" ".join([*missing, *extra]))))
-    if not (found and ours & theirs):
-        return None
-    causes = " and ".join(f"{text!r}, which {_WRAPPERS[text]} adds" for text in found)
-    return f"The names differ by {causes}. Save and load the inner model, or wrap both sides alike"
-
-
 class NewValues:
     """Nodes to be made anew. Their tensors are `fresh` in `assignment`. Some go to `devices`."""
 
@@ -342,10 +341,11 @@ class NewValues:
     def add(self, saved: Node, place: Cursor) -> Finish:
         """Return a call that gives the value of `saved`, once `make` has made it."""
         if contains(saved, is_per_rank):
-            self._assignment.problems.append(
-                f"{label(place.path)!r} had its own value on each rank, so it takes as many ranks "
-                "as saved it. Leave it out of the target, and set it anew"
+            problem = (
+                "it had its own value on each rank, so it takes as many ranks as saved it. "
+                "Leave it out of the target, and set it anew"
             )
+            self._assignment.problems.append((label(place.path), problem))
         self._assignment.fresh.update(names := references(saved))
         for name in names if place.device != CPU else ():
             item = self._items[name]
@@ -399,8 +399,8 @@ class Repeats:
         """Return whether any value occurs twice."""
         return any(len(places) > 1 for places in self._found.values())
 
-    def settle(self, tied: Set[str], immutable: Iterable[Path]) -> list[str]:
-        """Decide which places need a copy, and return a line for each that cannot have one.
+    def settle(self, tied: Set[str], immutable: Iterable[Path]) -> list[tuple[str, str]]:
+        """Decide which places need a copy, and return a problem for each that cannot have one.
 
         `tied` names the tensors that fill one array, and so are compared by value later.
         `immutable` has the paths of the arrays that are replaced and not filled.
@@ -418,10 +418,11 @@ class Repeats:
                 if self._differ(places[0], other, tied):
                     other.needs_copy = other.can_copy
                     if not other.can_copy:
-                        problems.append(
+                        problem = (
                             f"{label(places[0].path)!r} and {label(other.path)!r} are one object "
                             "in the target, and have different values in the source"
                         )
+                        problems.append((label(places[0].path), problem))
         return problems
 
     def _has_source(self, place: Occurrence) -> bool:

@@ -135,7 +135,8 @@ def test_a_load_from_a_path_does_what_one_from_a_channel_does(path, name, where)
     mm.save(source, path)
     found = outcome(path, change)
     assert found == outcome(io.BytesIO(path.read_bytes()), change)
-    assert found[0].count("state_dict") == 1
+    # A load that fails tries its own advice.
+    assert found[0].count("state_dict") == 1 + ("takes it with" in str(found[0][-1]))
 
 
 def test_a_module_on_the_meta_device_gets_memory(path):

@@ -314,16 +314,6 @@ def test_a_checkpoint_in_half_precision_resumes(path):
     assert [state["step"].item() for state in resumed["optimizer"].state.values()] == [1002] * 6
 
 
-@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "_orig_mod.module."])
-@pytest.mark.parametrize("side", [1, -1])
-def test_a_mismatch_names_the_prefix_that_a_wrapper_added(prefix, side):
-    states = [{"step": np.ones(1), "model": {f"{p}fc.weight": np.ones(1)}} for p in (prefix, "")]
-    with pytest.raises(mm.MismatchError, match=f"differ by '{prefix.split('.')[0]}.', which"):
-        mm.transfer(*states[::side])
-    with pytest.raises(mm.MismatchError, match="No name matches"):
-        mm.transfer({"sub" + prefix[:-1].replace(".", "") + ".w": np.ones(1)}, {"subw": np.ones(1)})
-
-
 def test_a_source_with_no_name_in_common_is_refused_even_when_not_strict():
     with pytest.raises(mm.MismatchError, match="No name matches"):
         round_trip({"model": small_net()}, into=small_net(), strict=False)

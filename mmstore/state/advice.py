@@ -1,0 +1,145 @@
+"""Finding the `root`, `rename` and `exclude` that would mend a mismatch, by trying them."""
+
+import collections
+import dataclasses
+import glob
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+
+from mmstore.contents.moves import leaves
+from mmstore.contents.names import Names, unwrapped
+from mmstore.contents.select import matcher
+from mmstore.contents.tree import label
+from mmstore.errors import Error
+from mmstore.layout.desc import Shape
+from mmstore.state.match import RestorePlan
+
+_RENAMES, _GLOBS = 4, 6  # more are no help
+_RIVALS = 4  # saved names with one ending that are considered for a name of the target
+_SEPARATOR = re.compile("[/.]")
+_INDEX = re.compile(r"(?<![^/.])[0-9]+(?![^/.])")
+
+
+def advice(
+    plan: RestorePlan, given: Names, planned: Callable[[Names], RestorePlan], verb: str
+) -> str | None:
+    """Return a sentence with options for which the target does match, if there are any.
+
+    `plan` is what the options `given` came to, and `planned` tries others.
+    """
+    found: list[tuple[Names, RestorePlan]] = []
+    for index, base in enumerate(starts := [given, Names(given.root), Names()]):
+        if base not in starts[:index] and not any(_is_whole(other) for _, other in found):
+            with suppress(Error):
+                found += _mended(base, planned(base) if index else plan, planned)
+    if not found:
+        return None
+    names, best = max(found, key=lambda pair: len(pair[1].dests) + len(pair[1].fresh))
+    left, filled = len(best.naming.left_out), len(best.dests) + len(best.fresh)
+    if not filled or left > 2 * filled:  # then it is another model
+        return None
+    verb = "mmstore.load" if left else verb
+    rest = f". That leaves {left:,} of the target's names as they are" if left else ""
+    return f"{verb} takes it with {names or 'no root, rename or exclude'}{rest}"
+
+
+def _is_whole(plan: RestorePlan) -> bool:
+    return not plan.naming.left_out
+
+
+def _mended(
+    names: Names, plan: RestorePlan, planned: Callable[[Names], RestorePlan]
+) -> Iterator[tuple[Names, RestorePlan]]:
+    """Yield options that add to `names` and leave no difference, if it finds any."""
+    if names.rename is None:
+        old, new = next(iter(_renames(plan, bold=True).items()), ("", ""))
+        if "/" in old and "/" not in new and not plan.dests:
+            root = "/".join(filter(None, [names.root, old.rpartition("/")[0]]))
+            plan = planned(names := dataclasses.replace(names, root=root))
+        # Two layers of one shape need not be one layer, unless that explains everything.
+        for bold in (True, False):
+            with suppress(Error):
+                renamed = dataclasses.replace(names, rename=_renames(plan, bold=bold) or None)
+                other = planned(renamed) if renamed.rename else plan
+                if not bold or other.differences():
+                    names, plan = renamed, other
+                    break
+    if not (match := plan.differences()):
+        globs = _globs([*match.mismatched, *match.missing, *match.unexpected], plan)
+        if len(globs) > _GLOBS:
+            return
+        plan = planned(names := dataclasses.replace(names, exclude=(*names.exclude, *globs)))
+    if plan.differences():
+        yield names, plan
+
+
+def _target_names(plan: RestorePlan) -> dict[str, Shape]:
+    return {label(d.path): d.desc.shape for d in [*plan.unmatched, *[d for _, d in plan.dests]]}
+
+
+def _renames(plan: RestorePlan, *, bold: bool) -> dict[str, str]:
+    """Return the prefixes that pair the most names. Only if `bold` may one be a single layer."""
+    match, shapes = plan.differences(spare=False, strict=True), _target_names(plan)
+    ours, theirs = unwrapped(shapes), unwrapped(plan.items)
+    wanted = {ours[name]: shapes[name] for name in match.missing if name in shapes}
+    offered = {theirs[n]: plan.items.desc(n).shape for n in match.unexpected if n in theirs}
+    placed = [theirs[name] for name, _ in plan.dests]
+    renames: dict[str, str] = {}
+    for (old, new), _ in _votes(wanted, offered).most_common(4 * _RENAMES):
+        moves = {name: new + name[len(old) :] for name in offered if name.startswith(old)}
+        moves = {name: to for name, to in moves.items() if to in wanted}
+        is_layer = old and new and not any(_SEPARATOR.search(n, len(old)) for n in moves)
+        # What has its place already must stay there.
+        kept = {_ending_at(name, len(old)): name for name in placed if name.startswith(old)}
+        is_free = old not in renames and not any(name.startswith(tuple(kept)) for name in moves)
+        if moves and is_free and (bold or not is_layer) and len(renames) + len(kept) < _RENAMES:
+            renames |= {old: new} | {prefix: prefix for prefix in kept}
+            for name, to in moves.items():
+                del wanted[to], offered[name]
+    return renames
+
+
+def _ending_at(name: str, start: int) -> str:
+    found = _SEPARATOR.search(name, start)
+    return name[: found.end()] if found else name
+
+
+def _votes(
+    wanted: Mapping[str, Shape], offered: Mapping[str, Shape]
+) -> collections.Counter[tuple[str, str]]:
+    """Count, for each pair of prefixes, the names that are alike in shape and in all the rest."""
+    by_ending: dict[tuple[str, Shape], list[str]] = {}
+    for name, shape in offered.items():
+        for ending in _endings(name):
+            by_ending.setdefault((ending, shape), []).append(name)
+    votes = collections.Counter[tuple[str, str]]()
+    for name, shape in wanted.items():
+        ending = next((e for e in _endings(name) if (e, shape) in by_ending), "")
+        for other in by_ending.get((ending, shape), [])[:_RIVALS]:
+            votes[other.removesuffix(ending), name.removesuffix(ending)] += other != name
+    return +votes
+
+
+def _endings(name: str) -> list[str]:
+    return [name, *[name[found.end() :] for found in _SEPARATOR.finditer(name)]]
+
+
+def _globs(names: Collection[str], plan: RestorePlan) -> list[str]:
+    """Return a few globs that match `names` and nothing else on either side."""
+    saved = [leaf.name for leaf in leaves(plan.contents.structure)]
+    bare = unwrapped(_target_names(plan)) | unwrapped(saved)
+    out = dict.fromkeys([bare.get(name, name) for name in names])
+    kept = [name for name in bare.values() if name not in out]
+    taken = {name[: found.end()] for name in kept for found in _SEPARATOR.finditer(name)}
+    groups: dict[str, list[str]] = {}
+    for name in out:
+        prefixes = (name[: found.end()] for found in _SEPARATOR.finditer(name))
+        prefix = next((prefix for prefix in prefixes if prefix not in taken), None)
+        text = glob.escape(name) if prefix is None else f"{glob.escape(prefix)}*"
+        groups.setdefault(_INDEX.sub("*", text), []).append(text)
+    globs: list[str] = []
+    for general, texts in list(groups.items())[: _GLOBS + 1]:
+        is_general = len(set(texts)) > 1 and not any(map(matcher([general]), kept))
+        globs += [general] if is_general else dict.fromkeys(texts)
+    return globs

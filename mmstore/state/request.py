@@ -1,0 +1,63 @@
+"""From a source, a target and the options that name things, to a plan or a short error."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from mmstore.contents.names import Exclusion, Names
+from mmstore.contents.select import narrow
+from mmstore.contents.table import Contents
+from mmstore.state.advice import advice
+from mmstore.state.match import Renaming, RestorePlan
+from mmstore.state.report import Match, as_error
+
+
+class Request(NamedTuple):
+    """`plan` pairs the target with what `names` and `select` leave of `contents`.
+
+    `prepare` is as for `Names.renamed`. `verb` is the call that takes the names, if there is one.
+    """
+
+    contents: Contents
+    plan: Callable[[Contents, Renaming], RestorePlan]
+    names: Names
+    select: str | Sequence[str] | None = None
+    prepare: Callable[[Contents], Contents] = lambda same: same
+    verb: str | None = None
+
+    def checked(self) -> RestorePlan:
+        """Return the plan, or raise if the target does not match."""
+        plan = self._planned(self.names)
+        if plan.refusals:
+            raise plan.refusals[0]
+        if not plan.differences():
+            raise as_error(self._explained(plan))
+        return plan
+
+    def match(self) -> Match:
+        """Return the differences."""
+        return self._explained(self._planned(self.names))
+
+    def _explained(self, plan: RestorePlan) -> Match:
+        match = plan.differences()
+        remedy = self.verb and not match and advice(plan, self.names, self._planned, self.verb)
+        if not remedy:
+            return match
+        first = (
+            "No name matches. " if match.remedy.startswith("No name") else f"{match.remedy}. Or "
+        )
+        return dataclasses.replace(match, remedy=first + remedy)
+
+    def _planned(self, names: Names) -> RestorePlan:
+        # An object is upgraded under its saved names, but only if it is wanted.
+        is_early = names.root is not None or names.rename is not None
+        contents = renamed = (
+            names.renamed(self.contents, self.prepare) if is_early else self.contents
+        )
+        contents = (exclusion := Exclusion(names.exclude)).without(contents, gaps=True)
+        if self.select is not None:
+            contents = narrow(contents, self.select, gaps=True)
+        contents = contents if is_early else self.prepare(contents)
+        plan = self.plan(contents, Renaming(exclusion, names.rename is not None))
+        exclusion.check(contents.name, renamed.items)
+        return plan
