@@ -1,7 +1,10 @@
 """transformers: start-up to the first token, memory in workers, and a Trainer's stall."""
 
 import argparse
+import gc
+import importlib
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -44,82 +47,75 @@ def _start_up(folder: Path, name: str, rounds: int) -> None:
     model.save_pretrained(folder / "transformers")
     hf.save_pretrained(model, folder / "mmstore")
     os.sync()
-    command = [sys.executable, "-m", "bench.hf", str(folder), model.config.model_type, str(rounds)]
-    found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    if len({run["token"] for runs in found.values() for run in runs}) != 1:
+    command = [sys.executable, "-m", "bench.hf", str(folder)]
+    timer = [*command, "time", model.config.model_type, str(rounds)]
+    found = json.loads(subprocess.run(timer, check=True, stdout=subprocess.PIPE).stdout)
+    if len(set(found["tokens"])) != 1:
         raise SystemExit("the loaders gave different tokens")
-    note = f"{name}, in the page cache. Medians of {rounds} new processes that have the imports."
+    note = (
+        f"{name}, in the page cache. Times are medians of {rounds} new processes, and leave out "
+        f"the imports, of which mmstore's took {found['import']:.0f} ms. Memory has them."
+    )
     table = report.Table("Start-up", ["Work", "mmstore", "transformers", "Ratio"], note=note)
-    for work, key, unit, bound in (
-        ("To the first token", "ms", "ms", 1),
-        (f"Private memory in each of {_WORKERS} workers", "private", "MiB", 1),
+    for work, unit, measure in (
+        ("To the first token", "ms", lambda who: statistics.median(found[who])),
+        (f"Private memory in each of {_WORKERS} workers", "MiB", lambda w: _memory([*command, w])),
     ):
-        a, b = (
-            statistics.median(run[key] for run in found[who] if key in run)
-            for who in ("mmstore", "transformers")
-        )
-        table.row(work, f"{a:.1f} {unit}", f"{b:.1f} {unit}", f"{a / b:.2f}")
-        report.at_most(f"{work}: against transformers on safetensors", a / b, bound)
-    report.note(f"`import mmstore.hf` took {found['mmstore'][0]['import']:.0f} ms beforehand.")
+        a, b = measure("mmstore"), measure("transformers")
+        table.row(work, f"{a:.0f} {unit}", f"{b:.0f} {unit}", f"{a / b:.2f}")
+        report.at_most(f"{work}: against transformers on safetensors", a / b, 1)
 
 
-def _serve(folder: Path, kind: str, rounds: int) -> None:
-    """Fork workers that have only the imports, and print what they measure."""
+def _first_token(folder: Path, who: str) -> tuple[int, object]:
+    """Return the token, and the model, which keeps its memory."""
     import torch
     import transformers
-    from transformers import AutoConfig, AutoModelForCausalLM
 
     transformers.logging.disable_progress_bar()
+    if who == "mmstore":
+        from mmstore import hf
+
+        model = hf.from_pretrained(transformers.AutoModelForCausalLM, folder / who)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder / who)
+    with torch.no_grad():
+        return int(model(torch.tensor(_TOKENS)).logits[0, -1].argmax()), model
+
+
+def _time(folder: Path, kind: str, rounds: int) -> None:
+    """Print the times of forks of this process, which has only the imports."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     AutoModelForCausalLM._model_mapping[type(AutoConfig.for_model(kind))]
     start = time.perf_counter()
-    from mmstore import hf
-
-    importing = (time.perf_counter() - start) * 1e3
-    loaders = {
-        "mmstore": lambda: hf.from_pretrained(AutoModelForCausalLM, folder / "mmstore"),
-        "transformers": lambda: AutoModelForCausalLM.from_pretrained(folder / "transformers"),
-    }
-
-    def work(who: str, results: int, leave: int) -> None:
-        start = time.perf_counter()
-        model = loaders[who]()
-        with torch.no_grad():
-            token = int(model(torch.tensor(_TOKENS)).logits[0, -1].argmax())
-        taken = (time.perf_counter() - start) * 1e3
-        os.write(results, json.dumps({"ms": taken, "token": token}).encode() + b"\n")
-        os.read(leave, 1)
-
-    def workers(who: str, count: int) -> list[dict]:
-        (hear, tell), (leave, dismiss), pids = os.pipe(), os.pipe(), []
-        for _ in range(count):
-            pids.append(os.fork())
-            if not pids[-1]:
-                try:
-                    work(who, tell, leave)
-                except BaseException as error:
-                    os.write(tell, f"{error!r}\n".encode())
-                os._exit(0)
-        with os.fdopen(hear) as lines:
-            runs = [json.loads(lines.readline()) for _ in pids]
-        if count > 1:  # they are all alive, so the pages of the file count as shared
-            runs = [{"token": runs[0]["token"], "private": _private(pid)} for pid in pids]
-        os.write(dismiss, bytes(count))
-        for pid in pids:
-            os.waitpid(pid, 0)
-        for end in (tell, leave, dismiss):
-            os.close(end)
-        return runs
-
-    found: dict[str, list[dict]] = {who: [] for who in loaders}
-    for who in loaders:
-        workers(who, 1)
-    for turn in range(rounds):
-        for who in sorted(loaders, reverse=bool(turn % 2)):
-            found[who] += workers(who, 1)
-    for who in loaders:
-        found[who] += workers(who, _WORKERS)
-    found["mmstore"][0]["import"] = importing
+    importlib.import_module("mmstore.hf")
+    found = {"import": (time.perf_counter() - start) * 1e3, "tokens": []}
+    gc.collect()  # or a full collection is nearly due, and falls on whichever allocates more
+    for turn in range(-1, rounds):
+        for who in sorted(["mmstore", "transformers"], reverse=bool(turn % 2)):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                token, taken = pool.apply(_timed, (folder, who))
+            found["tokens"].append(token)
+            found.setdefault(who, []).extend([taken] if turn >= 0 else [])
     print(json.dumps(found))
+
+
+def _timed(folder: Path, who: str) -> tuple[int, float]:
+    start = time.perf_counter()
+    token, _model = _first_token(folder, who)
+    return token, (time.perf_counter() - start) * 1e3
+
+
+def _memory(command: list[str]) -> float:
+    """Return the MiB that a worker has to itself, while all of them hold the model."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    workers = [subprocess.Popen(command, **pipes) for _ in range(_WORKERS)]
+    if not all([worker.stdout.readline() for worker in workers]):  # noqa: C419
+        raise SystemExit("a worker has failed")
+    private = statistics.median(_private(worker.pid) for worker in workers)
+    for worker in workers:
+        worker.communicate()
+    return private
 
 
 def _private(pid: int) -> float:
@@ -184,4 +180,9 @@ def _stalls_of(kind: type, folder: Path, name: str, rounds: int, is_lora: bool) 
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    if sys.argv[2] == "time":
+        _time(Path(sys.argv[1]), sys.argv[3], int(sys.argv[4]))
+    else:
+        held = _first_token(Path(sys.argv[1]), sys.argv[2])
+        print(held[0], flush=True)
+        sys.stdin.read()

@@ -19,8 +19,10 @@ from mmstore.errors import (
     listing,
     warn,
 )
+from mmstore.interop.torch import is_ordinary_torch, is_torch
 from mmstore.optional import import_extra, import_torch
 from mmstore.system.file import makedirs_synced
+from mmstore.system.mmap import HUGE_PAGE, prefer_huge_pages
 
 WEIGHTS = "model.mms"
 # What transformers' own loader looks for.
@@ -137,7 +139,15 @@ def has_adapters(model: Any) -> bool:
 
 def weights_of(model: Any) -> dict[str, Any]:
     """Return the state dict, under the names that it has if no part of the model is compiled."""
-    return {key.replace("_orig_mod.", ""): value for key, value in model.state_dict().items()}
+    state = model.state_dict(keep_vars=True)
+    # As on the Hub, a tie has one name. transformers would read both to see that they are equal.
+    for name, source in getattr(model, "all_tied_weights_keys", {}).items():
+        if name in state and state[name] is state.get(source):
+            del state[name]
+    return {
+        key.replace("_orig_mod.", ""): value.detach() if is_torch(value) else value
+        for key, value in state.items()
+    }
 
 
 def write_config(model: Any, folder: str) -> None:
@@ -197,11 +207,15 @@ def _mapped_state(file: Path, verify: bool) -> dict[str, Any]:
     if verify:
         check_intact(file)
     # transformers would take a whole run for a model with no weights, and make random ones.
-    if not (isinstance(state, dict) and any(map(import_torch().is_tensor, state.values()))):
+    if not (isinstance(state, dict) and any(map(is_torch, state.values()))):
         raise MismatchError(
             f"{file} is not a model's state dict. Take that out of it first, as with "
             f"`mmstore convert {file.name} {WEIGHTS} --root model`"
         )
+    # A forward pass reads nearly all of each weight, and takes 32 times fewer faults this way.
+    for tensor in filter(is_ordinary_torch, state.values()):
+        if tensor.nbytes >= HUGE_PAGE:
+            prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return state
 
 

@@ -12,6 +12,7 @@ from mmstore.api.save import write
 from mmstore.api.store import open as open_store
 from mmstore.checkpoints.background import BackgroundSave
 from mmstore.checkpoints.staging import Staging
+from mmstore.contents.table import Contents
 from mmstore.contents.tree import encode_attrs
 from mmstore.errors import UnsupportedError, warn
 from mmstore.hf import _batches, _folders
@@ -35,6 +36,7 @@ class _Run:
         self.model, self.training = Staging(), Staging()
         self.save: BackgroundSave | None = None
         self.batches: _batches.Batches | None = None
+        self.is_rehearsed = False
         self.to_replay = 0
         self.resumed: str | None = None
         self.has_replayed = False  # so the Trainer's late restoring of the generators is not wanted
@@ -94,6 +96,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         run = self._mmstore
         if run.save and not run.save.is_running():
             run.save.wait()  # which raises its failure
+        if not run.is_rehearsed and run.batches:
+            run.is_rehearsed = True
+            _rehearse(self)
         if run.batches is None or run.batches.source is not epoch_iterator:
             run.batches = _batches.Batches(epoch_iterator, self.data_collator)
         if count := run.to_replay:
@@ -243,12 +248,30 @@ def _trained(model: Any) -> dict[str, Any]:
     }
 
 
+def _weights(model: Any) -> Contents:
+    return flatten(_trained(model) if has_adapters(model) else weights_of(model))
+
+
+def _rehearse(trainer: Any) -> None:
+    """After the first step, find what cannot be saved, and take the buffers' page faults."""
+    run, args = trainer._mmstore, trainer.args
+    if run.save or args.save_strategy == "no" or not args.should_save:
+        return
+    weights = _weights(unwrapped(trainer.model))
+    rest = flatten({} if args.save_only_model else _training_state(trainer))
+    if args.device.type == "cpu":
+        # The copies are never used, so it does no harm that the next step changes their source.
+        run.save = BackgroundSave(
+            lambda: (run.model.stage(weights), run.training.stage(rest)), args.output_dir
+        )
+
+
 def _save(trainer: Any, home: str, training: dict[str, Any]) -> None:
     """Copy the state aside and write the small files. A thread does the rest."""
     run, state, model = trainer._mmstore, trainer.state, unwrapped(trainer.model)
     folder, adapts = _folders.folder_for(home, state.global_step), has_adapters(model)
     name = _TRAINED if adapts else WEIGHTS
-    weights = run.model.stage(flatten(_trained(model) if adapts else weights_of(model)))
+    weights = run.model.stage(_weights(model))
     rest = run.training.stage(flatten(training))
     attrs = {"weights": name, "ranks": len(training.get("ranks", ()))}
     rotate = functools.partial(

@@ -18,10 +18,10 @@ SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 
 
 def files_under(model):
-    """Return the paths of the mappings that the parameters lie in."""
+    """Return the paths of the mappings that the weights lie in. transformers copies a tied bias."""
     rows = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
     spans = [(range(*(int(n, 16) for n in row[0].split("-"))), row[5:]) for row in rows]
-    places = [p.data_ptr() for p in model.parameters()]
+    places = [p.data_ptr() for p in model.parameters() if p.ndim > 1]
     return {"".join(next(name for span, name in spans if at in span)) for at in places}
 
 
@@ -57,7 +57,7 @@ def test_training_leaves_the_file_alone_and_can_be_saved_over_it(tmp_path, saved
     model = hf.from_pretrained(tf.GPT2LMHeadModel, tmp_path)
     model(TOKENS, labels=TOKENS).loss.backward()
     torch.optim.SGD(model.parameters(), 1).step()
-    assert_same(mm.load(tmp_path / "model.mms"), dict(saved.state_dict()))
+    assert_same(mm.load(tmp_path / "model.mms", into=gpt2()).state_dict(), saved.state_dict())
     hf.save_pretrained(torch.nn.DataParallel(model), tmp_path)
     assert_same(hf.from_pretrained(tf.GPT2LMHeadModel, tmp_path).state_dict(), model.state_dict())
 

@@ -226,7 +226,8 @@ def test_training_goes_on_while_an_earlier_state_is_written(tmp_path, monkeypatc
 
     monkeypatch.setattr(_trainer, "write", held)
     finished(tmp_path, save_steps=6, callbacks=[Watch()])
-    assert_same(mm.load(tmp_path / "checkpoint-6/model.mms"), seen[6])
+    written = mm.load(tmp_path / "checkpoint-6/model.mms", into=runs.gpt2())
+    assert_same(dict(written.state_dict()), seen[6])
     assert (tmp_path / "checkpoint-6/mine.txt").read_text() == "kept"
 
 
@@ -265,3 +266,14 @@ def test_what_would_be_silently_wrong_is_refused(tmp_path):
     run.args.push_to_hub = True
     with pytest.raises(mm.UnsupportedError, match="hub_strategy"):
         run.train()
+
+
+def test_state_that_cannot_be_saved_shows_after_one_step(tmp_path):
+    class Odd(Plain):
+        def get_extra_state(self):
+            return iter([1])
+
+    run = runs.trainer(tmp_path, Odd, save_steps=10)
+    with pytest.raises(mm.UnsupportedError, match="_extra_state"):
+        run.train()
+    assert run.state.global_step == 1

@@ -1,10 +1,61 @@
 """Model directories to and from transformers, and a real one from the hub's cache."""
 
+import os
+
 import numpy as np
+import pytest
 import safetensors.numpy
+import torch
 
 import mmstore as mm
+from mmstore import hf
 from tests.bits import assert_same
+from tests.hf.test_models import files_under
+from tests.real.conftest import download
+
+# The auto class of each. The first three are small enough to be tried always.
+MODELS = {
+    "distilbert/distilgpt2": "AutoModelForCausalLM",
+    "sentence-transformers/all-MiniLM-L6-v2": "AutoModel",
+    "openai/whisper-tiny": "AutoModelForSpeechSeq2Seq",
+    "openai-community/gpt2": "AutoModelForCausalLM",
+    "google-t5/t5-small": "AutoModelForSeq2SeqLM",
+    "distilbert/distilbert-base-uncased": "AutoModelForMaskedLM",
+    "microsoft/resnet-50": "AutoModelForImageClassification",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "AutoModelForCausalLM",
+}
+
+
+def outputs(model):
+    torch.manual_seed(0)
+    tokens = torch.randint(100, 1000, (1, 6))
+    shape = {"input_features": (1, 80, 3000), "pixel_values": (1, 3, 64, 64)}
+    name = model.main_input_name
+    inputs = {name: torch.randn(shape[name]) if name in shape else tokens}
+    more = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model(**inputs, **more)[0]
+
+
+@pytest.mark.parametrize("name", list(MODELS)[: None if os.getenv("MMSTORE_ALL_MODELS") else 3])
+def test_a_model_opens_from_the_hub_and_from_a_native_file(tmp_path, name):
+    import transformers
+
+    cls, file = getattr(transformers, MODELS[name]), download(name, "model.safetensors")
+    theirs, by_name = cls.from_pretrained(name), hf.from_pretrained(cls, name)
+    assert files_under(by_name) == {os.path.realpath(file)}
+    assert torch.equal(outputs(by_name), outputs(theirs))
+
+    hf.save_pretrained(by_name, tmp_path)
+    native, report = hf.from_pretrained(cls, tmp_path, output_loading_info=True)
+    assert not any(report.values()) and files_under(native) == {str(tmp_path / "model.mms")}
+    assert_same(native.state_dict(), theirs.state_dict())
+    if theirs.can_generate():
+        assert native.generation_config.to_diff_dict() == theirs.generation_config.to_diff_dict()
+    # The last bits of a product depend on how its weights are aligned.
+    for parameter in theirs.parameters():
+        parameter.data = parameter.data.clone()
+    assert torch.equal(outputs(native), outputs(theirs))
 
 
 def test_a_directory_in_the_hubs_cache_opens(distilgpt2):
