@@ -13,6 +13,7 @@ from mmstore.api.save import write
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.mapped import FileBuffer
+from mmstore.cli._blocks import block_type
 from mmstore.cli._names import chosen_names, leaves, matching, with_flags, with_parts
 from mmstore.cli._sources import (
     STANDARD,
@@ -56,6 +57,11 @@ def run(args: Namespace) -> int:
         write(contents, file, format, layouts, options=options)
     if left:
         warn(f"{source.title}: snapshots are not copied ({listing(left)}); --at converts one")
+    if format != "native" and (blocks := [n for n, i in contents.items.items() if block_type(i)]):
+        warn(
+            f"{target} has {listing(blocks, 3)} as quantized blocks, which other programs take "
+            "for uint8; --dtype gives their values"
+        )
     count = len(contents.items)
     if args.json:
         report = {"file": args.file, "output": target, "format": format, "tensors": count}

@@ -13,6 +13,7 @@ import numpy as np
 
 from mmstore import progress
 from mmstore.buffers.base import View
+from mmstore.cli._blocks import block_type, values_of
 from mmstore.cli._names import (
     Leaf,
     chosen_names,
@@ -31,7 +32,7 @@ from mmstore.contents.table import Item
 from mmstore.contents.tree import Node
 from mmstore.copy.gather import boxes, elements, gather, logical_size
 from mmstore.errors import MismatchError, UnsupportedError, listing
-from mmstore.layout.dtypes import Array, DType, dtype_name
+from mmstore.layout.dtypes import Array, DType, as_numbers, dtype_name, is_opaque
 
 Finding = dict[str, Any]
 _STEP = 1 << 16  # values widened at a time, so that the temporaries stay in the cache
@@ -75,13 +76,23 @@ def run(args: Namespace) -> int:
     ):
         left, right = _sides(a, b, args)
         causes = unreadable(right, b.title) | unreadable(left, a.title)
-        findings = list(_findings(left, right, causes, Tolerance(args.rtol or 0, args.atol or 0)))
+        pairs = {
+            name: _views(name, x, y, a.title, b.title)
+            for name, x in left.items()
+            if isinstance(x, Item) and isinstance(y := right.get(name), Item) and name not in causes
+        }
+        tolerance = Tolerance(args.rtol or 0, args.atol or 0)
+        findings = list(_findings(left, right, pairs, causes, tolerance))
         # Equal values are sound, or damaged alike, so only the others are worth a second reading.
         unequal = [finding["name"] for finding in findings if finding["kind"] == "elements"]
         for source, side in ((a, left), (b, right)):
             warn_of_damage(source, readable_items({name: side[name] for name in unequal}))
-    notes = [finding for finding in findings if tolerant and finding["kind"] == "dtype"]
-    differences = [finding for finding in findings if not tolerant or finding["kind"] != "dtype"]
+    notes: list[Finding] = []
+    differences: list[Finding] = []
+    for finding in findings:
+        is_type = tolerant and finding["kind"] == "dtype"
+        is_tolerated = is_type and not _are_bits(*pairs[finding["name"]])
+        (notes if is_tolerated else differences).append(finding)
     attrs = _unequal_attrs(a.contents.attrs, b.contents.attrs)
     names = left | right
     if args.json:
@@ -142,21 +153,27 @@ def _sides(a: Input, b: Input, args: Namespace) -> tuple[dict[str, Leaf], dict[s
     return left, right
 
 
+def _views(name: str, a: Item, b: Item, title_a: str, title_b: str) -> tuple[View, View]:
+    """Return the values of two tensors. Quantized blocks stay bytes opposite plain bytes."""
+    if any(item.view.desc.dtype == np.uint8 and not block_type(item) for item in (a, b)):
+        return a.view, b.view
+    return values_of(name, a, title_a).view, values_of(name, b, title_b).view
+
+
+def _are_bits(a: View, b: View) -> bool:
+    """Return whether the values of either are not known, so that no gap can be measured."""
+    return is_opaque(a.desc.dtype) or is_opaque(b.desc.dtype)
+
+
 def _findings(
     left: Mapping[str, Leaf],
     right: Mapping[str, Leaf],
+    pairs: Mapping[str, tuple[View, View]],
     causes: Mapping[str, str],
     tolerance: Tolerance,
 ) -> Iterator[Finding]:
-    pairs = {
-        (a.view, b.view)
-        for name, a in left.items()
-        if isinstance(a, Item)
-        and name not in causes
-        and isinstance(b := right.get(name), Item)
-        and a.view.desc.shape == b.view.desc.shape
-    }
-    progress.begin("Comparing", sum([logical_size(view.desc) for view, _ in pairs]))
+    alike = {(x, y) for x, y in pairs.values() if x.desc.shape == y.desc.shape}
+    progress.begin("Comparing", sum([logical_size(view.desc) for view, _ in alike]))
     compared = functools.cache(compare)  # tied tensors are read once
     for name in {**left, **right}:
         if name not in left or name not in right:
@@ -171,12 +188,13 @@ def _findings(
                 x, y = ("<tensor>" if isinstance(leaf, Item) else plain(leaf) for leaf in (a, b))
                 yield {"name": name, "kind": "value", "a": x, "b": y}
             continue
-        old, new = a.view.desc, b.view.desc
-        if (x := dtype_name(old.dtype)) != (y := dtype_name(new.dtype)):
+        old, new = (view.desc for view in pairs[name])
+        x, y = (block_type(item) or dtype_name(item.view.desc.dtype) for item in (a, b))
+        if x != y:
             yield {"name": name, "kind": "dtype", "a": x, "b": y}
         if old.shape != new.shape:
             yield {"name": name, "kind": "shape", "a": old.shape, "b": new.shape}
-        elif difference := compared(a.view, b.view, tolerance):
+        elif difference := compared(*pairs[name], tolerance):
             size = math.prod(old.shape)
             yield {"name": name, "kind": "elements", "of": size, **dataclasses.asdict(difference)}
 
@@ -219,7 +237,7 @@ def _told_apart(a: Any, b: Any) -> tuple[str, str]:
 
 def compare(a: View, b: View, tolerance: Tolerance) -> Difference | None:
     """Return how the values differ, if they do. A NaN equals a NaN, and 0.0 equals -0.0."""
-    count = 0
+    count, tolerance = 0, Tolerance() if _are_bits(a, b) else tolerance
     largest: tuple[float, tuple[int, ...]] = (-1.0, ())
     for box in boxes(a.desc, b.desc):
         x, y = gather(a, box), gather(b, box)
@@ -229,7 +247,7 @@ def compare(a: View, b: View, tolerance: Tolerance) -> Difference | None:
             left, right = x[start : start + _STEP], y[start : start + _STEP]
             if x.dtype == y.dtype and np.array_equal(left.view(bits), right.view(bits)):
                 continue
-            where, gaps = _unequal(left, right, tolerance)
+            where, gaps = _unequal(as_numbers(left), as_numbers(right), tolerance)
             count += where.size
             if where.size and (gap := float(gaps.max())) > largest[0]:
                 within = np.unravel_index(start + where[gaps.argmax()], list(map(len, box)))
@@ -238,7 +256,7 @@ def compare(a: View, b: View, tolerance: Tolerance) -> Difference | None:
     gap, index = largest
     if not count:
         return None
-    return Difference(count, gap, index, *[elements(view, [index]).item() for view in (a, b)])
+    return Difference(count, gap, index, *[as_numbers(elements(v, [index])).item() for v in (a, b)])
 
 
 def are_close(a: Node, b: Node, tolerance: Tolerance) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mmstore.buffers.lazy import RefusedBuffer
+from mmstore.cli._blocks import block_type, logical_shape
 from mmstore.cli._names import (
     Leaf,
     leaves,
@@ -65,7 +66,7 @@ def run(args: Namespace) -> int:
     tied = summary.ties(items)
     nbytes = summary.data_size(item.view for item in items.values())
     screen = Screen()
-    count = sum([math.prod(i.view.desc.shape) for name, i in items.items() if name not in tied])
+    count = sum([math.prod(logical_shape(i)) for name, i in items.items() if name not in tied])
     facts = [source.format, counted(len(items), "tensor"), counted(count, "element")]
     facts += [size_text(nbytes), *[f"{len(causes):,} unreadable"] * bool(causes)]
     screen.line(Span(source.title, "bold"), f": {', '.join(facts)}")
@@ -133,13 +134,13 @@ def _rows(
 
 def _cells(leaf: Leaf, tied_to: str | None, room: int) -> list[Cell]:
     if not isinstance(leaf, Item):
-        return [Span(f"= {value_text(plain(leaf), max(room, 20))}", "green")]
+        return [_brief(plain(leaf), room)]
     if isinstance(leaf.view.buffer, RefusedBuffer):
         return [Span("<cannot be read>", "yellow")]
     desc = leaf.view.desc
     return [
-        str(desc.shape),
-        Span(summary.dtype_text(desc), "cyan"),
+        str(logical_shape(leaf)),
+        Span(block_type(leaf) or summary.dtype_text(desc), "cyan"),
         summary.layout_text(desc),
         Span(leaf.role or "", "magenta"),
         size_text(desc.nbytes),
@@ -147,14 +148,21 @@ def _cells(leaf: Leaf, tied_to: str | None, room: int) -> list[Cell]:
     ]
 
 
+def _brief(value: Any, room: int) -> Span:
+    """Return a value on one line, and the length of a list that is cut, such as a vocabulary."""
+    room = max(room, 20)
+    if isinstance(value, list | tuple) and len(value) > room // 3:
+        count = f" ({counted(len(value), 'item')})"
+        return Span(f"= {value_text(value[:room], max(room - len(count), 20))}{count}", "green")
+    return Span(f"= {value_text(value, room)}", "green")
+
+
 def _print_labels(screen: Screen, source: Input) -> None:
     if attrs := plain_attrs(source.contents.attrs):
         screen.line()
         screen.line(Span("attributes", "dim"))
-        room = max(screen.width - 2 - max(map(len, attrs)) - 4, 20)
-        screen.table(
-            [f"  {k}", Span(f"= {value_text(v, room)}", "green")] for k, v in attrs.items()
-        )
+        room = screen.width - 2 - max(map(len, attrs)) - 4
+        screen.table([f"  {key}", _brief(value, room)] for key, value in attrs.items())
     if source.snapshots:
         screen.line()
         screen.line(Span("snapshots, oldest first", "dim"))

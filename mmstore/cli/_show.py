@@ -12,6 +12,7 @@ import numpy as np
 
 from mmstore import progress
 from mmstore.buffers.base import View
+from mmstore.cli._blocks import block_type, values_of
 from mmstore.cli._names import (
     leaves,
     matching,
@@ -35,7 +36,7 @@ from mmstore.contents.summary import edges, number_texts, plain, value_text
 from mmstore.contents.table import Item
 from mmstore.copy.gather import boxes, elements, gather, logical_size
 from mmstore.errors import UnsupportedError
-from mmstore.layout.dtypes import Array, is_extended
+from mmstore.layout.dtypes import Array, as_numbers, is_extended, is_opaque
 
 _EDGE_ROWS = 4
 _FIRST = 100  # values that JSON has of each tensor
@@ -74,22 +75,23 @@ def run(args: Namespace) -> int:
         for name in causes.keys() & args.names:
             raise UnsupportedError(causes[name])
         warn_of_damage(source, items)
-        views = {item.view for item in items.values()}
+        shown = {name: values_of(name, item, source.title).view for name, item in items.items()}
+        views = set(shown.values())
         progress.begin("Measuring", PASSES * sum(logical_size(view.desc) for view in views))
         measured = {view: measure(view, args.bins) for view in views}
+    tensors = [(name, items[name], view, measured[view]) for name, view in shown.items()]
     values = {name: plain(leaf) for name, leaf in found.items() if not isinstance(leaf, Item)}
     if args.json:
-        tensors = [_json(name, item, measured[item.view]) for name, item in items.items()]
-        report = {"file": args.file, "at": args.at, "tensors": tensors, "values": values}
+        listed = [_json(*tensor) for tensor in tensors]
+        report = {"file": args.file, "at": args.at, "tensors": listed, "values": values}
         print_json(report | ({"unreadable": causes} if causes else {}))
         return 0
     screen = Screen()
     if len(items) == 1:
-        ((name, item),) = items.items()
-        _print_tensor(screen, name, item, measured[item.view])
+        _print_tensor(screen, *tensors[0])
     elif items:
         titles = heads("name", "shape", "dtype", "min", "max", "mean", "std", "NaN", "inf")
-        rows = [_row(name, item, measured[item.view]) for name, item in items.items()]
+        rows = [_row(*tensor) for tensor in tensors]
         screen.table([titles, *rows], right=range(3, 9))
     if values and (args.names or not items):
         if items:
@@ -101,10 +103,10 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _json(name: str, item: Item, found: Statistics) -> dict[str, Any]:
-    shape = item.view.desc.shape
+def _json(name: str, item: Item, view: View, found: Statistics) -> dict[str, Any]:
+    shape = view.desc.shape
     indices = [_index(at, shape) for at in range(min(_FIRST, math.prod(shape)))]
-    first = elements(item.view, indices).tolist()
+    first = as_numbers(elements(view, indices)).tolist()
     numbers = dataclasses.asdict(found)
     histogram = {key: numbers.pop(key) for key in ("edges", "counts")}
     return tensor_json(name, item) | numbers | {"histogram": histogram, "first": first}
@@ -124,20 +126,26 @@ def _alarm(count: int) -> Span:
     return Span(f"{count:,}", "bold red" if count else "")
 
 
-def _row(name: str, item: Item, found: Statistics) -> list[Cell]:
-    desc = item.view.desc
+def _type(item: Item, view: View) -> Span:
+    """`view` has the values of `item`, which may be those of its quantized blocks."""
+    return Span(
+        (view is not item.view and block_type(item)) or summary.dtype_text(view.desc), "cyan"
+    )
+
+
+def _row(name: str, item: Item, view: View, found: Statistics) -> list[Cell]:
     numbers = [_number(value, 4) for value in (found.min, found.max, found.mean, found.std)]
-    dtype = Span(summary.dtype_text(desc), "cyan")
-    return [name, str(desc.shape), dtype, *numbers, _alarm(found.nan), _alarm(found.infinite)]
+    shape, dtype = str(view.desc.shape), _type(item, view)
+    return [name, shape, dtype, *numbers, _alarm(found.nan), _alarm(found.infinite)]
 
 
-def _print_tensor(screen: Screen, name: str, item: Item, found: Statistics) -> None:
+def _print_tensor(screen: Screen, name: str, item: Item, view: View, found: Statistics) -> None:
     desc = item.view.desc
     facts = [f"layout {summary.layout_text(desc)}", item.role, summary.size_text(desc.nbytes)]
     screen.line(
         Span(name, "bold"),
-        f": {desc.shape} ",
-        Span(summary.dtype_text(desc), "cyan"),
+        f": {view.desc.shape} ",
+        _type(item, view),
         *[f", {fact}" for fact in facts if fact],
     )
     attrs = plain_attrs(item.attrs)
@@ -145,7 +153,9 @@ def _print_tensor(screen: Screen, name: str, item: Item, found: Statistics) -> N
     if not found.count:
         return
     screen.line()
-    _print_values(screen, item.view)
+    if is_opaque(desc.dtype):
+        screen.line(Span("Of the bits, as unsigned integers:", "dim"))
+    _print_values(screen, view)
     screen.line()
     if desc.dtype.kind == "c":
         screen.line(Span("Of the magnitudes:", "dim"))
@@ -172,7 +182,7 @@ def _print_values(screen: Screen, view: View) -> None:
     shown = [c for c in edges(length, most) if c is not None]
     places = [(row, column) for row in rows if row is not None for column in shown]
     values = elements(view, [(*row, column)[: len(shape)] for row, column in places])
-    texts: dict[object, str] = dict(zip(places, number_texts(values), strict=True))
+    texts: dict[object, str] = dict(zip(places, number_texts(as_numbers(values)), strict=True))
     for count in range(most, 0, -1):
         columns = edges(length, count)
         grid = [
@@ -275,7 +285,7 @@ def _steps(view: View) -> Iterator[Array]:
     for box in boxes(view.desc):
         flat = gather(view, box).ravel("K")
         for start in range(0, flat.size, _STEP):
-            yield _real(flat[start : start + _STEP])
+            yield _real(as_numbers(flat[start : start + _STEP]))
         progress.advance(flat.nbytes)
 
 
