@@ -132,7 +132,8 @@ def strings_of(
     """Return the shape and the elements of a string of one of `kinds`, or even lists of them."""
     if (node.type if isinstance(node, Scalar) else type(node).__name__) in kinds:
         return (), [decode(node)]
-    if not depth or not isinstance(node, SequenceNode) or node.type != "list":
+    # A list with `fields` is a config's, and must stay in the metadata to come back as one.
+    if not depth or not isinstance(node, SequenceNode) or node.type != "list" or node.fields:
         return None
     shapes, strings = set(), []
     for item in node.items:

@@ -128,7 +128,8 @@ def test_an_unknown_dtype_fails_only_when_it_is_asked_for(tmp_path, path, size):
                 call(source)
     assert not path.exists()
     path.write_bytes(data)
-    assert list(mm.open(path)) == ["w", "v"]
+    report = (store := mm.open(path)).verify()
+    assert list(store) == ["w", "v"] and report.ok and list(report.unreadable) == ["w"]
 
 
 def test_bytes_after_the_data_are_refused_in_a_file_of_its_own(path):
