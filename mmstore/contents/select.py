@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from typing import Any, TypeAlias
 
 from mmstore.contents.blocks import dequantize, has_blocks
+from mmstore.contents.quantized import is_composite, scales
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
@@ -244,8 +245,8 @@ def _weights(contents: Contents) -> Iterator[str]:
     Second moments vanish in float16 and step counts stall. A table that a constructor computes
     would differ from the constructor's own. An 8-bit float is quantized, and would only grow.
     """
-    spared = set(_spared(contents.structure, 0))
     table = contents.table
+    spared = {*_spared(contents.structure, 0), *scales(table.rows)}
     rows = zip(table.names, table.descs, table.roles, table.attrs, strict=True)
     for name, desc, role, attrs in rows:
         is_optimizers = role == "optimizer" or (not role and _OPTIMIZER_KEY.search(name))
@@ -255,11 +256,12 @@ def _weights(contents: Contents) -> Iterator[str]:
 
 
 def _spared(node: Node, depth: int) -> Iterator[str]:
-    """Yield the tensors of torch optimizers' state dicts, and buffers that are not persistent."""
+    """Yield the tensors of torch's optimizers and wrappers, and buffers that are not persistent."""
     check_depth(depth)
     inner: list[Node] = node.items if isinstance(node, SequenceNode) else []
     if isinstance(node, MappingNode):
-        if {key for key, _ in node.items if isinstance(key, str)} >= _STATE_DICT_KEYS:
+        keys = {key for key, _ in node.items if isinstance(key, str)}
+        if keys >= _STATE_DICT_KEYS or is_composite(node):
             yield from references(node)
             return
         for module in parts(recipe_of(node).get("modules")).values():

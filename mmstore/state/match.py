@@ -56,7 +56,7 @@ from mmstore.state.containers import (
     with_alike_parts,
 )
 from mmstore.state.naming import Naming, as_it_is
-from mmstore.state.protocol import Filled, Replaceable, State
+from mmstore.state.protocol import Descs, Filled, Replaceable, State
 from mmstore.state.report import Match, as_error
 from mmstore.state.targets import (
     Assignment,
@@ -176,7 +176,7 @@ class RestorePlan:
         return result
 
     def _state_of(self, value: Any, saved: Node) -> State | None:
-        return state_of(value, saved, self.items.desc)
+        return state_of(value, saved, Descs(self.items))
 
     def _match(self, value: Any, saved: Node, place: Cursor) -> Finish:
         is_usual = type(saved) is TensorRef and not self._rewind
@@ -399,6 +399,8 @@ class RestorePlan:
             return lambda: value
         if state.objections and saved is not ABSENT:
             self._assignment.problems += [(label(place.path), o) for o in state.objections()]
+        if state.verdict:
+            self._assignment.accept(state.verdict, place.path)
         here, is_plain = None, state.type == "object"
         if (
             is_plain

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
+from mmstore.contents.table import Table
 from mmstore.contents.tree import (
     Node,
     Path,
@@ -13,7 +14,15 @@ from mmstore.errors import MismatchError
 from mmstore.interop.torch import is_ordinary_torch
 from mmstore.layout.desc import Desc
 
-Descs: TypeAlias = Callable[[str], Desc]
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Descs:
+    """Describes each of the `items` of a source, by name."""
+
+    items: Table
+
+    def __call__(self, name: str) -> Desc:
+        return self.items.desc(name)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -48,6 +57,14 @@ class Filled(NamedTuple):
     names: list[str]
 
 
+class Verdict(NamedTuple):
+    """What an object knows of the entries that it takes whole, which no match can see into."""
+
+    unexpected: Sequence[str]  # keys that count as extra, though `restore` is given them
+    mismatched: Sequence[tuple[str, str]]  # each a key, and what is wrong with it
+    apart: Sequence[str]  # tensors to make anew, even if the source ties them to one that is filled
+
+
 class State(NamedTuple):
     """An object as a tree of containers, arrays and other objects."""
 
@@ -80,6 +97,7 @@ class State(NamedTuple):
     handed: dict[Any, Any] | None = None
     # Where `restore` lists the keys that the object's own code left out.
     skipped: list[str] | None = None
+    verdict: Verdict | None = None
     # Whether it is an optimizer that has taken no step.
     is_fresh: bool = False
     # Gives the state to match instead, once it is known which array each saved tensor fills.

@@ -11,6 +11,7 @@ import numpy as np
 
 from mmstore.buffers.base import CPU, Buffer, View
 from mmstore.contents.names import NO_NAMES, Names
+from mmstore.contents.quantized import is_subclass
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents, Item, Table
 from mmstore.contents.tree import (
@@ -297,7 +298,7 @@ def _state_dtypes(optimizer: Any, node: Node, whole: Node) -> Iterator[tuple[str
     for key, param in zip(keys, params, strict=False):
         if isinstance(key, int | str) and param.is_floating_point():
             for field, part in parts(states.get(key)).items():
-                if field not in kept:
+                if field not in kept and not is_subclass(part):
                     yield from ((name, as_dtype(param.dtype)) for name in references(part))
 
 

@@ -35,6 +35,7 @@ from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import check_copy
 from mmstore.state.allocate import TORCH_KINDS
+from mmstore.state.protocol import Verdict
 from mmstore.state.report import Match, summary
 from mmstore.state.unflatten import Rebuilder
 from mmstore.tensor.arrays import Target, locate
@@ -162,6 +163,7 @@ class Assignment:
         self._replaceable: set[Destination] = set()
         self._replaced: set[Destination] = set()
         self._filled: set[Destination] = set()
+        self._apart: set[str] = set()
 
     def add(
         self, dest: Destination, name: str | None, *, replaceable: bool, is_attribute: bool
@@ -180,6 +182,12 @@ class Assignment:
         """Record that `name` cannot be loaded, for a reason that is no mismatch."""
         self.refusals.append(error)
         self.problems.append((name, str(error).removeprefix(f"{self._source}: ")))
+
+    def accept(self, verdict: Verdict, path: Path) -> None:
+        """Record what the object at `path` has found out by itself."""
+        self.extra += [label((*path, key)) for key in verdict.unexpected]
+        self.problems += [(label((*path, key)), text) for key, text in verdict.mismatched]
+        self._apart.update(verdict.apart)
 
     def attributes(self) -> list[Pair]:
         """Return those of `pairs` that were reached through an object's attribute."""
@@ -320,7 +328,7 @@ class Assignment:
         filled = {
             table.view(row): dest.value for row, dest in pairs if table.numbers[row] in wanted
         }
-        for name in list(self.fresh) if filled else ():
+        for name in self.fresh - self._apart if filled else ():
             item = table[name]
             array = None if item.kind == "jax" else filled.get(item.view)
             if array is not None and is_torch(array) == (item.kind in TORCH_KINDS):

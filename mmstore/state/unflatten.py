@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from mmstore.contents.quantized import SUBCLASS, is_subclass
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.tree import (
     ABSENT,
@@ -27,7 +28,7 @@ from mmstore.contents.tree import (
 from mmstore.errors import FormatError, UnregisteredError, UnsupportedError, an
 from mmstore.interop.torch import is_torch
 from mmstore.optional import import_torch
-from mmstore.state.adapters import builtin
+from mmstore.state.adapters import builtin, torch_subclass
 from mmstore.state.adapters.builtin import is_generator
 from mmstore.state.adapters.objects import set_attribute, shadows
 from mmstore.state.adapters.torch_config import EXTRA_STATE, SHELL, internals, join
@@ -51,11 +52,13 @@ class Values(Decoder):
         return self._made[key]
 
     def build(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
-        if not is_generator(node):
+        if not (is_generator(node) or is_subclass(node)):
             return self._value(node, path)
         return self.once(recipe_of(node).get("id"), lambda: self._value(node, path))
 
     def _value(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
+        if is_subclass(node) and self.torch:
+            return torch_subclass.build(node, functools.partial(super().build, node, path), path)
         value = super().build(node, path)
         if not isinstance(node, MappingNode):
             return value
@@ -97,6 +100,8 @@ class Rebuilder(Values):
         wrap = import_torch().nn.Parameter
         if learns is None and not isinstance(tensor, wrap):
             return tensor
+        if torch_subclass.is_wrapper(tensor):  # which has no address, and is made once
+            return tensor if learns is None or isinstance(tensor, wrap) else wrap(tensor, learns)
         dense = tensor.layout is import_torch().strided and tensor.numel()
         key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if dense else None
         return self.once(key, lambda: tensor if learns is None else wrap(tensor, learns))
@@ -104,7 +109,7 @@ class Rebuilder(Values):
     def build(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
         if isinstance(node, Scalar) and is_code(node):
             return node if self.shells else _code(node, path)
-        if not isinstance(node, MappingNode) or not is_object(node):
+        if not isinstance(node, MappingNode) or not is_object(node) or is_subclass(node):
             return super().build(node, path)
         recipe = recipe_of(node)
         if "modules" in recipe:
@@ -160,7 +165,8 @@ def can_make(node: Node) -> bool:
 def _cannot_make(node: Node) -> bool:
     if not is_object(node):
         return is_code(node) or is_unknown(node)
-    find = {"object": registered, "enum": enum_named}.get(getattr(node, "type", ""))
+    finders = {"object": registered, SUBCLASS: registered, "enum": enum_named}
+    find = finders.get(getattr(node, "type", ""))
     return not (find and find(recipe_of(node).get("class")))
 
 

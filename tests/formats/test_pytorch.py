@@ -176,10 +176,9 @@ def test_dtypes_that_only_torch_has_keep_their_values_or_bits(saved):
     halves = torch.tensor([1 + 2j, 3 - 4j, 5j]).to(torch.complex32)
     assert mm.load(saved(halves[1:].conj())).tolist() == [3 + 4j, -5j]
     packed = torch.tensor([0x12, 0xF7], dtype=torch.uint8)
-    path = saved({"w": packed.view(torch.float4_e2m1fn_x2)})
-    with pytest.warns(RuntimeWarning, match="'w' have a packed dtype"), mm.open(path) as store:
-        assert store["w"].attrs == {"torch_dtype": "float4_e2m1fn_x2"}
-        assert np.asarray(store["w"]).tolist() == [0x12, 0xF7]
+    for dtype in (torch.float4_e2m1fn_x2, torch.bits4x2, torch.bits16):
+        loaded = mm.load(saved({"w": packed.view(dtype)}))["w"]
+        assert loaded.dtype == dtype and loaded.view(torch.uint8).tolist() == [0x12, 0xF7]
 
 
 @CONTAINERS

@@ -58,8 +58,8 @@ class Metric(nn.Module):
 def test_an_attribute_that_its_class_lists():
     source = nn.Sequential(Metric(3.0, True))
     assert round_trip(source, into=nn.Sequential(Metric(0.0, True)))[0].total.item() == 3
-    with pytest.raises(mm.MismatchError, match=r"extra in the source: '0\.total'"):
-        round_trip(source, into=nn.Sequential(Metric(0.0, False)))
+    # As in torch, the loader takes it though the target would not list it.
+    assert round_trip(source, into=nn.Sequential(Metric(0.0, False)))[0].total.item() == 3
 
 
 @mm.register(skip=["cache"])

@@ -9,14 +9,16 @@ import numpy as np
 from mmstore.buffers.base import Buffer, View, view_of_array
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
-from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError, listing, warn
+from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError
 from mmstore.files.local import LocalFile
 from mmstore.formats.base import CheckedLazyBuffer
+from mmstore.formats.pytorch import subclasses
 from mmstore.formats.unpickling.builder import (
     Builder,
     Parts,
     Size,
     Table,
+    Unknown,
     Whole,
     contents_of,
     held,
@@ -28,9 +30,9 @@ from mmstore.formats.unpickling.configs import CONFIGS
 from mmstore.formats.unpickling.constructors import NUMPY, PYTHON, mapping
 from mmstore.formats.unpickling.parser import PERSISTENT, Parsed
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DTYPES, Array, DType, dtype_name, is_extended
+from mmstore.layout.dtypes import DTYPES, NARROW, Array, DType, dtype_name, is_extended
 from mmstore.layout.geometry import strided
-from mmstore.state.adapters.torch import COMPRESSED
+from mmstore.state.adapters.torch_tensors import COMPRESSED, PER_BYTE, packed_fields
 from mmstore.tensor.tensor import Tensor, readable_view
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
@@ -69,6 +71,8 @@ _TYPED = {
     "QInt8": "int8",
     "QUInt8": "uint8",
     "QInt32": "int32",
+    "QUInt4x2": "uint8",
+    "QUInt2x4": "uint8",
     "Untyped": "uint8",
 }
 _STORAGES = {
@@ -76,12 +80,8 @@ _STORAGES = {
     for module in ("", "cuda.", "storage.")
     for name, dtype in _TYPED.items()
 }
-# No array library has these, so they come as the unsigned integers that hold their bits.
-_BITS = {
-    **dict.fromkeys(("float4_e2m1fn_x2", "bits1x8", "bits2x4", "bits4x2", "bits8"), "uint8"),
-    "bits16": "uint16",
-}
-_DTYPES = (*DTYPES, *_BITS, "complex32", "qint8", "quint8", "qint32", "quint4x2", "quint2x4")
+_DTYPES = (*DTYPES, *NARROW, "complex32", "qint8", "quint8", "qint32", "quint4x2", "quint2x4")
+_PACKINGS = {"torch.QUInt4x2Storage": "quint4x2", "torch.QUInt2x4Storage": "quint2x4"}
 _PER_CHANNEL = ("torch.per_channel_affine", "torch.per_channel_affine_float_qparams")
 _NAMES = (
     *_STORAGES,
@@ -181,6 +181,7 @@ class StorageId(NamedTuple):
     name: str
     size: int
     part: tuple[int, int]
+    packing: str | None = None  # the quantized dtype, if a byte has several values
 
     @property
     def dtype(self) -> DType:
@@ -196,7 +197,7 @@ def storage_id(value: Any) -> StorageId:
         case ("storage", str(kind), str(key), _, int(count), *rest) if kind in _STORAGES:
             match rest:
                 case [] | [None] if count >= 0:
-                    return StorageId(key, _STORAGES[kind], count, (0, count))
+                    return StorageId(key, _STORAGES[kind], count, (0, count), _PACKINGS.get(kind))
                 case [(_, int(start), int(size))] if 0 <= start <= start + size <= count:
                     return StorageId(key, _STORAGES[kind], count, (start, size))
     raise FormatError("the description of a storage is invalid. Copy or download it again")
@@ -238,6 +239,13 @@ def _sparse(layout: str, data: tuple[Any, ...]) -> Whole:
     return Whole(layout, {"shape": _integers(shape), **fields, **own})
 
 
+def _prepacked(parts: Parts) -> Whole:
+    state, name = parts.state
+    inner = state[-1] if isinstance(state[-1], list) else []
+    linears = [(part.fields["weight"], part.fields["bias"]) for part in inner]
+    return Whole(*packed_fields(typed(name, str), state, linears))
+
+
 def _refusing(what: str, remedy: str) -> Callable[[Parts], Any]:
     def refuse(_: Parts) -> Any:
         raise UnsupportedError(f"{what} cannot be read. {remedy}")
@@ -274,11 +282,6 @@ class Unpickling:
     def contents(self) -> Contents:
         """Return the tensors and their structure."""
         contents = contents_of(self._builder.build(self._root), self._source)
-        if names := [name for name, item in contents.items.items() if item.attrs]:
-            warn(
-                f"{self._source.name}: {listing(names)} have a packed dtype that only torch has, "
-                "and come as unsigned integers. `tensor.view(dtype)` gives them that dtype again"
-            )
         return with_leftovers(contents, self._builder.dropped)
 
     def _own(self) -> Table:
@@ -306,6 +309,9 @@ class Unpickling:
             **{name: plain(function) for name, function in functions.items()},
             "torch.nn.parameter.Parameter": _old_parameter,
             "torch._C.Generator": self._generator,
+            "torch.ScriptObject": _prepacked,
+            "torch._C.ScriptObject": _prepacked,
+            subclasses.MAKER: _refusing("a wrapper tensor with no attributes", REMEDY),
             "torch._utils._rebuild_meta_tensor_no_storage": _refusing(
                 "a meta tensor has no values, and", "Give it values, or leave it out"
             ),
@@ -330,7 +336,9 @@ class Unpickling:
             )
         start, count = found.part
         view = self._storages.typed(buffer, start * width, count * width, found.name)
-        return Tensor(view, kind="torch")
+        return Tensor(
+            view, kind="torch", attrs={"packing": found.packing} if found.packing else None
+        )
 
     def _tensor(self, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
         """`rest` is `requires_grad`, which only a Parameter keeps, then hooks and lazy flags."""
@@ -341,13 +349,12 @@ class Unpickling:
             view = strided_view(view, typed(offset, int), _integers(shape), _integers(strides))
         except LayoutError as error:
             raise ValueError(str(error)) from None
-        return Tensor(view, kind="torch", attrs=storage.attrs)
+        return Tensor(view, kind="torch")
 
     def _tensor_of_bytes(self, storage: Any, *args: Any) -> Tensor:
         raw, name = _flat(storage), _dtype_name(args[5])
-        view = self._storages.typed(raw.buffer, raw.offset, raw.desc.nbytes, _BITS.get(name, name))
-        attrs = {"torch_dtype": name} if name in _BITS else None
-        return self._tensor(Tensor(view, attrs=attrs), *args[:5], *args[6:])
+        view = self._storages.typed(raw.buffer, raw.offset, raw.desc.nbytes, name)
+        return self._tensor(Tensor(view), *args[:5], *args[6:])
 
     def _of_array(self, array: Any, dtype: Any, *_: Any) -> Tensor:
         """NumPy lacks bfloat16, so the array may be wider than the tensor."""
@@ -356,7 +363,11 @@ class Unpickling:
         return Tensor(View(view.desc, held(view.bytes(), self._source)), kind="torch")
 
     def _with_attributes(self, maker: Any, kind: Any, args: Any, state: Any) -> Any:
-        """Return a tensor without the Python attributes that were set on it."""
+        """Return a wrapper tensor, or another without the Python attributes that were set on it."""
+        if maker == subclasses.MAKER:
+            _, dtype, shape, strides, *_, learns = args
+            outside = _dtype_name(dtype), _integers(shape), _integers(strides), bool(learns)
+            return subclasses.wrapper(typed(kind, Unknown), state, *outside, self._builder)
         if kind not in ("torch.Tensor", "torch.nn.parameter.Parameter") or "_type" in maker:
             raise TypeError("it is not a tensor")
         self._builder.dropped.append(state)
@@ -368,13 +379,20 @@ class Unpickling:
         return _parameter(data, learns, hooks)
 
     def _quantized(self, *args: Any) -> Whole:
-        values, (scheme, scale, zero, *rest) = self._tensor(*args[:4]), args[4]
+        storage, offset, shape, strides, (scheme, scale, zero, *rest) = args[:5]
         if scheme in _PER_CHANNEL:
             scale, zero, axis = self._list(scale), self._list(zero), typed(rest[0], int)
         else:
             scale, zero, axis = typed(scale, float), typed(zero, int), None
-        fields = {"values": values, "scale": scale, "zero_point": zero, "axis": axis}
-        return Whole("torch.quantized", {"shape": values.shape, **fields})
+        fields = {"scale": scale, "zero_point": zero, "axis": axis}
+        if (dtype := typed(storage, Tensor).attrs.get("packing")) not in PER_BYTE:
+            values = self._tensor(*args[:4])
+            return Whole("torch.quantized", {"shape": values.shape, "values": values, **fields})
+        shape = _integers(shape)
+        if offset or _integers(strides) != Desc(shape).strides:
+            raise UnsupportedError(f"a view of a {dtype} tensor has no bytes of its own")
+        fields = {"shape": shape, "values": Tensor(_flat(storage), kind="torch"), **fields}
+        return Whole("torch.quantized_bits", {**fields, "dtype": dtype})
 
     def _generator(self, parts: Parts) -> Whole:
         device = typed(parts.args[0], Scalar).text.partition(":")[0]

@@ -33,6 +33,7 @@ from mmstore.files.local import LocalFile
 from mmstore.formats.unpickling.parser import PERSISTENT, Call, Name, Parsed, Span
 from mmstore.state.adapters.builtin import whole
 from mmstore.state.flatten import Flattened
+from mmstore.state.protocol import RecipeWriter
 from mmstore.tensor.tensor import Tensor
 
 CONTAINER = 4  # values that one takes the memory of
@@ -312,6 +313,7 @@ class Whole:
 
     kind: str
     fields: dict[str, Any]
+    recipe: Callable[[RecipeWriter], Mapping[str, Any]] | None = None
 
 
 def contents_of(value: Any, source: LocalFile) -> Contents:
@@ -397,7 +399,8 @@ class _Unpickled(Flattened):
         if isinstance(value, Size):
             return SequenceNode("torch.Size", [self.encode(size, path) for size in value])
         if isinstance(value, Whole):
-            return self._object(value, whole(value.kind, value.fields, id, None), path)
+            state = whole(value.kind, value.fields, id, None)
+            return self._object(value, state._replace(recipe=value.recipe), path)
         if isinstance(value, np.ndarray):
             if id(value) not in self._tensors:
                 view = view_of_array(value)

@@ -21,7 +21,7 @@ from mmstore.errors import UnsupportedError, listing
 from mmstore.interop.detect import device_of
 from mmstore.interop.torch import is_meta, is_ordinary_torch, is_torch
 from mmstore.optional import import_torch
-from mmstore.state.adapters import torch_hooks
+from mmstore.state.adapters import bitsandbytes, torch_hooks, torch_subclass
 from mmstore.state.adapters.torch_config import (
     EXTRA_STATE,
     Entry,
@@ -32,7 +32,8 @@ from mmstore.state.adapters.torch_config import (
     ordinary,
     unwrapped,
 )
-from mmstore.state.protocol import Descs, RecipeWriter, Replaceable, State
+from mmstore.state.adapters.torch_upgrades import Upgrades
+from mmstore.state.protocol import Descs, RecipeWriter, Replaceable, State, Verdict
 from mmstore.state.registry import registration
 
 
@@ -72,24 +73,53 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
             tree[key] = Replaceable(None)
         elif name == EXTRA_STATE or (kind in sizing and _is_placeholder(value, kind)):
             tree[key] = Replaceable(value)
-    is_stock = bool(descs) and torch_hooks.only_copies(found, kinds)
-    made = torch_hooks.made_afresh(found, tree) if descs else {}
-    theirs = torch_hooks.intercepted(found, tree) if descs and not is_stock else {}
-    theirs |= {key: tensor for key, tensor in made.items() if torch_hooks.can_be_handed(tensor)}
-    handed, skipped = dict(theirs), list[str]()
-    unlisted = list(_unlisted(distinct, saved)) if descs else []
+
+    def recipe(writer: RecipeWriter) -> dict[str, Any]:
+        return {"modules": module_recipes(distinct, writer)}
+
+    state = State(tree, lambda _: None, roles, "torch", recipe=recipe)
+    if descs is None:
+        return state
+    return _to_load(
+        state, found, distinct, torch_hooks.only_copies(found, kinds), ignored, saved, descs
+    )
+
+
+def _to_load(
+    state: State,
+    found: dict[str, Any],
+    distinct: dict[str, Entry],
+    is_stock: bool,
+    ignored: list[str],
+    saved: Node,
+    descs: Descs,
+) -> State:
+    """Return a module's `state` as a target. One that `is_stock` has no load code."""
+    root, tree, rnn = found[""], state.tree, import_torch().nn.RNNBase
     # A class may list an ordinary attribute in its state dict, as torchmetrics' do.
-    unlisted = [p for p in unlisted if p.key not in tree or p.name in p.module._buffers]
+    unlisted = [
+        p for p in _unlisted(distinct, saved) if p.key not in tree or p.name in p.module._buffers
+    ]
+    four_bit = bitsandbytes.Layers(found, tree, saved, descs)
+    settled = {*ignored, *[part.key for part in unlisted], *four_bit.keys}
+    upgrades = Upgrades(found, tree, saved, descs, settled)
+    saved, upgraded = upgrades.saved, upgrades.given | upgrades.supplied
+    entries = {k: v for k, v in tree.items() if k not in four_bit.keys} if four_bit.keys else tree
+    made = torch_hooks.made_afresh(found, entries)
+    seen = {} if is_stock else torch_hooks.intercepted(found, entries)
+    if tied := set(map(id, upgrades.written)):  # which `load_state_dict` will write to
+        seen |= {key: tensor for key, tensor in tree.items() if id(tensor) in tied}
+    theirs = {key: t for key, t in (seen | made).items() if torch_hooks.can_be_handed(t)}
+    handed, skipped = dict(theirs), list[str]()
+    wrappers = torch_subclass.Handover(tree, seen, made, saved)
     tree.update({part.key: part.value for part in unlisted})
-    tree.update(
-        dict.fromkeys(ignored if descs else (), Replaceable(None))
-    )  # the source may have them
+    tree.update(dict.fromkeys(ignored, Replaceable(None)))  # the source may have them
     if isinstance(saved, MappingNode) and unlisted:
         listed = parts(saved)
         more = [(p.key, p.node) for p in unlisted if p.node is not ABSENT and p.key not in listed]
         saved = msgspec.structs.replace(saved, items=[*saved.items, *more])
     # Only a hook or a loader of the module's own has a use for this.
-    metadata = decode(saved.metadata) if isinstance(saved, MappingNode) and not is_stock else None
+    metadata = None if is_stock else _metadata(found, tree, saved, is_old=bool(upgraded))
 
     def restore(new: Any) -> None:
         for key in ignored:
@@ -97,12 +127,16 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
         for key, module, name, old, _ in unlisted:
             if (value := new.pop(key)) is not (old.value if isinstance(old, Replaceable) else old):
                 setattr(module, name, value)
+        upgrades.prepare(new)
+        four_bit.restore(new, upgrades.for_torch)
+        wrappers.prepare(new)
         # The call would copy each tensor to itself, which takes longer than reading the file.
         if not (is_stock and torch_hooks.are_own(found, new)):
             given = {k: t for k, t in handed.items() if new.get(k) is theirs[k] and t is not new[k]}
-            skipped.extend(torch_hooks.load_state_dict(root, new, metadata, given, made))
+            expected = upgraded.difference(upgrades.unexpected)
+            skipped.extend(torch_hooks.load_state_dict(root, new, metadata, given, made, expected))
         for module, _ in distinct.values():
-            if isinstance(module, torch.nn.RNNBase):
+            if isinstance(module, rnn):
                 _flatten_for_cudnn(module)
 
     def objections() -> Iterator[str]:
@@ -114,22 +148,32 @@ def module_state(root: Any, saved: Node, descs: Descs | None) -> State:
                 "take back. Load it with the library that it comes from"
             )
 
-    def recipe(writer: RecipeWriter) -> dict[str, Any]:
-        return {"modules": module_recipes(distinct, writer)}
-
-    state = State(tree, restore, roles, "torch", recipe=recipe)
-    if not descs:
-        return state
     params = [
         p for module in found.values() for _, p in module._parameters.items() if p is not None
     ]
+    # A tensor of the module may get its values only in `restore`, too late to stand for these.
+    nodes = parts(saved) if upgrades.given else {}
+    apart = [name for key in upgrades.given for name in references(nodes[key])]
     return state._replace(
+        restore=restore,
+        verdict=Verdict(upgrades.unexpected, four_bit.problems + upgrades.problems, apart),
         objections=objections,
         saved=saved,
         device=common_device(params),
-        handed=None if is_stock and not handed else handed,
+        handed=None if is_stock and not (handed or upgraded) else handed,
         skipped=skipped,
     )
+
+
+def _metadata(modules: dict[str, Any], tree: Any, saved: Node, *, is_old: bool) -> Any:
+    """Return the versions that loaders are told. As in torch, a source that has none is old."""
+    if not isinstance(saved, MappingNode):
+        return None
+    if saved.metadata is not None or is_old:
+        return decode(saved.metadata) or {}
+    # No older version of these has the keys that have just matched.
+    known = {p for p, m in modules.items() if type(m).__module__.startswith("torch.ao.nn.")}
+    return {path: own for path, own in getattr(tree, "_metadata", {}).items() if path in known}
 
 
 def unrecorded_tensors(root: Any, saved: Node) -> Iterator[str]:

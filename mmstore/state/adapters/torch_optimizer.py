@@ -5,12 +5,13 @@ from typing import Any
 
 import msgspec
 
+from mmstore.contents.quantized import is_subclass
 from mmstore.contents.tree import MappingNode, Node, SequenceNode, decode, parts, recipe_of
 from mmstore.errors import an
 from mmstore.interop.torch import is_meta, is_torch, torch_dtype
 from mmstore.layout.dtypes import as_dtype
 from mmstore.optional import import_torch
-from mmstore.state.adapters import objects, torch_zero
+from mmstore.state.adapters import objects, torch_subclass, torch_zero
 from mmstore.state.adapters.torch_module import common_device
 from mmstore.state.protocol import Filled, RecipeWriter, Replaceable, State, tensor_key
 from mmstore.state.registry import registration
@@ -32,8 +33,11 @@ def optimizer_state(optimizer: Any, saved: Node, *, to_load: bool) -> State:
             lines = [f"its groups have {old} parameters, the target's {new}"]
             return state._replace(objections=lambda: lines)
         order, lines = _order(optimizer, saved, filled)
+        node = _reordered(saved, order)
         return state._replace(
-            objections=lambda: lines or objections(order), saved=_reordered(saved, order)
+            tree=Replaceable(_with_blanks(tree.value, node, type(optimizer))),
+            objections=lambda: lines or objections(order),
+            saved=node,
         )
 
     def objections(order: list[int]) -> Iterator[str]:
@@ -53,10 +57,17 @@ def optimizer_state(optimizer: Any, saved: Node, *, to_load: bool) -> State:
         # moments of a bfloat16 model.
         keys = [key for group in new["param_groups"] for key in group["params"]]
         for key, param in zip(keys, params, strict=True):
-            for name, part in (new["state"].get(key) or {}).items() if own else ():
-                if name in own and is_torch(part):
+            saved_state = new["state"].get(key)
+            for name, part in saved_state.items() if isinstance(saved_state, dict) else ():
+                if torch_subclass.is_wrapper(part):
+                    if optimizer.state[param][name].device == part.device:
+                        optimizer.state[param][name] = part
+                elif name in own and is_torch(part):
+                    # One name may have 8-bit codes for large parameters, and floats for small.
+                    is_cast = part.is_floating_point() and own[name].is_floating_point
                     device = optimizer.state[param][name].device
-                    optimizer.state[param][name] = part.to(device, own[name])
+                    dtype = own[name] if is_cast else part.dtype
+                    optimizer.state[param][name] = part.to(device, dtype)
 
     def written(writer: RecipeWriter) -> dict[str, Any]:
         names = writer.names_of(params)
@@ -69,6 +80,18 @@ def optimizer_state(optimizer: Any, saved: Node, *, to_load: bool) -> State:
     state = State(tree, restore, "optimizer", recipe=written, device=device)
     is_fresh = to_load and all(map(_has_no_steps, optimizer.state.values()))
     return state._replace(arranged=arranged, is_fresh=is_fresh)
+
+
+def _with_blanks(tree: Any, saved: Node, kind: type) -> Any:
+    """Return a state dict with a `Blank` for each wrapper tensor, which a first step would make."""
+    states = parts(parts(saved).get("state"))
+    blank = torch_subclass.Blank(torch_subclass.packages_of([kind]))
+    blanks = {
+        key: {**tree["state"].get(key, {}), **dict.fromkeys(names, blank)}
+        for key, state in states.items()
+        if (names := [name for name, node in parts(state).items() if is_subclass(node)])
+    }
+    return {**tree, "state": {**tree["state"], **blanks}} if blanks else tree
 
 
 def _has_no_steps(state: Any) -> bool:
@@ -163,6 +186,7 @@ def _own_dtypes(optimizer: Any) -> dict[str, str]:
         if is_torch(param) and isinstance(state, dict)
         for name, part in state.items()
         if isinstance(name, str) and is_torch(part) and part.dtype != param.dtype
+        if not torch_subclass.is_wrapper(part)
     }
 
 

@@ -1,0 +1,142 @@
+"""The quantized layers of torch and bitsandbytes. A loaded one computes what the saved did."""
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.ao import quantization
+
+import mmstore as mm
+from tests.state.support import assert_same, round_trip
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(deprecated|beta state|reduce_range|will be cast)"
+)
+
+X = torch.linspace(-1, 1, 128).reshape(2, 64)
+TOKENS = torch.tensor([[0, 4, 2]])
+LAYERS = {
+    "lstm": lambda: nn.LSTM(64, 4, 2, bidirectional=True),
+    "gru": lambda: nn.GRU(64, 4),
+    "lstm cell": lambda: nn.LSTMCell(64, 4),
+    "rnn cell": lambda: nn.RNNCell(64, 4),
+    "linear": lambda: nn.Linear(64, 4),
+}
+
+
+def dynamic(make, **options):
+    return lambda: quantization.quantize_dynamic(nn.Sequential(make()), **options)
+
+
+def embedding(config):
+    return dynamic(lambda: nn.Embedding(5, 8), qconfig_spec={nn.Embedding: config})
+
+
+CASES = {
+    **{
+        f"{name} {dtype}": (dynamic(make, dtype=dtype), X[None] if name in ("lstm", "gru") else X)
+        for name, make in LAYERS.items()
+        for dtype in (torch.qint8, torch.float16)
+    },
+    "embedding": (embedding(quantization.float_qparams_weight_only_qconfig), TOKENS),
+    "4-bit embedding": (embedding(quantization.float_qparams_weight_only_qconfig_4bit), TOKENS),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_dynamically_quantized_layers(tmp_path, case):
+    torch.manual_seed(0)
+    new, x = CASES[case]
+    expected = (source := new())(x)
+    torch.save(source.state_dict(), tmp_path / "a.pt")
+    mm.save(source, tmp_path / "a.mms", dtype="bfloat16")
+    mm.save(mm.load(tmp_path / "a.pt"), tmp_path / "a.safetensors")
+    for path in tmp_path.glob("a.*"):
+        assert_same(mm.load(path, into=new())(x), expected)
+        (model := new()).load_state_dict(mm.load(path))
+        assert_same(model(x), expected)
+    with mm.map_network(tmp_path / "a.mms", model := new(), "r"):
+        assert_same(model(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.quint4x2, torch.quint2x4])
+@pytest.mark.parametrize("shape", [(3, 4), (3, 5)])
+def test_several_values_in_a_byte(dtype, shape):
+    source = torch.quantize_per_tensor(torch.rand(shape), 0.25, 0, dtype)
+    loaded = round_trip(source)
+    assert (loaded.dtype, loaded.shape) == (dtype, shape)
+    assert_same(loaded.dequantize(), source.dequantize())
+
+
+def four_bit(seed, *, quantized=True, out=32, **options):
+    bnb = pytest.importorskip("bitsandbytes")
+    torch.manual_seed(seed)
+    model = nn.Sequential(bnb.nn.Linear4bit(64, out, **{"quant_type": "nf4", **options}))
+    return model.to("cpu") if quantized else model
+
+
+@pytest.mark.parametrize("nested", [True, False])
+@pytest.mark.parametrize(
+    "target",
+    [{}, {"quant_type": "fp4"}, {"quantized": False}, {"quantized": False, "device": "meta"}],
+)
+def test_a_4_bit_layer_takes_its_quantization_state(tmp_path, nested, target):
+    source = four_bit(0, compress_statistics=nested)
+    mm.save(source, tmp_path / "a.mms")
+    safetensors.torch.save_file(source.state_dict(), tmp_path / "a.safetensors")
+    for seed, path in enumerate(tmp_path.glob("a.*"), 1):
+        weight = (model := four_bit(seed, **target))[0].weight
+        assert_same(mm.load(path, into=model)(X), source(X))
+        assert model[0].weight is weight
+        with mm.map_network(path, model := four_bit(seed, **target), "r"):
+            assert_same(model(X), source(X))
+
+
+def test_dtype_spares_the_scales_of_a_4_bit_layer(tmp_path):
+    mm.save(source := four_bit(0, bias=False), tmp_path / "a.mms", dtype="float16")
+    assert_same(mm.load(tmp_path / "a.mms", into=four_bit(1, bias=False))(X), source(X))
+
+
+def test_a_4_bit_layer_of_another_shape_is_refused():
+    expected = (target := four_bit(1, out=16, bias=False))(X)
+    with pytest.raises(mm.MismatchError, match=r"0\.weight"):
+        round_trip(four_bit(0, bias=False), into=target)
+    assert_same(target(X), expected)
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_an_8_bit_layer(tmp_path, used):
+    bnb = pytest.importorskip("bitsandbytes")
+
+    def new(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(bnb.nn.Linear8bitLt(64, 32, has_fp16_weights=False)).to("cpu")
+        if used:
+            model(X)
+        return model
+
+    mm.save(source := new(0), tmp_path / "a.mms")
+    assert_same(mm.load(tmp_path / "a.mms", into=new(1))(X), source(X))
+    with mm.map_network(tmp_path / "a.mms", model := new(2), "r"):
+        assert_same(model(X), source(X))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_8_bit_optimizer_resumes_exactly(dtype):
+    bnb = pytest.importorskip("bitsandbytes")
+
+    def new(seed):
+        torch.manual_seed(seed)
+        model = nn.Linear(64, 64, dtype=dtype)
+        return {"model": model, "optimizer": bnb.optim.AdamW8bit(model.parameters())}
+
+    def step(run):
+        run["optimizer"].zero_grad()
+        run["model"](X.to(dtype)).square().sum().backward()
+        run["optimizer"].step()
+        return run["model"].state_dict()
+
+    step(source := new(0))
+    resumed = round_trip(source, into=new(1))
+    assert resumed["optimizer"].state[resumed["model"].weight]["state1"].dtype == torch.uint8
+    assert_same(step(resumed), step(source))
