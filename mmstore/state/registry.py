@@ -1,12 +1,12 @@
 """The classes and functions that a file may ask to have rebuilt, by name."""
 
-import enum
 import functools
-import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
+from mmstore.contents.partials import registered_functions
+from mmstore.contents.standard import defined_enum
 from mmstore.contents.tree import Path, check_name, label
 from mmstore.errors import UnregisteredError, UnsupportedError
 from mmstore.optional import import_torch
@@ -97,6 +97,7 @@ def register(
                 )
         entry = Registration(target, chosen, marked, skipped, version, upgrade)
         _by_name[chosen] = _by_target[qualified_name(target) or id(target)] = entry
+        registered_functions[chosen] = target
         return target
 
     return add if cls_or_function is None else add(cls_or_function)
@@ -138,14 +139,7 @@ def enum_named(name: object) -> Registration | None:
     """Return the Enum that a file's `name` stands for. The program must have defined it."""
     if not isinstance(name, str) or name in _by_name:
         return registered(name)
-    module, _, short = name.rpartition(".")
-    kind = getattr(sys.modules.get(module), "__dict__", {}).get(short)
-    if not isinstance(kind, enum.EnumType):  # it may be inside a class or a function
-        kinds: list[type] = [enum.Enum]
-        for base in kinds:
-            kinds += type.__subclasses__(base)
-        found = [k for k in kinds if k.__name__ == short and qualified_name(k) == name]
-        kind = found[-1] if found else None
+    kind = defined_enum(name)
     return None if kind is None else Registration(kind, name)
 
 
