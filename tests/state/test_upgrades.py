@@ -198,7 +198,8 @@ def test_what_torch_loads_is_loaded_and_mapped(pt, case):
     make, state = TAKEN[case]
     torch.save(state(), pt)
     expected = by_torch(make, pt)
-    assert mm.match(pt, model := seeded(make, 7))
+    model = seeded(make, 7)
+    assert mm.match(pt, model)
     assert_same(model.state_dict(), seeded(make, 7).state_dict())
     assert_same(mm.load(pt, into=model).state_dict(), expected)
     mm.save(torch.load(pt), native := pt.with_suffix(".mms"))
