@@ -42,7 +42,8 @@ CALLS = {
         "match(file, target, *, format=None, at=None, root=None, rename=None, exclude=None, "
         "select=None)",
         "open(path, mode='r', *, at=None)",
-        "map_network(file, network, mode='a', *, recover=None)",
+        "map_network(file, network, mode='a', *, recover=None, root=None, rename=None, "
+        "exclude=None)",
         "register(cls_or_function=None, *, name=None, aux=(), skip=(), version=1, upgrade=None)",
         "Checkpoints(directory, *, keep=None, every=1, best=None, mode='min')",
         *("Match", "Store", "Tensor", "rnn", *ERRORS),

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from mmstore.api.location import reading
 from mmstore.api.store import Store, path_of
+from mmstore.contents.names import Globs, Names, Rename
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import FLAT, Contents
 from mmstore.contents.tree import Node, check_name, contains, is_code, parts, recipe_of
@@ -24,6 +25,7 @@ from mmstore.native.snapshots import check_no_transaction, snapshot
 from mmstore.native.structure import Structure
 from mmstore.state.binding import Binding, bindable
 from mmstore.state.flatten import Flattened
+from mmstore.state.placement import Placement
 from mmstore.state.restore import fill, network_files
 from mmstore.state.resume import can_resume_by_view, plan_resume, resume_by_copy, resume_by_view
 from mmstore.state.steps import Steps, optimizers, refuse_steps, table_state
@@ -35,7 +37,9 @@ from mmstore.system.process import at_fork, interrupting, is_exit_orderly, physi
 class MappedNetwork:
     """A network that is bound to `store`. `resumed` says whether its values came from the file."""
 
-    def __init__(self, store: Store, network: Any, *, writable: bool, recover: Recover) -> None:
+    def __init__(
+        self, store: Store, network: Any, names: Names, *, writable: bool, recover: Recover
+    ) -> None:
         self.store = store
         self._training: _Training | None = None
         self._handled = sys.exception()
@@ -45,11 +49,13 @@ class MappedNetwork:
             self.resumed = has_values and not (writable and store._writer().manifest.blank)
             _check_whole(store, contents, recover, writable=writable)
             if writable:
-                self._training = _Training(store, network)
+                stored = contents if has_values else None
+                placement = Placement(names, contents.name, stored) if names else None
+                self._training = _Training(store, network, names, placement)
                 self._training.start(has_values=has_values, resumed=self.resumed)
             else:
-                match = plan_resume(contents, network, writable=False)
-                resume_by_view(contents, network, match, private=store._live().mode == "c")
+                match = plan_resume(contents, network, names, writable=False)
+                resume_by_view(network, match, private=store._live().mode == "c")
         except BaseException:
             self._release(whole=False, copy=None)
             raise
@@ -116,9 +122,12 @@ class _Training:
     its program commits.
     """
 
-    def __init__(self, store: Store, network: Any) -> None:
+    def __init__(
+        self, store: Store, network: Any, names: Names, placement: Placement | None
+    ) -> None:
         self._store, self._network, self._writer = store, network, store._writer()
-        self._binding, self._shadow = Binding(self._writer, network), Shadow(self._writer)
+        self._binding, self._names = Binding(self._writer, network, placement), names
+        self._shadow = Shadow(self._writer)
         self._steps = Steps(self._binding.key_of)
         self._is_explicit = False  # whether `commit` has been called
         # A program that committed in its last run is given as many steps to do so again.
@@ -133,14 +142,14 @@ class _Training:
         with self._changing():
             if has_values:
                 self._resume()
-            values = _objects(bindable(self._network, meta=True))
+            values = _objects(self._binding.flat(meta=True))
             self._steps.find(values)
             if optimizers(values):
                 self._is_named, self._is_blank = True, not resumed
             if self._is_blank != self._writer.manifest.blank:
                 self._writer.edit(lambda txn: setattr(txn.manifest, "blank", self._is_blank))
             with table_state(values, self._steps.sparse_shapes()) as fills:
-                self._sync(bindable(self._network, meta=True), fills=fills)
+                self._sync(self._binding.flat(meta=True), fills=fills)
             self._store._catch_up = weakref.WeakMethod(self._store_values)
             if self._writer.has_recovered:
                 self._steps.drop_gradients()
@@ -153,17 +162,18 @@ class _Training:
 
     def _resume(self) -> None:
         contents = self._store._contents()
-        match = plan_resume(contents, self._network, writable=True)
+        match = plan_resume(contents, self._network, self._names, writable=True)
+        self._binding.check_placement()
         self._steps.find([value for value, _, _ in match.states])
         self._binding.cache(contents.items, self._steps.sparse_shapes())
         if not can_resume_by_view(match):
-            resume_by_copy(contents, self._network, match)
+            resume_by_copy(contents, self._network, self._names, match)
             return
         fetch(contents)
         # By way of private mappings, since nothing may change the file before it has a journal.
         with reading(self._store, None, "c") as private:
-            match = plan_resume(private, self._network, writable=True)
-            resume_by_view(private, self._network, match, private=True)
+            match = plan_resume(private, self._network, self._names, writable=True)
+            resume_by_view(self._network, match, private=True)
 
     def commit(self) -> None:
         """Do as `MappedNetwork.commit`."""
@@ -172,13 +182,13 @@ class _Training:
             self._interval = max(steps, self._interval)
             self._is_explicit, self._is_named, self._is_blank = True, True, False
             self._steps.waits_for_forward = False
-            self._commit(Flattened(self._network))
+            self._commit(self._binding.flat(is_checked=False))
 
     def flush(self, *, named: bool = True) -> None:
         """Bind every tensor, and make the present state the base of the journal if there is one."""
         with self._changing():
             had_journal = self._has_journal()
-            self._sync(flat := bindable(self._network), named=named)
+            self._sync(flat := self._binding.flat(), named=named)
             if had_journal:
                 self._is_named, self._is_blank = self._is_named or named, False
                 self._shadow.flush(self._state(flat)[0])
@@ -189,7 +199,7 @@ class _Training:
         with self._changing(), reading(self._store, label) as contents:
             if self._has_journal():
                 self._shadow.announce(dict.fromkeys(self._writer.manifest.extents))
-            fill(contents, self._network, strict=False, rewind=True)
+            fill(contents, self._network, strict=False, rewind=True, names=self._names)
         self.flush(named=False)
 
     def close(self, *, whole: bool, copy: bool | None) -> None:
@@ -226,7 +236,7 @@ class _Training:
 
     def _seal(self) -> None:
         with self._changing():
-            self._binding.store(flat := bindable(self._network), named=self._has_journal())
+            self._binding.store(flat := self._binding.flat(), named=self._has_journal())
             if self._has_journal():
                 interval = self._interval if self._is_explicit else 0
                 self._shadow.end(Structure.of(flat.contents.structure), interval)
@@ -250,7 +260,7 @@ class _Training:
 
     def _on_new_state(self) -> None:
         with self._changing():
-            self._sync(bindable(self._network))
+            self._sync(self._binding.flat())
 
     def _between_steps(self) -> None:
         steps = max([0, *self._steps.counts.values()])
@@ -258,7 +268,7 @@ class _Training:
         if may_yet_commit or self._is_busy or not self._is_writing():
             return
         with self._changing():
-            flat = Flattened(self._network)
+            flat = self._binding.flat(is_checked=False)
             self._interval, self._is_blank = 0, False
             binding, manifest = self._binding, self._writer.manifest
             if steps or not binding.stage(flat) or self._shadow.has_changed(binding.names):
@@ -271,7 +281,7 @@ class _Training:
         # Another thread could bind a tensor in the middle of a step.
         if self._is_writing() and threading.get_ident() == self._thread:
             with self._changing():
-                self._sync(bindable(self._network))
+                self._sync(self._binding.flat())
 
     def _is_writing(self) -> bool:
         source = self._store._source
@@ -296,7 +306,7 @@ class _Training:
         had_journal = self._has_journal()
         is_known = had_journal and self._steps.is_following(_objects(flat))
         if not (is_known and self._binding.stage(flat)):
-            self._sync(flat := bindable(self._network))
+            self._sync(flat := self._binding.flat())
         if had_journal:
             self._shadow.commit(*self._state(flat))
         self._steps.restart()
@@ -304,6 +314,8 @@ class _Training:
     def _state(self, flat: Flattened) -> tuple[NetworkState, set[int]]:
         """Return what a commit records, and the extents that it can trust."""
         tables, frozen, trusted = self._steps.classify(flat)
+        bystanders = self._binding.bystanders()
+        frozen, trusted = frozen | bystanders, trusted | bystanders
         structure = Structure.of(flat.contents.whole_structure())
         is_idle = self._steps.has_optimizers() and not self._steps.counts
         labels = is_idle, self._is_named, self._interval, self._is_blank
@@ -329,7 +341,14 @@ class _Training:
 
 
 def map_network(
-    file: str | os.PathLike[str], network: Any, mode: str = "a", *, recover: Recover = None
+    file: str | os.PathLike[str],
+    network: Any,
+    mode: str = "a",
+    *,
+    recover: Recover = None,
+    root: str | None = None,
+    rename: Rename | None = None,
+    exclude: Globs | None = None,
 ) -> MappedNetwork:
     """Bind the tensors of a torch or NumPy network to a file, so that each step persists.
 
@@ -339,16 +358,21 @@ def map_network(
     After a kill the values are those of the last commit. If the file has none that is sure to be
     whole and recent, this raises `MismatchError` unless `recover` chooses: `"commit"` for the
     newest whole state however old, or `"latest"` for the tensors as they were last written.
+
+    `root`, `rename` and `exclude` are as for `load`. A file that is written to keeps its own names,
+    and all that they leave out, so the same call resumes it.
     """
-    file = path_of(file)
+    file, names = path_of(file), Names.of(root, rename, exclude)
     check_mode(mode)
     if recover not in (None, "commit", "latest"):
         raise UnsupportedError(f"recover must be 'commit' or 'latest', got {recover!r}")
     if mode in ("w", "x") or (mode == "a" and not os.path.exists(file)):
-        bindable(network, meta=True)  # before the file is touched
+        flat = bindable(network, meta=True)  # before the file is touched
+        if names:
+            Placement(names, file).place(flat, flat.contents.items.__getitem__)
     born = birth(file)
     store = Store(open_path(file, mode, None, recover=recover), born)
-    return MappedNetwork(store, network, writable=mode not in ("r", "c"), recover=recover)
+    return MappedNetwork(store, network, names, writable=mode not in ("r", "c"), recover=recover)
 
 
 def _check_whole(store: Store, contents: Contents, recover: Recover, *, writable: bool) -> None:

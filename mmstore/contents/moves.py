@@ -321,14 +321,18 @@ def relabelled(contents: Contents, structure: Node, names: Mapping[str, str]) ->
 
 def moved(contents: Contents, moves: list[tuple[Leaf, str]]) -> Contents:
     """Return some leaves of `contents` under new names. Ties hold, and no byte moves."""
-    structure = Assembly(moves, contents.name).structure
+    structure = with_params_moved(Assembly(moves, contents.name).structure, moves)
+    return relabelled(contents, structure, tensor_names(moves))
+
+
+def with_params_moved(structure: Node, moves: list[tuple[Leaf, str]]) -> Node:
+    """Change the `param_names` of optimizers as the keys of state dicts change, if all agree."""
     keys: dict[Any, Any] = {}
     for leaf, name in moves:
         if leaf.path and isinstance(leaf.node, TensorRef):
             key = name.rpartition("/")[2]
             keys[leaf.path[-1]] = key if keys.get(leaf.path[-1], key) == key else leaf.path[-1]
-    structure = map_optimizers(structure, lambda node: with_param_names(node, keys))
-    return relabelled(contents, structure, tensor_names(moves))
+    return map_optimizers(structure, lambda node: with_param_names(node, keys))
 
 
 def map_optimizers(node: Node, change: Callable[[MappingNode], Node]) -> Node:

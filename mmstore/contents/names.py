@@ -99,17 +99,32 @@ class Names:
         self, contents: Contents, prepare: Callable[[Contents], Contents] = lambda same: same
     ) -> Contents:
         """Apply `root` and `rename`. `prepare` sees the entry while its objects are still whole."""
-        contents, rest = _descend(contents, self.root or "")
-        contents = prepare(contents)
+        return self._steps(contents, prepare)[0]
+
+    def traced(self, contents: Contents) -> tuple[Contents, dict[str, str]]:
+        """Do as `renamed`, and give each leaf's old name too, within the entry of `entry_of`."""
+        contents, steps = self._steps(contents, lambda same: same)
+        origins = {leaf.name: leaf.name for leaf in leaves(contents.whole_structure())}
+        for moves in reversed(steps):
+            before = {name: leaf.name for leaf, name in moves}
+            origins = {name: before[old] for name, old in origins.items() if old in before}
+        return contents, origins
+
+    def _steps(
+        self, contents: Contents, prepare: Callable[[Contents], Contents]
+    ) -> tuple[Contents, list[list[tuple[Leaf, str]]]]:
+        contents, rest = _descend(contents, self.root) if self.root else (contents, "")
+        contents, steps = prepare(contents), []
         if rest:
-            contents = moved(contents, _under(contents, rest, self.root))
+            steps.append(_under(contents, rest, self.root))
+            contents = moved(contents, steps[-1])
         if self.rename is not None:
             found = leaves(contents.whole_structure())
-            names = self.new_names(found, contents.name)
-            contents = moved(contents, list(zip(found, names, strict=True)))
-        return contents
+            steps.append(list(zip(found, self._new_names(found, contents.name), strict=True)))
+            contents = moved(contents, steps[-1])
+        return contents, steps
 
-    def new_names(self, found: list[Leaf], source: str) -> list[str]:
+    def _new_names(self, found: list[Leaf], source: str) -> list[str]:
         """Return what `rename` calls each leaf, once that has lost the prefixes of wrappers."""
         bare = _without_wrappers(found)
         if isinstance(self.rename, Mapping):
@@ -132,10 +147,8 @@ def _is_name(value: object) -> bool:
     return isinstance(value, str) and is_text(value)
 
 
-def _descend(contents: Contents, root: str) -> tuple[Contents, str]:
+def entry_of(contents: Contents, root: str) -> tuple[Leaf, str]:
     """Return the innermost entry on the way to `root`, and what is left of that name."""
-    if not root:
-        return contents, ""
     here, rest = Leaf("", contents.whole_structure()), root
     while rest:
         inner = {label(part.path[-1:]): part for part in branches(here) if not part.table}
@@ -147,6 +160,11 @@ def _descend(contents: Contents, root: str) -> tuple[Contents, str]:
         if any(other.startswith(f"{key}/") for other in inner):
             break
         here, rest = inner[key], rest[len(key) + 1 :]
+    return here, rest
+
+
+def _descend(contents: Contents, root: str) -> tuple[Contents, str]:
+    here, rest = entry_of(contents, root)
     if not here.path:
         return contents, rest
     moves = [

@@ -39,7 +39,6 @@ def advice(
     left, filled = len(best.naming.left_out), len(best.dests) + len(best.fresh)
     if not filled or left > 2 * filled:  # then it is another model
         return None
-    verb = "mmstore.load" if left else verb
     rest = f". That leaves {left:,} of the target's names as they are" if left else ""
     return f"{verb} takes it with {names or 'no root, rename or exclude'}{rest}"
 

@@ -11,7 +11,7 @@ from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import references
 from mmstore.copy.read import fetch
 from mmstore.copy.slabs import slabs
-from mmstore.errors import UnsupportedError, listing, warn
+from mmstore.errors import Error, UnsupportedError, listing, warn
 from mmstore.interop.torch import desc_of_torch, is_meta, is_torch
 from mmstore.layout.desc import Shape
 from mmstore.layout.geometry import packed
@@ -24,6 +24,7 @@ from mmstore.optional import import_torch
 from mmstore.state.allocate import TORCH_KINDS, build_arrays
 from mmstore.state.bind import bind, check_bindable, check_on_host
 from mmstore.state.flatten import Flattened
+from mmstore.state.placement import Placement
 from mmstore.state.resume import array_over
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.mmap import HUGE_PAGE, borrow
@@ -84,8 +85,8 @@ class Binding:
     Its callers hold the writer's lock.
     """
 
-    def __init__(self, writer: Writer, network: Any) -> None:
-        self._writer, self._network = writer, network
+    def __init__(self, writer: Writer, network: Any, placement: Placement | None) -> None:
+        self._writer, self._network, self._placement = writer, network, placement
         self.names = writer.names()
         # Holding a view keeps its address the same when the file grows into a new mapping.
         self._bound: dict[str, View] = {}
@@ -94,6 +95,25 @@ class Binding:
         self._coming: dict[int, int] = {}  # the same by id, from `unbound` until `bind`
         self._is_halfway = False  # whether a `store` has not been followed by its `bind`
         self._placed: object = None  # what `stage` last found to be all in the file
+
+    def flat(self, *, meta: bool = False, is_checked: bool = True) -> Flattened:
+        """Return the network under the names that it has in the file. See `bindable`."""
+        flat = bindable(self._network, meta=meta) if is_checked else Flattened(self._network)
+        return self._placement.place(flat, self._writer.item) if self._placement else flat
+
+    def check_placement(self) -> None:
+        """Raise, before the network is changed, if it could not be written back."""
+        if self._placement:
+            try:
+                flat = _WithMeta(self._network)
+            except Error:  # such as a lazy module, which has its tensors once it is loaded
+                return
+            self._placement.place(flat, self._writer.item)
+
+    def bystanders(self) -> set[int]:
+        """Return the extents of the tensors that the file has beside the network."""
+        names = self._placement.kept if self._placement else ()
+        return {self._writer.manifest.tensors[name].extent for name in names}
 
     def key_of(self, tensor: Any) -> int | None:
         """Return the extent that a torch tensor is all of, if it lives there or is about to."""
@@ -183,7 +203,7 @@ class Binding:
             new = {n: array_over(file, n, view, is_torch(old[n])) for n, view in views.items()}
             bind(self._network, [(old[name], new[name]) for name in views])
             self._bound.update(views)
-            if loose := list(self.unbound(bindable(self._network))):
+            if loose := list(self.unbound(self.flat())):
                 self._loose.update(loose)
                 warn(
                     f"{file}: {listing(loose)} cannot be bound, since its owner hands out or takes "
@@ -247,7 +267,7 @@ class Binding:
     def unbind(self, *, copy: bool) -> None:
         """Give the network a `copy` in memory of its own, or leave it on the file's mappings."""
         try:
-            flat = bindable(self._network)
+            flat = self.flat()
             old = {name: array for name, array in flat.arrays.items() if name in self._bound}
             if copy:
                 kinds = {name: "torch" if is_torch(array) else None for name, array in old.items()}

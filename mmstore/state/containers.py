@@ -8,7 +8,7 @@ from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
-from mmstore.contents.configs import is_config
+from mmstore.contents.configs import config_like, config_part, is_config
 from mmstore.contents.tree import ABSENT, SCALARS, MappingNode, Node, SequenceNode, children
 
 _STORED_MAPPINGS = (dict, collections.OrderedDict, collections.Counter)
@@ -29,7 +29,7 @@ class Interpolations:
 
     def settle(self) -> None:
         """Replace those that give another value. That may change what the rest give."""
-        while stale := [entry for entry in self._kept if entry[0][entry[1]] != entry[2]]:
+        while stale := [entry for entry in self._kept if config_part(*entry[:2]) != entry[2]]:
             self._kept = [entry for entry in self._kept if all(entry is not s for s in stale)]
             for config, key, value in stale:
                 config[key] = value
@@ -56,6 +56,8 @@ def remade(like: Any, parts: dict[Any, Any]) -> Any:
         table.clear()
         table.update(parts)
         return new
+    if is_config(like):
+        return config_like(like, parts)
     if isinstance(like, Mapping):
         return type(like)(parts)  # type: ignore[call-arg]
     return getattr(like, "_make", type(like))(parts.values())
@@ -72,6 +74,8 @@ def alike(value: Any, saved: Any) -> Any:
 
 def with_alike_parts(value: Any, saved: Any) -> Any:
     """Like `alike`, for all but the outermost container."""
+    if is_config(value) or is_config(saved):  # whose parts have no classes, and may not resolve
+        return saved
     if isinstance(value, Mapping) and isinstance(saved, Mapping):
         factory = getattr(value, "default_factory", None) if isinstance(value, dict) else None
         inner = {

@@ -8,6 +8,7 @@ from typing import Any
 
 from mmstore.contents.configs import is_config
 from mmstore.contents.scalars import scalar_node
+from mmstore.contents.text_arrays import is_text_array
 from mmstore.contents.tree import (
     CONTAINERS,
     MappingNode,
@@ -36,6 +37,8 @@ MAPPINGS = (Mapping, argparse.Namespace)
 
 def is_scalar(value: Any) -> bool:
     """Return whether `value` is a plain value that has no parts with names."""
+    if is_text_array(value):
+        return True
     return isinstance(value, set | frozenset) or scalar_node(value) is not NotImplemented
 
 

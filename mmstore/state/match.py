@@ -13,7 +13,9 @@ import numpy as np
 from mmstore.buffers.base import CPU
 from mmstore.contents.configs import is_config
 from mmstore.contents.names import Exclusion
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
+from mmstore.contents.text_arrays import is_text_array
 from mmstore.contents.tree import (
     ABSENT,
     CONTAINERS,
@@ -24,10 +26,13 @@ from mmstore.contents.tree import (
     TensorRef,
     children,
     contains,
+    decode,
     is_code,
+    is_config_node,
     is_data,
     is_mapping,
     is_object,
+    is_partial_node,
     is_per_rank,
     is_tensor,
     is_unknown,
@@ -36,6 +41,7 @@ from mmstore.contents.tree import (
     parts,
     references,
     unknown_error,
+    without_configs,
 )
 from mmstore.contents.unknown import unknowns
 from mmstore.errors import Error, UnsupportedError, an, listing, warn
@@ -197,6 +203,10 @@ class RestorePlan:
             return self._new.add(saved, place)
         if place.rule is MatchMode.SOURCE:
             return self._follow_source(value, saved, place)
+        if is_text_array(value):
+            return self._match_text(value, saved, place)
+        if is_config_node(saved) and (isinstance(value, CONTAINERS) or is_config(value)):
+            saved = without_configs(saved)  # the target keeps its own classes and flags
         if saved is None and forms.can_be_none(value, place):
             return lambda: None
         saved = self.naming.for_object(value, saved, place.path)
@@ -223,6 +233,24 @@ class RestorePlan:
         if is_plain and (isinstance(value, CONTAINERS) or forms.is_scalar(value)):
             return self._replace(value, saved, place)
         return self._keep(value, saved, place)
+
+    def _match_text(self, array: Any, saved: Node, place: Cursor) -> Finish:
+        """An array of text is a value, and is replaced. At the top it can only be filled."""
+        if contains(saved, is_tensor) or not is_data(saved):
+            return self._keep(array, saved, place)
+        if place.path:
+            return self._new.add(saved, place)
+        new: Any = decode(saved) if isinstance(saved, Scalar) else None
+        is_alike = is_text_array(new) and (new.shape, new.dtype) == (array.shape, array.dtype)
+        if not (is_alike and array.flags.writeable):
+            problem = "an array of text takes only one of its shape and dtype, if it is writable"
+            self._assignment.problems.append((label(place.path), problem))
+
+        def finish() -> Any:
+            array[...] = new
+            return array
+
+        return finish
 
     def _leave_derived(
         self, value: Any, agrees: Callable[[Any], bool], saved: Node, place: Cursor
@@ -259,13 +287,17 @@ class RestorePlan:
         if saved is ABSENT:
             return lambda: value
         has_class = is_object(saved) or is_generator(saved) or isinstance(value, collections.deque)
+        has_class = has_class or is_partial_node(saved)
         saved = self.naming.for_object(value, saved, place.path) if has_class else saved
         if has_class and saved is not None and (state := self._state_of(value, saved)):
             return self._match_state(value, state, saved, place)
+        if is_text_array(value):
+            value = None
         if is_array(value) and self._must_stay(value, saved):
             return self._match_array(value, saved, place)
         is_sequence = isinstance(saved, SequenceNode) and not saved.type.endswith(("set", "Size"))
         is_alike = (is_sequence or is_mapping(saved)) and isinstance(value, CONTAINERS)
+        is_alike = is_alike and not (is_config_node(saved) and can_make(saved))
         if is_alike and (not is_data(saved) or self._has_parts(value, place)):
             return self._follow_container(value, saved, place)
         if not can_make(saved):

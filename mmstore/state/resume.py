@@ -1,12 +1,12 @@
 """Giving a network that is being mapped the values of its file."""
 
 import copy
-import dataclasses
 import re
 from typing import Any
 
 from mmstore.buffers.base import View
 from mmstore.buffers.lazy import check_not_refused
+from mmstore.contents.names import NO_NAMES, Names
 from mmstore.contents.table import Contents
 from mmstore.errors import LayoutError, MismatchError, listing
 from mmstore.interop.torch import is_meta, is_torch
@@ -14,22 +14,38 @@ from mmstore.layout.geometry import packed
 from mmstore.state.allocate import TORCH_KINDS
 from mmstore.state.bind import bind, check_bindable, check_on_host, handed, hooked, unrecorded
 from mmstore.state.match import RestorePlan
-from mmstore.state.restore import copy_all, fill, hand_over, has_other_versions, without_repeats
+from mmstore.state.restore import (
+    copy_all,
+    fill,
+    hand_over,
+    has_other_versions,
+    request,
+    without_repeats,
+)
 from mmstore.tensor.arrays import Target, as_target, bound_array, source_view
 
 _USE_LOAD = "Copy it with mmstore.load(file, into=network), and map a new file"
 
 
-def plan_resume(contents: Contents, network: Any, *, writable: bool) -> RestorePlan:
+def plan_resume(
+    contents: Contents, network: Any, names: Names = NO_NAMES, *, writable: bool
+) -> RestorePlan:
     """Match `network` with `contents`, or raise if it cannot use their bytes as they are."""
-    if has_other_versions(contents.whole_structure()):
-        raise MismatchError(f"{contents.name} was saved by another version of a class. {_USE_LOAD}")
     # A writer would drop what the network has no place for.
-    match = RestorePlan(contents, network, spare=not writable, join=writable, targets=_replaceable)
+    asked = request(
+        contents, network, names, spare=not writable, join=writable, targets=_replaceable
+    )
+    verb = "mmstore.load" if writable else "map_network"
+    match = asked._replace(prepare=_check_version, verb=verb).checked()
+    if writable and match.naming.left_out and match.naming.spared:
+        raise MismatchError(
+            f"{contents.name} has {listing(sorted(match.naming.spared))} for what is excluded, "
+            f"which training here would delete. {_USE_LOAD}"
+        )
     check_bindable(network, match.states)
     for name, dest in match.dests:
         old, new = match.items[name].view.desc, dest.target.desc
-        if name in contents.items and (old.blocks or old.dtype != new.dtype):
+        if not name.endswith("\0") and (old.blocks or old.dtype != new.dtype):
             check_not_refused(match.items[name].view.buffer)
             cause = "its layout is blocked" if old.blocks else "the dtypes differ"
             raise MismatchError(
@@ -45,16 +61,21 @@ def plan_resume(contents: Contents, network: Any, *, writable: bool) -> RestoreP
     return match
 
 
+def _check_version(contents: Contents) -> Contents:
+    if has_other_versions(contents.whole_structure()):
+        raise MismatchError(f"{contents.name} was saved by another version of a class. {_USE_LOAD}")
+    return contents
+
+
 def can_resume_by_view(match: RestorePlan) -> bool:
     """Return whether the target has meta tensors, and no load hook that needs them on the heap."""
     return not _has_hooks(match) and any(is_meta(dest.value) for _, dest in match.dests)
 
 
-def resume_by_copy(contents: Contents, network: Any, match: RestorePlan) -> None:
+def resume_by_copy(contents: Contents, network: Any, names: Names, match: RestorePlan) -> None:
     """Load the network, and refuse a hook that leaves it different from the file."""
-    fill(contents, network, join=True)
-    contents = dataclasses.replace(contents, items=match.items)
-    if changed := [name for name, _, is_same in hooked(contents, match) if not is_same]:
+    fill(contents, network, join=True, names=names)
+    if changed := [name for name, _, is_same in hooked(match.contents, match) if not is_same]:
         raise MismatchError(
             f"{contents.name}: a load hook of the network changes {listing(changed)}, and "
             "would do so again at each opening. The file is unchanged, and the network is as "
@@ -62,12 +83,12 @@ def resume_by_copy(contents: Contents, network: Any, match: RestorePlan) -> None
         )
 
 
-def resume_by_view(contents: Contents, network: Any, match: RestorePlan, *, private: bool) -> None:
+def resume_by_view(network: Any, match: RestorePlan, *, private: bool) -> None:
     """Bind the network without a copy, but for the tensors that a hook changes.
 
     It may write to `private` mappings, so what it keeps apart must not share one.
     """
-    contents = dataclasses.replace(contents, items=(items := match.items))
+    contents, items = match.contents, match.items
     without_repeats(contents, match.dests, strict=True)
     match.prepare(
         {
