@@ -9,7 +9,6 @@ import xxhash
 from mmstore.buffers.base import Stored, View
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.errors import MismatchError, UnsupportedError
-from mmstore.files.local import read_bytes
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.optional import import_extra
@@ -59,8 +58,9 @@ class Dequantized(LazyBuffer):
 
 def _holds(stored: Stored, nbytes: int) -> bool:
     for at, expected in zip(range(0, nbytes, stored.block), stored.sums, strict=False):
-        data = read_bytes(stored.source, stored.start + at, min(stored.block, nbytes - at))
-        if expected and xxhash.xxh3_64_hexdigest(data) != expected:
+        data = np.empty(min(stored.block, nbytes - at), np.uint8)
+        stored.source.read_into(data, stored.start + at)
+        if expected and xxhash.xxh3_64_hexdigest(data.data) != expected:
             return False
     return True
 

@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,9 +58,10 @@ class Channel:
 
 
 class Child(Channel):
-    """A process that runs `main(channel, allow)` of the Python file `program`, until `stop`."""
+    """A process that runs `main(channel, allow)` of the Python file `program`.
 
-    _process: "subprocess.Popen[bytes] | None" = None  # for `__del__`, if the start fails
+    It ends at `stop()`, with the last reference to this, or when the host exits.
+    """
 
     def __init__(self, program: str, environment: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
@@ -75,22 +77,20 @@ class Child(Channel):
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
                 start_new_session=True,  # so that Ctrl-C is the host's alone to handle
             )
+        self.stop = weakref.finalize(self, _stop, self._process, ours, self._parent)
 
     def is_usable(self) -> bool:
         """Return whether it is running, and this is not a fork of the process that started it."""
-        process = self._process
-        return self._parent == os.getpid() and process is not None and process.poll() is None
+        return self._parent == os.getpid() and self._process.poll() is None
 
-    def stop(self) -> None:
-        """End the process and wait for it. In a fork, only let go of it."""
-        if process := self._process:
-            if self.is_usable():
-                process.kill()
-                process.wait()
-            process.returncode = process.returncode or 0  # or a fork would warn that it still runs
-            self._end.close()
 
-    __del__ = stop
+def _stop(process: "subprocess.Popen[bytes]", end: socket.socket, parent: int) -> None:
+    if parent == os.getpid():
+        process.kill()
+        process.wait()
+    else:
+        process.returncode = 0  # it is not this fork's to end, or to warn about
+    end.close()
 
 
 def allow(seconds: float, nbytes: int) -> None:

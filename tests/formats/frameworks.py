@@ -68,6 +68,9 @@ def keras_files(folder):
             np.testing.assert_array_equal(ours(X), theirs(X))
             if optimizer:
                 assert values(ours.optimizer.variables) == values(model.optimizer.variables)
+        left = "optimizer_weights" if name == "m.h5" else "optimizer"
+        ours = mm.load(path, into=network(2, optimizer="sgd"), exclude=left)
+        assert values(ours) == values(model) and not ours.optimizer.built
         small = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)])
         for other in (network(3, optimizer="adam", width=2), network(3, optimizer="sgd"), small):
             before = values(other)

@@ -1,6 +1,7 @@
 """What else gets saved under a model's name."""
 
 import gzip
+import io
 import pickle
 
 import numpy as np
@@ -35,3 +36,21 @@ def test_the_message_says_what_the_file_is(tmp_path, data, what):
         with pytest.raises(mm.FormatError, match=rf"model\.safetensors.*{what}"):
             call(tmp_path / "model.safetensors")
     assert not target.any()
+
+
+def test_an_onnx_model_is_named():
+    # The start of what onnx.save writes: the version, the producer, and a graph with one node.
+    data = b'\x08\x08\x12\x07pytorch\x1a\x032.1:\x11\n\x0c\n\x01w\x12\x01y"\x04Relu\x12\x01g'
+    with pytest.raises(mm.FormatError, match=r"(?s)an ONNX model.*onnx\.load\(path\)"):
+        mm.load(io.BytesIO(data))
+
+
+def test_a_directory_opens_by_its_native_model(tmp_path):
+    mm.save({"w": np.zeros(2)}, tmp_path / "model.mms")
+    with mm.open(tmp_path, "c") as store:
+        store["w"][0] = 1
+        store.refresh()
+        assert store["w"][0] == 1
+    mm.save({"w": np.ones(2)}, tmp_path / "model.safetensors")
+    with pytest.raises(mm.FormatError, match="several models"):
+        mm.load(tmp_path)

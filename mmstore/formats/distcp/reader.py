@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents, Item
@@ -28,16 +26,16 @@ from mmstore.files.local import LocalFile
 from mmstore.formats.base import (
     CheckedFileBuffer,
     CheckedLazyBuffer,
-    boxes_between,
     lazy_items,
     refused,
 )
+from mmstore.formats.boxes import read_boxes
 from mmstore.formats.distcp.metadata import Entry, Key, Record, read_metadata
 from mmstore.formats.pytorch.files import read_zip
 from mmstore.formats.sharded.index import Box
 from mmstore.formats.sharded.slices import overlap_of
 from mmstore.formats.unpickling.builder import naming
-from mmstore.layout.desc import Desc
+from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array
 from mmstore.system.file import Bytes, File, cut_short
 
@@ -191,7 +189,7 @@ class _Records:
             verdicts = [view(piece.rank).buffer.check() for piece in entry.slices]
             return False if False in verdicts else None if None in verdicts else True
 
-        read = functools.partial(_assemble, entry, desc, view)
+        read = functools.partial(read_boxes, desc, functools.partial(_assemble, entry, view))
         buffer = CheckedLazyBuffer(self._name, desc.nbytes, self._mode, read, check)
         return first._replace(view=View(desc, buffer))
 
@@ -224,18 +222,13 @@ def _in_whole_file(buffer: Buffer) -> Buffer:
 
 
 def _assemble(
-    entry: Entry, desc: Desc, view: Callable[[int], View], out: Array, offset: int
+    entry: Entry, view: Callable[[int], View], boxes: list[tuple[Shape, Shape]], out: Array
 ) -> None:
-    width = desc.dtype.itemsize
-    first, stop = offset // width, -(-(offset + out.size) // width)
-    whole = out if (stop - first) * width == out.size else np.empty((stop - first) * width, "u1")
-    rest = whole.view(desc.dtype)
-    for corner, shape in boxes_between(desc.shape, first, stop):
+    rest = out.view(view(0).desc.dtype)
+    for corner, shape in boxes:
         box, rest = rest[: math.prod(shape)].reshape(shape), rest[math.prod(shape) :]
         for piece in entry.slices:
             if found := overlap_of(piece, Box(corner, shape)):
                 source = tuple([range(at, at + n) for at, n in zip(*found.in_piece, strict=True)])
                 target = tuple([slice(at, at + n) for at, n in zip(*found.in_box, strict=True)])
                 box[target] = gather(view(piece.rank), source)
-    if whole is not out:
-        out[:] = whole[offset % width :][: out.size]

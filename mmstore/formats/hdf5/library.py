@@ -1,4 +1,4 @@
-"""libhdf5, at arm's length. One flipped bit can make it crash or loop, so it runs in a child.
+"""libhdf5, at arm's length. One flipped bit can make it loop for ever, so it runs in a child.
 
 All files share one child, which lasts while an open file has datasets that only it can decode.
 """
@@ -70,7 +70,7 @@ class Library:
         found: dict[int, dict[str, Any]] = self._ask(None, np.empty(0, np.uint8), "it")
         return found
 
-    def read(self, path: bytes, boxes: list[Any], out: Array, name: str) -> None:
+    def read(self, path: bytes, name: str, boxes: list[Any], out: Array) -> None:
         """Fill `out` with the bytes of some boxes of the dataset at `path`, known as `name`."""
         self._ask((path, boxes), out, f"tensor {name!r}")
 

@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.contents.scalars import Scalar
@@ -15,10 +13,11 @@ from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import MAX_DEPTH, Encoder, MappingNode, Node, TensorRef, label
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.files.local import Readable
-from mmstore.formats.base import boxes_between, refused
+from mmstore.formats.base import LEAVE_OUT, refused
+from mmstore.formats.boxes import read_boxes
 from mmstore.formats.hdf5.library import Library
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import Array, as_dtype
+from mmstore.layout.dtypes import as_dtype
 from mmstore.layout.ranges import round_up
 from mmstore.system.file import cut_short
 
@@ -30,7 +29,6 @@ _MAX_HOPS = 16  # soft links on the way to one object, as in libhdf5
 # A few links to groups can stand for any number of names, and repeat any value.
 _REPEATS = 2**20, 16
 _MAX_BAND = 512 << 20
-_REMEDY = "Leave it out with `exclude`, or read it with h5py if you trust the file"
 
 
 def read_objects(source: Readable, size: int, mode: str, place: Place) -> Contents:
@@ -52,7 +50,9 @@ class _Decoded(LazyBuffer):
     def __init__(
         self, library: Library, file: str, mode: str, name: str, found: _Object, desc: Desc
     ) -> None:
-        read = functools.partial(_read_bytes, library, found["path"], name, desc)
+        read = functools.partial(
+            read_boxes, desc, functools.partial(library.read, found["path"], name)
+        )
         super().__init__(file, desc.nbytes, mode, read)
         self._library, rows = library, (found["chunks"] or (0,))[0]
         self._band = rows * math.prod(desc.shape[1:]) * desc.dtype.itemsize
@@ -64,17 +64,6 @@ class _Decoded(LazyBuffer):
     def _block(self) -> int:
         # Whole rows of chunks, so that each is decoded once.
         return min(round_up(super()._block(), self._band or 1), _MAX_BAND)
-
-
-def _read_bytes(
-    library: Library, path: bytes, name: str, desc: Desc, out: Array, offset: int
-) -> None:
-    width = desc.dtype.itemsize
-    first, stop = offset // width, -(-(offset + out.size) // width)
-    whole = out if (stop - first) * width == out.size else np.empty((stop - first) * width, "u1")
-    library.read(path, list(boxes_between(desc.shape, int(first), int(stop))), whole, name)
-    if whole is not out:
-        out[:] = whole[offset % width :][: out.size]
 
 
 class _Tree:
@@ -168,10 +157,10 @@ class _Tree:
     ) -> Node:
         name = label(path)
         try:
-            desc = Desc(shape if all(shape) else (), "uint8")  # with no bytes, it would be read
+            desc = Desc(shape, "uint8")
         except LayoutError:
             desc = Desc((), "uint8")
-        item = refused(self._name, desc, f"{self._name}: {name!r} {cause}. {_REMEDY}")
+        item = refused(self._name, desc, f"{self._name}: {name!r} {cause}. {LEAVE_OUT}")
         self.items[name] = item._replace(attrs=attrs)
         return TensorRef(name)
 

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 _SECONDS = 2  # of CPU time for one object, which takes a few milliseconds
+_MAX_SECONDS = 20  # in a large file, where one group may have a million links
 _BYTES_PER_SECOND = 2 << 20  # that even the slowest filter exceeds
 _CHUNKS_PER_SECOND = 2000
 _MEMORY = 512 << 20  # for the library's caches and one object
@@ -50,7 +51,7 @@ class _Walk:
     def __init__(self, file: Any, size: int, allow: Callable[[float, int], None]) -> None:
         self.objects: dict[int, dict[str, Any]] = {}
         self._allow, self._links, self._values, self._text, self._bytes = allow, 0, 0, 0, 0
-        self._seconds = _SECONDS + min(size, _MAX_ATTRIBUTES) / _BYTES_PER_SECOND
+        self._seconds = min(_SECONDS + size / _BYTES_PER_SECOND, _MAX_SECONDS)
         allow(self._seconds, _MEMORY + 4 * min(size, _MAX_ATTRIBUTES))
         root = h5py.h5o.open(file.id, b"/")
         self._add(root, h5py.h5o.get_info(root).addr, ())

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
 from mmstore.buffers.base import Buffer, Stored, View
 from mmstore.buffers.lazy import LazyBuffer
@@ -20,7 +19,7 @@ from mmstore.copy.read import read_blocks
 from mmstore.copy.run import copy
 from mmstore.errors import CorruptError, FormatError, listing, warn
 from mmstore.files.local import LocalFile
-from mmstore.formats.base import boxes_between
+from mmstore.formats.boxes import read_boxes
 from mmstore.formats.sharded import per_rank
 from mmstore.formats.sharded.index import (
     Box,
@@ -33,7 +32,7 @@ from mmstore.formats.sharded.index import (
     slice_name,
     tiling_fault,
 )
-from mmstore.layout.desc import Desc
+from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DTYPES, Array, DType
 from mmstore.layout.geometry import is_byte_copy
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
@@ -210,8 +209,9 @@ class Assembled(LazyBuffer):
         self.checkpoint, self.tensor = checkpoint, tensor
         self.entry = checkpoint.index.tensors[tensor]
         self._is_verified = False
-        read = functools.partial(_read_bytes, checkpoint, tensor)
-        super().__init__(checkpoint.name, checkpoint.desc(tensor).nbytes, mode, read)
+        desc = checkpoint.desc(tensor)
+        read = functools.partial(read_boxes, desc, functools.partial(_fill, checkpoint, tensor))
+        super().__init__(checkpoint.name, desc.nbytes, mode, read)
 
     @property
     def data(self) -> Array:
@@ -258,20 +258,14 @@ def overlap_of(piece: Slice, box: Box) -> _Overlap | None:
     return _Overlap(piece, Box(tuple(in_piece), tuple(shape)), Box(tuple(in_box), tuple(shape)))
 
 
-def _read_bytes(checkpoint: Checkpoint, name: str, out: Array, offset: int) -> None:
-    desc = checkpoint.desc(name)
-    width = desc.dtype.itemsize
-    first, stop = offset // width, -(-(offset + out.size) // width)
-    is_exact = (stop - first) * width == out.size
-    buffer = Buffer(out if is_exact else np.empty((stop - first) * width, np.uint8))
+def _fill(checkpoint: Checkpoint, name: str, boxes: list[tuple[Shape, Shape]], out: Array) -> None:
+    buffer, dtype = Buffer(out), checkpoint.desc(name).dtype
     requests, at = [], 0
-    for start, shape in boxes_between(desc.shape, first, stop):
-        view = View(row_major(shape, desc.dtype), buffer, at)
+    for start, shape in boxes:
+        view = View(row_major(shape, dtype), buffer, at)
         requests.append(Request(name, Box(start, shape), view))
         at = view.stop
     checkpoint.read(requests, verify=False)
-    if not is_exact:
-        out[:] = buffer.data[offset % width :][: out.size]
 
 
 class RankFiles:

@@ -44,7 +44,7 @@ def _state(keras: Any, model: Any, saved: Node) -> State:
     paths = []
     for path, part in _saveables(model, {id(optimizer): stand_in}):
         own: dict[str, Any] = {}
-        if theirs is not None or path[:1] != ("optimizer",):
+        if references(theirs) or path[:1] != ("optimizer",):
             getattr(part, "save_own_variables", len)(own)
         if own:
             paths.append(path)
