@@ -29,7 +29,15 @@ from mmstore.files.stream import (
     stream_name,
 )
 from mmstore.formats import gzip, native
-from mmstore.formats.open import open_file, open_object, open_path, read_stream, reopen, spooled
+from mmstore.formats.open import (
+    MODEL,
+    open_file,
+    open_object,
+    open_path,
+    read_stream,
+    reopen,
+    spooled,
+)
 from mmstore.formats.raw import Template
 from mmstore.formats.registry import (
     NATIVE,
@@ -131,7 +139,7 @@ class PathLocation(Location):
         pass
 
     def _place(self) -> str:
-        return self.name
+        return model if os.path.isfile(model := os.path.join(self.name, MODEL)) else self.name
 
     @contextmanager
     def _writing(self, *, sync: bool) -> Iterator[Writable]:

@@ -164,7 +164,7 @@ def _read_part(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
                 # Its size is not known, but no type takes more than 8 bytes for a value.
                 end, most = start, start + 8 * math.prod(entry.shape)
             else:
-                desc, own = _described(entry, kind.name, *gguf.GGML_QUANT_SIZES[kind], header.order)
+                desc, own = _described(entry, kind.name, gguf.GGML_QUANT_SIZES[kind], header.order)
                 buffer = locate(start, desc.nbytes)
                 if kind.name == "BF16" and header.order == ">":  # which has no big-endian dtype
                     swap = functools.partial(_read_swapped, source, start)
@@ -179,13 +179,13 @@ def _read_part(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
 
 
 def _described(
-    entry: _Entry, kind: str, count: int, size: int, order: str
+    entry: _Entry, kind: str, block: tuple[int, int], order: str
 ) -> tuple[Desc, dict[str, Node]]:
-    """Return how a tensor is stored, and its attributes. `size` bytes hold `count` values."""
+    """Return how a tensor is stored, and its attributes. A `block` has so many values and bytes."""
     if kind in _PLAIN:
-        dtype = DTYPES[_PLAIN[kind]]
-        return Desc(entry.shape, dtype if kind == "BF16" else dtype.newbyteorder(order)), {}
-    *rows, length = entry.shape or (1,)
+        dtype, is_swapped = DTYPES[_PLAIN[kind]], order == ">" and kind != "BF16"
+        return Desc(entry.shape, dtype.newbyteorder(">") if is_swapped else dtype), {}
+    (*rows, length), (count, size) = entry.shape or (1,), block
     if length % count:
         raise LayoutError(f"a row of {length} is not whole {kind} blocks of {count}")
     Desc(entry.shape, "float64")  # so that its values can be described too

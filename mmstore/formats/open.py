@@ -44,7 +44,7 @@ from mmstore.system.file import File
 from mmstore.system.process import physical_memory
 
 MODES = ("r", "r+", "a", "w", "x", "c")
-_MODEL = "model.mms"
+MODEL = "model.mms"  # by which a directory opens
 
 
 def check_mode(mode: str) -> None:
@@ -142,7 +142,7 @@ def refreshed(source: Source, path: str, *, is_reborn: bool) -> Source | None:
             if source.mode == "r" or new.identity() != source.identity():
                 return new
         return None
-    is_same = not is_reborn and on_disk(source.file).file.is_at(_model_in(path))
+    is_same = not is_reborn and on_disk(source.file).file.is_at(path)
     if not (source.mode == "r+" or source.at is not None or is_same):
         with suppress(FileNotFoundError):
             return open_path(path, source.mode, None)
@@ -216,11 +216,11 @@ def _read_streaming(format: Format, stream: Stream) -> Contents:
 
 def _model_in(path: str) -> str:
     """Return `path`, or the native file in it if it is a directory that `mmstore.hf` wrote."""
-    if not os.path.isfile(model := os.path.join(path, _MODEL)):
+    if not os.path.isfile(model := os.path.join(path, MODEL)):
         return path
     if format := detect(None, path):
         raise FormatError(
-            f"{path} has several models: {_MODEL}, and one of format {format.name!r}. "
+            f"{path} has several models: {MODEL}, and one of format {format.name!r}. "
             "Pass the path of one"
         )
     return model

@@ -47,10 +47,9 @@ def test_an_onnx_model_is_named():
 
 def test_a_directory_opens_by_its_native_model(tmp_path):
     mm.save({"w": np.zeros(2)}, tmp_path / "model.mms")
-    with mm.open(tmp_path, "c") as store:
-        store["w"][0] = 1
-        store.refresh()
-        assert store["w"][0] == 1
+    assert list(mm.load(tmp_path)) == ["w"]
+    with pytest.raises(mm.UnsupportedError, match="the source itself"):
+        mm.transfer(tmp_path, tmp_path / "model.mms")
     mm.save({"w": np.ones(2)}, tmp_path / "model.safetensors")
     with pytest.raises(mm.FormatError, match="several models"):
         mm.load(tmp_path)

@@ -84,7 +84,7 @@ class _Nest:
         self._name, self._gaps = name, 0
 
     def put(self, path: tuple[Key, ...], node: Node) -> None:
-        inside = self.top
+        inside: Any = self.top
         for depth, key in enumerate(path, 1):
             if type(inside) is not dict or type(next(iter(inside), key)) is not type(key):
                 raise self._invalid(f"{label(path)!r:.200} is inside another value")

@@ -198,18 +198,18 @@ def _read(dataset: Any, boxes: list[Any], allow: Callable[[float, int], None]) -
 def main(channel: Any, allow: Callable[[float, int], None]) -> None:
     """Answer requests until the parent goes. The last file and dataset stay open, with caches."""
     channel.send(("ready",))
-    token = file = path = dataset = None
+    file: Any = None
+    token = path = dataset = None
     while True:
         wanted, size, request = channel.receive()
         pieces, answer = [], None
         try:
             allow(_SECONDS, _MEMORY)
             if wanted != token:
-                old, token, file, path, dataset = file, None, None, None, None
-                if old is not None:
-                    old.close()
+                token = path = dataset = None
+                if file is not None:
+                    file.close()
                 file, token = h5py.File(_Remote(channel, size), "r", rdcc_nbytes=_CACHE), wanted
-            assert file is not None
             if request is None:
                 answer = _Walk(file, size, allow).objects
             else:
