@@ -10,6 +10,7 @@ import numpy as np
 from mmstore.buffers.base import CPU, Buffer
 from mmstore.buffers.devices import allocate, as_device, check_kernels
 from mmstore.buffers.mapped import MappedBuffer
+from mmstore.contents.blocks import has_blocks
 from mmstore.contents.table import Contents, Item
 from mmstore.copy.host import source_bytes
 from mmstore.copy.read import fetch
@@ -55,6 +56,11 @@ def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = 
     view = source_view(source)
     old = view.desc
     dtype = old.dtype if dtype is None else as_dtype(dtype)
+    if dtype != old.dtype and isinstance(source, Tensor) and has_blocks(old, source.attrs):
+        raise UnsupportedError(
+            "this tensor is quantized blocks, whose bytes are not its values. Get those with "
+            "load(file, dtype=), or transfer it to an array of its `logical_shape`"
+        )
     new = packed(old, dtype=dtype) if layout is None else Desc(old.shape, dtype, layout)
     check_copy(old, new)  # before memory is taken
     if {device, view.buffer.device} != {CPU} and new != packed(old):

@@ -104,9 +104,7 @@ def unrecognised(head: bytes, name: str) -> FormatError:
     if not head:
         return FormatError(f"{name} is empty, or is at its end")
     other = "not an mmstore file, nor in another format that mmstore reads. "
-    if name.lower().endswith(".distcp"):
-        other += "It is a part of a distributed checkpoint of torch's. Pass its directory"
-    elif name.lower().endswith(tuple({*suffixes(), *CHECKPOINT_SUFFIXES, *_READ} - {".bin"})):
+    if name.lower().endswith(tuple({*suffixes(), *CHECKPOINT_SUFFIXES, *_READ} - {".bin"})):
         other += "Going by its name it is damaged, so copy or download it again"
     elif _is_text(head):
         other += "It starts as text. Check the path"

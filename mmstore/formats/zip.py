@@ -161,9 +161,12 @@ class _Inflated(CheckedLazyBuffer):
 def _check_first(local: LocalFile, start: int) -> None:
     """`zipfile` reads the last of several archives, and passes over whatever comes before it."""
     if _END in read_bytes(local, max(0, start - _MAX_END), min(start, _MAX_END)):
+        remedy = "Split the file, and save each to a file of its own"
+        if local.name.endswith(".distcp"):
+            remedy = "It is a part of a distributed checkpoint, so pass its directory"
         raise UnsupportedError(
             f"{local.name} holds several saves, one after another, as zip archives. The last "
-            f"starts at byte {start:,}. Split the file, and save each to a file of its own"
+            f"starts at byte {start:,}. {remedy}"
         )
 
 

@@ -131,6 +131,8 @@ def test_bad_metadata_is_refused(ranks, change, cause):
 
 def test_damaged_cut_and_missing_files(ranks):
     file = ranks / "__3_0.distcp"
+    with pytest.raises(mm.UnsupportedError, match="pass its directory"):
+        mm.load(file)
     data = bytearray(file.read_bytes())
     data[data.index(GRID[3:, 4:].contiguous().numpy().tobytes())] ^= 1
     file.write_bytes(data)

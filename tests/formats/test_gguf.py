@@ -96,6 +96,8 @@ def test_a_target_gets_values_or_bytes_and_never_bytes_as_values(tmp_path, model
     with mm.open(model) as store:
         native = saved(store)
         np.testing.assert_array_equal(mm.transfer(store["q"][1:3], np.zeros((2, 64))), EXACT[1:3])
+        with pytest.raises(mm.UnsupportedError, match="bytes are not its values"):
+            mm.repack(store["q"], dtype="float32")
         with pytest.raises(mm.UnsupportedError, match="not whole rows"):
             mm.transfer(store["q"][:, :34], np.zeros((4, 64)))
     for data in (model.read_bytes(), native):
