@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import enum
+import functools
 import pathlib
 
 import fsspec
@@ -168,6 +169,55 @@ def test_a_hyperparameter_from_the_environment_is_not_saved(tmp_path, monkeypatc
     assert mm.load(path)["hyper_parameters"]["extra"] == tree
     monkeypatch.setenv("MMSTORE_TEST_TOKEN", "other")
     assert load_from_checkpoint(Network, path).hparams.extra.url == "x/other"
+
+
+class Notes:
+    """A class that is never registered."""
+
+
+class Hydrated(lightning.LightningModule):
+    """A module as Hydra makes one, with a part of its config, a partial and an object."""
+
+    def __init__(self, cfg, optimizer, settings):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        torch.manual_seed(0)
+        self.layer = nn.Linear(3, 1)
+
+    train_dataloader = Network.train_dataloader
+
+    def training_step(self, batch):
+        return self.layer(batch).square().mean()
+
+    def configure_optimizers(self):
+        return self.hparams.optimizer(self.parameters())
+
+
+@pytest.mark.parametrize("plug", [True, False], ids=["native", "pickled"])
+def test_a_run_with_configs_and_partials_resumes_and_loads(tmp_path, plug):
+    create = pytest.importorskip("omegaconf").OmegaConf.create
+    whole = create({"lr": 0.1, "model": {"lr": "${lr}", "data": "???"}})
+    optimizer = functools.partial(torch.optim.Adam, lr=0.1, betas=create([0.5, 0.6]))
+    expected, first, resumed = (Hydrated(whole.model, optimizer, Notes()) for _ in range(3))
+    fit(expected, tmp_path / "whole", 2)
+    path = fit(first, tmp_path, 1, plug=plug).checkpoint_callback.best_model_path
+    fit(resumed, tmp_path, 2, resume=path, save_top_k=-1)
+    assert_same_weights(resumed, expected)
+    with pytest.raises(mm.Error, match=r"Notes.*pass settings=\.\.\."):
+        load_from_checkpoint(Hydrated, path)
+    loaded = load_from_checkpoint(Hydrated, path, settings=None)
+    assert_same_weights(loaded, first)
+    assert loaded.hparams.cfg.lr == 0.1
+    assert list(loaded.hparams.optimizer(loaded.parameters()).defaults["betas"]) == [0.5, 0.6]
+    if not plug:
+        with pytest.raises(mm.UnsupportedError, match="'hyper_parameters/settings' needs"):
+            _ = CheckpointIO().load_checkpoint(path)["hyper_parameters"]["settings"].mode
+
+
+def test_an_older_file_lists_its_configs(tmp_path):
+    state = {"hyper_parameters": {"cfg": {"lr": 1}}}
+    mm.save({**state, "mmstore.omegaconf": [("hyper_parameters", "cfg")]}, tmp_path / "a.ckpt")
+    assert CheckpointIO().load_checkpoint(tmp_path / "a.ckpt")["hyper_parameters"]["cfg"].lr == 1
 
 
 def test_what_a_checkpoint_names_is_never_imported(tmp_path):

@@ -114,7 +114,7 @@ def config_data(config: Any) -> Any:
         parts = {}
         for position, key in enumerate(_keys(node)):
             here = None if at is None else (*at, position)
-            twin = functools.cache(lambda key=key: masked()[key])  # type: ignore[misc]
+            twin = functools.cache(lambda key=key: masked()[key])
             if (child := node._get_node(key))._is_interpolation():
                 try:
                     kind, value = type(twin()), node[key]  # in this order, to read no secret
@@ -204,7 +204,7 @@ def make_config(data: Config) -> Any:
 
 def _set_flags(config: Any, data: Config) -> None:
     for key, part in data.items():
-        if type(part) is Config and not (child := config._get_node(key))._is_interpolation():
+        if type(part) is Config and is_config(child := config._get_node(key)):  # and is no link
             _set_flags(child, part)
     for name in data.mark.omegaconf.keys() & FLAGS:
         config._set_flag(name, data.mark.omegaconf[name])

@@ -4,7 +4,7 @@ import builtins
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,7 @@ class NamedFunction:
                 "target that has such a partial, or use mmstore.register and rebuild=True"
             )
         if isinstance(function := function_named(self.name), NamedFunction):
-            short = self.name.rpartition(".")[2]
+            short = short_name(self.name)
             raise UnregisteredError(
                 f"this partial was loaded without its function {self.name!r}, since a file never "
                 f"chooses an import. Add the line `mmstore.register("
@@ -68,14 +68,17 @@ def name_of(function: Any) -> str | None:
     if not callable(function):
         return None
     is_torchs = str(getattr(function, "__module__", "")).partition(".")[0] == "torch"
-    for table in (reversed(registered_functions.items()), _torchs().items() if is_torchs else ()):
+    fixed = _torchs() if is_torchs else _BUILTINS
+    for table in (reversed(registered_functions.items()), fixed.items()):
         if name := next((name for name, known in table if known is function), None):
             return name
     owner = getattr(function, "__self__", None)
     is_bound = not (owner is None or inspect.ismodule(owner) or inspect.isclass(owner))
     if is_bound or not isinstance(name := getattr(function, "__qualname__", None), str):
         return None
-    return f"{getattr(function, '__module__', None) or type(function).__module__}.{name}"
+    name = f"{getattr(function, '__module__', None) or type(function).__module__}.{name}"
+    # `functools.wraps` gives a wrapper the name of what it wraps.
+    return f"<wrapper>.{name}" if name in fixed else name
 
 
 def function_named(name: str, torch: bool = True) -> Any:
@@ -118,8 +121,19 @@ def with_functions(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-def functions_in(value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the name of each function and class in a partial, and that function."""
-    found: list[Any] = []
-    with_functions(value, lambda part: found.append(part) or part)  # type: ignore[func-returns-value]
-    yield from ((name, part) for part in found if (name := name_of(part)))
+def functions_in(partial: Any) -> dict[str, list[Any]]:
+    """Return the distinct functions and classes in a partial, by their `short_name`."""
+    found: dict[str, list[Any]] = {}
+
+    def note(part: Any) -> Any:
+        if (name := name_of(part)) and part not in found.setdefault(short_name(name), []):
+            found[short_name(name)].append(part)
+        return part
+
+    with_functions(partial, note)
+    return found
+
+
+def short_name(name: str) -> str:
+    """Return a name without its module, which changes when a script is imported."""
+    return name.rpartition(".")[2]

@@ -9,9 +9,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mmstore.contents.partials import NamedFunction, function_named
-from mmstore.contents.standard import STANDARD, standard_text, standard_value
+from mmstore.contents.partials import (
+    NamedFunction,
+    function_named,
+    functions_in,
+    name_of,
+    with_functions,
+)
+from mmstore.contents.standard import STANDARD, member_text, standard_text, standard_value
 from mmstore.contents.text_arrays import array_text, array_value, is_text_array
+from mmstore.errors import UnsupportedError
 from mmstore.layout.dtypes import DTYPES, as_dtype, dtype_name, native_order
 from mmstore.optional import import_torch
 
@@ -73,6 +80,25 @@ def scalar_node(value: Any) -> Any:
     if isinstance(value, type) and issubclass(value, np.generic):
         return Scalar("scalar_type", dtype_name(as_dtype(value)))
     return NotImplemented
+
+
+def partial_parts(partial: Any) -> dict[str, Any]:
+    """Return what is saved of a partial, with names for the functions and enums in it."""
+
+    def by_name(value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return Scalar("enum_member", member_text(value))
+        is_function = scalar_node(value) is NotImplemented and (name := name_of(value))
+        return NamedFunction(str(name)) if is_function else value
+
+    try:
+        for name, found in functions_in(partial).items():
+            if len(found) > 1:
+                raise UnsupportedError(f"a partial has several functions called {name}; rename one")
+        args, keywords = with_functions((partial.args, partial.keywords), by_name)
+    except RecursionError:
+        raise UnsupportedError("a partial contains itself, and a cycle cannot be saved") from None
+    return {"func": name_of(partial.func), "args": args, "keywords": keywords}
 
 
 def scalar_value(node: Scalar, torch: bool) -> Any:

@@ -20,7 +20,7 @@ from mmstore.contents.tree import (
 )
 from mmstore.errors import UnsupportedError
 from mmstore.layout.desc import Desc, axis_order
-from mmstore.layout.dtypes import Array, dtype_name, import_extended, is_extended
+from mmstore.layout.dtypes import Array, as_numbers, dtype_name, import_extended, is_extended
 from mmstore.layout.geometry import is_dense
 from mmstore.layout.tags import MAX_TAG_RANK, Tag, spell_tag
 
@@ -130,6 +130,7 @@ def value_text(value: Any, limit: int | None = WIDTH) -> str:
 
 def number_texts(values: Array) -> list[str]:
     """Return each of some flat values, to six digits if they are not integers."""
+    values = as_numbers(values)
     if is_extended(values.dtype):
         with np.errstate(invalid="ignore"):
             values = values.astype(np.float32)

@@ -59,7 +59,8 @@ def array_value(text: str) -> Array:
     if len(items) * dtype.itemsize > _EXPANSION * len(text) or min(shape, default=0) < 0:
         raise ValueError("its size does not fit its text")
     if dtype.kind in "Mm":
-        return np.fromiter(items, f"{dtype.str[0]}i8").view(dtype).reshape(shape)
+        counts: Array = np.fromiter(items, f"{dtype.str[0]}i8").view(dtype)
+        return counts.reshape(shape)
     values = list(map(_element, items))
     if dtype.kind in "SU" and max(map(len, values), default=0) * dtype.alignment > dtype.itemsize:
         raise ValueError("a string is longer than its dtype")

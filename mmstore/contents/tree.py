@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import enum
 import functools
 import itertools
 import operator
@@ -22,9 +21,13 @@ from mmstore.contents.configs import (
     make_config,
     plain_config,
 )
-from mmstore.contents.partials import PARTIAL, NamedFunction, is_partial, name_of, with_functions
-from mmstore.contents.scalars import Scalar, is_text, scalar_node, scalar_value
-from mmstore.contents.standard import defined_enum, member_text
+from mmstore.contents.partials import (
+    PARTIAL,
+    NamedFunction,
+    is_partial,
+)
+from mmstore.contents.scalars import Scalar, is_text, partial_parts, scalar_node, scalar_value
+from mmstore.contents.standard import defined_enum
 from mmstore.errors import Error, FormatError, UnsupportedError, an
 from mmstore.optional import import_torch
 
@@ -162,14 +165,14 @@ class Encoder:
             mark, node = msgspec.json.encode(value.mark).decode(), self.other(value.parts, path)
             place = {"metadata": mark} if type(node) is MappingNode else {"fields": (mark,)}
             return msgspec.structs.replace(node, **place)  # type: ignore[type-var]
-        if is_config(value):
+        if is_config(value) or is_partial(value):
             try:
-                data = config_data(value)
+                data = config_data(value) if is_config(value) else partial_parts(value)
             except UnsupportedError as error:
                 raise named(error, path) from None
+            if type(data) is dict:
+                return MappingNode(PARTIAL, self._pairs(data, path))
             return self.other(data, path) if type(data) is Config else self.encode(data, path)
-        if is_partial(value):
-            return MappingNode(PARTIAL, self._pairs(_partial_parts(value, path), path))
         if isinstance(value, argparse.Namespace):
             return MappingNode("namespace", self._pairs(vars(value), path))
         if isinstance(value, collections.defaultdict):
@@ -215,22 +218,6 @@ class Encoder:
         plain = Encoder()
         plain._open = self._open
         return plain.encode(value, path)
-
-
-def _partial_parts(partial: Any, path: Path) -> dict[str, Any]:
-    def by_name(value: Any) -> Any:
-        if isinstance(value, enum.Enum):
-            return Scalar("enum_member", member_text(value))
-        is_function = scalar_node(value) is NotImplemented and (name := name_of(value))
-        return NamedFunction(str(name)) if is_function else value
-
-    try:
-        args, keywords = with_functions((partial.args, partial.keywords), by_name)
-    except UnsupportedError as error:
-        raise named(error, path) from None
-    except RecursionError:
-        raise UnsupportedError(f"{label(path)!r} is a partial that contains itself") from None
-    return {"func": name_of(partial.func), "args": args, "keywords": keywords}
 
 
 def encode_attrs(attrs: Mapping[str, Any] | None) -> dict[str, Node]:
@@ -351,7 +338,9 @@ def parts(node: Node, path: Path = ()) -> dict[Any, Node]:
         return {}
     try:
         found = {k if type(k) is str else _key(k, path): v for k, v in node.items}
-    except TypeError:
+    except Error:
+        raise
+    except (TypeError, ValueError):
         found = {}
     if len(found) < len(node.items):
         raise FormatError(

@@ -52,6 +52,6 @@ def _holds_unknown(nodes: list[Node], depth: int) -> bool:
         elif type(node) is MappingNode or type(node) is SequenceNode:
             check_depth(depth)
             inner = node.items if type(node) is SequenceNode else [p[1] for p in node.items]  # type: ignore[index]
-            if _holds_unknown(inner, depth + 1):  # type: ignore[arg-type]
+            if _holds_unknown(inner, depth + 1):
                 return True
     return False

@@ -34,6 +34,7 @@ from mmstore.native.records import check_size
 _VERSION = 1
 # Stands in the structure for a value that the format holds under its name.
 ELSEWHERE = Scalar("opaque", "value that is a member of the file")
+ARRAY_ELSEWHERE = Scalar("opaque", "array that is a member of the file")  # which stays an array
 
 
 class _Tie(msgspec.Struct, array_like=True, frozen=True):
@@ -132,6 +133,17 @@ def is_extras(text: str) -> bool:
 def has_ties(text: str) -> bool:
     """Return whether `apply_extras` may have to read tensors for this metadata."""
     return '"tie":[' in text
+
+
+def array_members(text: str) -> set[str]:
+    """Return the top-level keys that some metadata marks as `ARRAY_ELSEWHERE`."""
+    try:
+        top = _DECODER.decode(text).structure if ARRAY_ELSEWHERE.text in text else None
+    except (msgspec.DecodeError, UnicodeError, RecursionError):  # which `apply_extras` reports
+        return set()
+    return (
+        {str(k) for k, node in top.items if node == ARRAY_ELSEWHERE} if is_mapping(top) else set()
+    )
 
 
 def apply_extras(
@@ -233,11 +245,11 @@ def _filled(mapping: MappingNode, texts: dict[str, Node], path: Path) -> Mapping
     """Move `texts` to the places that are marked for them, and drop the marks that get none."""
     pairs = []
     for key, node in mapping.items:
-        if node == ELSEWHERE:
+        if node in (ELSEWHERE, ARRAY_ELSEWHERE):
             node = texts.pop(label((*path, key)), node)
         elif is_mapping(node):
             node = _filled(node, texts, (*path, key))
-        if node != ELSEWHERE:
+        if node not in (ELSEWHERE, ARRAY_ELSEWHERE):
             pairs.append((key, node))
     return msgspec.structs.replace(mapping, items=pairs)
 

@@ -18,6 +18,7 @@ import msgspec
 import numpy as np
 
 from mmstore.buffers.base import View
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import (
     Encoder,
@@ -34,7 +35,14 @@ from mmstore.files.stream import check_metadata
 from mmstore.formats import npy
 from mmstore.formats.base import PIECE, Locate, lazy_items, refused, strings_of
 from mmstore.formats.gzip import RecordWalk
-from mmstore.formats.metadata import ELSEWHERE, apply_extras, encode_extras, is_extras
+from mmstore.formats.metadata import (
+    ARRAY_ELSEWHERE,
+    ELSEWHERE,
+    apply_extras,
+    array_members,
+    encode_extras,
+    is_extras,
+)
 from mmstore.formats.zip import Archive, Member
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DType, as_dtype, is_extended
@@ -56,6 +64,7 @@ MAX_TEXT = 16 << 20  # bytes in one file, since they all become Python values wh
 # The attribute that has the dtype and shape of each array whose value does not tell them, and
 # `None` for each member that is no array.
 FORMS = "npz_members"
+_PLAIN_KINDS = "SUMm"  # of the arrays that are values, and that NumPy reads with no pickle
 
 
 def matches(head: bytes) -> bool:
@@ -80,11 +89,12 @@ def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
     forms: list[tuple[Node, Node]] = []
     bits: dict[str, Item] = {}  # what each array of bare bytes is, unless the extras give its type
     extras, room = archive.comment.decode(errors="replace"), MAX_TEXT
-    for path, member in archive.members.items():
-        if path == _EXTRAS and member.size <= MAX_MANIFEST:
-            check_metadata(source.name, member.size, source)
-            extras = member.read_all().decode(errors="replace")
-            continue
+    members = dict(archive.members)
+    if _EXTRAS in members and members[_EXTRAS].size <= MAX_MANIFEST:
+        check_metadata(source.name, members[_EXTRAS].size, source)
+        extras = members.pop(_EXTRAS).read_all().decode(errors="replace")
+    arrays = array_members(extras)
+    for path, member in members.items():
         if path.endswith("/") and not member.size:
             continue
         name = _name_of(path, member, archive)
@@ -105,6 +115,9 @@ def read(source: LocalFile, locate: Locate) -> tuple[Contents, int]:
                 f"{member.name}: its header accounts for {header.start + header.nbytes:,} bytes, "
                 f"but it has {member.size:,}. Save it again"
             )
+        if name in arrays and dtype.kind in _PLAIN_KINDS and header.footprint <= room:
+            parts[name], room = Encoder().encode(_array(member, header)), room - header.footprint
+            continue
         if dtype.kind in "SU" and header.footprint <= room:
             (parts[name], form), room = read_text(member, header), room - header.footprint
             forms += [(name, form)] if form else []
@@ -159,7 +172,7 @@ def write(
     if texts and is_mapping(top := contents.structure):
         keys = [key for key, _ in top.items if type(key) is str and (key in descs or key in texts)]
         names = keys if [key for key in keys if key in descs] == list(descs) else names
-        rest = [(k, ELSEWHERE if type(k) is str and k in texts else node) for k, node in top.items]
+        rest = [(k, texts[k].mark if type(k) is str and k in texts else v) for k, v in top.items]
         contents = dataclasses.replace(contents, structure=msgspec.structs.replace(top, items=rest))
     dtypes = {name: desc.dtype for name, desc in descs.items() if is_extended(desc.dtype)}
     extras = (encode_extras(contents, ordered=True, dtypes=dtypes) or "").encode()
@@ -268,20 +281,24 @@ class Text(NamedTuple):
 
     data: bytes
     is_array: bool
+    mark: Node = ELSEWHERE  # for its place in the structure
 
 
-def read_text(member: Member, header: npy.Header) -> tuple[Node, Node]:
-    """Return the value of an array of text, and its form if writing the value would change that."""
+def _array(member: Member, header: npy.Header) -> Any:
     data = member.read_all()
     try:
         # NumPy would make invalid strings of code points past Unicode's last.
         if header.dtype.kind == "U":
             codec = "utf-32-be" if header.dtype.byteorder == ">" else "utf-32-le"
             data[header.start :].decode(codec, "surrogatepass")
-        array = np.load(io.BytesIO(data))
+        return np.load(io.BytesIO(data))
     except ValueError as error:
         raise FormatError(f"{member.name} is invalid: {error}. Save it again") from None
-    value = array.tolist()
+
+
+def read_text(member: Member, header: npy.Header) -> tuple[Node, Node]:
+    """Return the value of an array of text, and its form if writing the value would change that."""
+    value = (array := _array(member, header)).tolist()
     is_plain = array.size and np.array(value).dtype == array.dtype
     form = None if is_plain else [array.dtype.str, list(array.shape)]
     return Encoder().encode(value), Encoder().encode(form)
@@ -295,7 +312,14 @@ def written_texts(contents: Contents, taken: Container[str]) -> dict[str, Text]:
     forms = forms if isinstance(forms, dict) else {}
     texts, room = {}, MAX_TEXT
     for key, node in top.items:
-        if type(key) is not str or key in taken or (found := strings_of(node)) is None:
+        if type(key) is not str or key in taken:
+            continue
+        if isinstance(node, Scalar) and node.type == "array":
+            size = npy.Header((array := decode(node)).shape, False, array.dtype, 0).footprint
+            if array.dtype.kind in _PLAIN_KINDS and size <= room:
+                np.save(stream := io.BytesIO(), array)
+                texts[key], room = Text(stream.getvalue(), True, ARRAY_ELSEWHERE), room - size
+        if (found := strings_of(node)) is None:
             continue
         shape, strings = found
         if forms.get(key, ()) is None and not shape and type(strings[0]) is bytes:

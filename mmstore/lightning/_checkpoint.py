@@ -1,6 +1,7 @@
 """Lightning's checkpoint dict in a file: the Trainer's plug-in, and `load_from_checkpoint`."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -10,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 from mmstore.api.location import reading
 from mmstore.api.save import save
 from mmstore.buffers.devices import as_device
-from mmstore.contents.configs import is_config, plain_config
-from mmstore.contents.tree import Node, Path
+from mmstore.contents.configs import config_like, is_config
+from mmstore.contents.tree import Node, Path, unknown_error
 from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError, an
 from mmstore.files.fsspec import local_path, remove_url
 from mmstore.files.stream import is_url
@@ -45,7 +46,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         path = os.path.expanduser(path)  # as Lightning's own files are named
         if local := local_path(path) if is_url(path) else path:  # object stores have no directories
             makedirs_synced(os.path.dirname(local))
-        _write(checkpoint, path)
+        save(dict(checkpoint), path, format="native")
 
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
@@ -113,7 +114,12 @@ def load_from_checkpoint(
     key = cls.CHECKPOINT_HYPER_PARAMS_KEY  # type: ignore[attr-defined]
     if hparams_file is not None:
         state[key], unmade = _read_hparams(saving, os.fspath(hparams_file)), {}
-    saved = state.setdefault(key, {})
+    if error := unmade.get((key,)):
+        raise type(error)(f"{path}: {error}. Or pass hparams_file=... to load_from_checkpoint")
+    if is_config(saved := state.setdefault(key, {})):
+        # Lightning copies it to a dict, which would resolve its secrets, and then calls this.
+        state[cls.CHECKPOINT_HYPER_PARAMS_TYPE] = functools.partial(config_like, saved)  # type: ignore[attr-defined]
+        saved = state[key] = dict(saved.items_ex(resolve=False))
     from_cli = [saved.pop(name) for name in _IMPORTS if name in saved]
     for name in saved:
         if name in kwargs:
@@ -152,14 +158,14 @@ def _read_hparams(saving: Any, path: str) -> Any:
 
 
 def _names_class(value: Any) -> bool:
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not is_config(value):  # which LightningCLI does not use
         return "class_path" in value or any(map(_names_class, value.values()))
     return isinstance(value, list) and any(map(_names_class, value))
 
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _CLASSES = ("hparams_type", "datamodule_hparams_type")  # Lightning takes their names as well
-# Lists the paths of the hyperparameters that were OmegaConf's containers.
+# Older files list here the paths of the hyperparameters that were OmegaConf's containers.
 _CONFIGS = "mmstore.omegaconf"
 
 
@@ -168,22 +174,6 @@ class _Checkpoint(NamedTuple):
 
     state: dict[str, Any]
     unmade: dict[Path, Error]
-
-
-def _write(checkpoint: Mapping[str, Any], path: str) -> None:
-    """Save `checkpoint` in the native format, whatever the suffix."""
-    state, configs = dict(checkpoint), []
-
-    def plain(value: Any, *place: str) -> Any:
-        if not is_config(value):
-            return value
-        configs.append(place)
-        return plain_config(value)
-
-    for key in _HYPERPARAMETERS:
-        if isinstance(state.get(key), Mapping):
-            state[key] = {name: plain(v, key, name) for name, v in plain(state[key], key).items()}
-    save({**state, _CONFIGS: configs} if configs else state, path, format="native")
 
 
 def _read(file: Any, device: str | None = None) -> _Checkpoint:
@@ -229,3 +219,26 @@ class _Decoder(Rebuilder):
                 raise
             self.unmade[path] = error
             return self._values.decode(node, path)
+
+    def unknown(self, node: Any, path: Path) -> Any:
+        if not path or path[0] not in _HYPERPARAMETERS:
+            return super().unknown(node, path)
+        self.unmade[path[:2]] = error = unknown_error(node, path)
+        return _Unreadable(error)
+
+
+class _Unreadable:
+    """Stands for a hyperparameter that a pickle cannot give, and raises when it is used."""
+
+    __slots__ = ("_error",)
+
+    def __init__(self, error: Error) -> None:
+        self._error = error
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise type(self._error)(str(self._error))
+
+    __call__ = __bool__ = __getitem__ = __iter__ = __getstate__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else self._refuse()

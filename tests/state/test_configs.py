@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import io
+import itertools
 import pathlib
 import sys
 
@@ -124,6 +125,17 @@ def test_a_load_calls_no_resolver():
         assert mm.load(saved)["c"].b == "${x}" and not calls
     finally:
         OmegaConf.clear_resolver("spy")
+
+
+def test_a_cached_resolver_keeps_the_value_that_it_gave(through):
+    counter = itertools.count()
+    OmegaConf.register_new_resolver("tick", lambda *_: next(counter), use_cache=True)
+    try:
+        made = OmegaConf.create({"a": "${tick:}", "b": "run-${tick:x, y}"})
+        assert (made.a, made.b) == (0, "run-1")
+        assert OmegaConf.to_container(through(made)) == {"a": 0, "b": "run-1"}
+    finally:
+        OmegaConf.clear_resolver("tick")
 
 
 def test_a_selection_has_values_where_a_reference_would_dangle():

@@ -192,6 +192,7 @@ class Logged(functools.partial):
         lambda: Id(int=1),
         lambda: Logged(max, 1),
         lambda: functools.partial([1].count, 1),
+        lambda: functools.partial(lambda x, f: f(x), f=lambda x: x),
         lambda: np.array(["a", 1], object),
         lambda: np.ma.array(["a"], mask=[True]),
         lambda: np.broadcast_to(np.array("a"), text_arrays.MAX_ELEMENTS + 1),
@@ -240,6 +241,20 @@ def test_an_unknown_function_raises_when_called_until_it_is_registered():
 def test_a_file_cannot_name_any_other_function(name):
     with pytest.raises(mm.UnregisteredError):
         decode(Scalar("function", name))("true")
+
+
+def test_a_wrapper_does_not_pass_for_what_it_wraps():
+    wrapper = functools.wraps(torch.nn.functional.relu)(lambda x: -x)
+    with pytest.raises(mm.UnregisteredError):
+        round_trip([functools.partial(wrapper)])[0](torch.ones(1))
+
+
+def test_numpy_reads_an_array_of_text_from_an_archive(tmp_path):
+    arrays = {"w": np.ones(1), "names": ARRAYS[0], "days": ARRAYS[-2], "objects": ARRAYS[-3]}
+    mm.save(arrays, path := tmp_path / "a.npz")
+    assert described(mm.load(path)) == described(arrays)
+    with np.load(path) as found:
+        assert described(dict(found)) == described({k: arrays[k] for k in ("w", "names", "days")})
 
 
 def test_a_target_with_another_unknown_function_is_a_mismatch():

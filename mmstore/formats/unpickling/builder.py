@@ -20,6 +20,7 @@ from mmstore.contents.tree import (
     CONTAINERS,
     MAX_DEPTH,
     Encoder,
+    MappingNode,
     Node,
     Path,
     SequenceNode,
@@ -407,7 +408,10 @@ class _Unpickled(Flattened):
                 buffer = held(view.bytes(), self._source)
                 self._tensors[id(value)] = Tensor(View(view.desc, buffer))
             return self._tensor(self._tensors[id(value)], path)
-        return super().other(value, path)
+        node = super().other(value, path)
+        if isinstance(node, MappingNode) and (odd := next(unknowns(node.metadata), None)):
+            return MappingNode(node.type, [*node.items, ("_metadata", odd[1])])  # where it is seen
+        return node
 
     def _tensors_in(self, unknown: Unknown) -> Iterator[tuple[str, Any]]:
         """Yield the tensors in `unknown` that no earlier one has, named as a state dict would."""

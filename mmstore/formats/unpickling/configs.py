@@ -19,6 +19,7 @@ _CONTAINERS = {
 }
 _UNION = "omegaconf.base.UnionNode"
 _REFERENCE = re.compile(r"(?<!\\)\$\{(\.{0,100})([\w\-.\[\]]{1,1000})\}")
+_RESOLVER = re.compile(r"(?<!\\)\$\{([\w.]{1,100}):([^${}]{0,1000})\}")
 _MAX_HOPS = 16  # from one interpolation to the next
 
 
@@ -27,7 +28,17 @@ class _Reader:
 
     def __init__(self, top: Call, builder: Builder, depth: int) -> None:
         self._builder, self._depth = builder, depth
-        self._is_part = bool(self._parents(top))
+        parents = self._parents(top)
+        self._is_part = bool(parents)
+        # What resolvers such as Hydra's `now` gave, and would not give again.
+        cache = self._metadata([top, *parents][-1]).get("resolver_cache")
+        self._cached = {
+            (name, *args): value
+            for name, calls in self._pairs(cache).items()
+            for args, value in self._parts(calls)
+            if type(args) is tuple and type(value) in (str, int, float, bool)
+            if len(args) <= MAX_DEPTH and all(type(arg) is str for arg in args)
+        }
         builder.dropped.append(top)
 
     def value(self, node: Any, owner: Any, path: Path, level: int = 0, hops: int = 0) -> Any:
@@ -37,6 +48,8 @@ class _Reader:
         node = self._unwrapped(node)
         fields = self._fields(node)
         content = fields.get("_content", fields.get("_val", node))
+        if type(content) is str and self._cached:
+            content = self._with_cached(content)
         if type(content) is str and "${" in content and self._is_part:
             return self._resolved(content, owner, path, level + 1, hops + 1)
         kind = _CONTAINERS.get(node.name) if type(node) is Call else None
@@ -49,7 +62,7 @@ class _Reader:
             pairs.append((key, self.value(part, node, (*path, key), level + 1, hops)))
         flags: dict[str, Any] = {}
         for holder in [node, *(self._parents(node) if owner is None else ())]:
-            own = self._pairs(self._fields(self._fields(holder).get("_metadata")).get("flags"))
+            own = self._pairs(self._metadata(holder).get("flags"))
             flags = {**own, **flags}
         mark = Mark({name: flags[name] for name in FLAGS if type(flags.get(name)) is bool})
         return Config(dict_of(pairs) if kind is dict else kind([p for _, p in pairs]), mark)
@@ -67,6 +80,15 @@ class _Reader:
                 for name in [name for name, own in values.items() if own == value]:
                     return Scalar("enum_member", f"{kind}:{name}")
         return self._builder.build(raw, path, self._depth + level)
+
+    def _with_cached(self, text: str) -> Any:
+        def value(found: re.Match[str]) -> Any:
+            args = [arg.strip() for arg in found[2].split(",")] if found[2] else []
+            self._builder.spend(len(str(cached := self._cached.get((found[1], *args), found[0]))))
+            return cached
+
+        whole = _RESOLVER.fullmatch(text)
+        return value(whole) if whole else _RESOLVER.sub(lambda found: str(value(found)), text)
 
     def _resolved(self, text: str, owner: Any, path: Path, level: int, hops: int) -> Any:
         def piece(found: re.Match[str]) -> str:
@@ -113,6 +135,9 @@ class _Reader:
     def _unwrapped(self, node: Any) -> Any:
         is_union = type(node) is Call and node.name == _UNION
         return self._fields(node).get("_content") if is_union else node
+
+    def _metadata(self, node: Any) -> dict[str, Any]:
+        return self._fields(self._fields(node).get("_metadata"))
 
     def _fields(self, node: Any) -> dict[str, Any]:
         is_ours = type(node) is Call and node.name.startswith("omegaconf.")

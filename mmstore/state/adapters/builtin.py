@@ -16,6 +16,7 @@ from mmstore.contents.partials import (
     functions_in,
     is_partial,
     name_of,
+    short_name,
     with_functions,
 )
 from mmstore.contents.tree import MappingNode, Node, children, decode, is_partial_node, parts
@@ -62,11 +63,11 @@ def state_of(value: Any, saved: Node) -> State | None:
 
 def _partial_state(value: Any, saved: Node) -> State:
     """The arguments are the source's. A function that is not known must be among the target's."""
-    own = {_short(name): function for name, function in functions_in(value)}
+    own = {name: found[0] for name, found in functions_in(value).items() if len(found) == 1}
     name = str(parts(saved).get("func"))
 
     def own_function(part: Any) -> Any:
-        return own.get(_short(part.name), part) if isinstance(part, NamedFunction) else part
+        return own.get(short_name(part.name), part) if isinstance(part, NamedFunction) else part
 
     function = own_function(function_named(name))
 
@@ -83,10 +84,6 @@ def _partial_state(value: Any, saved: Node) -> State:
 
     tree = {"args": Replaceable(value.args), "keywords": Replaceable(dict(value.keywords))}
     return State(tree, restore, objections=objections, ignored=("func",))
-
-
-def _short(name: str) -> str:
-    return name.rpartition(".")[2]  # a script's functions move when it becomes a module
 
 
 def _generator_state(kind: str, bits: Any, saved: Node) -> State:
