@@ -7,10 +7,10 @@ import numpy as np
 
 from mmstore.buffers.base import CPU, View
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import CONTAINERS, Path, children, label
+from mmstore.contents.tree import CONTAINERS, Path, TensorRef, children, label, parts
 from mmstore.copy.run import have_same_values
 from mmstore.errors import HostOnlyError, UnsupportedError
-from mmstore.interop.torch import is_torch, repoint
+from mmstore.interop.torch import is_ordinary_torch, is_torch, repoint
 from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.adapters.objects import attributes, is_plain, set_attribute
 from mmstore.state.adapters.torch_config import ordinary, unwrapped
@@ -87,10 +87,27 @@ def hooked(
         for named in (module.named_parameters, module.named_buffers)
         for key, tensor in named(remove_duplicate=False)
     }
-    for name, dest in match.dests if own else ():
-        if dest.path in own and (names is None or name in names):
-            tensor = own[dest.path]
+    places = [(name, dest.path) for name, dest in match.dests] if own else []
+    for name, path in [*places, *_resized(contents, match, own)]:
+        if path in own and (names is None or name in names):
+            tensor = own[path]
             yield name, tensor, have_same_values(contents.items[name].view, source_view(tensor))
+
+
+def _resized(
+    contents: Contents, match: RestorePlan, own: dict[Path, Any]
+) -> Iterator[tuple[str, Path]]:
+    """Yield the saved tensors to whose shape a loader has brought the module's own."""
+    for _, state, path in match.states:
+        apart = set(state.verdict.apart) if state.verdict else ()
+        for key, node in parts(state.saved).items() if apart else ():
+            if isinstance(node, TensorRef) and node.name in apart:
+                tensor: Any = own.get((*path, key))
+                if (
+                    is_ordinary_torch(tensor)
+                    and contents.table.desc(node.name).shape == tensor.shape
+                ):
+                    yield node.name, (*path, key)
 
 
 def _is_subclass(array: Any) -> bool:

@@ -110,8 +110,10 @@ class RestorePlan:
         join: bool = False,
         targets: Callable[[Any], Target] = as_target,
         renaming: Renaming | None = None,
+        device: str = CPU,
     ) -> None:
         self.items = contents.table.take(range(len(contents.items)))
+        self._descs = Descs(self.items, device)
         self.states: list[tuple[Any, State, Path]] = []
         self._source, self._rewind, self._targets = contents.name, rewind, targets
         self._users = collections.Counter(self.items.numbers)
@@ -182,7 +184,7 @@ class RestorePlan:
         return result
 
     def _state_of(self, value: Any, saved: Node) -> State | None:
-        return state_of(value, saved, Descs(self.items))
+        return state_of(value, saved, self._descs)
 
     def _match(self, value: Any, saved: Node, place: Cursor) -> Finish:
         is_usual = type(saved) is TensorRef and not self._rewind

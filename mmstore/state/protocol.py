@@ -17,9 +17,10 @@ from mmstore.layout.desc import Desc
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Descs:
-    """Describes each of the `items` of a source, by name."""
+    """Describes each of the `items` of a source, by name. Meta tensors get memory on `device`."""
 
     items: Table
+    device: str = "cpu"
 
     def __call__(self, name: str) -> Desc:
         return self.items.desc(name)

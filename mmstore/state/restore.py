@@ -72,6 +72,7 @@ def fill(
     """
     targets = functools.partial(as_target, device=device or CPU)
     options = {"strict": strict, "rewind": rewind, "join": join, "targets": targets}
+    options["device"] = device or CPU
     match = request(contents, target, names, select, verify=verify, **options).checked()
     with releasing():
         return _fill(match.contents, match, strict, verify, saturate)

@@ -1,10 +1,13 @@
 """The quantized layers of torch and bitsandbytes. A loaded one computes what the saved did."""
 
+from pathlib import Path
+
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 from torch.ao import quantization
+from torch.testing._internal.two_tensor import TwoTensor
 
 import mmstore as mm
 from tests.state.support import assert_same, round_trip
@@ -57,6 +60,18 @@ def test_dynamically_quantized_layers(tmp_path, case):
         assert_same(model(x), expected)
     with mm.map_network(tmp_path / "a.mms", model := new(), "r"):
         assert_same(model(x), expected)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell, nn.Linear])
+def test_a_quantized_layer_of_another_size_is_refused(kind):
+    with pytest.raises(mm.MismatchError, match=r"(?s)unchanged.*shape"):
+        round_trip(dynamic(lambda: kind(4, 2))(), into=dynamic(lambda: kind(4, 3))())
+
+
+def test_a_quantized_layer_takes_the_saved_dtype_as_in_torch():
+    int8, half = (dynamic(LAYERS["linear"], dtype=d) for d in (torch.qint8, torch.float16))
+    for source, target in ((int8(), half()), (half(), int8())):
+        assert_same(round_trip(source, into=target)(X), source(X))
 
 
 @pytest.mark.parametrize("dtype", [torch.quint4x2, torch.quint2x4])
@@ -140,3 +155,27 @@ def test_an_8_bit_optimizer_resumes_exactly(dtype):
     resumed = round_trip(source, into=new(1))
     assert resumed["optimizer"].state[resumed["model"].weight]["state1"].dtype == torch.uint8
     assert_same(step(resumed), step(source))
+
+
+def frozen_value():
+    weight = torch.quantize_per_tensor(X[:, ::16].contiguous(), 0.125, 0, torch.qint8)
+    linear = torch.ops.quantized.linear_prepack(weight, bias := torch.tensor([1.0, 2]))
+    return {
+        "wrapper": TwoTensor(X[0, :4].clone(), X[1, :4].clone()),
+        "bits": torch.quantize_per_tensor(X[1].reshape(8, 8), 0.125, 0, torch.quint4x2),
+        "linear": linear,
+        "cell": torch.ops.quantized.make_quantized_cell_params_dynamic(linear, linear, bias, bias),
+    }
+
+
+def test_a_file_of_the_first_release_that_had_these():
+    path, expected = Path(__file__).parents[1] / "data/quantized-1/tensors.mms", frozen_value()
+    loaded = mm.load(path, exclude=["wrapper", "pickled"])
+    assert_same(loaded["bits"].dequantize(), expected["bits"].dequantize())
+    for packed in (loaded["linear"], *loaded["cell"].__getstate__()[0][-1]):
+        weight, bias = packed.__getstate__()[0]
+        assert_same(weight.dequantize(), expected["linear"].__getstate__()[0][0].dequantize())
+        assert bias.tolist() == [1, 2]
+    for name in ("wrapper", "pickled"):
+        wrapper = mm.load(path, root=name, into=TwoTensor(torch.zeros(4), torch.zeros(4)))
+        assert_same((wrapper.a, wrapper.b), (X[0, :4], X[1, :4]))

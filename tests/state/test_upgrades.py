@@ -262,6 +262,29 @@ def test_a_renamed_entry_that_the_file_ties_to_another(pt):
     assert_same(mm.load(pt, into=own(load)()).state_dict(), by_torch(own(load), pt))
 
 
+def test_a_loader_that_would_change_the_file_at_each_opening_cannot_train_in_it(tmp_path):
+    def load(module, state, prefix):
+        resizes(module, state, prefix)
+        state[prefix + "w"] *= 2
+
+    mm.save(entries(w=FIVE), path := tmp_path / "a.mms")
+    with pytest.raises(mm.MismatchError, match="at each opening"):
+        mm.map_network(path, own(load)())
+    assert_same(mm.load(path)["0.w"], FIVE)
+
+
+def test_a_source_without_versions_is_old_to_a_loader(pt):
+    class Versioned(nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            state["bias"] = state["bias"] + metadata.get("version", 1)
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    torch.save({"weight": torch.eye(2), "bias": TWO}, pt)
+    assert mm.load(pt, into=Versioned(2, 2)).bias.tolist() == [2, 3]
+
+
 def test_a_forgiven_meta_tensor_is_still_missing():
     with pytest.raises(mm.MismatchError, match="bias"):
         round_trip({"weight": torch.eye(2)}, into=forgiving().to("meta"))

@@ -82,7 +82,7 @@ class Layers:
             old = module._parameters[name]
             data = old if state[key] is old else for_torch(state[key], self._listed[key])
             stats = {k: for_torch(state.pop(k), self._listed[k]) for k in keys}
-            device = data.device if old.is_meta else old.device
+            device = self._descs.device if old.is_meta else old.device
             new = type(old).from_prequantized(data.detach(), stats, device=device, module=module)
             if state.pop(key) is not old:
                 repoint(old.requires_grad_(False), new.data)

@@ -34,8 +34,9 @@ def optimizer_state(optimizer: Any, saved: Node, *, to_load: bool) -> State:
             return state._replace(objections=lambda: lines)
         order, lines = _order(optimizer, saved, filled)
         node = _reordered(saved, order)
+        blank = torch_subclass.Blank(torch_subclass.packages_of([type(optimizer)]), device)
         return state._replace(
-            tree=Replaceable(_with_blanks(tree.value, node, type(optimizer))),
+            tree=Replaceable(_with_blanks(tree.value, node, blank)),
             objections=lambda: lines or objections(order),
             saved=node,
         )
@@ -82,10 +83,9 @@ def optimizer_state(optimizer: Any, saved: Node, *, to_load: bool) -> State:
     return state._replace(arranged=arranged, is_fresh=is_fresh)
 
 
-def _with_blanks(tree: Any, saved: Node, kind: type) -> Any:
+def _with_blanks(tree: Any, saved: Node, blank: torch_subclass.Blank) -> Any:
     """Return a state dict with a `Blank` for each wrapper tensor, which a first step would make."""
     states = parts(parts(saved).get("state"))
-    blank = torch_subclass.Blank(torch_subclass.packages_of([kind]))
     blanks = {
         key: {**tree["state"].get(key, {}), **dict.fromkeys(names, blank)}
         for key, state in states.items()

@@ -6,6 +6,7 @@ value reads a version, a size or a format. All others share two buffers of zeros
 
 import collections
 import copy
+import math
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -52,7 +53,8 @@ def tensor_of(view: View) -> Any:
 def peek(descs: Descs, name: str) -> Any:
     """Return a saved tensor, unverified, if it is tiny and can be read before its turn."""
     view = descs.items[name].view
-    if view.desc.nbytes <= _TINY and not isinstance(view.buffer, StreamBuffer):
+    nbytes = math.prod(view.desc.shape) * view.desc.dtype.itemsize  # of a broadcast too
+    if nbytes <= _TINY and not isinstance(view.buffer, StreamBuffer):
         with suppress(Error):  # which the load will meet again
             return tensor_of(view)
     return None

@@ -43,7 +43,8 @@ from mmstore.state.registry import allowlist, enum_named, is_registered, registe
 class Blank:
     """Stands in a target for a wrapper that is to be made. Its class may be of these `packages`."""
 
-    packages: frozenset[str] = frozenset()
+    packages: frozenset[str]
+    device: str = "cpu"
 
 
 def is_wrapper(value: Any) -> bool:
@@ -253,9 +254,10 @@ def blank_state(blank: Blank, saved: Node) -> State:
         except Error as error:
             yield str(error)
 
-    return State(
-        tree, lambda inner: build(saved, lambda: inner, (), blank.packages), objections=objections
-    )
+    def restore(inner: dict[str, Any]) -> Any:
+        return build(saved, lambda: inner, (), blank.packages)
+
+    return State(tree, restore, objections=objections, device=blank.device)
 
 
 def unfit(saved: Node, blank: Blank) -> str:

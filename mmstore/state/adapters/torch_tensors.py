@@ -150,7 +150,7 @@ def packed_state(value: Any, saved: Node) -> State | None:
     inner = [part.__getstate__()[0] for part in state[-1]] if name == PACKED_CELL else []
     kind, fields = packed_fields(name, state, inner)
     fields = {k: v.detach() if hasattr(v, "detach") else v for k, v in fields.items()}
-    return whole(kind, fields, lambda new: new, saved)
+    return whole(kind, fields, lambda new: new, saved, "shape")
 
 
 def packed_fields(name: str, state: Any, linears: list[Any]) -> tuple[str, dict[str, Any]]:
@@ -160,13 +160,19 @@ def packed_fields(name: str, state: Any, linears: list[Any]) -> tuple[str, dict[
     """
     if name == PACKED_LINEAR:
         weight, bias = state
-        return "torch.packed_linear", {"weight": weight, "bias": bias}
+        return "torch.packed_linear", {"shape": _shape(weight), "weight": weight, "bias": bias}
     if name != PACKED_CELL or state[0] not in ("quantized_dynamic", "quantized_fp16"):
         raise UnsupportedError(f"{name!r:.200} is a class of C++ whose state is not known")
     (weight_ih, bias_ih), (weight_hh, bias_hh) = linears
-    fields = {"weight_ih": weight_ih, "bias_ih": bias_ih, "weight_hh": weight_hh}
+    shape = (*_shape(weight_ih), _shape(weight_hh)[1])
+    fields = {"shape": shape, "weight_ih": weight_ih, "bias_ih": bias_ih, "weight_hh": weight_hh}
     reduce_range = bool(state[3] and state[3][0])
     return "torch.packed_cell", {**fields, "bias_hh": bias_hh, "reduce_range": reduce_range}
+
+
+def _shape(weight: Any) -> tuple[int, ...]:
+    """A quantized tensor that comes from a pickle is only its fields."""
+    return tuple(weight.fields["shape"] if hasattr(weight, "fields") else weight.shape)
 
 
 def _prepacked(weight: Any, bias: Any) -> Any:

@@ -102,11 +102,17 @@ class Upgrades:
             if type(node) is not TensorRef
             or type(value) not in plain
             or descs[rows[node.name]].shape != value.shape
-            if not self._fits(value, node)
+            if not self._fits(value, node) and not self._would_break(key, value, node)
         ]
 
-    def _fits(self, value: Any, node: Node) -> bool:
-        """Return whether each saved tensor has an array of its shape to go to."""
+    def _would_break(self, key: str, value: Any, node: Node) -> bool:
+        """torch's quantized layers take weights of any shape, and keep their own sizes."""
+        module = self._modules.get(key.rpartition(".")[0])
+        is_quantized = type(module).__module__.startswith("torch.ao.nn.")
+        return is_quantized and not self._fits(value, node, any_form=True)
+
+    def _fits(self, value: Any, node: Node, *, any_form: bool = False) -> bool:
+        """Return whether each saved tensor has an array of its shape and form to go to."""
         if node is ABSENT or isinstance(value, Replaceable) or is_unknown(node):
             return True
         if is_wrapper(value) or is_subclass(node):
@@ -114,10 +120,13 @@ class Upgrades:
         if isinstance(value, CONTAINERS) and isinstance(node, SequenceNode | MappingNode):
             ours, theirs = dict(children(value)), parts(node)
             if ours.keys() == theirs.keys():
-                return all(self._fits(ours[key], theirs[key]) for key in ours)
+                return all(self._fits(ours[key], theirs[key], any_form=any_form) for key in ours)
         if not (is_torch(value) or isinstance(value, np.ndarray)):
             is_whole = isinstance(value, import_torch().ScriptObject)
             return is_whole or not (contains(node, is_tensor) or objects.holds_array(value))
+        is_quantized = isinstance(node, MappingNode) and node.type.startswith("torch.quantized")
+        if not any_form and is_quantized != getattr(value, "is_quantized", False):
+            return False
         if isinstance(node, TensorRef):
             return self._descs(node.name).shape == tuple(value.shape)
         shape = parts(node).get("shape")  # of a sparse or a quantized tensor
@@ -127,7 +136,8 @@ class Upgrades:
         tree, listed = self._tree, self._listed
         for key in [key for key in odd if self._is_assignable(key)]:
             odd.remove(key)
-            self._assigned[key], tree[key] = tree[key], self._blank
+            self._assigned[key] = tree[key]
+            tree[key] = Blank(self._blank.packages, self._descs.device)
         scope = self._scope(odd)
         entries = {
             key: node
@@ -145,6 +155,7 @@ class Upgrades:
                 self._lack(key)
             elif is_subclass(listed.get(key)) and key in tree:
                 self.problems.append((key, torch_subclass.unfit(listed[key], self._blank)))
+                del tree[key]  # or it would count as missing too
 
     @functools.cached_property
     def _blank(self) -> Blank:
@@ -222,12 +233,9 @@ class Upgrades:
             self._assign(state)
         for key in self.given:
             state[key] = self.for_torch(state[key], self._listed[key])
-        if hollow := [tensor for tensor in self.written if is_meta(tensor)]:
-            own = [tensor for _, tensor in torch_hooks.own_tensors(self._modules)]
-            device = next((t.device for t in own if is_torch(t) and not t.is_meta), "cpu")
-            for tensor in hollow:  # torch copies nothing to a meta tensor
-                if tensor.is_meta:  # unless it is tied to an earlier one
-                    torch_subclass.give_memory(tensor, device)
+        for tensor in self.written:
+            if tensor.is_meta:  # to which torch copies nothing
+                torch_subclass.give_memory(tensor, self._descs.device)
 
     def _assign(self, state: dict[str, Any]) -> None:
         """Do as `load_state_dict(assign=True)`, and keep the ties."""
