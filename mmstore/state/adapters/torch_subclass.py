@@ -362,7 +362,7 @@ class _Classes(NamedTuple):
             return entry.target
         module, _, short = name.rpartition(".")
         if module.partition(".")[0] in self.packages:
-            kind = getattr(sys.modules.get(module), "__dict__", {}).get(short)
+            kind: Any = getattr(sys.modules.get(module), "__dict__", {}).get(short)
             is_near = isinstance(kind, type) and objects.package(kind) in self.packages
             if is_near and is_allowed(kind):
                 return kind

@@ -125,7 +125,9 @@ class Upgrades:
             is_whole = isinstance(value, import_torch().ScriptObject)
             return is_whole or not (contains(node, is_tensor) or objects.holds_array(value))
         is_quantized = isinstance(node, MappingNode) and node.type.startswith("torch.quantized")
-        if not any_form and is_quantized != getattr(value, "is_quantized", False):
+        if not any_form and is_quantized != (
+            type(value) is import_torch().Tensor and value.is_quantized
+        ):
             return False
         if isinstance(node, TensorRef):
             return self._descs(node.name).shape == tuple(value.shape)
@@ -165,7 +167,7 @@ class Upgrades:
     def _is_assignable(self, key: str) -> bool:
         """Return whether a saved wrapper is to take the place of an ordinary meta tensor."""
         value = self._tree.get(key)
-        return is_subclass(self._listed.get(key)) and is_ordinary_torch(value) and value.is_meta
+        return is_subclass(self._listed.get(key)) and is_ordinary_torch(value) and is_meta(value)
 
     def _scope(self, odd: set[str]) -> tuple[str, ...]:
         """Return the prefix of each module that may accept one of the `odd` keys."""
@@ -181,7 +183,8 @@ class Upgrades:
         )
 
     def _may_copy(self, key: str) -> bool:
-        value, node = self._tree.get(key), self._listed.get(key)
+        value: Any = self._tree.get(key)
+        node = self._listed.get(key)
         if not isinstance(node, TensorRef):
             return is_subclass(node) and is_torch(value)
         return is_wrapper(value) or (
