@@ -76,8 +76,13 @@ def config_part(config: Any, key: Any) -> Any:
 
 
 def config_children(config: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each key or index of `config`, and its `config_part`."""
-    return ((key, config_part(config, key)) for key in _keys(config))
+    """Yield each key or index of `config`, and its part. An interpolation is its text.
+
+    What is made from these then has no secret from the environment, which a save would write.
+    """
+    for key in _keys(config):
+        node = config._get_node(key)
+        yield key, node._value() if node._is_interpolation() else config_part(config, key)
 
 
 def _keys(config: Any) -> list[Any]:

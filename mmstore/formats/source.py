@@ -249,6 +249,9 @@ class ForeignSource(Source):
 
     def item(self, name: str) -> Item:
         if name not in self._contents.items:
+            for path, node in unknowns(self._contents.structure):
+                if label(path) == name:
+                    raise UnknownNameError(f"{self.name}: {unknown_error(node, path)}")
             raise UnknownNameError(f"{self.name} has no tensor {name!r}")
         item = self._contents.items[name]
         self._used.add(item.view.buffer)

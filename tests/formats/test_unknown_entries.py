@@ -141,6 +141,9 @@ def test_the_tensors_of_a_whole_model_have_the_names_of_its_state_dict(tmp_path)
     with mm.open(path) as store:
         found = {name: tensor.torch() for name, tensor in store.items()}
         torch.testing.assert_close(found, dict(model.state_dict()))
+    torch.save({"model": model}, other := tmp_path / "b.pt")
+    with mm.open(other) as store, pytest.raises(KeyError, match=r"'model' is a whole.*Sequential"):
+        store["model"]
     with pytest.raises(mm.UnsupportedError, match="is a whole pickled module"):
         mm.load(path, into=model)
 

@@ -69,6 +69,13 @@ def test_a_restored_config_reads_its_own_environment(path, monkeypatch, readonly
     assert mm.load(path)["config"] == SAVED
 
 
+def test_a_config_that_is_replaced_does_not_take_its_secrets_along(path):
+    mm.save({"config": config()}, path)
+    OmegaConf.set_readonly(target := config(0.1), True)
+    mm.save(mm.load(path, into={"config": target}, select="config/rate"), path)
+    assert SECRET.encode() not in path.read_bytes() and mm.load(path)["config"].rate == 0.5
+
+
 @pytest.mark.filterwarnings("ignore:register_new_resolver")
 def test_a_cached_resolver_is_saved_with_the_value_that_the_program_saw(path):
     counter = itertools.count()

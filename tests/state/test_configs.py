@@ -138,9 +138,17 @@ def test_a_cached_resolver_keeps_the_value_that_it_gave(through):
         OmegaConf.clear_resolver("tick")
 
 
-def test_a_selection_has_values_where_a_reference_would_dangle():
-    loaded = round_trip({"c": config()}, select="c/net")["c"]
+@pytest.mark.parametrize("save", [mm.save, torch.save])
+def test_a_selection_has_values_where_a_reference_would_dangle(path, save):
+    save({"c": config()}, path)
+    loaded = mm.load(path, select="c/net")["c"]
     assert list(loaded) == ["net"] and loaded.net.sizes[1].rate == 0.1
+    assert mm.load(path, root="c/alias").sizes[1].rate == 0.1
+
+
+def test_references_in_a_circle_stay_as_they_are(through):
+    tree = {"a": "${b}", "b": "${a}", "c": "x${d}", "d": "???"}
+    assert OmegaConf.to_container(through(OmegaConf.create(tree))) == tree
 
 
 def test_without_omegaconf_it_is_dicts_and_lists(path, monkeypatch):

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from mmstore.contents.configs import FLAGS, Config, Mark
+from mmstore.contents.configs import FLAGS, MISSING, Config, Mark
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.standard import defined_enum
 from mmstore.contents.tree import MAX_DEPTH, Path
@@ -24,12 +24,15 @@ _MAX_HOPS = 16  # from one interpolation to the next
 
 
 class _Reader:
-    """Reads one config. If its parent is left behind, references are replaced with their values."""
+    """Reads one config. References give their values, and are links too if it has no parent."""
 
     def __init__(self, top: Call, builder: Builder, depth: int) -> None:
         self._builder, self._depth = builder, depth
         parents = self._parents(top)
         self._is_part = bool(parents)
+        self._keyed: dict[int, dict[str, Any]] = {}
+        self._at: list[int] = []
+        self.links: list[tuple[tuple[int, ...], str]] = []
         # What resolvers such as Hydra's `now` gave, and would not give again.
         cache = self._metadata([top, *parents][-1]).get("resolver_cache")
         self._cached = {
@@ -50,8 +53,10 @@ class _Reader:
         content = fields.get("_content", fields.get("_val", node))
         if type(content) is str and self._cached:
             content = self._with_cached(content)
-        if type(content) is str and "${" in content and self._is_part:
-            return self._resolved(content, owner, path, level + 1, hops + 1)
+        if type(content) is str and "${" in content:
+            if hops or self._is_part:
+                return self._resolved(content, owner, path, level + 1, hops + 1)
+            return self._linked(content, owner, path, level)
         kind = _CONTAINERS.get(node.name) if type(node) is Call else None
         if kind is None or isinstance(content, str | None):
             return self._leaf(content, fields.get("fields"), path, level)
@@ -59,7 +64,9 @@ class _Reader:
         pairs = []
         for raw, part in self._parts(content):
             key = self._leaf(raw, None, path, level)
+            self._at.append(len(pairs))
             pairs.append((key, self.value(part, node, (*path, key), level + 1, hops)))
+            self._at.pop()
         flags: dict[str, Any] = {}
         for holder in [node, *(self._parents(node) if owner is None else ())]:
             own = self._pairs(self._metadata(holder).get("flags"))
@@ -81,6 +88,16 @@ class _Reader:
                     return Scalar("enum_member", f"{kind}:{name}")
         return self._builder.build(raw, path, self._depth + level)
 
+    def _linked(self, text: str, owner: Any, path: Path, level: int) -> Any:
+        at = tuple(self._at)
+        try:
+            value = self._resolved(text, owner, path, level + 1, 1)
+        except UnsupportedError:
+            del self._at[len(at) :]
+            return text
+        self.links.append((at, text))
+        return value
+
     def _with_cached(self, text: str) -> Any:
         def value(found: re.Match[str]) -> Any:
             args = [arg.strip() for arg in found[2].split(",")] if found[2] else []
@@ -95,6 +112,8 @@ class _Reader:
             if (place := self._find(found, owner)) is None:
                 return found[0]
             value = self.value(*place, path, level, hops)
+            if value == MISSING:
+                return found[0]
             if not isinstance(value, str | int | float | None):
                 raise UnsupportedError(f"{found[0]} in a config's text is no string or number")
             self._builder.spend(len(value := str(value)))
@@ -119,11 +138,11 @@ class _Reader:
             if type(text) is str and (alias := _REFERENCE.fullmatch(text)):
                 node = (self._find(alias, owner, hops + 1) or (None,))[0]
             owner = self._unwrapped(node)
-            parts = self._parts(self._fields(owner).get("_content"))
-            found = [part for own, part in parts if type(own) in (str, int) and str(own) == key]
-            if not found:
+            if id(owner) not in self._keyed:
+                parts = self._parts(self._fields(owner).get("_content"))
+                self._keyed[id(owner)] = {str(k): p for k, p in parts if type(k) in (str, int)}
+            if (node := self._keyed[id(owner)].get(key)) is None:
                 return None
-            node = found[0]
         return node, owner
 
     def _parents(self, node: Any) -> list[Call]:
@@ -156,7 +175,10 @@ class _Reader:
 
 
 def _read(call: Call, builder: Builder, path: Path, depth: int) -> Any:
-    return _Reader(call, builder, depth).value(call, None, path)
+    top = (reader := _Reader(call, builder, depth)).value(call, None, path)
+    if type(top) is Config and reader.links:
+        top.mark.links, top.mark.size = reader.links, top.size()
+    return top
 
 
 CONFIGS = Table({}, readers=dict.fromkeys(_CONTAINERS, _read))

@@ -19,7 +19,15 @@ from mmstore.contents.partials import (
     short_name,
     with_functions,
 )
-from mmstore.contents.tree import MappingNode, Node, children, decode, is_partial_node, parts
+from mmstore.contents.tree import (
+    ABSENT,
+    MappingNode,
+    Node,
+    children,
+    decode,
+    is_partial_node,
+    parts,
+)
 from mmstore.errors import an
 from mmstore.state.protocol import Replaceable, State
 
@@ -36,7 +44,7 @@ def state_of(value: Any, saved: Node) -> State | None:
     if isinstance(value, collections.deque):
         tree = {"items": Replaceable(list(value)), "maxlen": value.maxlen}
         return State(tree, lambda new: _refill(value, new["items"], new["maxlen"]), type="deque")
-    if is_config(value) and isinstance(value, Sequence):
+    if saved is not ABSENT and is_config(value) and isinstance(value, Sequence):
         return State(Replaceable([p for _, p in children(value)]), lambda new: _assign(value, new))
     if is_partial_node(saved) and is_partial(value):
         return _partial_state(value, saved)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.contents.configs import is_config
 from mmstore.contents.partials import NamedFunction
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.standard import is_standard
@@ -177,6 +178,8 @@ def misshapen(value: Any, saved: Node, descs: Descs, path: tuple[Any, ...]) -> I
         if old != new and 0 not in new:
             yield f"{label(path)!r} has shape {old}, the target {new} (if it grows, mark it as aux)"
     elif isinstance(value, CONTAINERS) and (theirs := parts(saved)):
+        if isinstance(value, list) and len(value) != len(theirs):  # it grows, so no item has a peer
+            return
         for key, part in children(value):
             yield from misshapen(part, theirs.get(key), descs, (*path, key))
 
@@ -282,7 +285,7 @@ def is_plain(value: Any) -> bool:
         return False
     if is_logger(value) or package(kind) == "zarr":  # whose attributes only say where its data is
         return False
-    if is_standard(value) or kind is NamedFunction:  # a dict of attributes would not pass for one
+    if is_standard(value) or is_config(value) or kind is NamedFunction:  # which are values
         return False
     if dataclasses.is_dataclass(kind) or isinstance(value, types.SimpleNamespace):
         return not _is_array_like(value) or _has_arrays(value)
