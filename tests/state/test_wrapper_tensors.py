@@ -136,6 +136,13 @@ def test_a_file_cannot_name_a_class_of_another_package(tmp_path, monkeypatch):
         mm.load(tmp_path / "a.mms")
 
 
+def test_settings_that_lack_a_field_of_todays_class():
+    source = scaled(0)
+    del vars(source.tied.settings)["gain"]
+    with pytest.raises(mm.MismatchError, match="lacks the field 'gain'"):
+        round_trip(source, into=scaled(1))
+
+
 def test_an_ordinary_target():
     def plain(device):
         model = nn.Sequential(nn.Linear(128, 4, bias=False, device=device))

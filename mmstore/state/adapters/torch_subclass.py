@@ -427,6 +427,9 @@ class _Settings(Decoder):
         new = kind.__new__(kind)
         for name, part in value.items():
             objects.set_attribute(new, name, part)
+        for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+            if field.init and not hasattr(new, field.name):
+                raise ValueError(f"it lacks the field {field.name!r} of {type(new).__name__}")
         return new
 
     def _code(self, node: Scalar, like: Any) -> Any:
