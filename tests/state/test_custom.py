@@ -356,7 +356,7 @@ def test_a_cached_property_is_state():
         marked,
         itertools.count,
         lambda: functools.partial(np.dot, np.ones(2)),
-        lambda: torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.LSTM(2, 2))),
+        lambda: torch.ao.nn.quantized.Conv2d(1, 1, 1)._packed_params,
     ],
 )
 def test_state_that_would_be_lost_is_refused(make):
