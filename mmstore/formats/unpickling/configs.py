@@ -61,7 +61,7 @@ class _Reader:
         if kind is None or isinstance(content, str | None):
             return self._leaf(content, fields.get("fields"), path, level)
         self._builder.spend(CONTAINER)
-        pairs = []
+        pairs: list[tuple[Any, Any]] = []
         for raw, part in self._parts(content):
             key = self._leaf(raw, None, path, level)
             self._at.append(len(pairs))
