@@ -15,6 +15,7 @@ from mmstore import progress
 from mmstore.buffers.base import View
 from mmstore.cli._blocks import block_type, values_of
 from mmstore.cli._names import (
+    SETTINGS,
     Leaf,
     chosen_names,
     flagged,
@@ -145,7 +146,9 @@ def _sides(a: Input, b: Input, args: Namespace) -> tuple[dict[str, Leaf], dict[s
     except MismatchError as error:
         raise MismatchError(f"{error}. {_SIDES}") from None
     exclusion = Exclusion(names.exclude)
-    left, right = leaves(exclusion.without(first)), leaves(exclusion.without(second))
+    left, right = (leaves(exclusion.without(side), settings=True) for side in (first, second))
+    for name in [name for name in left.keys() ^ right.keys() if name.endswith(SETTINGS)]:
+        del (left if name in left else right)[name]  # the two forms cannot be compared
     exclusion.check(title, {**first.items, **second.items} if exclusion else ())
     if args.select:
         wanted = matching(left | right, args.select, title)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from mmstore.buffers.lazy import RefusedBuffer
 from mmstore.contents.names import Names
+from mmstore.contents.quantized import is_subclass
 from mmstore.contents.select import matcher
 from mmstore.contents.summary import layout_text, plain, value_text
 from mmstore.contents.table import Contents, Item
@@ -20,6 +21,7 @@ from mmstore.contents.tree import (
     check_depth,
     label,
     parts,
+    recipe_of,
     unknown_error,
 )
 from mmstore.contents.unknown import unknowns
@@ -28,6 +30,8 @@ from mmstore.layout.dtypes import dtype_name
 
 Leaf: TypeAlias = Item | Node
 
+# What a wrapper has beside its tensors: as mmstore saves one, and as a pickle has it.
+SETTINGS = ("<context>", "<attributes>")
 _SUGGESTED_FROM = 5000  # names; comparing more would take seconds
 _FLAGS = {
     **{f"`{name}`": f"--{name}" for name in ("dtype", "select", "exclude", "rename")},
@@ -37,10 +41,11 @@ _FLAGS = {
 }
 
 
-def leaves(contents: Contents) -> dict[str, Leaf]:
+def leaves(contents: Contents, *, settings: bool = False) -> dict[str, Leaf]:
     """Return the tensors and the other values by name, in the order of the structure.
 
-    A sequence of single values, such as Adam's betas, is one value.
+    A sequence of single values, such as Adam's betas, is one value. A wrapper tensor has a value
+    that says what it is, and with `settings` one more, under a key of `SETTINGS`.
     """
     found: dict[str, Leaf] = {}
 
@@ -49,6 +54,8 @@ def leaves(contents: Contents) -> dict[str, Leaf]:
         if isinstance(node, TensorRef):
             found[node.name] = contents.items[node.name]
         elif _is_group(node) or (isinstance(node, MappingNode) and not path):
+            own = _wrapper_facts(node, settings) if is_subclass(node) else {}
+            found.update({label((*path, key)): fact for key, fact in own.items()})
             for key, part in parts(node, path).items():
                 walk(part, (*path, key if _is_printable(key) else value_text(key)))
         else:
@@ -56,6 +63,14 @@ def leaves(contents: Contents) -> dict[str, Leaf]:
 
     walk(contents.whole_structure(), ())
     return {**found, **contents.items}  # a recipe has tensors too
+
+
+def _wrapper_facts(node: Node, settings: bool) -> dict[str, Node]:
+    recipe = recipe_of(node)
+    kind = str(recipe.get("class")).rpartition(".")[2]  # which may move within its package
+    shape = tuple(parts(recipe.get("shape")).values())
+    facts: dict[str, Node] = {"<wrapper>": f"{kind} {shape} {recipe.get('dtype')}"}
+    return facts | {key: recipe[key[1:-1]] for key in SETTINGS if settings and key[1:-1] in recipe}
 
 
 def unreadable(found: Mapping[str, Leaf], title: str) -> dict[str, str]:

@@ -97,3 +97,36 @@ def test_packed_types_are_bits_and_have_no_tolerance(cli):
     assert cli("diff", "b.mms", "bytes.mms", "--atol", "5").status == 1
     assert cli("convert", "a.mms", "o.safetensors", "--dtype", "float16").status == 0
     assert cli("diff", "a.mms", "o.safetensors").status == 0
+
+
+class Grouped(torch.Tensor):
+    def __new__(cls, codes, group):
+        return torch.Tensor._make_wrapper_subclass(cls, (8,), dtype=torch.float32)
+
+    def __init__(self, codes, group):
+        self.codes, self.group = codes, group
+
+    def __tensor_flatten__(self):
+        return ["codes"], {"group": self.group}
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner, context, *_):
+        return cls(inner["codes"], context["group"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError(func)
+
+
+def test_a_wrapper_is_named_and_its_settings_are_compared(cli):
+    for group in (2, 4):
+        state = {"w": Grouped(torch.arange(4, dtype=torch.uint8), group)}
+        mm.save(state, f"{group}.mms")
+        torch.save(state, f"{group}.pt")
+    assert "<wrapper>  = 'Grouped (8,) float32'" in cli("info", "2.pt").out
+    for suffix in ("mms", "pt"):
+        assert "{'group': 2} -> {'group': 4}" in cli("diff", f"2.{suffix}", f"4.{suffix}").out
+    assert cli("diff", "2.pt", "2.mms").status == 0
+    assert cli("convert", "2.mms", "o.safetensors", "--rename", "w=v").status == 0
+    assert cli("diff", "2.mms", "o.safetensors", "--rename", "w=v").status == 0
+    assert cli("diff", "4.mms", "o.safetensors", "--rename", "w=v").status == 1
