@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import io
 import itertools
 import logging
@@ -20,6 +21,7 @@ import pytest
 import torch
 from hypothesis import find, given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 from scipy.spatial import cKDTree
 from torch import nn
 
@@ -158,6 +160,51 @@ class Plain:
         self.tied, self.epoch, self.inner = self.weight[1:], 4, Frozen(np.ones(2), 0.5)
 
 
+class Scaled(torch.Tensor):
+    listed = ("codes", "scale")
+
+    def __new__(cls, codes, scale):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype)
+
+    def __init__(self, codes, scale):
+        self.codes, self.scale = codes, scale
+
+    def __tensor_flatten__(self):
+        return list(self.listed), None
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner, *_):
+        return cls(inner["codes"], inner.get("scale", torch.ones(())))
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError(func)
+
+
+def scaled(kind=Scaled):
+    return kind(torch.arange(4, dtype=torch.int8), torch.tensor(0.5))
+
+
+def config():
+    content = {"lr": 0.1, "copy": "${lr}", "sizes": [1, {"a": 2}], "seed": "???"}
+    return OmegaConf.create(content, flags={"readonly": True})
+
+
+VALUES = {
+    "date": lambda: datetime.date.min,
+    "datetime": lambda: datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC),
+    "duration": lambda: datetime.timedelta(1),
+    "decimal": lambda: decimal.Decimal("sNaN"),
+    "uuid": lambda: uuid.UUID(int=2),
+    "path": lambda: pathlib.Path("data"),
+    "text": lambda: np.array(["?", "cat"]),
+    "times": lambda: np.array(["2020-01-01", "NaT"], "M8[D]"),
+    "config": config,
+    "sparse": lambda: torch.eye(2).to_sparse(),
+    "wrapper": scaled,
+}
+
+
 def trained():
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Dropout(0.5))
     optimizer = torch.optim.Adam(model.parameters())
@@ -193,6 +240,10 @@ WHOLE = {
     "attrs": lambda: Attrs(np.ones(2)),
     "skipped attribute": Caching,
     "plain object": Plain,
+    "values": lambda: types.SimpleNamespace(**{name: make() for name, make in VALUES.items()}),
+    "values with no wrapper": lambda: [make() for make in VALUES.values() if make is not scaled],
+    "partial": lambda: {"make": functools.partial(torch.optim.Adam, lr=0.1)},
+    "prepacked": lambda: torch.ao.nn.quantized.dynamic.LSTM(2, 2),
     "lone number": lambda: 3,
     "part of a graph": lambda: [torch.ones(2, requires_grad=True) * 2],
     "enum, deque and generators": lambda: types.SimpleNamespace(
@@ -206,6 +257,7 @@ WHOLE = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
 @pytest.mark.parametrize("name", WHOLE)
 def test_what_keeps_its_state_passes(name):
     assert_round_trips(WHOLE[name]())
@@ -250,23 +302,20 @@ def test_a_slot_that_is_not_saved_fails(frozen):
         assert_round_trips(Counter(np.ones(2), 2))
 
 
-@pytest.mark.parametrize(
-    "value",
-    [
-        datetime.date.min,
-        datetime.datetime.now(datetime.UTC),
-        datetime.timedelta(1),
-        decimal.Decimal("NaN"),
-        uuid.UUID(int=2),
-        pathlib.Path("data"),
-    ],
-    ids=lambda value: type(value).__name__,
-)
-def test_a_value_of_any_type_that_is_not_saved_fails(value):
+@pytest.mark.parametrize("name", VALUES)
+def test_a_value_of_any_type_that_is_not_saved_fails(name):
     averager = Averager()
-    averager.since = value
-    with pytest.raises(AssertionError, match="'since' was"):
+    averager.since = VALUES[name]()
+    with pytest.raises(AssertionError, match=r"'since.*not saved or not restored"):
         assert_round_trips(averager)
+
+
+def test_a_wrapper_that_does_not_list_a_tensor_fails():
+    class Partial(Scaled):
+        listed = ("codes",)
+
+    with pytest.raises(AssertionError, match="'w/scale' has other values"):
+        assert_round_trips({"w": scaled(Partial)})
 
 
 def test_a_type_that_refuses_its_own_state_fails():

@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import datetime
+import decimal
 import enum
 import itertools
 import pickle
@@ -10,6 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from mmstore.contents.configs import is_config
+from mmstore.contents.summary import value_text
+from mmstore.contents.text_arrays import is_text_array
 from mmstore.contents.tree import Path, label
 from mmstore.errors import an, listing
 from mmstore.interop.detect import is_cupy, is_jax
@@ -70,11 +75,19 @@ def _difference(old: Any, new: Any) -> str | None:
         return None if _bits(a) == _bits(b) else _other_values(a, b)
     if isinstance(old, float | complex | np.generic):
         same = np.array(old).tobytes() == np.array(new).tobytes()
+    elif is_text_array(old):
+        same = (old.dtype, old.shape, repr(old.tolist())) == (
+            new.dtype,
+            new.shape,
+            repr(new.tolist()),
+        )
+    elif isinstance(old, decimal.Decimal | datetime.datetime | datetime.time):
+        same = repr(old) == repr(new)  # equal ones may differ in their digits or their zone
     elif is_opaque(old):  # the pickles are only compared
         return None if pickle.dumps(old) == pickle.dumps(new) else "has other data"
     else:
         same = is_handle(old) or old == new
-    return None if same else f"was {old!r} and is {new!r}"
+    return None if same else f"was {value_text(old)} and is {value_text(new)}"
 
 
 def _may_load_as(old: Any, new: Any, *, in_state: bool) -> bool:
@@ -91,7 +104,8 @@ def _may_load_as(old: Any, new: Any, *, in_state: bool) -> bool:
         return type(new) is type(old) or is_handle(old)
     if isinstance(old, collections.defaultdict):  # whose factory may be code
         return type(new) in (collections.defaultdict, dict)
-    return type(new) is (type(old) if isinstance(old, _KEPT) or is_generator(old) else dict)
+    is_kept = isinstance(old, _KEPT) or is_generator(old) or is_config(old)
+    return type(new) is type(old) or (type(new) is dict and not is_kept)
 
 
 def loading_problems(original: Any, loaded: Any) -> Iterator[str]:
@@ -108,7 +122,7 @@ def loading_problems(original: Any, loaded: Any) -> Iterator[str]:
             yield f"{name} was {an(type(old).__name__)} and loads as {an(type(new).__name__)}"
         elif (ours := parts_of(old)) is not None:
             theirs = parts_of(new) or {}
-            if not isinstance(old, (Mapping, *SEQUENCES)):
+            if not (isinstance(old, (Mapping, *SEQUENCES)) or is_config(old)):
                 # Attributes have no order, and Python's own are not saved.
                 ours = {k: ours[k] for k in sorted(ours) if not k.startswith("__") or k in theirs}
                 theirs = dict(sorted(theirs.items()))
@@ -119,7 +133,7 @@ def loading_problems(original: Any, loaded: Any) -> Iterator[str]:
                 yield from compare(part, other, (*path, key), in_state)
         elif difference := _difference(old, new):
             yield f"{name} {difference} after loading"
-        elif is_array(old):
+        elif is_array(old) and is_any_array(old):
             a = elements_of(old)
             # Blocked, lazy and big-endian arrays are converted, which gives them a new place.
             if a.dtype.isnative and np.may_share_memory(a, elements_of(old)):

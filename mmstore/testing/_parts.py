@@ -10,16 +10,21 @@ import random
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from mmstore.contents.configs import config_children, is_config
+from mmstore.contents.text_arrays import is_text_array
 from mmstore.copy.run import on_host
 from mmstore.interop.detect import is_jax
 from mmstore.interop.torch import is_torch
 from mmstore.layout.dtypes import Array
 from mmstore.optional import if_imported
+from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.adapters.objects import has_hidden_state, is_handle, is_plain
+from mmstore.state.adapters.torch_subclass import is_wrapper
+from mmstore.state.protocol import State
 from mmstore.state.registry import registration
 from mmstore.tensor.arrays import is_array, source_view
 from mmstore.tensor.tensor import Tensor
@@ -46,7 +51,21 @@ def is_variable(value: Any) -> bool:
 
 def is_any_array(value: Any) -> bool:
     """Return whether `value` is an array of any framework, or a typed key of JAX."""
-    return is_array(value) or is_jax(value)
+    return (is_array(value) or is_jax(value)) and not (is_text_array(value) or is_composite(value))
+
+
+def is_composite(value: Any) -> bool:
+    """Return whether `value` is torch's, and made of tensors: a wrapper, or prepacked weights."""
+    if isinstance(value, if_imported("torch", "ScriptObject")):
+        return state_of(value) is not None
+    return is_torch(value) and is_wrapper(value)
+
+
+def _composite_parts(value: Any) -> dict[Any, Any]:
+    if not is_torch(value):  # C++ shows its weights in no other way
+        return dict(cast(State, state_of(value)).tree.value)
+    inner = {name: getattr(value, name) for name in value.__tensor_flatten__()[0]}
+    return {key: part for key, part in (vars(value) | inner).items() if key != "_is_param"}
 
 
 def is_key(value: Any) -> bool:
@@ -102,8 +121,12 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
         return {"value": value.get_raw_value()}
     if is_nnx_module(value):
         return {key: part for key, part in vars(value).items() if not key.startswith("_pytree__")}
-    if is_any_array(value) or isinstance(value, enum.Enum) or is_handle(value):
+    if is_composite(value):
+        return _composite_parts(value)
+    if is_array(value) or is_jax(value) or isinstance(value, enum.Enum) or is_handle(value):
         return None
+    if is_config(value):
+        return dict(config_children(value))
     if is_torch_helper(value):
         return {"state_dict()": value.state_dict()}
     if isinstance(value, Mapping):

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmstore.api.load import load
 from mmstore.api.save import save
-from mmstore.errors import MismatchError, UnsupportedError, an
+from mmstore.errors import MismatchError, UnregisteredError, UnsupportedError, an
 from mmstore.testing._compare import filling_problems, loading_problems
 from mmstore.testing._parts import is_any_array, parts_of
 from mmstore.testing._scramble import scrambled_copy
@@ -32,15 +32,18 @@ def assert_round_trips(obj: Any) -> None:
     modules, and what a class has registered to `skip`. `obj` is not changed.
     """
     with tempfile.TemporaryDirectory() as folder:
-        routes = {"a path": os.path.join(folder, "object.mms"), "a pipe": _Pipe()}
-        for route, file in routes.items():
+        path = os.path.join(folder, "object.mms")
+        for route, new_file in {"a path": lambda: path, "a pipe": _Pipe}.items():
             try:
-                save(obj, file, sync=False)
+                save(obj, file := new_file(), sync=False)
             except UnsupportedError as error:
                 raise _RefusedError(str(error)) from None
-            problems = list(loading_problems(obj, load(file)))
+            try:
+                problems = list(loading_problems(obj, load(file)))
+            except UnregisteredError:  # a wrapper tensor, whose class only a target supplies
+                problems = []
             if is_any_array(obj) or parts_of(obj) is not None:
-                save(obj, file, sync=False)
+                save(obj, file := new_file(), sync=False)
                 target = scrambled_copy(obj)
                 try:
                     problems += filling_problems(obj, load(file, into=target))

@@ -16,16 +16,20 @@ from typing import Any
 import numpy as np
 
 from mmstore.api.transfer import transfer
+from mmstore.contents.configs import config_like, is_config
+from mmstore.contents.text_arrays import is_text_array
 from mmstore.contents.tree import Path
 from mmstore.interop.detect import is_jax
 from mmstore.interop.torch import is_torch
 from mmstore.layout.dtypes import DTYPES, Array
 from mmstore.optional import if_imported
-from mmstore.tensor.arrays import is_array
+from mmstore.state.adapters.torch_subclass import remade
 from mmstore.testing._parts import (
     draw,
     elements_of,
     has_extra_state,
+    is_any_array,
+    is_composite,
     is_generator,
     is_key,
     is_module,
@@ -55,6 +59,8 @@ _PAIRS: dict[type, list[Any]] = {
 def _walk(value: Any, path: Path, seen: dict[int, Any]) -> Iterator[tuple[Path, Any]]:
     """Yield everything that `value` holds, entering each object once."""
     yield path, value
+    if is_composite(value) and not is_torch(value):
+        return  # a deep copy of prepacked weights shares their biases with the original
     if id(value) not in seen and (parts := parts_of(value)) is not None:
         seen[id(value)] = value  # held, so that a temporary's id is not used again
         for key, part in parts.items():
@@ -65,13 +71,24 @@ def _is_dense(array: Any) -> bool:
     return not is_torch(array) or (str(array.layout) == "torch.strided" and not array.is_quantized)
 
 
+def _values_of(array: Any) -> Any:
+    """Return the stored values of a sparse tensor, or else `array`."""
+    if not (is_torch(array) and "sparse" in str(array.layout)):
+        return array
+    return array.detach()._values() if array.is_sparse else array.detach().values()
+
+
 def scrambled_copy(original: Any) -> Any:
     """Return the copy. `original` is left as it is."""
     theirs = {id(value): value for _, value in _walk(original, (), {})}
     memo: dict[int, Any] = {}
-    for key, value in theirs.items():
+    for key, value in reversed(theirs.items()):  # a wrapper after the tensors in it
         # torch will not deep-copy some tensors, and keeps an expanded one unwritable.
-        if is_torch(value) and (value.grad_fn or not _is_dense(value) or 0 in value.stride()):
+        if is_torch(value) and is_composite(value):
+            memo[key] = new = remade(value, lambda part: copy.deepcopy(part, memo))
+            vars(new).update(copy.deepcopy(vars(value), memo))
+            new.requires_grad_(value.requires_grad)
+        elif is_torch(value) and (value.grad_fn or not _is_dense(value) or 0 in value.stride()):
             clone = value.detach().clone()
             is_parameter = isinstance(value, sys.modules["torch.nn"].Parameter)
             memo[key] = type(value)(clone, value.requires_grad) if is_parameter else clone
@@ -81,7 +98,8 @@ def scrambled_copy(original: Any) -> Any:
     # What a deep copy still shares with the original is left alone.
     ours = [value for _, value in _walk(clone, (), dict(theirs)) if id(value) not in theirs]
     # All are read before any is written, or tied arrays would be flipped back.
-    flips = [(_flipped(elements_of(a)), a) for a in ours if is_array(a) and _is_dense(a)]
+    arrays = [_values_of(a) for a in ours if is_any_array(a) and not is_jax(a)]
+    flips = [(_flipped(elements_of(a)), a) for a in arrays if _is_dense(a)]
     for values, array in flips:
         transfer(values, array)
     return _scrambled(clone, theirs)
@@ -107,8 +125,14 @@ def _other_scalar(value: Any) -> Any:
         return value ^ True
     if kind in (float, complex):
         return kind(0.5 if value == 0.25 else 0.25)
-    if isinstance(value, np.generic) and value.dtype in DTYPES.values():
+    if isinstance(value, np.generic) and (
+        value.dtype.kind in "Mm" or value.dtype in DTYPES.values()
+    ):
         return _flipped(np.array(value))[()]
+    if is_text_array(value):
+        if value.dtype.kind in "Mm":
+            return _flipped(value)
+        return np.where(value == np.full_like(value, "?"), "!", "?").astype(value.dtype)
     if isinstance(value, pathlib.PurePath):
         return value / "?"
     return next((other for other in _PAIRS.get(kind, ()) if repr(other) != repr(value)), value)
@@ -129,7 +153,8 @@ def _scrambled(value: Any, seen: dict[int, Any], settings: bool = True) -> Any:
         return value if is_same else getattr(value, "_make", type(value))(items)
     if is_opaque(value) and id(value) not in seen:
         return _spoiled(value) if settings else value
-    if id(value) in seen or is_torch_helper(value) or (parts := parts_of(value)) is None:
+    is_sealed = is_torch_helper(value) or is_composite(value)
+    if id(value) in seen or is_sealed or (parts := parts_of(value)) is None:
         return value
     seen[id(value)] = value
     if is_generator(value):
@@ -138,6 +163,12 @@ def _scrambled(value: Any, seen: dict[int, Any], settings: bool = True) -> Any:
         _scramble_module(value, parts, seen)
     elif is_variable(value):
         value.set_raw_value(_scrambled(parts["value"], seen))
+    elif is_config(value):  # which may be read-only
+        changed = {key: _scrambled(part, seen, settings) for key, part in parts.items()}
+        sequence = tuple if type(value).__name__ == "TupleConfig" else list
+        return config_like(
+            value, changed if isinstance(value, Mapping) else sequence(changed.values())
+        )
     elif isinstance(value, if_imported("flax.core", "FrozenDict")):
         return value.copy({key: _scrambled(part, seen, settings) for key, part in parts.items()})
     else:
