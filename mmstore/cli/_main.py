@@ -80,9 +80,8 @@ def _dispatch(args: Namespace, is_last: bool) -> int:
     # Zarr needs the real types to open an array, whose metadata has a value of its type.
     if is_last and args.command == "info" and not any(map(is_zarr, args.files)):
         use_stand_ins()
-    # Each command has a module, which is imported only to be run.
-    command: Callable[[Namespace], int]
-    command = importlib.import_module(f"mmstore.cli._{args.command}").run
+    module = f"mmstore.cli._{args.command}"  # which is imported only to be run
+    command: Callable[[Namespace], int] = importlib.import_module(module).run
     if "files" not in args:
         return command(args)
     if len(args.files) == 1:

@@ -75,7 +75,7 @@ def _wrapper_facts(node: Node, settings: bool) -> dict[str, Node]:
 
 def unreadable(found: Mapping[str, Leaf], title: str) -> dict[str, str]:
     """Return why, for each tensor or value that its file lists and that cannot be read."""
-    causes = {}
+    causes: dict[str, str] = {}
     for name, leaf in found.items():
         if not isinstance(leaf, Item):
             for path, node in unknowns(leaf, (name,)):

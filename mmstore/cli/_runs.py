@@ -87,7 +87,7 @@ def verify_run(
 ) -> int:
     """`check` and `show` each of a run's steps. Returns 1 if any is damaged."""
     for _ in range(_ATTEMPTS):
-        found, steps, kept = survey(folder), [], []
+        found, steps, kept = survey(folder), list[Report](), list[Entry]()
         for entry in reversed(found.entries):  # the oldest is the next to be pruned
             steps.append(step := _checked(_step(file, entry), entry, found, check))
             if step["state"] != "removed":

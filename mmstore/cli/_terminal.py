@@ -106,7 +106,7 @@ def heads(*titles: str) -> list[Cell]:
 
 def print_unreadable(screen: Screen, causes: Mapping[str, str]) -> None:
     """Print why some entries cannot be read. A missing shard alone can make hundreds."""
-    rows = [[Span("unreadable", "yellow"), cause] for cause in causes.values()]
+    rows: list[list[Cell]] = [[Span("unreadable", "yellow"), cause] for cause in causes.values()]
     screen.table(rows[:_MAX_CAUSES])
     if rest := list(causes)[_MAX_CAUSES:]:
         screen.line(Span("unreadable", "yellow"), f"  {listing(rest, 3)}; --json says why")

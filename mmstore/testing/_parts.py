@@ -158,7 +158,7 @@ def saved_form(value: Any) -> Any:
     if is_nnx_module(value):
         return sys.modules["flax.nnx"].state(value)
     jax = sys.modules.get("jax")
-    kept = dict, *SEQUENCES, *if_imported("flax.nnx", "State")
+    kept: tuple[type, ...] = dict, *SEQUENCES, *if_imported("flax.nnx", "State")
     if not jax or isinstance(value, kept) or is_plain(value) or is_handle(value):
         return value
     found, _ = jax.tree_util.tree_flatten_with_path(value, lambda part: part is not value)

@@ -43,16 +43,13 @@ from mmstore.testing._parts import (
 
 # Two values of each type, of which at least one differs from any given.
 _PAIRS: dict[type, list[Any]] = {
-    kind: [make(1), make(2)]
-    for kind, make in {
-        datetime.date: datetime.date.fromordinal,
-        datetime.datetime: datetime.datetime.fromordinal,
-        datetime.time: datetime.time,
-        datetime.timedelta: datetime.timedelta,
-        decimal.Decimal: decimal.Decimal,
-        fractions.Fraction: fractions.Fraction,
-        uuid.UUID: lambda number: uuid.UUID(int=number),
-    }.items()
+    datetime.date: [datetime.date.min, datetime.date.max],
+    datetime.datetime: [datetime.datetime.min, datetime.datetime.max],
+    uuid.UUID: [uuid.UUID(int=1), uuid.UUID(int=2)],
+    **{
+        kind: [kind(1), kind(2)]
+        for kind in (datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction)
+    },
 }
 
 

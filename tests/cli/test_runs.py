@@ -173,6 +173,7 @@ def test_what_is_no_checkpoint_is_named_and_not_counted(cli):
     assert result.status == 0 and "also has files of format 'hub'" in result.err
     os.remove("run/model.safetensors")
     assert "--select is for one file" in cli("info", "run", "--select", "w").error
+    assert "is a Checkpoints directory" in cli("show", "run").error
     os.remove(file_of("run", 1))
     assert "run has no checkpoint" in cli("verify", "run").error
     assert "No such file" in cli("verify", "nothing").error and os.listdir() == ["run"]
