@@ -163,6 +163,8 @@ class _Training:
     def _resume(self) -> None:
         contents = self._store._contents()
         match = plan_resume(contents, self._network, self._names, writable=True)
+        if match.naming.is_rekeyed and not self._names:  # so that the file keeps its names
+            self._binding.placement = Placement(self._names, contents.name, contents)
         self._binding.check_placement()
         self._steps.find([value for value, _, _ in match.states])
         self._binding.cache(contents.items, self._steps.sparse_shapes())

@@ -63,4 +63,6 @@ def match(
         if not isinstance(target, Store):
             return request(contents, target, names=names, select=select).match()
         contents = names.apply(contents)  # a store takes whatever there is
-        return Match((contents if select is None else narrow(contents, select)).name)
+        return Match(
+            (contents if select is None else narrow(contents, select)).name, [], [], [], {}, ""
+        )

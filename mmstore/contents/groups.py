@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 _NUMBER = re.compile(r"(?<![^/.])(0|[1-9][0-9]{0,8})(?![^/.])")
 _PART = re.compile(r"[^/.]*[/.]|[^/.]+")
 _LIMIT = 8  # groups
+_WIDTH = 180  # characters of all groups, past which they are made coarser
 _LONGEST = 200  # characters of one name
 _DEEPEST = 12  # parts of a name that a summary may show
 
@@ -24,8 +25,8 @@ def grouped(names: Sequence[str], limit: int = _LIMIT) -> str:
     "'model/*' (6), 'step'"
     """
     groups = patterns(names)
-    for depth in range(_DEEPEST, 0, -1):
-        if len(groups) <= limit:
+    for depth in range(_DEEPEST if len(groups) > 3 else 0, 0, -1):
+        if len(groups) <= limit and sum([len(text) for text, _ in groups]) <= _WIDTH:
             break
         groups = _by_prefix(names, depth)
     shown = [f"{_short(text)!r}" + (f" ({n:,})" if n > 1 else "") for text, n in groups[:limit]]

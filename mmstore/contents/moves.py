@@ -278,7 +278,9 @@ def _recipe(folder: _Folder, old: MappingNode) -> Node:
             fields[table] = {
                 k: v for k, v in parts(fields[table]).items() if (table, k) not in moved
             }
-        modules[prefix] = {key: part for key, part in fields.items() if key != "aux"}
+        modules[prefix] = {
+            key: part for key, part in fields.items() if key not in ("aux", "children")
+        }
     for key, leaf in folder.marked:
         prefix, _, name = key.rpartition(".")
         fields = modules.setdefault(prefix, {"class": "module", "id": None})
@@ -286,6 +288,11 @@ def _recipe(folder: _Folder, old: MappingNode) -> Node:
         before, _, own = str(leaf.path[-1]).rpartition(".")
         if own in parts(parts(modules_of(leaf.owners[-1]).get(before)).get("aux")).values():
             fields.setdefault("aux", []).append(name)
+    for prefix in list(modules):  # an upgrade of a class finds each module through its parent
+        while prefix:
+            parent, _, name = prefix.rpartition(".")
+            fields = modules.setdefault(parent, {"class": "module", "id": None})
+            fields.setdefault("children", {})[name], prefix = prefix, parent
     marked = {prefix: {**fields, "obstacle": _OBSTACLE} for prefix, fields in modules.items()}
     return plain_node({**recipe_of(old), "modules": marked})
 

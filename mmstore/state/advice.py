@@ -12,10 +12,11 @@ from mmstore.contents.names import Names, unwrapped
 from mmstore.contents.select import matcher
 from mmstore.contents.tree import label
 from mmstore.errors import Error
+from mmstore.interop.torch import is_meta
 from mmstore.layout.desc import Shape
 from mmstore.state.match import RestorePlan
 
-_RENAMES, _GLOBS = 4, 6  # more are no help
+_RENAMES, _GLOBS = 4, 8  # more are no help
 _RIVALS = 4  # saved names with one ending that are considered for a name of the target
 _SEPARATOR = re.compile("[/.]")
 _INDEX = re.compile(r"(?<![^/.])[0-9]+(?![^/.])")
@@ -35,11 +36,13 @@ def advice(
                 found += _mended(base, planned(base) if index else plan, planned)
     if not found:
         return None
-    names, best = max(found, key=lambda pair: len(pair[1].dests) + len(pair[1].fresh))
-    left, filled = len(best.naming.left_out), len(best.dests) + len(best.fresh)
+    names, best = max(found, key=lambda pair: len(pair[1].loaded()))
+    left, filled = len(best.naming.left_out), len(best.loaded())
     if not filled or left > 2 * filled:  # then it is another model
         return None
     rest = f". That leaves {left:,} of the target's names as they are" if left else ""
+    if any(is_meta(tensor) for _, tensor in best.naming.tensors_left_out()):
+        rest += ", on the meta device"
     return f"{verb} takes it with {names or 'no root, rename or exclude'}{rest}"
 
 
@@ -53,7 +56,7 @@ def _mended(
     """Yield options that add to `names` and leave no difference, if it finds any."""
     if names.rename is None:
         old, new = next(iter(_renames(plan, bold=True).items()), ("", ""))
-        if "/" in old and "/" not in new and not plan.dests:
+        if "/" in old and "/" not in new and not plan.loaded():
             root = "/".join(filter(None, [names.root, old.rpartition("/")[0]]))
             plan = planned(names := dataclasses.replace(names, root=root))
         # Two layers of one shape need not be one layer, unless that explains everything.
@@ -83,7 +86,7 @@ def _renames(plan: RestorePlan, *, bold: bool) -> dict[str, str]:
     ours, theirs = unwrapped(shapes), unwrapped(plan.items)
     wanted = {ours[name]: shapes[name] for name in match.missing if name in shapes}
     offered = {theirs[n]: plan.items.desc(n).shape for n in match.unexpected if n in theirs}
-    placed = [theirs[name] for name, _ in plan.dests]
+    placed = [theirs[name] for name in plan.loaded()]
     renames: dict[str, str] = {}
     for (old, new), _ in _votes(wanted, offered).most_common(4 * _RENAMES):
         moves = {name: new + name[len(old) :] for name in offered if name.startswith(old)}

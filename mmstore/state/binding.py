@@ -86,7 +86,7 @@ class Binding:
     """
 
     def __init__(self, writer: Writer, network: Any, placement: Placement | None) -> None:
-        self._writer, self._network, self._placement = writer, network, placement
+        self._writer, self._network, self.placement = writer, network, placement
         self.names = writer.names()
         # Holding a view keeps its address the same when the file grows into a new mapping.
         self._bound: dict[str, View] = {}
@@ -99,20 +99,20 @@ class Binding:
     def flat(self, *, meta: bool = False, is_checked: bool = True) -> Flattened:
         """Return the network under the names that it has in the file. See `bindable`."""
         flat = bindable(self._network, meta=meta) if is_checked else Flattened(self._network)
-        return self._placement.place(flat, self._writer.item) if self._placement else flat
+        return self.placement.place(flat, self._writer.item) if self.placement else flat
 
     def check_placement(self) -> None:
         """Raise, before the network is changed, if it could not be written back."""
-        if self._placement:
+        if self.placement:
             try:
                 flat = _WithMeta(self._network)
             except Error:  # such as a lazy module, which has its tensors once it is loaded
                 return
-            self._placement.place(flat, self._writer.item)
+            self.placement.place(flat, self._writer.item)
 
     def bystanders(self) -> set[int]:
         """Return the extents of the tensors that the file has beside the network."""
-        names = self._placement.kept if self._placement else ()
+        names = self.placement.kept if self.placement else ()
         return {self._writer.manifest.tensors[name].extent for name in names}
 
     def key_of(self, tensor: Any) -> int | None:

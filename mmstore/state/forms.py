@@ -3,19 +3,26 @@
 import argparse
 import collections
 import enum
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
+
+from mmstore.buffers.base import CPU
 from mmstore.contents.configs import is_config
 from mmstore.contents.scalars import scalar_node
+from mmstore.contents.table import Table
 from mmstore.contents.text_arrays import is_text_array
 from mmstore.contents.tree import (
+    ABSENT,
     CONTAINERS,
     MappingNode,
     Node,
     SequenceNode,
+    TensorRef,
     children,
     contains,
+    is_data,
     is_mapping,
     is_object,
     is_tensor,
@@ -24,15 +31,74 @@ from mmstore.contents.tree import (
     unknown_parts,
 )
 from mmstore.contents.unknown import unknowns
-from mmstore.errors import an
+from mmstore.errors import Error, an
+from mmstore.interop.detect import device_of
+from mmstore.state.adapters.dispatch import state_of
 from mmstore.state.adapters.objects import is_handle
+from mmstore.state.protocol import Descs
 from mmstore.state.targets import (
     Cursor,
     MatchMode,
 )
 from mmstore.state.unflatten import can_make
+from mmstore.tensor.arrays import Target, is_array
 
 MAPPINGS = (Mapping, argparse.Namespace)
+
+
+class Forms:
+    """The questions that take the source's `items`. `targets` gives the way to fill an array."""
+
+    def __init__(self, items: Table, targets: Callable[[Any], Target]) -> None:
+        self._items, self._targets = items, targets
+        self._users = collections.Counter(items.numbers)
+
+    def has_changed_form(self, value: Any, saved: Node) -> bool:
+        """Return whether an array has another shape than was saved, or a container other keys."""
+        if saved is ABSENT:
+            return False
+        if is_array(value):
+            desc = self._items.desc(saved.name) if isinstance(saved, TensorRef) else None
+            return desc is None or desc.shape != tuple(value.shape)
+        return isinstance(value, CONTAINERS) and dict(children(value)).keys() != parts(saved).keys()
+
+    def must_stay(self, array: Any, saved: Node) -> bool:
+        """Return whether others rely on this very array: it is learned, or tied to another.
+
+        An optimizer's state on a GPU stays too, since there may be no room for a second.
+        """
+        if not isinstance(saved, TensorRef) or getattr(array, "grad_fn", None) is not None:
+            return False
+        table, row = self._items, self._items.rows[saved.name]
+        shared = getattr(array, "requires_grad", False) or self._users[table.numbers[row]] > 1
+        if not (shared or (table.roles[row] == "optimizer" and device_of(array) != CPU)):
+            return False
+        try:
+            desc = self._targets(array).desc
+        except Error:
+            return False
+        return (desc.shape, desc.dtype) == (table.descs[row].shape, table.descs[row].dtype)
+
+    def is_placeholder(self, value: Any, saved: Node, place: Cursor) -> bool:
+        """Return whether `value` only stands for tensors or objects that a step will make."""
+        is_number = isinstance(value, int | float | np.generic)
+        if is_number and isinstance(saved, TensorRef):
+            return place.rule is MatchMode.OBJECT or not self._items.desc(saved.name).shape
+        is_unset = is_scalar(value) if is_enum(saved) else value is None or is_empty(value)
+        if not is_unset or not place.path or not can_make(saved):
+            return False
+        return (
+            place.rule is not MatchMode.FIXED if contains(saved, is_tensor) else not is_data(saved)
+        )
+
+    def has_parts(self, container: Any, place: Cursor) -> bool:
+        """Return whether a container holds anything but plain values."""
+        return any(
+            self.has_parts(part, place.inside(key))
+            if isinstance(part, CONTAINERS) and not state_of(part, ABSENT, Descs(self._items))
+            else not is_scalar(part)
+            for key, part in children(container)
+        )
 
 
 def is_scalar(value: Any) -> bool:

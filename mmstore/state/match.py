@@ -12,6 +12,7 @@ import numpy as np
 
 from mmstore.buffers.base import CPU
 from mmstore.contents.configs import is_config
+from mmstore.contents.moves import is_branch
 from mmstore.contents.names import Exclusion
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
@@ -45,7 +46,6 @@ from mmstore.contents.tree import (
 )
 from mmstore.contents.unknown import unknowns
 from mmstore.errors import Error, UnsupportedError, an, listing, warn
-from mmstore.interop.detect import device_of
 from mmstore.interop.torch import is_ordinary_torch
 from mmstore.state import forms
 from mmstore.state.adapters.builtin import is_generator
@@ -116,7 +116,7 @@ class RestorePlan:
         self._descs = Descs(self.items, device)
         self.states: list[tuple[Any, State, Path]] = []
         self._source, self._rewind, self._targets = contents.name, rewind, targets
-        self._users = collections.Counter(self.items.numbers)
+        self._forms = forms.Forms(self.items, targets)
         self._assignment = Assignment(self.items, contents.name, strict=strict)
         self._new = NewValues(self.items, self._assignment)
         self._repeats = Repeats(self.items)
@@ -152,7 +152,7 @@ class RestorePlan:
             raise self.refusals[0] if self.refusals else as_error(match)
         self.skipped, self.attributes = self._assignment.skipped, self._assignment.attributes()
         self.dests, self.fresh = self._assignment.pairs, self._assignment.fresh
-        self.devices = self._new.devices
+        self.devices, self.loaded = self._new.devices, self._assignment.loaded
         self._finish = [finish]
 
     def differences(self, *, spare: bool = True, strict: bool = False) -> Match:
@@ -215,20 +215,20 @@ class RestorePlan:
         if state := self._state_of(value, saved):
             return self._match_state(value, state, saved, place)
         is_table = forms.is_table(value, saved)
-        if (self._rewind or is_table) and place.path and self._has_changed_form(value, saved):
+        if (self._rewind or is_table) and place.path and self._forms.has_changed_form(value, saved):
             rule = MatchMode.SOURCE if is_table else place.rule
             take = self._follow_source(value, saved, place._replace(rule=rule))
             return lambda: refill(value, take())
         if is_array(value):
             return self._match_array(value, saved, place)
-        if self._is_placeholder(value, saved, place) or (
+        if self._forms.is_placeholder(value, saved, place) or (
             place.path and forms.lists_enums(value, saved)
         ):
             return self._replace(value, saved, place)
         is_plain = not contains(saved, is_tensor) and is_data(saved)
         if isinstance(value, CONTAINERS) and (
             not (place.path and is_plain)
-            or self._has_parts(value, place)
+            or self._forms.has_parts(value, place)
             or (isinstance(saved, MappingNode) and forms.is_settings(value, saved, place))
         ):
             return self._match_container(value, saved, place)
@@ -295,12 +295,12 @@ class RestorePlan:
             return self._match_state(value, state, saved, place)
         if is_text_array(value):
             value = None
-        if is_array(value) and self._must_stay(value, saved):
+        if is_array(value) and self._forms.must_stay(value, saved):
             return self._match_array(value, saved, place)
         is_sequence = isinstance(saved, SequenceNode) and not saved.type.endswith(("set", "Size"))
         is_alike = (is_sequence or is_mapping(saved)) and isinstance(value, CONTAINERS)
         is_alike = is_alike and not (is_config_node(saved) and can_make(saved))
-        if is_alike and (not is_data(saved) or self._has_parts(value, place)):
+        if is_alike and (not is_data(saved) or self._forms.has_parts(value, place)):
             return self._follow_container(value, saved, place)
         if not can_make(saved):
             return self._keep(value, saved, place)
@@ -309,14 +309,6 @@ class RestorePlan:
             self._new.follow_device(value, saved)
             return lambda: widened(take(), value)
         return lambda: alike(value, take())
-
-    def _has_changed_form(self, value: Any, saved: Node) -> bool:
-        if saved is ABSENT:
-            return False
-        if is_array(value):
-            desc = self.items.desc(saved.name) if isinstance(saved, TensorRef) else None
-            return desc is None or desc.shape != tuple(value.shape)
-        return isinstance(value, CONTAINERS) and dict(children(value)).keys() != parts(saved).keys()
 
     def _follow_container(self, value: Any, saved: Node, place: Cursor) -> Finish:
         old = dict(children(value))
@@ -329,48 +321,6 @@ class RestorePlan:
         # A new container, since `load_state_dict` may clear the old one before it reads this.
         return lambda: of_class(
             value, put_parts(empty(), {key: part() for key, part in finishes.items()})
-        )
-
-    def _must_stay(self, array: Any, saved: Node) -> bool:
-        """Return whether others rely on this very array: it is learned, or tied to another.
-
-        An optimizer's state on a GPU stays too, since there may be no room for a second.
-        """
-        if not isinstance(saved, TensorRef) or getattr(array, "grad_fn", None) is not None:
-            return False
-        table, row = self.items, self.items.rows[saved.name]
-        shared = getattr(array, "requires_grad", False) or self._users[table.numbers[row]] > 1
-        if not (shared or (table.roles[row] == "optimizer" and device_of(array) != CPU)):
-            return False
-        try:
-            desc = self._targets(array).desc
-        except Error:
-            return False
-        return (desc.shape, desc.dtype) == (table.descs[row].shape, table.descs[row].dtype)
-
-    def _is_placeholder(self, value: Any, saved: Node, place: Cursor) -> bool:
-        """Return whether `value` only stands for tensors or objects that a step will make."""
-        is_number = isinstance(value, int | float | np.generic)
-        if is_number and isinstance(saved, TensorRef):
-            return place.rule is MatchMode.OBJECT or not self.items.desc(saved.name).shape
-        is_empty = (
-            forms.is_scalar(value)
-            if forms.is_enum(saved)
-            else value is None or forms.is_empty(value)
-        )
-        if not is_empty or not place.path or not can_make(saved):
-            return False
-        return (
-            place.rule is not MatchMode.FIXED if contains(saved, is_tensor) else not is_data(saved)
-        )
-
-    def _has_parts(self, container: Any, place: Cursor) -> bool:
-        """Return whether a container holds anything but plain values."""
-        return any(
-            self._has_parts(part, place.inside(key))
-            if isinstance(part, CONTAINERS) and not self._state_of(part, ABSENT)
-            else not forms.is_scalar(part)
-            for key, part in children(container)
         )
 
     def _keep(self, value: Any, saved: Node, place: Cursor) -> Finish:
@@ -512,7 +462,9 @@ class RestorePlan:
             self._assignment.missing.append(label(place.path))
         if package(type(value)) == "optax":
             place = place._replace(in_optax=True)
-        excluded = self.naming.excluded(old, theirs, place.path)
+        # What the source has as one value, such as a quantized tensor, is nothing in part.
+        is_whole = isinstance(saved, MappingNode) and not is_branch(saved)
+        excluded = () if is_whole else self.naming.excluded(old, theirs, place.path)
         unselected = place._replace(selected=False)
         finishes = {
             key: functools.partial(as_it_is, part)

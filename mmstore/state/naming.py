@@ -41,32 +41,39 @@ class Naming:
         self._exclusion, self._is_renamed = exclusion, renamed
         self._module = if_imported("torch.nn", "Module")
         self._optimizer = if_imported("torch.optim", "Optimizer")
+        self.is_rekeyed = False  # whether the two sides differ in their wrappers
         self.left_out: dict[str, Any] = {}
         self.spared: set[str] = set()
 
     def for_object(self, value: Any, saved: Node, path: Path) -> Node:
         """Return `saved` as the adapter of a torch module or optimizer is to see it."""
         if isinstance(value, self._module):
-            node = self._flat.get(label(path)) if saved is ABSENT and path else saved
+            node = self._or_flat(saved, path)
             new, doubts = wrappers.for_module(value, node, is_renamed=self._is_renamed)
-            self._doubt(doubts, path)
-            return saved if new is node else new
+            return self._chosen(saved, node, new, doubts, path)
         if isinstance(value, self._optimizer):
             return self._without_shapes(wrappers.for_optimizer(value, saved))
         return saved
 
     def for_keys(self, keys: Mapping[Any, Any], saved: Node, path: Path) -> Node:
         """Return `saved` under the `keys` of a dict that may be a wrapper's state dict."""
-        new, doubts = wrappers.for_keys(keys, saved)
-        self._doubt(doubts, path)
-        return new
+        node = self._or_flat(saved, path)
+        new, doubts = wrappers.for_keys(keys, node)
+        return self._chosen(saved, node, new, doubts, path)
 
-    def _doubt(self, prefixes: list[str], path: Path) -> None:
+    def _or_flat(self, saved: Node, path: Path) -> Node:
+        return self._flat.get(label(path)) if saved is ABSENT and path else saved
+
+    def _chosen(self, saved: Node, node: Node, new: Node, doubts: list[str], path: Path) -> Node:
         problem = (
             "it may be a wrapper's prefix or the target's own child, and neither fits all names "
             "under it. Say which with `rename`, or `exclude` those that do not belong"
         )
-        self._assignment.problems += [(label((*path, f"{p}.")), problem) for p in prefixes]
+        self._assignment.problems += [(label((*path, f"{p}.")), problem) for p in doubts]
+        if new is node:
+            return saved
+        self.is_rekeyed |= parts(new).keys() != parts(node).keys()
+        return new
 
     @functools.cached_property
     def _flat(self) -> dict[str, Node]:

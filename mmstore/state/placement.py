@@ -1,4 +1,4 @@
-"""Where a network that is mapped with `root`, `rename` or `exclude` lies in its file.
+"""Where a network that is mapped under other names than its own lies in its file.
 
 The file keeps its names, and all that the network does not take. So the same call resumes it.
 """
@@ -25,7 +25,7 @@ from mmstore.interop.torch import is_meta
 from mmstore.state.flatten import Flattened
 
 _PART = re.compile(r"[^/.]*[/.]|[^/.]+")
-USE_LOAD = "Copy it with mmstore.load(file, into=network, ...), and map a new file"
+_USE_LOAD = "Copy it with mmstore.load(file, into=network, ...), and map a new file"
 
 
 class Placement:
@@ -80,7 +80,7 @@ class Placement:
         if lost := [n for n, a in left.items() if getattr(a, "requires_grad", 0) or is_meta(a)]:
             raise UnsupportedError(
                 f"{self._source}: `exclude` keeps {grouped(lost)} out of the file, so what it "
-                f"learns would be lost. {USE_LOAD}; or give it values and freeze it"
+                f"learns would be lost. {_USE_LOAD}; or give it values and freeze it"
             )
 
     def _learn(
@@ -89,7 +89,7 @@ class Placement:
         """Find names in the file for the network's new ones, such that the options undo them."""
         bare, given = unwrapped(names), unwrapped(self._given)
         aliases = {given[name]: old for name, old in self._given.items()}
-        known = {n: old for n in names if (old := self._given.get(n) or aliases.get(bare[n]))}
+        known = {n: old for n in names if (old := aliases.get(bare[n]) or self._given.get(n))}
         known |= self._known
         failure: Error | None = None
         for prefixes in self._ways_back(known):
@@ -108,8 +108,8 @@ class Placement:
                 return contents, new
         unplaced = [name for name in names if name not in known]
         raise UnsupportedError(
-            f"{self._source}: with {self._names}, no name in the file would be read back as "
-            f"{grouped(unplaced or names)}, so it could not be resumed. {USE_LOAD}"
+            f"{self._source}: with {self._names or 'these wrappers'}, no name in the file would be "
+            f"read back as {grouped(unplaced or names)}, so it could not be resumed. {_USE_LOAD}"
         ) from failure
 
     def _ways_back(self, known: Mapping[str, str]) -> Iterator[dict[str, str]]:
@@ -142,7 +142,7 @@ class Placement:
             before, after = ([(leaf, leaf.name) for leaf in side] for side in self._rest)
             node = Assembly([*before, *moves, *after], self._source).structure
             node = with_params_moved(node, moves)
-        for key, stored, owner in reversed([*zip(entry.path, entry.keys, entry.owners)]):  # noqa: B905
+        for key, stored, owner in [*zip(entry.path, entry.keys, entry.owners, strict=True)][::-1]:
             node = _holding(owner, key, stored, node)
         items = {**own.items, **{name: item(name) for name in self.kept}}
         return Contents(items, node, name=self._source), new

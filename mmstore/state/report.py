@@ -14,6 +14,7 @@ class Match:
     """What `load(file, into=target)` would find. It is true if a strict load would go ahead.
 
     Attributes:
+        source: What messages call the file.
         missing: The target's names that the file lacks.
         unexpected: The file's names, after `rename`, that the target has no place for.
         mismatched: The names that both have, and that cannot be loaded.
@@ -22,11 +23,11 @@ class Match:
     """
 
     source: str
-    missing: list[str] = dataclasses.field(default_factory=list)
-    unexpected: list[str] = dataclasses.field(default_factory=list)
-    mismatched: list[str] = dataclasses.field(default_factory=list)
-    reasons: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    remedy: str = ""
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: list[str]
+    reasons: Mapping[str, str]
+    remedy: str
 
     def __bool__(self) -> bool:
         return not (self.missing or self.unexpected or self.mismatched)
@@ -50,7 +51,10 @@ def _text(match: Match, verdict: str) -> str:
     for name in match.mismatched:
         alike.setdefault(match.reasons[name], []).append(name)
     groups = list(alike.items())
-    lines = [f"different: {grouped(names, 4)}{_after(reason)}" for reason, names in groups[:_LINES]]
+    lines = [
+        f"different: {grouped(names, 4)}{_after(reason, len(names))}"
+        for reason, names in groups[:_LINES]
+    ]
     if rest := [name for _, names in groups[_LINES:] for name in names]:
         lines.append(f"different too: {summary(rest)}")
     sides = {"missing from the source": match.missing, "extra in the source": match.unexpected}
@@ -58,8 +62,10 @@ def _text(match: Match, verdict: str) -> str:
     return "\n  ".join([f"{match.source} {verdict}:", *lines]) + f"\n{match.remedy}".rstrip()
 
 
-def _after(reason: str) -> str:
-    return f" {reason}" if reason.startswith("has shape") else f": {reason}"
+def _after(reason: str, count: int) -> str:
+    if reason.startswith(("has ", "is ")):
+        return f" {reason}" if count == 1 else f" each {reason}"
+    return f": {reason}"
 
 
 def summary(names: Sequence[str], notes: Mapping[str, str] | None = None) -> str:

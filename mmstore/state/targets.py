@@ -254,12 +254,16 @@ class Assignment:
 
     def is_unrelated(self) -> bool:
         """Return whether both sides have tensors, and none in common."""
-        return bool(self.unmatched and self.extra and not self.pairs and not self.fresh)
+        return bool(self.unmatched and self.extra and not self.loaded())
+
+    def loaded(self) -> list[str]:
+        """Return the saved tensors that have a place, without those that stand for numbers."""
+        return [name for name, _ in self.pairs if not name.endswith("\0")] + list(self.fresh)
 
     def differences(self, *, spare: bool, strict: bool) -> Match:
         """Return what stands in the way of a load. With `spare` the source may have more."""
         if not (self.problems or self.missing or self.extra):
-            return Match(self._source)
+            return Match(self._source, [], [], [], {}, "")
         reasons: dict[str, str] = {}
         for name, text in self.problems:
             reasons[name] = f"{reasons[name]}; {text}" if name in reasons else text

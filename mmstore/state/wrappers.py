@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from mmstore.contents.moves import (
     Leaf,
     branches,
@@ -16,10 +18,13 @@ from mmstore.contents.moves import (
     with_param_names,
 )
 from mmstore.contents.names import WRAPPERS, may_wrap, unwrapped
-from mmstore.contents.tree import MAX_DEPTH, MappingNode, Node, parts, plain_node, recipe_of
+from mmstore.contents.tree import ABSENT, MAX_DEPTH, MappingNode, Node, parts, plain_node, recipe_of
 from mmstore.optional import if_imported
+from mmstore.state.registry import registration
 
-_Keys = list[tuple[str, ...]]  # what is left of each key, as its parts
+_WRAPPERS = frozenset(WRAPPERS)
+# What is left of each key, as its parts. The last is empty if the key is not to be loaded.
+_Keys = list[tuple[str, ...]]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -61,13 +66,22 @@ def for_module(module: Any, saved: Node, *, is_renamed: bool) -> tuple[Node, lis
         children = {
             n: level(m, dotted(prefix, n)) for n, m in module._modules.items() if m is not None
         }
-        own = [*module._parameters.keys(), *module._buffers.keys()]
+        own = [n for n, p in module._parameters.items() if p is not None]
+        own += module._buffers.keys()
         is_bare = is_renamed and not own and list(children) == ["module"]
         wraps = "module" if is_bare or isinstance(module, parallel) else "_orig_mod"
-        names = {*own, *vars(module), "_extra_state"}
+        names = {*own, *registration(type(module)).aux, "_extra_state"}
+        names.update(name for name, value in vars(module).items() if value is not None)
         return _Level(prefix, children, names, wraps if wraps in children else None)
 
-    return _Alignment(saved).result(level(module, ""))
+    new, doubts = _Alignment(saved).result(level(module, ""))
+    versions = {listed(str(path)): node for path, node in parts(new.metadata).items()}
+    # torch looks a version up by the whole path, with the wrappers that a state dict hides.
+    paths = [path for path, _ in module.named_modules(remove_duplicate=False)] if versions else []
+    if hidden := {p: versions[listed(p)] for p in paths if p != listed(p) in versions}:
+        metadata = MappingNode("ordered_dict", [*(versions | hidden).items()])
+        new = msgspec.structs.replace(new, metadata=metadata)
+    return new, doubts
 
 
 def for_keys(keys: Iterable[Any], saved: Node) -> tuple[Node, list[str]]:
@@ -117,7 +131,7 @@ def _holds_wrapper(module: Any) -> bool:
     modules, seen = [module], set()
     for each in modules:
         if each is not None and (children := each._modules) and id(each) not in seen:
-            if "module" in children or "_orig_mod" in children:
+            if not _WRAPPERS.isdisjoint(children.keys()):
                 return True
             seen.add(id(each))
             modules += children.values()
@@ -131,10 +145,13 @@ class _Alignment:
         self._saved, self._recipes = saved, modules_of(saved)
         self._read: dict[tuple[str, _Level], _Reading] = {}
 
-    def result(self, top: _Level) -> tuple[Node, list[str]]:
+    def result(self, top: _Level) -> tuple[MappingNode, list[str]]:
         """Return the node under the keys of `top`, and the prefixes that are ambiguous."""
-        saved, names = self._saved, [part.path[-1] for part in branches(Leaf("", self._saved))]
-        keys = [tuple(name.split(".", MAX_DEPTH)) for name in names if type(name) is str]
+        saved, keys = self._saved, []
+        for part in branches(Leaf("", saved)):
+            if type(name := part.path[-1]) is str:
+                *path, last = name.split(".", MAX_DEPTH)
+                keys.append((*path, "" if part.node is ABSENT else last))
         _, prefixes, doubts = self._best(keys, "", top)
         if doubts or all(old == new for old, new in prefixes.items()):
             return saved, doubts
@@ -171,7 +188,8 @@ class _Alignment:
             if len(key) > 1:
                 groups.setdefault(key[0], []).append(key[1:])
         exact = self._exact(keys, groups, prefix, level)
-        if exact.found == len(keys):
+        total = sum([bool(key[-1]) for key in keys])
+        if not keys or exact.found == total > 0:
             return exact
         others, name = [], keys[0][0]
         is_alone = name in WRAPPERS and len(groups.get(name, ())) == len(keys)
@@ -184,7 +202,7 @@ class _Alignment:
         if best.found <= exact.found:
             # So that what the target lacks is reported under the names that it would have.
             return best if not exact.found and level.wraps else exact
-        is_sure = best.found == len(keys) or name != "module" or level.wraps == name
+        is_sure = best.found == total or name != "module" or level.wraps == name
         if exact.found and not (is_sure or prefix in self._recipes):
             return best._replace(doubts=[dotted(prefix, name)])
         return best
