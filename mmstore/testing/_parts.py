@@ -14,7 +14,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from mmstore.contents.configs import config_children, is_config
+from mmstore.contents.configs import config_children, config_part, is_config
 from mmstore.contents.text_arrays import is_text_array
 from mmstore.copy.run import on_host
 from mmstore.interop.detect import is_jax
@@ -125,8 +125,8 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
         return _composite_parts(value)
     if is_array(value) or is_jax(value) or isinstance(value, enum.Enum) or is_handle(value):
         return None
-    if is_config(value):
-        return dict(config_children(value))
+    if is_config(value):  # resolved, since a target need not get an interpolation back as such
+        return {key: config_part(value, key) for key, _ in config_children(value)}
     if is_torch_helper(value):
         return {"state_dict()": value.state_dict()}
     if isinstance(value, Mapping):
