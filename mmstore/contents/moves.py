@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
@@ -28,6 +28,8 @@ from mmstore.errors import MismatchError
 # Activation checkpointing and FSDP leave these out of a state dict, but not out of a recipe.
 _UNLISTED = re.compile(r"(?:^|\.)_(?:checkpoint|fsdp)_wrapped_module(?=\.|$)")
 _OBSTACLE = "its parts have been given other names"
+# A key, its stored form, and the depth of the old key that it stands for.
+_Step: TypeAlias = tuple[Any, Node, int | None]
 
 
 class Leaf(NamedTuple):
@@ -61,6 +63,15 @@ def is_branch(node: Node) -> bool:
 def leaves(node: Node) -> list[Leaf]:
     """Return the tensors and the other values under `node`, in order."""
     return list(_leaves(Leaf(label(()), node)))
+
+
+def places(node: Node) -> dict[str, Leaf]:
+    """Return every leaf and container under `node`, by name."""
+    found = list(branches(Leaf("", node)))
+    for here in found:
+        check_depth(len(here.path))
+        found += () if here.table else branches(here)
+    return {here.name: here for here in found}
 
 
 def _leaves(here: Leaf) -> Iterator[Leaf]:
@@ -133,6 +144,7 @@ class _Folder:
     marked: list[tuple[str, Leaf]] = dataclasses.field(default_factory=list)
     sources: dict[int, Node] = dataclasses.field(default_factory=dict)
     stayed: Node = None  # the container that was here before
+    like: Node = None  # the container that the result is to be like
     is_rekeyed: bool = False
     recipes: dict[str, Node] = dataclasses.field(default_factory=dict)
     metadata: dict[str, Node] = dataclasses.field(default_factory=dict)
@@ -142,16 +154,22 @@ class Assembly:
     """A tree of `moves`, each a leaf and its new name. Leaves may come from several trees.
 
     A container keeps its type, and goes where its parts go. Two leaves in one place are an error.
+    A name that is in `likes`, or under one that is, takes the keys and the sequences of that.
     """
 
-    def __init__(self, moves: Iterable[tuple[Leaf, str]], source: str) -> None:
-        self._source, self._top = source, _Folder()
+    def __init__(
+        self,
+        moves: Iterable[tuple[Leaf, str]],
+        source: str,
+        likes: Mapping[str, Leaf] | None = None,
+    ) -> None:
+        self._source, self._top, self._likes = source, _Folder(), likes or {}
         self._homes: dict[int, tuple[Node, dict[str, tuple[_Folder, str]]]] = {}
         self._whole: Leaf | None = None
         taken: dict[str, Leaf] = {}
         for leaf, name in moves:
             first = leaf if leaf.table else taken.setdefault(name, leaf)
-            if first is not leaf and not first.name == leaf.name == name:
+            if first is not leaf and first.name != leaf.name:
                 raise self._collision(first, leaf, name)
             self._place(leaf, name)
         for owner, homes in self._homes.values():
@@ -170,12 +188,14 @@ class Assembly:
         if not leaf.path and name == leaf.name:
             self._whole = leaf
             return
-        steps, folder = _route(leaf, name), self._top
+        (steps, like), folder = self._alike(_route(leaf, name)), self._top
         if len(steps) > MAX_DEPTH:
             raise MismatchError(
                 f"{self._source}: `rename` nests {leaf.name!r} past the limit of {MAX_DEPTH} levels"
             )
         for depth, (key, stored, at) in enumerate(steps):
+            if depth < len(like):
+                folder.like = like[depth]
             if at is not None:
                 folder.sources.setdefault(id(owner := leaf.owners[at]), owner)
                 folder.is_rekeyed |= key != leaf.path[at]
@@ -193,6 +213,16 @@ class Assembly:
             elif (other := folder.parts.setdefault(key, (stored, leaf))[1]) is not leaf:
                 raise self._collision(other, leaf, name)
 
+    def _alike(self, steps: list[_Step]) -> tuple[list[_Step], tuple[Node, ...]]:
+        for count in range(len(steps) if self._likes else 0, 0, -1):
+            if like := self._likes.get(label(tuple([step[0] for step in steps[:count]]))):
+                depths = [step[2] for step in steps[:count]]
+                if count != len(like.path):
+                    depths = [*[None] * (len(like.path) - 1), depths[-1]]
+                start = zip(like.path, like.keys, depths, strict=True)
+                return [*start, *steps[count:]], (*like.owners, like.node)
+        return steps, ()
+
     def _follow(self, owner: Node, old: str, folder: _Folder, new: str) -> None:
         """Note where a key of a state dict goes, for what is recorded of its modules."""
         if isinstance(owner, MappingNode) and (owner.recipe or owner.metadata):
@@ -201,8 +231,8 @@ class Assembly:
                 homes.setdefault(before, (folder, after))
 
 
-def _route(leaf: Leaf, name: str) -> list[tuple[Any, Node, int | None]]:
-    """Return each key of the new path, its stored form, and the depth of the key it stands for."""
+def _route(leaf: Leaf, name: str) -> list[_Step]:
+    """Return the path that `name` spells, with as much of the leaf's own as it can keep."""
     texts = [label((key,)) for key in leaf.path]
     same = [(key, leaf.keys[at], at) for at, key in enumerate(leaf.path)]
     if name == leaf.name:
@@ -215,7 +245,7 @@ def _route(leaf: Leaf, name: str) -> list[tuple[Any, Node, int | None]]:
     # Where keys have slashes, as in a flat file, they go on having them.
     is_flat = any("/" in text for text in texts[start:stop])
     new: list[Any] = [] if not name else [name] if is_flat else name.split("/")
-    middle: list[tuple[Any, Node, int | None]] = [(key, key, None) for key in new]
+    middle: list[_Step] = [(key, key, None) for key in new]
     if middle and start < stop:
         is_index = type(leaf.path[stop - 1]) is int and re.fullmatch(r"0|[1-9]\d{0,17}", new[-1])
         key = int(new[-1]) if is_index else new[-1]
@@ -246,6 +276,8 @@ def _node(folder: _Folder) -> Node:
     }
     sources = list(folder.sources.values())
     old = folder.stayed if folder.stayed is not None or len(sources) != 1 else sources[0]
+    if isinstance(folder.like, SequenceNode) and not isinstance(old, SequenceNode):
+        old = folder.like if pairs.keys() == parts(folder.like).keys() else old
     if isinstance(old, SequenceNode):
         keys = list(parts(old))
         if pairs.keys() == set(keys):

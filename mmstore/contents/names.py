@@ -313,8 +313,8 @@ class Exclusion:
         """Raise if a glob has matched nothing. `names` are some that it could have."""
         if self._unused:
             raise MismatchError(
-                f"{source}: exclude={list(self._unused)} matches nothing; there is "
-                f"{grouped(list(names)) or 'no tensor'}"
+                f"{source}: exclude={list(self._unused)} matches nothing; the tensors are "
+                f"{grouped(list(names)) or 'none'}"
             )
 
     def without(self, contents: Contents, *, gaps: bool = False) -> Contents:

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mmstore.contents.moves import with_part, with_recipe
+import msgspec
+
+from mmstore.contents.moves import is_branch, with_part, with_recipe
 from mmstore.contents.names import Exclusion
 from mmstore.contents.table import Table
 from mmstore.contents.tree import (
@@ -14,6 +16,7 @@ from mmstore.contents.tree import (
     MappingNode,
     Node,
     Path,
+    SequenceNode,
     TensorRef,
     children,
     label,
@@ -53,7 +56,7 @@ class Naming:
             return self._chosen(saved, node, new, doubts, path)
         if isinstance(value, self._optimizer):
             return self._without_shapes(wrappers.for_optimizer(value, saved))
-        return saved
+        return self.closed(saved) if value is None else saved
 
     def for_keys(self, keys: Mapping[Any, Any], saved: Node, path: Path) -> Node:
         """Return `saved` under the `keys` of a dict that may be a wrapper's state dict."""
@@ -93,6 +96,17 @@ class Naming:
             self.spared.update(references(theirs.get(key)))
         return keys
 
+    def closed(self, saved: Node) -> Node:
+        """Return a node that is to be made anew, without the gaps that `exclude` has left in it."""
+        if not (self._exclusion and is_branch(saved)):
+            return saved
+        if isinstance(saved, SequenceNode):
+            items = [None if part is ABSENT else self.closed(part) for part in saved.items]
+            return msgspec.structs.replace(saved, items=items)
+        assert isinstance(saved, MappingNode)
+        pairs = [(key, self.closed(part)) for key, part in saved.items if part is not ABSENT]
+        return msgspec.structs.replace(saved, items=pairs)
+
     def _without_shapes(self, optimizer: Node) -> Node:
         """Forget the shapes of excluded parameters, which the target's need not have."""
         recipe = recipe_of(optimizer) if self._exclusion else {}
@@ -128,7 +142,7 @@ class Naming:
 
     def _tensors(self, value: Any, depth: int) -> Iterator[Any]:
         if isinstance(value, self._module):
-            yield from value.parameters()  # type: ignore[attr-defined]
+            yield from value.parameters()
         elif isinstance(value, CONTAINERS) and depth < MAX_DEPTH:
             for _, part in children(value):
                 yield from self._tensors(part, depth + 1)

@@ -12,6 +12,7 @@ from mmstore.contents.moves import (
     Assembly,
     Leaf,
     leaves,
+    places,
     relabelled,
     tensor_names,
     with_params_moved,
@@ -38,6 +39,7 @@ class Placement:
         self._names, self._source = names, source
         self._known: dict[str, str] = {}  # the name in the entry, for each of the network's
         self._rest: tuple[list[Leaf], list[Leaf]] = [], []  # before the network, and after it
+        self._likes: dict[str, Leaf] = {}
         self._is_new = stored is None
         if stored is None:
             keys = tuple(names.root.strip("/").split("/")) if names.root else ()
@@ -45,6 +47,7 @@ class Placement:
             self._given, self.kept = dict[str, str](), list[str]()
             return
         self._entry = entry_of(stored, names.root or "")[0]
+        self._likes = places(self._entry.node)
         renamed, origins = names.traced(stored)
         left = Exclusion(names.exclude).without(renamed, gaps=True).whole_structure()
         self._given = {x.name: origins[x.name] for x in leaves(left) if _is_in(x, origins)}
@@ -140,8 +143,10 @@ class Placement:
             found = [leaf for leaf in leaves(node) if leaf.node is not ABSENT]
             moves = [(leaf, names[leaf.name]) for leaf in found]
             before, after = ([(leaf, leaf.name) for leaf in side] for side in self._rest)
-            node = Assembly([*before, *moves, *after], self._source).structure
+            node = Assembly([*before, *moves, *after], self._source, self._likes).structure
             node = with_params_moved(node, moves)
+            if not (self._likes or entry.node is None) and [*parts(node)] == [label(())]:
+                node = parts(node)[label(())]  # the entry is one value, with no key
         for key, stored, owner in [*zip(entry.path, entry.keys, entry.owners, strict=True)][::-1]:
             node = _holding(owner, key, stored, node)
         items = {**own.items, **{name: item(name) for name in self.kept}}

@@ -63,7 +63,7 @@ def _text(match: Match, verdict: str) -> str:
 
 
 def _after(reason: str, count: int) -> str:
-    if reason.startswith(("has ", "is ")):
+    if reason.startswith(("has ", "had ", "is ")):
         return f" {reason}" if count == 1 else f" each {reason}"
     return f": {reason}"
 

@@ -354,7 +354,7 @@ class NewValues:
         """Return a call that gives the value of `saved`, once `make` has made it."""
         if contains(saved, is_per_rank):
             problem = (
-                "it had its own value on each rank, so it takes as many ranks as saved it. "
+                "had its own value on each rank, so it takes as many ranks as saved it. "
                 "Leave it out of the target, and set it anew"
             )
             self._assignment.problems.append((label(place.path), problem))

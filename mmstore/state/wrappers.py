@@ -200,8 +200,9 @@ class _Alignment:
             others.append(self._best(keys, prefix, level.children[level.wraps]))
         best = max(others, key=lambda reading: reading.found, default=exact)
         if best.found <= exact.found:
-            # So that what the target lacks is reported under the names that it would have.
-            return best if not exact.found and level.wraps else exact
+            # With nothing to go by, a load hook may yet know the keys under the wrapper.
+            is_hopeless = not exact.found and groups.keys().isdisjoint(level.children)
+            return best if is_hopeless else exact
         is_sure = best.found == total or name != "module" or level.wraps == name
         if exact.found and not (is_sure or prefix in self._recipes):
             return best._replace(doubts=[dotted(prefix, name)])

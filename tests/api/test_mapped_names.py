@@ -122,3 +122,15 @@ def test_a_network_that_could_not_be_read_back_is_refused(path):
         mm.map_network(path, run, rename={"": "model/"})
     assert_same(run["model"].state_dict(), net(1).state_dict())
     assert_same(mm.load(path), net(0).state_dict())
+
+
+def test_the_containers_of_the_file_stay_as_they_are(path):
+    mm.save([{7: np.zeros(1)}, {"a/b": {"w": np.zeros(1)}}], path)
+    network = {"x": np.zeros(1), "y": {"w": np.zeros(1)}}
+    with mm.map_network(path, network, rename={"0/7": "x", "1/a/b": "y"}):
+        network["x"] += 1
+        network["y"]["new"] = 5
+    assert_same(mm.load(path), [{7: np.ones(1)}, {"a/b": {"w": np.zeros(1), "new": 5}}])
+    with mm.map_network(path, network := {"x": np.zeros(1)}, root="0/7", rename={"tensor": "x"}):
+        network["x"] += 1
+    assert_same(mm.load(path)[0], {7: np.full(1, 2.0)})

@@ -221,6 +221,9 @@ def test_a_glob_may_match_on_one_side_only():
     assert list(target) == ["model", "ema", "step"] and target["step"] == 0
     assert_same(target["model"].state_dict(), model.state_dict())
     assert_same(target["ema"].state_dict(), net(2).state_dict())
+    saved = {"new": {"a": 1, "b": 2}, "best": numbered("a", "b")}
+    found = round_trip(saved, into={"best": None}, exclude="*/b")
+    assert plain(found) == {"best": {"a": 0}, "new": {"a": 1}}
     # A wildcard does not stop at a dot, as the name of a module does.
     assert list(round_trip(numbered("bias", "bias.weight"), exclude="*bias")) == ["bias.weight"]
 

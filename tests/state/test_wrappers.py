@@ -101,6 +101,14 @@ def test_ddp_resumes_with_its_optimizer(tmp_path, is_saved):
         dist.destroy_process_group()
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_load_hook_sees_the_keys_without_a_wrapper():
+    old = nn.utils.weight_norm(nn.Linear(2, 2, bias=False))
+    new = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2, bias=False))
+    round_trip(nn.DataParallel(old).state_dict(), into=new)
+    assert torch.equal(new.weight, old.weight)
+
+
 class Holder(nn.Module):
     """Its `weight` and its `module.weight` are different things."""
 
