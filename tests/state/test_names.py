@@ -380,7 +380,7 @@ def test_groups_stand_for_exactly_their_names(paths):
 
 class History:
     def __init__(self, count):
-        self.losses = [torch.full((n + 1,), float(count)) for n in range(count)]
+        self.losses = [torch.full((n + count,), float(count)) for n in range(count)]
         self.best = {"w": torch.ones(2)} if count > 1 else None
 
     def state_dict(self):
