@@ -15,7 +15,7 @@ import mmstore as mm
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = ["mmstore", "mmstore.rnn", "mmstore.testing", "mmstore.dcp", "mmstore.lightning"]
+MODULES = ["mmstore", *(f"mmstore.{name}" for name in ("rnn", "testing", "dcp", "hf", "lightning"))]
 
 
 def examples(page):
@@ -98,6 +98,8 @@ def members(name, value):
     for base in kind.__mro__:
         if base.__module__.startswith(("torch.", "lightning")):
             names -= set(vars(base))
+    if kind.__name__ == "TrainerMixin":
+        names -= set(dir(importlib.import_module("transformers").Trainer))
     if kind is mm.Tensor:  # NumPy's own manual has these
         names -= set(dir(np.ndarray)) - {"shape", "dtype", "device"}
     return [spelled(f"{name}.{n}", getattr(kind, n, None)) for n in names if n[0] != "_"]

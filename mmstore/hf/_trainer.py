@@ -201,7 +201,7 @@ def _checkpoint_to_resume(trainer: Any, asked: Any) -> str | None:
         if asked and _folders.is_ours(asked):
             _folders.check(Path(asked))
         return os.fspath(asked) if asked else None
-    args, found = trainer.args, [None]
+    args, found = trainer.args, list[Path | None]([None])
     try:
         if trainer.is_world_process_zero():
             found = [_folders.newest_intact(args.output_dir, not args.save_only_model)]

@@ -277,3 +277,10 @@ def test_state_that_cannot_be_saved_shows_after_one_step(tmp_path):
     with pytest.raises(mm.UnsupportedError, match="_extra_state"):
         run.train()
     assert run.state.global_step == 1
+
+
+def test_a_frozen_checkpoint_resumes(tmp_path):
+    frozen = Path(__file__).parents[1] / "data/trainer-1"
+    run = finished(tmp_path, Plain, resume=frozen / "checkpoint-3", collator=runs.masking)
+    # Not bit for bit, since another processor made it.
+    torch.testing.assert_close(runs.ending(run), mm.load(frozen / "ending.mms"))
