@@ -2,12 +2,24 @@
 
 import copy
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from mmstore.buffers.base import View
 from mmstore.buffers.lazy import check_not_refused
+from mmstore.contents.moves import is_branch, modules_of
 from mmstore.contents.names import NO_NAMES, Names
-from mmstore.contents.table import Contents
+from mmstore.contents.table import Contents, Table
+from mmstore.contents.tree import (
+    ABSENT,
+    CONTAINERS,
+    Node,
+    TensorRef,
+    children,
+    label,
+    parts,
+    references,
+)
 from mmstore.errors import LayoutError, MismatchError, listing
 from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.geometry import packed
@@ -75,12 +87,46 @@ def can_resume_by_view(match: RestorePlan) -> bool:
 def resume_by_copy(contents: Contents, network: Any, names: Names, match: RestorePlan) -> None:
     """Load the network, and refuse a hook that leaves it different from the file."""
     fill(contents, network, join=True, names=names)
+    if lost := list(_not_given_back(match)):
+        raise MismatchError(
+            f"{contents.name}: a load hook of the network drops, renames or reshapes "
+            f"{listing(lost)}, which training here would delete. The file is unchanged, and the "
+            "network is as `load` leaves it. Map a new file with it"
+        )
     if changed := [name for name, _, is_same in hooked(match.contents, match) if not is_same]:
         raise MismatchError(
             f"{contents.name}: a load hook of the network changes {listing(changed)}, and "
             "would do so again at each opening. The file is unchanged, and the network is as "
             "`load` leaves it. Map a new file with it, and resume that without the hook"
         )
+
+
+def _not_given_back(match: RestorePlan) -> Iterator[str]:
+    """Yield the entries that loaders have taken, and that their modules would not save again."""
+    for module, state, path in match.states:
+        if state.kind != "torch" or state.handed is None:
+            continue
+        own, recipes = module.state_dict(keep_vars=True), modules_of(state.saved)
+        apart = set(state.verdict.apart if state.verdict else ())
+        for key, node in parts(state.saved).items():
+            prefix, _, name = str(key).rpartition(".")
+            recipe = parts(recipes.get(prefix))
+            if key in own:
+                is_kept = apart.isdisjoint(references(node)) or _holds(own[key], node, match.items)
+            else:  # the recipe has the state that is in no state dict
+                is_kept = any(name in parts(recipe.get(table)) for table in ("attrs", "buffers"))
+            if not (is_kept or node is ABSENT):
+                yield label((*path, key))
+
+
+def _holds(value: Any, node: Node, items: Table) -> bool:
+    """Return whether `value` has each tensor of `node`, in its shape."""
+    if isinstance(node, TensorRef):
+        return getattr(value, "shape", None) == items.desc(node.name).shape
+    if not is_branch(node):
+        return True
+    ours = dict(children(value)) if isinstance(value, CONTAINERS) else {}
+    return all(_holds(ours.get(key), part, items) for key, part in parts(node).items())
 
 
 def resume_by_view(network: Any, match: RestorePlan, *, private: bool) -> None:

@@ -154,6 +154,7 @@ TAKEN = {
     "override": (lambda: Strips(2, 2), lambda: {"net.weight": torch.eye(2), "net.bias": TWO}),
     "post hook": (forgiving, lambda: {"weight": torch.eye(2)}),
 }
+LOSSY = ["weight norm", "spectral norm", "one element", "rename", "drop", "by value", "override"]
 REFUSED = {
     "new norm": (norm, lambda: old_norm(2), "num_batches_tracked"),
     "instance norm": (
@@ -203,9 +204,22 @@ def test_what_torch_loads_is_loaded_and_mapped(pt, case):
     assert_same(model.state_dict(), seeded(make, 7).state_dict())
     assert_same(mm.load(pt, into=model).state_dict(), expected)
     mm.save(torch.load(pt), native := pt.with_suffix(".mms"))
-    for mode in "rca":
+    for mode in "rc" if case in LOSSY else "rca":
         with mm.map_network(native, model := seeded(make, 7), mode):
             assert_same(model.state_dict(), expected)
+
+
+@pytest.mark.parametrize("case", [*LOSSY, "plain value", "cut"])
+def test_a_writer_refuses_a_file_that_it_would_not_write_back(path, case):
+    make, state = {
+        **TAKEN,
+        "plain value": (TAKEN["drop"][0], lambda: entries(w=TWO, x="notes")),
+        "cut": (own(lambda _, s, p: s.update({"0.w": s["0.w"][:2]})), lambda: entries(w=FIVE)),
+    }[case]
+    mm.save(state := state(), path)
+    with pytest.raises(mm.MismatchError, match="training here would delete"):
+        mm.map_network(path, make())
+    assert_same(mm.load(path), state)
 
 
 @pytest.mark.parametrize("case", ["no metadata", "weight norm", "one element", "rename"])
