@@ -23,10 +23,14 @@ from mmstore.checkpoints.folders import LocalFolder, open_folder
 from mmstore.checkpoints.history import History, Retention, accept_checkpoint, choose_checkpoint
 from mmstore.checkpoints.staging import Staging
 from mmstore.contents.tree import check_name, encode_attrs
-from mmstore.errors import FormatError, UnsupportedError, an
+from mmstore.errors import FormatError, MismatchError, UnsupportedError, an
 from mmstore.state.flatten import flatten
 
 _Work = Callable[[], object]  # the part of a save that can run in the background
+_NO_NAMES = (
+    "`restore` has no such options: give the path above to mmstore.load, or nest the target as "
+    "the saved state is, with strict=False if it is only a part"
+)
 
 
 class Checkpoints:
@@ -153,7 +157,12 @@ class Checkpoints:
             def read() -> Any:
                 if sharded:
                     return self._group().restore(path, into, strict=strict)
-                return load(path, into=into, strict=strict)
+                try:
+                    return load(path, into=into, strict=strict)
+                except MismatchError as error:
+                    if "mmstore.load takes it" in str(error):
+                        error.args = (f"{error}. {_NO_NAMES}",)
+                    raise
 
             if has_others:
                 from mmstore.checkpoints.per_rank import fill_as_rank, keep_generators

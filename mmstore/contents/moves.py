@@ -4,8 +4,12 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
+import msgspec
+
+from mmstore.contents.configs import Mark
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
     MAX_DEPTH,
@@ -15,6 +19,7 @@ from mmstore.contents.tree import (
     SequenceNode,
     TensorRef,
     check_depth,
+    is_config_node,
     is_mapping,
     label,
     map_references,
@@ -276,8 +281,40 @@ def _node(folder: _Folder) -> Node:
     }
     sources = list(folder.sources.values())
     old = folder.stayed if folder.stayed is not None or len(sources) != 1 else sources[0]
-    if isinstance(folder.like, SequenceNode) and not isinstance(old, SequenceNode):
-        old = folder.like if pairs.keys() == parts(folder.like).keys() else old
+    if is_branch(like := folder.like) and pairs.keys() == (keys := parts(like)).keys():
+        if folder.is_rekeyed or len(sources) > 1:
+            pairs = {key: pairs[key] for key in keys}
+        is_sequence = isinstance(like, SequenceNode) and not is_config_node(old)
+        if is_sequence or (_is_plain(old) and _is_plain(like)):
+            old = like
+    return relinked(_container(folder, old, pairs), old)
+
+
+def _is_plain(node: Node) -> bool:
+    """Return whether a container records nothing but its class."""
+    has_more = isinstance(node, MappingNode) and (node.recipe or node.metadata)
+    return not (has_more or is_config_node(node))
+
+
+def relinked(new: Node, old: Node) -> Node:
+    """Return `new`, which is made of the container `old`.
+
+    If it is a config that has changed, its interpolations could now lead to another value or to
+    none. So they give way to the values that they had.
+    """
+    if not is_config_node(new) or new == old:
+        return new
+    assert isinstance(new, MappingNode | SequenceNode)
+    text = str(new.metadata) if isinstance(new, MappingNode) else new.fields[0]
+    with suppress(msgspec.DecodeError):  # which whoever makes the config reports
+        text = msgspec.json.encode(Mark(msgspec.json.decode(text, type=Mark).omegaconf)).decode()
+    if isinstance(new, MappingNode):
+        return MappingNode(new.type, new.items, text, new.recipe)
+    return SequenceNode(new.type, new.items, (text,))
+
+
+def _container(folder: _Folder, old: Node, pairs: dict[Any, tuple[Node, Node]]) -> Node:
+    """Return a container like `old`, of `pairs`: for each key, its stored form and its part."""
     if isinstance(old, SequenceNode):
         keys = list(parts(old))
         if pairs.keys() == set(keys):
@@ -287,7 +324,7 @@ def _node(folder: _Folder) -> Node:
     items = list(pairs.values())
     old = old if isinstance(old, MappingNode) else MappingNode("dict", [])
     count = len(items) + len(folder.marked)
-    is_intact = len(sources) == 1 and count == len(list(branches(Leaf("", old))))
+    is_intact = len(folder.sources) == 1 and count == len(list(branches(Leaf("", old))))
     has_modules = folder.recipes or folder.metadata or folder.marked
     if (is_intact and not folder.is_rekeyed) or not has_modules:
         is_module = not is_intact and modules_of(old)
@@ -295,7 +332,31 @@ def _node(folder: _Folder) -> Node:
     if old.type not in ("dict", "ordered_dict") or (old.recipe and not modules_of(old)):
         return MappingNode(old.type, items, old.metadata, old.recipe)
     metadata = MappingNode("ordered_dict", [*folder.metadata.items()]) if folder.metadata else None
-    return MappingNode("ordered_dict", items, metadata, _recipe(folder, old))
+    is_like = is_intact and [key for key, _ in items] == [*parts(folder.like)]
+    recipe = _recipe_like(folder, old) if is_like else None
+    return MappingNode("ordered_dict", items, metadata, recipe or _recipe(folder, old))
+
+
+def _recipe_like(folder: _Folder, old: MappingNode) -> Node:
+    """Return a recipe that can still be rebuilt, if the modules are those of `folder.like`."""
+    theirs = {p: parts(m) for p, m in parts(recipe_of(folder.like).get("modules")).items()}
+    ours = {prefix: parts(module) for prefix, module in folder.recipes.items()}
+
+    def outline(fields: dict[Any, Node]) -> tuple[Any, ...]:
+        return fields.get("class"), *[[*parts(fields.get(t))] for t in ("parameters", "buffers")]
+
+    if not ours or ours.keys() != theirs.keys():
+        return None
+    if any(outline(ours[prefix]) != outline(theirs[prefix]) for prefix in ours):
+        return None
+    for key, leaf in folder.marked:
+        prefix, _, name = key.rpartition(".")
+        if parts(ours.get(prefix, {}).get(leaf.table)).get(name) != leaf.node:
+            return None
+    for prefix, fields in ours.items():
+        fields.pop("children", None)
+        fields.update([pair for pair in theirs[prefix].items() if pair[0] == "children"])
+    return plain_node({**recipe_of(old), "modules": {prefix: ours[prefix] for prefix in theirs}})
 
 
 def _recipe(folder: _Folder, old: MappingNode) -> Node:

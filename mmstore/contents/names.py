@@ -18,10 +18,11 @@ from mmstore.contents.moves import (
     modules_of,
     moved,
     relabelled,
+    relinked,
     tensor_names,
 )
 from mmstore.contents.scalars import is_text
-from mmstore.contents.select import matcher, only
+from mmstore.contents.select import matcher, only, selector
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
     ABSENT,
@@ -261,6 +262,21 @@ def unwrapped(names: Iterable[str], real: Container[str] = ()) -> dict[str, str]
     return found | {name: _WRAPPER.sub(drop, name) for name in wrapped}
 
 
+def through_wrappers(contents: Contents, select: str | Iterable[str]) -> list[str]:
+    """Return the globs of `select`, with the names that they match only without their wrappers."""
+    globs = [select] if isinstance(select, str) else list(select)
+    if all(name == bare for name, bare in unwrapped(contents.items).items()):
+        return globs
+    found = leaves(contents.whole_structure())
+    pairs = list(zip([leaf.name for leaf in found], _without_wrappers(found), strict=True))
+    chosen: list[str] = []
+    for glob in globs:
+        matches = selector([glob])
+        more = [name for name, bare in pairs if matches(bare) and not matches(name)]
+        chosen += more if more and not any(matches(name) for name, _ in pairs) else [glob, *more]
+    return chosen
+
+
 def may_wrap(recipe: Node) -> bool:
     """Return whether the child `module` of what has this recipe may be there by wrapping."""
     kind = parts(recipe).get("class")
@@ -345,13 +361,13 @@ class Exclusion:
             return ABSENT
         if isinstance(node, SequenceNode):
             items = [None if part is ABSENT and not gaps else part for _, part in new]
-            return SequenceNode(node.type, items, node.fields)
+            return relinked(SequenceNode(node.type, items, node.fields), node)
         assert isinstance(node, MappingNode)
         kept = [pair for pair in new if gaps or pair[1] is not ABSENT]
         if hidden := {(p.table, p.path[-1]) for p in inner if p.table and p.path[-1] in out}:
             recipe = _recipe_without(node, hidden, gaps)
             return MappingNode(node.type, kept, node.metadata, recipe)
-        return MappingNode(node.type, kept, node.metadata, node.recipe)
+        return relinked(MappingNode(node.type, kept, node.metadata, node.recipe), node)
 
 
 def _recipe_without(node: Node, hidden: set[tuple[Any, Any]], gaps: bool) -> Node:

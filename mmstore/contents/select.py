@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from typing import Any, TypeAlias
 
 from mmstore.contents.blocks import dequantize, has_blocks
+from mmstore.contents.moves import relinked
 from mmstore.contents.quantized import is_composite, scales
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
@@ -55,10 +56,10 @@ def matcher(globs: Iterable[str]) -> Callable[[str], bool]:
     return lambda name: name in literal or any(pattern.match(name) for pattern in patterns)
 
 
-def _selector(globs: list[str]) -> Callable[[str], bool]:
+def selector(globs: list[str]) -> Callable[[str], bool]:
     """Return a test of whether `globs` match a name, or the part of it before a slash.
 
-    >>> [_selector(["train"])(name) for name in ("train", "train/a/b", "training", "a/train")]
+    >>> [selector(["train"])(name) for name in ("train", "train/a/b", "training", "a/train")]
     [True, True, False, False]
     """
     folders = [glob[:-1] for glob in globs if isinstance(glob, str) and glob.endswith("/")]
@@ -86,7 +87,7 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
     The others are `ABSENT` with `gaps`. Otherwise they are left out, or in a sequence `None`.
     """
     globs = [select] if isinstance(select, str) else list(select)
-    matches = _selector(globs)
+    matches = selector(globs)
     items = set(filter(matches, contents.items))
 
     def whole(node: Node) -> Node:
@@ -109,18 +110,16 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
                 recipe = (
                     _gapped(recipe, lambda key: matches(label((*path, key)))) if gaps else recipe
                 )
-                return MappingNode(node.type, pairs if gaps else kept, node.metadata, recipe)
+                new = MappingNode(node.type, pairs if gaps else kept, node.metadata, recipe)
+                return relinked(new, node)
         elif isinstance(node, MappingNode):  # such as a sparse tensor, which is nothing in part
             if any(name in items for name in references(node)):
                 return whole(node)
         elif isinstance(node, SequenceNode) and node.type in ("list", "tuple", "namedtuple"):
             pruned = [prune(part, (*path, key)) for key, part in parts(node).items()]
             if any(part is not ABSENT for part in pruned):
-                return SequenceNode(
-                    node.type,
-                    [None if p is ABSENT and not gaps else p for p in pruned],
-                    node.fields,
-                )
+                pruned = [None if p is ABSENT and not gaps else p for p in pruned]
+                return relinked(SequenceNode(node.type, pruned, node.fields), node)
         return ABSENT
 
     whole_structure = contents.whole_structure()
@@ -138,7 +137,7 @@ def narrow(contents: Contents, select: str | Iterable[str], *, gaps: bool = Fals
 
 
 def _hits(glob: str, names: Collection[str]) -> bool:
-    return glob in names or any(map(_selector([glob]), names))
+    return glob in names or any(map(selector([glob]), names))
 
 
 def _names(node: Node, path: Path) -> Iterator[str]:

@@ -67,8 +67,13 @@ def _mended(
                 if not bold or other.differences():
                     names, plan = renamed, other
                     break
-    if not (match := plan.differences()):
-        globs = _globs([*match.mismatched, *match.missing, *match.unexpected], plan)
+    # An optimizer may differ only by a layer's shape, so it is given up last.
+    for is_last in (False, True):
+        if match := plan.differences():
+            break
+        mismatched = [name for name in match.mismatched if is_last or name in plan.items]
+        if not (globs := _globs([*mismatched, *match.missing, *match.unexpected], plan)):
+            continue
         if len(globs) > _GLOBS:
             return
         plan = planned(names := dataclasses.replace(names, exclude=(*names.exclude, *globs)))

@@ -99,7 +99,10 @@ class Binding:
     def flat(self, *, meta: bool = False, is_checked: bool = True) -> Flattened:
         """Return the network under the names that it has in the file. See `bindable`."""
         flat = bindable(self._network, meta=meta) if is_checked else Flattened(self._network)
-        return self.placement.place(flat, self._writer.item) if self.placement else flat
+        if not self.placement:
+            return flat
+        self.placement.follow(self._writer.manifest.tensors)
+        return self.placement.place(flat, self._writer.item)
 
     def check_placement(self) -> None:
         """Raise, before the network is changed, if it could not be written back."""

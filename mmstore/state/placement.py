@@ -4,7 +4,7 @@ The file keeps its names, and all that the network does not take. So the same ca
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from mmstore.contents.groups import grouped
@@ -20,7 +20,17 @@ from mmstore.contents.moves import (
 )
 from mmstore.contents.names import Exclusion, Names, entry_of, replaced, unwrapped
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import ABSENT, MappingNode, Node, SequenceNode, label, parts, references
+from mmstore.contents.tree import (
+    ABSENT,
+    MappingNode,
+    Node,
+    SequenceNode,
+    TensorRef,
+    label,
+    map_references,
+    parts,
+    references,
+)
 from mmstore.errors import Error, UnsupportedError
 from mmstore.interop.torch import is_meta
 from mmstore.state.flatten import Flattened
@@ -59,6 +69,16 @@ class Placement:
             else:
                 self._rest[side].append(leaf)
         self.kept = [name for name in stored.items if name not in inside]
+
+    def follow(self, present: Container[str]) -> None:
+        """Forget the tensors beside the network that the program has deleted from the store."""
+        if not (gone := {name for name in self.kept if name not in present}):
+            return
+        self.kept = [name for name in self.kept if name not in gone]
+        for side in self._rest:
+            side[:] = [leaf for leaf in side if gone.isdisjoint(references(leaf.node))]
+        owners = [_without(owner, gone) for owner in self._entry.owners]
+        self._entry = self._entry._replace(owners=tuple(owners))
 
     def place(self, flat: Flattened, item: Callable[[str], Item]) -> Flattened:
         """Give `flat` the file's names, and the rest of the file, whose tensors `item` finds."""
@@ -155,6 +175,14 @@ class Placement:
 
 def _is_in(leaf: Leaf, origins: Mapping[str, str]) -> bool:
     return leaf.node is not ABSENT and leaf.name in origins
+
+
+def _without(node: Node, gone: Container[str]) -> Node:
+    """Return `node` without the keys of some tensors, and with `None` where one has no key."""
+    if not isinstance(node, MappingNode) or node.recipe:
+        return map_references(node, lambda ref: None if ref.name in gone else ref)
+    pairs = [(k, v) for k, v in node.items if not (isinstance(v, TensorRef) and v.name in gone)]
+    return MappingNode(node.type, [(k, _without(v, gone)) for k, v in pairs], node.metadata)
 
 
 def _changed(name: str, prefixes: Mapping[str, str]) -> str:

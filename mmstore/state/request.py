@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mmstore.contents.names import Exclusion, Names
+from mmstore.contents.names import Exclusion, Names, through_wrappers
 from mmstore.contents.select import narrow
 from mmstore.contents.table import Contents
 from mmstore.state.advice import advice
@@ -56,7 +56,7 @@ class Request(NamedTuple):
         )
         contents = (exclusion := Exclusion(names.exclude)).without(contents, gaps=True)
         if self.select is not None:
-            contents = narrow(contents, self.select, gaps=True)
+            contents = narrow(contents, through_wrappers(contents, self.select), gaps=True)
         contents = contents if is_early else self.prepare(contents)
         plan = self.plan(contents, Renaming(exclusion, names.rename is not None))
         exclusion.check(contents.name, renamed.items)

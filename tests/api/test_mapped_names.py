@@ -1,6 +1,8 @@
 """`root`, `rename` and `exclude` in `map_network`."""
 
+import collections
 import contextlib
+import copy
 import shutil
 
 import numpy as np
@@ -134,3 +136,49 @@ def test_the_containers_of_the_file_stay_as_they_are(path):
     with mm.map_network(path, network := {"x": np.zeros(1)}, root="0/7", rename={"tensor": "x"}):
         network["x"] += 1
     assert_same(mm.load(path)[0], {7: np.full(1, 2.0)})
+
+
+@pytest.mark.parametrize(
+    "make", [list, tuple, lambda parts: collections.OrderedDict(enumerate(parts))]
+)
+@pytest.mark.parametrize(
+    ("rename", "network"),
+    [
+        ({"d": "x"}, {"x": [np.zeros(1), np.zeros(1)]}),
+        ({"d": "x"}, {"x": {0: np.zeros(1), 1: np.zeros(1)}}),
+        ({"d/": ""}, [np.zeros(1), np.zeros(1)]),
+        ({"d/0": "b", "d/1": "a"}, {"a": np.zeros(1), "b": np.zeros(1)}),
+    ],
+)
+def test_a_container_keeps_its_class_and_its_order(path, make, rename, network):
+    mm.save(saved := {"d": make([np.ones(1), np.full(1, 2.0)])}, path)
+    mm.map_network(path, copy.deepcopy(network), rename=rename).close()
+    assert repr(mm.load(path)) == repr(saved)
+
+
+def test_a_module_in_a_list_of_tensors(path):
+    mm.save(saved := [torch.eye(2), torch.ones(2)], path)
+    mm.map_network(path, torch.nn.Linear(2, 2), rename={"0": "weight", "1": "bias"}).close()
+    found = mm.load(path)
+    assert type(found) is list and all(map(torch.equal, found, saved))
+
+
+@pytest.mark.parametrize("options", [{"root": "a"}, {"rename": {"a/": ""}, "exclude": "[bz]"}])
+def test_what_is_beside_the_network_can_be_deleted_from_the_store(path, options):
+    mm.save({"a": {"w": np.zeros(1)}, "b": {"x": np.ones(1), "n": 1}, "z": np.ones(2)}, path)
+    with mm.map_network(path, network := {"w": np.zeros(1)}, **options) as mapped:
+        del mapped.store["z"], mapped.store["b/x"]
+        network["w"] += 3
+        mapped.commit()
+    assert_same(mm.load(path), {"a": {"w": np.full(1, 3.0)}, "b": {"n": 1}})
+
+
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_a_file_can_still_be_rebuilt(path, is_renamed):
+    mm.save(net(0), path)
+    model = net(1, body="trunk") if is_renamed else torch.nn.DataParallel(net(1))
+    with mm.map_network(path, model, rename={"body": "trunk"} if is_renamed else None):
+        model.eval()
+    rebuilt = mm.load(path, rebuild=True)
+    assert repr(rebuilt) == repr(net(0)) and not rebuilt["body"][1].training
+    assert_same(rebuilt.state_dict(), net(0).state_dict())

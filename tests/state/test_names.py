@@ -402,3 +402,47 @@ def test_state_that_has_grown_or_shrunk_loads_and_resumes(path, saved, built):
     for found in (loaded, mapped):
         assert_same(vars(found.pop("history")), vars(History(saved)))
         assert_same(found, {"best": {"w": torch.ones(2)}, "seen": [torch.ones(1)]})
+
+
+def test_a_config_whose_keys_change_keeps_its_values():
+    configs = pytest.importorskip("omegaconf").OmegaConf
+    cfg = configs.create({"a": 1, "b": 2, "xs": [3, {"y": 4}], "to": ["${a}", "${xs.0}"]})
+    for options in [
+        {"rename": {"cfg/a": "cfg/c"}},
+        {"rename": {"cfg/a": "cfg/b", "cfg/b": "cfg/a"}},
+        {"rename": {"cfg/a": "a", "n": "cfg/n"}},
+        {"exclude": "cfg/xs/0"},
+        {"select": ["cfg/[abt]*", "cfg/xs/1"]},
+    ]:
+        assert mm.load(stored({"cfg": cfg, "n": 5}), **options)["cfg"].to == [1, 3]
+    whole = mm.load(stored({"cfg": cfg, "n": 5}), rename={"cfg": "c"}, exclude="n")["c"]
+    whole.a = 7
+    assert whole.to == [7, 3]
+
+
+@pytest.mark.parametrize("select", ["body.*", "module.body.*", ["body.0.*", "body.1.*"]])
+def test_select_sees_through_wrappers(select):
+    source = net(0)
+    source["body"][0] = nn.DataParallel(source["body"][0])
+    model = nn.ModuleDict({"body": net(1)["body"]})
+    mm.load(stored(nn.DataParallel(source)), into=model, select=select)
+    assert_same(model["body"].state_dict(), net(0)["body"].state_dict())
+
+
+def test_a_proposal_for_a_new_head_keeps_the_optimizer():
+    old, new = net(0), net(1, classes=10)
+    step(old, optimizer := torch.optim.Adam(old.parameters()))
+    target = {"model": new, "optimizer": torch.optim.Adam(new.parameters())}
+    found = mm.match(stored({"model": old, "optimizer": optimizer}), target)
+    assert proposed(found) == {"exclude": ["model/head.*"]}
+
+
+def test_restore_says_that_the_options_are_not_its_own(tmp_path):
+    with mm.Checkpoints(tmp_path) as run:
+        run.save(1, {"model": net(0), "step": 1})
+        with pytest.raises(
+            mm.MismatchError, match=r"root='model'. `restore` has no such"
+        ) as caught:
+            run.restore(net(1))
+    model = mm.load(str(caught.value).partition(" does not")[0], into=net(1), root="model")
+    assert_same(model.state_dict(), net(0).state_dict())
