@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import CPU, Buffer, View
+from mmstore.buffers.fallible import rehearse_all
 from mmstore.contents.names import NO_NAMES, Names
 from mmstore.contents.quantized import is_subclass
 from mmstore.contents.select import only
@@ -110,6 +111,9 @@ def _fill(
     # What is only to be filled is fetched for its checksums, or because a channel cannot wait.
     filled = {name for name, _ in match.dests} if verify or contents.receive else set()
     fetch(only(contents, match.fresh | filled), fresh.outs, verify=verify)
+    if match.items.unlocated():
+        sources = only(contents, {name for name, _ in match.dests}).table
+        rehearse_all(sources.unlocated().values(), verify=verify)
     if not saturate:
         check_match(contents, match)
     match.prepare(fresh.finish())
