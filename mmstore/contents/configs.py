@@ -18,9 +18,11 @@ from mmstore.optional import if_imported
 
 FLAGS = ("struct", "readonly", "allow_objects")
 MISSING = "???"
-_ENVIRONMENT = "oc.env"
+# The resolver, its name before OmegaConf 2.1, or one whose name is computed.
+_ENVIRONMENT = re.compile(r"oc\.env|\$\{\s*env\s*:|\$\{[\w.\s]*\$\{[^}]*\}[\w.\s]*:")
 _UNRESOLVABLE = "${mmstore.no_such_resolver:}"
 _FROZEN = "mmstore.frozen"  # flags a config that only `frozen` has made read-only
+_FOREIGN = "mmstore.foreign "  # starts a flag whose name has an interpolation from a file
 _OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
 _DOTS = re.compile(r"\$\{\s*(\.*)")
 
@@ -107,7 +109,8 @@ def config_data(config: Any) -> Any:
 
     Interpolations are resolved, since they may refer to a parent that is not saved, or call a
     resolver that will give another value. Those that only refer to other saved keys become links.
-    Those that fail or depend on an environment variable, even through other keys, stay as text.
+    Those that fail, or depend on an environment variable or on a resolver that a file gave, even
+    through other keys, stay as text.
     """
     if isinstance(content := config._value(), str | None):
         return content
@@ -142,7 +145,7 @@ def config_data(config: Any) -> Any:
         is_tuple = type(node).__name__ == "TupleConfig"
         return Config((tuple if is_tuple else list)(parts.values()), mark)
 
-    top = data(config, functools.cache(lambda: _without_environment(config)), ())
+    top = data(config, functools.cache(lambda: guarded(config)), ())
     if links:
         top.mark.links, top.mark.size = links, top.size()
     return top
@@ -168,25 +171,61 @@ def _source(value: Any) -> Any:
     return _OPENING.sub(r"\1\1\\${", value)
 
 
-def _without_environment(config: Any) -> Any:
-    """Return a copy of `config` and its parents, in which reading the environment raises."""
-    api, parent = sys.modules["omegaconf"].OmegaConf, config._get_parent()
-    while not (parent is None or is_config(parent)):  # the node of a field that is a union
-        parent = parent._get_parent()
-    return api.create(
-        _masked(api.to_container(config)),
-        parent=None if parent is None else _without_environment(parent),
-        flags={"allow_objects": True},
-    )
+def guarded(config: Any, *, environment: bool = False) -> Any:
+    """Return a copy of `config` and its parents, in which a resolver that a file gave raises.
+
+    So does reading the `environment`, unless that is allowed.
+    """
+    api = sys.modules["omegaconf"].OmegaConf
+    foreign = {*_foreign(config._get_root()), *_foreign(config)}
+
+    def masked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: masked(part) for key, part in value.items()}
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(masked, value))
+        if not (isinstance(value, str) and "${" in value):
+            return value
+        is_secret = not environment and _ENVIRONMENT.search(value)
+        return _UNRESOLVABLE if is_secret or value in foreign else value
+
+    def copied(node: Any) -> Any:
+        parent = node._get_parent()
+        while not (parent is None or is_config(parent)):  # the node of a field that is a union
+            parent = parent._get_parent()
+        return api.create(
+            masked(api.to_container(node)),
+            parent=None if parent is None else copied(parent),
+            flags={"allow_objects": True},
+        )
+
+    return copied(config)
 
 
-def _masked(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _masked(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_masked, value))
-    is_read = isinstance(value, str) and "${" in value and _ENVIRONMENT in value
-    return _UNRESOLVABLE if is_read else value
+def note_foreign(config: Any, value: Any) -> None:
+    """Record in `config` that the resolvers in `value` come from a file, so that we call none.
+
+    Flags hold the texts, since they follow a config through copies and merges.
+    """
+    if texts := set(_resolver_texts(value)):
+        config._get_root()._set_flag([_FOREIGN + text for text in texts], True)
+
+
+def _resolver_texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from [value] if ":" in value.partition("${")[2] else ()
+    elif is_config(value):
+        yield from _resolver_texts(sys.modules["omegaconf"].OmegaConf.to_container(value))
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _resolver_texts(part)
+
+
+def _foreign(config: Any) -> Iterator[str]:
+    yield from [n.removeprefix(_FOREIGN) for n in config._metadata.flags if n.startswith(_FOREIGN)]
+    for key in () if isinstance(config._value(), str | None) else _keys(config):
+        if is_config(child := config._get_node(key)):
+            yield from _foreign(child)
 
 
 def make_config(data: Config) -> Any:
@@ -204,6 +243,7 @@ def make_config(data: Config) -> Any:
     except omegaconf.errors.OmegaConfBaseException as error:
         raise ValueError(str(error)) from None
     _set_flags(config, data)
+    note_foreign(config, parts)
     return config
 
 

@@ -2,9 +2,11 @@
 
 import copy
 import itertools
+import warnings
 
 import numpy as np
 import pytest
+import torch
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationKeyError
 
@@ -93,3 +95,37 @@ def test_a_broken_interpolation_is_saved_as_it_is(path):
     mm.save({"config": OmegaConf.create({**TEXT, "lost": "${nowhere}"})}, path)
     with pytest.raises(InterpolationKeyError, match="nowhere"):
         _ = mm.load(path)["config"].lost
+
+
+@pytest.fixture
+def calls():
+    """The arguments of each call of the resolver `run`."""
+    made = []
+    register = getattr(OmegaConf, "register_new_resolver", OmegaConf.register_resolver)
+    with warnings.catch_warnings(action="ignore"):
+        register("run", lambda *args: made.append(args) or 1)
+    yield made
+    OmegaConf.clear_resolver("run")
+
+
+STRANGERS = {
+    "a": "${run:1}",
+    "b": {"c": ["${a}"], "d": "${run:2}"},
+    "start": r"\${oc.e",
+    "end": "nv:MMSTORE_TEST_TOKEN}",
+    "joined": "${oc.decode:${start}${end}}",
+}
+
+
+@pytest.mark.parametrize("hold", [copy.deepcopy, lambda cfg: OmegaConf.merge({"z": 1}, cfg)])
+def test_saving_again_calls_no_resolver_that_a_file_gave(tmp_path, path, calls, hold):
+    torch.save(OmegaConf.create(STRANGERS), tmp_path / "a.pt")
+    loaded = hold(mm.load(tmp_path / "a.pt"))
+    mm.save({"whole": loaded, "part": loaded.b, "inside": OmegaConf.create({"x": loaded})}, path)
+    assert not calls and SECRET.encode() not in path.read_bytes()
+    assert mm.load(path)["whole"].b.c[0] == 1 and calls == [(1,)]
+
+
+def test_a_resolver_with_a_computed_name_may_read_the_environment(path):
+    mm.save(OmegaConf.create({"from": "env", "key": "${oc.${from}:MMSTORE_TEST_TOKEN}"}), path)
+    assert SECRET.encode() not in path.read_bytes() and mm.load(path).key == SECRET
