@@ -263,6 +263,17 @@ def test_a_data_module_gets_its_hyperparameters_and_state(tmp_path):
     assert (data.hparams.size, data.position) == (3, 7)
 
 
+def test_a_file_does_not_choose_what_converts_its_hyperparameters(tmp_path):
+    state = {
+        "pytorch-lightning_version": lightning.__version__,
+        "state_dict": Network(width=2).state_dict(),
+        "hyper_parameters": {"width": 2},
+        "hparams_type": functools.partial(int),  # which would raise if it were called
+    }
+    mm.save(state, path := tmp_path / "a.ckpt")
+    assert load_from_checkpoint(Network, path).hparams.width == 2
+
+
 def test_fabric_saves_and_loads_through_it(tmp_path):
     fabric = lightning.Fabric(accelerator="cpu", plugins=[CheckpointIO()])
     model, other = nn.Linear(2, 2), nn.Linear(2, 2)

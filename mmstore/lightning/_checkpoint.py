@@ -12,7 +12,7 @@ from mmstore.api.location import reading
 from mmstore.api.save import save
 from mmstore.buffers.devices import as_device
 from mmstore.contents.configs import config_like, is_config
-from mmstore.contents.tree import Node, Path, unknown_error
+from mmstore.contents.tree import Node, Path, is_unknown, unknown_error
 from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError, an
 from mmstore.files.fsspec import local_path, remove_url
 from mmstore.files.stream import is_url
@@ -211,7 +211,9 @@ class _Decoder(Rebuilder):
 
     def decode(self, node: Node, path: Path = ()) -> Any:
         if len(path) == 1 and path[0] in _CLASSES:
-            return self._values.decode(node, path)
+            # Lightning calls anything but a name, and a file must not choose what runs.
+            name = None if is_unknown(node) else self._values.decode(node, path)
+            return name if isinstance(name, str) else None
         try:
             return super().decode(node, path)
         except (UnregisteredError, UnsupportedError) as error:
