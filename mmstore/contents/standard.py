@@ -5,6 +5,8 @@ Their modules are imported only when a file holds such a value.
 
 import datetime
 import enum
+import importlib
+import inspect
 import re
 import sys
 from typing import Any
@@ -28,8 +30,10 @@ _CLASSES = {
     "timedelta64": ("numpy", "timedelta64"),
 }
 _TYPES = {place: name for name, place in _CLASSES.items()}
-STANDARD = frozenset([*_CLASSES, "enum_member"])
+_PANDAS = ("Timestamp", "Timedelta", "NaTType")
+STANDARD = frozenset([*_CLASSES, "enum_member", "pandas_time"])
 TIME_DTYPE = re.compile(r"[<>][Mm]8(\[([1-9]\d{0,8})?[a-zA-Z]{1,2}\])?")
+_PANDAS_DTYPE = re.compile(r"<[Mm]8\[[mun]?s\]")
 _ZONE = re.compile(r"[\w+-]{1,64}(/[\w+-]{1,64}){0,4}", re.ASCII)  # which is looked up as a path
 _MICROSECOND = datetime.timedelta(microseconds=1)
 _MAX_FRACTION = 1 << 17  # bits above and below the line; reducing longer ones takes seconds
@@ -41,28 +45,42 @@ def is_standard(value: Any) -> bool:
 
 
 def standard_text(value: Any) -> tuple[str, str] | None:
-    """Return the type and the text of `value`. A subclass, such as pandas' Timestamp, has none.
+    """Return the type and the text of `value`. A subclass has none, but for those of pandas.
 
     >>> standard_text(datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC))
     ('datetime', '2020-01-02T00:00:00 0 timezone 0')
     """
     kind = type(value)
+    if kind.__name__ in _PANDAS and (pandas := sys.modules.get("pandas")):
+        if value is pandas.NaT:
+            return "pandas_time", "NaT"
+        if kind in (pandas.Timestamp, pandas.Timedelta):
+            return "pandas_time", pandas_text(value.asm8, getattr(value, "tzinfo", None))
     name = _TYPES.get(place := (kind.__module__, kind.__name__))
     if name is None or kind not in if_imported(*place):
         return None
     return name, _text(name, value)
 
 
+def pandas_text(count: Any, zone: datetime.tzinfo | None) -> str:
+    """Return the text of type "pandas_time" for NumPy's time, in UTC if it has a `zone`."""
+    return " ".join([_text("datetime64", count), *_zone_text(zone)])
+
+
+def _zone_text(zone: datetime.tzinfo | None) -> tuple[str, ...]:
+    if (found := () if zone is None else standard_text(zone)) is None:
+        kind = type(zone)
+        raise UnsupportedError(
+            f"its time zone is {an(f'{kind.__module__}.{kind.__name__}')}, which is code. "
+            "Give it a zoneinfo.ZoneInfo or a datetime.timezone, with `astimezone`"
+        )
+    return found
+
+
 def _text(name: str, value: Any) -> str:
     match name:
         case "time" | "datetime":
-            zone = () if value.tzinfo is None else standard_text(value.tzinfo)
-            if zone is None:
-                kind = type(value.tzinfo)
-                raise UnsupportedError(
-                    f"its time zone is {an(f'{kind.__module__}.{kind.__name__}')}, which is code. "
-                    "Give it a zoneinfo.ZoneInfo or a datetime.timezone, with `astimezone`"
-                )
+            zone = _zone_text(value.tzinfo)
             return " ".join([value.replace(tzinfo=None).isoformat(), str(value.fold), *zone])
         case "timedelta":
             return str(value // _MICROSECOND)
@@ -92,11 +110,16 @@ def standard_value(name: str, text: str) -> Any:
         case "date", [_]:
             return datetime.date.fromisoformat(text)
         case "time" | "datetime", [moment, fold, *zone]:
-            if zone and zone[0] not in ("timezone", "zoneinfo"):
-                raise ValueError("unknown time zone")
-            tzinfo = standard_value(zone[0], " ".join(zone[1:])) if zone else None
             naive = getattr(datetime, name).fromisoformat(moment)
-            return naive.replace(tzinfo=tzinfo, fold=int(fold))
+            return naive.replace(tzinfo=_zone_value(zone), fold=int(fold))
+        case "pandas_time", ["NaT"]:
+            return _pandas().NaT
+        case "pandas_time", [dtype, count, *zone] if _PANDAS_DTYPE.fullmatch(dtype):
+            plain = standard_value("datetime64", f"{dtype} {count}")
+            value: Any = (_pandas().Timestamp if "M" in dtype else _pandas().Timedelta)(plain)
+            if zone and "M" not in dtype:
+                raise ValueError("a duration has no time zone")
+            return value.tz_localize("UTC").tz_convert(_zone_value(zone)) if zone else value
         case "timedelta", [_]:
             return int(text) * _MICROSECOND
         case "timezone", [offset, *title]:
@@ -127,6 +150,19 @@ def standard_value(name: str, text: str) -> Any:
     raise ValueError(f"invalid text {text[:40]!r}")
 
 
+def _pandas() -> Any:
+    try:
+        return importlib.import_module("pandas")
+    except ImportError:
+        raise UnsupportedError("it is a time of pandas; run `pip install pandas`") from None
+
+
+def _zone_value(words: list[str]) -> Any:
+    if words and words[0] not in ("timezone", "zoneinfo"):
+        raise ValueError("unknown time zone")
+    return standard_value(words[0], " ".join(words[1:])) if words else None
+
+
 def _zone(key: str) -> datetime.tzinfo:
     import zoneinfo
 
@@ -154,9 +190,10 @@ def member_text(member: enum.Enum) -> str:
 def defined_enum(name: str) -> type[enum.Enum] | None:
     """Return the Enum that has this module and qualified name, if the program has defined it."""
     module, _, short = name.rpartition(".")
-    kind = getattr(sys.modules.get(module), "__dict__", {}).get(short)
-    if isinstance(kind, enum.EnumType):
-        return kind  # type: ignore[return-value]
+    # Neither `getattr` nor `isinstance`, which would run a module that is imported lazily.
+    kind: type[enum.Enum] = inspect.getattr_static(sys.modules.get(module), short, None)
+    if issubclass(type(kind), enum.EnumType):
+        return kind
     kinds: list[type[enum.Enum]] = [enum.Enum]  # it may be inside a class or a function
     for base in kinds:
         kinds += type.__subclasses__(base)

@@ -109,7 +109,7 @@ class _Plain(Decoder):
             if node.type in STANDARD:
                 try:
                     return _Shown(repr(super().build(node, path)))
-                except UnsupportedError:  # a time zone that this machine lacks
+                except UnsupportedError:  # this machine lacks its time zone, or pandas
                     return node.text
         value = super().build(without_configs(node), path)  # type: ignore[arg-type]
         return value.item() if isinstance(value, np.generic) else value

@@ -40,6 +40,7 @@ PER_RANK = "per_rank"  # the type of a mapping from each rank of a job to the va
 # The type of an entry that cannot be read. Its text is a name, and on the next line the reason.
 # One that holds tensors is a mapping of them, whose first part is such a value.
 UNKNOWN = "unknown"
+CLASS_KEY = "<class>"  # of that first part
 
 
 # A tree has no cycle. With `gc=False`, a large one does not set off a full garbage collection.
@@ -494,10 +495,11 @@ def unknown_error(node: Node, path: Path) -> UnsupportedError:
     reason = unknown_parts(node)[1]
     if isinstance(node, MappingNode):
         reason += ". `mmstore.open` gives the tensors in it"
-    if not path:
+    name = label(path).removesuffix(f"/{CLASS_KEY}")  # as `exclude` takes it
+    if not path or name == CLASS_KEY:
         return UnsupportedError(f"it {reason}")
     return UnsupportedError(
-        f"{label(path)!r:.200} {reason}. To read the rest, leave it out with `select` or `exclude`"
+        f"{name!r:.200} {reason}. To read the rest, leave it out with `select` or `exclude`"
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
+    CLASS_KEY,
     UNKNOWN,
     MappingNode,
     Node,
@@ -23,7 +24,7 @@ from mmstore.contents.tree import (
 def unknown_node(name: str, reason: str, tensors: Iterable[tuple[Node, Node]] = ()) -> Node:
     """Return the node for an unreadable `name`. `reason` is the error's text after the place."""
     node = Scalar(UNKNOWN, f"{name!r:.200}\n{reason}")
-    return MappingNode(UNKNOWN, [("<class>", node), *held]) if (held := list(tensors)) else node
+    return MappingNode(UNKNOWN, [(CLASS_KEY, node), *held]) if (held := list(tensors)) else node
 
 
 def check_known(contents: Contents) -> None:

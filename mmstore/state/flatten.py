@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import random
+import re
 import sys
 import types
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
@@ -191,7 +192,7 @@ class Flattened(Encoder):
             bound = [partial.func, *partial.args, *partial.keywords.values()]
             others = [part for part in bound if id(part) not in self.objects]
             with suppress(Error):
-                flat = Flattened(types.SimpleNamespace(bound=others))
+                flat = _Bound(types.SimpleNamespace(bound=others))
                 if saved >= {tensor_key(flat.arrays.get(name)) for name in flat.contents.items}:
                     continue
             raise UnsupportedError(
@@ -315,6 +316,15 @@ class Flattened(Encoder):
         if not is_copy:
             self.arrays[name] = value
         return TensorRef(name)
+
+
+class _Bound(Flattened):
+    """Finds the data that a partial binds. What cannot be saved and has no state is its code."""
+
+    def encode(self, value: Any, path: Path = ()) -> Node:
+        if isinstance(value, re.Pattern | np.dtype | type):
+            return None
+        return super().encode(list(value) if type(value) in (set, frozenset) else value, path)
 
 
 def _check_no_attributes(value: Any, path: Path) -> None:

@@ -16,6 +16,8 @@ import torch
 from torch import nn
 
 import mmstore as mm
+from mmstore.api.location import reading
+from mmstore.cli._names import leaves, unreadable
 from mmstore.contents.summary import plain
 from mmstore.formats.open import open_path
 from tests.state.test_configs import config
@@ -93,7 +95,7 @@ ODD = {
     "factory": (lambda: collections.defaultdict(odd_function), "odd_function"),
     "argument": (lambda: functools.partial(max, Odd()), "Odd"),
     "date class": (lambda: datetime.date, "datetime.date"),
-    "timestamp": (lambda: pytest.importorskip("pandas").Timestamp(1), "timestamp"),
+    "period": (lambda: pytest.importorskip("pandas").Period("2020"), "Period"),
     "cycle": (cyclic, "Odd"),
     "chain": (chain, "Odd"),
     "diamonds": (diamonds, "Odd"),
@@ -167,3 +169,10 @@ def test_damaged_values_are_read_or_refused(protocol):
                 archive.writestr("a/data.pkl", changed)
             with contextlib.suppress(mm.Error):
                 mm.load(io.BytesIO(stream.getvalue()))
+
+
+def test_the_command_line_names_the_entry_that_exclude_takes(tmp_path):
+    torch.save({"whole": nn.Linear(1, 1)}, path := tmp_path / "a.pt")
+    with reading(path) as contents:
+        (cause,) = unreadable(leaves(contents), "a.pt").values()
+    assert cause.startswith("a.pt: 'whole' is a whole pickled module")

@@ -4,8 +4,11 @@ import datetime as dt
 import decimal
 import fractions
 import functools
+import importlib.util
 import io
 import pathlib
+import re
+import sys
 import types
 import uuid
 import zoneinfo
@@ -102,6 +105,68 @@ def test_the_frozen_file_is_read():
     assert described(mm.load(path)["values"]) == described(VALUES)
 
 
+def pandas_times():
+    pd = pytest.importorskip("pandas")
+    return [
+        pd.Timestamp("2020-01-01 00:00:00.000000001"),
+        pd.Timestamp(np.datetime64("1500-01-01", "s")),
+        pd.Timestamp("2020-01-01 01:00:00.001", tz=dt.timezone(dt.timedelta(hours=-3))),
+        pd.Timestamp(FOLDED),
+        pd.Timestamp(FOLDED.replace(fold=0)),
+        pd.Timedelta(-1, "ns"),
+        pd.Timedelta(np.timedelta64(10**15, "s")),
+        pd.NaT,
+    ]
+
+
+@pytest.mark.parametrize("save", [mm.save, torch.save, None])
+def test_times_of_pandas_are_exact(path, save):
+    def facts(time):
+        names = ("unit", "tzinfo", "fold")
+        return type(time), repr(time.asm8), [str(getattr(time, name, None)) for name in names]
+
+    times = pandas_times()
+    if save:
+        save({"times": times, "keys": {times[0]: 1}}, path)
+    loaded = mm.load(
+        path if save else pathlib.Path(__file__).parents[1] / "data/pandas-1/times.mms"
+    )
+    assert list(map(facts, loaded["times"])) == list(map(facts, times))
+    assert loaded["keys"] == {times[0]: 1}
+
+
+def test_a_time_of_pandas_needs_pandas_only_when_it_is_asked_for(path, monkeypatch):
+    torch.save({"when": pandas_times()[0], "step": 1}, path)
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    assert mm.load(path, exclude="when") == {"step": 1}
+    with pytest.raises(mm.UnsupportedError, match=r"'when'.*pip install pandas"):
+        mm.load(path)
+
+
+@pytest.mark.parametrize("bound", [re.compile("a"), np.dtype("U3"), np.str_, {len, print}])
+def test_an_objects_partial_of_stateless_arguments_is_code(bound):
+    target = types.SimpleNamespace(clean=(own := functools.partial(print, bound)), step=0)
+    round_trip(types.SimpleNamespace(clean=functools.partial(print, bound), step=1), into=target)
+    assert target.clean is own and target.step == 1
+
+
+@pytest.mark.parametrize("owner", ["put_off.Color", "holder.put_off"])
+def test_an_enums_name_runs_no_module_that_is_imported_lazily(tmp_path, monkeypatch, owner):
+    (tmp_path / "put_off.py").write_text("raise SystemError('it ran')")
+    spec = importlib.util.spec_from_file_location("put_off", tmp_path / "put_off.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "put_off", module)
+    monkeypatch.setitem(sys.modules, "holder", types.SimpleNamespace(put_off=module))
+    importlib.util.LazyLoader(spec.loader).exec_module(module)
+    assert decode(Scalar("enum_member", f"{owner}:RED")) == "RED"
+
+
+def test_a_pickled_partial_keeps_int_and_str(path):
+    torch.save([functools.partial(int, base=2), functools.partial(sorted, key=str)], path)
+    parse, order = mm.load(path)
+    assert (parse("11"), order([9, 10])) == (3, [10, 9])
+
+
 @pytest.mark.parametrize("holder", [dict, types.SimpleNamespace])
 def test_a_target_takes_them(holder):
     old = {
@@ -187,7 +252,7 @@ class Logged(functools.partial):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: pytest.importorskip("pandas").Timestamp("2020-01-01 00:00:00.000000001"),
+        lambda: type("Moment", (dt.datetime,), {})(2020, 1, 1),
         lambda: dt.datetime(2020, 1, 1, tzinfo=Zone()),
         lambda: Id(int=1),
         lambda: Logged(max, 1),

@@ -35,8 +35,6 @@ _FACTORIES: dict[str | None, Any] = {
     **{f"builtins.{kind.__name__}": kind for kind in (bool, int, float, str)},
     **{f"builtins.{kind.__name__}": kind for kind in (list, tuple, set, frozenset, dict)},
     **{f"collections.{n}": getattr(collections, n) for n in ("deque", "OrderedDict", "Counter")},
-    "builtins.long": int,
-    "builtins.unicode": str,
 }
 _EXTENDED = [f"ml_dtypes.{name}" for name in DTYPES if not hasattr(np, name)]
 _BIT_GENERATORS = {
@@ -175,8 +173,9 @@ PYTHON = Table(
     },
     # What a defaultdict may have as its factory.
     {
-        f"builtins.{name}": Name(f"builtins.{name}")
-        for name in ("bool", "float", "int", "long", "str", "unicode")
+        **{f"builtins.{n}": Name(f"builtins.{n}") for n in ("bool", "float", "int", "str")},
+        "builtins.long": Name("builtins.int"),  # as protocol 2, torch's default, spells them
+        "builtins.unicode": Name("builtins.str"),
     },
 ).join(VALUES)
 

@@ -6,11 +6,17 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from mmstore.contents.partials import HYDRA_PARTIAL, NamedFunction, has_attributes, with_functions
-from mmstore.contents.standard import standard_value
+from mmstore.contents.scalars import Scalar
+from mmstore.contents.standard import pandas_text, standard_value
 from mmstore.errors import UnsupportedError
 from mmstore.formats.unpickling.builder import Parts, Table, Unknown, plain, typed
 from mmstore.formats.unpickling.parser import Name
+
+_PANDAS = "pandas._libs.tslibs"
+_PANDAS_UNITS: dict[int, Any] = {7: "s", 8: "ms", 9: "us", 10: "ns"}  # NumPy's numbers for them
 
 
 def _packed(kind: Any, size: int) -> Callable[..., Any]:
@@ -39,6 +45,16 @@ def _fraction(above: Any, below: Any = 1) -> Any:
     return standard_value("fraction", f"{typed(above, int):x}/{typed(below, int):x}")
 
 
+def _timestamp(count: Any, _: Any, zone: Any, unit: Any = 10) -> Scalar:
+    moment = np.datetime64(typed(count, int), _PANDAS_UNITS[unit])
+    return Scalar("pandas_time", pandas_text(moment, typed(zone, datetime.tzinfo, type(None))))
+
+
+def _duration(count: Any, unit: Any) -> Scalar:
+    length = np.timedelta64(typed(count, int), _PANDAS_UNITS[unit])
+    return Scalar("pandas_time", pandas_text(length, None))
+
+
 def _function(value: Any) -> Any:
     is_named = isinstance(value, Unknown) and value.is_global
     if is_named or isinstance(value, Name):
@@ -65,6 +81,9 @@ _CONSTRUCTORS = {
     "datetime.timedelta": plain(lambda *n: datetime.timedelta(*[typed(k, int) for k in n])),
     "datetime.timezone": plain(datetime.timezone),
     "zoneinfo.ZoneInfo._unpickle": plain(_of_text("zoneinfo")),
+    f"{_PANDAS}.timestamps._unpickle_timestamp": plain(_timestamp),
+    f"{_PANDAS}.timedeltas._timedelta_unpickle": plain(_duration),
+    f"{_PANDAS}.nattype._nat_unpickle": plain(lambda _: Scalar("pandas_time", "NaT")),
     "uuid.UUID": _uuid,
     "decimal.Decimal": plain(_of_text("decimal")),
     "fractions.Fraction": plain(_fraction),
