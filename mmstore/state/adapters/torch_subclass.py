@@ -1,12 +1,13 @@
 """Wrapper subclasses of torch's `Tensor`, which are inner tensors and a context around them.
 
 A file only names the classes. They come from the target or from `register`, and such a class
-vouches for the wrappers and dataclasses of its own package, if the program has imported them.
+vouches for the wrappers and passive dataclasses of its package that the program has imported.
 """
 
 import copy
 import dataclasses
 import enum
+import inspect
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -178,6 +179,13 @@ def remade(tensor: Any, change: Callable[[Any], Any]) -> Any:
     return _around(tensor, {k: remade(v, change) for k, v in _flattened(tensor)[0].items()})
 
 
+def leaves(tensor: Any) -> list[Any]:
+    """Return the ordinary tensors in `tensor`, which may be a wrapper."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    return [leaf for part in _flattened(tensor)[0].values() for leaf in leaves(part)]
+
+
 def give_memory(tensor: Any, device: Any) -> None:
     """Make a meta tensor, which may be a wrapper, into zeros on `device`."""
     new = remade(tensor, lambda part: import_torch().zeros_like(part, device=device))
@@ -342,7 +350,8 @@ def _check_names(kind: type, state: Mapping[Any, Any]) -> None:
     """A file cannot hide a class's own method. Wrappers often hide torch's, such as `values`."""
     torchs = import_torch().Tensor if _wraps(kind) else object
     shadowing = [name for name in state if objects.shadows(kind, name)]
-    if hidden := [n for n in shadowing if str(n).startswith("_") or not hasattr(torchs, n)]:
+    data = [n for n in shadowing if not (str(n).startswith("_") or callable(state[n]))]
+    if hidden := [n for n in shadowing if not (n in data and hasattr(torchs, str(n)))]:
         raise FormatError(f"attribute {hidden[0]!r} would hide part of {kind.__name__}")
 
 
@@ -362,8 +371,9 @@ class _Classes(NamedTuple):
             return entry.target
         module, _, short = name.rpartition(".")
         if module.partition(".")[0] in self.packages:
-            kind: Any = getattr(sys.modules.get(module), "__dict__", {}).get(short)
-            is_near = isinstance(kind, type) and objects.package(kind) in self.packages
+            # Asking a lazy module for any attribute, even its class, would import it.
+            kind: Any = inspect.getattr_static(sys.modules.get(module), short, None)
+            is_near = issubclass(type(kind), type) and objects.package(kind) in self.packages
             if is_near and is_allowed(kind):
                 return kind
         raise self.unregistered(name)
@@ -372,8 +382,11 @@ class _Classes(NamedTuple):
         """Return the class of which a file has only the bare name and the `fields`."""
         direct = list(filter(_is_named_tuple, tuple.__subclasses__()))
         for kind in reversed([*direct, *[sub for base in direct for sub in base.__subclasses__()]]):
-            is_near = objects.package(kind) in self.packages or is_registered(kind)
-            if is_near and (kind.__name__, *getattr(kind, "_fields", ())) == fields:
+            is_near = objects.package(kind) in self.packages and _is_data_class(kind)
+            if (is_near or is_registered(kind)) and (
+                kind.__name__,
+                *getattr(kind, "_fields", ()),
+            ) == fields:
                 return kind
         return default
 
@@ -386,7 +399,12 @@ class _Classes(NamedTuple):
 
 
 def _is_data_class(kind: type) -> bool:
-    return dataclasses.is_dataclass(kind) or _is_named_tuple(kind)
+    """Return whether `kind` is only data: to make, call or drop an instance runs no code of its."""
+    if any(name in vars(base) for base in kind.__mro__ for name in ("__call__", "__del__")):
+        return False
+    return _is_named_tuple(kind) or (
+        dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__
+    )
 
 
 def _is_named_tuple(kind: type) -> bool:
@@ -418,7 +436,9 @@ class _Settings(Decoder):
         if issubclass(kind, enum.Enum):
             if "name" in value:
                 return kind[value["name"]]
-            return kind(*value["args"]) if node.type == "call" else kind(value["value"])
+            # With more than one argument, the call would define a class.
+            (member,) = value["args"] if node.type == "call" else [value["value"]]
+            return kind(member)
         if node.type == "call" and _is_named_tuple(kind):
             return kind._make(value["args"])
         if node.type != "object":
