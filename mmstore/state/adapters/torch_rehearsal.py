@@ -1,15 +1,18 @@
 """Trying a module's `load_state_dict` on stand-ins, to learn what its own code makes of a source.
 
 The module is put back as it was. Only tiny tensors have their values, since code that decides by a
-value reads a version, a size or a format. All others share two buffers of zeros.
+value reads a version, a size or a format. All others share a few buffers of zeros. Code
+that turns out to need their values too is tried once more, with those.
 """
 
 import collections
 import copy
+import functools
+import itertools
 import math
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +28,10 @@ from mmstore.interop.torch import as_torch, is_torch, torch_dtype
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import native_order
 from mmstore.optional import import_torch
-from mmstore.state.adapters import objects, torch_subclass
+from mmstore.state.adapters import torch_subclass
 from mmstore.state.adapters.torch_config import join, unwrapped
 from mmstore.state.adapters.torch_hooks import is_dense
+from mmstore.state.adapters.torch_isolation import WriteGuard, restoring
 from mmstore.state.adapters.torch_tensors import build_tensor
 from mmstore.state.protocol import Descs
 
@@ -50,11 +54,11 @@ def tensor_of(view: View) -> Any:
     return as_torch(view.desc, view.bytes())
 
 
-def peek(descs: Descs, name: str) -> Any:
-    """Return a saved tensor, unverified, if it is tiny and can be read before its turn."""
+def peek(descs: Descs, name: str, limit: float = _TINY) -> Any:
+    """Return a saved tensor, unverified, if it has up to `limit` bytes and can be read early."""
     view = descs.items[name].view
     nbytes = math.prod(view.desc.shape) * view.desc.dtype.itemsize  # of a broadcast too
-    if nbytes <= _TINY and not isinstance(view.buffer, StreamBuffer):
+    if nbytes <= limit and not isinstance(view.buffer, StreamBuffer):
         with suppress(Error):  # which the load will meet again
             return tensor_of(view)
     return None
@@ -75,16 +79,55 @@ class _Zeros:
         return torch.from_numpy(self._data[:nbytes]).view(dtype).view(shape)
 
 
+class _StandIns:
+    """Makes the tensors of one trial. Those of up to `limit` bytes have their values."""
+
+    def __init__(self, limit: float) -> None:
+        self.guard, self._limit = WriteGuard(), limit
+        self._zeros = collections.defaultdict[object, _Zeros](_Zeros)
+
+    def saved(self, descs: Descs, name: str) -> Any:
+        """Return one for a tensor of the source."""
+        if (tensor := peek(descs, name, self._limit)) is not None:
+            return self.guard.adopt(tensor)
+        return self._blank("source", descs(name).shape, torch_dtype(descs(name).dtype))
+
+    def like(self, old: Any, buffer: object = None) -> Any:
+        """Return one for a tensor or an array of the module."""
+        torch = import_torch()
+        if type(old) is np.ndarray:
+            return old.copy() if old.nbytes <= self._limit else np.zeros_like(old)
+        if torch.nn.parameter.is_lazy(old):
+            return type(old)(requires_grad=old.requires_grad, device="cpu", dtype=old.dtype)
+        if torch_subclass.is_wrapper(old):
+            # Each part in another buffer, since `copy_` may compute one from another.
+            numbers = itertools.count()
+            new = torch_subclass.remade(old, lambda part: self.like(part, next(numbers)))
+            new._is_param = isinstance(old, torch.nn.Parameter)
+            return new
+        if not is_dense(old):
+            return self.guard.adopt(old.detach().clone())
+        if old.nbytes > self._limit:
+            data = self._blank(buffer, old.shape, old.dtype)
+        elif old.is_meta:
+            data = self.guard.adopt(torch.zeros_like(old.detach(), device="cpu"))
+        else:
+            data = self.guard.adopt(old.detach().to("cpu", copy=True))
+        new = torch.Tensor._make_subclass(type(old), data, old.requires_grad)
+        for name, part in vars(old).items():
+            vars(new)[name] = self.like(part.detach()) if is_torch(part) else part
+        return new
+
+    def _blank(self, buffer: object, shape: Any, dtype: Any) -> Any:
+        return self.guard.adopt(self._zeros[buffer](shape, dtype), is_blank=True)
+
+
 class _Entries(Decoder):
     """Makes the entries of a saved state dict, around stand-ins."""
 
-    def __init__(self, descs: Descs, packages: frozenset[str]) -> None:
-        super().__init__(self._stand_in)
-        self._descs, self._packages, self._zeros = descs, packages, _Zeros()
-
-    def _stand_in(self, name: str) -> Any:
-        tiny, desc = peek(self._descs, name), self._descs(name)
-        return self._zeros(desc.shape, torch_dtype(desc.dtype)) if tiny is None else tiny
+    def __init__(self, stand_in: Callable[[str], Any], packages: frozenset[str]) -> None:
+        super().__init__(stand_in)
+        self._packages = packages
 
     def build(self, node: Scalar | SequenceNode | MappingNode, path: Path) -> Any:
         value = super().build(node, path)
@@ -105,6 +148,27 @@ def rehearse(
 
     Only the modules whose keys start with a prefix in `scope` take part, and those above them.
     """
+
+    def run(stand_ins: _StandIns) -> Outcome | None:
+        decoder = _Entries(functools.partial(stand_ins.saved, descs), packages)
+        return _trial(modules, scope, lambda: _state(entries, metadata, decoder), stand_ins)
+
+    outcome, guard = run(first := _StandIns(_TINY)), first.guard
+    if guard.has_decided_by_blank or (outcome is None and guard.has_used_blank):
+        return run(_StandIns(math.inf))
+    return outcome
+
+
+def _state(entries: Mapping[str, Node], metadata: Any, decoder: Decoder) -> Any:
+    state: Any = collections.OrderedDict((k, decoder.decode(n)) for k, n in entries.items())
+    if isinstance(metadata, dict):
+        state._metadata = copy.deepcopy(metadata)
+    return state
+
+
+def _trial(
+    modules: dict[str, Any], scope: tuple[str, ...], state: Callable[[], Any], stand_ins: _StandIns
+) -> Outcome | None:
     torch, root = import_torch(), modules[""]
     prefixes = {path: join(unwrapped(path), "") for path in modules}
     inside = {path: m for path, m in modules.items() if prefixes[path].startswith(scope)}
@@ -116,21 +180,19 @@ def rehearse(
         # Tensors that are made in inference mode do not count their writes.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(_restoring(modules, active))
+        stack.enter_context(restoring(modules, active))
         try:
-            state: Any = collections.OrderedDict(
-                zip(entries, map(_Entries(descs, packages).decode, entries.values()), strict=True)
-            )
-            if isinstance(metadata, dict):
-                state._metadata = copy.deepcopy(metadata)
-            for module in modules.values():
+            for module in {id(module): module for module in modules.values()}.values():
+                hooks = module._load_state_dict_post_hooks
+                hooks.update({k: functools.partial(_if_needed, hook) for k, hook in hooks.items()})
                 vars(module)["set_extra_state"] = _nothing
                 if id(module) not in active:
                     vars(module)["_load_from_state_dict"] = _nothing
-                    module._load_state_dict_post_hooks.clear()
-            written = _put_stand_ins(inside, prefixes)
+                    hooks.clear()
+            written, given = _put_stand_ins(inside, prefixes, stand_ins), state()
             root.register_load_state_dict_post_hook(lambda _, keys: results.append(keys))
-            returned = root.load_state_dict(state, strict=False)
+            with stand_ins.guard.watching():
+                returned = root.load_state_dict(given, strict=False)
             results += [returned] if hasattr(returned, "missing_keys") else []
         except Exception as error:  # the module's own code, which may raise anything
             if not (results and str(error).startswith(_ERRORS)):
@@ -152,14 +214,21 @@ def _nothing(*_: object) -> None:
     return None
 
 
-def _put_stand_ins(modules: dict[str, Any], prefixes: dict[str, str]) -> Callable[[], set[str]]:
+def _if_needed(post_hook: Callable[[Any, Any], None], module: Any, keys: Any) -> None:
+    """A post-hook bears on a match only by forgiving keys."""
+    if keys.missing_keys or keys.unexpected_keys:
+        post_hook(module, keys)
+
+
+def _put_stand_ins(
+    modules: dict[str, Any], prefixes: dict[str, str], stand_ins: _StandIns
+) -> Callable[[], set[str]]:
     """Replace the modules' arrays. Returns a call that tells which keys have been written since."""
-    zeros, made = _Zeros(), dict[int, tuple[Any, Any]]()
-    places = []
+    made, places = dict[int, tuple[Any, Any]](), []
 
     def stand_in(old: Any) -> Any:
         if id(old) not in made:
-            new = _stand_in(old, zeros)
+            new = stand_ins.like(old)
             made[id(old)], made[id(new)] = (old, new), (new, new)
         return made[id(old)][1]
 
@@ -170,7 +239,7 @@ def _put_stand_ins(modules: dict[str, Any], prefixes: dict[str, str]) -> Callabl
                     table[name] = stand_in(value)
                     places.append((prefixes[path] + name, table, name, _mark(table[name])))
                 elif type(value) is np.ndarray:
-                    table[name] = value.copy() if value.nbytes <= _TINY else np.zeros_like(value)
+                    table[name] = stand_ins.like(value)
     return lambda: {key for key, table, name, mark in places if _mark(table.get(name)) != mark}
 
 
@@ -178,59 +247,3 @@ def _mark(tensor: Any) -> object:
     if not is_torch(tensor) or import_torch().nn.parameter.is_lazy(tensor):
         return None
     return id(tensor), tensor._version, is_dense(tensor) and tensor.data_ptr()
-
-
-def _stand_in(old: Any, zeros: _Zeros) -> Any:
-    torch = import_torch()
-    if torch.nn.parameter.is_lazy(old):
-        return type(old)(requires_grad=old.requires_grad, device="cpu", dtype=old.dtype)
-    if torch_subclass.is_wrapper(old):
-        # With buffers of their own, since `copy_` may compute one from another.
-        new = torch_subclass.remade(old, lambda part: _stand_in(part, _Zeros()))
-        new._is_param = isinstance(old, torch.nn.Parameter)
-        return new
-    if not is_dense(old):
-        return old.detach().clone()
-    is_tiny = old.nbytes <= _TINY and not old.is_meta
-    data = old.detach().to("cpu", copy=True) if is_tiny else zeros(old.shape, old.dtype)
-    new = torch.Tensor._make_subclass(type(old), data, old.requires_grad)
-    for name, part in vars(old).items():
-        vars(new)[name] = _stand_in(part.detach(), zeros) if is_torch(part) else part
-    return new
-
-
-@contextmanager
-def _restoring(modules: dict[str, Any], active: Container[int]) -> Iterator[None]:
-    """Undo what changes in the modules' attributes, and one level down in those of the `active`."""
-    tables = []
-    for module in modules.values():
-        own = vars(module)
-        tables += [own, module._load_state_dict_post_hooks]
-        for value in own.values() if id(module) in active else ():
-            if isinstance(value, dict | list | set):
-                tables.append(value)
-            elif hasattr(value, "__dict__") and objects.is_plain(value):
-                tables.append(vars(value))
-    kept = [(table, _members(table)) for table in tables]
-    try:
-        yield
-    finally:
-        for table, members in kept:
-            if list(map(id, _members(table))) != list(map(id, members)):
-                _refill(table, members)
-
-
-def _members(table: Any) -> list[Any]:
-    return [*table, *table.values()] if isinstance(table, dict) else list(table)
-
-
-def _refill(table: Any, members: list[Any]) -> None:
-    if isinstance(table, list):
-        table[:] = members
-        return
-    table.clear()
-    if isinstance(table, set):
-        table.update(members)
-        return
-    for key, value in zip(members, members[len(members) // 2 :], strict=False):
-        table[key] = value
