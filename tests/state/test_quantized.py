@@ -62,6 +62,19 @@ def test_dynamically_quantized_layers(tmp_path, case):
         assert_same(model(x), expected)
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_a_quantized_layer_that_is_left_out_keeps_its_weights(case):
+    torch.manual_seed(0)
+    new, x = CASES[case]
+    source, target = nn.Sequential(new(), new()), nn.Sequential(new(), new())
+    expected = target[1](x)
+    round_trip(source, into=target, exclude="1.*")
+    assert_same([target[0](x), target[1](x)], [source[0](x), expected])
+    with pytest.warns(RuntimeWarning, match="in part"):
+        round_trip(nn.Sequential(other := new(), nn.Linear(2, 2)), into=target, strict=False)
+    assert_same([target[0](x), target[1](x)], [other(x), expected])
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell, nn.Linear])
 def test_a_quantized_layer_of_another_size_is_refused(kind):
     with pytest.raises(mm.MismatchError, match=r"(?s)unchanged.*shape"):
@@ -119,6 +132,12 @@ def test_a_4_bit_layer_of_another_shape_is_refused():
     assert_same(target(X), expected)
 
 
+def test_8_bit_codes_are_never_taken_for_float_weights():
+    codes = {"weight": torch.ones(2, 2, dtype=torch.int8), "SCB": torch.ones(2)}
+    with pytest.raises(mm.MismatchError, match=r"'weight'.* 8-bit codes"):
+        round_trip(codes, into=nn.Linear(2, 2, bias=False), strict=False)
+
+
 @pytest.mark.parametrize("used", [False, True])
 def test_an_8_bit_layer(tmp_path, used):
     bnb = pytest.importorskip("bitsandbytes")
@@ -134,6 +153,9 @@ def test_an_8_bit_layer(tmp_path, used):
     assert_same(mm.load(tmp_path / "a.mms", into=new(1))(X), source(X))
     with mm.map_network(tmp_path / "a.mms", model := new(2), "r"):
         assert_same(model(X), source(X))
+    for half in ("0.weight", "0.SCB"):
+        with pytest.raises(mm.MismatchError, match=r"(?s)unchanged.*only together"):
+            mm.load(tmp_path / "a.mms", into=new(1), exclude=half)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import importlib.util
 import sys
 from typing import NamedTuple
 
@@ -134,6 +135,47 @@ def test_a_file_cannot_name_a_class_of_another_package(tmp_path, monkeypatch):
     mm.register(Scaled)
     with pytest.raises(mm.UnregisteredError, match=r"register\(Other"):
         mm.load(tmp_path / "a.mms")
+
+
+@pytest.mark.parametrize("method", ["__del__", "__call__", "__new__"])
+def test_a_package_vouches_for_no_class_that_acts(tmp_path, monkeypatch, method):
+    kind = dataclasses.make_dataclass("Active", ["gain"])
+    kind.__module__ = __name__
+    monkeypatch.setitem(globals(), "Active", kind)
+    mm.save(Scaled(X, torch.ones(()), kind(1.0)), tmp_path / "a.mms")
+    mm.register(Scaled)
+    assert mm.load(tmp_path / "a.mms").settings.gain == 1
+    setattr(kind, method, lambda *_: None)
+    with pytest.raises(mm.UnregisteredError, match=r"register\(Active"):
+        mm.load(tmp_path / "a.mms")
+
+
+def test_a_file_does_not_wake_a_lazy_module(tmp_path, monkeypatch):
+    kind = dataclasses.make_dataclass("Other", ["gain"])
+    kind.__module__ = name = f"{__name__}_lazy"
+    mm.save(Scaled(X, torch.ones(()), kind(1.0)), tmp_path / "a.mms")
+    (tmp_path / "lazy.py").write_text("raise SystemError('imported')")
+    spec = importlib.util.spec_from_file_location(name, tmp_path / "lazy.py")
+    module = importlib.util.module_from_spec(spec)
+    importlib.util.LazyLoader(spec.loader).exec_module(module)
+    mm.register(Scaled)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, name, module)
+        with pytest.raises(mm.UnregisteredError, match=r"register\(Other"):
+            mm.load(tmp_path / "a.mms")
+
+
+@pytest.mark.parametrize("other", ["float", "another wrapper", "the same"])
+def test_a_meta_target_keeps_only_the_ties_that_the_source_has(other):
+    source, target = scaled(0), nn.Sequential(nn.Linear(128, 4, bias=False, device="meta"))
+    if other != "the same":
+        source.tied = nn.Parameter(torch.ones(4, 128)) if other == "float" else scaled(1).tied
+    target.tied = target[0].weight
+    mm.register(Scaled)
+    round_trip(source, into=target)
+    assert (target.tied is target[0].weight) == (other == "the same")
+    assert type(target.tied) is type(source.tied) and torch.equal(target.tied + 0, source.tied + 0)
+    assert torch.equal(target(X), source(X))
 
 
 def test_settings_that_lack_a_field_of_todays_class():

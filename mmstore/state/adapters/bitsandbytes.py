@@ -8,11 +8,20 @@ from typing import Any
 
 from mmstore.contents.quantized import BNB_PARTS, BNB_STATE
 from mmstore.contents.tree import ABSENT, Node, TensorRef, parts
-from mmstore.interop.torch import desc_of_torch, repoint
+from mmstore.interop.torch import desc_of_torch, is_torch, repoint
 from mmstore.optional import if_imported
 from mmstore.state.adapters.torch_config import join, unwrapped
 from mmstore.state.adapters.torch_rehearsal import peek
 from mmstore.state.protocol import Descs, Replaceable
+
+_SCALES = "SCB"  # of an 8-bit layer
+
+
+def unscaled(extra: str, tree: dict[str, Any]) -> str | None:
+    """Return the float weight in `tree` that would get bare codes, if `extra` has their scales."""
+    prefix, _, name = extra.rpartition(".")
+    weight: Any = tree.get(key := join(prefix, "weight"))
+    return key if name == _SCALES and is_torch(weight) and weight.is_floating_point() else None
 
 
 class Layers:
@@ -34,6 +43,10 @@ class Layers:
         kind = if_imported("bitsandbytes.nn", "Params4bit")
         states = {str(key).rpartition(BNB_STATE)[0]: key for key in self._listed}
         for path, module in self._modules.items():
+            codes, scales = (join(unwrapped(path), name) for name in ("weight", _SCALES))
+            if scales in tree and (codes in self._listed) != (scales in self._listed):
+                line = f"is 8-bit codes in the target, which load only together with {scales!r}"
+                self.problems.append((codes, line))
             for name, weight in module._parameters.items():
                 key = join(unwrapped(path), name)
                 is_wanted = key in tree and listed.get(key) is not ABSENT

@@ -55,6 +55,11 @@ def may_upgrade(module: Any, *, is_root: bool) -> bool:
     return any(home not in _NO_UPGRADES for home in homes(module))
 
 
+def is_quantized_layer(module: Any) -> bool:
+    """Return whether `module` is one of torch's own quantized layers, or a part of one."""
+    return type(module).__module__.startswith("torch.ao.nn.")
+
+
 def can_rehearse(modules: dict[str, Any], scope: tuple[str, ...]) -> bool:
     """Return whether the modules under the prefixes in `scope` can be given stand-ins.
 

@@ -119,7 +119,7 @@ def _to_load(
         more = [(p.key, p.node) for p in unlisted if p.node is not ABSENT and p.key not in listed]
         saved = msgspec.structs.replace(saved, items=[*saved.items, *more])
     # Only a hook or a loader of the module's own has a use for this.
-    metadata = None if is_stock else _metadata(found, tree, saved, is_old=bool(upgraded))
+    metadata = None if is_stock else _metadata(found, tree, saved, upgraded)
 
     def restore(new: Any) -> None:
         for key in ignored:
@@ -133,6 +133,10 @@ def _to_load(
         # The call would copy each tensor to itself, which takes longer than reading the file.
         if not (is_stock and torch_hooks.are_own(found, new)):
             given = {k: t for k, t in handed.items() if new.get(k) is theirs[k] and t is not new[k]}
+            # torch's quantized layers cannot do without an entry, so they get their own again.
+            for key in [key for key in given if given[key] is None and key not in seen]:
+                if torch_hooks.is_quantized_layer(found.get(key.rpartition(".")[0])):
+                    del given[key]
             expected = upgraded.difference(upgrades.unexpected)
             skipped.extend(torch_hooks.load_state_dict(root, new, metadata, given, made, expected))
         for module, _ in distinct.values():
@@ -165,15 +169,17 @@ def _to_load(
     )
 
 
-def _metadata(modules: dict[str, Any], tree: Any, saved: Node, *, is_old: bool) -> Any:
+def _metadata(modules: dict[str, Any], tree: Any, saved: Node, upgraded: set[str]) -> Any:
     """Return the versions that loaders are told. As in torch, a source that has none is old."""
-    if not isinstance(saved, MappingNode):
-        return None
-    if saved.metadata is not None or is_old:
-        return decode(saved.metadata) or {}
-    # No older version of these has the keys that have just matched.
-    known = {p for p, m in modules.items() if type(m).__module__.startswith("torch.ao.nn.")}
-    return {path: own for path, own in getattr(tree, "_metadata", {}).items() if path in known}
+    versions = decode(saved.metadata) if isinstance(saved, MappingNode) else None
+    # Unless it is to upgrade them, a quantized layer gets the keys that only its own version has.
+    known = {
+        path: own
+        for path, own in getattr(tree, "_metadata", {}).items()
+        if torch_hooks.is_quantized_layer(modules.get(path))
+        if not any(key.startswith(join(unwrapped(path), "")) for key in upgraded)
+    }
+    return {**(versions if isinstance(versions, dict) else {}), **known}
 
 
 def unrecorded_tensors(root: Any, saved: Node) -> Iterator[str]:

@@ -24,11 +24,11 @@ from mmstore.contents.tree import (
 )
 from mmstore.interop.torch import is_meta, is_ordinary_torch, is_torch
 from mmstore.optional import import_torch
-from mmstore.state.adapters import objects, torch_hooks, torch_subclass
+from mmstore.state.adapters import bitsandbytes, objects, torch_hooks, torch_subclass
 from mmstore.state.adapters.torch_config import join, unwrapped
 from mmstore.state.adapters.torch_rehearsal import Outcome, misshapen_key, rehearse, tensor_of
 from mmstore.state.adapters.torch_subclass import Blank, is_wrapper
-from mmstore.state.protocol import Descs, Replaceable
+from mmstore.state.protocol import Descs, Replaceable, tensor_key
 from mmstore.system.mmap import is_read_only
 from mmstore.tensor.arrays import source_view
 
@@ -108,8 +108,7 @@ class Upgrades:
     def _would_break(self, key: str, value: Any, node: Node) -> bool:
         """torch's quantized layers take weights of any shape, and keep their own sizes."""
         module = self._modules.get(key.rpartition(".")[0])
-        is_quantized = type(module).__module__.startswith("torch.ao.nn.")
-        return is_quantized and not self._fits(value, node, any_form=True)
+        return torch_hooks.is_quantized_layer(module) and not self._fits(value, node, any_form=True)
 
     def _fits(self, value: Any, node: Node, *, any_form: bool = False) -> bool:
         """Return whether each saved tensor has an array of its shape and form to go to."""
@@ -158,6 +157,8 @@ class Upgrades:
             elif is_subclass(listed.get(key)) and key in tree:
                 self.problems.append((key, torch_subclass.unfit(listed[key], self._blank)))
                 del tree[key]  # or it would count as missing too
+            elif key not in tree and (weight := bitsandbytes.unscaled(key, tree)):
+                self.problems.append((weight, "holds 8-bit codes. Quantize the target alike"))
 
     @functools.cached_property
     def _blank(self) -> Blank:
@@ -241,15 +242,21 @@ class Upgrades:
                 torch_subclass.give_memory(tensor, self._descs.device)
 
     def _assign(self, state: dict[str, Any]) -> None:
-        """Do as `load_state_dict(assign=True)`, and keep the ties."""
-        torch, new = import_torch(), {}
+        """Do as `load_state_dict(assign=True)`, and keep the ties that the source has too."""
+        torch, by_key, by_tie = import_torch(), {}, {}
+        distinct: dict[object, Any] = {}
         for key, old in self._assigned.items():
-            new[id(old)] = tensor = state.pop(key)
+            tensor = state.pop(key)
             tensor._is_param = isinstance(old, torch.nn.Parameter)
-        for module in self._modules.values():
+            same = id(old), *map(tensor_key, torch_subclass.leaves(tensor))
+            by_key[key] = by_tie[id(old)] = distinct.setdefault(same, tensor)
+        for path, module in self._modules.items():
             for name, old in [*module._parameters.items(), *module._buffers.items()]:
-                if id(old) in new:
-                    setattr(module, name, new[id(old)])
+                key = join(unwrapped(path), name)
+                # An output layer is often quantized, and the embedding that it was tied to not.
+                if id(old) in by_tie and (key in by_key or key not in self._listed):
+                    setattr(module, name, by_key.get(key, by_tie[id(old)]))
+                    state.pop(key, None)
 
     def for_torch(self, value: Any, node: Node) -> Any:
         """Return a new entry as `torch.load` would give it: torch's, and free to be written."""
