@@ -9,15 +9,18 @@ from contextlib import suppress
 
 from mmstore.contents.moves import leaves
 from mmstore.contents.names import Names, unwrapped
+from mmstore.contents.quantized import is_subclass
 from mmstore.contents.select import matcher
 from mmstore.contents.tree import label
 from mmstore.errors import Error
 from mmstore.interop.torch import is_meta
 from mmstore.layout.desc import Shape
 from mmstore.state.match import RestorePlan
+from mmstore.state.targets import is_parameter
 
 _RENAMES, _GLOBS = 4, 8  # more are no help
 _RIVALS = 4  # saved names with one ending that are considered for a name of the target
+_LAYER = 2  # tensors, which two unrelated heads may well have in one shape
 _SEPARATOR = re.compile("[/.]")
 _INDEX = re.compile(r"(?<![^/.])[0-9]+(?![^/.])")
 
@@ -35,14 +38,21 @@ def advice(
             with suppress(Error):
                 found += _mended(base, planned(base) if index else plan, planned)
     if not found:
-        return None
+        if not (count := _look_renamed(plan)):
+            return None
+        return (
+            f"{verb} may take it with a function as `rename`, since {count:,} missing names have "
+            "the shapes of extra ones. For a model of transformers, use mmstore.hf.from_pretrained"
+        )
     names, best = max(found, key=lambda pair: len(pair[1].loaded()))
     left, filled = len(best.naming.left_out), len(best.loaded())
     if not filled or left > 2 * filled:  # then it is another model
         return None
     rest = f". That leaves {left:,} of the target's names as they are" if left else ""
-    if any(is_meta(tensor) for _, tensor in best.naming.tensors_left_out()):
+    if hollow := [tensor for _, tensor in best.naming.tensors_left_out() if is_meta(tensor)]:
         rest += ", on the meta device"
+    if not all(map(is_parameter, hollow)):
+        rest += ". Only a constructor that runs on another device gives such buffers their values"
     return f"{verb} takes it with {names or 'no root, rename or exclude'}{rest}"
 
 
@@ -67,6 +77,8 @@ def _mended(
                 if not bold or other.differences():
                     names, plan = renamed, other
                     break
+    if _look_renamed(plan) or _lacks_quantizing(plan):
+        return  # to exclude those would throw the model's weights away
     # An optimizer may differ only by a layer's shape, so it is given up last.
     for is_last in (False, True):
         if match := plan.differences():
@@ -79,6 +91,22 @@ def _mended(
         plan = planned(names := dataclasses.replace(names, exclude=(*names.exclude, *globs)))
     if plan.differences():
         yield names, plan
+
+
+def _look_renamed(plan: RestorePlan) -> int:
+    """Return how many missing tensors have an extra one of their shape, if that is no chance."""
+    match, shapes = plan.differences(spare=False), _target_names(plan)
+    wanted = collections.Counter([shapes[name] for name in match.missing if name in shapes])
+    offered = collections.Counter(
+        [plan.items.desc(n).shape for n in match.unexpected if n in plan.items]
+    )
+    count = (wanted & offered).total()
+    return count if count > _LAYER and 2 * count > wanted.total() else 0
+
+
+def _lacks_quantizing(plan: RestorePlan) -> bool:
+    names = set(plan.differences().mismatched)
+    return any(x.name in names and is_subclass(x.node) for x in leaves(plan.contents.structure))
 
 
 def _target_names(plan: RestorePlan) -> dict[str, Shape]:

@@ -34,6 +34,7 @@ from mmstore.interop.detect import device_of, is_cupy
 from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import check_copy
+from mmstore.optional import if_imported
 from mmstore.state.allocate import TORCH_KINDS
 from mmstore.state.protocol import Verdict
 from mmstore.state.report import Match, summary
@@ -136,6 +137,11 @@ def may_be_tied(pairs: Sequence[Pair]) -> list[Pair]:
     starts = [dest.address or dest.identity()[0] for _, dest in pairs]
     counts = collections.Counter(starts)
     return [pair for pair, start in zip(pairs, starts, strict=True) if counts[start] > 1]
+
+
+def is_parameter(array: Any) -> bool:
+    """Return whether `array` is a parameter of torch's, which every state dict has."""
+    return isinstance(array, if_imported("torch.nn", "Parameter"))
 
 
 def _root(array: Any) -> Any:
@@ -270,13 +276,15 @@ class Assignment:
         is_strict = strict or self.is_unrelated()
         missing = self.missing if is_strict else []
         extra = self.extra if is_strict and (not spare or self.is_unrelated()) else []
+        # The parts of a quantized tensor that differs have been reported with it.
+        extra = [name for name in extra if name.rpartition("/")[0] not in reasons]
         remedy = "Build the target like the source"
         if self.is_unrelated():
             remedy = (
                 "No name matches. Nest the target as the source is, as in {'model': model} "
                 "if its names start with 'model/', or else pass the bare model"
             )
-        elif self._strict and self._on_meta():
+        elif self._strict and not all(is_parameter(dest.value) for dest in self._on_meta()):
             remedy += (
                 ". A meta tensor that is not in a state dict needs its constructor to run on "
                 "another device, or mmstore.register(cls, aux=[...]) before the save"
@@ -299,14 +307,13 @@ class Assignment:
             "missing from the source": self.missing,
             "extra in the source": self.extra,
             "dropped by a hook or a tie": [*dropped, *self.skipped],
-            "still on the meta device": self._on_meta(),
+            "still on the meta device": [label(dest.path) for dest in self._on_meta()],
         }
         if lines := [f"{title}: {summary(n, self.notes)}" for title, n in groups.items() if n]:
             warn("\n  ".join([f"{self._source} was loaded in part:", *lines]))
 
-    def _on_meta(self) -> list[str]:
-        left = [dest for dest in self.unmatched if not self.is_filled(dest)]
-        return [label(dest.path) for dest in left if is_meta(dest.value)]
+    def _on_meta(self) -> list[Destination]:
+        return [d for d in self.unmatched if not self.is_filled(d) and is_meta(d.value)]
 
     def _spare_borrowed(self) -> None:
         """Replace an attribute that is a slice of someone else's array, such as the last batch."""

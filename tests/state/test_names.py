@@ -446,3 +446,21 @@ def test_restore_says_that_the_options_are_not_its_own(tmp_path):
             run.restore(net(1))
     model = mm.load(str(caught.value).partition(" does not")[0], into=net(1), root="model")
     assert_same(model.state_dict(), net(0).state_dict())
+
+
+def test_renamed_layers_are_not_proposed_for_exclude():
+    def model(name):
+        blocks = [nn.ModuleDict({name: nn.Linear(2, 2), "mlp": nn.Linear(2, 3)}) for _ in range(6)]
+        return nn.ModuleList(blocks)
+
+    remedy = mm.match(stored(model("query")), model("q_proj").to("meta")).remedy
+    assert "a function as `rename`, since 12 missing" in remedy
+    assert "exclude" not in remedy and "meta" not in remedy
+
+
+def test_quantized_layers_are_not_proposed_for_exclude():
+    torchao = pytest.importorskip("torchao.quantization")
+    torchao.quantize_(source := net(0), torchao.Int8WeightOnlyConfig())
+    found = mm.match(stored(source), net(1))
+    assert found.mismatched == ["body.0.weight", "head.weight"] and not found.unexpected
+    assert "exclude" not in found.remedy
