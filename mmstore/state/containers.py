@@ -8,7 +8,7 @@ from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
-from mmstore.contents.configs import config_like, config_part, is_config
+from mmstore.contents.configs import config_like, guarded, is_config, note_foreign
 from mmstore.contents.tree import ABSENT, SCALARS, MappingNode, Node, SequenceNode, children
 
 _STORED_MAPPINGS = (dict, collections.OrderedDict, collections.Counter)
@@ -23,16 +23,36 @@ class Interpolations:
     def fill(self, config: Any, changed: dict[Any, Any]) -> Any:
         """Like `put_parts`, but for the interpolations, which wait for `settle`."""
         is_computed = sys.modules["omegaconf"].OmegaConf.is_interpolation
+        note_foreign(config, changed)
         keys = [] if is_config(config, "readonly") else [k for k in config if k in changed]
         self._kept += [(config, k, changed.pop(k)) for k in keys if is_computed(config, k)]
         return put_parts(config, changed)
 
     def settle(self) -> None:
         """Replace those that give another value. That may change what the rest give."""
-        while stale := [entry for entry in self._kept if config_part(*entry[:2]) != entry[2]]:
+        self._kept = [(c, k, new) for c, k, new in self._kept if c._get_node(k)._value() != new]
+        while stale := self._stale():
             self._kept = [entry for entry in self._kept if all(entry is not s for s in stale)]
             for config, key, value in stale:
                 config[key] = value
+
+    def _stale(self) -> list[tuple[Any, Any, Any]]:
+        """One may now refer to a resolver from the file, so each is first tried on a copy."""
+        configs = {id(config): config for config, _, _ in self._kept}
+        copies = {at: guarded(config, environment=True) for at, config in configs.items()}
+
+        def plain(part: Any, resolve: bool = True) -> Any:  # since `==` on a config resolves it
+            api = sys.modules["omegaconf"].OmegaConf
+            return api.to_container(part, resolve=resolve) if is_config(part) else part
+
+        def gives(config: Any, key: Any, value: Any) -> bool:
+            try:
+                plain(copies[id(config)][key])
+                return bool(plain(config[key]) == plain(value, resolve=False))
+            except sys.modules["omegaconf"].errors.OmegaConfBaseException:
+                return False
+
+        return [entry for entry in self._kept if not gives(*entry)]
 
 
 def put_parts(container: Any, changed: dict[Any, Any]) -> Any:

@@ -335,6 +335,8 @@ class RestorePlan:
             is_unset = value is None and saved is not ABSENT
             if holds_data and place.selected and not is_unset:
                 self._assignment.missing.append(label(place.path))
+        elif not holds_data and place.rule is MatchMode.OBJECT and is_partial_node(saved):
+            pass  # an object keeps its own code, whatever code the source had
         elif holds_data or not (saved is None or is_same_class(value, saved)):
             self._leave_out(saved, place)
         return lambda: value
