@@ -271,7 +271,7 @@ class Assignment:
         if not (self.problems or self.missing or self.extra):
             return Match(self._source, [], [], [], {}, "")
         reasons: dict[str, str] = {}
-        for name, text in self.problems:
+        for name, text in dict.fromkeys(self.problems):  # a tie repeats one
             reasons[name] = f"{reasons[name]}; {text}" if name in reasons else text
         is_strict = strict or self.is_unrelated()
         missing = self.missing if is_strict else []

@@ -464,3 +464,9 @@ def test_quantized_layers_are_not_proposed_for_exclude():
     found = mm.match(stored(source), net(1))
     assert found.mismatched == ["body.0.weight", "head.weight"] and not found.unexpected
     assert "exclude" not in found.remedy
+
+
+def test_a_tie_does_not_repeat_its_reason():
+    tied = dict.fromkeys("ab", np.zeros(3))
+    found = mm.match(stored({"a": np.zeros(2)}), tied)
+    assert found.reasons == {"a": "has shape (2,), the target (3,)"}
