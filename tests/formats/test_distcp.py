@@ -17,7 +17,9 @@ from tests.streams import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 RANKS = Path(__file__).parents[1] / "data/distcp/four_ranks"
+ALONE = RANKS.with_name("no_collectives")
 GRID = torch.arange(35.0).reshape(5, 7)
+MODEL = {"tiles": GRID, "columns": GRID.bfloat16(), "few": torch.arange(2), "whole": GRID + 1}
 
 
 class Odd:
@@ -36,12 +38,11 @@ def edit(folder, change):
 
 
 def test_slices_of_four_ranks_are_put_together(tmp_path):
-    model = {"tiles": GRID, "columns": GRID.bfloat16(), "few": torch.arange(2), "whole": GRID + 1}
     mm.transfer(RANKS, tmp_path / "one.mms")
     for source in (RANKS, RANKS / ".metadata", tmp_path / "one.mms"):
         found = mm.load(source)
-        assert list(found["model"]) == list(model)
-        torch.testing.assert_close(found.pop("model"), model, rtol=0, atol=0)
+        assert list(found["model"]) == list(MODEL)
+        torch.testing.assert_close(found.pop("model"), MODEL, rtol=0, atol=0)
         assert found == {"step": 7, **{f"rank{rank}": rank for rank in range(4)}}
 
 
@@ -104,6 +105,36 @@ def test_training_resumes_exactly(tmp_path, kind, by_name):
     dcp.save(dict(zip(run, states, strict=True)), checkpoint_id=tmp_path)
     resumed = mm.load(tmp_path, into=start(1))
     torch.testing.assert_close(step(**resumed), step(**run), rtol=0, atol=0)
+
+
+def test_a_schedule_keeps_its_milestones(tmp_path):
+    def start(milestones):
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
+        return torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones, gamma=0.5)
+
+    dcp.save({"schedule": start([1, 1, 2.0]).state_dict()}, checkpoint_id=tmp_path)
+    schedule = mm.load(tmp_path, into={"schedule": start([9])})["schedule"]
+    for rate in (0.25, 0.125):
+        schedule.optimizer.step()
+        schedule.step()
+        assert schedule.get_last_lr() == [rate]
+
+
+def test_ranks_that_saved_without_collectives():
+    found = mm.load(ALONE, exclude=["position", "noise"])
+    torch.testing.assert_close(found.pop("model"), MODEL, rtol=0, atol=0)
+    assert found == {"step": 7, **{f"rank{rank}": rank for rank in range(4)}}
+    for name in ("position", "noise"):
+        with pytest.raises(mm.UnsupportedError, match=f"'{name}'.*differs between the ranks"):
+            mm.load(ALONE, select=name)
+
+
+def test_a_rank_that_did_not_finish_is_missed(tmp_path):
+    folder = shutil.copytree(ALONE, tmp_path / "alone")
+    for name, cause in (("__3.metadata", "rank 3 did not"), ("__3_0.distcp", "leave a gap")):
+        (folder / name).unlink()
+        with pytest.raises(mm.FormatError, match=cause):
+            mm.open(folder)
 
 
 @pytest.mark.parametrize("name", ["../__0_0.distcp", "/__0_0.distcp", "a\0"])

@@ -5,7 +5,7 @@ import itertools
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from mmstore.contents.tree import MAX_DEPTH
+from mmstore.contents.tree import MAX_DEPTH, label
 from mmstore.errors import FormatError
 from mmstore.files.local import LocalFile
 from mmstore.files.stream import FileStream
@@ -13,6 +13,7 @@ from mmstore.formats.sharded.index import Slice, tiling_fault
 from mmstore.formats.unpickling.builder import naming, typed
 from mmstore.formats.unpickling.parser import Call, Limits, parse
 from mmstore.layout.desc import MAX_RANK, Desc, Shape
+from mmstore.system.file import File
 
 Key = str | int
 
@@ -33,10 +34,52 @@ class Entry(NamedTuple):
     shape: Shape | None
     slices: list[Slice]  # whose `rank` is the index of the record
     records: list[Record]
+    copies: list[tuple[Record, Record]]  # what two ranks each wrote, which ought to be equal
 
 
-def read_metadata(local: LocalFile) -> tuple[list[Entry], dict[str, int]]:
-    """Return the entries, in the order of the state that was saved, and the size of each file."""
+def read_metadata(name: str, files: list[str]) -> tuple[list[Entry], dict[str, int]]:
+    """Return the entries, in the order of the state that was saved, and the size of each data file.
+
+    `files` are the metadata of the checkpoint `name`: one for all ranks, or one for each.
+    """
+    by_path: dict[tuple[Key, ...], list[Entry]] = {}
+    records: list[Record] = []
+    for file in files:
+        entries, own = _read(LocalFile(File.open_regular(file)))
+        records += own
+        for entry in entries:
+            by_path.setdefault(entry.path, []).append(entry)
+    try:
+        _check_apart([record for record in records if record.nbytes])
+        entries = [_joined(group) for group in by_path.values()]
+    except ValueError as error:
+        raise FormatError(
+            f"{name}: its metadata is invalid: {error}. Copy all the files of one save"
+        ) from None
+    return entries, {record.file: record.start + record.nbytes for record in sorted(records)}
+
+
+def _joined(group: list[Entry]) -> Entry:
+    """Return one entry for what the ranks have under one path."""
+    whole, title = Entry(group[0].path, group[0].shape, [], [], []), repr(label(group[0].path))
+    seen: dict[tuple[Shape, Shape] | None, Record] = {}
+    for entry in group:
+        if entry.shape != whole.shape:
+            raise ValueError(f"its ranks give {title:.200} different shapes")
+        for piece, record in itertools.zip_longest(entry.slices, entry.records):
+            if (box := piece and (piece.start, piece.shape)) in seen:
+                whole.copies.append((seen[box], record))
+                continue
+            if piece:
+                whole.slices.append(Slice(len(whole.records), piece.start, piece.shape))
+            whole.records.append(seen.setdefault(box, record))
+    fault = whole.shape is not None and tiling_fault(whole.shape, whole.slices)
+    if fault or not whole.records:
+        raise ValueError(f"tensor {title:.200}: {fault or 'it has no slices'}")
+    return whole
+
+
+def _read(local: LocalFile) -> tuple[list[Entry], list[Record]]:
     with naming(local):
         root = parse(io.BufferedReader(FileStream(local)), local.size(), Limits(local)).root
         try:
@@ -49,15 +92,13 @@ def read_metadata(local: LocalFile) -> tuple[list[Entry], dict[str, int]]:
             ) from None
 
 
-def _entries(top: dict[str, Any]) -> tuple[list[Entry], dict[str, int]]:
+def _entries(top: dict[str, Any]) -> tuple[list[Entry], list[Record]]:
     records: dict[tuple[str, Shape | None], Record] = {}
     for index, info in _pairs(top["storage_data"]):
         key = _fields(index, "MetadataIndex")
         start = None if key.get("offset") is None else _shape(key["offset"])
         records[typed(key["fqn"], str), start] = _record(_fields(info, "_StorageInfo"))
-    _check_apart([record for record in records.values() if record.nbytes])
-    sizes = {record.file: record.start + record.nbytes for record in sorted(records.values())}
-    described = _dict(top["state_dict_metadata"])
+    described, listed = _dict(top["state_dict_metadata"]), list(records.values())
     plan = top.get("planner_data")
     paths = _dict(plan) if _is(plan, "dict") else {}  # another planner may have anything there
     entries = []
@@ -65,10 +106,10 @@ def _entries(top: dict[str, Any]) -> tuple[list[Entry], dict[str, int]]:
     for name in {**dict.fromkeys(key for key in paths if key in described), **described}:
         path = _path(name, paths.get(name))
         if _is(described[name], "BytesStorageMetadata"):
-            entries.append(Entry(path, None, [], [records[name, None]]))
+            entries.append(Entry(path, None, [], [records[name, None]], []))
             continue
         fields = _fields(described[name], "TensorStorageMetadata")
-        entry = Entry(path, shape := _shape(fields["size"]), [], [])
+        entry = Entry(path, shape := _shape(fields["size"]), [], [], [])
         Desc(shape, "complex128")
         for chunk in typed(fields["chunks"], list):
             box = _fields(chunk, "ChunkStorageMetadata")
@@ -79,10 +120,8 @@ def _entries(top: dict[str, Any]) -> tuple[list[Entry], dict[str, int]]:
             elif not all(shape):
                 entry.records.append(records[name, start])
                 break
-        if fault := tiling_fault(shape, entry.slices) or (not entry.records and "it has no slices"):
-            raise ValueError(f"tensor {name!r:.200}: {fault}")
         entries.append(entry)
-    return entries, sizes
+    return entries, listed
 
 
 def _record(fields: dict[str, Any]) -> Record:

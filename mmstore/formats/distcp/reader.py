@@ -3,8 +3,11 @@
 import functools
 import math
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.mapped import FileBuffer
@@ -24,9 +27,11 @@ from mmstore.copy.gather import gather
 from mmstore.errors import CorruptError, FormatError, UnsupportedError
 from mmstore.files.local import LocalFile
 from mmstore.formats.base import (
+    LEAVE_OUT,
     CheckedFileBuffer,
     CheckedLazyBuffer,
     lazy_items,
+    read_pieces,
     refused,
 )
 from mmstore.formats.boxes import read_boxes
@@ -44,12 +49,16 @@ _TRANSFORMED = (
     "was compressed by an extension of torch's. If you trust the checkpoint, make one file of it "
     "with torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
 )
+_DIFFERENT = (
+    "differs between the ranks, which each wrote their own. Load it on each rank with "
+    "torch.distributed.checkpoint"
+)
 
 
-def read(name: str, metadata: str, mode: str) -> Contents:
+def read(name: str, metadata: list[str], mode: str) -> Contents:
     """Return the checkpoint called `name`. A tensor's records are parsed when it is asked for."""
-    entries, sizes = read_metadata(LocalFile(File.open_regular(metadata)))
-    records = _Records(name, os.path.dirname(metadata), sizes, mode)
+    entries, sizes = read_metadata(name, metadata)
+    records = _Records(name, os.path.dirname(metadata[0]), sizes, mode)
     makers: dict[str, Callable[[], Item]] = {}
 
     def add(path: tuple[Key, ...], make: Callable[[], Item]) -> TensorRef:
@@ -62,6 +71,8 @@ def read(name: str, metadata: str, mode: str) -> Contents:
     def value(entry: Entry) -> Node:
         if entry.records[0].is_transformed:
             return unknown_node("value", _TRANSFORMED)
+        if not records.agree(entry):
+            return unknown_node("value", _DIFFERENT)
         inner = records.parse(entry.records[0])
         refs = {
             key: add((*entry.path, key), functools.partial(records.item, inner, key))
@@ -101,14 +112,14 @@ class _Nest:
             if self._gaps > _MAX_GAPS:
                 raise self._invalid(f"its lists lack more than {_MAX_GAPS:,} items")
             return SequenceNode("list", [nodes.get(at) for at in range(count)])
-        return _dict(_as_optimizer(nodes))
+        return _dict(_as_scheduler(_as_optimizer(nodes)))
 
     def _invalid(self, cause: str) -> FormatError:
         return FormatError(f"{self._name}: its metadata is invalid: {cause}. Copy it again")
 
 
-def _dict(nodes: dict[Any, Node]) -> Node:
-    return MappingNode("dict", [(Encoder().encode(key), node) for key, node in nodes.items()])
+def _dict(nodes: dict[Any, Node], kind: str = "dict") -> Node:
+    return MappingNode(kind, [(Encoder().encode(key), node) for key, node in nodes.items()])
 
 
 def _as_optimizer(nodes: dict[Any, Node]) -> dict[Any, Node]:
@@ -122,6 +133,17 @@ def _as_optimizer(nodes: dict[Any, Node]) -> dict[Any, Node]:
     numbers = {str(n): n for g in groups for n in parts(g["params"]).values() if type(n) is int}
     state = _dict({numbers.get(key, key): node for key, node in parts(state).items()})
     return {**nodes, "state": state} if "state" in nodes else {"state": state, **nodes}
+
+
+def _as_scheduler(nodes: dict[Any, Node]) -> dict[Any, Node]:
+    """Give `MultiStepLR` its numbers back. No epoch equals a text, so its rate would never fall."""
+    if "last_epoch" not in nodes or not isinstance(nodes.get("milestones"), MappingNode):
+        return nodes
+    counts = parts(nodes["milestones"])
+    if not all(re.fullmatch(r"\d{1,18}(\.\d{1,20})?", str(key)) for key in counts):
+        return nodes
+    epochs = {(float if "." in str(key) else int)(key): node for key, node in counts.items()}
+    return {**nodes, "milestones": _dict(epochs, "counter")}
 
 
 class _Window(LocalFile):
@@ -162,6 +184,17 @@ class _Records:
         with naming(window := _Window(self._files[record.file], record)):
             return read_zip(window, functools.partial(FileBuffer, window))
 
+    def agree(self, entry: Entry) -> bool:
+        """Return whether the ranks that wrote the same part of `entry` wrote the same bytes."""
+        return all(
+            one.nbytes == other.nbytes
+            and all(map(np.array_equal, self._pieces(one), self._pieces(other)))
+            for one, other in entry.copies
+        )
+
+    def _pieces(self, record: Record) -> Iterator[Array]:
+        return read_pieces(self._files[record.file], record.start, record.nbytes)
+
     def item(self, inner: Contents, name: str) -> Item:
         """Return a tensor of a record, as a part of its whole file."""
         item = inner.items[name]
@@ -171,6 +204,9 @@ class _Records:
         """Return a whole tensor. One slice is mapped, and several are copied together on use."""
         assert entry.shape is not None
         try:
+            if not self.agree(entry):
+                title = f"{self._name}: tensor {label(entry.path)!r:.200}"
+                raise UnsupportedError(f"{title} {_DIFFERENT}. {LEAVE_OUT}")
             first = self._slice(entry, 0)
         except UnsupportedError as error:
             return refused(self._name, Desc(entry.shape, "uint8"), str(error))

@@ -1,4 +1,4 @@
-"""Writes `four_ranks` with torch's FileSystemWriter: torchrun --nproc-per-node 4 generate.py"""
+"""Writes both directories with torch's FileSystemWriter: torchrun --nproc-per-node 4 generate.py"""
 
 import torch
 import torch.distributed as dist
@@ -20,4 +20,6 @@ state = {
     f"rank{dist.get_rank()}": dist.get_rank(),
 }
 dcp.save(state, checkpoint_id="four_ranks")
+own = {"position": dist.get_rank(), "noise": grid[0] + dist.get_rank()}
+dcp.save(state | own, checkpoint_id="no_collectives", use_collectives=False)
 dist.destroy_process_group()
