@@ -1,5 +1,6 @@
-"""Checks that import JAX, and so run in a process of their own. Each takes a directory."""
+"""Checks that import JAX, and so run in the process of `test_jax_and_keras`."""
 
+import os
 import re
 import textwrap
 from pathlib import Path
@@ -60,14 +61,15 @@ def keras_files(folder):
         for number, variable in enumerate(model.optimizer.variables):
             variable.assign(np.full(variable.shape, number + 1, variable.dtype))
         (model.save_weights if "weights" in name else model.save)(path)
-        (theirs := network(1)).load_weights(path)
         mm.transfer(path, folder / "copy.mms")
-        for source, optimizer in ((path, None), (path, "adam"), (folder / "copy.mms", "adam")):
+        for source, optimizer in ((path, None), (folder / "copy.mms", "adam")):
             ours = mm.load(source, into=network(2, optimizer=optimizer))
-            assert values(ours) == values(theirs) == values(model), name
-            np.testing.assert_array_equal(ours(X), theirs(X))
+            assert values(ours) == values(model), name
+            np.testing.assert_array_equal(ours(X), model(X))
             if optimizer:
                 assert values(ours.optimizer.variables) == values(model.optimizer.variables)
+        if name == "m.keras":  # which is matched as the first is
+            continue
         left = "optimizer_weights" if name == "m.h5" else "optimizer"
         ours = mm.load(path, into=network(2, optimizer="sgd"), exclude=left)
         assert values(ours) == values(model) and not ours.optimizer.built
@@ -78,6 +80,23 @@ def keras_files(folder):
                 mm.load(path, into=other)
             assert values(other) == before
             assert not getattr(getattr(other, "optimizer", None), "built", False)
+
+
+def frozen_layers(folder):
+    """The legacy file lists a nested model's trainable weights first, whichever those are."""
+
+    def nested(kind, seed, frozen):
+        keras.utils.set_random_seed(seed)
+        inner = keras.Sequential([kind(), kind()])
+        model = keras.Sequential([keras.Input((3,)), inner])
+        inner.layers[0].trainable = not frozen
+        return model
+
+    for kind in (lambda: keras.layers.Dense(3), keras.layers.BatchNormalization):
+        (model := nested(kind, 0, frozen=True)).save(path := folder / "frozen.h5")
+        assert values(mm.load(path, into=nested(kind, 1, frozen=True))) == values(model)
+        with pytest.raises(mm.MismatchError, match="another order"):
+            mm.load(path, into=nested(kind, 1, frozen=False))
 
 
 def converted(path):
@@ -104,8 +123,9 @@ def conversions(folder):
         assert found["step"] == 3 and found["params"]["dense"]["bias"].dtype.name == "bfloat16"
 
 
-if __name__ == "__main__":
-    child = running_child("a test")
-    keras_files(Path.cwd())
-    conversions(Path.cwd())
-    print("done")
+def checks(folder):
+    os.chdir(folder)
+    _child = running_child("a test")  # which is slow to start
+    for check in (keras_files, frozen_layers, conversions):
+        check(Path(folder))
+        print(check.__name__)

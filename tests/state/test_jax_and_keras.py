@@ -18,5 +18,6 @@ def test_runs_resume_bit_identically_in_a_new_process(tmp_path):
     assert run_python(RUN, "resume", tmp_path).split() == ["nnx", "linen", "keras"]
 
 
-def test_values_templates_and_refusals(tmp_path):
-    assert len(run_python(RUN, "checks", tmp_path).split()) == 12
+def test_values_templates_refusals_and_their_own_files(tmp_path):
+    both = f"{RUN}; from tests.formats.frameworks import checks; checks(sys.argv[2])"
+    assert len(run_python(both, "checks", tmp_path).split()) == 15

@@ -6,6 +6,7 @@
 
 import collections
 import importlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -129,6 +130,11 @@ def _legacy_state(keras: Any, model: Any, saved: Node) -> State:
     for name, group, variables in slots:
         if len(keys := _listed(group, "weight_names")) != len(variables):
             problems.append(f"{name!r} has {len(keys)} weights, the target's {len(variables)}")
+        elif _is_reordered(keys, [variable.path for variable in variables]):
+            problems.append(
+                f"{name!r} has its weights in another order than the target's. The file lists the "
+                "trainable ones first, so build and freeze the layers as when it was saved"
+            )
         for key, variable in zip(keys, variables, strict=False):
             node = group
             for part in key.split("/"):
@@ -150,6 +156,25 @@ def _legacy_state(keras: Any, model: Any, saved: Node) -> State:
     return State(
         tree, restore, objections=lambda: problems, saved=arranged, ignored=ignored, foreign="Keras"
     )
+
+
+def _is_reordered(old: list[str], new: list[str]) -> bool:
+    """Return whether two lists of paths evidently name the same variables in different orders.
+
+    Keras numbers layers as they are made, as in `dense_7`, so of those only the order counts.
+    """
+
+    def places(paths: list[str], depth: int) -> list[tuple[str, ...]]:
+        ends = [path.removesuffix(":0").split("/")[-depth:] for path in paths]
+        layers = sorted({end[0] for end in ends}, key=lambda name: (len(name), name))
+        kinds, ranks = collections.Counter[str](), {}
+        for layer in layers:
+            kinds[kind := re.sub(r"_\d+$", "", layer)] += 1
+            ranks[layer] = f"{kind} {kinds[kind]}"
+        return [(ranks[end[0]], *end[1:]) for end in ends]
+
+    pairs = ((places(old, depth), places(new, depth)) for depth in (1, 2))
+    return any(one != other and sorted(one) == sorted(other) for one, other in pairs)
 
 
 def finalize(layer: Any) -> None:
