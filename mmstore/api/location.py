@@ -13,6 +13,7 @@ from mmstore.api.store import Store, is_zarr, path_of
 from mmstore.buffers.base import Buffer
 from mmstore.buffers.lazy import StreamBuffer, arrivals
 from mmstore.buffers.mapped import FileBuffer
+from mmstore.contents.blocks import check_no_blocks
 from mmstore.contents.table import Contents
 from mmstore.errors import Error, UnsupportedError
 from mmstore.files import fsspec as urls
@@ -41,6 +42,7 @@ from mmstore.formats.open import (
 from mmstore.formats.raw import Template
 from mmstore.formats.registry import (
     NATIVE,
+    RAW,
     ZARR,
     Format,
     by_name,
@@ -96,6 +98,8 @@ class Location(ABC):
         sync: bool,
     ) -> None:
         """Write `contents`, which have been verified."""
+        if not format.attrs and format is not RAW:
+            check_no_blocks(contents.table, self.name, format.name)
         if format.writes == "path":
             format.module.write_path(contents, self.name, sync=sync, **options)
             return

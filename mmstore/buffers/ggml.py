@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from mmstore.buffers.base import Stored, View
-from mmstore.buffers.lazy import LazyBuffer
+from mmstore.buffers.fallible import FallibleBuffer
 from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name
@@ -25,7 +25,7 @@ class Blocks(NamedTuple):
     title: str
 
 
-class Dequantized(LazyBuffer):
+class Dequantized(FallibleBuffer):
     """The values of `blocks`, as `desc`. Every refusal waits until they are wanted."""
 
     def __init__(self, name: str, blocks: Blocks, desc: Desc) -> None:
@@ -44,10 +44,12 @@ class Dequantized(LazyBuffer):
         verdict = _holds(stored, buffer.nbytes) if stored and stored.sums else buffer.check()
         if verdict is not False:
             _codec(self.blocks, self._desc)
-            # The one type that the values can overflow, which must show before a target changes.
-            if self._desc.dtype == np.float16:
-                self.try_decoding()
         return verdict
+
+    def rehearse(self, verify: bool) -> None:
+        _codec(self.blocks, self._desc)
+        if self._desc.dtype == np.float16:  # the one type that the values can overflow
+            self.try_decoding()
 
     def is_only_in_file(self) -> bool:
         return self.blocks.view.buffer.is_only_in_file()

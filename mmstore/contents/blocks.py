@@ -11,7 +11,7 @@ import numpy as np
 from mmstore.buffers.ggml import Blocks, Dequantized
 from mmstore.contents.table import Table
 from mmstore.contents.tree import Node, SequenceNode, parts
-from mmstore.errors import FormatError
+from mmstore.errors import FormatError, UnsupportedError, listing
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DType, dtype_name, native_order
 
@@ -29,6 +29,16 @@ def block_attrs(kind: str, shape: Shape, *, big_endian: bool) -> dict[str, Node]
 def has_blocks(desc: Desc, attrs: Mapping[str, Node]) -> bool:
     """Return whether a tensor is quantized blocks."""
     return _TYPE in attrs and _SHAPE in attrs and desc.dtype == np.uint8 and bool(desc.shape)
+
+
+def check_no_blocks(table: Table, target: str, format: str) -> None:
+    """Refuse to write blocks without their attributes, after which they would pass for integers."""
+    rows = zip(table.names, table.descs, table.attrs, strict=True) if any(table.attrs) else ()
+    if names := [name for name, desc, attrs in rows if attrs and has_blocks(desc, attrs)]:
+        raise UnsupportedError(
+            f"{target}: format {format!r} cannot say that the bytes of {listing(names, 5)} are "
+            "quantized blocks. Pass a floating `dtype` to save their values, or use another format"
+        )
 
 
 def dequantize(table: Table, wanted: Iterable[tuple[str, DType]], source: str) -> None:

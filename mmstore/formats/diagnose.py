@@ -55,6 +55,7 @@ _CONVERSIONS = {
     "state = flax.serialization.msgpack_restore(pathlib.Path(path).read_bytes())\n    "
     "mmstore.save(state, 'model.mms')",
 }
+_KERAS_INDEX = re.compile(rb'"weight_map":\s*\{\s*"[^"]*":[\s\[]*"[^"]*\.weights\.h5"')
 _ORBAX = (
     f"is an Orbax checkpoint, {_UNREAD}"
     "import jax, mmstore, numpy, orbax.checkpoint as ocp, os\n    "
@@ -67,8 +68,6 @@ _ORBAX = (
 # What a directory of no known format evidently is, by the name of a file in it.
 _DIRECTORIES = {
     r"rank-\d+-\w+\.mms": "is a sharded checkpoint whose save did not finish. Use an earlier one",
-    r"__\d+\.metadata": "was written by torch's FileSystemWriter with use_collectives=False, so "
-    "nothing says how the ranks' parts fit together. Load it with torch.distributed.checkpoint",
     r".*\.distcp": "was written by torch's FileSystemWriter, but has no .metadata: its save did "
     "not finish, or a copy left out that hidden file. Copy it again, or use an earlier one",
 }
@@ -80,6 +79,15 @@ class DirectoryError(IsADirectoryError, FormatError):
 
     def __str__(self) -> str:
         return f"{self.filename} {self.strerror}"
+
+
+def check_not_keras_index(head: bytes, name: str) -> None:
+    """Refuse the index of Keras's shards, which looks like that of a model on the hub."""
+    if _KERAS_INDEX.search(head):
+        raise FormatError(
+            f"{name} is the index of Keras's sharded weights, {_UNREAD}"
+            "model.load_weights(path)\n    mmstore.save(model, 'model.mms')"
+        )
 
 
 def impostor(head: bytes) -> str | None:

@@ -105,6 +105,7 @@ def open_file(
     if format is None:
         raise _unrecognised(local, head, raw)
     if format.found_by == "path" and path:
+        diagnose.check_not_keras_index(head, local.name)
         return _open_several(format, path, local.mode, at, local.size())
     _check_no_snapshot(at, local.name)
     contents, end = raw.read(local) if raw and format is RAW else format.read(local, alone=alone)

@@ -8,6 +8,7 @@ import marshal
 import os
 import resource
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
@@ -60,24 +61,37 @@ class Channel:
 class Child(Channel):
     """A process that runs `main(channel, allow)` of the Python file `program`.
 
-    It ends at `stop()`, with the last reference to this, or when the host exits.
+    It ends at `stop()`, with the last reference to this, or when the host exits. Raises `EOFError`
+    if there is no interpreter to start, or it fails to import what `program` needs.
     """
 
     def __init__(self, program: str, environment: Mapping[str, str]) -> None:
+        # A frozen program's executable is that program, which would start all over again.
+        if getattr(sys, "frozen", False) or not shutil.which(sys.executable or ""):
+            raise EOFError
+        # The host may have changed directory since it imported what the child is about to, and
+        # files there must not stand in for those modules. PYTHONPATH is in the list already.
+        paths = sorted(map(str, sys.path), key=lambda path: not os.path.isabs(path))
+        environment = {**os.environ, "PYTHONPATH": "", "OPENBLAS_NUM_THREADS": "1", **environment}
         ours, theirs = socket.socketpair()
         super().__init__(ours)
         self._parent = os.getpid()
         with theirs:
             self._process = subprocess.Popen(
                 # With -P, this directory's modules do not hide the standard library's.
-                [sys.executable, "-P", __file__, program, *map(str, sys.path)],
+                [sys.executable, "-P", __file__, program, *paths],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
+                env=environment,
                 start_new_session=True,  # so that Ctrl-C is the host's alone to handle
             )
         self.stop = weakref.finalize(self, _stop, self._process, ours, self._parent)
+        try:
+            self.receive()
+        except BaseException:
+            self.stop()  # or the traceback of a Ctrl-C would keep it running
+            raise
 
     def is_usable(self) -> bool:
         """Return whether it is running, and this is not a fork of the process that started it."""
@@ -110,4 +124,6 @@ if __name__ == "__main__":
     # Both are inherited from the thread that started this.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    runpy.run_path(sys.argv[1])["main"](Channel(socket.socket(fileno=0)), allow)
+    main, channel = runpy.run_path(sys.argv[1])["main"], Channel(socket.socket(fileno=0))
+    channel.send("ready")
+    main(channel, allow)

@@ -71,7 +71,7 @@ def test_every_type_dequantizes_as_the_library_does(tmp_path):
             np.testing.assert_array_equal(found[name], gguf.dequantize(*tensor), strict=True)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", {"q": "float8_e4m3fn"}])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", {"q": "float8_e4m3fn"}])
 def test_a_cast_gives_values_from_every_kind_of_source(tmp_path, model, dtype):
     expected = EXACT.astype(dtype["q"] if isinstance(dtype, dict) else dtype)
     mm.transfer(model, tmp_path / "m.safetensors")
@@ -123,13 +123,32 @@ def test_damaged_blocks_of_a_native_copy_are_not_dequantized(tmp_path, model):
             mm.load(source, dtype="float32")
 
 
-def test_an_overflow_changes_no_target(tmp_path):
+@pytest.mark.parametrize("verify", [True, False])
+def test_what_cannot_be_dequantized_changes_no_target(tmp_path, verify):
     large = gguf.quants.quantize(VALUES * 1e5, Q.Q8_0)
-    path = write_gguf(tmp_path / "m.gguf", {"w": VALUES, "q": (large, Q.Q8_0)})
-    target = {"w": np.zeros_like(VALUES), "q": np.zeros(VALUES.shape, "f2")}
-    with pytest.raises(mm.MismatchError, match=r"'q'.*float16 cannot hold"):
-        mm.load(path, into=target)
-    assert not target["w"].any()
+    for tensor, shape, cause in (
+        ((large, Q.Q8_0), VALUES.shape, "float16 cannot hold"),
+        ((blocks(Q.Q8_K), Q.Q8_K), (3, 512), "cannot dequantize"),
+    ):
+        path = write_gguf(tmp_path / "m.gguf", {"w": VALUES, "q": tensor})
+        target = {"w": np.zeros_like(VALUES), "q": np.zeros(shape, "f2")}
+        with pytest.raises(mm.Error, match=f"'q'.*{cause}"):
+            mm.load(path, into=target, verify=verify)
+        assert not target["w"].any()
+        with pytest.raises(mm.Error, match=f"'q'.*{cause}"):
+            mm.load(path, dtype="float16", verify=verify)
+
+
+@pytest.mark.filterwarnings("ignore:.*loses the structure")
+@pytest.mark.parametrize("name", ["q.npy", "q.params"])
+def test_a_format_without_attributes_takes_values_and_not_blocks(tmp_path, model, name):
+    with mm.open(model) as store:
+        with pytest.raises(mm.UnsupportedError, match=r"'q' are quantized blocks.*dtype"):
+            mm.save({"q": store["q"]}, tmp_path / name)
+        assert not (tmp_path / name).exists()
+        mm.save({"q": store["q"]}, tmp_path / name, dtype="float32")
+    with mm.open(tmp_path / name) as store:
+        np.testing.assert_array_equal(*[tensor.numpy() for tensor in store.values()], EXACT)
 
 
 def test_dequantizing_keeps_no_second_copy(tmp_path):

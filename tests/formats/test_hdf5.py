@@ -1,6 +1,8 @@
 """HDF5 files that h5py wrote."""
 
+import gc
 import io
+import json
 import os
 import sys
 import zipfile
@@ -13,6 +15,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.formats.hdf5.library import running_child
+from mmstore.system.child import Child
 from tests.formats.libraries import descriptors, small_hdf5, small_keras
 
 pytestmark = pytest.mark.usefixtures("hdf5_child")
@@ -79,6 +82,7 @@ def test_nesting_values_and_attributes(path):
         file["half"].attrs["dtype"] = "bfloat16"
         file.create_group("nothing")
         file.attrs.update(step=3, rates=[0.5, np.inf], name="x", to=file["z"].ref, z=1j)
+        file.attrs["opaque"] = np.void(b"ab")
         file["z"].attrs["names"] = np.array([b"a", b"b"])
         file["z/scalar"].attrs["unit"] = "m"
     found = mm.load(path)
@@ -90,7 +94,7 @@ def test_nesting_values_and_attributes(path):
     for file in (path, copy):
         with mm.open(file) as store:
             own = {"step": 3, "rates": [0.5, np.inf], "name": "x", "to": None, "z": 1j}
-            assert store.attrs == {**own, "z/names": ["a", "b"]}
+            assert store.attrs == {**own, "opaque": b"ab", "z/names": ["a", "b"]}
             assert store["z/scalar"].attrs == {"unit": "m"}
 
 
@@ -167,6 +171,18 @@ def test_a_damaged_chunk_fails_alone(path):
         with pytest.raises(mm.CorruptError, match="'z' is damaged"):
             mm.load(store)
         np.testing.assert_array_equal(store["w"].numpy(), VALUES)
+        target = {"w": np.zeros_like(VALUES), "z": np.zeros_like(VALUES)}
+        with pytest.raises(mm.CorruptError, match="'z' is damaged"):
+            mm.load(store, into=target)
+        assert not target["w"].any()
+
+
+def test_text_past_the_limit_fails_alone(path):
+    with h5py.File(path, "w") as file:
+        file["a"], file["b"] = ["x" * (1 << 20)] * 17, ["gene"]
+    assert mm.load(path, exclude="a") == {"b": ["gene"]}
+    with pytest.raises(mm.UnsupportedError, match="'a' is text past the limit"):
+        mm.load(path)
 
 
 def test_a_cut_file_is_refused(path):
@@ -186,8 +202,34 @@ def test_a_file_that_sends_the_library_into_a_loop_is_refused(path):
         mm.load(io.BytesIO(data))
 
 
-def test_the_child_is_replaced_in_a_fork_and_ends_with_the_store(path, hdf5_child):
+def test_no_child_is_left_when_none_can_start(path, hdf5_child, monkeypatch):
+    def interrupt(child):
+        processes.append(child._process)
+        raise KeyboardInterrupt
+
     hdf5_child.clear()
+    gc.collect()
+    small_hdf5(path)
+    for name, value in (("executable", str(path)), ("executable", None), ("frozen", True)):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, name, value, raising=False)
+            with pytest.raises(mm.UnsupportedError, match=r"a\.h5.*child process"):
+                mm.open(path)
+    processes = []
+    monkeypatch.setattr(Child, "receive", interrupt)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        mm.open(path)
+    assert raised.tb and processes[0].poll() is not None
+
+
+def test_the_child_is_replaced_in_a_fork_and_ends_with_the_store(path, hdf5_child, monkeypatch):
+    hdf5_child.clear()
+    # As at a prompt, after a change to the directory of a download.
+    for name in ("numpy", "socket"):
+        path.with_name(f"{name}.py").write_text("raise SystemExit")
+    monkeypatch.chdir(path.parent)
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    monkeypatch.setenv("PYTHONPATH", ".")
     before = descriptors()
     with mm.open(small_hdf5(path)) as store:
         process = running_child("")._process
@@ -219,6 +261,13 @@ def test_a_keras_archive_is_checked_by_its_crc(tmp_path):
     data[data.index(np.arange(6, dtype="f4").tobytes())] ^= 1
     with pytest.raises(mm.CorruptError, match="checksum"):
         mm.load(io.BytesIO(data))
+
+
+def test_the_index_of_keras_shards_is_named(tmp_path):
+    index = {"metadata": {"total_size": 4.0}, "weight_map": {"/vars": ["m_00000.weights.h5"]}}
+    (path := tmp_path / "m.weights.json").write_text(json.dumps(index, indent=4))
+    with pytest.raises(mm.FormatError, match=r"(?s)Keras's sharded weights.*load_weights"):
+        mm.load(path)
 
 
 def test_weights_that_keras_wrote():

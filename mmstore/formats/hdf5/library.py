@@ -38,9 +38,8 @@ def running_child(name: str) -> Child:
     with _Shared.lock:
         if (child := _Shared.child and _Shared.child()) and child.is_usable():
             return child
-        child = Child(_PROGRAM, _NO_PLUGINS)
         try:
-            child.receive()
+            child = Child(_PROGRAM, _NO_PLUGINS)
         except EOFError:
             import_extra("h5py", "hdf5", f"{name}, an HDF5 file,")
             raise UnsupportedError(

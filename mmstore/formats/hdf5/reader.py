@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from mmstore.buffers.base import Buffer, View
-from mmstore.buffers.lazy import LazyBuffer
+from mmstore.buffers.fallible import FallibleBuffer
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import MAX_DEPTH, Encoder, MappingNode, Node, TensorRef, label
@@ -44,7 +44,7 @@ def read_objects(source: Readable, size: int, mode: str, place: Place) -> Conten
     return Contents(tree.items, tree.root, tree.attrs, source.name)
 
 
-class _Decoded(LazyBuffer):
+class _Decoded(FallibleBuffer):
     """A dataset that is chunked, compact, unallocated, or of a type that needs converting."""
 
     def __init__(
@@ -54,16 +54,18 @@ class _Decoded(LazyBuffer):
             read_boxes, desc, functools.partial(library.read, found["path"], name)
         )
         super().__init__(file, desc.nbytes, mode, read)
-        self._library, rows = library, (found["chunks"] or (0,))[0]
-        self._band = rows * math.prod(desc.shape[1:]) * desc.dtype.itemsize
+        self._library, self._row = library, math.prod(desc.shape[1:]) * desc.dtype.itemsize
+        self._band = (found["chunks"] or (0,))[0] * self._row
 
     def close(self) -> None:
         super().close()
         self._library.release()
 
     def _block(self) -> int:
-        # Whole rows of chunks, so that each is decoded once.
-        return min(round_up(super()._block(), self._band or 1), _MAX_BAND)
+        # Whole rows of chunks, so that each is decoded once. Failing that, whole rows of elements,
+        # since a part of one costs as much as all the rows beside it.
+        most = _MAX_BAND // self._row * self._row or _MAX_BAND
+        return min(round_up(super()._block(), self._band or 1), most)
 
 
 class _Tree:

@@ -3,6 +3,7 @@
 It has no file. It asks the parent for each range of bytes, and follows only hard links.
 """
 
+import functools
 import io
 import math
 from collections.abc import Callable
@@ -17,6 +18,7 @@ _BYTES_PER_SECOND = 2 << 20  # that even the slowest filter exceeds
 _CHUNKS_PER_SECOND = 2000
 _MEMORY = 512 << 20  # for the library's caches and one object
 _CACHE = 128 << 20  # of decoded chunks
+_PAGE, _PAGES = 32 << 10, 256  # of the file, kept since headers come a few bytes at a time
 _MAX_SELECTED = 4096  # chunks in one read, since the library takes kilobytes for each
 _MAX_CHUNK = 2 << 30
 _MAX_VALUES = 2**23  # in the attributes and the text of a file
@@ -29,6 +31,7 @@ _MAX_DEPTH = 100
 class _Remote(io.RawIOBase):
     def __init__(self, channel: Any, size: int) -> None:
         self._channel, self._size, self._at = channel, size, 0
+        self._page = functools.lru_cache(_PAGES)(self._fetch_page)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._at = offset + (0, self._at, self._size)[whence]
@@ -37,12 +40,23 @@ class _Remote(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         out = memoryview(buffer)
         count = max(0, min(len(out), self._size - self._at))
-        if count:
-            self._channel.send(("read", self._at, count))
-            self._channel.receive_into(out[:count])
+        number, start = divmod(self._at, _PAGE)
+        if start + count > _PAGE:
+            self._fetch(out[:count], self._at)
+        elif count:
+            out[:count] = self._page(number)[start : start + count]
         out[count:] = bytes(len(out) - count)  # as the library's own drivers do
         self._at += count
         return count
+
+    def _fetch_page(self, number: int) -> memoryview:
+        page = memoryview(bytearray(min(_PAGE, self._size - number * _PAGE)))
+        self._fetch(page, number * _PAGE)
+        return page
+
+    def _fetch(self, out: memoryview, start: int) -> None:
+        self._channel.send(("read", start, len(out)))
+        self._channel.receive_into(out)
 
 
 class _Walk:
@@ -51,6 +65,7 @@ class _Walk:
     def __init__(self, file: Any, size: int, allow: Callable[[float, int], None]) -> None:
         self.objects: dict[int, dict[str, Any]] = {}
         self._allow, self._links, self._values, self._text, self._bytes = allow, 0, 0, 0, 0
+        self._refused_text = 0  # bytes that were read only to find that there are too many
         self._seconds = min(_SECONDS + size / _BYTES_PER_SECOND, _MAX_SECONDS)
         allow(self._seconds, _MEMORY + 4 * min(size, _MAX_ATTRIBUTES))
         root = h5py.h5o.open(file.id, b"/")
@@ -122,13 +137,16 @@ class _Walk:
     def _strings(self, dataset: Any) -> dict[str, Any]:
         refusal = _refusal(dataset.shape, f"is text past the limit of {_MAX_TEXT:,} bytes a file")
         count = math.prod([n or 1 for n in dataset.shape])
-        if self._text + count * max(8, dataset.dtype.itemsize) > _MAX_TEXT:
+        least = count * max(8, dataset.dtype.itemsize)
+        if self._text + least > _MAX_TEXT or self._refused_text > 8 * _MAX_TEXT:
             return refusal
         self._allow(self._seconds + count / _CHUNKS_PER_SECOND, 0)
         strings = np.asarray(dataset[()], object)
-        self._text += sum([max(8, len(string)) for string in strings.flat])
-        if self._text > _MAX_TEXT:
+        nbytes = sum([max(8, len(string)) for string in strings.flat])
+        if self._text + nbytes > _MAX_TEXT:
+            self._refused_text += max(least, nbytes)
             return refusal
+        self._text += nbytes
         info = h5py.check_string_dtype(dataset.dtype)
         is_text = info.length is None or info.encoding == "utf-8"
         return {"kind": "value", "value": _plain(strings.tolist(), is_text)}
@@ -150,7 +168,8 @@ class _Walk:
             )
             if self._values > _MAX_VALUES or self._bytes > _MAX_ATTRIBUTES:
                 raise ValueError(f"its attributes are past the limit of {_MAX_VALUES:,} values")
-            attrs[name] = None if isinstance(value, h5py.Empty) else _plain(array.tolist(), True)
+            is_text = array.dtype.kind != "V" or bool(array.dtype.names)  # or else it is opaque
+            attrs[name] = None if isinstance(value, h5py.Empty) else _plain(array.tolist(), is_text)
         return attrs
 
 
@@ -197,7 +216,6 @@ def _read(dataset: Any, boxes: list[Any], allow: Callable[[float, int], None]) -
 
 def main(channel: Any, allow: Callable[[float, int], None]) -> None:
     """Answer requests until the parent goes. The last file and dataset stay open, with caches."""
-    channel.send(("ready",))
     file: Any = None
     token = path = dataset = None
     while True:
