@@ -67,7 +67,7 @@ def _joined(group: list[Entry]) -> Entry:
         if entry.shape != whole.shape:
             raise ValueError(f"its ranks give {title:.200} different shapes")
         for piece, record in itertools.zip_longest(entry.slices, entry.records):
-            if (box := piece and (piece.start, piece.shape)) in seen:
+            if (box := (piece.start, piece.shape) if piece else None) in seen:
                 whole.copies.append((seen[box], record))
                 continue
             if piece:
