@@ -145,7 +145,7 @@ class Store(MutableMapping[str, Tensor]):
         writer = self._writer()
         with writer.lock:  # so that the dtype stays the one that a list is converted to
             if is_listed(rows) and name in self:
-                desc = writer.manifest.entry(name).desc()
+                desc = writer.manifest.desc(name)
                 rows = array_of(rows, desc.dtype, self._name, name)
                 rows = rows.reshape(0, *desc.shape[1:]) if rows.shape == (0,) else rows
             fetch(Contents(items := self._items({name: rows})))

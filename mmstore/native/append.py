@@ -1,6 +1,7 @@
 """Changing a tensor's first axis, at an amortised cost of only the new rows."""
 
 from mmstore.buffers.base import View
+from mmstore.buffers.lazy import check_not_refused
 from mmstore.buffers.slicing import subview
 from mmstore.contents.aliasing import Packing, Storage
 from mmstore.contents.table import Item
@@ -39,6 +40,7 @@ def append(writer: Writer, txn: Transaction, name: str, rows: Item) -> None:
         put_in(writer, txn, {name: rows})
         return
     old, action = writer.item(name), f"append to {name!r}"
+    check_not_refused(old.view.buffer)
     desc, shape = old.view.desc, rows.view.desc.shape
     _check_first_axis(txn, desc, action)
     if shape[1:] != desc.shape[1:]:
@@ -57,7 +59,7 @@ def append(writer: Writer, txn: Transaction, name: str, rows: Item) -> None:
 @operation
 def resize(writer: Writer, txn: Transaction, name: str, count: int) -> None:
     """Give the first axis `count` rows, by dropping the last ones or by adding zeros."""
-    desc, action = txn.manifest.entry(name).desc(), f"resize {name!r}"
+    desc, action = txn.manifest.desc(name), f"resize {name!r}"
     if desc.shape[:1] == (count,):
         return
     _check_first_axis(txn, desc, action)

@@ -10,13 +10,15 @@ import msgspec
 import numpy as np
 
 from mmstore.buffers.base import Buffer, View
+from mmstore.buffers.lazy import RefusedBuffer
 from mmstore.contents.table import NO_ATTRS, Buffers, Contents, Item, Table
 from mmstore.contents.tree import Node
 from mmstore.copy.plan import SUM
-from mmstore.errors import CorruptError, UnknownNameError, listing
+from mmstore.errors import CorruptError, FormatError, UnknownNameError, listing
 from mmstore.files.local import Readable
 from mmstore.files.stream import GunzippedFile, check_metadata
-from mmstore.layout.dtypes import Array
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import DTYPES, Array
 from mmstore.layout.ranges import PAGE, as_ranges
 from mmstore.native import records
 from mmstore.native.records import (
@@ -124,13 +126,33 @@ class Manifest:
             raise invalid(self.name, f"extent {key} has the wrong number of checksums")
         return text
 
+    def desc(self, name: str) -> Desc:
+        """Return a tensor's description."""
+        entry = self.entry(name)
+        try:
+            return entry.desc()
+        except ValueError as error:
+            raise self._unusable(name, entry, error) from None
+
+    def _unusable(self, name: str, entry: Entry, error: ValueError) -> FormatError:
+        if entry.dtype in DTYPES:
+            return invalid(self.name, f"tensor {name!r}: {error}")
+        return FormatError(
+            f"{self.name}: tensor {name!r}: dtype {entry.dtype[:80]!r} is unknown to this release. "
+            "Upgrade mmstore, or leave it out with `select` or `exclude`"
+        )
+
     def item(self, name: str, buffer: Callable[[int], Buffer]) -> Item:
         """Return a tensor, checked to lie inside the extent that `buffer` gives."""
         entry = self.entry(name)
         try:
             desc = entry.desc()
         except ValueError as error:
-            raise invalid(self.name, f"tensor {name!r}: {error}") from None
+            cause = self._unusable(name, entry, error)
+            if entry.dtype in DTYPES or entry.extent not in self.extents:
+                raise cause from None
+            refused = RefusedBuffer(self.name, 1, str(cause), FormatError)
+            return Item(View(Desc(1, "uint8"), refused))
         extent = self.extents.get(entry.extent)
         if extent is None or entry.offset + desc.nbytes > extent.length:
             raise invalid(self.name, f"tensor {name!r} lies outside its extent")
@@ -157,8 +179,9 @@ class Manifest:
             is_valid = all([offset + desc.nbytes <= sizes[k] for desc, k, offset in rows])  # noqa: C419
         except (ValueError, KeyError):
             is_valid = False
-        for name in () if is_valid else tensors:
-            self.item(name, buffer)  # which names the one at fault
+        if not is_valid:  # `item` names the one at fault, or stands in for one of an unknown dtype
+            items = {name: self.item(name, buffer) for name in tensors}
+            return Contents(items, self.structure.node, dict(self.attrs), self.name)
         texts = [text or "" for text in sums]
         buffers = Buffers(starts, sizes, lambda k: buffer(keys[k]), file, texts, self.block)
         kinds, roles = [e.kind for e in entries], [e.role for e in entries]

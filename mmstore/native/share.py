@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from mmstore.buffers.base import Buffer, Lease, Reference, View
+from mmstore.buffers.lazy import check_not_refused
 from mmstore.buffers.loans import RevocableLoan
 from mmstore.buffers.mapped import FileBuffer, MappedBuffer
 from mmstore.errors import BusyError
@@ -195,7 +196,7 @@ def share(writer: Writer, name: str) -> Iterator[View]:
         writer.check_can_begin()
         check_no_transaction(writer, f"share {name!r}")
         view = writer.item(name).view
-        base = view.buffer
+        check_not_refused(base := view.buffer)
         assert isinstance(base, LiveBuffer)
         with base.writing([(view.offset, view.stop)]):
             gate = Gate()

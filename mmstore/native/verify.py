@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from mmstore import progress
 from mmstore.buffers.base import Buffer
+from mmstore.buffers.lazy import RefusedBuffer
 from mmstore.copy.read import read_blocks
 from mmstore.errors import FormatError, UnknownNameError
 from mmstore.files.local import LocalFile
@@ -60,7 +61,7 @@ def verify(local: LocalFile, at: str | None) -> Report:
 
     def check(reader: Reader, suffix: str) -> None:
         manifest, items = reader.manifest, reader.contents().items
-        buffers = {manifest.tensors[name].extent: item.view.buffer for name, item in items.items()}
+        buffers = {key: reader.buffer(key) for key in [manifest.tensors[n].extent for n in items]}
         known = {key: (manifest.extents[key], manifest.checksums.get(key)) for key in buffers}
         new = {key: buffer for key, buffer in buffers.items() if known[key] not in verdicts}
         progress.begin(
@@ -71,7 +72,9 @@ def verify(local: LocalFile, at: str | None) -> Report:
             unsealed = key not in manifest.checksums or (buffer in failed and buffer.is_stale())
             damaged = report.damaged if buffer in failed else None
             verdicts[known[key]] = report.unsealed if unsealed else damaged
-        for name in items:
+        for name, item in items.items():
+            if isinstance(item.view.buffer, RefusedBuffer):
+                report.unreadable[name + suffix] = item.view.buffer.cause
             if (names := verdicts[known[manifest.tensors[name].extent]]) is not None:
                 names.append(name + suffix)
 
