@@ -21,7 +21,9 @@ _ATTEMPTS = 20  # to catch a checkpoint before a quick trainer prunes it
 _MAX_METRICS = 6  # columns
 _NOTES = {
     "damaged": Span("damaged", "bold red"),
-    "unfinished": Span("unfinished: it is being saved, or its save was killed", "yellow"),
+    "unfinished": Span(
+        "unfinished: it is being saved, or was cut off, or lost its index", "yellow"
+    ),
     "foreign": Span("not a checkpoint of this step, so a run ignores it", "yellow"),
 }
 
@@ -117,10 +119,14 @@ def verify_run(
             note = _NOTES.get(step["state"], "pruned or saved anew meanwhile")
             screen.line(Span("skipped", "bold yellow"), f": {step['file']}: ", note)
     facts = f": {file}: {counted(len(checked) - len(damaged), 'step')} verified"
+    latest, unfinished = choices["latest"], sum([step["state"] == "unfinished" for step in steps])
+    if unfinished and not damaged:  # nothing tells a save in flight from a step without its index
+        facts += f", {unfinished:,} unfinished. A run resumes from step {latest}"
+        screen.line(Span("partly verified", "bold yellow"), facts)
+        return 0
     if not damaged:
         screen.line(Span("ok", "bold green"), facts)
         return 0
-    latest = choices["latest"]
     screen.line(
         _NOTES["damaged"],
         f"{facts}, {len(damaged):,} damaged ({', '.join(map(str, damaged))}). ",

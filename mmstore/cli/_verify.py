@@ -1,36 +1,71 @@
 """`mmstore verify`: every byte of a file against its checksums."""
 
 import os
+import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from pathlib import Path
 
+from mmstore.checkpoints import trainer
+from mmstore.checkpoints.catalog import parse_name
 from mmstore.cli._names import leaves, unreadable
 from mmstore.cli._runs import Report, find_run, verify_run
 from mmstore.cli._sources import STANDARD, opened, verdicts
 from mmstore.cli._terminal import Screen, Span, print_json, print_unreadable, progress_bar
 from mmstore.contents.summary import counted
 from mmstore.contents.table import Item
-from mmstore.errors import CorruptError, warn
+from mmstore.errors import CorruptError, FormatError, listing, warn
+from mmstore.formats.open import MODEL
 from mmstore.formats.registry import NATIVE, by_name, detect
 from mmstore.native.reader import read_slots
 from mmstore.native.verify import verify
 
+_STATE = re.compile(r".*\.(mms|pt)|checkpoint-[0-9]+")
+
 
 def run(args: Namespace) -> int:
     """Check a file, or each step of a run, against its checksums. Returns 1 for damage."""
-    if folder := find_run(args.file, args):
-        return verify_run(args.file, folder, args.json, _check, _print_report)
-    report = _check(args.file, args.at)
-    if args.json:
-        print_json(report)
+    file, path = args.file, Path(args.file)
+    if folder := find_run(file, args):
+        _warn_of_unread(path, ())
+        return verify_run(file, folder, args.json, _check, _print_report)
+    if args.at is None and trainer.is_checkpoint(path):
+        reports = _check_trainers(path)
     else:
-        _print_report(report, args.at)
-    return 0 if report["ok"] else 1
+        reports = [_check(file, args.at)]
+        _warn_of_unread(path, [MODEL])
+    for report in reports:
+        if args.json:
+            print_json(report)
+        else:
+            _print_report(report, args.at)
+    return 0 if all(report["ok"] for report in reports) else 1
+
+
+def _warn_of_unread(directory: Path, read: Container[str]) -> None:
+    """Name the state that lies in a directory beside what the verdict is about."""
+    names = sorted(os.listdir(directory)) if os.path.isdir(directory) else []
+    if others := [n for n in names if _STATE.fullmatch(n) and not (n in read or parse_name(n))]:
+        warn(f"{directory} has {listing(others, 5)}, which this does not verify; name them too")
+
+
+def _check_trainers(folder: Path) -> list[Report]:
+    """Return a report for each native file of a Trainer's checkpoint, or what else is wrong."""
+    try:
+        files = trainer.native_files(folder)
+    except FormatError as error:  # which is damage to a run that resumes
+        return [_unchecked(str(folder)) | {"error": str(error)}]
+    _warn_of_unread(folder, [file.name for file in files])
+    return [_check(str(file)) for file in files]
+
+
+def _unchecked(file: str) -> Report:
+    report: Report = {"file": file, "format": None, "ok": False, "error": None, "verified": 0}
+    return report | {"damaged": [], "unsealed": [], "unchecked": [], "snapshots": []}
 
 
 def _check(file: str, at: str | None = None) -> Report:
-    report: Report = {"file": file, "format": None, "ok": False, "error": None}
-    report |= {"verified": 0, "damaged": [], "unsealed": [], "unchecked": [], "snapshots": []}
+    report = _unchecked(file)
     is_sharded = at is None and os.path.isdir(file) and detect(None, file) is by_name("sharded")
     try:
         with progress_bar():
@@ -51,6 +86,8 @@ def _check_file(file: str, at: str | None, report: Report) -> Mapping[str, Item]
                 report["unreadable"] = causes
             return _check_items(items, report)
         found = verify(local, at)
+        if found.unreadable:
+            report["unreadable"] = found.unreadable
         report |= {"damaged": found.damaged, "unsealed": found.unsealed}
         report["snapshots"] = source.snapshots if at is None else []
         if not all(read_slots(local)):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from mmstore.checkpoints import trainer as trainer_folder
 from mmstore.checkpoints.catalog import Catalog, CheckpointInfo
 from mmstore.checkpoints.folders import LocalFolder
 from mmstore.cli import _verify
@@ -177,3 +178,50 @@ def test_what_is_no_checkpoint_is_named_and_not_counted(cli):
     os.remove(file_of("run", 1))
     assert "run has no checkpoint" in cli("verify", "run").error
     assert "No such file" in cli("verify", "nothing").error and os.listdir() == ["run"]
+
+
+def test_a_run_with_a_step_that_has_no_index_is_not_called_ok(cli):
+    for step in (1, 2):
+        save_ranks(step)
+    os.remove("run/step-000000000002/index.mmsi")
+    last = cli("verify", "run").out.splitlines()[-1]
+    assert last == "partly verified: run: 1 step verified, 1 unfinished. A run resumes from step 1"
+
+
+@pytest.fixture(params=["model.mms", "trained.mms"])
+def checkpoint(cli, request):
+    """Return the weights in a folder as `TrainerMixin` writes it, of a whole model or of LoRA."""
+    (folder := Path("run/checkpoint-2")).mkdir(parents=True)
+    (folder / "trainer_state.json").write_text("{}")
+    if request.param == "trained.mms":
+        mm.save({"a": np.ones(2)}, folder / "adapter_model.safetensors")
+    mm.save({"w": np.ones(2)}, folder / request.param)
+    attrs = {"weights": request.param, "checksums": trainer_folder.checksums(folder)}
+    mm.save({"moment": np.arange(9.0)}, folder / "training.mms", attrs=attrs)
+    return folder / request.param
+
+
+def test_all_that_a_trainer_resumes_from_is_verified(cli, checkpoint):
+    folder, training = str(checkpoint.parent), checkpoint.with_name("training.mms")
+    result = cli("verify", folder, "--json")
+    assert [line["file"] for line in lines(result)] == [str(checkpoint), str(training)]
+    assert (result.status, result.err) == (0, "")
+    flip(training, np.arange(9.0))
+    result = cli("verify", folder, "--json")
+    assert (result.status, [line["damaged"] for line in lines(result)]) == (1, [[], ["moment"]])
+    for file in checkpoint.parent.iterdir():
+        data = file.read_bytes()
+        file.write_bytes(data[:-1])
+        assert (result := cli("verify", folder)).status == 1 and file.name in result.out
+        file.unlink()
+        result = cli("verify", folder)
+        assert file.name in result.out if result.status == 1 else "trained.mms" in result.err
+        file.write_bytes(data)
+
+
+def test_what_verify_leaves_unread_in_a_directory_is_named(cli, checkpoint):
+    mm.save({"w": np.ones(2)}, "run/model.mms")
+    mm.save({"w": np.ones(2)}, "run/ema.mms")
+    Path("run/trainer_state.json").write_text("{}")
+    result = cli("verify", "run")
+    assert result.status == 0 and "run has 'checkpoint-2', 'ema.mms', which" in result.err
