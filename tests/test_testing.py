@@ -202,6 +202,10 @@ VALUES = {
     "config": config,
     "sparse": lambda: torch.eye(2).to_sparse(),
     "wrapper": scaled,
+    "set": lambda: {"cat"},
+    "empty set": frozenset,
+    "bytearray": bytearray,
+    "enum": lambda: enum.Enum("Phase", "train test").test,
 }
 
 

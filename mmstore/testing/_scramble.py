@@ -4,6 +4,7 @@ import collections
 import copy
 import datetime
 import decimal
+import enum
 import fractions
 import io
 import operator
@@ -118,6 +119,12 @@ def _other_scalar(value: Any) -> Any:
     kind = type(value)
     if kind in (str, bytes):
         return value + ("?" if kind is str else b"?")
+    if kind is bytearray:
+        return value + b"?"
+    if kind in (set, frozenset):
+        return value ^ {next(iter(value), "?")}
+    if isinstance(value, enum.Enum):
+        return next((member for member in kind if member is not value), value)
     if kind in (bool, int):
         return value ^ True
     if kind in (float, complex):
