@@ -16,6 +16,8 @@ from mmstore.api.location import (
 )
 from mmstore.api.store import Store
 from mmstore.contents.aliasing import stored_dtype
+from mmstore.contents.moves import modules_of
+from mmstore.contents.names import WRAPPERS, Names
 from mmstore.contents.select import as_choice, names_for, with_casts
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node, encode_attrs, named, parts, recipe_of, references
@@ -93,6 +95,8 @@ def write(
         raise UnsupportedError(
             f"{target.name}: format {chosen.name!r} holds no attributes; leave out `attrs`"
         )
+    if chosen.name == "hub":
+        contents = _unwrapped(contents)
     if chosen is not NATIVE:
         contents = for_export(contents)
     if not chosen.attrs:
@@ -116,6 +120,13 @@ def _is_index(target: Location) -> bool:
     return isinstance(target, PathLocation) and by_suffix(target.name).name == "hub"
 
 
+def _unwrapped(contents: Contents) -> Contents:
+    """Drop the prefixes of a module's wrappers, under which transformers would find no weight."""
+    if not any(path.endswith(WRAPPERS) for path in modules_of(contents.structure)):
+        return contents
+    return Names.of(rename={"": ""}).apply(contents)
+
+
 def _checked_format(target: Location, named: str, layouts: object, options: object) -> Format:
     name, formats = target.name, writable()
     named = "hub" if named == "safetensors" and _is_index(target) else named
@@ -129,7 +140,10 @@ def _checked_format(target: Location, named: str, layouts: object, options: obje
     if not isinstance(options, Mapping | None):
         raise UnsupportedError(f"`options` must be a mapping, got {an(type(options).__name__)}")
     if options and not format.options:
-        raise UnsupportedError(f"{name}: format {named!r} takes no options; leave them out")
+        remedy = "leave them out"
+        if "max_shard_size" in options:
+            remedy = "for shards, save to the name of their index, model.safetensors.index.json"
+        raise UnsupportedError(f"{name}: format {named!r} takes no options; {remedy}")
     return format
 
 

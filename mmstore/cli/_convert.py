@@ -125,10 +125,16 @@ def _target(args: Namespace, format: str) -> Any:
     if isinstance(resolve(target), PipeLocation):
         if is_terminal(target):
             raise UnsupportedError(f"{target} is a terminal; name a file")
+    elif not (is_url(target) or os.path.exists(folder := _folder_of(target))):
+        raise UnsupportedError(f"{target}: No such file or directory. Make {folder}/ first")
     elif not args.force and (taken := _existing(target, format)):
         what = "is the input itself" if _is_same_file(args.file, target) else "already exists"
         raise UnsupportedError(f"{taken} {what}; --force replaces it")
     return target
+
+
+def _folder_of(path: str) -> str:
+    return os.path.dirname(os.path.expanduser(path).rstrip(os.sep)) or os.curdir
 
 
 def _existing(target: str, format: str) -> str | None:

@@ -101,8 +101,8 @@ def _check_target(path: str) -> None:
         )
     if os.path.isfile(single := path[: -len(_INDEX)] + _SHARD):
         raise UnsupportedError(
-            f"{path}: loaders would take {single} in place of the shards. Remove or rename that "
-            "file, or save to another directory"
+            f"{path}: loaders would take {single} in place of the shards. Save to another "
+            "directory, or first give that file another suffix, such as .old"
         )
 
 

@@ -209,11 +209,19 @@ def dtype_text(dtype: DType) -> str:
 def check_cast(source: DType, target: DType) -> None:
     """Raise `UnsupportedError` for the casts that are refused: complex to real, and narrow ones."""
     if source != target and (narrow := [d for d in (source, target) if is_narrow(d)]):
-        is_bits = any(map(is_opaque, narrow))
+        if dtype_text(source) == "float4_e2m1fn_x2":
+            remedy = (
+                "for its values, with b = its bytes as uint8, use numpy.stack([b & 15, b >> 4], -1)"
+                ".view(ml_dtypes.float4_e2m1fn).astype('float32')"
+            )
+        elif any(map(is_opaque, narrow)):
+            remedy = "`view` its bits as integers"
+        else:
+            remedy = "convert it as a NumPy array, with `astype`"
         raise UnsupportedError(
             f"cannot cast {dtype_text(source)} to {dtype_text(target)}: packed types and those "
             "narrower than a byte are only kept as they are. Leave the tensor in its own dtype, "
-            f"and {'`view` its bits as integers' if is_bits else 'convert the array with `astype`'}"
+            f"and {remedy}"
         )
     if source.kind == "c" and target.kind != "c":
         raise UnsupportedError(

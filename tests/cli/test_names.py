@@ -117,3 +117,9 @@ def test_shards_are_written_and_written_again(cli):
     assert cli("convert", index, index, "--max-shard-size", "1 kB", "--force").status == 0
     assert len(os.listdir("out")) == 2
     assert cli("diff", "a.mms", "out", "--root", "state_dict").status == 0
+
+
+@pytest.mark.parametrize("name", ["model.safetensors.index.json", "model.mms"])
+def test_convert_says_that_a_directory_is_missing(cli, name):
+    mm.save({"w": np.ones(2)}, "in.mms")
+    assert "Make out/ first" in cli("convert", "in.mms", f"out/{name}").error

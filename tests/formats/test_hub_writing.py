@@ -52,7 +52,12 @@ def test_transformers_opens_a_model_with_tied_weights(index, size, count):
     config = GPT2Config(vocab_size=50, n_positions=8, n_embd=8, n_layer=1, n_head=1)
     model = GPT2LMHeadModel(config).eval()
     config.save_pretrained(index.parent)
-    save(model, index, size, attrs={"dtype": "float16"})
+    save(
+        torch.compile(model, backend="eager") if count > 1 else model,
+        index,
+        size,
+        attrs={"dtype": "float16"},
+    )
     assert files(index) == ["config.json", *names(count), INDEX]
     loaded, report = GPT2LMHeadModel.from_pretrained(index.parent, output_loading_info=True)
     assert not any(report.values()) and loaded.lm_head.weight is loaded.transformer.wte.weight
@@ -206,3 +211,27 @@ def test_a_reader_never_mixes_the_shards_of_two_saves(index, monkeypatch):
     real = huggingface._read_shard
     monkeypatch.setattr(huggingface, "_read_shard", read_shard)
     assert_same(mm.load(index), state(2))
+
+
+def test_a_wrapped_module_is_saved_under_the_names_that_transformers_knows(index):
+    def network():
+        inner = torch.nn.ModuleDict({"module": torch.nn.Linear(2, 2)})  # which is no wrapper
+        return torch.nn.ModuleDict({"body": inner, "head": torch.nn.Linear(2, 2)})
+
+    model = network()
+    model.head.weight = model.body.module.weight
+    expected = model.state_dict()
+    model["body"] = torch.nn.DataParallel(model.body)
+    save(wrapped := torch.nn.DataParallel(model), index)
+    assert_same(by_library(index), {name: value.numpy() for name, value in expected.items()})
+    assert (loaded := mm.load(index))["head.weight"] is loaded["body.module.weight"]
+    assert_same(mm.load(index, into=network()).state_dict(), expected)
+    mm.save(wrapped, native := index.with_name("wrapped.mms"))
+    assert list(by_library(mm.transfer(native, index))) == list(expected)
+    save(wrapped.state_dict(), index)
+    assert list(by_library(index)) == list(wrapped.state_dict())
+
+
+def test_a_shard_size_for_one_file_names_the_index(index):
+    with pytest.raises(mm.UnsupportedError, match=f"for shards.*{INDEX}"):
+        save(state(1), index.parent / "model.safetensors")

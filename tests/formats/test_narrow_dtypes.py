@@ -136,6 +136,15 @@ def test_no_cast_is_made(path, tmp_path, array):
             mm.save({"q": array}, tmp_path / name)
 
 
+def test_the_error_of_a_cast_gives_the_values_of_pairs():
+    pairs = torch.tensor([0x21, 0xF3], dtype=torch.uint8)
+    with pytest.raises(mm.UnsupportedError) as caught:
+        mm.repack(pairs.view(PAIRS), dtype="float32")
+    names = {"b": pairs.numpy(), "numpy": np, "ml_dtypes": ml_dtypes}
+    values = eval(str(caught.value).partition(", use ")[2], names)
+    assert values.tolist() == [[0.5, 1], [1.5, -6]]
+
+
 def test_the_frozen_files():
     folder = Path(__file__).parents[1] / "data/narrow-1"
     for name in ("narrow.mms", "narrow.safetensors", "narrow.safetensors.index.json"):
