@@ -20,18 +20,25 @@ _LEAD = 2
 
 
 class Batches:
-    """The batches of one epoch. `collator` may have a generator of its own."""
+    """The batches of one epoch. `collator` may have a generator of its own.
 
-    def __init__(self, source: Iterator[Any], collator: Any) -> None:
+    `count` is how many are done, those that `source` skips included.
+    """
+
+    def __init__(self, source: Iterator[Any], collator: Any, skipped: int) -> None:
         self.source, self._collator = source, collator
+        self.count, self.is_exhausted = skipped, False
         self._at_start = self._at_fetch = self._generators()
 
     def __iter__(self) -> "Batches":
         return self
 
     def __next__(self) -> Any:
-        self._at_fetch = self._generators()
-        return next(self.source)
+        before, self.is_exhausted = self._generators(), True
+        batch = next(self.source)
+        self._at_fetch, self.is_exhausted = before, False
+        self.count += 1
+        return batch
 
     def position(self, args: Any) -> dict[str, Any]:
         """Return the state of this process's generators, for `replay` and `restore`."""

@@ -1,28 +1,25 @@
 """`from_pretrained` and `save_pretrained`. transformers builds the model, and we map its file."""
 
-import copy
 import json
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from mmstore.api.load import load
 from mmstore.api.save import save
 from mmstore.api.store import open as open_store
 from mmstore.errors import (
     CorruptError,
     FormatError,
-    MismatchError,
     UnsupportedError,
     an,
     listing,
     warn,
 )
-from mmstore.interop.torch import is_ordinary_torch, is_torch
-from mmstore.optional import import_extra, import_torch
+from mmstore.hf._native import HUB_OPTIONS, from_native, library
+from mmstore.interop.torch import is_torch
+from mmstore.optional import import_torch
 from mmstore.system.file import makedirs_synced
-from mmstore.system.mmap import HUGE_PAGE, prefer_huge_pages
 
 WEIGHTS = "model.mms"
 # What transformers' own loader looks for.
@@ -33,14 +30,7 @@ THEIR_WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 _ADAPTER_CONFIG = "adapter_config.json"
-_HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision")
-# Arguments of the model's loader that a config would take for fields of its own.
-_NOT_FOR_CONFIG = ("dtype", "torch_dtype", "quantization_config")
-
-
-def library(module: str = "transformers") -> Any:
-    """Return a module of the `hf` extra."""
-    return import_extra(module, "hf", "mmstore.hf")
+_ADAPTER_OPTIONS = ("adapter_name", "adapter_kwargs")
 
 
 def from_pretrained(
@@ -60,32 +50,28 @@ def from_pretrained(
 
     Raises:
         FormatError: The directory has two sets of weights, or the native file is damaged.
-        MismatchError: The native file is not a state dict.
+        MismatchError: The native file is not a state dict of such a model.
     """
-    source = os.fspath(source)
+    if not (isinstance(cls, type) and isinstance(source, str | os.PathLike)):
+        raise UnsupportedError("the call is from_pretrained(cls, source), with a class and a path")
     folder = Path(source, kwargs.get("subfolder") or "")
     file = None if kwargs.get("use_safetensors") else _native_file(folder, kwargs)
+    has_adapter = (folder / _ADAPTER_CONFIG).is_file()
+    if file is None and has_adapter and not _their_weights(folder):
+        base = json.loads((folder / _ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
+        file = _native_file(Path(base), {}) if base else None
     if file is None:
-        if (base := _native_base(folder)) is None:
-            return cls.from_pretrained(source, **kwargs)
-        loaded = from_pretrained(cls, base, verify=verify, **{**kwargs, "subfolder": ""})
-        _model(loaded).load_adapter(str(folder))
-        return loaded
-    for name in ("subfolder", "variant", *_HUB_OPTIONS):
+        return cls.from_pretrained(source, **kwargs)
+    for name in ("subfolder", "variant", *HUB_OPTIONS):
         kwargs.pop(name, None)
-    state, home = _mapped_state(file, verify), str(file.parent)
-    kwargs = _with_config(cls, home, kwargs)
-    cls = cls if hasattr(cls, "config_class") else _resolve_auto(cls, kwargs)
-    loaded = cls.from_pretrained(None, state_dict=state, **kwargs)
-    # transformers takes a state dict or a directory, never both. This is its use of the directory.
-    model = _model(loaded)
-    model.name_or_path = model.config.name_or_path = home
-    if model.can_generate() and kwargs.get("generation_config") is None:
-        model.adjust_generation_fn(
-            None, False, None, home, subfolder="",
-            trust_remote_code=kwargs.get("trust_remote_code"), **dict.fromkeys(_HUB_OPTIONS),
-        )  # fmt: skip
-    return loaded
+    adapter = {name: kwargs.pop(name) for name in _ADAPTER_OPTIONS if name in kwargs}
+    wants_report = kwargs.pop("output_loading_info", False)
+    if verify:
+        check_intact(file)
+    model, report = from_native(cls, file, kwargs)
+    if has_adapter:
+        model.load_adapter(str(folder), **{"adapter_name": "default", **adapter})
+    return (model, report) if wants_report else model
 
 
 def save_pretrained(model: Any, directory: str | os.PathLike[str]) -> None:
@@ -101,15 +87,17 @@ def save_pretrained(model: Any, directory: str | os.PathLike[str]) -> None:
     Raises:
         UnsupportedError: `model` is no model of transformers, or its weights are offloaded.
     """
-    model, folder = unwrapped(model), Path(directory)
-    if has_adapters(model):
-        model.save_pretrained(folder)
-        return
-    if not isinstance(model, library().PreTrainedModel):
+    model = unwrapped(model)
+    if not (has_adapters(model) or isinstance(model, library().PreTrainedModel)):
         raise UnsupportedError(
             f"{an(type(model).__name__)} is not a model of transformers; the call is "
             "save_pretrained(model, directory). mmstore.save takes any network"
         )
+    if (folder := Path(directory)).suffix == ".mms":
+        raise UnsupportedError(f"{folder} names a file; pass the directory that is to hold it")
+    if has_adapters(model):
+        model.save_pretrained(folder)
+        return
     makedirs_synced(os.fspath(folder))
     # The config first and aside, so that a fault in it leaves the directory as it was.
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as aside:
@@ -192,69 +180,3 @@ def _native_file(path: Path, options: dict[str, Any]) -> Path | None:
             f"{str(file)!r} for the first, or use_safetensors=True, or remove one"
         )
     return file
-
-
-def _native_base(folder: Path) -> Path | None:
-    """Return the base model of the adapter in `folder`, if transformers could not read it."""
-    if not (folder / _ADAPTER_CONFIG).is_file() or _their_weights(folder):
-        return None
-    base = json.loads((folder / _ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
-    return _native_file(Path(base), {}) if base else None
-
-
-def _mapped_state(file: Path, verify: bool) -> dict[str, Any]:
-    state = load(file, mmap=True, framework="torch")
-    if verify:
-        check_intact(file)
-    # transformers would take a whole run for a model with no weights, and make random ones.
-    if not (isinstance(state, dict) and any(map(is_torch, state.values()))):
-        raise MismatchError(
-            f"{file} is not a model's state dict. Take that out of it first, as with "
-            f"`mmstore convert {file.name} {WEIGHTS} --root model`"
-        )
-    # A forward pass reads nearly all of each weight, and takes 32 times fewer faults this way.
-    for tensor in filter(is_ordinary_torch, state.values()):
-        if tensor.nbytes >= HUGE_PAGE:
-            prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return state
-
-
-def _with_config(cls: Any, home: str, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return `kwargs` with a `config`, which has taken those of them that name its fields."""
-    transformers = library()
-    if isinstance(kwargs.get("config"), transformers.PreTrainedConfig):
-        return kwargs
-    where = kwargs.pop("config", None) or home
-    if where == home and not os.path.isfile(os.path.join(home, "config.json")):
-        raise FormatError(
-            f"{home} has a model's weights but no config.json. Add it, or pass `config`"
-        )
-    kept = {name: kwargs.pop(name) for name in _NOT_FOR_CONFIG if name in kwargs}
-    kept |= {name: kwargs[name] for name in ("trust_remote_code",) if name in kwargs}
-    kind = getattr(cls, "config_class", None) or transformers.AutoConfig
-    config, unused = kind.from_pretrained(where, return_unused_kwargs=True, **kwargs)
-    config.name_or_path = home
-    return {**unused, **kept, "config": config}
-
-
-def _resolve_auto(auto: Any, kwargs: dict[str, Any]) -> Any:
-    """Return the class that an auto class stands for, since it takes no state dict itself.
-
-    If that is the text model of a composite, `kwargs` get its part of the config.
-    """
-    config = kwargs["config"]
-    kind = auto._model_mapping.get(type(config), None)
-    if getattr(kind, "config_class", None) is type(config) and not hasattr(config, "auto_map"):
-        return kind
-    with import_torch().device("meta"):
-        trust = kwargs.get("trust_remote_code")
-        sample = auto.from_config(copy.deepcopy(config), trust_remote_code=trust)
-    if type(sample.config) is not type(config):
-        kwargs["config"] = text = config.get_text_config()
-        if quantization := getattr(config, "quantization_config", None):
-            text.quantization_config = quantization
-    return type(sample)
-
-
-def _model(loaded: Any) -> Any:
-    return loaded[0] if isinstance(loaded, tuple) else loaded  # with `output_loading_info`

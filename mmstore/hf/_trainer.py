@@ -2,26 +2,21 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmstore.api.load import load
-from mmstore.api.save import write
 from mmstore.api.store import open as open_store
-from mmstore.checkpoints.background import BackgroundSave
-from mmstore.checkpoints.staging import Staging
-from mmstore.contents.table import Contents
-from mmstore.contents.tree import encode_attrs
 from mmstore.errors import UnsupportedError, warn
 from mmstore.hf import _batches, _folders
-from mmstore.hf._folders import STATE, TRAINING
-from mmstore.hf._models import WEIGHTS, has_adapters, library, unwrapped, weights_of, write_config
-from mmstore.optional import import_torch
-from mmstore.state.flatten import flatten
-
-_TRAINED = "trained.mms"  # of a model with adapters: all that training changes
+from mmstore.hf._folders import TRAINING
+from mmstore.hf._models import WEIGHTS, unwrapped
+from mmstore.hf._native import library
+from mmstore.hf._saver import TRAINED, Saver, training_state
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -29,18 +24,22 @@ else:
     _Trainer = object
 
 
+@dataclass
 class _Run:
     """What the mixin keeps during `train`."""
 
-    def __init__(self) -> None:
-        self.model, self.training = Staging(), Staging()
-        self.save: BackgroundSave | None = None
-        self.batches: _batches.Batches | None = None
-        self.is_rehearsed = False
-        self.to_replay = 0
-        self.resumed: str | None = None
-        self.has_replayed = False  # so the Trainer's late restoring of the generators is not wanted
-        self.deferred_step: int | None = None
+    saver: Saver = field(default_factory=Saver)
+    resumed: str | None = None
+    position: Any = None  # of this process, in that checkpoint
+    to_replay: int = 0
+    has_replayed: bool = False  # so the Trainer's late restoring of the generators is not wanted
+    batches: _batches.Batches | None = None
+    epoch: int = 0
+    skipped: int = 0  # batches of this epoch
+    seen_step: int = -1  # the Trainer comes by a second time if an epoch ends with it
+    is_between_steps: bool = False
+    is_epoch_over: bool = False
+    is_preempted: bool = False
 
 
 class TrainerMixin(_Trainer):  # type: ignore[misc]
@@ -65,8 +64,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
 
     def wait_for_checkpoint(self) -> None:
         """Return once the checkpoint in flight is durable, or raise its failure."""
-        if self._mmstore.save:
-            self._mmstore.save.wait()
+        self._mmstore.saver.wait()
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Train as the Trainer does, and return once the last checkpoint is durable."""
@@ -74,66 +72,100 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         self.wait_for_checkpoint()
         run = self._mmstore = _Run()
         run.resumed = _checkpoint_to_resume(self, resume_from_checkpoint)
+        run.position = _position(self, run.resumed)
         handler = self.callback_handler
         handler.on_save = functools.partial(_on_save, handler, self.wait_for_checkpoint)
         try:
             return super().train(run.resumed, *args, **kwargs)
         finally:
             del handler.on_save
-            self.wait_for_checkpoint()
-            run.model.close()
-            run.training.close()
+            run.saver.close()
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Skip the batches that are done, but for those that must be fetched again."""
         run = self._mmstore
-        if _position(self, run.resumed):
+        if run.position:
             run.to_replay = _batches.to_replay(num_batches, dataloader)
-        return super().get_resumed_dataloader(dataloader, num_batches - run.to_replay)
+        run.skipped = num_batches - run.to_replay
+        return super().get_resumed_dataloader(dataloader, run.skipped)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         """Fetch a step's batches, and note the generators that they were made with."""
         run = self._mmstore
-        if run.save and not run.save.is_running():
-            run.save.wait()  # which raises its failure
-        if not run.is_rehearsed and run.batches:
-            run.is_rehearsed = True
-            _rehearse(self)
+        run.saver.poll()
+        if run.batches:
+            run.saver.warm_up(self)
         if run.batches is None or run.batches.source is not epoch_iterator:
-            run.batches = _batches.Batches(epoch_iterator, self.data_collator)
+            run.batches = _batches.Batches(epoch_iterator, self.data_collator, run.skipped)
         if count := run.to_replay:
             run.to_replay = 0
-            run.batches.replay(_position(self, run.resumed), count)
+            run.batches.replay(run.position, count)
             self._load_rng_state(run.resumed)
             run.has_replayed = True
         return super().get_batch_samples(run.batches, *args, **kwargs)
 
+    def _init_training_state(self, max_steps: int, steps: int, epochs: int, *others: Any) -> Any:
+        start = super()._init_training_state(max_steps, steps, epochs, *others)
+        # Of data with no length, the Trainer takes every step to have been in the first epoch.
+        position = self._mmstore.position
+        is_endless = epochs == sys.maxsize and not self.args.ignore_data_skip
+        return position["next"] if position and is_endless else start
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        run = self._mmstore
+        run.epoch, run.skipped, run.seen_step = kwargs["epoch"], 0, self.state.global_step
+        if run.position and not run.batches and _has_ended(self):
+            self.control.should_training_stop = True  # the Trainer would take a step to find out
+        else:
+            super()._run_epoch(*args, **kwargs)
+
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        # After an epoch's last step the Trainer calls this again. A checkpoint from before that
-        # would lack the epoch's evaluation, which draws random numbers and steps some schedulers.
-        run, step = self._mmstore, self.state.global_step
-        is_last = self.args.save_strategy == "steps" and float(self.state.epoch or 0).is_integer()
-        defers = is_last and self.control.should_save and run.deferred_step != step
-        if defers:
-            run.deferred_step, self.control.should_save = step, False
-        super()._maybe_log_save_evaluate(*args, **kwargs)
+        run, step, control = self._mmstore, self.state.global_step, self.control
+        run.is_epoch_over, run.seen_step = run.seen_step == step, step
+        is_last = float(self.state.epoch or 0).is_integer()
+        # The end of an epoch or of the run may bring an evaluation, which draws random numbers,
+        # steps some schedulers and can be the best. The checkpoint has to come after it.
+        ends = is_last or (control.should_training_stop and not run.is_preempted)
+        defers = control.should_save and ends and not run.is_epoch_over
+        control.should_save &= not defers
+        run.is_between_steps = True
+        try:
+            # An epoch that SIGTERM has cut short has not ended.
+            if not (run.is_preempted and run.is_epoch_over and not is_last):
+                super()._maybe_log_save_evaluate(*args, **kwargs)
+            if run.is_preempted and run.is_epoch_over == is_last:
+                self._save_checkpoint(self.model, None)
+        finally:
+            run.is_between_steps = False
         self.control.should_save |= defers
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        run, state, home = self._mmstore, self.state, self._get_output_dir(trial=trial)
+        if self.args.enable_jit_checkpoint and self.is_in_train and not run.is_between_steps:
+            # After SIGTERM, the Trainer asks in the middle of a step, which it then finishes.
+            run.is_preempted = True
+            return
         self.wait_for_checkpoint()
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        run, state, home = self._mmstore, self.state, self._get_output_dir(trial=trial)
         best = state.best_global_step
         if best and (best == state.global_step or _folders.folder_for(home, best).exists()):
             state.best_model_checkpoint = os.path.join(home, f"checkpoint-{best}")
-        training = {}
+        ranks = []
         if not self.args.save_only_model:
-            batches = run.batches or _batches.Batches(iter(()), self.data_collator)
-            gather = library("accelerate.utils").gather_object
-            training = {**_training_state(self), "ranks": gather([batches.position(self.args)])}
+            batches = run.batches or _batches.Batches(iter(()), self.data_collator, 0)
+            is_over = run.is_epoch_over and batches.is_exhausted
+            onward = {"next": (run.epoch + 1, 0) if is_over else (run.epoch, batches.count)}
+            ranks = library("accelerate.utils").gather_object(
+                [batches.position(self.args) | onward]
+            )
         if self.args.should_save:
-            _save(self, home, training)
+            if run.is_preempted:  # the folder that it made for that request
+                with suppress(OSError):
+                    _folders.folder_for(home, state.global_step - 1).rmdir()
+            run.saver.save(self, home, ranks)
+        if not self.is_in_train:
+            self.wait_for_checkpoint()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         folder = Path(resume_from_checkpoint)
@@ -147,7 +179,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if not isinstance(model, library().PreTrainedModel):
             # PEFT's files also have what is frozen and yet not the base's, such as new embeddings.
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-        load(folder / _TRAINED, into=_trained(model))
+        with open_store(folder / TRAINED) as store:
+            state = model.state_dict(keep_vars=True)
+            load(store, into={name: state[name] for name in store if name in state})
 
     def _load_best_model(self) -> None:
         if _folders.is_ours(best := self.state.best_model_checkpoint):
@@ -160,7 +194,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if not (checkpoint and _folders.is_ours(checkpoint)):
             super()._load_optimizer_and_scheduler(checkpoint)
         elif _ranks(checkpoint):
-            state = _training_state(self)
+            state = training_state(self)
             load(Path(checkpoint, TRAINING), into=state, select=list(state))
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
@@ -169,8 +203,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             super()._load_rng_state(checkpoint)
         elif run.has_replayed:
             run.has_replayed = False
-        elif position := _position(self, checkpoint):
-            _batches.restore(position, self.data_collator, self.args)
+        elif run.position:
+            _batches.restore(run.position, self.data_collator, self.args)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self.wait_for_checkpoint()
@@ -212,12 +246,13 @@ def _checkpoint_to_resume(trainer: Any, asked: Any) -> str | None:
     return str(found[0])
 
 
-def _training_state(trainer: Any) -> dict[str, Any]:
-    optimizer = trainer.optimizer
-    while isinstance(optimizer, library("accelerate.optimizer").AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    state = {"optimizer": optimizer, "scheduler": trainer.lr_scheduler}
-    return state | ({"scaler": scaler} if (scaler := trainer.accelerator.scaler) else {})
+def _has_ended(trainer: Any) -> bool:
+    """Return whether the run that has just been resumed had nothing left to do."""
+    stoppers = trainer.callback_handler.callbacks
+    stoppers = [c for c in stoppers if isinstance(c, library().EarlyStoppingCallback)]
+    return trainer.state.global_step >= trainer.state.max_steps or any(
+        c.early_stopping_patience_counter >= c.early_stopping_patience for c in stoppers
+    )
 
 
 def _ranks(checkpoint: str | None) -> int:
@@ -238,87 +273,6 @@ def _position(trainer: Any, checkpoint: Any) -> Any:
     return load(Path(checkpoint, TRAINING), select="ranks")["ranks"][rank]
 
 
-def _trained(model: Any) -> dict[str, Any]:
-    """Return the parameters that learn, and the buffers, which PEFT's own files leave out."""
-    buffers = {id(buffer) for buffer in model.buffers()}
-    return {
-        key: value
-        for key, value in model.state_dict(keep_vars=True).items()
-        if getattr(value, "requires_grad", False) or id(value) in buffers
-    }
-
-
-def _weights(model: Any) -> Contents:
-    return flatten(_trained(model) if has_adapters(model) else weights_of(model))
-
-
-def _rehearse(trainer: Any) -> None:
-    """After the first step, find what cannot be saved, and take the buffers' page faults."""
-    run, args = trainer._mmstore, trainer.args
-    if run.save or args.save_strategy == "no" or not args.should_save:
-        return
-    weights = _weights(unwrapped(trainer.model))
-    rest = flatten({} if args.save_only_model else _training_state(trainer))
-    if args.device.type == "cpu":
-        # The copies are never used, so it does no harm that the next step changes their source.
-        run.save = BackgroundSave(
-            lambda: (run.model.stage(weights), run.training.stage(rest)), args.output_dir
-        )
-
-
-def _save(trainer: Any, home: str, training: dict[str, Any]) -> None:
-    """Copy the state aside and write the small files. A thread does the rest."""
-    run, state, model = trainer._mmstore, trainer.state, unwrapped(trainer.model)
-    folder, adapts = _folders.folder_for(home, state.global_step), has_adapters(model)
-    name = _TRAINED if adapts else WEIGHTS
-    weights = run.model.stage(_weights(model))
-    rest = run.training.stage(flatten(training))
-    attrs = {"weights": name, "ranks": len(training.get("ranks", ()))}
-    rotate = functools.partial(
-        _folders.rotate,
-        home, trainer.args.save_total_limit, state.global_step, state.best_model_checkpoint,
-    )  # fmt: skip
-    with ExitStack() as stack:
-        new = stack.enter_context(_folders.writing(folder))
-        _write_small_files(trainer, model, new)
-        # LoRA's files follow from the state dict. Other methods of PEFT run the model for theirs.
-        is_lora = adapts and all(c.peft_type == "LORA" for c in model.peft_config.values())
-        if adapts and not is_lora:
-            model.save_pretrained(new)
-        frozen = model.state_dict() if is_lora else {}
-        publishing = stack.pop_all()
-
-    def work() -> None:
-        with publishing:
-            write(weights, new / name, "native")
-            if is_lora:
-                model.save_pretrained(new, state_dict=frozen | load(new / name, framework="torch"))
-            attrs["checksums"] = _folders.checksums(new)
-            write(rest, new / TRAINING, "native", attrs=encode_attrs(attrs))
-        rotate()
-
-    run.save = BackgroundSave(work, str(folder))
-
-
-def _write_small_files(trainer: Any, model: Any, folder: Path) -> None:
-    transformers, state = library(), trainer.state
-    if isinstance(model, transformers.PreTrainedModel) and not has_adapters(model):
-        write_config(model, str(folder))
-    tokenizer = trainer.processing_class
-    tokenizer = (
-        getattr(trainer.data_collator, "tokenizer", None) if tokenizer is None else tokenizer
-    )
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    import_torch().save(trainer.args, folder / "training_args.bin")
-    exported: dict[str, list[Any]] = {}
-    for part in (*trainer.callback_handler.callbacks, trainer.control):
-        if isinstance(part, transformers.trainer_callback.ExportableState):
-            exported.setdefault(type(part).__name__, []).append(part.state())
-    state.stateful_callbacks = {k: v[0] if len(v) == 1 else v for k, v in exported.items()}
-    state.save_to_json(folder / STATE)
-
-
 def _on_save(handler: Any, wait: Callable[[], None], args: Any, *others: Any) -> Any:
     """Run the callbacks' `on_save`. One that asks where the checkpoint is waits until it is."""
 
@@ -327,6 +281,9 @@ def _on_save(handler: Any, wait: Callable[[], None], args: Any, *others: Any) ->
         def output_dir(self) -> Any:
             wait()
             return args.output_dir
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            return args.__reduce__()
 
     view = object.__new__(Waiting)
     view.__dict__ = args.__dict__

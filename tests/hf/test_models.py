@@ -163,3 +163,39 @@ def test_a_model_with_its_own_code_comes_back(tmp_path, monkeypatch):
     model = hf.from_pretrained(tf.AutoModelForCausalLM, tmp_path / "saved", trust_remote_code=True)
     assert type(model).__name__ == "Model"
     assert_same(model.state_dict(), source.state_dict())
+
+
+def test_an_adapter_beside_its_base_is_applied_under_its_name(tmp_path, saved):
+    config = peft.LoraConfig(r=2, init_lora_weights=False, fan_in_fan_out=True)
+    hf.save_pretrained(tuned := peft.get_peft_model(saved, config).eval(), tmp_path)
+    model = hf.from_pretrained(tf.GPT2LMHeadModel, tmp_path, adapter_name="mine")
+    assert model.active_adapters() == ["mine"]
+    assert torch.equal(model(TOKENS).logits, tuned(TOKENS).logits)
+
+
+def test_a_file_never_gives_a_random_model(tmp_path, saved):
+    mm.save(torch.nn.DataParallel(saved), tmp_path / "model.mms")
+    assert_same(hf.from_pretrained(tf.GPT2LMHeadModel, tmp_path).state_dict(), saved.state_dict())
+    for other in (torch.nn.Linear(1, 1), {"model": saved, "rng": torch.get_rng_state()}):
+        mm.save(other, tmp_path / "model.mms")
+        with pytest.raises(mm.MismatchError, match=r"no weight of a GPT2|not a model's state"):
+            hf.from_pretrained(tf.GPT2LMHeadModel, tmp_path)
+
+
+def test_a_base_model_opens_from_the_file_of_one_with_a_head(tmp_path):
+    text = {"vocab_size": 32, "num_hidden_layers": 1, "num_key_value_heads": 2, **SIZES}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2}
+    config = tf.Qwen2VLConfig(text_config=text, vision_config=vision)
+    hf.save_pretrained(source := tf.Qwen2VLForConditionalGeneration(config), tmp_path)
+    assert_same(hf.from_pretrained(tf.AutoModel, tmp_path).state_dict(), source.model.state_dict())
+
+
+def test_a_wrong_call_is_explained(tmp_path, saved):
+    for call, advice in [
+        (lambda: hf.from_pretrained(tmp_path, tf.AutoModel), "the call is"),
+        (lambda: hf.save_pretrained(tmp_path, saved), "the call is"),
+        (lambda: hf.save_pretrained(saved, tmp_path / "model.mms"), "pass the directory"),
+        (lambda: hf.from_pretrained(tf.AutoTokenizer, tmp_path), "its own from_pretrained"),
+    ]:
+        with pytest.raises(mm.UnsupportedError, match=advice):
+            call()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import transformers as tf
 
 import mmstore as mm
 from mmstore import hf
-from mmstore.hf import _trainer
+from mmstore.hf import _saver
 from tests.bits import assert_same
 from tests.hf import runs
 
@@ -87,7 +88,27 @@ class Seeded:
         }
 
 
+class Endless(torch.utils.data.IterableDataset):
+    def __init__(self, count):
+        self.rows = runs.texts(count - 1)
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class Freeze(tf.TrainerCallback):
+    def on_step_begin(self, args, state, control, model, **_):
+        for name, parameter in model.named_parameters():
+            if "lora_A" in name and state.global_step >= 2:
+                parameter.requires_grad_(False)
+
+
+NO_LENGTH = {"data": Endless, "max_steps": 12, "collator": runs.masking, "eval_strategy": "epoch"}
 CASES = {
+    "no length": (NO_LENGTH, [3, 5, 6, 8, 12]),
+    "no length, by epoch": (NO_LENGTH | {"save_strategy": "epoch"}, [10]),
+    "at its end": ({"max_steps": 3, "lr_scheduler_type": "constant"}, [3]),
+    "lora that freezes": ({"model": runs.lora, "callbacks": [Freeze()]}, [4]),
     "random collator": ({"collator": runs.masking}, [1, 2, 3, 4, 5, 6, 9]),
     "accumulation": ({"collator": runs.masking, "gradient_accumulation_steps": 2}, [1, 4, 7]),
     "workers": ({"collator": runs.masking, "dataloader_num_workers": 1}, [8]),
@@ -206,7 +227,7 @@ def test_a_checkpoint_is_a_model(whole):
 
 
 def test_training_goes_on_while_an_earlier_state_is_written(tmp_path, monkeypatch):
-    moved_on, write, seen = threading.Event(), _trainer.write, {}
+    moved_on, write, seen = threading.Event(), _saver.write, {}
 
     def held(*args, **kwargs):
         assert moved_on.wait(60)
@@ -224,7 +245,7 @@ def test_training_goes_on_while_an_earlier_state_is_written(tmp_path, monkeypatc
         def on_save(self, args, state, control, **_):
             assert args.save_steps == 6
 
-    monkeypatch.setattr(_trainer, "write", held)
+    monkeypatch.setattr(_saver, "write", held)
     finished(tmp_path, save_steps=6, callbacks=[Watch()])
     written = mm.load(tmp_path / "checkpoint-6/model.mms", into=runs.gpt2())
     assert_same(dict(written.state_dict()), seen[6])
@@ -236,6 +257,7 @@ def test_a_callback_that_looks_for_the_checkpoint_finds_it(tmp_path):
 
     class Upload(tf.TrainerCallback):
         def on_save(self, args, state, control, **_):
+            assert type(pickle.loads(pickle.dumps(args))) is tf.TrainingArguments
             found.append(os.listdir(f"{args.output_dir}/checkpoint-{state.global_step}"))
 
     finished(tmp_path, save_steps=3, callbacks=[Upload()])
@@ -246,7 +268,7 @@ def test_a_failed_save_stops_the_run_and_deletes_nothing(unfinished, monkeypatch
     def full(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(_trainer, "write", full)
+    monkeypatch.setattr(_saver, "write", full)
     with pytest.raises(OSError, match="No space"):
         finished(unfinished, resume=True, save_total_limit=1)
     assert sorted(os.listdir(unfinished)) == ["checkpoint-4", "checkpoint-8"]
@@ -284,3 +306,35 @@ def test_a_frozen_checkpoint_resumes(tmp_path):
     run = finished(tmp_path, Plain, resume=frozen / "checkpoint-3", collator=runs.masking)
     # Not bit for bit, since another processor made it.
     torch.testing.assert_close(runs.ending(run), mm.load(frozen / "ending.mms"))
+
+
+@pytest.mark.parametrize(
+    ("event", "step"),
+    [("on_step_begin", 2), ("on_pre_optimizer_step", 4), ("on_step_end", 3), ("on_epoch_end", 5)],
+)
+def test_a_run_that_sigterm_has_stopped_resumes_exactly(tmp_path, event, step):
+    options = {"collator": runs.masking, "eval_strategy": "epoch", "save_strategy": "epoch"}
+    expected = runs.ending(finished(tmp_path / "whole", **options))
+    run = runs.trainer(tmp_path, enable_jit_checkpoint=True, **options)
+    callbacks = run.callback_handler.callbacks
+    (manager,) = [c.jit_manager for c in callbacks if hasattr(c, "jit_manager")]
+
+    def ask(self, args, state, control, **_):
+        manager.is_checkpoint_requested |= state.global_step == step  # as its handler does
+
+    callbacks.insert(0, type("Ask", (tf.TrainerCallback,), {event: ask})())
+    run.train()
+    assert steps(tmp_path) == [run.state.global_step] != [10]
+    assert runs.is_identical(runs.ending(finished(tmp_path, resume=True, **options)), expected)
+
+
+def test_a_run_that_has_stopped_early_does_not_go_on(tmp_path):
+    options = {
+        "eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss",
+        "restore_callback_states_from_checkpoint": True,
+    }  # fmt: skip
+    first, second = (
+        finished(tmp_path, resume=again, callbacks=[tf.EarlyStoppingCallback(2, 100.0)], **options)
+        for again in (False, True)
+    )
+    assert first.state.global_step == second.state.global_step == 3

@@ -1,0 +1,133 @@
+"""What a Trainer's checkpoint holds, and copying it aside for a thread to write."""
+
+import functools
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from mmstore.api.load import load
+from mmstore.api.save import write
+from mmstore.checkpoints.background import BackgroundSave
+from mmstore.checkpoints.staging import Staging
+from mmstore.contents.table import Contents
+from mmstore.contents.tree import encode_attrs
+from mmstore.hf import _folders
+from mmstore.hf._models import WEIGHTS, has_adapters, unwrapped, weights_of, write_config
+from mmstore.hf._native import library
+from mmstore.optional import import_torch
+from mmstore.state.flatten import flatten
+
+TRAINED = "trained.mms"  # of a model with adapters: all that training changes
+
+
+class Saver:
+    """The buffers of one call of `train`, and its save in flight."""
+
+    def __init__(self) -> None:
+        self._weights, self._rest = Staging(), Staging()
+        self._in_flight: BackgroundSave | None = None
+        self._is_warm = False
+
+    def wait(self) -> None:
+        """Return once the save in flight is durable, or raise its failure."""
+        if self._in_flight:
+            self._in_flight.wait()
+
+    def poll(self) -> None:
+        """Raise the failure of a save that has ended."""
+        if self._in_flight and not self._in_flight.is_running():
+            self.wait()
+
+    def close(self) -> None:
+        """Wait, and free the buffers."""
+        self.wait()
+        self._weights.close()
+        self._rest.close()
+
+    def warm_up(self, trainer: Any) -> None:
+        """After the first step, find what cannot be saved, and take the buffers' page faults."""
+        args, was_warm, self._is_warm = trainer.args, self._is_warm, True
+        if was_warm or args.save_strategy == "no" or not args.should_save:
+            return
+        weights = _weights(trainer)
+        rest = flatten({} if args.save_only_model else training_state(trainer))
+        if args.device.type == "cpu":
+            # The copies are never used, so it does no harm that the next step changes their source.
+            self._in_flight = BackgroundSave(
+                lambda: (self._weights.stage(weights), self._rest.stage(rest)), args.output_dir
+            )
+
+    def save(self, trainer: Any, run: str, ranks: list[Any]) -> None:
+        """Copy the state aside and write the small files. A thread does the rest.
+
+        `ranks` has the position of each process, or none if only the model is to be saved.
+        """
+        self.wait()
+        self._is_warm, state, model = True, trainer.state, unwrapped(trainer.model)
+        folder, adapts = _folders.folder_for(run, state.global_step), has_adapters(model)
+        name = TRAINED if adapts else WEIGHTS
+        weights = self._weights.stage(_weights(trainer))
+        rest = self._rest.stage(
+            flatten(training_state(trainer) | {"ranks": ranks} if ranks else {})
+        )
+        limit, best = trainer.args.save_total_limit, state.best_model_checkpoint
+        rotate = functools.partial(_folders.rotate, run, limit, state.global_step, best)
+        with ExitStack() as stack:
+            new = stack.enter_context(_folders.writing(folder))
+            _write_small_files(trainer, model, new)
+            # LoRA's files follow from the state dict. Other methods run the model for theirs.
+            is_lora = adapts and all(c.peft_type == "LORA" for c in model.peft_config.values())
+            if adapts and not is_lora:
+                model.save_pretrained(new)
+            frozen = model.state_dict() if is_lora else {}
+            publishing = stack.pop_all()
+
+        def work() -> None:
+            with publishing:
+                write(weights, new / name, "native")
+                if is_lora:
+                    model.save_pretrained(new, state_dict=frozen | load(new / name))
+                attrs = {"weights": name, "ranks": len(ranks), "checksums": _folders.checksums(new)}
+                write(rest, new / _folders.TRAINING, "native", attrs=encode_attrs(attrs))
+            rotate()
+
+        self._in_flight = BackgroundSave(work, str(folder))
+
+
+def training_state(trainer: Any) -> dict[str, Any]:
+    """Return the objects besides the model that a run changes."""
+    optimizer = trainer.optimizer
+    while isinstance(optimizer, library("accelerate.optimizer").AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    state = {"optimizer": optimizer, "scheduler": trainer.lr_scheduler}
+    return state | ({"scaler": scaler} if (scaler := trainer.accelerator.scaler) else {})
+
+
+def _weights(trainer: Any) -> Contents:
+    """Return the model, or with adapters what learns or has, and the buffers, which PEFT omits."""
+    if not has_adapters(model := unwrapped(trainer.model)):
+        return flatten(weights_of(model))
+    groups = trainer.optimizer.param_groups if trainer.optimizer else ()
+    changing = {*map(id, model.buffers()), *(id(p) for group in groups for p in group["params"])}
+    changing.update(id(p) for p in model.parameters() if p.requires_grad)
+    state = model.state_dict(keep_vars=True)
+    return flatten({key: value.detach() for key, value in state.items() if id(value) in changing})
+
+
+def _write_small_files(trainer: Any, model: Any, folder: Path) -> None:
+    transformers, state = library(), trainer.state
+    if isinstance(model, transformers.PreTrainedModel) and not has_adapters(model):
+        write_config(model, str(folder))
+    tokenizer = trainer.processing_class
+    tokenizer = (
+        getattr(trainer.data_collator, "tokenizer", None) if tokenizer is None else tokenizer
+    )
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    import_torch().save(trainer.args, folder / "training_args.bin")
+    exported: dict[str, list[Any]] = {}
+    for part in (*trainer.callback_handler.callbacks, trainer.control):
+        if isinstance(part, transformers.trainer_callback.ExportableState):
+            exported.setdefault(type(part).__name__, []).append(part.state())
+    state.stateful_callbacks = {k: v[0] if len(v) == 1 else v for k, v in exported.items()}
+    state.save_to_json(folder / _folders.STATE)
