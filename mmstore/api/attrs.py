@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from mmstore.contents.configs import is_config, plain_config
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.table import Item
 from mmstore.contents.tracked import catch_up, plain, track
-from mmstore.contents.tree import SCALARS, Node, Path, decode, encode_attrs, label
+from mmstore.contents.tree import SCALARS, Node, Path, decode, label
 from mmstore.errors import UnsupportedError
 from mmstore.formats.source import Source
 from mmstore.native import edits

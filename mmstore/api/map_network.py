@@ -11,10 +11,11 @@ from typing import Any, Self
 
 from mmstore.api.location import reading
 from mmstore.api.store import Store, path_of
+from mmstore.contents.encoder import check_name
 from mmstore.contents.names import Globs, Names, Rename
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import FLAT, Contents
-from mmstore.contents.tree import Node, check_name, contains, is_code, parts, recipe_of
+from mmstore.contents.tree import Node, contains, is_code, parts, recipe_of
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, MismatchError, UnsupportedError, warn
 from mmstore.formats.open import check_mode, open_path

@@ -16,11 +16,12 @@ from mmstore.api.location import (
 )
 from mmstore.api.store import Store
 from mmstore.contents.aliasing import stored_dtype
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.moves import modules_of
 from mmstore.contents.names import WRAPPERS, Names
 from mmstore.contents.select import as_choice, names_for, with_casts
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import Node, encode_attrs, named, parts, recipe_of, references
+from mmstore.contents.tree import Node, named, parts, recipe_of, references
 from mmstore.contents.unknown import check_known
 from mmstore.copy.casts import check_chosen
 from mmstore.copy.read import fetch

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 from mmstore.api.attrs import Renames, StoreAttrs, TensorAttrs
+from mmstore.contents.encoder import check_name
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import check_name, named
+from mmstore.contents.tree import named
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, LayoutError, MismatchError, UnsupportedError, an
 from mmstore.files.local import LocalFile, open_same

@@ -101,7 +101,7 @@ class Entry:
     ranks: int | None = None  # that have a file, if it is sharded
 
     @property
-    def conditionund(self) -> bool:
+    def is_sound(self) -> bool:
         """Whether it is a checkpoint in which no damage has been found."""
         return self.info is not None and self.damage is None
 
@@ -155,7 +155,7 @@ class Catalog:
 
         A sharded one is only opened, since its data is too much for one rank to read.
         """
-        if entry.conditionund and not entry.verified:
+        if entry.is_sound and not entry.verified:
             try:
                 if entry.sharded:
                     from mmstore.formats.sharded.slices import Checkpoint
@@ -170,7 +170,7 @@ class Catalog:
             except FormatError as error:
                 entry.damage = str(error)
                 warn(f"step {entry.step} is damaged, so an older checkpoint is kept: {error}")
-        return entry.conditionund
+        return entry.is_sound
 
     def remove(self, entry: Entry) -> None:
         """Delete a checkpoint, unless it is not ours to delete."""

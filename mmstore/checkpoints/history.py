@@ -31,7 +31,7 @@ class Retention:
         scored = [
             (sign * entry.info.metrics.get(self.best, math.nan), entry)
             for entry in reversed(entries)
-            if self.best is not None and entry.info and entry.conditionund
+            if self.best is not None and entry.info and entry.is_sound
         ]
         numbers = [pair for pair in scored if not math.isnan(pair[0])]
         return [entry for _, entry in sorted(numbers, key=lambda pair: pair[0])]
@@ -190,7 +190,7 @@ def choose_checkpoint(
     for entry in entries:
         entry.damage = failures.get(entry.name, entry.damage)
     wanted = [entry for entry in entries if step in (None, entry.step)]
-    if sound := next((entry for entry in wanted if entry.conditionund), None):
+    if sound := next((entry for entry in wanted if entry.is_sound), None):
         return sound, entries
     if wanted:
         what = "every checkpoint is" if step is None else f"step {step} is"
@@ -200,7 +200,7 @@ def choose_checkpoint(
             f"to start afresh:{causes}"
         )
     if step is not None:
-        there = ", ".join(str(entry.step) for entry in entries[:20] if entry.conditionund) or "none"
+        there = ", ".join(str(entry.step) for entry in entries[:20] if entry.is_sound) or "none"
         cause = f"Step {step} has no checkpoint; the newest are {there}"
         raise FileNotFoundError(errno.ENOENT, cause, catalog.folder.name)
     return None, entries

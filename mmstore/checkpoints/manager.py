@@ -22,7 +22,7 @@ from mmstore.checkpoints.catalog import STEP_DIGITS, Catalog, CheckpointInfo, En
 from mmstore.checkpoints.folders import LocalFolder, open_folder
 from mmstore.checkpoints.history import History, Retention, accept_checkpoint, choose_checkpoint
 from mmstore.checkpoints.staging import Staging
-from mmstore.contents.tree import check_name, encode_attrs
+from mmstore.contents.encoder import check_name, encode_attrs
 from mmstore.errors import FormatError, MismatchError, UnsupportedError, an
 from mmstore.state.flatten import flatten
 
@@ -84,12 +84,12 @@ class Checkpoints:
     @property
     def steps(self) -> list[int]:
         """The steps that have a checkpoint in which no damage has been found, in order."""
-        return sorted({entry.step for entry in self._settled() if entry.conditionund})
+        return sorted({entry.step for entry in self._settled() if entry.is_sound})
 
     @property
     def latest(self) -> int | None:
         """The newest of `steps`. That is the highest, unless the run has gone back from it."""
-        return next((entry.step for entry in self._settled() if entry.conditionund), None)
+        return next((entry.step for entry in self._settled() if entry.is_sound), None)
 
     @property
     def best_step(self) -> int | None:

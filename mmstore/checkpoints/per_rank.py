@@ -42,7 +42,7 @@ _PYTHON_STATE = 625  # words in the tuple from `random.getstate`
 
 def check_replaceable(old: Entry | None, path: str, round: SaveRound) -> None:
     """Refuse to save a step again without the ranks that have values of their own in it."""
-    if not (old and old.conditionund):
+    if not (old and old.is_sound):
         return
     checkpoint = Checkpoint(path)
     has_own = contains(checkpoint.structure(None)[0], is_per_rank)

@@ -23,7 +23,7 @@ class Survey:
     @property
     def latest(self) -> Entry | None:
         """The checkpoint that a run resumes from, unless damage is found in it then."""
-        return next((entry for entry in self.entries if entry.conditionund), None)
+        return next((entry for entry in self.entries if entry.is_sound), None)
 
     @property
     def retention(self) -> Retention:
@@ -63,7 +63,7 @@ def survey(folder: Folder) -> Survey:
     scans = (Catalog(folder).scan() for _ in range(_SCANS))
     found = Survey(folder, next(filter(None, scans), []))
     for entry in found.entries:
-        if entry.sharded and entry.conditionund:
+        if entry.sharded and entry.is_sound:
             from mmstore.formats.sharded.slices import Checkpoint
 
             try:

@@ -20,8 +20,9 @@ from typing import Any, Protocol, SupportsIndex, TypeVar
 import msgspec
 
 from mmstore.contents.configs import frozen, is_config
+from mmstore.contents.encoder import Encoder
 from mmstore.contents.text_arrays import is_text_array
-from mmstore.contents.tree import SCALARS, Encoder, Node, Path, SequenceNode, decode, label
+from mmstore.contents.tree import SCALARS, Node, Path, SequenceNode, decode, label
 from mmstore.errors import Error, MismatchError
 
 _Class = TypeVar("_Class", bound=type)

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from mmstore.api.location import reading
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import encode_attrs
 from mmstore.dcp._plan import plan
 from mmstore.dcp._restore import Restoration, check_same
 from mmstore.dcp._shares import Share, share_of

@@ -13,8 +13,9 @@ from mmstore.api.location import reading
 from mmstore.api.save import write
 from mmstore.buffers.devices import allocate
 from mmstore.contents.aliasing import Packing
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Node, Path, decode, encode_attrs, label, parts, references
+from mmstore.contents.tree import Node, Path, decode, label, parts, references
 from mmstore.copy.read import fetch
 from mmstore.copy.write import Run, write_runs
 from mmstore.dcp._plan import plan

@@ -16,8 +16,9 @@ import numpy as np
 
 from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.lazy import LazyBuffer
+from mmstore.contents.encoder import Encoder
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import MAX_DEPTH, Encoder, Node, Path, TensorRef, label
+from mmstore.contents.tree import MAX_DEPTH, Node, Path, TensorRef, label
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats.base import Locate

@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Node, encode_attrs
+from mmstore.contents.tree import Node
 from mmstore.errors import BusyError, CorruptError, FormatError, listing
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.formats import diagnose

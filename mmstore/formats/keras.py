@@ -4,9 +4,10 @@ import json
 
 import numpy as np
 
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.scalars import scalar_node
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import MappingNode, Node, encode_attrs, parts
+from mmstore.contents.tree import MappingNode, Node, parts
 from mmstore.errors import FormatError
 from mmstore.files.local import LocalFile
 from mmstore.files.stream import check_metadata

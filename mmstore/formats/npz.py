@@ -18,16 +18,10 @@ import msgspec
 import numpy as np
 
 from mmstore.buffers.base import View
+from mmstore.contents.encoder import Encoder
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import (
-    Encoder,
-    MappingNode,
-    Node,
-    TensorRef,
-    decode,
-    is_mapping,
-)
+from mmstore.contents.tree import MappingNode, Node, TensorRef, decode, is_mapping
 from mmstore.copy.slabs import slabs_as
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.files.local import LocalFile, Writable, read_bytes

@@ -1,6 +1,5 @@
 """The `checkpoint-N` folders of a run: writing one whole, checking, choosing and rotating."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -9,19 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import xxhash
-
-from mmstore.api.store import open as open_store
+from mmstore.checkpoints.trainer import STATE, TRAINING, native_files
 from mmstore.errors import CorruptError, FormatError, warn
-from mmstore.hf._models import WEIGHTS, check_intact
+from mmstore.formats.open import MODEL
+from mmstore.hf._models import check_intact
 from mmstore.system.atomic_directory import clear_abandoned, replacing_directory
 from mmstore.system.file import makedirs_synced
 
-TRAINING = "training.mms"  # the optimizer, the scheduler, the generators and `checksums`
-STATE = "trainer_state.json"
 _NAME = re.compile(r"checkpoint-([0-9]+)")
-# The files besides ours from which a run resumes.
-_PATTERNS = (STATE, "**/adapter_model.*")
 
 
 def folder_for(run: str | Path, step: int) -> Path:
@@ -47,31 +41,15 @@ def writing(folder: Path) -> Iterator[Path]:
         yield made[0]
 
 
-def checksums(folder: Path) -> dict[str, str]:
-    """Return the checksum of each file from which a run resumes, and which has none inside."""
-    files = [file for pattern in _PATTERNS for file in sorted(folder.glob(pattern))]
-    return {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
-
-
 def is_ours(folder: str | Path) -> bool:
     """Return whether the mixin wrote `folder`, and not the Trainer alone."""
-    return Path(folder, TRAINING).exists() or Path(folder, WEIGHTS).exists()
+    return Path(folder, TRAINING).exists() or Path(folder, MODEL).exists()
 
 
 def check(folder: Path) -> None:
     """Raise `FormatError` unless one of our checkpoints has all that was saved, intact."""
-    try:
-        with open_store(folder / TRAINING) as store:
-            saved, weights = dict(store.attrs["checksums"]), store.attrs["weights"]
-        for name, checksum in saved.items():
-            if _checksum(folder / name) != checksum:
-                raise CorruptError(
-                    f"{folder / name} has been changed or damaged since it was saved"
-                )
-        check_intact(folder / TRAINING)
-        check_intact(folder / weights)
-    except FileNotFoundError as error:
-        raise CorruptError(f"{error.filename}, a part of the checkpoint, is missing") from None
+    for file in native_files(folder):
+        check_intact(file)
 
 
 def newest_intact(run: str, needs_optimizer: bool) -> Path | None:
@@ -121,8 +99,3 @@ def _check_theirs(folder: Path, needs_optimizer: bool) -> None:
     for name in (STATE, "optimizer.pt") if needs_optimizer else (STATE,):
         if not (folder / name).exists():
             raise CorruptError(f"{folder} is not a whole checkpoint: it has no {name}")
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()

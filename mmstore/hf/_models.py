@@ -16,12 +16,12 @@ from mmstore.errors import (
     listing,
     warn,
 )
+from mmstore.formats.open import MODEL
 from mmstore.hf._native import HUB_OPTIONS, from_native, library
 from mmstore.interop.torch import is_torch
 from mmstore.optional import import_torch
 from mmstore.system.file import makedirs_synced
 
-WEIGHTS = "model.mms"
 # What transformers' own loader looks for.
 THEIR_WEIGHTS = (
     "model.safetensors",
@@ -102,7 +102,7 @@ def save_pretrained(model: Any, directory: str | os.PathLike[str]) -> None:
     # The config first and aside, so that a fault in it leaves the directory as it was.
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as aside:
         write_config(model, aside)
-        save(weights_of(model), folder / WEIGHTS)
+        save(weights_of(model), folder / MODEL)
         for path in Path(aside).iterdir():
             path.replace(folder / path.name)
     for name in _their_weights(folder):
@@ -164,7 +164,7 @@ def _native_file(path: Path, options: dict[str, Any]) -> Path | None:
     if path.suffix == ".mms" and not path.is_dir():
         return path
     variant = options.get("variant")
-    file = path / (f"model.{variant}.mms" if variant else WEIGHTS)
+    file = path / (f"model.{variant}.mms" if variant else MODEL)
     theirs = [] if variant else _their_weights(path)
     if not file.exists():
         others = (

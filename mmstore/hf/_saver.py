@@ -9,10 +9,12 @@ from mmstore.api.load import load
 from mmstore.api.save import write
 from mmstore.checkpoints.background import BackgroundSave
 from mmstore.checkpoints.staging import Staging
+from mmstore.checkpoints.trainer import STATE, TRAINING, checksums
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import encode_attrs
+from mmstore.formats.open import MODEL
 from mmstore.hf import _folders
-from mmstore.hf._models import WEIGHTS, has_adapters, unwrapped, weights_of, write_config
+from mmstore.hf._models import has_adapters, unwrapped, weights_of, write_config
 from mmstore.hf._native import library
 from mmstore.optional import import_torch
 from mmstore.state.flatten import flatten
@@ -65,7 +67,7 @@ class Saver:
         self.wait()
         self._is_warm, state, model = True, trainer.state, unwrapped(trainer.model)
         folder, adapts = _folders.folder_for(run, state.global_step), has_adapters(model)
-        name = TRAINED if adapts else WEIGHTS
+        name = TRAINED if adapts else MODEL
         weights = self._weights.stage(_weights(trainer))
         rest = self._rest.stage(
             flatten(training_state(trainer) | {"ranks": ranks} if ranks else {})
@@ -87,8 +89,8 @@ class Saver:
                 write(weights, new / name, "native")
                 if is_lora:
                     model.save_pretrained(new, state_dict=frozen | load(new / name))
-                attrs = {"weights": name, "ranks": len(ranks), "checksums": _folders.checksums(new)}
-                write(rest, new / _folders.TRAINING, "native", attrs=encode_attrs(attrs))
+                attrs = {"weights": name, "ranks": len(ranks), "checksums": checksums(new)}
+                write(rest, new / TRAINING, "native", attrs=encode_attrs(attrs))
             rotate()
 
         self._in_flight = BackgroundSave(work, str(folder))
@@ -130,4 +132,4 @@ def _write_small_files(trainer: Any, model: Any, folder: Path) -> None:
         if isinstance(part, transformers.trainer_callback.ExportableState):
             exported.setdefault(type(part).__name__, []).append(part.state())
     state.stateful_callbacks = {k: v[0] if len(v) == 1 else v for k, v in exported.items()}
-    state.save_to_json(folder / _folders.STATE)
+    state.save_to_json(folder / STATE)

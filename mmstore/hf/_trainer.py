@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from mmstore.api.load import load
 from mmstore.api.store import open as open_store
+from mmstore.checkpoints.trainer import TRAINING
 from mmstore.errors import UnsupportedError, warn
+from mmstore.formats.open import MODEL
 from mmstore.hf import _batches, _folders
-from mmstore.hf._folders import TRAINING
-from mmstore.hf._models import WEIGHTS, unwrapped
+from mmstore.hf._models import unwrapped
 from mmstore.hf._native import library
 from mmstore.hf._saver import TRAINED, Saver, training_state
 
@@ -173,8 +174,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             super()._load_from_checkpoint(resume_from_checkpoint, model)
             return
         model = unwrapped(self.model if model is None else model)
-        if (folder / WEIGHTS).exists():
-            load(folder / WEIGHTS, into=model)
+        if (folder / MODEL).exists():
+            load(folder / MODEL, into=model)
             return
         if not isinstance(model, library().PreTrainedModel):
             # PEFT's files also have what is frozen and yet not the base's, such as new embeddings.

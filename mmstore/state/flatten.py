@@ -18,6 +18,7 @@ import numpy as np
 
 from mmstore.buffers.base import lent_buffer
 from mmstore.contents.configs import Config, is_config
+from mmstore.contents.encoder import Encoder
 from mmstore.contents.partials import is_partial
 from mmstore.contents.scalars import Scalar, scalar_node
 from mmstore.contents.table import NO_ATTRS, Buffers, Contents, Item, Table
@@ -27,7 +28,6 @@ from mmstore.contents.tree import (
     CONTAINERS,
     MAX_DEPTH,
     SCALARS,
-    Encoder,
     MappingNode,
     Node,
     Path,

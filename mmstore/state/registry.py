@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
+from mmstore.contents.encoder import check_name
 from mmstore.contents.partials import registered_functions
 from mmstore.contents.standard import defined_enum
-from mmstore.contents.tree import Path, check_name, label
+from mmstore.contents.tree import Path, label
 from mmstore.errors import UnregisteredError, UnsupportedError
 from mmstore.optional import import_torch
 

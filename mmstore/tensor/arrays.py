@@ -10,8 +10,8 @@ from mmstore.buffers.base import CPU, View, has_element_strides, shaped, view_of
 from mmstore.buffers.devices import allocate
 from mmstore.buffers.loans import track, unguarded
 from mmstore.buffers.mapped import realign
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.table import Item
-from mmstore.contents.tree import encode_attrs
 from mmstore.copy.run import converted, copy
 from mmstore.errors import Error, UnsupportedError, an
 from mmstore.interop.detect import framework_view, is_cupy, is_jax

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from mmstore.contents.tree import Encoder
+from mmstore.contents.encoder import Encoder
 from tests.native.helpers import Child
 
 Pair = collections.namedtuple("Pair", "left right")

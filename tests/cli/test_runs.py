@@ -13,7 +13,8 @@ from mmstore.checkpoints import trainer as trainer_folder
 from mmstore.checkpoints.catalog import Catalog, CheckpointInfo
 from mmstore.checkpoints.folders import LocalFolder
 from mmstore.cli import _verify
-from mmstore.contents.tree import MappingNode, TensorRef, encode_attrs
+from mmstore.contents.encoder import encode_attrs
+from mmstore.contents.tree import MappingNode, TensorRef
 from mmstore.formats.sharded import index
 from mmstore.formats.sharded.per_rank import per_rank
 from mmstore.tensor.arrays import item_of

@@ -11,9 +11,9 @@ import numpy as np
 
 from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.mapped import FileBuffer
+from mmstore.contents.encoder import Encoder
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import (
-    Encoder,
     MappingNode,
     Node,
     SequenceNode,

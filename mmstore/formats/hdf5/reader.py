@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 
 from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.fallible import FallibleBuffer
+from mmstore.contents.encoder import Encoder
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import MAX_DEPTH, Encoder, MappingNode, Node, TensorRef, label
+from mmstore.contents.tree import MAX_DEPTH, MappingNode, Node, TensorRef, label
 from mmstore.errors import FormatError, LayoutError, UnsupportedError
 from mmstore.files.local import Readable
 from mmstore.formats.base import LEAVE_OUT, refused

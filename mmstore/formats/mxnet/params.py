@@ -13,13 +13,13 @@ import numpy as np
 
 from mmstore.buffers.base import View, view_of_array
 from mmstore.contents.aliasing import Packing, stored_dtype
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import (
     MappingNode,
     Node,
     SequenceNode,
     TensorRef,
-    encode_attrs,
     is_mapping,
     parts,
     references,

@@ -14,12 +14,12 @@ import numpy as np
 from mmstore.buffers.base import View, view_of_array
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.contents.configs import Config
+from mmstore.contents.encoder import Encoder
 from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
     CONTAINERS,
     MAX_DEPTH,
-    Encoder,
     MappingNode,
     Node,
     Path,

@@ -9,18 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 import numpy as np
 
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.scalars import Scalar, is_text, scalar_value
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import (
-    MappingNode,
-    Node,
-    Path,
-    SequenceNode,
-    encode_attrs,
-    is_mapping,
-    label,
-    parts,
-)
+from mmstore.contents.tree import MappingNode, Node, Path, SequenceNode, is_mapping, label, parts
 from mmstore.formats.base import strings_of
 from mmstore.formats.metadata import ELSEWHERE, encode_extras
 from mmstore.formats.zarr.paths import ancestors, assign

@@ -16,8 +16,9 @@ from zarr.core.buffer import cpu
 
 from mmstore.buffers.base import Reference, View
 from mmstore.buffers.lazy import LazyBuffer
+from mmstore.contents.encoder import Encoder, encode_attrs
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Encoder, MappingNode, Node, TensorRef, encode_attrs, label
+from mmstore.contents.tree import MappingNode, Node, TensorRef, label
 from mmstore.errors import CorruptError, FormatError, LayoutError, UnsupportedError
 from mmstore.formats.base import lazy_items, refused
 from mmstore.formats.metadata import NO_EXTRAS, apply_extras
