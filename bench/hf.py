@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -22,7 +23,7 @@ _TOKENS = [[464, 3139, 286, 4881, 318]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--directory", type=Path, help="on the file system to be measured")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", choices=["start", "stall"])
 
 
@@ -53,12 +54,13 @@ def _start_up(folder: Path, name: str, rounds: int) -> None:
     if len(set(found["tokens"])) != 1:
         raise SystemExit("the loaders gave different tokens")
     note = (
-        f"{name}, in the page cache. Times are medians of {rounds} new processes, and leave out "
+        f"{name}. Times are medians of {rounds} new processes, and leave out "
         f"the imports, of which mmstore's took {found['import']:.0f} ms. Memory has them."
     )
     table = report.Table("Start-up", ["Work", "mmstore", "transformers", "Ratio"], note=note)
     for work, unit, measure in (
-        ("To the first token", "ms", lambda who: statistics.median(found[who])),
+        ("To the first token, cached", "ms", lambda who: statistics.median(found[f"{who} cached"])),
+        ("To the first token, from the disk", "ms", lambda who: statistics.median(found[who])),
         (f"Private memory in each of {_WORKERS} workers", "MiB", lambda w: _memory([*command, w])),
     ):
         a, b = measure("mmstore"), measure("transformers")
@@ -91,12 +93,15 @@ def _time(folder: Path, kind: str, rounds: int) -> None:
     importlib.import_module("mmstore.hf")
     found = {"import": (time.perf_counter() - start) * 1e3, "tokens": []}
     gc.collect()  # or a full collection is nearly due, and falls on whichever allocates more
-    for turn in range(-1, rounds):
+    for state, turn in itertools.product((" cached", ""), range(-1, rounds)):
         for who in sorted(["mmstore", "transformers"], reverse=bool(turn % 2)):
+            for path in () if state else (folder / who).glob("model.*"):
+                with path.open("rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             with multiprocessing.get_context("fork").Pool(1) as pool:
                 token, taken = pool.apply(_timed, (folder, who))
             found["tokens"].append(token)
-            found.setdefault(who, []).extend([taken] if turn >= 0 else [])
+            found.setdefault(who + state, []).extend([taken] if turn >= 0 else [])
     print(json.dumps(found))
 
 
@@ -168,7 +173,7 @@ def _stalls_of(kind: type, folder: Path, name: str, rounds: int, is_lora: bool) 
     trainer = Timed(
         model,
         transformers.TrainingArguments(
-            folder, max_steps=rounds + 1, save_steps=1, save_total_limit=2, disable_tqdm=True
+            folder, max_steps=2 * rounds + 2, save_steps=2, save_total_limit=2, disable_tqdm=True
         ),
         data_collator=transformers.default_data_collator,
         train_dataset=[{"input_ids": tokens, "labels": tokens}] * 64,

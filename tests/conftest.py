@@ -17,7 +17,8 @@ settings.register_profile(
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-collect_ignore = ["state/frameworks.py", "gpu/jax_arrays.py"]  # importing these would start JAX
+# Scripts: importing these would start JAX or a distributed job.
+collect_ignore = ["state/frameworks.py", "formats/frameworks.py", "gpu/jax_arrays.py", "data"]
 
 
 def pytest_runtest_setup(item):

@@ -66,7 +66,8 @@ def test_a_mismatch_lists_every_tensor_however_many_there_are():
     saved, target = tensors("wide", 3) | tensors("old", 1), tensors("wide", 4) | tensors("new", 1)
     with pytest.raises(mm.MismatchError) as caught:
         round_trip(saved, into=target)
-    assert [name for name in saved | target if repr(name) not in str(caught.value)] == []
+    error = caught.value
+    assert sorted(error.missing + error.unexpected + error.mismatched) == sorted(saved | target)
 
 
 def test_keras_variables_with_one_path_are_matched_by_position(tmp_path, monkeypatch):

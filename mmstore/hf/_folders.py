@@ -32,7 +32,7 @@ def writing(folder: Path) -> Iterator[Path]:
     def keep_additions(old: str) -> None:
         # A callback may put its own files there in the meantime.
         for name in set(os.listdir(old)) - earlier if made else ():
-            os.replace(Path(old, name), made[0] / name)
+            Path(old, name).replace(made[0] / name)
 
     makedirs_synced(str(folder.parent))
     clear_abandoned(str(folder.parent))

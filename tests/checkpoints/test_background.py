@@ -148,7 +148,7 @@ def test_another_run_is_refused_while_a_save_is_in_flight(tmp_path, gate):
 
 def test_what_cannot_be_saved_is_refused_at_the_call(tmp_path):
     with pytest.raises(mm.UnsupportedError, match="'names'"):
-        mm.Checkpoints(tmp_path).save(1, {"names": np.array(["a"])}, wait=False)
+        mm.Checkpoints(tmp_path).save(1, {"names": iter(["a"])}, wait=False)
 
 
 def test_damage_in_a_mapped_source_gets_no_new_checksum(tmp_path, path):

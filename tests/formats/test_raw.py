@@ -128,4 +128,4 @@ def test_a_named_format_is_checked(tmp_path):
     with pytest.raises(mm.UnsupportedError, match="`into`"):
         mm.load(io.BytesIO(data), format="raw")
     with pytest.raises(mm.UnsupportedError, match="not one of"):
-        mm.load(io.BytesIO(data), format="hdf5")
+        mm.load(io.BytesIO(data), format="onnx")

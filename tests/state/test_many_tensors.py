@@ -139,7 +139,7 @@ def test_running_out_of_memory_gets_the_usual_error(path, monkeypatch):
 
 
 def test_what_cannot_be_saved_is_refused_by_name(path):
-    for state in (tensors() | {"odd": freed()}, arrays() | {"odd": np.array(["text"])}):
+    for state in (tensors() | {"odd": freed()}, arrays() | {"odd": np.zeros(1, "i4,f4")}):
         with pytest.raises(mm.UnsupportedError, match="'odd'"):
             mm.save(state, path)
 
@@ -258,7 +258,7 @@ def test_counters_with_the_same_name_keep_their_own_values():
 
 @pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="needs NumPy 2")
 def test_a_dtype_that_has_no_hash_is_refused_by_name():
-    with pytest.raises(mm.UnsupportedError, match="'text': dtype"):
+    with pytest.raises(mm.UnsupportedError, match="'text': StringDType"):
         saved({"text": np.array(["a"], np.dtypes.StringDType(na_object=[]))})
 
 
