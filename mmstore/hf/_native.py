@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ from mmstore.system.mmap import prefer_huge_pages
 HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision")
 # Arguments of the model's loader that a config would take for fields of its own.
 _NOT_FOR_CONFIG = ("dtype", "torch_dtype", "quantization_config")
-_WRAPPER = re.compile(r"\A(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
 def library(module: str = "transformers") -> Any:
@@ -70,7 +68,9 @@ def _mapped_state(file: Path, config: Any) -> dict[str, Any]:
     # A forward pass reads nearly all of each weight, so this spares it most of its page faults.
     for tensor in filter(is_ordinary_torch, state.values()):
         prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return {_WRAPPER.sub("", key): value for key, value in state.items()}
+    state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+    is_wrapped = all(key.startswith("module.") for key in state)
+    return {k.removeprefix("module."): v for k, v in state.items()} if is_wrapped else state
 
 
 def _for_class(state: dict[str, Any], cls: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
