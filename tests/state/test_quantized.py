@@ -31,8 +31,8 @@ def dynamic(make, **options):
     return lambda: quantization.quantize_dynamic(nn.Sequential(make()), **options)
 
 
-def embedding(config):
-    return dynamic(lambda: nn.Embedding(5, 8), qconfig_spec={nn.Embedding: config})
+def embedding(config, kind=nn.Embedding):
+    return dynamic(lambda: kind(5, 8), qconfig_spec={kind: config})
 
 
 CASES = {
@@ -42,7 +42,11 @@ CASES = {
         for dtype in (torch.qint8, torch.float16)
     },
     "embedding": (embedding(quantization.float_qparams_weight_only_qconfig), TOKENS),
-    "4-bit embedding": (embedding(quantization.float_qparams_weight_only_qconfig_4bit), TOKENS),
+    # A bag, since torch runs a converted 4-bit `Embedding` as an 8-bit one.
+    "4-bit embedding": (
+        embedding(quantization.float_qparams_weight_only_qconfig_4bit, nn.EmbeddingBag),
+        TOKENS,
+    ),
 }
 
 
@@ -51,6 +55,8 @@ def test_dynamically_quantized_layers(tmp_path, case):
     torch.manual_seed(0)
     new, x = CASES[case]
     expected = (source := new())(x)
+    with pytest.raises(AssertionError):  # so the outputs do tell the weights apart
+        assert_same(new()(x), expected)
     torch.save(source.state_dict(), tmp_path / "a.pt")
     mm.save(source, tmp_path / "a.mms", dtype="bfloat16")
     mm.save(mm.load(tmp_path / "a.pt"), tmp_path / "a.safetensors")
