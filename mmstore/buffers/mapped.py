@@ -5,32 +5,47 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.buffers.base import Buffer, Reference, Stored, View
+from mmstore.buffers.base import Buffer, Lease, Reference, Stored, View
 from mmstore.buffers.devices import aligned_bytes
 from mmstore.files.local import LocalFile, map_again, open_same
 from mmstore.layout.dtypes import Array
 from mmstore.system.file import File, Identity, cut_short
-from mmstore.system.mmap import FileMapping, Loan, address
+from mmstore.system.locks import FORK_GUARD
+from mmstore.system.mmap import FileMapping, Loan, address, bytes_at
 from mmstore.system.threads import CHUNK, parallel_for, threads_for
 
+_WIDEST = 8  # the strictest alignment of a dtype that torch has
 _found: "weakref.WeakValueDictionary[Any, LocalFile]" = weakref.WeakValueDictionary()
 
 
 class FileBuffer(Buffer):
     """`nbytes` of a file from `start` on, which the caller has checked that it has."""
 
-    __slots__ = ("_located", "_nbytes", "local", "start")
+    __slots__ = ("_located", "_nbytes", "_use", "local", "start")
 
     def __init__(self, local: LocalFile, start: int, nbytes: int) -> None:
         self.local, self.start, self._nbytes = local, start, nbytes
         self._located: tuple[int, object] | None = None
+        self._use: weakref.ref[_Use] | None = None
 
     @property
     def data(self) -> Array:
         if self._located is None:
             mapped = self.local.locate(self.start, self._nbytes)
             self._located = self._located or mapped  # or another thread's `realign` would be undone
-        return np.asarray(Loan(self._located[0], self._nbytes, self, writable=True))
+        owner = self._in_use() if self._located[0] % _WIDEST and self.local.mode == "c" else self
+        return np.asarray(Loan(self._located[0], self._nbytes, owner, writable=True))
+
+    def _in_use(self) -> "_Use":
+        """Return what keeps `realign` from moving the bytes, for as long as it lives."""
+        with FORK_GUARD:
+            if (use := self._use and self._use()) is None:
+                self._use = weakref.ref(use := _Use(self))
+        return use
+
+    def lease(self) -> Lease | None:
+        may_move = self.local.mode == "c" and self.address % _WIDEST
+        return _MovableLease(self) if may_move else Lease(self)
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +85,37 @@ class FileBuffer(Buffer):
         return data
 
 
+class _Use:
+    """The owner of all the arrays over a buffer that may yet move."""
+
+    __slots__ = ("__weakref__", "buffer")
+
+    def __init__(self, buffer: FileBuffer) -> None:
+        self.buffer = buffer
+
+
+class _MovableLease(Lease):
+    """A lease that expires when its buffer moves, and holds it in place only during an access."""
+
+    __slots__ = ("_located",)
+    _buffer: FileBuffer
+
+    def __init__(self, buffer: FileBuffer) -> None:
+        super().__init__(buffer)
+        self._located = buffer._located
+        self.data = np.asarray(
+            Loan(address(self.data), buffer.nbytes, self._located, writable=True)
+        )
+
+    def hold(self) -> Any:
+        use = self._buffer._in_use()
+        return use if self._buffer._located is self._located else None
+
+    def write(self, view: View, array: Array, key: Any, value: Any) -> bool:
+        held = self.hold()
+        return held is not None and super().write(view, array, key, value)
+
+
 def is_misaligned(view: View) -> bool:
     """Return whether a mapping of its file would not align the elements of `view`."""
     place = view.buffer.place() if view.desc.nbytes else None
@@ -79,17 +125,25 @@ def is_misaligned(view: View) -> bool:
 def realign(view: View, *, is_fresh: bool) -> None:
     """Move the buffer of a misaligned view from its private mapping to the heap, for good.
 
-    All of its views move together, so each still sees the writes to the others. An array that was
-    made before would be left behind. So a buffer that has been used stays, unless the caller knows
+    All of its views move together, so each still sees the writes to the others. An array over the
+    mapping would be left behind. So the buffer stays while there is one, unless the caller knows
     that its file `is_fresh` from being opened.
     """
     buffer, unit = view.buffer, view.desc.dtype.alignment
     if not isinstance(buffer, FileBuffer) or buffer.local.mode == "r+" or view.offset % unit:
         return
-    old = buffer._located
-    if is_misaligned(view) and (old is None or (is_fresh and old[0] % unit)):
+    old, use = buffer._located, buffer._use
+    if not is_misaligned(view) or (old and not old[0] % unit):
+        return
+    if old is None or is_fresh:
         data = buffer.read_aligned(0, buffer.nbytes)
-        if buffer._located is old:
+    elif buffer.local.mode == "c" and not (use and use()):  # its pages may have been written to
+        data = aligned_bytes(buffer.nbytes)
+        np.copyto(data, bytes_at(old[0], buffer.nbytes))
+    else:
+        return
+    with FORK_GUARD:
+        if buffer._located is old and buffer._use is use:  # or another thread has been at them
             buffer._located = address(data), data
 
 

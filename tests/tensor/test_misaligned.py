@@ -1,6 +1,7 @@
 """Files that do not align their tensors, as the Hub's older ones do not, in the hands of torch."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -64,10 +65,29 @@ def test_private_writes_are_seen_on_both_sides_or_refused(file, share):
     row[0], store["weight"][1, 1] = 5, 6
     assert row.tolist() == share(store["weight"])[1].tolist() == [5, 6]
     assert mm.load(store, select="half") and store["weight"][1].tolist() == [5, 6]
-    store["large"].numpy()
+    array = store["large"].numpy()[5:]
     with pytest.raises((mm.LayoutError, BufferError), match="aligned"):
         share(store["large"])
+    array[0] = 7
+    del array
+    assert share(store["large"])[5] == 7
     assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "use", [repr, str, np.sum, np.array, list, lambda x: x[0, 0], pickle.dumps]
+)
+def test_a_private_tensor_that_has_been_used_moves_with_its_writes(file, use):
+    store = mm.open(file, "c")
+    weight = store["weight"]
+    use(weight)
+    weight[0, 0] = 1
+    row = weight[1]
+    row[0] = 2
+    shared = store["weight"].torch()
+    weight[0, 1], row[1], shared[2] = 3, 4, 5
+    assert shared.tolist() == weight.tolist() == [[1, 3], [2, 4], [5, 5]]
+    assert weight[2, 0] == 5
 
 
 def test_a_mapped_load_copies_only_what_torch_cannot_share(file):
