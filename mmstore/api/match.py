@@ -1,7 +1,7 @@
 """`match`: what `load(into=)` would find, without loading."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from mmstore.api.load import raw_template
@@ -11,6 +11,7 @@ from mmstore.contents.names import Globs, Names, Rename
 from mmstore.contents.select import narrow
 from mmstore.errors import UnsupportedError
 from mmstore.files.stream import is_stream
+from mmstore.formats.metadata import without_ties
 from mmstore.state.report import Match
 from mmstore.state.restore import request
 
@@ -59,7 +60,8 @@ def match(
     with ExitStack() as stack:
         if is_stream(file) and getattr(file, "seekable", bool)():
             stack.callback(file.seek, file.tell())
-        contents = stack.enter_context(reading(file, at, format=format, raw=raw))
+        with nullcontext() if isinstance(file, Store) else without_ties():
+            contents = stack.enter_context(reading(file, at, format=format, raw=raw))
         if not isinstance(target, Store):
             return request(contents, target, names=names, select=select).match()
         contents = names.apply(contents)  # a store takes whatever there is

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import msgspec
 import numpy as np
@@ -32,6 +34,7 @@ from mmstore.layout.geometry import strided
 from mmstore.native.records import check_size
 
 _VERSION = 1
+_keeps_ties = ContextVar("mmstore.keeps_ties", default=True)
 # Stands in the structure for a value that the format holds under its name.
 ELSEWHERE = Scalar("opaque", "value that is a member of the file")
 ARRAY_ELSEWHERE = Scalar("opaque", "array that is a member of the file")  # which stays an array
@@ -135,6 +138,16 @@ def has_ties(text: str) -> bool:
     return '"tie":[' in text
 
 
+@contextmanager
+def without_ties() -> Iterator[None]:
+    """Give each tied name its own bytes in the exports opened meanwhile, which reads none."""
+    token = _keeps_ties.set(False)
+    try:
+        yield
+    finally:
+        _keeps_ties.reset(token)
+
+
 def array_members(text: str) -> set[str]:
     """Return the top-level keys that some metadata marks as `ARRAY_ELSEWHERE`."""
     try:
@@ -177,7 +190,7 @@ def apply_extras(
         found = lazy_items(names, lambda name: inline.get(name) or listed[name])
     structure = _fitted(contents.name, extras.structure, placed, found, texts or {})
     views_of = collections.defaultdict(list)
-    for name, entry in extras.tensors.items():
+    for name, entry in extras.tensors.items() if _keeps_ties.get() else ():
         if not (entry.tie and name in found and entry.tie.base in found):
             continue
         if not isinstance(found[name].view.buffer, StreamBuffer):  # which cannot be compared
