@@ -52,7 +52,7 @@ def from_pretrained(
         FormatError: The directory has two sets of weights, or the native file is damaged.
         MismatchError: The native file is not a state dict of such a model.
     """
-    if not (isinstance(cls, type) and isinstance(source, str | os.PathLike)):
+    if not (issubclass(type(cls), type) and isinstance(source, str | os.PathLike)):
         raise UnsupportedError("the call is from_pretrained(cls, source), with a class and a path")
     folder = Path(source, kwargs.get("subfolder") or "")
     file = None if kwargs.get("use_safetensors") else _native_file(folder, kwargs)
@@ -61,6 +61,11 @@ def from_pretrained(
         base = json.loads((folder / _ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
         file = _native_file(Path(base), {}) if base else None
     if file is None:
+        if folder.is_file() and "config" not in kwargs:  # transformers would read it as a config
+            raise UnsupportedError(
+                f"{folder} is a file, and not a .mms one. Pass the directory that has it as "
+                "model.safetensors, pytorch_model.bin or shards, beside a config.json"
+            )
         return cls.from_pretrained(source, **kwargs)
     for name in ("subfolder", "variant", *HUB_OPTIONS):
         kwargs.pop(name, None)

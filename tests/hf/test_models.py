@@ -199,3 +199,9 @@ def test_a_wrong_call_is_explained(tmp_path, saved):
     ]:
         with pytest.raises(mm.UnsupportedError, match=advice):
             call()
+
+
+def test_a_file_of_transformers_own_is_refused_with_the_remedy(tmp_path):
+    mm.save({"w": torch.ones(1)}, file := tmp_path / "model.safetensors")
+    with pytest.raises(mm.UnsupportedError, match="Pass the directory"):
+        hf.from_pretrained(tf.AutoModel, file)
