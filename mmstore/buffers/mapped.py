@@ -39,7 +39,7 @@ class FileBuffer(Buffer):
     def _in_use(self) -> "_Use":
         """Return what keeps `realign` from moving the bytes, for as long as it lives."""
         with FORK_GUARD:
-            if (use := self._use and self._use()) is None:
+            if (use := self._use() if self._use else None) is None:
                 self._use = weakref.ref(use := _Use(self))
         return use
 

@@ -21,6 +21,7 @@ from mmstore.state.targets import is_parameter
 _RENAMES, _GLOBS = 4, 8  # more are no help
 _RIVALS = 4  # saved names with one ending that are considered for a name of the target
 _LAYER = 2  # tensors, which two unrelated heads may well have in one shape
+_USE_HF = "For a model of transformers, use mmstore.hf.from_pretrained"
 _SEPARATOR = re.compile("[/.]")
 _INDEX = re.compile(r"(?<![^/.])[0-9]+(?![^/.])")
 
@@ -32,28 +33,52 @@ def advice(
 
     `plan` is what the options `given` came to, and `planned` tries others.
     """
+    if plan.refusals:  # such as a shard that is missing, whose weights the target does need
+        return None
     found: list[tuple[Names, RestorePlan]] = []
     for index, base in enumerate(starts := [given, Names(given.root), Names()]):
         if base not in starts[:index] and not any(_is_whole(other) for _, other in found):
             with suppress(Error):
                 found += _mended(base, planned(base) if index else plan, planned)
     if not found:
-        if not (count := _look_renamed(plan)):
+        if not (extra := _look_renamed(plan)):
             return None
         return (
-            f"{verb} may take it with a function as `rename`, since {count:,} missing names have "
-            "the shapes of extra ones. For a model of transformers, use mmstore.hf.from_pretrained"
+            f"{verb} may take it with a function as `rename`, since {len(extra):,} missing names "
+            f"have the shapes of extra ones, such as {min(extra)!r}. {_USE_HF}"
         )
     names, best = max(found, key=lambda pair: len(pair[1].loaded()))
     left, filled = len(best.naming.left_out), len(best.loaded())
     if not filled or left > 2 * filled:  # then it is another model
         return None
+    if globs := _for_meta_buffers([g for g in names.exclude if g not in given.exclude], best):
+        # The load would go ahead without them, and torch computes garbage from a meta index.
+        names = dataclasses.replace(
+            names, exclude=tuple(g for g in names.exclude if g not in globs)
+        )
+        return (
+            f"{verb} takes it{f' with {names}' if names else ''}, once its buffers are not on the "
+            "meta device: build it under accelerate.init_empty_weights(), and tie its weights "
+            f"again. {_USE_HF}"
+        )
     rest = f". That leaves {left:,} of the target's names as they are" if left else ""
     if hollow := [tensor for _, tensor in best.naming.tensors_left_out() if is_meta(tensor)]:
-        rest += ", on the meta device"
+        rest += ", on the meta device, where they have no values"
+        shapes = {dest.desc.shape for _, dest in best.dests}
+        if any(tensor.ndim > 1 and tuple(tensor.shape) in shapes for tensor in hollow):
+            rest += ". If one is a tied weight, tie it instead"
     if not all(map(is_parameter, hollow)):
         rest += ". Only a constructor that runs on another device gives such buffers their values"
     return f"{verb} takes it with {names or 'no root, rename or exclude'}{rest}"
+
+
+def _for_meta_buffers(globs: list[str], plan: RestorePlan) -> list[str]:
+    """Return the globs that leave out buffers of a module on the meta device, and nothing else."""
+    left = plan.naming.left_out if plan.states else {}
+    bare = unwrapped(left)
+    hollow = {bare[n] for n, value in left.items() if is_meta(value) and not is_parameter(value)}
+    found = {text: set(filter(matcher([text]), bare.values())) for text in globs}
+    return [text for text, names in found.items() if names and names <= hollow]
 
 
 def _is_whole(plan: RestorePlan) -> bool:
@@ -93,15 +118,15 @@ def _mended(
         yield names, plan
 
 
-def _look_renamed(plan: RestorePlan) -> int:
-    """Return how many missing tensors have an extra one of their shape, if that is no chance."""
+def _look_renamed(plan: RestorePlan) -> list[str]:
+    """Return an extra tensor for each missing one of its shape, if they are too many for chance."""
     match, shapes = plan.differences(spare=False), _target_names(plan)
     wanted = collections.Counter([shapes[name] for name in match.missing if name in shapes])
-    offered = collections.Counter(
-        [plan.items.desc(n).shape for n in match.unexpected if n in plan.items]
-    )
-    count = (wanted & offered).total()
-    return count if count > _LAYER and 2 * count > wanted.total() else 0
+    offered: dict[Shape, list[str]] = {}
+    for name in filter(plan.items.__contains__, match.unexpected):
+        offered.setdefault(plan.items.desc(name).shape, []).append(name)
+    extra = [name for shape, count in wanted.items() for name in offered.get(shape, [])[:count]]
+    return extra if len(extra) > _LAYER and 2 * len(extra) > wanted.total() else []
 
 
 def _lacks_quantizing(plan: RestorePlan) -> bool:

@@ -60,9 +60,10 @@ def plan_resume(
         if not name.endswith("\0") and (old.blocks or old.dtype != new.dtype):
             check_not_refused(match.items[name].view.buffer)
             cause = "its layout is blocked" if old.blocks else "the dtypes differ"
+            other = "" if old.blocks else ". Or build the network in the file's dtype"
             raise MismatchError(
                 f"{contents.name}: {name!r} is stored as {old}, which the network's {new} "
-                f"cannot use directly: {cause}. {_USE_LOAD}"
+                f"cannot use directly: {cause}. {_USE_LOAD}{other}"
             )
     if writable and (lost := unrecorded(match)):
         raise MismatchError(

@@ -213,7 +213,7 @@ def test_a_safetensors_file_can_be_served(path):
 def test_a_file_that_the_network_cannot_use_points_to_load(mode, options, path):
     mm.save(small_net(), path, **options)
     before, model = path.read_bytes(), small_net(1)
-    with pytest.raises(mm.MismatchError, match=r"'0\.weight'.*(dtypes differ|blocked).*\.load\("):
+    with pytest.raises(mm.MismatchError, match=r"'0\.weight'.*(differ.*load.*dtype|blocked.*load)"):
         mm.map_network(path, model, mode)
     assert path.read_bytes() == before
     assert_same(model.state_dict(), small_net(1).state_dict())

@@ -272,6 +272,39 @@ def test_match_reads_no_tensor_and_changes_nothing(path):
         mm.load(path, into=target, **proposed(found))
 
 
+@pytest.mark.parametrize("name", ["m.safetensors", "m.safetensors.index.json", "m.npz"])
+def test_match_does_not_compare_the_ties_of_an_export(tmp_path, name, monkeypatch):
+    state = dict.fromkeys("ab", np.arange(4.0))
+    mm.save(state, file := tmp_path / name)
+    with monkeypatch.context() as patch:
+        patch.setattr("mmstore.formats.metadata._is_equal", None)
+        assert mm.match(file, state)
+    for source in (file, mm.open(file)):
+        assert mm.match(source, state)
+        assert np.shares_memory(*mm.load(source).values())
+
+
+@pytest.mark.parametrize("body", ["body", "trunk"])
+def test_meta_buffers_are_not_proposed_for_exclude(body):
+    target = net(1, body=body)
+    target[body].register_buffer("positions", torch.arange(4), persistent=False)
+    remedy = mm.match(stored(net(0)), target.to("meta")).remedy
+    assert "exclude" not in remedy and "init_empty_weights" in remedy
+    assert ("rename={'body.': 'trunk.'}" in remedy) == (body == "trunk")
+
+
+def test_a_missing_shard_is_not_proposed_for_exclude(tmp_path):
+    mm.save(net(0), tmp_path / "model.safetensors.index.json", options={"max_shard_size": 160})
+    max(tmp_path.glob("*.safetensors")).unlink()
+    found = mm.match(tmp_path, net(1))
+    assert found.mismatched == ["head.weight", "head.bias"] and "exclude" not in found.remedy
+
+
+def test_a_missing_meta_weight_may_be_a_lost_tie():
+    target = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5, bias=False)).to("meta")
+    assert "tie it instead" in mm.match(stored({"0.weight": torch.ones(5, 2)}), target).remedy
+
+
 PARTS = st.sampled_from(["a", "b", "0", "module"])
 KEYS = st.lists(PARTS, max_size=2).map(lambda parts: ".".join([*parts, "w"]))
 TREES = st.recursive(
@@ -454,7 +487,7 @@ def test_renamed_layers_are_not_proposed_for_exclude():
         return nn.ModuleList(blocks)
 
     remedy = mm.match(stored(model("query")), model("q_proj").to("meta")).remedy
-    assert "a function as `rename`, since 12 missing" in remedy
+    assert "a function as `rename`, since 12 missing" in remedy and "'0.query.bias'" in remedy
     assert "exclude" not in remedy and "meta" not in remedy
 
 
