@@ -566,7 +566,7 @@ def own_values_are_refused_on_another_world_size(folder):
     saved = folder.with_name("each_rank_gets_its_own_values_however_late_it_comes")
     with (
         warnings.catch_warnings(action="ignore"),
-        pytest.raises(mm.MismatchError, match="'expert'.* had its own value"),
+        pytest.raises(mm.MismatchError, match=r"'expert'.* had its own value"),
     ):
         mm.Checkpoints(saved / "2-True").restore(own_state(0))
 
