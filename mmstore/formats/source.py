@@ -1,6 +1,7 @@
 """`Source`: an open file of any format, behind one set of calls."""
 
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
@@ -9,13 +10,15 @@ from mmstore.buffers.base import Buffer
 from mmstore.buffers.lazy import LazyBuffer, RefusedBuffer
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Node, label, unknown_error
+from mmstore.contents.tree import Node, Scalar, label, unknown_error
 from mmstore.contents.unknown import unknowns
 from mmstore.copy.read import check_all
 from mmstore.errors import UnknownNameError, UnsupportedError
 from mmstore.files.local import LocalFile, read_bytes
 from mmstore.files.stream import GunzippedFile, is_url, on_disk
+from mmstore.formats.base import refused
 from mmstore.formats.registry import NATIVE, Format
+from mmstore.layout.desc import Desc
 from mmstore.native.reader import Reader
 from mmstore.native.superblock import ROOT_SIZE, is_root
 from mmstore.native.verify import Report, verify
@@ -238,17 +241,31 @@ class ForeignSource(Source):
     def end(self) -> int:
         return self._end
 
+    @functools.cached_property
+    def _unknown(self) -> dict[str, str]:
+        """The cause for each unreadable entry that holds no tensor, and so has no row.
+
+        These are listed with the tensors, so that a copy of every item cannot pass over one.
+        """
+        return {
+            label(path): f"{self.name}: {unknown_error(node, path)}"
+            for path, node in unknowns(self._contents.structure)
+            if isinstance(node, Scalar) and label(path) not in self._contents.items
+        }
+
     def names(self) -> list[str]:
-        return list(self._contents.items)
+        return [*self._contents.items, *self._unknown]
 
     def count(self) -> int:
-        return len(self._contents.items)
+        return len(self._contents.items) + len(self._unknown)
 
     def has(self, name: str) -> bool:
-        return name in self._contents.items
+        return name in self._contents.items or name in self._unknown
 
     def item(self, name: str) -> Item:
         if name not in self._contents.items:
+            if name in self._unknown:
+                return refused(self.name, Desc((), "uint8"), self._unknown[name])
             for path, node in unknowns(self._contents.structure):
                 if label(path) == name:
                     raise UnknownNameError(f"{self.name}: {unknown_error(node, path)}")

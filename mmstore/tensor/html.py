@@ -22,6 +22,8 @@ from mmstore.contents.summary import (
     value_text,
 )
 from mmstore.contents.table import Contents
+from mmstore.contents.tree import label, unknown_parts
+from mmstore.contents.unknown import unknowns
 from mmstore.errors import Error
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import as_numbers
@@ -45,8 +47,10 @@ def store_html(contents: Contents, snapshots: Sequence[str]) -> str:
     title = f"{printable(contents.name, WIDTH)}: {counted(len(items), 'tensor')}, {size}"
     attrs = {key: plain(node) for key, node in itertools.islice(contents.attrs.items(), _ROWS)}
     parts = [_table(title, heads, rows, len(items)), _attrs_table(attrs, len(contents.attrs))]
+    if odd := [(label(at), unknown_parts(node)[0]) for at, node in unknowns(contents.structure)]:
+        parts.append(_table("Entries that cannot be read", (), odd[:_ROWS], len(odd)))
     if snapshots:
-        newest = [(label,) for label in reversed(snapshots[-_ROWS:])]
+        newest = [(name,) for name in reversed(snapshots[-_ROWS:])]
         parts.append(_table("Snapshots, newest first", (), newest, len(snapshots)))
     return f"<div>{''.join(parts)}</div>"
 
@@ -81,13 +85,13 @@ def _values_table(tensor: Any) -> str:
     values = values_at(tensor, [np.array(column) for column in zip(*indices, strict=True)])
     texts: dict[object, str] = dict(zip(places, number_texts(as_numbers(values)), strict=True))
 
-    def label(index: int | None) -> str:
+    def heading(index: int | None) -> str:
         return "..." if index is None else str(index)
 
     body = [
-        [label(r)] * (len(shape) > 1) + [texts.get((r, c), "...") for c in columns] for r in rows
+        [heading(r)] * (len(shape) > 1) + [texts.get((r, c), "...") for c in columns] for r in rows
     ]
-    heads = [""] * (len(shape) > 1) + [label(c) for c in columns if shape]
+    heads = [""] * (len(shape) > 1) + [heading(c) for c in columns if shape]
     title = f"Values at [{'0, ' * len(lead)}:, :]" if lead else "Values"
     return _table(title, heads, body, len(body))
 

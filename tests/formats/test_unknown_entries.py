@@ -150,6 +150,23 @@ def test_the_tensors_of_a_whole_model_have_the_names_of_its_state_dict(tmp_path)
         mm.load(path, into=model)
 
 
+def test_a_copy_of_the_items_of_a_store_does_not_pass_over_one(tmp_path):
+    torch.save({"w": torch.ones(2), "args": Odd(), "log": [1, Odd]}, path := tmp_path / "a.pt")
+    with mm.open(path) as store, mm.open(tmp_path / "b.mms", "w") as other:
+        assert list(store) == ["w", "args", "log/1"] and len(store) == 3 and "args" in store
+        assert "Odd" in repr(store["args"]) and "log/1" in store._repr_html_()
+        for ask in (
+            lambda: store["args"].numpy(),
+            lambda: store["args"].torch(),
+            lambda: other.update(store),
+            lambda: mm.save(dict(store), tmp_path / "c.mms"),
+            lambda: mm.save({"nested": store}, tmp_path / "c.mms"),
+        ):
+            with pytest.raises(mm.UnsupportedError, match=r"a\.pt: 'args' needs.*Odd"):
+                ask()
+        assert not other and store["w"].tolist() == [1, 1]
+
+
 def test_a_state_dict_is_not_loaded_without_one(tmp_path):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer(), 1)
     torch.save({**scheduler.state_dict(), "gamma": Odd()}, path := tmp_path / "a.pt")
