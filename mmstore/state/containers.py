@@ -4,7 +4,7 @@ import argparse
 import collections
 import copy
 import sys
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,12 @@ class Interpolations:
 
     def __init__(self) -> None:
         self._kept: list[tuple[Any, Any, Any]] = []
+        self._lists: list[tuple[Any, Any]] = []
+
+    def watch(self, value: Any) -> None:
+        """Remember the interpolations of a config's list, whose items are all replaced."""
+        if is_config(value) and not isinstance(value, Mapping):
+            self._lists.append((value, sys.modules["omegaconf"].OmegaConf.to_container(value)))
 
     def fill(self, config: Any, changed: dict[Any, Any]) -> Any:
         """Like `put_parts`, but for the interpolations, which wait for `settle`."""
@@ -30,6 +36,8 @@ class Interpolations:
 
     def settle(self) -> None:
         """Replace those that give another value. That may change what the rest give."""
+        for config, old in self._lists:
+            self._kept += _put_back(config, old)
         self._kept = [(c, k, new) for c, k, new in self._kept if c._get_node(k)._value() != new]
         while stale := self._stale():
             self._kept = [entry for entry in self._kept if all(entry is not s for s in stale)]
@@ -53,6 +61,22 @@ class Interpolations:
                 return False
 
         return [entry for entry in self._kept if not gives(*entry)]
+
+
+def _put_back(config: Any, old: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Give `config` the interpolations in the plain `old`. Yield each place, and what it held."""
+    api = sys.modules["omegaconf"].OmegaConf
+    if not isinstance(old, dict | list) or is_config(config, "readonly"):
+        return
+    if type(new := api.to_container(config)) is not type(old):
+        return
+    texts = dict(children(old))
+    for key, value in children(new):
+        if is_config(child := config._get_node(key)) and isinstance(texts.get(key), dict | list):
+            yield from () if isinstance(value, str) else _put_back(child, texts[key])
+        elif isinstance(text := texts.get(key), str) and "${" in text:
+            config[key] = text
+            yield config, key, value
 
 
 def put_parts(container: Any, changed: dict[Any, Any]) -> Any:

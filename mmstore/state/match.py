@@ -378,6 +378,7 @@ class RestorePlan:
         if state.arranged and saved is not ABSENT:
             return self._match_later(value, state.arranged, saved, place)
         self.states.append((value, state, place.path))
+        self._configs.watch(value)
         if isinstance(state.tree, Replaceable) and (saved is ABSENT or is_code(saved)):
             self._lacking.append(state)
             self._assignment.missing.append(name := label(place.path))

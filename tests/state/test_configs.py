@@ -188,3 +188,27 @@ def test_the_frozen_file_is_read():
     loaded = mm.load(pathlib.Path(__file__).parents[1] / "data" / "values-1" / "values.mms")
     assert described(loaded["config"]) == described(config())
     assert loaded["mode"].mode is Mode.SLOW
+
+
+def test_a_list_in_the_target_keeps_each_interpolation_that_gives_the_saved_value():
+    def made(width, *more):
+        layers = [{"size": "${width}"}, ["${width}"]]
+        return OmegaConf.create({"sizes": ["${width}", *more], "layers": layers, "width": width})
+
+    target = made(2, "${width}", "${width}", "${width}")
+    round_trip({"c": made(8, 3, 8)}, into={"c": target})
+    assert target == made(8, 3, 8)
+    target.width = 16
+    assert target == made(16, 3, 16)
+
+
+@pytest.mark.parametrize("items", [["${spy:}"], [{"a": "${spy:}"}]])
+def test_a_resolver_that_a_file_puts_in_a_list_is_not_called_by_a_save(items):
+    target, calls = OmegaConf.create({"items": []}), []
+    round_trip({"c": OmegaConf.create({"items": items})}, into={"c": target})
+    OmegaConf.register_new_resolver("spy", lambda: calls.append(1))
+    try:
+        assert OmegaConf.to_container(round_trip({"c": target})["c"])["items"] == items
+        assert not calls
+    finally:
+        OmegaConf.clear_resolver("spy")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmstore.contents.configs import config_like, is_config
+from mmstore.contents.configs import config_like, is_config, note_foreign
 from mmstore.contents.partials import (
     NamedFunction,
     function_named,
@@ -173,6 +173,7 @@ def _assign(config: Any, items: Any) -> Any:
         return config_like(config, items)
     config.clear()  # assigning to a slice would resolve the interpolations
     config.extend(items)
+    note_foreign(config, items)
     return None
 
 
