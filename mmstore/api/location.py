@@ -11,7 +11,7 @@ from typing import Any
 
 from mmstore.api.store import Store, is_zarr, path_of
 from mmstore.buffers.base import Buffer
-from mmstore.buffers.lazy import StreamBuffer, arrivals
+from mmstore.buffers.lazy import StreamBuffer, arrivals, check_not_refused
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.blocks import check_no_blocks
 from mmstore.contents.table import Contents
@@ -389,6 +389,7 @@ def reading(
             if isinstance(error, Error) or not sizes:
                 raise
             name = max(sizes, key=sizes.__getitem__)
+            check_not_refused(contents.items[name].view.buffer)  # whose size is a placeholder's
             raise TooLargeError(
                 f"{contents.name} does not fit in memory: its largest tensor, {name!r}, takes "
                 f"{sizes[name]:,} bytes as {contents.items[name].view.desc}. "

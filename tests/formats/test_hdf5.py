@@ -177,6 +177,26 @@ def test_a_damaged_chunk_fails_alone(path):
         assert not target["w"].any()
 
 
+def test_verify_decodes_only_what_was_written_of_a_vast_dataset(path):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("unwritten", (2**40,), "f4")
+        for name in ("good", "bad"):
+            vast = file.create_dataset(name, (2**24, 2**20), "f4", chunks=(6, 70), fletcher32=True)
+            vast[:6, :70] = vast[6000:6006, 700:770] = VALUES
+        start = vast.id.get_chunk_info_by_coord((6000, 700)).byte_offset
+    with open(path, "r+b") as raw:
+        os.pwrite(raw.fileno(), b"damage", start + 9)
+    with mm.open(path) as store:
+        assert store.verify().damaged == ["bad"]
+
+
+def test_a_vast_dataset_that_cannot_be_read_gives_that_cause(path):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("text", (2**50,), h5py.string_dtype(), chunks=(1024,))
+    with pytest.raises(mm.UnsupportedError, match="'text' is text past the limit"):
+        mm.load(path)
+
+
 def test_text_past_the_limit_fails_alone(path):
     with h5py.File(path, "w") as file:
         file["a"], file["b"] = ["x" * (1 << 20)] * 17, ["gene"]

@@ -54,7 +54,7 @@ class Library:
     """The library's view of the HDF5 file in the `size` bytes of `source`."""
 
     def __init__(self, source: Readable, size: int) -> None:
-        self._source, self._size, self._token = source, size, next(_tokens)
+        self._source, self.size, self._token = source, size, next(_tokens)
         self._child: Child | None = None
         self._is_released = False
         try:
@@ -72,6 +72,10 @@ class Library:
     def read(self, path: bytes, name: str, boxes: list[Any], out: Array) -> None:
         """Fill `out` with the bytes of some boxes of the dataset at `path`, known as `name`."""
         self._ask((path, boxes), out, f"tensor {name!r}")
+
+    def decode_stored(self, path: bytes, name: str) -> None:
+        """Raise any damage of a dataset, and pass over the parts that were never written."""
+        self._ask((path, None), np.empty(0, np.uint8), f"tensor {name!r}")
 
     def release(self) -> None:
         """Stop keeping the child between calls."""
@@ -99,7 +103,7 @@ class Library:
         )
 
     def _exchange(self, child: Child, request: object, out: Array) -> Any:
-        child.send((self._token, self._size, request))
+        child.send((self._token, self.size, request))
         while (reply := child.receive())[0] == "read":
             _, start, nbytes = reply
             for at in range(0, nbytes, _PIECE):

@@ -30,6 +30,7 @@ _MAX_HOPS = 16  # soft links on the way to one object, as in libhdf5
 # A few links to groups can stand for any number of names, and repeat any value.
 _REPEATS = 2**20, 16
 _MAX_BAND = 512 << 20
+_SPARSE = 64  # times its file's size, past which little of a dataset can have been written
 
 
 def read_objects(source: Readable, size: int, mode: str, place: Place) -> Contents:
@@ -57,6 +58,14 @@ class _Decoded(FallibleBuffer):
         super().__init__(file, desc.nbytes, mode, read)
         self._library, self._row = library, math.prod(desc.shape[1:]) * desc.dtype.itemsize
         self._band = (found["chunks"] or (0,))[0] * self._row
+        self._decode_stored = functools.partial(library.decode_stored, found["path"], name)
+
+    def try_decoding(self) -> None:
+        # A file of a kilobyte can have terabytes of fill values, in which there is nothing to find.
+        if self.nbytes > _SPARSE * self._library.size:
+            self._decode_stored()
+        else:
+            super().try_decoding()
 
     def close(self) -> None:
         super().close()

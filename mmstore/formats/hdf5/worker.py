@@ -214,6 +214,16 @@ def _read(dataset: Any, boxes: list[Any], allow: Callable[[float, int], None]) -
     return pieces
 
 
+def _decode_stored(dataset: Any, allow: Callable[[float, int], None]) -> None:
+    """Decode each chunk that is in the file, by reading one element of it."""
+    corners = [tuple([n - 1 for n in dataset.shape])]
+    if dataset.chunks:
+        allow(_MAX_SECONDS, _MEMORY)
+        dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+    for corner in corners:
+        _read(dataset, [(corner, (1,) * len(corner))], allow)
+
+
 def main(channel: Any, allow: Callable[[float, int], None]) -> None:
     """Answer requests until the parent goes. The last file and dataset stay open, with caches."""
     file: Any = None
@@ -233,7 +243,10 @@ def main(channel: Any, allow: Callable[[float, int], None]) -> None:
             else:
                 if request[0] != path:
                     dataset, path = file[request[0]], request[0]
-                pieces = _read(dataset, request[1], allow)
+                if request[1] is None:
+                    _decode_stored(dataset, allow)
+                else:
+                    pieces = _read(dataset, request[1], allow)
         except Exception as error:  # h5py has no one class for a damaged file
             channel.send(("failed", str(error)[:300] or type(error).__name__))
             continue
