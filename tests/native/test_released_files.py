@@ -225,3 +225,12 @@ def test_the_specification_describes_what_is_written_today(path):
     expected["long"] = np.append(expected["long"], count(3))
     del expected["scalar"]
     assert_same(namespace["read_tensors"](path.read_bytes()), expected)
+
+
+@pytest.mark.parametrize("name", ["float4_e2m1fn_x2", "bits4x2", "bits16", "uint3", "int7"])
+def test_the_specification_reads_the_types_that_only_torch_has(path, name):
+    torch, namespace = pytest.importorskip("torch"), {}
+    exec(examples(ROOT / "docs" / "format.md"), namespace)
+    bits = np.arange(4, dtype="uint16" if name == "bits16" else "uint8")
+    mm.save({"x": torch.from_numpy(bits).view(getattr(torch, name))}, path)
+    assert_same(namespace["read_tensors"](path.read_bytes()), {"x": bits})
