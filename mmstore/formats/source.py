@@ -9,8 +9,9 @@ from typing import Any
 from mmstore.buffers.base import Buffer
 from mmstore.buffers.lazy import LazyBuffer, RefusedBuffer
 from mmstore.buffers.mapped import FileBuffer
+from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
-from mmstore.contents.tree import Node, Scalar, label, unknown_error
+from mmstore.contents.tree import Node, label, unknown_error
 from mmstore.contents.unknown import unknowns
 from mmstore.copy.read import check_all
 from mmstore.errors import UnknownNameError, UnsupportedError
