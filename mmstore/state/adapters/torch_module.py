@@ -32,9 +32,11 @@ from mmstore.state.adapters.torch_config import (
     ordinary,
     unwrapped,
 )
+from mmstore.state.adapters.torch_rehearsal import tensor_of
 from mmstore.state.adapters.torch_upgrades import Upgrades
 from mmstore.state.protocol import Descs, RecipeWriter, Replaceable, State, Verdict
 from mmstore.state.registry import registration
+from mmstore.tensor.arrays import is_array, source_view
 
 
 class _Part(NamedTuple):
@@ -112,6 +114,14 @@ def _to_load(
     theirs = {key: t for key, t in (seen | made).items() if torch_hooks.can_be_handed(t)}
     handed, skipped = dict(theirs), list[str]()
     wrappers = torch_subclass.Handover(tree, seen, made, saved)
+    # These take whatever was saved, and a format such as safetensors names no framework.
+    untyped = [
+        key
+        for key, old in tree.items()
+        if isinstance(old, Replaceable) and (is_torch(old.value) or not key.endswith(EXTRA_STATE))
+        if key not in upgrades.given and key not in four_bit.keys
+    ]
+    untyped += [part.key for part in unlisted if part.name in part.module._buffers]
     tree.update({part.key: part.value for part in unlisted})
     tree.update(dict.fromkeys(ignored, Replaceable(None)))  # the source may have them
     if isinstance(saved, MappingNode) and unlisted:
@@ -124,6 +134,9 @@ def _to_load(
     def restore(new: Any) -> None:
         for key in ignored:
             new.pop(key, None)
+        for key in untyped:
+            if is_array(value := new.get(key)) and not is_torch(value):
+                new[key] = tensor_of(source_view(value))
         for key, module, name, old, _ in unlisted:
             if (value := new.pop(key)) is not (old.value if isinstance(old, Replaceable) else old):
                 setattr(module, name, value)

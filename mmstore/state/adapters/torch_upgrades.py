@@ -151,7 +151,7 @@ class Upgrades:
             packages = self._blank.packages
             if outcome := rehearse(self._modules, scope, entries, metadata, self._descs, packages):
                 self._follow(outcome, {key for key in odd if key.startswith(scope)}, settled)
-        for key in odd - self.given - self.supplied:
+        for key in sorted(odd - self.given - self.supplied):
             if key not in listed and isinstance(tree[key], Replaceable):
                 self._lack(key)
             elif is_subclass(listed.get(key)) and key in tree:
