@@ -20,6 +20,7 @@ from mmstore.optional import import_torch
 from mmstore.state.flatten import flatten
 
 TRAINED = "trained.mms"  # of a model with adapters: all that training changes
+_SCORES = ("ipt", "exp_avg_ipt", "exp_avg_unc")  # of AdaLoRA's rank allocator
 
 
 class Saver:
@@ -69,9 +70,8 @@ class Saver:
         folder, adapts = _folders.folder_for(run, state.global_step), has_adapters(model)
         name = TRAINED if adapts else MODEL
         weights = self._weights.stage(_weights(trainer))
-        rest = self._rest.stage(
-            flatten(training_state(trainer) | {"ranks": ranks} if ranks else {})
-        )
+        others = training_state(trainer) | _allocator_state(model) | {"ranks": ranks}
+        rest = self._rest.stage(flatten(others if ranks else {}))
         limit, best = trainer.args.save_total_limit, state.best_model_checkpoint
         rotate = functools.partial(_folders.rotate, run, limit, state.global_step, best)
         with ExitStack() as stack:
@@ -103,6 +103,28 @@ def training_state(trainer: Any) -> dict[str, Any]:
         optimizer = optimizer.optimizer
     state = {"optimizer": optimizer, "scheduler": trainer.lr_scheduler}
     return state | ({"scaler": scaler} if (scaler := trainer.accelerator.scaler) else {})
+
+
+def rank_allocator(model: Any) -> Any:
+    """Return the object in which AdaLoRA scores its ranks, or `None` for any other model."""
+    return getattr(model, "rankallocator", None)
+
+
+def restore_allocator(model: Any, file: Path) -> None:
+    """Give AdaLoRA the scores and the pruned ranks that it had."""
+    if allocator := rank_allocator(model):
+        saved = load(file, select="allocator", framework="torch")["allocator"]
+        allocator.peft_config.rank_pattern = saved["rank_pattern"]
+        devices = {name: p.device for name, p in model.base_model.model.named_parameters()}
+        for name in _SCORES:
+            setattr(allocator, name, {k: t.to(devices[k]) for k, t in saved[name].items()})
+
+
+def _allocator_state(model: Any) -> dict[str, Any]:
+    if not (allocator := rank_allocator(model)):
+        return {}
+    scores = {name: getattr(allocator, name) for name in _SCORES}
+    return {"allocator": scores | {"rank_pattern": allocator.peft_config.rank_pattern}}
 
 
 def _weights(trainer: Any) -> Contents:

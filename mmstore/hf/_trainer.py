@@ -17,12 +17,19 @@ from mmstore.formats.open import MODEL
 from mmstore.hf import _batches, _folders
 from mmstore.hf._models import unwrapped
 from mmstore.hf._native import library
-from mmstore.hf._saver import TRAINED, Saver, training_state
+from mmstore.hf._saver import TRAINED, Saver, rank_allocator, restore_allocator, training_state
 
 if TYPE_CHECKING:
     _Trainer = Any
 else:
     _Trainer = object
+
+# Hooks of the Trainer that play no part in our checkpoints, and those that the mixin's own hide.
+_NEVER_CALLED = ("save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
+_REPLACED = (
+    "_save_checkpoint", "_load_from_checkpoint", "_load_best_model",
+    "_load_optimizer_and_scheduler", "_load_rng_state",
+)  # fmt: skip
 
 
 @dataclass
@@ -115,38 +122,44 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         run = self._mmstore
         run.epoch, run.skipped, run.seen_step = kwargs["epoch"], 0, self.state.global_step
-        if run.position and not run.batches and _has_ended(self):
-            self.control.should_training_stop = True  # the Trainer would take a step to find out
-        else:
-            super()._run_epoch(*args, **kwargs)
+        if run.position and not run.batches:
+            _restore_counters(self, run.position)
+            # The Trainer would take a step to find out.
+            self.control.should_training_stop = _has_ended(self)
+            if self.control.should_training_stop:
+                return
+        super()._run_epoch(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         run, step, control = self._mmstore, self.state.global_step, self.control
         run.is_epoch_over, run.seen_step = run.seen_step == step, step
-        is_last = float(self.state.epoch or 0).is_integer()
+        if self.args.enable_jit_checkpoint:  # each process hears of SIGTERM in its own time
+            run.is_preempted = any(library("accelerate.utils").gather_object([run.is_preempted]))
+        is_last = float(self.state.epoch or 0).is_integer() or step >= self.state.max_steps
         # The end of an epoch or of the run may bring an evaluation, which draws random numbers,
         # steps some schedulers and can be the best. The checkpoint has to come after it.
-        ends = is_last or (control.should_training_stop and not run.is_preempted)
-        defers = control.should_save and ends and not run.is_epoch_over
+        defers = control.should_save and is_last and not run.is_epoch_over
         control.should_save &= not defers
+        # An epoch that SIGTERM has cut short has not ended.
+        is_cut = run.is_preempted and not (is_last or (run.batches and run.batches.is_exhausted))
         run.is_between_steps = True
         try:
-            # An epoch that SIGTERM has cut short has not ended.
-            if not (run.is_preempted and run.is_epoch_over and not is_last):
+            if not (is_cut and run.is_epoch_over):
                 super()._maybe_log_save_evaluate(*args, **kwargs)
-            if run.is_preempted and run.is_epoch_over == is_last:
+            if run.is_preempted and run.is_epoch_over:
                 self._save_checkpoint(self.model, None)
         finally:
             run.is_between_steps = False
         self.control.should_save |= defers
+        self.control.should_training_stop |= run.is_preempted
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run, state, home = self._mmstore, self.state, self._get_output_dir(trial=trial)
-        if self.args.enable_jit_checkpoint and self.is_in_train and not run.is_between_steps:
-            # After SIGTERM, the Trainer asks in the middle of a step, which it then finishes.
-            run.is_preempted = True
-            return
         self.wait_for_checkpoint()
+        if self.args.enable_jit_checkpoint and self.is_in_train and not run.is_between_steps:
+            # After SIGTERM, the Trainer would save and stop in the middle of a step.
+            run.is_preempted, self.control.should_training_stop = True, False
+            return
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         best = state.best_global_step
@@ -156,7 +169,10 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if not self.args.save_only_model:
             batches = run.batches or _batches.Batches(iter(()), self.data_collator, 0)
             is_over = run.is_epoch_over and batches.is_exhausted
-            onward = {"next": (run.epoch + 1, 0) if is_over else (run.epoch, batches.count)}
+            place = (run.epoch + 1, 0) if is_over else (run.epoch, batches.count)
+            onward: dict[str, Any] = {"next": place}
+            if self.is_in_train:
+                onward["unlogged"] = (self._tr_loss.item(), self._globalstep_last_logged)
             ranks = library("accelerate.utils").gather_object(
                 [batches.position(self.args) | onward]
             )
@@ -177,12 +193,20 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if (folder / MODEL).exists():
             load(folder / MODEL, into=model)
             return
-        if not isinstance(model, library().PreTrainedModel):
-            # PEFT's files also have what is frozen and yet not the base's, such as new embeddings.
+        # PEFT's files also have what is frozen and yet not the base's, such as new embeddings.
+        files = [folder / TRAINED]
+        if rank_allocator(model):  # PEFT's loader would shrink the layers that are only masked
+            files[:0] = folder.glob("adapter_model.*")
+        elif not isinstance(model, library().PreTrainedModel):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-        with open_store(folder / TRAINED) as store:
-            state = model.state_dict(keep_vars=True)
-            load(store, into={name: state[name] for name in store if name in state})
+        state = model.state_dict(keep_vars=True)
+        for file in files:
+            with open_store(file) as store:
+                own = {name: state[name] for name in store if name in state}
+                if file.name == TRAINED:
+                    load(store, into=own)
+                elif own:
+                    load(store, into=own, select=list(own))
 
     def _load_best_model(self) -> None:
         if _folders.is_ours(best := self.state.best_model_checkpoint):
@@ -197,6 +221,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         elif _ranks(checkpoint):
             state = training_state(self)
             load(Path(checkpoint, TRAINING), into=state, select=list(state))
+            restore_allocator(unwrapped(self.model), Path(checkpoint, TRAINING))
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         run = self._mmstore
@@ -210,7 +235,13 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self.wait_for_checkpoint()
         self.accelerator.wait_for_everyone()  # the others are about to read the best checkpoint
-        return super()._finalize_training(*args, **kwargs)
+        limit = self.args.save_total_limit
+        if self._mmstore.is_preempted:  # at a limit of 1, the Trainer would keep only the best
+            self.args.save_total_limit = None
+        try:
+            return super()._finalize_training(*args, **kwargs)
+        finally:
+            self.args.save_total_limit = limit
 
 
 def _check_supported(trainer: Any) -> None:
@@ -227,6 +258,19 @@ def _check_supported(trainer: Any) -> None:
         raise UnsupportedError(
             "the Trainer would push TrainerMixin's checkpoints without their weights. "
             "Pass hub_strategy='end'"
+        )
+    kinds = type(trainer).__mro__
+    passed_over = [
+        f"{kind.__name__}.{name}"
+        for at, kind in enumerate(kinds)
+        if kind is not TrainerMixin and not kind.__module__.startswith("transformers.")
+        for name in _NEVER_CALLED + (_REPLACED if at > kinds.index(TrainerMixin) else ())
+        if name in vars(kind)
+    ]
+    if passed_over and args.save_strategy != "no":
+        warn(
+            f"TrainerMixin's checkpoints are made and read without {', '.join(passed_over)}. "
+            "Write further files in a callback's on_save, and read them in its on_train_begin"
         )
 
 
@@ -247,13 +291,33 @@ def _checkpoint_to_resume(trainer: Any, asked: Any) -> str | None:
     return str(found[0])
 
 
+def _restore_counters(trainer: Any, position: dict[str, Any]) -> None:
+    """Bring back the loss that was not logged yet, and the patience of early stopping."""
+    if "unlogged" in position:
+        loss, trainer._globalstep_last_logged = position["unlogged"]
+        trainer._tr_loss += loss
+        trainer._total_loss_scalar -= loss  # `train` returns the mean of its own steps
+    saved = {
+        name: iter(states if isinstance(states, list) else [states])
+        for name, states in trainer.state.stateful_callbacks.items()
+    }
+    for stopper in _stoppers(trainer):
+        if state := next(saved.get(type(stopper).__name__, iter(())), None):
+            stopper.early_stopping_patience_counter = state["attributes"].get(
+                "early_stopping_patience_counter", 0
+            )
+
+
 def _has_ended(trainer: Any) -> bool:
     """Return whether the run that has just been resumed had nothing left to do."""
-    stoppers = trainer.callback_handler.callbacks
-    stoppers = [c for c in stoppers if isinstance(c, library().EarlyStoppingCallback)]
     return trainer.state.global_step >= trainer.state.max_steps or any(
-        c.early_stopping_patience_counter >= c.early_stopping_patience for c in stoppers
+        c.early_stopping_patience_counter >= c.early_stopping_patience for c in _stoppers(trainer)
     )
+
+
+def _stoppers(trainer: Any) -> list[Any]:
+    kind = library().EarlyStoppingCallback
+    return [c for c in trainer.callback_handler.callbacks if isinstance(c, kind)]
 
 
 def _ranks(checkpoint: str | None) -> int:

@@ -308,14 +308,8 @@ def test_a_frozen_checkpoint_resumes(tmp_path):
     torch.testing.assert_close(runs.ending(run), mm.load(frozen / "ending.mms"))
 
 
-@pytest.mark.parametrize(
-    ("event", "step"),
-    [("on_step_begin", 2), ("on_pre_optimizer_step", 4), ("on_step_end", 3), ("on_epoch_end", 5)],
-)
-def test_a_run_that_sigterm_has_stopped_resumes_exactly(tmp_path, event, step):
-    options = {"collator": runs.masking, "eval_strategy": "epoch", "save_strategy": "epoch"}
-    expected = runs.ending(finished(tmp_path / "whole", **options))
-    run = runs.trainer(tmp_path, enable_jit_checkpoint=True, **options)
+def preempted(folder, event, step, **options):
+    run = runs.trainer(folder, enable_jit_checkpoint=True, **options)
     callbacks = run.callback_handler.callbacks
     (manager,) = [c.jit_manager for c in callbacks if hasattr(c, "jit_manager")]
 
@@ -324,17 +318,89 @@ def test_a_run_that_sigterm_has_stopped_resumes_exactly(tmp_path, event, step):
 
     callbacks.insert(0, type("Ask", (tf.TrainerCallback,), {event: ask})())
     run.train()
+    return run
+
+
+def history(run):
+    logs = [log for log in run.state.log_history if "train_loss" not in log]
+    return [(log["step"], log.get("loss"), log.get("eval_loss")) for log in logs]
+
+
+@pytest.mark.parametrize(
+    ("event", "step", "more"),
+    [
+        ("on_step_begin", 2, {"gradient_accumulation_steps": 2}),
+        ("on_pre_optimizer_step", 4, {}),
+        ("on_step_end", 3, {"max_steps": 3}),
+        ("on_epoch_end", 5, {}),
+    ],
+)
+def test_a_run_that_sigterm_has_stopped_resumes_exactly(tmp_path, event, step, more):
+    options = {"collator": runs.masking, "eval_strategy": "epoch", "save_strategy": "epoch"}
+    options |= {"logging_steps": 2, **more}
+    whole = finished(tmp_path / "whole", **options)
+    run = preempted(tmp_path, event, step, **options)
     assert steps(tmp_path) == [run.state.global_step] != [10]
+    run = finished(tmp_path, resume=True, **options)
+    assert runs.is_identical(runs.ending(run), runs.ending(whole))
+    assert history(run) == history(whole)
+
+
+def test_the_checkpoint_of_sigterm_is_kept_beside_the_best(tmp_path):
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    run = preempted(tmp_path, "on_step_end", 7, save_total_limit=1, **options)
+    assert steps(tmp_path) == [5, 7] and run.args.save_total_limit == 1
+
+
+def test_a_run_that_a_callback_has_paused_resumes_exactly(tmp_path):
+    class Pause(tf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = control.should_save = state.global_step == 3
+
+    options = {"eval_strategy": "epoch", "save_steps": 10, "max_steps": 5}
+    expected = runs.ending(finished(tmp_path / "whole", **options))
+    finished(tmp_path, callbacks=[Pause()], **options)
     assert runs.is_identical(runs.ending(finished(tmp_path, resume=True, **options)), expected)
 
 
-def test_a_run_that_has_stopped_early_does_not_go_on(tmp_path):
+@pytest.mark.parametrize("restores", [False, True])
+def test_early_stopping_keeps_count_and_a_stopped_run_does_not_go_on(tmp_path, restores):
     options = {
         "eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss",
-        "restore_callback_states_from_checkpoint": True,
+        "restore_callback_states_from_checkpoint": restores,
     }  # fmt: skip
-    first, second = (
-        finished(tmp_path, resume=again, callbacks=[tf.EarlyStoppingCallback(2, 100.0)], **options)
-        for again in (False, True)
-    )
-    assert first.state.global_step == second.state.global_step == 3
+    for start in (None, tmp_path / "checkpoint-2", True):
+        stopper = tf.EarlyStoppingCallback(2, 100.0)
+        run = finished(tmp_path, resume=start, callbacks=[stopper], **options)
+        assert run.state.global_step == 3
+
+
+def test_adalora_goes_on_pruning_as_it_would_have(tmp_path):
+    def adalora():
+        plan = {"init_r": 4, "target_r": 2, "tinit": 1, "tfinal": 3, "total_step": 8}
+        config = peft.AdaLoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, **plan)
+        return peft.get_peft_model(runs.gpt2(), config)
+
+    class Prune(tf.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **_):
+            model.update_and_allocate(state.global_step)
+
+    options = {"callbacks": [Prune()], "max_steps": 8, "save_steps": 2}
+    whole = finished(tmp_path, adalora, **options)
+    assert whole.model.peft_config["default"].rank_pattern
+    for step in (4, 6):
+        run = finished(tmp_path / "on", adalora, resume=tmp_path / f"checkpoint-{step}", **options)
+        assert runs.is_identical(runs.ending(run), runs.ending(whole))
+
+
+def test_overrides_that_checkpoints_pass_over_are_named(tmp_path):
+    class Theirs(tf.Trainer):
+        def _save_checkpoint(self, model, trial): ...
+
+    class Mine(hf.TrainerMixin, Theirs):
+        def save_model(self, *args): ...
+
+        def _load_best_model(self): ...  # which is called
+
+    with pytest.warns(RuntimeWarning, match=r"without Mine.save_model, Theirs._save_checkpoint\. "):
+        finished(tmp_path, kind=Mine, max_steps=1)
