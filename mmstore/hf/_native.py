@@ -55,7 +55,12 @@ def _mapped_state(file: Path, config: Any) -> dict[str, Any]:
     quantization = getattr(config, "quantization_config", None)
     if isinstance(quantization, dict) and quantization.get("quant_method") == "torchao":
         # There is no target yet to take the classes from, and transformers imports torchao anyway.
-        register(library("torchao.quantization").Int8Tensor)
+        # These are the tensors that it declares safe for `torch.load`.
+        library("torchao.quantization")
+        library("torchao.prototype.mx_formats")
+        for kind in import_torch().serialization.get_safe_globals():
+            if hasattr(kind, "__tensor_flatten__") and kind.__module__.startswith("torchao."):
+                register(kind)
     state = load(file, mmap=True, framework="torch")
     if not isinstance(state, dict) or any(
         not isinstance(key, str) or (isinstance(value, Mapping) and "_extra_state" not in key)

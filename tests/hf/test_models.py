@@ -132,14 +132,16 @@ def test_an_adapter_finds_its_native_base(tmp_path, saved):
     assert not torch.equal(model(TOKENS).logits, saved(TOKENS).logits)
 
 
-@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+@pytest.mark.parametrize("library", ["bitsandbytes", "Int8", "Float8", "Intx"])
 def test_a_model_that_transformers_has_quantized_comes_back(tmp_path, library):
-    from torchao.quantization import Int8WeightOnlyConfig
+    from torchao import quantization
 
     sizes = SIZES | {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 32}
     tf.LlamaForCausalLM(tf.LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained(tmp_path)
-    how = tf.TorchAoConfig(Int8WeightOnlyConfig(version=2))
-    how = how if library == "torchao" else tf.BitsAndBytesConfig(load_in_4bit=True)
+    if library == "bitsandbytes":
+        how = tf.BitsAndBytesConfig(load_in_4bit=True)
+    else:
+        how = tf.TorchAoConfig(getattr(quantization, f"{library}WeightOnlyConfig")(version=2))
     source = tf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=how)
     hf.save_pretrained(source, tmp_path / "small")
     model = hf.from_pretrained(tf.AutoModelForCausalLM, tmp_path / "small")
