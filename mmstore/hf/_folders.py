@@ -79,8 +79,10 @@ def rotate(run: str, limit: int | None, step: int, best: str | None) -> None:
     """Delete the oldest checkpoints past `limit`, but never that of `step` or the `best`."""
     if not limit or limit < 0:
         return
+    # After SIGTERM the Trainer makes the folder of a later step, and fails if it is gone.
+    found = [(at, path) for at, path in _folders(run) if at <= step or (path / STATE).exists()]
     # First what a kill has left half deleted, and then what an earlier run has left ahead of us.
-    found = sorted(_folders(run), key=lambda f: ((f[1] / STATE).exists(), f[0] <= step, f[0]))
+    found.sort(key=lambda f: ((f[1] / STATE).exists(), f[0] <= step, f[0]))
     kept = {folder_for(run, step).name, best and Path(best).name}
     spare = [folder for _, folder in found if folder.name not in kept]
     for folder in spare[: max(len(found) - limit, 0)]:

@@ -16,7 +16,7 @@ import transformers as tf
 
 import mmstore as mm
 from mmstore import hf
-from mmstore.hf import _saver
+from mmstore.hf import _folders, _saver
 from tests.bits import assert_same
 from tests.hf import runs
 
@@ -350,6 +350,12 @@ def test_the_checkpoint_of_sigterm_is_kept_beside_the_best(tmp_path):
     options = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
     run = preempted(tmp_path, "on_step_end", 7, save_total_limit=1, **options)
     assert steps(tmp_path) == [5, 7] and run.args.save_total_limit == 1
+
+
+def test_rotation_leaves_the_folder_that_sigterm_has_just_made(unfinished):
+    (unfinished / "checkpoint-9").mkdir()
+    _folders.rotate(str(unfinished), 1, 8, None)
+    assert steps(unfinished) == [8, 9]
 
 
 def test_a_run_that_a_callback_has_paused_resumes_exactly(tmp_path):
