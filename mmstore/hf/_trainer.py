@@ -293,7 +293,11 @@ def _checkpoint_to_resume(trainer: Any, asked: Any) -> str | None:
 
 def _restore_counters(trainer: Any, position: dict[str, Any]) -> None:
     """Bring back the loss that was not logged yet, and the patience of early stopping."""
-    if "unlogged" in position:
+    # A best checkpoint may precede the log of its epoch, whose loss is no part of the next one's.
+    is_past = (
+        trainer.args.logging_strategy == "epoch" and float(trainer.state.epoch or 0).is_integer()
+    )
+    if "unlogged" in position and not is_past:
         loss, trainer._globalstep_last_logged = position["unlogged"]
         trainer._tr_loss += loss
         trainer._total_loss_scalar -= loss  # `train` returns the mean of its own steps

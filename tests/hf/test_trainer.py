@@ -352,6 +352,14 @@ def test_the_checkpoint_of_sigterm_is_kept_beside_the_best(tmp_path):
     assert steps(tmp_path) == [5, 7] and run.args.save_total_limit == 1
 
 
+def test_the_loss_of_an_epoch_does_not_spill_into_the_next(tmp_path):
+    options = {"save_strategy": "best", "eval_strategy": "steps", "eval_steps": 5}
+    options |= {"logging_strategy": "epoch", "metric_for_best_model": "loss"}
+    whole = finished(tmp_path, **options)
+    run = finished(tmp_path, resume=tmp_path / "checkpoint-5", **options)
+    assert history(run)[-1] == history(whole)[-1] and history(run)[-1][1]
+
+
 def test_rotation_leaves_the_folder_that_sigterm_has_just_made(unfinished):
     (unfinished / "checkpoint-9").mkdir()
     _folders.rotate(str(unfinished), 1, 8, None)
