@@ -48,6 +48,7 @@ class _Run:
     is_between_steps: bool = False
     is_epoch_over: bool = False
     is_preempted: bool = False
+    paused_at: Any = None  # the position at which a callback has stopped the run inside an epoch
 
 
 class TrainerMixin(_Trainer):  # type: ignore[misc]
@@ -141,7 +142,10 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         defers = control.should_save and is_last and not run.is_epoch_over
         control.should_save &= not defers
         # An epoch that SIGTERM has cut short has not ended.
-        is_cut = run.is_preempted and not (is_last or (run.batches and run.batches.is_exhausted))
+        is_inside = not (is_last or (run.batches and run.batches.is_exhausted))
+        is_cut = run.is_preempted and is_inside
+        if is_inside and run.is_epoch_over and control.should_training_stop and run.batches:
+            run.paused_at = run.batches.position(self.args)  # an unbroken run evaluates later
         run.is_between_steps = True
         try:
             if not (is_cut and run.is_epoch_over):
@@ -173,9 +177,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             onward: dict[str, Any] = {"next": place}
             if self.is_in_train:
                 onward["unlogged"] = (self._tr_loss.item(), self._globalstep_last_logged)
-            ranks = library("accelerate.utils").gather_object(
-                [batches.position(self.args) | onward]
-            )
+            position = run.paused_at or batches.position(self.args)
+            ranks = library("accelerate.utils").gather_object([position | onward])
         if self.args.should_save:
             if run.is_preempted:  # the folder that it made for that request
                 with suppress(OSError):

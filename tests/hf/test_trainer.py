@@ -418,3 +418,15 @@ def test_overrides_that_checkpoints_pass_over_are_named(tmp_path):
 
     with pytest.warns(RuntimeWarning, match=r"without Mine.save_model, Theirs._save_checkpoint\. "):
         finished(tmp_path, kind=Mine, max_steps=1)
+
+
+def test_a_pause_inside_an_epoch_leaves_no_trace_of_its_evaluation(tmp_path):
+    class Pause(tf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == 3
+
+    options = {"collator": runs.masking, "eval_strategy": "epoch", "save_strategy": "epoch"}
+    expected = runs.ending(finished(tmp_path / "whole", **options))
+    finished(tmp_path, callbacks=[Pause()], **options)
+    assert steps(tmp_path) == [3]
+    assert runs.is_identical(runs.ending(finished(tmp_path, resume=True, **options)), expected)
