@@ -10,7 +10,7 @@ from mmstore.api.store import Store
 from mmstore.buffers.base import CPU
 from mmstore.buffers.devices import as_device
 from mmstore.contents.names import Globs, Names, Rename
-from mmstore.contents.select import Choice, as_choice, narrow, only, with_casts
+from mmstore.contents.select import Choice, as_choice, narrow, only
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import children, references
 from mmstore.contents.unknown import check_known
@@ -118,10 +118,7 @@ class _Load(NamedTuple):
         if not isinstance(into, Store | None):
             options: Any = {"strict": self.strict, "verify": self.verify, "device": self.device}
             return fill(contents, into, names=names, select=select, **options)
-        if isinstance(self.dtype, dict):
-            contents = with_casts(names.apply(contents), self.dtype)
-        else:  # first, since the rest may leave out what shows a tensor to be an optimizer's
-            contents = names.apply(with_casts(contents, self.dtype))
+        contents = names.apply_with_casts(contents, self.dtype)
         if select is not None:
             contents = narrow(contents, select)
         if into is None:

@@ -24,7 +24,7 @@ from mmstore.cli._sources import (
     warn_of_unsealed,
 )
 from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
-from mmstore.contents.select import Choice, matcher, narrow, with_casts
+from mmstore.contents.select import Choice, matcher, narrow
 from mmstore.contents.summary import counted, data_size
 from mmstore.contents.table import Contents, Item
 from mmstore.copy.casts import may_lose
@@ -73,11 +73,7 @@ def run(args: Namespace) -> int:
 
 def _chosen(source: Input, args: Namespace) -> Contents:
     """Return what is to be written, under its new names and with its casts."""
-    names, choice = chosen_names(args), _dtype(args)
-    if isinstance(choice, dict):
-        contents = with_casts(names.apply(source.contents), choice)
-    else:  # first, since a root or a new name may hide that a tensor is an optimizer's
-        contents = names.apply(with_casts(source.contents, choice))
+    contents = chosen_names(args).apply_with_casts(source.contents, _dtype(args))
     if not args.select:
         return contents
     found = leaves(contents)

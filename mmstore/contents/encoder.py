@@ -131,9 +131,12 @@ class Encoder:
         """Encode a key or the like, which cannot hold a tensor."""
         if value is None or (type(value) is str and value.isascii()):
             return value
-        plain = Encoder()
+        plain = self._plain_encoder()
         plain._open = self._open
         return plain.encode(value, path)
+
+    def _plain_encoder(self) -> "Encoder":
+        return Encoder()
 
 
 def encode_attrs(attrs: Mapping[str, Any] | None) -> dict[str, Node]:

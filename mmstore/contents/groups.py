@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 _NUMBER = re.compile(r"(?<![^/.])(0|[1-9][0-9]{0,8})(?![^/.])")
-_PART = re.compile(r"[^/.]*[/.]|[^/.]+")
+NAME_PART = re.compile(r"[^/.]*[/.]|[^/.]+")  # with the separator after it
 _LIMIT = 8  # groups
 _WIDTH = 180  # characters of all groups, past which they are made coarser
 _LONGEST = 200  # characters of one name
@@ -73,7 +73,7 @@ def _by_prefix(names: Sequence[str], depth: int) -> list[tuple[str, int]]:
     """Group names by their first `depth` parts, whatever the numbers among those."""
     members: dict[str, list[tuple[str, str]]] = {}
     for name in names:
-        head = "".join(_PART.findall(name)[:depth])
+        head = "".join(NAME_PART.findall(name)[:depth])
         members.setdefault(_NUMBER.sub("#", head), []).append((head, name))
     groups = []
     for pairs in members.values():

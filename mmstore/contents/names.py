@@ -22,7 +22,7 @@ from mmstore.contents.moves import (
     tensor_names,
 )
 from mmstore.contents.scalars import is_text
-from mmstore.contents.select import matcher, only, selector
+from mmstore.contents.select import Choice, matcher, only, selector, with_casts
 from mmstore.contents.table import Contents
 from mmstore.contents.tree import (
     ABSENT,
@@ -95,6 +95,13 @@ class Names:
         kept = exclusion.without(contents)
         exclusion.check(contents.name, contents.items)
         return kept
+
+    def apply_with_casts(self, contents: Contents, choice: Choice) -> Contents:
+        """Do as `apply`, and cast. A choice by name means the new names."""
+        if isinstance(choice, dict):
+            return with_casts(self.apply(contents), choice)
+        # Casts come first, since the options may hide that a tensor is an optimizer's.
+        return self.apply(with_casts(contents, choice))
 
     def renamed(
         self, contents: Contents, prepare: Callable[[Contents], Contents] = lambda same: same

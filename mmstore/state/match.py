@@ -483,9 +483,8 @@ class RestorePlan:
         for key, node in theirs.items():
             if key in old:
                 continue
-            if contains(
-                node := self.naming.closed(node), is_per_rank
-            ):  # leaving it out is how the rest is resharded
+            node = self.naming.closed(node)
+            if contains(node, is_per_rank):  # leaving it out is how the rest is resharded
                 self._spared.update(references(node))
             elif can_gain and can_make(node) and (grows or not contains(node, is_tensor)):
                 finishes[key] = self._new.add(node, place.inside(key))

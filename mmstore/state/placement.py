@@ -3,11 +3,10 @@
 The file keeps its names, and all that the network does not take. So the same call resumes it.
 """
 
-import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
-from mmstore.contents.groups import grouped
+from mmstore.contents.groups import NAME_PART, grouped
 from mmstore.contents.moves import (
     Assembly,
     Leaf,
@@ -35,7 +34,6 @@ from mmstore.errors import Error, UnsupportedError
 from mmstore.interop.torch import is_meta
 from mmstore.state.flatten import Flattened
 
-_PART = re.compile(r"[^/.]*[/.]|[^/.]+")
 _USE_LOAD = "Copy it with mmstore.load(file, into=network, ...), and map a new file"
 
 
@@ -139,7 +137,7 @@ class Placement:
         """Yield guesses, as prefixes: that a name goes where its neighbours do, and the inverse."""
         neighbours: dict[str, str] = {}
         for new, old in known.items():
-            news, olds = _PART.findall(new), _PART.findall(old)
+            news, olds = NAME_PART.findall(new), NAME_PART.findall(old)
             neighbours[f"{new}/"] = f"{old}/"
             while news and olds and news.pop() == olds.pop():
                 neighbours.setdefault("".join(news), "".join(olds))

@@ -356,12 +356,8 @@ class Untensored(Encoder):
             return unknown_node(kind, f"has {an(kind)} where only plain values can be")
         return super().other(value, path)
 
-    def _plain(self, value: Any, path: Path) -> Node:
-        if value is None or (type(value) is str and value.isascii()):
-            return value
-        plain = Untensored()
-        plain._open = self._open
-        return plain.encode(value, path)
+    def _plain_encoder(self) -> Encoder:
+        return Untensored()
 
     def _pairs(self, mapping: Mapping[Any, Any], path: Path) -> list[tuple[Node, Node]]:
         """An entry whose key cannot be read is itself unreadable, under the name of that."""
@@ -381,7 +377,7 @@ class Untensored(Encoder):
 
 class _Unpickled(Flattened):
     locates = False
-    _plain, _pairs = Untensored._plain, Untensored._pairs
+    _plain_encoder, _pairs = Untensored._plain_encoder, Untensored._pairs
 
     def __init__(self, value: Any, source: LocalFile) -> None:
         self._source = source
