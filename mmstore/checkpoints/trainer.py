@@ -13,6 +13,7 @@ from mmstore.formats.open import MODEL
 
 TRAINING = "training.mms"  # the optimizer, the scheduler, the generators and `checksums`
 STATE = "trainer_state.json"
+PLACEHOLDERS = ("optimizer.pt", "scheduler.pt")  # beside an adapter, to stop the plain Trainer
 # The files besides ours from which a run resumes.
 _PATTERNS = (STATE, "**/adapter_model.*")
 

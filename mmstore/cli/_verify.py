@@ -55,7 +55,7 @@ def _check_trainers(folder: Path) -> list[Report]:
         files = trainer.native_files(folder)
     except FormatError as error:  # which is damage to a run that resumes
         return [_unchecked(str(folder)) | {"error": str(error)}]
-    _warn_of_unread(folder, [file.name for file in files])
+    _warn_of_unread(folder, [*(file.name for file in files), *trainer.PLACEHOLDERS])
     return [_check(str(file)) for file in files]
 
 

@@ -9,7 +9,7 @@ from mmstore.api.load import load
 from mmstore.api.save import write
 from mmstore.checkpoints.background import BackgroundSave
 from mmstore.checkpoints.staging import Staging
-from mmstore.checkpoints.trainer import STATE, TRAINING, checksums
+from mmstore.checkpoints.trainer import PLACEHOLDERS, STATE, TRAINING, checksums
 from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.table import Contents
 from mmstore.formats.open import MODEL
@@ -21,6 +21,9 @@ from mmstore.state.flatten import flatten
 
 TRAINED = "trained.mms"  # of a model with adapters: all that training changes
 _SCORES = ("ipt", "exp_avg_ipt", "exp_avg_unc")  # of AdaLoRA's rank allocator
+# The plain Trainer resumes an adapter in silence if it finds no optimizer. This pickle is one
+# name, which torch.load refuses and puts in its error.
+_REFUSAL = b"\x80\x02cmmstore\nresume_this_checkpoint_with_TrainerMixin\n."
 
 
 class Saver:
@@ -89,6 +92,8 @@ class Saver:
                 write(weights, new / name, "native")
                 if is_lora:
                     model.save_pretrained(new, state_dict=frozen | load(new / name))
+                for placeholder in PLACEHOLDERS if adapts and ranks else ():
+                    (new / placeholder).write_bytes(_REFUSAL)
                 attrs = {"weights": name, "ranks": len(ranks), "checksums": checksums(new)}
                 write(rest, new / TRAINING, "native", attrs=encode_attrs(attrs))
             rotate()

@@ -271,9 +271,11 @@ def _check_supported(trainer: Any) -> None:
         if name in vars(kind)
     ]
     if passed_over and args.save_strategy != "no":
-        warn(
+        raise UnsupportedError(
             f"TrainerMixin's checkpoints are made and read without {', '.join(passed_over)}. "
-            "Write further files in a callback's on_save, and read them in its on_train_begin"
+            "Write further files in a callback's on_save, and read them in its on_train_begin. "
+            "A class that extends _save_checkpoint or a loading hook can go before the mixin: "
+            "class MyTrainer(TheirTrainer, TrainerMixin, Trainer)"
         )
 
 

@@ -16,6 +16,7 @@ import transformers as tf
 
 import mmstore as mm
 from mmstore import hf
+from mmstore.cli._main import run as cli
 from mmstore.hf import _folders, _saver
 from tests.bits import assert_same
 from tests.hf import runs
@@ -407,7 +408,7 @@ def test_adalora_goes_on_pruning_as_it_would_have(tmp_path):
         assert runs.is_identical(runs.ending(run), runs.ending(whole))
 
 
-def test_overrides_that_checkpoints_pass_over_are_named(tmp_path):
+def test_overrides_that_checkpoints_would_pass_over_are_refused(tmp_path):
     class Theirs(tf.Trainer):
         def _save_checkpoint(self, model, trial): ...
 
@@ -416,8 +417,37 @@ def test_overrides_that_checkpoints_pass_over_are_named(tmp_path):
 
         def _load_best_model(self): ...  # which is called
 
-    with pytest.warns(RuntimeWarning, match=r"without Mine.save_model, Theirs._save_checkpoint\. "):
+    named = r"without Mine.save_model, Theirs._save_checkpoint\. "
+    with pytest.raises(mm.UnsupportedError, match=named):
         finished(tmp_path, kind=Mine, max_steps=1)
+    assert steps(tmp_path) == []
+
+
+def test_a_subclass_before_the_mixin_has_its_hooks_called(tmp_path):
+    called = []
+
+    class Theirs(tf.Trainer):
+        def _save_checkpoint(self, model, trial):
+            called.append(self.state.global_step)
+            super()._save_checkpoint(model, trial)
+
+    class Mine(Theirs, hf.TrainerMixin, tf.Trainer):
+        pass
+
+    finished(tmp_path, kind=Mine, max_steps=4, save_steps=2)
+    assert called == [2, 4]
+    _folders.check(tmp_path / "checkpoint-4")
+
+
+@pytest.mark.parametrize("model", [runs.gpt2, runs.lora, added_adapter])
+def test_the_plain_trainer_does_not_resume_without_the_optimizer(tmp_path, model, capsys):
+    finished(tmp_path, model, max_steps=2, save_steps=2)
+    refusal = "Can't find a (valid )?checkpoint|resume_this_checkpoint_with_TrainerMixin"
+    with pytest.raises((ValueError, pickle.UnpicklingError), match=refusal):
+        finished(tmp_path, model, kind=tf.Trainer, resume=True, max_steps=4)
+    capsys.readouterr()
+    assert cli(["verify", str(tmp_path / "checkpoint-2")]) == 0
+    assert capsys.readouterr().err == ""
 
 
 def test_a_pause_inside_an_epoch_leaves_no_trace_of_its_evaluation(tmp_path):
