@@ -16,8 +16,8 @@ import torch
 import mmstore as mm
 from tests.hf import runs
 
-# With the call at which to die: in the middle of the files, at the rename, and in the rotation.
-_POINTS = [("fsync", 14), ("rename", 3), ("rmdir", 6)]
+# With the call at which to die: among the second checkpoint's files, at a rename, and in rotation.
+_POINTS = [("fsync", 18), ("rename", 3), ("rmdir", 6)]
 
 
 def forked(calls):
