@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 from mmstore.errors import UnsupportedError
 from mmstore.kernels.cpu.program import Variant
+from mmstore.layout.dtypes import Array
 from mmstore.system.process import at_fork
 
 # Without Numba's runtime, a call does not allocate a reference count for each array.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 _Kept = TypeVar("_Kept")
 
@@ -63,6 +64,24 @@ def runner() -> Callable[..., int]:
     return entry
 
 
+@functools.cache
+def codec_kernel(name: str, width: int = 1, transform: int = 0) -> Callable[..., Any]:
+    """Return one of `planes.KERNELS`, which does not check the types of its arguments."""
+    with COMPILING:
+        from numba import int64, types, uint8
+
+        from mmstore.kernels.cpu import planes
+
+        function = planes.KERNELS[name](width, int(transform))
+        kinds = {int: int64, Array: uint8[::1], planes.Planes: types.UniTuple(uint8[::1], width)}
+        signature = tuple(kinds[v] for k, v in function.__annotations__.items() if k != "return")
+        label, nogil = f"{name}_{width}_{transform:d}", name not in planes.BRIEF
+        entry: Callable[..., Any] = _overload(
+            function, label, signature, "cfunc", nogil
+        ).entry_point
+    return entry
+
+
 def immortal(value: _Kept) -> _Kept:
     """Never free `value`, which a worker may still be using while the interpreter exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
@@ -76,17 +95,21 @@ def _c_function(function: Callable[..., None], name: str) -> int:
     return int(overload.library.get_pointer_to_function(overload.fndesc.llvm_cfunc_wrapper_name))
 
 
-def _overload(function: Any, name: str, signature: tuple[Any, ...], unwanted_wrapper: str) -> Any:
+def _overload(
+    function: Any, name: str, signature: tuple[Any, ...], unwanted_wrapper: str, nogil: bool = True
+) -> Any:
     """Return the machine code of `function`, which lasts as long as the process."""
     from numba import config, njit
 
     if config.DISABLE_JIT:
-        raise UnsupportedError("repack kernels exist only compiled; unset NUMBA_DISABLE_JIT")
+        raise UnsupportedError(
+            "repack and codec kernels exist only compiled; unset NUMBA_DISABLE_JIT"
+        )
     # Numba names cache files after the function, and watches only the file that defines it. With
     # the digest, an edit to any file here misses the cache. With the name, two processes that
     # compile different variants at once cannot write over each other's files.
     function.__qualname__ = f"{name}_{_source_digest()}"
-    options = {**_OPTIONS, f"no_{unwanted_wrapper}_wrapper": True}
+    options = {**_OPTIONS, "nogil": nogil, f"no_{unwanted_wrapper}_wrapper": True}
     try:
         dispatcher = njit(signature, cache=True, **options)(function)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):

@@ -1,0 +1,315 @@
+"""Code one block of a tensor losslessly, alone or as its changes from a base.
+
+A block decodes to 1 to `BLOCK` bytes, a length that is known from outside it. Integers are
+little-endian and unsigned. The first byte is the kind, and the fields follow with no padding:
+
+    0 RAW     the bytes
+    1 SAME    checksum                        the base as it is
+    2 PLANES  width, planes                   the words are the elements
+    3 FLOATS  width, planes                   rotate each word's top 16 bits right by 1; width > 1
+    4 DENSE   checksum, width, planes         each word is a step for its element of the base
+    5 SPARSE  checksum, width, gaps, planes   each word is a step for an element that `gaps` picks
+
+- `checksum` is the XXH3-64 of the base's bytes for this block: 8 bytes, most significant first.
+- `width` is one byte: 1, 2, 4 or 8. It divides the length into `n` elements of that many bytes.
+- `planes` is `width` streams of equal count. Stream `k` has byte `k` of every word. The count is
+  `n`, but in SPARSE it is the number of elements picked.
+- A step `z` adds `(z >> 1) ^ -(z & 1)` to an element as an integer, and wraps around.
+- `gaps` is a stream of at most `n` bytes. From element 0 on, a byte `g` passes over `g` elements,
+  and then picks the next one unless `g` is 255. Together they may not go past the `n` elements.
+
+A stream gives `count` bytes. It starts with one byte for its method and three for `count`:
+
+    0 STORED   the bytes
+    1 FILL     one byte, to be repeated
+    2 ZSTD     a size in 4 bytes, and a Zstandard frame of that size. It has no dictionary and a
+               window of at most 1 MiB, and states `count`, which is not 0, as its content size.
+    3 NIBBLES  one byte `bias`, and the streams `pairs` and `escapes`, which are not NIBBLES.
+               `pairs` has `(count + 1) // 2` bytes, each of two nibbles, the low one first. Each
+               of the first `count` nibbles gives `(nibble + bias) % 256`, but 15 gives the next
+               byte of `escapes`, all of which must be used.
+
+A block ends with its last field. Every function here is thread-safe and reentrant.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import xxhash
+
+from mmstore.kernels.cpu.compiler import codec_kernel
+from mmstore.kernels.streams import NOISE, WORD, BlockError, Streams, survey, take
+from mmstore.kernels.transforms import SAMPLE, Transform
+from mmstore.layout.dtypes import Array, DType
+
+__all__ = ["BLOCK", "OVERHEAD", "BlockError", "base_checksum", "decode", "encode", "is_unchanged"]
+
+BLOCK = 1 << 20  # the most bytes that a block decodes to
+OVERHEAD = 64  # a coded block is at most this much longer than its bytes
+
+RAW, SAME, PLANES, FLOATS, DENSE, SPARSE = range(6)
+_TRANSFORMS = {PLANES: Transform.NONE, FLOATS: Transform.FLOATS, DENSE: Transform.STEPS}
+_BASED = (SAME, DENSE, SPARSE)
+_WIDTHS = (1, 2, 4, 8)
+_AFTER_CHECKSUM = 9
+_TINY = 128  # bytes; coding a block this small saves less than its call costs
+_WORTH_A_BASE = 0.95  # of the size without one
+_MOST_IDLE = 32  # workspaces
+
+_Result = TypeVar("_Result")
+
+
+class _Workspace:
+    """Scratch memory and zstd contexts. Only the pages that are used take memory."""
+
+    def __init__(self) -> None:
+        self.streams = Streams(BLOCK)
+        self.planes, self.gaps, self.rival = (
+            np.empty(BLOCK + OVERHEAD, np.uint8) for _ in range(3)
+        )
+        self.bitmap = np.empty(BLOCK // 64, np.uint64).view(np.uint8)
+
+
+# `pop` and `append` are atomic, so no lock is held when a signal or a fork comes.
+_idle: list[_Workspace] = []
+
+
+def encode(new: Array, old: Array | None, dtype: DType, out: Array) -> int:
+    """Write the coded block for `new` at the start of `out`, and return its length.
+
+    All three are flat arrays of bytes. `old` is the base, if there is one, and `out` has room for
+    `len(new) + OVERHEAD`. `dtype` is a hint, which changes only the size of the result.
+
+    >>> new, out = np.zeros(4096, np.uint8), np.empty(4096 + OVERHEAD, np.uint8)
+    >>> encode(new, None, np.dtype("float16"), out), encode(new, new, np.dtype("float16"), out)
+    (7, 9)
+    """
+    size = len(new)
+    _require(new, 1, BLOCK)
+    _require(out, size + OVERHEAD, math.inf, writable=True)
+    if old is not None:
+        _require(old, size, size)
+        # With a workspace at hand the kernels are loaded, and theirs is the faster comparison.
+        if (size <= _TINY or not _idle) and np.array_equal(new, old):
+            return _start(SAME, old, out)
+    length = size + 1 if size <= _TINY else _with_workspace(_encode, new, old, dtype, out)
+    if length > size:
+        out[0], out[1 : size + 1] = RAW, new
+    return min(length, size + 1)
+
+
+def base_checksum(coded: Array) -> bytes | None:
+    """Return the XXH3-64 digest of the base that a block needs, or None if it needs none."""
+    return take(coded, 1, 8).tobytes() if _kind(coded) in _BASED else None
+
+
+def is_unchanged(coded: Array) -> bool:
+    """Return whether a block is its base, so that `decode` would write nothing."""
+    return len(coded) == _AFTER_CHECKSUM and _kind(coded) == SAME
+
+
+def decode(coded: Array, out: Array) -> None:
+    """Decode a block into `out`, which has its length, and holds its base if it needs one.
+
+    Raises `BlockError`, with `out` untouched, if the block is malformed.
+    """
+    _require(coded, 0, math.inf)
+    _require(out, 1, BLOCK, writable=True)
+    kind = _kind(coded)
+    if kind == RAW:
+        _require_end(coded, 1 + len(out))
+        out[:] = coded[1:]
+    elif kind == SAME:
+        _require_end(coded, _AFTER_CHECKSUM)
+    else:
+        _with_workspace(_decode, kind, coded, out)
+
+
+def _require(array: Array, least: int, most: float, writable: bool = False) -> None:
+    """Check what the kernels take on trust."""
+    if array.dtype != np.uint8 or array.ndim != 1 or not array.flags.c_contiguous:
+        raise ValueError("the codec takes flat, contiguous arrays of uint8")
+    if not least <= len(array) <= most:
+        raise ValueError(f"the codec needs {least:,} to {most:,} bytes, and got {len(array):,}")
+    if writable and not array.flags.writeable:
+        raise ValueError("the codec's output is read-only")
+
+
+def _with_workspace(work: Callable[..., _Result], *arguments: object) -> _Result:
+    try:
+        space = _idle.pop()
+    except IndexError:
+        space = _Workspace()
+    result = work(space, *arguments)  # after an error, its contexts are not to be trusted
+    if len(_idle) < _MOST_IDLE:
+        _idle.append(space)
+    return result
+
+
+def _kind(coded: Array) -> int:
+    kind = int(take(coded, 0, 1)[0])
+    if kind > SPARSE:
+        raise BlockError(f"the block is of the unknown kind {kind}")
+    return kind
+
+
+def _require_end(coded: Array, end: int) -> None:
+    if len(coded) != end:
+        raise BlockError(f"the block has {len(coded):,} bytes, where {end:,} belong")
+
+
+def _decode(space: _Workspace, kind: int, coded: Array, out: Array) -> None:
+    at = _AFTER_CHECKSUM if kind in _BASED else 1
+    width, at = int(take(coded, at, 1)[0]), at + 1
+    if width not in _WIDTHS or len(out) % width or (kind == FLOATS and width == 1):
+        raise BlockError(f"a block of {len(out):,} bytes cannot have elements of {width}")
+    count = len(out) // width
+    if kind == SPARSE:
+        gaps, at = space.streams.read(coded, at, space.gaps[:count])
+    planes = []
+    for room in _planes(space.planes, width, count):
+        plane, at = space.streams.read(coded, at, room)
+        planes.append(plane)
+    _require_end(coded, at)
+    if {len(plane) for plane in planes} != {len(planes[0]) if kind == SPARSE else count}:
+        raise BlockError("a byte plane has the wrong length")
+    if kind != SPARSE:
+        codec_kernel("join", width, _TRANSFORMS[kind])(tuple(planes), out)
+    elif not codec_kernel("patch", width)(gaps, tuple(planes), out):
+        raise BlockError("the gaps between the changes do not fit the block")
+
+
+def _planes(memory: Array, width: int, count: int, spacing: int = 0) -> tuple[Array, ...]:
+    """Cut `width` planes of `count` bytes from `memory`, with `spacing` bytes before each."""
+    step = spacing + count
+    return tuple([memory[k * step + spacing : (k + 1) * step] for k in range(width)])
+
+
+class _Block(NamedTuple):
+    """A block to encode."""
+
+    space: _Workspace
+    new: Array
+    width: int
+    kind: int  # PLANES or FLOATS
+
+    @property
+    def elements(self) -> int:
+        return len(self.new) // self.width
+
+
+def _encode(space: _Workspace, new: Array, old: Array | None, dtype: DType, out: Array) -> int:
+    """Write the smallest block but for RAW. Only where estimates leave doubt are two coded."""
+    is_float = dtype.kind in "fc" or dtype.type.__name__ == "bfloat16"
+    width = math.gcd(dtype.itemsize // (2 if dtype.kind == "c" else 1), len(new), 8)
+    block = _Block(space, new, width, FLOATS if is_float and width > 1 else PLANES)
+    if old is None:
+        return _whole(block, _estimate_weights(block), out)
+    changed = codec_kernel("compare", width)(new, old, space.bitmap)
+    if not changed:
+        return _start(SAME, old, out)
+    estimate = _estimate_weights(block)
+    kind, delta_estimate = _choose_delta(block, old, changed)
+    if estimate and delta_estimate > estimate:
+        return _whole(block, estimate, out)
+    if kind == SPARSE:
+        length = _sparse(block, old, changed, out)
+    else:
+        length = _split(block, DENSE, old, out, matches=not estimate)
+    if length < estimate / 4 or (length < 0.85 * estimate and not _has_repeats(new)):
+        return length
+    whole = _whole(block, estimate, space.rival)
+    if length < _WORTH_A_BASE * min(whole, len(new)):
+        return length
+    out[:whole] = space.rival[:whole]
+    return whole
+
+
+def _sample(block: _Block, kind: int, old: Array) -> tuple[Array, ...]:
+    """Return the planes of up to `SAMPLE` elements, as a block of `kind` would have them."""
+    planes = _planes(block.space.planes, block.width, min(block.elements, SAMPLE))
+    name = "sample" if block.elements > SAMPLE else "split"
+    codec_kernel(name, block.width, _TRANSFORMS[kind])(block.new, old, planes)
+    return planes
+
+
+def _estimate_weights(block: _Block) -> float:
+    """Return the likely size of floats whose low bits are noise, or 0 for any other block."""
+    if block.kind != FLOATS:
+        return 0
+    bits = [survey(plane).bits for plane in _sample(block, FLOATS, block.new)]
+    return sum(bits) * block.elements / 8 if max(bits) > NOISE - 0.3 else 0
+
+
+def _has_repeats(data: Array) -> bool:
+    places, again = codec_kernel("repeats")(data)
+    return bool(again * 32 > places or places * 8192 < len(data) - 32768)
+
+
+def _choose_delta(block: _Block, old: Array, changed: int) -> tuple[int, float]:
+    """Return SPARSE or DENSE, and its likely size, or 0 if that is sure to be small."""
+    share = changed / block.elements
+    if share < 0.25:
+        return SPARSE, 0
+    planes = _sample(block, DENSE, old)
+    dense = sum(survey(plane).bits for plane in planes)
+    if share > 0.99:
+        return DENSE, dense * block.elements / 8
+    zeros = len(planes[0]) - int(np.count_nonzero(np.bitwise_or.reduce(planes)))
+    gap = max(1, -math.log2(share) - math.log2(1 - share) * (1 - share) / share)
+    sparse = share * (gap + sum(survey(plane, zeros).bits for plane in planes))
+    kind = SPARSE if sparse < 0.98 * dense else DENSE  # which is the faster
+    return kind, min(sparse, dense) * block.elements / 8
+
+
+def _start(kind: int, old: Array, out: Array) -> int:
+    """Write the kind, and the checksum if it has one. Return their length."""
+    out[0] = kind
+    if kind not in _BASED:
+        return 1
+    out.data[1:_AFTER_CHECKSUM] = xxhash.xxh3_64_digest(old.data)
+    return _AFTER_CHECKSUM
+
+
+def _whole(block: _Block, estimate: float, out: Array) -> int:
+    """Write a block that needs no base."""
+    if estimate and not _has_repeats(block.new):
+        return _split(block, block.kind, block.new, out, matches=False)
+    length = _split(block, block.kind, block.new, out, matches=True)
+    if block.width > 1:
+        # A short repeat, such as a phrase of tokens, is too short to match in any one plane.
+        data, rival = block.space.planes[: len(block.new)], block.space.gaps
+        data[:] = block.new
+        end = block.space.streams.write(data, rival, 0, matches=True)
+        if 2 + end < length:
+            out[0], out[1], out[2 : 2 + end] = PLANES, 1, rival[:end]
+            return 2 + end
+    return length
+
+
+def _split(block: _Block, kind: int, old: Array, out: Array, *, matches: bool) -> int:
+    """Write a block with a word for every element."""
+    at = _start(kind, old, out) + 1
+    out[at - 1] = block.width
+    # Each plane goes where it would be stored, so the low ones, which are noise, never move.
+    planes = _planes(out[at:], block.width, block.elements, WORD.size)
+    codec_kernel("split", block.width, _TRANSFORMS[kind])(block.new, old, planes)
+    for plane in planes:
+        at = block.space.streams.write(plane, out, at, matches=matches)
+    return at
+
+
+def _sparse(block: _Block, old: Array, changed: int, out: Array) -> int:
+    """Write a SPARSE block from the bitmap. If it would not fit, return a length that loses."""
+    space = block.space
+    planes = _planes(space.planes, block.width, changed)
+    used = codec_kernel("gather", block.width)(block.new, old, space.bitmap, space.gaps, planes)
+    at = _start(SPARSE, old, out) + 1
+    out[at - 1] = block.width
+    for data in (space.gaps[:used], *planes):
+        if at + WORD.size + len(data) > len(block.new) + OVERHEAD:
+            return len(block.new) + OVERHEAD
+        at = space.streams.write(data, out, at)
+    return at

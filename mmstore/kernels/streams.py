@@ -1,0 +1,179 @@
+"""The streams of bytes inside a coded block, whose layout `codec` specifies."""
+
+import functools
+import math
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmstore.kernels.cpu.compiler import COMPILING, codec_kernel
+from mmstore.kernels.transforms import SAMPLE
+from mmstore.layout.dtypes import Array
+
+STORED, FILL, ZSTD, NIBBLES = range(4)
+WORD = struct.Struct("<I")
+NOISE = 7.8  # bits in a byte, above which entropy coding is not worth its time
+
+_WINDOW_LOG = 20
+_FEWEST_CODED = 32  # bytes; the headers of a frame would eat the gain on fewer
+_FEWEST_PACKED = 1 << 15  # bytes; the larger Huffman table of pairs would eat the gain on fewer
+_UNIT = 1 << 16  # of the fixed-point logarithms, which make the same choices on every machine
+
+
+class BlockError(ValueError):
+    """A coded block breaks the rules of its format. The message is only the cause."""
+
+
+class Survey(NamedTuple):
+    """What a sample shows of a stream."""
+
+    bits: float  # the entropy of a byte
+    commonest: float  # the share of the commonest value
+    bias: int  # the best for nibbles
+    escapes: float  # the share of bytes that nibbles would not hold
+
+
+def survey(data: Array, zeros: int = 0) -> Survey:
+    """Describe `data` by a sample, from which `zeros` zeros are left out."""
+    weights, table = _weights()
+    size, weight, seen, most, bias, inside = codec_kernel("survey")(data, table, zeros)
+    if not size:
+        return Survey(0, 1, 0, 0)
+    # A sample looks more orderly than its source, by about 0.72 bits for each value in it.
+    bits = ((weights[size] - weight) / _UNIT + 0.72 * (seen - 1)) / size
+    return Survey(bits, most / size, bias, 1 - inside / size)
+
+
+@functools.cache
+def _weights() -> tuple[list[int], Array]:
+    weights = [round(n * math.log2(n or 1) * _UNIT) for n in range(SAMPLE + 1)]
+    return weights, np.array(weights, np.int64).view(np.uint8)
+
+
+class Streams:
+    """Writes and reads streams of up to `limit` bytes, for one caller at a time."""
+
+    def __init__(self, limit: int) -> None:
+        self._nibbles = np.empty((limit + 1) // 2, np.uint8)
+        self._escapes, self._frame = np.empty(limit, np.uint8), np.empty(limit, np.uint8)
+        self._compressors: dict[bool, Any] = {}
+        self._decompressor: Any = None
+
+    def write(self, data: Array, out: Array, at: int, *, matches: bool = False) -> int:
+        """Write a stream at `at`, and return its end, at most `WORD.size + len(data)` further.
+
+        `data` may lie in `out`, where it would be stored or later. No other thread may change it,
+        since zstd reads it twice. With `matches`, repeats are sought whatever a sample shows.
+        """
+        count = len(data)
+        seen = survey(data)
+        if count > 1 and seen.commonest == 1 and codec_kernel("is_constant")(data):
+            out[at + WORD.size] = data[0]
+            return _header(out, at, FILL, count) + 1
+        if count < _FEWEST_CODED or (seen.bits > NOISE and not matches):
+            return _store(data, out, at)
+        # A Huffman code takes a bit for each byte at least, so runs must be found as matches.
+        matches = matches or seen.commonest > 0.9
+        if not matches and count >= _FEWEST_PACKED and seen.escapes < 1 / 64:
+            # Pairs halve the work of the Huffman coder, and lose less to its whole bits.
+            nibbles, escapes = self._nibbles[: (count + 1) // 2], self._escapes[: count // 8]
+            used = codec_kernel("pack")(data, seen.bias, nibbles, escapes)
+            if used >= 0:
+                at = _header(out, at, NIBBLES, count)
+                out[at] = seen.bias
+                at = self._compress(nibbles, out, at + 1, False)
+                return self._compress(escapes[:used], out, at, False)
+        return self._compress(data, out, at, matches)
+
+    def _compress(self, data: Array, out: Array, at: int, matches: bool) -> int:
+        """Write a stream that is a frame, or stored if that is no longer."""
+        if len(data) < _FEWEST_CODED:
+            return _store(data, out, at)
+        if matches not in self._compressors:
+            self._compressors[matches] = _compressor(matches)
+        frame = self._frame[: len(data) - WORD.size]
+        reader = self._compressors[matches].stream_reader(data.data, size=len(data))
+        size = reader.readinto(frame)
+        if size == len(frame):
+            return _store(data, out, at)
+        at = _header(out, at, ZSTD, len(data))
+        WORD.pack_into(out.data, at, size)
+        at += WORD.size
+        out[at : at + size] = frame[:size]
+        return at + size
+
+    def read(self, coded: Array, at: int, room: Array, nested: bool = False) -> tuple[Array, int]:
+        """Return the bytes of the stream at `at`, which lie in `coded` or `room`, and its end."""
+        (header,) = WORD.unpack(take(coded, at, WORD.size).data)
+        count, method, at = header >> 8, header & 0xFF, at + WORD.size
+        if count > len(room):
+            raise BlockError(f"a stream has {count:,} bytes, where at most {len(room):,} belong")
+        data = room[:count]
+        if method == STORED:
+            return take(coded, at, count), at + count
+        if method == FILL:
+            data.fill(take(coded, at, 1)[0])
+            return data, at + 1
+        if method == ZSTD:
+            (size,) = WORD.unpack(take(coded, at, WORD.size).data)
+            self._decompress(take(coded, at + WORD.size, size), data)
+            return data, at + WORD.size + size
+        if method != NIBBLES or nested:
+            raise BlockError(f"a stream has the method {method}, which is not valid there")
+        bias, pairs = int(take(coded, at, 1)[0]), (count + 1) // 2
+        nibbles, at = self.read(coded, at + 1, self._nibbles[:pairs], True)
+        escapes, at = self.read(coded, at, self._escapes[:count], True)
+        if len(nibbles) != pairs or not codec_kernel("unpack")(nibbles, bias, escapes, data):
+            raise BlockError("a stream's nibbles and escapes do not add up to its length")
+        return data, at
+
+    def _decompress(self, frame: Array, data: Array) -> None:
+        zstandard = _zstandard()
+        if self._decompressor is None:
+            self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << _WINDOW_LOG)
+        try:
+            if not len(data) or zstandard.frame_content_size(frame.data) != len(data):
+                raise BlockError("a zstd frame does not state the length of its stream")
+            reader = self._decompressor.stream_reader(frame.data)
+            if reader.readinto(data) != len(data) or reader.read(1):
+                raise BlockError("a zstd frame does not have the length that it states")
+        except zstandard.ZstdError as error:
+            raise BlockError(f"a zstd frame is damaged ({error})") from None
+
+
+def take(coded: Array, at: int, count: int) -> Array:
+    """Return `count` bytes of a block, or raise `BlockError` if it ends before they do."""
+    if at + count > len(coded):
+        raise BlockError(f"the block ends after {len(coded):,} bytes, and needs {at + count:,}")
+    return coded[at : at + count]
+
+
+def _header(out: Array, at: int, method: int, count: int) -> int:
+    WORD.pack_into(out.data, at, count << 8 | method)
+    return at + WORD.size
+
+
+def _store(data: Array, out: Array, at: int) -> int:
+    at = _header(out, at, STORED, len(data))
+    out[at : at + len(data)] = data  # NumPy does nothing if it is there already
+    return at + len(data)
+
+
+def _compressor(matches: bool) -> Any:
+    zstandard = _zstandard()
+    if matches:
+        return zstandard.ZstdCompressor(level=1)
+    # Exponents and steps have a skewed histogram and no repeats, so matching is all but off.
+    parameters = zstandard.ZstdCompressionParameters(
+        strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=_WINDOW_LOG
+    )
+    return zstandard.ZstdCompressor(compression_params=parameters)
+
+
+@functools.cache
+def _zstandard() -> Any:
+    with COMPILING:  # a child forked during the import would inherit its lock
+        import zstandard
+
+    return zstandard
