@@ -39,8 +39,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
-from mmstore.kernels.cpu.compiler import codec_kernel
-from mmstore.kernels.streams import NOISE, WORD, BlockError, Streams, survey, take
+from mmstore.kernels.streams import NOISE, WORD, BlockError, Streams, kernel, survey, take
 from mmstore.kernels.transforms import SAMPLE, Transform
 from mmstore.layout.dtypes import Array, DType
 
@@ -176,8 +175,8 @@ def _decode(space: _Workspace, kind: int, coded: Array, out: Array) -> None:
     if {len(plane) for plane in planes} != {len(planes[0]) if kind == SPARSE else count}:
         raise BlockError("a byte plane has the wrong length")
     if kind != SPARSE:
-        codec_kernel("join", width, _TRANSFORMS[kind])(tuple(planes), out)
-    elif not codec_kernel("patch", width)(gaps, tuple(planes), out):
+        kernel("join", width, _TRANSFORMS[kind])(tuple(planes), out)
+    elif not kernel("patch", width)(gaps, tuple(planes), out):
         raise BlockError("the gaps between the changes do not fit the block")
 
 
@@ -207,7 +206,7 @@ def _encode(space: _Workspace, new: Array, old: Array | None, dtype: DType, out:
     block = _Block(space, new, width, FLOATS if is_float and width > 1 else PLANES)
     if old is None:
         return _whole(block, _estimate_weights(block), out)
-    changed = codec_kernel("compare", width)(new, old, space.bitmap)
+    changed = kernel("compare", width)(new, old, space.bitmap)
     if not changed:
         return _start(SAME, old, out)
     estimate = _estimate_weights(block)
@@ -231,7 +230,7 @@ def _sample(block: _Block, kind: int, old: Array) -> tuple[Array, ...]:
     """Return the planes of up to `SAMPLE` elements, as a block of `kind` would have them."""
     planes = _planes(block.space.planes, block.width, min(block.elements, SAMPLE))
     name = "sample" if block.elements > SAMPLE else "split"
-    codec_kernel(name, block.width, _TRANSFORMS[kind])(block.new, old, planes)
+    kernel(name, block.width, _TRANSFORMS[kind])(block.new, old, planes)
     return planes
 
 
@@ -244,7 +243,7 @@ def _estimate_weights(block: _Block) -> float:
 
 
 def _has_repeats(data: Array) -> bool:
-    places, again = codec_kernel("repeats")(data)
+    places, again = kernel("repeats")(data)
     return bool(again * 32 > places or places * 8192 < len(data) - 32768)
 
 
@@ -295,7 +294,7 @@ def _split(block: _Block, kind: int, old: Array, out: Array, *, matches: bool) -
     out[at - 1] = block.width
     # Each plane goes where it would be stored, so the low ones, which are noise, never move.
     planes = _planes(out[at:], block.width, block.elements, WORD.size)
-    codec_kernel("split", block.width, _TRANSFORMS[kind])(block.new, old, planes)
+    kernel("split", block.width, _TRANSFORMS[kind])(block.new, old, planes)
     for plane in planes:
         at = block.space.streams.write(plane, out, at, matches=matches)
     return at
@@ -305,7 +304,7 @@ def _sparse(block: _Block, old: Array, changed: int, out: Array) -> int:
     """Write a SPARSE block from the bitmap. If it would not fit, return a length that loses."""
     space = block.space
     planes = _planes(space.planes, block.width, changed)
-    used = codec_kernel("gather", block.width)(block.new, old, space.bitmap, space.gaps, planes)
+    used = kernel("gather", block.width)(block.new, old, space.bitmap, space.gaps, planes)
     at = _start(SPARSE, old, out) + 1
     out[at - 1] = block.width
     for data in (space.gaps[:used], *planes):

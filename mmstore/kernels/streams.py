@@ -3,11 +3,11 @@
 import functools
 import math
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmstore.kernels.cpu.compiler import COMPILING, codec_kernel
 from mmstore.kernels.transforms import SAMPLE
 from mmstore.layout.dtypes import Array
 
@@ -34,10 +34,18 @@ class Survey(NamedTuple):
     escapes: float  # the share of bytes that nibbles would not hold
 
 
+@functools.cache
+def kernel(name: str, width: int = 1, transform: int = 0) -> Callable[..., Any]:
+    """Return one of the kernels in `cpu.planes`."""
+    from mmstore.kernels.cpu.compiler import codec_kernel  # a plain load does without that package
+
+    return codec_kernel(name, width, transform)
+
+
 def survey(data: Array, zeros: int = 0) -> Survey:
     """Describe `data` by a sample, from which `zeros` zeros are left out."""
     weights, table = _weights()
-    size, weight, seen, most, bias, inside = codec_kernel("survey")(data, table, zeros)
+    size, weight, seen, most, bias, inside = kernel("survey")(data, table, zeros)
     if not size:
         return Survey(0, 1, 0, 0)
     # A sample looks more orderly than its source, by about 0.72 bits for each value in it.
@@ -68,7 +76,7 @@ class Streams:
         """
         count = len(data)
         seen = survey(data)
-        if count > 1 and seen.commonest == 1 and codec_kernel("is_constant")(data):
+        if count > 1 and seen.commonest == 1 and kernel("is_constant")(data):
             out[at + WORD.size] = data[0]
             return _header(out, at, FILL, count) + 1
         if count < _FEWEST_CODED or (seen.bits > NOISE and not matches):
@@ -78,7 +86,7 @@ class Streams:
         if not matches and count >= _FEWEST_PACKED and seen.escapes < 1 / 64:
             # Pairs halve the work of the Huffman coder, and lose less to its whole bits.
             nibbles, escapes = self._nibbles[: (count + 1) // 2], self._escapes[: count // 8]
-            used = codec_kernel("pack")(data, seen.bias, nibbles, escapes)
+            used = kernel("pack")(data, seen.bias, nibbles, escapes)
             if used >= 0:
                 at = _header(out, at, NIBBLES, count)
                 out[at] = seen.bias
@@ -94,7 +102,7 @@ class Streams:
             self._compressors[matches] = _compressor(matches)
         frame = self._frame[: len(data) - WORD.size]
         reader = self._compressors[matches].stream_reader(data.data, size=len(data))
-        size = reader.readinto(frame)
+        size: int = reader.readinto(frame)
         if size == len(frame):
             return _store(data, out, at)
         at = _header(out, at, ZSTD, len(data))
@@ -124,7 +132,7 @@ class Streams:
         bias, pairs = int(take(coded, at, 1)[0]), (count + 1) // 2
         nibbles, at = self.read(coded, at + 1, self._nibbles[:pairs], True)
         escapes, at = self.read(coded, at, self._escapes[:count], True)
-        if len(nibbles) != pairs or not codec_kernel("unpack")(nibbles, bias, escapes, data):
+        if len(nibbles) != pairs or not kernel("unpack")(nibbles, bias, escapes, data):
             raise BlockError("a stream's nibbles and escapes do not add up to its length")
         return data, at
 
@@ -173,6 +181,8 @@ def _compressor(matches: bool) -> Any:
 
 @functools.cache
 def _zstandard() -> Any:
+    from mmstore.kernels.cpu.compiler import COMPILING
+
     with COMPILING:  # a child forked during the import would inherit its lock
         import zstandard
 
