@@ -59,6 +59,16 @@ class UnknownNameError(MismatchError, KeyError):
     __str__ = Exception.__str__  # KeyError's would put the message in quotes
 
 
+class WrongBaseError(MismatchError):
+    """A delta was given another base than the one that it was saved against."""
+
+
+class MissingBaseError(WrongBaseError, FileNotFoundError):
+    """The base of a delta cannot be found. Callers catch one of its bases."""
+
+    is_file = True  # and not a network in memory
+
+
 def an(name: object) -> str:
     """Return the name of a class with its article, for a message.
 

@@ -1,9 +1,18 @@
 """`load`: verified copies of what a file holds, as new objects or into existing ones."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from mmstore.api.location import Location, StoreLocation, reading, resolve
+from mmstore.api.location import (
+    Location,
+    PathLocation,
+    StoreLocation,
+    base_contents,
+    locate,
+    reading,
+    resolve,
+)
 from mmstore.api.repack import zeros
 from mmstore.api.save import write
 from mmstore.api.store import Store
@@ -15,11 +24,13 @@ from mmstore.contents.table import Contents
 from mmstore.contents.tree import children, references
 from mmstore.contents.unknown import check_known
 from mmstore.errors import Error, StaleError, UnsupportedError
+from mmstore.formats.links import against
 from mmstore.formats.raw import Template
 from mmstore.formats.registry import loadable
 from mmstore.layout.desc import Desc
 from mmstore.optional import import_torch
 from mmstore.state.allocate import FRAMEWORKS, TORCH_KINDS, build_arrays
+from mmstore.state.patch import or_target
 from mmstore.state.restore import fill
 from mmstore.state.unflatten import Rebuilder, Values
 
@@ -43,6 +54,7 @@ def load(
     verify: bool = True,
     strict: bool = True,
     rebuild: bool = False,
+    base: Any = None,
 ) -> Any:
     """Return verified copies of what a path, a binary stream or a `Store` holds.
 
@@ -58,6 +70,10 @@ def load(
     and the globs in `exclude` leave names out of the file and of `into`. They apply in that order,
     before `select`, and each must match something. With `into`, either side may be alone in having
     DDP, `DataParallel` or `torch.compile`.
+
+    A delta needs its base: `base` if that is given, or else the file that it names, if that is in
+    its directory, or else `into`, of which only the changed elements are then written. Any other
+    base raises `MismatchError`.
 
     The format is known by its content. Raw bytes are read as the `Desc`s in `into`, which gives
     `Tensor`s, or with `format="raw"` into a network of exactly their size.
@@ -78,7 +94,7 @@ def load(
     select = select if isinstance(select, str | None) else list(select)
     names = Names.of(root, rename, exclude)
     into, raw = raw_template(into, format)
-    options = select, framework, device, choice, mmap, verify, strict, rebuild
+    options = select, framework, device, choice, mmap, verify, strict, rebuild, base
     return _Load(into, raw, format, at, names, *options).run(resolve(file))
 
 
@@ -98,6 +114,7 @@ class _Load(NamedTuple):
     verify: bool
     strict: bool
     rebuild: bool
+    base: Any
 
     def run(self, file: Location) -> Any:
         """Return what `load` does."""
@@ -115,7 +132,12 @@ class _Load(NamedTuple):
 
     def _take(self, contents: Contents) -> Any:
         into, names, select = self.into, self.names, self.select
-        if not isinstance(into, Store | None):
+        if self.base is not None:
+            path = origin.name if isinstance(origin := locate(self.base), PathLocation) else None
+            contents = against(contents, path, functools.partial(base_contents, self.base))
+        if isinstance(into, Store):
+            contents = or_target(contents, functools.partial(base_contents, into))[0]
+        elif into is not None:
             options: Any = {"strict": self.strict, "verify": self.verify, "device": self.device}
             return fill(contents, into, names=names, select=select, **options)
         contents = names.apply_with_casts(contents, self.dtype)

@@ -17,7 +17,7 @@ from mmstore.contents.blocks import check_no_blocks
 from mmstore.contents.table import Contents
 from mmstore.errors import Error, UnsupportedError
 from mmstore.files import fsspec as urls
-from mmstore.files.local import LocalFile, Writable
+from mmstore.files.local import LocalFile, Writable, read_bytes
 from mmstore.files.remote import RemoteFile
 from mmstore.files.stream import (
     GunzippedFile,
@@ -29,12 +29,13 @@ from mmstore.files.stream import (
     stream_as_file,
     stream_name,
 )
-from mmstore.formats import gzip, native
+from mmstore.formats import native
 from mmstore.formats.open import (
     MODEL,
     open_file,
     open_object,
     open_path,
+    open_url,
     read_stream,
     reopen,
     spooled,
@@ -52,8 +53,13 @@ from mmstore.formats.registry import (
 from mmstore.formats.source import Source
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
+from mmstore.native.coded import write_coded
 from mmstore.native.reader import ExtentBuffer
+from mmstore.native.records import BaseLink
+from mmstore.state.flatten import flatten
 from mmstore.system.atomic_file import AtomicFile
+from mmstore.system.file import File
+from mmstore.system.threads import CHUNK
 
 
 class TooLargeError(MemoryError, UnsupportedError):
@@ -109,6 +115,29 @@ class Location(ABC):
                 keywords["direct"] = sync and not isinstance(target, Stream)
             format.module.write(contents, target, **keywords)
 
+    def write_coded(
+        self,
+        contents: Contents,
+        layouts: Mapping[str, Desc],
+        base: Contents | None,
+        link: BaseLink | None,
+        *,
+        sync: bool,
+    ) -> None:
+        """Write `contents`, which have been verified, compressed or against a `base`."""
+        with self._writing(sync=sync) as target:
+            # The roots come first and hold the size, so a stream gets a copy of a finished file.
+            file = target if isinstance(target, File) else File.temporary(self.name)
+            write_coded(file, contents, layouts, base, link)
+            if file is not target:
+                size = file.size()
+                for at in range(0, size, CHUNK):
+                    target.write(read_bytes(file, at, min(CHUNK, size - at)), at)
+
+    def address(self) -> tuple[str | None, str | None]:
+        """Return the path or the URL by which this can be found again, and the snapshot."""
+        return None, None
+
     def would_destroy(self, source: "Location") -> bool:
         """Return whether writing here would destroy the file that `source` reads."""
         new, old = self._place(), source._place()
@@ -141,6 +170,9 @@ class PathLocation(Location):
 
     def check_writes(self, format: Format) -> None:
         pass
+
+    def address(self) -> tuple[str, None]:
+        return self.name, None
 
     def _place(self) -> str:
         return model if os.path.isfile(model := os.path.join(self.name, MODEL)) else self.name
@@ -212,6 +244,10 @@ class StreamLocation(Location):
     def default_format(self) -> str:
         return NATIVE.name
 
+    def address(self) -> tuple[str | None, None]:
+        fd = self._place()
+        return None if fd is None else File.duplicate(fd, self.name).path_now(), None
+
     def would_destroy(self, source: Location) -> bool:
         is_appended = (fd := self._place()) is not None and (
             0 < os.stat(fd).st_size <= self._stream.tell()
@@ -235,7 +271,7 @@ class UrlLocation(Location):
         self.name = url
 
     def open(self, at: str | None = None, mode: str = "r", raw: Template | None = None) -> Source:
-        return self._open(by_suffix(self.name), at, raw)
+        return open_url(self.name, by_suffix(self.name), at, raw)
 
     @contextmanager
     def reading(
@@ -247,7 +283,7 @@ class UrlLocation(Location):
             with resolve(path).reading(at, mode, format, raw) as contents:
                 yield contents
             return
-        source = self._open(by_name(format) if format else by_suffix(self.name), at, raw)
+        source = open_url(self.name, by_name(format or "") or by_suffix(self.name), at, raw)
         with _closing(source, format) as contents:
             yield _incoming(contents, source.file) if source.file else contents
 
@@ -256,11 +292,8 @@ class UrlLocation(Location):
             super().check_writes(format)
         urls.filesystem(self.name)  # which says what is to be installed
 
-    def _open(self, expected: Format | None, at: str | None, raw: Template | None) -> Source:
-        if expected and expected.urls:
-            urls.filesystem(self.name)  # which says what is to be installed
-            return open_object(expected, self.name, "r", at)
-        return open_file(url_file(self.name, raw), at, raw=raw)
+    def address(self) -> tuple[str, None]:
+        return urls.local_path(self.name) or self.name, None
 
     def _place(self) -> str | int | None:
         path = urls.local_path(self.name)
@@ -292,7 +325,7 @@ class StoreLocation(Location):
         self._store, self.name = store, store._name
 
     def open(self, at: str | None = None, mode: str = "r", raw: Template | None = None) -> Source:
-        return reopen(self._store._live(), mode, at)
+        return self._store._with_base(reopen(self._store._live(), mode, at))
 
     @contextmanager
     def reading(
@@ -327,6 +360,11 @@ class StoreLocation(Location):
     ) -> None:
         native.commit(contents, self._store._writer(), layouts)
 
+    def address(self) -> tuple[str | None, str | None]:
+        source = self._store._live()
+        is_object = source.file is None and not isinstance(source.origin, str)
+        return None if is_object else self._store._path, source.at
+
     def would_destroy(self, source: Location) -> bool:
         return False  # a commit keeps the snapshots
 
@@ -357,9 +395,15 @@ def resolve(file: Any) -> Location:
     return locate(file) or PathLocation(path_of(file))
 
 
-def url_file(url: str, raw: Template | None = None) -> LocalFile:
-    """Return the object at `url` as a file. `raw` is what may take it as raw bytes."""
-    return urls.remote_file(url, lambda stream: gzip.receive(stream, raw))
+def base_contents(base: Any) -> Contents:
+    """Return what a delta's base holds. A file stays open for as long as that is kept."""
+    if (location := locate(base)) is None:
+        return flatten(base)
+    if isinstance(base, Store):
+        with reading(base) as contents:
+            return contents
+    (source := location.open()).check_only_save()
+    return source.contents()
 
 
 def is_stored(value: object) -> bool:

@@ -8,7 +8,9 @@ from typing import Any
 from mmstore.api.location import (
     Location,
     PathLocation,
+    StoreLocation,
     ZarrLocation,
+    base_contents,
     is_stored,
     locate,
     reading,
@@ -24,11 +26,14 @@ from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node, named, parts, recipe_of, references
 from mmstore.contents.unknown import check_known
 from mmstore.copy.casts import check_chosen
+from mmstore.copy.decode import MAX_DELTAS, lineage, too_deep
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, UnsupportedError, an, listing
+from mmstore.formats.links import files_of, link_to
 from mmstore.formats.registry import NATIVE, RAW, Format, by_suffix, writable
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.geometry import check_copy
+from mmstore.native.records import BaseLink
 from mmstore.state.export import for_export
 from mmstore.state.flatten import flatten
 
@@ -43,6 +48,8 @@ def save(
     layouts: Mapping[str, Layout] | None = None,
     sync: bool = True,
     options: Mapping[str, Any] | None = None,
+    compress: bool = False,
+    base: Any = None,
 ) -> None:
     """Write a tensor, a network or a nest of them to a path, a binary stream or a `Store`.
 
@@ -50,6 +57,10 @@ def save(
     weights, or maps name globs to types, and a value that would overflow is an error. `layouts`
     maps name globs to layouts. Of either, the first glob that matches counts.
     `format` comes from a path's suffix unless it is given, and `options` are that format's own.
+
+    `compress` makes a native file smaller, and loses no bit. With a `base`, which is anything that
+    `load` reads or `save` takes, the file is a compressed delta: it holds only what differs from
+    that, and needs that to load.
     """
     target = locate(file)
     if target is None or isinstance(target, ZarrLocation):
@@ -68,7 +79,8 @@ def save(
     choice, added = as_choice(dtype), encode_attrs(attrs)
 
     def put(contents: Contents) -> None:
-        write(with_casts(contents, choice), target, format, layouts, sync, options, added)
+        cast = with_casts(contents, choice)
+        write(cast, target, format, layouts, sync, options, added, compress=compress, base=base)
 
     if is_stored(obj):
         with reading(obj) as contents:
@@ -85,6 +97,9 @@ def write(
     sync: bool = True,
     options: Mapping[str, Any] | None = None,
     attrs: Mapping[str, Node] | None = None,
+    *,
+    compress: bool = False,
+    base: Any = None,
 ) -> None:
     """Verify `contents` and write them. The arguments are those of `save`."""
     check_known(contents)
@@ -96,6 +111,9 @@ def write(
         raise UnsupportedError(
             f"{target.name}: format {chosen.name!r} holds no attributes; leave out `attrs`"
         )
+    if is_coded := _wants_coding(compress, base):
+        _check_codable(target, chosen)
+    old, link = (None, None) if base is None else _base_for(target, base)
     if chosen.name == "hub":
         contents = _unwrapped(contents)
     if chosen is not NATIVE:
@@ -105,7 +123,10 @@ def write(
     descs = _chosen_layouts(contents, layouts or {})
     fetch(contents)  # or damage in a mapped source would get a new checksum
     check_chosen(contents)
-    target.write(contents, chosen, descs, options or {}, sync=sync)
+    if is_coded:
+        target.write_coded(contents, descs, old, link, sync=sync)
+    else:
+        target.write(contents, chosen, descs, options or {}, sync=sync)
 
 
 def check_apart(source: Location, target: Location) -> None:
@@ -115,6 +136,41 @@ def check_apart(source: Location, target: Location) -> None:
             f"{target.name} is the source itself, and would lose whatever a copy leaves out, such "
             "as snapshots. Write to another name"
         )
+
+
+def _wants_coding(compress: object, base: object) -> bool:
+    if compress not in (True, False):
+        raise UnsupportedError(f"`compress` is True or False, not {compress!r}; it has one method")
+    return bool(compress) or base is not None
+
+
+def _check_codable(target: Location, format: Format) -> None:
+    if format is not NATIVE:
+        raise UnsupportedError(
+            f"{target.name}: format {format.name!r} takes neither `compress` nor `base`; "
+            "save to a native file, such as one named .mms"
+        )
+    if isinstance(target, StoreLocation):
+        raise UnsupportedError(
+            f"{target.name} is an open Store, whose tensors are mapped as they are; "
+            "pass a path to save with `compress` or `base`"
+        )
+
+
+def _base_for(target: Location, base: Any) -> tuple[Contents, BaseLink]:
+    """Return what `base` holds and the link to it, having seen that the delta could be loaded."""
+    contents, origin = base_contents(base), locate(base)
+    chain = [contents, *lineage(contents)]
+    if len(chain) > MAX_DELTAS:
+        raise too_deep(target.name)
+    path, at = origin.address() if origin else (None, None)
+    files = [origin, *[resolve(file) for each in chain for file in files_of(each)]]
+    if any(file and target.would_destroy(file) for file in files):
+        raise UnsupportedError(
+            f"{target.name} holds the base, without which the delta would not load. "
+            "Write to another name"
+        )
+    return contents, link_to(path, target.address()[0], at)
 
 
 def _is_index(target: Location) -> bool:

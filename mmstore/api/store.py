@@ -1,6 +1,7 @@
 """`open` and `Store`: many named tensors in one file."""
 
 import copy
+import functools
 import operator
 import os
 import sys
@@ -16,7 +17,16 @@ from mmstore.copy.read import fetch
 from mmstore.errors import Error, LayoutError, MismatchError, UnsupportedError, an
 from mmstore.files.local import LocalFile, open_same
 from mmstore.files.stream import is_url, on_disk
-from mmstore.formats.open import absolute, check_mode, open_file, open_object, open_path, refreshed
+from mmstore.formats.coded import CodedSource
+from mmstore.formats.open import (
+    absolute,
+    check_mode,
+    open_base,
+    open_file,
+    open_object,
+    open_path,
+    refreshed,
+)
 from mmstore.formats.registry import ZARR
 from mmstore.formats.source import Source
 from mmstore.layout.desc import Desc
@@ -28,6 +38,7 @@ from mmstore.native.transaction import Transaction
 from mmstore.native.verify import Report
 from mmstore.native.writer import Writer
 from mmstore.optional import if_imported
+from mmstore.state.flatten import flatten
 from mmstore.system.file import Identity, birth
 from mmstore.tensor.arrays import item_of
 from mmstore.tensor.lists import array_of, is_listed
@@ -49,11 +60,13 @@ class Store(MutableMapping[str, Tensor]):
     # Gives the call that stores a mapped network's plain values, which lag behind its tensors.
     _catch_up: Callable[[], Callable[[], None] | None] | None = None
     _failure: Exception | None = None  # why an unpickled store could not be opened
+    _base: Any = None  # as it was given to `open`
 
-    def __init__(self, source: Source, born: Identity = (), /) -> None:
+    def __init__(self, source: Source, born: Identity = (), base: Any = None, /) -> None:
         if not isinstance(source, Source):
             raise TypeError("a Store comes from mmstore.open")
-        self._source, self._name = source, source.name
+        self._base = absolute(path_of(base)) if isinstance(base, str | os.PathLike) else base
+        self._source, self._name = self._with_base(source), source.name
         self._path = source.origin if isinstance(source.origin, str) else absolute(source.name)
         self._born = born  # of the file at that path, from just before it was opened
         self._renames = Renames()
@@ -239,7 +252,7 @@ class Store(MutableMapping[str, Tensor]):
         """See the commits made since this store was opened, or the file that has replaced it."""
         old, born = self._live(), birth(self._path)
         if new := refreshed(old, self._path, is_reborn=born != self._born):
-            self._source, self._born = new, born
+            self._source, self._born = self._with_base(new), born
             old.drop_descriptors()
 
     def verify(self) -> Report:
@@ -304,10 +317,20 @@ class Store(MutableMapping[str, Tensor]):
         source = self._live()
         if source.file:
             local = on_disk(source.file)
-            return _reopen, (local.file.path, local.identity, source.at)
+            return _reopen, (local.file.path, local.identity, source.at, self._base)
         if isinstance(source.origin, str):
             return _reopen_several, (source.origin, source.identity())
         return open, (source.origin,)
+
+    def _with_base(self, source: Source) -> Source:
+        """Return `source`, which if it is a delta reads from the base that `open` was given."""
+        if isinstance(source, CodedSource) and (base := self._base) is not None:
+            if isinstance(base, str):
+                source.take_base(base, functools.partial(open_base, base, None))
+            else:
+                is_store = isinstance(base, Store)
+                source.take_base(None, base._contents if is_store else lambda: flatten(base))
+        return source
 
     def _live(self) -> Source:
         if (source := self._source) is None:
@@ -348,18 +371,20 @@ class _Reopening(NamedTuple):
         return self.function(*self.arguments)._contents()
 
 
-def open(path: Any, mode: str = "r", *, at: str | None = None) -> Store:
+def open(path: Any, mode: str = "r", *, at: str | None = None, base: Any = None) -> Store:
     """Open a file as a `Store`, at the same cost whatever the size of its data.
 
     `mode` is `"r"` to read, `"r+"` to change, `"a"` to change or create, `"w"` to replace, `"x"`
     to create, or `"c"` for private changes to elements. `at` names a snapshot to read.
     A foreign format opens with `"r"` or `"c"`, and so does a Zarr store, group or array.
+    So does a compressed file or a delta, whose tensors are decoded as they are used. `base` is a
+    path, a `Store` or a network, for a delta whose own base is not in its directory.
     """
     check_mode(mode)
     if is_zarr(path):
         return Store(open_object(ZARR, path, mode, at))
     born = birth(path := path_of(path))
-    return Store(open_path(path, mode, at), born)
+    return Store(open_path(path, mode, at), born, base)
 
 
 def is_zarr(value: object) -> bool:
@@ -394,9 +419,9 @@ def _unpickled(name: str, reopen: Callable[..., Store], arguments: tuple[Any, ..
         return store
 
 
-def _reopen(path: str, identity: Identity, at: str | None) -> Store:
+def _reopen(path: str, identity: Identity, at: str | None, base: Any = None) -> Store:
     born = birth(path)
-    return Store(open_file(LocalFile(open_same(path, identity)), at), born)
+    return Store(open_file(LocalFile(open_same(path, identity)), at), born, base)
 
 
 def _reopen_several(path: str, identity: object) -> Store:

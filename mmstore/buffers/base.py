@@ -45,6 +45,7 @@ class Buffer:
     __slots__ = ("__weakref__", "_at", "_data")
 
     device = CPU
+    checks_reads = False  # whether reading through `stored` raises where `check` would fail
 
     def __init__(self, data: Array, at: int = 0) -> None:
         self._data, self._at = data, at

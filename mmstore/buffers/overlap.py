@@ -1,13 +1,54 @@
-"""Overlap between two mappings of one file, which NumPy cannot see since the addresses differ."""
+"""Overlap, even between two mappings of one file, whose addresses differ."""
 
+import bisect
 import copy
-from typing import Any
+from collections import defaultdict
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from mmstore.buffers.base import View
 from mmstore.layout.dtypes import Array
 from mmstore.system.mmap import address, place_finder
+
+Span: TypeAlias = tuple[object, int, int]  # from a start to a stop, in a file or among addresses
+
+
+def spans_at(start: int, nbytes: int, place: tuple[object, int] | None = None) -> list[Span]:
+    """Return some bytes as addresses, and as part of the file that is mapped there, if any."""
+    if not nbytes:
+        return []
+    place = place or place_finder()(start)
+    in_file = [(place[0], place[1], place[1] + nbytes)] if place else []
+    return [((), start, start + nbytes), *in_file]
+
+
+def spans_of(view: View) -> list[Span]:
+    """Call `spans_at` for a view."""
+    if not view.desc.nbytes:
+        return []
+    start, place = view.address, view.buffer.place()
+    return spans_at(start, view.desc.nbytes, place and (place[0], place[1] + view.offset))
+
+
+class Coverage:
+    """Some spans, sorted so that it is quick to `count` those that overlap another."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self._starts: dict[object, list[int]] = defaultdict(list)
+        self._stops: dict[object, list[int]] = defaultdict(list)
+        for space, start, stop in spans:
+            self._starts[space].append(start)
+            self._stops[space].append(stop)
+        for edges in (*self._starts.values(), *self._stops.values()):
+            edges.sort()
+
+    def count(self, span: Span) -> int:
+        """Return how many have a byte of `span`."""
+        space, start, stop = span
+        begun = bisect.bisect_left(self._starts[space], stop)
+        return begun - bisect.bisect_right(self._stops[space], start)
 
 
 def overlaps_unseen(source: Array, target: Array) -> bool:

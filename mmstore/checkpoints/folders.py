@@ -6,11 +6,11 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
-from mmstore.api.location import url_file
 from mmstore.errors import BusyError, UnsupportedError, an
 from mmstore.files import fsspec as urls
 from mmstore.files.local import LocalFile
 from mmstore.files.stream import is_url
+from mmstore.formats.open import url_file
 from mmstore.system.atomic_file import sweep_temporaries
 from mmstore.system.file import Directory, File, makedirs_synced
 from mmstore.system.locks import DirectoryLock

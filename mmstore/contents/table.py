@@ -16,6 +16,7 @@ from mmstore.layout.dtypes import Array, DType
 
 FLAT = MappingNode("dict", [])
 NO_ATTRS: Mapping[str, Node] = {}
+UNNAMED = "the source"  # what messages call objects in memory
 
 
 class Item(NamedTuple):
@@ -155,7 +156,7 @@ class Contents:
     items: Mapping[str, Item]
     structure: Node = field(default_factory=lambda: FLAT)
     attrs: Mapping[str, Node] = field(default_factory=dict)
-    name: str = "the source"
+    name: str = UNNAMED
     receive: Callable[[Mapping[Buffer, Array]], None] | None = None
 
     @property

@@ -56,7 +56,7 @@ def fetch(
         outs = {k: out for k, out in outs.items() if isinstance(buffers[k], LazyBuffer)}
     damaged = run_moves(plan_read(table, outs, verify=verify))
     if verify:
-        verdicts = check_all(unlocated.values())
+        verdicts = check_all(b for k, b in unlocated.items() if not (b.checks_reads and k in outs))
         damaged.update(k for k, buffer in unlocated.items() if verdicts.get(buffer) is False)
     if damaged and all(buffers[number].is_stale() for number in damaged):
         raise StaleError(

@@ -184,7 +184,7 @@ class _Blocks:
 
         The slabs of `runs` are made as the chunks are asked for.
         """
-        made = (parts for number in sorted(runs) for parts in _cut(runs[number], self._block))
+        made = (parts for number in sorted(runs) for parts in blocks_of(runs[number], self._block))
         for batch in coalesce(self.starts, self.sizes, limit, gap=self._gaps, align=PAGE):
             rows = range(batch.start, batch.stop)
             stop = self.starts[rows[-1]] + self.sizes[rows[-1]]
@@ -274,7 +274,7 @@ def _write_from_gpu(
         parallel_for(lambda: work, blocks.chunks({**runs, **staged}, CHUNK), threads)
 
 
-def _cut(run: Run, block: int) -> Iterator[list[Any]]:
+def blocks_of(run: Run, block: int) -> Iterator[list[Any]]:
     """Yield the parts of each block of `run`."""
     parts: list[Any] = []
     done = filled = 0

@@ -9,13 +9,18 @@ from mmstore.layout.desc import Desc
 from mmstore.native import edits
 from mmstore.native.one_pass import write_one_pass
 from mmstore.native.reader import read_root
-from mmstore.native.superblock import MAGIC, SLOTS, is_root
+from mmstore.native.superblock import CODED, MAGIC, SLOTS, decode_slots, is_root
 from mmstore.native.writer import Writer
 
 
 def matches(head: bytes) -> bool:
     """Return whether `head` starts a native file, even one whose first root slot is damaged."""
     return head.startswith(MAGIC) or is_root(head[SLOTS[1] :])
+
+
+def is_coded(head: bytes, name: str) -> bool:
+    """Return whether the native file that starts with `head` is compressed or a delta."""
+    return any(root and root.read_features & CODED for root in decode_slots(head, name))
 
 
 def length(local: LocalFile, head: bytes) -> int:

@@ -11,9 +11,11 @@ from mmstore.buffers.lazy import StreamBuffer, receive_all
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError, UnsupportedError
+from mmstore.files import fsspec as urls
 from mmstore.files.local import LocalFile, read_bytes
-from mmstore.files.stream import GunzippedFile, Stream, on_disk, spool
+from mmstore.files.stream import GunzippedFile, Stream, is_url, on_disk, spool
 from mmstore.formats import diagnose, gzip, native
+from mmstore.formats.coded import CodedSource
 from mmstore.formats.raw import SizeError, Template
 from mmstore.formats.registry import (
     GZIP,
@@ -22,6 +24,7 @@ from mmstore.formats.registry import (
     NATIVE,
     RAW,
     Format,
+    by_suffix,
     detect,
     detect_streaming,
     head_of,
@@ -96,6 +99,8 @@ def open_file(
     # Not resolved if it can be helped: the hub's cache links an index away from its shards.
     path = path or (None if local.base else local.file.path)
     format = RAW if raw and raw.claims(local, head, path) else detect(head, path)
+    if format is NATIVE and native.is_coded(head, local.name):
+        return CodedSource(local, at, path and absolute(path), open_base)
     if format is NATIVE:
         return NativeSource(Reader(local, at, recover))
     if format is None and head.startswith(GZIP) and not isinstance(local, GunzippedFile):
@@ -110,6 +115,26 @@ def open_file(
     _check_no_snapshot(at, local.name)
     contents, end = raw.read(local) if raw and format is RAW else format.read(local, alone=alone)
     return ForeignSource(format, contents, local.mode, file=local, end=end)
+
+
+def open_url(url: str, expected: Format, at: str | None, raw: Template | None = None) -> Source:
+    """Open one file at a URL, or several if that is the `expected` format."""
+    if expected.urls:
+        urls.filesystem(url)  # which says what is to be installed
+        return open_object(expected, url, "r", at)
+    return open_file(url_file(url, raw), at, raw=raw)
+
+
+def url_file(url: str, raw: Template | None = None) -> LocalFile:
+    """Return the object at `url` as a file. `raw` is what may take it as raw bytes."""
+    return urls.remote_file(url, lambda stream: gzip.receive(stream, raw))
+
+
+def open_base(place: str, at: str | None) -> Contents:
+    """Return what a delta's base holds. Its files stay open for as long as that is kept."""
+    source = open_url(place, by_suffix(place), at) if is_url(place) else open_path(place, "r", at)
+    source.check_only_save()
+    return source.contents()
 
 
 def open_object(format: Format, origin: Any, mode: str, at: str | None) -> Source:

@@ -15,13 +15,12 @@ from mmstore.contents.tree import Node, label, unknown_error
 from mmstore.contents.unknown import unknowns
 from mmstore.copy.read import check_all
 from mmstore.errors import UnknownNameError, UnsupportedError
-from mmstore.files.local import LocalFile, read_bytes
+from mmstore.files.local import LocalFile
 from mmstore.files.stream import GunzippedFile, is_url, on_disk
 from mmstore.formats.base import refused
 from mmstore.formats.registry import NATIVE, Format
 from mmstore.layout.desc import Desc
-from mmstore.native.reader import Reader
-from mmstore.native.superblock import ROOT_SIZE, is_root
+from mmstore.native.reader import Reader, is_followed
 from mmstore.native.verify import Report, verify
 from mmstore.native.writer import Writer
 from mmstore.system.file import Identity, identity_at
@@ -186,8 +185,7 @@ class NativeSource(Source):
         )
 
     def has_later_saves(self) -> bool:
-        local, end = self.file, self.end
-        return local.size() >= end + ROOT_SIZE and is_root(read_bytes(local, end, ROOT_SIZE))
+        return is_followed(self.file, self.end)
 
 
 class WritableSource(NativeSource):

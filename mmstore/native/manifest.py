@@ -22,6 +22,8 @@ from mmstore.layout.dtypes import DTYPES, Array
 from mmstore.layout.ranges import PAGE, as_ranges
 from mmstore.native import records
 from mmstore.native.records import (
+    BaseLink,
+    Coding,
     Entries,
     Entry,
     Extent,
@@ -58,6 +60,9 @@ class Manifest:
     interval: int = field(default=0, kw_only=True)
     # Whether a program has started the file to train in it, and may not have set the weights yet.
     blank: bool = field(default=False, kw_only=True)
+    # Only in a coded file, whose `extents` and `checksums` are those of the stored blocks.
+    coded: dict[int, Coding] = field(default_factory=dict, kw_only=True)
+    base: BaseLink | None = field(default=None, kw_only=True)
 
     def apply(self, record: ReadRecord) -> None:
         """Make the changes that `record` holds. Its tables may become this manifest's."""
@@ -104,6 +109,8 @@ class Manifest:
             journal=self.journal or msgspec.UNSET,
             interval=self.interval or msgspec.UNSET,
             blank=self.blank or msgspec.UNSET,
+            coded=self.coded,
+            base=self.base,
         )
 
     def entry(self, name: str) -> Entry:
@@ -231,7 +238,7 @@ def start_manifest(record: ReadRecord, name: str) -> Manifest:
     """Return the manifest that a whole record holds."""
     if record.parent or not PAGE <= record.block <= _MAX_BLOCK:
         raise invalid(name, f"a checksum's block must have {PAGE:,} to {_MAX_BLOCK:,} bytes")
-    manifest = Manifest(name, record.block)
+    manifest = Manifest(name, record.block, coded=record.coded, base=record.base)
     manifest.apply(record)
     return manifest
 

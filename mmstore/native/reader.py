@@ -1,6 +1,7 @@
 """Reading a native file at one generation, with its bytes pinned against the writer."""
 
 import copy
+import shlex
 import weakref
 from typing import Any
 
@@ -15,6 +16,7 @@ from mmstore.layout.ranges import as_ranges, merged
 from mmstore.native.journal import Recover, as_written, resolve
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
 from mmstore.native.superblock import (
+    CODED,
     DATA_START,
     ROOT_SIZE,
     Link,
@@ -42,6 +44,19 @@ def read_root(local: LocalFile) -> Root:
     if local.size() < root.end:
         raise cut_short(local.name, local.size(), root.end)
     return root
+
+
+def is_followed(local: LocalFile, end: int) -> bool:
+    """Return whether another native file starts where the data of this one ends."""
+    return local.size() >= end + ROOT_SIZE and is_root(read_bytes(local, end, ROOT_SIZE))
+
+
+def not_writable(name: str) -> UnsupportedError:
+    """Return the error for an attempt to change a coded file."""
+    return UnsupportedError(
+        f"{name} is compressed or a delta, so it opens only with mode 'r' or 'c'. "
+        f"Expand it with `mmstore convert {shlex.quote(name)} whole.mms`"
+    )
 
 
 class ExtentBuffer(FileBuffer):
@@ -214,6 +229,8 @@ class Reader:
         try:
             while True:
                 root = read_root(self.local)
+                if root.read_features & CODED:
+                    raise not_writable(self.local.name)
                 stored, chain = read_manifest(self.local, root.head, root.end)
                 manifest, doubt = self._resolved(stored)
                 # A new writer commits before it changes what has just been checked.
@@ -291,7 +308,7 @@ def check_writable(reader: Reader) -> None:
             f"{local.name}: writing to the file takes features {root.write_features:#x}, which "
             "this release lacks. Open it with mode 'r', or upgrade mmstore"
         )
-    if local.size() >= root.end + ROOT_SIZE and is_root(read_bytes(local, root.end, ROOT_SIZE)):
+    if is_followed(local, root.end):
         raise UnsupportedError(
             f"{local.name}: another network follows the first in this file, and a commit would "
             "overwrite it. Load them in turn from the open file, and save each to its own"

@@ -164,6 +164,25 @@ class Journal(msgspec.Struct, frozen=True):
         return [(self.slots, self.slots + 2 * self.room), *(p for p in places if p[0])]
 
 
+class Coding(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
+    """An extent that decodes to `length` bytes, from blocks that are stored in `sizes` bytes.
+
+    If any needs a base, the extent is all of `tensor`, whose base is `source` or has its name.
+    """
+
+    length: Size
+    sizes: tuple[Size, ...] = ()
+    tensor: str | None = None
+    source: str | None = None
+
+
+class BaseLink(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
+    """A base file's `path` from its delta's directory, and the snapshot of it. Memory has none."""
+
+    path: str | None = None
+    at: str | None = None
+
+
 class Record(msgspec.Struct, Generic[E], omit_defaults=True):
     """A change to the record at `parent`, or to an empty manifest. `None` in a table removes."""
 
@@ -182,6 +201,8 @@ class Record(msgspec.Struct, Generic[E], omit_defaults=True):
     journal: Journal | msgspec.UnsetType | None = msgspec.UNSET
     interval: Size | msgspec.UnsetType = msgspec.UNSET
     blank: bool | msgspec.UnsetType = msgspec.UNSET
+    coded: dict[int, Coding] = {}
+    base: BaseLink | None = None
 
 
 NewRecord: TypeAlias = Record[Entry | None]

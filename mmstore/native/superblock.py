@@ -16,7 +16,8 @@ DATA_START = 2 * PAGE
 ONE_PASS = 1  # a flag: the first record describes all data, and the last adds only checksums
 PRUNED = 1  # a feature to read: the structure is right only with the records' `pruned` applied
 JOURNAL = 2  # a feature to read: the state is the one that the manifest's `journal` gives
-_KNOWN = PRUNED | JOURNAL
+CODED = 4  # a feature to read: the extents are coded blocks, some of which may need a base
+_KNOWN = PRUNED | JOURNAL | CODED
 
 _FIELDS = struct.Struct("<8sIIIIQQQQ")
 ROOT_SIZE = _FIELDS.size + 8

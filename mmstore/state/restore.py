@@ -11,6 +11,7 @@ import numpy as np
 
 from mmstore.buffers.base import CPU, Buffer, View
 from mmstore.buffers.fallible import rehearse_all
+from mmstore.buffers.overlap import Coverage, Span, spans_at, spans_of
 from mmstore.contents.names import NO_NAMES, Names
 from mmstore.contents.quantized import is_subclass
 from mmstore.contents.select import only
@@ -27,6 +28,7 @@ from mmstore.contents.tree import (
     references,
 )
 from mmstore.copy.casts import Cast, check_casts
+from mmstore.copy.decode import undecoded
 from mmstore.copy.plan import plan_copy
 from mmstore.copy.read import fetch, run_moves
 from mmstore.copy.run import converted, copy_with_gpu, have_same_values
@@ -37,8 +39,9 @@ from mmstore.layout.dtypes import DType, as_dtype, dtype_name
 from mmstore.layout.geometry import is_byte_copy, packed
 from mmstore.optional import if_imported, import_torch
 from mmstore.state.allocate import Arrays, build_arrays, releasing
-from mmstore.state.flatten import Flattened
+from mmstore.state.flatten import Flattened, flatten
 from mmstore.state.match import Renaming, RestorePlan
+from mmstore.state.patch import or_target, patch, set_aside
 from mmstore.state.registry import any_registered, registered
 from mmstore.state.request import Request
 from mmstore.state.targets import Destination, Pair, describe, may_be_tied
@@ -69,12 +72,16 @@ def fill(
 
     `device` is where meta tensors get their memory. A value that the target's dtype cannot hold
     is an error, unless it is to `saturate`. See `RestorePlan` for `rewind` and `join`. A caller
-    that gives `names`, even empty ones, hears of others that would mend a mismatch.
+    that gives `names`, even empty ones, hears of others that would mend a mismatch. A delta whose
+    base cannot be found takes `target` for it.
     """
     targets = functools.partial(as_target, device=device or CPU)
     options = {"strict": strict, "rewind": rewind, "join": join, "targets": targets}
     options["device"] = device or CPU
+    contents, base = or_target(contents, functools.partial(flatten, target))
     match = request(contents, target, names, select, verify=verify, **options).checked()
+    if base:
+        base.follow(match)
     with releasing():
         return _fill(match.contents, match, strict, verify, saturate)
 
@@ -123,7 +130,9 @@ def _fill(
     if copies or unchanged:
         dests = [pair for pair in dests if pair[1] not in unchanged]
         pairs = without_repeats(contents, dests, strict=False)
-    copy_all(match.items, pairs + copies, is_apart=is_apart)
+    pairs, patched = set_aside(match.items, pairs + copies)
+    copy_all(match.items, pairs, is_apart=is_apart)
+    patch(match.items, patched)
     mark_changed(*[dest.value for _, dest in dests])
     return match.finish()
 
@@ -201,35 +210,16 @@ def without_repeats(
 
 def _overlap(table: Table, pairs: Sequence[Pair]) -> bool:
     """Return whether writing a destination could change a source, through any mapping."""
-    spans: list[tuple[Any, int, int, int]] = []
-    find_place, buffers = place_finder(), table.buffers
-
-    def add(side: int, nbytes: int, start: int, view: View | None) -> None:
-        if nbytes:
-            start = view.address if view else start
-            spans.append(((), start, start + nbytes, side))
-            if view and (place := view.buffer.place()):
-                spans.append((place[0], at := place[1] + view.offset, at + nbytes, side))
-            elif found := find_place(start):
-                spans.append((found[0], found[1], found[1] + nbytes, side))
-
+    buffers, read, written = table.buffers, list[Span](), list[Span]()
     for name, dest in pairs:
         row = table.rows[name]
-        start = 0 if buffers.file else buffers.starts[table.numbers[row]]
-        add(
-            0,
-            table.descs[row].nbytes,
-            start + table.offsets[row],
-            None if start else table.view(row),
-        )
-        view = None if dest.address else dest.target.view
-        add(1, (view.desc if view else dest.desc).nbytes, dest.address, view)
-    reach: dict[object, int] = {}
-    for space, start, stop, side in sorted(spans):
-        if start < reach.get((space, 1 - side), 0):
-            return True
-        reach[space, side] = max(stop, reach.get((space, side), 0))
-    return False
+        if start := 0 if buffers.file else buffers.starts[table.numbers[row]]:
+            read += spans_at(start + table.offsets[row], table.descs[row].nbytes)
+        elif not undecoded((view := table.view(row)).buffer):  # whose base `set_aside` has seen to
+            read += spans_of(view)
+        at = dest.address
+        written += spans_at(at, dest.desc.nbytes) if at else spans_of(dest.target.view)
+    return any(map(Coverage(written).count, read))
 
 
 def hand_over(

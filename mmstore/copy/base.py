@@ -1,0 +1,124 @@
+"""The base of a delta: its tensors, found when first needed and read in the delta's own layouts."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from mmstore.buffers.base import CPU, Buffer, View
+from mmstore.buffers.lazy import LazyBuffer
+from mmstore.buffers.mapped import FileBuffer
+from mmstore.contents.select import only
+from mmstore.contents.table import UNNAMED, Contents
+from mmstore.copy.read import fetch
+from mmstore.copy.run import copy
+from mmstore.errors import Error, WrongBaseError
+from mmstore.files.local import LocalFile, Readable
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array, dtype_name
+from mmstore.layout.geometry import is_byte_copy, is_elementwise
+
+# A base may have another of these than its delta, as when a model is trained in a wider type.
+_CASTABLE = {"float16", "bfloat16", "float32"}
+
+
+def can_serve(old: Desc, new: Desc) -> bool:
+    """Return whether a tensor described by `old` can be the base of one described by `new`."""
+    names = {dtype_name(old.dtype), dtype_name(new.dtype)}
+    return old.shape == new.shape and (len(names) == 1 or names <= _CASTABLE)
+
+
+class BaseTensor:
+    """The bytes that `view` has when it is laid out and cast as `desc`. Threads may share it."""
+
+    def __init__(self, view: View, desc: Desc, name: str) -> None:
+        self.view, self.desc = view, desc
+        self._source, self._file = view, _file_of(view.buffer)
+        if not is_elementwise(view.desc, desc):  # so a range of the one is all over the other
+            whole = LazyBuffer.whole(name, desc.nbytes, "r", functools.partial(_fill, view, desc))
+            self._source, self._file = View(desc, whole), None
+        self._is_verbatim = is_byte_copy(self._source.desc, desc)
+
+    def read(self, out: Array, offset: int) -> None:
+        """Fill `out` with the bytes from `offset` on. Both are whole elements."""
+        if (data := self.peek(out, offset)) is not out:
+            np.copyto(out, data)
+
+    def peek(self, scratch: Array, offset: int) -> Array:
+        """Do as `read`, and return `scratch`. Bytes in memory are returned with no copy."""
+        (old, buffer, start), width = self._source, self.desc.dtype.itemsize
+        flat = Desc(scratch.size // width, old.dtype)
+        start += offset // width * old.dtype.itemsize
+        if self._file:
+            data = scratch if self._is_verbatim else np.empty(flat.nbytes, np.uint8)
+            self._file[0].read_into(data, self._file[1] + start)
+            if self._is_verbatim:
+                return scratch
+            buffer, start = Buffer(data), 0
+        elif self._is_verbatim and buffer.device == CPU:
+            return buffer.data[start : start + scratch.size]
+        _fill(View(flat, buffer, start), Desc(flat.shape, self.desc.dtype), scratch)
+        return scratch
+
+    def is_exact(self, data: Array) -> bool:
+        """Return whether every machine gets these bytes. Casts differ on the bits of a NaN."""
+        dtype = self.desc.dtype
+        if dtype_name(dtype) == dtype_name(self.view.desc.dtype):
+            return True
+        words = f"u{dtype.itemsize}"  # the shift drops the sign
+        return bool((data.view(words) << 1).max() <= np.array([np.inf], dtype).view(words)[0] << 1)
+
+
+def _fill(source: View, desc: Desc, out: Array) -> None:
+    copy(source, View(desc, Buffer(out)))
+
+
+def _file_of(buffer: Buffer) -> tuple[Readable, int] | None:
+    """Return where to read a buffer block by block, so that none of it stays in memory."""
+    if isinstance(buffer, FileBuffer) and type(buffer.local) is not LocalFile:
+        buffer.local.locate(buffer.start, buffer.nbytes)  # which fetches a remote one at once
+    # A foreign decoder may start afresh for each block.
+    is_cheap = isinstance(buffer, FileBuffer) or buffer.checks_reads
+    stored = buffer.stored() if is_cheap else None
+    return (stored.source, stored.start) if stored and not stored.shadowed else None
+
+
+class Base:
+    """The base of the delta called `name`. `get` opens it, or raises `MissingBaseError`."""
+
+    def __init__(self, name: str, get: Callable[[], Contents]) -> None:
+        self.name, self._get = name, get
+        self._opened: list[Contents] = []
+
+    def contents(self) -> Contents:
+        """Return all that the base holds."""
+        if not self._opened:  # with no lock, which a signal handler could wait for
+            self._opened.append(self._get())
+        return self._opened[0]
+
+    def view(self, tensor: str, source: str) -> View | None:
+        """Return the base of the delta's `tensor`, which was called `source` in its base."""
+        item = self.contents().items.get(source)
+        return item and item.view
+
+    def tensor(self, tensor: str, source: str, desc: Desc) -> BaseTensor:
+        """Return that view as `desc`, or raise if there is no such tensor."""
+        if (view := self.view(tensor, source)) is None:
+            raise self.wrong(f"it has no tensor {source!r}")
+        if not can_serve(view.desc, desc):
+            wanted, found = (Desc(d.shape, d.dtype) for d in (desc, view.desc))
+            raise self.wrong(f"its {source!r} is {found}, not {wanted}")
+        return BaseTensor(view, desc, self.name)
+
+    def differs(self, source: str) -> Error:
+        """Return the error for a tensor that fails its checksum, or raise if it is damaged."""
+        fetch(only(self.contents(), {source}))
+        return self.wrong(f"its {source!r} has other values")
+
+    def wrong(self, cause: str) -> Error:
+        """Return the error for a base that is not the one that the delta was saved against."""
+        name = self.contents().name
+        return WrongBaseError(
+            f"{self.name} was not saved against {'this base' if name == UNNAMED else name}: "
+            f"{cause}. Pass the one that it was saved against, as it was then, as `base`"
+        )

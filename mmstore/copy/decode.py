@@ -1,0 +1,240 @@
+"""The decode stage: coded blocks are read, checked and expanded straight into their destination."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from mmstore.buffers.base import Buffer, Stored, View
+from mmstore.buffers.fallible import FallibleBuffer
+from mmstore.contents.table import Contents
+from mmstore.copy.base import Base, BaseTensor
+from mmstore.copy.plan import SUM
+from mmstore.errors import CorruptError, FormatError, UnsupportedError
+from mmstore.files.local import LocalFile
+from mmstore.files.remote import RemoteFile
+from mmstore.kernels import codec
+from mmstore.kernels.codec import BLOCK
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import Array
+from mmstore.system.threads import CHUNK, parallel_for, threads_for
+
+MAX_DELTAS = 64  # in a row, each against the one before
+_ALONE = 8 * CHUNK  # a check of more bytes than this takes threads of its own
+
+
+class Origin(NamedTuple):
+    """An extent is the delta's `tensor` as `desc`, and was coded against `source` of `base`."""
+
+    base: Base
+    tensor: str
+    source: str
+    desc: Desc
+
+
+@dataclass(frozen=True)
+class CodedExtent:
+    """`nbytes` in blocks that lie between `edges` in `local`, and have the checksums `sums`.
+
+    Messages call it the tensor `title`.
+    """
+
+    local: LocalFile
+    edges: Sequence[int]
+    sums: str
+    nbytes: int
+    title: str
+    origin: Origin | None
+    _old: list[BaseTensor] = dataclasses.field(default_factory=list, init=False)
+
+    @property
+    def old(self) -> BaseTensor:
+        """What its blocks were coded against."""
+        if (origin := self.origin) is None:
+            raise self._invalid("it needs a base, and names none")
+        if not self._old:  # not `cached_property`, whose lock a fork could leave held
+            self._old.append(origin.base.tensor(origin.tensor, origin.source, origin.desc))
+        return self._old[0]
+
+    def block(self, index: int) -> Array | None:
+        """Return a block as it is stored, or `None` if it fails its checksum."""
+        local, edges = self.local, self.edges
+        if isinstance(local, RemoteFile):  # in a few large requests, and not one for each block
+            local.locate(edges[0], edges[-1] - edges[0])
+        coded = np.empty(edges[index + 1] - edges[index], np.uint8)
+        local.read_into(coded, edges[index])
+        expected = self.sums[index * SUM : (index + 1) * SUM]
+        return coded if xxhash.xxh3_64_hexdigest(coded.data) == expected else None
+
+    def read(self, out: Array, offset: int) -> None:
+        """Fill `out` with the bytes from `offset` on, each checked against its checksums."""
+        stop = offset + out.size
+
+        def work(index: int) -> None:
+            first, last = index * BLOCK, min((index + 1) * BLOCK, self.nbytes)
+            if offset <= first and last <= stop:
+                self._expand(index, out[first - offset : last - offset])
+            else:
+                self._expand(index, whole := np.empty(last - first, np.uint8))
+                low, high = max(first, offset), min(last, stop)
+                out[low - offset : high - offset] = whole[low - first : high - first]
+
+        _for_each(work, range(offset // BLOCK, -(-stop // BLOCK)), threads_for(out.size))
+
+    def check(self, *, base: bool = True) -> bool:
+        """Return whether the blocks are whole. Raises if the `base` is not theirs."""
+        damaged = []
+
+        def work(index: int) -> None:
+            if (coded := self.block(index)) is None:
+                damaged.append(index)
+            elif base and (expected := self._base_checksum(coded)):
+                scratch = np.empty(min(BLOCK, self.nbytes - index * BLOCK), np.uint8)
+                self._check_base(self.old.peek(scratch, index * BLOCK), expected)
+
+        threads = threads_for(self.nbytes) if self.nbytes > _ALONE else 1
+        _for_each(work, range(len(self.edges) - 1), threads)
+        return not damaged
+
+    def is_unchanged(self) -> bool:
+        """Return whether every byte is that of the base."""
+        return all(codec.is_unchanged(self._whole_block(k)) for k in range(len(self.edges) - 1))
+
+    def patch(self, index: int, data: Array) -> None:
+        """Give a block of `data`, which is the base and has passed `check`, its new values."""
+        self._decode(self._whole_block(index), data[index * BLOCK : (index + 1) * BLOCK])
+
+    def damage(self) -> CorruptError:
+        """Return the error for a block that fails its checksum."""
+        return CorruptError(
+            f"{self.local.name}: the checksum does not match for {self.title!r}. Copy the file "
+            "again; mmstore.load(file, select=...) can still read the other tensors"
+        )
+
+    def _whole_block(self, index: int) -> Array:
+        if (coded := self.block(index)) is None:
+            raise self.damage()
+        return coded
+
+    def _expand(self, index: int, out: Array) -> None:
+        coded = self._whole_block(index)
+        if expected := self._base_checksum(coded):
+            self.old.read(out, index * BLOCK)
+            self._check_base(out, expected)
+        self._decode(coded, out)
+
+    def _check_base(self, data: Array, expected: bytes) -> None:
+        assert self.origin
+        if xxhash.xxh3_64_digest(data.data) != expected:
+            raise self.origin.base.differs(self.origin.source)
+
+    def _base_checksum(self, coded: Array) -> bytes | None:
+        try:
+            return codec.base_checksum(coded)
+        except codec.BlockError as error:
+            raise self._invalid(str(error)) from None
+
+    def _decode(self, coded: Array, out: Array) -> None:
+        try:
+            codec.decode(coded, out)
+        except codec.BlockError as error:
+            raise self._invalid(str(error)) from None
+
+    def _invalid(self, cause: str) -> FormatError:
+        return FormatError(
+            f"{self.local.name}: a block of {self.title!r} is invalid: {cause}. Save the file again"
+        )
+
+
+def _for_each(work: Callable[[int], None], blocks: range, threads: int) -> None:
+    if threads > 1:
+        parallel_for(lambda: work, blocks, threads)
+    else:
+        for index in blocks:
+            work(index)
+
+
+class CodedBuffer(FallibleBuffer):
+    """The decoded bytes of `extent`. A wrong base is refused whether or not a load verifies."""
+
+    checks_reads = True
+
+    def __init__(self, extent: CodedExtent, mode: str) -> None:
+        super().__init__(extent.local.name, extent.nbytes, mode, extent.read)
+        self.extent = extent
+
+    def stored(self) -> Stored | None:
+        stored = super().stored()
+        return stored and stored._replace(block=CHUNK)  # so that threads share one tensor
+
+    def check(self) -> bool:
+        return self.extent.check()
+
+    def rehearse(self, verify: bool) -> None:
+        if not (verify or self.check()):
+            raise self.extent.damage()
+
+
+def undecoded(buffer: Buffer) -> CodedExtent | None:
+    """Return the extent that a buffer reads, unless it keeps its bytes, which may have changed."""
+    return buffer.extent if isinstance(buffer, CodedBuffer) and buffer.stored() else None
+
+
+def base_of(contents: Contents) -> Base | None:
+    """Return the base that some tensor of `contents` needs."""
+    buffers = contents.table.unlocated().values()
+    origins = (buffer.extent.origin for buffer in buffers if isinstance(buffer, CodedBuffer))
+    return next((origin.base for origin in origins if origin), None)
+
+
+def with_base(contents: Contents, base: Base) -> Contents:
+    """Return the contents of a delta, reading from another base."""
+
+    @functools.cache
+    def moved(old: Buffer) -> Buffer:
+        if not ((extent := undecoded(old)) and extent.origin and isinstance(old, CodedBuffer)):
+            return old
+        origin = extent.origin._replace(base=base)
+        return CodedBuffer(dataclasses.replace(extent, origin=origin), old.mode)
+
+    items = {
+        name: item._replace(view=item.view._replace(buffer=moved(item.view.buffer)))
+        for name, item in contents.items.items()
+    }
+    return dataclasses.replace(contents, items=items)
+
+
+def lineage(contents: Contents) -> list[Contents]:
+    """Return the base of `contents`, the base of that, and so on, or raise if one is missing."""
+    found = []
+    while base := base_of(contents):
+        found.append(contents := base.contents())
+    return found
+
+
+def too_deep(name: str) -> UnsupportedError:
+    """Return the error for a chain of deltas that is past the limit."""
+    return UnsupportedError(
+        f"{name} is past the limit of {MAX_DELTAS} deltas in a row. Take a whole file or a "
+        "network in memory as the base; `mmstore convert` makes a delta whole"
+    )
+
+
+def views_read(extent: CodedExtent) -> Iterator[View]:
+    """Yield the tensors that decoding reads, from its base down."""
+    step: CodedExtent | None = extent
+    while step and step.origin:
+        view = step.old.view
+        if (step := undecoded(view.buffer)) is None:
+            yield view
+
+
+def patch_all(patches: Sequence[tuple[CodedExtent, Array]]) -> None:
+    """Turn each array from the base of its extent, which has been checked, into its values."""
+    blocks = [(e, index, data) for e, data in patches for index in range(len(e.edges) - 1)]
+    threads = threads_for(sum([data.size for _, data in patches]))
+    parallel_for(lambda: lambda block: block[0].patch(*block[1:]), blocks, threads)
