@@ -234,3 +234,13 @@ def test_bytes_between_views_do_not_reach_the_file(any_gpu, path):
     mm.save({"x": there[:, 0:2], "y": there[:, 1:3]}, path)
     assert np.float32(1234.5).tobytes() not in path.read_bytes()
     assert_same(mm.load(path), {"x": table[:, 0:2], "y": table[:, 1:3]})
+
+
+def test_a_delta_is_made_on_a_gpu_and_applied_there(any_gpu, path):
+    old, new = state(), state()
+    for tensor in list(new.values())[::2]:
+        tensor[(0,) * tensor.dim() if tensor.numel() else ...] = 1
+    mm.save(moved(new), path, base=moved(old))
+    assert path.read_bytes() == saved(new, base=old) and path.stat().st_size < len(saved(new))
+    assert_same(mm.load(path, base=old, device="cuda"), new)
+    assert_same(mm.load(path, into=moved(old)), new)
