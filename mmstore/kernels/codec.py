@@ -9,6 +9,7 @@ little-endian and unsigned. The first byte is the kind, and the fields follow wi
     3 FLOATS  width, planes                   rotate each word's top 16 bits right by 1; width > 1
     4 DENSE   checksum, width, planes         each word is a step for its element of the base
     5 SPARSE  checksum, width, gaps, planes   each word is a step for an element that `gaps` picks
+    6 SIGNED  width, planes                   each word is a step from zero
 
 - `checksum` is the XXH3-64 of the base's bytes for this block: 8 bytes, most significant first.
 - `width` is one byte: 1, 2, 4 or 8. It divides the length into `n` elements of that many bytes.
@@ -48,8 +49,13 @@ __all__ = ["BLOCK", "OVERHEAD", "BlockError", "base_checksum", "decode", "encode
 BLOCK = 1 << 20  # the most bytes that a block decodes to
 OVERHEAD = 64  # a coded block is at most this much longer than its bytes
 
-RAW, SAME, PLANES, FLOATS, DENSE, SPARSE = range(6)
-_TRANSFORMS = {PLANES: Transform.NONE, FLOATS: Transform.FLOATS, DENSE: Transform.STEPS}
+RAW, SAME, PLANES, FLOATS, DENSE, SPARSE, SIGNED = range(7)
+_TRANSFORMS = {
+    PLANES: Transform.NONE,
+    FLOATS: Transform.FLOATS,
+    DENSE: Transform.STEPS,
+    SIGNED: Transform.SIGNED,
+}
 _BASED = (SAME, DENSE, SPARSE)
 _WIDTHS = (1, 2, 4, 8)
 _AFTER_CHECKSUM = 9
@@ -149,7 +155,7 @@ def _with_workspace(work: Callable[..., _Result], *arguments: object) -> _Result
 
 def _kind(coded: Array) -> int:
     kind = int(take(coded, 0, 1)[0])
-    if kind > SPARSE:
+    if kind > SIGNED:
         raise BlockError(f"the block is of the unknown kind {kind}")
     return kind
 
@@ -192,7 +198,7 @@ class _Block(NamedTuple):
     space: _Workspace
     new: Array
     width: int
-    kind: int  # PLANES or FLOATS
+    kind: int  # that it has if it is coded whole
 
     @property
     def elements(self) -> int:
@@ -201,9 +207,8 @@ class _Block(NamedTuple):
 
 def _encode(space: _Workspace, new: Array, old: Array | None, dtype: DType, out: Array) -> int:
     """Write the smallest block but for RAW. Only where estimates leave doubt are two coded."""
-    is_float = dtype.kind in "fc" or dtype.type.__name__ == "bfloat16"
     width = math.gcd(dtype.itemsize // (2 if dtype.kind == "c" else 1), len(new), 8)
-    block = _Block(space, new, width, FLOATS if is_float and width > 1 else PLANES)
+    block = _Block(space, new, width, _whole_kind(new, dtype, width))
     if old is None:
         return _whole(block, _estimate_weights(block), out)
     changed = kernel("compare", width)(new, old, space.bitmap)
@@ -224,6 +229,16 @@ def _encode(space: _Workspace, new: Array, old: Array | None, dtype: DType, out:
         return length
     out[:whole] = space.rival[:whole]
     return whole
+
+
+def _whole_kind(new: Array, dtype: DType, width: int) -> int:
+    if width == 1:
+        return PLANES
+    if dtype.kind in "fc" or dtype.type.__name__ == "bfloat16":
+        return FLOATS
+    # A small negative number would repeat its sign in every plane.
+    tops = new[width - 1 :: width * (len(new) // width // SAMPLE | 1)]
+    return SIGNED if dtype.kind == "i" and tops.max() == 0xFF else PLANES
 
 
 def _sample(block: _Block, kind: int, old: Array) -> tuple[Array, ...]:

@@ -17,7 +17,8 @@ NOISE = 7.8  # bits in a byte, above which entropy coding is not worth its time
 
 _WINDOW_LOG = 20
 _FEWEST_CODED = 32  # bytes; the headers of a frame would eat the gain on fewer
-_FEWEST_PACKED = 1 << 15  # bytes; the larger Huffman table of pairs would eat the gain on fewer
+_FRAME_COST = 64  # bytes of headers and tables, roughly
+_FEWEST_PACKED = 512  # bytes; the larger Huffman table of pairs would eat the gain on fewer
 _UNIT = 1 << 16  # of the fixed-point logarithms, which make the same choices on every machine
 
 
@@ -80,36 +81,36 @@ class Streams:
             out[at + WORD.size] = data[0]
             return _header(out, at, FILL, count) + 1
         if count < _FEWEST_CODED or (seen.bits > NOISE and not matches):
-            return _store(data, out, at)
-        # A Huffman code takes a bit for each byte at least, so runs must be found as matches.
-        matches = matches or seen.commonest > 0.9
-        if not matches and count >= _FEWEST_PACKED and seen.escapes < 1 / 64:
-            # Pairs halve the work of the Huffman coder, and lose less to its whole bits.
-            nibbles, escapes = self._nibbles[: (count + 1) // 2], self._escapes[: count // 8]
+            return _emit(data, None, out, at)
+        # Pairs halve the work of the Huffman coder, and lose less to its whole bits.
+        packs = count >= _FEWEST_PACKED and seen.escapes < 1 / 8
+        # A Huffman code takes a bit for each symbol at least, so runs must be found as matches.
+        if matches or seen.commonest > 0.9:
+            frame = self._compress(data, matches=True)
+            # Where there is nothing to find, chance matches cost more than they save.
+            plain = max(seen.bits, 0.5 if packs else 1) * count / 8
+            if frame is None or len(frame) < 1.03 * plain + _FRAME_COST:
+                return _emit(data, frame, out, at)
+        if packs:
+            nibbles, escapes = self._nibbles[: (count + 1) // 2], self._escapes[: count // 4]
             used = kernel("pack")(data, seen.bias, nibbles, escapes)
             if used >= 0:
                 at = _header(out, at, NIBBLES, count)
                 out[at] = seen.bias
-                at = self._compress(nibbles, out, at + 1, False)
-                return self._compress(escapes[:used], out, at, False)
-        return self._compress(data, out, at, matches)
+                at = _emit(nibbles, self._compress(nibbles), out, at + 1)
+                data = escapes[:used]
+        return _emit(data, self._compress(data), out, at)
 
-    def _compress(self, data: Array, out: Array, at: int, matches: bool) -> int:
-        """Write a stream that is a frame, or stored if that is no longer."""
+    def _compress(self, data: Array, *, matches: bool = False) -> Array | None:
+        """Return a frame that lasts until the next call, or None if it would save nothing."""
         if len(data) < _FEWEST_CODED:
-            return _store(data, out, at)
+            return None
         if matches not in self._compressors:
             self._compressors[matches] = _compressor(matches)
-        frame = self._frame[: len(data) - WORD.size]
-        reader = self._compressors[matches].stream_reader(data.data, size=len(data))
-        size: int = reader.readinto(frame)
-        if size == len(frame):
-            return _store(data, out, at)
-        at = _header(out, at, ZSTD, len(data))
-        WORD.pack_into(out.data, at, size)
-        at += WORD.size
-        out[at : at + size] = frame[:size]
-        return at + size
+        room = self._frame[: len(data) - WORD.size]
+        # Unlike `compress`, a reader allocates nothing, and stops when it is out of room.
+        size = self._compressors[matches].stream_reader(data.data, size=len(data)).readinto(room)
+        return room[:size] if size < len(room) else None
 
     def read(self, coded: Array, at: int, room: Array, nested: bool = False) -> tuple[Array, int]:
         """Return the bytes of the stream at `at`, which lie in `coded` or `room`, and its end."""
@@ -141,10 +142,16 @@ class Streams:
         if self._decompressor is None:
             self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << _WINDOW_LOG)
         try:
-            if not len(data) or zstandard.frame_content_size(frame.data) != len(data):
+            stated = zstandard.get_frame_parameters(frame.data)
+            if not len(data) or stated.content_size != len(data):
                 raise BlockError("a zstd frame does not state the length of its stream")
-            reader = self._decompressor.stream_reader(frame.data)
-            if reader.readinto(data) != len(data) or reader.read(1):
+            if stated.window_size > 1 << _WINDOW_LOG:
+                raise BlockError(f"a zstd frame has a window of {stated.window_size:,} bytes")
+            # A reader would take a frame that is cut short after its content, or that has a tail.
+            end = _blocks_end(frame.data, zstandard.frame_header_size(frame.data))
+            if end + 4 * stated.has_checksum != len(frame):
+                raise BlockError("a zstd frame does not end where its size says")
+            if self._decompressor.stream_reader(frame.data).readinto(data) != len(data):
                 raise BlockError("a zstd frame does not have the length that it states")
         except zstandard.ZstdError as error:
             raise BlockError(f"a zstd frame is damaged ({error})") from None
@@ -157,13 +164,28 @@ def take(coded: Array, at: int, count: int) -> Array:
     return coded[at : at + count]
 
 
+def _blocks_end(frame: memoryview, at: int) -> int:
+    """Return where the zstd blocks that start at `at` end, which is past `frame` if it is cut."""
+    while at + 3 <= len(frame):
+        header = int.from_bytes(frame[at : at + 3], "little")
+        is_last, is_run, size = header & 1, header >> 1 & 3 == 1, header >> 3
+        at += 3 + (1 if is_run else size)
+        if is_last:
+            return at
+    return at + 3
+
+
 def _header(out: Array, at: int, method: int, count: int) -> int:
     WORD.pack_into(out.data, at, count << 8 | method)
     return at + WORD.size
 
 
-def _store(data: Array, out: Array, at: int) -> int:
-    at = _header(out, at, STORED, len(data))
+def _emit(data: Array, frame: Array | None, out: Array, at: int) -> int:
+    """Write a stream that is `frame`, or else `data` as it is."""
+    at = _header(out, at, STORED if frame is None else ZSTD, len(data))
+    if frame is not None:
+        WORD.pack_into(out.data, at, len(frame))
+        at, data = at + WORD.size, frame
     out[at : at + len(data)] = data  # NumPy does nothing if it is there already
     return at + len(data)
 

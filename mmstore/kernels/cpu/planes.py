@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
+from numba import uintp
 from numba.core import cgutils
 
 from mmstore.kernels.cpu.intrinsics import (
@@ -25,15 +26,16 @@ from mmstore.kernels.cpu.intrinsics import (
     set_entry,
 )
 from mmstore.kernels.cpu.vectors import store, vector_of
-from mmstore.kernels.transforms import ESCAPE, RUN, SAMPLE, SKIP, Transform
+from mmstore.kernels.transforms import ESCAPE, RUN, SAMPLE, SKIP, SPAN, Transform
 from mmstore.layout.dtypes import Array
 
 Planes: TypeAlias = tuple[Array, ...]
 Kernel: TypeAlias = Callable[..., Any]
 
-_FLOATS, _STEPS = int(Transform.FLOATS), int(Transform.STEPS)
+_STEPS = int(Transform.STEPS)  # Numba takes only a plain integer as a constant
 _LANES = 32  # elements that are split or joined at once
 _MASK = 64  # elements that are compared at once, for a bit each of one word
+_BATCH = 32  # words of a bitmap whose bits are listed at once
 _DATA = 4  # the place of the pointer in Numba's structure for an array
 _ANCHOR = 0xA5  # any byte would do that is no common exponent
 _SLOTS = 4096  # of the table in which `repeats` remembers what it saw
@@ -86,11 +88,12 @@ def _split(
 ) -> None:
     """Transform `lanes` elements from `index` on, and write their bytes at `place` in `planes`."""
     words = _load(b, _element(b, new, index, width), width, lanes)
-    if transform == _FLOATS:
+    if transform == Transform.FLOATS:
         words = _rotate_top(b, words, 1)
-    elif transform == _STEPS:
-        step = b.sub(words, _load(b, _element(b, old, index, width), width, lanes))
-        words = b.xor(b.shl(step, _all(step, 1)), b.ashr(step, _all(step, 8 * width - 1)))
+    elif transform != Transform.NONE:
+        if transform == Transform.STEPS:
+            words = b.sub(words, _load(b, _element(b, old, index, width), width, lanes))
+        words = b.xor(b.shl(words, _all(words, 1)), b.ashr(words, _all(words, 8 * width - 1)))
     for k in range(width):
         plane = b.trunc(b.lshr(words, _all(words, 8 * k)), vector_of(1, lanes))
         store(b, plane, _element(b, b.extract_value(planes, k), place))
@@ -113,11 +116,13 @@ def _join(
         plane = _load(b, _element(b, b.extract_value(planes, k), place), 1, lanes)
         words = b.or_(words, b.shl(b.zext(plane, words.type), _all(words, 8 * k)))
     target = _element(b, out, index, width)
-    if transform == _FLOATS:
+    if transform == Transform.FLOATS:
         words = _rotate_top(b, words, 15)
-    elif transform == _STEPS:
+    elif transform != Transform.NONE:
         sign = b.sub(_all(words, 0), b.and_(words, _all(words, 1)))
-        words = b.add(_load(b, target, width, lanes), b.xor(b.lshr(words, _all(words, 1)), sign))
+        words = b.xor(b.lshr(words, _all(words, 1)), sign)
+        if transform == Transform.STEPS:
+            words = b.add(words, _load(b, target, width, lanes))
     store(b, words, target)
 
 
@@ -132,7 +137,7 @@ def _differ(b: Builder, width: int, lanes: int, new: Value, old: Value, index: V
 def _pack(b: Builder, plane: Value, index: Value, bias: Value, nibbles: Value) -> Value:
     """Write the nibbles of `_MASK` bytes, and return a bit for each that is an escape."""
     values = b.sub(_load(b, _element(b, plane, index), 1, _MASK), _splat(b, bias, _MASK))
-    escaped = b.icmp_unsigned(">=", values, _all(values, ESCAPE))
+    escaped = b.icmp_unsigned(">=", values, _all(values, SPAN))
     pairs = b.bitcast(b.select(escaped, _all(values, ESCAPE), values), vector_of(2, _MASK // 2))
     packed = b.trunc(b.or_(pairs, b.lshr(pairs, _all(pairs, 4))), vector_of(1, _MASK // 2))
     store(b, packed, _element(b, nibbles, b.lshr(index, I64(1))))
@@ -170,8 +175,8 @@ def _fingerprint(b: Builder, data: Value, index: Value) -> Value:
 
 @operation
 def _lowest(b: Builder, mask: Value) -> Value:
-    """Return the place of the lowest set bit."""
-    return b.cttz(mask, cgutils.true_bit)
+    """Return the place of the lowest set bit, or 64."""
+    return b.cttz(mask, cgutils.false_bit)
 
 
 @operation
@@ -185,6 +190,24 @@ def _run_start(run: int, count: int) -> int:
     """Return where a run of a sample starts: in its own share, but not in step with any rows."""
     share = count // (SAMPLE // RUN)
     return run * share + (run * 40503 + 7919) % (share - RUN + 1)
+
+
+@inlined
+def _list_bits(bitmap: int, first: int, end: int, indices: int) -> int:
+    """List the set bits in a range of words, and count them. Up to four more entries are junk."""
+    found = 0
+    for word in range(first, end):
+        mask, at = entry(bitmap, word), found
+        found += _population(mask)
+        while True:
+            # Four at a time, set or not, since a branch on each bit would be mispredicted.
+            for k in range(4):
+                set_entry(indices, at + k, word * _MASK + _lowest(mask))
+                mask &= mask - 1
+            at += 4
+            if not mask:
+                break
+    return found
 
 
 def _splitter(width: int, transform: int) -> Kernel:
@@ -245,18 +268,18 @@ def _comparer(width: int, _: int) -> Kernel:
 def _gatherer(width: int, _: int) -> Kernel:
     def gather(new: Array, old: Array, bitmap: Array, gaps: Array, planes: Planes) -> int:
         """Write the gaps and steps of the elements that `compare` marked. Count the gaps."""
+        words = (len(new) // width + _MASK - 1) // _MASK
+        indices = reserve(8 * (_BATCH * _MASK + 4))
         used = place = after = 0
-        for word in range((len(new) // width + _MASK - 1) // _MASK):
-            mask = entry(address(bitmap), word)
-            while mask:
-                index = word * _MASK + _lowest(mask)
-                mask &= mask - 1
+        for first in range(0, words, _BATCH):
+            for k in range(_list_bits(address(bitmap), first, min(first + _BATCH, words), indices)):
+                index = entry(indices, k)
+                _split(width, _STEPS, 1, new, old, index, planes, place)
                 gap = index - after
                 while gap >= SKIP:
-                    gaps[used] = SKIP
+                    gaps[uintp(used)] = SKIP
                     used, gap = used + 1, gap - SKIP
-                gaps[used] = gap
-                _split(width, _STEPS, 1, new, old, index, planes, place)
+                gaps[uintp(used)] = gap
                 used, place, after = used + 1, place + 1, index + 1
         return used
 
@@ -275,7 +298,7 @@ def _patcher(width: int, _: int) -> Kernel:
             return False
         index = place = 0
         for k in range(len(gaps)):
-            gap = gaps[k]
+            gap = gaps[uintp(k)]
             index += gap
             if gap != SKIP:
                 if index >= count or place >= changed:  # another thread has changed the gaps
@@ -298,7 +321,8 @@ def pack(plane: Array, bias: int, nibbles: Array, escapes: Array) -> int:
             escapes[used] = plane[start + _lowest(mask)]
             used, mask = used + 1, mask & mask - 1
     for index in range(whole, len(plane)):
-        value = min((plane[index] - bias) & 0xFF, ESCAPE)
+        value = (plane[index] - bias) & 0xFF
+        value = value if value < SPAN else ESCAPE
         nibbles[index >> 1] = nibbles[index >> 1] | value << 4 if index & 1 else value
         if value == ESCAPE:
             if used == len(escapes):
@@ -334,7 +358,7 @@ def survey(plane: Array, weights: Array, zeros: int) -> tuple[int, int, int, int
 
     `weights` is a table of words. Returns the size of the sample, the sum of the weights of the
     counts, the number of values seen, the highest count, and the start and the count of the
-    fullest range of `ESCAPE` values.
+    fullest range of `SPAN` values.
     """
     counts = reserve(8 * 256)
     for value in range(256):
@@ -343,17 +367,17 @@ def survey(plane: Array, weights: Array, zeros: int) -> tuple[int, int, int, int
     for run in range((size + RUN - 1) // RUN):
         start = _run_start(run, len(plane)) if len(plane) > SAMPLE else run * RUN
         for index in range(start, min(start + RUN, len(plane))):
-            value = plane[index] + 0
+            value = plane[uintp(index)] + 0
             set_entry(counts, value, entry(counts, value) + 1)
     zeros = min(zeros, entry(counts, 0))
     set_entry(counts, 0, entry(counts, 0) - zeros)
     weight = seen = most = bias = fullest = inside = 0
-    for value in range(256 + ESCAPE - 1):
+    for value in range(256 + SPAN - 1):
         inside += entry(counts, value & 0xFF)
-        if value >= ESCAPE:
-            inside -= entry(counts, value - ESCAPE)
-        if value >= ESCAPE - 1 and inside > fullest:
-            bias, fullest = value - ESCAPE + 1, inside
+        if value >= SPAN:
+            inside -= entry(counts, value - SPAN)
+        if value >= SPAN - 1 and inside > fullest:
+            bias, fullest = value - SPAN + 1, inside
     for value in range(256):
         count = entry(counts, value)
         weight += entry(address(weights), count)
