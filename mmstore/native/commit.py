@@ -6,7 +6,7 @@ import os
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import numpy as np
 import xxhash
@@ -199,6 +199,9 @@ class Committer(Reader):
         self.spent: set[int] = set()
         # Where extents start that a rollback brought back while their old tensors were alive.
         self.revived: dict[int, int] = {}
+        # Where base copies of the journal start that a snapshot has had too. It may have been
+        # dropped since, with a reader still in it, so these are never written again.
+        self.shared_bases: set[int] = set()
         # The hash so far of each growing extent's last block, so an append need not reread it.
         self.last_hashers: dict[int, xxhash.xxh3_64] = {}
         self._file_lock = lock
@@ -321,6 +324,11 @@ class Committer(Reader):
         """Tell readers that the journal is not one that a kill has left."""
         assert self._file_lock
         self._file_lock.claim_journal()
+
+    def followers(self) -> AbstractContextManager[bool]:
+        """Give whether a server counts on sealed bytes to stay. Commit inside the block."""
+        assert self._file_lock
+        return self._file_lock.followers()
 
     def pack_low(self) -> None:
         """Until the transaction ends, allocate as near the start of the file as possible."""

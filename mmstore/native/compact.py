@@ -13,6 +13,7 @@ from mmstore.copy.write import Run, write_runs
 from mmstore.errors import BusyError, MismatchError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
+from mmstore.native import twins
 from mmstore.native.commit import Chain
 from mmstore.native.in_place import check_not_lent, relocate
 from mmstore.native.manifest import Manifest
@@ -87,8 +88,18 @@ def compact(writer: Writer) -> None:
                 raise
 
 
+def _sharing(writer: Writer) -> Manifest:
+    """Return the manifest, with the newest snapshot's extents where a mapped network had copies."""
+    live = writer.manifest
+    alike = [t for t in twins.in_newest_snapshot(writer) if t.sums == live.sums(t.key)]
+    taken = [extent.start for extent in live.extents.values()]
+    found = twins.confirmed(writer, alike, live.extents.keys(), taken)
+    extents = {**live.extents, **{key: twin.extent for key, twin in found.items()}}
+    return dataclasses.replace(live, extents=extents)
+
+
 def _copy(writer: Writer, replacement: AtomicFile) -> None:
-    live, file = writer.manifest, replacement.file
+    live, file = _sharing(writer), replacement.file
     saved = {label: read_snapshot(writer, label) for label in live.snapshots}
     lengths: dict[int, int] = {}  # after an append, a snapshot shares the start of an extent
     for manifest in (live, *saved.values()):

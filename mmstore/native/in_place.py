@@ -249,6 +249,20 @@ def mark_dirty(
     `whole` promises that every byte of each range will be replaced.
     """
     writer.check_can_begin()
+    if writer.explicit_transaction() or all(b.key in writer.tables.unsealed for b, _ in wanted):
+        _mark_dirty(writer, wanted, whole, is_followed=False)
+    else:
+        with writer.followers() as is_followed:
+            _mark_dirty(writer, wanted, whole, is_followed=is_followed)
+
+
+def _mark_dirty(
+    writer: Committer,
+    wanted: Sequence[tuple[LiveBuffer, Sequence[Range]]],
+    whole: bool,
+    *,
+    is_followed: bool,
+) -> None:
     tables, transaction, block = writer.tables, writer.explicit_transaction(), writer.manifest.block
     touched: dict[int, set[int]] = {}
     moving: set[int] = set()
@@ -262,7 +276,7 @@ def mark_dirty(
                 relative.written = True
         if transaction and extent.start not in transaction.born:
             moving.add(key)  # the old bytes must survive in case the transaction does not
-        elif state is None and _is_shared(writer, key, extent):
+        elif state is None and (is_followed or _is_shared(writer, key, extent)):
             moving.add(key)
         if new := blocks - state.dirty if state else blocks:
             replaced = _blocks(ranges, block, extent.length) if whole else set()
@@ -336,7 +350,9 @@ def _unseal(writer: Committer, txn: Transaction, key: int, *, move: bool) -> Non
 
 def _is_shared(writer: Committer, key: int, extent: Extent) -> bool:
     """Return whether a snapshot, or a tensor that has left the store, has the bytes of `extent`."""
-    return writer.revived.get(key) == extent.start or any(
+    if writer.revived.get(key) == extent.start or extent.start in writer.shared_bases:
+        return True
+    return any(
         starts[np.searchsorted(starts, extent.start, "right") - 1] == extent.start
         for _, starts in writer.snapshot_ranges()
     )

@@ -3,6 +3,7 @@
 Each extent has up to three places. The program changes the *live* one. A commit records the live
 checksums in a slot and then brings the *shadow* up to date, so one of the two always matches. A
 flush syncs the shadow and swaps it with the *base*, which is not written until the next flush.
+A base that a snapshot or a follower may have is never written again: a new shadow takes its place.
 """
 
 from collections.abc import Mapping, Set
@@ -16,6 +17,7 @@ import xxhash
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, round_up
+from mmstore.native import twins
 from mmstore.native.commit import seal
 from mmstore.native.edits import zero_sums
 from mmstore.native.journal import MODULUS, SlotEntry
@@ -139,7 +141,8 @@ class Shadow:
             self._writer.claim_journal()
             self._follow(state.names)
             self._instant = self._examine(state, set())
-        self._writer.edit(lambda txn: self._swap(txn, state))
+        with self._writer.followers() as is_followed:
+            self._writer.edit(lambda txn: self._swap(txn, state, is_followed))
         self._slot.clear()
         self._is_current = False
         copies = self._journal.copies
@@ -202,6 +205,7 @@ class Shadow:
         writer.local.cut_mappings()  # or a write could land in a block after it has been hashed
         writer.edit(change)
         self._tracked.clear()
+        writer.shared_bases.clear()
 
     @property
     def _journal(self) -> Journal:
@@ -400,14 +404,27 @@ class Shadow:
         for tracked in extents:
             self._held[copies[tracked.key].shadow] = list(tracked.sums)
 
-    def _swap(self, txn: Transaction, state: NetworkState) -> None:
+    def _share_bases(self, copies: dict[int, Copies]) -> list[_Tracked]:
+        """Start with a snapshot's copy as the base where it is equal, and return those extents."""
+        dense = {key: "".join(t.sums) for key, t in self._tracked.items() if t.total is None}
+        alike = [t for t in twins.in_newest_snapshot(self._writer) if t.sums == dense.get(t.key)]
+        found = twins.confirmed(self._writer, alike, dense.keys(), ())
+        for key, extent, sums in found.values():
+            copies[key] = Copies(extent.length, extent.start, 0)
+            self._held[extent.start] = split_sums(sums)
+            self._writer.shared_bases.add(extent.start)
+        return [self._tracked[key] for key in found]
+
+    def _swap(self, txn: Transaction, state: NetworkState, is_followed: bool) -> None:
         """Make the shadows that have the newest instant its base. The commit syncs them."""
         journal, instant = txn.manifest.journal, self._instant
         assert instant
         old = journal.copies if journal else {}
         copies = {key: old.get(key, Copies(0, 0, 0)) for key in self._tracked}
         changed = [t for t in self._tracked.values() if not self._is_in_base(t, journal)]
+        shared = [] if journal else self._share_bases(copies)
         if journal is None:
+            changed = [tracked for tracked in changed if not copies[tracked.key].base]
             self._allocate(changed, copies)
             self._mirror(changed, copies)
         # Another thread may have written between the hash and the copy, and the base must verify.
@@ -417,9 +434,10 @@ class Shadow:
             tracked.sums, self._held[starts[tracked.key]] = sums, list(sums)
         for tracked in changed:
             length, base, shadow = msgspec.structs.astuple(copies[tracked.key])
+            base = 0 if is_followed or base in self._writer.shared_bases else base
             copies[tracked.key] = Copies(length, shadow, base)
             tracked.since_flush = tracked.since_flush if base else None
-        lacking = [tracked for tracked in changed if not copies[tracked.key].shadow]
+        lacking = [tracked for tracked in [*changed, *shared] if not copies[tracked.key].shadow]
         self._allocate([t for t in lacking if t.key not in state.frozen], copies)
         checksums = {key: "".join(tracked.sums) for key, tracked in self._tracked.items()}
         instant = msgspec.structs.replace(instant, checksums=checksums)

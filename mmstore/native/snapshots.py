@@ -3,6 +3,7 @@
 import msgspec
 
 from mmstore.errors import UnsupportedError
+from mmstore.native import twins
 from mmstore.native.commit import seal
 from mmstore.native.in_place import check_not_lent, relocate
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
@@ -37,7 +38,11 @@ def snapshot(writer: Writer, txn: Transaction, label: str) -> None:
     # The snapshot's record is a branch off the store's chain, so it costs only what differs.
     branch = Transaction(txn.base)
     branch.checksums.update(txn.checksums.assigned())
+    shared = _shared(writer, set(lent)) if lent else {}
     for key in lent:  # an array could change these at any time
+        if twin := shared.get(key):
+            branch.extents[key], branch.checksums[key] = twin.extent, twin.sums
+            continue
         known = known_sums(txn, key)
         copied = split_sums(relocate(writer, branch, key, branch.extents[key].length))
         branch.checksums[key] = "".join(a or b for a, b in zip(known, copied, strict=True))
@@ -46,6 +51,16 @@ def snapshot(writer: Writer, txn: Transaction, label: str) -> None:
     ):  # the root speaks only for the store's own state
         branch.restate_structure()
     txn.snapshots[label], *_ = writer.write_record(branch)
+
+
+def _shared(writer: Writer, lent: set[int]) -> dict[int, twins.Twin]:
+    """Return the copies that the file has already of extents that have writable arrays."""
+    bases = list(twins.in_journal(writer))
+    taken = [extent.start for extent in writer.manifest.extents.values()]
+    found = twins.confirmed(writer, [*twins.in_newest_snapshot(writer), *bases], lent, taken)
+    starts = {twin.extent.start for twin in found.values()}
+    writer.shared_bases |= starts.intersection([twin.extent.start for twin in bases])
+    return found
 
 
 @operation

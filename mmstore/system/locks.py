@@ -12,7 +12,8 @@ import fcntl
 import os
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 import numpy as np
@@ -31,7 +32,7 @@ FORK_GUARD = threading.RLock()
 
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
-_WRITER, _GATE, _JOURNAL, _FIRST_PIN = 0, 1, 2, PAGE  # bytes of the file
+_WRITER, _GATE, _JOURNAL, _FOLLOWERS, _FIRST_PIN = 0, 1, 2, 3, PAGE  # bytes of the file
 _MAX_PINS = 64  # the kernel walks every lock of a file on each call
 
 _writer_locks: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
@@ -87,6 +88,24 @@ class WriterLock:
         if backend.has_range_locks:
             with naming(self._file.name):
                 backend.lock_range(self._file.fd, fcntl.F_WRLCK, _JOURNAL, _JOURNAL + 1)
+
+    @contextmanager
+    def followers(self) -> Iterator[bool]:
+        """Give whether any reader has called `follow`. If none has, one waits for the block."""
+        if not backend.has_range_locks:
+            yield False
+            return
+        fd, is_followed = self._file.fd, False
+        try:
+            try:
+                with naming(self._file.name):
+                    backend.lock_range(fd, fcntl.F_WRLCK, _FOLLOWERS, _FOLLOWERS + 1)
+            except (BlockingIOError, PermissionError):
+                is_followed = True
+            yield is_followed
+        finally:
+            if self._file.fd == fd:  # or it has been released meanwhile
+                backend.lock_range(fd, fcntl.F_UNLCK, _FOLLOWERS, _FOLLOWERS + 1)
 
     def shut_gate(self) -> None:
         """Make others wait for the lock, where they would be refused it."""
@@ -166,6 +185,7 @@ class ReadLocks:
 
     def __init__(self, file: File | None, base: int = 0) -> None:
         self._base = base
+        self._is_following = False
         self._kept: Array | None = None
         self._views: weakref.WeakSet[Viewed] = weakref.WeakSet()
         with FORK_GUARD:
@@ -193,6 +213,17 @@ class ReadLocks:
                     with naming(self._file.name):
                         raise
                 self._file = None
+
+    def follow(self) -> bool:
+        """Ask writers to copy sealed bytes before they change them in place, while the pins last.
+
+        Returns `False` if there is no way to ask. It holds for what is read after the call.
+        """
+        if file := self._file:
+            self._is_following = True  # first, for a child that another thread forks
+            with naming(file.name):
+                backend.lock_range(file.fd, fcntl.F_RDLCK, _FOLLOWERS, _FOLLOWERS + 1, wait=True)
+        return self._is_following
 
     def drop_descriptor(self) -> None:
         """Keep the pins as they are for as long as this object lives, here or in a forked child."""
@@ -266,6 +297,8 @@ def _before_fork() -> None:
                 successor = pins._file.reopen(os.O_RDONLY)
                 backend.lock_range(successor.fd, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
                 pins._file.is_duplicate |= successor.is_duplicate
+                if pins._is_following:
+                    backend.lock_range(successor.fd, fcntl.F_RDLCK, _FOLLOWERS, _FOLLOWERS + 1)
         _for_child.append((pins, successor))
 
 
