@@ -29,7 +29,7 @@ from mmstore.copy.casts import check_chosen
 from mmstore.copy.decode import MAX_DELTAS, lineage, too_deep
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, UnsupportedError, an, listing
-from mmstore.formats.links import files_of, link_to
+from mmstore.formats.links import bases_of, files_of, link_to
 from mmstore.formats.registry import NATIVE, RAW, Format, by_suffix, writable
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.geometry import check_copy
@@ -111,6 +111,7 @@ def write(
         raise UnsupportedError(
             f"{target.name}: format {chosen.name!r} holds no attributes; leave out `attrs`"
         )
+    check_bases_kept(contents, target, chosen)
     if is_coded := _wants_coding(compress, base):
         _check_codable(target, chosen)
     old, link = (None, None) if base is None else _base_for(target, base)
@@ -138,6 +139,20 @@ def check_apart(source: Location, target: Location) -> None:
         )
 
 
+def check_bases_kept(contents: Contents, target: Location, format: Format) -> None:
+    """Refuse to write over a file that `contents` need because they are a delta's."""
+    if not (bases := bases_of(contents)):
+        return
+    files = [target]
+    if isinstance(target, PathLocation) and hasattr(format.module, "files_at"):
+        files += map(resolve, format.module.files_at(target.name))
+    if any(file.would_destroy(resolve(base)) for file in files for base in bases):
+        raise UnsupportedError(
+            f"{target.name} holds a base of {contents.name}, which would not load without it. "
+            "Write to another name"
+        )
+
+
 def _wants_coding(compress: object, base: object) -> bool:
     if compress not in (True, False):
         raise UnsupportedError(f"`compress` is True or False, not {compress!r}; it has one method")
@@ -160,11 +175,10 @@ def _check_codable(target: Location, format: Format) -> None:
 def _base_for(target: Location, base: Any) -> tuple[Contents, BaseLink]:
     """Return what `base` holds and the link to it, having seen that the delta could be loaded."""
     contents, origin = base_contents(base), locate(base)
-    chain = [contents, *lineage(contents)]
-    if len(chain) > MAX_DELTAS:
+    if len(lineage(contents)) >= MAX_DELTAS:
         raise too_deep(target.name)
     path, at = origin.address() if origin else (None, None)
-    files = [origin, *[resolve(file) for each in chain for file in files_of(each)]]
+    files = [origin, *map(resolve, files_of(contents) | bases_of(contents))]
     if any(file and target.would_destroy(file) for file in files):
         raise UnsupportedError(
             f"{target.name} holds the base, without which the delta would not load. "

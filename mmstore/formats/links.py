@@ -1,8 +1,10 @@
 """The path from a delta to its base: what is recorded, and when a load may follow it."""
 
+import errno
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from mmstore.buffers.mapped import FileBuffer
@@ -16,6 +18,8 @@ from mmstore.native.records import BaseLink
 
 # In a URL these could lead out of its directory, or to another protocol or host.
 _ESCAPE = re.compile(r"^/|(^|/)\.\.(/|$)|[:?#%\\*\[]")
+_LONGEST = 4096  # characters, as PATH_MAX; resolving a path takes time as the square of its length
+_NO_FILE = (errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 def link_to(base: str | None, delta: str | None, at: str | None = None) -> BaseLink:
@@ -36,9 +40,9 @@ def link_to(base: str | None, delta: str | None, at: str | None = None) -> BaseL
         path = os.path.relpath(kept, folder).replace(os.sep, "/")
     else:
         base = base.partition("?")[0] if is_url(base) else os.path.abspath(base)
-        folder = _url_folder(delta) if delta is not None and is_url(delta) else None
+        folder = _url_folder(delta) if delta is not None and is_url(delta) else ""
         is_beside = folder and base.startswith(folder)
-        path = base[len(folder or "") :] if is_beside else os.path.basename(base.rstrip("/"))
+        path = base[len(folder) :] if is_beside else os.path.basename(base.rstrip("/"))
     return BaseLink(path.encode(errors="replace").decode(), at)
 
 
@@ -64,8 +68,10 @@ class Trail(NamedTuple):
             raise self._missing(self._why_not_followed())
         try:
             contents = self.open(path, self.link.at)
-        except (FileNotFoundError, NotADirectoryError):
-            raise self._missing(f"and {path} is missing") from None
+        except OSError as error:
+            if not (isinstance(error, FileNotFoundError) or error.errno in _NO_FILE):
+                raise
+            raise self._missing(f"and {path[:1000]} is missing") from None
         except UnknownNameError as error:
             raise self._missing(f"and {error}") from None
         if isinstance(base := base_of(contents), LinkedBase):
@@ -90,14 +96,15 @@ class Trail(NamedTuple):
         given = os.path.realpath(os.path.dirname(self.place))
         return [os.path.dirname(os.path.realpath(self.place)), given]
 
-    def _paths(self) -> list[str]:
+    def paths(self) -> list[str]:
+        """Return where on a disk the link may lead."""
         path = self.link.path
-        if path is None or "\0" in path:
+        if path is None or "\0" in path or len(path) > _LONGEST:
             return []
         return [os.path.join(folder, path) for folder in self._folders()]
 
     def _is_at(self, other: str | None) -> bool:
-        return other is not None and os.path.realpath(other) in map(os.path.realpath, self._paths())
+        return other is not None and os.path.realpath(other) in map(os.path.realpath, self.paths())
 
     def _inside(self) -> str | None:
         """Return where the link leads, unless that is outside the directory or the delta itself."""
@@ -109,7 +116,7 @@ class Trail(NamedTuple):
             return None if _ESCAPE.search(path) or url == place else url
         found = [
             each
-            for each in self._paths()
+            for each in self.paths()
             if (real := os.path.realpath(each)) != os.path.realpath(place)
             and any(_is_in(real, folder) for folder in self._folders())
         ]
@@ -177,6 +184,20 @@ def files_of(contents: Contents) -> set[str]:
     }
     places = [place_of(local) for local in found if isinstance(local, LocalFile)]
     return {place for place in places if place}
+
+
+def bases_of(contents: Contents) -> set[str]:
+    """Return the paths and the URLs that `contents` need as a delta, as far as the chain leads.
+
+    A recorded path counts even if it is not followed.
+    """
+    found: set[str] = set()
+    with suppress(Error, OSError):
+        while base := base_of(contents):
+            found.update(base.trail.paths() if isinstance(base, LinkedBase) else ())
+            contents = base.contents()
+            found.update([contents.name, *files_of(contents)])
+    return found
 
 
 def place_of(local: LocalFile) -> str | None:
