@@ -1,7 +1,8 @@
 """The checkpoints in a folder: their names, their metadata, and which are damaged."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,15 @@ import msgspec
 import xxhash
 
 from mmstore.api.location import reading
+from mmstore.checkpoints import bases
 from mmstore.checkpoints.folders import Folder, Listed, LocalFolder
 from mmstore.contents.tree import decode
 from mmstore.copy.read import fetch
-from mmstore.errors import FormatError, warn
+from mmstore.errors import FormatError, WrongBaseError, warn
 from mmstore.files.local import LocalFile
 from mmstore.formats import native
 from mmstore.formats.registry import head_of
-from mmstore.native.manifest import read_manifest
+from mmstore.native.manifest import Manifest, read_manifest
 from mmstore.native.reader import read_root
 from mmstore.native.records import read_record
 from mmstore.native.superblock import DATA_START, MAGIC
@@ -85,6 +87,7 @@ class Entry:
     looks it. An `unfinished` directory has no index yet. Anything else is someone else's.
 
     The `fingerprint` tells it from another checkpoint of its step, and outlasts a copy or a chmod.
+    `bases` are the names of the base files that it needs, which lie beside it.
     """
 
     name: str
@@ -99,6 +102,13 @@ class Entry:
     verified: bool = False
     nbytes: int | None = None
     ranks: int | None = None  # that have a file, if it is sharded
+    bases: tuple[str, ...] = ()
+    bases_listed: tuple[Listed | None, ...] = ()
+
+    @property
+    def identity(self) -> object:
+        """What changes if the step is saved again, after which its old base may be gone."""
+        return self.name, self.fingerprint, self.bases
 
     @property
     def is_sound(self) -> bool:
@@ -112,18 +122,27 @@ class Entry:
 
 
 class Catalog:
-    """The entries of `folder`. Each is read once, and again only if it changes."""
+    """The entries of `folder`. Each is read once, and again only if it or its base changes."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.entries: dict[str, Entry] = {}  # as they were last seen
+        self.bases: dict[str, Listed] = {}
+        # Those that were there at the first scan, have been named by a step, or are our own.
+        self.familiar: set[str] = set()
+        self.verdicts: dict[str, str | None] = {}  # by path: the damage in a base, during one save
+        self._has_scanned = False
 
     def scan(self) -> list[Entry]:
         """Return what is there now, newest first: by branch, and within one by step."""
-        entries, fresh = {}, []
-        for name, listed in self.folder.listing(PREFIX).items():
+        entries, fresh, listing = {}, [], self.folder.listing((PREFIX, bases.PREFIX))
+        self.bases = {k: v for k, v in listing.items() if bases.first_step(k) is not None}
+        if not self._has_scanned:
+            self.familiar.update(self.bases)
+            self._has_scanned = True
+        for name, listed in listing.items():
             entry = self.entries.get(name)
-            if entry and _is_current(entry, listed):
+            if entry and self._is_current(entry, listed):
                 entries[name] = entry
             elif parsed := parse_name(name):
                 fresh.append(Entry(name, *parsed, listed))
@@ -138,12 +157,44 @@ class Catalog:
     def look(self, name: str) -> Entry | None:
         """Return what has a checkpoint's `name` now."""
         entry, listed, parsed = self.entries.get(name), self.folder.look(name), parse_name(name)
-        if not (entry and listed and _is_current(entry, listed)):
+        if not (entry and listed and self._is_current(entry, listed)):
             found = self._inspected([Entry(name, *parsed, listed)] if listed and parsed else [])
             self.entries.pop(name, None)
             self.entries.update(found)
             entry = found.get(name)
         return entry
+
+    def before(self, step: int, *, ranks: int | None) -> Entry | None:
+        """Return the checkpoint of as many `ranks` whose base `step` may share, as last seen.
+
+        It is never a higher step, so no step needs a base that was written with a higher one.
+        """
+        found = [
+            ((entry.step < step, entry.info.branch, entry.step), entry)
+            for entry in self.entries.values()
+            if entry.info and entry.is_sound and entry.is_ours
+            if entry.step <= step and entry.ranks == ranks
+            if not any(listed and listed.is_link for listed in entry.bases_listed)
+        ]
+        return max(found, key=lambda pair: pair[0])[1] if found else None
+
+    def base_paths(self, entry: Entry) -> list[str]:
+        """Return where the bases of a checkpoint are. Those of a link are beside its target."""
+        if entry.listed.is_link and isinstance(self.folder, LocalFolder):
+            home = os.path.dirname(os.path.realpath(self.folder.path(entry.name)))
+            return [os.path.join(home, name) for name in entry.bases]
+        return [self.folder.path(name) for name in entry.bases]
+
+    def note(self, verdicts: Mapping[str, str | None]) -> None:
+        """Take in what is wrong with some bases, if anything is, and so with their steps."""
+        self.verdicts.update(verdicts)
+        for path, cause in verdicts.items():
+            sound = [entry for entry in self.entries.values() if entry.is_sound] if cause else []
+            if harmed := [entry for entry in sound if path in self.base_paths(entry)]:
+                for entry in harmed:
+                    entry.damage = cause
+                steps = ", ".join(map(str, sorted([entry.step for entry in harmed])[-20:]))
+                warn(f"a base is damaged, and so are the steps that need it ({steps}): {cause}")
 
     def is_replaced(self, entry: Entry) -> bool:
         """Return whether this is one rank's file, of which a directory for all has been made."""
@@ -153,8 +204,13 @@ class Catalog:
     def verifies(self, entry: Entry) -> bool:
         """Return whether a checkpoint is sound, reading it unless this process already has.
 
-        A sharded one is only opened, since its data is too much for one rank to read.
+        A sharded one is only opened, since its data is too much for one rank to read. A base
+        stands for many steps and for long, so it is read again in each save.
         """
+        for path in self.base_paths(entry):
+            if entry.is_sound:
+                known = path in self.verdicts
+                self.note({path: self.verdicts[path] if known else bases.damage_in(path)})
         if entry.is_sound and not entry.verified:
             try:
                 if entry.sharded:
@@ -167,7 +223,7 @@ class Catalog:
                 entry.verified = True
             except FileNotFoundError:
                 return False
-            except FormatError as error:
+            except (FormatError, WrongBaseError) as error:
                 entry.damage = str(error)
                 warn(f"step {entry.step} is damaged, so an older checkpoint is kept: {error}")
         return entry.is_sound
@@ -188,7 +244,8 @@ class Catalog:
 
         def inspect(entry: Entry) -> None:
             try:
-                self._inspect(entry)
+                self.inspect(entry)
+                self._find_bases(entry)
             except FormatError as error:
                 entry.damage = str(error)
             except FileNotFoundError:
@@ -199,7 +256,31 @@ class Catalog:
         parallel_for(lambda: inspect, fresh, min(len(fresh), _INSPECTORS))
         return entries
 
-    def _inspect(self, entry: Entry) -> None:
+    def _is_current(self, entry: Entry, listed: Listed) -> bool:
+        # A directory's own times can be too coarse to show that its index has come.
+        is_same = entry.listed == listed and not entry.unfinished
+        return is_same and entry.bases_listed in ((), tuple(map(self.bases.get, entry.bases)))
+
+    def _find_bases(self, entry: Entry) -> None:
+        """Raise `FormatError` if a checkpoint needs a file that is no base, or is not there."""
+        path = self.folder.path(entry.name)
+        if entry.info and any(bases.first_step(name) is None for name in entry.bases):
+            entry.info = None  # so that it stays: another program has made it
+            raise FormatError(f"{path} is a delta against a file that is no base of this run")
+        if entry.info is None or entry.listed.is_link:
+            return
+        self.familiar.update(entry.bases)
+        for name in entry.bases:  # it may have come since the listing
+            if name not in self.bases and (listed := self.folder.look(name)):
+                self.bases[name] = listed
+        entry.bases_listed = tuple(map(self.bases.get, entry.bases))
+        if missing := [name for name in entry.bases if name not in self.bases]:
+            if self.folder.look(entry.name) is None:
+                raise FileNotFoundError(path)
+            raise FormatError(f"{path}: its base {missing[0]} is missing. Copy that beside it")
+
+    def inspect(self, entry: Entry) -> None:
+        """Fill in what a file or a directory says of itself, or raise if that is damaged."""
         if not entry.sharded and not entry.listed.is_directory:
             _inspect_file(entry, self.folder.local(entry.name))
         elif entry.sharded and entry.listed.is_directory and isinstance(self.folder, LocalFolder):
@@ -214,21 +295,18 @@ class Catalog:
                 entry.fingerprint = (entry.info and entry.info.replaces) or index.files[0].token
                 entry.wreck, entry.ranks = False, len(index.files)
                 entry.nbytes = sum([file.nbytes for file in index.files])
+                entry.bases = tuple([file.base for file in index.files if file.base])
 
 
-def _is_current(entry: Entry, listed: Listed) -> bool:
-    # A directory's own times can be too coarse to show that its index has come.
-    return entry.listed == listed and not entry.unfinished
-
-
-def _inspect_file(entry: Entry, local: LocalFile) -> None:
+def read_head(entry: Entry, local: LocalFile) -> Manifest:
+    """Return the manifest of a file, or note in `entry` what is left of it and raise."""
     head, entry.nbytes = head_of(local), local.size()
     if not native.matches(head):
         entry.wreck = MAGIC.startswith(head) or not any(head)
         raise FormatError(f"{local.name} does not start as a checkpoint does")
     try:
         root = read_root(local)
-        manifest = read_manifest(local, root.head, root.end)[0]
+        return read_manifest(local, root.head, root.end)[0]
     except FormatError:
         entry.wreck = True
         with suppress(FormatError):  # a file that is cut short still has its first record
@@ -236,6 +314,11 @@ def _inspect_file(entry: Entry, local: LocalFile) -> None:
             entry.info = parse_info(decode(record.attrs.get(ATTRIBUTE)), entry.step)
             entry.wreck = False
         raise
+
+
+def _inspect_file(entry: Entry, local: LocalFile) -> None:
+    manifest = read_head(entry, local)
+    entry.bases = (manifest.base.path or "",) if manifest.base else ()
     entry.info = parse_info(decode(manifest.attrs.get(ATTRIBUTE)), entry.step)
     held = entry.info, manifest.structure.text or None, list(manifest.checksums.values())
     entry.fingerprint = xxhash.xxh3_64_hexdigest(msgspec.json.encode(held))

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
@@ -40,7 +41,7 @@ class LocalFolder:
         """Return what `save` and `load` call a file."""
         return os.path.join(self.name, name)
 
-    def listing(self, prefix: str) -> dict[str, Listed]:
+    def listing(self, prefix: str | tuple[str, ...]) -> dict[str, Listed]:
         """Return what is there now, of the names that start with `prefix`."""
         found = {}
         for name in os.listdir(self.name):
@@ -60,6 +61,13 @@ class LocalFolder:
     def rename(self, old: str, new: str) -> None:
         """Give a file or a directory another name."""
         Directory(self.name).rename(old, new)
+
+    def sync(self, directories: Iterable[str]) -> None:
+        """Make the names here, and those in some `directories` here, outlast a power cut."""
+        for name in directories:
+            with suppress(FileNotFoundError):
+                Directory(self.path(name)).sync()
+        Directory(self.name).sync()
 
     def version(self) -> object:
         """Return a value that changes when a name comes or goes, or `None` if there is none."""
@@ -109,7 +117,7 @@ class RemoteFolder:
     def path(self, name: str) -> str:
         return f"{self.name}/{name}"
 
-    def listing(self, prefix: str) -> dict[str, Listed]:
+    def listing(self, prefix: str | tuple[str, ...]) -> dict[str, Listed]:
         fs, path = urls.filesystem(self.name)  # each time, since it does not survive a fork
         found = {
             details["name"].rstrip("/").rpartition("/")[2]: Listed(
@@ -136,6 +144,9 @@ class RemoteFolder:
 
     def rename(self, old: str, new: str) -> None:
         urls.rename_url(self.path(old), self.path(new))
+
+    def sync(self, directories: Iterable[str]) -> None:
+        pass
 
     def version(self) -> object:
         return None

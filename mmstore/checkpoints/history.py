@@ -3,13 +3,17 @@
 import errno
 import itertools
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
+from mmstore.checkpoints.bases import damage_in
 from mmstore.checkpoints.catalog import Catalog, CheckpointInfo, Entry, name_of
+from mmstore.checkpoints.collector import collect
 from mmstore.errors import CorruptError, warn
 
 # A directory's time can be too coarse, or too stale, to show a change. So saves list it even when
@@ -58,6 +62,7 @@ class History:
         self._catalog, self._folder, self._retention = catalog, catalog.folder, retention
         self._own: dict[int, set[str | None]] = defaultdict(set)  # fingerprints, by step
         self._writing: set[int] = set()
+        self._saves = 0  # in flight: a signal handler or a forked child may begin a second
         self._version: object = None  # of the folder, when it held nothing of another run
         self._unlisted = 0  # saves since the last listing
         self._newest: CheckpointInfo | None = None
@@ -80,12 +85,30 @@ class History:
             self._move_aside(old)
         earlier = {k: v for e in (twin, old) if e and e.info for k, v in e.info.metrics.items()}
         newest = self._newest
+        if not self._saves:
+            collect(self._catalog)  # or each kill before a step is written would leave one more
         self._writing.add(step)
+        self._saves += 1
         branch = newest.branch + (step < newest.step) if newest else 0
         scores, rule = {**earlier, **metrics}, self._retention
         if rule.best is None:
             return CheckpointInfo(step, branch, scores)
         return CheckpointInfo(step, branch, scores, best=rule.best, mode=rule.mode)
+
+    def check_bases(self, group: Any) -> None:
+        """Before `record`, tell rank 0 of damage in the bases that stay. Each rank reads some."""
+        catalog, path = self._catalog, self._folder.path
+
+        def learn(gathered: list[dict[str, str | None]] | None) -> None:
+            for verdicts in gathered or ():  # by name, since each may have its own mount point
+                catalog.note({path(name): cause for name, cause in verdicts.items()})
+
+        own = group.gather({os.path.basename(k): v for k, v in catalog.verdicts.items()})
+        group.together(lambda: learn(own))
+        if names := group.decided(self._unchecked_bases):
+            share = names[group.rank :: group.size]
+            rest = group.gather(group.together(lambda: {n: damage_in(path(n)) for n in share}))
+            group.together(lambda: learn(rest))
 
     def record(self, step: int, *, sharded: bool) -> str | None:
         """Take in the checkpoint that is now durable, prune, and return its fingerprint."""
@@ -94,6 +117,8 @@ class History:
         new = self._catalog.look(name)
         if new is None or new.info is None:  # someone has taken it away
             return None
+        if new.damage:  # where there is no lock, another run may have removed its base
+            raise CorruptError(new.damage)
         new.verified = True
         self._own[step].add(new.fingerprint)
         self._writing.discard(step)
@@ -101,17 +126,46 @@ class History:
         if twin := self._catalog.entries.get(name_of(step, sharded=not sharded)):
             self._catalog.remove(twin)
         self._prune(new.info)
+        self._collect()
         self._version = self._folder.version()
         return new.fingerprint
 
     def conclude(self, step: int, *, sharded: bool) -> None:
         """End a save. One that has failed may have got as far as giving its checkpoint a name."""
-        if step in self._writing:
-            with suppress(OSError):
-                if left := self._catalog.look(name_of(step, sharded=sharded)):
-                    self.adopt([(step, left.fingerprint)] if left.info else [])
-                self._writing.discard(step)
-                self._sweep()  # that may be what has filled the disk
+        try:
+            if step in self._writing:
+                with suppress(OSError):
+                    if left := self._catalog.look(name_of(step, sharded=sharded)):
+                        self.adopt([(step, left.fingerprint)] if left.info else [])
+                    self._writing.discard(step)
+                    self._sweep()  # that may be what has filled the disk
+                    self._catalog.scan()
+                    self._collect()
+        finally:
+            self._saves -= 1
+
+    def tidy(self) -> None:
+        """Free the base of a file that other ranks have made a directory of since the last save."""
+        if not self._saves:
+            self._catalog.scan()
+            collect(self._catalog)
+
+    def _collect(self) -> None:
+        if self._saves == 1:  # another's step does not name its base yet
+            collect(self._catalog)
+
+    def _unchecked_bases(self) -> list[str]:
+        """Return the bases that pruning would have to read."""
+        catalog, kept = self._catalog, list[Entry]()
+
+        def verifies(entry: Entry) -> bool:
+            kept.append(entry)
+            return entry.is_sound
+
+        if catalog.bases and len(catalog.entries) >= (self._retention.keep or math.inf):
+            self._retention.surplus(catalog.scan(), verifies)
+        names = {name: None for e in kept if e.is_sound and e.is_ours for name in e.bases}
+        return [name for name in names if self._folder.path(name) not in catalog.verdicts]
 
     def _may_have_changed(self, names: list[str]) -> bool:
         entries = self._catalog.entries
@@ -183,12 +237,12 @@ class History:
 
 
 def choose_checkpoint(
-    catalog: Catalog, step: int | None, failures: Mapping[str, str]
+    catalog: Catalog, step: int | None, failures: Mapping[object, str]
 ) -> tuple[Entry | None, Sequence[Entry]]:
     """Return the next checkpoint to try and all that there are, or raise if none is left."""
     entries = [entry for entry in catalog.scan() if entry.info or entry.damage]
     for entry in entries:
-        entry.damage = failures.get(entry.name, entry.damage)
+        entry.damage = failures.get(entry.identity, entry.damage)
     wanted = [entry for entry in entries if step in (None, entry.step)]
     if sound := next((entry for entry in wanted if entry.is_sound), None):
         return sound, entries

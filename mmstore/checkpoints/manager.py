@@ -8,22 +8,24 @@ import os
 import reprlib
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Self
 
 import msgspec
 
 from mmstore.api.load import load
 from mmstore.api.location import is_stored, reading
-from mmstore.api.save import save, write
-from mmstore.checkpoints import ranks
+from mmstore.api.save import save
+from mmstore.checkpoints import bases, ranks
 from mmstore.checkpoints.background import BackgroundSave
 from mmstore.checkpoints.catalog import STEP_DIGITS, Catalog, CheckpointInfo, Entry, name_of
 from mmstore.checkpoints.folders import LocalFolder, open_folder
 from mmstore.checkpoints.history import History, Retention, accept_checkpoint, choose_checkpoint
+from mmstore.checkpoints.incremental import StepWriter
 from mmstore.checkpoints.staging import Staging
 from mmstore.contents.encoder import check_name, encode_attrs
-from mmstore.errors import FormatError, MismatchError, UnsupportedError, an
+from mmstore.contents.table import Contents
+from mmstore.errors import BusyError, MismatchError, UnsupportedError, an
 from mmstore.state.flatten import flatten
 
 _Work = Callable[[], object]  # the part of a save that can run in the background
@@ -41,6 +43,9 @@ class Checkpoints:
     or the greatest (`"max"`). A file that no `Checkpoints` wrote is never deleted or replaced.
     To save in a directory that has checkpoints, `restore` or `load` one first.
 
+    With `incremental`, weights that do not change are stored once, in a base file that the steps
+    beside it share. `compress` codes what is stored without loss. Any `Checkpoints` reads both.
+
     Every call but a skipped `save` first waits for the save in flight, and raises its failure.
     """
 
@@ -52,9 +57,14 @@ class Checkpoints:
         every: int = 1,
         best: str | None = None,
         mode: str = "min",
+        incremental: bool = False,
+        compress: bool = False,
     ) -> None:
         if mode not in ("min", "max"):
             raise UnsupportedError(f"mode {mode!r} is not 'min' or 'max'")
+        for name, flag in (("incremental", incremental), ("compress", compress)):
+            if flag not in (True, False):
+                raise UnsupportedError(f"`{name}` must be True or False, got {reprlib.repr(flag)}")
         self._every = _as_count(every, "every", 1)
         self._retention = Retention(
             None if keep is None else _as_count(keep, "keep", 1),
@@ -64,6 +74,9 @@ class Checkpoints:
         self._folder = open_folder(directory)
         self._catalog = Catalog(self._folder)
         self._history = History(self._catalog, self._retention)
+        self._writer = StepWriter(
+            self._catalog, self._retention.keep, incremental=incremental, compress=compress
+        )
         self._replicas = ranks.Replicas(self._folder.name, self._folder.key)
         self._staging = Staging()
         self._lock = threading.RLock()  # two threads must not stage into the same buffers
@@ -158,7 +171,8 @@ class Checkpoints:
                 if sharded:
                     return self._group().restore(path, into, strict=strict)
                 try:
-                    return load(path, into=into, strict=strict)
+                    # Named, or `into` would be taken for a base that is missing.
+                    return load(path, into=into, strict=strict, base=self._base_of(entry))
                 except MismatchError as error:
                     if "mmstore.load takes it" in str(error):
                         error.args = (f"{error}. {_NO_NAMES}",)
@@ -188,10 +202,11 @@ class Checkpoints:
 
         def read(entry: Entry, path: str) -> Any:
             if not self._replicas.join():
-                return load(path)
+                return load(path, base=self._base_of(entry))
             from mmstore.checkpoints.per_rank import load_as_rank
 
-            return load_as_rank(entry, path, self._replicas.rank, self._replicas.size)
+            rank, size = self._replicas.rank, self._replicas.size
+            return load_as_rank(entry, path, self._base_of(entry), rank, size)
 
         found, state = self._read(step, read, False)
         if found is None:
@@ -217,9 +232,21 @@ class Checkpoints:
                     if group:
                         group.close()
                     self._replicas.leave()
+                    self._tidy()
+
+    def _tidy(self) -> None:
+        """Free the base of a file from which other ranks have made a directory, if they have."""
+        if self._leaving and self._writer.incremental and isinstance(self._folder, LocalFolder):
+            with suppress(BusyError, OSError):  # the next save tries again
+                lock = self._folder.lock()
+                try:
+                    self._history.tidy()
+                finally:
+                    self._folder.unlock(lock)
 
     def _save(self, step: int, state: Any, metrics: Mapping[str, Any] | None, wait: bool) -> None:
         self.wait()
+        self._catalog.verdicts.clear()
         scores, own = _as_metrics(metrics), ranks.own_part(state)
         is_local = isinstance(self._folder, LocalFolder)
         round = None if own == "shards" else self._replicas.meet(step, own, is_local=is_local)
@@ -254,6 +281,9 @@ class Checkpoints:
             name = name_of(step, sharded=True)
             check_replaceable(self._catalog.look(name), self._folder.path(name), round)
 
+    def _base_of(self, entry: Entry) -> str | None:
+        return None if entry.sharded else next(iter(self._catalog.base_paths(entry)), None)
+
     def _settled(self) -> list[Entry]:
         with self._lock:
             self.wait()
@@ -274,12 +304,13 @@ class Checkpoints:
         return self._group().decided(decide) if sharded else decide()
 
     def _begin(
-        self, step: int, scores: dict[str, float], *, sharded: bool
-    ) -> tuple[CheckpointInfo, int | None]:
-        """Return the info for `step` and the directory's lock, or refuse to save it."""
-        lock = self._folder.lock()
+        self, step: int, scores: dict[str, float], *, ranks: int | None
+    ) -> tuple[CheckpointInfo, Entry | None, int | None]:
+        """Return the info for `step`, the step before it and the directory's lock, or refuse."""
+        lock, is_incremental = self._folder.lock(), self._writer.incremental
         try:
-            return self._history.make_way(step, scores, sharded=sharded), lock
+            info = self._history.make_way(step, scores, sharded=ranks is not None)
+            return info, self._catalog.before(step, ranks=ranks) if is_incremental else None, lock
         except BaseException:
             self._folder.unlock(lock)
             raise
@@ -296,16 +327,26 @@ class Checkpoints:
         copy = None
         if stage:
             # The structure is already a copy: it holds the values that are not tensors.
-            with reading(state) if is_stored(state) else nullcontext(flatten(state)) as contents:
+            with _contents_of(state) as contents:
                 copy, state = self._staging.stage(contents), None
-        info, lock = self._begin(step, scores, sharded=False)
+        info, before, lock = self._begin(step, scores, ranks=None)
         attrs = msgspec.structs.replace(info, ranks=[self._replicas.rank]).attrs()
         path = self._folder.path(name_of(step, sharded=False))
+        is_coded = self._writer.incremental or self._writer.compress
+
+        def put(contents: Contents) -> None:
+            added = encode_attrs(attrs)
+            if is_coded and self._replicas.size > 1:
+                from mmstore.dcp._replicas import checksum_attrs
+
+                added = {**added, **checksum_attrs(contents)}
+            self._writer.write_file(contents, step, before, added)
 
         def work() -> str | None:
             try:
-                if copy:
-                    write(copy, path, "native", attrs=encode_attrs(attrs))
+                if copy or is_coded:
+                    with nullcontext(copy) if copy else _contents_of(state) as contents:
+                        put(contents)
                 else:
                     save(state, path, format="native", attrs=attrs)
                 return self._history.record(step, sharded=False)
@@ -319,11 +360,12 @@ class Checkpoints:
     ) -> _Work:
         group, path = self._group(), self._folder.path(name_of(step, sharded=True))
         staged = group.stage(state, self._staging.stage) if stage else state
-        info, lock = group.decided(lambda: self._begin(step, scores, sharded=True))
+        info, before, lock = group.decided(lambda: self._begin(step, scores, ranks=group.size))
 
         def work() -> None:
             try:
-                group.save(staged, path, info.attrs())
+                group.save(staged, path, info.attrs(), self._writer.rank_writer(step, before))
+                self._history.check_bases(group)
                 fingerprint = group.decided(lambda: self._history.record(step, sharded=True))
             finally:
                 if not group.rank:
@@ -355,7 +397,7 @@ class Checkpoints:
         except BaseException:
             round.finish()
             raise
-        follower = Follower(self._catalog, round, step, scores, ours, partitioned)
+        follower = Follower(self._catalog, self._writer, round, step, scores, ours, partitioned)
 
         def work() -> None:
             try:
@@ -370,7 +412,7 @@ class Checkpoints:
     ) -> tuple[int | None, Any]:
         """Return the step of the first checkpoint on which `read` succeeds, and its result."""
         step = None if step is None else _as_count(step, "step", 0)
-        failures: dict[str, str] = {}
+        failures: dict[object, str] = {}
         with self._lock:
             self.wait()
             while True:
@@ -381,12 +423,16 @@ class Checkpoints:
                     return None, None
                 try:
                     result = read(entry, self._folder.path(entry.name))
-                except (FormatError, FileNotFoundError) as error:
-                    failures[entry.name] = str(error)
+                except bases.DAMAGE as error:
+                    failures[entry.identity] = str(error)
                     continue
                 self._decide(sharded, lambda: accept_checkpoint(self._catalog, entry.name, step))  # noqa: B023
                 self._history.adopt((other.step, other.fingerprint) for other in seen)
                 return entry.step, result
+
+
+def _contents_of(state: Any) -> AbstractContextManager[Contents]:
+    return reading(state) if is_stored(state) else nullcontext(flatten(state))
 
 
 def _has_fixed_value(into: Any) -> bool:

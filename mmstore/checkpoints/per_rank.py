@@ -12,6 +12,7 @@ from mmstore.api.load import load
 from mmstore.api.location import reading
 from mmstore.checkpoints.catalog import Catalog, CheckpointInfo, Entry, name_of
 from mmstore.checkpoints.folders import LocalFolder
+from mmstore.checkpoints.incremental import StepWriter
 from mmstore.checkpoints.ranks import SaveRound
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
@@ -60,6 +61,7 @@ class Follower:
     """A rank whose state at `step` is `ours`. The writer has all of what is `partitioned`."""
 
     catalog: Catalog
+    writer: StepWriter
     round: SaveRound
     step: int
     metrics: Mapping[str, float]
@@ -146,7 +148,11 @@ class Follower:
         )
 
         def work() -> None:
-            combine(self._path(sharded=True), file, tokens, round.size, info.attrs())
+            if self.writer.incremental:
+                self.catalog.scan()
+            before = self.catalog.before(self.step, ranks=round.size)
+            write = self.writer.rank_writer(self.step, before)
+            combine(self._path(sharded=True), file, tokens, round.size, info.attrs(), write)
             if (now := self.catalog.look(entry.name)) and now.fingerprint == entry.fingerprint:
                 self.catalog.remove(now)
 
@@ -175,8 +181,8 @@ def fill_as_rank(directory: str, into: Any, rank: int, size: int, strict: bool) 
     return fill(_saved_by(directory, rank, size), into, strict=strict)
 
 
-def load_as_rank(entry: Entry, path: str, rank: int, size: int) -> Any:
-    """Return what `rank` saved, or else what another did."""
+def load_as_rank(entry: Entry, path: str, base: str | None, rank: int, size: int) -> Any:
+    """Return what `rank` saved, or else what another did. `base` is that of a single file."""
     if entry.sharded:
         contents = _saved_by(path, rank, size)
         structure = contents.whole_structure()
@@ -184,7 +190,7 @@ def load_as_rank(entry: Entry, path: str, rank: int, size: int) -> Any:
         arrays = build_arrays(wanted, None, share=False, verify=True)
         state = Values(arrays.__getitem__, None).decode(structure)
     else:
-        state = load(path)
+        state = load(path, base=base)
     if rank not in _savers(entry, size):
         _warn_of_generators(entry, path, rank, are_kept=False)
     return state

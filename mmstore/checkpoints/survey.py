@@ -1,8 +1,11 @@
 """Looking at a run from outside: nothing is locked or changed, and its trainer may be saving."""
 
+import functools
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
+from mmstore.checkpoints.bases import damage_in
 from mmstore.checkpoints.catalog import PREFIX, Catalog, Entry, parse_name
 from mmstore.checkpoints.folders import Folder, LocalFolder, RemoteFolder
 from mmstore.checkpoints.history import Retention
@@ -36,6 +39,15 @@ class Survey:
         """The sound checkpoint with the best metric."""
         return next(iter(self.retention.ranking(self.entries)), None)
 
+    @functools.cached_property
+    def bases(self) -> dict[str, int]:
+        """The size of each base in `folder` that some entry needs, by name, oldest first."""
+        sizes = {}
+        for name in sorted({name for entry in self.entries if entry.info for name in entry.bases}):
+            with suppress(FileNotFoundError):
+                sizes[name] = self.folder.local(name).size()
+        return sizes
+
     def has_gone(self, entry: Entry) -> bool:
         """Return whether a checkpoint has been pruned or saved anew, which is no damage."""
         now = Catalog(self.folder).look(entry.name)
@@ -62,7 +74,10 @@ def survey(folder: Folder) -> Survey:
     # All that one listing names may be pruned before it is read.
     scans = (Catalog(folder).scan() for _ in range(_SCANS))
     found = Survey(folder, next(filter(None, scans), []))
+    catalog, damage = Catalog(folder), functools.cache(lambda path: damage_in(path, thorough=False))
     for entry in found.entries:
+        if entry.is_sound:
+            entry.damage = next(filter(None, map(damage, catalog.base_paths(entry))), None)
         if entry.sharded and entry.is_sound:
             from mmstore.formats.sharded.slices import Checkpoint
 

@@ -238,6 +238,11 @@ def _named(contents: Contents, choice: Mapping[str, DType]) -> dict[str, DType]:
     return casts
 
 
+def is_optimizer_state(name: str, role: str | None) -> bool:
+    """Return whether a tensor is an optimizer's, by its role or else by convention."""
+    return role == "optimizer" or bool(not role and _OPTIMIZER_KEY.search(name))
+
+
 def _weights(contents: Contents) -> Iterator[str]:
     """Yield the floating tensors that a change of precision is meant for.
 
@@ -248,9 +253,8 @@ def _weights(contents: Contents) -> Iterator[str]:
     spared = {*_spared(contents.structure, 0), *scales(table.rows)}
     rows = zip(table.names, table.descs, table.roles, table.attrs, strict=True)
     for name, desc, role, attrs in rows:
-        is_optimizers = role == "optimizer" or (not role and _OPTIMIZER_KEY.search(name))
         is_wide = (is_float(desc.dtype) and desc.dtype.itemsize > 1) or has_blocks(desc, attrs)
-        if is_wide and not is_optimizers and name not in spared:
+        if is_wide and not is_optimizer_state(name, role) and name not in spared:
             yield name
 
 

@@ -20,7 +20,7 @@ from mmstore.dcp._restore import Restoration, check_same
 from mmstore.dcp._shares import Share, share_of
 from mmstore.dcp._tensors import world_size
 from mmstore.errors import BusyError, Error
-from mmstore.formats.sharded.index import commit, discard, write_rank
+from mmstore.formats.sharded.index import RankWriter, commit, discard, write_rank
 from mmstore.formats.sharded.slices import Checkpoint
 
 T = TypeVar("T")
@@ -160,7 +160,13 @@ class Ranks(Group):
         except Exception as error:
             return error
 
-    def save(self, state: Any, directory: str, attrs: Mapping[str, Any] | None = None) -> None:
+    def save(
+        self,
+        state: Any,
+        directory: str,
+        attrs: Mapping[str, Any] | None = None,
+        write: RankWriter | None = None,
+    ) -> None:
         """Replace the checkpoint in `directory` durably, or raise on every rank."""
         directory = os.fspath(directory)
 
@@ -173,11 +179,9 @@ class Ranks(Group):
         reports = self.gather(self.together(lambda: share.report(self.size)))
         decided = self.together(lambda: reports and plan(reports, encode_attrs(attrs), directory))
         names = self.scatter(decided and decided[1])
-        written = []
+        written, put = [], write or write_rank
         try:
-            self.together(
-                lambda: written.append(write_rank(directory, self.rank, share.chosen(names)))
-            )
+            self.together(lambda: written.append(put(directory, self.rank, share.chosen(names))))
         except Exception:
             # Safe even if the group has failed: with no word from this rank, there is no commit.
             for file in written:

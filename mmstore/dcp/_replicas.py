@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
+import xxhash
 
 from mmstore.api.location import reading
 from mmstore.api.save import write
 from mmstore.buffers.devices import allocate
-from mmstore.contents.aliasing import Packing
+from mmstore.contents.aliasing import Member, Packing
 from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, Path, decode, label, parts, references
@@ -20,13 +21,15 @@ from mmstore.copy.read import fetch
 from mmstore.copy.write import Run, write_runs
 from mmstore.dcp._plan import plan
 from mmstore.dcp._shares import Share, digest, share_in
-from mmstore.formats.sharded.index import commit, file_name, write_rank
+from mmstore.formats.sharded.index import RankWriter, commit, file_name
 from mmstore.layout.desc import Desc
 from mmstore.native.packing import pack
 from mmstore.native.records import BLOCK
 from mmstore.system.file import makedirs_synced
 
 _SAME = "same"  # the attribute that lists the tensors left out of a rank's own values
+_SUMS = "mmstore.checksums"  # in a coded file, whose own are those of the coded blocks
+_DIGITS = 16
 
 
 class _Nowhere:
@@ -38,18 +41,37 @@ class _Nowhere:
 
 def same_tensors(ours: Contents, file: Contents) -> set[str]:
     """Return the tensors that a native file has as we do, going by its checksums alone."""
-    storages = Packing(ours.items)
-    starts, _ = pack([storage.nbytes for storage in storages])
-    sums = write_runs(_Nowhere(), list(map(Run.of, starts, storages)), BLOCK)
-    same = set()
-    for storage, checksums in zip(storages, sums, strict=True):
-        for name, desc, offset in storage.members:
-            if theirs := file.items.get(name):
+    text, same = file.attrs.get(_SUMS), set()
+    places = {name: _DIGITS * k for k, name in enumerate(sorted(file.items))}
+    for (name, desc, offset), checksums in _checksums(ours):
+        if theirs := file.items.get(name):
+            if theirs.view.buffer.checks_reads and isinstance(text, str):
+                found, checksums = text[places[name] : places[name] + _DIGITS], _brief(checksums)
+            else:
                 stored = theirs.view.buffer.stored()
                 found = "".join(map(str, stored.sums)) if stored else ""
-                if (theirs.view.desc, theirs.view.offset, found) == (desc, offset, checksums):
-                    same.add(name)
+            if (theirs.view.desc, theirs.view.offset, found) == (desc, offset, checksums):
+                same.add(name)
     return same
+
+
+def checksum_attrs(contents: Contents) -> dict[str, Node]:
+    """Return the attributes by which `same_tensors` can judge a coded file without reading it."""
+    sums = {member.name: _brief(checksums) for member, checksums in _checksums(contents)}
+    return {_SUMS: "".join([sums[name] for name in sorted(sums)])}
+
+
+def _checksums(contents: Contents) -> Iterator[tuple[Member, str]]:
+    """Yield the place of each tensor in a plain file, and the checksums of its extent there."""
+    storages = Packing(contents.items)
+    starts, _ = pack([storage.nbytes for storage in storages])
+    sums = write_runs(_Nowhere(), list(map(Run.of, starts, storages)), BLOCK)
+    for storage, checksums in zip(storages, sums, strict=True):
+        yield from ((member, checksums) for member in storage.members)
+
+
+def _brief(checksums: str) -> str:
+    return xxhash.xxh3_64_hexdigest(checksums.encode())
 
 
 def differences(
@@ -84,7 +106,12 @@ def write_own(directory: str, rank: int, ours: Contents, same: Sequence[str]) ->
 
 
 def combine(
-    directory: str, file: Contents, tokens: Mapping[int, str], size: int, attrs: Mapping[str, Any]
+    directory: str,
+    file: Contents,
+    tokens: Mapping[int, str],
+    size: int,
+    attrs: Mapping[str, Any],
+    write_rank: RankWriter,
 ) -> None:
     """Commit a checkpoint of `size` ranks. Those with no token have just what `file` has."""
     fetch(file)

@@ -28,6 +28,7 @@ from mmstore.checkpoints import Checkpoints, manager, ranks
 from mmstore.checkpoints.catalog import ATTRIBUTE
 from mmstore.dcp._group import Ranks
 from mmstore.system.file import File
+from tests.checkpoints import incremental_job
 from tests.dcp.states import assert_same, gathered
 
 
@@ -609,10 +610,12 @@ CASES = {
         a_stale_consolidation_is_refused,
         load_hooks_give_what_they_do_in_a_plain_load,
         sharded_moments_follow_the_names_of_their_parameters,
+        *incremental_job.SAVE,
         a_background_save_outlasts_the_process_group,
     ],
     "resume": [
         another_world_size_resumes,
+        *incremental_job.RESUME,
         own_values_are_refused_on_another_world_size,
         each_rank_gets_its_own_values_however_late_it_comes,
         a_zero_redundancy_optimizer_is_resharded,

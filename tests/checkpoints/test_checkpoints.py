@@ -280,7 +280,7 @@ def test_a_reader_moves_on_if_its_choice_is_pruned(tmp_path, monkeypatch):
 
     writer = filled(tmp_path, [1], keep=1)
 
-    def overtaken(path):
+    def overtaken(path, base):
         monkeypatch.undo()
         writer.save(2, state_at(2))
         return mm.load(path)

@@ -25,7 +25,6 @@ from mmstore.formats.sharded.index import (
     Index,
     Slice,
     commit,
-    encode_index,
     read_index,
     slice_name,
     tiling_fault,
@@ -226,10 +225,10 @@ def test_a_file_that_is_missing_short_or_of_another_save_is_named(saved, tmp_pat
 
 
 def test_a_later_version_is_refused(saved):
-    checked = (2).to_bytes(4, "little") + b"anything"
+    checked = (3).to_bytes(4, "little") + b"anything"
     magic = (saved / INDEX).read_bytes()[:8]
     (saved / INDEX).write_bytes(magic + xxhash.xxh3_64_digest(checked) + checked)
-    with pytest.raises(mm.UnsupportedError, match=r"version 2.*Upgrade"):
+    with pytest.raises(mm.UnsupportedError, match=r"version 3.*Upgrade"):
         mm.load(saved)
     # Were it taken for damage, a run would go back to an older step and move this one away.
     with mm.Checkpoints(saved.parent / "run") as checkpoints:
@@ -257,8 +256,10 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_an_index_that_breaks_the_rules_is_refused(saved, fault):
-    FAULTS[fault](index := msgspec.json.decode((saved / INDEX).read_bytes()[20:]))
-    (saved / INDEX).write_bytes(encode_index(index, "test"))
+    data = (saved / INDEX).read_bytes()
+    FAULTS[fault](index := msgspec.json.decode(data[20:]))
+    checked = data[16:20] + msgspec.json.encode(index)
+    (saved / INDEX).write_bytes(data[:8] + xxhash.xxh3_64_digest(checked) + checked)
     with pytest.raises(mm.FormatError, match="the index is invalid"):
         mm.load(saved)
 

@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import struct
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, NamedTuple, TypeAlias
 
@@ -20,21 +20,23 @@ from mmstore.contents.tree import Node
 from mmstore.copy.read import fetch
 from mmstore.errors import CorruptError, FormatError, MismatchError, UnsupportedError
 from mmstore.files.local import read_bytes
+from mmstore.native.coded import write_coded
 from mmstore.native.one_pass import write_one_pass
-from mmstore.native.records import MAX_MANIFEST, Size, check_size
+from mmstore.native.records import MAX_MANIFEST, BaseLink, Size, check_size
 from mmstore.system.atomic_file import AtomicFile, sweep_temporaries
 from mmstore.system.file import Directory, File, makedirs_synced, naming
 
 INDEX = "index.mmsi"
 
 _MAGIC = b"\x89MMI\r\n\x1a\n"
-_VERSION = 1
+_PLAIN, _CODED = 1, 2  # versions. The second is written only if some rank's file is coded
 _HEADER = struct.Struct("<8s8sI")  # the magic, the checksum of all that follows it, the version
 _CHECKED_FROM = 16
 _MAX_CUT_AXES = 8  # checking a tiling takes a step for each corner of each slice
 
 Shape: TypeAlias = tuple[Size, ...]
 _RANK_FILE = re.compile(r"rank-[0-9]{5,}-[0-9a-f]{16}\.mms")
+_BaseName: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"^base-[0-9]{12}-[0-9a-f]{16}\.mms\Z")]
 
 
 class Box(NamedTuple):
@@ -53,10 +55,15 @@ class Slice(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class RankFile(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """The random part of a file's name, which no other save repeats, and its length."""
+    """The random part of a file's name, which no other save repeats, and its length.
+
+    One that is `coded` may be a delta against `base`, a file beside the checkpoint's directory.
+    """
 
     token: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]
     nbytes: Size
+    coded: bool = False
+    base: _BaseName | None = None
 
 
 class Entry(msgspec.Struct, omit_defaults=True, frozen=True):
@@ -82,6 +89,7 @@ class Index(msgspec.Struct):
     attrs: dict[str, Node] = {}
 
 
+RankWriter: TypeAlias = Callable[[str, int, Mapping[str, Item]], RankFile]  # as `write_rank` is
 _DECODER = msgspec.json.Decoder(Index)
 
 
@@ -101,7 +109,10 @@ def slice_name(source: str, start: Sequence[int]) -> str:
 
 def encode_index(index: Index, name: str) -> bytes:
     """Return the bytes of the index of the checkpoint called `name`."""
-    data = _HEADER.pack(_MAGIC, b"", _VERSION) + msgspec.json.encode(index)
+    version = _CODED if any(file.coded for file in index.files) else _PLAIN
+    if version == _PLAIN:
+        index = msgspec.structs.replace(index, files=[(f.token, f.nbytes) for f in index.files])
+    data = _HEADER.pack(_MAGIC, b"", version) + msgspec.json.encode(index)
     check_size(len(data), name)
     checked = data[_CHECKED_FROM:]
     return _MAGIC + xxhash.xxh3_64_digest(checked) + checked
@@ -128,9 +139,9 @@ def read_index(directory: str) -> Index:
     magic, checksum, version = _HEADER.unpack_from(data.ljust(_HEADER.size))
     if magic != _MAGIC or xxhash.xxh3_64_digest(data[_CHECKED_FROM:]) != checksum:
         raise CorruptError(f"{path}: the index is damaged or cut short. Copy the checkpoint again")
-    if version != _VERSION:
+    if version not in (_PLAIN, _CODED):
         raise UnsupportedError(
-            f"{path} has version {version}, and this release reads {_VERSION}. Upgrade mmstore"
+            f"{path} has version {version}, and this release reads up to {_CODED}. Upgrade mmstore"
         )
     try:
         return _DECODER.decode(data[_HEADER.size :])
@@ -168,8 +179,18 @@ def tiling_fault(shape: Shape, slices: Sequence[Slice]) -> str | None:
     return "its slices overlap or leave a gap" if any(corners.values()) else None
 
 
-def write_rank(directory: str, rank: int, slices: Mapping[str, Item]) -> RankFile:
-    """Write a rank's slices durably, under a new name that no index refers to yet."""
+def write_rank(
+    directory: str,
+    rank: int,
+    slices: Mapping[str, Item],
+    *,
+    compress: bool = False,
+    base: tuple[str, Contents] | None = None,
+) -> RankFile:
+    """Write a rank's slices durably, under a new name that no index refers to yet.
+
+    `base` is the name of a durable file beside `directory`, and what it holds.
+    """
     token = secrets.token_hex(8)
     name = file_name(rank, token)
     path = os.path.join(directory, name)
@@ -182,10 +203,15 @@ def write_rank(directory: str, rank: int, slices: Mapping[str, Item]) -> RankFil
         folder = Directory(directory)
         file = File(folder.create(name), path, path)
     try:
-        write_one_pass(file, contents, direct=True)
+        if base:
+            write_coded(file, contents, None, base[1], BaseLink(f"../{base[0]}"))
+        elif compress:
+            write_coded(file, contents)
+        else:
+            write_one_pass(file, contents, direct=True)
         file.sync()
         folder.sync()
-        return RankFile(token, file.size())
+        return RankFile(token, file.size(), bool(compress or base), base[0] if base else None)
     except BaseException:
         discard(directory, rank, token)
         raise

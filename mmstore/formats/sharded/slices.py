@@ -1,47 +1,40 @@
 """Reading any box of a sharded tensor from the files that have its parts."""
 
 import functools
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from mmstore.buffers.base import Buffer, Stored, View
-from mmstore.buffers.lazy import LazyBuffer
-from mmstore.buffers.mapped import FileBuffer
+from mmstore.buffers.base import Buffer, View
+from mmstore.buffers.lazy import LazyBuffer, new_space
 from mmstore.buffers.slicing import subview
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import PER_RANK, Node, references
 from mmstore.copy.casts import Cast, check_casts
-from mmstore.copy.read import read_blocks
+from mmstore.copy.decode import CodedBuffer
+from mmstore.copy.read import check_all, read_blocks
 from mmstore.copy.run import copy
 from mmstore.errors import CorruptError, FormatError, listing, warn
-from mmstore.files.local import LocalFile
 from mmstore.formats.boxes import read_boxes
 from mmstore.formats.sharded import per_rank
 from mmstore.formats.sharded.index import (
     Box,
     Entry,
-    RankFile,
     Slice,
-    file_name,
     invalid,
     read_index,
     slice_name,
     tiling_fault,
 )
+from mmstore.formats.sharded.rank_files import OPEN_FILES, RankFiles
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DTYPES, Array, DType
 from mmstore.layout.geometry import is_byte_copy
-from mmstore.native.manifest import Manifest, read_manifest, split_sums
-from mmstore.native.reader import read_root
-from mmstore.system.file import File, cut_short
 
 # Many tensors have one shape, and checking a new `Desc` costs more than reading a small slice.
 row_major = functools.lru_cache(4096)(Desc)
-OPEN_FILES = 16  # there may be more ranks than a process has descriptors
 
 
 class Request(NamedTuple):
@@ -81,9 +74,9 @@ class Checkpoint:
         return PER_RANK.encode() in msgspec.json.encode(self.index.structure)
 
     def check_files(self) -> None:
-        """Raise `CorruptError` if a rank's file is missing or cut short."""
+        """Raise `CorruptError` if a rank's file or its base is missing or cut short."""
         for rank in range(self.world_size):
-            self._files.local(rank)
+            self._files.check(rank)
 
     def structure(self, rank: int | None, *, others: bool = False) -> tuple[Node, list[str]]:
         """Return the structure as `rank` or else anyone sees it, and the statistics in it."""
@@ -163,7 +156,11 @@ class Checkpoint:
                 else:
                     copies.append((source, target))
         spans = [(source.buffer, source.offset, source.stop) for source in sources]
-        if damaged := read_blocks(spans, outs, verify=verify):
+        damaged = read_blocks(spans, outs, verify=verify)
+        if verify:  # a coded slice is verified as it is decoded, or else as a whole
+            unread = [s.buffer for w, s in zip(wanted, sources, strict=True) if w[0].target is None]
+            damaged.update([buffer for buffer, ok in check_all(unread).items() if ok is False])
+        if damaged:
             found = [w for w, s in zip(wanted, sources, strict=True) if s.buffer in damaged]
             names = list({request.name: None for request, _ in found})
             raise CorruptError(
@@ -171,7 +168,7 @@ class Checkpoint:
                 f"for {listing(names)}. Copy the checkpoint again, or use an earlier one"
             )
         for source, target in copies:
-            copy(source, target)
+            copy(_decoded(source), target)
 
     def _source(self, name: str, overlap: _Overlap) -> View:
         entry, piece = self.index.tensors[name], overlap.piece
@@ -258,6 +255,14 @@ def overlap_of(piece: Slice, box: Box) -> _Overlap | None:
     return _Overlap(piece, Box(tuple(in_piece), tuple(shape)), Box(tuple(in_box), tuple(shape)))
 
 
+def _decoded(view: View) -> View:
+    """Return `view` over no more decoded bytes than it spans, which are then not kept."""
+    if not isinstance(view.buffer, CodedBuffer):
+        return view
+    view.buffer.read_into(data := new_space(view.buffer.name, view.desc.nbytes), view.offset)
+    return View(view.desc, Buffer(data))
+
+
 def _fill(checkpoint: Checkpoint, name: str, boxes: list[tuple[Shape, Shape]], out: Array) -> None:
     buffer, dtype = Buffer(out), checkpoint.desc(name).dtype
     requests, at = [], 0
@@ -266,61 +271,3 @@ def _fill(checkpoint: Checkpoint, name: str, boxes: list[tuple[Shape, Shape]], o
         requests.append(Request(name, Box(start, shape), view))
         at = view.stop
     checkpoint.read(requests, verify=False)
-
-
-class RankFiles:
-    """Nothing changes these files once they are written, so reading them takes no locks."""
-
-    def __init__(self, directory: str, files: Sequence[RankFile]) -> None:
-        self._files = files
-        self._manifests: dict[int, Manifest] = {}
-        opener = functools.partial(_open, os.path.abspath(directory), files)
-        self.local = functools.lru_cache(OPEN_FILES)(opener)
-
-    def view(self, rank: int, name: str) -> View | None:
-        """Return a slice over a buffer of its own, or `None` if the file of `rank` lacks it."""
-        local = self.local(rank)
-        manifest = self._manifests.get(rank) or self._read_manifest(rank, local)
-        if name not in manifest.tensors:
-            return None
-        return manifest.item(name, functools.partial(_Extent, local, manifest)).view
-
-    def _read_manifest(self, rank: int, local: LocalFile) -> Manifest:
-        root = read_root(local)
-        manifest, chain = read_manifest(local, root.head, root.end)
-        manifest.checked_ranges(chain, root.end)
-        is_sealed = manifest.checksums.keys() >= manifest.extents.keys()
-        if manifest.attrs.get("file") != file_name(rank, self._files[rank].token) or not is_sealed:
-            raise CorruptError(
-                f"{local.name} is not the file that was saved under this name. "
-                "Copy the checkpoint again, or use an earlier one"
-            )
-        self._manifests[rank] = manifest
-        return manifest
-
-
-class _Extent(FileBuffer):
-    __slots__ = ("_checks",)
-
-    def __init__(self, local: LocalFile, manifest: Manifest, key: int) -> None:
-        extent = manifest.extents[key]
-        super().__init__(local, extent.start, extent.length)
-        sums = split_sums(manifest.sums(key) or "")
-        self._checks = Stored(local, extent.start, sums, manifest.block)
-
-    def stored(self) -> Stored:
-        return self._checks
-
-
-def _open(directory: str, files: Sequence[RankFile], rank: int) -> LocalFile:
-    path = os.path.join(directory, file_name(rank, files[rank].token))
-    try:
-        local = LocalFile(File.open(path, os.O_RDONLY))
-    except FileNotFoundError:
-        raise CorruptError(
-            f"{path} is missing: the checkpoint was copied in part, or has been replaced or "
-            "removed since it was opened. Copy it again, or open it again"
-        ) from None
-    if local.size() < files[rank].nbytes:
-        raise cut_short(path, local.size(), files[rank].nbytes)
-    return local

@@ -1,0 +1,194 @@
+"""Writing a step: whole, compressed, or as a delta against a base that later steps share."""
+
+import collections
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, TypeVar
+
+from mmstore.api.save import write
+from mmstore.buffers.base import View
+from mmstore.checkpoints import bases
+from mmstore.checkpoints.catalog import Catalog, Entry, name_of
+from mmstore.checkpoints.sampling import WINDOWS, Tensors, Window, spread_over
+from mmstore.contents.select import is_optimizer_state, only
+from mmstore.contents.table import Contents, Item
+from mmstore.contents.tree import Node
+from mmstore.copy.base import can_serve
+from mmstore.copy.read import fetch
+
+T = TypeVar("T")
+
+_LEAST = WINDOWS // 16  # the windows that must be alike for a base to be worth its cost in time
+
+
+class _Earlier(NamedTuple):
+    """The last step before the one that is being saved, or else that step as it was."""
+
+    step: int
+    base: str | None
+    tensors: Tensors
+
+
+class StepWriter:
+    """Writes the steps in the folder of `catalog`, of which the newest `keep` stay.
+
+    A delta's base is never a step, since those are replaced and pruned, and never a delta. It is
+    durable before any step names it. All that a writer needs to go on is in the directory.
+    """
+
+    def __init__(
+        self, catalog: Catalog, keep: int | None, *, incremental: bool, compress: bool
+    ) -> None:
+        self.incremental, self.compress = incremental, compress
+        self._catalog, self._folder, self._keep = catalog, catalog.folder, keep
+        # By base: the windows that steps have stored again, and that a new one would have spared.
+        self._wasted: collections.Counter[str] = collections.Counter()
+
+    def write_file(
+        self, contents: Contents, step: int, before: Entry | None, attrs: Mapping[str, Node]
+    ) -> None:
+        """Write `step` as one file. `before` is from `Catalog.before`."""
+        path = self._folder.path(name_of(step, sharded=False))
+
+        def put(base: str | None) -> None:
+            where = base and self._folder.path(base)
+            write(contents, path, "native", attrs=attrs, compress=self.compress, base=where)
+
+        with ExitStack() as stack:
+            earlier = None
+            if before and self.incremental:
+                tensors = _nothing
+                with suppress(*bases.DAMAGE):
+                    old = stack.enter_context(bases.opened(self._folder.path(before.name)))
+                    tensors = _tensors_of(old)
+                earlier = _Earlier(before.step, next(iter(before.bases), None), tensors)
+            self._write(contents, step, earlier, put)
+
+    def rank_writer(
+        self, step: int, before: Entry | None
+    ) -> Callable[[str, int, Mapping[str, Item]], Any]:
+        """Return what stands in for `write_rank` in a sharded save of `step`."""
+        from mmstore.formats.sharded.index import read_index, write_rank
+        from mmstore.formats.sharded.rank_files import RankFiles
+
+        def write_one(directory: str, rank: int, slices: Mapping[str, Item]) -> Any:
+            def put(base: str | None) -> Any:
+                if base is None:
+                    return write_rank(directory, rank, slices, compress=self.compress)
+                with bases.opened(self._folder.path(base)) as contents:
+                    return write_rank(directory, rank, slices, base=(base, contents))
+
+            earlier = None
+            with suppress(*bases.DAMAGE, IndexError):  # it may be saved anew, by fewer ranks
+                if before and self.incremental:
+                    files = read_index(path := self._folder.path(before.name)).files
+                    old = RankFiles(path, files)
+                    earlier = _Earlier(before.step, files[rank].base, lambda n: old.view(rank, n))
+            return self._write(Contents(slices), step, earlier, put)
+
+        return write_one
+
+    def _write(
+        self, ours: Contents, step: int, earlier: _Earlier | None, put: Callable[[str | None], T]
+    ) -> T:
+        """Call `put` with the name of a sound base, or with `None`, and return its result."""
+        if not (self.incremental and any(desc.nbytes for desc in ours.table.descs)):
+            return put(None)
+        names: Collection[str] | None
+        if earlier is None:
+            names = _weights(ours)
+        elif earlier.base is None:
+            names = self._choose(ours, step, earlier, Contents({}))
+        else:
+            path = self._folder.path(earlier.base)
+            try:
+                with bases.opened(path) as base:
+                    bases.check_mark(base, path)
+                    if (names := self._choose(ours, step, earlier, base)) is None:
+                        fetch(only(base, _unpaired(base, ours)))  # `put` verifies the rest
+                if names is None:
+                    result = put(earlier.base)
+                    self._catalog.note({path: None})
+                    return result
+            except (*bases.DAMAGE, OSError):  # which may be the fault of the source or the target
+                if (cause := bases.damage_in(path)) is None:
+                    raise
+                self._catalog.note({path: cause})
+                names = _weights(ours)
+        if not names:
+            return put(None)
+        path = self._folder.path(name := bases.new_name(step))
+        new = Contents(only(ours, names).items, attrs={bases.ATTRIBUTE: name}, name=ours.name)
+        self._catalog.familiar.add(name)
+        write(new, path, "native", compress=self.compress)
+        result = put(name)
+        self._catalog.note({path: None})
+        return result
+
+    def _choose(
+        self, ours: Contents, step: int, earlier: _Earlier, base: Contents
+    ) -> Collection[str] | None:
+        """Return the tensors for a new base, which may be none, or `None` to go on with `base`."""
+        sizes, now, first = _sizes(ours), _tensors_of(ours), _tensors_of(base)
+
+        def was(window: Window, version: Tensors) -> bool:
+            with suppress(*bases.DAMAGE):  # in the earlier step, which this one will not need
+                return earlier.step < step and window.is_alike(version, earlier.tensors)
+            return False
+
+        windows = spread_over(sizes)
+        changed = [window for window in windows if not window.is_alike(now, first)]
+        shared = WINDOWS - len(changed)
+        # Weights that had stayed for some steps and then changed, as in a merge, may stay again.
+        has_served = earlier.base and bases.first_step(earlier.base) != earlier.step
+        if has_served and sum([was(window, first) for window in changed]) >= max(shared, _LEAST):
+            return _weights(ours)
+        settled = [window for window in changed if was(window, now)]
+
+        def lasting() -> set[str]:
+            found = {window.name for window in {*windows}.difference(changed).union(settled)}
+            rest = [Window(name) for name in sizes if name not in found]
+            return found | {w.name for w in rest if w.is_alike(now, first) or was(w, now)}
+
+        if earlier.base is None or shared < _LEAST:
+            return lasting() if shared + len(settled) >= _LEAST else ()
+        if len(settled) >= _LEAST:
+            self._wasted[earlier.base] += len(settled)
+            if 2 * self._wasted[earlier.base] >= shared + len(settled):
+                return lasting()
+        # What has changed is dead weight in the base, and must not outweigh what the steps spare.
+        unit = sum(sizes.values()) / WINDOWS
+        held = sum(_sizes(base).values()) / unit
+        if self._keep and held - shared > max(_LEAST, (self._keep - 1) * shared):
+            names = lasting()
+            if sum([sizes[name] for name in names]) / unit < held - _LEAST:
+                return names
+        return None
+
+
+def _nothing(name: str, /) -> View | None:
+    return None
+
+
+def _tensors_of(contents: Contents) -> Tensors:
+    return lambda name: contents.items[name].view if name in contents.items else None
+
+
+def _sizes(contents: Contents) -> dict[str, int]:
+    table = contents.table
+    return {n: desc.nbytes for n, desc in zip(table.names, table.descs, strict=True) if desc.nbytes}
+
+
+def _weights(contents: Contents) -> set[str]:
+    """Return the tensors that may stay as they are, when there is no earlier step to tell."""
+    table = contents.table
+    rows = zip(table.names, table.descs, table.roles, strict=True)
+    # A slice has its place after its name.
+    return {n for n, d, role in rows if d.nbytes and not is_optimizer_state(n.split("@")[0], role)}
+
+
+def _unpaired(base: Contents, ours: Contents) -> set[str]:
+    old, new = base.table, ours.table
+    return {
+        name for name in old if name not in new or not can_serve(old.desc(name), new.desc(name))
+    }
