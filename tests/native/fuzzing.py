@@ -14,6 +14,7 @@ import xxhash
 import mmstore as mm
 from tests.native.helpers import PAGE, noise
 
+CODED = 4  # the feature bit
 NUMBERS = [-1, 0, 1, 2, 3, 63, 64, 4095, 4096, 8192, 12288, 2**31, 2**40, 2**62 - 1, 2**63, 10**30]
 OTHERS = [
     *(None, True, 1.5, "", "a", "one", "0" * 16, "z" * 16, "é" * 16, "object", "float64", "nhwc"),
@@ -49,7 +50,7 @@ def chain(data):
     return found
 
 
-def with_records(data, bodies):
+def with_records(data, bodies, features=0):
     """Return the file with these records, oldest first, linked up and with valid checksums."""
     data, link = bytearray(data), None
     for generation, body in enumerate(bodies, 100):
@@ -58,7 +59,18 @@ def with_records(data, bodies):
         data += bytes(-len(data) % 64)
         link = [len(data), 24 + len(body), generation]
         data += b"mms-rec\n" + struct.pack("<Q", len(body)) + xxhash.xxh3_64_digest(body) + body
-    return with_root(data, link[2], link[0], link[1], len(data))
+    return with_root(data, link[2], link[0], link[1], len(data), header=(1, features, 0, 0))
+
+
+def with_coded(data, body, blocks=()):
+    """Return a coded file with this record. `blocks` gives some extents one new block each."""
+    body = json.loads(json.dumps(body))
+    for key, block in dict(blocks).items():
+        body["extents"][str(key)] = [len(data), len(block), len(block)]
+        body["checksums"][str(key)] = xxhash.xxh3_64_hexdigest(block)
+        body["coded"][str(key)]["sizes"] = [len(block)]
+        data += block
+    return with_records(data, [body], CODED)
 
 
 def with_root(data, generation, start, length, end, *, header=(1, 0, 0, 0)):
