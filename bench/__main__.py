@@ -36,6 +36,7 @@ BENCHMARKS = {
     "store": [],
     "network": [],
     "checkpoint": ["--rounds", "3", "--megabytes", "512"],
+    "deltas": [],
     "hf": [],
     "formats": ["--gigabytes", "2"],
     "gpu": [],

@@ -15,6 +15,7 @@ from bench import report
 Results = dict[str, dict[str, Any]]  # by benchmark
 
 _PACKAGES = "mmstore numpy numba torch safetensors tensorstore zarr h5py tensordict cupy-cuda13x"
+_PACKAGES += " zstandard zipnn"
 
 
 def machine() -> dict[str, Any]:

@@ -79,7 +79,7 @@ def _measure(path: Path, gigabytes: float) -> dict[str, Cost]:
     noise = np.random.default_rng(0).random(int(gigabytes * 1e9) // count // 4, "f4").view("u4")
     nbytes, names = count * noise.nbytes, [f"layers.{i}.weight" for i in range(count)]
     _save_halved({"compiles the cast": noise}, path)
-    floor = [used + nbytes for used in _resident()]
+    floor = [used + nbytes for used in resident()]
     state = {name: noise + index for index, name in enumerate(names)}
 
     def check(found: dict[str, np.ndarray]) -> None:
@@ -88,23 +88,23 @@ def _measure(path: Path, gigabytes: float) -> dict[str, Cost]:
 
     costs = {}
     disk.scratch(path.parent, nbytes)
-    costs[_UNSYNCED] = _cost(lambda: mm.save(state, path, sync=False), floor)
+    costs[_UNSYNCED] = cost(lambda: mm.save(state, path, sync=False), floor)
     disk.remove(path)
-    costs[_DISK] = _cost(functools.partial(floors.write_directly, path, nbytes), floor)
+    costs[_DISK] = cost(functools.partial(floors.write_directly, path, nbytes), floor)
     disk.remove(path)
-    costs["Durable save as float16"] = _cost(functools.partial(_save_halved, state, path), floor)
+    costs["Durable save as float16"] = cost(functools.partial(_save_halved, state, path), floor)
     disk.remove(path)
-    costs["Durable save"] = _cost(lambda: mm.save(state, path), floor)
+    costs["Durable save"] = cost(lambda: mm.save(state, path), floor)
     for name in names:
         state[name].fill(0)
     disk.evict(path)
     disk.touch(nbytes)
-    costs["Uncached load into existing tensors"] = _cost(lambda: mm.load(path, into=state), floor)
+    costs["Uncached load into existing tensors"] = cost(lambda: mm.load(path, into=state), floor)
     check(state)
     # These two free the memory that the next load takes, so it needs no touch.
     disk.evict(path)
     state.clear()
-    costs["Uncached load"] = _cost(lambda: state.update(mm.load(path)), floor)
+    costs["Uncached load"] = cost(lambda: state.update(mm.load(path)), floor)
     check(state)
     return costs
 
@@ -113,15 +113,16 @@ def _save_halved(state: dict[str, np.ndarray], path: Path) -> None:
     mm.save({name: array.view("f4") for name, array in state.items()}, path, dtype="float16")
 
 
-def _cost(call: Callable[[], object], floor: list[int]) -> Cost:
+def cost(call: Callable[[], object], floor: list[int]) -> Cost:
+    """Return the time of `call`, and its peak memory above `floor`, which is from `resident`."""
     gc.collect()
     disk.trim()  # what the benchmark itself has freed is no part of the cost
-    peaks, done = [_resident()], threading.Event()
+    peaks, done = [resident()], threading.Event()
 
     def watch() -> None:
         # The kernel keeps a peak only of all resident pages, and for the life of the process.
         while not done.wait(0.005):
-            peaks.append(_resident())
+            peaks.append(resident())
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -130,11 +131,11 @@ def _cost(call: Callable[[], object], floor: list[int]) -> Cost:
     seconds = time.perf_counter() - start
     done.set()
     watcher.join()
-    own, whole = map(max, zip(*peaks, _resident(), strict=True))
+    own, whole = map(max, zip(*peaks, resident(), strict=True))
     return Cost(seconds, max(0, own - floor[0]) / 2**20, max(0, whole - floor[1]) / 2**20)
 
 
-def _resident() -> tuple[int, int]:
+def resident() -> tuple[int, int]:
     """Return the bytes that this process has of its own, and those with mapped pages too."""
     lines = Path("/proc/self/status").read_text().splitlines()
     found = {line.split(":")[0]: int(line.split()[1]) << 10 for line in lines if "Rss" in line[:3]}
