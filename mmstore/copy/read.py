@@ -195,11 +195,13 @@ def check_all(buffers: Iterable[Buffer], *, thorough: bool = False) -> dict[Buff
 
     def work(buffer: Buffer) -> None:
         try:
-            verdicts[buffer] = buffer.check()
-            if thorough and verdicts[buffer] is None and isinstance(buffer, LazyBuffer):
+            by_decoding = thorough and buffer.checks_reads  # which finds more than `check` does
+            verdicts[buffer] = verdict = by_decoding or buffer.check()
+            if (by_decoding or (thorough and verdict is None)) and isinstance(buffer, LazyBuffer):
                 buffer.try_decoding()
         except (FormatError, UnsupportedError) as error:
-            if not thorough:
+            # What has checksums is never just unchecked, as when a delta's base cannot be read.
+            if not thorough or (buffer.checks_reads and not isinstance(error, FormatError)):
                 raise
             verdicts[buffer] = False if isinstance(error, FormatError) else None
 
