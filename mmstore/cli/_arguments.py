@@ -11,6 +11,10 @@ from mmstore.layout.dtypes import DType, as_dtype, is_float
 _MAX_BINS = 1000
 _FILE = "a file, a directory or a URL in any format that mmstore reads, or - for standard input"
 _FILES = f"{_FILE}; or the directory of a Checkpoints"
+_BASE = "the base of a delta, in place of the one that it records; repeat it to go down a chain"
+_BASES = {
+    "convert": "if FILE is a delta, its own base; if not, write OUTPUT as a delta against this",
+}
 _STATUS = """\
 exit status:
   0  done: the files are equal, or no damage was found
@@ -30,6 +34,10 @@ _EXAMPLES = {
         "run.mms best.mms --at best --select 'model/*' --layout '*conv*.weight=nhwc'",
         "last.ckpt model.safetensors --root state_dict --rename model.= --exclude 'head.*'",
         "model.mms out/model.safetensors.index.json --max-shard-size 2GB",
+        "model.safetensors small.mms --compress",
+        "new.safetensors delta.mms --base old.safetensors",
+        "delta.mms whole.mms",
+        "delta.mms rebased.mms --new-base newer.mms",
     ],
     "compact": ["run.mms"],
 }
@@ -78,6 +86,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
         if name != "compact":
             parser.add_argument("--at", metavar="LABEL", help="read this snapshot of FILE")
+            _add_base(parser, "--base", _BASES.get(name, _BASE))
         if name in ("info", "diff", "convert"):
             parser.add_argument(
                 "--select",
@@ -98,7 +107,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
     command("verify", "check every tensor and snapshot against its checksums", _FILES)
 
-    add = command("diff", "compare two files in any formats, or two states of one").add_argument
+    diff = command("diff", "compare two files in any formats, or two states of one")
+    add = diff.add_argument
     add(
         "other",
         metavar="OTHER",
@@ -108,6 +118,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     add("--other-at", metavar="LABEL", help="read this snapshot of OTHER")
     add("--other-root", metavar="NAME", type=_name, help="take this entry of OTHER as its top")
+    _add_base(diff, "--other-base", "the base of OTHER, if that is not the one in --base")
     add("--rtol", metavar="X", type=_tolerance, help="allow a gap of X times the value in OTHER")
     add("--atol", metavar="X", type=_tolerance, help="allow a gap of X; either lets dtypes differ")
 
@@ -140,6 +151,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
         metavar="SIZE",
         type=_name,
         help="for an OUTPUT like model.safetensors.index.json, such as 500MB (default: 5GB)",
+    )
+    add("--compress", action="store_true", help="make a native OUTPUT smaller, losing no bit")
+    add(
+        "--new-base",
+        metavar="BASE",
+        type=_base,
+        help="write OUTPUT as a delta against this, whether or not FILE is a delta",
     )
     add("-f", "--force", action="store_true", help="replace OUTPUT if it exists")
 
@@ -174,6 +192,16 @@ def _add_names(parser: argparse.ArgumentParser, whose: str) -> None:
         default=[],
         help=f"leave out the names {whose} that match, once renamed; may be repeated",
     )
+
+
+def _add_base(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
+    parser.add_argument(flag, metavar="BASE", type=_base, action="append", default=[], help=help)
+
+
+def _base(text: str) -> str:
+    if text == "-":
+        raise argparse.ArgumentTypeError("a base is a path or a URL, and not standard input")
+    return _name(text)
 
 
 def _renaming(text: str) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from mmstore.cli._sources import STANDARD, opened, unsealed
 from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
 from mmstore.contents.summary import size_text
 from mmstore.errors import UnsupportedError, listing, warn
+from mmstore.formats.coded import CodedSource
 
 
 def run(args: Namespace) -> int:
@@ -23,6 +24,11 @@ def run(args: Namespace) -> int:
                 raise UnsupportedError(
                     f"{args.file} is in the {source.format} format, which has no free space; "
                     "only native files are compacted"
+                )
+            if isinstance(source.source, CodedSource):
+                raise UnsupportedError(
+                    f"{args.file} is compressed or a delta, and so has no free space; "
+                    "`mmstore convert` expands it"
                 )
         with store.open(args.file, "r+") as opened_store:
             before, sealed = os.path.getsize(args.file), unsealed(source.contents.items)

@@ -1,4 +1,4 @@
-"""`mmstore convert`: a verified, streamed copy in another format, dtype or layout."""
+"""`mmstore convert`: a verified, streamed copy in another format, dtype, layout or coding."""
 
 import dataclasses
 import os
@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmstore import progress
-from mmstore.api.location import PipeLocation, resolve
-from mmstore.api.save import write
+from mmstore.api.location import PathLocation, PipeLocation, resolve
+from mmstore.api.save import check_bases_kept, write
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.cli._blocks import block_type
+from mmstore.cli._coded import advising, chain_of, link_of, link_text
 from mmstore.cli._names import chosen_names, leaves, matching, with_flags, with_parts
 from mmstore.cli._sources import (
     STANDARD,
@@ -25,7 +26,7 @@ from mmstore.cli._sources import (
 )
 from mmstore.cli._terminal import Screen, Span, print_json, progress_bar
 from mmstore.contents.select import Choice, matcher, narrow
-from mmstore.contents.summary import counted, data_size
+from mmstore.contents.summary import counted, data_size, size_text
 from mmstore.contents.table import Contents, Item
 from mmstore.copy.casts import may_lose
 from mmstore.errors import CorruptError, UnsupportedError, listing, warn
@@ -35,13 +36,19 @@ from mmstore.formats.registry import CHECKPOINT_SUFFIXES, by_suffix, format_to_w
 from mmstore.layout.dtypes import Array, DType
 from mmstore.system.process import is_standard_output, is_terminal
 
+_REBASE = "To write a delta against another file, use --new-base"
+_UNLOADABLE = "The new base must load by itself, so convert it to a whole file first"
+
 
 def run(args: Namespace) -> int:
     """Copy a file to another."""
     target = args.output
     format = args.format or format_to_write(target, "give --format", CHECKPOINT_SUFFIXES)
     options, file = _options(args, format), _target(args, format)
-    with with_flags(), progress_bar(), opened(args.file, args.at) as source:
+    with with_flags(), progress_bar(), opened(args.file, args.at, args.base) as source:
+        base = _new_base(source, args, format)
+        for chain in (source.contents, source.source.contents()):  # as given, and as recorded
+            check_bases_kept(chain, resolve(file), writable()[format])
         left = [label for label in source.snapshots if label != args.at]
         if source.snapshots and _is_same_file(args.file, target):
             raise UnsupportedError(
@@ -52,9 +59,17 @@ def run(args: Namespace) -> int:
         layouts: dict[str, Any] = {}
         for pattern, layout in args.layout:
             layouts.setdefault(pattern, layout)
-        contents = dataclasses.replace(contents, items=metered(_verified(source, contents).items))
+        with advising(_REBASE if args.base and not args.new_base else None):
+            contents = _verified(source, contents)
+        contents = dataclasses.replace(contents, items=metered(contents.items))
         progress.begin("Converting", _bytes_to_read(contents))
-        write(contents, file, format, layouts, options=options)
+        with advising(base and _UNLOADABLE, instead=True):
+            write(contents, file, format, layouts, True, options, compress=args.compress, base=base)
+    how = format
+    if is_coded := bool(base or args.compress):
+        base, how = _outcome(file, base)
+    elif link_of(source.source):
+        how += ", which needs no base"
     if left:
         warn(f"{source.title}: snapshots are not copied ({listing(left)}); --at converts one")
     if format != "native" and (blocks := [n for n, i in contents.items.items() if block_type(i)]):
@@ -65,10 +80,48 @@ def run(args: Namespace) -> int:
     count = len(contents.items)
     if args.json:
         report = {"file": args.file, "output": target, "format": format, "tensors": count}
+        report |= {"compressed": True, "base": base} if is_coded else {}
         print_json(report | {"snapshots_left": left})
     elif isinstance(file, str):
-        Screen().line(Span(target, "bold"), f": wrote {counted(count, 'tensor')} as {format}")
+        Screen().line(Span(target, "bold"), f": wrote {counted(count, 'tensor')} as {how}")
     return 0
+
+
+def _new_base(source: Input, args: Namespace, format: str) -> str | None:
+    """Return what the output is to be a delta against. A delta's `--base` is its own."""
+    bases: list[str] = [] if link_of(source.source) else args.base
+    if bases and (args.new_base or bases[1:]):
+        raise UnsupportedError(
+            f"{source.title} is no delta, so it needs no base, and {args.output} can have only "
+            "one. Give one --base or --new-base"
+        )
+    base = bases[0] if bases else args.new_base
+    if (base or args.compress) and format != "native":
+        flag = "--base" if bases else "--new-base" if base else "--compress"
+        raise UnsupportedError(
+            f"{flag} {'makes a delta' if base else 'makes a file'} in the native format, and "
+            f"{args.output} would be {format}. Leave it out, or name a .mms file"
+        )
+    if base and isinstance(resolve(base), PipeLocation):
+        raise UnsupportedError(
+            f"{base} is a pipe or a device, which the delta could not find again"
+        )
+    return base
+
+
+def _outcome(file: Any, base: str | None) -> tuple[str | None, str]:
+    """Return the base that a coded output needs, and what to call it. Say what is unexpected."""
+    if not isinstance(resolve(file), PathLocation):
+        return base, f"a delta against {base}" if base else "native, compressed"
+    with opened(file, None) as written:
+        link, size = link_of(written.source), size_text(written.source.end)
+        if link is None:
+            if base:
+                warn(f"{base} has nothing that makes {file} smaller, so that needs no base")
+            return None, f"native, compressed, in {size}"
+        if chain_of(written.contents)[1]:
+            warn(f"{file} does not find {link_text(link)} by itself, so reading it takes --base")
+    return base, f"a delta against {base}, in {size}"
 
 
 def _chosen(source: Input, args: Namespace) -> Contents:

@@ -14,6 +14,7 @@ import numpy as np
 from mmstore import progress
 from mmstore.buffers.base import View
 from mmstore.cli._blocks import block_type, values_of
+from mmstore.cli._coded import advising
 from mmstore.cli._names import (
     SETTINGS,
     Leaf,
@@ -38,6 +39,7 @@ from mmstore.layout.dtypes import Array, DType, as_numbers, dtype_name, is_opaqu
 Finding = dict[str, Any]
 _STEP = 1 << 16  # values widened at a time, so that the temporaries stay in the cache
 _SIDES = "--root and --rename change the names of the first file, and --other-root of the second"
+_BASES = "That flag is for both files, unless --other-base gives the second its own"
 
 
 class Tolerance(NamedTuple):
@@ -71,9 +73,10 @@ def run(args: Namespace) -> int:
     tolerant = args.rtol is not None or args.atol is not None
     with (
         with_flags(),
+        advising(_BASES if args.base and args.other else None),
         progress_bar(),
-        opened(args.file, args.at) as a,
-        opened(other, args.other_at) as b,
+        opened(args.file, args.at, args.base) as a,
+        opened(other, args.other_at, args.other_base or args.base) as b,
     ):
         left, right = _sides(a, b, args)
         causes = unreadable(right, b.title) | unreadable(left, a.title)

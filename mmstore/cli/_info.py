@@ -8,6 +8,7 @@ from typing import Any
 
 from mmstore.buffers.lazy import RefusedBuffer
 from mmstore.cli._blocks import block_type, logical_shape
+from mmstore.cli._coded import chain_of, link_of, link_text, stored_facts
 from mmstore.cli._names import (
     Leaf,
     leaves,
@@ -33,6 +34,7 @@ from mmstore.cli._terminal import (
 from mmstore.contents import summary
 from mmstore.contents.summary import counted, plain, size_text, value_text
 from mmstore.contents.table import Contents, Item
+from mmstore.formats.coded import CodedSource
 from mmstore.formats.open import open_file
 from mmstore.formats.source import Source
 from mmstore.formats.unpickling.builder import Pickled
@@ -51,9 +53,11 @@ def run(args: Namespace) -> int:
     if folder := find_run(args.file, args):
         list_run(args.file, folder, args.json)
         return 0
-    with progress_bar(), opened(args.file, args.at, whole=False) as source:
+    with progress_bar(), opened(args.file, args.at, args.base, whole=False) as source:
         found = leaves(source.contents)
         others: dict[str, Any] = {"snapshots": source.snapshots}
+        if is_coded := isinstance(source.source, CodedSource):
+            others |= {"stored_bytes": source.source.end, "base": _base(source)}
         if args.json and not args.select and args.at is None:
             others["in_snapshots"] = _snapshots(source.source)
     found = matching(found, args.select, source.title) if args.select else found
@@ -69,13 +73,19 @@ def run(args: Namespace) -> int:
     count = sum([math.prod(logical_shape(i)) for name, i in items.items() if name not in tied])
     facts = [source.format, counted(len(items), "tensor"), counted(count, "element")]
     facts += [size_text(nbytes), *[f"{len(causes):,} unreadable"] * bool(causes)]
+    if is_coded:
+        kind = "a delta" if others["base"] else "compressed"
+        facts.append(f"{kind} in a file of {size_text(source.source.end)}")
     screen.line(Span(source.title, "bold"), f": {', '.join(facts)}")
+    if link := link_of(source.source):
+        _print_base(screen, link_text(link), others["base"])
     if found:
         screen.line()
         roles = "role" if any(item.role for item in items.values()) else ""
-        titles = heads("name", "shape", "dtype", "layout", roles, "size", "") if items else []
+        sizes = "size", "stored" * is_coded
+        titles = heads("name", "shape", "dtype", "layout", roles, *sizes, "") if items else []
         rows = list(_rows(screen, found, tied))
-        screen.table([titles, *rows] if titles else rows, right=[5])
+        screen.table([titles, *rows] if titles else rows, right=[5, 6])
     if causes:
         screen.line()
         print_unreadable(screen, causes)
@@ -83,12 +93,32 @@ def run(args: Namespace) -> int:
     return 0
 
 
+def _base(source: Input) -> dict[str, Any] | None:
+    """Return what a delta records of its base, and what is found there. No value is compared."""
+    if (link := link_of(source.source)) is None:
+        return None
+    chain, error = chain_of(source.contents)
+    return {"path": link.path, "at": link.at, "chain": chain, "error": error}
+
+
+def _print_base(screen: Screen, recorded: str, base: Mapping[str, Any]) -> None:
+    if base["error"]:
+        screen.line(f"base: {recorded}, ", Span("not at hand", "bold yellow"))
+        screen.line(Span(f"  {base['error']}", "dim"))
+    else:
+        found = ", which needs ".join(base["chain"])
+        screen.line(f"base: {recorded}", found and f", found at {found}")
+
+
 def _report(contents: Contents, found: Mapping[str, Leaf], *, is_whole: bool) -> dict[str, Any]:
     items = {name: leaf for name, leaf in found.items() if isinstance(leaf, Item)}
     tied = summary.ties(items)
     report = {
         "bytes": summary.data_size(item.view for item in readable_items(items).values()),
-        "tensors": [tensor_json(n, i) | {"tied_to": tied.get(n)} for n, i in items.items()],
+        "tensors": [
+            tensor_json(name, item) | {"tied_to": tied.get(name)} | stored_facts(item)
+            for name, item in items.items()
+        ],
         "values": {n: plain(v) for n, v in found.items() if not isinstance(v, Item)},
         "attrs": whole_attrs(contents.attrs),
     }
@@ -137,14 +167,17 @@ def _cells(leaf: Leaf, tied_to: str | None, room: int) -> list[Cell]:
         return [_brief(plain(leaf), room)]
     if isinstance(leaf.view.buffer, RefusedBuffer):
         return [Span("<cannot be read>", "yellow")]
-    desc = leaf.view.desc
+    desc, stored = leaf.view.desc, stored_facts(leaf)
+    note = "" if stored.get("base") is None else "needs the base"
+    note = note if tied_to is None else f"tied to {tied_to}"
     return [
         str(logical_shape(leaf)),
         Span(block_type(leaf) or summary.dtype_text(desc), "cyan"),
         summary.layout_text(desc),
         Span(leaf.role or "", "magenta"),
         size_text(desc.nbytes),
-        Span("" if tied_to is None else f"tied to {tied_to}", "yellow"),
+        size_text(stored["stored_bytes"]) if stored and tied_to is None else "",
+        Span(note, "yellow"),
     ]
 
 

@@ -12,6 +12,7 @@ from typing import NoReturn
 import numpy as np
 
 from mmstore.cli._arguments import parse
+from mmstore.cli._coded import reworded
 from mmstore.cli._sources import STANDARD, is_zarr
 from mmstore.cli._terminal import complain
 from mmstore.errors import Error, UnsupportedError
@@ -67,7 +68,7 @@ def _attempt(argv: list[str], is_last: bool) -> tuple[int, str | None]:
 
 def _explained(error: Exception) -> str:
     if isinstance(error, Error):
-        return str(error)
+        return reworded(str(error))
     if isinstance(error, OSError):
         named = error.strerror and isinstance(error.filename, str)
         return f"{error.filename}: {error.strerror}" if named else str(error)

@@ -5,13 +5,22 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
+from mmstore.checkpoints.bases import DAMAGE
 from mmstore.checkpoints.catalog import Entry
 from mmstore.checkpoints.folders import Folder
 from mmstore.checkpoints.survey import Survey, run_folder, survey
+from mmstore.cli._coded import cause_of
 from mmstore.cli._sources import STANDARD
 from mmstore.cli._terminal import Cell, Screen, Span, heads, print_json
 from mmstore.contents.summary import counted, size_text
-from mmstore.errors import BusyError, Error, FormatError, UnsupportedError, listing, warn
+from mmstore.errors import (
+    BusyError,
+    Error,
+    FormatError,
+    UnsupportedError,
+    listing,
+    warn,
+)
 from mmstore.formats.registry import detect
 
 Report = dict[str, Any]
@@ -19,6 +28,7 @@ Report = dict[str, Any]
 _FORMAT = "checkpoints"
 _ATTEMPTS = 20  # to catch a checkpoint before a quick trainer prunes it
 _MAX_METRICS = 6  # columns
+_MAX_STEPS = 6  # listed beside a base
 _NOTES = {
     "damaged": Span("damaged", "bold red"),
     "unfinished": Span(
@@ -32,11 +42,12 @@ def find_run(file: str, args: Namespace) -> Folder | None:
     """Return the folder of the run that `file` names, if it names one."""
     if file == STANDARD or (folder := run_folder(file)) is None:
         return None
-    if args.at is not None or getattr(args, "select", None):
-        raise UnsupportedError(
-            f"{file} is a Checkpoints directory, and {'--select' if args.at is None else '--at'} "
-            "is for one file. Pass the path of a step, which `mmstore info` lists"
-        )
+    for flag in ("at", "select", "base"):
+        if getattr(args, flag, None) not in (None, []):
+            raise UnsupportedError(
+                f"{file} is a Checkpoints directory, and --{flag} is for one file. "
+                "Pass the path of a step, which `mmstore info` lists"
+            )
     if os.path.isdir(file) and (other := detect(None, file)):
         warn(f"{file} also has files of format {other.name!r}, which are left out; name them")
     return folder
@@ -46,10 +57,18 @@ def list_run(file: str, folder: Folder, as_json: bool) -> None:
     """Print a run's steps, oldest first."""
     found = survey(folder)
     steps = [_step(file, entry) for entry in reversed(found.entries)]
-    nbytes = sum([entry.nbytes or 0 for entry in found.entries])
+    nbytes = sum([entry.nbytes or 0 for entry in found.entries]) + sum(found.bases.values())
+    bases: list[Report] = [
+        {
+            "file": os.path.join(file, name),
+            "bytes": size,
+            "steps": [entry.step for entry in reversed(found.entries) if name in entry.bases],
+        }
+        for name, size in found.bases.items()
+    ]
     if as_json:
         report = {"file": file, "format": _FORMAT, "bytes": nbytes}
-        print_json(report | _choices(found) | {"steps": steps})
+        print_json(report | _choices(found) | {"steps": steps, "bases": bases})
         return
     screen, rule = Screen(), found.retention
     count = sum([step["state"] in ("saved", "damaged") for step in steps])
@@ -75,9 +94,21 @@ def list_run(file: str, folder: Folder, as_json: bool) -> None:
     screen.table(rows, right=[0, *range(2, 4 + len(shown))])
     if others := [name for name in names if name not in shown]:
         screen.line(Span(f"--json also has the metrics {listing(others, 5)}", "dim"))
+    if bases:
+        screen.line()
+        rows = [heads("shared base", "size", "steps that need it")]
+        for name, base in zip(found.bases, bases, strict=True):
+            rows.append([name, size_text(base["bytes"]), _steps_text(base["steps"])])
+        screen.table(rows, right=[1])
     for step in steps:
         if step["error"]:
             screen.line(_NOTES["damaged"], f": {step['error']}")
+
+
+def _steps_text(steps: list[int]) -> str:
+    if len(steps) > _MAX_STEPS:
+        return f"{len(steps):,}, from {min(steps)} to {max(steps)}"
+    return ", ".join(map(str, steps))
 
 
 def verify_run(
@@ -144,10 +175,9 @@ def _checked(step: Report, entry: Entry, found: Survey, check: Callable[[str], R
         try:
             verdict = check(step["file"])
         except (Error, OSError) as error:
-            is_damage = isinstance(error, FormatError | FileNotFoundError)  # as it is to `restore`
-            if not (is_damage or found.has_gone(entry)):
+            if not (isinstance(error, DAMAGE) or found.has_gone(entry)):  # as it is to `restore`
                 raise
-            verdict["error"] = str(error)
+            verdict["error"] = cause_of(error)
     if verdict["ok"]:
         return step | verdict
     if found.has_gone(entry):

@@ -68,7 +68,7 @@ class Statistics:
 
 def run(args: Namespace) -> int:
     """Show one tensor in full, or a line of statistics for each of several."""
-    with progress_bar(), opened(args.file, args.at, whole=False) as source:
+    with progress_bar(), opened(args.file, args.at, args.base, whole=False) as source:
         found = leaves(source.contents)
         found = matching(found, args.names, source.title) if args.names else found
         items, causes = readable_items(found), unreadable(found, source.contents.name)

@@ -1,7 +1,7 @@
 """Opening what a command is given to read, and verifying its tensors."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -9,7 +9,9 @@ from mmstore import progress
 from mmstore.api.location import Location, resolve
 from mmstore.buffers.base import Buffer
 from mmstore.buffers.lazy import LazyBuffer
+from mmstore.cli._coded import contents_over
 from mmstore.contents.table import Contents, Item
+from mmstore.copy.decode import CodedBuffer
 from mmstore.copy.read import check_all, why_unsealed
 from mmstore.errors import FormatError, UnsupportedError, listing, warn
 from mmstore.files.stream import is_url
@@ -33,10 +35,13 @@ class Input:
 
 
 @contextmanager
-def opened(file: str, at: str | None, *, whole: bool = True) -> Iterator[Input]:
+def opened(
+    file: str, at: str | None, bases: Sequence[str] = (), *, whole: bool = True
+) -> Iterator[Input]:
     """Give a path, a URL or standard input, all with random access. No tensor is read yet.
 
-    Unless the answer is about the `whole` file, the first of several saves in a row will do.
+    Unless the answer is about the `whole` file, the first of several saves in a row will do. If it
+    is a delta, `bases` stand in for those that it records.
     """
     try:
         source = location(file).open(at)
@@ -50,7 +55,7 @@ def opened(file: str, at: str | None, *, whole: bool = True) -> Iterator[Input]:
             "read it in Python with mmstore.map_tensor or mmstore.load"
         ) from None
     try:
-        contents = source.contents()
+        contents = contents_over(source, bases)
         title = contents.name + ("" if at is None else f"@{at}")
         if whole:
             source.check_only_save()
@@ -117,6 +122,9 @@ def unsealed(items: Mapping[str, Item]) -> list[str]:
 def warn_of_damage(source: Input, items: Mapping[str, Item]) -> None:
     """Say so if values that are about to be reported are not known to be those that were saved."""
     if damaged := [name for name, verdict in verdicts(items).items() if verdict is False]:
+        for name in damaged:
+            if isinstance(buffer := items[name].view.buffer, CodedBuffer):
+                raise buffer.extent.damage()  # such a block gives no values at all
         warn(
             f"{source.title}: the checksum does not match for {listing(damaged)}, "
             "so these are not the values that were saved"

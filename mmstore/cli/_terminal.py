@@ -106,9 +106,9 @@ def heads(*titles: str) -> list[Cell]:
 
 def print_unreadable(screen: Screen, causes: Mapping[str, str]) -> None:
     """Print why some entries cannot be read. A missing shard alone can make hundreds."""
-    rows: list[list[Cell]] = [[Span("unreadable", "yellow"), cause] for cause in causes.values()]
-    screen.table(rows[:_MAX_CAUSES])
-    if rest := list(causes)[_MAX_CAUSES:]:
+    shown = list(dict.fromkeys(causes.values()))[:_MAX_CAUSES]  # one base may serve many tensors
+    screen.table([Span("unreadable", "yellow"), cause] for cause in shown)
+    if rest := [name for name, cause in causes.items() if cause not in shown]:
         screen.line(Span("unreadable", "yellow"), f"  {listing(rest, 3)}; --json says why")
 
 

@@ -3,18 +3,23 @@
 import os
 import re
 from argparse import Namespace
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
-from mmstore.checkpoints import trainer
+from mmstore import progress
+from mmstore.buffers.base import Buffer
+from mmstore.checkpoints import bases, trainer
 from mmstore.checkpoints.catalog import parse_name
+from mmstore.cli._coded import reworded
 from mmstore.cli._names import leaves, unreadable
 from mmstore.cli._runs import Report, find_run, verify_run
-from mmstore.cli._sources import STANDARD, opened, verdicts
+from mmstore.cli._sources import STANDARD, Input, opened, verdicts
 from mmstore.cli._terminal import Screen, Span, print_json, print_unreadable, progress_bar
 from mmstore.contents.summary import counted
 from mmstore.contents.table import Item
-from mmstore.errors import CorruptError, FormatError, listing, warn
+from mmstore.copy.decode import CodedBuffer
+from mmstore.errors import CorruptError, FormatError, WrongBaseError, listing, warn
+from mmstore.formats.coded import CodedSource
 from mmstore.formats.open import MODEL
 from mmstore.formats.registry import NATIVE, by_name, detect
 from mmstore.native.reader import read_slots
@@ -32,7 +37,7 @@ def run(args: Namespace) -> int:
     if args.at is None and trainer.is_checkpoint(path):
         reports = _check_trainers(path)
     else:
-        reports = [_check(file, args.at)]
+        reports = [_check(file, args.at, args.base)]
         _warn_of_unread(path, [MODEL])
     for report in reports:
         if args.json:
@@ -45,7 +50,8 @@ def run(args: Namespace) -> int:
 def _warn_of_unread(directory: Path, read: Container[str]) -> None:
     """Name the state that lies in a directory beside what the verdict is about."""
     names = sorted(os.listdir(directory)) if os.path.isdir(directory) else []
-    if others := [n for n in names if _STATE.fullmatch(n) and not (n in read or parse_name(n))]:
+    names = [n for n in names if not (n in read or parse_name(n)) and bases.first_step(n) is None]
+    if others := [name for name in names if _STATE.fullmatch(name)]:
         warn(f"{directory} has {listing(others, 5)}, which this does not verify; name them too")
 
 
@@ -64,12 +70,15 @@ def _unchecked(file: str) -> Report:
     return report | {"damaged": [], "unsealed": [], "unchecked": [], "snapshots": []}
 
 
-def _check(file: str, at: str | None = None) -> Report:
+def _check(file: str, at: str | None = None, given: Sequence[str] = ()) -> Report:
     report = _unchecked(file)
     is_sharded = at is None and os.path.isdir(file) and detect(None, file) is by_name("sharded")
     try:
         with progress_bar():
-            items = _check_ranks(file, report) if is_sharded else _check_file(file, at, report)
+            if is_sharded:
+                items = _check_ranks(file, report)
+            else:
+                items = _check_file(file, at, given, report)
         doubted = {*report["damaged"], *report["unsealed"], *report["unchecked"]}
         doubted.update(report.get("unreadable", ()))
         report |= {"ok": not report["damaged"], "verified": len(items.keys() - doubted)}
@@ -78,24 +87,53 @@ def _check(file: str, at: str | None = None) -> Report:
     return report
 
 
-def _check_file(file: str, at: str | None, report: Report) -> Mapping[str, Item]:
-    with opened(file, at) as source:
+def _check_file(
+    file: str, at: str | None, given: Sequence[str], report: Report
+) -> Mapping[str, Item]:
+    with opened(file, at, given) as source:
         items, report["format"] = source.contents.items, source.format
         if not (source.source.format is NATIVE and (local := source.source.file)):
             if causes := unreadable(leaves(source.contents), source.contents.name):
                 report["unreadable"] = causes
             return _check_items(items, report)
-        found = verify(local, at)
-        if found.unreadable:
-            report["unreadable"] = found.unreadable
-        report |= {"damaged": found.damaged, "unsealed": found.unsealed}
-        report["snapshots"] = source.snapshots if at is None else []
+        if is_coded := isinstance(source.source, CodedSource):
+            _check_coded(source, report)
+        else:
+            found = verify(local, at)
+            if found.unreadable:
+                report["unreadable"] = found.unreadable
+            report |= {"damaged": found.damaged, "unsealed": found.unsealed}
+            report["snapshots"] = source.snapshots if at is None else []
         if not all(read_slots(local)):
             warn(
                 f"{source.title}: one of its two root slots is damaged. The other is enough, "
-                "and `mmstore compact` writes both anew"
+                f"and `mmstore {'convert' if is_coded else 'compact'}` writes both anew"
             )
         return items
+
+
+def _check_coded(source: Input, report: Report) -> None:
+    """Decode every block. Raises if a delta is itself undamaged, but lacks its true base."""
+    items, causes = source.contents.items, unreadable(leaves(source.contents), source.title)
+    buffers = dict.fromkeys(item.view.buffer for item in items.values())
+    progress.begin("Verifying", sum([buffer.nbytes for buffer in buffers]))
+    failed: dict[Buffer, FormatError | WrongBaseError | None] = {}  # `None` for its own checksum
+    for buffer in buffers:
+        if isinstance(buffer, CodedBuffer):
+            try:
+                buffer.try_decoding()
+            except (FormatError, WrongBaseError) as error:
+                failed[buffer] = error if buffer.extent.check(base=False) else None
+        progress.advance(buffer.nbytes)
+    errors = {name: failed[b] for name, item in items.items() if (b := item.view.buffer) in failed}
+    report["damaged"] = [name for name, e in errors.items() if not isinstance(e, WrongBaseError)]
+    for name, cause in errors.items():
+        if cause and not report["damaged"]:
+            raise cause
+        if cause:
+            causes[name] = reworded(str(cause))
+    if causes:
+        report["unreadable"] = causes
 
 
 def _check_ranks(directory: str, report: Report) -> Mapping[str, Item]:

@@ -14,6 +14,7 @@ from mmstore.copy.decode import MAX_DELTAS, CodedBuffer, base_of, lineage, too_d
 from mmstore.errors import Error, MissingBaseError, UnknownNameError
 from mmstore.files.local import LocalFile
 from mmstore.files.stream import is_url, on_disk
+from mmstore.formats.registry import detect
 from mmstore.native.records import BaseLink
 
 # In a URL these could lead out of its directory, or to another protocol or host.
@@ -193,11 +194,20 @@ def bases_of(contents: Contents) -> set[str]:
     """
     found: set[str] = set()
     with suppress(Error, OSError):
+        found.update(_shared_by_ranks(contents.name))
         while base := base_of(contents):
             found.update(base.trail.paths() if isinstance(base, LinkedBase) else ())
             contents = base.contents()
-            found.update([contents.name, *files_of(contents)])
+            found.update([contents.name, *files_of(contents), *_shared_by_ranks(contents.name)])
     return found
+
+
+def _shared_by_ranks(path: str) -> list[str]:
+    """Return the bases that lie beside `path`, if that is a sharded checkpoint."""
+    if not (os.path.isdir(path) and (found := detect(None, path)) and found.name == "sharded"):
+        return []
+    home = os.path.dirname(os.path.realpath(path))
+    return [os.path.join(home, f.base) for f in found.module.read_index(path).files if f.base]
 
 
 def place_of(local: LocalFile) -> str | None:
