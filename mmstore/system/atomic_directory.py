@@ -9,7 +9,7 @@ import fnmatch
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from mmstore.errors import BusyError
@@ -190,3 +190,16 @@ def _sync_tree(top: str) -> None:
         for name in [*names, ""]
     )
     parallel_for(lambda: sync, paths, _SYNC_THREADS)
+
+
+def sync_files(paths: Iterable[str]) -> None:
+    """Make the regular files among `paths` durable, and their names, whoever has written them."""
+    files = {real for path in paths if os.path.isfile(real := os.path.realpath(path))}
+    try:
+        for path in files:
+            File.open_regular(path).sync()
+        for folder in set(map(os.path.dirname, files)):
+            Directory(folder).sync()
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EROFS, errno.EACCES):  # not ours to write
+            raise
