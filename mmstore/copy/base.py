@@ -47,17 +47,17 @@ class BaseTensor:
     def peek(self, scratch: Array, offset: int) -> Array:
         """Do as `read`, and return `scratch`. Bytes in memory are returned with no copy."""
         (old, buffer, start), width = self._source, self.desc.dtype.itemsize
-        flat = Desc(scratch.size // width, old.dtype)
+        count = scratch.size // width
         start += offset // width * old.dtype.itemsize
         if self._file:
-            data = scratch if self._is_verbatim else np.empty(flat.nbytes, np.uint8)
+            data = scratch if self._is_verbatim else np.empty(count * old.dtype.itemsize, np.uint8)
             self._file[0].read_into(data, self._file[1] + start)
             if self._is_verbatim:
                 return scratch
             buffer, start = Buffer(data), 0
         elif self._is_verbatim and buffer.device == CPU:
             return buffer.data[start : start + scratch.size]
-        _fill(View(flat, buffer, start), Desc(flat.shape, self.desc.dtype), scratch)
+        _fill(View(Desc(count, old.dtype), buffer, start), Desc(count, self.desc.dtype), scratch)
         return scratch
 
     def is_exact(self, data: Array) -> bool:
