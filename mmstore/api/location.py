@@ -123,12 +123,13 @@ class Location(ABC):
         link: BaseLink | None,
         *,
         sync: bool,
+        quick: bool = False,
     ) -> None:
         """Write `contents`, which have been verified, compressed or against a `base`."""
         with self._writing(sync=sync) as target:
             # The roots come first and hold the size, so a stream gets a copy of a finished file.
             file = target if isinstance(target, File) else File.temporary(self.name)
-            write_coded(file, contents, layouts, base, link)
+            write_coded(file, contents, layouts, base, link, quick=quick)
             if file is not target:
                 size = file.size()
                 for at in range(0, size, CHUNK):

@@ -63,7 +63,7 @@ class _Appender:
 
 
 def encode_packing(
-    file: File, start: int, packing: Packing, olds: Mapping[int, BaseTensor]
+    file: File, start: int, packing: Packing, olds: Mapping[int, BaseTensor], *, quick: bool
 ) -> list[Encoded]:
     """Write the storages of `packing` from `start` on, those in `olds` against their base."""
     counts = [-(-size // BLOCK) for size in packing.sizes]
@@ -75,7 +75,7 @@ def encode_packing(
         for data, dtype, base, encoded, position in job[1]:
             old = base.peek(scratch[: data.size], position * BLOCK) if base else None
             old = old if base and old is not None and base.is_exact(old) else None
-            coded = out[filled : filled + codec.encode(data, old, dtype, out[filled:])]
+            coded = out[filled : filled + codec.encode(data, old, dtype, out[filled:], quick=quick)]
             encoded.sizes[position] = coded.size
             encoded.sums[position] = xxhash.xxh3_64_hexdigest(coded.data)
             encoded.needs_base[position] = codec.base_checksum(coded) is not None

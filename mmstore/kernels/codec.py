@@ -81,11 +81,12 @@ class _Workspace:
 _idle: list[_Workspace] = []
 
 
-def encode(new: Array, old: Array | None, dtype: DType, out: Array) -> int:
+def encode(new: Array, old: Array | None, dtype: DType, out: Array, *, quick: bool = False) -> int:
     """Write the coded block for `new` at the start of `out`, and return its length.
 
     All three are flat arrays of bytes. `old` is the base, if there is one, and `out` has room for
-    `len(new) + OVERHEAD`. `dtype` is a hint, which changes only the size of the result.
+    `len(new) + OVERHEAD`. `dtype` is a hint, which changes only the size of the result. A `quick`
+    block is SAME, SPARSE or RAW, and so is read at nearly the speed of a copy.
 
     >>> new, out = np.zeros(4096, np.uint8), np.empty(4096 + OVERHEAD, np.uint8)
     >>> encode(new, None, np.dtype("float16"), out), encode(new, new, np.dtype("float16"), out)
@@ -99,7 +100,8 @@ def encode(new: Array, old: Array | None, dtype: DType, out: Array) -> int:
         # With a workspace at hand the kernels are loaded, and theirs is the faster comparison.
         if (size <= _TINY or not _idle) and np.array_equal(new, old):
             return _start(SAME, old, out)
-    length = size + 1 if size <= _TINY else _with_workspace(_encode, new, old, dtype, out)
+    is_raw = size <= _TINY or (quick and old is None)
+    length = size + 1 if is_raw else _with_workspace(_encode, new, old, dtype, out, quick)
     if length > size:
         out[0], out[1 : size + 1] = RAW, new
     return min(length, size + 1)
@@ -205,7 +207,9 @@ class _Block(NamedTuple):
         return len(self.new) // self.width
 
 
-def _encode(space: _Workspace, new: Array, old: Array | None, dtype: DType, out: Array) -> int:
+def _encode(
+    space: _Workspace, new: Array, old: Array | None, dtype: DType, out: Array, quick: bool
+) -> int:
     """Write the smallest block but for RAW. Only where estimates leave doubt are two coded."""
     width = math.gcd(dtype.itemsize // (2 if dtype.kind == "c" else 1), len(new), 8)
     block = _Block(space, new, width, _whole_kind(new, dtype, width))
@@ -214,6 +218,8 @@ def _encode(space: _Workspace, new: Array, old: Array | None, dtype: DType, out:
     changed = kernel("compare", width)(new, old, space.bitmap)
     if not changed:
         return _start(SAME, old, out)
+    if quick:
+        return _sparse(block, old, changed, out) if 4 * changed < block.elements else len(new) + 1
     estimate = _estimate_weights(block)
     kind, delta_estimate = _choose_delta(block, old, changed)
     if estimate and delta_estimate > estimate:

@@ -33,15 +33,21 @@ def write_coded(
     layouts: Mapping[str, Desc] | None = None,
     base: Contents | None = None,
     link: BaseLink | None = None,
+    *,
+    quick: bool = False,
 ) -> None:
-    """Write the blocks, then a record of everything, then the roots. `link` leads to `base`."""
+    """Write the blocks, then a record of everything, then the roots. `link` leads to `base`.
+
+    If `quick`, a block that has changed much, or that `base` lacks, is not compressed.
+    """
     packing = Packing(contents.table, layouts)
     names, olds = _pair(packing, base) if base else ({}, {})
     count, structure = len(packing.sizes), Structure.of(contents.structure)
     tensors, attrs = entries(packing, range(count)), dict(contents.attrs)
     manifest = Manifest(file.name, BLOCK, count, structure, tensors, attrs=attrs)
     end = DATA_START
-    for key, (sizes, sums, needs_base) in enumerate(encode_packing(file, end, packing, olds)):
+    encoded = encode_packing(file, end, packing, olds, quick=quick)
+    for key, (sizes, sums, needs_base) in enumerate(encoded):
         manifest.extents[key], end = Extent(end, sum(sizes), sum(sizes)), end + sum(sizes)
         manifest.checksums[key] = "".join(sums)
         tensor, source = names[key] if any(needs_base) else (None, None)
