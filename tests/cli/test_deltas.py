@@ -186,6 +186,14 @@ def test_nor_does_the_library_whatever_the_format(cli, base, target):
     assert "holds a base" in cli("convert", "2.mms", target, "-f").error and files() == before
 
 
+def test_a_directory_that_is_a_base_gains_no_second_model(cli):
+    mm.save(version(0), "far/model.safetensors")
+    mm.save(version(1), "1.mms", base="far")
+    for source in (["1.mms"], ["3.safetensors", "--base", "far"]):
+        assert "Write to another name" in cli("convert", *source, "far/model.mms").error
+    assert cli("convert", "1.mms", "far/whole.mms").status == cli("verify", "1.mms").status == 0
+
+
 def test_info_shows_the_base_and_the_stored_sizes(cli):
     report, data = cli("info", "2.mms", "--json").json, Path("2.mms").read_bytes()
     assert (report["bytes"], report["stored_bytes"]) == (2 * 16384 + 256, len(data))

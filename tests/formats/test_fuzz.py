@@ -51,6 +51,11 @@ def write_shards(folder):
     )
 
 
+def write_delta(folder):
+    mm.save(STATE, folder / "base.npz")
+    mm.save(STATE | {"zeros": np.zeros(99)}, folder / "model.mms", base=folder / "base.npz")
+
+
 def write_bytes(data):
     return lambda folder: (folder / "a").write_bytes(data())
 
@@ -64,6 +69,8 @@ WRITERS = {
     "idx": write_bytes(lambda: b"\0\0\x0b\2\0\0\0\2\0\0\0\3" + bytes(12)),
     "gzip": write_bytes(lambda: gzip.compress(saved(STATE, format="safetensors"), mtime=0)),
     "shards": write_shards,
+    "compressed": write_bytes(lambda: (DATA / "coded-1/compressed.mms").read_bytes()),
+    "delta": write_delta,
     "ranks": lambda folder: shutil.copytree(DATA / "sharded-1/checkpoint", folder / "checkpoint"),
     "distcp": lambda folder: shutil.copytree(DATA / "distcp/four_ranks", folder / "checkpoint"),
     "gguf": lambda folder: small_gguf(folder / "a.gguf"),

@@ -3,6 +3,7 @@
 import json
 import random
 import resource
+import shutil
 import struct
 import warnings
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import numpy as np
 import xxhash
 
 import mmstore as mm
-from tests.native.helpers import PAGE, noise
+from tests.native.helpers import PAGE, ROOT, noise
 
 CODED = 4  # the feature bit
 NUMBERS = [-1, 0, 1, 2, 3, 63, 64, 4095, 4096, 8192, 12288, 2**31, 2**40, 2**62 - 1, 2**63, 10**30]
@@ -161,6 +162,13 @@ def use(path):
     return errors
 
 
+def _limit():
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30,) * 2)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**26,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (120,) * 2)
+
+
 def fuzz(folder, count, seed=0):
     """Try `count` mutants with 1 GiB to spare and two minutes of CPU; return how many passed."""
     path, rng, clean = Path(folder, "fuzzed.mms"), random.Random(seed), 0
@@ -168,10 +176,7 @@ def fuzz(folder, count, seed=0):
     sample_store(path)
     data = path.read_bytes()
     assert not use(path)
-    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30,) * 2)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2**26,) * 2)
-    resource.setrlimit(resource.RLIMIT_CPU, (120,) * 2)
+    _limit()
     for index in range(count):
         path.write_bytes(mutant(data, rng))
         try:
@@ -179,4 +184,46 @@ def fuzz(folder, count, seed=0):
         except Exception as error:
             error.add_note(f"mutant {index} of seed {seed}")
             raise
+    return clean
+
+
+def coded_mutant(data, rng):
+    """Change the record of a coded file, or a byte of a block, and keep every checksum valid."""
+    (body,) = chain(data)
+    if rng.random() < 0.6:
+        for _ in range(rng.choice([1, 1, 2])):
+            mutate([body], rng)
+        return with_coded(data, body)
+    key = rng.choice([key for key, c in body["coded"].items() if len(c.get("sizes", ())) == 1])
+    start, length, _ = body["extents"][key]
+    block = bytearray(data[start : start + length])
+    at = rng.randrange(min(length, rng.choice([24, length])))  # the headers are at the start
+    block[at : at + 1] = rng.choice([b"", b"\0", b"\xff", rng.randbytes(1), rng.randbytes(2)])
+    return with_coded(data, body, {key: bytes(block)})
+
+
+def fuzz_coded(folder, count, seed=0):
+    """Do as `fuzz`, with the released compressed file and deltas."""
+    shutil.copytree(ROOT / "tests/data/coded-1", folder := Path(folder, "coded"))
+    path, rng, clean = folder / "fuzzed.mms", random.Random(seed), 0
+    samples = [folder / f"{name}.mms" for name in ("compressed", "first", "second")]
+    for sample in samples:  # which loads the kernels
+        mm.load(sample)
+    _limit()
+    for index in range(count):
+        path.write_bytes(coded_mutant(rng.choice(samples).read_bytes(), rng))
+        errors, is_whole = [], False
+        try:
+            with typed(errors):
+                mm.load(path)
+            with typed([]), mm.open(path) as store:
+                report = store.verify()
+                is_whole = report.ok and not report.unreadable
+                for tensor in store.values():
+                    tensor.buffer.sum()
+        except Exception as error:
+            error.add_note(f"mutant {index} of seed {seed}")
+            raise
+        assert not (is_whole and any("block" in e for e in errors)), (index, errors)
+        clean += not errors
     return clean

@@ -178,7 +178,7 @@ def _root(data):
     return np.frombuffer(data, "<u8", 4, 24).tolist()
 
 
-@pytest.mark.parametrize("header", [(2, 0, 0, 0), (1, 4, 0, 0)])
+@pytest.mark.parametrize("header", [(2, 0, 0, 0), (1, 8, 0, 0)])
 def test_a_later_format_is_refused(path, header):
     fresh(path)
     data = path.read_bytes()
