@@ -30,6 +30,7 @@ from mmstore.copy.decode import MAX_DELTAS, lineage, too_deep
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, UnsupportedError, an, listing
 from mmstore.formats.links import bases_of, files_of, link_to
+from mmstore.formats.open import MODEL
 from mmstore.formats.registry import NATIVE, RAW, Format, by_suffix, writable
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.geometry import check_copy
@@ -100,8 +101,9 @@ def write(
     *,
     compress: bool = False,
     base: Any = None,
+    quick: bool = False,
 ) -> None:
-    """Verify `contents` and write them. The arguments are those of `save`."""
+    """Verify `contents` and write them. The arguments are those of `save` and `write_coded`."""
     check_known(contents)
     if attrs:
         contents = dataclasses.replace(contents, attrs={**contents.attrs, **attrs})
@@ -114,7 +116,7 @@ def write(
     check_bases_kept(contents, target, chosen)
     if is_coded := _wants_coding(compress, base):
         _check_codable(target, chosen)
-    old, link = (None, None) if base is None else _base_for(target, base)
+    old, link = (None, None) if base is None else _base_for(target, base, sync=sync)
     if chosen.name == "hub":
         contents = _unwrapped(contents)
     if chosen is not NATIVE:
@@ -125,7 +127,7 @@ def write(
     fetch(contents)  # or damage in a mapped source would get a new checksum
     check_chosen(contents)
     if is_coded:
-        target.write_coded(contents, descs, old, link, sync=sync)
+        target.write_coded(contents, descs, old, link, sync=sync, quick=quick)
     else:
         target.write(contents, chosen, descs, options or {}, sync=sync)
 
@@ -146,11 +148,20 @@ def check_bases_kept(contents: Contents, target: Location, format: Format) -> No
     files = [target]
     if isinstance(target, PathLocation) and hasattr(format.module, "files_at"):
         files += map(resolve, format.module.files_at(target.name))
-    if any(file.would_destroy(resolve(base)) for file in files for base in bases):
+    if any(_would_break(file, resolve(base)) for file in files for base in bases):
         raise UnsupportedError(
             f"{target.name} holds a base of {contents.name}, which would not load without it. "
             "Write to another name"
         )
+
+
+def _would_break(target: Location, base: Location) -> bool:
+    """A directory that gains a native model beside another one no longer opens."""
+    if isinstance(target, PathLocation) and isinstance(base, PathLocation):
+        model = os.path.join(base.name, MODEL)
+        if os.path.isdir(base.name) and os.path.realpath(model) == os.path.realpath(target.name):
+            return True
+    return target.would_destroy(base)
 
 
 def _wants_coding(compress: object, base: object) -> bool:
@@ -172,18 +183,24 @@ def _check_codable(target: Location, format: Format) -> None:
         )
 
 
-def _base_for(target: Location, base: Any) -> tuple[Contents, BaseLink]:
+def _base_for(target: Location, base: Any, *, sync: bool) -> tuple[Contents, BaseLink]:
     """Return what `base` holds and the link to it, having seen that the delta could be loaded."""
     contents, origin = base_contents(base), locate(base)
     if len(lineage(contents)) >= MAX_DELTAS:
         raise too_deep(target.name)
     path, at = origin.address() if origin else (None, None)
-    files = [origin, *map(resolve, files_of(contents) | bases_of(contents))]
-    if any(file and target.would_destroy(file) for file in files):
+    needed = files_of(contents) | bases_of(contents)
+    files = [origin, *map(resolve, needed)]
+    if any(file and _would_break(target, file) for file in files):
         raise UnsupportedError(
             f"{target.name} holds the base, without which the delta would not load. "
             "Write to another name"
         )
+    if sync and path and isinstance(target, PathLocation):
+        from mmstore.system.atomic_directory import sync_files  # slow to import
+
+        # Or a power cut could leave a delta without its base, in place of a file that loaded.
+        sync_files({path, *needed})
     return contents, link_to(path, target.address()[0], at)
 
 
