@@ -407,7 +407,13 @@ class Shadow:
     def _share_bases(self, copies: dict[int, Copies]) -> list[_Tracked]:
         """Start with a snapshot's copy as the base where it is equal, and return those extents."""
         dense = {key: "".join(t.sums) for key, t in self._tracked.items() if t.total is None}
-        alike = [t for t in twins.in_newest_snapshot(self._writer) if t.sums == dense.get(t.key)]
+        owners = {extent.start: key for key, extent in self._writer.manifest.extents.items()}
+        alike = [
+            twin
+            for twin in twins.in_newest_snapshot(self._writer)
+            if twin.sums == dense.get(twin.key)
+            and owners.get(twin.extent.start) in (None, twin.key)
+        ]
         found = twins.confirmed(self._writer, alike, dense.keys(), ())
         for key, extent, sums in found.values():
             copies[key] = Copies(extent.length, extent.start, 0)
