@@ -95,6 +95,8 @@ MEMBERS = {
             "rename(old, new)",
             "resize(name, rows)",
             "share(name)",
+            "generation",
+            "wait(timeout=None)",
             "as_zarr()",
             "close()",
         ),
@@ -103,6 +105,7 @@ MEMBERS = {
     "mapped": [
         "store",
         "resumed",
+        "refresh()",
         "commit()",
         "flush()",
         "snapshot(label)",

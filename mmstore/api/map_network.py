@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+from mmstore.api.follow import Follower
 from mmstore.api.location import reading
 from mmstore.api.store import Store, path_of
 from mmstore.contents.encoder import check_name
@@ -18,7 +19,7 @@ from mmstore.contents.table import FLAT, Contents
 from mmstore.contents.tree import Node, contains, is_code, parts, recipe_of
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, MismatchError, UnsupportedError, warn
-from mmstore.formats.open import check_mode, open_path
+from mmstore.formats.open import birth_of, check_mode, open_path
 from mmstore.native.compact import shrink
 from mmstore.native.journal import Recover
 from mmstore.native.shadow import NetworkState, Shadow
@@ -30,7 +31,6 @@ from mmstore.state.placement import Placement
 from mmstore.state.restore import fill, network_files
 from mmstore.state.resume import can_resume_by_view, plan_resume, resume_by_copy, resume_by_view
 from mmstore.state.steps import Steps, optimizers, refuse_steps, table_state
-from mmstore.system.file import birth
 from mmstore.system.locks import has_writer
 from mmstore.system.process import at_fork, interrupting, is_exit_orderly, physical_memory
 
@@ -43,6 +43,7 @@ class MappedNetwork:
     ) -> None:
         self.store = store
         self._training: _Training | None = None
+        self._follower: Follower | None = None
         self._handled = sys.exception()
         try:
             contents = store._contents()
@@ -57,9 +58,43 @@ class MappedNetwork:
             else:
                 match = plan_resume(contents, network, names, writable=False)
                 resume_by_view(network, match, private=store._live().mode == "c")
+                if store._live().mode == "r":
+                    self._follower = Follower(store, network, names, recover)
         except BaseException:
             self._release(whole=False, copy=None)
             raise
+
+    def refresh(self) -> bool:
+        """In mode `"r"`, move the network to the newest whole version of the file, verified.
+
+        From the first call on, the network holds still between calls, whatever a trainer writes.
+        So call it once before serving. No other thread may use the network during a call.
+
+        Returns:
+            Whether the network has moved. If this raises, it is whole at its old version.
+
+        Raises:
+            MismatchError: If the new version does not fit the network, or a kill has left none
+                that is sure to be whole.
+            CorruptError: If it fails a checksum.
+            BusyError: If a writer is changing tensors in place with no commit, or commits faster
+                than they can be copied. A later call may succeed.
+            UnsupportedError: In another mode, or once it is closed.
+
+        Example::
+
+            mapped = mmstore.map_network("model.mms", model, "r")
+            for request in requests:
+                mapped.refresh()
+                respond(model(request))
+        """
+        self.store._live()  # which raises once it is closed
+        if (follower := self._follower) is None:
+            raise UnsupportedError(
+                f"{self.store._name}: a refresh would undo what the network has written, so it "
+                "needs mode 'r'"
+            )
+        return follower.refresh()
 
     def commit(self) -> None:
         """Make this the instant to resume from after a kill. It does not wait for the disk.
@@ -76,7 +111,10 @@ class MappedNetwork:
         self.store.flush()
 
     def snapshot(self, label: str) -> None:
-        """Keep a copy of the network's present state in the file, under `label`."""
+        """Keep the network's present state in the file, under `label`.
+
+        Tensors that have not changed since the last snapshot are not stored again.
+        """
         self._writing().flush(named=False)
         snapshot(self.store._writer(), check_name(label, "a snapshot's label"))
 
@@ -109,6 +147,7 @@ class MappedNetwork:
         return self._training
 
     def _release(self, *, whole: bool, copy: bool | None) -> None:
+        self._follower = None
         if self._training:
             self._training.close(whole=whole, copy=copy)
         elif not whole and (source := self.store._source):
@@ -356,7 +395,7 @@ def map_network(
     """Bind the tensors of a torch or NumPy network to a file, so that each step persists.
 
     The values come from the file if it holds anything, and otherwise from the network, whose meta
-    tensors start as zeros. In mode `"r"` nothing is copied.
+    tensors start as zeros. In mode `"r"` nothing is copied, and `refresh()` follows a trainer.
 
     After a kill the values are those of the last commit. If the file has none that is sure to be
     whole and recent, this raises `MismatchError` unless `recover` chooses: `"commit"` for the
@@ -373,7 +412,7 @@ def map_network(
         flat = bindable(network, meta=True)  # before the file is touched
         if names:
             Placement(names, file).place(flat, flat.contents.items.__getitem__)
-    born = birth(file)
+    born = birth_of(file)
     store = Store(open_path(file, mode, None, recover=recover), born)
     return MappedNetwork(store, network, names, writable=mode not in ("r", "c"), recover=recover)
 

@@ -20,6 +20,7 @@ from mmstore.files.stream import is_url, on_disk
 from mmstore.formats.coded import CodedSource
 from mmstore.formats.open import (
     absolute,
+    birth_of,
     check_mode,
     open_base,
     open_file,
@@ -29,6 +30,7 @@ from mmstore.formats.open import (
 )
 from mmstore.formats.registry import ZARR
 from mmstore.formats.source import Source
+from mmstore.formats.versions import Version, deadline_after, wait_for_newer
 from mmstore.layout.desc import Desc
 from mmstore.native import edits, snapshots
 from mmstore.native.append import append, resize
@@ -40,6 +42,7 @@ from mmstore.native.writer import Writer
 from mmstore.optional import if_imported
 from mmstore.state.flatten import flatten
 from mmstore.system.file import Identity, birth
+from mmstore.system.locks import FORK_GUARD
 from mmstore.tensor.arrays import item_of
 from mmstore.tensor.lists import array_of, is_listed
 from mmstore.tensor.tensor import Tensor
@@ -61,6 +64,8 @@ class Store(MutableMapping[str, Tensor]):
     _catch_up: Callable[[], Callable[[], None] | None] | None = None
     _failure: Exception | None = None  # why an unpickled store could not be opened
     _base: Any = None  # as it was given to `open`
+    _passed: Version | None = None  # a newer one that its mapped network could not move to
+    _is_served_live = False  # whether a mapped network has its bytes, and has not been refreshed
 
     def __init__(self, source: Source, born: Identity = (), base: Any = None, /) -> None:
         if not isinstance(source, Source):
@@ -80,6 +85,16 @@ class Store(MutableMapping[str, Tensor]):
     def snapshots(self) -> list[str]:
         """The labels of the snapshots, oldest first."""
         return self._live().snapshots()
+
+    @property
+    def generation(self) -> int:
+        """The number of the commit that is open, which rises with each commit to the file.
+
+        It starts anew in a file that replaces this one, and a mapped network's `commit()` does not
+        count, so ask `wait(0)` whether there is a newer version. It is 0 in a file that takes no
+        commits: a foreign or compressed one, or a delta.
+        """
+        return self._live().generation()
 
     def __getitem__(self, name: str) -> Tensor:
         item = self._live().item(name)
@@ -252,8 +267,37 @@ class Store(MutableMapping[str, Tensor]):
         """See the commits made since this store was opened, or the file that has replaced it."""
         old, born = self._live(), birth(self._path)
         if new := refreshed(old, self._path, is_reborn=born != self._born):
-            self._source, self._born = self._with_base(new), born
+            self._move_to(self._with_base(new), born)
             old.drop_descriptors()
+        self._passed, self._is_served_live = None, False
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until there is a newer version than the one that is open, for `refresh` to take.
+
+        That is a commit, a mapped network's included, or a save that replaces the file or the
+        directory. It looks about a hundred times a second, and Ctrl-C interrupts it.
+
+        Args:
+            timeout: The most seconds to wait. 0 only looks, and `None` has no limit.
+
+        Returns:
+            Whether there is one. It stays true until a refresh.
+
+        Raises:
+            UnsupportedError: If the store is closed, even by another thread meanwhile. Or if it
+                can have no newer version: it is open for writing, at a snapshot, or has no path.
+
+        Example::
+
+            while store.wait():
+                store.refresh()
+                print(store.attrs["step"])
+        """
+        deadline = deadline_after(timeout)
+        self._check_can_wait(source := self._live())
+        if self._is_served_live and not (self._passed or source.hold_still()):
+            return True  # what the network has is no version at all
+        return wait_for_newer(lambda: self._passed or self._version(), deadline)
 
     def verify(self) -> Report:
         """Check every byte of the file as it is now.
@@ -279,7 +323,7 @@ class Store(MutableMapping[str, Tensor]):
 
     def close(self) -> None:
         """Seal what was written in place, and release the file. Views stay readable."""
-        source, self._source = self._source, None
+        source, self._source, self._passed = self._source, None, None
         if source:
             try:
                 source.close()
@@ -332,6 +376,25 @@ class Store(MutableMapping[str, Tensor]):
                 source.take_base(None, base._contents if is_store else lambda: flatten(base))
         return source
 
+    def _version(self) -> Version:
+        with FORK_GUARD:  # under which a store that is being closed drops its descriptor
+            return self._live().version(self._path, self._born)
+
+    def _move_to(self, source: Source, born: Identity) -> None:
+        with FORK_GUARD:
+            self._source, self._born, self._passed = source, born, None
+
+    def _check_can_wait(self, source: Source) -> None:
+        if source.is_writable():
+            cause = "is open for writing, so it has every commit already; open it with mode 'r'"
+        elif source.at is not None:
+            cause = f"is open at the snapshot {source.at!r}, which never changes; leave out `at`"
+        elif source.file is None and not isinstance(source.origin, str):
+            cause = "was not opened by a path, so a newer version cannot be seen; open its path"
+        else:
+            return
+        raise UnsupportedError(f"cannot wait: {self._name} {cause}")
+
     def _live(self) -> Source:
         if (source := self._source) is None:
             if self._failure:
@@ -383,7 +446,7 @@ def open(path: Any, mode: str = "r", *, at: str | None = None, base: Any = None)
     check_mode(mode)
     if is_zarr(path):
         return Store(open_object(ZARR, path, mode, at))
-    born = birth(path := path_of(path))
+    born = birth_of(path := path_of(path))
     return Store(open_path(path, mode, at), born, base)
 
 

@@ -36,6 +36,7 @@ from mmstore.formats.source import (
     WritableSource,
     not_native,
 )
+from mmstore.formats.versions import Version, stamp_of
 from mmstore.native import recovery
 from mmstore.native.journal import Recover
 from mmstore.native.one_pass import read_one_pass
@@ -43,7 +44,7 @@ from mmstore.native.reader import Reader
 from mmstore.native.superblock import DATA_START, ONE_PASS, decode_slots, newest
 from mmstore.native.writer import Writer
 from mmstore.system.atomic_file import AtomicFile, lock_path
-from mmstore.system.file import File
+from mmstore.system.file import File, Identity, birth
 from mmstore.system.process import physical_memory
 
 MODES = ("r", "r+", "a", "w", "x", "c")
@@ -165,10 +166,14 @@ def refreshed(source: Source, path: str, *, is_reborn: bool) -> Source | None:
         with suppress(FileNotFoundError):
             new = reopen(source, source.mode, None)
             # Mode "c" has private changes to keep while the files are the same.
-            if source.mode == "r" or new.identity() != source.identity():
+            if source.mode == "r" or (new.stamp, new.identity()) != (
+                source.stamp,
+                source.identity(),
+            ):
                 return new
         return None
-    is_same = not is_reborn and on_disk(source.file).file.is_at(path)
+    is_rewritten = source.stamp and Version(path, source.stamp).is_outdated()
+    is_same = not (is_reborn or is_rewritten) and on_disk(source.file).file.is_at(path)
     if not (source.mode == "r+" or source.at is not None or is_same):
         with suppress(FileNotFoundError):
             return open_path(path, source.mode, None)
@@ -214,6 +219,11 @@ def spooled(stream: Stream, raw: Template | None = None) -> LocalFile:
     raise diagnose.unrecognised(head, stream.name)  # now, since it may never end
 
 
+def birth_of(path: str) -> Identity:
+    """Return the time of birth of what `path` opens, which may be the native file in it."""
+    return birth(model if os.path.isfile(model := os.path.join(path, MODEL)) else path)
+
+
 def absolute(path: str) -> str:
     """Return `path` from the root. Its links are not resolved, since they may be pointed anew."""
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
@@ -254,8 +264,11 @@ def _model_in(path: str) -> str:
 
 def _open_several(format: Format, path: str, mode: str, at: str | None, end: int = 0) -> Source:
     _check_no_snapshot(at, path)
+    stamp = stamp_of(path)  # first, so that a save which comes meanwhile counts as newer
     contents = format.module.read_path(path, mode)
-    return ForeignSource(format, contents, mode, origin=absolute(path), end=end)
+    source = ForeignSource(format, contents, mode, origin=absolute(path), end=end)
+    source.stamp = stamp
+    return source
 
 
 def _open_writer(path: str, mode: str, at: str | None) -> Writer:

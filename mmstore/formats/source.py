@@ -19,11 +19,13 @@ from mmstore.files.local import LocalFile
 from mmstore.files.stream import GunzippedFile, is_url, on_disk
 from mmstore.formats.base import refused
 from mmstore.formats.registry import NATIVE, Format
+from mmstore.formats.versions import Commit, Stamp, Version, stamp_of_file
 from mmstore.layout.desc import Desc
 from mmstore.native.reader import Reader, is_followed
 from mmstore.native.verify import Report, verify
 from mmstore.native.writer import Writer
 from mmstore.system.file import Identity, identity_at
+from mmstore.system.locks import FORK_GUARD
 
 
 class Source(ABC):
@@ -33,6 +35,7 @@ class Source(ABC):
     name: str  # for messages
     at: str | None = None  # the snapshot that is open
     origin: Any = None  # with no `file`: the absolute path of several, a URL, or a Zarr object
+    stamp: Stamp = ()  # of its files when it was opened, unless they take commits
 
     @property
     @abstractmethod
@@ -93,6 +96,18 @@ class Source(ABC):
         """Return the labels of the snapshots, oldest first."""
         return []
 
+    def generation(self) -> int:
+        """Return the number of the commit that is open, or 0 in a format that has none."""
+        return 0
+
+    def version(self, path: str, born: Identity) -> Version:
+        """Return what is open. `born` is from just before `path` was."""
+        return Version(path, self.stamp)
+
+    def hold_still(self) -> bool:
+        """Keep writers from changing what is sealed, and return whether that is all of it."""
+        return True
+
     def refresh(self) -> None:  # noqa: B027
         """Move on to the newest commit of the same file."""
 
@@ -132,6 +147,13 @@ class NativeSource(Source):
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self.name, self.at = reader.local.name, reader.at
+        if isinstance(reader.local, GunzippedFile):
+            self.stamp = stamp_of_file(reader.local)
+
+    @property
+    def reader(self) -> Reader:
+        """The storage engine's handle."""
+        return self._reader
 
     @property
     def mode(self) -> str:
@@ -174,6 +196,24 @@ class NativeSource(Source):
 
     def snapshots(self) -> list[str]:
         return self._reader.snapshots()
+
+    def generation(self) -> int:
+        snapshot = self._reader.snapshot_in_view
+        return snapshot[1] if snapshot else self._reader.root.head.generation
+
+    def version(self, path: str, born: Identity) -> Version:
+        if self.stamp:
+            return super().version(path, born)
+        with FORK_GUARD:  # or another thread's refresh could come in between
+            reader = self._reader
+            local = LocalFile(reader.local.file)  # which keeps the descriptor, whoever drops it
+            state = reader.local.identity, reader.root, reader.journal, reader.sequence
+            return Commit(path, (born,), local, *state)
+
+    def hold_still(self) -> bool:
+        self._reader.pins.follow()
+        manifest = self._reader.manifest
+        return not manifest.journal and manifest.extents.keys() <= manifest.checksums.keys()
 
     def refresh(self) -> None:
         self._reader.refresh()
@@ -226,6 +266,7 @@ class ForeignSource(Source):
         self.format, self.name, self.origin = format, contents.name, origin
         self._contents, self._mode, self._file, self._end = contents, mode, file, end
         self._used: set[Buffer] = set()
+        self.stamp = stamp_of_file(file) if file else ()
         self._top = identity_at(origin) if isinstance(origin, str) and not is_url(origin) else ()
 
     @property

@@ -14,7 +14,7 @@ import xxhash
 
 from mmstore.contents.tree import references
 from mmstore.errors import listing
-from mmstore.files.local import Readable
+from mmstore.files.local import Readable, read_bytes
 from mmstore.layout.ranges import PAGE
 from mmstore.native.manifest import Manifest
 from mmstore.native.pages import differing_pages, page_total
@@ -35,6 +35,7 @@ from mmstore.system.process import boot_id
 from mmstore.system.threads import CHUNK, parallel_for, threads_for
 
 Recover: TypeAlias = Literal["commit", "latest"] | None
+Heads: TypeAlias = dict[int, tuple[bytes, int]]  # by a slot's start, its header and its sequence
 MODULUS = 2**64
 
 _ENTRIES = msgspec.json.Decoder(dict[str, Entry])
@@ -61,7 +62,7 @@ class _Slot(NamedTuple):
     announced: dict[int, set[int] | None]
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where an extent's bytes have been found."""
 
     extent: Extent
@@ -73,10 +74,44 @@ def as_written(source: Readable, manifest: Manifest) -> Manifest:
     assert manifest.journal
     for slot in _read_slots(source, manifest.journal)[:1]:
         # Or the network has gained tensors since, and the manifest has newer values.
-        if _entries(slot.instant, manifest.name).keys() == _network_names(manifest):
+        if entries_of(slot.instant, manifest.name).keys() == _network_names(manifest):
             structure = Structure(slot.instant.structure.copy(), manifest.name)
             return dataclasses.replace(manifest, structure=structure)
     return manifest
+
+
+def newest_instant(source: Readable, journal: Journal) -> tuple[int, Instant]:
+    """Return the last commit, after its `sequence`. That of the base is 0."""
+    found = [(0, journal.base)]
+    for start in (journal.slots, journal.slots + journal.room):
+        head = next(_slot_entries(source, start, start + journal.room), None)
+        if head and head.token == journal.token and head.instant:
+            found.append((head.sequence, head.instant))
+    return max(found, key=lambda pair: pair[0])
+
+
+def newest_sequence(source: Readable, journal: Journal, seen: Heads | None = None) -> int:
+    """Return the number of the last commit. A caller that polls keeps `seen`, to read less."""
+    seen, newest = {} if seen is None else seen, 0
+    for start in (journal.slots, journal.slots + journal.room):
+        # It has the checksum of the entry, so it stands for all of that.
+        header = read_bytes(source, start, HEADER_SIZE)
+        if start not in seen or seen[start][0] != header:
+            if (head := next(_slot_entries(source, start, start + journal.room), None)) is None:
+                continue
+            seen[start] = header, head.sequence if head.token == journal.token else 0
+        newest = max(newest, seen[start][1])
+    return newest
+
+
+def base_place(journal: Journal, instant: Instant, key: int) -> Place | None:
+    """Return where the base has an extent as it was at `instant`, if it does."""
+    copies, is_total = journal.copies.get(key, Copies(0, 0, 0)), key in instant.totals
+    expected = instant.totals[key] if is_total else instant.checksums[key]
+    is_same = copies.base and not is_total and expected == journal.base.checksums.get(key)
+    if copies.length and not is_same:
+        return None
+    return Place(Extent(copies.base or DATA_START, copies.length, copies.length), expected)
 
 
 def resolve(source: Readable, manifest: Manifest, recover: Recover) -> tuple[Manifest, str | None]:
@@ -105,7 +140,7 @@ def _newest(
     for _, instant, announced in [*slots, _Slot(0, journal.base, {})]:
         if (places := _locate(source, manifest, instant)) is None:
             continue
-        tensors = _entries(instant, name)
+        tensors = entries_of(instant, name)
         if not (is_named or is_forced) and (
             tensors.keys() != _network_names(manifest)
             or places.keys() - manifest.extents.keys()
@@ -119,7 +154,7 @@ def _newest(
             )
         trusted = {key: places[key] for key in instant.trusted if key in places}
         if not (unseen := _changed(source, manifest, trusted, announced)):
-            return _manifest_of(manifest, instant, tensors, places), None
+            return manifest_of(manifest, instant, tensors, places), None
         # After a power cut the live pages may be older or newer than their announcements.
         if not is_forced and journal.boot in ("", boot_id()):
             names = listing([n for n, entry in tensors.items() if entry.extent in unseen])
@@ -160,7 +195,8 @@ def _slot_entries(source: Readable, start: int, stop: int) -> Iterator[SlotEntry
         start += HEADER_SIZE + len(body)
 
 
-def _entries(instant: Instant, name: str) -> dict[str, Entry]:
+def entries_of(instant: Instant, name: str) -> dict[str, Entry]:
+    """Return the tensors of an instant of the file called `name`."""
     try:
         return _ENTRIES.decode(instant.tensors)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -172,23 +208,23 @@ def _network_names(manifest: Manifest) -> Set[str]:
     return set(references(manifest.structure.node))
 
 
-def _locate(source: Readable, manifest: Manifest, instant: Instant) -> dict[int, _Place] | None:
+def _locate(source: Readable, manifest: Manifest, instant: Instant) -> dict[int, Place] | None:
     """Return where each extent of `instant` is, or `None` if one is nowhere."""
     journal, places = manifest.journal, {}
     assert journal
     for key, expected in (instant.checksums | instant.totals).items():
-        length, base, shadow = msgspec.structs.astuple(journal.copies.get(key, Copies(0, 0, 0)))
-        is_total = key in instant.totals
-        if not length or (base and not is_total and expected == journal.base.checksums.get(key)):
+        if place := base_place(journal, instant, key):
             # It was synced, so a checksum that fails is damage, which a load reports.
-            places[key] = _Place(Extent(base or DATA_START, length, length), expected)
+            places[key] = place
             continue
+        length, _, shadow = msgspec.structs.astuple(journal.copies[key])
+        is_total = key in instant.totals
         # While the shadow was being written, the live bytes were still those of the instant.
         live = manifest.extents.get(key)
         for start in filter(None, (shadow, live.start if live and live.length == length else 0)):
             sums, total = digest_extent(source, start, length, manifest.block, is_total)
             if expected == (total if is_total else sums):
-                places[key] = _Place(Extent(start, length, length), sums)
+                places[key] = Place(Extent(start, length, length), sums)
                 break
         else:
             return None
@@ -220,7 +256,7 @@ def digest_extent(
 def _changed(
     source: Readable,
     manifest: Manifest,
-    places: dict[int, _Place],
+    places: dict[int, Place],
     announced: dict[int, set[int] | None],
 ) -> set[int]:
     """Return the extents whose live bytes differ from their copy, outside the `announced` pages."""
@@ -238,8 +274,8 @@ def _changed(
     return found
 
 
-def _manifest_of(
-    live: Manifest, instant: Instant, tensors: dict[str, Entry], places: dict[int, _Place]
+def manifest_of(
+    live: Manifest, instant: Instant, tensors: dict[str, Entry], places: dict[int, Place]
 ) -> Manifest:
     """Return `live` with the network as it was at `instant`."""
     if not places.keys() >= {entry.extent for entry in tensors.values()}:

@@ -3,7 +3,8 @@
 import copy
 import shlex
 import weakref
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from mmstore.buffers.base import Buffer, Reference, Stored
 from mmstore.buffers.mapped import FileBuffer
@@ -13,8 +14,9 @@ from mmstore.copy.read import read_blocks
 from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.files.local import LocalFile, open_same, read_bytes
 from mmstore.layout.ranges import as_ranges, merged
-from mmstore.native.journal import Recover, as_written, resolve
+from mmstore.native.journal import Recover, as_written, newest_sequence, resolve
 from mmstore.native.manifest import Manifest, read_manifest, split_sums
+from mmstore.native.records import Journal
 from mmstore.native.superblock import (
     CODED,
     DATA_START,
@@ -112,6 +114,22 @@ class ExtentBuffer(FileBuffer):
         return find_extent, (local.file.path, local.identity, local.base, self._snapshot, self.key)
 
 
+class Resolved(NamedTuple):
+    """The state that a manifest gives, as of the commit `sequence` of its journal.
+
+    `copies` stand in for some of its extents.
+    """
+
+    manifest: Manifest
+    doubt: str | None = None
+    sequence: int = 0
+    copies: Mapping[int, Buffer] = {}
+
+
+# Resolves the journal of a trainer that is alive, or returns `None` to have the root read again.
+Catch: TypeAlias = Callable[[LocalFile, Root, Manifest], Resolved | None]
+
+
 class Reader:
     """A native file, or its snapshot `at`, as it was when opened or last refreshed.
 
@@ -119,7 +137,9 @@ class Reader:
     """
 
     doubt: str | None = None  # why that is not one that its program had
-    _has_journal = False
+    journal: Journal | None = None  # as the file has it, whether or not its trainer is alive
+    sequence = 0  # of the commit in that
+    _copies: Mapping[int, Buffer] = {}
 
     def __init__(self, local: LocalFile, at: str | None = None, recover: Recover = None) -> None:
         self.local, self.at, self._recover = local, at, recover
@@ -179,7 +199,7 @@ class Reader:
 
     def buffer(self, key: int) -> Buffer:
         """Return an extent. Tensors that share one get the same object."""
-        if (buffer := self._buffers.get(key)) is None:
+        if (buffer := self._copies.get(key) or self._buffers.get(key)) is None:
             buffer = self._buffers[key] = ExtentBuffer(self, key)
         return buffer
 
@@ -200,6 +220,16 @@ class Reader:
             ]
             self.local.forget_writes(merged(as_ranges(changed)))
 
+    def hold(self, catch: Catch) -> bool:
+        """Keep writers from changing what is sealed, and return whether that can be done.
+
+        It moves on to the newest commit, so no tensor may have been taken yet.
+        """
+        is_held = self.pins.follow()
+        if self.committed.journal or read_root(self.local) != self.root:
+            self._read(catch)
+        return is_held
+
     def close(self) -> None:
         """Unpin all that nobody views."""
         self.local.close()
@@ -213,16 +243,20 @@ class Reader:
 
     def _may_be_behind(self) -> bool:
         # A journal moves on without the root.
-        return self._has_journal or self.local.mode == "c" or read_root(self.local) != self.root
+        return bool(self.journal) or self.local.mode == "c" or read_root(self.local) != self.root
 
-    def _resolved(self, manifest: Manifest) -> tuple[Manifest, str | None]:
-        if not manifest.journal or self.at is not None or self.local.mode == "r+":
-            return manifest, None
-        if has_writer(self.local.file, of_journal=True):
-            return as_written(self.local, manifest), None
-        return resolve(self.local, manifest, self._recover)
+    def _resolved(self, root: Root, manifest: Manifest, catch: Catch | None) -> Resolved | None:
+        local = self.local
+        if not manifest.journal or self.at is not None or local.mode == "r+":
+            return Resolved(manifest)
+        sequence = newest_sequence(local, manifest.journal)  # first, so that none is passed over
+        if not has_writer(local.file, of_journal=True):
+            return Resolved(*resolve(local, manifest, self._recover), sequence)
+        if catch:
+            return catch(local, root, manifest)
+        return Resolved(as_written(local, manifest), None, sequence)
 
-    def _read(self) -> None:
+    def _read(self, catch: Catch | None = None) -> None:
         # Pin first: the writer may reuse the pages of any generation but the newest.
         self.pins.hold_all()
         ranges = None
@@ -232,7 +266,9 @@ class Reader:
                 if root.read_features & CODED:
                     raise not_writable(self.local.name)
                 stored, chain = read_manifest(self.local, root.head, root.end)
-                manifest, doubt = self._resolved(stored)
+                if (found := self._resolved(root, stored, catch)) is None:
+                    continue
+                manifest = found.manifest
                 # A new writer commits before it changes what has just been checked.
                 is_recovered = manifest is not stored and not manifest.journal
                 if not is_recovered or read_root(self.local) == root:
@@ -243,7 +279,8 @@ class Reader:
                 manifest.snapshots = snapshots
                 self.snapshot_in_view = (self.at, link.generation)
             ranges = manifest.checked_ranges(chain, root.end)
-            self.doubt, self._has_journal = doubt, stored.journal is not None
+            _, self.doubt, self.sequence, self._copies = found
+            self.journal = stored.journal
             self.root: Root = root
             self.committed: Manifest = manifest
             self.chain: list[Link] = chain

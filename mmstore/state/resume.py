@@ -3,7 +3,8 @@
 import copy
 import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
 from mmstore.buffers.base import View
 from mmstore.buffers.lazy import check_not_refused
@@ -23,6 +24,7 @@ from mmstore.contents.tree import (
 from mmstore.errors import LayoutError, MismatchError, listing
 from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.geometry import packed
+from mmstore.optional import import_torch
 from mmstore.state.allocate import TORCH_KINDS
 from mmstore.state.bind import bind, check_bindable, check_on_host, handed, hooked, unrecorded
 from mmstore.state.match import RestorePlan
@@ -151,9 +153,10 @@ def resume_by_view(network: Any, match: RestorePlan, *, private: bool) -> None:
     seen = {id(dest.value) for _, dest in handed(match)}
 
     def array(name: str, tensor: Any, identity: object) -> Any:
-        new = array_over(contents.name, name, items[name].view, is_torch(tensor))
         is_second = may_write and owners.setdefault(items[name].view, identity) != identity
-        return copy.deepcopy(new) if is_second or id(tensor) in seen else new
+        with _mode_of(tensor):
+            new = array_over(contents.name, name, items[name].view, is_torch(tensor))
+            return copy.deepcopy(new) if is_second or id(tensor) in seen else new
 
     bind(network, [(d.value, array(n, d.value, d.identity())) for n, d in dests])
     match.finish()
@@ -172,6 +175,15 @@ def array_over(file: str, name: str, view: View, for_torch: bool) -> Any:
         raise MismatchError(
             f"{file}: the network cannot use {name!r} directly: {cause}. {_USE_LOAD}"
         ) from error
+
+
+def _mode_of(tensor: Any) -> AbstractContextManager[object]:
+    """Return the inference mode that a tensor was made in. Memory from the other would break it."""
+    if is_torch(tensor) and not tensor.is_meta:
+        torch = import_torch()
+        if tensor.is_inference() != torch.is_inference_mode_enabled():
+            return cast(AbstractContextManager[object], torch.inference_mode(tensor.is_inference()))
+    return nullcontext()
 
 
 def _has_hooks(match: RestorePlan) -> bool:

@@ -145,6 +145,11 @@ class File:
         """Return a value that no other file has, not even a later one with the same inode."""
         return backend.identity(self.fd)
 
+    def stamp(self) -> Identity:
+        """Return a value that changes when the file is written, and that no other file has."""
+        status = os.fstat(self.fd)
+        return *self.identity(), status.st_size, status.st_mtime_ns
+
     def size(self) -> int:
         """Return the length in bytes."""
         return os.fstat(self.fd).st_size
@@ -316,6 +321,14 @@ def identity_at(path: str) -> Identity:
     try:
         return File(os.open(path, os.O_RDONLY), path).identity()
     except FileNotFoundError:
+        return ()
+
+
+def stamp_at(path: str) -> Identity:
+    """Return the `stamp` of the file at `path`, or `()` if none there can be read."""
+    try:
+        return File(os.open(path, os.O_RDONLY | os.O_NONBLOCK), path).stamp()
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return ()
 
 
