@@ -44,6 +44,12 @@ def test_the_quickstart_learns_and_survives_a_kill(tmp_path):
     assert "SIGKILL" in lines[1] and f"{after}%" in lines[2] and len(lines) == 5
 
 
+def test_two_servers_follow_a_trainer_to_its_last_step(tmp_path):
+    deltas, mapping = sorted(run(ROOT / "docs/examples/follow.py", tmp_path).splitlines())
+    assert deltas == "By deltas: 30 whole versions, up to step 30"
+    assert re.fullmatch(r"By mapping: \d+ whole versions, up to step 30", mapping)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.S)
