@@ -166,10 +166,8 @@ def refreshed(source: Source, path: str, *, is_reborn: bool) -> Source | None:
         with suppress(FileNotFoundError):
             new = reopen(source, source.mode, None)
             # Mode "c" has private changes to keep while the files are the same.
-            if source.mode == "r" or (new.stamp, new.identity()) != (
-                source.stamp,
-                source.identity(),
-            ):
+            is_saved_anew = new.stamp != source.stamp
+            if source.mode == "r" or is_saved_anew or new.identity() != source.identity():
                 return new
         return None
     is_rewritten = source.stamp and Version(path, source.stamp).is_outdated()
