@@ -51,8 +51,16 @@ class StepWriter:
         path = self._folder.path(name_of(step, sharded=False))
 
         def put(base: str | None) -> None:
-            where = base and self._folder.path(base)
-            write(contents, path, "native", attrs=attrs, compress=self.compress, base=where)
+            where, compress = base and self._folder.path(base), self.compress
+            write(
+                contents,
+                path,
+                "native",
+                attrs=attrs,
+                compress=compress,
+                base=where,
+                quick=not compress,
+            )
 
         with ExitStack() as stack:
             earlier = None
@@ -76,7 +84,9 @@ class StepWriter:
                 if base is None:
                     return write_rank(directory, rank, slices, compress=self.compress)
                 with bases.opened(self._folder.path(base)) as contents:
-                    return write_rank(directory, rank, slices, base=(base, contents))
+                    return write_rank(
+                        directory, rank, slices, compress=self.compress, base=(base, contents)
+                    )
 
             earlier = None
             with suppress(*bases.DAMAGE, IndexError):  # it may be saved anew, by fewer ranks

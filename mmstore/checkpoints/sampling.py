@@ -20,7 +20,7 @@ from mmstore.layout.geometry import packed
 
 WINDOWS = 64  # over a whole state. In a compressed file each costs the decoding of a block
 _ELEMENTS = 1024  # in a window
-_MAY_DIFFER = 0.25  # of them. Past this a delta is neither small nor quick to apply
+_MAY_DIFFER = 1 / 16  # of them. Past this a delta takes twice as long to restore as a plain file
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 Tensors: TypeAlias = Callable[[str], View | None]  # a version of a state, by name

@@ -51,7 +51,7 @@ class Survey:
     def has_gone(self, entry: Entry) -> bool:
         """Return whether a checkpoint has been pruned or saved anew, which is no damage."""
         now = Catalog(self.folder).look(entry.name)
-        return now is None or now.unfinished or now.fingerprint != entry.fingerprint
+        return now is None or now.unfinished or now.identity != entry.identity
 
 
 def run_folder(directory: str) -> Folder | None:

@@ -156,9 +156,9 @@ def test_weights_that_drift_get_new_bases_so_that_no_delta_grows_large(tmp_path)
     weights, rng = noise(0, 100_000), np.random.default_rng(0)
     with mm.Checkpoints(tmp_path, incremental=True) as checkpoints:
         for step in range(20):
-            weights[rng.integers(0, weights.size, 4000)] = noise(step + 1, 4000)
+            weights[rng.integers(0, weights.size, 1000)] = noise(step + 1, 1000)
             checkpoints.save(step, {"w": weights})
-            assert os.path.getsize(file_of(tmp_path, step)) < weights.nbytes / 2
+            assert os.path.getsize(file_of(tmp_path, step)) < weights.nbytes / 6
     assert 2 <= len(born(tmp_path)) <= 4 and (checkpoints.load()["w"] == weights).all()
 
 
@@ -168,8 +168,10 @@ def test_trained_weights_stay_in_a_base_only_while_it_saves_space(tmp_path, keep
     assert born(tmp_path) == expected
 
 
-def test_the_first_base_leaves_out_the_optimizer(place):
-    continued(place, {1: tuned(1) | {"opt": {"exp_avg": noise(1, 900)}}})
+@pytest.mark.parametrize("compress", [False, True])
+def test_the_optimizer_is_in_the_step_and_is_compressed_only_if_that_is_asked(place, compress):
+    continued(place, {1: tuned(1) | {"opt": {"exp_avg": np.zeros(9000)}}}, compress=compress)
+    assert (survey(open_folder(place)).entries[0].nbytes < 72_000) == compress
     assert not [name for name in mm.load(f"{place}/{bases_in(place)[0]}") if "exp_avg" in name]
 
 
@@ -239,6 +241,9 @@ def test_a_link_to_another_run_is_read_and_not_leant_on(tmp_path, monkeypatch, i
     os.symlink(step := path_of(old, 5), new / os.path.basename(step))
     assert_equal(restored(new)[1], tuned(5))
     continued(new, [6, 7], keep=2)
+    os.remove(old / bases_in(old)[0])
+    with pytest.raises(mm.CorruptError, match="step 5 is damaged"):
+        mm.Checkpoints(new).restore(tuned(5), 5)
     shutil.rmtree(old)
     assert_equal(restored(new, 7)[1], tuned(7))
 
@@ -287,7 +292,7 @@ def test_a_run_heals_after_damage_to_the_base_that_it_wrote(place, kind, compres
 @pytest.mark.parametrize("is_incremental", [True, False])
 def test_silent_damage_to_an_older_base_is_found_before_pruning(place, monkeypatch, is_incremental):
     """Step 1 is whole, 2 to 4 share a base, and from 5 on nothing reads that base to save."""
-    continued(place, [1], incremental=False)
+    continued(place, [0, 1], incremental=False)
     continued(place, [2, 3, 4])
     checkpoints = continued(place, {5: tuned(5, 1)}, keep=5, incremental=is_incremental)
     for step in range(1, 5):
@@ -458,3 +463,18 @@ def test_an_index_can_name_nothing_but_a_base(tmp_path, monkeypatch, form):
     index.commit(step, found)
     with pytest.raises(mm.FormatError, match="the index is invalid"):
         mm.load(step)
+
+
+@pytest.mark.parametrize(("name", "count"), [("run", 1), ("sharded", 2)])
+def test_released_directories_are_read_and_continued(tmp_path, name, count):
+    def state(step):
+        frozen = (np.arange(64 * 32, dtype="float32") % 251).reshape(64, 32)
+        frozen[40, 1] = step
+        return {"frozen": frozen, "adapter": np.full((4, 8), step, "float32"), "step": step}
+
+    copy = shutil.copytree(DATA / "incremental-1" / name, tmp_path / name)
+    for step in (1, 2):
+        assert_equal(mm.load(path_of(copy, step), framework="numpy"), state(step))
+    continued(copy, {3: state(3)}, keep=2)
+    assert born(copy) == [1] * count + [3] * (name == "sharded")
+    assert_equal(mm.Checkpoints(copy).load(2), state(2))

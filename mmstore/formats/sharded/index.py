@@ -204,7 +204,8 @@ def write_rank(
         file = File(folder.create(name), path, path)
     try:
         if base:
-            write_coded(file, contents, None, base[1], BaseLink(f"../{base[0]}"))
+            link = BaseLink(f"../{base[0]}")
+            write_coded(file, contents, None, base[1], link, quick=not compress)
         elif compress:
             write_coded(file, contents)
         else:
