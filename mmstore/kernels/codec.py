@@ -33,14 +33,15 @@ A stream gives `count` bytes. It starts with one byte for its method and three f
 A block ends with its last field. Every function here is thread-safe and reentrant.
 """
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
 
-from mmstore.kernels.streams import NOISE, WORD, BlockError, Streams, kernel, survey, take
+from mmstore.kernels.streams import NOISE, WORD, BlockError, Streams, kernel, number, survey, take
 from mmstore.kernels.transforms import SAMPLE, Transform
 from mmstore.layout.dtypes import Array, DType
 
@@ -61,6 +62,7 @@ _WIDTHS = (1, 2, 4, 8)
 _AFTER_CHECKSUM = 9
 _TINY = 128  # bytes; coding a block this small saves less than its call costs
 _WORTH_A_BASE = 0.95  # of the size without one
+_FEW = 0.25  # with a smaller share of its elements changed, a delta is always SPARSE
 _MOST_IDLE = 32  # workspaces
 
 _Result = TypeVar("_Result")
@@ -74,7 +76,7 @@ class _Workspace:
         self.planes, self.gaps, self.rival = (
             np.empty(BLOCK + OVERHEAD, np.uint8) for _ in range(3)
         )
-        self.bitmap = np.empty(BLOCK // 64, np.uint64).view(np.uint8)
+        self.sample = np.empty(SAMPLE * max(_WIDTHS), np.uint8)
 
 
 # `pop` and `append` are atomic, so no lock is held when a signal or a fork comes.
@@ -136,7 +138,7 @@ def decode(coded: Array, out: Array) -> None:
 
 def _require(array: Array, least: int, most: float, writable: bool = False) -> None:
     """Check what the kernels take on trust."""
-    if array.dtype != np.uint8 or array.ndim != 1 or not array.flags.c_contiguous:
+    if array.dtype.char != "B" or array.ndim != 1 or not array.flags.c_contiguous:
         raise ValueError("the codec takes flat, contiguous arrays of uint8")
     if not least <= len(array) <= most:
         raise ValueError(f"the codec needs {least:,} to {most:,} bytes, and got {len(array):,}")
@@ -156,7 +158,7 @@ def _with_workspace(work: Callable[..., _Result], *arguments: object) -> _Result
 
 
 def _kind(coded: Array) -> int:
-    kind = int(take(coded, 0, 1)[0])
+    kind = number(coded, 0)
     if kind > SIGNED:
         raise BlockError(f"the block is of the unknown kind {kind}")
     return kind
@@ -169,7 +171,7 @@ def _require_end(coded: Array, end: int) -> None:
 
 def _decode(space: _Workspace, kind: int, coded: Array, out: Array) -> None:
     at = _AFTER_CHECKSUM if kind in _BASED else 1
-    width, at = int(take(coded, at, 1)[0]), at + 1
+    width, at = number(coded, at), at + 1
     if width not in _WIDTHS or len(out) % width or (kind == FLOATS and width == 1):
         raise BlockError(f"a block of {len(out):,} bytes cannot have elements of {width}")
     count = len(out) // width
@@ -215,19 +217,29 @@ def _encode(
     block = _Block(space, new, width, _whole_kind(new, dtype, width))
     if old is None:
         return _whole(block, _estimate_weights(block), out)
-    changed = kernel("compare", width)(new, old, space.bitmap)
-    if not changed:
-        return _start(SAME, old, out)
-    if quick:
-        return _sparse(block, old, changed, out) if 4 * changed < block.elements else len(new) + 1
-    estimate = _estimate_weights(block)
-    kind, delta_estimate = _choose_delta(block, old, changed)
-    if estimate and delta_estimate > estimate:
-        return _whole(block, estimate, out)
-    if kind == SPARSE:
-        length = _sparse(block, old, changed, out)
+    changes, share = _gather(block, old, patient=False), 0.0
+    if not changes and (share := _changed_share(block, old)) < _FEW:  # only its start is dense
+        changes = _gather(block, old, patient=True)
+    if changes:
+        if not len(changes[0]):
+            return _start(SAME, old, out)
+        length = _sparse(block, old, changes, out)
+        # The fast path: bytes as varied as these would not shrink nearly so far by themselves.
+        if quick or (length < len(new) / 16 and survey(new).bits > 4):
+            return length
+        estimate = _estimate_weights(block)
+    elif quick:
+        return len(new) + 1
     else:
-        length = _split(block, DENSE, old, out, matches=not estimate)
+        estimate = _estimate_weights(block)
+        kind, delta_estimate = _choose_delta(block, old, share)
+        if estimate and delta_estimate > estimate:
+            return _whole(block, estimate, out)
+        if kind == SPARSE:
+            length = _sparse(block, old, _gather(block, old, patient=True), out)
+        else:
+            planes, at = _split(block, DENSE, old, out)
+            length = _write(block, planes, out, at, matches=not estimate)
     if length < estimate / 4 or (length < 0.85 * estimate and not _has_repeats(new)):
         return length
     whole = _whole(block, estimate, space.rival)
@@ -249,7 +261,7 @@ def _whole_kind(new: Array, dtype: DType, width: int) -> int:
 
 def _sample(block: _Block, kind: int, old: Array) -> tuple[Array, ...]:
     """Return the planes of up to `SAMPLE` elements, as a block of `kind` would have them."""
-    planes = _planes(block.space.planes, block.width, min(block.elements, SAMPLE))
+    planes = _planes(block.space.sample, block.width, min(block.elements, SAMPLE))
     name = "sample" if block.elements > SAMPLE else "split"
     kernel(name, block.width, _TRANSFORMS[kind])(block.new, old, planes)
     return planes
@@ -264,20 +276,24 @@ def _estimate_weights(block: _Block) -> float:
 
 
 def _has_repeats(data: Array) -> bool:
+    """Return whether `data` has repeats, or is too unlike noise for the kernel to tell."""
     places, again = kernel("repeats")(data)
     return bool(again * 32 > places or places * 8192 < len(data) - 32768)
 
 
-def _choose_delta(block: _Block, old: Array, changed: int) -> tuple[int, float]:
-    """Return SPARSE or DENSE, and its likely size, or 0 if that is sure to be small."""
-    share = changed / block.elements
-    if share < 0.25:
-        return SPARSE, 0
+def _changed_share(block: _Block, old: Array) -> float:
+    """Return the share of a sample of the elements that has changed."""
+    steps = functools.reduce(np.bitwise_or, _sample(block, DENSE, old))
+    return int(np.count_nonzero(steps)) / len(steps)
+
+
+def _choose_delta(block: _Block, old: Array, share: float) -> tuple[int, float]:
+    """Return SPARSE or DENSE, and its likely size, for a block of which `share` has changed."""
     planes = _sample(block, DENSE, old)
+    zeros = round((1 - share) * len(planes[0]))
     dense = sum(survey(plane).bits for plane in planes)
     if share > 0.99:
         return DENSE, dense * block.elements / 8
-    zeros = len(planes[0]) - int(np.count_nonzero(np.bitwise_or.reduce(planes)))
     gap = max(1, -math.log2(share) - math.log2(1 - share) * (1 - share) / share)
     sparse = share * (gap + sum(survey(plane, zeros).bits for plane in planes))
     kind = SPARSE if sparse < 0.98 * dense else DENSE  # which is the faster
@@ -295,10 +311,10 @@ def _start(kind: int, old: Array, out: Array) -> int:
 
 def _whole(block: _Block, estimate: float, out: Array) -> int:
     """Write a block that needs no base."""
-    if estimate and not _has_repeats(block.new):
-        return _split(block, block.kind, block.new, out, matches=False)
-    length = _split(block, block.kind, block.new, out, matches=True)
-    if block.width > 1:
+    planes, at = _split(block, block.kind, block.new, out)
+    matches = not estimate or _has_repeats(planes[-2])  # the high bits of the mantissa
+    length = _write(block, planes, out, at, matches=matches)
+    if matches and block.width > 1:
         # A short repeat, such as a phrase of tokens, is too short to match in any one plane.
         data, rival = block.space.planes[: len(block.new)], block.space.gaps
         data[:] = block.new
@@ -309,27 +325,36 @@ def _whole(block: _Block, estimate: float, out: Array) -> int:
     return length
 
 
-def _split(block: _Block, kind: int, old: Array, out: Array, *, matches: bool) -> int:
-    """Write a block with a word for every element."""
+def _split(block: _Block, kind: int, old: Array, out: Array) -> tuple[Sequence[Array], int]:
+    """Start a block with a word for every element. Return its planes, and where they go."""
     at = _start(kind, old, out) + 1
     out[at - 1] = block.width
-    # Each plane goes where it would be stored, so the low ones, which are noise, never move.
+    # Each plane is put where it would be stored, so the low ones, which are noise, never move.
     planes = _planes(out[at:], block.width, block.elements, WORD.size)
     kernel("split", block.width, _TRANSFORMS[kind])(block.new, old, planes)
-    for plane in planes:
-        at = block.space.streams.write(plane, out, at, matches=matches)
+    return planes, at
+
+
+def _write(
+    block: _Block, streams: Sequence[Array], out: Array, at: int, *, matches: bool = False
+) -> int:
+    """End a block with `streams`, and return its length, or one that loses if it may not fit."""
+    room = len(block.new) + OVERHEAD
+    for data in streams:
+        if at + WORD.size + len(data) > room:
+            return room
+        at = block.space.streams.write(data, out, at, matches=matches)
     return at
 
 
-def _sparse(block: _Block, old: Array, changed: int, out: Array) -> int:
-    """Write a SPARSE block from the bitmap. If it would not fit, return a length that loses."""
-    space = block.space
-    planes = _planes(space.planes, block.width, changed)
-    used = kernel("gather", block.width)(block.new, old, space.bitmap, space.gaps, planes)
-    at = _start(SPARSE, old, out) + 1
-    out[at - 1] = block.width
-    for data in (space.gaps[:used], *planes):
-        if at + WORD.size + len(data) > len(block.new) + OVERHEAD:
-            return len(block.new) + OVERHEAD
-        at = space.streams.write(data, out, at)
-    return at
+def _gather(block: _Block, old: Array, *, patient: bool) -> list[Array]:
+    """Return the streams of a SPARSE block, or none if it has many changes and not `patient`."""
+    gaps, planes = block.space.gaps, _planes(block.space.planes, block.width, block.elements)
+    used, changed = kernel("gather", block.width)(block.new, old, patient, gaps, planes)
+    return [] if used < 0 else [gaps[:used], *[plane[:changed] for plane in planes]]
+
+
+def _sparse(block: _Block, old: Array, changes: list[Array], out: Array) -> int:
+    at = _start(SPARSE, old, out)
+    out[at] = block.width
+    return _write(block, changes, out, at + 1)

@@ -12,7 +12,7 @@ from mmstore.kernels.transforms import SAMPLE
 from mmstore.layout.dtypes import Array
 
 STORED, FILL, ZSTD, NIBBLES = range(4)
-WORD = struct.Struct("<I")
+BYTE, WORD = struct.Struct("B"), struct.Struct("<I")
 NOISE = 7.8  # bits in a byte, above which entropy coding is not worth its time
 
 _WINDOW_LOG = 20
@@ -114,44 +114,44 @@ class Streams:
 
     def read(self, coded: Array, at: int, room: Array, nested: bool = False) -> tuple[Array, int]:
         """Return the bytes of the stream at `at`, which lie in `coded` or `room`, and its end."""
-        (header,) = WORD.unpack(take(coded, at, WORD.size).data)
+        header = number(coded, at, WORD)
         count, method, at = header >> 8, header & 0xFF, at + WORD.size
         if count > len(room):
             raise BlockError(f"a stream has {count:,} bytes, where at most {len(room):,} belong")
-        data = room[:count]
         if method == STORED:
             return take(coded, at, count), at + count
+        data = room[:count]
         if method == FILL:
-            data.fill(take(coded, at, 1)[0])
+            data.fill(number(coded, at))
             return data, at + 1
         if method == ZSTD:
-            (size,) = WORD.unpack(take(coded, at, WORD.size).data)
-            self._decompress(take(coded, at + WORD.size, size), data)
+            size = number(coded, at, WORD)
+            self._decompress(take(coded, at + WORD.size, size).data, data)
             return data, at + WORD.size + size
         if method != NIBBLES or nested:
             raise BlockError(f"a stream has the method {method}, which is not valid there")
-        bias, pairs = int(take(coded, at, 1)[0]), (count + 1) // 2
+        bias, pairs = number(coded, at), (count + 1) // 2
         nibbles, at = self.read(coded, at + 1, self._nibbles[:pairs], True)
         escapes, at = self.read(coded, at, self._escapes[:count], True)
         if len(nibbles) != pairs or not kernel("unpack")(nibbles, bias, escapes, data):
             raise BlockError("a stream's nibbles and escapes do not add up to its length")
         return data, at
 
-    def _decompress(self, frame: Array, data: Array) -> None:
+    def _decompress(self, frame: memoryview, data: Array) -> None:
         zstandard = _zstandard()
         if self._decompressor is None:
             self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << _WINDOW_LOG)
         try:
-            stated = zstandard.get_frame_parameters(frame.data)
+            stated = zstandard.get_frame_parameters(frame)
             if not len(data) or stated.content_size != len(data):
                 raise BlockError("a zstd frame does not state the length of its stream")
             if stated.window_size > 1 << _WINDOW_LOG:
                 raise BlockError(f"a zstd frame has a window of {stated.window_size:,} bytes")
             # A reader would take a frame that is cut short after its content, or that has a tail.
-            end = _blocks_end(frame.data, zstandard.frame_header_size(frame.data))
+            end = _blocks_end(frame, zstandard.frame_header_size(frame))
             if end + 4 * stated.has_checksum != len(frame):
                 raise BlockError("a zstd frame does not end where its size says")
-            if self._decompressor.stream_reader(frame.data).readinto(data) != len(data):
+            if self._decompressor.stream_reader(frame).readinto(data) != len(data):
                 raise BlockError("a zstd frame does not have the length that it states")
         except zstandard.ZstdError as error:
             raise BlockError(f"a zstd frame is damaged ({error})") from None
@@ -162,6 +162,14 @@ def take(coded: Array, at: int, count: int) -> Array:
     if at + count > len(coded):
         raise BlockError(f"the block ends after {len(coded):,} bytes, and needs {at + count:,}")
     return coded[at : at + count]
+
+
+def number(coded: Array, at: int, field: struct.Struct = BYTE) -> int:
+    """Return an integer of a block, or raise `BlockError` if it ends before that does."""
+    if at + field.size > len(coded):
+        raise BlockError(f"the block ends after {len(coded):,} bytes, inside a header")
+    value: int = field.unpack_from(coded.data, at)[0]
+    return value
 
 
 def _blocks_end(frame: memoryview, at: int) -> int:

@@ -78,12 +78,12 @@ def read_only(array, shift):
     return np.frombuffer(bytes(shift) + data.tobytes(), np.uint8)[shift:]
 
 
-def round_trip(new, old=None, dtype=None, shift=0):
+def round_trip(new, old=None, dtype=None, shift=0, quick=False):
     """Return the coded block, once both decoders have given `new` back from it."""
     dtype = new.dtype if dtype is None else dtype
     new, old = read_only(new, shift), None if old is None else read_only(old, shift * 3 % 8)
     room, intact = guarded(len(new) + OVERHEAD, shift)
-    coded = read_only(room[: codec.encode(new, old, dtype, room)], shift)
+    coded = read_only(room[: codec.encode(new, old, dtype, room, quick=quick)], shift)
     assert intact()
     assert len(coded) <= len(new) + 1 or codec.is_unchanged(coded)
     assert oracle(coded.tobytes(), old) == new.tobytes()
@@ -183,6 +183,22 @@ def test_weights_take_the_smallest_kind(dtype, share, kind, most):
     coded = round_trip(new, None if share is None else nudged(new, share))
     assert coded[0] == kind and len(coded) <= most * BLOCK
     assert codec.is_unchanged(coded) == (kind == SAME)
+
+
+@pytest.mark.parametrize("quick", [False, True])
+@pytest.mark.parametrize("start", [0, 40_000, 90_000])
+def test_one_changed_run_costs_only_itself(start, quick):
+    old = weights(100_000)
+    new = old.copy()
+    new[start : start + 10_000] = weights(10_000, seed=9)
+    coded = round_trip(new, old, quick=quick)
+    assert coded[0] == SPARSE and len(coded) < 20_000
+
+
+def test_a_quick_block_is_same_sparse_or_raw():
+    new = weights(50_000)
+    olds = [None, new, nudged(new, 0.1), nudged(new, 0.5), weights(50_000, seed=2)]
+    assert [round_trip(new, old, quick=True)[0] for old in olds] == [RAW, SAME, SPARSE, RAW, RAW]
 
 
 def other_data():

@@ -19,23 +19,26 @@ from mmstore.kernels.cpu.intrinsics import (
     Builder,
     Value,
     address,
+    emit_prefetch,
     entry,
     inlined,
     operation,
     reserve,
     set_entry,
 )
+from mmstore.kernels.cpu.program import LINE
 from mmstore.kernels.cpu.vectors import store, vector_of
 from mmstore.kernels.transforms import ESCAPE, RUN, SAMPLE, SKIP, SPAN, Transform
 from mmstore.layout.dtypes import Array
 
 Planes: TypeAlias = tuple[Array, ...]
+Pair: TypeAlias = tuple[int, int]
 Kernel: TypeAlias = Callable[..., Any]
 
 _STEPS = int(Transform.STEPS)  # Numba takes only a plain integer as a constant
-_LANES = 32  # elements that are split or joined at once
-_MASK = 64  # elements that are compared at once, for a bit each of one word
-_BATCH = 32  # words of a bitmap whose bits are listed at once
+_LANES = 64  # elements that are handled at once, so that a word has a bit for each
+_BATCH = 1024  # elements whose changes are listed at once, and gathered from the nearest cache
+_AHEAD = 2048  # bytes to prefetch, since the hardware stops at the end of each page
 _DATA = 4  # the place of the pointer in Numba's structure for an array
 _ANCHOR = 0xA5  # any byte would do that is no common exponent
 _SLOTS = 4096  # of the table in which `repeats` remembers what it saw
@@ -127,6 +130,13 @@ def _join(
 
 
 @operation
+def _prefetch(b: Builder, width: int, array: Value, index: Value) -> None:
+    """Start loading `_LANES` elements, some way past `index`."""
+    for line in range(width):
+        emit_prefetch(b, b.add(_element(b, array, index, width), I64(_AHEAD + LINE * line)), 3)
+
+
+@operation
 def _differ(b: Builder, width: int, lanes: int, new: Value, old: Value, index: Value) -> Value:
     """Return a bit for each of `lanes` elements, which is set if it has changed."""
     pair = [_load(b, _element(b, array, index, width), width, lanes) for array in (new, old)]
@@ -135,11 +145,11 @@ def _differ(b: Builder, width: int, lanes: int, new: Value, old: Value, index: V
 
 @operation
 def _pack(b: Builder, plane: Value, index: Value, bias: Value, nibbles: Value) -> Value:
-    """Write the nibbles of `_MASK` bytes, and return a bit for each that is an escape."""
-    values = b.sub(_load(b, _element(b, plane, index), 1, _MASK), _splat(b, bias, _MASK))
+    """Write the nibbles of `_LANES` bytes, and return a bit for each that is an escape."""
+    values = b.sub(_load(b, _element(b, plane, index), 1, _LANES), _splat(b, bias, _LANES))
     escaped = b.icmp_unsigned(">=", values, _all(values, SPAN))
-    pairs = b.bitcast(b.select(escaped, _all(values, ESCAPE), values), vector_of(2, _MASK // 2))
-    packed = b.trunc(b.or_(pairs, b.lshr(pairs, _all(pairs, 4))), vector_of(1, _MASK // 2))
+    pairs = b.bitcast(b.select(escaped, _all(values, ESCAPE), values), vector_of(2, _LANES // 2))
+    packed = b.trunc(b.or_(pairs, b.lshr(pairs, _all(pairs, 4))), vector_of(1, _LANES // 2))
     store(b, packed, _element(b, nibbles, b.lshr(index, I64(1))))
     return _bits(b, escaped)
 
@@ -147,18 +157,18 @@ def _pack(b: Builder, plane: Value, index: Value, bias: Value, nibbles: Value) -
 @operation
 def _unpack(b: Builder, nibbles: Value, index: Value, bias: Value, plane: Value) -> Value:
     """Undo `_pack` but for the escapes, and return a bit for each of those."""
-    packed = _load(b, _element(b, nibbles, b.lshr(index, I64(1))), 1, _MASK // 2)
-    pairs = b.zext(packed, vector_of(2, _MASK // 2))
+    packed = _load(b, _element(b, nibbles, b.lshr(index, I64(1))), 1, _LANES // 2)
+    pairs = b.zext(packed, vector_of(2, _LANES // 2))
     pairs = b.and_(b.or_(pairs, b.shl(pairs, _all(pairs, 4))), _all(pairs, 0x0F0F))
-    values = b.bitcast(pairs, vector_of(1, _MASK))
-    store(b, b.add(values, _splat(b, bias, _MASK)), _element(b, plane, index))
+    values = b.bitcast(pairs, vector_of(1, _LANES))
+    store(b, b.add(values, _splat(b, bias, _LANES)), _element(b, plane, index))
     return _bits(b, b.icmp_unsigned("==", values, _all(values, ESCAPE)))
 
 
 @operation
 def _anchors(b: Builder, data: Value, index: Value) -> Value:
-    """Return a bit for each of `_MASK` bytes, set for about one in 1,024 by the bytes near it."""
-    here, near = (_load(b, _element(b, data, b.add(index, I64(k))), 1, _MASK) for k in (0, 8))
+    """Return a bit for each of `_LANES` bytes, set for about one in 1,024 by the bytes near it."""
+    here, near = (_load(b, _element(b, data, b.add(index, I64(k))), 1, _LANES) for k in (0, 8))
     wrong = b.or_(b.xor(here, _all(here, _ANCHOR)), b.and_(near, _all(near, 0x18)))
     return _bits(b, b.icmp_unsigned("==", wrong, _all(wrong, 0)))
 
@@ -193,21 +203,18 @@ def _run_start(run: int, count: int) -> int:
 
 
 @inlined
-def _list_bits(bitmap: int, first: int, end: int, indices: int) -> int:
-    """List the set bits in a range of words, and count them. Up to four more entries are junk."""
-    found = 0
-    for word in range(first, end):
-        mask, at = entry(bitmap, word), found
-        found += _population(mask)
-        while True:
-            # Four at a time, set or not, since a branch on each bit would be mispredicted.
-            for k in range(4):
-                set_entry(indices, at + k, word * _MASK + _lowest(mask))
-                mask &= mask - 1
-            at += 4
-            if not mask:
-                break
-    return found
+def _list_bits(mask: int, start: int, indices: int, found: int) -> int:
+    """Add the places of set bits to a list, and return its length. Up to four more are junk."""
+    at = found
+    found += _population(mask)
+    while True:
+        # Four at a time, set or not, since a branch on each bit would be mispredicted.
+        for k in range(4):
+            set_entry(indices, at + k, start + _lowest(mask))
+            mask &= mask - 1
+        at += 4
+        if not mask:
+            return found
 
 
 def _splitter(width: int, transform: int) -> Kernel:
@@ -216,6 +223,7 @@ def _splitter(width: int, transform: int) -> Kernel:
         count = len(new) // width
         whole = count - count % _LANES
         for index in range(0, whole, _LANES):
+            _prefetch(width, new, index)
             _split(width, transform, _LANES, new, old, index, planes, index)
         for index in range(whole, count):
             _split(width, transform, 1, new, old, index, planes, index)
@@ -239,6 +247,7 @@ def _joiner(width: int, transform: int) -> Kernel:
         count = len(out) // width
         whole = count - count % _LANES
         for index in range(0, whole, _LANES):
+            _prefetch(width, out, index)
             _join(width, transform, _LANES, planes, index, out, index)
         for index in range(whole, count):
             _join(width, transform, 1, planes, index, out, index)
@@ -246,33 +255,25 @@ def _joiner(width: int, transform: int) -> Kernel:
     return join
 
 
-def _comparer(width: int, _: int) -> Kernel:
-    def compare(new: Array, old: Array, bitmap: Array) -> int:
-        """Set a bit for each element that has changed, in whole words. Return how many have."""
-        count, changed = len(new) // width, 0
-        for word in range(count // _MASK):
-            mask = _differ(width, _MASK, new, old, word * _MASK)
-            set_entry(address(bitmap), word, mask)
-            changed += _population(mask)
-        if count % _MASK:
-            mask = 0
-            for index in range(count - count % _MASK, count):
-                mask |= _differ(width, 1, new, old, index) << index % _MASK
-            set_entry(address(bitmap), count // _MASK, mask)
-            changed += _population(mask)
-        return changed
-
-    return compare
-
-
 def _gatherer(width: int, _: int) -> Kernel:
-    def gather(new: Array, old: Array, bitmap: Array, gaps: Array, planes: Planes) -> int:
-        """Write the gaps and steps of the elements that `compare` marked. Count the gaps."""
-        words = (len(new) // width + _MASK - 1) // _MASK
-        indices = reserve(8 * (_BATCH * _MASK + 4))
+    def gather(new: Array, old: Array, patient: int, gaps: Array, planes: Planes) -> Pair:
+        """Write the gaps and the steps of the changed elements, and return the count of each.
+
+        Unless `patient`, give up with counts of -1 once over a quarter are seen to have changed.
+        """
+        count, indices = len(new) // width, reserve(8 * (_BATCH + 4))
         used = place = after = 0
-        for first in range(0, words, _BATCH):
-            for k in range(_list_bits(address(bitmap), first, min(first + _BATCH, words), indices)):
+        for first in range(0, count, _BATCH):
+            end, found = min(first + _BATCH, count), 0
+            for start in range(first, end - _LANES + 1, _LANES):
+                _prefetch(width, new, start)
+                _prefetch(width, old, start)
+                found = _list_bits(_differ(width, _LANES, new, old, start), start, indices, found)
+            for index in range(end - end % _LANES, end):
+                found = _list_bits(_differ(width, 1, new, old, index), index, indices, found)
+            if not patient and 4 * (place + found) > min(end + 4 * _BATCH, count):
+                return -1, -1
+            for k in range(found):
                 index = entry(indices, k)
                 _split(width, _STEPS, 1, new, old, index, planes, place)
                 gap = index - after
@@ -281,7 +282,7 @@ def _gatherer(width: int, _: int) -> Kernel:
                     used, gap = used + 1, gap - SKIP
                 gaps[uintp(used)] = gap
                 used, place, after = used + 1, place + 1, index + 1
-        return used
+        return used, place
 
     return gather
 
@@ -312,8 +313,8 @@ def _patcher(width: int, _: int) -> Kernel:
 
 def pack(plane: Array, bias: int, nibbles: Array, escapes: Array) -> int:
     """Write a nibble for each byte. Return the number of escapes, or -1 if they do not fit."""
-    whole, used = len(plane) - len(plane) % _MASK, 0
-    for start in range(0, whole, _MASK):
+    whole, used = len(plane) - len(plane) % _LANES, 0
+    for start in range(0, whole, _LANES):
         mask = _pack(plane, start, bias, nibbles)
         while mask:
             if used == len(escapes):
@@ -334,8 +335,8 @@ def pack(plane: Array, bias: int, nibbles: Array, escapes: Array) -> int:
 
 def unpack(nibbles: Array, bias: int, escapes: Array, plane: Array) -> bool:
     """Undo `pack`. Return whether there were as many escapes as the nibbles call for."""
-    whole, used = len(plane) - len(plane) % _MASK, 0
-    for start in range(0, whole, _MASK):
+    whole, used = len(plane) - len(plane) % _LANES, 0
+    for start in range(0, whole, _LANES):
         mask = _unpack(nibbles, start, bias, plane)
         while mask:
             if used == len(escapes):
@@ -399,7 +400,7 @@ def repeats(data: Array) -> tuple[int, int]:
     for slot in range(_SLOTS):
         set_entry(table, slot, 0)
     places = again = 0
-    for start in range(0, len(data) - _MASK - 16, _MASK):
+    for start in range(0, len(data) - _LANES - 16, _LANES):
         mask = _anchors(data, start)
         if mask:
             mark = _fingerprint(data, start + _lowest(mask))
@@ -413,7 +414,6 @@ KERNELS: dict[str, Callable[[int, int], Kernel]] = {
     "split": _splitter,
     "sample": _sampler,
     "join": _joiner,
-    "compare": _comparer,
     "gather": _gatherer,
     "patch": _patcher,
     "pack": lambda *_: pack,
