@@ -114,28 +114,30 @@ class _Race:
         (before_write, write), (before_read, read) = steps
         path = self.folder / f"{len(self._writes)}.mms"
 
-        def timed(prepare: Callable[[], object], call: Callable[[Path], Any]) -> tuple[float, Any]:
+        def timed(prepare: Callable[[], object], call: Callable[[], Any]) -> tuple[float, Any]:
             prepare()
-            disk.touch(2 * self.nbytes)
+            disk.touch(self.nbytes * 3 // 2)
             timing.rest()
             start = time.perf_counter()
-            result = call(path)
+            result = call()
             return time.perf_counter() - start, result
 
         def measure_write() -> float:
-            disk.remove(path)
-            disk.scratch(self.folder, self.nbytes)
-            seconds, _ = timed(before_write, write)
-            disk.sync(path)  # or the kernel would write it in another's turn
+            disk.scratch(self.folder, path.stat().st_size)
+            seconds, _ = timed(before_write, lambda: write(self.folder / "turn.mms"))
+            disk.remove(self.folder / "turn.mms")  # or the kernel would write it in another's turn
             return seconds
 
         def measure_read() -> float:
-            seconds, result = timed(before_read, read)
+            seconds, result = timed(before_read, lambda: read(path))
             if _digest(result) != self._expected:
                 raise SystemExit(f"{name} gave other weights")
             return seconds
 
-        measure_write(), measure_read()  # the first calls import and compile
+        before_write()
+        write(path)
+        disk.sync(path)
+        measure_read()  # the first calls import and compile
         self._sizes[name] = min(path.stat().st_size, self._sizes.get(name, np.inf))
         self._writes.append(timing.Turn(name, way, measure_write))
         self._reads.append(timing.Turn(name, way, measure_read))

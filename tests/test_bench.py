@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from bench import charts, files, libraries, report, results, timing, workloads
+import mmstore
+from bench import charts, delta_peers, files, libraries, report, results, timing, traces, workloads
 
 ROOT = Path(__file__).parent.parent
 
@@ -140,3 +142,34 @@ def test_a_small_run_gives_tables_targets_and_charts(tmp_path):
     assert all(target["work"] in done.stdout for target in found["targets"])
     assert "Load from the disk" in texts(tmp_path / "files.svg")
     assert "Load from disk" in texts(tmp_path / "save-and-load.svg")
+
+
+@pytest.mark.parametrize("name", ["Indices and values", "XOR and zstd 1"])
+def test_a_peer_patches_its_base(name, tmp_path):
+    old = np.random.default_rng(0).integers(1 << 16, size=1001, dtype=np.uint16)
+    new = old + (np.arange(1001) % 7 == 0)
+    peer = delta_peers.deltas("bfloat16")[name]
+    peer.write(new.copy(), old, 600, tmp_path / "delta")
+    peer.read(tmp_path / "delta", old, 600)
+    np.testing.assert_array_equal(old, new)
+
+
+def test_a_small_run_of_deltas_gives_sizes_and_memory(tmp_path):
+    rng = np.random.default_rng(0)
+    weights = rng.normal(0, 0.05, 300_000).astype(np.float32)
+    base = weights.astype(ml_dtypes.bfloat16)
+    trace = {"float32": weights, "base": base}
+    for name, share in traces.CHANGED.items():
+        trace[name] = (base.view(np.uint16) + (rng.random(base.size) < share)).view(base.dtype)
+    for name, array in trace.items():
+        mmstore.save({"weight": array}, tmp_path / f"{name}.safetensors")
+    command = [sys.executable, "-m", "bench", "--output", tmp_path, "deltas", "--traces", tmp_path]
+    command += ["--directory", tmp_path, "--only", "whole", "deltas", "memory"]
+    command += ["--rounds", "1", "--gigabytes", "0.002"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    *races, memory = json.loads((tmp_path / "results.json").read_text())["deltas"]["tables"]
+    for table in races:
+        sizes = {row["cells"][0]: row["data"]["size"] for row in table["rows"]}
+        assert sizes["mmstore"] < sizes["mmstore, plain"]
+    assert len(races) == 4 and len(memory["rows"]) == 6
