@@ -205,16 +205,15 @@ def _run_start(run: int, count: int) -> int:
 @inlined
 def _list_bits(mask: int, start: int, indices: int, found: int) -> int:
     """Add the places of set bits to a list, and return its length. Up to four more are junk."""
-    at = found
-    found += _population(mask)
+    total: int = found + _population(mask)
     while True:
         # Four at a time, set or not, since a branch on each bit would be mispredicted.
         for k in range(4):
-            set_entry(indices, at + k, start + _lowest(mask))
+            set_entry(indices, found + k, start + _lowest(mask))
             mask &= mask - 1
-        at += 4
+        found += 4
         if not mask:
-            return found
+            return total
 
 
 def _splitter(width: int, transform: int) -> Kernel:
