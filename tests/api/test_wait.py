@@ -121,6 +121,7 @@ def test_a_trainers_commit_is_newer_and_its_writes_are_not(path):
             store.refresh()
 
 
+@pytest.mark.linux  # elsewhere a writer cannot find the file that has been moved
 def test_a_path_with_nothing_at_it_is_waited_out(path):
     with mm.open(path, "w") as writer, mm.open(path) as reader:
         path.rename(path.with_name("moved.mms"))
