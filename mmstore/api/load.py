@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from mmstore.api.bases import base_contents
 from mmstore.api.location import (
     Location,
     PathLocation,
     StoreLocation,
-    base_contents,
     locate,
     reading,
     resolve,

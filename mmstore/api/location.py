@@ -56,7 +56,6 @@ from mmstore.layout.dtypes import Array
 from mmstore.native.coded import write_coded
 from mmstore.native.reader import ExtentBuffer
 from mmstore.native.records import BaseLink
-from mmstore.state.flatten import flatten
 from mmstore.system.atomic_file import AtomicFile
 from mmstore.system.file import File
 from mmstore.system.threads import CHUNK
@@ -394,17 +393,6 @@ def locate(value: Any) -> Location | None:
 def resolve(file: Any) -> Location:
     """Return where `file` is, or raise if it is no file."""
     return locate(file) or PathLocation(path_of(file))
-
-
-def base_contents(base: Any) -> Contents:
-    """Return what a delta's base holds. A file stays open for as long as that is kept."""
-    if (location := locate(base)) is None:
-        return flatten(base)
-    if isinstance(base, Store):
-        with reading(base) as contents:
-            return contents
-    (source := location.open()).check_only_save()
-    return source.contents()
 
 
 def is_stored(value: object) -> bool:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mmstore.api.bases import base_for, check_bases_kept
 from mmstore.api.location import (
     Location,
     PathLocation,
     StoreLocation,
     ZarrLocation,
-    base_contents,
     is_stored,
     locate,
     reading,
@@ -26,15 +26,11 @@ from mmstore.contents.table import Contents
 from mmstore.contents.tree import Node, named, parts, recipe_of, references
 from mmstore.contents.unknown import check_known
 from mmstore.copy.casts import check_chosen
-from mmstore.copy.decode import MAX_DELTAS, lineage, too_deep
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, UnsupportedError, an, listing
-from mmstore.formats.links import bases_of, files_of, link_to
-from mmstore.formats.open import MODEL
 from mmstore.formats.registry import NATIVE, RAW, Format, by_suffix, writable
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.geometry import check_copy
-from mmstore.native.records import BaseLink
 from mmstore.state.export import for_export
 from mmstore.state.flatten import flatten
 
@@ -116,7 +112,7 @@ def write(
     check_bases_kept(contents, target, chosen)
     if is_coded := _wants_coding(compress, base):
         _check_codable(target, chosen)
-    old, link = (None, None) if base is None else _base_for(target, base, sync=sync)
+    old, link = (None, None) if base is None else base_for(target, base, sync=sync)
     if chosen.name == "hub":
         contents = _unwrapped(contents)
     if chosen is not NATIVE:
@@ -141,29 +137,6 @@ def check_apart(source: Location, target: Location) -> None:
         )
 
 
-def check_bases_kept(contents: Contents, target: Location, format: Format) -> None:
-    """Refuse to write over a file that `contents` need because they are a delta's."""
-    if not (bases := bases_of(contents)):
-        return
-    files = [target]
-    if isinstance(target, PathLocation) and hasattr(format.module, "files_at"):
-        files += map(resolve, format.module.files_at(target.name))
-    if any(_would_break(file, resolve(base)) for file in files for base in bases):
-        raise UnsupportedError(
-            f"{target.name} holds a base of {contents.name}, which would not load without it. "
-            "Write to another name"
-        )
-
-
-def _would_break(target: Location, base: Location) -> bool:
-    """A directory that gains a native model beside another one no longer opens."""
-    if isinstance(target, PathLocation) and isinstance(base, PathLocation):
-        model = os.path.join(base.name, MODEL)
-        if os.path.isdir(base.name) and os.path.realpath(model) == os.path.realpath(target.name):
-            return True
-    return target.would_destroy(base)
-
-
 def _wants_coding(compress: object, base: object) -> bool:
     if compress not in (True, False):
         raise UnsupportedError(f"`compress` is True or False, not {compress!r}; it has one method")
@@ -181,27 +154,6 @@ def _check_codable(target: Location, format: Format) -> None:
             f"{target.name} is an open Store, whose tensors are mapped as they are; "
             "pass a path to save with `compress` or `base`"
         )
-
-
-def _base_for(target: Location, base: Any, *, sync: bool) -> tuple[Contents, BaseLink]:
-    """Return what `base` holds and the link to it, having seen that the delta could be loaded."""
-    contents, origin = base_contents(base), locate(base)
-    if len(lineage(contents)) >= MAX_DELTAS:
-        raise too_deep(target.name)
-    path, at = origin.address() if origin else (None, None)
-    needed = files_of(contents) | bases_of(contents)
-    files = [origin, *map(resolve, needed)]
-    if any(file and _would_break(target, file) for file in files):
-        raise UnsupportedError(
-            f"{target.name} holds the base, without which the delta would not load. "
-            "Write to another name"
-        )
-    if sync and path and isinstance(target, PathLocation):
-        from mmstore.system.atomic_directory import sync_files  # slow to import
-
-        # Or a power cut could leave a delta without its base, in place of a file that loaded.
-        sync_files({path, *needed})
-    return contents, link_to(path, target.address()[0], at)
 
 
 def _is_index(target: Location) -> bool:

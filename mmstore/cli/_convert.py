@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmstore import progress
+from mmstore.api.bases import check_bases_kept
 from mmstore.api.location import PathLocation, PipeLocation, resolve
-from mmstore.api.save import check_bases_kept, write
+from mmstore.api.save import write
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.mapped import FileBuffer

@@ -104,11 +104,14 @@ def test_the_released_checkpoint_opens():
         assert np.asarray(store["rows"][1:3, 2]).tolist() == [5, 8]
 
 
-def test_the_reader_in_the_manual_reads_it():
+@pytest.mark.parametrize(
+    "step", [RELEASED, ROOT / "tests/data/incremental-1/sharded/step-000000000002"]
+)
+def test_the_reader_in_the_manual_reads_it(step):
     page = (ROOT / "docs/format.md").read_text()
     exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)), names := {})
-    found = names["read_sharded"](RELEASED)
-    with mm.open(RELEASED) as store:
+    found = names["read_sharded"](step)
+    with mm.open(step) as store:
         np.testing.assert_equal(found, {name: np.asarray(store[name]) for name in store})
 
 
