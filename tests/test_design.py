@@ -35,13 +35,13 @@ CALLS = {
         "device=None)",
         "transfer(source, target)",
         "save(obj, file, *, format=None, attrs=None, dtype=None, layouts=None, sync=True, "
-        "options=None)",
+        "options=None, compress=False, base=None)",
         "load(file, *, into=None, format=None, at=None, root=None, rename=None, exclude=None, "
         "select=None, framework=None, device=None, dtype=None, mmap=False, verify=True, "
-        "strict=True, rebuild=False)",
+        "strict=True, rebuild=False, base=None)",
         "match(file, target, *, format=None, at=None, root=None, rename=None, exclude=None, "
         "select=None)",
-        "open(path, mode='r', *, at=None)",
+        "open(path, mode='r', *, at=None, base=None)",
         "map_network(file, network, mode='a', *, recover=None, root=None, rename=None, "
         "exclude=None)",
         "register(cls_or_function=None, *, name=None, aux=(), skip=(), version=1, upgrade=None)",

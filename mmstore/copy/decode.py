@@ -21,6 +21,7 @@ from mmstore.kernels import codec
 from mmstore.kernels.codec import BLOCK
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
+from mmstore.layout.geometry import is_byte_copy
 from mmstore.system.threads import CHUNK, parallel_for, threads_for
 
 MAX_DELTAS = 64  # in a row, each against the one before
@@ -28,12 +29,16 @@ _ALONE = 8 * CHUNK  # a check of more bytes than this takes threads of its own
 
 
 class Origin(NamedTuple):
-    """An extent is the delta's `tensor` as `desc`, and was coded against `source` of `base`."""
+    """An extent is the delta's `tensor` as `desc`, and was coded against `source` of `base`.
+
+    If that was a coded extent too, `fingerprint` is its own.
+    """
 
     base: Base
     tensor: str
     source: str
     desc: Desc
+    fingerprint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,8 @@ class CodedExtent:
 
     def check(self, *, base: bool = True) -> bool:
         """Return whether the blocks are whole. Raises if the `base` is not theirs."""
-        damaged = []
+        damaged: list[int] = []
+        base = base and not self._has_same_base()
 
         def work(index: int) -> None:
             if (coded := self.block(index)) is None:
@@ -114,6 +120,13 @@ class CodedExtent:
             f"{self.local.name}: the checksum does not match for {self.title!r}. Copy the file "
             "again; mmstore.load(file, select=...) can still read the other tensors"
         )
+
+    def _has_same_base(self) -> bool:
+        """Return whether the base is the very blocks that it was, which spares decoding them."""
+        known = self.origin and self.origin.fingerprint
+        if not known or fingerprint_of(self.old) != known:
+            return False
+        return bool(self.old.view.buffer.check())
 
     def _whole_block(self, index: int) -> Array:
         if (coded := self.block(index)) is None:
@@ -168,8 +181,8 @@ class CodedBuffer(FallibleBuffer):
         self.extent = extent
 
     def stored(self) -> Stored | None:
-        stored = super().stored()
-        return stored and stored._replace(block=CHUNK)  # so that threads share one tensor
+        # In chunks, so that threads share one tensor.
+        return Stored(self, 0, block=CHUNK) if self._kept is None else None
 
     def check(self) -> bool:
         return self.extent.check()
@@ -181,7 +194,15 @@ class CodedBuffer(FallibleBuffer):
 
 def undecoded(buffer: Buffer) -> CodedExtent | None:
     """Return the extent that a buffer reads, unless it keeps its bytes, which may have changed."""
-    return buffer.extent if isinstance(buffer, CodedBuffer) and buffer.stored() else None
+    return buffer.extent if isinstance(buffer, CodedBuffer) and buffer._kept is None else None
+
+
+def fingerprint_of(old: BaseTensor) -> str | None:
+    """Return a checksum of the stored blocks of a base, if they decode to just its bytes."""
+    extent = undecoded(old.view.buffer)
+    if extent and extent.nbytes == old.desc.nbytes and is_byte_copy(old.view.desc, old.desc):
+        return xxhash.xxh3_64_hexdigest(extent.sums.encode())
+    return None
 
 
 def base_of(contents: Contents) -> Base | None:

@@ -11,7 +11,7 @@ from mmstore.contents.counterparts import Counterparts
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
 from mmstore.copy.base import Base, BaseTensor, can_serve
-from mmstore.copy.decode import CodedBuffer, CodedExtent, Origin
+from mmstore.copy.decode import CodedBuffer, CodedExtent, Origin, fingerprint_of
 from mmstore.copy.encode import encode_packing
 from mmstore.copy.plan import SUM
 from mmstore.copy.read import fetch
@@ -50,10 +50,12 @@ def write_coded(
     for key, (sizes, sums, needs_base) in enumerate(encoded):
         manifest.extents[key], end = Extent(end, sum(sizes), sum(sizes)), end + sum(sizes)
         manifest.checksums[key] = "".join(sums)
-        tensor, source = names[key] if any(needs_base) else (None, None)
-        source = None if source == tensor else source
-        manifest.coded[key] = Coding(packing.sizes[key], tuple(sizes), tensor, source)
-        manifest.base = manifest.base if tensor is None else link or BaseLink()
+        origin: tuple[str | None, ...] = ()
+        if any(needs_base):
+            tensor, source = names[key]
+            origin = tensor, None if source == tensor else source, fingerprint_of(olds[key])
+            manifest.base = link or BaseLink()
+        manifest.coded[key] = Coding(packing.sizes[key], tuple(sizes), *origin)
     record = encode_record(manifest.whole(1), file.name)
     file.write(record, end)
     root = Root(Link(end, len(record), 1), end + len(record), read_features=CODED)
@@ -106,7 +108,7 @@ def coded_contents(local: LocalFile, manifest: Manifest, base: Base, mode: str =
             if not (manifest.base and is_here and _is_all(manifest.desc(name), coding.length)):
                 raise invalid(local.name, f"extent {key} is not all of a tensor that has a base")
             source = name if coding.source is None else coding.source
-            origin = Origin(base, name, source, manifest.desc(name))
+            origin = Origin(base, name, source, manifest.desc(name), coding.fingerprint)
         edges = list(itertools.accumulate(sizes, initial=extent.start))
         return CodedBuffer(
             CodedExtent(local, edges, sums, coding.length, titles[key], origin), mode

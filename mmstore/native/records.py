@@ -168,12 +168,14 @@ class Coding(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
     """An extent that decodes to `length` bytes, from blocks that are stored in `sizes` bytes.
 
     If any needs a base, the extent is all of `tensor`, whose base is `source` or has its name.
+    If that was coded too, it had the `fingerprint`.
     """
 
     length: Size
     sizes: tuple[Size, ...] = ()
     tensor: str | None = None
     source: str | None = None
+    fingerprint: str | None = None
 
 
 class BaseLink(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):

@@ -86,13 +86,14 @@ def set_aside(table: Table, pairs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
     extents = {k: e for k, b in table.unlocated().items() if (e := undecoded(b)) and e.origin}
     if not extents:
         return pairs, []
-    written = Coverage([span for _, dest in pairs for span in spans_of(_memory(dest))])
+    memories = [_memory(dest) for _, dest in pairs]
+    written = Coverage([span for memory in memories for span in spans_of(memory)])
     numbers = [table.numbers[table.rows[name]] for name, _ in pairs]
     users, usual, own = Counter(numbers), list[Pair](), list[Pair]()
-    for pair, number in zip(pairs, numbers, strict=True):
+    for pair, number, memory in zip(pairs, numbers, memories, strict=True):
         reads = list(views_read(extents[number])) if number in extents else []
         hits = max([written.count(span) for view in reads for span in spans_of(view)], default=0)
-        is_own = hits == users[number] == 1 and reads[0].is_alias(_memory(pair[1]))
+        is_own = hits == users[number] == 1 and reads[0].is_alias(memory)
         if hits and not is_own:
             table.buffers[number].data  # noqa: B018  which keeps the bytes
         (own if is_own else usual).append(pair)
@@ -109,7 +110,10 @@ def patch(table: Table, pairs: Sequence[Pair]) -> None:
             assert extent
             old = extent.old
             is_direct = source.desc == old.desc and not undecoded(old.view.buffer)
-            if is_direct and source.desc.dtype == memory.desc.dtype and extent.is_unchanged():
+            # An unchanged block of a located array is passed over anyway, and by the threads.
+            may_stay = is_direct and source.desc.dtype == memory.desc.dtype
+            is_located = dest.address and source.desc == memory.desc
+            if may_stay and not is_located and extent.is_unchanged():
                 continue
             if is_direct and memory.buffer.device == CPU and is_byte_copy(old.desc, memory.desc):
                 stack.enter_context(memory.writing())

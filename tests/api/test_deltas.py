@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import tracemalloc
+from unittest import mock
 
 import fsspec
 import ml_dtypes
@@ -372,6 +373,23 @@ def test_damage_is_found_in_a_delta_and_in_its_base():
     with pytest.raises(mm.CorruptError, match=r"b\.mms"):
         mm.save(new, "e.mms", base="b.mms")
     assert not os.path.exists("e.mms")
+
+
+def test_a_compressed_base_is_checked_without_being_decoded():
+    old, new = pair()
+    mm.save(old, "b.mms", compress=True)
+    mm.save(new, "d.mms", base="b.mms")
+    zeros = {name: np.zeros_like(old[name]) for name in ("w", "frozen")} | {"step": 0}
+    with mock.patch.object(decode.codec, "decode", wraps=decode.codec.decode) as counted:
+        assert_same(mm.load("d.mms", into=copy.deepcopy(zeros)), new)
+    assert counted.call_count == 2 * (3 + 2)  # each block of each file, once
+    flip("b.mms", MIB)
+    with pytest.raises(mm.CorruptError, match=r"b\.mms"):
+        mm.load("d.mms", into=zeros)
+    mm.save({**old, "frozen": nudged(old["frozen"])}, "b.mms", compress=True)
+    with pytest.raises(mm.MismatchError, match="'frozen' has other values"):
+        mm.load("d.mms", into=zeros)
+    assert not (zeros["w"].any() or zeros["frozen"].any())
 
 
 def test_a_directory_can_be_moved_and_reached_through_links():
