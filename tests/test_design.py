@@ -42,10 +42,11 @@ CALLS = {
         "match(file, target, *, format=None, at=None, root=None, rename=None, exclude=None, "
         "select=None)",
         "open(path, mode='r', *, at=None, base=None)",
-        "map_network(file, network, mode='a', *, recover=None, root=None, rename=None, "
+        "map_network(file, network, mode='a', *, recover=None, base=None, root=None, rename=None, "
         "exclude=None)",
         "register(cls_or_function=None, *, name=None, aux=(), skip=(), version=1, upgrade=None)",
-        "Checkpoints(directory, *, keep=None, every=1, best=None, mode='min')",
+        "Checkpoints(directory, *, keep=None, every=1, best=None, mode='min', incremental=False, "
+        "compress=False)",
         *("Match", "Store", "Tensor", "rnn", *ERRORS),
     ],
     "mmstore.rnn": [

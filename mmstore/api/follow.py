@@ -18,6 +18,7 @@ from mmstore.files.stream import on_disk
 from mmstore.formats.open import open_file, open_path
 from mmstore.formats.source import NativeSource, Source
 from mmstore.formats.versions import Commit, Version, stamp_of
+from mmstore.interop.torch import is_torch
 from mmstore.native.follow import Catcher, Copies
 from mmstore.native.journal import Recover
 from mmstore.native.reader import ExtentBuffer
@@ -65,6 +66,7 @@ class Follower:
         self._first: Version | None = store._version()
         self._held: _Held | None = None
         self._wanted: set[str] = set()  # the tensors that the network was last found to need
+        self._retired: list[object] = []  # the last version's memory, if a thread may be in it
         self._lock = threading.Lock()
         store._is_served_live = True
 
@@ -76,7 +78,9 @@ class Follower:
         try:
             if self._held and not self._held.version.is_outdated():
                 return False
-            old, has_moved = self._store._live(), self._refresh()
+            old, generation = self._store._live(), self._store.generation
+            if has_moved := self._refresh():
+                self._store._rise_above(generation)
             if self._store._source is not old:
                 old.close()  # only now that no plan views it, since what is viewed stays pinned
             return has_moved
@@ -122,7 +126,7 @@ class Follower:
             local = LocalFile(on_disk(local).file.current())
             source = open_file(local, None, recover=self._recover)
         attempt.source = source
-        return source
+        return store._with_base(source)
 
     def _read(self, attempt: _Attempt, catcher: Catcher) -> tuple[_Held, RestorePlan] | None:
         """Return the newest version, verified and ready to be bound, or `None` if there is none."""
@@ -201,6 +205,9 @@ class Follower:
     def _move(self, attempt: _Attempt, new: _Held, match: RestorePlan) -> None:
         store, old = self._store, self._store._live()
         assert attempt.source
+        # A torch kernel holds the tensor and not its memory, so unmapping that would crash it.
+        values = [dest.value for _, dest in match.dests] if threading.active_count() > 1 else []
+        retired = [value.detach() for value in values if is_torch(value)]
         with uninterrupted():
             try:
                 resume_by_view(self._network, match, private=False)
@@ -213,7 +220,7 @@ class Follower:
                 finally:
                     attempt.close()
                 raise
-            self._held, self._first = new, None
+            self._held, self._first, self._retired = new, None, retired
             store._move_to(attempt.source, attempt.born)
             store._is_served_live = False
 

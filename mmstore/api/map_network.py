@@ -102,7 +102,9 @@ class MappedNetwork:
         Call it once at the end of each step. From the first call on, the network is no longer
         committed by itself.
         """
+        generation = self.store.generation
         self._writing().commit()
+        self.store._rise_above(generation)
 
     def flush(self) -> None:
         """Commit, and make this instant survive a power cut too."""
@@ -388,6 +390,7 @@ def map_network(
     mode: str = "a",
     *,
     recover: Recover = None,
+    base: Any = None,
     root: str | None = None,
     rename: Rename | None = None,
     exclude: Globs | None = None,
@@ -402,7 +405,7 @@ def map_network(
     newest whole state however old, or `"latest"` for the tensors as they were last written.
 
     `root`, `rename` and `exclude` are as for `load`. A file that is written to keeps its own names,
-    and all that they leave out, so the same call resumes it.
+    and all that they leave out, so the same call resumes it. `base` is as for `open`.
     """
     file, names = path_of(file), Names.of(root, rename, exclude)
     check_mode(mode)
@@ -413,7 +416,7 @@ def map_network(
         if names:
             Placement(names, file).place(flat, flat.contents.items.__getitem__)
     born = birth_of(file)
-    store = Store(open_path(file, mode, None, recover=recover), born)
+    store = Store(open_path(file, mode, None, recover=recover), born, base)
     return MappedNetwork(store, network, names, writable=mode not in ("r", "c"), recover=recover)
 
 

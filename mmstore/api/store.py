@@ -66,6 +66,7 @@ class Store(MutableMapping[str, Tensor]):
     _base: Any = None  # as it was given to `open`
     _passed: Version | None = None  # a newer one that its mapped network could not move to
     _is_served_live = False  # whether a mapped network has its bytes, and has not been refreshed
+    _ahead = 0  # of the file's own count of commits, which leaves some versions out
 
     def __init__(self, source: Source, born: Identity = (), base: Any = None, /) -> None:
         if not isinstance(source, Source):
@@ -88,13 +89,13 @@ class Store(MutableMapping[str, Tensor]):
 
     @property
     def generation(self) -> int:
-        """The number of the commit that is open, which rises with each commit to the file.
+        """The number of the version that is open. It rises whenever this store gets a newer one.
 
-        It starts anew in a file that replaces this one, and a mapped network's `commit()` does not
-        count, so ask `wait(0)` whether there is a newer version. It is 0 in a file that takes no
-        commits: a foreign or compressed one, or a delta.
+        It starts as the file's count of commits, which is 0 in a foreign or compressed one. That
+        leaves out a save over the path and a mapped network's `commit()`, so after either, two
+        stores may have different numbers for one version.
         """
-        return self._live().generation()
+        return self._live().generation() + self._ahead
 
     def __getitem__(self, name: str) -> Tensor:
         item = self._live().item(name)
@@ -266,9 +267,12 @@ class Store(MutableMapping[str, Tensor]):
     def refresh(self) -> None:
         """See the commits made since this store was opened, or the file that has replaced it."""
         old, born = self._live(), birth(self._path)
+        version, generation = self._version(), self.generation
         if new := refreshed(old, self._path, is_reborn=born != self._born):
             self._move_to(self._with_base(new), born)
             old.drop_descriptors()
+        if self._version() != version:
+            self._rise_above(generation)
         self._passed, self._is_served_live = None, False
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -294,7 +298,7 @@ class Store(MutableMapping[str, Tensor]):
                 print(store.attrs["step"])
         """
         deadline = deadline_after(timeout)
-        self._check_can_wait(source := self._live())
+        (source := self._live()).check_can_wait()
         if self._is_served_live and not (self._passed or source.hold_still()):
             return True  # what the network has is no version at all
         return wait_for_newer(lambda: self._passed or self._version(), deadline)
@@ -384,16 +388,8 @@ class Store(MutableMapping[str, Tensor]):
         with FORK_GUARD:
             self._source, self._born, self._passed = source, born, None
 
-    def _check_can_wait(self, source: Source) -> None:
-        if source.is_writable():
-            cause = "is open for writing, so it has every commit already; open it with mode 'r'"
-        elif source.at is not None:
-            cause = f"is open at the snapshot {source.at!r}, which never changes; leave out `at`"
-        elif source.file is None and not isinstance(source.origin, str):
-            cause = "was not opened by a path, so a newer version cannot be seen; open its path"
-        else:
-            return
-        raise UnsupportedError(f"cannot wait: {self._name} {cause}")
+    def _rise_above(self, generation: int) -> None:
+        self._ahead += max(0, generation + 1 - self.generation)
 
     def _live(self) -> Source:
         if (source := self._source) is None:

@@ -104,6 +104,18 @@ class Source(ABC):
         """Return what is open. `born` is from just before `path` was."""
         return Version(path, self.stamp)
 
+    def check_can_wait(self) -> None:
+        """Raise `UnsupportedError` if a newer version could never be seen."""
+        if self.is_writable():
+            cause = "is open for writing, so it has every commit already; open it with mode 'r'"
+        elif self.at is not None:
+            cause = f"is open at the snapshot {self.at!r}, which never changes; leave out `at`"
+        elif self.file is None and not isinstance(self.origin, str):
+            cause = "was not opened by a path, so a newer version cannot be seen; open its path"
+        else:
+            return
+        raise UnsupportedError(f"cannot wait: {self.name} {cause}")
+
     def hold_still(self) -> bool:
         """Keep writers from changing what is sealed, and return whether that is all of it."""
         return True

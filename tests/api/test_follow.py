@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -71,13 +72,43 @@ def test_a_server_follows_saves(name, opened, options, tmp_path, monkeypatch):
     with mm.map_network(opened, served := state(-1), "r") as mapped:
         for step in (1, 2, 3):
             assert not mapped.refresh() and not mapped.store.wait(0)
-            earlier = served["a"]
+            earlier, generation = served["a"], mapped.store.generation
             mm.save(state(step), name, **options)
             assert step_of(served) == step - 1
             assert mapped.store.wait(0) and mapped.refresh()
+            assert mapped.store.generation == generation + 1
             assert step_of(served) == mapped.store["b"][0] == step and earlier[-1] == step - 1
             assert not served["a"].flags.writeable
     assert step_of(served) == 3
+
+
+@pytest.mark.parametrize("kind", [os.fspath, mm.open, mm.load])
+def test_a_server_follows_deltas_whose_base_is_elsewhere(kind, tmp_path):
+    frozen = {"frozen": np.random.default_rng(0).random(SIZE)}
+    mm.save(state(0) | frozen, base := tmp_path / "base.mms")
+    (tmp_path / "run").mkdir()
+    mm.save(state(1) | frozen, path := tmp_path / "run/m.mms", base=base)
+    served = state(-1) | {"frozen": np.zeros(SIZE)}
+    with pytest.raises(mm.MismatchError, match="Pass that as `base`"):
+        mm.map_network(path, served, "r")
+    mapped, _ = following(path, served, base=kind(base))
+    mm.save(state(2) | frozen, path, base=base)
+    assert step_of(served) == 1 and mapped.refresh() and step_of(served) == 2
+    assert np.array_equal(served["frozen"], frozen["frozen"])
+
+
+@pytest.mark.linux
+def test_the_memory_that_another_thread_may_be_reading_outlasts_one_refresh(path):
+    def publish():
+        mm.save(nn.Linear(4, 4), path)
+        assert mapped.refresh()
+        return Path("/proc/self/maps").read_text().count(f"{path} (deleted)")
+
+    mm.save(nn.Linear(4, 4), path)
+    mapped, _ = following(path, nn.Linear(4, 4))
+    with ThreadPoolExecutor(1) as pool:
+        counts = [pool.submit(publish).result() for _ in range(4)]
+    assert counts[0] and len(set(counts)) == 1
 
 
 @pytest.mark.parametrize("is_for_inference", [False, True])

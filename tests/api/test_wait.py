@@ -64,6 +64,7 @@ def test_the_generation_is_that_of_the_commit_that_is_open(path):
 def test_each_save_is_a_newer_version_until_a_refresh(name, opened, options, mode, tmp_path):
     mm.save(values(0), tmp_path / name, **options)
     with mm.open(tmp_path / opened, mode) as store:
+        first = store.generation
         for step in (1, 2, 3):
             (tmp_path / "log.txt").write_text("x" * step)
             assert not store.wait(0)
@@ -71,6 +72,8 @@ def test_each_save_is_a_newer_version_until_a_refresh(name, opened, options, mod
             assert store.wait(0) and store.wait()
             store.refresh()
             assert store["a"][0] == store["b"][0] == step
+            store.refresh()
+            assert store.generation == first + step
 
 
 def test_a_file_that_another_program_overwrites_is_newer(tmp_path):
@@ -113,12 +116,14 @@ def test_a_commit_wakes_a_waiting_thread(path, asleep):
 
 def test_a_trainers_commit_is_newer_and_its_writes_are_not(path):
     with mm.map_network(path, run := values(0) | {"step": 0}) as mapped, mm.open(path) as store:
-        for _ in range(4):
+        for publish in (mapped.commit, mapped.commit, mapped.flush, mapped.commit):
             run["a"] += 1
             assert not store.wait(0)
-            mapped.commit()
-            assert store.wait(0)
+            ours, theirs = store.generation, mapped.store.generation
+            publish()
+            assert store.wait(0) and store.generation == ours
             store.refresh()
+            assert store.generation > ours and mapped.store.generation > theirs
 
 
 @pytest.mark.linux  # elsewhere a writer cannot find the file that has been moved
