@@ -209,8 +209,8 @@ class Catalog:
         """
         for path in self.base_paths(entry):
             if entry.is_sound:
-                known = path in self.verdicts
-                self.note({path: self.verdicts[path] if known else bases.damage_in(path)})
+                known = self.verdicts.copy()  # which a save in a signal handler clears
+                self.note({path: known[path] if path in known else bases.damage_in(path)})
         if entry.is_sound and not entry.verified:
             try:
                 if entry.sharded:

@@ -13,26 +13,31 @@ from mmstore.formats.registry import head_of
 
 def collect(catalog: Catalog) -> None:
     """Remove each base that no step needs or may need, and that no other file there names."""
-    if not _unneeded(catalog):  # as far as is known, which spares most saves a listing
+    if not (catalog.bases and (unneeded := _unneeded(catalog))):  # so most saves list nothing
         return
     catalog.scan()
-    folder, unneeded = catalog.folder, _unneeded(catalog) - _named_by_others(catalog)
+    # Both before and after, since a signal handler may have saved a step that the scan has missed.
+    folder, unneeded = catalog.folder, (unneeded & _unneeded(catalog)) - _named_by_others(catalog)
     if names := sorted([name for name in unneeded if _is_ours(catalog, name)]):
         # Or a power cut could bring back a step that was pruned or replaced, without its base.
         folder.sync([entry.name for entry in catalog.entries.values() if entry.ranks])
         for name in names:
             folder.remove(name)
-            del catalog.bases[name]
+            catalog.bases.pop(name, None)
 
 
 def _unneeded(catalog: Catalog) -> set[str]:
-    entries = catalog.entries.values()
+    entries = list(catalog.entries.values())
     names = catalog.bases.keys() - {name for entry in entries for name in entry.bases}
     if not isinstance(catalog.folder, LocalFolder):
         names &= catalog.familiar  # with no lock, any other may be of a save in flight
     # What cannot be read may be mended, and ranks may be making a directory of one's file.
-    unknown = max([entry.step for entry in entries if entry.wreck or entry.unfinished], default=-1)
+    unknown = max([e.step for e in entries if _is_unread(e) or e.unfinished], default=-1)
     return {name for name in names if (bases.first_step(name) or 0) > unknown}
+
+
+def _is_unread(entry: Entry) -> bool:
+    return bool(entry.damage) and not (entry.info or entry.bases or entry.listed.is_link)
 
 
 def _named_by_others(catalog: Catalog) -> set[str]:
@@ -45,7 +50,7 @@ def _named_by_others(catalog: Catalog) -> set[str]:
 
 
 def _bases_of(catalog: Catalog, name: str, listed: Listed) -> Iterable[str]:
-    if not (listed.is_directory or name.endswith(".mms")):
+    if listed.version is None:  # a link that leads nowhere
         return ()
     entry = Entry(name, -1, listed.is_directory, listed)
     with suppress(FormatError, UnsupportedError, FileNotFoundError, PermissionError):
@@ -55,8 +60,8 @@ def _bases_of(catalog: Catalog, name: str, listed: Listed) -> Iterable[str]:
 
 def _is_ours(catalog: Catalog, name: str) -> bool:
     """Return whether this is a base that was written here, or what damage has left of one."""
-    listed = catalog.bases[name]
-    if listed.is_link or listed.is_directory:
+    listed = catalog.bases.get(name)
+    if listed is None or listed.is_link or listed.is_directory:
         return False
     entry = Entry(name, -1, False, listed)
     with suppress(UnsupportedError, FileNotFoundError):

@@ -96,8 +96,12 @@ class LocalFolder:
         path = self.path(name)
         try:
             status = os.stat(path)
-        except FileNotFoundError:  # pruned just now, or a link that leads nowhere
-            return Listed(None, is_link=True) if os.path.islink(path) else None
+        except OSError as error:
+            if os.path.islink(path):  # that leads nowhere, or to where we may not look
+                return Listed(None, is_link=True)
+            if isinstance(error, FileNotFoundError):  # pruned just now
+                return None
+            raise
         version = status.st_ino, status.st_size, status.st_ctime_ns
         return Listed(version, stat.S_ISDIR(status.st_mode), os.path.islink(path))
 

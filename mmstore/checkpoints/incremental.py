@@ -1,7 +1,6 @@
 """Writing a step: whole, compressed, or as a delta against a base that later steps share."""
 
-import collections
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,15 +9,19 @@ from mmstore.buffers.base import View
 from mmstore.checkpoints import bases
 from mmstore.checkpoints.catalog import Catalog, Entry, name_of
 from mmstore.checkpoints.sampling import WINDOWS, Tensors, Window, spread_over
+from mmstore.contents.aliasing import Packing
+from mmstore.contents.counterparts import Counterparts
 from mmstore.contents.select import is_optimizer_state, only
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node
 from mmstore.copy.base import can_serve
 from mmstore.copy.read import fetch
+from mmstore.layout.geometry import is_dense
 
 T = TypeVar("T")
 
 _LEAST = WINDOWS // 16  # the windows that must be alike for a base to be worth its cost in time
+_UNREADABLE = (*bases.DAMAGE, OSError)
 
 
 class _Earlier(NamedTuple):
@@ -33,7 +36,7 @@ class StepWriter:
     """Writes the steps in the folder of `catalog`, of which the newest `keep` stay.
 
     A delta's base is never a step, since those are replaced and pruned, and never a delta. It is
-    durable before any step names it. All that a writer needs to go on is in the directory.
+    durable before any step names it. A new writer goes on from what is in the directory.
     """
 
     def __init__(
@@ -42,7 +45,7 @@ class StepWriter:
         self.incremental, self.compress = incremental, compress
         self._catalog, self._folder, self._keep = catalog, catalog.folder, keep
         # By base: the windows that steps have stored again, and that a new one would have spared.
-        self._wasted: collections.Counter[str] = collections.Counter()
+        self._wasted: dict[str, float] = {}
 
     def write_file(
         self, contents: Contents, step: int, before: Entry | None, attrs: Mapping[str, Node]
@@ -66,11 +69,22 @@ class StepWriter:
             earlier = None
             if before and self.incremental:
                 tensors = _nothing
-                with suppress(*bases.DAMAGE):
+                with suppress(*_UNREADABLE):
                     old = stack.enter_context(bases.opened(self._folder.path(before.name)))
-                    tensors = _tensors_of(old)
+                    tensors = _tensors_of(old, _counterparts(contents, old))
                 earlier = _Earlier(before.step, next(iter(before.bases), None), tensors)
             self._write(contents, step, earlier, put)
+
+    def holders(self, before: Entry | None) -> dict[str, int]:
+        """Return who wrote the first slice of each tensor in `before`, and may have its base."""
+        from mmstore.formats.sharded.index import read_index
+
+        with suppress(*_UNREADABLE, IndexError):
+            if before and self.incremental:
+                index = read_index(self._folder.path(before.name))
+                found = {name: index.tilings[e.tiling] for name, e in index.tensors.items()}
+                return {name: slices[0].rank for name, slices in found.items() if slices}
+        return {}
 
     def rank_writer(
         self, step: int, before: Entry | None
@@ -89,7 +103,7 @@ class StepWriter:
                     )
 
             earlier = None
-            with suppress(*bases.DAMAGE, IndexError):  # it may be saved anew, by fewer ranks
+            with suppress(*_UNREADABLE, IndexError):  # it may be saved anew, by fewer ranks
                 if before and self.incremental:
                     files = read_index(path := self._folder.path(before.name)).files
                     old = RankFiles(path, files)
@@ -102,29 +116,31 @@ class StepWriter:
         self, ours: Contents, step: int, earlier: _Earlier | None, put: Callable[[str | None], T]
     ) -> T:
         """Call `put` with the name of a sound base, or with `None`, and return its result."""
-        if not (self.incremental and any(desc.nbytes for desc in ours.table.descs)):
+        if not (self.incremental and (sizes := _shareable(ours))):
             return put(None)
         names: Collection[str] | None
         if earlier is None:
-            names = _weights(ours)
+            names = _weights(ours, sizes)
         elif earlier.base is None:
-            names = self._choose(ours, step, earlier, Contents({}))
+            names = self._choose(ours, sizes, step, earlier, Contents({}), {})
         else:
             path = self._folder.path(earlier.base)
             try:
                 with bases.opened(path) as base:
                     bases.check_mark(base, path)
-                    if (names := self._choose(ours, step, earlier, base)) is None:
-                        fetch(only(base, _unpaired(base, ours)))  # `put` verifies the rest
+                    pairs = _counterparts(ours, base)
+                    if (names := self._choose(ours, sizes, step, earlier, base, pairs)) is None:
+                        used = {pairs.get(name) for name in sizes}  # which `put` verifies
+                        fetch(only(base, set(base.table) - used))
                 if names is None:
                     result = put(earlier.base)
                     self._catalog.note({path: None})
                     return result
-            except (*bases.DAMAGE, OSError):  # which may be the fault of the source or the target
+            except _UNREADABLE:  # which may be the fault of the source or the target
                 if (cause := bases.damage_in(path)) is None:
                     raise
                 self._catalog.note({path: cause})
-                names = _weights(ours)
+                names = _weights(ours, sizes)
         if not names:
             return put(None)
         path = self._folder.path(name := bases.new_name(step))
@@ -136,13 +152,19 @@ class StepWriter:
         return result
 
     def _choose(
-        self, ours: Contents, step: int, earlier: _Earlier, base: Contents
+        self,
+        ours: Contents,
+        sizes: Mapping[str, int],
+        step: int,
+        earlier: _Earlier,
+        base: Contents,
+        pairs: Mapping[str, str],
     ) -> Collection[str] | None:
         """Return the tensors for a new base, which may be none, or `None` to go on with `base`."""
-        sizes, now, first = _sizes(ours), _tensors_of(ours), _tensors_of(base)
+        now, first = _tensors_of(ours, {name: name for name in sizes}), _tensors_of(base, pairs)
 
         def was(window: Window, version: Tensors) -> bool:
-            with suppress(*bases.DAMAGE):  # in the earlier step, which this one will not need
+            with suppress(*_UNREADABLE):  # the earlier step, which this one will not need
                 return earlier.step < step and window.is_alike(version, earlier.tensors)
             return False
 
@@ -150,9 +172,9 @@ class StepWriter:
         changed = [window for window in windows if not window.is_alike(now, first)]
         shared = WINDOWS - len(changed)
         # Weights that had stayed for some steps and then changed, as in a merge, may stay again.
-        has_served = earlier.base and bases.first_step(earlier.base) != earlier.step
-        if has_served and sum([was(window, first) for window in changed]) >= max(shared, _LEAST):
-            return _weights(ours)
+        age = earlier.step - (bases.first_step(earlier.base) or 0) if earlier.base else 0
+        if age and sum([was(window, first) for window in changed]) >= max(shared, _LEAST):
+            return _weights(ours, sizes)
         settled = [window for window in changed if was(window, now)]
 
         def lasting() -> set[str]:
@@ -162,13 +184,14 @@ class StepWriter:
 
         if earlier.base is None or shared < _LEAST:
             return lasting() if shared + len(settled) >= _LEAST else ()
-        if len(settled) >= _LEAST:
-            self._wasted[earlier.base] += len(settled)
-            if 2 * self._wasted[earlier.base] >= shared + len(settled):
-                return lasting()
+        # After a restart the count is lost, so each save since the base counts as this one does.
+        guess = len(settled) * age / max(step - earlier.step, 1)
+        wasted = self._wasted[earlier.base] = self._wasted.get(earlier.base, guess) + len(settled)
+        if settled and 2 * wasted >= shared + len(settled):
+            return lasting()
         # What has changed is dead weight in the base, and must not outweigh what the steps spare.
         unit = sum(sizes.values()) / WINDOWS
-        held = sum(_sizes(base).values()) / unit
+        held = sum(_shareable(base).values()) / unit
         if self._keep and held - shared > max(_LEAST, (self._keep - 1) * shared):
             names = lasting()
             if sum([sizes[name] for name in names]) / unit < held - _LEAST:
@@ -180,25 +203,36 @@ def _nothing(name: str, /) -> View | None:
     return None
 
 
-def _tensors_of(contents: Contents) -> Tensors:
-    return lambda name: contents.items[name].view if name in contents.items else None
+def _tensors_of(contents: Contents, names: Mapping[str, str]) -> Tensors:
+    return lambda name: contents.items[names[name]].view if name in names else None
 
 
-def _sizes(contents: Contents) -> dict[str, int]:
-    table = contents.table
-    return {n: desc.nbytes for n, desc in zip(table.names, table.descs, strict=True) if desc.nbytes}
+def _shareable(contents: Contents) -> dict[str, int]:
+    """Return the stored size of each tensor that a delta can take from a base, ties left out.
+
+    That is one that fills its storage, which views that overlap in part do not.
+    """
+    packing, names = Packing(contents.table), dict[int, str]()
+    for name, desc, number in zip(packing.table, packing.descs, packing.numbers, strict=True):
+        if 0 < desc.nbytes == packing.sizes[number] and is_dense(desc):
+            names.setdefault(number, name)
+    return {name: packing.sizes[number] for number, name in names.items()}
 
 
-def _weights(contents: Contents) -> set[str]:
-    """Return the tensors that may stay as they are, when there is no earlier step to tell."""
-    table = contents.table
-    rows = zip(table.names, table.descs, table.roles, strict=True)
+def _counterparts(ours: Contents, theirs: Contents) -> dict[str, str]:
+    """Return what our tensors are called in an earlier version, as a delta pairs them."""
+    new, old = ours.table, theirs.table
+    candidates, pairs = Counterparts(new.names, old.names), dict[str, str]()
+    for name, desc in zip(new.names, new.descs, strict=True):
+        for source in candidates.of(name):
+            if can_serve(old.desc(source), desc):
+                pairs[name] = source
+                break
+    return pairs
+
+
+def _weights(contents: Contents, names: Container[str]) -> set[str]:
+    """Return those of `names` that may stay as they are, when no earlier step can tell."""
+    rows = zip(contents.table.names, contents.table.roles, strict=True)
     # A slice has its place after its name.
-    return {n for n, d, role in rows if d.nbytes and not is_optimizer_state(n.split("@")[0], role)}
-
-
-def _unpaired(base: Contents, ours: Contents) -> set[str]:
-    old, new = base.table, ours.table
-    return {
-        name for name in old if name not in new or not can_serve(old.desc(name), new.desc(name))
-    }
+    return {n for n, role in rows if n in names and not is_optimizer_state(n.split("@")[0], role)}

@@ -364,7 +364,9 @@ class Checkpoints:
 
         def work() -> None:
             try:
-                group.save(staged, path, info.attrs(), self._writer.rank_writer(step, before))
+                holders = None if group.rank else self._writer.holders(before)
+                write = self._writer.rank_writer(step, before)
+                group.save(staged, path, info.attrs(), write, holders)
                 self._history.check_bases(group)
                 fingerprint = group.decided(lambda: self._history.record(step, sharded=True))
             finally:

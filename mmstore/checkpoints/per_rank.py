@@ -151,8 +151,8 @@ class Follower:
             if self.writer.incremental:
                 self.catalog.scan()
             before = self.catalog.before(self.step, ranks=round.size)
-            write = self.writer.rank_writer(self.step, before)
-            combine(self._path(sharded=True), file, tokens, round.size, info.attrs(), write)
+            plan = self.writer.rank_writer(self.step, before), self.writer.holders(before)
+            combine(self._path(sharded=True), file, tokens, round.size, info.attrs(), *plan)
             if (now := self.catalog.look(entry.name)) and now.fingerprint == entry.fingerprint:
                 self.catalog.remove(now)
 

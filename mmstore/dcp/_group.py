@@ -166,6 +166,7 @@ class Ranks(Group):
         directory: str,
         attrs: Mapping[str, Any] | None = None,
         write: RankWriter | None = None,
+        holders: Mapping[str, int] | None = None,
     ) -> None:
         """Replace the checkpoint in `directory` durably, or raise on every rank."""
         directory = os.fspath(directory)
@@ -177,7 +178,9 @@ class Ranks(Group):
 
         share = self.together(describe)
         reports = self.gather(self.together(lambda: share.report(self.size)))
-        decided = self.together(lambda: reports and plan(reports, encode_attrs(attrs), directory))
+        decided = self.together(
+            lambda: reports and plan(reports, encode_attrs(attrs), directory, holders)
+        )
         names = self.scatter(decided and decided[1])
         written, put = [], write or write_rank
         try:

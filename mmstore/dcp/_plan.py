@@ -42,14 +42,20 @@ class _Tensor:
 
 
 def plan(
-    reports: Sequence[Report], attrs: Mapping[str, Node], where: str
+    reports: Sequence[Report],
+    attrs: Mapping[str, Node],
+    where: str,
+    holders: Mapping[str, int] | None = None,
 ) -> tuple[Index, list[list[str]]]:
-    """Return the index, which lacks only its files, and the slices that each rank is to write."""
+    """Return the index, which lacks only its files, and the slices that each rank is to write.
+
+    A replica stays with the rank that `holders` names, since that has it in a base already.
+    """
     by_name: dict[str, list[tuple[int, Held]]] = defaultdict(list)
     for rank, report in enumerate(reports):
         for name, held in report.tensors.items():
             by_name[name].append((rank, held))
-    duties = _Duties(len(reports), where)
+    duties = _Duties(len(reports), where, holders or {})
     entries: dict[str, Entry] = {}
     renamed: dict[str, dict[int, str]] = defaultdict(dict)
     common: dict[str | None, _Tensor] = {}
@@ -116,17 +122,19 @@ def _tie(tensor: _Tensor, earlier: Mapping[str | None, _Tensor]) -> str | None:
 class _Duties:
     """The `names` of the slices that each rank writes, and the `tilings` that result."""
 
-    def __init__(self, ranks: int, where: str) -> None:
+    def __init__(self, ranks: int, where: str, holders: Mapping[str, int]) -> None:
         self.names: list[list[str]] = [[] for _ in range(ranks)]
         self.tilings: dict[tuple[Slice, ...], int] = {}
-        self._loads, self._where = [0] * ranks, where
+        self._loads, self._where, self._holders = [0] * ranks, where, holders
         self._checked: set[object] = set()
 
     def assign(self, name: str, tensor: _Tensor) -> int:
         """Give each box to one of its holders, and return the number of the tiling."""
         # The same replica of every box, or hardly two tensors would have the same tiling.
-        loads = [self._loads[rank] for rank in next(iter(tensor.holders.values()), [0])]
-        replica = loads.index(min(loads))
+        ranks, holder = next(iter(tensor.holders.values()), [0]), self._holders.get(name, -1)
+        replica = ranks.index(
+            holder if holder in ranks else min(ranks, key=self._loads.__getitem__)
+        )
         slices = tuple([Slice(r[replica % len(r)], *box) for box, r in tensor.holders.items()])
         number = self.tilings.setdefault(slices, len(self.tilings))
         if (form := (number, tensor.entry.shape)) not in self._checked:

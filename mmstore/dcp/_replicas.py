@@ -112,6 +112,7 @@ def combine(
     size: int,
     attrs: Mapping[str, Any],
     write_rank: RankWriter,
+    holders: Mapping[str, int],
 ) -> None:
     """Commit a checkpoint of `size` ranks. Those with no token have just what `file` has."""
     fetch(file)
@@ -131,7 +132,7 @@ def combine(
     for rank in range(size):
         with share(rank) as held:
             reports.append(held.report(size, hashed))
-    index, duties = plan(reports, encode_attrs(attrs), directory)
+    index, duties = plan(reports, encode_attrs(attrs), directory, holders)
     for rank, names in enumerate(duties):
         with share(rank) as held:
             index.files.append(write_rank(directory, rank, held.chosen(names)))

@@ -164,6 +164,20 @@ def ranks_with_values_of_their_own_store_frozen_weights_once(folder):
             assert_equal(found, own(step))
 
 
+def frozen_replicas_stay_with_their_rank_whatever_the_loads(folder):
+    def own(step):
+        return {"queue": torch.ones(1 + (step + dist.get_rank()) % 2)} | tuned(step)
+
+    with mm.Checkpoints(folder, incremental=True) as checkpoints:
+        for step in (1, 2, 3):
+            dist.barrier()
+            checkpoints.save(step, own(step))
+        dist.barrier()
+        assert_equal(checkpoints.load(), own(3))
+    assert born(folder) == [1, 1]
+    assert all(file.stat().st_size < 20_000 for file in folder.glob("step-*/rank-*"))
+
+
 SAVE = [
     each_rank_stores_its_frozen_shards_once,
     damage_to_the_base_of_one_rank_is_healed_before_pruning,
@@ -171,5 +185,6 @@ SAVE = [
     a_failure_on_one_rank_frees_the_bases_of_all,
     replicas_share_a_delta_without_reading_it,
     ranks_with_values_of_their_own_store_frozen_weights_once,
+    frozen_replicas_stay_with_their_rank_whatever_the_loads,
 ]
 RESUME = [incremental_shards_are_resharded_and_get_new_bases]
