@@ -5,19 +5,27 @@ from typing import Any
 
 from mmstore.api.location import Location, PathLocation, locate, reading, resolve
 from mmstore.api.store import Store
+from mmstore.buffers.base import Buffer
 from mmstore.contents.table import UNNAMED, Contents
 from mmstore.copy.decode import MAX_DELTAS, lineage, too_deep
-from mmstore.errors import UnsupportedError
+from mmstore.errors import UnsupportedError, an
 from mmstore.formats.links import bases_of, files_of, link_to
 from mmstore.formats.open import MODEL
 from mmstore.formats.registry import Format
 from mmstore.native.records import BaseLink
 from mmstore.state.flatten import flatten
+from mmstore.system.file import identity_at
+from mmstore.system.mmap import place_finder
 
 
 def base_contents(base: Any) -> Contents:
     """Return what a delta's base holds. A file stays open for as long as that is kept."""
     if (location := locate(base)) is None:
+        if isinstance(base, bool | int | float | bytes | bytearray):  # which `flatten` would take
+            raise UnsupportedError(
+                f"`base` is a file or a network, not {an(type(base).__name__)}; "
+                "a file's bytes go in an io.BytesIO, and no base is None"
+            )
         return flatten(base)
     if isinstance(base, Store):
         with reading(base) as contents:
@@ -34,7 +42,7 @@ def base_for(target: Location, base: Any, *, sync: bool) -> tuple[Contents, Base
     path, at = origin.address() if origin else (None, None)
     needed = files_of(contents) | bases_of(contents)
     files = [origin, *map(resolve, needed)]
-    if any(file and _would_break(target, file) for file in files):
+    if any(file and _would_break(target, file) for file in files) or _maps(contents, target):
         raise UnsupportedError(
             f"{target.name} holds the base, without which the delta would not load. "
             "Write to another name"
@@ -59,6 +67,17 @@ def check_bases_kept(contents: Contents, target: Location, format: Format) -> No
             f"{target.name} holds a base of {contents.name}, which would not load without it. "
             "Write to another name"
         )
+
+
+def _maps(contents: Contents, target: Location) -> bool:
+    """Return whether some arrays are mapped from `target`, so that no other copy may be left."""
+    table, find = contents.table, place_finder()
+    places = [
+        b.place() or (type(b) is Buffer and find(b.address)) for b in table.unlocated().values()
+    ]
+    places += [] if table.buffers.file else map(find, table.buffers.starts)
+    files = {place[0] for place in places if place}
+    return bool(files) and isinstance(target, PathLocation) and identity_at(target.name) in files
 
 
 def _would_break(target: Location, base: Location) -> bool:

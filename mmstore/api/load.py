@@ -135,8 +135,9 @@ class _Load(NamedTuple):
         if self.base is not None:
             path = origin.name if isinstance(origin := locate(self.base), PathLocation) else None
             contents = against(contents, path, functools.partial(base_contents, self.base))
+        own = None
         if isinstance(into, Store):
-            contents = or_target(contents, functools.partial(base_contents, into))[0]
+            contents, own = or_target(contents, functools.partial(base_contents, into))
         elif into is not None:
             options: Any = {"strict": self.strict, "verify": self.verify, "device": self.device}
             return fill(contents, into, names=names, select=select, **options)
@@ -145,6 +146,8 @@ class _Load(NamedTuple):
             contents = narrow(contents, select)
         if into is None:
             return self._build(contents)
+        if own:
+            own.follow_names(contents)
         write(contents, into)
         return into
 

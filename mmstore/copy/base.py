@@ -1,5 +1,6 @@
 """The base of a delta: its tensors, found when first needed and read in the delta's own layouts."""
 
+import bisect
 import functools
 from collections.abc import Callable
 
@@ -8,18 +9,21 @@ import numpy as np
 from mmstore.buffers.base import CPU, Buffer, View
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.mapped import FileBuffer
+from mmstore.buffers.slicing import pieces
 from mmstore.contents.select import only
 from mmstore.contents.table import UNNAMED, Contents
 from mmstore.copy.read import fetch
-from mmstore.copy.run import copy
+from mmstore.copy.run import converted, copy
 from mmstore.errors import Error, WrongBaseError
 from mmstore.files.local import LocalFile, Readable
+from mmstore.kernels.codec import BLOCK
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.layout.geometry import is_byte_copy, is_elementwise
 
 # A base may have another of these than its delta, as when a model is trained in a wider type.
 _CASTABLE = {"float16", "bfloat16", "float32"}
+_LARGEST_PART = 4 * BLOCK  # of a base in another layout, to be made again for each of its blocks
 
 
 def can_serve(old: Desc, new: Desc) -> bool:
@@ -35,9 +39,9 @@ class BaseTensor:
         self.view, self.desc = view, desc
         self._source, self._file = view, _file_of(view.buffer)
         if not is_elementwise(view.desc, desc):  # so a range of the one is all over the other
-            whole = LazyBuffer.whole(name, desc.nbytes, "r", functools.partial(_fill, view, desc))
-            self._source, self._file = View(desc, whole), None
-        self._is_verbatim = is_byte_copy(self._source.desc, desc)
+            turned = _turned(view, desc, name)
+            self._source, self._file = View(desc, turned), (turned, 0)
+        self._is_verbatim = self._source.desc == desc or is_byte_copy(self._source.desc, desc)
 
     def read(self, out: Array, offset: int) -> None:
         """Fill `out` with the bytes from `offset` on. Both are whole elements."""
@@ -67,6 +71,26 @@ class BaseTensor:
             return True
         words = f"u{dtype.itemsize}"  # the shift drops the sign
         return bool((data.view(words) << 1).max() <= np.array([np.inf], dtype).view(words)[0] << 1)
+
+
+def _turned(view: View, desc: Desc, name: str) -> LazyBuffer:
+    """Return the bytes that `view` has as `desc`, of which a read makes only the parts it needs."""
+    parts = list(pieces(View(desc, view.buffer), view, BLOCK, in_order=True))
+    if max([part.desc.nbytes for part, _ in parts]) > _LARGEST_PART:
+        return LazyBuffer.whole(name, desc.nbytes, "r", functools.partial(_fill, view, desc))
+    starts = [part.offset for part, _ in parts]
+
+    def read(out: Array, offset: int) -> None:
+        first, last = (
+            bisect.bisect(starts, offset) - 1,
+            bisect.bisect_left(starts, offset + out.size),
+        )
+        for part, old in parts[first:last]:
+            low, high = max(part.offset, offset), min(part.stop, offset + out.size)
+            data = converted(old, part.desc).bytes()
+            out[low - offset : high - offset] = data[low - part.offset : high - part.offset]
+
+    return LazyBuffer(name, desc.nbytes, "r", read)
 
 
 def _fill(source: View, desc: Desc, out: Array) -> None:

@@ -11,9 +11,12 @@ import xxhash
 
 from mmstore.buffers.base import Buffer, Stored, View
 from mmstore.buffers.fallible import FallibleBuffer
+from mmstore.buffers.lazy import new_space
+from mmstore.buffers.slicing import SLAB, pieces
 from mmstore.contents.table import Contents
 from mmstore.copy.base import Base, BaseTensor
 from mmstore.copy.plan import SUM
+from mmstore.copy.run import copy
 from mmstore.errors import CorruptError, FormatError, UnsupportedError
 from mmstore.files.local import LocalFile
 from mmstore.files.remote import RemoteFile
@@ -21,7 +24,8 @@ from mmstore.kernels import codec
 from mmstore.kernels.codec import BLOCK
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
-from mmstore.layout.geometry import is_byte_copy
+from mmstore.layout.geometry import is_byte_copy, is_dense
+from mmstore.layout.ranges import round_up
 from mmstore.system.threads import CHUNK, parallel_for, threads_for
 
 MAX_DELTAS = 64  # in a row, each against the one before
@@ -195,6 +199,30 @@ class CodedBuffer(FallibleBuffer):
 def undecoded(buffer: Buffer) -> CodedExtent | None:
     """Return the extent that a buffer reads, unless it keeps its bytes, which may have changed."""
     return buffer.extent if isinstance(buffer, CodedBuffer) and buffer._kept is None else None
+
+
+def decode_into(source: View, target: View, *, at_once: bool = False) -> None:
+    """Do as `copy`, but decode a coded `source` a slab at a time, and keep none of it.
+
+    Each block is decoded once, before any of its elements is written. So `target` may be the base,
+    if that is read in the order of `source`, or else if all is decoded `at_once`.
+    """
+    if (extent := undecoded(source.buffer)) is None or not source.desc.nbytes:
+        copy(source, target)
+        return
+    is_cut = is_dense(source.desc) and not at_once
+    ahead = np.empty(0, np.uint8)  # the rest of the last block
+    for part, place in (
+        pieces(source, target, SLAB, in_order=True) if is_cut else [(source, target)]
+    ):
+        stop = min(round_up(part.stop, BLOCK), extent.nbytes)
+        data = new_space(extent.local.name, stop - part.offset)
+        data[: ahead.size] = ahead
+        if data.size > ahead.size:
+            extent.read(data[ahead.size :], part.offset + ahead.size)
+        copy(View(part.desc, Buffer(data)), place)
+        ahead = data[part.desc.nbytes :].copy()
+        del data
 
 
 def fingerprint_of(old: BaseTensor) -> str | None:

@@ -19,6 +19,7 @@ from mmstore.native.records import BaseLink
 
 # In a URL these could lead out of its directory, or to another protocol or host.
 _ESCAPE = re.compile(r"^/|(^|/)\.\.(/|$)|[:?#%\\*\[]")
+_LOGIN, _QUERY = re.compile(r"(?<=://)[^/]*@"), re.compile(r"[?#].*", re.DOTALL)  # may be secret
 _LONGEST = 4096  # characters, as PATH_MAX; resolving a path takes time as the square of its length
 _NO_FILE = (errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
@@ -40,10 +41,13 @@ def link_to(base: str | None, delta: str | None, at: str | None = None) -> BaseL
         kept = real if _is_in(real, folder) else os.path.join(os.path.realpath(above), last)
         path = os.path.relpath(kept, folder).replace(os.sep, "/")
     else:
-        base = base.partition("?")[0] if is_url(base) else os.path.abspath(base)
         folder = _url_folder(delta) if delta is not None and is_url(delta) else ""
         is_beside = folder and base.startswith(folder)
-        path = base[len(folder) :] if is_beside else os.path.basename(base.rstrip("/"))
+        if is_url(base):
+            path = _QUERY.sub("", base[len(folder) :] if is_beside else _LOGIN.sub("", base))
+        else:
+            path = os.path.abspath(base)
+        path = path if is_beside else os.path.basename(path.rstrip("/"))
     return BaseLink(path.encode(errors="replace").decode(), at)
 
 

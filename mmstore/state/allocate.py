@@ -13,8 +13,9 @@ from mmstore.contents.aliasing import Packing, Storage
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
 from mmstore.copy.casts import check_chosen
+from mmstore.copy.decode import decode_into
 from mmstore.copy.read import fetch
-from mmstore.copy.run import converted, copy, copy_with_gpu, involves_gpu
+from mmstore.copy.run import converted, copy_with_gpu, involves_gpu
 from mmstore.errors import DeviceError, UnsupportedError
 from mmstore.interop.jax import narrowing, to_jax
 from mmstore.interop.torch import as_torch, torch_dtype, torch_obstacle
@@ -127,7 +128,7 @@ class Arrays:
         }
         for storage, device, target, owner, filled in self._made:
             if not (filled or involves_gpu(storage.source, target)):
-                copy(storage.source, target)
+                decode_into(storage.source, target)
             made: dict[object, Any] = {}  # names for one and the same view get one object
             for name, desc, offset in storage.members:
                 kind = self._kinds[name]

@@ -4,18 +4,18 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from mmstore.buffers.base import CPU, Buffer, View, lent_buffer
-from mmstore.buffers.lazy import new_space
+from mmstore.buffers.base import CPU, View, lent_buffer
+from mmstore.buffers.devices import allocate
 from mmstore.buffers.overlap import Coverage, spans_of
 from mmstore.contents.table import Contents, Table
 from mmstore.contents.tree import label
 from mmstore.copy.base import Base
-from mmstore.copy.decode import lineage, patch_all, undecoded, views_read, with_base
+from mmstore.copy.decode import decode_into, lineage, patch_all, undecoded, views_read, with_base
 from mmstore.errors import Error, MissingBaseError, WrongBaseError
 from mmstore.layout.geometry import is_byte_copy
 from mmstore.state.match import RestorePlan
 from mmstore.state.targets import Destination, Pair
-from mmstore.tensor.arrays import source_view
+from mmstore.tensor.arrays import Target, source_view
 
 
 class TargetBase(Base):
@@ -38,6 +38,13 @@ class TargetBase(Base):
             if name == origin.tensor or origin.tensor not in self._places:
                 is_copy = any(dest.path[:n] in copies for n in range(len(dest.path) + 1))
                 self._places[origin.tensor] = label(dest.path) if is_copy else self._values(dest)
+
+    def follow_names(self, contents: Contents) -> None:
+        """Take for each tensor's base the one that has its name in `contents`."""
+        for name, item in contents.items.items():
+            origin = extent.origin if (extent := undecoded(item.view.buffer)) else None
+            if origin and item.view.desc == origin.desc:
+                self._places.setdefault(origin.tensor, name)
 
     def view(self, tensor: str, source: str) -> View | None:
         place = self._places.get(tensor, tensor)
@@ -119,9 +126,19 @@ def patch(table: Table, pairs: Sequence[Pair]) -> None:
                 stack.enter_context(memory.writing())
                 patches.append((extent, memory.bytes()))
             else:
-                extent.read(data := new_space(extent.local.name, extent.nbytes), 0)
-                dest.target.fill(source._replace(buffer=Buffer(data)))
+                give(source, dest.target, at_once=not is_direct)
         patch_all(patches)
+
+
+def give(source: View, target: Target, *, at_once: bool = False) -> None:
+    """Fill `target`, and keep nothing of a coded `source`. See `decode_into`."""
+    if not undecoded(source.buffer):
+        target.fill(source)
+    elif target.put:
+        decode_into(source, new := allocate(target.desc))
+        target.put(new)
+    else:
+        decode_into(source, target.view, at_once=at_once)
 
 
 def _memory(dest: Destination) -> View:

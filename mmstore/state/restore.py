@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -41,12 +41,13 @@ from mmstore.optional import if_imported, import_torch
 from mmstore.state.allocate import Arrays, build_arrays, releasing
 from mmstore.state.flatten import Flattened, flatten
 from mmstore.state.match import Renaming, RestorePlan
-from mmstore.state.patch import or_target, patch, set_aside
+from mmstore.state.patch import give, or_target, patch, set_aside
 from mmstore.state.registry import any_registered, registered
 from mmstore.state.request import Request
 from mmstore.state.targets import Destination, Pair, describe, may_be_tied
 from mmstore.state.unflatten import Rebuilder
 from mmstore.system.mmap import place_finder, shared_file_at, shared_files
+from mmstore.system.process import uninterrupted
 from mmstore.tensor.arrays import Target, as_target, mark_changed
 
 # The identity of the file of each open `map_network`, whose network is meant to write to it.
@@ -83,7 +84,7 @@ def fill(
     if base:
         base.follow(match)
     with releasing():
-        return _fill(match.contents, match, strict, verify, saturate)
+        return _fill(match.contents, match, strict, verify, saturate, is_base=bool(base))
 
 
 def request(
@@ -108,7 +109,13 @@ def request(
 
 
 def _fill(
-    contents: Contents, match: RestorePlan, strict: bool, verify: bool, saturate: bool
+    contents: Contents,
+    match: RestorePlan,
+    strict: bool,
+    verify: bool,
+    saturate: bool,
+    *,
+    is_base: bool,
 ) -> Any:
     # Asked first, since reading may map the file. A `Tensor` may have a place and no mapping yet.
     is_apart = _is_out_of_reach(match.items) and not any(
@@ -131,10 +138,12 @@ def _fill(
         dests = [pair for pair in dests if pair[1] not in unchanged]
         pairs = without_repeats(contents, dests, strict=False)
     pairs, patched = set_aside(match.items, pairs + copies)
-    copy_all(match.items, pairs, is_apart=is_apart)
-    patch(match.items, patched)
-    mark_changed(*[dest.value for _, dest in dests])
-    return match.finish()
+    # Another load mends any other target, but half of a base is lost for good.
+    with uninterrupted() if is_base or patched else nullcontext():
+        copy_all(match.items, pairs, is_apart=is_apart)
+        patch(match.items, patched)
+        mark_changed(*[dest.value for _, dest in dests])
+        return match.finish()
 
 
 def _is_out_of_reach(table: Table) -> bool:
@@ -173,7 +182,7 @@ def copy_all(table: Table, pairs: Sequence[Pair], *, is_apart: bool) -> None:
         plan = plan_copy(table, sources, [dest.desc for _, dest in pairs], addresses)
         run_moves(plan.moves)
     for index in plan.repacks:
-        pairs[index][1].target.fill(table.view(sources[index]))
+        give(table.view(sources[index]), pairs[index][1].target)
 
 
 def _writable_address(source: Desc, target: Target, stack: ExitStack) -> int:

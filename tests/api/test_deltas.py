@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import shutil
+import signal
 import tracemalloc
 from unittest import mock
 
@@ -19,7 +20,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mmstore as mm
+from mmstore.buffers import lazy
 from mmstore.copy import decode
+from mmstore.formats.links import link_to
 from tests.bits import DTYPES, assert_same, noise
 from tests.streams import CHANNELS, ROUTES, Trickle, saved
 
@@ -279,6 +282,64 @@ def test_a_load_in_place_takes_no_copy_of_the_network():
     assert_same(old, new)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [("float32", "C"), ("bfloat16", "ba"), ("float32", "ba"), (None, "aB16b")]
+)
+def test_other_dtypes_and_layouts_are_converted_in_parts(dtype, layout, monkeypatch):
+    def target():
+        return {"w": mm.repack(old["w"], layout, dtype)}
+
+    old = {"w": weights((2111, 1001))}
+    new = {"w": nudged(old["w"])}
+    monkeypatch.setattr(decode, "SLAB", 700_000)  # so that parts end within blocks
+    monkeypatch.setattr(lazy, "_HEAP", 3 * MIB)
+    monkeypatch.setattr(lazy, "temporary_file", mock.Mock(side_effect=AssertionError))
+    mm.save(new, "packed.mms", compress=True)
+    mm.save(new, "delta.mms", base=target())
+    assert size("delta.mms") < 0.02 * old["w"].nbytes
+    for file in ("packed.mms", "delta.mms"):
+        filled = mm.load(file, into=target())["w"]
+        assert_same(np.asarray(filled).astype(new["w"].dtype), new["w"])
+    assert_same(mm.load("packed.mms", dtype="float32")["w"], new["w"].astype("f4"))
+
+
+def test_a_meta_target_takes_no_temporary_file(monkeypatch):
+    mm.save(state := {"w": torch.randn(1100, 1000)}, "packed.mms", compress=True)
+    monkeypatch.setattr(decode, "SLAB", MIB)
+    monkeypatch.setattr(lazy, "_HEAP", 3 * MIB)
+    monkeypatch.setattr(lazy, "temporary_file", mock.Mock(side_effect=AssertionError))
+    assert_same(mm.load("packed.mms", into={"w": state["w"].to("meta")}), state)
+
+
+def test_ctrl_c_does_not_leave_half_of_a_base(monkeypatch):
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        patch(*arguments)
+
+    (old, new), patch = pair(), decode.CodedExtent.patch
+    mm.save(new, "delta.mms", base=old)
+    monkeypatch.setenv("MMSTORE_THREADS", "1")
+    monkeypatch.setattr(decode.CodedExtent, "patch", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        mm.load("delta.mms", into=old)
+    assert_same(old, new)
+
+
+def test_a_store_is_the_base_under_other_names():
+    old, new = pair()
+    mm.save({"model": new}, "delta.mms", base={"model": old})
+    mm.save(old, "store.mms")
+    with mm.open("store.mms", "r+") as store:
+        mm.load("delta.mms", into=store, root="model")
+    assert_same(mm.load("store.mms"), new)
+
+
+@pytest.mark.parametrize("base", [True, False, b"old.mms"])
+def test_a_plain_value_is_no_base(base):
+    with pytest.raises(mm.UnsupportedError, match="`base` is a file or a network"):
+        mm.save(weights(10), "delta.mms", base=base)
+
+
 def test_the_target_is_the_base_under_other_names_and_with_an_optimizer():
     def state(model):
         optimizer = torch.optim.Adam(model.parameters())
@@ -474,6 +535,25 @@ def test_a_save_never_replaces_what_its_delta_needs():
     os.rename("d.mms", "b.mms")
     with pytest.raises(mm.MismatchError, match="whose place it has taken"):
         mm.load("b.mms")
+
+
+@pytest.mark.parametrize("part", [..., np.s_[::2]])
+def test_a_save_never_replaces_the_file_that_its_base_is_mapped_from(part):
+    old, new = pair()
+    mm.save(old, "b.mms")
+    mapped = mm.load("b.mms", mmap=True)["w"][part]
+    with pytest.raises(mm.UnsupportedError, match="holds the base"):
+        mm.save(new["w"][part], "b.mms", base=mapped)
+    for _ in range(2):
+        mm.save(new["w"][part], "d.mms", base=mapped)
+
+
+@pytest.mark.parametrize(
+    "url", ["https://me:secret@host", "ftp://me:secret?@host/a.mms", "https://host/a.mms#secret"]
+)
+def test_no_secret_of_a_url_is_recorded(url):
+    for delta in (None, "d.mms", "https://host/d.mms"):
+        assert link_to(url, delta).path in ("host", "a.mms")
 
 
 def test_urls():
