@@ -112,7 +112,7 @@ def write(
     check_bases_kept(contents, target, chosen)
     if is_coded := _wants_coding(compress, base):
         _check_codable(target, chosen)
-    old, link = (None, None) if base is None else base_for(target, base, sync=sync)
+    old, link = (None, None) if base is None else base_for(contents, target, base, sync=sync)
     if chosen.name == "hub":
         contents = _unwrapped(contents)
     if chosen is not NATIVE:

@@ -10,13 +10,11 @@ from mmstore.checkpoints import bases
 from mmstore.checkpoints.catalog import Catalog, Entry, name_of
 from mmstore.checkpoints.sampling import WINDOWS, Tensors, Window, spread_over
 from mmstore.contents.aliasing import Packing
-from mmstore.contents.counterparts import Counterparts
+from mmstore.contents.counterparts import counterparts, fillers
 from mmstore.contents.select import is_optimizer_state, only
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node
-from mmstore.copy.base import can_serve
 from mmstore.copy.read import fetch
-from mmstore.layout.geometry import is_dense
 
 T = TypeVar("T")
 
@@ -208,27 +206,16 @@ def _tensors_of(contents: Contents, names: Mapping[str, str]) -> Tensors:
 
 
 def _shareable(contents: Contents) -> dict[str, int]:
-    """Return the stored size of each tensor that a delta can take from a base, ties left out.
-
-    That is one that fills its storage, which views that overlap in part do not.
-    """
+    """Return the stored size of each tensor that a delta can take from a base, ties left out."""
     packing, names = Packing(contents.table), dict[int, str]()
-    for name, desc, number in zip(packing.table, packing.descs, packing.numbers, strict=True):
-        if 0 < desc.nbytes == packing.sizes[number] and is_dense(desc):
-            names.setdefault(number, name)
+    for name, _, number in fillers(packing):
+        names.setdefault(number, name)
     return {name: packing.sizes[number] for number, name in names.items()}
 
 
 def _counterparts(ours: Contents, theirs: Contents) -> dict[str, str]:
     """Return what our tensors are called in an earlier version, as a delta pairs them."""
-    new, old = ours.table, theirs.table
-    candidates, pairs = Counterparts(new.names, old.names), dict[str, str]()
-    for name, desc in zip(new.names, new.descs, strict=True):
-        for source in candidates.of(name):
-            if can_serve(old.desc(source), desc):
-                pairs[name] = source
-                break
-    return pairs
+    return counterparts(ours.table.names, ours.table.descs, theirs.table)
 
 
 def _weights(contents: Contents, names: Container[str]) -> set[str]:

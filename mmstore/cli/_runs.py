@@ -2,11 +2,11 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmstore.checkpoints.bases import DAMAGE
-from mmstore.checkpoints.catalog import Entry
+from mmstore.checkpoints.catalog import Catalog, Entry
 from mmstore.checkpoints.folders import Folder
 from mmstore.checkpoints.survey import Survey, run_folder, survey
 from mmstore.cli._coded import cause_of
@@ -24,6 +24,7 @@ from mmstore.errors import (
 from mmstore.formats.registry import detect
 
 Report = dict[str, Any]
+Check = Callable[[str, str | None, Sequence[str]], Report]  # of a file, a snapshot and bases
 
 _FORMAT = "checkpoints"
 _ATTEMPTS = 20  # to catch a checkpoint before a quick trainer prunes it
@@ -115,7 +116,7 @@ def verify_run(
     file: str,
     folder: Folder,
     as_json: bool,
-    check: Callable[[str], Report],
+    check: Check,
     show: Callable[[Report], None],
 ) -> int:
     """`check` and `show` each of a run's steps. Returns 1 if any is damaged."""
@@ -166,14 +167,16 @@ def verify_run(
     return 1
 
 
-def _checked(step: Report, entry: Entry, found: Survey, check: Callable[[str], Report]) -> Report:
+def _checked(step: Report, entry: Entry, found: Survey, check: Check) -> Report:
     """Return `step` with its verdict, and note any damage in `entry`."""
     if step["state"] not in ("saved", "damaged"):
         return step
     verdict: Report = {"ok": False, "error": entry.damage}
     if entry.damage is None:
         try:
-            verdict = check(step["file"])
+            # As `restore` names it, so a link to a base on another disk serves.
+            bases = [] if entry.sharded else Catalog(found.folder).base_paths(entry)
+            verdict = check(step["file"], None, bases)
         except (Error, OSError) as error:
             if not (isinstance(error, DAMAGE) or found.has_gone(entry)):  # as it is to `restore`
                 raise

@@ -99,7 +99,7 @@ class Packing:
             bool,
         )
         if count > 1 and is_plain.any():
-            is_plain &= ~_are_touching(_places(table, starts), sizes)
+            is_plain &= ~_are_touching(places_of(table), sizes)
         others = dict(table.take(np.flatnonzero(~is_plain).tolist()))
         # Asking for the address of one would decode it.
         lazy = {
@@ -134,8 +134,9 @@ def _stays(desc: Desc, cast: DType | None) -> bool:
     return bool(desc.nbytes) and not desc.blocks and packed(desc, dtype=dtype) is desc
 
 
-def _places(table: Table, starts: Array) -> Array:
+def places_of(table: Table) -> Array:
     """Return where each row is among the located buffers, or 0 if it cannot be among them."""
+    starts = np.array(table.buffers.starts, np.int64)[np.array(table.numbers, np.int64)]
     places = np.where(starts, starts + np.array(table.offsets, np.int64), 0)
     for row in np.flatnonzero(starts == 0).tolist() if table.buffers.file is None else ():
         if not isinstance((view := table.view(row)).buffer, LazyBuffer):

@@ -1,49 +1,71 @@
-"""Which tensor of a base a new tensor is likely to be a version of.
+"""Which tensors a delta can take from a base, and which one there each is likely a version of.
 
 A wrong guess costs only time, since bytes are compared, and a block that gains nothing is whole.
 """
 
-import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from mmstore.contents.aliasing import Packing
 from mmstore.contents.names import WRAPPERS
+from mmstore.contents.table import Table
+from mmstore.layout.desc import Desc
+from mmstore.layout.dtypes import dtype_name
+from mmstore.layout.geometry import is_dense
 
-_Key = tuple[str, ...]
+# A base may have another of these than its delta, as when a model is trained in a wider type.
+_CASTABLE = {"float16", "bfloat16", "float32"}
 _IGNORED = {*WRAPPERS, "base_layer"}  # the last is where PEFT keeps the layer that it adapts
 
 
-class Counterparts:
-    """Pairs `names` with the names of a `base`: as they are, or else under other prefixes.
+def can_serve(old: Desc, new: Desc) -> bool:
+    """Return whether a tensor described by `old` can be the base of one described by `new`."""
+    names = {dtype_name(old.dtype), dtype_name(new.dtype)}
+    return old.shape == new.shape and (len(names) == 1 or names <= _CASTABLE)
 
-    >>> list(Counterparts(["net/module.fc.base_layer.w"], ["fc.w", "w2"]).of("net/module.fc.w"))
-    ['fc.w']
-    """
 
-    def __init__(self, names: Sequence[str], base: Sequence[str]) -> None:
-        self._base, self._names = dict.fromkeys(base), set(names)
+def fills(desc: Desc, nbytes: int) -> bool:
+    """Return whether a tensor is all of a storage, as views that overlap in part are not."""
+    return 0 < desc.nbytes == nbytes and is_dense(desc)
 
-    def of(self, name: str) -> Iterator[str]:
-        """Yield the names that may be this one's in the base, the likeliest first."""
-        if name in self._base:
+
+def fillers(packing: Packing) -> Iterator[tuple[str, Desc, int]]:
+    """Yield the name, the stored form and the storage of each tensor that `fills` that."""
+    for name, desc, number in zip(packing.table, packing.descs, packing.numbers, strict=True):
+        if fills(desc, packing.sizes[number]):
+            yield name, desc, number
+
+
+def counterparts(names: Sequence[str], descs: Sequence[Desc], base: Table) -> dict[str, str]:
+    """Return what some tensors are called in `base`: the same, or else under other prefixes."""
+    whole, endings = defaultdict[object, list[str]](list), defaultdict[object, list[str]](list)
+    ours = set(names)
+    for name in [name for name in base if name not in ours]:
+        for start in range(len(key := _key(name))):
+            (endings if start else whole)[key[start:]].append(name)
+
+    def candidates(name: str) -> Iterator[str]:
+        if name in base:
             yield name
             return
-        whole, endings = self._unclaimed
-        key = _key(name)
-        for start in range(len(key)):
+        for start in range(len(key := _key(name))):
             yield from whole.get(key[start:], ())
         yield from endings.get(key, ())
 
-    @functools.cached_property
-    def _unclaimed(self) -> tuple[dict[_Key, list[str]], dict[_Key, list[str]]]:
-        """The base's names that no tensor has, by their key, and by each ending of that."""
-        whole: dict[_Key, list[str]] = {}
-        endings: dict[_Key, list[str]] = {}
-        for name in self._base:
-            for start in range(len(key := _key(name))) if name not in self._names else ():
-                (endings if start else whole).setdefault(key[start:], []).append(name)
-        return whole, endings
+    found = {}
+    for name, desc in zip(names, descs, strict=True):
+        for source in candidates(name):
+            if can_serve(base.desc(source), desc):
+                found[name] = source
+                break
+    return found
 
 
-def _key(name: str) -> _Key:
+def _key(name: str) -> tuple[str, ...]:
+    """Return the parts of a name that tell which layer it is.
+
+    >>> _key("net/module.fc.base_layer.weight")
+    ('net', 'fc', 'weight')
+    """
     return tuple([part for part in re.split("[/.]", name) if part not in _IGNORED])

@@ -10,6 +10,7 @@ from mmstore.buffers.base import CPU, Buffer, View
 from mmstore.buffers.lazy import LazyBuffer
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.buffers.slicing import pieces
+from mmstore.contents.counterparts import can_serve
 from mmstore.contents.select import only
 from mmstore.contents.table import UNNAMED, Contents
 from mmstore.copy.read import fetch
@@ -21,15 +22,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.layout.geometry import is_byte_copy, is_elementwise
 
-# A base may have another of these than its delta, as when a model is trained in a wider type.
-_CASTABLE = {"float16", "bfloat16", "float32"}
 _LARGEST_PART = 4 * BLOCK  # of a base in another layout, to be made again for each of its blocks
-
-
-def can_serve(old: Desc, new: Desc) -> bool:
-    """Return whether a tensor described by `old` can be the base of one described by `new`."""
-    names = {dtype_name(old.dtype), dtype_name(new.dtype)}
-    return old.shape == new.shape and (len(names) == 1 or names <= _CASTABLE)
 
 
 class BaseTensor:
@@ -63,6 +56,11 @@ class BaseTensor:
             return buffer.data[start : start + scratch.size]
         _fill(View(Desc(count, old.dtype), buffer, start), Desc(count, self.desc.dtype), scratch)
         return scratch
+
+    def cast_note(self) -> str:
+        """Return words for the end of a message, which say that the delta has another dtype."""
+        was, now = dtype_name(self.view.desc.dtype), dtype_name(self.desc.dtype)
+        return "" if was == now else f", and is {was} where the delta has {now}"
 
     def is_exact(self, data: Array) -> bool:
         """Return whether every machine gets these bytes. Casts differ on the bits of a NaN."""
@@ -134,10 +132,10 @@ class Base:
             raise self.wrong(f"its {source!r} is {found}, not {wanted}")
         return BaseTensor(view, desc, self.name)
 
-    def differs(self, source: str) -> Error:
+    def differs(self, source: str, old: BaseTensor) -> Error:
         """Return the error for a tensor that fails its checksum, or raise if it is damaged."""
         fetch(only(self.contents(), {source}))
-        return self.wrong(f"its {source!r} has other values")
+        return self.wrong(f"its {source!r} has other values{old.cast_note()}")
 
     def wrong(self, cause: str) -> Error:
         """Return the error for a base that is not the one that the delta was saved against."""

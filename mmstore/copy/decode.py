@@ -147,7 +147,7 @@ class CodedExtent:
     def _check_base(self, data: Array, expected: bytes) -> None:
         assert self.origin
         if xxhash.xxh3_64_digest(data.data) != expected:
-            raise self.origin.base.differs(self.origin.source)
+            raise self.origin.base.differs(self.origin.source, self.old)
 
     def _base_checksum(self, coded: Array) -> bytes | None:
         try:

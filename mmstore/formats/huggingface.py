@@ -49,7 +49,7 @@ class _Index(msgspec.Struct):
 def matches_path(path: str) -> bool:
     """Return whether `path` is a model's directory or an index of shards."""
     try:
-        return bool(_candidates(_snapshot(path))) if os.path.isdir(path) else _is_index(path)
+        return bool(_candidates(snapshot_of(path))) if os.path.isdir(path) else _is_index(path)
     except (OSError, ValueError):
         return False
 
@@ -58,7 +58,7 @@ def read_path(path: str, mode: str) -> Contents:
     """Return the tensors of every shard, with the metadata of them all as attributes."""
     if not os.path.isdir(path):
         return _read_index(path, mode)
-    names = _candidates(folder := _snapshot(path))
+    names = _candidates(folder := snapshot_of(path))
     if len(names) == 1 and not _SHARD.fullmatch(names[0]):
         file = os.path.join(folder, names[0])
         return _read_index(file, mode) if _is_index(file) else _read_shard(file, mode)
@@ -86,7 +86,7 @@ def files_at(path: str) -> list[str]:
     return shards_at(path)
 
 
-def _snapshot(path: str) -> str:
+def snapshot_of(path: str) -> str:
     """Return `path`, or the main revision in it if it is a model's folder in the hub's cache."""
     if not os.path.isfile(reference := os.path.join(path, "refs", "main")):
         return path

@@ -134,6 +134,8 @@ class Trail(NamedTuple):
             return "and a stream has no directory to look in"
         if self._is_at(self.place):
             return "whose place it has taken"
+        if any(map(os.path.islink, self.paths())) and not self.link.path.startswith("../"):
+            return "a link that leads outside its directory, and so is not opened unasked"
         return "which is outside its directory, and so is not opened unasked"
 
     def _missing(self, cause: str) -> MissingBaseError:

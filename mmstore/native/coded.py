@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 from mmstore.buffers.lazy import RefusedBuffer
 from mmstore.contents.aliasing import Packing
-from mmstore.contents.counterparts import Counterparts
+from mmstore.contents.counterparts import counterparts, fillers, fills
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents
-from mmstore.copy.base import Base, BaseTensor, can_serve
+from mmstore.copy.base import Base, BaseTensor
 from mmstore.copy.decode import CodedBuffer, CodedExtent, Origin, fingerprint_of
 from mmstore.copy.encode import encode_packing
 from mmstore.copy.plan import SUM
@@ -18,7 +18,6 @@ from mmstore.copy.read import fetch
 from mmstore.files.local import LocalFile
 from mmstore.kernels.codec import BLOCK, OVERHEAD
 from mmstore.layout.desc import Desc
-from mmstore.layout.geometry import is_dense
 from mmstore.native.manifest import Manifest
 from mmstore.native.packing import entries
 from mmstore.native.records import BaseLink, Coding, Extent, encode_record, invalid
@@ -66,24 +65,18 @@ def _pair(
     packing: Packing, base: Contents
 ) -> tuple[dict[int, tuple[str, str]], dict[int, BaseTensor]]:
     """Return, by storage, a tensor's name here and in `base`, and that one's verified bytes."""
-    table, theirs = packing.table, base.table
-    counterparts = Counterparts(table.names, theirs.names)
+    theirs, sources = base.table, counterparts(packing.table.names, packing.descs, base.table)
     names: dict[int, tuple[str, str]] = {}
     olds: dict[int, BaseTensor] = {}
-    for name, desc, number in zip(table.names, packing.descs, packing.numbers, strict=True):
-        if number not in names and _is_all(desc, packing.sizes[number]):
-            for source in counterparts.of(name):
-                view = theirs[source].view
-                if can_serve(view.desc, desc) and not isinstance(view.buffer, RefusedBuffer):
-                    names[number], olds[number] = (name, source), BaseTensor(view, desc, base.name)
-                    break
+    for name, desc, number in fillers(packing):
+        if number not in names and name in sources:
+            view = theirs[sources[name]].view
+            if not isinstance(view.buffer, RefusedBuffer):
+                names[number] = name, sources[name]
+                olds[number] = BaseTensor(view, desc, base.name)
     # Or the delta would need the damage, and not open beside a good copy.
     fetch(only(base, {s for _, s in names.values() if not theirs[s].view.buffer.checks_reads}))
     return names, olds
-
-
-def _is_all(desc: Desc, length: int) -> bool:
-    return 0 < desc.nbytes == length and is_dense(desc)
 
 
 def coded_contents(local: LocalFile, manifest: Manifest, base: Base, mode: str = "r") -> Contents:
@@ -105,7 +98,7 @@ def coded_contents(local: LocalFile, manifest: Manifest, base: Base, mode: str =
         origin = None
         if (name := coding.tensor) is not None:
             is_here = name in manifest.tensors and manifest.tensors[name].extent == key
-            if not (manifest.base and is_here and _is_all(manifest.desc(name), coding.length)):
+            if not (manifest.base and is_here and fills(manifest.desc(name), coding.length)):
                 raise invalid(local.name, f"extent {key} is not all of a tensor that has a base")
             source = name if coding.source is None else coding.source
             origin = Origin(base, name, source, manifest.desc(name), coding.fingerprint)

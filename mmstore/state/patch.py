@@ -9,7 +9,7 @@ from mmstore.buffers.devices import allocate
 from mmstore.buffers.overlap import Coverage, spans_of
 from mmstore.contents.table import Contents, Table
 from mmstore.contents.tree import label
-from mmstore.copy.base import Base
+from mmstore.copy.base import Base, BaseTensor
 from mmstore.copy.decode import decode_into, lineage, patch_all, undecoded, views_read, with_base
 from mmstore.errors import Error, MissingBaseError, WrongBaseError
 from mmstore.layout.geometry import is_byte_copy
@@ -55,8 +55,8 @@ class TargetBase(Base):
         except Error as error:
             raise self.wrong(f"its values cannot be read ({error})") from None
 
-    def differs(self, source: str) -> Error:
-        return self.wrong(f"its {source!r} has other values")
+    def differs(self, source: str, old: BaseTensor) -> Error:
+        return self.wrong(f"its {source!r} has other values{old.cast_note()}")
 
     def wrong(self, cause: str) -> Error:
         if self._missing:

@@ -1,17 +1,15 @@
-"""Compressed files and deltas: what they hold, where their base is found, and loading in place."""
+"""Compressed files and deltas: what they hold, and loading them in place."""
 
 import copy
 import gc
 import io
 import os
-import pickle
 import shutil
 import signal
 import tracemalloc
+from pathlib import Path
 from unittest import mock
 
-import fsspec
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -22,59 +20,14 @@ from torch import nn
 import mmstore as mm
 from mmstore.buffers import lazy
 from mmstore.copy import decode
-from mmstore.formats.links import link_to
+from tests.api.deltas import MIB, SMALL, network, nudged, pair, size, stepped, weights
 from tests.bits import DTYPES, assert_same, noise
 from tests.streams import CHANNELS, ROUTES, Trickle, saved
-
-MIB = 1 << 20
-SMALL = 12 << 10  # the roots, and a record of a few tensors
 
 
 @pytest.fixture(autouse=True)
 def _here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def weights(shape, dtype=ml_dtypes.bfloat16, seed=0):
-    return (np.random.default_rng(seed).standard_normal(shape, np.float32) * 0.02).astype(dtype)
-
-
-def nudged(array, share=0.01, seed=1):
-    """Return a copy in which some elements have their lowest bit flipped."""
-    new = array.copy(order="K")
-    data, rng = new.ravel(order="K").view(np.uint8), np.random.default_rng(seed)
-    data[np.flatnonzero(rng.random(new.size) < share) * new.itemsize] ^= 1
-    return new
-
-
-def pair():
-    old = {"w": weights((1100, 1000)), "frozen": weights((300, 1000), "f4", 2), "step": 1}
-    return old, {"w": nudged(old["w"]), "frozen": old["frozen"].copy(), "step": 2}
-
-
-def size(path):
-    return os.path.getsize(path)
-
-
-def flip(path, offset):
-    with open(path, "r+b") as file:
-        file.seek(offset)
-        byte = file.read(1)[0]
-        file.seek(offset)
-        file.write(bytes([byte ^ 4]))
-
-
-def network(seed=0):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.Linear(300, 200))
-
-
-def stepped(model):
-    model = copy.deepcopy(model)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.flatten()[::97] *= 1.0001
-    return model
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -166,7 +119,7 @@ def test_names_are_paired_through_prefixes_and_wrappers():
         mm.save(state, "d.mms", base="hub.safetensors")
         assert size("d.mms") < 2 * SMALL
         assert_same(mm.load("d.mms"), mm.load(io.BytesIO(saved(state))))
-    assert len(saved(model.state_dict(), base={"run": {"model": model}})) < SMALL
+    assert len(saved(model.state_dict(), base={"run": {"model": network()}})) < SMALL
 
 
 @pytest.mark.parametrize(("was", "now"), [("bfloat16", "float32"), ("float32", "bfloat16")])
@@ -373,209 +326,6 @@ def test_jax_arrays_and_stores_are_bases_too():
     assert_same(mm.load("s.mms"), new)
 
 
-@pytest.mark.parametrize("verify", [True, False])
-@pytest.mark.parametrize("how", ["target", "network", "file", "linked"])
-@pytest.mark.parametrize("name", ["w", "frozen"])
-def test_a_wrong_base_leaves_the_target_untouched(name, how, verify):
-    old, new = pair()
-    mm.save(old, "b.mms")
-    mm.save(new, "d.mms", base=old if how == "target" else "b.mms")
-    old[name][-1, -1] = 7
-    mm.save(old, "b.mms" if how == "linked" else "other.mms")
-    base, target = {"network": old, "file": "other.mms"}.get(how), copy.deepcopy(old)
-    with pytest.raises(mm.MismatchError, match=f"'{name}' has other values"):
-        mm.load("d.mms", into=target, base=base, verify=verify)
-    assert_same(target, old)
-    if how != "target":
-        with pytest.raises(mm.MismatchError, match="not saved against"):
-            mm.load("d.mms", base=base, verify=verify)
-
-
-def test_a_base_that_lacks_a_tensor_or_has_no_values_is_wrong():
-    old, new = pair()
-    mm.save(new, "d.mms", base=old)
-    with pytest.raises(mm.MismatchError, match="no tensor 'w'"):
-        mm.load("d.mms", base={"frozen": old["frozen"]})
-    with pytest.raises(mm.MismatchError, match=r"its 'w' is .*\(5, 1000\)"):
-        mm.load("d.mms", base={**old, "w": old["w"][:5]})
-    with pytest.raises(mm.MismatchError, match="not its base"):
-        mm.load(io.BytesIO(saved(network(), base=network())), into=network().to("meta"))
-
-
-def test_a_missing_base_is_named_unless_the_target_is_it():
-    old, new = pair()
-    mm.save(old, "b.mms")
-    mm.save(new, "d.mms", base="b.mms")
-    os.remove("b.mms")
-    zeros = {name: np.zeros_like(old[name]) for name in ("w", "frozen")} | {"step": 0}
-    for options in ({}, {"into": zeros}, {"into": old, "base": "b.mms"}):
-        with pytest.raises(FileNotFoundError, match=r"b\.mms") as caught:
-            mm.load("d.mms", **options)
-        assert isinstance(caught.value, mm.MismatchError)
-    assert not zeros["w"].any() and zeros["step"] == 0
-    assert mm.match("d.mms", zeros) and list(mm.open("d.mms")) == ["w", "frozen"]
-    assert_same(mm.load("d.mms", into=old), new)
-
-
-def test_damage_is_found_in_a_delta_and_in_its_base():
-    old, new = pair()
-    mm.save(old, "b.mms")
-    mm.save(new, "d.mms", base="b.mms")
-    for path, offset in (("d.mms", 9000), ("b.mms", MIB)):
-        flip(path, offset)
-        target = {**copy.deepcopy(old), "w": old["w"] * 0}
-        with pytest.raises(mm.CorruptError, match=f"{path}: the checksum does not match for 'w'"):
-            mm.load("d.mms", into=target)
-        assert not target["w"].any()
-        assert mm.open("d.mms").verify().damaged == ["w"]
-        assert_same(mm.load("d.mms", select="frozen"), {"frozen": new["frozen"]})
-        flip(path, offset)
-    flip("b.mms", MIB)
-    with pytest.raises(mm.CorruptError, match=r"b\.mms"):
-        mm.save(new, "e.mms", base="b.mms")
-    assert not os.path.exists("e.mms")
-
-
-def test_a_compressed_base_is_checked_without_being_decoded():
-    old, new = pair()
-    mm.save(old, "b.mms", compress=True)
-    mm.save(new, "d.mms", base="b.mms")
-    zeros = {name: np.zeros_like(old[name]) for name in ("w", "frozen")} | {"step": 0}
-    with mock.patch.object(decode.codec, "decode", wraps=decode.codec.decode) as counted:
-        assert_same(mm.load("d.mms", into=copy.deepcopy(zeros)), new)
-    assert counted.call_count == 2 * (3 + 2)  # each block of each file, once
-    flip("b.mms", MIB)
-    with pytest.raises(mm.CorruptError, match=r"b\.mms"):
-        mm.load("d.mms", into=zeros)
-    mm.save({**old, "frozen": nudged(old["frozen"])}, "b.mms", compress=True)
-    with pytest.raises(mm.MismatchError, match="'frozen' has other values"):
-        mm.load("d.mms", into=zeros)
-    assert not (zeros["w"].any() or zeros["frozen"].any())
-
-
-def test_a_directory_can_be_moved_and_reached_through_links():
-    old, new = pair()
-    os.makedirs("run/bases")
-    mm.save(old, "run/bases/b.mms")
-    os.symlink("bases/b.mms", "run/current.mms")
-    mm.save(new, "run/d.mms", base="run/current.mms")
-    os.remove("run/current.mms")
-    os.rename("run", "moved")
-    os.symlink("moved/d.mms", "latest.mms")
-    with open("moved/d.mms", "rb") as file:
-        for source in ("moved/d.mms", "latest.mms", file, f"file://{os.getcwd()}/latest.mms"):
-            assert_same(mm.load(source), new)
-    # As in the hub's cache, where each name is a link to a blob.
-    os.makedirs("blobs"), os.makedirs("snapshot/bases")
-    for name, blob in (("d.mms", "1"), ("bases/b.mms", "2")):
-        os.rename(f"moved/{name}", f"blobs/{blob}")
-        os.symlink(os.path.abspath(f"blobs/{blob}"), f"snapshot/{name}")
-    assert_same(mm.load("snapshot/d.mms"), new)
-
-
-def test_a_path_outside_the_directory_is_followed_only_if_it_is_passed():
-    old, new = pair()
-    newer = {**new, "w": nudged(new["w"], seed=2)}
-    os.mkdir("run")
-    mm.save(old, "b.mms")
-    mm.save(new, "run/1.mms", base="b.mms")
-    with pytest.raises(mm.MismatchError, match=r"'\.\./b\.mms', which is outside"):
-        mm.load("run/1.mms")
-    assert_same(mm.load("run/1.mms", base="b.mms"), new)
-    with pytest.raises(mm.MismatchError, match="outside"):
-        mm.save(newer, "run/2.mms", base="run/1.mms")
-    with mm.open("run/1.mms", base="b.mms") as first:
-        mm.save(newer, "run/2.mms", base=first)
-        assert_same(pickle.loads(pickle.dumps(first))["w"], new["w"])
-    assert_same(mm.load("run/2.mms", base="b.mms"), newer)
-    mm.save(old, "run/b.mms")
-    mm.save(new, "run/3.mms", base="run/b.mms")
-    os.remove("run/b.mms")
-    os.symlink("../b.mms", "run/b.mms")
-    with pytest.raises(mm.MismatchError, match="outside"):
-        mm.load("run/3.mms")
-
-
-def test_a_snapshot_is_a_base_while_its_store_moves_on():
-    old, new = pair()
-    with mm.open("s.mms", "w") as store:
-        mm.transfer(old, store).snapshot("first")
-        mm.save(new, "d.mms", base=mm.open("s.mms", at="first"))
-        store["w"] = old["w"] * 2
-        assert_same(mm.load("d.mms"), new)
-        store.drop_snapshot("first")
-    with pytest.raises(mm.MismatchError, match="no snapshot 'first'"):
-        mm.load("d.mms")
-
-
-def test_chains_load_up_to_their_limit():
-    state = {"w": weights(5000)}
-    mm.save(state, "0.mms")
-    for step in range(1, decode.MAX_DELTAS + 1):
-        state = {"w": nudged(state["w"], seed=step)}
-        mm.save(state, f"{step}.mms", base=f"{step - 1}.mms")
-    assert_same(mm.load(last := f"{decode.MAX_DELTAS}.mms"), state)
-    with pytest.raises(mm.UnsupportedError, match="limit of 64 deltas"):
-        mm.save(state, "next.mms", base=last)
-    with pytest.raises(mm.MismatchError, match="not saved against"):
-        mm.load(last, base="0.mms")
-    mm.transfer(last, "whole.mms")
-    assert open("whole.mms", "rb").read() == saved(state)  # noqa: SIM115
-
-
-def test_a_save_never_replaces_what_its_delta_needs():
-    old, new = pair()
-    mm.save(old, "b.mms")
-    mm.save(new, "d.mms", base="b.mms")
-    os.link("b.mms", "linked.mms")
-    for path in ("d.mms", "b.mms", "./linked.mms"):
-        with pytest.raises(mm.UnsupportedError, match="holds the base"):
-            mm.save(new, path, base="d.mms")
-    assert_same(mm.load("d.mms"), new)
-    os.rename("d.mms", "b.mms")
-    with pytest.raises(mm.MismatchError, match="whose place it has taken"):
-        mm.load("b.mms")
-
-
-@pytest.mark.parametrize("part", [..., np.s_[::2]])
-def test_a_save_never_replaces_the_file_that_its_base_is_mapped_from(part):
-    old, new = pair()
-    mm.save(old, "b.mms")
-    mapped = mm.load("b.mms", mmap=True)["w"][part]
-    with pytest.raises(mm.UnsupportedError, match="holds the base"):
-        mm.save(new["w"][part], "b.mms", base=mapped)
-    for _ in range(2):
-        mm.save(new["w"][part], "d.mms", base=mapped)
-
-
-@pytest.mark.parametrize(
-    "url", ["https://me:secret@host", "ftp://me:secret?@host/a.mms", "https://host/a.mms#secret"]
-)
-def test_no_secret_of_a_url_is_recorded(url):
-    for delta in (None, "d.mms", "https://host/d.mms"):
-        assert link_to(url, delta).path in ("host", "a.mms")
-
-
-def test_urls():
-    old, new = pair()
-    fs, run = fsspec.filesystem("memory"), "memory://deltas/run"
-    try:
-        mm.save(old, f"{run}/b.safetensors")
-        mm.save(new, f"{run}/d.mms", base=f"{run}/b.safetensors")
-        assert fs.size(f"{run}/d.mms") < 3 * SMALL
-        assert_same(mm.load(f"{run}/d.mms"), new)
-        with pytest.raises(mm.UnsupportedError, match="holds the base"):
-            mm.save(new, f"{run}/d.mms", base=f"{run}/d.mms")
-        mm.save(new, "local.mms", base=f"{run}/b.safetensors")
-        assert_same(mm.load("local.mms", base=f"{run}/b.safetensors"), new)
-        os.mkdir("sub"), mm.save(old, "b.mms"), mm.save(new, "sub/d.mms", base="b.mms")
-        fs.put("b.mms", "/deltas/b.mms"), fs.put("sub/d.mms", "/deltas/run/up.mms")
-        with pytest.raises(mm.MismatchError, match="outside"):
-            mm.load(f"{run}/up.mms")
-    finally:
-        fs.rm("/deltas", recursive=True)
-
-
 def test_select_reads_only_its_own_blocks(monkeypatch):
     state = {"big": weights(3 * MIB), "small": weights(1000, seed=1)}
     mm.save(state, "c.mms", compress=True)
@@ -593,7 +343,7 @@ def test_select_reads_only_its_own_blocks(monkeypatch):
 def test_a_coded_file_opens_to_read_and_says_how_to_expand_it():
     old, new = pair()
     mm.save(new, "c.mms", compress=True, attrs={"note": "hi"})
-    before = open("c.mms", "rb").read()  # noqa: SIM115
+    before = Path("c.mms").read_bytes()
     for mode in ("r+", "a"):
         with pytest.raises(mm.UnsupportedError, match=r"`mmstore convert c\.mms whole\.mms`"):
             mm.open("c.mms", mode)
@@ -604,7 +354,7 @@ def test_a_coded_file_opens_to_read_and_says_how_to_expand_it():
         with pytest.raises(mm.UnsupportedError, match="mmstore convert"):
             del store["w"]
     assert_same(mm.load("c.mms", mmap=True), new)
-    assert open("c.mms", "rb").read() == before  # noqa: SIM115
+    assert Path("c.mms").read_bytes() == before
     shutil.copy("c.mms", "two.mms")
     with open("two.mms", "ab") as file:
         file.write(before)

@@ -311,6 +311,9 @@ def test_a_run_has_its_shared_bases_listed_kept_and_verified(cli, monkeypatch, p
     assert cli("verify", "run")[::2] == (0, "")
     assert "--base is for one file" in cli("verify", "run", "--base", base).error
     assert "holds a base" in cli("convert", report["steps"][0]["file"], base, "-f").error
+    base.symlink_to(base.rename("elsewhere.mms").absolute())
+    assert cli("verify", "run")[::2] == (0, "")
+    Path("elsewhere.mms").replace(base)
     flip(base, WEIGHTS[0])
     assert cli("verify", "run", "--json").json["damaged_steps"] == [1, 2, 3]
     mm.save({**version(1), "w": WEIGHTS[2]}, base, attrs={"mmstore.base": base.name})
