@@ -22,7 +22,7 @@ from mmstore.buffers import lazy
 from mmstore.copy import decode
 from tests.api.deltas import MIB, SMALL, network, nudged, pair, size, stepped, weights
 from tests.bits import DTYPES, assert_same, noise
-from tests.streams import CHANNELS, ROUTES, Trickle, saved
+from tests.streams import CHANNELS, ROUTES, Trickle, run_python, saved
 
 
 @pytest.fixture(autouse=True)
@@ -312,14 +312,23 @@ def test_the_target_is_the_base_under_other_names_and_with_an_optimizer():
     assert saved(old) == saved(new)
 
 
-def test_jax_arrays_and_stores_are_bases_too():
-    import jax.numpy as jnp
+def test_jax_arrays_are_bases_too():
+    code = """
+        import io, jax.numpy as jnp, numpy as np, mmstore as mm
+        old = np.random.default_rng(0).random(30_000, "float32")
+        new = np.where(np.arange(old.size) % 100, old, 2 * old)
+        mm.save({"w": new}, delta := io.BytesIO(), base={"w": jnp.asarray(old)})
+        assert delta.tell() < old.nbytes / 8 and not delta.seek(0)
+        loaded = mm.load(delta, into={"v": jnp.asarray(old)}, rename={"w": "v"})
+        assert np.array_equal(loaded["v"], new)
+    """
+    done = run_python(code)  # since JAX's threads would break this process's later forks
+    assert done.returncode == 0, done.stderr
 
+
+def test_a_store_is_the_base_of_what_it_takes():
     old = {"w": weights(30_000, "f4")}
-    delta = saved(new := {"w": nudged(old["w"])}, base={"w": jnp.asarray(old["w"])})
-    assert len(delta) < SMALL
-    target = {"v": jnp.asarray(old["w"])}
-    assert_same(mm.load(io.BytesIO(delta), into=target, rename={"w": "v"})["v"], new["w"])
+    delta = saved(new := {"w": nudged(old["w"])}, base=old)
     mm.save(old, "s.mms")
     with mm.open("s.mms", "r+") as store:
         mm.load(io.BytesIO(delta), into=store)
