@@ -92,7 +92,7 @@ class CodedExtent:
                 low, high = max(first, offset), min(last, stop)
                 out[low - offset : high - offset] = whole[low - first : high - first]
 
-        _for_each(work, range(offset // BLOCK, -(-stop // BLOCK)), threads_for(out.size))
+        _for_each(work, range(offset // BLOCK, -(-stop // BLOCK)), out.size > CHUNK)
 
     def check(self, *, base: bool = True) -> bool:
         """Return whether the blocks are whole. Raises if the `base` is not theirs."""
@@ -106,8 +106,7 @@ class CodedExtent:
                 scratch = np.empty(min(BLOCK, self.nbytes - index * BLOCK), np.uint8)
                 self._check_base(self.old.peek(scratch, index * BLOCK), expected)
 
-        threads = threads_for(self.nbytes) if self.nbytes > _ALONE else 1
-        _for_each(work, range(len(self.edges) - 1), threads)
+        _for_each(work, range(len(self.edges) - 1), self.nbytes > _ALONE)
         return not damaged
 
     def is_unchanged(self) -> bool:
@@ -167,9 +166,9 @@ class CodedExtent:
         )
 
 
-def _for_each(work: Callable[[int], None], blocks: range, threads: int) -> None:
-    if threads > 1:
-        parallel_for(lambda: work, blocks, threads)
+def _for_each(work: Callable[[int], None], blocks: range, is_large: bool) -> None:
+    if is_large:
+        parallel_for(lambda: work, blocks, threads_for(len(blocks) * BLOCK))
     else:
         for index in blocks:
             work(index)
