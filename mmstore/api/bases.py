@@ -16,7 +16,7 @@ from mmstore.copy.decode import MAX_DELTAS, lineage, too_deep
 from mmstore.errors import UnsupportedError, an, listing, warn
 from mmstore.formats.links import bases_of, files_of, link_to
 from mmstore.formats.open import MODEL
-from mmstore.formats.registry import Format
+from mmstore.formats.registry import ZARR, Format, detect
 from mmstore.native.records import BaseLink
 from mmstore.state.flatten import flatten
 from mmstore.system.file import identity_at
@@ -62,7 +62,8 @@ def base_for(
         from mmstore.system.atomic_directory import sync_files  # slow to import
 
         # Or a power cut could leave a delta without its base, in place of a file that loaded.
-        sync_files({path, *needed})
+        tree = os.walk(path) if os.path.isdir(path) and detect(None, path) is ZARR else ()
+        sync_files({path, *needed, *[os.path.join(at, n) for at, _, names in tree for n in names]})
     if names := (_live_in_file if origin else _moving_along)(new, contents):
         warn(
             f"{target.name}: the base is the network's own memory, as a state_dict() is, and has "

@@ -195,11 +195,9 @@ def _sync_tree(top: str) -> None:
 def sync_files(paths: Iterable[str]) -> None:
     """Make the regular files among `paths` durable, and their names, whoever has written them."""
     files = {real for path in paths if os.path.isfile(real := os.path.realpath(path))}
-    try:
-        for path in files:
-            File.open_regular(path).sync()
-        for folder in set(map(os.path.dirname, files)):
-            Directory(folder).sync()
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EROFS, errno.EACCES):  # not ours to write
-            raise
+    for path in [*files, *set(map(os.path.dirname, files))]:
+        try:
+            (File.open_regular(path) if path in files else Directory(path)).sync()
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EROFS, errno.EACCES):  # not ours to write
+                raise

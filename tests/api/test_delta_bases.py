@@ -15,6 +15,7 @@ from torch import nn
 import mmstore as mm
 from mmstore.copy import decode
 from mmstore.formats.links import link_to
+from mmstore.system.file import File
 from tests.api.deltas import MIB, SMALL, flip, network, nudged, pair, size, weights
 from tests.bits import assert_same
 from tests.streams import saved
@@ -277,3 +278,14 @@ def test_urls():
             mm.load(f"{run}/up.mms")
     finally:
         fs.rm("/deltas", recursive=True)
+
+
+@pytest.mark.parametrize("name", ["b.safetensors", "b.zarr"])
+def test_a_synced_save_syncs_every_file_of_its_base(name, monkeypatch):
+    old, new = pair()
+    mm.save(old, name, sync=False)
+    synced = set()
+    monkeypatch.setattr(File, "sync", lambda file: synced.add(file.path))
+    mm.save(new, "d.mms", base=name)
+    files = {str(p.resolve()) for p in [Path(name), *Path(name).rglob("*")] if p.is_file()}
+    assert files and files <= synced

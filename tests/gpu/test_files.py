@@ -237,6 +237,7 @@ def test_bytes_between_views_do_not_reach_the_file(any_gpu, path):
 
 
 def test_a_delta_is_made_on_a_gpu_and_applied_there(any_gpu, path):
+    pytest.importorskip("zstandard")  # which a machine with a card and no network may lack
     old, new = state(), state()
     for tensor in list(new.values())[::2]:
         tensor[(0,) * tensor.dim() if tensor.numel() else ...] = 1
