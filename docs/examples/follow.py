@@ -32,6 +32,11 @@ def serve(state: dict) -> int:
     return state["step"]
 
 
+def report(how: str, served: set[int]) -> None:
+    """Print a line in one write, since both servers may end at once."""
+    print(f"By {how}: {len(served)} whole versions, up to step {max(served)}\n", end="", flush=True)
+
+
 def serve_by_mapping(path: Path) -> None:
     """Share the trainer's file. Versions that come while this is busy are skipped."""
     with torch.device("meta"):
@@ -43,7 +48,7 @@ def serve_by_mapping(path: Path) -> None:
             mapped.store.wait()
             mapped.refresh()
             served.add(serve(state))
-    print(f"By mapping: {len(served)} whole versions, up to step {state['step']}", flush=True)
+    report("mapping", served)
 
 
 def serve_by_deltas(channel: socket.socket) -> None:
@@ -52,7 +57,7 @@ def serve_by_deltas(channel: socket.socket) -> None:
     while state["step"] < STEPS:
         mm.load(channel, into=state)  # which writes only the elements that have changed
         served.add(serve(state))
-    print(f"By deltas: {len(served)} whole versions, up to step {state['step']}", flush=True)
+    report("deltas", served)
 
 
 def train(path: Path) -> None:

@@ -156,10 +156,10 @@ def test_a_step_that_the_trainer_prunes_meanwhile_is_no_damage(
     trainer, check = mm.Checkpoints("run", keep=keep), _verify._check
     trainer.load()
 
-    def after_a_save(file):
+    def after_a_save(*arguments):
         if trainer.latest == 2:
             trainer.save(3, state_at(3))
-        return check(file)
+        return check(*arguments)
 
     monkeypatch.setattr(_verify, "_check", after_a_save)
     result = cli("verify", "run", "--json")
