@@ -31,7 +31,7 @@ from mmstore.files.stream import (
 )
 from mmstore.formats import native
 from mmstore.formats.open import (
-    MODEL,
+    file_at,
     open_file,
     open_object,
     open_path,
@@ -175,7 +175,7 @@ class PathLocation(Location):
         return self.name, None
 
     def _place(self) -> str:
-        return model if os.path.isfile(model := os.path.join(self.name, MODEL)) else self.name
+        return file_at(self.name)
 
     @contextmanager
     def _writing(self, *, sync: bool) -> Iterator[Writable]:

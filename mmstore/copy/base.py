@@ -62,13 +62,14 @@ class BaseTensor:
         was, now = dtype_name(self.view.desc.dtype), dtype_name(self.desc.dtype)
         return "" if was == now else f", and is {was} where the delta has {now}"
 
-    def is_exact(self, data: Array) -> bool:
-        """Return whether every machine gets these bytes. Casts differ on the bits of a NaN."""
-        dtype = self.desc.dtype
+    def to_code_against(self, scratch: Array, offset: int) -> Array | None:
+        """Do as `peek`, or return `None` if a cast gives a NaN, on whose bits machines differ."""
+        data, dtype = self.peek(scratch, offset), self.desc.dtype
         if dtype_name(dtype) == dtype_name(self.view.desc.dtype):
-            return True
+            return data
         words = f"u{dtype.itemsize}"  # the shift drops the sign
-        return bool((data.view(words) << 1).max() <= np.array([np.inf], dtype).view(words)[0] << 1)
+        infinity = np.array([np.inf], dtype).view(words)[0]
+        return data if (data.view(words) << 1).max() <= infinity << 1 else None
 
 
 def _turned(view: View, desc: Desc, name: str) -> LazyBuffer:

@@ -73,8 +73,7 @@ def encode_packing(
     def work(scratch: Array, out: Array, job: tuple[int, list[_Block]]) -> None:
         filled = 0
         for data, dtype, base, encoded, position in job[1]:
-            old = base.peek(scratch[: data.size], position * BLOCK) if base else None
-            old = old if base and old is not None and base.is_exact(old) else None
+            old = base.to_code_against(scratch[: data.size], position * BLOCK) if base else None
             coded = out[filled : filled + codec.encode(data, old, dtype, out[filled:], quick=quick)]
             encoded.sizes[position] = coded.size
             encoded.sums[position] = xxhash.xxh3_64_hexdigest(coded.data)

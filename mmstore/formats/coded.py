@@ -11,7 +11,7 @@ from mmstore.formats.registry import NATIVE
 from mmstore.formats.source import ForeignSource
 from mmstore.native.coded import coded_contents
 from mmstore.native.manifest import read_manifest
-from mmstore.native.reader import is_followed, not_writable, read_root
+from mmstore.native.reader import has_later_file, not_writable, read_root
 from mmstore.native.records import BaseLink
 from mmstore.native.verify import Report
 from mmstore.native.writer import Writer
@@ -63,4 +63,4 @@ class CodedSource(ForeignSource):
 
     def has_later_saves(self) -> bool:
         assert self.file
-        return is_followed(self.file, self.end)
+        return has_later_file(self.file, self.end)

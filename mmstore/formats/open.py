@@ -219,7 +219,12 @@ def spooled(stream: Stream, raw: Template | None = None) -> LocalFile:
 
 def birth_of(path: str) -> Identity:
     """Return the time of birth of what `path` opens, which may be the native file in it."""
-    return birth(model if os.path.isfile(model := os.path.join(path, MODEL)) else path)
+    return birth(file_at(path))
+
+
+def file_at(path: str) -> str:
+    """Return `path`, or the native model in it if it is a directory that has one."""
+    return model if os.path.isfile(model := os.path.join(path, MODEL)) else path
 
 
 def absolute(path: str) -> str:
@@ -250,7 +255,7 @@ def _read_streaming(format: Format, stream: Stream) -> Contents:
 
 def _model_in(path: str) -> str:
     """Return `path`, or the native file in it if it is a directory that `mmstore.hf` wrote."""
-    if not os.path.isfile(model := os.path.join(path, MODEL)):
+    if (model := file_at(path)) == path:
         return path
     if format := detect(None, path):
         raise FormatError(

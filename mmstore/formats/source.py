@@ -21,7 +21,7 @@ from mmstore.formats.base import refused
 from mmstore.formats.registry import NATIVE, Format
 from mmstore.formats.versions import Commit, Stamp, Version, stamp_of_file
 from mmstore.layout.desc import Desc
-from mmstore.native.reader import Reader, is_followed
+from mmstore.native.reader import Reader, has_later_file
 from mmstore.native.verify import Report, verify
 from mmstore.native.writer import Writer
 from mmstore.system.file import Identity, identity_at
@@ -237,7 +237,7 @@ class NativeSource(Source):
         )
 
     def has_later_saves(self) -> bool:
-        return is_followed(self.file, self.end)
+        return has_later_file(self.file, self.end)
 
 
 class WritableSource(NativeSource):

@@ -48,7 +48,7 @@ def read_root(local: LocalFile) -> Root:
     return root
 
 
-def is_followed(local: LocalFile, end: int) -> bool:
+def has_later_file(local: LocalFile, end: int) -> bool:
     """Return whether another native file starts where the data of this one ends."""
     return local.size() >= end + ROOT_SIZE and is_root(read_bytes(local, end, ROOT_SIZE))
 
@@ -345,7 +345,7 @@ def check_writable(reader: Reader) -> None:
             f"{local.name}: writing to the file takes features {root.write_features:#x}, which "
             "this release lacks. Open it with mode 'r', or upgrade mmstore"
         )
-    if is_followed(local, root.end):
+    if has_later_file(local, root.end):
         raise UnsupportedError(
             f"{local.name}: another network follows the first in this file, and a commit would "
             "overwrite it. Load them in turn from the open file, and save each to its own"
