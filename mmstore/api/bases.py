@@ -11,7 +11,7 @@ from mmstore.buffers.overlap import Coverage, spans_of
 from mmstore.contents.aliasing import places_of
 from mmstore.contents.select import only
 from mmstore.contents.table import UNNAMED, Contents
-from mmstore.contents.tree import MappingNode, Node, contains, parts, recipe_of, references
+from mmstore.contents.tree import parts, recipe_of, references
 from mmstore.copy.decode import MAX_DELTAS, lineage, too_deep
 from mmstore.errors import UnsupportedError, an, listing, warn
 from mmstore.formats.links import bases_of, files_of, link_to
@@ -92,7 +92,7 @@ def _moving_along(new: Contents, base: Contents) -> list[str]:
     """Return the tensors of `base` that are those of `new`, if they will change with them.
 
     Two networks often share frozen tensors on purpose. So that takes a shared parameter that
-    learns, or else a module or a state dict that shares everything.
+    learns, or else a base that shares everything, and so could never differ. JAX's cannot change.
     """
     if new.table.buffers.file:  # whose places are no addresses
         return []
@@ -100,7 +100,7 @@ def _moving_along(new: Contents, base: Contents) -> list[str]:
     if not (common := set(ours.values()).intersection(theirs.values()) - {0}):
         return []
     learning = [ours.get(n) for n in _learning(new)] + [theirs.get(n) for n in _learning(base)]
-    is_all = common.issuperset(ours.values()) and contains(base.structure, _is_state_dict)
+    is_all = common.issuperset(ours.values()) and set(base.table.kinds) != {"jax"}
     if is_all or common.intersection(learning):
         return [name for name, address in theirs.items() if address in common]
     return []
@@ -139,10 +139,6 @@ def _learning(contents: Contents) -> list[str]:
             for name, learns in parts(parts(module).get("parameters")).items():
                 names += references(inside.get(f"{prefix}.{name}".lstrip("."))) if learns else ()
     return names
-
-
-def _is_state_dict(node: Node) -> bool:
-    return isinstance(node, MappingNode) and isinstance(node.metadata, MappingNode)
 
 
 def _maps(contents: Contents, target: Location) -> bool:

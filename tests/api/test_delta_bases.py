@@ -54,6 +54,8 @@ def test_a_base_that_changes_with_the_network_is_not_leaned_on():
         (dict(model.named_parameters()), dict(model.state_dict())),
         (model.state_dict(), model.state_dict()),
         (frozen, frozen.state_dict()),
+        (arrays := {"0.weight": weights(9000, "f4"), "step": 1}, arrays),
+        ({**arrays, "step": 2}, arrays),
     ):
         with pytest.warns(RuntimeWarning, match=r"own memory.*0\.weight'.*deepcopy"):
             mm.save(new, "d.mms", base=base, dtype="bfloat16")

@@ -55,7 +55,7 @@ def test_sizes():
     old, new = pair()
     mm.save({"w": old["w"]}, "c.mms", compress=True)
     assert size("c.mms") < 0.68 * old["w"].nbytes
-    assert len(saved(old, base=old)) < SMALL
+    assert len(saved(old, base=copy.deepcopy(old))) < SMALL
     assert len(saved(new, base=old)) < SMALL + 0.008 * old["w"].nbytes
     random = noise(3 * MIB, "uint8")
     assert len(saved(random, compress=True)) < SMALL + random.nbytes
