@@ -17,10 +17,6 @@ from mmstore.system.posix import LIBC
 
 # The exit statuses that a shell reports for a process that the signal has ended.
 INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
-# The signals that a thread raises itself, which `faulthandler` could not report if it blocked them.
-FAULT_SIGNALS = tuple(map(int, (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)))
-SIG_SETMASK = int(signal.SIG_SETMASK)
-SIGSET_BYTES = 128  # Linux's `sigset_t`, which is the largest
 
 at_fork = os.register_at_fork
 boot_id = backend.boot_id

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from mmstore.errors import UnsupportedError
 from mmstore.kernels.cpu.program import Variant
 from mmstore.layout.dtypes import Array
+from mmstore.system.c_threads import C_THREADS
 from mmstore.system.process import at_fork
 
 # Without Numba's runtime, a call does not allocate a reference count for each array.
@@ -100,15 +101,19 @@ def _overload(
 ) -> Any:
     """Return the machine code of `function`, which lasts as long as the process."""
     from numba import config, njit
+    from numba.core.registry import cpu_target
 
     if config.DISABLE_JIT:
         raise UnsupportedError(
             "repack and codec kernels exist only compiled; unset NUMBA_DISABLE_JIT"
         )
     # Numba names cache files after the function, and watches only the file that defines it. With
-    # the digest, an edit to any file here misses the cache. With the name, two processes that
-    # compile different variants at once cannot write over each other's files.
-    function.__qualname__ = f"{name}_{_source_digest()}"
+    # the digest, an edit to any file here misses the cache. With the name and the target, two
+    # processes that compile different variants, or for different machines, at once cannot write
+    # over each other's files. It is short, since a path on Windows may have only 260 characters.
+    target = cpu_target.target_context.codegen().magic_tuple()
+    key = repr((name, target, C_THREADS, _source_digest()))
+    function.__qualname__ = f"{name[:10]}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     options = {**_OPTIONS, "nogil": nogil, f"no_{unwanted_wrapper}_wrapper": True}
     try:
         dispatcher = njit(signature, cache=True, **options)(function)
@@ -122,4 +127,4 @@ def _overload(
 def _source_digest() -> str:
     files = importlib.resources.files(__package__).iterdir()
     sources = sorted((file for file in files if file.name.endswith((".py", ".pyc"))), key=str)
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:16]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()

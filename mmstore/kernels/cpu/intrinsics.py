@@ -5,7 +5,6 @@ Addresses are int64. Arguments annotated `int` or `str` must be constants where 
 
 import functools
 import inspect
-import time
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mmstore.kernels.cpu.program import LINE
+from mmstore.system.c_threads import C_THREADS, ambiguous_symbols
 
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
@@ -22,7 +22,11 @@ _Function = TypeVar("_Function")
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 F32, F64 = ir.FloatType(), ir.DoubleType()
-_IS_X86 = binding.get_process_triple().startswith("x86_64")
+IS_X86 = binding.get_process_triple().startswith("x86_64")
+
+# At import, since code that comes from the disk cache is linked without being emitted again.
+for _name, _address in ambiguous_symbols().items():
+    binding.add_symbol(_name, _address)
 
 
 def inlined(function: _Function) -> _Function:
@@ -113,22 +117,23 @@ def fence(b: Builder) -> None:
 @operation
 def pause(b: Builder) -> None:
     """Leave the core to its other hardware thread for a moment, on x86."""
-    if _IS_X86:
+    if IS_X86:
         _call(b, "llvm.x86.sse2.pause", [], ir.VoidType())
 
 
 @operation
 def save_float_mode(b: Builder, address: Value) -> None:
     """Write how this thread rounds, and whether it flushes denormals, in at most 32 bytes."""
+    # A `fenv_t` on ARM has 8 bytes, or Apple's 16.
     # On x86, libc's calls also cover the unused x87 unit, which adds 0.1 microseconds to a job.
-    name = "llvm.x86.sse.stmxcsr" if _IS_X86 else "fegetenv"
+    name = "llvm.x86.sse.stmxcsr" if IS_X86 else "fegetenv"
     _call(b, name, [b.inttoptr(address, I8.as_pointer())], ir.VoidType())
 
 
 @operation
 def adopt_float_mode(b: Builder, address: Value) -> None:
     """Give this thread the mode that `save_float_mode` wrote."""
-    name = "llvm.x86.sse.ldmxcsr" if _IS_X86 else "fesetenv"
+    name = "llvm.x86.sse.ldmxcsr" if IS_X86 else "fesetenv"
     _call(b, name, [b.inttoptr(address, I8.as_pointer())], ir.VoidType())
 
 
@@ -163,7 +168,16 @@ def copy_bytes(b: Builder, source: Value, target: Value, count: Value) -> None:
 def clock(b: Builder) -> Value:
     """Return monotonic nanoseconds."""
     moment = cgutils.alloca_once(b, I64, 2)
-    _call(b, "clock_gettime", [I32(time.CLOCK_MONOTONIC), moment], I32)
+    if C_THREADS.is_win32:
+        # The frequency is no constant, since the disk cache may outlast the boot that set it.
+        second = b.gep(moment, [I64(1)])
+        _call(b, "QueryPerformanceCounter", [moment], I32)
+        _call(b, "QueryPerformanceFrequency", [second], I32)
+        ticks, rate = b.load(moment), b.load(second)
+        # In two parts, since the product would overflow a quarter of an hour after the boot.
+        fraction = b.udiv(b.mul(b.urem(ticks, rate), I64(10**9)), rate)
+        return b.add(b.mul(b.udiv(ticks, rate), I64(10**9)), fraction)
+    _call(b, "clock_gettime", [I32(C_THREADS.monotonic_clock), moment], I32)
     return b.add(b.mul(b.load(moment), I64(10**9)), b.load(b.gep(moment, [I64(1)])))
 
 

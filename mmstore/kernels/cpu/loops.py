@@ -285,7 +285,7 @@ def transpose(variant: Variant) -> Kernel:
         if staged:
             table = m.call("malloc", (8 * lanes + LINE + STAGE_BYTES,))  # and then the stage
             if not table:
-                m.set_entry(job, STATUS, NO_MEMORY)
+                m.publish(job, STATUS, NO_MEMORY)  # atomic, since other threads may fail too
                 return
             stage = table + 8 * lanes + LINE - 1 & -LINE
         for item in range(start, stop):

@@ -6,6 +6,11 @@ is left of the others'. The caller takes back any offer that is still open and w
 workers that have begun, so one that is busy, descheduled or missing costs speed and never progress.
 
 A worker spins on its mailbox for a moment after a job, and then sleeps.
+
+Only a mailbox's state orders memory. The offer releases the job and the source to the worker that
+takes it, and the worker's return to idle releases the target and the status to the caller, whose
+every look at the state acquires, a `replace` that fails included. The counters only need to give
+each share out once.
 """
 
 from typing import Any
@@ -33,11 +38,10 @@ from mmstore.kernels.cpu.program import (
     Bases,
 )
 from mmstore.layout.dtypes import Array
-from mmstore.system.process import FAULT_SIGNALS, SIG_SETMASK, SIGSET_BYTES
+from mmstore.system.c_threads import C_THREADS, SIGSET_BYTES
 
 _SPIN_NANOSECONDS = 300_000
 _LOOKS = 128  # at a mailbox between two at the clock: a few microseconds
-_NAP_MICROSECONDS = 50
 _WAKE_BYTES = 1 << 19  # for each thread; less is done before a worker has woken
 # A part is cut into shares, so that a worker that starts late or loses its core holds up little.
 _GRAIN_BYTES, _MOST_SHARES = 1 << 19, 16
@@ -50,6 +54,10 @@ _STATE, _NUMBER, _LOCK, _THREAD, _LAST_WANTED = range(5)
 # A state is one of these, the address of a job on offer, or that plus `_TAKEN`.
 _UNSTARTED, _ASLEEP, _IDLE = range(3)
 _TAKEN = 1
+
+# Numba takes a name or a tuple as a constant only from a global of its own.
+_GIVE_WAY, _NAP, _NAP_ARGUMENTS = C_THREADS.give_way, C_THREADS.nap, C_THREADS.nap_arguments
+_SET_MASK, _FAULT_SIGNALS = C_THREADS.set_mask, C_THREADS.fault_signals
 
 
 def run(
@@ -103,7 +111,7 @@ def run(
         if m.replace(mailbox, _STATE, job, _IDLE) == job + _TAKEN:
             # Yielding would give this core away for far longer than a share takes.
             while not _spin(mailbox, job + _TAKEN):
-                m.call("usleep", (_NAP_MICROSECONDS,))  # the worker may need this core
+                m.call(_NAP, _NAP_ARGUMENTS)  # the worker may need this core
     status: int = m.entry(job, STATUS)
     return status
 
@@ -153,18 +161,31 @@ def _offer(board: int, number: int, job: int, is_large: bool) -> bool:
 
 
 @inlined
-def _start_worker(function: int, mailbox: int) -> None:
+def _start_posix_worker(function: int, mailbox: int) -> None:
     """Start a thread that takes none of the signals that are sent to the process.
 
     One that the program has blocked, to wait for it or put it off, would otherwise end it here.
     """
     blocked, callers = m.reserve(SIGSET_BYTES), m.reserve(SIGSET_BYTES)
     m.call("sigfillset", (blocked,))
-    for fault in FAULT_SIGNALS:
+    for fault in _FAULT_SIGNALS:
         m.call("sigdelset", (blocked, fault))
-    m.call("pthread_sigmask", (SIG_SETMASK, blocked, callers))  # a new thread inherits the mask
+    m.call("pthread_sigmask", (_SET_MASK, blocked, callers))  # a new thread inherits the mask
     m.call("pthread_create", (mailbox + 8 * _THREAD, 0, function, mailbox))
-    m.call("pthread_sigmask", (SIG_SETMASK, callers, 0))
+    m.call("pthread_sigmask", (_SET_MASK, callers, 0))
+
+
+@inlined
+def _start_win32_worker(function: int, mailbox: int) -> None:
+    """Start a thread. Windows runs the handler for Ctrl-C on a new one, so nothing is blocked."""
+    # Microsoft asks for this and not `CreateThread` if the thread may call `malloc`.
+    handle = m.call("_beginthreadex", (0, 0, function, mailbox, 0, 0))
+    if handle:
+        m.call("CloseHandle", (handle,))
+
+
+# A worker has the system's default stack, so a kernel's must stay well inside macOS's 512 KiB.
+_start_worker = _start_win32_worker if C_THREADS.is_win32 else _start_posix_worker
 
 
 @inlined
@@ -196,5 +217,5 @@ def _spin(mailbox: int, state: int) -> bool:
                 return True
             m.pause()
         if state == _IDLE:  # a worker gives way to any thread that has real work for this core
-            m.call("sched_yield", ())
+            m.call(_GIVE_WAY, ())
     return False
