@@ -85,10 +85,9 @@ _LONGEST_VARINT = 10
 
 def extend_crc(crc: int, data: bytes | Array) -> int:
     """Return the CRC of what gave `crc`, followed by `data`."""
-    import google_crc32c  # not at the top, where telling formats apart would pay for it
+    from mmstore.kernels.cpu import crc32c  # not at the top: telling formats apart needs no kernel
 
-    # Every release takes bytes and contiguous arrays; older ones refuse a memoryview or bytearray.
-    return int(google_crc32c.extend(crc, data))
+    return crc32c.extend(crc, data)
 
 
 def masked_crc(crc: int) -> int:
