@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmstore.kernels.transforms import SAMPLE
+from mmstore.kernels.zstd import WINDOW_LOG, FrameError, Zstd, new_zstd, parse_frame
 from mmstore.layout.dtypes import Array
 
 STORED, FILL, ZSTD, NIBBLES = range(4)
 BYTE, WORD = struct.Struct("B"), struct.Struct("<I")
 NOISE = 7.8  # bits in a byte, above which entropy coding is not worth its time
 
-_WINDOW_LOG = 20
 _FEWEST_CODED = 32  # bytes; the headers of a frame would eat the gain on fewer
 _FRAME_COST = 64  # bytes of headers and tables, roughly
 _FEWEST_PACKED = 512  # bytes; the larger Huffman table of pairs would eat the gain on fewer
@@ -66,8 +66,7 @@ class Streams:
     def __init__(self, limit: int) -> None:
         self._nibbles = np.empty((limit + 1) // 2, np.uint8)
         self._escapes, self._frame = np.empty(limit, np.uint8), np.empty(limit, np.uint8)
-        self._compressors: dict[bool, Any] = {}
-        self._decompressor: Any = None
+        self._zstd: Zstd | None = None
 
     def write(self, data: Array, out: Array, at: int, *, matches: bool = False) -> int:
         """Write a stream at `at`, and return its end, at most `WORD.size + len(data)` further.
@@ -105,12 +104,7 @@ class Streams:
         """Return a frame that lasts until the next call, or None if it would save nothing."""
         if len(data) < _FEWEST_CODED:
             return None
-        if matches not in self._compressors:
-            self._compressors[matches] = _compressor(matches)
-        room = self._frame[: len(data) - WORD.size]
-        # Unlike `compress`, a reader allocates nothing, and stops when it is out of room.
-        size = self._compressors[matches].stream_reader(data.data, size=len(data)).readinto(room)
-        return room[:size] if size < len(room) else None
+        return self._contexts().compress(data, self._frame[: len(data) - WORD.size], matches)
 
     def read(self, coded: Array, at: int, room: Array, nested: bool = False) -> tuple[Array, int]:
         """Return the bytes of the stream at `at`, which lie in `coded` or `room`, and its end."""
@@ -138,23 +132,23 @@ class Streams:
         return data, at
 
     def _decompress(self, frame: memoryview, data: Array) -> None:
-        zstandard = _zstandard()
-        if self._decompressor is None:
-            self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << _WINDOW_LOG)
         try:
-            stated = zstandard.get_frame_parameters(frame)
+            stated = parse_frame(frame)
             if not len(data) or stated.content_size != len(data):
                 raise BlockError("a zstd frame does not state the length of its stream")
-            if stated.window_size > 1 << _WINDOW_LOG:
+            if stated.window_size > 1 << WINDOW_LOG:
                 raise BlockError(f"a zstd frame has a window of {stated.window_size:,} bytes")
             # A reader would take a frame that is cut short after its content, or that has a tail.
-            end = _blocks_end(frame, zstandard.frame_header_size(frame))
-            if end + 4 * stated.has_checksum != len(frame):
+            if stated.end != len(frame):
                 raise BlockError("a zstd frame does not end where its size says")
-            if self._decompressor.stream_reader(frame).readinto(data) != len(data):
+            if not self._contexts().decompress(frame, data):
                 raise BlockError("a zstd frame does not have the length that it states")
-        except zstandard.ZstdError as error:
+        except FrameError as error:
             raise BlockError(f"a zstd frame is damaged ({error})") from None
+
+    def _contexts(self) -> Zstd:
+        self._zstd = self._zstd or new_zstd()
+        return self._zstd
 
 
 def take(coded: Array, at: int, count: int) -> Array:
@@ -172,17 +166,6 @@ def number(coded: Array, at: int, field: struct.Struct = BYTE) -> int:
     return value
 
 
-def _blocks_end(frame: memoryview, at: int) -> int:
-    """Return where the zstd blocks that start at `at` end, which is past `frame` if it is cut."""
-    while at + 3 <= len(frame):
-        header = int.from_bytes(frame[at : at + 3], "little")
-        is_last, is_run, size = header & 1, header >> 1 & 3 == 1, header >> 3
-        at += 3 + (1 if is_run else size)
-        if is_last:
-            return at
-    return at + 3
-
-
 def _header(out: Array, at: int, method: int, count: int) -> int:
     WORD.pack_into(out.data, at, count << 8 | method)
     return at + WORD.size
@@ -196,24 +179,3 @@ def _emit(data: Array, frame: Array | None, out: Array, at: int) -> int:
         at, data = at + WORD.size, frame
     out[at : at + len(data)] = data  # NumPy does nothing if it is there already
     return at + len(data)
-
-
-def _compressor(matches: bool) -> Any:
-    zstandard = _zstandard()
-    if matches:
-        return zstandard.ZstdCompressor(level=1)
-    # Exponents and steps have a skewed histogram and no repeats, so matching is all but off.
-    parameters = zstandard.ZstdCompressionParameters(
-        strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=_WINDOW_LOG
-    )
-    return zstandard.ZstdCompressor(compression_params=parameters)
-
-
-@functools.cache
-def _zstandard() -> Any:
-    from mmstore.kernels.cpu.compiler import COMPILING
-
-    with COMPILING:  # a child forked during the import would inherit its lock
-        import zstandard
-
-    return zstandard

@@ -13,7 +13,8 @@ import pytest
 import xxhash
 import zstandard
 
-from mmstore.kernels import codec
+from mmstore import UnsupportedError
+from mmstore.kernels import codec, zstd
 from mmstore.kernels.codec import BLOCK, OVERHEAD, BlockError
 from mmstore.layout.dtypes import DTYPES, NARROW
 
@@ -21,6 +22,22 @@ RAW, SAME, PLANES, FLOATS, DENSE, SPARSE, SIGNED = range(7)
 STORED, FILL, ZSTD, NIBBLES = range(4)
 GUARD = 0x5A
 BF16, F32, I64, U8 = (DTYPES[name] for name in ("bfloat16", "float32", "int64", "uint8"))
+
+
+@pytest.fixture
+def standard_zstd(monkeypatch):
+    """Do without the zstandard package, as an installation on Python 3.14 does."""
+    name = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    monkeypatch.setitem(sys.modules, "compression.zstd", pytest.importorskip(name))
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    monkeypatch.setattr(zstd, "_library", zstd._library.__wrapped__)
+    monkeypatch.setattr(codec, "_idle", [])
+
+
+@pytest.fixture(params=["package", "standard"])
+def either_zstd(request):
+    if request.param == "standard":
+        request.getfixturevalue("standard_zstd")
 
 
 def read_stream(file):
@@ -140,7 +157,7 @@ def test_any_block_comes_back(name):
 
 @pytest.mark.parametrize("dtype", [U8, BF16, F32, I64], ids=str)
 @pytest.mark.parametrize("share", [None, 0.01, 0.4, 1])
-def test_a_full_block_comes_back(dtype, share):
+def test_a_full_block_comes_back(either_zstd, dtype, share):
     new = (weights(BLOCK // dtype.itemsize, F32) * 200).astype(np.int64 if dtype == U8 else dtype)
     new = new.astype(dtype)
     round_trip(new, share and nudged(new, share), shift=1)
@@ -178,7 +195,7 @@ def test_one_change_anywhere_is_found(place):
     ],
     ids=str,
 )
-def test_weights_take_the_smallest_kind(dtype, share, kind, most):
+def test_weights_take_the_smallest_kind(either_zstd, dtype, share, kind, most):
     new = weights(BLOCK // dtype.itemsize, dtype)
     coded = round_trip(new, None if share is None else nudged(new, share))
     assert coded[0] == kind and len(coded) <= most * BLOCK
@@ -227,7 +244,7 @@ def other_data():
 
 
 @pytest.mark.parametrize(("name", "data"), other_data().items(), ids=list(other_data()))
-def test_other_data_is_about_as_small_as_zstd_makes_it(name, data):
+def test_other_data_is_about_as_small_as_zstd_makes_it(either_zstd, name, data):
     assert len(round_trip(data)) <= 1.05 * len(zstandard.compress(data.tobytes(), 1)) + 16
 
 
@@ -354,13 +371,13 @@ MALFORMED = {  # as blocks of four bytes
         (bytes([SIGNED, 2]) + stored(1, 4) + stream(FILL, 2, [0]), b"\xff\xff\2\0"),
     ],
 )
-def test_blocks_made_by_the_specification_decode(block, expected):
+def test_blocks_made_by_the_specification_decode(either_zstd, block, expected):
     codec.decode(np.frombuffer(block, np.uint8), out := np.zeros(4, np.uint8))
     assert out.tobytes() == expected
 
 
 @pytest.mark.parametrize("name", MALFORMED)
-def test_a_malformed_block_is_refused_before_anything_is_written(name):
+def test_a_malformed_block_is_refused_before_anything_is_written(either_zstd, name):
     out, intact = guarded(4)
     with pytest.raises(BlockError):
         codec.decode(np.frombuffer(MALFORMED[name], np.uint8), out)
@@ -368,7 +385,7 @@ def test_a_malformed_block_is_refused_before_anything_is_written(name):
 
 
 @pytest.mark.parametrize("share", [None, 0.01, 0.2, 1])
-def test_damage_gives_an_error_or_wrong_bytes_and_nothing_worse(share):
+def test_damage_gives_an_error_or_wrong_bytes_and_nothing_worse(either_zstd, share):
     rng, new = np.random.default_rng(0), weights(3001)
     coded = round_trip(new, share and nudged(new, share))
     for turn in range(1000):
@@ -383,6 +400,21 @@ def test_damage_gives_an_error_or_wrong_bytes_and_nothing_worse(share):
         except BlockError:
             assert (out == GUARD).all()
         assert intact()
+
+
+@pytest.mark.parametrize("size", [1, 255, 256, 65_791, 65_792, 300_000, 3 << 20])
+@pytest.mark.parametrize("is_stated", [True, False])
+def test_a_frames_headers_are_read_as_zstd_reads_them(size, is_stated):
+    frame = frame_of(size, level=1, write_content_size=is_stated, write_checksum=size % 2)
+    window = zstandard.get_frame_parameters(frame).window_size
+    stated = zstd.parse_frame(memoryview(frame + b"tail"))
+    assert stated == (size if is_stated else None, window, len(frame))
+
+
+def test_a_python_with_no_zstd_says_what_to_install(standard_zstd, monkeypatch):
+    monkeypatch.setitem(sys.modules, "compression.zstd", None)
+    with pytest.raises(UnsupportedError, match="pip install zstandard"):
+        round_trip(weights(5000))
 
 
 def test_arrays_that_a_kernel_would_overrun_are_refused():
