@@ -53,17 +53,28 @@ def cast(values: Array, dtype: DType, scale: float | None = None) -> Array:
 
 def _scaled(values: Array, scale: float, dtype: DType) -> Array:
     if values.dtype.kind != "c":
-        return np.multiply(values.astype(dtype), dtype.type(scale))  # type: ignore[no-any-return]
+        return _multiply(values.astype(dtype), dtype.type(scale))
     # Part by part: a complex product would turn an infinite part into NaN in the other.
     product = values.astype(np.result_type(dtype, np.complex64))
-    product.real *= dtype.type(scale)
-    product.imag *= dtype.type(scale)
+    _multiply(product.real, dtype.type(scale))
+    _multiply(product.imag, dtype.type(scale))
     return product
+
+
+def _multiply(values: Array, factor: float) -> Array:
+    """Multiply in place. Infinity times zero is x86's NaN, whose sign is set, and never ARM's."""
+    if not factor:
+        values[np.isinf(values)] = -math.nan
+    values *= factor
+    return values
 
 
 def _convert(values: Array, dtype: DType) -> Array:
     if values.dtype == dtype:
         return values
+    # ARM converts float16 in hardware, which quiets a signalling NaN, and x86 in NumPy's software,
+    # which does not. A product quiets it on both, as in the kernels.
+    quiets = np.float16 in (values.dtype, dtype) and is_float(values.dtype)
     if values.dtype.kind == "b" or (is_float(values.dtype) and values.itemsize < 4):
         values = values.astype(_SINGLE)  # exact
     if dtype.kind in "iu":
@@ -72,7 +83,7 @@ def _convert(values: Array, dtype: DType) -> Array:
         )
     if is_float(dtype) and dtype.itemsize < 4:
         values = _sticky_single(values)
-    return values.astype(dtype)
+    return (values * np.float32(1) if quiets else values).astype(dtype, copy=False)
 
 
 def _clip(values: Array, dtype: DType) -> Array:

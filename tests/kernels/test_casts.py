@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mmstore import Desc, UnsupportedError
+from mmstore.kernels import casts, cpu
 from mmstore.kernels.cpu.program import FUSED
 from mmstore.layout.dtypes import DTYPES
 from tests.kernels import exact, oracle
@@ -116,6 +117,30 @@ def test_a_scale_of_one_keeps_every_bit(convert):
 def test_zero_scales_keep_their_signs(convert):
     signs = [np.signbit(convert(np.ones(1, "f4"), "f4", zero))[0] for zero in (0.0, -0.0)]
     assert signs == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "scale", "old", "new"),
+    [
+        ("f4", "f4", 0.0, [0x7F800000, 0xFF800000, 0x7F800001], [0xFFC00000] * 2 + [0x7FC00001]),
+        ("f4", "f4", -1e-60, [0x7F800000, 0x7F7FFFFF], [0xFFC00000, 0x80000000]),
+        ("f4", "f4", 2.0, [0x7F800000, 0xFF800001], [0x7F800000, 0xFFC00001]),
+        (
+            "f8",
+            "f4",
+            0.0,
+            [0x7FF << 52, 0xFFF << 52, 0x7FF9 << 48],
+            [0xFFC00000] * 2 + [0x7FC80000],
+        ),
+        ("f4", "f2", None, [0x7F800001, 0xFF802000, 0x477FF000], [0x7E00, 0xFE01, 0x7C00]),
+        ("f2", "f4", None, [0x7C01, 0xFE01, 0x0001], [0x7FC02000, 0xFFC02000, 0x33800000]),
+    ],
+)
+def test_a_nan_has_the_same_bits_on_every_processor(source, target, scale, old, new):
+    values = np.array(old * 200, f"u{source[1]}").view(source)
+    in_numpy = casts.cast(values, np.dtype(target), scale)
+    for found in (convert_with(cpu.prepare, values, target, scale), in_numpy):
+        assert found.view(f"u{target[1]}").tolist() == new * 200
 
 
 @pytest.mark.parametrize("scale", [np.nan, np.inf, 1e39, 10**400, 2j, "2", [2], np.ones(2)])

@@ -18,6 +18,7 @@ from mmstore.kernels.cpu.intrinsics import (
     F64,
     I32,
     I64,
+    IS_X86,
     Builder,
     Value,
     emit_prefetch,
@@ -151,10 +152,10 @@ def convert(b: Builder, bits: Value, cast: Cast, scale: Value) -> Value:
         return (b.zext if cast.source == "uint8" else b.sext)(bits, _like(bits, I64))
     scale = b.bitcast(scale, F64)
     if cast.source == "float64":
-        product = b.fmul(b.bitcast(bits, _like(bits, F64)), _splat(b, scale, bits))
+        product = _multiply(b, b.bitcast(bits, _like(bits, F64)), scale, cast)
         single = b.fptrunc(product, _like(bits, F32))
     else:
-        single = b.fmul(_to_single(b, bits, cast.source), _splat(b, b.fptrunc(scale, F32), bits))
+        single = _multiply(b, _to_single(b, bits, cast.source), b.fptrunc(scale, F32), cast)
     if cast.target == "float32":
         return _bits(b, single)
     if cast.target == "bfloat16":
@@ -164,6 +165,22 @@ def convert(b: Builder, bits: Value, cast: Cast, scale: Value) -> Value:
     else:
         wide = _to_byte(b, single, -128 if cast.target == "int8" else 0)
     return b.trunc(wide, _like(bits, ir.IntType(8 * cast.target_size)))
+
+
+def _multiply(b: Builder, values: Value, factor: Value, cast: Cast) -> Value:
+    """Return the product. Infinity times zero is x86's NaN, whose sign is set, and never ARM's."""
+    product = b.fmul(values, _splat(b, factor, values))
+    if IS_X86 or "int" in cast.source or "int" in cast.target:
+        return product
+    width = 64 if factor.type == F64 else 32
+    kind = _like(values, ir.IntType(width))
+    # With the sign shifted out, one comparison finds both infinities. No value then equals 1.
+    infinity = kind.element(-1 << (53 if width == 64 else 24))
+    wanted = b.select(b.fcmp_ordered("==", factor, factor.type(0)), infinity, kind.element(1))
+    bits = b.bitcast(values, kind)
+    is_invalid = b.icmp_unsigned("==", b.add(bits, bits), _splat(b, wanted, values))
+    nan = _all(bits, -1 << (51 if width == 64 else 22))
+    return b.bitcast(b.select(is_invalid, nan, b.bitcast(product, kind)), values.type)
 
 
 def _like(vector: Value, element: Any) -> Any:
