@@ -13,6 +13,7 @@ from mmstore.cuda import driver
 from mmstore.native import records
 from tests.gpu import fake_cupy, fake_torch
 from tests.gpu.card import Card
+from tests.kernels.cuda.host import require_compiler
 
 CAPACITY = 64 << 10  # so that small tensors take many pinned buffers, and each is reused
 
@@ -29,6 +30,8 @@ def rig(*, real, with_cupy):
     with pytest.MonkeyPatch.context() as patch:
         if real and not torch.cuda.is_available():
             pytest.skip("there is no GPU")
+        if not real:
+            require_compiler()  # a simulated card runs the real kernels
         card, cupy = None if real else Card(), None
         if with_cupy:
             cupy = pytest.importorskip("cupy") if real else fake_cupy.build(card)

@@ -159,6 +159,7 @@ def test_memory_that_training_gives_up_is_not_left_in_cupys_pool(simulated_cupy,
     assert used(simulated_cupy) == 0 == simulated_cupy.card.returned["cupy"]
 
 
+@pytest.mark.posix
 def test_a_forked_child_frees_no_pinned_buffer(simulated_cupy):
     saved(moved(state()))
     before = set(simulated_cupy.card.pinned)

@@ -1,6 +1,5 @@
 """Files to GPUs and back."""
 
-import fcntl
 import io
 import os
 
@@ -148,8 +147,11 @@ def test_a_verified_load_reads_the_file_once(any_gpu, path, monkeypatch):
     assert len(counts) < 40  # fewer than there are small tensors
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("format", ["native", "safetensors"])
 def test_only_an_uncached_file_is_read_directly(any_gpu, path, monkeypatch, format):
+    import fcntl
+
     expected = {"odd": torch.ones(3, dtype=torch.uint8), "large": state()["large"]}
     mm.save(expected, path, format=format)
     direct, preadv = [], os.preadv

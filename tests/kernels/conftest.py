@@ -1,13 +1,13 @@
 import dataclasses
 import math
-import os
 
 import pytest
 
 from mmstore.kernels import cpu
 from mmstore.kernels.cpu import executor
 from mmstore.kernels.cuda import executor as cuda_executor
-from tests.kernels.cuda import executors
+from mmstore.system import backend
+from tests.kernels.cuda import executors, host
 
 
 def _on_card(name):
@@ -23,6 +23,7 @@ def _choose(name, monkeypatch, on_host=executors.on_host):
         least = {"tiles": 0, "elements": math.inf}[kernel]
         monkeypatch.setattr(cuda_executor, "_TILED_ELEMENTS", least)
     if place == "host":
+        host.require_compiler()
         return on_host
     executors.require_card()
     return executors.on_card
@@ -51,7 +52,7 @@ def prepare_cuda(request, monkeypatch):
 @pytest.fixture
 def three_threads(monkeypatch):
     """Three threads to a repack, however few CPUs there are."""
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setattr(type(backend), "cpu_count", lambda _: 8)
     monkeypatch.setenv("MMSTORE_THREADS", "3")
 
 

@@ -2,11 +2,25 @@
 
 import ctypes
 import mmap
+import sys
+from ctypes import c_int, c_size_t, c_uint32, c_void_p
 
 import numpy as np
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+if sys.platform == "win32":
+    _NONE, _READ, _WRITE = 1, 2, 4
+    _virtual_protect = ctypes.WinDLL("kernel32").VirtualProtect
+    _virtual_protect.argtypes = [c_void_p, c_size_t, c_uint32, c_void_p]
+
+    def _protect(address, nbytes, access):
+        assert not nbytes or _virtual_protect(address, nbytes, access, ctypes.byref(c_uint32()))
+else:
+    _NONE, _READ, _WRITE = 0, mmap.PROT_READ, mmap.PROT_READ | mmap.PROT_WRITE
+    _mprotect = ctypes.CDLL(None).mprotect
+    _mprotect.argtypes = [c_void_p, c_size_t, c_int]
+
+    def _protect(address, nbytes, access):
+        assert _mprotect(address, nbytes, access) == 0
 
 
 def guarded(data, at_end, writable=True):
@@ -17,8 +31,7 @@ def guarded(data, at_end, writable=True):
     start = page + (inner - data.size if at_end else 0)
     copy = pages[start : start + data.size]
     copy[:] = data
-    access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    assert _libc.mprotect(pages.ctypes.data, pages.size, 0) == 0
-    assert _libc.mprotect(pages.ctypes.data + page, inner, access) == 0
+    _protect(pages.ctypes.data, pages.size, _NONE)
+    _protect(pages.ctypes.data + page, inner, _WRITE if writable else _READ)
     copy.flags.writeable = writable
     return copy

@@ -16,13 +16,19 @@ import mmstore
 from mmstore import Desc
 from mmstore.kernels.cpu import prepare
 
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+on_x86 = pytest.mark.skipif(
+    platform.machine() not in ("x86_64", "AMD64"), reason="names x86 instruction sets"
+)
+
 PRELUDE = """
 import os, signal, sys, threading
 import numpy as np
 from mmstore import Desc
 from mmstore.kernels.cpu import prepare
+from mmstore.system import backend
 
-os.sched_getaffinity = lambda _: set(range(8))  # so that MMSTORE_THREADS is the bound
+type(backend).cpu_count = lambda _: 8  # so that MMSTORE_THREADS is the bound
 
 def repack(values, dtype, layout):
     target = Desc(values.shape, dtype, layout)
@@ -74,6 +80,7 @@ def test_threads_share_a_plan(three_threads):
         assert all(callers.map(work, range(36)))
 
 
+@on_linux
 def test_a_child_forked_while_the_pool_is_busy_gets_a_pool_of_its_own():
     code = """
     def keep_busy():
@@ -90,6 +97,7 @@ def test_a_child_forked_while_the_pool_is_busy_gets_a_pool_of_its_own():
     assert run(code) == ["True", "True"]
 
 
+@on_linux
 @pytest.mark.parametrize("limit", [1, 3])
 def test_the_one_setting_bounds_the_threads_of_repacks_and_batches(limit):
     code = """
@@ -112,6 +120,22 @@ def test_the_one_setting_bounds_the_threads_of_repacks_and_batches(limit):
     assert found == [str(limit - 1)] * 2
 
 
+@on_linux
+def test_workers_need_a_quarter_of_the_stack_that_macos_gives_them():
+    code = """
+    import ctypes
+    values = np.random.default_rng(0).integers(0, 256, (2048, 2048), np.uint8)  # the largest tiles
+    libc, settings, before = ctypes.CDLL(None), ctypes.create_string_buffer(256), threads()
+    libc.pthread_attr_init(settings)
+    print(libc.pthread_attr_setstacksize(settings, ctypes.c_size_t(128 << 10)))
+    libc.pthread_setattr_default_np(settings)
+    print(all(np.array_equal(repack(values, "u1", "ba"), values.T.ravel()) for _ in range(20)))
+    print(threads() - before)
+    """
+    assert run(code) == ["0", "True", "2"]
+
+
+@on_linux
 def test_a_repack_goes_on_if_no_thread_can_be_started():
     code = """
     import ctypes
@@ -125,6 +149,7 @@ def test_a_repack_goes_on_if_no_thread_can_be_started():
     assert run(code) == ["True", "True", "0"]
 
 
+@pytest.mark.posix
 def test_an_interrupt_leaves_no_thread_writing():
     code = """
     import time
@@ -146,6 +171,7 @@ def test_an_interrupt_leaves_no_thread_writing():
     assert run(code) == ["True"]
 
 
+@on_linux
 def test_a_signal_that_the_program_blocks_waits_for_it():
     code = """
     signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGUSR1])
@@ -157,6 +183,7 @@ def test_a_signal_that_the_program_blocks_waits_for_it():
     assert run(code, OPENBLAS_NUM_THREADS="1") == ["True", "3", "True", "True"]
 
 
+@pytest.mark.posix
 def test_a_child_forked_during_a_compile_can_compile(tmp_path):
     code = """
     from numba.core import event
@@ -179,6 +206,7 @@ def test_repack_works_while_the_interpreter_exits(before):
     assert run(f"import atexit; atexit.register(lambda: print(transposes())); {before}") == ["True"]
 
 
+@pytest.mark.posix  # Windows gives every user a cache folder, which no variable moves
 def test_an_install_with_no_writable_directory(install):
     # Permissions do not stop root, but a file in the place of each directory stops anyone.
     for package in install.rglob("__init__.py"):
@@ -201,6 +229,8 @@ def test_the_disk_cache_is_used_but_never_when_stale_or_damaged(install):
     cache = {"NUMBA_CACHE_DIR": str(install / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
     assert run(code, install, **cache) == ["127", "0"]
     assert run(code, install, **cache) == ["127", "1"]
+    # With the folder of a Python from Microsoft's store, a longer name would pass MAX_PATH.
+    assert max(len(file.name) for file in install.rglob("*.nbc")) <= 60
     for file in install.rglob("*.nbc"):
         file.write_bytes(file.read_bytes()[:100])
     assert run(code, install, **cache) == ["127", "0"]
@@ -221,7 +251,7 @@ def test_turning_off_numba_gives_a_clear_error():
     assert "NUMBA_DISABLE_JIT" in run(code, NUMBA_DISABLE_JIT="1")
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
+@on_x86
 @pytest.mark.parametrize(("cpu", "features"), [("x86-64", ""), ("x86-64", "+avx,+avx2")])
 def test_kernels_run_without_avx512(cpu, features):
     code = """
@@ -233,7 +263,7 @@ def test_kernels_run_without_avx512(cpu, features):
     assert run(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features) == ["True"] * 3
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
+@on_x86
 def test_tiles_taken_in_halves_without_avx512_match_the_oracle():
     code = """
     from mmstore.kernels.cpu import vectors

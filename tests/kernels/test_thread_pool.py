@@ -2,23 +2,25 @@
 
 import ctypes
 import os
+import platform
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
-from mmstore import UnsupportedError
-from mmstore.kernels.cpu import compiler, launch
+from mmstore import Desc, UnsupportedError
+from mmstore.kernels.cpu import compiler, executor, launch, prepare
 from mmstore.kernels.cpu.program import ITEM_BYTES, NO_MEMORY, SHARE_BYTES, STATUS, TABLES
 from mmstore.kernels.cpu.schedule import Buffers, Step
 from mmstore.system.threads import usable_cores
+from tests.kernels.checks import check
 
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+COMPILED = compiler.compiled
 
 
 @pytest.fixture(autouse=True)
@@ -67,14 +69,58 @@ def test_all_threads_work_at_once_and_each_gets_the_same_part_again():
 
 def test_idle_workers_fall_asleep_and_wake_again():
     first, deadline = owners(), time.monotonic() + 30
-    for worker in first[1:]:
-        while "(sleeping)" not in Path(f"/proc/self/task/{worker}/status").read_text():
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
+
+    def busy_share():
+        before = time.process_time()
+        time.sleep(0.1)
+        return (time.process_time() - before) / 0.1
+
+    while busy_share() > 0.02:
+        assert time.monotonic() < deadline
     assert owners() == first
 
 
+def test_a_compiled_kernel_repacks_on_all_threads_at_once(monkeypatch):
+    together, seen, kept = threading.Barrier(3, timeout=30), set(), []
+
+    def watched(variant):
+        kernel = KERNEL(COMPILED(variant))
+
+        def work(*arguments):
+            if threading.get_native_id() not in seen:
+                seen.add(threading.get_native_id())
+                together.wait()
+            kernel(*arguments)
+
+        kept.append(KERNEL(work))
+        return ctypes.cast(kept[-1], ctypes.c_void_p).value
+
+    monkeypatch.setattr(compiler, "compiled", watched)
+    monkeypatch.setattr(executor, "_prepare", executor._prepare.__wrapped__)
+    check(prepare, Desc((768, 1024)), Desc((768, 1024), layout="ba"))
+    assert len(seen) == 3 and not together.broken
+
+
+def test_workers_round_as_their_caller_does():
+    if sys.platform == "win32":
+        library, toward_zero = ctypes.CDLL("ucrtbase"), 0x300
+    else:
+        library = ctypes.CDLL(None)
+        toward_zero = 0xC00 if platform.machine() == "x86_64" else 0xC00000
+
+    def rounds_up():
+        return bool(np.float32(1) + np.float32(0.75 * 2**-23) > 1)
+
+    try:
+        for mode in (toward_zero, 0, toward_zero, 0):
+            assert library.fesetround(mode) == 0
+            assert on_each_thread(rounds_up) == [not mode] * 3
+    finally:
+        library.fesetround(0)
+
+
 def test_workers_flush_denormals_only_while_their_caller_does():
+    torch = pytest.importorskip("torch")
     denormal = np.uint32([1]).view(np.float32)
 
     def is_flushed():
@@ -88,6 +134,7 @@ def test_workers_flush_denormals_only_while_their_caller_does():
         torch.set_flush_denormal(False)
 
 
+@pytest.mark.posix
 def test_workers_take_no_signals_but_their_own_faults():
     _, *workers = on_each_thread(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, []))
     for blocked in workers:
@@ -130,6 +177,7 @@ def test_a_worker_that_finds_no_memory_fails_the_call():
         run(work, 2)
 
 
+@pytest.mark.linux
 def test_the_default_follows_cpu_affinity(monkeypatch):
     monkeypatch.undo()
     monkeypatch.delenv("MMSTORE_THREADS", raising=False)

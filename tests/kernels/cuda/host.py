@@ -8,11 +8,13 @@ import functools
 import hashlib
 import os
 import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.kernels.guarded import guarded
 
@@ -27,9 +29,24 @@ _SHARED_LIMIT = 48 << 10
 _running = threading.Lock()  # a kernel's thread and block numbers are globals
 
 
+def require_compiler():
+    """Skip the test if this machine cannot build a library that this process can load."""
+    if reason := _obstacle():
+        pytest.skip(reason)
+
+
+@functools.cache
+def _obstacle():
+    if sys.platform != "linux":
+        return "running CUDA source on the host needs g++ on Linux"
+    built_for = subprocess.check_output([_COMPILER[0], "-dumpmachine"], text=True)
+    return None if built_for.startswith(os.uname().machine) else "g++ builds for another processor"
+
+
 @functools.cache
 def load(code):
     """Return a library that holds the kernel `code`, and `launch` from launcher.h."""
+    require_compiler()
     text = (_HERE / "host.h").read_text() + code + (_HERE / "launcher.h").read_text()
     path = _BUILDS / f"{hashlib.sha256(repr((_COMPILER, text)).encode()).hexdigest()}.so"
     if not path.exists():

@@ -1,6 +1,7 @@
 """The real compiler takes the source, for every generation of card, and makes good code of it."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from mmstore.kernels.cuda import ENTRY, OPTIONS
 from mmstore.kernels.cuda.program import Cast
 from tests.kernels.cuda.nvrtc import compile_cuda
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
 
 # Flushing subnormal numbers cannot change what these give in casts.cu: they only tell NaN, or
 # round and limit to an integer.
