@@ -5,8 +5,7 @@ import ml_dtypes  # noqa: F401  # tests give NumPy the names of its dtypes
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mmstore.system import backend
-from mmstore.system.linux import Linux
+from tests import systems
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,8 +21,9 @@ collect_ignore = ["state/frameworks.py", "formats/frameworks.py", "gpu/jax_array
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("linux") and not isinstance(backend, Linux):
-        pytest.skip("only the Linux back end has this")
+    for name, (holds, reason) in systems.MARKERS.items():
+        if item.get_closest_marker(name) and not holds:
+            pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import builtins
 import dataclasses
 import os
-import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -57,7 +56,7 @@ from mmstore.native.coded import write_coded
 from mmstore.native.reader import ExtentBuffer
 from mmstore.native.records import BaseLink
 from mmstore.system.atomic_file import AtomicFile
-from mmstore.system.file import File
+from mmstore.system.file import File, is_special, status_of
 from mmstore.system.threads import CHUNK
 
 
@@ -147,7 +146,7 @@ class Location(ABC):
             are_urls = is_url(old) and is_url(new)
             return are_urls and urls.filesystem(str(old)) == urls.filesystem(str(new))
         try:
-            return os.path.samestat(os.stat(old), os.stat(new))
+            return os.path.samestat(status_of(old), status_of(new))
         except OSError:
             return False
 
@@ -380,7 +379,7 @@ def locate(value: Any) -> Location | None:
         if is_url(value):
             return UrlLocation(str(value))
         path = os.fsdecode(value)
-        return PipeLocation(path) if _is_special(path) else PathLocation(path)
+        return PipeLocation(path) if is_special(path) else PathLocation(path)
     if isinstance(value, Location):
         return value
     if isinstance(value, Store):
@@ -438,14 +437,6 @@ def _closing(source: Source, format: str | None, *, whole: bool = True) -> Itera
             source.check_only_save()
         source.format.check_is(format, source.name)
         yield source.contents()
-
-
-def _is_special(path: str) -> bool:
-    try:
-        mode = os.stat(path).st_mode
-    except OSError:
-        return False
-    return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
 
 
 def _incoming(contents: Contents, remote: LocalFile) -> Contents:

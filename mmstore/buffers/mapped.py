@@ -9,6 +9,8 @@ from mmstore.buffers.base import Buffer, Lease, Reference, Stored, View
 from mmstore.buffers.devices import aligned_bytes
 from mmstore.files.local import LocalFile, map_again, open_same
 from mmstore.layout.dtypes import Array
+from mmstore.system import backend
+from mmstore.system.base import Access
 from mmstore.system.file import File, Identity, cut_short
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.mmap import FileMapping, Loan, address, bytes_at
@@ -158,14 +160,16 @@ def find_bytes(path: str, identity: Identity, start: int, nbytes: int) -> Buffer
 class MappedBuffer(Buffer):
     """`nbytes` of a file from `start` on. Writes reach the file unless `mode` is "r" or "c"."""
 
-    __slots__ = ("_identity", "_mapping", "_mode", "_name", "_path", "_start")
+    __slots__ = ("_file", "_identity", "_mapping", "_mode", "_name", "_path", "_start")
 
     def __init__(self, file: File, start: int, nbytes: int, mode: str) -> None:
         self._start, self._mode, self._name = start, mode, file.name
         self._path, self._identity = file.path, file.identity()
-        shared = mode not in ("r", "c")
-        mapping = FileMapping(file, start, start + nbytes, shared=shared, identity=self._identity)
-        self._mapping = mapping
+        access: Access = "r" if mode == "r" else "c" if mode == "c" else "r+"
+        self._mapping = mapping = FileMapping(file, start, start + nbytes, access, self._identity)
+        if nbytes and not mapping.covers(start, start + nbytes):
+            raise cut_short(file.name, file.size(), start + nbytes)
+        self._file = file if access == "r+" and not backend.msync_is_durable else None
         super().__init__(np.asarray(Loan(mapping.address(start), nbytes, mapping, writable=True)))
 
     def why_read_only(self) -> str | None:
@@ -180,11 +184,13 @@ class MappedBuffer(Buffer):
     def flush(self, start: int, stop: int) -> None:
         if self._mode not in ("r", "c"):
             self._mapping.sync(self._start + start, self._start + stop)
+            if self._file:
+                self._file.sync()
 
-    def cut(self, file: File) -> None:
-        """Stop writes from reaching `file`, which is the one that is mapped."""
-        self._mapping.make_private(file)
-        self._mode = "c"
+    def cut(self, file: File, *, is_lent: bool) -> None:
+        """Stop writes from reaching `file`, which is mapped. See `LocalFile.cut_mappings`."""
+        self._mapping.detach(file, "c" if is_lent else "r")
+        self._mode, self._file = "c", None
 
     def place(self) -> tuple[object, int]:
         return self._identity, self._start

@@ -11,6 +11,7 @@ from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.devices import aligned_bytes
 from mmstore.buffers.mapped import FileBuffer, is_misaligned, realign
 from mmstore.layout.dtypes import Array
+from mmstore.system import backend
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.mmap import PAGE_SIZE, Loan, mapping_count
 
@@ -68,7 +69,11 @@ def _mapped(buffer: Buffer, start: int, stop: int) -> tuple[int, object] | None:
     try:
         if mapping_count() < _PLENTY:
             return buffer.map_privately(start, stop)
-        return _in_a_lane(buffer, start, stop) if stop - start > _SMALL else None
+        if stop - start <= _SMALL:
+            return None
+        if not backend.mappings_follow_files:  # then a lane could show what the file had before
+            return buffer.map_privately(start, stop)
+        return _in_a_lane(buffer, start, stop)
     except OSError as error:
         if error.errno != errno.ENOMEM:  # no mappings are left, or no addresses
             raise

@@ -13,7 +13,7 @@ from mmstore.files.local import LocalFile
 from mmstore.files.stream import is_url
 from mmstore.formats.open import url_file
 from mmstore.system.atomic_file import sweep_temporaries
-from mmstore.system.file import Directory, File, makedirs_synced
+from mmstore.system.file import Directory, File, makedirs_synced, status_of
 from mmstore.system.locks import DirectoryLock
 
 _REMOTE_TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}\.tmp")
@@ -95,14 +95,14 @@ class LocalFolder:
         """Return what has this name now."""
         path = self.path(name)
         try:
-            status = os.stat(path)
+            status = status_of(path)
         except OSError as error:
             if os.path.islink(path):  # that leads nowhere, or to where we may not look
                 return Listed(None, is_link=True)
             if isinstance(error, FileNotFoundError):  # pruned just now
                 return None
             raise
-        version = status.st_ino, status.st_size, status.st_ctime_ns
+        version = status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
         return Listed(version, stat.S_ISDIR(status.st_mode), os.path.islink(path))
 
 

@@ -130,7 +130,7 @@ def cache(source: Readable | None, start: int, stop: int) -> None:
         first, last = start - start % HUGE_PAGE, round_up(stop, HUGE_PAGE)
         with suppress(OSError):  # another thread has just closed the store
             # Not the file's own mapping, which would keep the pages mapped.
-            mapping = FileMapping(source.file, first, last, shared=False)
+            mapping = FileMapping(source.file, first, last, "r")
             prefer_huge_pages(mapping.address(first), last - first)
             populate(mapping.address(start), stop - start)
 
@@ -141,6 +141,6 @@ def _is_cached(local: LocalFile, start: int, nbytes: int) -> bool:
     if (file := local.file).fd < 0:  # a closed store's, which is read through a mapping
         return True
     # Not the file's own mapping, since a fill from a mapped file must look for overlaps.
-    mapping = FileMapping(file, middle, middle + count * PAGE_SIZE, shared=False)
+    mapping = FileMapping(file, middle, middle + count * PAGE_SIZE, "r")
     pages = residence(mapping.address(mapping.start), count * PAGE_SIZE)
     return not pages or 1 in pages

@@ -20,7 +20,7 @@ from mmstore.files.remote import RemoteFile
 from mmstore.files.stream import Stream
 from mmstore.optional import if_imported
 from mmstore.system.atomic_file import AtomicFile
-from mmstore.system.posix import os_error
+from mmstore.system.base import os_error
 
 T = TypeVar("T")
 

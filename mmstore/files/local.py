@@ -12,6 +12,7 @@ from mmstore.errors import MismatchError, UnsupportedError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, Range, as_ranges, gaps, merged, round_up
 from mmstore.system import backend
+from mmstore.system.base import Access
 from mmstore.system.file import Bytes, File, Identity, cut_short
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.mmap import (
@@ -52,11 +53,13 @@ class LocalFile:
     """A file from byte `base` on, opened with mode `"r"`, `"c"` or `"r+"` and mapped on demand.
 
     One mapping serves every tensor. When the file outgrows it the next is twice as large, so the
-    number of mappings does not grow with the number of tensors or commits.
+    number of mappings does not grow with the number of tensors or commits. Where none can reach
+    past the end, what has been added is mapped apart until the file has doubled.
     """
 
     _refusal: str | None = None
     _shared = False
+    _tail: FileMapping | None = None  # the newest mapping of what lies past `_mapping`
     _untouched: FileMapping | None = None  # all of the file, to read without a descriptor
     is_closed = False
 
@@ -66,6 +69,7 @@ class LocalFile:
         self._shared = mode == "r+"
         self._mapping: FileMapping | None = None
         self._mappings: weakref.WeakSet[FileMapping] = weakref.WeakSet()
+        self._unsynced: list[FileMapping] = []  # which msync(2) has to find still mapped
         self._huge: set[Range] = set()
 
     @functools.cached_property
@@ -105,7 +109,7 @@ class LocalFile:
             if size := file.size():
                 self.locate(0, stop)
                 # Another mapping, since a stray or private write must not look like damage.
-                self._untouched = mapping = FileMapping(file, 0, size, shared=False)
+                self._untouched = mapping = FileMapping(file, 0, size, "r")
                 prefer_huge_pages(mapping.address(0), size)
                 # Not `close`, since another thread may be reading, or another object sharing it.
                 self.file = File(-1, file.name, file.path)
@@ -124,12 +128,31 @@ class LocalFile:
         with FORK_GUARD:
             mapping = self._mapping
             if mapping is None or start + nbytes > mapping.stop:
-                stop = max(start + nbytes, self.file.size(), 2 * mapping.stop if mapping else 0)
-                mapping = self._mapping = FileMapping(
-                    self.file, 0, stop, shared=self._shared, identity=self.identity
-                )
-                self._mappings.add(mapping)
+                mapping = self._map(start, start + nbytes)
         return mapping.address(start), mapping
+
+    def _map(self, start: int, stop: int) -> FileMapping:
+        if self._tail and self._tail.covers(start, stop):
+            return self._tail
+        size, doubled = self.file.size(), 2 * self._mapping.stop if self._mapping else 0
+        access: Access = "r+" if self._shared else "c" if self.mode == "c" else "r"
+        if backend.mappings_follow_files or size >= doubled:
+            new = FileMapping(self.file, 0, max(stop, size, doubled), access, self.identity)
+            self._mapping, self._tail = new, None
+        else:
+            new = self._tail = FileMapping(self.file, start, size, access, self.identity)
+        if start < stop and not new.covers(start, stop):
+            raise cut_short(self.name, size, stop)
+        self._mappings.add(new)
+        if self._shared and not backend.fsync_covers_mappings:
+            self._unsynced.append(new)
+        return new
+
+    def unmap(self) -> None:
+        """Let each mapping go with its last view. They must have been synced."""
+        with FORK_GUARD:
+            self._mapping = self._tail = None
+            self._unsynced = []
 
     def locate_afresh(self, start: int, nbytes: int) -> tuple[int, object]:
         """Like `locate` in mode `"r"`, having undone any stray write to those pages."""
@@ -148,7 +171,7 @@ class LocalFile:
         file, start, stop = self.file, self.base + start, self.base + start + nbytes
         if file.fd < 0:
             return map_again(mapping, start, stop, file.path, self.identity)
-        new = FileMapping(file, start, stop, shared=False, identity=self.identity)
+        new = FileMapping(file, start, stop, "c", self.identity)
         return new.address(start), new
 
     def cache_in_huge_pages(self, start: int, nbytes: int) -> None:
@@ -163,7 +186,8 @@ class LocalFile:
                 self._huge.add((start, start + nbytes))
             # Advice on a part splits the mapping, and a process can have only so many.
             is_apart = len(self._huge) <= _MAX_HUGE_RANGES
-            prefer_huge_pages(*((at, nbytes) if is_apart else (mapping.address(0), mapping.stop)))
+            whole = mapping.address(mapping.start), mapping.stop - mapping.start
+            prefer_huge_pages(*((at, nbytes) if is_apart else whole))
             self.file.drop_cached(self.base + start, nbytes)
             populate(at, nbytes)
 
@@ -199,32 +223,43 @@ class LocalFile:
         self.is_closed = True
 
     def make_read_only(self, cause: str | None = None) -> None:
-        """Refuse writes, and let none through an existing array reach the file."""
+        """Refuse writes, and let none reach the file. If arrays are lent, `cut_mappings` first."""
         with FORK_GUARD:
             self._refusal = cause
-            self.cut_mappings()
+            self.cut_mappings(is_lent=False)
             self.mode = "c" if self.mode == "c" else "r"
 
-    def cut_mappings(self) -> None:
-        """Stop writes to the mappings from reaching the file. They stay readable in place."""
+    def cut_mappings(self, *, is_lent: bool) -> None:
+        """Stop writes to the mappings from reaching the file. They stay readable in place.
+
+        If some array that `is_lent` may yet be written to, they become copy-on-write.
+        """
         with FORK_GUARD:
             if self._shared:
-                self._shared = False
+                self._shared, self._unsynced = False, []
+                if is_lent and not backend.mappings_follow_files:
+                    self.unmap()  # they will not show what comes next
                 for mapping in self._mappings:
-                    mapping.make_private(self.file)
+                    mapping.detach(self.file, "c" if is_lent else "r")
 
     def sync_mappings(self) -> None:
         """Call msync(2) where fsync(2) alone would not cover writes through the mappings."""
         if self._shared and not backend.fsync_covers_mappings:
+            self._sync_each()
             with FORK_GUARD:
-                mappings = list(self._mappings)
-            for mapping in mappings:
-                mapping.sync(0, self.file.size())
+                self._unsynced = []  # which ends those that nobody views
+                self._unsynced = list(self._mappings)
+
+    def _sync_each(self) -> None:
+        with FORK_GUARD:
+            mappings = list(self._mappings)
+        for mapping in mappings:
+            mapping.sync(0, mapping.stop)
 
     def forget_writes(self, ranges: Array) -> None:
         """Stop private writes from hiding what the file now has in `ranges`."""
         if self.mode == "c":
-            self._mapping = None  # those writes were meant, and their views keep them
+            self.unmap()  # those writes were meant, and their views keep them
         elif self._mapping:
             for start, stop in ranges.tolist():
                 self._mapping.forget_writes(self.file, self.base + start, self.base + stop)
@@ -260,7 +295,7 @@ def map_again(
             file = open_same(path or "", identity)
         except (OSError, MismatchError, UnsupportedError):
             return None
-        new = FileMapping(file, start, stop, shared=False, identity=identity)
+        new = FileMapping(file, start, stop, "c", identity)
     return new.address(start), new
 
 

@@ -43,7 +43,8 @@ from mmstore.native.one_pass import read_one_pass
 from mmstore.native.reader import Reader
 from mmstore.native.superblock import DATA_START, ONE_PASS, decode_slots, newest
 from mmstore.native.writer import Writer
-from mmstore.system.atomic_file import AtomicFile, lock_path
+from mmstore.system import backend
+from mmstore.system.atomic_file import AtomicFile, guarding, lock_path
 from mmstore.system.file import File, Identity, birth
 from mmstore.system.process import physical_memory
 
@@ -291,7 +292,11 @@ def _open_writer(path: str, mode: str, at: str | None) -> Writer:
     try:
         head = head_of(LocalFile(file))
         if mode == "a" and not head:  # as `tempfile` makes them
-            return _create(path, locked=True)
+            with guarding(path):
+                if backend.protects_open_files:
+                    lock.release()
+                    file.close()
+                return _create(path, locked=True)
         if not native.matches(head):
             if head.startswith(GZIP) or detect(head, path):
                 raise not_native(path)

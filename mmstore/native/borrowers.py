@@ -107,6 +107,10 @@ class Borrowers:
             loans.add(loan)
             loan.owner = loan.owner, loans
 
+    def __bool__(self) -> bool:
+        """Return whether any array that was lent is alive, even one that has been revoked."""
+        return bool(self._loans)
+
     def expire_leases(self) -> None:
         """Make every tensor ask again where its bytes are."""
         with FORK_GUARD:

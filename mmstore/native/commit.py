@@ -409,19 +409,20 @@ class Committer(Reader):
         """Update the buffers of the extents that a transaction changed, now that it has ended."""
 
     def _trim(self) -> None:
-        self.freelist.trim(self._held)
+        self.freelist.trim(lambda: self._with_held(as_ranges([(0, self.freelist.end)])))
 
-    def _held(self) -> Array:
+    def _with_held(self, own: Array) -> Array:
+        """Return `own` and the ranges that views and readers hold."""
         assert self._file_lock
-        return np.concatenate([as_ranges(self._file_lock.pinned()), self.pins.viewed()])
+        known = np.concatenate([own, self.pins.viewed()])
+        return np.concatenate([known, as_ranges(self._file_lock.pinned(known))])
 
     def _in_use(self) -> Array:
         manifest = [self.committed.ranges(), link_ranges(self.protocol.chain.links)]
         if journal := self.committed.journal:
             manifest.append(as_ranges(journal.ranges()))
-        return np.concatenate(
-            [*manifest, *(f.ranges for f in self.snapshot_ranges()), self._held()]
-        )
+        snapshots = [found.ranges for found in self.snapshot_ranges()]
+        return self._with_held(np.concatenate([*manifest, *snapshots]))
 
 
 def seal(writer: Committer, txn: Transaction, keys: Sequence[int]) -> None:

@@ -23,7 +23,8 @@ from mmstore.native.snapshots import check_no_transaction, read_snapshot
 from mmstore.native.superblock import DATA_START, Link, Root
 from mmstore.native.transaction import Tables, Transaction
 from mmstore.native.writer import Writer
-from mmstore.system.atomic_file import AtomicFile
+from mmstore.system.atomic_file import AtomicFile, guarding, lock_path
+from mmstore.system.locks import FORK_GUARD
 from mmstore.system.process import uninterrupted
 from mmstore.system.threads import CHUNK
 
@@ -79,13 +80,28 @@ def compact(writer: Writer) -> None:
             replacement.file.name = writer.local.name
             _copy(writer, replacement)
             try:
-                with uninterrupted():
-                    replacement.publish()
-                    writer.move_to(*replacement.keep())
+                with uninterrupted(), guarding(path):
+                    _publish(writer, replacement, path)
             except BaseException:
                 # If the name has moved, further commits to the old file would be lost.
-                writer.protocol.in_doubt = not writer.local.file.is_at(path)
+                file = writer.local.file
+                writer.protocol.in_doubt = file.fd < 0 or not file.is_at(path)
                 raise
+
+
+def _publish(writer: Writer, replacement: AtomicFile, path: str) -> None:
+    with FORK_GUARD:
+        if writer.let_go():  # and no thread can read until it has a file again
+            try:
+                replacement.publish()
+            except BaseException:
+                replacement.close()
+                writer.move_to(*lock_path(path))
+                raise
+            writer.move_to(*replacement.keep())
+            return
+    replacement.publish()
+    writer.move_to(*replacement.keep())
 
 
 def _sharing(writer: Writer) -> Manifest:

@@ -94,8 +94,13 @@ class Freelist:
     def trim(self, held: InUse) -> None:
         """Give back what abandoned commits left past the end, unless someone views it."""
         if self.file.size() > self.end and (keep := int(held().max(initial=self.end))) < FOREVER:
-            self._size = min(keep, self.file.size())
-            self.file.truncate(self._size)
+            try:
+                self.file.truncate(size := min(keep, self.file.size()))
+            except OSError as error:
+                if error.errno != errno.EBUSY:
+                    raise
+                return  # Windows shrinks no file that is mapped, so that is left to a later writer
+            self._size = size
             self._holes, self._tail, self._wait = [], round_up(self._size, PAGE), 0
 
     def _fit(self, size: int) -> int | None:

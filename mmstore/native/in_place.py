@@ -67,6 +67,13 @@ class LiveBuffer(Buffer):
             self._last, self._outside = (self._last, last) if outside else (last, None)
             return last
 
+    def unmap(self) -> ExtentBuffer | None:
+        """Let go of the mapping, and return what stands for the extent, unless it is removed."""
+        if self._extent() is None:
+            return None
+        self._last, self._outside, self._lease = ExtentBuffer(self.writer, self.key), None, None
+        return self._last
+
     def settle(self) -> None:
         """Keep the present bytes and checksums from now on, as a reader's buffer does."""
         if self._extent() is not None:

@@ -202,7 +202,7 @@ class Shadow:
             seal(writer, txn, list(txn.unsealed))
 
         writer.local.sync_mappings()
-        writer.local.cut_mappings()  # or a write could land in a block after it has been hashed
+        writer.cut_mappings()  # or a write could land in a block after it has been hashed
         writer.edit(change)
         self._tracked.clear()
         writer.shared_bases.clear()

@@ -139,7 +139,7 @@ class SharedBuffer(Buffer):
                     self._mapped.flush(0, self._mapped.nbytes)
             finally:
                 with FORK_GUARD:
-                    self._mapped.cut(self._file)
+                    self._mapped.cut(self._file, is_lent=bool(loans))
                     self._file.close()
 
     def _stay(self, visit: Visit) -> None:

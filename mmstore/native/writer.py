@@ -20,6 +20,7 @@ from mmstore.native.superblock import PRUNED
 from mmstore.native.transaction import (
     Transaction,
 )
+from mmstore.system import backend
 from mmstore.system.file import File
 from mmstore.system.locks import FORK_GUARD, WriterLock
 from mmstore.system.process import at_fork
@@ -54,6 +55,7 @@ class Writer(Committer):
                 # The old file may have another name, and so another writer.
                 old_pins.hold_all()
                 old_pins.narrow(as_ranges([]))
+                self.cut_mappings()
                 old_local.close()
                 self._attach(file, lock)
             except BaseException:
@@ -70,6 +72,31 @@ class Writer(Committer):
             for buffer in self._live_buffers():
                 buffer.follow()  # or it would have no pin here, and keep the old file on the disk
             drop_descriptors(old_local, old_pins)
+
+    def let_go(self) -> bool:
+        """Close the file until `move_to`, if Windows wants that and no view would be harmed."""
+        with FORK_GUARD:
+            if not backend.protects_open_files or not self._unmap():
+                return False
+            assert self._file_lock
+            self._file_lock.release()
+            self.pins.close()
+            self.local.file.close()
+            return True
+
+    def _unmap(self) -> bool:
+        """End the mappings that no array needs, and return whether nothing else has the file."""
+        with FORK_GUARD:
+            self._borrowers.expire_leases()
+            idle = {id(buffer.unmap()) for buffer in self._live_buffers()}
+            self.local.unmap()
+            self.private_local.unmap()
+            is_mapped = self.local.is_mapped or self.private_local.is_mapped
+            return not is_mapped and idle.issuperset(map(id, self.pins.views()))
+
+    def cut_mappings(self) -> None:
+        """Let no write through an array reach the file from now on."""
+        self.local.cut_mappings(is_lent=bool(self._borrowers))
 
     def _attach(self, file: File, lock: WriterLock) -> None:
         super()._attach(file, lock)
@@ -106,10 +133,12 @@ class Writer(Committer):
                     loan.revoke(f"the store {self.local.name} is closed; open it again")
                 self.local.sync_mappings()
                 # First, or a write could land in a block after it has been hashed.
-                self.local.cut_mappings()
+                self.cut_mappings()
                 if not self.protocol.in_doubt:
                     if sealed:
                         self.seal_all()
+                    if backend.protects_open_files:
+                        self._unmap()  # or the file could not shrink
                     self._trim()
                     if self.protocol.root.read_features & PRUNED:
                         # So that every release can read a closed file. It is whole without this.
@@ -130,6 +159,7 @@ class Writer(Committer):
             lock, self._file_lock = self._file_lock, None
             try:
                 self._settle()
+                self.cut_mappings()
                 self.pins.hold_all()
                 super().close()
             finally:
@@ -199,6 +229,7 @@ class Writer(Committer):
             f"{self.local.name} was opened before this process was forked, so it is read-only "
             "here; give workers a tensor from the store's share()"
         )
+        self.cut_mappings()
         self.local.make_read_only(cause)
         for loan in self._borrowers.loans():
             loan.revoke(cause)

@@ -1,4 +1,4 @@
-"""Atomic replacement of a directory, by renameat2(2) with RENAME_EXCHANGE where there is one.
+"""Atomic replacement of a directory, by exchanging it with the new one where the system can.
 
 The work is done in a hidden sibling that holds `new`, `old` and a `lock`. A running save has the
 lock, so the next one can tell what a killed save has left, and clears it.
@@ -19,10 +19,14 @@ from mmstore.system.file import Directory, File, naming
 from mmstore.system.locks import NO_LOCKS, WriterLock
 from mmstore.system.threads import parallel_for
 
-_NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
+_NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)
 _IMMOVABLE = (
     "The directory is a mount point or lies in a lower layer of overlayfs, such as a container's "
     "image, so it cannot be replaced in one step and is unchanged. Save to another path"
+)
+_NOT_ON_WINDOWS = (
+    "Windows cannot replace a directory in one step, so it is unchanged. Save to another path, "
+    "or remove this one first"
 )
 _SYNC_THREADS = 8  # a journal commits the syncs that are waiting together
 
@@ -38,6 +42,7 @@ def replacing_directory(
     `check(old)` raises unless the directory that is there may be deleted. With `sync`, the result
     outlasts a power cut. Where two directories cannot be exchanged in one step, a kill can leave
     nothing at `path`; the old one is then in the hidden sibling, and the next save puts it back.
+    Windows never can, so there a directory that has files raises `FileExistsError`.
     """
     target = os.path.realpath(path)
     with naming(path):
@@ -45,6 +50,7 @@ def replacing_directory(
         _sweep(target)
         if os.path.exists(target):
             check(target)  # to fail now, and not after writing
+            _check_can_exchange(target)
         work = next(filter(None, (_Work.create(name, target) for name in _names(target))))
     try:
         with naming(path):
@@ -97,7 +103,7 @@ class _Work:
         self._path, self._target = path, target
         self.new, self._old, self._mark = (os.path.join(path, n) for n in ("new", "old", "lock"))
         self._lock: WriterLock | None = None
-        file = File.open(self._mark, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+        file = File.open(self._mark, os.O_RDWR | os.O_CREAT | backend.o_nofollow)
         try:
             self._lock = WriterLock(file)
         except OSError as error:
@@ -111,7 +117,7 @@ class _Work:
     def create(cls, path: str, target: str) -> "_Work | None":
         """Return a new one at `path`, or `None` if another save is using that name."""
         try:
-            os.mkdir(path, 0o700)
+            backend.make_private_directory(path)
         except FileExistsError:
             return None
         with suppress(BusyError, FileNotFoundError):
@@ -120,6 +126,9 @@ class _Work:
 
     def publish(self, check: Callable[[str], object]) -> None:
         """Move `new` to the target, and what was there into this directory."""
+        if backend.protects_open_files:
+            with suppress(OSError):
+                os.rmdir(self._target)  # which Windows does not replace even if it is empty
         try:
             os.rename(self.new, self._target)  # which never replaces a directory that has files
             return
@@ -127,6 +136,7 @@ class _Work:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
         check(self._target)
+        _check_can_exchange(self._target)
         try:
             exchange(self.new, self._target)
         except OSError as error:
@@ -146,12 +156,17 @@ class _Work:
                     else:
                         shutil.rmtree(self._old)
                 shutil.rmtree(self.new, ignore_errors=True)
-                os.unlink(self._mark)
+                backend.remove(self._mark, None)
         finally:
             if self._lock:
                 self._lock.release()
         with suppress(OSError):
             os.rmdir(self._path)
+
+
+def _check_can_exchange(target: str) -> None:
+    if backend.protects_open_files and os.listdir(target):
+        raise FileExistsError(errno.EEXIST, _NOT_ON_WINDOWS)
 
 
 def _names(target: str) -> Iterator[str]:
@@ -172,7 +187,7 @@ def _sweep(target: str) -> None:
 
 
 def _clear_if_abandoned(path: str, status: os.stat_result, target: str) -> None:
-    if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
+    if stat.S_ISDIR(status.st_mode) and backend.is_ours(status):
         with suppress(BusyError, OSError):
             _Work(path, target, fresh=False).clear()
 

@@ -4,7 +4,7 @@ import errno
 import itertools
 import os
 import re
-import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
@@ -12,21 +12,26 @@ from typing import Self
 import xxhash
 
 from mmstore.errors import BusyError, Error
+from mmstore.system import backend
+from mmstore.system.base import os_error
 from mmstore.system.file import Directory, File, naming
 from mmstore.system.locks import NO_LOCKS, WriterLock
-from mmstore.system.posix import os_error
 
-NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
-_NO_MODES = (*NO_LINKS, errno.EACCES, errno.EINVAL)
+NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
+PATIENCE = 1.0  # seconds for which Windows is asked again to replace a file that is open
 SWEEP_GAP = 8  # saves that ran side by side, and ended, leave gaps in the numbers of temporaries
 _TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}-[0-9]+\.tmp")  # as `hidden_names` makes them
+
+
+guarding = backend.guarding
 
 
 def lock_path(path: str, *, brief: bool = False) -> tuple[File, WriterLock]:
     """Open `path` for writing and take its writer lock."""
     while True:
-        file = File.open_regular(path, os.O_RDWR)
-        lock = WriterLock(file, brief=brief)
+        with guarding(path):
+            file = File.open_regular(path, os.O_RDWR)
+            lock = WriterLock(file, brief=brief)
         # If a save came in between, commits would go to a file that has no name.
         if file.is_at(path):
             return file, lock
@@ -51,7 +56,7 @@ def taking_turns(path: str) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):
-            os.unlink(path)
+            backend.remove(path, None)
         if lock:
             lock.release()
 
@@ -66,20 +71,14 @@ def hidden_names(name: str, suffix: str) -> Iterator[str]:
 def inherit_permissions(new: int | str, old: str) -> None:
     """Give a descriptor or a path the owner and the mode of what is at `old`, if anything is."""
     with suppress(FileNotFoundError):
-        status = os.stat(old)
-        with suppress(OSError):
-            os.chown(new, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
-        try:
-            os.chmod(new, stat.S_IMODE(status.st_mode))
-        except OSError as error:
-            if error.errno not in _NO_MODES:
-                raise
+        backend.copy_permissions(old, new)
 
 
 class AtomicFile:
     """A context in which `file` is written, and takes the place of `path` at `publish`.
 
-    `exclusive` refuses an existing path. `locked` says that the caller is its writer.
+    `exclusive` refuses an existing path. `locked` says that the caller is its writer. On Windows
+    the file that is there may have to be closed, the caller's own descriptors included.
     """
 
     file: File
@@ -89,7 +88,8 @@ class AtomicFile:
         self._exclusive, self._locked = exclusive, locked
         self._temporary: str | None = None
         self._lock: WriterLock | None = None
-        self._is_linked = False  # from a temporary, and not renamed
+        self._is_published = False
+        self._is_apart = False  # whether `file` may not know the name that it has been given
         folder, self._name = os.path.split(self._target)
         if path.endswith(os.sep) or os.path.isdir(self._target):
             raise os_error(errno.EISDIR, path)
@@ -109,24 +109,30 @@ class AtomicFile:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, _kind: object = None, error: object = None, _trace: object = None) -> None:
+    def __exit__(self, *_: object) -> None:
         try:
             self._remove_temporary()
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                self._give_space_back()
         finally:
             if self._lock:
                 self._lock.release()
+            if hasattr(self, "file") and not self._is_published:
+                self.file.close()  # or a traceback keeps its space, which the handler may need
+
+    def close(self) -> None:
+        """End the context early, and close the file. Windows wants that before it is replaced."""
+        self.__exit__()
+        self.file.close()
 
     def published(self) -> File:
         """Return the new file as those who open its path get it, to go on using it."""
         # Only a descriptor that was opened by name can tell where its file is moved.
         file = File.open(self._path, os.O_RDWR)
-        # On FUSE each hard link can be an inode apart, with its own locks and page cache.
-        if self._is_linked and self._lock:
+        # On FUSE each hard link can be an inode apart, with its own locks and page cache. Under
+        # Wine a handle goes on by the name that it was opened with.
+        if self._is_apart and self._lock:
             self._lock.release()
             self._lock = None
-        if self._is_linked or os.path.sameopenfile(file.fd, self.file.fd):
+        if self._is_apart or os.path.sameopenfile(file.fd, self.file.fd):
             file.name, self.file = self.file.name, file
         return self.file
 
@@ -145,15 +151,41 @@ class AtomicFile:
                 self.file.sync()
             if self._lock:
                 self._lock.shut_gate()  # a save that follows at once should wait, not fail
-            while not self._take_name():
+            while not self._take_name_patiently():
                 if self._exclusive:
                     raise os_error(errno.EEXIST)
-            self.file.path = self._target
+            self.file.path, self._is_published = self._target, True
             if sync:
                 self._directory.sync()
 
+    def _take_name_patiently(self) -> bool:
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            try:
+                with guarding(self._path):
+                    return self._take_name()
+            except OSError as error:
+                if error.errno != errno.EBUSY or not backend.protects_open_files:
+                    raise
+            # A load, another save or a virus scanner may be about to close it.
+            if time.monotonic() > deadline:
+                raise BusyError(
+                    f"{self._path}: the file is open or mapped, here or in another program, and "
+                    "Windows will not replace it, so it is unchanged. Close its stores and delete "
+                    "their tensors, or save to another path"
+                )
+            time.sleep(PATIENCE / 100)
+
     def _take_name(self) -> bool:
         """Return `False` if another file took the name just now."""
+        if backend.protects_open_files and self._temporary:
+            # This needs no lock, since a writer has its file open.
+            replace = not self._exclusive
+            if self._directory.rename_sparing(self._temporary, self._name, replace=replace):
+                self._temporary, self._is_apart = None, True
+                return True
+            if self._exclusive or not (self._locked or os.path.exists(self._target)):
+                raise os_error(errno.EEXIST if self._exclusive else errno.EBUSY)
         old = None if self._exclusive else self._lock_old()
         try:
             if self._exclusive or not os.path.exists(self._target):
@@ -175,7 +207,7 @@ class AtomicFile:
     def _link_first(self) -> bool:
         try:
             self._directory.link(self._temporary or self.file, self._name)
-            self._is_linked = self._temporary is not None
+            self._is_apart = self._temporary is not None
         except FileExistsError:
             return False
         except OSError as error:
@@ -192,12 +224,6 @@ class AtomicFile:
         if name:
             with suppress(OSError):  # the next save sweeps it
                 self._directory.remove(name)
-
-    def _give_space_back(self) -> None:
-        # The traceback keeps the file open, and whoever handles the error needs the room.
-        with suppress(OSError):
-            if self.file.path != self._target and not os.fstat(self.file.fd).st_nlink:
-                self.file.truncate(0)
 
     def _rename(self) -> None:
         assert self._temporary

@@ -1,9 +1,7 @@
 """The file layer. A native file is written, synced and renamed here, so tests can replace it."""
 
 import errno
-import fcntl
 import os
-import select
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,8 +10,8 @@ from typing import TypeAlias
 from mmstore.errors import CorruptError, UnsupportedError
 from mmstore.layout.dtypes import Array
 from mmstore.system import backend
-from mmstore.system.posix import Identity as Identity
-from mmstore.system.posix import os_error
+from mmstore.system.base import Identity as Identity
+from mmstore.system.base import os_error
 
 Bytes: TypeAlias = bytes | bytearray | memoryview | Array
 
@@ -26,6 +24,8 @@ _SHARED = (
 )
 
 birth = backend.birth
+status_of = backend.status
+wait_until_ready = backend.wait_until_ready
 
 
 @contextmanager
@@ -53,7 +53,7 @@ class File:
     @classmethod
     def open(cls, path: str, flags: int) -> "File":
         """Open `path`, which must not be a directory."""
-        file = cls(os.open(path, flags, 0o666), path)
+        file = cls(backend.open(path, flags), path)
         status = os.fstat(file.fd)
         if stat.S_ISDIR(status.st_mode):
             raise os_error(errno.EISDIR, path)
@@ -65,7 +65,7 @@ class File:
     def open_regular(cls, path: str, flags: int = os.O_RDONLY) -> "File":
         """Open `path`, and refuse a pipe or a device without waiting for it."""
         try:
-            file = cls.open(path, flags | os.O_NONBLOCK)
+            file = cls.open(path, flags | backend.o_nonblock)
         except BlockingIOError:  # a file server has a lease, and gives way to one who waits
             file = cls.open(path, flags)
         if not is_regular(file.fd):
@@ -88,6 +88,7 @@ class File:
         import tempfile  # few programs need it, and it imports every compressor
 
         with tempfile.TemporaryFile() as handle:
+            backend.make_sparse(handle.fileno())
             return cls(os.dup(handle.fileno()), name)
 
     @classmethod
@@ -108,10 +109,7 @@ class File:
         with naming(self.name):
             if (fd := backend.reopen(self.fd, self.path, flags)) is not None:
                 return File(fd, self.name, self.path)
-            have = fcntl.fcntl(self.fd, fcntl.F_GETFL)
-            # With O_APPEND, pwrite(2) may ignore its offset.
-            is_misled = flags != os.O_RDONLY and have & os.O_APPEND
-            if have & os.O_ACCMODE not in (flags, os.O_RDWR) or is_misled:
+            if not backend.allows(self.fd, flags):
                 cause = "The file is not at its path, and this system has no other way to reopen it"
                 raise OSError(errno.ESTALE, cause)
             return File.duplicate(self.fd, self.name, self.path)
@@ -127,8 +125,8 @@ class File:
 
     def available_space(self) -> int | None:
         """Return how many more bytes any user may put on this file system, if it says."""
-        disk = os.fstatvfs(self.fd)
-        return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
+        disk = backend.disk_space(self.fd)
+        return disk.available if disk else None
 
     def path_now(self) -> str | None:
         """Return the file's path, wherever it has been moved, or `None` if it cannot be found."""
@@ -137,7 +135,7 @@ class File:
     def is_at(self, path: str) -> bool:
         """Return whether `path` names this file now."""
         try:
-            return os.path.samestat(os.stat(path), os.fstat(self.fd))
+            return os.path.samestat(status_of(path), os.fstat(self.fd))
         except (FileNotFoundError, NotADirectoryError):
             return False
 
@@ -156,19 +154,18 @@ class File:
 
     def is_sparse(self) -> bool:
         """Return whether the file has less disk space than its length."""
-        status = os.fstat(self.fd)
-        return status.st_blocks * 512 < status.st_size
+        return backend.is_sparse(self.fd)
 
     def read_some(self, out: memoryview, offset: int) -> int:
         """Make one preadv(2), and return how many bytes it read."""
-        return os.preadv(self.fd, [out], offset)
+        return backend.read(self.fd, out, offset)
 
     def read_into(self, out: Bytes, offset: int) -> None:
         """Fill `out`, or raise `CorruptError` if the file ends first."""
         rest = memoryview(out)  # type: ignore[arg-type]
         while rest:
             try:
-                count = os.preadv(self.fd, [rest[:_MAX_TRANSFER]], offset)
+                count = backend.read(self.fd, rest[:_MAX_TRANSFER], offset)
             except OSError:
                 with naming(self.name):
                     raise
@@ -181,7 +178,7 @@ class File:
         rest = memoryview(data)  # type: ignore[arg-type]
         with naming(self.name):
             while rest:
-                count = os.pwrite(self.fd, rest[:_MAX_TRANSFER], offset)
+                count = backend.write(self.fd, rest[:_MAX_TRANSFER], offset)
                 rest, offset = rest[count:], offset + count
 
     def reserve(self, offset: int, nbytes: int) -> bool:
@@ -199,7 +196,7 @@ class File:
                 return True
             if self.size() < offset + nbytes:
                 # Not `ftruncate`, which would cut off what another process has just added.
-                os.pwrite(self.fd, b"\0", offset + nbytes - 1)
+                backend.write(self.fd, memoryview(b"\0"), offset + nbytes - 1)
         return False
 
     def reserve_mapped(self, offset: int, nbytes: int) -> None:
@@ -217,21 +214,13 @@ class File:
                 backend.unshare(self.fd, offset, nbytes)
 
     def _check_room(self, nbytes: int, cause: str = "") -> None:
-        disk = os.fstatvfs(self.fd)
-        if disk.f_blocks and nbytes > backend.free_blocks(self.fd, disk) * disk.f_frsize:
+        if (disk := backend.disk_space(self.fd)) and nbytes > disk.free:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC) + cause)
 
     def _fill_holes(self, start: int, stop: int) -> None:
-        while start < stop and (start := os.lseek(self.fd, start, os.SEEK_HOLE)) < stop:
-            try:
-                end = min(stop, os.lseek(self.fd, start, os.SEEK_DATA))
-            except OSError as error:
-                if error.errno != errno.ENXIO:  # the hole ends the file
-                    raise
-                end = stop
-            for at in range(start, end, _ZEROS_AT_ONCE):
-                self.write(bytes(min(_ZEROS_AT_ONCE, end - at)), at)
-            start = max(end, start + 1)
+        for first, last in backend.holes(self.fd, start, stop):
+            for at in range(first, last, _ZEROS_AT_ONCE):
+                self.write(bytes(min(_ZEROS_AT_ONCE, last - at)), at)
 
     def drop_cached(self, offset: int, nbytes: int) -> None:
         """Evict some bytes from the page cache, except those that are dirty or mapped."""
@@ -246,17 +235,17 @@ class File:
         backend.cache_in_small_pages(self.fd, offset, nbytes)
 
     def truncate(self, size: int) -> None:
-        """Set the length."""
+        """Set the length. On Windows a mapped file cannot shrink, which raises EBUSY."""
         with naming(self.name):
-            os.ftruncate(self.fd, size)
+            backend.truncate(self.fd, size)
 
     def sync(self) -> None:
         """Return once everything written is on the disk: fsync(2)."""
         with naming(self.name):
             backend.sync(self.fd)
 
-    # The default is there because the module `os` may be empty at exit.
-    def close(self, close: Callable[[int], None] = os.close) -> None:
+    # The default is there because module globals may be gone at exit.
+    def close(self, close: Callable[[int], None] = backend.close) -> None:
         """Close the descriptor. Mappings and copies of it in other processes live on."""
         fd, self.fd = self.fd, -1
         if fd >= 0:
@@ -270,35 +259,52 @@ class Directory:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._handle = File(os.open(path, os.O_RDONLY | os.O_DIRECTORY), path)
+        handle = self._open()
+        # On Windows, nothing above a directory that is open can be renamed.
+        self._handle = handle if backend.has_dir_fd else None
+        self._fd = handle.fd if backend.has_dir_fd else None
+
+    def _open(self) -> File:
+        with naming(self.path):
+            handle = File(backend.open(self.path, os.O_RDONLY | backend.o_nonblock), self.path)
+        if not stat.S_ISDIR(os.fstat(handle.fd).st_mode):
+            raise os_error(errno.ENOTDIR, self.path)
+        return handle
+
+    def _at(self, name: str) -> str:
+        return name if self._handle else os.path.join(self.path, name)
 
     def create_unnamed(self) -> int | None:
         """Return the descriptor of an O_TMPFILE, which a crash leaves no trace of, if possible."""
-        return backend.create_unnamed(self._handle.fd)
+        return backend.create_unnamed(self._fd)
 
     def create(self, name: str) -> int:
         """Return the descriptor of a new file, or raise `FileExistsError`."""
-        return os.open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666, dir_fd=self._handle.fd)
+        return backend.open(self._at(name), os.O_CREAT | os.O_EXCL | os.O_RDWR, self._fd)
 
     def link(self, source: File | str, name: str) -> None:
         """Give a file, unnamed or not, another name, or raise `FileExistsError`."""
         if isinstance(source, str):
-            os.link(source, name, src_dir_fd=self._handle.fd, dst_dir_fd=self._handle.fd)
+            os.link(self._at(source), self._at(name), src_dir_fd=self._fd, dst_dir_fd=self._fd)
         else:
-            backend.link_unnamed(source.fd, self._handle.fd, name)
+            backend.link_unnamed(source.fd, self._fd, name)
 
     def rename(self, old: str, new: str) -> None:
-        """Move `old` over `new` atomically."""
-        os.rename(old, new, src_dir_fd=self._handle.fd, dst_dir_fd=self._handle.fd)
+        """Move `old` over `new` atomically. On Windows, EBUSY says that one of them is in use."""
+        backend.rename(self._at(old), self._at(new), self._fd)
+
+    def rename_sparing(self, old: str, new: str, *, replace: bool) -> bool:
+        """On Windows, rename unless `new` is open, or exists and not `replace`. Return whether."""
+        return backend.rename_sparing(self._at(old), self._at(new), replace=replace)
 
     def remove(self, name: str) -> None:
-        """Remove a name."""
-        os.unlink(name, dir_fd=self._handle.fd)
+        """Remove a name. On Windows, EBUSY says that the file is in use and stays."""
+        backend.remove(self._at(name), self._fd)
 
     def sync(self) -> None:
         """Return once the names are on the disk."""
         try:
-            self._handle.sync()
+            (self._handle or self._open()).sync()
         except OSError as error:
             if error.errno != errno.EINVAL:  # some network file systems have no such call
                 raise
@@ -309,17 +315,21 @@ def is_regular(fd: int) -> bool:
     return stat.S_ISREG(os.fstat(fd).st_mode)
 
 
-def wait_until_ready(fd: int, *, write: bool) -> None:
-    """Block in poll(2) until a non-blocking descriptor can be read, or written."""
-    poller = select.poll()
-    poller.register(fd, select.POLLOUT if write else select.POLLIN)
-    poller.poll()
+def is_special(path: str) -> bool:
+    """Return whether `path` is of a pipe or a device."""
+    if backend.is_pipe_name(path):
+        return True
+    try:
+        mode = os.stat(path).st_mode
+    except OSError:
+        return False
+    return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
 
 
 def identity_at(path: str) -> Identity:
     """Return what tells the directory or file at `path` from any other, or `()` if none is."""
     try:
-        return File(os.open(path, os.O_RDONLY), path).identity()
+        return File(backend.open(path, os.O_RDONLY), path).identity()
     except FileNotFoundError:
         return ()
 
@@ -327,7 +337,7 @@ def identity_at(path: str) -> Identity:
 def stamp_at(path: str) -> Identity:
     """Return the `stamp` of the file at `path`, or `()` if none there can be read."""
     try:
-        return File(os.open(path, os.O_RDONLY | os.O_NONBLOCK), path).stamp()
+        return File(backend.open(path, os.O_RDONLY | backend.o_nonblock), path).stamp()
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return ()
 

@@ -1,15 +1,15 @@
 """A gate that one process holds open for others, and shuts only once they have all left.
 
-It is two flock(2) locks in a temporary directory, so a process that dies leaves or shuts it.
+It is two locked files in a temporary directory, so a process that dies leaves or shuts it.
 The keeper holds one exclusively while the gate is open, and each visitor shares the other.
 """
 
-import fcntl
 import os
 import time
 import weakref
 from contextlib import suppress
 
+from mmstore.system import backend
 from mmstore.system.file import File
 from mmstore.system.locks import FORK_GUARD
 from mmstore.system.process import at_fork
@@ -28,14 +28,14 @@ class Gate:
 
         self.path = tempfile.mkdtemp(prefix="mmstore-share-")
         self._open, self._inside = _lock_files(self.path, os.O_CREAT)
-        fcntl.flock(self._open.fd, fcntl.LOCK_EX)
+        backend.lock_file(self._open.fd, exclusive=True, wait=True)
 
     def shut(self, timeout: float) -> bool:
         """Tell the visitors to leave, and return whether all have within `timeout` seconds."""
         deadline = time.monotonic() + timeout
         try:
             _unlock(self._open)
-            while not (is_empty := _try_lock(self._inside, fcntl.LOCK_EX)):
+            while not (is_empty := _try_lock(self._inside, exclusive=True)):
                 if time.monotonic() > deadline:
                     break
                 time.sleep(_POLL)
@@ -49,22 +49,25 @@ class Visit:
     """Another process's side. Raises `FileNotFoundError` if the gate is shut."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self._path, self._is_shut = path, False
         self._open, self._inside = _lock_files(path, 0)
         # In this order, or the keeper could find nobody inside between the two.
-        if not _try_lock(self._inside, fcntl.LOCK_SH) or _try_lock(self._open, fcntl.LOCK_SH):
+        if not _try_lock(self._inside, exclusive=False) or _try_lock(self._open, exclusive=False):
             self.leave()
             raise FileNotFoundError(path)
 
     def wait(self) -> None:
         """Return when it is time to leave."""
-        fcntl.flock(self._open.fd, fcntl.LOCK_SH)
+        backend.lock_file(self._open.fd, exclusive=False, wait=True)
+        self._is_shut = True
         _remove(self._path)  # the keeper may have been killed
 
     def leave(self) -> None:
         """Let the keeper go on."""
         _unlock(self._inside)
         _unlock(self._open)
+        if self._is_shut:
+            _remove(self._path)  # Windows keeps a directory while its files are open
 
 
 def _lock_files(path: str, flags: int) -> list[File]:
@@ -77,14 +80,14 @@ def _lock_files(path: str, flags: int) -> list[File]:
 def _remove(path: str) -> None:
     for name in _NAMES:
         with suppress(OSError):  # another process was first
-            os.unlink(os.path.join(path, name))
+            backend.remove(os.path.join(path, name), None)
     with suppress(OSError):
         os.rmdir(path)
 
 
-def _try_lock(file: File, kind: int) -> bool:
+def _try_lock(file: File, *, exclusive: bool) -> bool:
     try:
-        fcntl.flock(file.fd, kind | fcntl.LOCK_NB)
+        backend.lock_file(file.fd, exclusive=exclusive)
     except BlockingIOError:
         return False
     return True
@@ -93,7 +96,7 @@ def _try_lock(file: File, kind: int) -> bool:
 def _unlock(file: File) -> None:
     # Closing is not enough while a child that has just been forked still has a copy.
     with suppress(OSError, ValueError):
-        fcntl.flock(file.fd, fcntl.LOCK_UN)
+        backend.unlock_file(file.fd)
     file.close()
 
 

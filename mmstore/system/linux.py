@@ -10,7 +10,8 @@ import struct
 from contextlib import suppress
 
 from mmstore.layout.ranges import Range
-from mmstore.system.posix import FOREVER, LIBC, Identity, Posix, os_error
+from mmstore.system.base import FOREVER, Access, Identity, os_error
+from mmstore.system.posix import LIBC, Posix
 
 _DESCRIPTORS = "/proc/self/fd"
 _HIDDEN = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]+$")
@@ -58,7 +59,7 @@ class PosixOnLinux(Posix):
     def may_be_copied_up(self, fd: int) -> bool:
         return _file_system(fd) == _OVERLAYFS
 
-    def lock_range(self, fd: int, kind: int, start: int, stop: int, *, wait: bool = False) -> None:
+    def set_lock(self, fd: int, kind: int, start: int, stop: int, *, wait: bool = False) -> None:
         request = _FLOCK.pack(kind, os.SEEK_SET, start, 0 if stop == FOREVER else stop - start, 0)
         fcntl.fcntl(fd, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, request)
 
@@ -71,7 +72,7 @@ class PosixOnLinux(Posix):
 class Linux(PosixOnLinux):
     """Adds /proc, O_TMPFILE, O_DIRECT, fallocate(2), renameat2(2) and madvise(2)."""
 
-    can_populate = fsync_covers_mappings = True
+    can_populate = fsync_covers_mappings = mappings_follow_files = True
 
     def path_of(self, fd: int) -> str | None:
         try:
@@ -129,7 +130,7 @@ class Linux(PosixOnLinux):
         for at in range(offset, offset + nbytes, _READ_AHEAD):
             os.posix_fadvise(fd, at, min(_READ_AHEAD, offset + nbytes - at), os.POSIX_FADV_WILLNEED)
 
-    def create_unnamed(self, directory: int) -> int | None:
+    def create_unnamed(self, directory: int | None) -> int | None:
         if not hasattr(os, "O_TMPFILE") or not os.path.isdir(_DESCRIPTORS):
             return None
         try:
@@ -139,7 +140,7 @@ class Linux(PosixOnLinux):
                 return None
             raise
 
-    def link_unnamed(self, fd: int, directory: int, name: str) -> None:
+    def link_unnamed(self, fd: int, directory: int | None, name: str) -> None:
         # Without a directory descriptor Python calls link(2), which does not follow /proc's links.
         os.link(f"{_DESCRIPTORS}/{fd}", name, src_dir_fd=directory, dst_dir_fd=directory)
 
@@ -153,6 +154,10 @@ class Linux(PosixOnLinux):
     def mappings_hold_locks(self, fd: int) -> bool:
         # On overlayfs a mapping holds the underlying file's description, and on FUSE it may.
         return _file_system(fd) in (_EXT4, _XFS, _BTRFS, _TMPFS)
+
+    def _map(self, fd: int, offset: int, at: int | None, nbytes: int, access: Access) -> int:
+        # torch ignores read-only flags, and would crash on pages that cannot be written.
+        return super()._map(fd, offset, at, nbytes, "c" if access == "r" else access)
 
     def prefer_huge_pages(self, start: int, nbytes: int) -> None:
         if hasattr(mmap, "MADV_HUGEPAGE"):

@@ -1,14 +1,13 @@
 """The writer's lock and the readers' pins, which the kernel drops when their process dies.
 
-Both are open file description locks (F_OFD_SETLK), and a pin is a read lock on a range that the
-writer must not reuse. Such a lock lasts as long as any copy or mapping of its descriptor, so each
-sits on a descriptor of its own, and a forked child gives up its copies.
+Both are open file description locks (F_OFD_SETLK, or LockFileEx), and a pin is a shared lock on a
+range that the writer must not reuse. Such a lock lasts as long as any copy or mapping of its
+descriptor, so each sits on a descriptor of its own, and a forked child gives up its copies.
 
 On a system that has none, the writer takes flock(2) and treats the whole file as pinned.
 """
 
 import errno
-import fcntl
 import os
 import threading
 import weakref
@@ -22,15 +21,15 @@ from mmstore.errors import BusyError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import PAGE, Range, as_ranges, gaps, merged
 from mmstore.system import backend
+from mmstore.system.base import FOREVER as FOREVER
 from mmstore.system.file import File, naming
 from mmstore.system.mmap import FileMapping
-from mmstore.system.posix import FOREVER as FOREVER
-from mmstore.system.process import interrupting
+from mmstore.system.process import at_fork, interrupting
 
 # Held across a fork. State that a child must find whole is changed only under it.
 FORK_GUARD = threading.RLock()
 
-NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 
 _WRITER, _GATE, _JOURNAL, _FOLLOWERS, _FIRST_PIN = 0, 1, 2, 3, PAGE  # bytes of the file
 _MAX_PINS = 64  # the kernel walks every lock of a file on each call
@@ -64,10 +63,10 @@ class WriterLock:
     def _acquire(self, brief: bool) -> None:
         try:
             if not backend.has_range_locks:
-                fcntl.flock(self._file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                backend.lock_file(self._file.fd, exclusive=True)
             else:
                 self.shut_gate()
-                backend.lock_range(self._file.fd, fcntl.F_WRLCK, _WRITER, _WRITER + 1)
+                self._claim()
         except (BlockingIOError, PermissionError):
             if any(lock._is_held for lock in self._siblings()):
                 cause = (
@@ -83,11 +82,23 @@ class WriterLock:
         if not brief:
             self.open_gate()
 
+    def _claim(self) -> None:
+        while True:
+            try:
+                return self._lock(_WRITER)
+            except (BlockingIOError, PermissionError):
+                # On Windows a reader asks about a lock by sharing it for a moment.
+                if backend.is_locked(self._file.fd, _WRITER):
+                    raise
+
+    def _lock(self, byte: int, *, wait: bool = False) -> None:
+        backend.lock_range(self._file.fd, byte, byte + 1, exclusive=True, wait=wait)
+
     def claim_journal(self) -> None:
         """Tell readers that the file's journal is this writer's, and not one left by a kill."""
         if backend.has_range_locks:
             with naming(self._file.name):
-                backend.lock_range(self._file.fd, fcntl.F_WRLCK, _JOURNAL, _JOURNAL + 1)
+                self._lock(_JOURNAL, wait=True)
 
     @contextmanager
     def followers(self) -> Iterator[bool]:
@@ -99,13 +110,13 @@ class WriterLock:
         try:
             try:
                 with naming(self._file.name):
-                    backend.lock_range(fd, fcntl.F_WRLCK, _FOLLOWERS, _FOLLOWERS + 1)
+                    self._lock(_FOLLOWERS)
             except (BlockingIOError, PermissionError):
                 is_followed = True
             yield is_followed
         finally:
             if self._file.fd == fd:  # or it has been released meanwhile
-                backend.lock_range(fd, fcntl.F_UNLCK, _FOLLOWERS, _FOLLOWERS + 1)
+                backend.unlock_range(fd, _FOLLOWERS, _FOLLOWERS + 1)
 
     def shut_gate(self) -> None:
         """Make others wait for the lock, where they would be refused it."""
@@ -113,11 +124,11 @@ class WriterLock:
             return
         self._keeper = threading.get_ident()
         try:
-            backend.lock_range(self._file.fd, fcntl.F_WRLCK, _GATE, _GATE + 1)
+            self._lock(_GATE)
         except (BlockingIOError, PermissionError):
             if any(lock._keeper == self._keeper for lock in self._siblings()):
                 raise interrupting(self._file.name, "the file") from None
-            backend.lock_range(self._file.fd, fcntl.F_WRLCK, _GATE, _GATE + 1, wait=True)
+            self._lock(_GATE, wait=True)
 
     def _siblings(self) -> "list[WriterLock]":
         """Return the other locks of this process on the same file."""
@@ -132,30 +143,31 @@ class WriterLock:
     def open_gate(self) -> None:
         """Undo `shut_gate`."""
         if backend.has_range_locks:
-            backend.lock_range(self._file.fd, fcntl.F_UNLCK, _GATE, _GATE + 1)
+            backend.unlock_range(self._file.fd, _GATE, _GATE + 1)
         self._keeper = None
 
-    def pinned(self) -> list[Range]:
-        """Return the ranges that readers hold, which is all of them if there is no telling."""
+    def pinned(self, known: Array | None = None) -> list[Range]:
+        """Return the ranges that readers hold, which is all of them if there is no telling.
+
+        The answer may leave out what is `known` to be in use.
+        """
         if not backend.has_range_locks:
             return [(_FIRST_PIN, FOREVER)]
-        held, unknown = [], [(_FIRST_PIN, FOREVER)]
-        while unknown:
-            start, stop = unknown.pop()
-            if found := backend.find_lock(self._file.fd, start, stop):
-                held.append(found)
-                first, last = found
-                unknown += [(a, b) for a, b in ((start, first), (last, stop)) if a < b]
-        return held
+
+        def wanted() -> list[Range]:
+            used = merged(as_ranges([]) if known is None else known, least_gap=PAGE)
+            return [(start, stop) for start, stop in gaps(used, _FIRST_PIN, FOREVER).tolist()]
+
+        return backend.locked_ranges(self._file.fd, _FIRST_PIN, wanted)
 
     def release(self) -> None:
         """Give the lock up."""
         # Closing is not enough while a child that has just been forked still has a copy.
         with suppress(OSError, ValueError):
             if backend.has_range_locks:
-                backend.lock_range(self._file.fd, fcntl.F_UNLCK, 0, FOREVER)
+                backend.unlock_range(self._file.fd, 0, FOREVER)
             else:
-                fcntl.flock(self._file.fd, fcntl.LOCK_UN)
+                backend.unlock_file(self._file.fd)
         self._keeper, self._is_held = None, False
         self._file.close()
 
@@ -164,7 +176,7 @@ def has_writer(file: File, *, of_journal: bool = False) -> bool:
     """Return whether a writer is known to be alive, or to have called `claim_journal`."""
     byte = _JOURNAL if of_journal else _WRITER
     with suppress(OSError):  # where locks do not work there is no writer either
-        return file.fd >= 0 and backend.find_lock(file.fd, byte, byte + 1) is not None
+        return file.fd >= 0 and backend.is_locked(file.fd, byte)
     return False
 
 
@@ -206,7 +218,7 @@ class ReadLocks:
         """Pin the whole file, so that the root and the manifest can be read without a race."""
         if self._file:
             try:
-                backend.lock_range(self._file.fd, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
+                backend.lock_range(self._file.fd, _FIRST_PIN, FOREVER, exclusive=False)
             except OSError as error:
                 # Where locks do not work there is no writer either.
                 if error.errno not in NO_LOCKS:
@@ -222,15 +234,25 @@ class ReadLocks:
         if file := self._file:
             self._is_following = True  # first, for a child that another thread forks
             with naming(file.name):
-                backend.lock_range(file.fd, fcntl.F_RDLCK, _FOLLOWERS, _FOLLOWERS + 1, wait=True)
+                backend.lock_range(file.fd, _FOLLOWERS, _FOLLOWERS + 1, exclusive=False, wait=True)
         return self._is_following
 
     def drop_descriptor(self) -> None:
         """Keep the pins as they are for as long as this object lives, here or in a forked child."""
         with FORK_GUARD, suppress(OSError):  # then the descriptor stays
             if self._file and backend.mappings_hold_locks(self._file.fd):
-                self._holder = FileMapping(self._file, 0, 1, shared=False)
+                self._holder = FileMapping(self._file, 0, 1, "r")
                 self._file = None
+
+    def close(self) -> None:
+        """Unpin everything for good, and close the descriptor."""
+        with FORK_GUARD:
+            self._file = None
+
+    def views(self) -> "list[Viewed]":
+        """Return the live views."""
+        with FORK_GUARD:
+            return list(self._views)
 
     def release(self) -> None:
         """Unpin everything. A child forked after this holds the whole file until it narrows."""
@@ -250,15 +272,15 @@ class ReadLocks:
                 if self._views:
                     ranges = merged(np.concatenate([ranges, self.viewed()]), _MAX_PINS)
                 for start, stop in gaps(ranges + self._base, _FIRST_PIN, FOREVER).tolist():
-                    backend.lock_range(self._file.fd, fcntl.F_UNLCK, start, stop)
+                    backend.unlock_range(self._file.fd, start, stop)
 
 
 class DirectoryLock:
-    """An exclusive flock(2) on a directory, where the file system has one."""
+    """An exclusive lock on a directory, such as flock(2), where the file system has one."""
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._fds: list[int] = []  # one for each `acquire` that has not been released
+        self._tokens: list[int] = []  # one for each `acquire` that has not been released
         self._is_held_by_parent = False
         _directory_locks.add(self)
 
@@ -267,24 +289,26 @@ class DirectoryLock:
         if self._is_held_by_parent:
             return None
         # A save in a signal handler shares the lock of the one that it has interrupted.
-        fd = os.dup(self._fds[0]) if self._fds else os.open(self._path, os.O_RDONLY)
-        self._fds.append(fd)
+        token = backend.open_directory_lock(self._path, next(iter(self._tokens), None))
+        self._tokens.append(token)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            backend.lock_directory(token)
         except OSError as error:
             if error.errno not in (errno.EBADF, *NO_LOCKS):  # NFS may want a writable descriptor
-                self.release(fd)
+                self.release(token)
                 raise
-        return fd
+        return token
 
-    def release(self, fd: int | None) -> None:
+    def release(self, token: int | None) -> None:
         """Undo `acquire`."""
-        if fd in self._fds:
-            if len(self._fds) == 1:
-                with suppress(OSError):  # a child that has just been forked may have a copy
-                    fcntl.flock(fd, fcntl.LOCK_UN)
-            self._fds.remove(fd)
-            os.close(fd)
+        if token in self._tokens:
+            # A child that has just been forked may have a copy. First, so that a signal handler's
+            # save finds the lock either shared or free.
+            if len(self._tokens) == 1:
+                with suppress(OSError):
+                    backend.unlock_directory(token)
+            self._tokens.remove(token)
+            backend.close_directory_lock(token)
 
 
 def _before_fork() -> None:
@@ -295,10 +319,10 @@ def _before_fork() -> None:
         with suppress(OSError):
             if pins._file:
                 successor = pins._file.reopen(os.O_RDONLY)
-                backend.lock_range(successor.fd, fcntl.F_RDLCK, _FIRST_PIN, FOREVER)
+                backend.lock_range(successor.fd, _FIRST_PIN, FOREVER, exclusive=False)
                 pins._file.is_duplicate |= successor.is_duplicate
                 if pins._is_following:
-                    backend.lock_range(successor.fd, fcntl.F_RDLCK, _FOLLOWERS, _FOLLOWERS + 1)
+                    backend.lock_range(successor.fd, _FOLLOWERS, _FOLLOWERS + 1, exclusive=False)
         _for_child.append((pins, successor))
 
 
@@ -314,15 +338,15 @@ def _after_fork_in_child() -> None:
         lock._file.close()  # not `release`: that would unlock for the parent too
     # The copy in a data loader's worker would keep the lock after the run had been killed.
     for directory in _directory_locks:
-        while directory._fds:
+        while directory._tokens:
             directory._is_held_by_parent = True
-            os.close(directory._fds.pop())
+            backend.close_directory_lock(directory._tokens.pop())
     while _for_child:
         pins, successor = _for_child.pop()
         pins._file = successor
         pins.narrow()
 
 
-os.register_at_fork(
+at_fork(
     before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )

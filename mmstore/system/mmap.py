@@ -1,7 +1,4 @@
-"""Memory: file mappings, anonymous mappings, and NumPy arrays over raw addresses.
-
-Files are mapped through libc, since `mmap.mmap` costs a descriptor each and has no MAP_FIXED.
-"""
+"""Memory: file mappings, anonymous mappings, and NumPy arrays over raw addresses."""
 
 import bisect
 import ctypes
@@ -17,22 +14,16 @@ from mmstore.errors import CorruptError
 from mmstore.layout.dtypes import Array
 from mmstore.layout.ranges import CACHE_LINE
 from mmstore.system import backend
-from mmstore.system.file import Bytes, File, Identity, cut_short
-from mmstore.system.posix import LIBC, os_error
+from mmstore.system.base import Access
+from mmstore.system.file import Bytes, File, Identity, cut_short, naming
 
-_MAP_FIXED = 0x10
-_FAILED = ctypes.c_void_p(-1).value
-
-_POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-LIBC.mmap.argtypes = [_POINTER, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
-LIBC.mmap.restype = _POINTER
-LIBC.munmap.argtypes = [_POINTER, _SIZE]
-LIBC.msync.argtypes = [_POINTER, _SIZE, _INT]
-copy_briefly = ctypes.PyDLL(None).memmove  # keeps the GIL, which would take longer to get back
-copy_briefly.argtypes = [_POINTER, _POINTER, _SIZE]
+# memmove(3), keeping the GIL, which would take longer to get back.
+copy_briefly = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
 
 PAGE_SIZE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
-_LOW_BIT = b"\0\1" * 128
+_GRANULE = mmap.ALLOCATIONGRANULARITY  # a mapping starts at a multiple of this in its file
 
 
 class _Placement(NamedTuple):
@@ -82,27 +73,35 @@ def _finder(edition: object) -> Callable[[int], tuple[Identity, int] | None]:
 class FileMapping:
     """Bytes `start` to `stop` of a file, mapped for as long as this object lives.
 
-    The pages are always writable, since torch ignores read-only flags and would crash. Unless
-    the mapping is `shared`, a write stays in this process. It may reach past the end of the file.
+    With `access` "r+" a write reaches the file, and with "c" it stays in this process. With "r" it
+    does as with "c" where `backend.mappings_follow_files`, and is a segmentation fault elsewhere.
+    Only there does the mapping reach past the end of the file: elsewhere `stop` is lowered to it.
     With the file's `identity`, a bare array over the mapping can be traced back to it.
     """
 
-    _base: int | None = None
+    _base: int | None = None  # or nothing is mapped
 
     def __init__(
-        self, file: File, start: int, stop: int, *, shared: bool, identity: Identity | None = None
+        self, file: File, start: int, stop: int, access: Access, identity: Identity | None = None
     ) -> None:
-        self.start, self.stop = start - start % PAGE_SIZE, max(stop, start + 1)
-        self._name, self._is_shared, nbytes = file.name, shared, self.stop - self.start
-        self._base = self._map(file, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE, None, nbytes)
-        if identity:
-            _placements[self._base] = _Placement(self._base, nbytes, identity, self.start, shared)
-            _edition[0] = object()
+        self.start, self.stop = start - start % _GRANULE, max(stop, start + 1)
+        self._name, self.access = file.name, access
+        if not backend.mappings_follow_files:
+            self.stop = max(self.start, min(self.stop, file.size()))
+        if nbytes := self.stop - self.start:
+            with naming(file.name):
+                self._base = base = backend.map(file.fd, self.start, nbytes, access)
+            if identity:
+                _placements[base] = _Placement(base, nbytes, identity, self.start, access == "r+")
+                _edition[0] = object()
+
+    def covers(self, start: int, stop: int) -> bool:
+        """Return whether these bytes of the file are mapped."""
+        return self.start <= start and stop <= self.stop
 
     def address(self, offset: int) -> int:
         """Return where the file's byte at `offset` is."""
-        assert self._base is not None
-        return self._base + offset - self.start
+        return (self._base or _GRANULE) + offset - self.start
 
     def read_into(self, out: Bytes, offset: int) -> None:
         """Fill `out` from a private mapping, with no descriptor. Needs `backend.can_populate`."""
@@ -124,69 +123,68 @@ class FileMapping:
 
         Private writes to those pages are lost, here too.
         """
-        assert not self._is_shared
+        assert self.access != "r+"
         at, nbytes = self._pages(start, stop)
         if (base := backend.map_again(at, nbytes)) is None:
             return None
         backend.discard_pages(base, nbytes)
         new = object.__new__(FileMapping)
         new.start, new.stop = start - start % PAGE_SIZE, stop
-        new._name, new._is_shared, new._base = self._name, False, base
+        new._name, new.access, new._base = self._name, "c", base
         _placements[base] = _Placement(base, nbytes, identity, new.start, False)
         _edition[0] = object()
         return new
 
     def release_pages(self, start: int, stop: int) -> None:
         """Unmap the pages of a shared mapping until their next use, so that they can be evicted."""
-        if self._is_shared and start < self.stop:
+        if self.access == "r+" and start < self.stop:
             backend.discard_pages(*self._pages(start, stop))
 
-    def make_private(self, file: File) -> None:
-        """Keep every address valid, and stop writes from reaching the file."""
-        self._map(file, mmap.MAP_PRIVATE | _MAP_FIXED, self._base, self.stop - self.start)
-        self._is_shared = False
+    def detach(self, file: File, access: Access) -> None:
+        """Keep every address valid, and stop writes from reaching the file.
+
+        The access "c" may end up as "r": Windows needs memory or a paging file for all of it.
+        """
+        if self._base is not None:
+            with naming(self._name):
+                nbytes = self.stop - self.start
+                access = backend.remap(file.fd, self.start, self._base, nbytes, access)
+        self.access = access
 
     def sync(self, start: int, stop: int) -> None:
-        """Return once changes to these bytes are on the disk: msync(2)."""
-        if LIBC.msync(*self._pages(start, stop), backend.ms_sync):
-            raise os_error(ctypes.get_errno(), self._name)
+        """Write back the changes to these bytes, as msync(2) does."""
+        if self._base is not None:
+            with naming(self._name):
+                backend.sync_mapping(*self._pages(start, stop))
 
     def forget_writes(self, file: File, start: int, stop: int) -> None:
-        """Make the private pages that hold these bytes show the file again."""
-        pages = self._pages(start, stop)
-        if pages[1] and not self._is_shared and not backend.discard_pages(*pages):
-            self._map(file, mmap.MAP_PRIVATE | _MAP_FIXED, *pages)
+        """With the access "r", make the pages that hold these bytes show the file again."""
+        if self.access != "r+" and backend.mappings_follow_files:  # or none can have been written
+            at, nbytes = self._pages(start, stop)
+            if nbytes and not backend.discard_pages(at, nbytes):
+                with naming(self._name):
+                    backend.remap(file.fd, at - self.address(0), at, nbytes, "r")
 
     def _pages(self, start: int, stop: int) -> tuple[int, int]:
-        start = min(start, self.stop - 1)
+        start = max(self.start, min(start, self.stop - 1))
         return _whole_pages(self.address(start), min(stop, self.stop) - start)
-
-    def _map(self, file: File, flags: int, at: int | None, nbytes: int) -> int:
-        access, offset = (
-            mmap.PROT_READ | mmap.PROT_WRITE,
-            at - self.address(0) if at else self.start,
-        )
-        base: int = LIBC.mmap(at, nbytes, access, flags | backend.map_flags, file.fd, offset)
-        if base == _FAILED:
-            raise os_error(ctypes.get_errno(), self._name)
-        return base
 
     # The defaults are there because module globals may be gone at exit.
     def __del__(
         self,
-        munmap: object = LIBC.munmap,
+        unmap: Callable[[int, int], None] = backend.unmap,
         placed: dict[int, _Placement] = _placements,
         edition: list[object] = _edition,
     ) -> None:
-        if self._base is not None and callable(munmap):
+        if self._base is not None:
             if placed.pop(self._base, None):
                 edition[0] = object()
-            munmap(self._base, self.stop - self.start)
+            unmap(self._base, self.stop - self.start)
 
 
 def staging_buffer(nbytes: int) -> Array:
     """Return zeroed, page-aligned bytes in an anonymous mapping, as O_DIRECT needs them."""
-    buffer = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
+    buffer = np.frombuffer(backend.map_anonymous(nbytes), np.uint8)
     prefer_huge_pages(address(buffer), nbytes)  # a direct write takes one segment for each page
     return buffer
 
@@ -205,12 +203,9 @@ def populate(start: int, nbytes: int) -> bool:
 def residence(start: int, nbytes: int) -> bytes:
     """Return 1 for each page of a mapped range that is in memory, and 0 for each that is not.
 
-    It is empty if mincore(2) does not tell.
+    It is empty if the system does not tell.
     """
-    first, length = _whole_pages(start, nbytes)
-    states = ctypes.create_string_buffer(-(-length // PAGE_SIZE))
-    failed = LIBC.mincore(ctypes.c_void_p(first), ctypes.c_size_t(length), states)
-    return b"" if failed else states.raw.translate(_LOW_BIT)
+    return backend.residence(*_whole_pages(start, nbytes))
 
 
 def is_read_only(start: int) -> bool:

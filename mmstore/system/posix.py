@@ -1,122 +1,133 @@
-"""The portable back end, and so the interface that every back end has.
-
-A hint may do nothing. Any other call keeps its contract, or says that it cannot, so that its
-caller takes a slower way or refuses.
-"""
+"""The portable back end, on which those for Linux and macOS build."""
 
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
+import select
+import stat
 import sys
-from typing import TypeAlias
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from mmstore.layout.ranges import Range
+from mmstore.system.base import FOREVER, Access, Backend, DiskSpace, Identity, os_error
 
-Identity: TypeAlias = tuple[int, ...]
-
-FOREVER = 2**63 - 1  # the end of a range that covers whatever a file may grow to
 LIBC = ctypes.CDLL(None, use_errno=True)
 
+_POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+# Files are mapped through libc, since `mmap.mmap` costs a descriptor each and has no MAP_FIXED.
+LIBC.mmap.argtypes = [_POINTER, _SIZE, _INT, _INT, _INT, ctypes.c_int64]
+LIBC.mmap.restype = _POINTER
+LIBC.munmap.argtypes = [_POINTER, _SIZE]
+LIBC.msync.argtypes = [_POINTER, _SIZE, _INT]
 
-def os_error(code: int, *filename: str) -> OSError:
-    """Return the `OSError` for an errno."""
-    return OSError(code, os.strerror(code), *filename)
+_MAP_FIXED, _MAP_FAILED = 0x10, ctypes.c_void_p(-1).value
+_LOW_BIT = b"\0\1" * 128
+_NO_MODES = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EACCES, errno.EINVAL)
 
 
-class Posix:
+class Posix(Backend):
     """The calls that differ between platforms, made with what any POSIX system has."""
 
-    has_range_locks = False  # whether `lock_range` and `find_lock` work
-    has_lasting_identity = hasattr(os.stat_result, "st_birthtime")  # once an inode is reused
-    can_populate = False
-    fsync_covers_mappings = False
+    has_lasting_identity = hasattr(os.stat_result, "st_birthtime")
+    o_nonblock, o_nofollow = os.O_NONBLOCK, os.O_NOFOLLOW
     map_flags = 0
-    ms_sync = {"darwin": 0x10, "freebsd": 0, "openbsd": 2}.get(sys.platform.rstrip("0123456789"), 4)
+    ms_sync = {"freebsd": 0, "openbsd": 2}.get(sys.platform.rstrip("0123456789"), 4)
 
     # Files
 
-    def path_of(self, fd: int) -> str | None:
-        """Return where an open file is now, or `None` if it was removed or there is no telling."""
-        return None
+    def open(self, path: str, flags: int, directory: int | None = None) -> int:
+        return os.open(path, flags, 0o666, dir_fd=directory)
 
-    def reopen(self, fd: int, path: str | None, flags: int) -> int | None:
-        """Return a new open file description of `fd`, or `None` if `path` no longer finds it."""
-        try:
-            if path is None or not os.path.samestat(os.stat(path), os.fstat(fd)):
-                return None
-            new = os.open(path, flags)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        if os.path.sameopenfile(new, fd):  # a save may have come in between
-            return new
-        os.close(new)
-        return None
+    # The default is there because the module `os` may be empty at exit.
+    def close(self, fd: int, close: Callable[[int], None] = os.close) -> None:
+        close(fd)
+
+    def allows(self, fd: int, flags: int) -> bool:
+        have = fcntl.fcntl(fd, fcntl.F_GETFL)
+        # With O_APPEND, pwrite(2) may ignore its offset.
+        is_misled = flags != os.O_RDONLY and have & os.O_APPEND
+        return have & os.O_ACCMODE in (flags, os.O_RDWR) and not is_misled
 
     def identity(self, fd: int) -> Identity:
-        """Return what tells an open file from every other."""
         status = os.fstat(fd)
         born = int(getattr(status, "st_birthtime", 0) * 1e6)
         return status.st_dev, status.st_ino, getattr(status, "st_gen", 0), born
 
-    def birth(self, path: str) -> Identity:
-        """Return a value that changes when a union file system copies the file at `path` up."""
-        return ()
+    def read(self, fd: int, out: memoryview, offset: int) -> int:
+        return os.preadv(fd, [out], offset)
 
-    def may_be_copied_up(self, fd: int) -> bool:
-        """Return whether mappings of `fd` may show a lower layer that writes no longer reach."""
-        return False
+    def write(self, fd: int, data: memoryview, offset: int) -> int:
+        return os.pwrite(fd, data, offset)
+
+    def truncate(self, fd: int, size: int) -> None:
+        os.ftruncate(fd, size)
+
+    def sync(self, fd: int) -> None:
+        os.fsync(fd)
+
+    def wait_until_ready(self, fd: int, *, write: bool) -> None:
+        poller = select.poll()
+        poller.register(fd, select.POLLOUT if write else select.POLLIN)
+        poller.poll()
+
+    # Space. Nothing is allocated, since posix_fallocate(3) may write a byte to each block, and
+    # race with writers.
+
+    def disk_space(self, fd: int) -> DiskSpace | None:
+        if not (disk := os.fstatvfs(fd)).f_blocks:
+            return None
+        return DiskSpace(disk.f_bavail * disk.f_frsize, self.free_blocks(fd, disk) * disk.f_frsize)
 
     def free_blocks(self, fd: int, disk: os.statvfs_result) -> int:
         """Return how many blocks this process can count on."""
         return disk.f_bavail
 
-    def allocate(self, fd: int, offset: int, nbytes: int) -> bool:
-        """Grow a file and set disk space aside without writing, or return `False`."""
-        return False  # posix_fallocate(3) may write a byte to each block, and race with writers
+    def is_sparse(self, fd: int) -> bool:
+        status = os.fstat(fd)
+        return status.st_blocks * 512 < status.st_size
 
-    def shared_bytes(self, fd: int, start: int, stop: int) -> int:
-        """Return how many of these bytes may share their blocks with a reflinked copy."""
-        return stop - start
-
-    def unshare(self, fd: int, offset: int, nbytes: int) -> None:
-        """Hint: give these bytes blocks of their own now."""
-
-    def open_direct(self, fd: int, path: str | None, flags: int) -> int | None:
-        """Hint: return a descriptor of the same file that bypasses the page cache."""
-        return None
-
-    def drop_cached(self, fd: int, offset: int, nbytes: int) -> None:
-        """Hint: evict bytes from the page cache, except those that are dirty or mapped."""
-
-    def cache_in_small_pages(self, fd: int, offset: int, nbytes: int) -> None:
-        """Hint: start to read what the page cache lacks of these bytes, into single pages."""
-
-    def sync(self, fd: int) -> None:
-        """Return once everything written is on the disk. Darwin's fsync(2) stops at its cache."""
-        if hasattr(fcntl, "F_FULLFSYNC"):
-            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
-        else:
-            os.fsync(fd)
+    def holes(self, fd: int, start: int, stop: int) -> Iterator[Range]:
+        while start < stop and (start := os.lseek(fd, start, os.SEEK_HOLE)) < stop:
+            try:
+                end = min(stop, os.lseek(fd, start, os.SEEK_DATA))
+            except OSError as error:
+                if error.errno != errno.ENXIO:  # the hole ends the file
+                    raise
+                end = stop
+            yield start, end
+            start = max(end, start + 1)
 
     # Names
 
-    def create_unnamed(self, directory: int) -> int | None:
-        """Return the descriptor of a new file that has no name, if there are such files."""
-        return None
+    def rename(self, old: str, new: str, directory: int | None) -> None:
+        os.rename(old, new, src_dir_fd=directory, dst_dir_fd=directory)
 
-    def link_unnamed(self, fd: int, directory: int, name: str) -> None:
-        """Give a name to a file from `create_unnamed`."""
-        raise os_error(errno.ENOSYS)
+    def remove(self, name: str, directory: int | None) -> None:
+        os.unlink(name, dir_fd=directory)
 
-    def exchange(self, one: str, other: str) -> None:
-        """Swap two paths atomically."""
-        raise os_error(errno.ENOSYS)
+    def copy_permissions(self, old: str, new: int | str) -> None:
+        status = os.stat(old)
+        with suppress(OSError):
+            os.chown(new, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
+        try:
+            os.chmod(new, stat.S_IMODE(status.st_mode))
+        except OSError as error:
+            if error.errno not in _NO_MODES:
+                raise
 
-    # Locks that belong to an open file description. The classic ones of fcntl(2) will not do:
-    # a process loses them all when it closes any descriptor of the file.
+    def make_private_directory(self, path: str) -> None:
+        os.mkdir(path, 0o700)
 
-    def lock_range(self, fd: int, kind: int, start: int, stop: int, *, wait: bool = False) -> None:
+    def is_ours(self, status: os.stat_result) -> bool:
+        return status.st_uid == os.geteuid()
+
+    # Locks. The classic ones of fcntl(2) will not do for ranges: a process loses them all when it
+    # closes any descriptor of the file. A system that `has_range_locks` supplies the first two.
+
+    def set_lock(self, fd: int, kind: int, start: int, stop: int, *, wait: bool = False) -> None:
         """Set a range to `F_RDLCK`, `F_WRLCK` or `F_UNLCK`."""
         raise os_error(errno.ENOSYS)
 
@@ -124,29 +135,80 @@ class Posix:
         """Return one range that another description has locked and that overlaps this one."""
         raise os_error(errno.ENOSYS)
 
-    def mappings_hold_locks(self, fd: int) -> bool:
-        """Return whether a mapping of `fd` keeps its locks once it is closed."""
-        return False
+    def lock_range(
+        self, fd: int, start: int, stop: int, *, exclusive: bool, wait: bool = False
+    ) -> None:
+        self.set_lock(fd, fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK, start, stop, wait=wait)
 
-    # Memory. A range begins at the start of a page.
+    def unlock_range(self, fd: int, start: int, stop: int) -> None:
+        self.set_lock(fd, fcntl.F_UNLCK, start, stop)
 
-    def prefer_huge_pages(self, start: int, nbytes: int) -> None:
-        """Hint: back this memory with huge pages."""
+    def is_locked(self, fd: int, byte: int) -> bool:
+        return self.find_lock(fd, byte, byte + 1) is not None
 
-    def populate(self, start: int, nbytes: int) -> bool:
-        """Fault pages in, and return whether that worked. EFAULT stands in for SIGBUS."""
-        return False
+    def locked_ranges(self, fd: int, start: int, wanted: Callable[[], list[Range]]) -> list[Range]:
+        held, unknown = [], [(start, FOREVER)]
+        while unknown:
+            start, stop = unknown.pop()
+            if found := self.find_lock(fd, start, stop):
+                held.append(found)
+                first, last = found
+                unknown += [(a, b) for a, b in ((start, first), (last, stop)) if a < b]
+        return held
 
-    def discard_pages(self, start: int, nbytes: int) -> bool:
-        """Make private pages show their file again, or return `False` if they must be remapped."""
-        return False
+    def lock_file(self, fd: int, *, exclusive: bool, wait: bool = False) -> None:
+        kind = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
+        fcntl.flock(fd, kind if wait else kind | fcntl.LOCK_NB)
 
-    def map_again(self, start: int, nbytes: int) -> int | None:
-        """Hint: return a new mapping of the same bytes of a file. It takes the private pages."""
-        return None
+    def unlock_file(self, fd: int) -> None:
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+    def open_directory_lock(self, path: str, held: int | None) -> int:
+        return os.open(path, os.O_RDONLY) if held is None else os.dup(held)
+
+    def lock_directory(self, token: int) -> None:
+        self.lock_file(token, exclusive=True)
+
+    def unlock_directory(self, token: int) -> None:
+        self.unlock_file(token)
+
+    def close_directory_lock(self, token: int) -> None:
+        os.close(token)
+
+    # Memory
+
+    def map(self, fd: int, offset: int, nbytes: int, access: Access) -> int:
+        return self._map(fd, offset, None, nbytes, access)
+
+    def remap(self, fd: int, offset: int, start: int, nbytes: int, access: Access) -> Access:
+        self._map(fd, offset, start, nbytes, access)
+        return access
+
+    def _map(self, fd: int, offset: int, at: int | None, nbytes: int, access: Access) -> int:
+        protection = mmap.PROT_READ if access == "r" else mmap.PROT_READ | mmap.PROT_WRITE
+        flags = (mmap.MAP_PRIVATE if access == "c" else mmap.MAP_SHARED) | self.map_flags
+        base: int = LIBC.mmap(at, nbytes, protection, flags | _MAP_FIXED * bool(at), fd, offset)
+        if base == _MAP_FAILED:
+            raise os_error(ctypes.get_errno())
+        return base
+
+    # The default is there because module globals may be gone at exit.
+    def unmap(self, start: int, nbytes: int, munmap: Callable[..., int] = LIBC.munmap) -> None:
+        munmap(start, nbytes)
+
+    def sync_mapping(self, start: int, nbytes: int) -> None:
+        if LIBC.msync(start, nbytes, self.ms_sync):
+            raise os_error(ctypes.get_errno())
+
+    def map_anonymous(self, nbytes: int) -> mmap.mmap:
+        return mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+
+    def residence(self, start: int, nbytes: int) -> bytes:
+        states = ctypes.create_string_buffer(-(-nbytes // mmap.PAGESIZE))
+        failed = LIBC.mincore(ctypes.c_void_p(start), ctypes.c_size_t(nbytes), states)
+        return b"" if failed else states.raw.translate(_LOW_BIT)
 
     def is_read_only(self, start: int) -> bool:
-        """Return whether the byte at an address can be read but not written."""
         # The kernel answers EFAULT where a store would be SIGSEGV. The byte keeps its value.
         byte, (source, sink) = (ctypes.c_void_p(start), ctypes.c_size_t(1)), os.pipe()
         try:
@@ -155,23 +217,13 @@ class Posix:
             os.close(source)
             os.close(sink)
 
-    def shared_mappings(self) -> list[tuple[int, int, str]]:
-        """Return, in order, the address ranges where a write may change a file, and which file."""
-        return [(0, 2**64, "a file, for all that the posix back end can tell")]
-
     # The process
 
-    def cpu_count(self) -> int:
-        """Return how many CPUs this process may run on."""
-        return os.cpu_count() or 1
+    def physical_memory(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
-    def boot_id(self) -> str:
-        """Hint: return a text that changes when the system starts, or an empty one."""
-        return ""
-
-    def is_amd(self) -> bool:
-        """Hint: return whether AMD made the processor."""
-        return False
-
-    def share_one_heap(self) -> None:
-        """Hint: have all threads allocate from one malloc arena."""
+    def exit_with_failure(self) -> None:
+        # `os._exit` would lose what open files have buffered. C's handlers run after Python's,
+        # the newest first.
+        LIBC["__cxa_atexit"](LIBC["_exit"], ctypes.c_void_p(1), None)
+        LIBC["__cxa_atexit"](LIBC["fflush"], None, None)

@@ -1,25 +1,26 @@
 """This process and its machine: signals, forks, the exit status, the CPU and the memory."""
 
-import ctypes
 import functools
 import os
 import signal
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 from mmstore.errors import BusyError
 from mmstore.system import backend
-from mmstore.system.posix import LIBC
 
 # The exit statuses that a shell reports for a process that the signal has ended.
-INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
+INTERRUPTED, PIPE_CLOSED = 130, 141  # SIGINT and SIGPIPE
 
-at_fork = os.register_at_fork
+at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **_: None)
 boot_id = backend.boot_id
+physical_memory = backend.physical_memory
+# Python has no call for this once the main thread has returned.
+exit_with_failure = backend.exit_with_failure
 is_amd = functools.cache(backend.is_amd)
 # Only for a process that is mmstore's own. glibc gives each thread a malloc arena that keeps what
 # is freed in it, which doubles the memory of a copy.
@@ -58,31 +59,18 @@ def is_exit_orderly() -> bool:
     return not (can_exit or hasattr(sys, "last_value"))
 
 
-def physical_memory() -> int:
-    """Return how many bytes of memory the machine has."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def discard_standard_output() -> None:
     """Point descriptor 1 at the null device."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-def exit_with_failure() -> None:
-    """Make the exit status 1, which Python has no call for once the main thread has returned.
-
-    `os._exit` would skip the other exit handlers, and lose what open files have buffered. C's
-    handlers run after all that, the newest first.
-    """
-    LIBC["__cxa_atexit"](LIBC["_exit"], ctypes.c_void_p(1), None)
-    LIBC["__cxa_atexit"](LIBC["fflush"], None, None)
-
-
 def is_terminal(path: str) -> bool:
     """Return whether `path` is a terminal."""
-    if not stat.S_ISCHR(os.stat(path).st_mode):  # opening a named pipe would end its reader
+    # Opening a named pipe would end its reader.
+    if backend.is_pipe_name(path) or not stat.S_ISCHR(os.stat(path).st_mode):
         return False
-    with open(os.open(path, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK), "wb") as device:
+    flags = os.O_WRONLY | getattr(os, "O_NOCTTY", 0) | backend.o_nonblock
+    with open(os.open(path, flags), "wb") as device:
         return device.isatty()
 
 

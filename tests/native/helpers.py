@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import mmstore as mm
+from tests.systems import WINDOWS
 
 ROOT = Path(__file__).parents[2]
 PAGE = 4096
@@ -42,7 +43,8 @@ def flip(path, needle, offset=0):
     assert data.count(needle.tobytes()) == 1
     at = data.index(needle.tobytes()) + offset
     with open(path, "r+b") as file:
-        os.pwrite(file.fileno(), bytes([data[at] ^ 1]), at)
+        file.seek(at)
+        file.write(bytes([data[at] ^ 1]))
 
 
 def run_python(code, *arguments, expect=0):
@@ -54,7 +56,7 @@ def run_python(code, *arguments, expect=0):
     return done.stdout
 
 
-class Child:
+class Forked:
     """A forked process that runs `function(pause)`, where `pause()` waits for `resume()`."""
 
     def __init__(self, function):
@@ -97,3 +99,47 @@ class Child:
     def kill(self):
         os.kill(self.pid, 9)
         self.join(-9)
+
+
+class Spawned:
+    """The same in a new interpreter, which gets a pickled copy of what `function` refers to."""
+
+    CODE = """
+import pickle, sys
+def pause():
+    sys.stdout.buffer.write(b".")
+    sys.stdout.flush()
+    assert sys.stdin.buffer.read(1), "the test has ended"
+pickle.load(sys.stdin.buffer)(pause)
+"""
+
+    def __init__(self, function):
+        import cloudpickle
+
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._process = subprocess.Popen([sys.executable, "-c", self.CODE], cwd=ROOT, **pipes)
+        self.pid = self._process.pid
+        self._send(cloudpickle.dumps(function))
+
+    def _send(self, data):
+        self._process.stdin.write(data)
+        self._process.stdin.flush()
+        return self
+
+    def wait_for_pause(self):
+        assert self._process.stdout.read(1), "the child failed"
+        return self
+
+    def resume(self):
+        return self._send(b".")
+
+    def join(self, expect=0):
+        with self._process:
+            assert self._process.wait() == expect
+
+    def kill(self):
+        self._process.kill()
+        self.join(1 if WINDOWS else -9)
+
+
+Child = Spawned if WINDOWS else Forked

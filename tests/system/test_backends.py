@@ -111,7 +111,7 @@ def test_a_nameless_file_is_refused_if_its_descriptor_will_not_do(path, monkeypa
 def test_only_private_writes_are_forgotten_and_only_in_their_range(path, shared):
     path.write_bytes(bytes(3 * PAGE_SIZE))
     file = File.open(str(path), os.O_RDWR)
-    mapping = FileMapping(file, PAGE_SIZE, 3 * PAGE_SIZE, shared=shared)
+    mapping = FileMapping(file, PAGE_SIZE, 3 * PAGE_SIZE, "r+" if shared else "r")
     firsts = bytes_at(mapping.address(PAGE_SIZE), 2 * PAGE_SIZE)[::PAGE_SIZE]
     firsts[:] = 1
     file.write(b"\2", 2 * PAGE_SIZE)

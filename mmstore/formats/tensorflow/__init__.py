@@ -6,7 +6,7 @@ import glob
 from mmstore.contents.table import Contents
 from mmstore.errors import FormatError
 from mmstore.formats.tensorflow.paths import INDEX, find_index, prefix_of
-from mmstore.system.posix import os_error
+from mmstore.system.base import os_error
 
 
 def matches_path(path: str) -> bool:
