@@ -12,6 +12,7 @@ import pytest
 from hypothesis.strategies import SearchStrategy
 
 import mmstore as mm
+from tests.systems import WINDOWS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,7 +20,7 @@ MODULES = ["mmstore", *(f"mmstore.{name}" for name in ("rnn", "testing", "dcp", 
 
 
 def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
 def run(script, folder):
@@ -33,7 +34,7 @@ def run(script, folder):
     "page", [p for p in PAGES if examples(p) and p.name != "gpu.md"], ids=lambda page: page.name
 )
 def test_the_examples_of_a_page_run(page, tmp_path):
-    (tmp_path / "page.py").write_text(examples(page))
+    (tmp_path / "page.py").write_text(examples(page), "utf-8")
     run("page.py", tmp_path)
 
 
@@ -41,7 +42,8 @@ def test_the_quickstart_learns_and_survives_a_kill(tmp_path):
     lines = run(ROOT / "docs/examples/quickstart.py", tmp_path).splitlines()
     before, after = map(int, re.findall(r"(\d+)%", lines[0]))
     assert before < 70 and after > 95
-    assert "SIGKILL" in lines[1] and f"{after}%" in lines[2] and len(lines) == 5
+    assert lines[1].endswith("exit code -15" if WINDOWS else "exit code -9")
+    assert f"{after}%" in lines[2] and len(lines) == 5
 
 
 def test_two_servers_follow_a_trainer_to_its_last_step(tmp_path):
@@ -52,22 +54,22 @@ def test_two_servers_follow_a_trainer_to_its_last_step(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.S)
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.S)
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        text = (page.parent / (target or page.name)).read_text()
+        text = (page.parent / (target or page.name)).read_text("utf-8")
         titles = re.findall(r"^#+ (.*)", text, re.M)
         anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
         assert not anchor or anchor in anchors, f"{target}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
-    table = PAGES[0].read_text().partition("## Manual")[2]
+    table = PAGES[0].read_text("utf-8").partition("## Manual")[2]
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
 
 
 def reference(module):
     """Return the rows that the API reference has for a module, as the code in each cell."""
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/api.md").read_text("utf-8")
     section = page.partition(f"\n## `{module}`\n")[2].partition("\n## ")[0]
     rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("| `")]
     return [[re.findall("`(.*?)`", cell) for cell in row] for row in rows]

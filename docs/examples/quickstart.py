@@ -1,7 +1,6 @@
 """A small network learns inside a file, is killed, and goes on with its weights intact."""
 
 import multiprocessing
-import signal
 import tempfile
 import warnings
 from pathlib import Path
@@ -42,7 +41,7 @@ def train(path, pipe):
             net["w1"] -= POINTS.T @ back
             net["b1"] -= back.sum(0)
         pipe.send(net)  # a copy, to compare with
-        signal.pause()  # it never saves, flushes or closes
+        pipe.recv()  # which waits for good: it never saves, flushes or closes
 
 
 def same(a, b):
@@ -59,7 +58,7 @@ def main(folder):
     trainer.join()
     before, after = accuracy(new_network(seed=1)), accuracy(learned)
     print(f"1. Trained inside a mapped file: accuracy {before:.0%} -> {after:.0%}")
-    print(f"2. Killed its process with {signal.Signals(-trainer.exitcode).name}")
+    print(f"2. Killed its process, which had no chance to save: exit code {trainer.exitcode}")
 
     net = new_network(seed=2)
     with warnings.catch_warnings():
