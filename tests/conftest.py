@@ -5,7 +5,7 @@ import ml_dtypes  # noqa: F401  # tests give NumPy the names of its dtypes
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import systems
+from tests import doubles, systems  # noqa: F401  # a double has to come before mmstore
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,6 +18,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # Scripts: importing these would start JAX or a distributed job.
 collect_ignore = ["state/frameworks.py", "formats/frameworks.py", "gpu/jax_arrays.py", "data"]
+collect_ignore += ["doubles"]  # which only Linux can import
 
 
 def pytest_runtest_setup(item):

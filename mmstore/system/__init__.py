@@ -15,6 +15,10 @@ if sys.platform == "linux":
     from mmstore.system.linux import Linux, PosixOnLinux
 
     _known = {"linux": Linux, "posix": PosixOnLinux}
+elif sys.platform == "darwin":
+    from mmstore.system.darwin import Darwin, PosixOnDarwin
+
+    _known = {"darwin": Darwin, "posix": PosixOnDarwin}
 elif sys.platform == "win32":
     from mmstore.system.win32 import Win32
 

@@ -24,6 +24,8 @@ LIBC.munmap.argtypes = [_POINTER, _SIZE]
 LIBC.msync.argtypes = [_POINTER, _SIZE, _INT]
 
 _MAP_FIXED, _MAP_FAILED = 0x10, ctypes.c_void_p(-1).value
+_HAS_PREADV = hasattr(os, "preadv")  # POSIX has none, nor has a Python built for macOS 10
+_COPIED_AT_ONCE = 1 << 20
 _LOW_BIT = b"\0\1" * 128
 _NO_MODES = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EACCES, errno.EINVAL)
 
@@ -35,6 +37,7 @@ class Posix(Backend):
     o_nonblock, o_nofollow = os.O_NONBLOCK, os.O_NOFOLLOW
     map_flags = 0
     ms_sync = {"freebsd": 0, "openbsd": 2}.get(sys.platform.rstrip("0123456789"), 4)
+    poll_timeout: int | None = None  # milliseconds after which another try is worth it anyway
 
     # Files
 
@@ -57,7 +60,11 @@ class Posix(Backend):
         return status.st_dev, status.st_ino, getattr(status, "st_gen", 0), born
 
     def read(self, fd: int, out: memoryview, offset: int) -> int:
-        return os.preadv(fd, [out], offset)
+        if _HAS_PREADV:
+            return os.preadv(fd, [out], offset)
+        data = os.pread(fd, min(len(out), _COPIED_AT_ONCE), offset)
+        out[: len(data)] = data
+        return len(data)
 
     def write(self, fd: int, data: memoryview, offset: int) -> int:
         return os.pwrite(fd, data, offset)
@@ -71,7 +78,7 @@ class Posix(Backend):
     def wait_until_ready(self, fd: int, *, write: bool) -> None:
         poller = select.poll()
         poller.register(fd, select.POLLOUT if write else select.POLLIN)
-        poller.poll()
+        poller.poll(self.poll_timeout)
 
     # Space. Nothing is allocated, since posix_fallocate(3) may write a byte to each block, and
     # race with writers.
