@@ -15,6 +15,10 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+if systems.WINDOWS:
+    import _winapi
+
+    vars(_winapi).pop("CopyFile2", None)  # which `shutil.copy2` would call, and Wine 8 dies of
 
 # Scripts: importing these would start JAX or a distributed job.
 collect_ignore = ["state/frameworks.py", "formats/frameworks.py", "gpu/jax_arrays.py", "data"]
