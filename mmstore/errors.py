@@ -69,6 +69,10 @@ class MissingBaseError(WrongBaseError, FileNotFoundError):
     is_file = True  # and not a network in memory
 
 
+class TooLargeError(MemoryError, UnsupportedError):
+    """What was to be loaded or mapped does not fit in memory. Callers catch one of its bases."""
+
+
 def an(name: object) -> str:
     """Return the name of a class with its article, for a message.
 

@@ -14,7 +14,7 @@ from mmstore.buffers.lazy import StreamBuffer, arrivals, check_not_refused
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.blocks import check_no_blocks
 from mmstore.contents.table import Contents
-from mmstore.errors import Error, UnsupportedError
+from mmstore.errors import Error, TooLargeError, UnsupportedError
 from mmstore.files import fsspec as urls
 from mmstore.files.local import LocalFile, Writable, read_bytes
 from mmstore.files.remote import RemoteFile
@@ -58,10 +58,6 @@ from mmstore.native.records import BaseLink
 from mmstore.system.atomic_file import AtomicFile
 from mmstore.system.file import File, is_special, status_of
 from mmstore.system.threads import CHUNK
-
-
-class TooLargeError(MemoryError, UnsupportedError):
-    """What was to be loaded does not fit in memory. Callers catch one of its bases."""
 
 
 class Location(ABC):
