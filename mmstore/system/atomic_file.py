@@ -17,7 +17,8 @@ from mmstore.system.base import os_error
 from mmstore.system.file import Directory, File, naming
 from mmstore.system.locks import NO_LOCKS, WriterLock
 
-NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
+# EINVAL is Python's for what Windows answers on FAT.
+NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL)
 PATIENCE = 1.0  # seconds for which Windows is asked again to replace a file that is open
 SWEEP_GAP = 8  # saves that ran side by side, and ended, leave gaps in the numbers of temporaries
 _TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}-[0-9]+\.tmp")  # as `hidden_names` makes them
@@ -89,7 +90,7 @@ class AtomicFile:
         self._temporary: str | None = None
         self._lock: WriterLock | None = None
         self._is_published = False
-        self._is_apart = False  # whether `file` may not know the name that it has been given
+        self._is_apart = backend.protects_open_files  # whether `file` may not learn of its new name
         folder, self._name = os.path.split(self._target)
         if path.endswith(os.sep) or os.path.isdir(self._target):
             raise os_error(errno.EISDIR, path)
@@ -182,7 +183,7 @@ class AtomicFile:
             # This needs no lock, since a writer has its file open.
             replace = not self._exclusive
             if self._directory.rename_sparing(self._temporary, self._name, replace=replace):
-                self._temporary, self._is_apart = None, True
+                self._temporary = None
                 return True
             if self._exclusive or not (self._locked or os.path.exists(self._target)):
                 raise os_error(errno.EEXIST if self._exclusive else errno.EBUSY)
