@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import doubles, systems  # noqa: F401  # a double has to come before mmstore
+from tests.system import ntfs
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -36,6 +37,13 @@ def _own_environment():
     """Dask's cluster sets OMP_NUM_THREADS, and a later test's child would then round otherwise."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture
+def posix_rename(monkeypatch):
+    """For a test that replaces a file which is open."""
+    if systems.WINDOWS:
+        ntfs.add_posix_rename(monkeypatch)
 
 
 @pytest.fixture
