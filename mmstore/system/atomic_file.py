@@ -1,6 +1,7 @@
 """Atomic replacement of a file: write a temporary, fsync(2), rename(2), fsync the directory."""
 
 import errno
+import gc
 import itertools
 import os
 import re
@@ -160,7 +161,7 @@ class AtomicFile:
                 self._directory.sync()
 
     def _take_name_patiently(self) -> bool:
-        deadline = time.monotonic() + PATIENCE
+        deadline = None
         while True:
             try:
                 with guarding(self._path):
@@ -168,6 +169,9 @@ class AtomicFile:
             except OSError as error:
                 if error.errno != errno.EBUSY or not backend.protects_open_files:
                     raise
+            if deadline is None:
+                gc.collect()  # a cycle, such as a compiler's traceback, may hold the last view
+                deadline = time.monotonic() + PATIENCE
             # A load, another save or a virus scanner may be about to close it.
             if time.monotonic() > deadline:
                 raise BusyError(

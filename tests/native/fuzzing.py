@@ -2,7 +2,6 @@
 
 import json
 import random
-import resource
 import shutil
 import struct
 import warnings
@@ -163,6 +162,8 @@ def use(path):
 
 
 def _limit():
+    import resource  # which Windows lacks
+
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30,) * 2)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**26,) * 2)
