@@ -45,5 +45,5 @@ def import_extra(module: str, extra: str, user: str) -> Any:
     except ImportError as error:
         raise UnsupportedError(
             f"{user} needs {module}, which cannot be imported ({error}); "
-            f"install it with `pip install 'mmstore[{extra}]'`"
+            f'install it with `pip install "mmstore[{extra}]"`'
         ) from error

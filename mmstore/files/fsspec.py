@@ -216,7 +216,7 @@ def filesystem(url: str) -> tuple[Any, str]:
         import fsspec
     except ModuleNotFoundError as error:
         raise UnsupportedError(
-            f"{url}: URLs need fsspec; install it with `pip install 'mmstore[fsspec]'`"
+            f'{url}: URLs need fsspec; install it with `pip install "mmstore[fsspec]"`'
         ) from error
     for part in url.split("::"):
         protocol = part.partition("://")[0]

@@ -17,7 +17,7 @@ from decimal import Decimal
 from typing import Any
 
 from mmstore.contents.table import Contents
-from mmstore.errors import UnsupportedError
+from mmstore.errors import BusyError, UnsupportedError, listing, warn
 from mmstore.files.local import LocalFile
 from mmstore.formats.base import PIECE, read_pieces
 from mmstore.formats.metadata import NO_EXTRAS, encode_extras
@@ -26,6 +26,7 @@ from mmstore.layout.desc import Desc
 from mmstore.native.records import check_size
 from mmstore.system.atomic_file import NO_LINKS, AtomicFile, inherit_permissions, taking_turns
 from mmstore.system.file import Directory, File, naming
+from mmstore.system.names import folded, remove_unless_busy, starting_with
 
 _SHARD, _INDEX = ".safetensors", ".safetensors.index.json"
 _OPTION, _DEFAULT = "max_shard_size", "5GB"  # as in huggingface_hub
@@ -49,18 +50,18 @@ def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any])
 
 def shards_at(path: str) -> list[str]:
     """Return the numbered shards that are named after the index at `path`."""
-    return _matching(path, r"{}(\.safetensors)?-[0-9]+-of-[0-9]+\.safetensors")
+    return _matching(path, "", r"(\.safetensors)?-[0-9]+-of-[0-9]+\.safetensors")
 
 
 def _hidden_at(path: str) -> list[str]:
-    return _matching(path, r"\.{}-[0-9]+\.mmstore-[0-9]+\.safetensors")
+    return _matching(path, ".", r"-[0-9]+\.mmstore-[0-9]+\.safetensors")
 
 
-def _matching(path: str, pattern: str) -> list[str]:
+def _matching(path: str, before: str, after: str) -> list[str]:
     folder, stem = _folder_and_stem(path)
-    matches = re.compile(pattern.format(re.escape(stem))).fullmatch
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    return [os.path.join(folder, name) for name in sorted(names) if matches(name)]
+    start, matches = before + stem, re.compile(after).fullmatch
+    names = starting_with(folder, start) if os.path.isdir(folder) else []
+    return [os.path.join(folder, name) for name in names if matches(name, len(start))]
 
 
 def _folder_and_stem(path: str) -> tuple[str, str]:
@@ -164,18 +165,28 @@ def _replace(
                     write_table(atomic.file, shard, header, direct=sync)
                     atomic.publish(sync=sync)
             indexes[0].publish(sync=sync)
-            if first is not usual:
-                for file in old:  # all of them first, for programs that list the directory
-                    directory.remove(os.path.basename(file))
+            indexes[0].close()
+            # All of them first, for programs that list the directory.
+            busy = remove_unless_busy(directory, map(os.path.basename, old))
+            if first is not usual and not busy:
                 for hidden, file in zip(first, usual, strict=True):
                     _link_or_copy(directory, hidden, file, sync=sync)
                 if sync:
                     directory.sync()  # or a power cut could keep the index and lose those names
-                indexes[1].publish(sync=sync)
+                try:
+                    indexes[1].publish(sync=sync)
+                except BusyError:
+                    busy = [os.path.basename(path)]
     except BaseException:
         _sweep(path, [*stale, *first])
         raise
     _sweep(path, _hidden_at(path))
+    if busy:
+        warn(
+            f"{path}: the new model is whole, but its shards have hidden names, since the old "
+            f"{listing(busy, 3)} could not make way, being open or mapped. Load it by its index, "
+            "and save it again once they are closed"
+        )
 
 
 def _link_or_copy(directory: Directory, old: str, new: str, *, sync: bool) -> None:
@@ -197,14 +208,13 @@ def _sweep(path: str, files: list[str]) -> None:
     with suppress(OSError):
         needed = _listed_in(path) if files else set()
         for folder, name in map(os.path.split, files):
-            if name not in needed:
-                with suppress(FileNotFoundError):
-                    Directory(folder).remove(name)
+            if folded(name) not in needed:
+                remove_unless_busy(Directory(folder), [name])
 
 
 def _listed_in(path: str) -> set[str]:
-    """Return the shards of the index at `path`. One that is absent or invalid has none."""
+    """Return the shards of the index at `path`, folded. One that is absent or invalid has none."""
     invalid = ValueError, LookupError, TypeError, AttributeError, RecursionError
     with suppress(FileNotFoundError, *invalid), open(path, "rb") as index:
-        return set(json.load(index)["weight_map"].values())
+        return set(map(folded, json.load(index)["weight_map"].values()))
     return set()

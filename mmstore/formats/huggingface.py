@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
@@ -21,6 +20,7 @@ from mmstore.formats.safetensors import EXTRAS_KEY
 from mmstore.layout.desc import Desc
 from mmstore.native.records import MAX_MANIFEST
 from mmstore.system.file import File
+from mmstore.system.names import stays_inside
 
 # In the order in which transformers looks for them.
 _USUAL = [
@@ -138,7 +138,7 @@ def _read_shards(path: str, local: LocalFile, mode: str) -> Contents:
         raise FormatError(f"{path}: invalid index of shards: {error}. Download it again") from None
     files = {}
     for name in sorted(set(index.weight_map.values())):
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
+        if not stays_inside(name):
             raise FormatError(
                 f"{path}: its shard {name!r} lies outside its directory, so it is not opened. "
                 "Put the shards beside the index, and name them so"

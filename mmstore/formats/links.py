@@ -16,6 +16,7 @@ from mmstore.files.local import LocalFile
 from mmstore.files.stream import is_url, on_disk
 from mmstore.formats.registry import detect
 from mmstore.native.records import BaseLink
+from mmstore.system.names import is_reserved
 
 # In a URL these could lead out of its directory, or to another protocol or host.
 _ESCAPE = re.compile(r"^/|(^|/)\.\.(/|$)|[:?#%\\*\[]")
@@ -39,7 +40,10 @@ def link_to(base: str | None, delta: str | None, at: str | None = None) -> BaseL
         # Not through a link, which may be pointed anew. But the hub's cache has no other names.
         above, last = os.path.split(os.path.abspath(base))
         kept = real if _is_in(real, folder) else os.path.join(os.path.realpath(above), last)
-        path = os.path.relpath(kept, folder).replace(os.sep, "/")
+        try:
+            path = os.path.relpath(kept, folder).replace(os.sep, "/")
+        except ValueError:  # no relative path leads to another drive
+            path = last
     else:
         folder = _url_folder(delta) if delta is not None and is_url(delta) else ""
         is_beside = folder and base.startswith(folder)
@@ -104,7 +108,8 @@ class Trail(NamedTuple):
     def paths(self) -> list[str]:
         """Return where on a disk the link may lead."""
         path = self.link.path
-        if path is None or "\0" in path or len(path) > _LONGEST:
+        # Even resolving a path on another machine's share would log in to that machine.
+        if path is None or len(path) > _LONGEST or os.path.splitdrive(path)[0] or is_reserved(path):
             return []
         return [os.path.join(folder, path) for folder in self._folders()]
 

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import tokenize
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from mmstore.layout.dtypes import DType, is_extended
 from mmstore.layout.tags import Tag
 
 _MAX_HEADER = 10_000  # NumPy's own limit
+# A long double is x86's 80 bits or ARM's 128 under one code, which NumPy on Windows does not know.
+_LONG_DOUBLE = re.compile(rb"(?<='descr': )'[<>](f12|f16|c24|c32)'")
 # The header is a Python literal. The last two are how the parser refuses deep nesting.
 _BAD_LITERAL = (
     ValueError,
@@ -75,8 +78,7 @@ def parse_header(source: Readable, at: int = 0) -> Header:
     """Return the header that starts `at` an offset, whatever the dtype."""
     version = read_bytes(source, at, 8)[6]
     width = 2 if version == 1 else 4
-    field = read_bytes(source, at + 8, width)
-    length = int.from_bytes(field, "little")
+    length = int.from_bytes(read_bytes(source, at + 8, width), "little")
     parse = (
         numpy_format.read_array_header_1_0 if version == 1 else numpy_format.read_array_header_2_0
     )
@@ -85,11 +87,18 @@ def parse_header(source: Readable, at: int = 0) -> Header:
             f"{source.name}: a .npy header of version {version} and {length:,} bytes is not "
             f"supported; the limits are version 3 and {_MAX_HEADER:,} bytes"
         )
-    header = io.BytesIO(field + read_bytes(source, at + 8 + width, length))
+    text = read_bytes(source, at + 8 + width, length)
+    text = _LONG_DOUBLE.sub(_as_bytes, text)
+    header = io.BytesIO(len(text).to_bytes(width, "little") + text)
     try:
         return Header(*parse(header), at + 8 + width + length)
     except _BAD_LITERAL as error:
         raise _invalid(source.name, error) from None
+
+
+def _as_bytes(found: re.Match[bytes]) -> bytes:
+    kind, size = b"float" if found[1][:1] == b"f" else b"complex", int(found[1][1:])
+    return b"[('%s%d', 'V%d')]" % (kind, 8 * size, size)
 
 
 def read_header(source: Readable) -> tuple[Desc, int]:

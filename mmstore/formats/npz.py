@@ -49,6 +49,7 @@ _EXTRAS = "__mmstore__.json"
 _TRUE_NAME = b"mmstore:"  # starts the comment of a member that could not be called by its name
 _MAX_FIELD = 0xFFFF  # bytes in a comment or a name
 _MAX_PATH = 4096
+_UNIX = 3  # zip's number for the system that made an entry
 # Where an underscore keeps a member inside the directory that the archive is unpacked in.
 _OUTSIDE = re.compile(r"\A(?=[/\\]|[A-Za-z]:[/\\])|(?<![^/\\])(?=\.\.(?:[/\\]|\Z))")
 _EMPTY = b"PK\x05\x06" + bytes(16)
@@ -190,7 +191,7 @@ def write(
         if len(extras) <= _MAX_FIELD:
             archive.comment = extras
         else:
-            archive.writestr(zipfile.ZipInfo(_EXTRAS), extras)
+            archive.writestr(_entry(_EXTRAS), extras)
     except BaseException:
         sink.target = None  # a directory at its end would make half a file look whole
         raise
@@ -223,9 +224,16 @@ def _entries(is_array: Mapping[str, bool]) -> dict[str, zipfile.ZipInfo]:
                 break
             stem = f"{first}~{number}"
         taken |= keys
-        entries[name] = zipfile.ZipInfo(path)
+        entries[name] = _entry(path)
         entries[name].comment = b"" if stem == name else _TRUE_NAME + name.encode()
     return {name: entries[name] for name in is_array}
+
+
+def _entry(path: str) -> zipfile.ZipInfo:
+    """On Windows, `zipfile` would name that system, and turn backslashes into slashes."""
+    info = zipfile.ZipInfo(path)
+    info.filename, info.create_system = path, _UNIX
+    return info
 
 
 class _Sink(io.RawIOBase):

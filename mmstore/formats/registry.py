@@ -33,6 +33,7 @@ from mmstore.files.local import LocalFile, read_bytes
 from mmstore.files.stream import Stream, is_url
 from mmstore.native.superblock import DATA_START
 from mmstore.system.file import cut_short
+from mmstore.system.names import SEPARATORS
 
 HEAD = DATA_START + 8  # a native file's two roots, and the start of its first record
 GZIP = b"\x1f\x8b\x08"
@@ -202,7 +203,7 @@ def format_to_write(path: str, option: str, refused: Container[str] = ()) -> str
 
 
 def _suffix(path: str) -> str:
-    name = (path.partition("?")[0] if is_url(path) else path).rstrip("/").lower()
+    name = (path.partition("?")[0] if is_url(path) else path).rstrip(SEPARATORS).lower()
     if whole := [suffix for suffix in suffixes() if name.endswith(suffix)]:
         return max(whole, key=len)
     return "".join(name.rpartition(".")[1:]) if "." in name else ""

@@ -52,6 +52,8 @@ class Archive:
                 raise _misplaced(local.name)
             if not end:
                 _check_first(local, info.header_offset)
+            if "\\" in info.orig_filename:  # on Windows, `zipfile` would make `a/b` of `a\b`
+                info.filename = info.orig_filename.partition("\0")[0]
             member = self.members[info.filename] = Member(local, archive, info)
             end = member.start + info.compress_size
         # `zipfile` stops early, and silently, in a damaged directory, so count the members.

@@ -14,6 +14,7 @@ from mmstore.formats.unpickling.builder import naming, typed
 from mmstore.formats.unpickling.parser import Call, Limits, parse
 from mmstore.layout.desc import MAX_RANK, Desc, Shape
 from mmstore.system.file import File
+from mmstore.system.names import stays_inside
 
 Key = str | int
 
@@ -126,13 +127,14 @@ def _entries(top: dict[str, Any]) -> tuple[list[Entry], list[Record]]:
 
 def _record(fields: dict[str, Any]) -> Record:
     file = typed(fields["relative_path"], str)
-    place = PurePosixPath(file) if len(file) < 4096 else PurePosixPath("/")
-    if place.is_absolute() or ".." in place.parts or not file.isprintable():
+    if len(file) >= 4096 or not (stays_inside(file) and file.isprintable()):
         raise ValueError(f"its file {file!r:.200} lies outside its directory, so it is not opened")
     start, nbytes = typed(fields["offset"], int), typed(fields["length"], int)
     if not 0 <= start <= start + nbytes < 2**63:
         raise ValueError(f"a range of {file!r:.200} is invalid")
-    return Record(str(place), start, nbytes, bool(fields.get("transform_descriptors")))
+    return Record(
+        str(PurePosixPath(file)), start, nbytes, bool(fields.get("transform_descriptors"))
+    )
 
 
 def _check_apart(records: list[Record]) -> None:

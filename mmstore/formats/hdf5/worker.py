@@ -158,7 +158,10 @@ class _Walk:
             self._allow(self._seconds, 0)
             try:
                 value = owner.attrs[name]
-            except (TypeError, KeyError):
+            except (TypeError, KeyError, ValueError) as error:
+                # h5py says this of a long double that is wider than this machine's.
+                if isinstance(error, ValueError) and "Insufficient precision" not in str(error):
+                    raise
                 attrs[name] = ...
                 continue
             array = np.asarray(value, object if isinstance(value, str) else None)

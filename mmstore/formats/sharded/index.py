@@ -25,6 +25,7 @@ from mmstore.native.one_pass import write_one_pass
 from mmstore.native.records import MAX_MANIFEST, BaseLink, Size, check_size
 from mmstore.system.atomic_file import AtomicFile, sweep_temporaries
 from mmstore.system.file import Directory, File, makedirs_synced, naming
+from mmstore.system.names import remove_unless_busy
 
 INDEX = "index.mmsi"
 
@@ -261,7 +262,7 @@ def remove(directory: str) -> None:
 
 
 def _sweep(folder: Directory, kept: Container[str]) -> None:
-    for name in os.listdir(folder.path):
-        if _RANK_FILE.fullmatch(name) and name not in kept:
-            with suppress(FileNotFoundError):
-                folder.remove(name)
+    names = [n for n in os.listdir(folder.path) if _RANK_FILE.fullmatch(n) and n not in kept]
+    if busy := remove_unless_busy(folder, names):
+        cause = "The file is open or mapped, so it cannot be removed yet"
+        raise OSError(errno.EBUSY, cause, os.path.join(folder.path, busy[0]))

@@ -2,11 +2,13 @@
 
 import os
 import re
+import sys
 
 from mmstore.errors import FormatError, listing
 from mmstore.files.local import read_bytes
 from mmstore.formats.tensorflow.bundle import MAGIC
 from mmstore.system.file import File
+from mmstore.system.names import stays_inside
 
 INDEX = ".index"
 DATA = re.compile(r"\.data-\d{5,}-of-\d{5,}\Z")
@@ -97,12 +99,12 @@ def _newest(folder: str) -> str | None:
     file = File.open(state, os.O_RDONLY)
     if not (line := _NEWEST.search(read_bytes(file, 0, min(file.size(), _STATE_HEAD)))):
         return None
-    named = os.fsdecode(_ESCAPE.sub(_unescaped, line[2]))
+    named = _ESCAPE.sub(_unescaped, line[2]).decode(sys.getfilesystemencoding(), "surrogateescape")
     # It is often an absolute path, from before the directory was moved or copied. So only its
     # last parts count, which also keeps a file from sending us anywhere outside the directory.
     parts = re.split(r"[/\\]", named)
     tails = [parts[start:] for start in range(max(0, len(parts) - 8), len(parts))]
-    for tail in (tail for tail in tails if ".." not in tail and tail[0]):
+    for tail in (tail for tail in tails if tail[0] and stays_inside("/".join(tail))):
         prefix = os.path.join(folder, *tail)
         if os.path.isfile(prefix + INDEX):
             return prefix + INDEX

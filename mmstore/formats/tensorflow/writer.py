@@ -11,7 +11,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -21,7 +21,7 @@ from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import Node, decode, is_mapping
 from mmstore.copy.slabs import slabs_as
-from mmstore.errors import UnsupportedError
+from mmstore.errors import BusyError, UnsupportedError, listing, warn
 from mmstore.formats.base import PIECE, row_major, strings_of
 from mmstore.formats.metadata import encode_extras
 from mmstore.formats.tensorflow import bundle as entries
@@ -43,6 +43,7 @@ from mmstore.layout.ranges import CACHE_LINE, round_up
 from mmstore.native.records import check_size
 from mmstore.system.atomic_file import NO_LINKS, AtomicFile, inherit_permissions, taking_turns
 from mmstore.system.file import Directory, File, naming
+from mmstore.system.names import remove_unless_busy, starting_with
 
 _CODES = {name: code for code, name in entries.PLAIN.items()}
 _QUANTIZED = {(f"q{name}", name): code for code, name in entries.QUANTIZED.items()}
@@ -160,9 +161,7 @@ def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:
     usual = data_path(stem, 0, 1)
     with naming(prefix), taking_turns(os.path.join(folder, f".{stem}.lock")), ExitStack() as stack:
         directory = Directory(folder or os.curdir)
-        old = [
-            n for n in os.listdir(directory.path) if n.startswith(stem) and DATA.match(n, len(stem))
-        ]
+        old = [n for n in starting_with(directory.path, stem) if DATA.match(n, len(stem))]
         shards = next(n for n in itertools.count(1) if data_path(stem, 0, n) not in old)
         first = data_path(stem, 0, shards)
         data = stack.enter_context(AtomicFile(data_path(prefix, 0, shards)))
@@ -175,14 +174,27 @@ def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:
             indexes[count] = stack.enter_context(AtomicFile(prefix + INDEX, locked=True))
             indexes[count].file.write(writer.index(count), 0)
         data.publish(sync=sync)
-        indexes[shards].publish(sync=sync)
-        for name in old:
-            directory.remove(name)
-        if shards > 1 and _link(directory, first, usual):
+        data.close()
+        try:
+            indexes[shards].publish(sync=sync)
+        except BusyError:
+            remove_unless_busy(directory, [first])
+            raise
+        indexes[shards].close()
+        busy = remove_unless_busy(directory, old)
+        if shards > 1 and usual not in busy and _link(directory, first, usual):
             if sync:
                 directory.sync()  # or a power cut could keep the index and lose that name
-            indexes[1].publish(sync=sync)
-            directory.remove(first)
+            spare = usual  # if a reader has the index, the bundle is whole as it is
+            with suppress(BusyError):
+                indexes[1].publish(sync=sync)
+                spare = first
+            remove_unless_busy(directory, [spare])
+    if busy:
+        warn(
+            f"{prefix}: the new checkpoint is whole, but the old {listing(busy, 3)} could not be "
+            "removed, being open or mapped. The next save tries again"
+        )
 
 
 def check_prefix(prefix: str) -> None:

@@ -37,6 +37,7 @@ _FACTORIES: dict[str | None, Any] = {
     **{f"collections.{n}": getattr(collections, n) for n in ("deque", "OrderedDict", "Counter")},
 }
 _EXTENDED = [f"ml_dtypes.{name}" for name in DTYPES if not hasattr(np, name)]
+_LONG_DOUBLES = ("f12", "f16", "c24", "c32")
 _BIT_GENERATORS = {
     "_mt19937.MT19937",
     "_pcg64.PCG64",
@@ -188,6 +189,11 @@ def _dtype(parts: Parts) -> DType:
         unit, count = parts.state[8][1][:2]
         unit = unit.decode() if isinstance(unit, bytes) else typed(unit, str)
         code = f"<{code}" if unit == "generic" else f"<{code}[{typed(count, int)}{unit}]"
+    if code in _LONG_DOUBLES:
+        raise UnsupportedError(
+            f"NumPy's dtype {code!r} is a long double, which is not supported, since its bits "
+            "differ between machines; save it as float64"
+        )
     if not (re.fullmatch(r"[biufcSUO]\d{1,9}", code) or TIME_DTYPE.fullmatch(code)):
         raise UnsupportedError(
             f"NumPy's dtype {code!r:.40} is not supported; save arrays of numbers or of text"

@@ -217,6 +217,9 @@ class _Walk:
         if store.supports_listing:
             with self.source.reading(group.path):
                 listed = [name.rstrip("/") async for name in store.list_dir(group.path)]
+        if isinstance(store, LocalStore):
+            # A name that is not listed may still open something: "A" for "a", or the drive "C:".
+            names.clear()
         names.update(listed)
         # A group has its own metadata at least, but a web server with no index pages lists nothing.
         if not (listed or self.known or self.records):
@@ -265,7 +268,7 @@ def missing_codec(document: Document) -> str | None:
     for name in _codecs(document, "codecs", "index_codecs"):
         if name not in numcodecs.registry.codec_registry and not _is_zarrs(name):
             remedy = f"numcodecs[{name}]" if name in ("pcodec", "zfpy") else "zarr"
-            return f"the codec {name!r}. Run `pip install --upgrade '{remedy}'`"
+            return f'the codec {name!r}. Run `pip install --upgrade "{remedy}"`'
     if "snappy" in _options(document, "cname") and "snappy" not in blosc.list_compressors():
         return "Blosc's 'snappy'. Install a numcodecs that was built with it"
     return None

@@ -29,6 +29,7 @@ from mmstore.formats.zarr.codecs import PastLimitError
 from mmstore.formats.zarr.paths import METADATA, top_of_archive
 from mmstore.formats.zip import Archive
 from mmstore.system.file import File, Identity, identity_at
+from mmstore.system.names import verbatim
 
 T = TypeVar("T")
 # Python has no class for these, and some codecs raise a `RuntimeError` for damage.
@@ -282,8 +283,10 @@ def of_path(path: str) -> StoreRef:
     top = real
     while os.path.isfile(os.path.join(above := os.path.dirname(top), "zarr.json")) and above != top:
         top = above
-    store = LocalStore(top, read_only=True)
-    return StoreRef(path, store, real[len(top) :].strip("/"), (real, identity_at(real)))
+    # A chunk whose path is too long would count as missing, and so as fill values.
+    store = LocalStore(verbatim(top), read_only=True)
+    inner = real[len(top) :].replace(os.sep, "/").strip("/")
+    return StoreRef(path, store, inner, (real, identity_at(real)))
 
 
 def of_object(obj: Any) -> StoreRef:

@@ -52,6 +52,7 @@ from mmstore.formats.zarr.stores import UrlStore
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array, dtype_name, is_narrow
 from mmstore.system.atomic_directory import files_below, replacing_directory
+from mmstore.system.names import is_reserved, verbatim
 from mmstore.system.threads import release_workers, reserve_workers
 
 # The levels of each compressor, and its default.
@@ -146,7 +147,7 @@ def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any])
             f"{path}: the names, structure and attributes take {size:,} bytes, past the limit of "
             f"{MAX_DOCUMENT:,}. Keep large values in arrays"
         )
-    with replacing(path, sync=sync) as store:
+    with replacing(path, [*tree.groups, *tree.items, *strings], sync=sync) as store:
 
         def jobs() -> Iterator[_Job]:
             for group in tree.groups:
@@ -245,8 +246,8 @@ def _run(jobs: Iterable[_Job]) -> None:
 
 
 @contextmanager
-def replacing(path: str, *, sync: bool) -> Iterator[Store]:
-    """Give an empty store, which is what `path` holds if the block ends well."""
+def replacing(path: str, nodes: list[str], *, sync: bool) -> Iterator[Store]:
+    """Give an empty store for `nodes`, which is what `path` holds if the block ends well."""
     if path.lower().endswith(".zip"):
         raise UnsupportedError(f"{path}: a Zarr is written as a directory; save it, then zip that")
     if is_url(path):
@@ -259,7 +260,30 @@ def replacing(path: str, *, sync: bool) -> Iterator[Store]:
             return
         path = inner
     with replacing_directory(path, _check_directory, sync=sync) as new:
-        yield LocalStore(new)
+        _make_directories(root := verbatim(new), nodes, path)
+        yield LocalStore(root)
+
+
+def _make_directories(root: str, nodes: list[str], name: str) -> None:
+    """Give each node a directory of its own, which Zarr would share if two names found one."""
+    for node in sorted(filter(None, nodes), key=_creation_order):
+        if is_reserved(node):
+            raise UnsupportedError(
+                f"{name}: a Zarr has a directory for each part of a name, and on this system none "
+                f"can be called {node!r}. Rename it, or use another format"
+            )
+        try:
+            os.mkdir(os.path.join(root, *node.split("/")))
+        except FileExistsError:
+            raise UnsupportedError(
+                f"{name}: a Zarr has a directory for each part of a name, and this file system "
+                f"takes {node!r} for that of another. Rename it, or use another format"
+            ) from None
+
+
+def _creation_order(node: str) -> tuple[int, bool]:
+    # NTFS gives a long name an alias such as WEIGHT~2, but never one that is taken.
+    return node.count("/"), "~" not in node.rpartition("/")[2]
 
 
 def _check_directory(path: str) -> None:
