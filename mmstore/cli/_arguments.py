@@ -20,9 +20,10 @@ exit status:
   0  done: the files are equal, or no damage was found
   1  the answer is no: diff found a difference, or verify found damage
   2  the command could not run, on one of its files or at all"""
+# With double quotes, the only ones that cmd.exe knows.
 _EXAMPLES = {
-    "info": ["run.mms", "model.safetensors --select '*.bias'", "checkpoints/"],
-    "show": ["run.mms model/fc.weight", "run.mms 'optimizer/*'"],
+    "info": ["run.mms", 'model.safetensors --select "*.bias"', "checkpoints/"],
+    "show": ["run.mms model/fc.weight", 'run.mms "optimizer/*"'],
     "verify": ["run.mms", "*.mms", "checkpoints/"],
     "diff": [
         "model.pt half.safetensors --rtol 1e-2",
@@ -31,8 +32,8 @@ _EXAMPLES = {
     ],
     "convert": [
         "model.pt model.safetensors --dtype bfloat16",
-        "run.mms best.mms --at best --select 'model/*' --layout '*conv*.weight=nhwc'",
-        "last.ckpt model.safetensors --root state_dict --rename model.= --exclude 'head.*'",
+        'run.mms best.mms --at best --select "model/*" --layout "*conv*.weight=nhwc"',
+        'last.ckpt model.safetensors --root state_dict --rename model.= --exclude "head.*"',
         "model.mms out/model.safetensors.index.json --max-shard-size 2GB",
         "model.safetensors small.mms --compress",
         "new.safetensors delta.mms --base old.safetensors",
@@ -251,5 +252,5 @@ def _dtype(text: str) -> tuple[str, DType]:
 def _layout(text: str) -> tuple[str, str]:
     glob, _, tag = text.rpartition("=")
     if not (glob and tag):
-        raise argparse.ArgumentTypeError(f"{text!r} is not GLOB=TAG, such as '*conv*.weight=nhwc'")
+        raise argparse.ArgumentTypeError(f'{text!r} is not GLOB=TAG, such as "*conv*.weight=nhwc"')
     return glob, tag

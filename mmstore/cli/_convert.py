@@ -35,7 +35,8 @@ from mmstore.files import fsspec as urls
 from mmstore.files.stream import is_url
 from mmstore.formats.registry import CHECKPOINT_SUFFIXES, by_suffix, format_to_write, writable
 from mmstore.layout.dtypes import Array, DType
-from mmstore.system.process import is_standard_output, is_terminal
+from mmstore.system.names import SEPARATORS
+from mmstore.system.terminal import is_interactive, is_standard_output, is_terminal
 
 _REBASE = "To write a delta against another file, use --new-base"
 _UNLOADABLE = "The new base must load by itself, so convert it to a whole file first"
@@ -167,7 +168,7 @@ def _target(args: Namespace, format: str) -> Any:
     """Return what to write to, having refused a terminal and whatever is already there."""
     target = args.output
     if target == STANDARD or is_standard_output(target):
-        if sys.stdout.isatty():
+        if is_interactive(sys.stdout):
             raise UnsupportedError("standard output is a terminal; redirect it, or name a file")
         if args.json:
             raise UnsupportedError("--json and the converted file cannot share standard output")
@@ -184,7 +185,7 @@ def _target(args: Namespace, format: str) -> Any:
 
 
 def _folder_of(path: str) -> str:
-    return os.path.dirname(os.path.expanduser(path).rstrip(os.sep)) or os.curdir
+    return os.path.dirname(os.path.expanduser(path).rstrip(SEPARATORS)) or os.curdir
 
 
 def _existing(target: str, format: str) -> str | None:
@@ -192,7 +193,7 @@ def _existing(target: str, format: str) -> str | None:
         return target if urls.exists(target) else None
     module = writable()[format].module
     names = [target, *(module.files_at(target) if hasattr(module, "files_at") else ())]
-    return next((name for name in names if os.path.lexists(name.rstrip(os.sep) or name)), None)
+    return next((name for name in names if os.path.lexists(name.rstrip(SEPARATORS) or name)), None)
 
 
 def _is_same_file(source: str, target: str) -> bool:

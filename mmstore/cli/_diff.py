@@ -34,7 +34,7 @@ from mmstore.contents.table import Item
 from mmstore.contents.tree import Node
 from mmstore.copy.gather import boxes, elements, gather, logical_size
 from mmstore.errors import MismatchError, UnsupportedError, listing
-from mmstore.layout.dtypes import Array, DType, as_numbers, dtype_name, is_opaque
+from mmstore.layout.dtypes import Array, as_numbers, dtype_name, is_opaque
 
 Finding = dict[str, Any]
 _STEP = 1 << 16  # values widened at a time, so that the temporaries stay in the cache
@@ -286,9 +286,10 @@ def _close(a: Any, b: Any, tolerance: Tolerance) -> bool:
 
 def _unequal(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
     """Return where flat arrays differ, and by how much."""
-    wide = _holding(a.dtype, b.dtype)
+    wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
+    lost = _lost_in_float64(a) - _lost_in_float64(b)
     a, b = a.astype(wide), b.astype(wide)
-    gaps = np.abs(a - b)
+    gaps = np.abs(a - b + lost)
     unequal = gaps > (
         tolerance.atol + tolerance.rtol * np.abs(b) if tolerance.rtol else tolerance.atol
     )
@@ -305,10 +306,10 @@ def _same(a: Array, b: Array) -> Array:
     return same
 
 
-def _holding(*dtypes: DType) -> type[np.inexact[Any]]:
-    """Return a floating type that has every value of `dtypes`."""
-    # On Linux a long double has at least the 64 bits that such an integer needs.
-    long = any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes)
-    if any(dtype.kind == "c" for dtype in dtypes):
-        return np.clongdouble if long else np.complex128
-    return np.longdouble if long else np.float64
+def _lost_in_float64(values: Array) -> Array | float:
+    """Return what rounding takes from each value. A long double is no wider on some systems."""
+    if values.dtype.kind not in "iu" or values.itemsize < 8:
+        return 0.0
+    low = values % 2048  # the rest has at most 53 bits
+    lost: Array = (values - low).astype(np.float64) - values.astype(np.float64) + low
+    return lost

@@ -16,8 +16,11 @@ from mmstore.cli._coded import reworded
 from mmstore.cli._sources import STANDARD, is_zarr
 from mmstore.cli._terminal import complain
 from mmstore.errors import Error, UnsupportedError
+from mmstore.files.stream import is_url
 from mmstore.layout.dtypes import use_stand_ins
-from mmstore.system.process import INTERRUPTED, PIPE_CLOSED, discard_standard_output, share_one_heap
+from mmstore.system.names import expand_wildcards
+from mmstore.system.process import INTERRUPTED, PIPE_CLOSED, share_one_heap
+from mmstore.system.terminal import discard_standard_output, is_closed_pipe
 
 _FAILED = 2
 
@@ -50,7 +53,7 @@ def run(argv: list[str], *, is_last: bool = False) -> int:
 
 def _attempt(argv: list[str], is_last: bool) -> tuple[int, str | None]:
     if sys.stdout is None:
-        return _FAILED, "standard output is closed; redirect it to /dev/null instead"
+        return _FAILED, f"standard output is closed; redirect it to {os.devnull} instead"
     try:
         try:
             status = _dispatch(parse(argv), is_last)
@@ -59,10 +62,8 @@ def _attempt(argv: list[str], is_last: bool) -> tuple[int, str | None]:
         sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED, "interrupted"
-    except BrokenPipeError:
-        return PIPE_CLOSED, None
     except Exception as error:  # left alone it would exit with 1, which means "differs"
-        return _FAILED, _explained(error)
+        return (PIPE_CLOSED, None) if is_closed_pipe(error) else (_FAILED, _explained(error))
     return status, None
 
 
@@ -78,6 +79,10 @@ def _explained(error: Exception) -> str:
 
 
 def _dispatch(args: Namespace, is_last: bool) -> int:
+    if "files" in args:
+        args.files = [
+            each for f in args.files for each in ([f] if is_url(f) else expand_wildcards(f))
+        ]
     # Zarr needs the real types to open an array, whose metadata has a value of its type.
     if is_last and args.command == "info" and not any(map(is_zarr, args.files)):
         use_stand_ins()
@@ -99,9 +104,9 @@ def _run_on_each(command: Callable[[Namespace], int], args: Namespace) -> int:
         sys.stdout.write("\n" * (is_apart and at > 0))
         try:
             worst = max(worst, command(Namespace(**vars(args), file=file)))
-        except BrokenPipeError:
-            raise
         except Exception as error:
+            if is_closed_pipe(error):
+                raise
             worst, cause = _FAILED, _explained(error)
             sys.stdout.flush()
             complain("error", cause if file in cause else f"{file}: {cause}")

@@ -18,6 +18,7 @@ from mmstore.files.stream import is_url
 from mmstore.formats.registry import ZARR, by_suffix
 from mmstore.formats.source import Source
 from mmstore.native.verify import failing
+from mmstore.system.terminal import is_interactive
 
 STANDARD = "-"
 _BATCH = 256 << 20  # bytes whose foreign checksums are checked between two reports of progress
@@ -80,7 +81,7 @@ def location(file: str) -> Location:
     """Return where a command reads `file`."""
     if file != STANDARD:
         return resolve(file)
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin is None or is_interactive(sys.stdin):
         raise UnsupportedError("'-' reads standard input; pipe or redirect a file into it")
     return resolve(sys.stdin.buffer)
 

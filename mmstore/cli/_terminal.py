@@ -14,6 +14,7 @@ from mmstore.cli._names import unused
 from mmstore.contents.summary import printable
 from mmstore.errors import listing
 from mmstore.progress import reporting_to
+from mmstore.system.terminal import is_interactive
 
 _WIDEST = 72  # a longer cell sticks out, and does not push its whole column aside
 _LONGEST_INTEGER = 10_000  # bits; Python refuses to print much more
@@ -39,11 +40,13 @@ class Screen:
         self._encoding = self._stream.encoding or "utf-8"
         self._console = None
         self.width = 100
-        if self._stream.isatty():
+        if is_interactive(self._stream):
             from rich.console import Console  # only here: a script should not wait for it
 
             console = Console(file=self._stream)
-            self._console = console if console.color_system and not console.no_color else None
+            # An older Windows console would show the escape sequences as they are.
+            if console.color_system and not (console.no_color or console.legacy_windows):
+                self._console = console
             self.width = shutil.get_terminal_size().columns
         self.is_unicode = self.safe("├█▏") == "├█▏"
 
@@ -188,7 +191,7 @@ class _Bar:
 @contextmanager
 def progress_bar() -> Iterator[None]:
     """Show the progress of the block if standard error is a terminal, and leave no trace."""
-    if not sys.stderr.isatty():
+    if not is_interactive(sys.stderr):
         yield
         return
     bar = _Bar()

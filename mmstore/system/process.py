@@ -3,7 +3,6 @@
 import functools
 import os
 import signal
-import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -57,26 +56,3 @@ def is_exit_orderly() -> bool:
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     can_exit = any(callable(h) and h is not signal.default_int_handler for h in handlers)
     return not (can_exit or hasattr(sys, "last_value"))
-
-
-def discard_standard_output() -> None:
-    """Point descriptor 1 at the null device."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-
-
-def is_terminal(path: str) -> bool:
-    """Return whether `path` is a terminal."""
-    # Opening a named pipe would end its reader.
-    if backend.is_pipe_name(path) or not stat.S_ISCHR(os.stat(path).st_mode):
-        return False
-    flags = os.O_WRONLY | getattr(os, "O_NOCTTY", 0) | backend.o_nonblock
-    with open(os.open(path, flags), "wb") as device:
-        return device.isatty()
-
-
-def is_standard_output(path: str) -> bool:
-    """Return whether `path` names what `sys.stdout` writes to."""
-    try:
-        return path != os.devnull and os.path.samestat(os.stat(path), os.fstat(sys.stdout.fileno()))
-    except (OSError, ValueError):
-        return False
