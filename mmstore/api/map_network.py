@@ -18,7 +18,7 @@ from mmstore.contents.scalars import Scalar
 from mmstore.contents.table import FLAT, Contents
 from mmstore.contents.tree import Node, contains, is_code, parts, recipe_of
 from mmstore.copy.read import fetch
-from mmstore.errors import Error, MismatchError, UnsupportedError, warn
+from mmstore.errors import Error, MismatchError, TooLargeError, UnsupportedError, warn
 from mmstore.formats.open import birth_of, check_mode, open_path
 from mmstore.native.compact import shrink
 from mmstore.native.journal import Recover
@@ -131,6 +131,10 @@ class MappedNetwork:
         are written to. That is for a network that is larger than memory.
 
         While an exception is being handled, a network that commits keeps its last commit.
+
+        Raises:
+            MemoryError: On Windows, if the commit limit has no room for the private mappings.
+                The file is closed and whole, and the torch tensors are on the meta device.
         """
         is_failing = sys.exception() not in (None, self._handled)  # as in a `finally`
         is_left = is_failing and self._training is not None and self._training.has_commits()
@@ -275,8 +279,11 @@ class _Training:
                     with suppress(OSError):  # the file is whole without this
                         shrink(self._writer, move=copy)
             finally:
-                self._writer.close(sealed=is_sealed)
-                self._store.close()
+                try:
+                    self._writer.close(sealed=is_sealed)
+                    self._store.close()
+                finally:
+                    self._binding.leave_read_only_pages()
 
     def _seal(self) -> None:
         with self._changing():
@@ -288,7 +295,8 @@ class _Training:
     def at_exit(self) -> None:
         """Close a network that the program has left open, unless that could be in mid-step."""
         if is_exit_orderly() and not (self._is_explicit or self._steps.in_progress):
-            with suppress(MismatchError):  # the file has gone with its temporary directory
+            # The file may have gone with its temporary directory, and nobody needs the tensors.
+            with suppress(MismatchError, TooLargeError):
                 self.close(whole=True, copy=False)
 
     def after_fork(self) -> None:

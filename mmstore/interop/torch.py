@@ -58,7 +58,7 @@ def _desc(shape: Any, dtype: Any, strides: tuple[int, ...]) -> Desc:
 
 def repoint(tensor: Any, new: Any) -> None:
     """Make `tensor` use the memory of `new`. It stays the object that others refer to."""
-    if not tensor.is_meta:
+    if not (tensor.is_meta or new.is_meta):
         tensor.data = new
         return
     # `data` cannot change the device type, and `torch.utils.swap_tensors`, which wraps this call,

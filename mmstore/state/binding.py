@@ -11,7 +11,7 @@ from mmstore.contents.table import Contents, Item
 from mmstore.contents.tree import references
 from mmstore.copy.read import fetch
 from mmstore.copy.slabs import slabs
-from mmstore.errors import Error, UnsupportedError, listing, warn
+from mmstore.errors import Error, TooLargeError, UnsupportedError, listing, warn
 from mmstore.interop.torch import desc_of_torch, is_meta, is_torch
 from mmstore.layout.desc import Shape
 from mmstore.layout.geometry import packed
@@ -25,9 +25,11 @@ from mmstore.state.allocate import TORCH_KINDS, build_arrays
 from mmstore.state.bind import bind, check_bindable, check_on_host
 from mmstore.state.flatten import Flattened
 from mmstore.state.placement import Placement
-from mmstore.state.resume import array_over
+from mmstore.state.resume import array_over, private_view
+from mmstore.system import backend
 from mmstore.system.locks import FORK_GUARD
-from mmstore.system.mmap import HUGE_PAGE, borrow
+from mmstore.system.mmap import HUGE_PAGE, borrow, is_read_only
+from mmstore.tensor.arrays import source_view
 from mmstore.tensor.tensor import Tensor
 
 _NONE: Mapping[int, complex] = {}
@@ -95,6 +97,7 @@ class Binding:
         self._coming: dict[int, int] = {}  # the same by id, from `unbound` until `bind`
         self._is_halfway = False  # whether a `store` has not been followed by its `bind`
         self._placed: object = None  # what `stage` last found to be all in the file
+        self._left: list[tuple[Any, View]] = []  # by `unbind`, on pages that may turn read-only
 
     def flat(self, *, meta: bool = False, is_checked: bool = True) -> Flattened:
         """Return the network under the names that it has in the file. See `bindable`."""
@@ -272,6 +275,7 @@ class Binding:
         try:
             flat = self.flat()
             old = {name: array for name, array in flat.arrays.items() if name in self._bound}
+            self._left = [] if backend.mappings_follow_files else self._in_file(flat)
             if copy:
                 kinds = {name: "torch" if is_torch(array) else None for name, array in old.items()}
                 items = {n: flat.contents.items[n]._replace(kind=kind) for n, kind in kinds.items()}
@@ -284,5 +288,44 @@ class Binding:
                     if view.is_alias(flat.contents.items[name].view)
                 }
             bind(self._network, [(old[name], new[name]) for name in new])
+            self._left = self._in_file(self.flat()) if self._left and not copy else []
         finally:
             self._bound, self._keys, self._placed = {}, {}, None
+
+    def _in_file(self, flat: Flattened) -> list[tuple[Any, View]]:
+        return [
+            (flat.arrays[name], view)
+            for name, view in self._bound.items()
+            if name in flat.arrays and view.desc.nbytes
+            if view.is_alias(flat.contents.items[name].view)
+        ]
+
+    def leave_read_only_pages(self) -> None:
+        """Once the writer is closed, move what `unbind` has left where a write would be a crash.
+
+        Raises:
+            MemoryError: There is no room for private pages. Those torch tensors are then on the
+                meta device, and those NumPy arrays are read-only.
+        """
+        left, self._left, file = self._left, [], self._writer.local.name
+        stuck = [(array, view) for array, view in left if is_read_only(source_view(array).address)]
+        try:
+            new = [array_over(file, "", private_view(view), is_torch(old)) for old, view in stuck]
+        except (MemoryError, OSError) as error:
+            bind(self._network, [(old, _disarmed(old)) for old, _ in stuck])
+            nbytes = sum([buffer.nbytes for buffer in {view.buffer for _, view in stuck}])
+            raise TooLargeError(
+                f"{file} is closed and has lost nothing, but memory and the paging file have no "
+                f"room for a copy-on-write mapping of the network's {nbytes:,} bytes. So its torch "
+                "tensors are now on the meta device, and its NumPy arrays are read-only. Enlarge "
+                "the paging file and map it again, or read it with mmstore.open"
+            ) from error
+        bind(self._network, [(old, array) for (old, _), array in zip(stuck, new, strict=True)])
+
+
+def _disarmed(array: Any) -> Any:
+    """Return what can stand for an array on read-only pages. torch would write to them."""
+    if is_torch(array):
+        return import_torch().empty_like(array, device="meta")
+    view = source_view(array)
+    return shaped(view.desc, borrow(view.bytes(), writable=False))

@@ -2,12 +2,17 @@
 
 import copy
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
-from mmstore.buffers.base import View
+import numpy as np
+
+from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.lazy import check_not_refused
+from mmstore.buffers.mapped import realign
+from mmstore.buffers.private import lend_unguarded
 from mmstore.contents.moves import is_branch, modules_of
 from mmstore.contents.names import NO_NAMES, Names
 from mmstore.contents.table import Contents, Table
@@ -23,6 +28,7 @@ from mmstore.contents.tree import (
 )
 from mmstore.errors import LayoutError, MismatchError, listing
 from mmstore.interop.torch import is_meta, is_torch
+from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import packed
 from mmstore.optional import import_torch
 from mmstore.state.allocate import TORCH_KINDS
@@ -36,9 +42,13 @@ from mmstore.state.restore import (
     request,
     without_repeats,
 )
+from mmstore.system import backend
+from mmstore.system.mmap import Loan, address, is_read_only
 from mmstore.tensor.arrays import Target, as_target, bound_array, source_view
 
 _USE_LOAD = "Copy it with mmstore.load(file, into=network), and map a new file"
+# By the id of the buffer that each stands in for, which it keeps alive.
+_private: "weakref.WeakValueDictionary[int, Loan]" = weakref.WeakValueDictionary()
 
 
 def plan_resume(
@@ -169,12 +179,26 @@ def resume_by_view(network: Any, match: RestorePlan, *, private: bool) -> None:
 def array_over(file: str, name: str, view: View, for_torch: bool) -> Any:
     """Return an array that shares the bytes of the tensor `name`, or raise if none can."""
     try:
+        if for_torch and not backend.mappings_follow_files and view.buffer.why_read_only():
+            realign(view, is_fresh=True)
+            # torch has no read-only flag, and its write to such a page would end the process.
+            if view.desc.nbytes and is_read_only(view.address):
+                view = private_view(view)
         return bound_array(view, for_torch=for_torch)
     except LayoutError as error:
         cause = re.split(r"\. Copy it|; use `buffer`", str(error))[0]  # without its remedy
         raise MismatchError(
             f"{file}: the network cannot use {name!r} directly: {cause}. {_USE_LOAD}"
         ) from error
+
+
+def private_view(view: View) -> View:
+    """Return a read-only `view` on copy-on-write pages, which all views of its buffer share."""
+    buffer = view.buffer
+    if (loan := _private.get(id(buffer))) is None:
+        data = lend_unguarded(View(Desc((buffer.nbytes,), "uint8"), buffer))
+        loan = _private[id(buffer)] = Loan(address(data), data.size, (data, buffer), writable=True)
+    return view._replace(buffer=Buffer(np.asarray(loan)))
 
 
 def _mode_of(tensor: Any) -> AbstractContextManager[object]:

@@ -4,19 +4,18 @@ import contextlib
 import gc
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import mmstore as mm
+from mmstore.checkpoints.folders import discard
 from mmstore.native import follow, shadow
-from mmstore.state import steps
 from mmstore.system import backend
-from tests.api.test_map_network import is_mapped
+from tests.systems import WINDOWS
+from tests.training.support import is_mapped
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 SIZE = 20_000  # elements, so that an extent has its pages to itself
@@ -43,6 +42,19 @@ def following(path, network=None, **options):
     mapped = mm.map_network(path, network := network or state(-1), "r", **options)
     mapped.refresh()
     return mapped, network
+
+
+def make_way(path):
+    """Windows may refuse to replace what a server has mapped, so there it is removed first."""
+    if WINDOWS and os.path.isdir(path):
+        shutil.rmtree(path)
+    elif WINDOWS:
+        discard(*os.path.split(os.path.abspath(path)))
+    return path
+
+
+def replace(state, path, **options):
+    mm.save(state, make_way(path), **options)
 
 
 def damage(path, value):
@@ -73,7 +85,7 @@ def test_a_server_follows_saves(name, opened, options, tmp_path, monkeypatch):
         for step in (1, 2, 3):
             assert not mapped.refresh() and not mapped.store.wait(0)
             earlier, generation = served["a"], mapped.store.generation
-            mm.save(state(step), name, **options)
+            replace(state(step), name, **options)
             assert step_of(served) == step - 1
             assert mapped.store.wait(0) and mapped.refresh()
             assert mapped.store.generation == generation + 1
@@ -92,46 +104,9 @@ def test_a_server_follows_deltas_whose_base_is_elsewhere(kind, tmp_path):
     with pytest.raises(mm.MismatchError, match="Pass that as `base`"):
         mm.map_network(path, served, "r")
     mapped, _ = following(path, served, base=kind(base))
-    mm.save(state(2) | frozen, path, base=base)
+    replace(state(2) | frozen, path, base=base)
     assert step_of(served) == 1 and mapped.refresh() and step_of(served) == 2
     assert np.array_equal(served["frozen"], frozen["frozen"])
-
-
-@pytest.mark.linux
-def test_the_memory_that_another_thread_may_be_reading_outlasts_one_refresh(path):
-    def publish():
-        mm.save(nn.Linear(4, 4), path)
-        assert mapped.refresh()
-        return Path("/proc/self/maps").read_text().count(f"{path} (deleted)")
-
-    mm.save(nn.Linear(4, 4), path)
-    mapped, _ = following(path, nn.Linear(4, 4))
-    with ThreadPoolExecutor(1) as pool:
-        counts = [pool.submit(publish).result() for _ in range(4)]
-    assert counts[0] and len(set(counts)) == 1
-
-
-@pytest.mark.parametrize("is_for_inference", [False, True])
-def test_a_torch_model_keeps_its_parameters_and_ties(is_for_inference, path):
-    def new(seed):
-        torch.manual_seed(seed)
-        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.GRU(4, 3))
-        model[2].weight = model[0].weight
-        return model.eval()
-
-    mm.save({"net": new(0), "other": torch.ones(2)}, path)
-    with torch.inference_mode(is_for_inference):
-        with torch.device("meta"):
-            served = new(9)
-        mapped, _ = following(path, served, root="net")
-    weight, x = served[0].weight, torch.ones(2, 4)
-    for seed, context in enumerate([contextlib.nullcontext, torch.inference_mode] * 2, 1):
-        mm.save({"net": new(seed)}, path)
-        with context():
-            assert mapped.refresh()
-        assert served[2].weight is served[0].weight is weight and is_mapped(weight, path)
-        with torch.inference_mode(is_for_inference):
-            assert torch.equal(served(x)[0], new(seed)(x)[0])
 
 
 def test_a_server_follows_the_commits_of_a_store(path):
@@ -140,8 +115,13 @@ def test_a_server_follows_the_commits_of_a_store(path):
         mapped, served = following(path)
         mm.save(state(1), store)
         assert step_of(served) == 0 and mapped.refresh() and step_of(served) == 1
-        store.compact()
-        assert mapped.refresh() and step_of(served) == 1 and is_mapped(served["a"], path)
+        try:
+            store.compact()
+        except mm.BusyError:  # a file system with no POSIX rename
+            assert WINDOWS and not mapped.refresh()
+        else:
+            assert mapped.refresh()
+        assert step_of(served) == 1 and is_mapped(served["a"], path)
         with store.transaction():
             store["a"][...] = 2
             assert not mapped.refresh()
@@ -164,7 +144,7 @@ def test_writes_in_place_are_no_version_until_they_are_sealed(path):
         left = shutil.copy(path, path.with_name("killed.mms"))
         assert step_of(served) == 0
     assert mapped.refresh() and served["a"][0] == served["b"][0] == 1
-    os.replace(left, path)
+    os.replace(left, make_way(path))
     with pytest.raises(mm.MismatchError, match="was not closed"):
         mapped.refresh()
 
@@ -202,6 +182,7 @@ def test_a_version_outlasts_any_number_of_flushes_and_its_handle(path):
             assert step_of(served) == 1
 
 
+@pytest.mark.posix
 def test_a_forked_worker_keeps_its_version_when_its_parent_has_gone(path):
     mm.save(state(0), path)
     mapped, served = following(path)
@@ -229,62 +210,6 @@ def test_waiting_is_following_too(path):
         late = mm.map_network(path, served := state(-1), "r")
         assert late.store.wait(0) and late.refresh() and step_of(served) == 0
         assert not late.store.wait(0)
-
-
-def tuning(device="cpu"):
-    torch.manual_seed(0)
-    frozen = nn.Linear(512, 1024, device=device).requires_grad_(False)
-    return nn.Sequential(frozen, nn.Linear(1024, 2, device=device))
-
-
-def test_only_what_the_trainer_changes_is_copied(path):
-    model = tuning()
-    optimizer = torch.optim.Adam(model[1].parameters())
-    with mm.map_network(path, {"model": model, "optimizer": optimizer}) as own:
-        own.commit()
-        mapped, served = following(path, tuning("meta"), root="model")
-        for _ in range(3):
-            model(torch.ones(512)).sum().backward()
-            optimizer.step()
-            own.commit()
-            expected = model(torch.ones(512))
-            optimizer.step()
-            assert mapped.refresh() and torch.equal(served(torch.ones(512)), expected)
-            assert is_mapped(served[0].weight, path) and not is_mapped(served[1].weight, path)
-
-
-def test_a_table_that_is_committed_by_rows(path, monkeypatch):
-    for module, name in ((shadow, "SMALL"), (steps, "SMALL"), (shadow, "_ALWAYS_READ")):
-        monkeypatch.setattr(module, name, 8192)
-    table = nn.Embedding(2000, 16, sparse=True)
-    optimizer = torch.optim.SGD(table.parameters(), 1)
-    with mm.map_network(path, {"table": table, "optimizer": optimizer}) as own:
-        own.commit()
-        mapped, served = following(path, nn.Embedding(2000, 16), root="table")
-        for row in range(0, 2000, 150):
-            expected = table.weight.detach().clone()
-            optimizer.zero_grad()
-            table(torch.tensor(row)).sum().backward()
-            optimizer.step()
-            mapped.refresh()
-            assert torch.equal(served.weight, expected)
-            own.flush() if row % 4 == 2 and row > 1500 else own.commit()
-
-
-def test_a_new_run_is_not_served_before_its_first_version(path):
-    mm.save({"model": tuning()}, path)
-    mapped, served = following(path, tuning("meta"), root="model")
-    before = served[1].weight.clone()
-    model = tuning("meta")
-    run = {"model": model, "optimizer": torch.optim.SGD(model[1].parameters())}
-    with mm.map_network(path, run, "w") as own:
-        assert not mapped.refresh() and torch.equal(served[1].weight, before)
-        nn.init.ones_(model[1].weight)
-        assert not mapped.store.wait(0)
-        own.commit()
-        assert mapped.store.wait(0) and mapped.refresh() and served[1].weight.eq(1).all()
-    mm.open(path, "w").close()
-    assert not mapped.refresh() and served[1].weight.eq(1).all()
 
 
 @pytest.mark.parametrize("cause", ["speed", "memory"])
@@ -358,28 +283,28 @@ def test_a_commit_that_is_nowhere_whole_is_refused(path, monkeypatch):
 
 def damaged(path):
     mm.save(state(1), other := path.with_name("other.mms"))
-    damage(other, 1).replace(path)
+    damage(other, 1).replace(make_way(path))
 
 
 def cut_short(path):
     mm.save(state(1), other := path.with_name("other.mms"))
     os.truncate(other, 20_000)
-    other.replace(path)
+    other.replace(make_way(path))
 
 
 def on_a_missing_base(path):
     noisy = state(1) | {"a": np.random.default_rng(0).random(SIZE)}
     mm.save(noisy, base := path.with_name("base.mms"))
-    mm.save(noisy, path, base=base)
+    replace(noisy, path, base=base)
     base.unlink()
 
 
 @pytest.mark.parametrize(
     ("publish", "error"),
     [
-        (lambda path: mm.save(state(1) | {"b": np.ones(8)}, path), mm.MismatchError),
-        (lambda path: mm.save(state(1) | {"b": np.ones(7, "f4")}, path), mm.MismatchError),
-        (lambda path: mm.save({"a": np.ones(SIZE), "step": 1}, path), mm.MismatchError),
+        (lambda path: replace(state(1) | {"b": np.ones(8)}, path), mm.MismatchError),
+        (lambda path: replace(state(1) | {"b": np.ones(7, "f4")}, path), mm.MismatchError),
+        (lambda path: replace({"a": np.ones(SIZE), "step": 1}, path), mm.MismatchError),
         (on_a_missing_base, mm.MismatchError),
         (damaged, mm.CorruptError),
         (cut_short, mm.CorruptError),
@@ -394,7 +319,7 @@ def test_a_failed_refresh_leaves_the_old_version(publish, error, path):
         with pytest.raises(error):
             mapped.refresh()
         assert step_of(served) == mapped.store["a"][0] == 0 and not mapped.store.wait(0)
-    mm.save(state(2), path)
+    replace(state(2), path)
     assert mapped.store.wait(0) and mapped.refresh() and step_of(served) == 2
 
 
@@ -414,30 +339,20 @@ def test_a_network_that_refuses_half_way_is_put_back(is_first, path):
     mm.save(state(0) | {"picky": {"version": 0}}, path)
     mapped = mm.map_network(path, served := state(-1) | {"picky": Picky()}, "r")
     assert is_first or not mapped.refresh()
-    mm.save(state(1) | {"picky": {"version": 1}}, path)
+    replace(state(1) | {"picky": {"version": 1}}, path)
     with pytest.raises(mm.MismatchError, match="not this one"):
         mapped.refresh()
     assert step_of(served) == 0
 
 
-def test_a_file_that_torch_overwrites_is_served_from_a_copy(tmp_path):
-    torch.save({"w": torch.zeros(SIZE)}, file := tmp_path / "m.pt")
-    mapped, served = following(file, {"w": torch.empty(SIZE)})
-    file.write_bytes(file.read_bytes()[:100])
-    with pytest.raises(mm.FormatError):
-        mapped.refresh()
-    torch.save({"w": torch.ones(SIZE)}, file)
-    assert not served["w"].any() and mapped.refresh() and served["w"].all()
-
-
 def test_a_directory_that_is_replaced_while_it_is_read_is_read_again(tmp_path, monkeypatch):
     def replaced_once(*arguments, **options):
         monkeypatch.undo()
-        mm.save(state(2), folder)
+        replace(state(2), folder)
 
     mm.save(state(0), folder := tmp_path / "m.zarr")
     mapped, served = following(folder)
-    mm.save(state(1), folder)
+    replace(state(1), folder)
     monkeypatch.setattr("mmstore.api.follow.fetch", replaced_once)
     assert mapped.refresh() and step_of(served) == 2
 
@@ -462,22 +377,8 @@ def test_only_an_open_network_in_mode_r_refreshes(path):
         mapped.refresh()
 
 
-def test_a_refresh_inside_a_refresh_is_refused(path):
-    mm.save(nn.Linear(2, 2), path)
-    mapped, served = following(path, nn.Linear(2, 2))
-    errors = []
-
-    def hook(*_):
-        with pytest.raises(mm.BusyError, match="already") as caught:
-            mapped.refresh()
-        errors.append(caught)
-
-    served.register_load_state_dict_post_hook(hook)
-    mm.save(new := nn.Linear(2, 2), path)
-    assert mapped.refresh() and errors and torch.equal(served.weight, new.weight)
-
-
-@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts in /proc")
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
 @pytest.mark.parametrize("way", ["save", "store", "train", "compress"])
 def test_old_versions_are_let_go_with_no_collection(way, kind, path):
     def publish(step):
@@ -492,6 +393,7 @@ def test_old_versions_are_let_go_with_no_collection(way, kind, path):
         maps = Path("/proc/self/maps").read_text().count(str(path.parent))
         return len(os.listdir("/proc/self/fd")), maps
 
+    kind = pytest.importorskip("torch").from_numpy if kind == "torch" else np.asarray
     mm.save(run := state(0), path)
     network = {key: kind(value) if key != "step" else 0 for key, value in state(0).items()}
     mapped, served = following(path, network)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from tests.systems import WINDOWS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 VERSIONS = 40
@@ -69,6 +70,8 @@ def assert_whole(run):
     ],
 )
 def test_a_server_never_sees_half_a_version(way, name, tmp_path):
+    if WINDOWS and way != "network":
+        pytest.skip("Windows may refuse to replace a file that the server has mapped")
     mm.save(new_run(), path := tmp_path / name)
     mapped = mm.map_network(path, served := new_run(), "r")
     mapped.refresh()

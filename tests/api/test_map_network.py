@@ -1,7 +1,6 @@
 """Training inside a file."""
 
 import copy
-import signal
 import subprocess
 import sys
 import types
@@ -9,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 
 import mmstore as mm
 from tests.state.support import assert_same, small_net, train
 from tests.state.test_torch_tensors import Rotary, on_meta
 from tests.state.test_training_state import OPTIMIZERS, new_run
+from tests.training.support import KILLED_ITSELF, is_mapped
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -26,18 +25,6 @@ def states(run):
 
 def in_file(path):
     return mm.load(path, verify=False)
-
-
-def mapped_from(path):
-    """The address ranges at which this process maps `path`."""
-    lines = Path("/proc/self/maps").read_text().splitlines()
-    lines = [line for line in lines if line.split()[4] == str(path.stat().st_ino)]
-    return [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
-
-
-def is_mapped(tensor, path):
-    start = tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr()
-    return any(start in span for span in mapped_from(path))
 
 
 @pytest.mark.parametrize("name", [*OPTIMIZERS, "sparse SGD"])
@@ -152,7 +139,7 @@ def test_a_kill_in_the_middle_of_a_step(path):
     done = subprocess.run(
         [sys.executable, "-c", KILLED_IN_A_STEP, path], cwd=Path(__file__).parents[2]
     )
-    assert done.returncode == -signal.SIGKILL
+    assert done.returncode == KILLED_ITSELF
     before, run = torch.load(f"{path}.pt"), new_run("Adam", 1)
     torn = new_run("Adam", 1)
     mm.map_network(path, torn, "r", recover="latest")
@@ -190,6 +177,7 @@ def test_a_meta_model_is_served_without_a_copy(mode, path):
     assert path.read_bytes() == before
 
 
+@pytest.mark.linux
 def test_serving_takes_no_private_memory(path):
     mm.save(torch.nn.Linear(2048, 2048), path)
     model = torch.nn.Linear(2048, 2048, device="meta")
@@ -201,7 +189,7 @@ def test_serving_takes_no_private_memory(path):
 
 
 def test_a_safetensors_file_can_be_served(path):
-    safetensors.torch.save_model(small_net(), path)
+    pytest.importorskip("safetensors.torch", exc_type=ImportError).save_model(small_net(), path)
     model = small_net(1)
     mm.map_network(path, model, "r")
     assert is_mapped(model[0].weight, path)

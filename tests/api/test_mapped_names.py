@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import mmstore as mm
-from tests.api.test_map_network import is_mapped
 from tests.state.support import assert_same
 from tests.state.test_names import lightning, net, proposed, step
+from tests.training.support import is_mapped
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

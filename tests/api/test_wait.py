@@ -11,6 +11,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.formats import versions
+from tests.systems import WINDOWS
 
 FOREVER = 30  # seconds after which a test has hung
 
@@ -155,7 +156,7 @@ def test_closing_ends_a_wait(name, tmp_path, asleep):
 def test_ctrl_c_ends_a_wait(path, asleep):
     def interrupt():
         if asleep.wait(FOREVER):
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT) if WINDOWS else os.kill(os.getpid(), signal.SIGINT)
 
     mm.save(values(0), path)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import os
 import random
 import weakref
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import mmstore as mm
 from tests.state.support import assert_same, round_trip, run_python, small_net, train
+from tests.systems import WINDOWS
 
 OPTIMIZERS = sorted(
     name
@@ -351,6 +353,9 @@ def test_what_is_loaded_is_freed_as_soon_as_it_is_dropped(path, options):
         held = weakref.ref(tensor)
         del run, tensor
         assert held() is None
-        assert str(path) not in Path("/proc/self/maps").read_text()
+        if WINDOWS:
+            os.truncate(path, 0)  # which a mapping would prevent
+        else:
+            assert str(path) not in Path("/proc/self/maps").read_text()
     finally:
         gc.enable()

@@ -7,13 +7,9 @@ import argparse
 import collections
 import copy
 import hashlib
-import mmap
-import os
 import random
-import signal
 import tempfile
 import time
-import traceback
 import warnings
 from pathlib import Path
 
@@ -22,6 +18,7 @@ import torch
 from torch import nn
 
 import mmstore as mm
+from tests.training.support import KILLED, PROCESSES
 
 
 class Recurrent(nn.Module):
@@ -110,7 +107,13 @@ def digest(value):
     return repr(value.getstate() if isinstance(value, random.Random) else value)
 
 
+def configure():
+    warnings.simplefilter("error", RuntimeWarning)
+    torch.set_num_threads(1)  # OpenMP does not survive a fork
+
+
 def train(name, path, progress, commits):
+    configure()
     run = new_run(name)
     progress[1] = 1
     with mm.map_network(path, run) as mapped:
@@ -130,28 +133,25 @@ def train(name, path, progress, commits):
 def soak(name, kills, folder, *, commits):
     """Return how many kills came in each phase: while the file was being opened, or in the loop."""
     path, rng, phases = folder / "live.mms", random.Random(0), collections.Counter()
-    progress = np.frombuffer(mmap.mmap(-1, 16), np.int64)  # a step that must not be lost; the phase
+    progress = PROCESSES.RawArray("q", 2)  # a step that must not be lost; the phase
     with mm.map_network(folder / "warm.mms", run := new_run(name)):  # or each child would import
         step(name, run, commits=commits)
     unbroken, seconds = new_run(name), {}
     for kill in range(kills):
         progress[1] = 0
-        if not (child := os.fork()):
-            try:
-                train(name, path, progress, commits)
-            except BaseException:
-                traceback.print_exc()
-            os._exit(1)
+        child = PROCESSES.Process(target=train, args=(name, path, progress, commits), daemon=True)
+        child.start()
         # In the opening, or in one of the first steps after it, for as long as that last took.
         for phase in range(1, last := rng.randint(2, 5) if kill else 5):
             start = time.perf_counter()
             while progress[1] < phase:
-                assert not os.waitpid(child, os.WNOHANG)[0], "the run has ended by itself"
+                assert child.is_alive(), "the run has ended by itself"
                 time.sleep(0.0005)
             seconds[phase - 1] = time.perf_counter() - start
         time.sleep(rng.uniform(0, 1.5 * seconds.get(last - 1, seconds[last - 2])))
-        os.kill(child, signal.SIGKILL)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+        child.kill()
+        child.join()
+        assert child.exitcode == KILLED
         phases["opening" if progress[1] < 2 else "training"] += 1
         found = mm.load(path)
         assert progress[0] <= found["step"] <= progress[0] + 2, (kill, progress[0], found["step"])
@@ -171,8 +171,7 @@ def main():
     parser.add_argument("--directory", type=Path)
     parser.add_argument("--automatic", action="store_true", help="never call commit()")
     args = parser.parse_args()
-    warnings.simplefilter("error", RuntimeWarning)
-    torch.set_num_threads(1)  # OpenMP does not survive a fork
+    configure()
     with tempfile.TemporaryDirectory(dir=args.directory) as folder:
         print(dict(soak(args.model, args.kills, Path(folder), commits=not args.automatic)))
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.systems import WINDOWS
+
 
 @pytest.mark.parametrize(
     "arguments",
@@ -19,8 +21,11 @@ import pytest
 )
 def test_each_resumption_is_bit_identical(arguments, tmp_path):
     command = [sys.executable, "-m", "tests.training.kills", "--directory", tmp_path]
+    words = arguments.split()
+    if WINDOWS:  # where each life has to import torch
+        words[2] = "12"
     root = Path(__file__).parents[2]
-    done = subprocess.run([*command, *arguments.split()], cwd=root, capture_output=True, text=True)
+    done = subprocess.run([*command, *words], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0 and not done.stderr, done.stderr
     counts = ast.literal_eval(done.stdout)
     assert counts["opening"] and counts["steps"] > counts["training"] / 4 > 0

@@ -396,6 +396,7 @@ def test_a_module_can_be_copied_saved_and_compiled_between_steps(path):
         assert mm.load(killed(path))["step"] == 2
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("is_mapped", [True, False])
 def test_a_step_in_a_forked_child_raises(is_mapped, path):
     model = nn.Linear(2, 2)

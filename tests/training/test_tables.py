@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -222,6 +223,9 @@ def test_many_steps_between_commits_outgrow_the_slot(path, monkeypatch):
 
 
 def anonymous():
+    """Return the bytes of the heap that are in memory, which only Linux tells."""
+    if sys.platform != "linux":
+        return 0
     line = Path("/proc/self/status").read_text().split("RssAnon:")[1]
     return int(line.split()[0]) << 10
 
