@@ -43,7 +43,7 @@ def opened(path: str) -> Iterator[Contents]:
 
 def check_mark(base: Contents, path: str) -> None:
     """Raise `CorruptError` unless `base` is the file that was written under the name in `path`."""
-    if base.attrs.get(ATTRIBUTE) != path.rpartition("/")[2]:
+    if base.attrs.get(ATTRIBUTE) != os.path.basename(path):
         raise CorruptError(f"{path} is not the base that was saved under this name. Copy it again")
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from mmstore.checkpoints import bases
 from mmstore.checkpoints.catalog import Catalog, Entry, parse_name, read_head
-from mmstore.checkpoints.folders import Listed, LocalFolder
+from mmstore.checkpoints.folders import Listed, LocalFolder, unless_in_use
 from mmstore.errors import FormatError, UnsupportedError
 from mmstore.formats import native
 from mmstore.formats.registry import head_of
@@ -22,8 +22,9 @@ def collect(catalog: Catalog) -> None:
         # Or a power cut could bring back a step that was pruned or replaced, without its base.
         folder.sync([entry.name for entry in catalog.entries.values() if entry.ranks])
         for name in names:
-            folder.remove(name)
-            catalog.bases.pop(name, None)
+            with unless_in_use():
+                folder.remove(name)
+                catalog.bases.pop(name, None)
 
 
 def _unneeded(catalog: Catalog) -> set[str]:

@@ -14,6 +14,7 @@ from typing import Any
 from mmstore.checkpoints.bases import damage_in
 from mmstore.checkpoints.catalog import Catalog, CheckpointInfo, Entry, name_of
 from mmstore.checkpoints.collector import collect
+from mmstore.checkpoints.folders import unless_in_use
 from mmstore.errors import CorruptError, warn
 
 # A directory's time can be too coarse, or too stale, to show a change. So saves list it even when
@@ -216,7 +217,8 @@ class History:
             # Beside a file of this run, other ranks may be making the directory just now.
             is_litter = entry.unfinished and entry.step not in self._own
             if is_litter or self._catalog.is_replaced(entry):
-                self._catalog.remove(entry)
+                with unless_in_use():
+                    self._catalog.remove(entry)
 
     def _prune(self, new: CheckpointInfo) -> None:
         catalog, keep, best = self._catalog, self._retention.keep, self._retention.best
@@ -233,7 +235,8 @@ class History:
         elif is_full:
             entries = [entry for entry in catalog.scan() if not self._is_of_another_run(entry)]
             for entry in self._retention.surplus(entries, catalog.verifies):
-                catalog.remove(entry)
+                with unless_in_use():
+                    catalog.remove(entry)
 
 
 def choose_checkpoint(

@@ -1,5 +1,6 @@
 """Writing a step: whole, compressed, or as a delta against a base that later steps share."""
 
+import functools
 from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeVar
@@ -49,28 +50,32 @@ class StepWriter:
         self, contents: Contents, step: int, before: Entry | None, attrs: Mapping[str, Node]
     ) -> None:
         """Write `step` as one file. `before` is from `Catalog.before`."""
-        path = self._folder.path(name_of(step, sharded=False))
+        stack, tensors = ExitStack(), _nothing
 
         def put(base: str | None) -> None:
-            where, compress = base and self._folder.path(base), self.compress
-            write(
+            nonlocal tensors
+            tensors = _nothing
+            stack.close()  # `before` may be this step, which Windows does not replace while open
+            save = functools.partial(
+                write,
                 contents,
-                path,
-                "native",
+                format="native",
                 attrs=attrs,
-                compress=compress,
-                base=where,
-                quick=not compress,
+                compress=self.compress,
+                base=base and self._folder.path(base),
+                quick=not self.compress,
             )
+            self._folder.write(name_of(step, sharded=False), save)
 
-        with ExitStack() as stack:
+        with stack:
             earlier = None
             if before and self.incremental:
-                tensors = _nothing
                 with suppress(*_UNREADABLE):
                     old = stack.enter_context(bases.opened(self._folder.path(before.name)))
                     tensors = _tensors_of(old, _counterparts(contents, old))
-                earlier = _Earlier(before.step, next(iter(before.bases), None), tensors)
+                    del old
+                base = next(iter(before.bases), None)
+                earlier = _Earlier(before.step, base, lambda name: tensors(name))
             self._write(contents, step, earlier, put)
 
     def holders(self, before: Entry | None) -> dict[str, int]:

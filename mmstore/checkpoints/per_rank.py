@@ -11,7 +11,7 @@ import msgspec
 from mmstore.api.load import load
 from mmstore.api.location import reading
 from mmstore.checkpoints.catalog import Catalog, CheckpointInfo, Entry, name_of
-from mmstore.checkpoints.folders import LocalFolder
+from mmstore.checkpoints.folders import LocalFolder, unless_in_use
 from mmstore.checkpoints.incremental import StepWriter
 from mmstore.checkpoints.ranks import SaveRound
 from mmstore.contents.select import only
@@ -154,7 +154,8 @@ class Follower:
             plan = self.writer.rank_writer(self.step, before), self.writer.holders(before)
             combine(self._path(sharded=True), file, tokens, round.size, info.attrs(), *plan)
             if (now := self.catalog.look(entry.name)) and now.fingerprint == entry.fingerprint:
-                self.catalog.remove(now)
+                with unless_in_use():  # the directory outranks it
+                    self.catalog.remove(now)
 
         round.publish("directory", work)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mmstore.checkpoints.folders import discard, unless_in_use
 from mmstore.checkpoints.trainer import STATE, TRAINING, native_files
 from mmstore.errors import CorruptError, FormatError, warn
 from mmstore.formats.open import MODEL
@@ -67,7 +68,8 @@ def newest_intact(run: str, needs_optimizer: bool) -> Path | None:
         for path, cause in damaged.items():
             # Under its own name it would count as the newest, and push good ones out.
             aside = tempfile.mkdtemp(prefix=f"damaged-{path.name}-", dir=run)
-            path.replace(aside)
+            os.rmdir(aside)  # Windows renames nothing over a directory, even an empty one
+            path.rename(aside)
             warn(f"{cause}. That checkpoint is now {aside}, and the run resumes from {folder}")
         return folder
     if damaged:
@@ -87,8 +89,10 @@ def rotate(run: str, limit: int | None, step: int, best: str | None) -> None:
     spare = [folder for _, folder in found if folder.name not in kept]
     for folder in spare[: max(len(found) - limit, 0)]:
         if not folder.is_symlink():
-            (folder / STATE).unlink(missing_ok=True)
-            shutil.rmtree(folder, ignore_errors=True)
+            # Windows keeps a file that is in use. The next rotation then starts with its folder.
+            with unless_in_use():
+                discard(str(folder), STATE)
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _folders(run: str) -> list[tuple[int, Path]]:

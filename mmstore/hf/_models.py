@@ -2,7 +2,7 @@
 
 import json
 import os
-import tempfile
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from mmstore.formats.open import MODEL
 from mmstore.hf._native import HUB_OPTIONS, from_native, library
 from mmstore.interop.torch import is_torch
 from mmstore.optional import import_torch
+from mmstore.system import backend
 from mmstore.system.file import makedirs_synced
 
 # What transformers' own loader looks for.
@@ -105,11 +106,15 @@ def save_pretrained(model: Any, directory: str | os.PathLike[str]) -> None:
         return
     makedirs_synced(os.fspath(folder))
     # The config first and aside, so that a fault in it leaves the directory as it was.
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as aside:
+    # Not `tempfile`'s directory, whose files Windows would keep private wherever they are moved.
+    backend.make_private_directory(aside := os.fspath(folder / f".{os.urandom(8).hex()}"))
+    try:
         write_config(model, aside)
         save(weights_of(model), folder / MODEL)
         for path in Path(aside).iterdir():
             path.replace(folder / path.name)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
     for name in _their_weights(folder):
         (folder / name).replace(folder / f"{name}.old")
         warn(f"{folder / name} has the weights of an earlier save, and is now called {name}.old")

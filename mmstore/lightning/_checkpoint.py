@@ -1,6 +1,7 @@
 """Lightning's checkpoint dict in a file: the Trainer's plug-in, and `load_from_checkpoint`."""
 
 import contextlib
+import errno
 import functools
 import importlib
 import importlib.util
@@ -11,14 +12,17 @@ from typing import Any, NamedTuple, TypeVar
 from mmstore.api.location import reading
 from mmstore.api.save import save
 from mmstore.buffers.devices import as_device
+from mmstore.checkpoints.folders import discard
 from mmstore.contents.configs import config_like, is_config
 from mmstore.contents.tree import Node, Path, is_unknown, unknown_error
-from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError, an
+from mmstore.errors import Error, FormatError, UnregisteredError, UnsupportedError, an, warn
 from mmstore.files.fsspec import local_path, remove_url
 from mmstore.files.stream import is_url
 from mmstore.optional import import_torch
 from mmstore.state.allocate import build_arrays
 from mmstore.state.unflatten import Rebuilder, Values
+from mmstore.system import backend
+from mmstore.system.atomic_file import sweep_temporaries
 from mmstore.system.file import makedirs_synced
 
 # `lightning` and `pytorch_lightning` are copies of one library, and each accepts only plug-ins
@@ -64,7 +68,19 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
             if is_url(path):
                 remove_url(path)
             else:
-                os.remove(os.path.expanduser(path))
+                _remove_local(os.path.expanduser(path))
+
+
+def _remove_local(path: str) -> None:
+    folder, name = os.path.split(path)
+    try:
+        discard(folder or os.curdir, name)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        warn(f"{path} is open in another program, so it has not been removed")
+    if backend.protects_open_files:  # what was mapped at an earlier call is there under other names
+        sweep_temporaries(folder or os.curdir)
 
 
 def _check_location(map_location: Any) -> Any:

@@ -1,10 +1,12 @@
 import errno
+import subprocess
+import sys
+import textwrap
 import threading
 import tracemalloc
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 
 import mmstore as mm
@@ -12,6 +14,9 @@ from mmstore.system.file import File
 from mmstore.testing import networks
 from tests.checkpoints.support import file_of, get, resumed, state_at, steps_in
 from tests.streams import run_python
+from tests.systems import WINDOWS
+
+FAILED = 120 if WINDOWS else 1  # the exit status
 
 
 @pytest.fixture
@@ -37,6 +42,7 @@ def full_disk(monkeypatch):
 
 
 def awkward_state():
+    torch = pytest.importorskip("torch")
     base = np.arange(3_000_000, dtype="float32")
     tied, raw = torch.arange(12.0).reshape(3, 4), np.arange(64, dtype="uint8")
     return {
@@ -188,11 +194,29 @@ def test_a_failure_that_nobody_asked_for_is_shown_at_exit(tmp_path):
     """
     done = run_python(SLOW + code, tmp_path)
     shown = done.stderr
-    assert (done.returncode, done.stdout) == (1, "handled\n")
+    assert (done.returncode, done.stdout) == (FAILED, "handled\n")
     assert (tmp_path / "log").read_text() == "buffered"
     assert "a checkpoint was not saved" in shown and "/no/such/disk" in shown and "001.mms" in shown
 
 
+def test_a_failure_in_a_spawned_worker_or_an_exit_handler_reaches_the_exit_status(tmp_path):
+    code = """
+        import multiprocessing
+        reserve = lambda *_: os.stat("/no/such/disk")
+        def save():
+            checkpoints.save(1, state(1), wait=False)
+        if __name__ == "__main__":
+            (worker := multiprocessing.get_context("spawn").Process(target=save)).start()
+            worker.join()
+            print(worker.exitcode)
+            atexit.register(save)
+    """
+    (script := tmp_path / "script.py").write_text(textwrap.dedent(SLOW + code))
+    done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
+    assert (done.returncode, int(done.stdout)) == (FAILED, FAILED)
+
+
+@pytest.mark.posix
 def test_a_failure_in_a_worker_or_an_exit_handler_reaches_the_exit_status(tmp_path):
     code = """
         import multiprocessing
@@ -207,6 +231,7 @@ def test_a_failure_in_a_worker_or_an_exit_handler_reaches_the_exit_status(tmp_pa
     assert (done.returncode, done.stdout) == (1, "1\n")
 
 
+@pytest.mark.posix
 def test_ctrl_c_in_a_wait_leaves_the_save_in_flight(tmp_path):
     code = """
         signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -222,6 +247,7 @@ def test_ctrl_c_in_a_wait_leaves_the_save_in_flight(tmp_path):
     assert [resumed(mm.Checkpoints(tmp_path), step) for step in (1, 2)] == [1, 2]
 
 
+@pytest.mark.posix
 def test_a_forked_child_neither_waits_for_nor_spoils_the_save_of_its_parent(tmp_path):
     code = """
         checkpoints.save(1, state(1), wait=False)

@@ -5,8 +5,6 @@ import os
 import shutil
 
 import pytest
-import torch
-from torch import nn
 
 import mmstore as mm
 from mmstore.checkpoints import collector
@@ -15,6 +13,7 @@ from mmstore.system.file import File
 from tests.checkpoints.support import file_of, get, put
 from tests.checkpoints.test_history import unsynced  # noqa: F401
 from tests.checkpoints.tuning import assert_equal, bases_in, born, continued, noise, rot, tuned
+from tests.systems import WINDOWS
 
 pytestmark = [
     pytest.mark.filterwarnings("error::RuntimeWarning"),
@@ -31,6 +30,7 @@ def test_a_small_frozen_tensor_that_comes_later_gets_into_a_base(tmp_path, resta
 
 
 def test_a_run_that_resumes_under_a_wrapper_goes_on_with_its_base(tmp_path):
+    nn = (torch := pytest.importorskip("torch")).nn
     model = nn.Sequential(nn.Linear(200, 200))
     continued(tmp_path, {k: {"model": nn.DataParallel(model) if k else model} for k in range(3)})
     assert born(tmp_path) == [0] and os.path.getsize(file_of(tmp_path, 1)) < 20_000
@@ -77,8 +77,9 @@ def test_a_step_whose_start_is_overwritten_keeps_its_base(tmp_path):
 def test_a_copy_keeps_its_base_under_any_name_and_other_files_stop_no_save(tmp_path):
     checkpoints = continued(tmp_path, [1, 2], keep=1)
     copy = shutil.copy(file_of(tmp_path, 2), tmp_path / "best.ckpt")
-    os.symlink("loop", tmp_path / "loop")
-    os.mkfifo(tmp_path / "control")
+    if not WINDOWS:
+        os.symlink("loop", tmp_path / "loop")
+        os.mkfifo(tmp_path / "control")
     (tmp_path / "log.txt").write_text("loss 1")
     checkpoints.save(3, tuned(3, merges=1))
     assert_equal(mm.load(copy), tuned(2))

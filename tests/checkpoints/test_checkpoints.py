@@ -7,8 +7,6 @@ import warnings
 import fsspec
 import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import mmstore as mm
 from mmstore.system.file import Directory, File
@@ -102,6 +100,7 @@ def test_a_misspelt_best_is_pointed_out_once(run):
 
 
 def test_steps_and_metrics_may_be_scalars_of_any_framework(tmp_path):
+    torch = pytest.importorskip("torch")
     checkpoints = mm.Checkpoints(tmp_path, best="loss")
     losses = [
         9,
@@ -114,11 +113,13 @@ def test_steps_and_metrics_may_be_scalars_of_any_framework(tmp_path):
     for step, loss in enumerate(losses):
         checkpoints.save((np.int64, torch.tensor)[step % 2](step), {}, metrics={"loss": loss})
         assert checkpoints.best_step == step
+    with pytest.raises(mm.UnsupportedError, match="metric"):
+        checkpoints.save(9, {}, metrics={"loss": torch.ones(2)})
 
 
 @pytest.mark.parametrize(
     "metrics",
-    [{"a": "1"}, {"a": torch.ones(2)}, {"a": np.ones(2)}, {"a": 1j}, {1: 1}, 0.5],
+    [{"a": "1"}, {"a": np.ones(2)}, {"a": 1j}, {1: 1}, 0.5],
     ids=str,
 )
 def test_a_metric_that_is_no_number_is_refused(tmp_path, metrics):
@@ -290,6 +291,8 @@ def test_a_reader_moves_on_if_its_choice_is_pruned(tmp_path, monkeypatch):
 
 
 def test_a_fresh_optimizer_resumes_bit_for_bit(run):
+    nn = (torch := pytest.importorskip("torch")).nn
+
     def new(seed):
         torch.manual_seed(seed)
         model = nn.Linear(4, 4)

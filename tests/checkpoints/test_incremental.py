@@ -13,8 +13,6 @@ import fsspec
 import msgspec
 import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import mmstore as mm
 from mmstore.checkpoints import incremental, ranks
@@ -89,6 +87,8 @@ def test_frozen_weights_are_stored_once_across_restarts(place, compress, wait):
 
 @pytest.mark.parametrize("compress", [False, True])
 def test_ten_lora_checkpoints_take_the_base_and_the_adapters(tmp_path, compress):
+    nn = (torch := pytest.importorskip("torch")).nn
+
     def new(seed):
         torch.manual_seed(seed)
         frozen = nn.Sequential(*[nn.Linear(512, 512) for _ in range(6)]).requires_grad_(False)

@@ -2,6 +2,8 @@ import os
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.streams import run_python
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/resume.py"
@@ -27,6 +29,7 @@ KILLER = """
 """
 
 
+@pytest.mark.posix
 def test_a_run_killed_twenty_times_ends_bit_identical(tmp_path):
     done = run_python(KILLER, EXAMPLE, tmp_path)
     assert done.returncode == 0 and "RuntimeWarning" not in done.stderr, done.stderr

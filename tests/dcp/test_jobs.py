@@ -1,6 +1,5 @@
 """Real ranks under torchrun: four save, and one, two and three load. The checks are in job.py."""
 
-import fcntl
 import os
 import re
 
@@ -9,6 +8,7 @@ import torch
 
 import mmstore as mm
 from mmstore.formats import sharded
+from mmstore.system import backend
 from tests.dcp.launching import ROOT, torchrun
 from tests.dcp.states import (
     assert_same,
@@ -55,7 +55,7 @@ def folder(tmp_path_factory):
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "jobs"
     folder.mkdir(exist_ok=True)
     with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        backend.lock_file(lock.fileno(), exclusive=True, wait=True)
         for ranks, checks in CHECKS.items():
             if not (log := folder / f"{ranks}.log").exists():
                 done = torchrun(
