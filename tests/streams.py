@@ -85,8 +85,9 @@ def _between(sender, receiver, write, read):
 def _pipe(buffering, blocking):
     def carry(folder, write, read):
         out, into = os.pipe()
-        os.set_blocking(out, blocking)
-        os.set_blocking(into, blocking)
+        if not blocking:
+            os.set_blocking(out, False)
+            os.set_blocking(into, False)
         return _between(open(into, "wb", buffering), open(out, "rb", buffering), write, read)
 
     return carry
@@ -162,7 +163,11 @@ CHANNELS = {
     "socket file": _socket(as_file=True),
     "non-blocking socket file": _socket(blocking=False, as_file=True),
 }
-ROUTES = {"path": _path, "named pipe": _named_pipe, **CHANNELS}
+if not hasattr(os, "set_blocking"):  # as on Windows before Python 3.12
+    del CHANNELS["non-blocking pipe"], CHANNELS["non-blocking unbuffered pipe"]
+ROUTES = {"path": _path, **CHANNELS} | (
+    {"named pipe": _named_pipe} if hasattr(os, "mkfifo") else {}
+)
 
 
 def sources(data, folder, name="file.bin"):

@@ -12,6 +12,7 @@ import torch
 
 import mmstore as mm
 from mmstore.native import records
+from mmstore.system import backend
 from mmstore.system.file import File
 from tests.api.test_map_network import in_file, is_mapped, states
 from tests.native.fuzzing import chain
@@ -100,8 +101,8 @@ def test_a_full_disk_leaves_the_old_state_even_where_none_can_be_mounted(path, m
             store["a"] = np.zeros(5000)
 
     mm.save({"a": np.ones(1)}, path)
-    for call in ("mmstore.system.linux.fallocate", "os.pwrite"):
-        monkeypatch.setattr(call, refuse)
+    for call in ("allocate", "write"):
+        monkeypatch.setattr(backend, call, refuse)
     for change in (assign, lambda: mm.save({"a": np.zeros(5000)}, path)):
         with pytest.raises(OSError, match=path.name) as caught:
             change()
@@ -209,6 +210,7 @@ def test_many_tensors_are_unsealed_in_one_commit_and_load_with_one_warning(path,
     assert counts[0] == counts[1] > 0
 
 
+@pytest.mark.posix
 def test_a_forked_child_shares_a_mapped_tensor(path):
     tensor = mm.map_tensor(path, mm.Desc(2, "uint8"), "x")
     Child(lambda _: tensor.__setitem__(0, 7)).join()

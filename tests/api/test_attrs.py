@@ -19,6 +19,7 @@ import pytest
 import mmstore as mm
 from mmstore.contents.encoder import Encoder
 from tests.native.helpers import Child
+from tests.systems import WINDOWS
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -323,13 +324,15 @@ def test_a_value_refuses_changes_in_a_child_after_close_and_once_its_tensor_is_g
             value.append(2)
         assert value == [1]
 
-    Child(lambda _: refuse(value, "read-only")).join()
+    if not WINDOWS:
+        Child(lambda _: refuse(value, "read-only")).join()
     del store["w"]
     refuse(of_tensor, "replaced or deleted")
     store.close()
     refuse(value, "closed")
 
 
+@pytest.mark.posix
 def test_a_value_keeps_a_writer_open_only_while_it_lives_and_a_reader_never(path):
     mm.save({}, path, attrs={"x": {"items": []}})
     gc.collect()

@@ -13,6 +13,7 @@ import torch
 
 import mmstore as mm
 from tests.streams import run_python, saved
+from tests.systems import WINDOWS
 
 ONES = np.ones((4, 3), "float32")
 CONTAINERS = {
@@ -75,7 +76,8 @@ def test_a_file_is_not_copied_onto_itself(tmp_path, path):
     with mm.open(path, "w") as store:
         store["w"] = ONES
         store.snapshot("best")
-    (link := tmp_path / "link.mms").symlink_to(path)
+    link = tmp_path / "link.mms"
+    (link.hardlink_to if WINDOWS else link.symlink_to)(path)
     with mm.open(path) as store, path.open("rb") as file:
         for source in (path, link, f"file://{path}", store, file):
             for target in (str(path), link, f"file://{path}"):

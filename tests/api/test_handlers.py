@@ -1,8 +1,8 @@
 """A signal handler that saves, wherever it interrupts, succeeds or is refused. It never hangs."""
 
+import faulthandler
 import itertools
 import os
-import signal
 import sys
 import threading
 
@@ -17,10 +17,8 @@ WAITING = ("locks.py", "atomic_file.py", "background.py", "staging.py", "threadi
 @pytest.fixture(autouse=True)
 def quick_and_bounded(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    before = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("it hangs"))
     yield
-    signal.alarm(0)
-    signal.signal(signal.SIGALRM, before)
+    faulthandler.cancel_dump_traceback_later()
 
 
 def outcomes(work, handler, stride=11):
@@ -42,7 +40,7 @@ def outcomes(work, handler, stride=11):
                     assert "signal handler" in str(error)
                     outcome.append(False)
 
-        signal.alarm(20)
+        faulthandler.dump_traceback_later(60, exit=True, file=sys.__stderr__)  # if it hangs
         sys.setprofile(watch)
         try:
             work()

@@ -6,7 +6,6 @@ import gzip
 import io
 import os
 import pickle
-import signal
 import struct
 import tempfile
 
@@ -200,6 +199,7 @@ def test_open_files_that_cannot_be_mapped(raw):
 
 @pytest.mark.parametrize("mode", ["r", "r+", "c", "a"])
 @pytest.mark.parametrize("desc", [FOUR, None])
+@pytest.mark.posix
 def test_a_named_pipe_is_refused_without_waiting(path, mode, desc):
     os.mkfifo(path)
     with pytest.raises(mm.UnsupportedError, match="cannot be mapped"):
@@ -250,10 +250,11 @@ def test_a_write_reaches_another_process_and_survives_its_kill(path):
         x.numpy()[2] = 22
         os.kill(os.getpid(), 9)
     """
-    assert run_python(child, path).returncode == -signal.SIGKILL
+    assert run_python(child, path).returncode in (-9, 9)  # as POSIX and Windows report it
     assert ours.numpy().tolist() == list(path.read_bytes()) == [20, 21, 22, 0]
 
 
+@pytest.mark.linux
 def test_an_array_outlives_its_tensor_and_its_file_and_holds_no_descriptor(raw):
     gc.collect()
     before = len(os.listdir("/proc/self/fd"))

@@ -25,7 +25,7 @@ def descriptors():
 @pytest.fixture
 def pins_kept(tmp_path):
     """How many descriptors the pins of one file take, which depends on the file system."""
-    folder = File(os.open(tmp_path, os.O_RDONLY), "")
+    folder = File(backend.open(str(tmp_path), os.O_RDONLY), "")
     return int(not backend.mappings_hold_locks(folder.fd))
 
 
@@ -70,7 +70,7 @@ TAKERS = {
 
 
 @pytest.mark.parametrize("take", TAKERS.values(), ids=TAKERS)
-def test_no_descriptor_stays_and_the_bytes_are_not_reused(path, take, pins_kept):
+def test_no_descriptor_stays_and_the_bytes_are_not_reused(path, take, pins_kept, posix_rename):
     mm.save({"a": A}, path)
     before = descriptors()
     held = take(path)
@@ -113,6 +113,7 @@ def test_the_pins_go_with_the_last_view(path):
     assert not lock.pinned()
 
 
+@pytest.mark.posix
 def test_a_forked_child_keeps_them(path):
     mm.save({"a": A}, path)
     held = [closed(path)]
@@ -157,6 +158,7 @@ def test_damage_is_still_told_from_a_write_in_place(path):
         mm.transfer(tensor, np.zeros_like(A))
 
 
+@pytest.mark.posix
 def test_a_checked_read_of_a_truncated_file_is_no_bus_error(path):
     mm.save({"a": A}, path)
 
@@ -181,6 +183,7 @@ def test_stores_that_outlive_their_modules_at_exit_print_nothing(path):
     assert mm.load(path)["a"][0] == 0
 
 
+@pytest.mark.posix
 def test_a_store_that_is_dropped_after_its_directory_prints_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.unraisablehook", (errors := []).append)
     (folder := tmp_path / "folder").mkdir()

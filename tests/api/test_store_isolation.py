@@ -117,6 +117,7 @@ def test_compacting_keeps_snapshots_as_changes(store, path):
         assert mm.open(path, at=label).attrs == {"step": step}
 
 
+@pytest.mark.linux
 def test_removed_tensors_share_one_private_mapping(store):
     store.update({str(index): np.ones(1) for index in range(200)})
     tensors = list(store.values())

@@ -71,6 +71,7 @@ def test_an_array_turns_read_only_when_the_store_lets_go(store, path, take, end)
     assert report(path) == ([], [])
 
 
+@pytest.mark.posix
 def test_in_a_forked_child_all_of_them_are_read_only(store):
     arrays = [take(store["a"]) for take in HANDLES.values()]
     Child(lambda _: list(map(assert_refuses_writes, arrays))).join()
@@ -181,6 +182,7 @@ def test_an_array_of_an_abandoned_transaction_turns_read_only(store, take):
 
 
 @pytest.mark.parametrize("neighbour_is_lent", [False, True])
+@pytest.mark.linux
 def test_defeating_the_flag_of_asarray_changes_nothing(store, path, neighbour_is_lent):
     store.update(a=START + 0, b=START + 0)
     store.snapshot("kept")

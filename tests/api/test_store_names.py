@@ -90,6 +90,7 @@ def test_commits_follow_a_file_that_is_moved(store, path, tmp_path):
     assert values(moved) == {"a": [2], "b": [1]} and report(moved) == ([], [])
 
 
+@pytest.mark.linux
 def test_a_file_that_never_had_a_name_takes_commits(path):
     mm.save({}, path)
     with open(os.memfd_create("store"), "wb", buffering=0) as file:

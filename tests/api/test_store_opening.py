@@ -13,6 +13,7 @@ import mmstore as mm
 from mmstore.native import records
 from tests.native.fuzzing import chain
 from tests.native.helpers import Child, report, run_python, values
+from tests.systems import WINDOWS
 
 
 @pytest.fixture
@@ -97,6 +98,10 @@ def test_bad_arguments(saved):
 def test_a_directory_or_a_pipe_is_refused_and_left_alone(path, mode):
     with pytest.raises(IsADirectoryError):
         mm.open(path.parent, mode)
+    if WINDOWS:
+        with pytest.raises(mm.UnsupportedError, match="regular file"):
+            mm.open(os.devnull, mode)
+        return
     os.mkfifo(path)
     with pytest.raises(mm.UnsupportedError, match="regular file"):
         mm.open(path, mode)
@@ -121,6 +126,7 @@ def test_a_relative_path_survives_a_change_of_directory(saved, monkeypatch):
         assert list(reader) == ["a", "b"]
 
 
+@pytest.mark.posix
 def test_a_read_only_file_in_a_read_only_directory_opens():
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is closed to other users
         path = Path(folder, "store.mms")

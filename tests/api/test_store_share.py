@@ -15,9 +15,10 @@ import pytest
 
 import mmstore as mm
 from mmstore.native import share
-from tests.native.helpers import Child, report, run_python
+from tests.native.helpers import Child, Spawned, report, run_python
+from tests.systems import WINDOWS
 
-FORK = multiprocessing.get_context("fork")
+CONTEXT = multiprocessing.get_context("spawn" if WINDOWS else "fork")
 ROWS = [[n + 1] * 3 for n in range(6)]
 
 
@@ -36,6 +37,7 @@ def assert_sealed(path, expected):
     assert not mm.load(path, at="empty")["x"].any()
 
 
+@pytest.mark.posix
 def test_forked_workers_fill_what_they_inherit(store, path):
     with store.share("x") as x:
         array, row = x.numpy(), x[5]
@@ -62,7 +64,7 @@ def test_forked_workers_fill_what_they_inherit(store, path):
 def test_a_pool_from_before_fills_its_arguments(store, path, layout):
     del store["x"]
     store.create("x", mm.Desc((6, 3), "int32", layout))
-    with ProcessPoolExecutor(2, FORK) as pool:
+    with ProcessPoolExecutor(2, CONTEXT) as pool:
         pool.submit(int).result()
         for _ in range(2):
             with store.share("x") as x:
@@ -88,6 +90,7 @@ def test_spawned_workers_fill_it(store, path):
 
 
 @pytest.mark.parametrize("end", ["block", "error", "close", "rebind"])
+@pytest.mark.posix
 def test_a_worker_that_lives_on_cannot_write_afterwards(store, path, end):
     def work(pause):
         targets = [x, x.numpy(), x.numpy()[1:], np.asarray(x), x.torch(), inherited]
@@ -112,6 +115,7 @@ def test_a_worker_that_lives_on_cannot_write_afterwards(store, path, end):
     assert_sealed(path, ROWS)
 
 
+@pytest.mark.posix
 def test_a_stopped_worker_is_reported_and_cannot_break_the_checksum(store, path, monkeypatch):
     monkeypatch.setattr(share, "PATIENCE", 0.05)
     monkeypatch.setattr(share.SharedBuffer, "_stay", lambda *_: threading.Event().wait())
@@ -128,6 +132,7 @@ def test_a_stopped_worker_is_reported_and_cannot_break_the_checksum(store, path,
     assert_sealed(path, ROWS)
 
 
+@pytest.mark.posix
 def test_a_killed_worker_does_not_hold_up_the_end(store, path):
     def work(pause):
         x[...] = ROWS
@@ -138,6 +143,7 @@ def test_a_killed_worker_does_not_hold_up_the_end(store, path):
     assert_sealed(path, ROWS)
 
 
+@pytest.mark.posix
 def test_the_writers_death_ends_it(store, path):
     store.close()
     (answer, reply), (ready, tell) = os.pipe(), os.pipe()
@@ -162,6 +168,29 @@ def test_the_writers_death_ends_it(store, path):
     assert os.read(answer, 1) == b"y" and report(path) == ([], ["x"])
     for fd in (answer, ready, tell):
         os.close(fd)
+
+
+@pytest.mark.parametrize("end", ["lives", "is killed"])
+def test_a_spawned_worker_cannot_write_afterwards_or_hold_up_the_end(store, path, end):
+    def work(pause):
+        x = pickle.loads(sent)
+        array = x.numpy()
+        unseen = np.asarray(array)[1:]
+        x[...] = ROWS
+        pause()
+        for target in (x, array):
+            with pytest.raises(ValueError, match=r"has ended|read-only"):
+                target[0] = 9
+        unseen[...] = 9
+
+    with store.share("x") as x:
+        sent = bytes(ForkingPickler.dumps(x))
+        child = Spawned(work).wait_for_pause()
+        if end == "is killed":
+            child.kill()
+    if end == "lives":
+        child.resume().join()
+    assert_sealed(path, ROWS)
 
 
 def test_what_cannot_be_done_meanwhile(store, path):

@@ -15,6 +15,7 @@ import mmstore as mm
 from mmstore.system import backend
 from mmstore.system.file import File
 from tests.native.helpers import PAGE, Child, noise, report, run_python, values
+from tests.systems import LINUX_BACK_END, WINDOWS
 
 FIRST = noise(0, 3 * PAGE)
 
@@ -40,7 +41,7 @@ def churn_in_next_writer(path):
 
 def test_there_is_one_writer(store, path):
     link = path.with_name("link.mms")
-    link.symlink_to(path)
+    (link.hardlink_to if WINDOWS else link.symlink_to)(path)
     for name in (path, link):
         for mode in ("r+", "a", "w"):
             with pytest.raises(mm.BusyError, match=f"{name.name}.*another writer"):
@@ -81,7 +82,8 @@ def test_without_range_locks_nothing_is_reused(path, monkeypatch):
         assert np.array_equal(reader["a"], FIRST)
 
 
-def test_refresh_follows_a_replaced_file_and_a_redirected_link(path):
+@pytest.mark.symlinks
+def test_refresh_follows_a_replaced_file_and_a_redirected_link(path, posix_rename):
     mm.save({"a": np.ones(1)}, path)
     mm.save({"c": np.ones(1)}, other := path.with_name("other.mms"))
     (link := path.with_name("latest")).symlink_to(path)
@@ -99,7 +101,7 @@ def test_refresh_follows_a_replaced_file_and_a_redirected_link(path):
 
 
 @pytest.mark.parametrize("label", ["kept", ""])
-def test_a_reader_of_a_snapshot_stays_there(store, path, label):
+def test_a_reader_of_a_snapshot_stays_there(store, path, label, posix_rename):
     store.snapshot(label)
     with mm.open(path, at=label) as reader:
         store.drop_snapshot(label)
@@ -145,7 +147,8 @@ def test_torch_cannot_harm_a_read_only_store_or_a_snapshot(store, path):
     assert np.array_equal(mm.load(path, at="kept")["a"], FIRST)
     with mm.open(path) as reader, warnings.catch_warnings(action="ignore"):
         reader["a"].torch().zero_()
-        torch.from_numpy(np.asarray(reader["a"])).add_(1)
+        if LINUX_BACK_END:  # elsewhere the pages are read-only
+            torch.from_numpy(np.asarray(reader["a"])).add_(1)
         assert np.array_equal(mm.load(path)["a"], FIRST)
         for _ in range(3):  # until the scribbled pages are reused
             last = churn(store)
@@ -172,7 +175,7 @@ def test_other_threads_see_committed_state_and_wait_to_write(store):
     assert values(store)["b"] == [0, 1] and longer[0] == 0
 
 
-def test_threads_share_a_store(store, path):
+def test_threads_share_a_store(store, path, posix_rename):
     store.update(x=np.zeros(2000), y=np.zeros(2000), counts=np.zeros(4))
     done = threading.Event()
 
@@ -204,6 +207,7 @@ def test_threads_share_a_store(store, path):
     assert loaded["counts"].tolist() == np.bincount(loaded["log"]).tolist() == [20] * 4
 
 
+@pytest.mark.posix
 def test_an_inherited_store_is_read_only_and_so_are_its_arrays(store, path):
     array = store["a"].numpy()
 
@@ -229,6 +233,7 @@ def test_an_inherited_store_is_read_only_and_so_are_its_arrays(store, path):
 
 
 @pytest.mark.parametrize("mode", ["r", "r+"])
+@pytest.mark.posix
 def test_a_forked_worker_outlives_close(path, mode):
     mm.save({"a": FIRST, "b": FIRST + 1}, path)
     store = mm.open(path, mode)
@@ -247,6 +252,7 @@ def test_a_forked_worker_outlives_close(path, mode):
     child.resume().join()
 
 
+@pytest.mark.posix
 def test_a_forked_worker_outlives_its_parent(path):
     mm.save({"a": FIRST}, path)
     (go, proceed), (answer, reply) = os.pipe(), os.pipe()
@@ -274,6 +280,7 @@ def test_a_forked_worker_outlives_its_parent(path):
     os.close(answer)
 
 
+@pytest.mark.posix
 def test_a_child_forked_in_a_transaction_has_the_committed_state(store, path):
     tensor = store["a"]
 
@@ -296,7 +303,7 @@ def test_a_child_forked_in_a_transaction_has_the_committed_state(store, path):
 
 def test_a_tensor_and_a_store_reach_a_worker_by_reference(store):
     store.snapshot("kept")
-    message = ForkingPickler.dumps((store["a"][5:], store))
+    message = bytes(ForkingPickler.dumps((store["a"][5:], store)))
     assert len(message) < 1024
     code = """
         import pickle
@@ -326,7 +333,7 @@ def test_an_unpickled_tensor_is_pinned_and_a_stale_pickle_raises(store, path):
             found[0]
 
 
-def test_a_pickle_raises_if_the_file_has_been_replaced(store, path):
+def test_a_pickle_raises_if_the_file_has_been_replaced(store, path, posix_rename):
     messages = [ForkingPickler.dumps(store["a"]), pickle.dumps(store)]
     store.close()
     mm.save({"a": FIRST}, path)

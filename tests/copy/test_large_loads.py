@@ -9,6 +9,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.system.file import File
+from tests.systems import LINUX_BACK_END
 
 RANDOM = np.random.default_rng(0)
 SIZES = (5, 9_000_001, 77, 600_000, 33_000, 12 << 20)
@@ -52,7 +53,7 @@ def test_a_load_gives_the_values_and_finds_damage(path, state):
             with pytest.raises(mm.CorruptError, match=f"for '{name}'\\."):
                 mm.load(path, into=target)
         assert same(untouched, blank(state))
-    assert str(path) not in Path("/proc/self/maps").read_text()
+    assert not LINUX_BACK_END or str(path) not in Path("/proc/self/maps").read_text()
 
 
 def test_no_writer_waits_for_a_load_that_has_stopped(path, monkeypatch):

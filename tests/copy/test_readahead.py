@@ -1,6 +1,5 @@
 """Large transfers to and from files that the page cache does not have."""
 
-import fcntl
 import io
 import mmap
 import os
@@ -18,6 +17,7 @@ from mmstore.copy import readahead
 from mmstore.files.local import LocalFile
 from mmstore.system.file import File
 
+fcntl = pytest.importorskip("fcntl")
 RANDOM = np.random.default_rng(0)
 STATE = {str(n): RANDOM.integers(0, 256, n, np.uint8) for n in (5, 9_000_001, 77, 600_000, 2 << 20)}
 

@@ -37,14 +37,19 @@ def report(path):
     return found.damaged, found.unsealed
 
 
+def write_at(file, data, offset):
+    file.seek(offset)
+    file.write(data)
+    file.flush()
+
+
 def flip(path, needle, offset=0):
     """Flip a bit of the one place in a file that has the bytes of the array `needle`."""
     data = Path(path).read_bytes()
     assert data.count(needle.tobytes()) == 1
     at = data.index(needle.tobytes()) + offset
     with open(path, "r+b") as file:
-        file.seek(at)
-        file.write(bytes([data[at] ^ 1]))
+        write_at(file, bytes([data[at] ^ 1]), at)
 
 
 def run_python(code, *arguments, expect=0):

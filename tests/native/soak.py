@@ -7,29 +7,37 @@ Every commit leaves a state that follows from its `step` attribute, so anyone ca
 
 import argparse
 import collections
-import mmap
 import os
 import random
-import struct
 import tempfile
 import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 import mmstore as mm
+from mmstore.system import atomic_file
 from tests.native.helpers import Child
+from tests.systems import WINDOWS
 
 SIZES = {"small": 5, "medium": 3000, "large": 40_000}
 LOG_LENGTH = 50
+REFUSALS = [mm.BusyError] if WINDOWS else []  # to replace a file that the readers have open
 
 
 class Counter:
-    """A number that forked processes share."""
+    """A number that processes share."""
 
-    def __init__(self):
-        self._cell = np.frombuffer(mmap.mmap(-1, struct.calcsize("q")), np.int64)
+    def __init__(self, path):
+        self._path, self._cell = (
+            path,
+            np.memmap(path, np.int64, "r+" if path.exists() else "w+", shape=1),
+        )
+
+    def __reduce__(self):
+        return Counter, (self._path,)
 
     def get(self):
         return int(self._cell[0])
@@ -62,6 +70,7 @@ def commit(store, step):
 
 def write(path, returned, seed, pause):
     rng = random.Random(seed)
+    atomic_file.PATIENCE = 0.01
     store = mm.open(path, "r+")  # at once: a dead writer leaves no lock
     pause()
     while True:
@@ -74,14 +83,16 @@ def write(path, returned, seed, pause):
             case 2 | 3 | 4:
                 store["scratch"][rng.randrange(5000) :] = step
             case 5:
-                store.compact()
+                with suppress(*REFUSALS):
+                    store.compact()
             case 6:
                 store.close()
                 store = mm.open(path, "r+")
             case 7:
                 state = {name: np.array(tensor) for name, tensor in store.items()}
                 store.close()
-                mm.save(state, path, attrs={"step": step})
+                with suppress(*REFUSALS):
+                    mm.save(state, path, attrs={"step": step})
                 store = mm.open(path, "r+")
 
 
@@ -117,7 +128,8 @@ def soak(folder, kills, readers=2, seed=0):
     with mm.open(path, "x") as store:
         commit(store, 0)
         store["scratch"] = np.zeros(5000, np.int64)
-    returned, stop, counts = Counter(), Counter(), [Counter() for _ in range(readers)]
+    (cells := Path(folder, "counters")).mkdir()
+    returned, stop, *counts = [Counter(cells / str(i)) for i in range(2 + readers)]
     children = [
         Child(lambda pause, i=i: read(path, returned, stop, counts[i], seed + i, pause))
         for i in range(readers)
@@ -144,7 +156,7 @@ def soak(folder, kills, readers=2, seed=0):
     with mm.open(path, "r+"):
         pass
     mm.save(mm.load(path), path)
-    assert os.listdir(folder) == [path.name]
+    assert sorted(os.listdir(folder)) == [cells.name, path.name]
     return returned.get(), sum(count.get() for count in counts)
 
 

@@ -14,7 +14,7 @@ import mmstore as mm
 from mmstore.system.file import File
 from tests.native.disk import Disk
 from tests.native.fuzzing import chain, with_coded
-from tests.native.helpers import PAGE, Child, noise, report, run_python
+from tests.native.helpers import PAGE, Child, noise, report, run_python, write_at
 from tests.state.support import assert_same
 
 OLD = {"same": noise(1, 40), "sparse": noise(2, 200), "dense": noise(3, 200), "new": noise(4, 160)}
@@ -58,9 +58,9 @@ def refusals(path, file, places):
     data, refused = file.read_bytes(), []
     with open(file, "r+b") as opened:
         for at in places:
-            os.pwrite(opened.fileno(), bytes([data[at] ^ 1 << at % 8]), at)
+            write_at(opened, bytes([data[at] ^ 1 << at % 8]), at)
             refused += [at] * is_refused(path)
-            os.pwrite(opened.fileno(), data[at : at + 1], at)
+            write_at(opened, data[at : at + 1], at)
     return refused
 
 
@@ -185,6 +185,7 @@ def relink(delta, path, to=None):
 
 
 @pytest.mark.parametrize("link", ["../base.safetensors", "a/../../base.safetensors", "link", None])
+@pytest.mark.symlinks
 def test_no_link_leads_out_of_the_directory(delta, link):
     base, inner = delta.with_name("base.safetensors"), delta.parent / "inner" / "delta.mms"
     (inner.parent / "a").mkdir(parents=True)
@@ -199,6 +200,7 @@ LINKS = ["self", "other.mms", "loop", "pipe", ".", "", "a\0", "x" * 300, "a/" * 
 
 
 @pytest.mark.parametrize("link", LINKS, ids=[repr(link[:9]) for link in LINKS])
+@pytest.mark.posix
 def test_a_link_that_leads_to_no_base_is_refused(delta, link):
     delta.with_name("base.safetensors").unlink()
     delta.with_name("loop").symlink_to("loop")

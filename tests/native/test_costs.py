@@ -116,6 +116,7 @@ def test_space_is_reused_once_a_reader_has_moved_on(path, traffic):
     assert path.stat().st_size < 3 * 200_000
 
 
+@pytest.mark.linux
 def test_100_000_tensors_are_held_with_64_descriptors(path):
     code = """
         import resource
@@ -138,6 +139,7 @@ def test_100_000_tensors_are_held_with_64_descriptors(path):
     assert 0 < int(run_python(code, path)) <= 10
 
 
+@pytest.mark.linux
 def test_a_store_larger_than_memory_is_written_tensor_by_tensor(path):
     code = """
         import resource
@@ -159,6 +161,7 @@ def test_a_store_larger_than_memory_is_written_tensor_by_tensor(path):
 
 
 @pytest.mark.parametrize("way", ["cast", "layout", "file"])
+@pytest.mark.linux
 def test_a_save_that_converts_holds_few_slabs_however_many_threads_write(path, way):
     code = """
         os.fsync = lambda fd: None

@@ -9,7 +9,7 @@ import pytest
 import mmstore as mm
 from mmstore.native import records
 from tests.native.fuzzing import chain, sample_store, with_records, with_root
-from tests.native.helpers import PAGE, flip, noise, report, run_python, values
+from tests.native.helpers import PAGE, flip, noise, report, run_python, values, write_at
 
 A, B, ROWS = noise(1, 300), noise(2, 40), noise(3, 20)
 
@@ -50,13 +50,13 @@ def test_each_byte_flipped(path, make):
     data = path.read_bytes()
     with open(path, "r+b") as file:
         for at, byte in enumerate(data):
-            os.pwrite(file.fileno(), bytes([byte ^ 1 << at % 8]), at)
+            write_at(file, bytes([byte ^ 1 << at % 8]), at)
             if is_refused(path, states):
                 refusals += 1
                 assert at >= 2 * PAGE, "either root slot is enough"
                 with suppress(mm.FormatError):
                     assert report(path)[0], "verify must find what load does"
-            os.pwrite(file.fileno(), bytes([byte]), at)
+            write_at(file, bytes([byte]), at)
     assert refusals > A.size + B.size
 
 
@@ -101,7 +101,7 @@ def test_damage_in_a_snapshot_record_spares_the_store(path):
         store.update(a=B)
     start = chain(path.read_bytes())[-2]["snapshots"]["kept"][0]
     with open(path, "r+b") as file:
-        os.pwrite(file.fileno(), b"!", start + 30)
+        write_at(file, b"!", start + 30)
     assert report(path) == (["@kept"], [])
     with mm.open(path, "r+") as store:
         with pytest.raises(mm.CorruptError):
@@ -169,7 +169,7 @@ def test_a_writer_mends_a_rotted_root_slot(path, slot):
     states = modified(path)
     for offset in (slot, PAGE - slot):
         with open(path, "r+b") as file:
-            os.pwrite(file.fileno(), bytes(PAGE), offset)
+            write_at(file, bytes(PAGE), offset)
         mm.open(path, "r+").close()
     assert not is_refused(path, states)
 

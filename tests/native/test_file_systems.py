@@ -1,7 +1,6 @@
 """File systems that lack something or add something: on mocks, and mounted where they can be."""
 
 import errno
-import fcntl
 import os
 import shutil
 import subprocess
@@ -17,6 +16,7 @@ from mmstore.system import atomic_directory, linux
 from mmstore.system.file import Directory, File
 from tests.native.helpers import PAGE, Child, noise, report, values
 
+fcntl = pytest.importorskip("fcntl")
 A = noise(0, 3 * PAGE)
 
 

@@ -7,13 +7,16 @@ import pytest
 
 import mmstore as mm
 from tests.native.helpers import Child, report, run_python, values
+from tests.systems import WINDOWS
 
 
-def test_200_kills_while_readers_watch(tmp_path):
+# Windows starts an interpreter for each writer, and may replace only a file that has no readers.
+@pytest.mark.parametrize(("count", "readers"), [(5, 1), (5, 0)] if WINDOWS else [(200, 2)])
+def test_kills_while_readers_watch(tmp_path, count, readers):
     code = "from tests.native.soak import main; main()"
-    output = run_python(code, "--kills", 200, "--directory", tmp_path)
+    output = run_python(code, "--kills", count, "--readers", readers, "--directory", tmp_path)
     kills, commits, readings = map(int, re.findall(r"\d+", output.replace(",", "")))
-    assert kills == 200 and commits >= 100 and readings >= 20
+    assert kills == count and commits >= count // 2 and readings >= readers * count // 20
 
 
 def test_writes_in_place_outlive_a_kill_and_the_next_writer_seals_them(path):

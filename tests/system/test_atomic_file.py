@@ -12,6 +12,7 @@ import mmstore as mm
 from mmstore.system import atomic_file
 from mmstore.system.file import Directory, File
 from tests.native.helpers import Child, values
+from tests.systems import WINDOWS
 
 
 def _refuse(code):
@@ -21,10 +22,10 @@ def _refuse(code):
     return refuse
 
 
-@pytest.fixture(autouse=True, params=["unnamed", "named", "no_links"])
+@pytest.fixture(autouse=True, params=["named"] if WINDOWS else ["unnamed", "named", "no_links"])
 def way(request, monkeypatch):
     if request.param != "unnamed":
-        monkeypatch.delattr(os, "O_TMPFILE")
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     if request.param == "no_links":
         monkeypatch.setattr(os, "link", _refuse(errno.EPERM))
     return request.param
@@ -43,6 +44,7 @@ REPLACERS = {"save": save, "w": lambda path: mm.open(path, "w").close(), "compac
 
 
 @pytest.mark.parametrize("replace", REPLACERS.values(), ids=REPLACERS)
+@pytest.mark.posix
 def test_permissions_owner_and_symbolic_link_are_kept(path, replace):
     (folder := path.parent / "elsewhere").mkdir()
     path.symlink_to(target := folder / "real.mms")
@@ -58,6 +60,7 @@ def test_permissions_owner_and_symbolic_link_are_kept(path, replace):
     assert (new.st_mode, new.st_uid, new.st_gid) == (old.st_mode, old.st_uid, old.st_gid)
 
 
+@pytest.mark.posix
 def test_a_new_file_obeys_the_umask(path):
     old = os.umask(0o027)
     try:
@@ -71,9 +74,8 @@ def _stopped_save(path):
     """Return a process whose save has a temporary and is about to rename it."""
 
     def work(pause):
-        real = Directory.rename
-        Directory.rename = lambda *arguments: (pause(), real(*arguments))
-        save(path, 2)
+        Directory.rename = Directory.rename_sparing = lambda *_, **__: pause()
+        mm.save({"a": np.array([2])}, path)
 
     return Child(work).wait_for_pause()
 
@@ -134,7 +136,7 @@ def test_creation_never_overwrites_a_file_that_came_meanwhile(path, monkeypatch)
     assert os.listdir(path.parent) == [path.name]
 
 
-def test_a_writer_does_not_lock_a_file_that_has_just_been_replaced(path, monkeypatch):
+def test_a_writer_does_not_lock_a_file_that_has_just_been_replaced(path, monkeypatch, posix_rename):
     save(path)
     real = atomic_file.WriterLock
 
@@ -149,6 +151,7 @@ def test_a_writer_does_not_lock_a_file_that_has_just_been_replaced(path, monkeyp
     assert values(path) == {"a": [2], "b": [1]}
 
 
+@pytest.mark.posix
 def test_a_file_system_without_locks_still_saves_and_loads(path, monkeypatch):
     monkeypatch.setattr("fcntl.fcntl", _refuse(errno.ENOLCK))
     save(path)
@@ -158,6 +161,7 @@ def test_a_file_system_without_locks_still_saves_and_loads(path, monkeypatch):
         mm.open(path, "r+")
 
 
+@pytest.mark.posix
 def test_a_file_system_that_cannot_sync_a_directory(path, monkeypatch):
     def fsync(fd):
         if stat.S_ISDIR(os.fstat(fd).st_mode):

@@ -51,6 +51,7 @@ def test_a_brief_holder_is_waited_for(file):
         waiting.result().release()
 
 
+@pytest.mark.posix
 def test_a_child_neither_keeps_nor_drops_the_lock(file):
     held = [WriterLock(file)]
     Child(lambda _: held[0].release()).join()
@@ -62,6 +63,7 @@ def test_a_child_neither_keeps_nor_drops_the_lock(file):
     child.resume().join()
 
 
+@pytest.mark.posix
 def test_the_writer_finds_every_pin(file):
     lock, first, second = WriterLock(file), ReadLocks(file), ReadLocks(file)
     first.hold_all()
@@ -75,6 +77,7 @@ def test_the_writer_finds_every_pin(file):
     assert lock.pinned() == []
 
 
+@pytest.mark.posix
 def test_many_ranges_become_a_few_dozen_pins(file):
     lock, pins = WriterLock(file), ReadLocks(file)
     wanted = [(start, start + 3) for start in range(PAGE, 5_000_000, 7000)]
@@ -83,6 +86,7 @@ def test_many_ranges_become_a_few_dozen_pins(file):
     assert len(lock.pinned()) <= 64 and points(wanted) <= points(lock.pinned())
 
 
+@pytest.mark.posix
 def test_a_gap_is_left_unpinned_only_if_a_page_could_fit_in_it(file):
     lock, pins = WriterLock(file), ReadLocks(file)
     pins.hold_all()
@@ -90,6 +94,7 @@ def test_a_gap_is_left_unpinned_only_if_a_page_could_fit_in_it(file):
     assert sorted(lock.pinned()) == [(PAGE, 3 * PAGE), (4 * PAGE, 5 * PAGE)]
 
 
+@pytest.mark.posix
 def test_a_child_has_pins_of_its_own_which_die_with_it(file):
     lock, pins = WriterLock(file), ReadLocks(file)
     pins.hold_all()

@@ -19,6 +19,7 @@ from tests.streams import run_python
 
 @pytest.mark.parametrize("cancel", [None, lambda: None], ids=["working", "waiting"])
 @pytest.mark.parametrize("step", ["start", "join"])
+@pytest.mark.posix
 def test_no_helper_is_at_work_after_ctrl_c(monkeypatch, step, cancel):
     def work(_):
         if threading.current_thread() is threading.main_thread():
@@ -79,6 +80,7 @@ def test_fed_workers_get_every_item_from_the_caller_who_keeps_one_ahead():
     assert sorted(done) == list(range(200))
 
 
+@pytest.mark.posix
 def test_a_forked_child_does_not_wait_for_its_parents_workers():
     code = """
         import os, signal

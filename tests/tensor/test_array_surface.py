@@ -150,6 +150,7 @@ def test_a_stored_tensor_shares_memory_with_each_of_its_arrays(path):
 
 
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.linux
 def test_no_read_only_view_lets_torch_break_a_checksum(path):
     mm.save({"x": VALUES}, path)
     with mm.open(path, "r+") as store:

@@ -11,6 +11,7 @@ import mmstore as mm
 from mmstore.native import in_place, records
 from mmstore.system.file import File
 from tests.native.helpers import PAGE, Child, noise, report
+from tests.systems import WINDOWS
 
 KEYS = [3, -1, np.int8(7), (5, 2), (-2, np.uint64(699)), (9, slice(600, None)), np.s_[20:10:-3]]
 KEYS += [np.s_[..., 4], np.s_[30:30], ()]
@@ -89,7 +90,8 @@ def test_a_write_that_would_be_lost_raises(store, tensor, end):
             tensor[0] = 2
         assert tensor[0, 0] == 1
 
-    Child(refuse).join()
+    if not WINDOWS:
+        Child(refuse).join()
     end(store)
     refuse(None)
 
@@ -126,6 +128,7 @@ def dirtied(change, flush):
 @pytest.mark.linux
 @pytest.mark.parametrize("through", [mm.Tensor.numpy, lambda tensor: tensor])
 @pytest.mark.parametrize("origin", ["created", "assigned", "loaded", "snapshot", "read", "filled"])
+@pytest.mark.linux
 def test_scattered_rows_dirty_only_their_own_pages(path, origin, through):
     desc, rows = mm.Desc((32_768, 128)), np.arange(0, 32_768, 512)
     with mm.open(path, "x") as store:

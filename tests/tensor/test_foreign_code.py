@@ -100,6 +100,7 @@ def out_of_band(x):
         out_of_band,
     ],
 )
+@pytest.mark.linux
 def test_code_that_defeats_the_flag_breaks_no_checksum(store, call):
     call(store["x"])
     report = store.verify()

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from tests.systems import LINUX_BACK_END
 from tests.tensor.expressions import EXPRESSIONS
 
 _rng = np.random.default_rng(0)
@@ -135,6 +136,8 @@ def test_a_tensor_does_what_a_memmap_does_or_raises(tmp_path, own_random_state):
     names, differing, refused = libraries(), [], {raw: [], stored: [], blocked: []}
     with warnings.catch_warnings(action="ignore"):
         for expression in EXPRESSIONS:
+            if expression == DEFEATS_READ_ONLY and not LINUX_BACK_END:
+                continue  # a segmentation fault, as with a read-only memmap
             expected, expected_files = run(expression, memmaps, tmp_path, names)
             assert not isinstance(expected, Exception), (expression, expected)
             for kind, failures in refused.items():
@@ -150,6 +153,7 @@ def test_a_tensor_does_what_a_memmap_does_or_raises(tmp_path, own_random_state):
         missed = len(failures) + sum(text.startswith(kind.__name__) for text in differing)
         counts = f"{len(EXPRESSIONS) - missed} of {len(EXPRESSIONS)} agree, {len(failures)} raise"
         print(f"{kind.__name__}: {counts}", *failures, sep="\n  ")
-    assert differing == [f"{kind}: {DEFEATS_READ_ONLY}" for kind in ("stored", "blocked")]
+    lost = [f"{kind}: {DEFEATS_READ_ONLY}" for kind in ("stored", "blocked")]
+    assert differing == (lost if LINUX_BACK_END else [])
     assert max(len(refused[raw]), len(refused[stored]) + 1) <= 0.05 * len(EXPRESSIONS)
     assert len(refused[blocked]) <= 0.15 * len(EXPRESSIONS)

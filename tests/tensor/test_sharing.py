@@ -16,6 +16,7 @@ import mmstore as mm
 from mmstore.testing import tensors
 from tests.bits import DTYPES, NUMPY_DTYPES, SHARED_FLOATS, assert_same, noise
 from tests.streams import run_python
+from tests.systems import WINDOWS
 
 
 def filled(dtype="float32", layout=None):
@@ -166,11 +167,11 @@ def test_multiprocessing_may_be_imported_after_the_tensor_is_made(path):
     assert int(run_python(code, path).stdout) < 1024
 
 
-def test_a_stale_reference_fails_its_task_and_not_the_pool(path):
+def test_a_stale_reference_fails_its_task_and_not_the_pool(path, posix_rename):
     mm.save({"w": np.ones(9)}, path)
     stale = mm.open(path)["w"]
     mm.save({"w": np.full(9, 2.0)}, path)
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    with multiprocessing.get_context("spawn" if WINDOWS else "fork").Pool(1) as pool:
         with pytest.raises(mm.MismatchError, match="replaced"):
             pool.apply_async(np.sum, [stale]).get(60)
         assert pool.apply_async(np.sum, [mm.open(path)["w"]]).get(60) == 18
