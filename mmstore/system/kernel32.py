@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import msvcrt
+import os
 import time
 from collections.abc import Iterator
 from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p, c_wchar_p
@@ -86,7 +87,10 @@ last_error = ctypes.get_last_error
 def failure(*filename: str) -> OSError:
     """Return the `OSError` for the call that has just failed on this thread."""
     code = last_error()
-    return OSError(_ERRNO_OF.get(code, errno.EIO), ctypes.FormatError(code), *filename)
+    number = _ERRNO_OF.get(code, errno.EIO)
+    # A missing file reads as it does from `open`, and on the other systems.
+    text = os.strerror(number) if number == errno.ENOENT else ctypes.FormatError(code)
+    return OSError(number, text, *filename)
 
 
 def check(result: Any, *filename: str) -> Any:
