@@ -37,7 +37,10 @@ def stamp_of(path: str) -> Stamp:
     """
     try:
         names = sorted(filter(_LAST.fullmatch, os.listdir(path)))
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except OSError as error:
+        # Listing a file gives another error on each system.
+        if not isinstance(error, FileNotFoundError | PermissionError) and os.path.isdir(path):
+            raise
         stamp = stamp_at(path) or stamp_at(f"{path}.index")
         return (stamp,) if stamp else ()
     if any(name.endswith(".index.json") for name in names):
