@@ -250,6 +250,12 @@ class LocalFile:
                 self._unsynced = []  # which ends those that nobody views
                 self._unsynced = list(self._mappings)
 
+    def sync_earlier_mappings(self) -> None:
+        """Like `sync_mappings`, for what another process has written through its own."""
+        if not backend.fsync_covers_mappings:
+            whole = FileMapping(self.file, 0, self.file.size(), "r+")
+            whole.sync(0, whole.stop)
+
     def _sync_each(self) -> None:
         with FORK_GUARD:
             mappings = list(self._mappings)

@@ -190,6 +190,8 @@ class Committer(Reader):
         unsealed = {
             key: UnsealedExtent() for key in manifest.extents.keys() - manifest.checksums.keys()
         }
+        if unsealed:  # or they could be sealed with bytes that a killed writer left only in memory
+            self.local.sync_earlier_mappings()
         self.protocol = CommitProtocol(file, read_slots(self.local), self.root, self.chain)
         self.freelist = Freelist(file, self.root.end)
         self._tables = Tables(manifest, dict(users), dict(unsealed))
@@ -339,8 +341,16 @@ class Committer(Reader):
         with self.lock:
             self.check_open()
             self.protocol.check_name()
-            self.local.sync_mappings()
+            self.sync_mappings()
             self.protocol.sync()
+
+    def sync_mappings(self) -> None:
+        """Call msync(2) where it is needed. As with a sync, a retry after a failure could lie."""
+        try:
+            self.local.sync_mappings()
+        except OSError:
+            self.protocol.in_doubt = True
+            raise
 
     def _check_sound(self) -> None:
         with FORK_GUARD:  # `compact` swaps the file under it
@@ -373,7 +383,7 @@ class Committer(Reader):
         record = self.write_record(txn) if txn.is_changed() else None
         with uninterrupted():  # or Ctrl-C would leave the handle in doubt
             if record:
-                self.local.sync_mappings()
+                self.sync_mappings()
                 head, whole, features = record
                 self.protocol.publish(head, self.freelist.highest(), whole=whole, features=features)
             self._merge(txn)

@@ -201,7 +201,7 @@ class Shadow:
             txn.manifest.journal, txn.manifest.blank = None, False
             seal(writer, txn, list(txn.unsealed))
 
-        writer.local.sync_mappings()
+        writer.sync_mappings()
         writer.cut_mappings()  # or a write could land in a block after it has been hashed
         writer.edit(change)
         self._tracked.clear()
