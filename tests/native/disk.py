@@ -1,6 +1,8 @@
 """A model of the disk under mmstore's file layer: what is synced, and what a power cut may leave.
 
-Every operation still reaches the real file, which plays the part of the page cache.
+Every operation still reaches the real file, which plays the part of the page cache. Only
+Linux's own back end may count on fsync(2) for writes through a mapping. For any other it covers
+them only after msync(2), which is not enough alone either, as on macOS.
 """
 
 import errno
@@ -11,9 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 import mmstore
+from mmstore.system import backend
 from mmstore.system.file import Directory, File
+from mmstore.system.mmap import FileMapping
+from tests.systems import LINUX_BACK_END, WINDOWS
 
 SECTOR = 512
 PACKAGE = str(Path(mmstore.__file__).parent)
@@ -29,6 +35,10 @@ class Write(NamedTuple):
     mapped: bool = False
 
 
+class Dirty(Write):
+    """A write through a mapping that the file does not know of yet, so that a sync misses it."""
+
+
 class Resize(NamedTuple):
     size: int
     shrinks: bool
@@ -42,6 +52,25 @@ def apply(content, change):
         content.extend(bytes(max(0, change.size - len(content))))
         if change.shrinks:
             del content[change.size :]
+
+
+def split(write, start, stop):
+    """Return the parts of a write that lie before a range, in it and after it. Some are empty."""
+    offset, data, mapped = write
+    first, last = (min(max(edge - offset, 0), len(data)) for edge in (start, stop))
+    pieces = (0, first), (first, last), (last, len(data))
+    return [type(write)(offset + a, data[a:b], mapped) for a, b in pieces]
+
+
+def outlasting(writes, later):
+    """Return what is left of some writes once a later change is on the disk."""
+    if isinstance(later, Write):
+        start, stop = later.offset, later.offset + len(later.data)
+    elif later.shrinks:
+        start, stop = later.size, sys.maxsize
+    else:
+        return writes
+    return [part for write in writes for part in split(write, start, stop)[::2] if part.data]
 
 
 def torn(write, rng):
@@ -91,8 +120,8 @@ class Moment(NamedTuple):
 
 
 class Inode:
-    def __init__(self, fd):
-        self.fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)  # so the number is never reused
+    def __init__(self, fd, path=None):
+        self.fd = backend.reopen(fd, path, os.O_RDONLY)  # so the number is never reused
         self.synced, self.changes, self.cache = b"", [], bytearray()
 
     def change(self, change):
@@ -105,14 +134,29 @@ class Inode:
         if now != self.cache:
             differs = np.frombuffer(now, np.uint8) != np.frombuffer(bytes(self.cache), np.uint8)
             edges = np.flatnonzero(np.diff(differs, prepend=False, append=False)).reshape(-1, 2)
+            kind = Write if LINUX_BACK_END else Dirty
             for start, stop in edges.tolist():
-                self.change(Write(start, now[start:stop], mapped=True))
+                self.change(kind(start, now[start:stop], mapped=True))
+
+    def write_back(self, start, stop):
+        """As msync(2) does, to the dirty pages of every mapping of these bytes."""
+        changes, self.changes = self.changes, []
+        for change in changes:
+            if isinstance(change, Dirty):
+                before, inside, after = split(change, start, stop)
+                self.changes += [part for part in (before, Write(*inside), after) if part.data]
+            else:
+                self.changes.append(change)
 
     def sync(self):
-        content = bytearray(self.synced)
+        content, dirty = bytearray(self.synced), []
         for change in self.changes:
-            apply(content, change)
-        self.synced, self.changes = bytes(content), []
+            if isinstance(change, Dirty):
+                dirty.append(change)
+            else:
+                apply(content, change)
+                dirty = dirty and outlasting(dirty, change)
+        self.synced, self.changes = bytes(content), dirty
 
 
 class Disk:
@@ -123,6 +167,8 @@ class Disk:
     """
 
     def __init__(self, patch, observe, *, skip=None, unnamed=True):
+        if WINDOWS:
+            pytest.skip("the model keeps every file open, and Windows would not replace them")
         self.observe, self.skip = observe, skip
         self.fault, self.dead = None, False
         self.sites, self.sync_lines = set(), set()
@@ -134,8 +180,20 @@ class Disk:
         for cls, names in hooks.items():
             for name in names:
                 patch.setattr(cls, name, self._wrap(name, getattr(cls, name)))
+        if not LINUX_BACK_END:
+            self._hook_mappings(patch)
         if not unnamed:
-            patch.delattr(os, "O_TMPFILE")
+            patch.delattr(os, "O_TMPFILE", raising=False)
+
+    def _hook_mappings(self, patch):
+        create, msync = FileMapping.__init__, self._wrap("msync", None)
+
+        def remember_file(mapping, file, *arguments):
+            create(mapping, file, *arguments)
+            mapping.inode = self._inodes.get(os.fstat(file.fd).st_ino)
+
+        patch.setattr(FileMapping, "__init__", remember_file)
+        patch.setattr(FileMapping, "sync", msync)
 
     def moment(self):
         for inode in self._inodes.values():
@@ -159,7 +217,7 @@ class Disk:
             if fault == "eio":
                 self._fail(name, real, subject, arguments)
             # The model is the disk, so a real sync would only take time.
-            result = None if name == "sync" else real(subject, *arguments)
+            result = None if name in ("sync", "msync") else real(subject, *arguments)
             getattr(self, f"_{name}")(subject, result, *arguments)
             return result
 
@@ -197,7 +255,7 @@ class Disk:
                 break
             frame = frame.f_back
         # A site is the line that asked for the sync, past the methods that only pass it on.
-        site = callers[1 if is_folder else -1]
+        site = callers[1 if is_folder else -1] if callers else "a test"
         self.sites.add(site)
         self.sync_lines.update(callers)
         if site == self.skip:
@@ -207,12 +265,16 @@ class Disk:
         else:
             self._inode(file).sync()
 
+    def _msync(self, mapping, _, start, stop):
+        if mapping.inode and mapping.access == "r+":
+            mapping.inode.write_back(max(start, mapping.start), min(stop, mapping.stop))
+
     def _create_unnamed(self, _, fd):
         if fd is not None:
             self._inodes[os.fstat(fd).st_ino] = Inode(fd)
 
     def _create(self, folder, fd, name):
-        self._create_unnamed(folder, fd)
+        self._inodes[os.fstat(fd).st_ino] = Inode(fd, os.path.join(folder.path, name))
         self._change_names({name: os.fstat(fd).st_ino})
 
     def _link(self, _folder, _, source, name):

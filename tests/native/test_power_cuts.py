@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 import mmstore as mm
+from mmstore.system import backend
 from tests.native.disk import PACKAGE
 from tests.native.trial import check_power_cuts, record
+from tests.systems import LINUX_BACK_END
 
 
 def commits(t):
@@ -101,6 +103,14 @@ def in_place(t):
     t.take_over()
     t.put(c=100)
     t.close()
+
+
+def sealing_after_a_kill(t):
+    t.save(a=13_000, b=100)
+    t.open("r+")
+    t.write("a", 4000, 9000)
+    t.take_over()
+    t.close()  # having mapped nothing
 
 
 def snapshots(t):
@@ -195,6 +205,7 @@ SCENARIOS = [
     appends,
     resizes,
     in_place,
+    sealing_after_a_kill,
     snapshots,
     compaction,
     replacements,
@@ -230,7 +241,7 @@ def interruptions(folder, name, fault, then=None, **options):
 
 def ways(subject):
     """Return whether to use `O_TMPFILE`: both ways, for what makes a new file."""
-    return (True, False) if subject in NAMING else (True,)
+    return (True, False) if subject in NAMING and LINUX_BACK_END else (True,)
 
 
 def test_a_power_cut_leaves_the_old_state_or_the_new(tmp_path, record_property):
@@ -260,7 +271,7 @@ def test_an_io_error_at_any_operation_loses_nothing(tmp_path, name):
                 t.store.attrs["after"] = 1
         else:
             # A compaction's syncs are of a new file, which is thrown away if one fails.
-            assert t.hit != "sync" or name == "compact", "a failed sync must poison the handle"
+            assert "sync" not in t.hit or name == "compact", "a failed sync must poison the handle"
             before = t.allowed[0] if name == "transaction" else t.state
             t.state = before.but(unsealed=frozenset("a"))  # a failed write may have got that far
             t.set_attr("after")
@@ -269,6 +280,15 @@ def test_an_io_error_at_any_operation_loses_nothing(tmp_path, name):
     for unnamed in ways(name):
         for trial in interruptions(tmp_path, name, "eio", carry_on, unnamed=unnamed):
             check_power_cuts(trial, rng, 2, set())
+
+
+@pytest.mark.skipif(LINUX_BACK_END, reason="fsync(2) covers mappings")
+@pytest.mark.parametrize("scenario", [in_place, sealing_after_a_kill])
+def test_msync_is_needed(tmp_path, monkeypatch, scenario):
+    check_power_cuts(record(tmp_path, scenario), random.Random(4), 8, set())
+    monkeypatch.setattr(backend, "fsync_covers_mappings", True)
+    with pytest.raises(AssertionError):
+        check_power_cuts(record(tmp_path, scenario), random.Random(4), 8, set())
 
 
 def _trials(folder, **options):

@@ -1,32 +1,26 @@
 """The back ends keep the same promises, alone and side by side on one file."""
 
+import functools
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import mmstore as mm
 from mmstore.system import backend
+from mmstore.system.base import Backend
 from mmstore.system.file import File
 from mmstore.system.mmap import PAGE_SIZE, FileMapping, bytes_at
-from mmstore.system.posix import Posix
+from tests import doubles
 from tests.native.helpers import PAGE, Child, noise
 from tests.streams import run_python
 
 A = noise(0, 3 * PAGE)
-SAMPLE = [
-    "tests/system/test_backends.py",
-    "tests/system/test_atomic_file.py",
-    "tests/system/test_locks.py",
-    "tests/native/test_kills.py",
-    "tests/formats/test_raw.py",
-]
 
 
 def churn(store):
@@ -34,26 +28,17 @@ def churn(store):
         store["a"] = noise(seed, A.size)
 
 
-def test_a_sample_of_the_suite_passes_on_posix():
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *SAMPLE]
-    done = subprocess.run(
-        [*command, "-k", "not a_sample and not 200_kills"],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"MMSTORE_SYSTEM": "posix"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout
-
-
 def test_an_unknown_back_end_is_refused_by_name():
     environment = os.environ | {"MMSTORE_SYSTEM": "dos"}
     command = [sys.executable, "-c", "import mmstore"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert "MMSTORE_SYSTEM must be 'linux' or 'posix'" in done.stderr
+    native = "darwin" if doubles.NAME == "darwin" else sys.platform
+    assert f"MMSTORE_SYSTEM must be '{native}'" in done.stderr and "got 'dos'" in done.stderr
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="one of the two is Linux's back end")
 def test_a_process_on_the_other_back_end_sees_the_writer_and_the_pins(path, monkeypatch):
+    monkeypatch.delenv(doubles.VARIABLE, raising=False)
     monkeypatch.setenv("MMSTORE_SYSTEM", "posix" if backend.can_populate else "linux")
     mm.save({"a": A}, path)
     code = """
@@ -74,6 +59,7 @@ def test_a_process_on_the_other_back_end_sees_the_writer_and_the_pins(path, monk
         assert np.array_equal(reader["a"], A)
 
 
+@pytest.mark.posix
 def test_a_child_keeps_its_pins_on_a_file_that_has_been_moved(path):
     mm.save({"a": A}, path)
     reader = mm.open(path)
@@ -96,17 +82,20 @@ def test_an_open_file_with_no_name_is_loaded_and_mapped():
         file.seek(0)
         assert np.array_equal(mm.load(file)["a"], A)
         mm.map_tensor(file, mm.Desc(4, "uint8"), offset=1)[:] = 7
-        assert os.pread(file.fileno(), 4, 1) == b"\7" * 4
+        File.duplicate(file.fileno(), "file").read_into(found := bytearray(4), 1)
+        assert found == b"\7" * 4
 
 
+@pytest.mark.posix
 def test_a_nameless_file_is_refused_if_its_descriptor_will_not_do(path, monkeypatch):
-    monkeypatch.setattr(backend, "reopen", Posix().reopen)
+    monkeypatch.setattr(backend, "reopen", functools.partial(Backend.reopen, backend))
     with open(path, "ab") as file:
         path.unlink()
         with pytest.raises(OSError, match="no other way to reopen"):
             mm.map_tensor(file, mm.Desc(4, "uint8"), "a")
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("shared", [False, True])
 def test_only_private_writes_are_forgotten_and_only_in_their_range(path, shared):
     path.write_bytes(bytes(3 * PAGE_SIZE))
@@ -121,7 +110,10 @@ def test_only_private_writes_are_forgotten_and_only_in_their_range(path, shared)
     assert path.read_bytes()[2 * PAGE_SIZE] == 2 + shared
 
 
+@pytest.mark.posix
 def test_read_only_memory_is_told_from_writable_memory(path):
+    from mmstore.system.posix import Posix
+
     path.write_bytes(b"ab")
     fixed, private = (np.memmap(path, mode=mode) for mode in ("r", "c"))
     assert Posix().is_read_only(fixed.ctypes.data + 1)
