@@ -132,7 +132,7 @@ def test_workers_need_a_quarter_of_the_stack_that_macos_gives_them():
     print(all(np.array_equal(repack(values, "u1", "ba"), values.T.ravel()) for _ in range(20)))
     print(threads() - before)
     """
-    assert run(code) == ["0", "True", "2"]
+    assert run(code, OPENBLAS_NUM_THREADS="1") == ["0", "True", "2"]
 
 
 @on_linux
