@@ -198,7 +198,9 @@ class NativeSource(Source):
         return self._reader.attrs()
 
     def verify(self) -> Report:
-        return verify(LocalFile(self.file.file.current()), self.at)
+        with FORK_GUARD:  # `compact` swaps the file under it
+            file = self.file.file
+        return verify(LocalFile(file.current()), self.at)
 
     def close(self) -> None:
         self._reader.close()

@@ -100,7 +100,12 @@ def _publish(writer: Writer, replacement: AtomicFile, path: str) -> None:
                 raise
             writer.move_to(*replacement.keep())
             return
-    replacement.publish()
+    writer.hold_name(held=False)
+    try:
+        replacement.publish()
+    except BusyError:
+        writer.hold_name(held=True)
+        raise
     writer.move_to(*replacement.keep())
 
 

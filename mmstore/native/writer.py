@@ -74,15 +74,29 @@ class Writer(Committer):
             drop_descriptors(old_local, old_pins)
 
     def let_go(self) -> bool:
-        """Close the file until `move_to`, if Windows wants that and no view would be harmed."""
+        """Close the file until `move_to`, if Windows wants that and nothing else has it."""
         with FORK_GUARD:
+            assert self._file_lock
             if not backend.protects_open_files or not self._unmap():
                 return False
-            assert self._file_lock
+            file = weakref.ref(self.local.file)
+            self._use(File(-1, self.local.name, self.local.file.path))
+            if in_use := file():  # by another thread
+                self._use(in_use)
+                return False
             self._file_lock.release()
             self.pins.close()
-            self.local.file.close()
             return True
+
+    def hold_name(self, *, held: bool) -> None:
+        """Say whether Windows is to keep the file from being replaced, moved or removed."""
+        if self._file_lock:
+            self._file_lock.hold_name(self.local.file if held else None)
+
+    def _use(self, file: File) -> None:
+        self.local.file = self.protocol.file = self.freelist.file = self.private_local.file = file
+        if self._file_lock:
+            _descriptors[id(self)] = file, self._file_lock, self.pins
 
     def _unmap(self) -> bool:
         """End the mappings that no array needs, and return whether nothing else has the file."""
@@ -101,7 +115,8 @@ class Writer(Committer):
     def _attach(self, file: File, lock: WriterLock) -> None:
         super()._attach(file, lock)
         _writers.add(self)
-        _descriptors[id(self)] = file, lock, self.pins
+        self._use(file)
+        self.hold_name(held=True)
 
     def buffer(self, key: int) -> Buffer:
         if not self._file_lock:
@@ -151,7 +166,7 @@ class Writer(Committer):
     def drop_descriptors(self) -> None:
         if not self._file_lock:
             super().drop_descriptors()
-            self.protocol.file = self.freelist.file = self.private_local.file = self.local.file
+            self._use(self.local.file)
 
     def _detach(self) -> None:
         """Stop writing to the file, leaving pins on what is still viewed."""

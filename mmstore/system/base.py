@@ -195,6 +195,10 @@ class Backend(ABC):
         """
         return nullcontext()
 
+    def hold_name(self, fd: int) -> int | None:
+        """Hint: return a descriptor until whose closing nobody can move or remove the file."""
+        return None
+
     @abstractmethod
     def remove(self, name: str, directory: int | None) -> None:
         """Remove a file's name at once, even if it is open. EBUSY says that it has to stay."""

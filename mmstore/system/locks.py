@@ -49,6 +49,7 @@ class WriterLock:
 
     def __init__(self, file: File, *, brief: bool = False) -> None:
         self._is_held = False
+        self._name: File | None = None
         self._keeper: int | None = None  # the thread that has shut the gate, or is about to
         with FORK_GUARD:
             self._file = file.reopen(os.O_RDWR)
@@ -93,6 +94,15 @@ class WriterLock:
 
     def _lock(self, byte: int, *, wait: bool = False) -> None:
         backend.lock_range(self._file.fd, byte, byte + 1, exclusive=True, wait=wait)
+
+    def hold_name(self, file: File | None) -> None:
+        """Keep others from moving or removing the locked `file` on Windows, or with `None` stop.
+
+        A file that has been removed can stay at its path there until it is closed, so no commit
+        could tell that it is about to be lost.
+        """
+        fd = backend.hold_name(file.fd) if file else None
+        self._name = None if fd is None else File(fd, self._file.name)
 
     def claim_journal(self) -> None:
         """Tell readers that the file's journal is this writer's, and not one left by a kill."""
@@ -162,6 +172,7 @@ class WriterLock:
 
     def release(self) -> None:
         """Give the lock up."""
+        self._name = None
         # Closing is not enough while a child that has just been forked still has a copy.
         with suppress(OSError, ValueError):
             if backend.has_range_locks:

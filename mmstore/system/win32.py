@@ -26,7 +26,8 @@ from mmstore.system.base import DiskSpace, Identity
 from mmstore.system.win32_locks import Win32Locks
 from mmstore.system.win32_memory import Win32Memory
 
-_READ, _WRITE, _DELETE, _SHARE_ALL = 0x80000000, 0x40000000, 0x10000, 7
+_READ, _WRITE, _DELETE = 0x80000000, 0x40000000, 0x10000
+_SHARE_ALL, _SHARE_DELETE = 7, 4
 _CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
 _OR_DIRECTORY, _NO_FOLLOW = 0x02000000, 0x00200000  # FILE_FLAG_BACKUP_SEMANTICS, OPEN_REPARSE_POINT
 _REPLACE_EXISTING, _WRITE_THROUGH, _POSIX_SEMANTICS = 1, 8, 2
@@ -181,6 +182,11 @@ class Win32(Win32Locks, Win32Memory):
         if k.last_error() in (_IN_USE if replace else (k.FILE_EXISTS, k.ALREADY_EXISTS)):
             return False
         raise k.failure(new)
+
+    def hold_name(self, fd: int) -> int | None:
+        handle = k.ReOpenFile(k.handle_of(fd), _READ, _SHARE_ALL & ~_SHARE_DELETE, 0)
+        # That fails for a file that goes when its maker closes it, such as one from `tempfile`.
+        return None if handle == k.INVALID_HANDLE else _descriptor(handle)
 
     def remove(self, name: str, directory: int | None) -> None:
         try:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mmstore as mm
+from tests.systems import WINDOWS
 from mmstore.native import records
 from tests.native.helpers import PAGE, noise, report, values
 
@@ -35,7 +36,7 @@ def test_a_store_is_a_mapping(store, path):
 
 def test_a_missing_name_is_a_key_error_that_names_the_file(store, path):
     for call in (store.__getitem__, store.__delitem__, store.rollback, store.drop_snapshot):
-        with pytest.raises(KeyError, match=f"{path}.*'missing'"):
+        with pytest.raises(KeyError, match=f"{path.name}.*'missing'"):
             call("missing")
 
 
@@ -306,6 +307,8 @@ def test_an_abandoned_transaction_leaves_nothing(store, path):
         store.attrs["step"] = 1
         raise KeyboardInterrupt
     assert values(store) == START and not store.attrs and tensor[0] == 0
+    if WINDOWS:  # which shrinks no file that is mapped
+        store.close()
     assert path.stat().st_size == size
 
 
@@ -408,7 +411,7 @@ def test_a_rebound_tensor_keeps_its_bytes_when_a_rollback_brings_them_back(store
     assert old[0] == 0
 
 
-def test_compact_shrinks_the_file_and_keeps_everything(store, path):
+def test_compact_shrinks_the_file_and_keeps_everything(store, path, posix_rename):
     store["large"] = noise(0, 1 << 18)
     store.snapshot("kept")
     store["larger"] = noise(1, 1 << 20)

@@ -19,7 +19,7 @@ def store(path):
 
 
 def test_large_copies_inside_a_transaction_have_its_values(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(workers.os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(workers.backend, "cpu_count", lambda: 8)
     store.update({name: np.zeros((2048, 1024), "f4", order="F") for name in "abcd"})
     with store.transaction():
         for name in "abcd":
@@ -48,7 +48,7 @@ def test_a_read_from_outside_does_not_undo_a_write(held, store):
 
 def test_a_thread_that_inherits_the_context_is_outside_the_transaction(store, monkeypatch):
     """New threads do so with `-X thread_inherit_context=1`, and on free-threaded builds."""
-    monkeypatch.setattr(workers.os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(workers.backend, "cpu_count", lambda: 8)
     store["a"], seen = np.zeros((2048, 1024), "f4", order="F"), []
 
     def look():

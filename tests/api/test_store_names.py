@@ -61,6 +61,7 @@ CHANGES = [
 @pytest.mark.parametrize(
     "lose", [os.unlink, _remove_as_nfs_does, _replace, _replace_with_backup, _replace_with_link]
 )
+@pytest.mark.posix
 def test_a_change_to_a_file_that_has_lost_its_name_raises(store, path, lose):
     lose(path)
     cause = "replaced" if path.exists() else "removed"
@@ -71,6 +72,18 @@ def test_a_change_to_a_file_that_has_lost_its_name_raises(store, path, lose):
     assert values(path) == values(store) == {"a": [0]}
 
 
+@pytest.mark.windows
+@pytest.mark.parametrize("lose", [os.unlink, _replace, _replace_with_backup])
+def test_windows_keeps_the_name_of_a_file_that_has_a_writer(store, path, lose):
+    with pytest.raises(PermissionError):
+        lose(path)
+    store["b"] = np.ones(1)
+    assert values(path) == {"a": [0], "b": [1]}
+    store.close()
+    lose(path)
+
+
+@pytest.mark.posix
 def test_close_raises_for_writes_in_place_that_the_path_lacks(store, path):
     array = store["a"].numpy()
     _replace(path)
@@ -79,6 +92,7 @@ def test_close_raises_for_writes_in_place_that_the_path_lacks(store, path):
         store.close()
 
 
+@pytest.mark.posix
 def test_commits_follow_a_file_that_is_moved(store, path, tmp_path):
     (tmp_path / "before").mkdir()
     path.rename(tmp_path / "before" / "b.mms")

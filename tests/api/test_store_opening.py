@@ -108,7 +108,9 @@ def test_a_directory_or_a_pipe_is_refused_and_left_alone(path, mode):
     assert path.is_fifo()
 
 
-@pytest.mark.parametrize("name", ["a b é 模型.mms", "none", "wrong.npy", "n" * 255, "\udcff"])
+@pytest.mark.parametrize(
+    "name", ["a b é 模型.mms", "none", "wrong.npy", *([] if WINDOWS else ["n" * 255, "\udcff"])]
+)
 def test_any_file_name_opens(saved, name):
     renamed = saved.rename(saved.with_name(name))
     with mm.open(renamed, "r+") as store:
@@ -116,7 +118,7 @@ def test_any_file_name_opens(saved, name):
     assert values(renamed) == {"a": [0, 1, 2]}
 
 
-def test_a_relative_path_survives_a_change_of_directory(saved, monkeypatch):
+def test_a_relative_path_survives_a_change_of_directory(saved, monkeypatch, posix_rename):
     monkeypatch.chdir(saved.parent)
     with mm.open(saved.name, "r+") as store, mm.open(saved.name) as reader:
         monkeypatch.chdir("/")
