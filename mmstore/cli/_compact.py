@@ -19,19 +19,9 @@ def run(args: Namespace) -> int:
             "compact works in place, so it needs a regular file's path, and not a pipe or a URL"
         )
     with progress_bar():
-        with opened(args.file, None) as source:
-            if source.format != "native":
-                raise UnsupportedError(
-                    f"{args.file} is in the {source.format} format, which has no free space; "
-                    "only native files are compacted"
-                )
-            if isinstance(source.source, CodedSource):
-                raise UnsupportedError(
-                    f"{args.file} is compressed or a delta, and so has no free space; "
-                    "`mmstore convert` expands it"
-                )
+        sealed = _unsealed_in(args.file)
         with store.open(args.file, "r+") as opened_store:
-            before, sealed = os.path.getsize(args.file), unsealed(source.contents.items)
+            before = os.path.getsize(args.file)
             opened_store.compact()
             after = os.path.getsize(args.file)
     if sealed:
@@ -47,3 +37,19 @@ def run(args: Namespace) -> int:
             Span(args.file, "bold"), f": {size_text(before)} -> {size_text(after)}, {freed}"
         )
     return 0
+
+
+def _unsealed_in(file: str) -> list[str]:
+    """Refuse a file that cannot be compacted, and keep nothing open, which Windows would mind."""
+    with opened(file, None) as source:
+        if source.format != "native":
+            raise UnsupportedError(
+                f"{file} is in the {source.format} format, which has no free space; "
+                "only native files are compacted"
+            )
+        if isinstance(source.source, CodedSource):
+            raise UnsupportedError(
+                f"{file} is compressed or a delta, and so has no free space; "
+                "`mmstore convert` expands it"
+            )
+        return unsealed(source.contents.items)

@@ -4,12 +4,13 @@ import dataclasses
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 from mmstore import progress
 from mmstore.api.bases import check_bases_kept
-from mmstore.api.location import PathLocation, PipeLocation, resolve
+from mmstore.api.location import Location, PathLocation, PipeLocation, resolve
 from mmstore.api.save import write
 from mmstore.buffers.base import Buffer, Stored
 from mmstore.buffers.lazy import LazyBuffer
@@ -32,9 +33,11 @@ from mmstore.contents.table import Contents, Item
 from mmstore.copy.casts import may_lose
 from mmstore.errors import CorruptError, UnsupportedError, listing, warn
 from mmstore.files import fsspec as urls
+from mmstore.files.local import Writable
 from mmstore.files.stream import is_url
 from mmstore.formats.registry import CHECKPOINT_SUFFIXES, by_suffix, format_to_write, writable
 from mmstore.layout.dtypes import Array, DType
+from mmstore.system.atomic_file import AtomicFile
 from mmstore.system.names import SEPARATORS
 from mmstore.system.terminal import is_interactive, is_standard_output, is_terminal
 
@@ -47,14 +50,68 @@ def run(args: Namespace) -> int:
     target = args.output
     format = args.format or format_to_write(target, "give --format", CHECKPOINT_SUFFIXES)
     options, file = _options(args, format), _target(args, format)
-    with with_flags(), progress_bar(), opened(args.file, args.at, args.base) as source:
+    with with_flags(), progress_bar(), ExitStack() as stack:
+        place = resolve(file)
+        if isinstance(place, PathLocation):
+            place = _PublishedLater(place.name, stack)
+        title, count, blocks, left, base, was_delta = _copy(args, place, format, options)
+        if isinstance(place, _PublishedLater) and place.atomic:
+            place.atomic.publish()
+    how = format
+    if is_coded := bool(base or args.compress):
+        base, how = _outcome(file, base)
+    elif was_delta:
+        how += ", which needs no base"
+    if left:
+        warn(f"{title}: snapshots are not copied ({listing(left)}); --at converts one")
+    if format != "native" and blocks:
+        warn(
+            f"{target} has {listing(blocks, 3)} as quantized blocks, which other programs take "
+            "for uint8; --dtype gives their values"
+        )
+    if args.json:
+        report = {"file": args.file, "output": target, "format": format, "tensors": count}
+        report |= {"compressed": True, "base": base} if is_coded else {}
+        print_json(report | {"snapshots_left": left})
+    elif isinstance(file, str):
+        Screen().line(Span(target, "bold"), f": wrote {counted(count, 'tensor')} as {how}")
+    return 0
+
+
+class _PublishedLater(PathLocation):
+    """A path whose new file waits in `atomic`. Windows may not replace an input that is open."""
+
+    def __init__(self, path: str, stack: ExitStack) -> None:
+        super().__init__(path)
+        self._stack = stack
+        self.atomic: AtomicFile | None = None
+
+    @contextmanager
+    def _writing(self, *, sync: bool) -> Iterator[Writable]:
+        self.atomic = self._stack.enter_context(AtomicFile(self.name))
+        yield self.atomic.file
+
+
+class _Copied(NamedTuple):
+    """What there is to report, with nothing that keeps the input open."""
+
+    title: str
+    tensors: int
+    blocks: list[str]
+    snapshots_left: list[str]
+    base: str | None
+    was_delta: bool
+
+
+def _copy(args: Namespace, place: Location, format: str, options: dict[str, str]) -> _Copied:
+    with opened(args.file, args.at, args.base) as source:
         base = _new_base(source, args, format)
         for chain in (source.contents, source.source.contents()):  # as given, and as recorded
-            check_bases_kept(chain, resolve(file), writable()[format])
+            check_bases_kept(chain, place, writable()[format])
         left = [label for label in source.snapshots if label != args.at]
-        if source.snapshots and _is_same_file(args.file, target):
+        if source.snapshots and _is_same_file(args.file, args.output):
             raise UnsupportedError(
-                f"{target} would lose its snapshots {listing(source.snapshots)}; "
+                f"{args.output} would lose its snapshots {listing(source.snapshots)}; "
                 "convert to another name"
             )
         contents = _chosen(source, args)
@@ -66,27 +123,12 @@ def run(args: Namespace) -> int:
         contents = dataclasses.replace(contents, items=metered(contents.items))
         progress.begin("Converting", _bytes_to_read(contents))
         with advising(base and _UNLOADABLE, instead=True):
-            write(contents, file, format, layouts, True, options, compress=args.compress, base=base)
-    how = format
-    if is_coded := bool(base or args.compress):
-        base, how = _outcome(file, base)
-    elif link_of(source.source):
-        how += ", which needs no base"
-    if left:
-        warn(f"{source.title}: snapshots are not copied ({listing(left)}); --at converts one")
-    if format != "native" and (blocks := [n for n, i in contents.items.items() if block_type(i)]):
-        warn(
-            f"{target} has {listing(blocks, 3)} as quantized blocks, which other programs take "
-            "for uint8; --dtype gives their values"
-        )
-    count = len(contents.items)
-    if args.json:
-        report = {"file": args.file, "output": target, "format": format, "tensors": count}
-        report |= {"compressed": True, "base": base} if is_coded else {}
-        print_json(report | {"snapshots_left": left})
-    elif isinstance(file, str):
-        Screen().line(Span(target, "bold"), f": wrote {counted(count, 'tensor')} as {how}")
-    return 0
+            write(
+                contents, place, format, layouts, True, options, compress=args.compress, base=base
+            )
+    blocks = [name for name, item in contents.items.items() if block_type(item)]
+    was_delta = bool(link_of(source.source))
+    return _Copied(source.title, len(contents.items), blocks, left, base, was_delta)
 
 
 def _new_base(source: Input, args: Namespace, format: str) -> str | None:

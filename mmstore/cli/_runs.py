@@ -1,6 +1,7 @@
 """`info` and `verify` on the directory of a `Checkpoints`."""
 
 import os
+import posixpath
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from mmstore.errors import (
     listing,
     warn,
 )
+from mmstore.files.stream import is_url
 from mmstore.formats.registry import detect
 
 Report = dict[str, Any]
@@ -61,7 +63,7 @@ def list_run(file: str, folder: Folder, as_json: bool) -> None:
     nbytes = sum([entry.nbytes or 0 for entry in found.entries]) + sum(found.bases.values())
     bases: list[Report] = [
         {
-            "file": os.path.join(file, name),
+            "file": _below(file, name),
             "bytes": size,
             "steps": [entry.step for entry in reversed(found.entries) if name in entry.bases],
         }
@@ -189,11 +191,15 @@ def _checked(step: Report, entry: Entry, found: Survey, check: Check) -> Report:
     return step | verdict | {"state": "damaged"}
 
 
+def _below(directory: str, name: str) -> str:
+    return (posixpath if is_url(directory) else os.path).join(directory, name)
+
+
 def _step(directory: str, entry: Entry) -> Report:
     other = "unfinished" if entry.unfinished else "foreign"
     return {
         "step": entry.step,
-        "file": os.path.join(directory, entry.name),
+        "file": _below(directory, entry.name),
         "state": "damaged" if entry.damage else "saved" if entry.info else other,
         "bytes": entry.nbytes,
         "ranks": entry.ranks,

@@ -24,7 +24,13 @@ from mmstore.formats.metadata import NO_EXTRAS, encode_extras
 from mmstore.formats.safetensors import EXTRAS_KEY, Tensors, listed, text_attrs, write_table
 from mmstore.layout.desc import Desc
 from mmstore.native.records import check_size
-from mmstore.system.atomic_file import NO_LINKS, AtomicFile, inherit_permissions, taking_turns
+from mmstore.system.atomic_file import (
+    NO_LINKS,
+    AtomicFile,
+    inherit_permissions,
+    sweep_temporaries,
+    taking_turns,
+)
 from mmstore.system.file import Directory, File, naming
 from mmstore.system.names import folded, remove_unless_busy, starting_with
 
@@ -45,6 +51,7 @@ def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any])
     folder, stem = _folder_and_stem(path)
     with naming(path), taking_turns(os.path.join(folder, f".{stem}.lock")):
         _sweep(path, _hidden_at(path))  # of a killed save, which may have filled the disk
+        sweep_temporaries(folder)  # of shards whose names may never be saved again
         _replace(path, shards, metadata, {"format": "pt", **text_attrs(contents)}, sync=sync)
 
 
@@ -164,6 +171,7 @@ def _replace(
                         inherit_permissions(atomic.file.fd, earlier)
                     write_table(atomic.file, shard, header, direct=sync)
                     atomic.publish(sync=sync)
+                    atomic.close()
             indexes[0].publish(sync=sync)
             indexes[0].close()
             # All of them first, for programs that list the directory.

@@ -11,6 +11,8 @@ from safetensors.numpy import load_file
 import mmstore as mm
 from tests.bits import assert_same, noise
 from tests.cli.support import flip
+from tests.formats.optional import symlink
+from tests.systems import WINDOWS
 
 TENSORS = {"conv": noise((2, 3, 4, 5)), "ids": noise(7, "int64")}
 OUTPUTS = {
@@ -46,6 +48,10 @@ def test_nothing_is_replaced_without_force(cli, format):
     again = "convert", "a.mms", *OUTPUTS[format], "--select", "ids"
     assert "already exists; --force" in cli(*again).error
     assert len(mm.load(OUTPUTS[format][0])) == 2
+    if WINDOWS and format == "zarr":
+        assert "cannot replace a directory" in cli(*again, "--force").error
+        assert len(mm.load(OUTPUTS[format][0])) == 2
+        return
     assert cli(*again, "--force").status == 0
     assert list(mm.load(OUTPUTS[format][0])) == ["ids"]
 
@@ -58,7 +64,7 @@ def test_a_tensorflow_checkpoint_exists_under_each_of_its_names(cli, name):
 
 
 def test_a_link_to_nowhere_counts_as_existing(cli):
-    os.symlink("elsewhere", "o.mms")
+    symlink("o.mms", "elsewhere")
     assert "already exists" in cli("convert", "a.mms", "o.mms").error
 
 
@@ -104,13 +110,25 @@ def test_other_programs_read_the_output(cli):
 
 
 def test_a_file_converts_onto_itself_only_with_force_and_without_snapshots(cli):
-    os.symlink("a.mms", "link.mms")
+    symlink("link.mms", "a.mms")
     assert "is the input itself" in cli("convert", "a.mms", "link.mms").error
     assert cli("convert", "a.mms", "link.mms", "-f", "--select", "ids").status == 0
     assert_same(mm.load("a.mms"), {"ids": TENSORS["ids"]})
     with mm.open("a.mms", "r+") as store:
         store.snapshot("best")
     assert "would lose its snapshots 'best'" in cli("convert", "a.mms", "link.mms", "-f").error
+
+
+@pytest.mark.parametrize("name", ["o.mms", "o.safetensors", "o.npz"])
+def test_the_input_is_closed_before_the_output_takes_its_place(cli, name):
+    cli("convert", "a.mms", name)
+    assert cli("convert", name, name, "-f", "--select", "ids")[::2] == (0, "")
+    assert list(mm.load(name)) == ["ids"] and sorted(os.listdir()) == ["a.mms", name]
+
+
+def test_a_directory_may_be_named_with_either_separator_at_its_end(cli):
+    for name in ("a.zarr/", f"b.zarr{os.sep}"):
+        assert cli("convert", "a.mms", name).out.endswith("as zarr\n")
 
 
 def test_damage_does_not_get_a_new_checksum(cli):

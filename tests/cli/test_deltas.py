@@ -14,6 +14,7 @@ import mmstore as mm
 from mmstore.checkpoints import ranks
 from tests.bits import assert_same, noise
 from tests.cli.support import flip
+from tests.formats.optional import symlink
 from tests.native.fuzzing import chain, with_coded
 
 WEIGHTS = np.random.default_rng(0).normal(size=(3, 64, 64)).astype("float32")
@@ -132,7 +133,7 @@ def test_a_moved_base_is_read_at_the_recorded_snapshot(cli):
         ("3.safetensors a.mms --base 2.mms --new-base 1.mms", "can have only one"),
         ("3.safetensors a.mms --base 2.mms --base 1.mms", "can have only one"),
         ("3.safetensors a.mms --base nothing.mms", "nothing.mms: No such file"),
-        ("3.safetensors a.mms --base /dev/null", "a pipe or a device"),
+        (f"3.safetensors a.mms --base {os.devnull}", "a pipe or a device"),
         ("3.safetensors a.mms --base -", "not standard input"),
         ("1.mms a.mms --base nothing.mms", "its base is missing"),
     ],
@@ -297,6 +298,8 @@ def test_a_delta_goes_through_a_pipe():
 
 @pytest.mark.parametrize("part", [None, "shards"])
 def test_a_run_has_its_shared_bases_listed_kept_and_verified(cli, monkeypatch, part):
+    if part:
+        pytest.importorskip("torch")
     monkeypatch.setattr(ranks, "own_part", lambda *_: part)
     run = mm.Checkpoints("run", incremental=True, keep=3)
     for step in (1, 2, 3):
@@ -311,7 +314,7 @@ def test_a_run_has_its_shared_bases_listed_kept_and_verified(cli, monkeypatch, p
     assert cli("verify", "run")[::2] == (0, "")
     assert "--base is for one file" in cli("verify", "run", "--base", base).error
     assert "holds a base" in cli("convert", report["steps"][0]["file"], base, "-f").error
-    base.symlink_to(base.rename("elsewhere.mms").absolute())
+    symlink(base, base.rename("elsewhere.mms").absolute())
     assert cli("verify", "run")[::2] == (0, "")
     Path("elsewhere.mms").replace(base)
     flip(base, WEIGHTS[0])

@@ -65,6 +65,21 @@ def test_what_counts_as_a_difference(cli, a, b, arguments, count):
     assert [finding["count"] for finding in found] == ([count] if count else [])
 
 
+@pytest.mark.parametrize(
+    ("a", "b", "gap"),
+    [
+        (np.int64(2**53 + 1), np.float64(2**53), 1),
+        (np.int64(-(2**63)), np.int64(3 - 2**63), 3),
+        (np.uint64(2**64 - 1), np.complex128(2**64), 1),
+        (np.uint64(2**63), np.int64(2**63 - 1), 1),
+        (np.int64(-1), np.float64(2**-53 - 1), 2**-53),
+    ],
+)
+def test_integers_of_64_bits_are_compared_exactly(cli, a, b, gap):
+    found = differences(cli, np.array([a]), np.array([b]), "--atol", str(gap / 2))
+    assert [finding["max_gap"] for finding in found] == [gap]
+
+
 def test_each_kind_of_difference_is_reported(cli):
     x = np.array([1, 2, 3], "f4")
     a = {"same": x, "gone": x, "cut": x, "cast": x, "moved": x, "o": [{"lr": 0.1}], "n": 1, "k": x}

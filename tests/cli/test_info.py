@@ -1,6 +1,7 @@
 """`info`, and what all commands share: arguments, errors and text from files."""
 
 import io
+import os
 import sys
 from pathlib import Path
 
@@ -118,7 +119,7 @@ def test_what_a_file_says_stays_text(cli, monkeypatch, encoding):
             patch.setattr(sys, "stderr", stream)
             cli(*command)
         text = stream.buffer.getvalue().decode(encoding)
-        assert text.replace("\n", "").isprintable() and "Error" not in text
+        assert text.replace(os.linesep, "").isprintable() and "Error" not in text
         if command[0] != "convert":  # which quotes its labels
             assert SPELLED.encode(encoding, "backslashreplace").decode() in text
     assert cli("info", "a.mms", "--json").json["snapshots"] == [HOSTILE]

@@ -4,20 +4,13 @@ import collections
 import pathlib
 
 import numpy as np
-import omegaconf
 import pytest
-import torch
 
 import mmstore as mm
+from tests.formats.optional import optional, torch
 
 HUGE = 7**9000
-
-
-@mm.register(name="info.Client")
-class Client(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.token, self.inner = "secret-recipe", torch.nn.Linear(1, 1)
+omegaconf = optional("omegaconf")
 
 
 def with_metadata(text):
@@ -27,6 +20,12 @@ def with_metadata(text):
 
 
 def test_recipes_are_shown(cli):
+    @mm.register(name="info.Client")
+    class Client(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.token, self.inner = "secret-recipe", torch.nn.Linear(1, 1)
+
     mm.save({"model": Client()}, "a.mms")
     recipe = cli("info", "a.mms", "--json").json["structure"]["model"]["<recipe>"]
     assert recipe["modules"][""]["attrs"]["token"] == "secret-recipe"

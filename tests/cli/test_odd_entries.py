@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import save_file
 
 import mmstore as mm
+from tests.formats.optional import torch
 
 GOOD = {"w": np.arange(3, dtype="f4")}
 

@@ -1,20 +1,24 @@
 """What only a real process shows: pipes, terminals, signals, imports and memory."""
 
 import functools
+import io
+import json
 import os
-import pty
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 
+import numpy as np
 import pytest
-import torch
 
 import mmstore as mm
 from mmstore import progress
+from mmstore.cli._main import run
 from tests.bits import assert_same, noise
+from tests.formats.optional import HAS_TORCH, torch
 from tests.streams import run_python
+from tests.systems import WINDOWS
 
 MMSTORE = [sys.executable, "-m", "mmstore"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -27,7 +31,7 @@ def source(cli):
 
 
 def on_a_terminal(command, **environment):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     env = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"}
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
     with subprocess.Popen(command, env=env | environment, **streams) as process:
@@ -46,7 +50,7 @@ def test_a_file_goes_through_pipes_and_redirections():
             [*MMSTORE, "convert", "-", "-"], stdin=file, stdout=subprocess.PIPE
         )
     with first, open("b.mms", "wb") as file:
-        command = [*MMSTORE, "convert", "-", "/dev/stdout"]
+        command = [*MMSTORE, "convert", "-", "-" if WINDOWS else "/dev/stdout"]
         second = subprocess.run(command, stdin=first.stdout, stdout=file, stderr=subprocess.PIPE)
     assert (first.returncode, second.returncode, second.stderr) == (0, 0, b"")
     assert_same(mm.load("b.mms"), STATE)
@@ -55,7 +59,12 @@ def test_a_file_goes_through_pipes_and_redirections():
 def test_a_piped_store_keeps_its_snapshots(cli, monkeypatch):
     with mm.open("a.mms", "r+") as store:
         store.snapshot("best")
-    with subprocess.Popen(["cat", "a.mms"], stdout=subprocess.PIPE, text=True) as cat:
+    command = [
+        sys.executable,
+        "-c",
+        "import sys; sys.stdout.buffer.write(open('a.mms', 'rb').read())",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as cat:
         monkeypatch.setattr(sys, "stdin", cat.stdout)
         assert cli("verify", "-", "--json").json["snapshots"] == ["best"]
 
@@ -67,6 +76,61 @@ def test_a_closed_pipe_ends_the_command_quietly():
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
+def test_text_for_a_reader_that_has_gone_ends_the_command_quietly():
+    out, into = os.pipe()
+    os.close(out)
+    with open(into, "wb") as pipe:
+        command = [*MMSTORE, "verify", "a.mms", "a.mms"]
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
+    assert (result.stderr, result.returncode) == (b"", 141)
+
+
+def test_the_null_device_is_no_terminal_and_not_standard_output():
+    result = subprocess.run([*MMSTORE, "convert", "a.mms", "-"], stdout=subprocess.DEVNULL)
+    assert result.returncode == 0
+    null = "NUL" if WINDOWS else os.devnull
+    result = subprocess.run([*MMSTORE, "convert", "a.mms", null, "--json"], **PIPES)
+    assert (result.stderr, json.loads(result.stdout)["tensors"]) == (b"", 1)
+
+
+@pytest.mark.windows
+def test_no_file_is_written_to_the_console(cli):
+    assert "CON" in cli("convert", "a.mms", "CON").error  # a terminal, or there is none to open
+    assert os.listdir() == ["a.mms"]
+
+
+def test_wildcards_are_expanded_where_the_shell_does_not(cli):
+    mm.save(STATE, "[b].mms")
+    if WINDOWS:
+        assert cli("verify", "*.mms").out == cli("verify", "[b].mms", "a.mms").out != ""
+        assert cli("verify", "[b]*").out == cli("verify", "[b].mms").out
+    else:
+        assert "No such file" in cli("verify", "*.mms").error
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "info 重.mms",
+        "show 重.mms",
+        "diff 重.mms a.mms",
+        "verify 重.mms",
+        "info 重.mms --json",
+        "info 重",
+    ],
+)
+def test_what_the_code_page_lacks_is_spelled_out(line):
+    mm.save({"é": {"重": np.arange(99.0)}}, "重.mms")
+    stream = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    with redirect_stdout(stream), redirect_stderr(stream):
+        assert run(line.split()) == {"diff 重.mms a.mms": 1, "info 重": 2}.get(line, 0)
+    text = stream.buffer.getvalue().decode("cp1252")
+    assert "\\u91cd" in text and "?" not in text
+    if "--json" in line:
+        assert json.loads(text)["file"] == "重.mms"
+
+
+@pytest.mark.posix
 def test_a_closed_standard_error_changes_no_answer():
     for file, status in (("a.mms", 0), ("missing.mms", 2)):
         command = ["sh", "-c", '"$@" 2>&-', "sh", *MMSTORE, "verify", file, "--json"]
@@ -81,6 +145,7 @@ def test_a_closed_standard_output_is_refused_before_any_work(cli):
     assert os.listdir() == ["a.mms"]
 
 
+@pytest.mark.posix
 def test_ctrl_c_gives_one_line_and_no_file():
     command = [*MMSTORE, "convert", "-", "b.mms"]
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job won't
@@ -94,6 +159,7 @@ def test_ctrl_c_gives_one_line_and_no_file():
     assert os.listdir() == ["a.mms"]
 
 
+@pytest.mark.posix
 def test_a_terminal_gets_colour_and_a_bar_and_never_a_file():
     code = """if True:
         import threading
@@ -113,7 +179,7 @@ def test_a_terminal_gets_colour_and_a_bar_and_never_a_file():
 @pytest.mark.parametrize(
     ("files", "slow"),
     [
-        ("b.mms b.safetensors b.npz b.pt b.params b.tf", ""),
+        (f"b.mms b.safetensors b.npz {'b.pt' * HAS_TORCH} b.params b.tf", ""),
         ("b.zarr", "ml_dtypes zarr"),
         ("scalar.mms", "ml_dtypes"),
     ],
@@ -142,6 +208,7 @@ def test_info_lists_bfloat16_the_same_without_slow_imports(cli, files, slow):
     assert (result.stderr, result.stdout) == ("", f"{expected}{slow}\n")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads its peak of memory from /proc")
 def test_a_large_tensor_is_streamed():
     with mm.open("big.mms", "w") as store:
         store.create("x", mm.Desc((12_000, 8_000)))  # 384 MB

@@ -4,10 +4,10 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import load_file
 
 import mmstore as mm
+from tests.formats.optional import HAS_TORCH, torch
 
 Q8 = gguf.GGMLQuantizationType.Q8_0
 WEIGHT = np.random.default_rng(0).standard_normal((3, 64), np.float32)
@@ -99,7 +99,7 @@ def test_packed_types_are_bits_and_have_no_tolerance(cli):
     assert cli("diff", "a.mms", "o.safetensors").status == 0
 
 
-class Grouped(torch.Tensor):
+class Grouped(torch.Tensor if HAS_TORCH else object):
     def __new__(cls, codes, group):
         return torch.Tensor._make_wrapper_subclass(cls, (8,), dtype=torch.float32)
 

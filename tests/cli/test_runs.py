@@ -141,7 +141,7 @@ def test_the_values_of_every_rank_are_verified(cli):
     assert (first["ranks"], first["bytes"]) == (2, sum(map(os.path.getsize, ranks[1])))
     report = cli("verify", "run", "--json").json
     assert (report["damaged_steps"], report["latest"]) == ([2, 3], 1)
-    assert "skipped: run/step-000000000004: unfinished" in cli("verify", "run").out
+    assert f"skipped: run{os.sep}step-000000000004: unfinished" in cli("verify", "run").out
     assert cli("verify", "run/step-000000000002", "--json").json["damaged"] == ["1/running_mean"]
 
 

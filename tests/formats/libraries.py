@@ -3,10 +3,13 @@
 import gc
 import os
 import zipfile
+from contextlib import suppress
 
 import gguf
 import h5py
 import numpy as np
+
+from tests.systems import WINDOWS
 
 Q = gguf.GGMLQuantizationType
 
@@ -61,4 +64,11 @@ def small_keras(path, compression=zipfile.ZIP_STORED):
 
 def descriptors():
     gc.collect()
-    return len(os.listdir("/dev/fd"))
+    if not WINDOWS:
+        return len(os.listdir("/dev/fd"))
+    count = 0
+    for fd in range(2048):
+        with suppress(OSError):
+            os.get_inheritable(fd)
+            count += 1
+    return count

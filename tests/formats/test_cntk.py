@@ -16,6 +16,7 @@ from mmstore.formats import cntk
 from tests.formats import wire
 from tests.formats.wire import exactly, message, number
 from tests.native.helpers import run_python
+from tests.systems import WINDOWS
 
 FIXTURES = wire.DATA / "cntk"
 CASES = sorted(path.name.split(".")[0] for path in FIXTURES.glob("*.expected.json"))
@@ -177,7 +178,9 @@ def test_arrays_are_the_bytes_of_the_file(path, encode):
     with mm.open(path) as store, open(path, "r+b") as file:
         views = [np.asarray(tensor) for tensor in store.values()]
         assert list(map(exactly, views)) == list(map(exactly, arrays))
-        os.pwrite(file.fileno(), bytes(96), data.index(arrays[3].tobytes()))
+        file.seek(data.index(arrays[3].tobytes()))
+        file.write(bytes(96))
+        file.flush()
         assert not views[3].any()
 
 
@@ -258,7 +261,7 @@ def test_nesting_up_to_the_limit_converts(path):
 )
 def test_each_truncation(path, name):
     path.write_bytes((FIXTURES / name).read_bytes() if name else framed(model(np.ones(5))))
-    for size in reversed(range(path.stat().st_size)):
+    for size in reversed(range(0, path.stat().st_size, 13 if WINDOWS else 1)):  # Wine is slow
         os.truncate(path, size)
         with pytest.raises(mm.FormatError, match=path.name):
             mm.open(path)
@@ -283,9 +286,9 @@ def fuzz(count):
 
 def test_fuzzed_files():
     code = """
-        import resource
+        from tests.formats.optional import limit_memory
         from tests.formats.test_cntk import fuzz
-        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        limit_memory()
         print(fuzz(300))
     """
     assert 50 < int(run_python(code)) < 1200

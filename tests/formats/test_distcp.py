@@ -7,19 +7,26 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import mmstore as mm
+from tests.bits import assert_same
 from tests.formats.libraries import descriptors
+from tests.formats.optional import HAS_TORCH, optional, torch
 from tests.streams import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 RANKS = Path(__file__).parents[1] / "data/distcp/four_ranks"
 ALONE = RANKS.with_name("no_collectives")
-GRID = torch.arange(35.0).reshape(5, 7)
-MODEL = {"tiles": GRID, "columns": GRID.bfloat16(), "few": torch.arange(2), "whole": GRID + 1}
+VALUES = np.arange(35, dtype="f4").reshape(5, 7)
+MODEL = {
+    "tiles": VALUES,
+    "columns": VALUES.astype("bfloat16"),
+    "few": np.arange(2),
+    "whole": VALUES + 1,
+}
+GRID = torch.tensor(VALUES) if HAS_TORCH else None
+dcp = optional("torch.distributed.checkpoint")
+state_dicts = optional("torch.distributed.checkpoint.state_dict")
 
 
 class Odd:
@@ -42,7 +49,7 @@ def test_slices_of_four_ranks_are_put_together(tmp_path):
     for source in (RANKS, RANKS / ".metadata", tmp_path / "one.mms"):
         found = mm.load(source)
         assert list(found["model"]) == list(MODEL)
-        torch.testing.assert_close(found.pop("model"), MODEL, rtol=0, atol=0)
+        assert_same(found.pop("model"), MODEL)
         assert found == {"step": 7, **{f"rank{rank}": rank for rank in range(4)}}
 
 
@@ -51,9 +58,9 @@ def test_a_store_reads_any_part_pickles_and_holds_no_descriptor():
     with mm.open(RANKS) as store:
         part = np.zeros(90, np.uint8)
         store["model/tiles"]._view.buffer.read_into(part, 13)
-        assert part.tobytes() == GRID.numpy().tobytes()[13:103]
+        assert part.tobytes() == VALUES.tobytes()[13:103]
         assert descriptors() == before
-        for name, expected in (("model/whole", GRID + 1), ("model/tiles", GRID)):
+        for name, expected in (("model/whole", VALUES + 1), ("model/tiles", VALUES)):
             assert pickle.loads(pickle.dumps(store[name])).numpy().tolist() == expected.tolist()
 
 
@@ -69,7 +76,7 @@ def test_no_library_is_imported():
 @pytest.mark.parametrize("single", [True, False])
 def test_structure_and_values(tmp_path, single):
     state = {
-        "a.b": {"list": [GRID.T, {"x": GRID[1:3]}, 5], "pair": (GRID, 2), "text": "é"},
+        "a.b": {"list": [torch.t(GRID), {"x": GRID[1:3]}, 5], "pair": (GRID, 2), "text": "é"},
         "empty": torch.zeros(0, 3),
         "scalar": torch.tensor(True),
         "plain": [1.5, None, [2]],
@@ -86,13 +93,16 @@ def test_an_unknown_value_fails_alone(tmp_path):
         mm.load(tmp_path)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+@pytest.mark.parametrize("kind", ["Adam", "SGD"])
 @pytest.mark.parametrize("by_name", [True, False])
 def test_training_resumes_exactly(tmp_path, kind, by_name):
     def start(seed):
         torch.manual_seed(seed)
         model = torch.nn.Sequential(torch.nn.Linear(7, 3), torch.nn.BatchNorm1d(3))
-        return {"model": model, "optimizer": kind(model.parameters(), lr=0.1 + seed)}
+        return {
+            "model": model,
+            "optimizer": getattr(torch.optim, kind)(model.parameters(), lr=0.1 + seed),
+        }
 
     def step(model, optimizer):
         optimizer.zero_grad()
@@ -101,7 +111,11 @@ def test_training_resumes_exactly(tmp_path, kind, by_name):
         return copy.deepcopy(model.state_dict())
 
     step(**(run := start(0)))
-    states = get_state_dict(*run.values()) if by_name else [p.state_dict() for p in run.values()]
+    states = (
+        state_dicts.get_state_dict(*run.values())
+        if by_name
+        else [p.state_dict() for p in run.values()]
+    )
     dcp.save(dict(zip(run, states, strict=True)), checkpoint_id=tmp_path)
     resumed = mm.load(tmp_path, into=start(1))
     torch.testing.assert_close(step(**resumed), step(**run), rtol=0, atol=0)
@@ -122,7 +136,7 @@ def test_a_schedule_keeps_its_milestones(tmp_path):
 
 def test_ranks_that_saved_without_collectives():
     found = mm.load(ALONE, exclude=["position", "noise"])
-    torch.testing.assert_close(found.pop("model"), MODEL, rtol=0, atol=0)
+    assert_same(found.pop("model"), MODEL)
     assert found == {"step": 7, **{f"rank{rank}": rank for rank in range(4)}}
     for name in ("position", "noise"):
         with pytest.raises(mm.UnsupportedError, match=f"'{name}'.*differs between the ranks"):

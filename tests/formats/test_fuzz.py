@@ -7,8 +7,8 @@ import faulthandler
 import gzip
 import os
 import random
-import resource
 import shutil
+import sys
 import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -102,16 +102,28 @@ def mutate(data, rng):
 @contextmanager
 def bounded(allowance):
     """Turn a huge allocation into `MemoryError`, and a hang into a traceback and an exit."""
-    old = resource.getrlimit(resource.RLIMIT_AS)
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + allowance, old[1]))
     faulthandler.dump_traceback_later(120, exit=True, file=2)
     try:
-        with warnings.catch_warnings():
+        with address_space(allowance), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
         faulthandler.cancel_dump_traceback_later()
+
+
+@contextmanager
+def address_space(allowance):
+    if sys.platform != "linux":  # which alone enforces such a limit
+        yield
+        return
+    import resource
+
+    old = resource.getrlimit(resource.RLIMIT_AS)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + allowance, old[1]))
+    try:
+        yield
+    finally:
         resource.setrlimit(resource.RLIMIT_AS, old)
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import mmstore as mm
 from tests.formats.libraries import Q, blocks, descriptors, small_gguf, write_gguf
+from tests.formats.optional import symlink
 from tests.streams import Trickle, saved, sources
 
 VALUES = np.random.default_rng(0).normal(size=(4, 64)).astype("f4")
@@ -222,7 +223,7 @@ def test_a_split_model_is_whole_or_refused(tmp_path):
     write_gguf(tmp_path / "m.gguf", tensors, split_max_tensors=1)
     parts, before = sorted(tmp_path.iterdir()), descriptors()
     parts[0].rename(tmp_path / "blob")
-    parts[0].symlink_to("blob")
+    symlink(parts[0], "blob")
     for part in parts:
         with mm.open(part) as store:
             assert list(store) == list(tensors) and store.attrs == {"general.architecture": "llama"}

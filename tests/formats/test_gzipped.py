@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import mmstore as mm
 from mmstore.files.local import BytesFile
 from mmstore.formats import gzip as gzipped
 from mmstore.system.file import File
 from tests.api.servers import Web, serving
+from tests.formats.optional import torch
 
 DATA = Path(__file__).parents[1] / "data"
 SLACK, MB = 64 << 10, 1 << 20

@@ -17,6 +17,7 @@ import mmstore as mm
 from mmstore.formats.hdf5.library import running_child
 from mmstore.system.child import Child
 from tests.formats.libraries import descriptors, small_hdf5, small_keras
+from tests.systems import WINDOWS
 
 pytestmark = pytest.mark.usefixtures("hdf5_child")
 VALUES = np.arange(6 * 70, dtype="f4").reshape(6, 70)
@@ -40,7 +41,9 @@ def test_contiguous_datasets_are_mapped(path, options, version):
         for kind in kinds:
             mapped = store[kind].numpy()
             np.testing.assert_array_equal(mapped, VALUES.astype(kind), strict=True)
-            os.pwrite(raw.fileno(), np.ones(1, kind).tobytes(), offsets[kind])
+            raw.seek(offsets[kind])
+            raw.write(np.ones(1, kind).tobytes())
+            raw.flush()
             assert mapped[0, 0] == 1
 
 
@@ -110,7 +113,9 @@ def test_links_are_ties_and_a_cycle_ends(path):
 
 
 def test_what_cannot_be_read_is_listed_and_no_other_file_is_opened(path, tmp_path):
-    os.mkfifo(other := str(tmp_path / "other"))  # so that opening it would never end
+    other = str(tmp_path / "other")
+    if not WINDOWS:
+        os.mkfifo(other)  # so that opening it would never end
     with h5py.File(path, "w") as file:
         file["w"], file["link"] = VALUES, h5py.ExternalLink(other, "/w")
         file["through"], file["loop"] = h5py.SoftLink("/link/w"), h5py.SoftLink("/loop")
@@ -185,7 +190,9 @@ def test_verify_decodes_only_what_was_written_of_a_vast_dataset(path):
             vast[:6, :70] = vast[6000:6006, 700:770] = VALUES
         start = vast.id.get_chunk_info_by_coord((6000, 700)).byte_offset
     with open(path, "r+b") as raw:
-        os.pwrite(raw.fileno(), b"damage", start + 9)
+        raw.seek(start + 9)
+        raw.write(b"damage")
+        raw.flush()
     with mm.open(path) as store:
         assert store.verify().damaged == ["bad"]
 
@@ -253,12 +260,12 @@ def test_the_child_is_replaced_in_a_fork_and_ends_with_the_store(path, hdf5_chil
     before = descriptors()
     with mm.open(small_hdf5(path)) as store:
         process = running_child("")._process
-        if not (pid := os.fork()):
+        if not (WINDOWS or (pid := os.fork())):
             try:
                 os._exit(int(store["g/z"].numpy().sum() != 1225))
             finally:
                 os._exit(2)
-        assert os.waitpid(pid, 0)[1] == 0 and process.poll() is None
+        assert (WINDOWS or os.waitpid(pid, 0)[1] == 0) and process.poll() is None
     assert process.poll() is not None
     del store
     assert descriptors() == before

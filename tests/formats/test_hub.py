@@ -6,21 +6,29 @@ import pickle
 
 import numpy as np
 import pytest
-import safetensors.torch
-import torch
-from huggingface_hub import save_torch_state_dict
+import safetensors.numpy
 
 import mmstore as mm
 from tests.bits import assert_same
+from tests.formats.optional import HAS_TORCH, optional, safetensors_torch, symlink, torch
 
-STATE = {f"layers.{index}.weight": torch.full((4, 4), float(index)) for index in range(5)}
+STATE = {f"layers.{index}.weight": np.full((4, 4), index, "f4") for index in range(5)}
 INDEX = "model.safetensors.index.json"
+hub = optional("huggingface_hub", "torch")
 
 
 @pytest.fixture
 def model(tmp_path):
     (folder := tmp_path / "model").mkdir()
-    save_torch_state_dict(STATE, folder, max_shard_size=130)
+    places = {
+        name: f"model-0000{at // 2 + 1}-of-00003.safetensors" for at, name in enumerate(STATE)
+    }
+    for file in set(places.values()):
+        shard = {name: array for name, array in STATE.items() if places[name] == file}
+        safetensors.numpy.save_file(shard, folder / file, {"format": "pt"})
+    (folder / INDEX).write_text(
+        json.dumps({"metadata": {"total_size": 320}, "weight_map": places}, indent=2)
+    )
     return folder
 
 
@@ -37,7 +45,8 @@ def edit_index(folder, **changes):
 @pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "pickle"])
 @pytest.mark.parametrize("size", [130, 10**6], ids=["shards", "whole"])
 def test_a_directory_and_its_index_load(tmp_path, safe, size):
-    save_torch_state_dict(STATE, tmp_path, max_shard_size=size, safe_serialization=safe)
+    state = {name: torch.tensor(array) for name, array in STATE.items()}
+    hub.save_torch_state_dict(state, tmp_path, max_shard_size=size, safe_serialization=safe)
     (tmp_path / "config.json").write_text("{}")
     indexes = list(tmp_path.glob("*.index.json"))
     assert len(indexes) == (size == 130)
@@ -62,7 +71,7 @@ def test_the_links_of_the_hubs_cache_are_followed(model, tmp_path):
     (cache / "refs/main").write_text("abc")
     for number, file in enumerate(sorted(model.iterdir())):
         file.rename(cache / f"blobs/{number}")
-        (cache / "snapshots/abc" / file.name).symlink_to(f"../../blobs/{number}")
+        symlink(cache / "snapshots/abc" / file.name, f"../../blobs/{number}")
     for source in (cache, cache / "snapshots/abc", cache / "snapshots/abc" / INDEX):
         assert_same(load_sorted(source), STATE)
 
@@ -95,7 +104,7 @@ def test_a_stale_entry_fails_only_when_it_is_asked_for(model, path, shard, cause
     for call in (
         lambda: np.asarray(store["w"]),
         lambda: mm.load(model),
-        lambda: mm.load(model, mmap=True, framework="torch"),
+        lambda: mm.load(model, mmap=True, framework="torch" if HAS_TORCH else "numpy"),
         lambda: mm.transfer(model, path),
     ):
         with pytest.raises(mm.CorruptError, match=f"tensor 'w' .*{shard}.*{cause}"):
@@ -107,7 +116,7 @@ def test_a_tensor_that_the_index_leaves_out_counts_unless_two_shards_have_it(mod
     first, second, _ = sorted(model.glob("*.safetensors"))
     extra = {"once": torch.ones(1), "twice": torch.ones(1)}
     for file, added in ((first, extra), (second, {"twice": torch.zeros(1)})):
-        safetensors.torch.save_file(safetensors.torch.load(file.read_bytes()) | added, file)
+        safetensors_torch.save_file(safetensors_torch.load(file.read_bytes()) | added, file)
     assert mm.load(model, select="once")["once"].tolist() == [1]
     with pytest.raises(mm.CorruptError, match="'twice' is in both"):
         mm.load(model)
@@ -148,7 +157,7 @@ def test_a_store_of_shards_pickles_refreshes_and_closes(model, name, monkeypatch
     assert_same(mm.load(store, mmap=True), STATE)
 
     new = {"layers.4.weight": torch.ones(2)}
-    safetensors.torch.save_file(new, model / "new")
+    safetensors_torch.save_file(new, model / "new")
     (model / "new").replace(model / "model-00003-of-00003.safetensors")
     with pytest.raises(mm.MismatchError, match="replaced"):
         list(pickle.loads(data))

@@ -4,16 +4,18 @@ import errno
 import json
 import os
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 
 import mmstore as mm
 from mmstore.formats import huggingface
 from mmstore.system.file import Directory, File
 from tests.bits import assert_same
+from tests.formats.optional import PRIVATE, optional, symlink, torch
+from tests.systems import WINDOWS
 
 INDEX = "model.safetensors.index.json"
 
@@ -47,7 +49,8 @@ def by_library(index):
 
 @pytest.mark.parametrize(("size", "count"), [("5GB", 1), ("1KB", 9)])
 def test_transformers_opens_a_model_with_tied_weights(index, size, count):
-    from transformers import GPT2Config, GPT2LMHeadModel
+    transformers = optional("transformers", "torch")
+    GPT2Config, GPT2LMHeadModel = transformers.GPT2Config, transformers.GPT2LMHeadModel
 
     config = GPT2Config(vocab_size=50, n_positions=8, n_embd=8, n_layer=1, n_head=1)
     model = GPT2LMHeadModel(config).eval()
@@ -112,7 +115,7 @@ def test_what_would_mislead_is_refused_before_anything_changes(index):
     mm.save(state(1), single := index.parent / "model.safetensors")
     with pytest.raises(mm.UnsupportedError, match=r"take .*model\.safetensors in place"):
         save(state(2), index)
-    index.symlink_to(single.rename(index.parent / "blob"))
+    symlink(index, single.rename(index.parent / "blob"))
     with pytest.raises(mm.UnsupportedError, match="symbolic link"):
         save(state(2), index)
     assert files(index) == ["blob", INDEX]
@@ -125,7 +128,7 @@ def test_a_save_replaces_its_own_source_and_nothing_else(index, links, monkeypat
 
     if not links:
         monkeypatch.setattr(Directory, "link", link)
-        monkeypatch.delattr(os, "O_TMPFILE")
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     others = ["model.fp16-00001-of-00001.safetensors", "other-00001-of-00003.safetensors"]
     for name in others:
         (index.parent / name).touch()
@@ -138,15 +141,18 @@ def test_a_save_replaces_its_own_source_and_nothing_else(index, links, monkeypat
     mm.transfer(index, index)
     assert files(index) == sorted([*names(1), INDEX, *others])
     assert_same(by_library(index), {name: a.astype("f8") for name, a in state(1).items()})
-    assert (index.parent / names(1)[0]).stat().st_mode & 0o777 == 0o600
+    assert (index.parent / names(1)[0]).stat().st_mode & 0o777 == PRIVATE
 
 
 def before_each_operation(patch, call):
     def wrapped(real):
-        return lambda *arguments: (call(), real(*arguments))[1]
+        return lambda *arguments, **options: (call(), real(*arguments, **options))[1]
 
     patch.setattr(os, "fsync", lambda fd: None)
-    for cls, methods in {File: "write sync", Directory: "link rename remove"}.items():
+    for cls, methods in {
+        File: "write sync",
+        Directory: "link rename rename_sparing remove",
+    }.items():
         for name in methods.split():
             patch.setattr(cls, name, wrapped(getattr(cls, name)))
 
@@ -204,13 +210,15 @@ def test_a_reader_never_mixes_the_shards_of_two_saves(index, monkeypatch):
     def read_shard(path, mode):
         if path.endswith(names(3)[1]):
             monkeypatch.undo()
-            save(state(2), index)
+            with suppress(*[mm.BusyError] * WINDOWS):  # where the reader may keep its index
+                save(state(2), index)
+                saved.append(2)
         return real(path, mode)
 
     save(state(1), index)
-    real = huggingface._read_shard
+    real, saved = huggingface._read_shard, [1]
     monkeypatch.setattr(huggingface, "_read_shard", read_shard)
-    assert_same(mm.load(index), state(2))
+    assert_same(mm.load(index), state(saved[-1]))
 
 
 def test_a_wrapped_module_is_saved_under_the_names_that_transformers_knows(index):

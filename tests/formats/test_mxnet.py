@@ -12,11 +12,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
-import torch
 
 import mmstore as mm
 from mmstore.formats.mxnet import records
 from tests.formats.fuzzing_pickles import assert_refused_or_read
+from tests.formats.optional import torch
 
 DATA = pathlib.Path(__file__).parents[1] / "data/mxnet"
 CASES = sorted(path.name.partition(".")[0] for path in DATA.glob("*.expected.json"))
@@ -254,14 +254,15 @@ CHANGED = {
     "tuple": ((ONES,), "a tuple, which loads as a list", list),
     "named": (collections.namedtuple("Pair", "a")(ONES), "a namedtuple, which", list),
     "counter": (collections.Counter(a=ONES), "a counter, which loads as a dict", dict),
-    "state dict": (torch.nn.Linear(1, 1).state_dict(), "`_metadata`", dict),
-    "module": (torch.nn.Linear(1, 1), "`_metadata`.*outside its state dict", dict),
+    "state dict": (lambda: torch.nn.Linear(1, 1).state_dict(), "`_metadata`", dict),
+    "module": (lambda: torch.nn.Linear(1, 1), "`_metadata`.*outside its state dict", dict),
 }
 
 
 @pytest.mark.parametrize("case", CHANGED)
 def test_a_container_that_does_not_come_back_as_it_was_is_said(case, tmp_path):
     value, message, kind = CHANGED[case]
+    value = value() if callable(value) else value
     with pytest.warns(RuntimeWarning, match=message):
         mm.save(value, tmp_path / "x.params")
     assert type(mm.load(tmp_path / "x.params")) is kind

@@ -6,21 +6,23 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors
-import safetensors.torch
-import torch
 
 import mmstore as mm
 from mmstore.layout.dtypes import NARROW
 from tests.bits import assert_same, noise
+from tests.formats.optional import HAS_TORCH, safetensors_torch, torch
 from tests.formats.test_safetensors import entry, file_of
 from tests.streams import saved, sources
 
-PAIRS = torch.float4_e2m1fn_x2
-OF_TORCH = [name for name in NARROW if hasattr(torch, name)]
+PAIRS = torch.float4_e2m1fn_x2 if HAS_TORCH else None
+OF_TORCH = [name for name in NARROW if HAS_TORCH and hasattr(torch, name)]
 OF_ML_DTYPES = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}
 OF_ML_DTYPES |= {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4)}
 CODES = {"F4": "float4_e2m1fn", "F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"}
+
+
+def deserialize(data):
+    return pytest.importorskip("safetensors", "0.6").deserialize(data)
 
 
 def of_torch(name="float4_e2m1fn_x2", shape=(3, 4), seed=0):
@@ -38,7 +40,7 @@ def bits(tensor):
 
 def test_f4_is_what_the_library_gives_torch(tmp_path, path):
     state = {"q": of_torch(), "empty": of_torch(shape=(0, 2)), "norm": torch.ones(2)}
-    data = safetensors.torch.save(state)
+    data = safetensors_torch.save(state)
     for mmap in (False, True):
         for source in sources(data, tmp_path):
             loaded = mm.load(source, framework="torch", mmap=mmap)
@@ -53,7 +55,7 @@ def test_f4_is_what_the_library_gives_torch(tmp_path, path):
     with mm.map_network(path, network, "r"):
         assert bits(network["q"]) == bits(state["q"])
     mm.save({"q": tensor, "t": state["q"].T}, copy := tmp_path / "copy.safetensors")
-    theirs = safetensors.torch.load_file(copy)
+    theirs = safetensors_torch.load_file(copy)
     assert (bits(theirs["q"]), bits(theirs["t"])) == (bits(state["q"]), bits(state["q"].T))
 
 
@@ -67,7 +69,7 @@ def test_a_file_goes_through_a_native_one_byte_for_byte(tmp_path, path, code, sh
             assert store.verify().ok
             assert store["q"].shape == shape or (code == "F4" and shape[-1] % 2 == 0)
             again = saved(store, format="safetensors")
-        assert safetensors.deserialize(again) == safetensors.deserialize(data)
+        assert deserialize(again) == deserialize(data)
 
 
 @pytest.mark.parametrize("code", CODES)
@@ -77,7 +79,7 @@ def test_values_are_packed_lowest_bits_first_and_come_back(tmp_path, code):
     mm.save(state, file := tmp_path / "a.safetensors")
     number = sum(int(v) << width * i for i, v in enumerate(values.view("u1").flat))
     expected = {"shape": [6, 4], "dtype": code, "data": number.to_bytes(3 * width, "little")}
-    assert dict(safetensors.deserialize(file.read_bytes()))["q"] == expected
+    assert dict(deserialize(file.read_bytes()))["q"] == expected
     mm.save(state, index := tmp_path / "b.safetensors.index.json", options={"max_shard_size": 1})
     for source in (index, *sources(file.read_bytes(), tmp_path)):
         assert_same(loaded := mm.load(source), state)
@@ -117,8 +119,9 @@ def test_every_type_is_kept(path, format):
             assert list(map(bits, found.values())) == list(map(bits, tensors.values()))
 
 
-@pytest.mark.parametrize("array", [of_torch(), of_ml_dtypes("float6_e2m3fn"), of_ml_dtypes("int4")])
-def test_no_cast_is_made(path, tmp_path, array):
+@pytest.mark.parametrize("name", ["pairs", "float6_e2m3fn", "int4"])
+def test_no_cast_is_made(path, tmp_path, name):
+    array = of_torch() if name == "pairs" else of_ml_dtypes(name)
     mm.save({"q": array, "f": np.ones((3, 4), "f4")}, path)
     narrow = mm.open(path)["q"].dtype
     for call in (
@@ -131,9 +134,9 @@ def test_no_cast_is_made(path, tmp_path, array):
     ):
         with pytest.raises(mm.UnsupportedError, match=r"cannot cast|never cast"):
             call()
-    for name in ("a.npy", "a.params", "a.zarr"):
+    for file in ("a.npy", "a.params", "a.zarr"):
         with pytest.raises(mm.UnsupportedError, match=r"float4|float6|int4"):
-            mm.save({"q": array}, tmp_path / name)
+            mm.save({"q": array}, tmp_path / file)
 
 
 def test_the_error_of_a_cast_gives_the_values_of_pairs():
@@ -149,7 +152,10 @@ def test_the_frozen_files():
     folder = Path(__file__).parents[1] / "data/narrow-1"
     for name in ("narrow.mms", "narrow.safetensors", "narrow.safetensors.index.json"):
         loaded = mm.load(folder / name)
-        assert bits(loaded["pairs"]) == (PAIRS, [[0x21, 0x43]])
+        pairs = loaded["pairs"]
+        assert (
+            bits(pairs) == (PAIRS, [[0x21, 0x43]]) if HAS_TORCH else pairs.tobytes() == b"\x21\x43"
+        )
         assert loaded["float4"].astype("f4").tolist() == [[0.5, -6]]
         assert loaded["float6"].astype("f4").tolist() == [0.125, 1, -2, 7.5]
         assert loaded["tied"] is loaded["float4"] and loaded["step"] == 7

@@ -10,10 +10,10 @@ from pathlib import PureWindowsPath
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 import mmstore as mm
 from tests.bits import DTYPES, NUMPY_DTYPES, assert_same, noise
+from tests.formats.optional import torch
 from tests.streams import Trickle, saved, sources
 
 ARRAYS = {

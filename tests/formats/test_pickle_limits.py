@@ -4,18 +4,20 @@ import gzip
 import io
 import pickle
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import mmstore as mm
 from mmstore.formats.unpickling import parser
+from tests.formats.optional import torch
 from tests.formats.test_unpickling import Reduces
 
-OLD = io.BytesIO()
-torch.save(None, OLD, _use_new_zipfile_serialization=False)
-OLD_START = OLD.getvalue()[: OLD.getvalue().index(b"\x80\x02N.")]
+OLD = io.BytesIO((Path(__file__).parents[1] / "data/torch/legacy_views.pt").read_bytes())
+for _ in ("magic", "version", "system"):
+    pickle.load(OLD)
+OLD_START = OLD.getvalue()[: OLD.tell()]
 
 
 def zipped(data, method=zipfile.ZIP_DEFLATED):

@@ -17,11 +17,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
-import torch
-from torch import nn
 
 import mmstore as mm
 from tests.formats.fuzzing_pickles import assert_refused_or_read
+from tests.formats.optional import nn, torch
 from tests.streams import run_python
 
 DATA = pathlib.Path(__file__).parents[1] / "data/torch"
@@ -504,8 +503,9 @@ def test_what_a_failed_save_leaves_is_explained(tmp_path):
         mm.load(tmp_path / "x.pt")
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64], ids=str)
-def test_a_tensor_that_an_older_torch_saved_from_a_tpu(tmp_path, dtype):
+@pytest.mark.parametrize("name", ["bfloat16", "int64"])
+def test_a_tensor_that_an_older_torch_saved_from_a_tpu(tmp_path, name):
+    dtype = getattr(torch, name)
     values = torch.arange(6).reshape(2, 3).to(dtype)
     array = (values.float() if dtype.is_floating_point else values).numpy()
 

@@ -5,11 +5,10 @@ import io
 
 import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import mmstore as mm
 from tests.bits import assert_same, noise
+from tests.formats.optional import nn, torch
 from tests.streams import saved, sources
 
 

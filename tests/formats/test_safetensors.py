@@ -2,17 +2,16 @@
 
 import json
 import struct
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors
-import safetensors.torch
-import torch
-from torch import nn
 
 import mmstore as mm
 from tests.bits import NUMPY_DTYPES, SHARED_FLOATS, assert_same, noise
+from tests.formats.optional import nn, safetensors_torch, torch
 from tests.streams import sources
 
 
@@ -36,7 +35,7 @@ def test_every_dtype_and_shape(tmp_path):
         dtype = getattr(torch, name)
         bits = noise((3, 5 * dtype.itemsize), "bool" if name == "bool" else "uint8")
         tensors[f"é/{name}.weight"] = torch.from_numpy(bits).view(dtype)
-    data = safetensors.torch.save(tensors)
+    data = safetensors_torch.save(tensors)
     for options in ({}, {"mmap": True}, {"framework": "torch"}):
         for source in sources(data, tmp_path):
             loaded = mm.load(source, **options)
@@ -46,7 +45,7 @@ def test_every_dtype_and_shape(tmp_path):
 
 def test_metadata_becomes_attrs_and_survives_conversion(tmp_path, path):
     file = tmp_path / "m.safetensors"
-    safetensors.torch.save_file({"w": torch.ones(2)}, file, {"format": "pt", "é": "1"})
+    safetensors_torch.save_file({"w": torch.ones(2)}, file, {"format": "pt", "é": "1"})
     for name in (file, mm.transfer(file, path)):
         with mm.open(name) as store:
             assert dict(store.attrs) == {"format": "pt", "é": "1"}
@@ -54,7 +53,7 @@ def test_metadata_becomes_attrs_and_survives_conversion(tmp_path, path):
 
 
 def test_a_file_with_no_tensors(tmp_path):
-    for data in (safetensors.torch.save({}), file_of({})):
+    for data in (safetensors_torch.save({}), file_of({})):
         assert [mm.load(source) for source in sources(data, tmp_path)] == [{}] * 3
 
 
@@ -64,15 +63,16 @@ def test_a_tied_model_loads_from_the_one_name_that_the_library_keeps(path):
         model[1].weight = model[0].weight
         return model
 
-    safetensors.torch.save_model(source := build(), str(path))
+    safetensors_torch.save_model(source := build(), str(path))
     assert_same(mm.load(path, into=build()).state_dict(), source.state_dict())
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
 def test_data_that_is_unaligned_and_out_of_order(tmp_path, framework):
+    pytest.importorskip(framework)
     header = {"b": entry(1, 9, [1], "F64"), "none": entry(1, 1), "a": entry(0, 1)}
     data = file_of(header, b"\7" + struct.pack("<d", 2.5))
-    expected = safetensors.torch.load(data)
+    expected = safetensors_torch.load(data)
     for mmap in (False, True):
         for source in sources(data, tmp_path):
             loaded = mm.load(source, framework=framework, mmap=mmap)
@@ -139,7 +139,7 @@ def test_bytes_after_the_data_are_refused_in_a_file_of_its_own(path):
 
 
 def test_a_truncated_file_never_touches_the_target(tmp_path):
-    data = safetensors.torch.save({"a": torch.ones(2), "b": torch.ones(2)})
+    data = safetensors_torch.save({"a": torch.ones(2), "b": torch.ones(2)})
     target = {"a": torch.zeros(2), "b": torch.zeros(2)}
     for size in range(len(data)):
         for source in sources(data[:size], tmp_path):
@@ -155,7 +155,8 @@ def test_a_copy_of_a_tensor_needs_no_mapping_and_shows_private_changes(tmp_path)
     for name, array in state.items():
         np.testing.assert_array_equal(np.array(store[name]), array, strict=True)
     assert np.array(store["w"][1], "int8").tolist() == [3, 4, 5]
-    assert str(path) not in Path("/proc/self/maps").read_text()
+    if sys.platform == "linux":
+        assert str(path) not in Path("/proc/self/maps").read_text()
     private = mm.open(path, "c")["w"]
     private[0] = 9
     assert np.array(private)[0].tolist() == [9, 9, 9]

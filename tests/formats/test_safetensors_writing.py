@@ -6,13 +6,11 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-import safetensors.torch
-import torch
 from safetensors import safe_open
-from torch import nn
 
 import mmstore as mm
 from tests.bits import NUMPY_DTYPES, SHARED_FLOATS, assert_same, noise
+from tests.formats.optional import nn, safetensors_torch, torch
 from tests.streams import Trickle, saved, sources
 
 
@@ -22,7 +20,7 @@ def file(tmp_path):
 
 
 def by_library(file):
-    return dict(sorted(safetensors.torch.load_file(file).items()))
+    return dict(sorted(safetensors_torch.load_file(file).items()))
 
 
 def test_every_dtype_and_layout_loads_in_the_library(file):
@@ -73,10 +71,10 @@ def test_a_tied_model_loads_in_the_library_as_the_manual_says(file):
         return model
 
     mm.save(source := build(), file)
-    (first := build()).load_state_dict(safetensors.torch.load_file(file))
-    missing, unexpected = safetensors.torch.load_model(second := build(), file, strict=False)
+    (first := build()).load_state_dict(safetensors_torch.load_file(file))
+    missing, unexpected = safetensors_torch.load_model(second := build(), file, strict=False)
     assert (missing, unexpected) == (set(), ["1.weight"])
-    safetensors.torch.save_model(source, file)  # which keeps one name of the two
+    safetensors_torch.save_model(source, file)  # which keeps one name of the two
     for model in (first, second, mm.load(file, into=build())):
         assert_same(model.state_dict(), source.state_dict())
 
@@ -152,7 +150,7 @@ def test_a_marked_attribute_is_kept_out_of_the_librarys_way(file, tmp_path):
 
     mm.register(Queued, aux=["queue"])
     mm.save(source := Queued(), file)
-    safetensors.torch.load_model(target := Queued(), file, strict=True)
+    safetensors_torch.load_model(target := Queued(), file, strict=True)
     assert_same(target.state_dict(), source.state_dict())
     for origin in sources(file.read_bytes(), tmp_path):
         assert_same(mm.load(origin, into=Queued()).queue, source.queue)

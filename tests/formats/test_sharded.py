@@ -173,6 +173,7 @@ def test_only_the_files_of_what_is_asked_for_are_read(saved, monkeypatch):
     assert names == {INDEX, "rank-00000", "rank-00001"}
 
 
+@pytest.mark.posix
 def test_there_may_be_more_ranks_than_descriptors(tmp_path):
     write(tmp_path, x=(np.arange(100), grid(range(101))))
     code = (

@@ -18,6 +18,7 @@ from mmstore.formats.tensorflow import reader
 from mmstore.layout.dtypes import DTYPES
 from mmstore.system.file import Directory, File
 from tests.formats import wire
+from tests.formats.optional import PRIVATE, symlink
 from tests.formats.wire import Bundle, exactly, message
 from tests.native.disk import Disk
 from tests.native.helpers import flip, noise, report, run_python
@@ -140,7 +141,7 @@ def test_a_saved_model_whose_files_are_links_to_blobs(tmp_path):
     )
     for number, suffix in enumerate(["index", SHARD]):
         blob = shutil.copy(FIXTURES / f"keras_model.{suffix}", tmp_path / f"blob{number}")
-        (tmp_path / f"variables/variables.{suffix}").symlink_to(blob)
+        symlink(tmp_path / f"variables/variables.{suffix}", blob)
     for name in ("", "saved_model.pb", "variables", "variables/variables.index"):
         assert_is_case(tmp_path / name, "keras_model")
 
@@ -167,7 +168,9 @@ def test_tensors_and_slices_in_one_run_are_the_bytes_of_the_file(prefix):
     Bundle().add(b"whole", GRID).sliced(b"rows", GRID, rows).write(prefix)
     with mm.open(prefix) as store, open(f"{prefix}.{SHARD}", "r+b") as file:
         arrays = [np.asarray(tensor) for tensor in store.values()]
-        os.pwrite(file.fileno(), (-GRID).tobytes() * 2, 0)
+        file.seek(0)
+        file.write((-GRID).tobytes() * 2)
+        file.flush()
         assert [exactly(array) for array in arrays] == [exactly(-GRID)] * 2
 
 
@@ -370,9 +373,9 @@ def fuzz(prefix, count):
 
 def test_fuzzed_bundles(prefix):
     code = """
-        import resource
+        from tests.formats.optional import limit_memory
         from tests.formats.test_tensorflow import fuzz
-        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        limit_memory()
         print(fuzz(sys.argv[1], 300))
         assert not {"tensorflow", "google.protobuf", "numba"} & sys.modules.keys()
     """
@@ -420,7 +423,7 @@ def test_targets_that_would_not_read_back(prefix, tmp_path):
     prefix.write_text("mine")
     with pytest.raises(mm.UnsupportedError, match="is a file"):
         save({"w": GRID}, prefix)
-    (tmp_path / "link.index").symlink_to(prefix)
+    symlink(tmp_path / "link.index", prefix)
     with pytest.raises(mm.UnsupportedError, match="symbolic link"):
         save({"w": GRID}, tmp_path / "link")
     assert prefix.read_text() == "mine"
@@ -452,7 +455,7 @@ def test_replacing_removes_old_shards_and_keeps_permissions_and_open_views(prefi
             assert old.verify().ok
         assert_is_case(prefix, "two_shards")
         modes = {file.name: file.stat().st_mode & 0o777 for file in tmp_path.glob("*ckpt.*")}
-        assert modes == {"ckpt.index": 0o600, f"ckpt.{SHARD}": 0o600}
+        assert modes == {"ckpt.index": PRIVATE, f"ckpt.{SHARD}": PRIVATE}
     assert len(os.listdir(tmp_path)) == 4
 
 
@@ -517,7 +520,7 @@ def test_a_file_system_without_hard_links(prefix, monkeypatch):
         raise OSError(errno.EPERM, os.strerror(errno.EPERM))
 
     monkeypatch.setattr(Directory, "link", link)
-    monkeypatch.delattr(os, "O_TMPFILE")
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     for number in range(3):
         save({"n": np.array(number)}, prefix)
         assert mm.load(prefix)["n"] == number and len(os.listdir(prefix.parent)) == 2

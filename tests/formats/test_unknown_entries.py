@@ -12,16 +12,18 @@ import zipfile
 
 import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import mmstore as mm
 from mmstore.api.location import reading
 from mmstore.cli._names import leaves, unreadable
 from mmstore.contents.summary import plain
 from mmstore.formats.open import open_path
-from tests.state.test_configs import config
-from tests.state.test_exact_values import VALUES
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+from tests.state.test_configs import config  # noqa: E402
+from tests.state.test_exact_values import VALUES  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 

@@ -16,6 +16,8 @@ import zarr
 import mmstore as mm
 from mmstore.formats.zarr import nodes, reader
 from tests.bits import assert_same
+from tests.formats.optional import symlink
+from tests.systems import WINDOWS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Numcodecs codecs")
 
@@ -172,6 +174,8 @@ def test_a_file_that_is_huge_or_a_pipe_is_not_read(path, key):
     os.truncate(file, 300 << 20)
     with refused_cheaply():
         mm.load(path)
+    if WINDOWS:  # where no pipe lies in a directory
+        return
     file.unlink()
     os.mkfifo(file)
     with pytest.raises(mm.FormatError, match="'x'"):
@@ -181,11 +185,11 @@ def test_a_file_that_is_huge_or_a_pipe_is_not_read(path, key):
 @pytest.mark.parametrize("links", ["a", "ab"])
 def test_links_are_followed_but_not_in_a_loop(path, links):
     zarr.create_group(path).create_group("v1").create_array("x", data=VALUES)
-    (path / "latest").symlink_to("v1")
+    symlink(path / "latest", "v1")
     assert_same(mm.load(path), {"latest": {"x": VALUES}, "v1": {"x": VALUES}})
     shutil.rmtree(path / "v1")
     for name in links:
-        (path / name).symlink_to(".")
+        symlink(path / name, ".")
     with pytest.raises(mm.FormatError, match=r"symbolic links.*limit"):
         mm.open(path)
 
@@ -194,7 +198,7 @@ def test_links_that_double_each_level_are_refused(path):
     for level in range(30):
         zarr.create_group(path / str(level))
         for name in "ab":
-            (path / str(level) / name).symlink_to(f"../{level + 1}")
+            symlink(path / str(level) / name, f"../{level + 1}")
     with pytest.raises(mm.FormatError, match=r"symbolic links.*limit"):
         mm.open(path / "0")
 

@@ -20,6 +20,8 @@ from mmstore.formats.zarr import writer
 from mmstore.system import atomic_directory
 from mmstore.system import file as files
 from tests.bits import DTYPES, assert_same, noise
+from tests.formats.optional import symlink
+from tests.systems import WINDOWS
 
 OLD, NEW = {"old": np.arange(5)}, {"a": np.ones(3), "b": {"c": np.zeros(2)}}
 SMALL = {"chunk_bytes": 100, "shard_bytes": 400}
@@ -100,6 +102,7 @@ def test_any_layout_and_a_cast(path):
     expected = {name: np.array(value) for name, value in tree.items()}
     mm.save(tree, path, options=SMALL, sync=False)
     assert_same({name: zarr.open_array(path / name)[...] for name in tree}, expected)
+    shutil.rmtree(path)
     mm.save({"x": x, "n": np.arange(3)}, path, dtype="float16")
     assert_same(mm.load(path), {"x": x.astype("f2"), "n": np.arange(3)})
 
@@ -244,10 +247,11 @@ def renames(request, monkeypatch):
         monkeypatch.setattr(atomic_directory, "exchange", unsupported)
 
 
+@pytest.mark.posix
 def test_replacing_keeps_links_and_permissions_and_leaves_nothing(tmp_path, path, renames):
     zarr.create_array(path, data=np.ones((2, 2)), zarr_format=2)
     path.chmod(0o750)
-    (link := tmp_path / "link.zarr").symlink_to(path)
+    symlink(link := tmp_path / "link.zarr", path)
     mm.save(NEW, f"{link}/")
     assert_same(mm.load(path), NEW)
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o750
@@ -257,6 +261,8 @@ def test_replacing_keeps_links_and_permissions_and_leaves_nothing(tmp_path, path
 def test_an_open_store_never_mixes_two_saves(path):
     mm.save({"x": np.ones(3)}, path)
     store = mm.open(path)
+    if WINDOWS:
+        path.rename(path.with_name("old.zarr"))
     mm.save({"x": np.zeros(3)}, path)
     with pytest.raises(mm.BusyError, match="replaced"):
         np.asarray(store["x"])
@@ -283,7 +289,7 @@ def test_a_failed_save_leaves_the_old_one(tmp_path, path, monkeypatch):
 
     mm.save(OLD, path)
     monkeypatch.setattr(zarr.storage.LocalStore, "set", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match="Windows cannot replace" if WINDOWS else "No space"):
         mm.save(NEW, path)
     assert_same(mm.load(path), OLD)
     assert os.listdir(tmp_path) == [path.name]
@@ -327,6 +333,7 @@ for step in range(1, 20):
 """
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("can_exchange", [pytest.param(True, marks=pytest.mark.linux), False])
 def test_a_kill_at_any_step_leaves_old_or_new_and_the_next_save_tidies(tmp_path, can_exchange):
     targets = [tmp_path / f"{step}/d" for step in range(1, 20)]
@@ -347,6 +354,7 @@ def test_a_kill_at_any_step_leaves_old_or_new_and_the_next_save_tidies(tmp_path,
         assert os.listdir(target.parent) == ["d"]
 
 
+@pytest.mark.posix
 def test_a_running_save_is_not_swept_by_another(tmp_path, path):
     with atomic_directory.replacing_directory(str(path), len) as first:
         os.mkdir(f"{first}/first")

@@ -1,12 +1,12 @@
 """Protobuf messages and TensorFlow bundles put together by hand, sharing no code with mmstore."""
 
+import json
 import random
 import struct
 from pathlib import Path
 
 import google_crc32c
 import numpy as np
-import safetensors
 
 DATA = Path(__file__).parents[1] / "data"
 CODES = {"float32": 1, "float64": 2, "uint8": 4, "int16": 5, "complex64": 8, "bfloat16": 14}
@@ -16,11 +16,14 @@ _KINDS = {"F": "float", "I": "int", "U": "uint", "C": "complex"}
 
 def expected_tensors(path):
     """Return the dtype name, shape and bytes of each tensor in a safetensors file."""
-    found = {}
-    for name, entry in safetensors.deserialize(path.read_bytes()):
+    found, data = {}, path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
         code = entry["dtype"]
         dtype = "bool" if code == "BOOL" else _SAFETENSORS.get(code) or _KINDS[code[0]] + code[1:]
-        found[name] = (dtype, tuple(entry["shape"]), bytes(entry["data"]))
+        found[name] = (dtype, tuple(entry["shape"]), data[start:][slice(*entry["data_offsets"])])
     return found
 
 
