@@ -17,7 +17,7 @@ from contextlib import suppress
 
 from mmstore.layout.ranges import Range
 from mmstore.system.base import FOREVER, DiskSpace, os_error
-from mmstore.system.posix import LIBC, Posix
+from mmstore.system.posix import HIDDEN_NAME, LIBC, Posix
 
 _F_PREALLOCATE, _F_GETPATH, _F_FULLFSYNC = 42, 50, 51
 _F_OFD_SETLK, _F_OFD_SETLKW, _F_OFD_GETLK = 90, 91, 92
@@ -104,7 +104,8 @@ class Darwin(PosixOnDarwin):
 
     def path_of(self, fd: int) -> str | None:
         # Of several hard links the kernel gives whichever was last looked up, by any process.
-        return self._some_path(fd) if os.fstat(fd).st_nlink == 1 else None
+        path = self._some_path(fd) if os.fstat(fd).st_nlink == 1 else None
+        return path if path and not HIDDEN_NAME.search(path) else None
 
     def _some_path(self, fd: int) -> str | None:
         with suppress(OSError):

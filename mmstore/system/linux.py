@@ -5,16 +5,14 @@ import errno
 import fcntl
 import mmap
 import os
-import re
 import struct
 from contextlib import suppress
 
 from mmstore.layout.ranges import Range
 from mmstore.system.base import FOREVER, Access, Identity, os_error
-from mmstore.system.posix import LIBC, Posix
+from mmstore.system.posix import HIDDEN_NAME, LIBC, Posix
 
 _DESCRIPTORS = "/proc/self/fd"
-_HIDDEN = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]+$")
 # Memory that processes share has a name too: Python's own, or one that has been unlinked.
 _SHARED_MEMORY, _UNLINKED = "/dev/shm/psm_", " (deleted)"
 
@@ -79,8 +77,7 @@ class Linux(PosixOnLinux):
             path = os.readlink(f"{_DESCRIPTORS}/{fd}")
         except OSError:
             return None
-        # NFS and FUSE remove an open file by giving it a hidden name until it is closed.
-        is_hidden = _HIDDEN.search(path) is not None
+        is_hidden = HIDDEN_NAME.search(path) is not None
         return None if is_hidden or path[0] != "/" or path.endswith(_UNLINKED) else path
 
     def reopen(self, fd: int, path: str | None, flags: int) -> int | None:

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import mmap
 import os
+import re
 import select
 import stat
 import sys
@@ -15,6 +16,8 @@ from mmstore.layout.ranges import Range
 from mmstore.system.base import FOREVER, Access, Backend, DiskSpace, Identity, os_error
 
 LIBC = ctypes.CDLL(None, use_errno=True)
+# NFS and FUSE remove an open file by giving it such a name until it is closed.
+HIDDEN_NAME = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]+$")
 
 _POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Files are mapped through libc, since `mmap.mmap` costs a descriptor each and has no MAP_FIXED.
