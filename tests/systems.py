@@ -8,6 +8,7 @@ from mmstore.system import backend
 
 WINDOWS = sys.platform == "win32"
 LINUX_BACK_END = type(backend).__name__ == "Linux"
+PORTABLE_BACK_END = type(backend).__name__.startswith("Posix")
 
 
 def _has_symbolic_links():

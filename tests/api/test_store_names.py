@@ -8,6 +8,7 @@ import pytest
 
 import mmstore as mm
 from tests.native.helpers import report, values
+from tests.systems import PORTABLE_BACK_END
 
 
 @pytest.fixture(params=["created", "opened", "compacted"])
@@ -93,6 +94,7 @@ def test_close_raises_for_writes_in_place_that_the_path_lacks(store, path):
 
 
 @pytest.mark.posix
+@pytest.mark.skipif(PORTABLE_BACK_END, reason="it cannot find a file that has been moved")
 def test_commits_follow_a_file_that_is_moved(store, path, tmp_path):
     (tmp_path / "before").mkdir()
     path.rename(tmp_path / "before" / "b.mms")
