@@ -109,6 +109,14 @@ def test_a_server_follows_deltas_whose_base_is_elsewhere(kind, tmp_path):
     assert np.array_equal(served["frozen"], frozen["frozen"])
 
 
+@pytest.mark.usefixtures("posix_rename")
+def test_a_server_follows_saves_over_the_file_that_it_maps(path):
+    mm.save(state(0), path)
+    mapped, served = following(path)
+    mm.save(state(1), path)
+    assert step_of(served) == 0 and mapped.refresh() and step_of(served) == 1
+
+
 def test_a_server_follows_the_commits_of_a_store(path):
     with mm.open(path, "w") as store:
         mm.save(state(0), store)

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,10 @@ import pytest
 
 import mmstore as mm
 from mmstore.formats import versions
+from mmstore.system.file import Directory
 from tests.systems import WINDOWS
 
+pytestmark = pytest.mark.usefixtures("posix_rename")
 FOREVER = 30  # seconds after which a test has hung
 
 
@@ -69,6 +72,8 @@ def test_each_save_is_a_newer_version_until_a_refresh(name, opened, options, mod
         for step in (1, 2, 3):
             (tmp_path / "log.txt").write_text("x" * step)
             assert not store.wait(0)
+            if WINDOWS and name == "m.zarr":  # where no directory is replaced
+                shutil.rmtree(tmp_path / name)
             mm.save(values(step), tmp_path / name, **options)
             assert store.wait(0) and store.wait()
             store.refresh()
@@ -89,8 +94,9 @@ def test_a_file_that_another_program_overwrites_is_newer(tmp_path):
 def test_a_gzipped_native_file_is_as_new_as_its_archive(path):
     def publish(step):
         mm.save(values(step), path)
-        (new := path.with_name("new")).write_bytes(gzip.compress(path.read_bytes()))
-        return new.replace(path.with_name("m.gz"))
+        path.with_name("new").write_bytes(gzip.compress(path.read_bytes()))
+        Directory(os.fspath(path.parent)).rename("new", "m.gz")  # even if it is open
+        return path.with_name("m.gz")
 
     with mm.open(publish(0)) as store:
         assert not store.wait(0)

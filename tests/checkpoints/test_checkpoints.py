@@ -157,6 +157,7 @@ def test_other_files_are_neither_deleted_nor_replaced_whatever_their_names(run):
     assert {name: get(f"{run}/{name}") for name in names_in(run) if "6" not in name} == theirs
 
 
+@pytest.mark.symlinks
 def test_a_link_to_another_run_is_restored_and_left_alone(tmp_path):
     filled(tmp_path / "old", [5])
     checkpoints, before = (

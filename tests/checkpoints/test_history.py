@@ -9,7 +9,6 @@ import pytest
 
 import mmstore as mm
 from mmstore.checkpoints.folders import LocalFolder
-from mmstore.dcp._group import Ranks
 from mmstore.system.atomic_file import AtomicFile, hidden_names
 from mmstore.system.file import Directory, File
 from tests.api.servers import Hdfs, serving
@@ -109,7 +108,9 @@ def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
 def test_what_killed_saves_left_is_removed_and_a_running_one_is_not(tmp_path, monkeypatch, keep):
     monkeypatch.setattr(Directory, "create_unnamed", lambda _: None)
     (tmp_path / next(hidden_names("step-000000000103.mms", "tmp"))).write_bytes(b"half")
-    Ranks().save({}, shards := tmp_path / "step-000000000900")
+    pytest.importorskip("mmstore.dcp._group").Ranks().save(
+        {}, shards := tmp_path / "step-000000000900"
+    )
     (shards / "index.mmsi").rename(shards / next(hidden_names("index.mmsi", "tmp")))
     with AtomicFile(str(tmp_path / "export.mms")) as running:
         filled(tmp_path, [400], keep=keep)

@@ -42,11 +42,17 @@ pytestmark = [
 DATA = Path(__file__).parents[1] / "data"
 
 
+def shard_if(is_sharded, monkeypatch):
+    if is_sharded:
+        pytest.importorskip("torch")
+        monkeypatch.setattr(ranks, "own_part", lambda *_: "shards")
+
+
 @pytest.fixture(params=["path", "memory", "sharded"])
 def place(request, tmp_path, monkeypatch):
     """A directory for a run. In a sharded one this process is the only rank."""
     if request.param == "sharded":
-        monkeypatch.setattr(ranks, "own_part", lambda *_: "shards")
+        shard_if(True, monkeypatch)
     if request.param != "memory":
         yield str(tmp_path / "é[1]")
         return
@@ -224,7 +230,7 @@ def test_a_step_that_is_saved_again_or_after_going_back_harms_no_other(place):
 
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_the_directory_can_be_moved_or_copied(tmp_path, monkeypatch, is_sharded):
-    monkeypatch.setattr(ranks, "own_part", lambda *_: "shards" if is_sharded else None)
+    shard_if(is_sharded, monkeypatch)
     continued(tmp_path / "old", [1, 2])
     shutil.copytree(tmp_path / "old", tmp_path / "copy")
     os.rename(tmp_path / "old", tmp_path / "moved")
@@ -234,8 +240,9 @@ def test_the_directory_can_be_moved_or_copied(tmp_path, monkeypatch, is_sharded)
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.symlinks
 def test_a_link_to_another_run_is_read_and_not_leant_on(tmp_path, monkeypatch, is_sharded):
-    monkeypatch.setattr(ranks, "own_part", lambda *_: "shards" if is_sharded else None)
+    shard_if(is_sharded, monkeypatch)
     continued(old := tmp_path / "old", [5])
     (new := tmp_path / "new").mkdir()
     os.symlink(step := path_of(old, 5), new / os.path.basename(step))
@@ -361,7 +368,7 @@ def test_a_step_that_cannot_be_read_keeps_the_bases_that_it_may_need(run):
 
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_a_copy_of_a_step_beside_it_keeps_its_base(tmp_path, monkeypatch, is_sharded):
-    monkeypatch.setattr(ranks, "own_part", lambda *_: "shards" if is_sharded else None)
+    shard_if(is_sharded, monkeypatch)
     checkpoints = continued(tmp_path, [1, 2], keep=1)
     copy = (shutil.copytree if is_sharded else shutil.copy)(
         path_of(tmp_path, 2), tmp_path / "x.mms"
@@ -444,7 +451,7 @@ def test_a_reader_whose_choice_is_saved_again_on_another_base_reads_that(tmp_pat
 
 @pytest.mark.parametrize("option", ["incremental", "compress"])
 def test_only_an_index_that_needs_it_has_version_2(tmp_path, monkeypatch, option):
-    monkeypatch.setattr(ranks, "own_part", lambda *_: "shards")
+    shard_if(True, monkeypatch)
     for step, version in ((1, 1), (2, 2)):
         continued(tmp_path, [step], **{"incremental": False, option: version == 2})
         data = get(f"{path_of(tmp_path, step)}/index.mmsi")
@@ -456,7 +463,7 @@ def test_only_an_index_that_needs_it_has_version_2(tmp_path, monkeypatch, option
 
 @pytest.mark.parametrize("form", ["../{}", "/{}", "{}\n", "{}/../x", "model.mms", ""])
 def test_an_index_can_name_nothing_but_a_base(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(ranks, "own_part", lambda *_: "shards")
+    shard_if(True, monkeypatch)
     continued(tmp_path, [1])
     found = index.read_index(step := path_of(tmp_path, 1))
     found.files = [msgspec.structs.replace(f, base=form.format(f.base)) for f in found.files]

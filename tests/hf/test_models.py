@@ -1,7 +1,7 @@
 """`from_pretrained` and `save_pretrained`, on small models."""
 
 import os
-from pathlib import Path
+import sys
 
 import peft
 import pytest
@@ -12,17 +12,15 @@ import mmstore as mm
 from mmstore import hf
 from tests.bits import assert_same
 from tests.hf.runs import gpt2
+from tests.training.support import is_mapped
 
 TOKENS = torch.arange(6)[None]
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 
 
-def files_under(model):
-    """Return the paths of the mappings that the weights lie in. transformers copies a tied bias."""
-    rows = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
-    spans = [(range(*(int(n, 16) for n in row[0].split("-"))), row[5:]) for row in rows]
-    places = [p.data_ptr() for p in model.parameters() if p.ndim > 1]
-    return {"".join(next(name for span, name in spans if at in span)) for at in places}
+def matrices(model):
+    """Return the weights that are to be mapped. transformers copies a tied bias."""
+    return [p for p in model.parameters() if p.ndim > 1]
 
 
 def experts():
@@ -39,7 +37,7 @@ def test_a_saved_model_comes_back_on_its_file(tmp_path, make, is_auto):
     cls = tf.AutoModelForCausalLM if is_auto else type(source)
     model, report = hf.from_pretrained(cls, tmp_path / "new", output_loading_info=True)
     assert type(model) is type(source) and not any(report.values()) and not model.training
-    assert files_under(model) == {str(tmp_path / "new/model.mms")}
+    assert all(is_mapped(p, tmp_path / "new/model.mms") for p in matrices(model))
     assert_same(model.state_dict(), source.state_dict())
     assert len(list(model.parameters())) == len(list(source.parameters()))
     assert model.generation_config.max_new_tokens == 2
@@ -53,6 +51,7 @@ def saved(tmp_path):
     return source
 
 
+@pytest.mark.usefixtures("posix_rename")
 def test_training_leaves_the_file_alone_and_can_be_saved_over_it(tmp_path, saved):
     model = hf.from_pretrained(tf.GPT2LMHeadModel, tmp_path)
     model(TOKENS, labels=TOKENS).loss.backward()
@@ -95,7 +94,8 @@ def test_neither_loader_takes_the_weights_of_an_earlier_save(tmp_path, saved):
         hf.from_pretrained(tf.GPT2LMHeadModel, tmp_path)
     theirs = hf.from_pretrained(tf.GPT2LMHeadModel, tmp_path, use_safetensors=True)
     assert_same(theirs.state_dict(), later.state_dict())
-    assert files_under(theirs) == {str(tmp_path / "model.safetensors")}
+    if sys.platform == "linux":  # the mapping is not ours, so only /proc knows of it
+        assert all(is_mapped(p, tmp_path / "model.safetensors") for p in matrices(theirs))
     with pytest.warns(RuntimeWarning, match=r"model\.safetensors\.old"):
         hf.save_pretrained(saved, tmp_path)
     with pytest.raises(OSError, match="no file named"):
@@ -175,6 +175,7 @@ def test_an_adapter_beside_its_base_is_applied_under_its_name(tmp_path, saved):
     assert torch.equal(model(TOKENS).logits, tuned(TOKENS).logits)
 
 
+@pytest.mark.usefixtures("posix_rename")
 def test_a_file_never_gives_a_random_model(tmp_path, saved):
     mm.save(torch.nn.DataParallel(saved), tmp_path / "model.mms")
     assert_same(hf.from_pretrained(tf.GPT2LMHeadModel, tmp_path).state_dict(), saved.state_dict())

@@ -141,6 +141,7 @@ def test_a_resumed_run_ends_as_the_trainers_own_unbroken_one(tmp_path, case):
         assert runs.is_identical(runs.ending(run), expected), f"from step {step}"
 
 
+@pytest.mark.posix
 def test_killed_runs_end_bit_identical(tmp_path):
     command = [sys.executable, "-m", "tests.hf.kills", str(tmp_path)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
