@@ -156,6 +156,8 @@ def test_raw_bytes_unpack_to_the_size_of_their_target():
 
 @pytest.mark.parametrize("how", ["sized", "unsized", "encoded"])
 def test_a_url_has_the_same_limit(written, how):
+    pytest.importorskip("aiohttp")
+
     def answer(handler):
         headers = {"Content-Encoding": "gzip"} if how == "encoded" else {}
         handler.answer(200, server.files[handler.path], headers, sized=how != "unsized")

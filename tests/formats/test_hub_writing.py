@@ -198,7 +198,8 @@ def test_a_failure_at_any_point_leaves_one_model(index, has_old):
             before_each_operation(patch, fail)
             try:
                 save(state(2, 2), index, sync=True)
-                break
+                if any(verdicts):  # and not one that has only left a temporary for the next
+                    break
             except OSError as error:
                 assert error.errno == errno.ENOSPC
         seen.add(found := value_in(index) if index.exists() else None)

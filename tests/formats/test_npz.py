@@ -141,7 +141,7 @@ def test_text_and_other_members_are_copied_for_numpy(file, tmp_path, savez):
     for source in (file, native):
         mm.transfer(source, copy := tmp_path / "copy.npz")
         assert_same(mm.load(copy), mm.load(file))
-        old, new = np.load(file), np.load(copy)
+        old, new = dict(np.load(file)), dict(np.load(copy))
         assert list(new) == list(old) and new["notes.txt"] == mm.load(copy)["notes.txt"]
         for name in [*TEXTS, "w"]:
             np.testing.assert_array_equal(new[name], old[name], strict=True)
@@ -165,7 +165,7 @@ def test_no_name_leads_out_of_the_archive_or_to_another_array(file):
         assert_same(mm.load(file), whole)
         for member in map(PureWindowsPath, zipfile.ZipFile(file).namelist()):
             assert ".." not in member.parts and not member.root
-        theirs = np.load(file)
+        theirs = dict(np.load(file))
         assert_same({name: theirs[name] for name in safe}, {name: state[name] for name in safe})
         assert len({theirs[key].tobytes() for key in theirs}) == len(whole)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import importlib.util
 import io
 import json
 import pathlib
@@ -16,11 +17,11 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors
 
 import mmstore as mm
 from tests.formats.fuzzing_pickles import assert_refused_or_read
 from tests.formats.optional import nn, torch
+from tests.formats.wire import expected_tensors
 from tests.streams import run_python
 
 DATA = pathlib.Path(__file__).parents[1] / "data/torch"
@@ -106,13 +107,13 @@ def state_dicts(state):
 @pytest.mark.parametrize("case", ["dtypes", "legacy_views", "state_dict_views", "train_adam"])
 def test_a_fixture_has_the_names_strides_ties_and_bytes_that_torch_read(case):
     facts = json.loads((DATA / f"{case}.expected.json").read_text())
-    expected = dict(safetensors.deserialize((DATA / f"{case}.expected.safetensors").read_bytes()))
+    expected = expected_tensors(DATA / f"{case}.expected.safetensors")
     with mm.open(DATA / f"{case}.pt") as store:
         assert list(store) == facts["order"] and store.verify().ok
         starts = collections.defaultdict(set)
         for name, view in facts["views"].items():
             tensor = store[name]
-            assert np.asarray(tensor).tobytes() == expected[name]["data"]
+            assert np.asarray(tensor).tobytes() == expected[name][2]
             assert tensor.dtype.name == view["dtype"]
             if tensor.desc.nbytes:
                 assert list(tensor.desc.strides) == view["stride"]
@@ -250,7 +251,8 @@ def test_values_that_a_native_file_has_no_type_for_come_as_plain_data(saved):
 
 def test_an_omegaconf_configuration_is_read():
     loaded = mm.load(DATA / "omegaconf.pt")
-    assert loaded["cfg"] == {"lr": 0.1, "net": {"sizes": [2, {"a": None}], "rate": "${lr}"}}
+    rate = "${lr}" if importlib.util.find_spec("omegaconf") else 0.1
+    assert loaded["cfg"] == {"lr": 0.1, "net": {"sizes": [2, {"a": None}], "rate": rate}}
     assert loaded["w"].tolist() == [1, 1]
 
 

@@ -272,11 +272,11 @@ def test_saving_and_removing_touch_only_the_checkpoints_own_files(saved):
     (saved / "rank-notes.mms").write_text("mine")
     write(saved, b=(B + 1, grid([0, 5])))
     assert len(os.listdir(saved)) == 3 and mm.load(saved)["b"][0] == 1
-    sharded.remove(saved)
+    sharded.remove(str(saved))
     assert os.listdir(saved) == ["rank-notes.mms"] and not sharded.matches_path(saved)
     (saved / "rank-notes.mms").unlink()
     write_rank(str(saved), 0, {})  # as a killed save leaves it
-    sharded.remove(saved)
+    sharded.remove(str(saved))
     assert not saved.exists()
 
 

@@ -124,12 +124,12 @@ def read_index(directory: str) -> Index:
     path = os.path.join(directory, INDEX)
     try:
         file = File.open(path, os.O_RDONLY)
-    except NotADirectoryError:
-        raise FormatError(
-            f"{directory} is one file, not a sharded checkpoint. Read it with `mmstore.load`, or "
-            "into a sharded state with `Checkpoints.restore`"
-        ) from None
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):  # Windows gives the first for both
+        if os.path.isfile(directory):
+            raise FormatError(
+                f"{directory} is one file, not a sharded checkpoint. Read it with `mmstore.load`, "
+                "or into a sharded state with `Checkpoints.restore`"
+            ) from None
         if not os.path.isdir(directory):
             raise
         raise FormatError(

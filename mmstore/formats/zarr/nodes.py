@@ -43,6 +43,7 @@ from mmstore.formats.zarr.paths import METADATA, ancestors, join
 from mmstore.formats.zarr.stores import ReadOnlyStore, StoreRef
 from mmstore.layout.desc import Shape
 from mmstore.layout.dtypes import DTYPES, Array
+from mmstore.system.names import is_reserved
 
 _MAX_GROUPS = 100_000  # that only a listing names, which a server may go on with for ever
 _MAX_VISITS = 32  # paths to one directory; below the 40 links that Linux follows in a path
@@ -219,7 +220,7 @@ class _Walk:
                 listed = [name.rstrip("/") async for name in store.list_dir(group.path)]
         if isinstance(store, LocalStore):
             # A name that is not listed may still open something: "A" for "a", or the drive "C:".
-            names.clear()
+            names = set() if listed else {name for name in names if not is_reserved(name)}
         names.update(listed)
         # A group has its own metadata at least, but a web server with no index pages lists nothing.
         if not (listed or self.known or self.records):
