@@ -10,6 +10,7 @@ import pytest
 
 import mmstore as mm
 from mmstore.system import backend
+from tests import doubles
 from tests.native.disk import PACKAGE
 from tests.native.trial import check_power_cuts, record
 from tests.systems import LINUX_BACK_END
@@ -246,16 +247,18 @@ def ways(subject):
 
 def test_a_power_cut_leaves_the_old_state_or_the_new(tmp_path, record_property):
     rng, seen = random.Random(1), set()
+    # A double has the same moments again, and differs only in what a sync covers.
+    samples, after_kill, least = (10, 1, 1500) if doubles.NAME else (50, 8, 10_000)
     for scenario in SCENARIOS:
         for unnamed in ways(scenario):
-            check_power_cuts(record(tmp_path, scenario, unnamed=unnamed), rng, 50, seen)
+            check_power_cuts(record(tmp_path, scenario, unnamed=unnamed), rng, samples, seen)
     for name in ACTIONS:
         for unnamed in ways(name):
             for trial in interruptions(tmp_path, name, "kill", unnamed=unnamed):
-                check_power_cuts(trial, rng, 8, seen)
+                check_power_cuts(trial, rng, after_kill, seen)
     record_property("crash_images", len(seen))
     print(f"{len(seen):,} distinct crash images")
-    assert len(seen) >= 10_000
+    assert len(seen) >= least
 
 
 @pytest.mark.parametrize("name", ACTIONS)
