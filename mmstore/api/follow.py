@@ -1,6 +1,7 @@
 """Moving a network that is mapped to be read from one whole version of its file to the next."""
 
 import dataclasses
+import gc
 import threading
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from mmstore.native.journal import Recover
 from mmstore.native.reader import ExtentBuffer
 from mmstore.state.match import RestorePlan
 from mmstore.state.resume import plan_resume, resume_by_view
+from mmstore.system import backend
 from mmstore.system.file import Identity, birth
 from mmstore.system.locks import has_writer
 from mmstore.system.mmap import address, borrow
@@ -83,9 +85,17 @@ class Follower:
                 self._store._rise_above(generation)
             if self._store._source is not old:
                 old.close()  # only now that no plan views it, since what is viewed stays pinned
+                del old
+                self._make_way_for_overwriting()
             return has_moved
         finally:
             self._lock.release()
+
+    def _make_way_for_overwriting(self) -> None:
+        """Unmap a file that is served from a copy, where a mapped one cannot be truncated."""
+        if backend.protects_open_files and not _stays(self._store._live()):
+            self._retired = []
+            gc.collect()  # an unpickler is a cycle, and has the buffers
 
     def _refresh(self) -> bool:
         store, tries = self._store, 0
@@ -136,7 +146,7 @@ class Follower:
             stays = source.reader.hold(catcher)
             attempt.version = source.version(self._store._path, attempt.born)
         else:
-            stays = source.file is None or source.format.name in _REPLACED
+            stays = _stays(source)
         contents = source.contents()
         contents = dataclasses.replace(contents, items=dict(contents.items))
         if held and _is_blank(source, contents):
@@ -227,6 +237,10 @@ class Follower:
 
 class _IncompleteError(BusyError):
     """The network needs tensors of a trainer's commit that were not asked for."""
+
+
+def _stays(source: Source) -> bool:
+    return source.file is None or source.format.name in _REPLACED
 
 
 def _used(match: RestorePlan) -> Contents:

@@ -353,6 +353,14 @@ def test_a_network_that_refuses_half_way_is_put_back(is_first, path):
     assert step_of(served) == 0
 
 
+def test_a_file_that_numpy_overwrites_is_served_from_a_copy(tmp_path):
+    np.savez(file := tmp_path / "m.npz", w=np.zeros(SIZE))
+    mapped, served = following(file, {"w": np.empty(SIZE)})
+    for step in (1, 2):
+        np.savez(file, w=np.full(SIZE, float(step)))
+        assert (served["w"] == step - 1).all() and mapped.refresh() and (served["w"] == step).all()
+
+
 def test_a_directory_that_is_replaced_while_it_is_read_is_read_again(tmp_path, monkeypatch):
     def replaced_once(*arguments, **options):
         monkeypatch.undo()

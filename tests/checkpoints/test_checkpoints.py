@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import math
 import os
@@ -22,6 +23,7 @@ from tests.checkpoints.support import (
     state_at,
     steps_in,
 )
+from tests.systems import WINDOWS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -32,7 +34,8 @@ def run(request, tmp_path):
         yield str(tmp_path / "my runs" / "é[1]")
         return
     yield (url := f"memory://{uuid.uuid4().hex}/run")
-    fsspec.filesystem("memory").rm(url.removesuffix("/run"), recursive=True)
+    with contextlib.suppress(FileNotFoundError):  # of a test that was skipped
+        fsspec.filesystem("memory").rm(url.removesuffix("/run"), recursive=True)
 
 
 def test_a_new_run_has_nothing_to_restore(run):
@@ -253,20 +256,20 @@ def test_nothing_is_pruned_until_the_new_checkpoint_is_durable(tmp_path, monkeyp
     checkpoints, events = filled(tmp_path, [1], keep=1), []
     for owner, call in (
         (File, "sync"),
-        (Directory, "link"),
+        (Directory, naming := "rename_sparing" if WINDOWS else "link"),
         (Directory, "sync"),
         (Directory, "remove"),
     ):
         real = getattr(owner, call)
 
-        def logged(*arguments, real=real, event=f"{owner.__name__}.{call}"):
+        def logged(*arguments, real=real, event=f"{owner.__name__}.{call}", **options):
             events.append(event)
-            return real(*arguments)
+            return real(*arguments, **options)
 
         monkeypatch.setattr(owner, call, logged)
     checkpoints.save(2, state_at(2))
     assert events[0] == "File.sync" and events[-1] == "Directory.remove"
-    assert events.index("Directory.link") < events.index("Directory.sync")
+    assert events.index(f"Directory.{naming}") < events.index("Directory.sync")
 
     def fail(_):
         raise OSError(errno.EIO, "No")

@@ -24,6 +24,7 @@ from tests.checkpoints.support import (
     steps_in,
 )
 from tests.checkpoints.test_checkpoints import run  # noqa: F401
+from tests.systems import WINDOWS
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -69,7 +70,7 @@ def test_of_two_runs_that_resumed_alike_the_second_to_save_is_refused(run, their
 def test_a_copy_or_a_link_of_its_own_checkpoint_is_still_its_own(tmp_path):
     checkpoints = filled(tmp_path, [1, 2], keep=2)
     os.link(file_of(tmp_path, 1), tmp_path / "best.mms")
-    os.rename(shutil.copy(file_of(tmp_path, 2), tmp_path / "copy"), file_of(tmp_path, 2))
+    os.replace(shutil.copy(file_of(tmp_path, 2), tmp_path / "copy"), file_of(tmp_path, 2))
     assert checkpoints.save(3, state_at(3)) and checkpoints.steps == [2, 3]
 
 
@@ -98,7 +99,7 @@ def test_save_says_whether_it_saved_and_can_be_forced(tmp_path):
 
 
 def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("USERPROFILE" if WINDOWS else "HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     filled("~/run", [1])
     assert os.listdir(tmp_path) == ["home"] and steps_in(tmp_path / "home" / "run") == [1]

@@ -46,7 +46,7 @@ def train(path, committed):
 
 def test_a_run_that_is_killed_resumes_bit_for_bit(path):
     committed, chance, unbroken = PROCESSES.RawValue("q"), random.Random(0), new_run()
-    for _ in range(4 if WINDOWS else 20):  # where each life starts an interpreter
+    for _ in range(3 if WINDOWS else 20):  # where each life starts an interpreter
         goal = unbroken["step"] + chance.randint(1, 7)
         (child := PROCESSES.Process(target=train, args=(path, committed), daemon=True)).start()
         while committed.value < goal:
