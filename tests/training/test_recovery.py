@@ -65,7 +65,8 @@ def test_every_way_of_reading_gives_the_last_commit(path):
     before = left.read_bytes()
     read, write = os.pipe()
     with open(read, "rb") as source, open(write, "wb") as sink:
-        sink.write(before), sink.close()
+        # A pipe may hold as little as a page.
+        threading.Thread(target=lambda: (sink.write(before), sink.close())).start()
         assert values(mm.load(source)) == (3, 3, 3)
     assert values(mm.load(left)) == values(mm.load(io.BytesIO(before))) == (3, 3, 3)
     assert values(resumed(left, counters(), "r")) == (3, 3, 3)

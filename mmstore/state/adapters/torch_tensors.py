@@ -62,8 +62,14 @@ def build_tensor(kind: str, fields: dict[str, Any]) -> Any:
     """Return the tensor that `fields` describe, having checked every index."""
     torch = import_torch()
     if kind == "torch.sparse_coo":
+        coo = fields["indices"]
+        # torch's Windows build has been seen to corrupt its heap as it refuses such an index.
+        if isinstance(coo, torch.Tensor) and coo.ndim == 2 and coo.numel():
+            for row, size in zip(coo, fields["shape"], strict=False):
+                if row.min() < 0 or row.max() >= size:
+                    raise ValueError(f"an index is out of range for a dimension of size {size}")
         return torch.sparse_coo_tensor(
-            fields["indices"],
+            coo,
             fields["values"],
             fields["shape"],
             is_coalesced=fields["coalesced"],
