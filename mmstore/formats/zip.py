@@ -19,6 +19,8 @@ from mmstore.system.file import Bytes, cut_short
 
 _LOCAL = struct.Struct("<4s22xHH")  # the magic, and the lengths of the name and the extra field
 _END, _MAX_END = b"PK\x05\x06", 22 + 0xFFFF  # the last record, which has a comment
+# The last three records. The second has a magic, and the offset of the first in its archive.
+_ZIP64_TAIL = struct.Struct("<56x4s4xQ26x")
 _PIECE = 1 << 20
 _MAX_RATIO = 1032  # deflate cannot do better, so a member that claims more is lying
 _ENCRYPTED = 0x41
@@ -43,7 +45,11 @@ class Archive:
 
     def __init__(self, local: LocalFile) -> None:
         with _refusing(local.name):
-            archive = zipfile.ZipFile(FileStream(local))
+            try:
+                archive = zipfile.ZipFile(FileStream(local))
+            except zipfile.BadZipFile:
+                _check_one_zip64(local)
+                raise
         self.comment = archive.comment
         self.members: dict[str, Member] = {}
         end = 0
@@ -170,6 +176,16 @@ def _check_first(local: LocalFile, start: int) -> None:
             f"{local.name} holds several saves, one after another, as zip archives. The last "
             f"starts at byte {start:,}. {remedy}"
         )
+
+
+def _check_one_zip64(local: LocalFile) -> None:
+    """Recent releases of `zipfile` take zip64 archives of one length for a single damaged one."""
+    if (size := local.size()) > _ZIP64_TAIL.size:
+        tail = read_bytes(local, size - _ZIP64_TAIL.size, _ZIP64_TAIL.size)
+        magic, offset = _ZIP64_TAIL.unpack(tail)
+        start = size - _ZIP64_TAIL.size - offset
+        if magic == b"PK\x06\x07" and start > 0 and read_bytes(local, start, 4) == b"PK\x03\x04":
+            _check_first(local, start)
 
 
 def _misplaced(name: str) -> FormatError:

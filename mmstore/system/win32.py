@@ -74,6 +74,9 @@ class Win32(Win32Locks, Win32Memory):
         new = None if handle == k.INVALID_HANDLE else self._if_same(_descriptor(handle), fd)
         return super().reopen(fd, path, flags) if new is None else new
 
+    def allows(self, fd: int, flags: int) -> bool:
+        return True  # or its first use is refused: no mode of a handle misplaces a write
+
     def path_of(self, fd: int) -> str | None:
         handle, standard = k.handle_of(fd), ctypes.create_string_buffer(24)
         name = ctypes.create_unicode_buffer(_LONG_PATH)

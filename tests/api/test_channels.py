@@ -15,6 +15,7 @@ from torch import nn
 import mmstore as mm
 from tests.bits import assert_same, noise
 from tests.streams import CHANNELS, ROUTES, Trickle, run_python, saved
+from tests.systems import WINDOWS
 
 # More than a pipe or a socket holds, so that each side has to wait for the other.
 STATE = {"w": noise((300, 300)), "layers": [noise(5, "bfloat16"), (noise((), "int64"), 2)], 3: "x"}
@@ -34,7 +35,7 @@ def test_containers_cross_every_route(tmp_path, route):
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(
-    "route", ["path", "named pipe", "file", "gzip", "BytesIO", "pipe", "socket"]
+    "route", sorted({"path", "named pipe", "file", "gzip", "BytesIO", "pipe", "socket"} & {*ROUTES})
 )
 def test_a_transferred_module_computes_the_same(tmp_path, route, model):
     build, shape = MODELS[model]
@@ -176,7 +177,7 @@ def test_a_channel_that_takes_nothing_is_an_error_and_not_a_hang():
         mm.save(STATE, Trickle(limit=0))
     out, into = os.pipe()
     os.close(out)
-    with open(into, "wb", 0) as stream, pytest.raises(BrokenPipeError):
+    with open(into, "wb", 0) as stream, pytest.raises(OSError if WINDOWS else BrokenPipeError):
         mm.save(STATE, stream)
 
 

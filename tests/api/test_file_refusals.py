@@ -5,6 +5,7 @@ import io
 import os
 import struct
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -163,6 +164,8 @@ def test_a_file_is_not_overwritten_through_a_channel_while_it_is_read(path):
 
 
 def test_raw_bytes_go_into_no_container_of_flax_or_keras(monkeypatch, tmp_path):
+    if not find_spec("jax"):
+        pytest.skip("JAX is not installed")
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     code = """
