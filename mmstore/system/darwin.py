@@ -10,7 +10,6 @@ import ctypes
 import errno
 import fcntl
 import os
-import resource
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,7 +22,6 @@ _F_PREALLOCATE, _F_GETPATH, _F_FULLFSYNC = 42, 50, 51
 _F_OFD_SETLK, _F_OFD_SETLKW, _F_OFD_GETLK = 90, 91, 92
 _F_ALLOCATEALL, _F_PEOFPOSMODE = 4, 3
 _MAXPATHLEN = 1024  # which is also the most that `fcntl.fcntl` takes
-_OPEN_MAX = 10240  # older kernels refuse a higher limit on descriptors
 _RENAME_SWAP = 2
 _ATTR_CMN_RETURNED_ATTRS, _ATTR_CMNEXT_PRIVATESIZE, _FSOPT_ATTR_CMN_EXTENDED = 1 << 31, 8, 0x20
 # The public PROC_PIDREGIONPATHINFO would count the pages of every region, files or not.
@@ -91,16 +89,6 @@ class PosixOnDarwin(Posix):
 
 class Darwin(PosixOnDarwin):
     """Adds F_GETPATH, F_PREALLOCATE, renamex_np(2), fgetattrlist(2) and proc_pidinfo."""
-
-    def open(self, path: str, flags: int, directory: int | None = None) -> int:
-        fd = super().open(path, flags, directory)
-        # A shell's limit is 256, and here a store keeps its descriptors while any view of it
-        # lives. The limit is raised early, since the call that meets it may be the program's own.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft <= 2 * fd and soft < (most := min(hard, _OPEN_MAX)):
-            with suppress(OSError, ValueError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
-        return fd
 
     def path_of(self, fd: int) -> str | None:
         # Of several hard links the kernel gives whichever was last looked up, by any process.

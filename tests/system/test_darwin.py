@@ -275,19 +275,6 @@ def test_the_boot_has_an_id():
     assert backend.boot_id().lower() == Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def test_a_shell_s_limit_on_descriptors_is_raised_when_it_is_near(path):
-    mm.save({"a": np.ones(1)}, path)
-    code = """
-        import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 2000))
-        stores = [mm.open(sys.argv[1])]
-        print(resource.getrlimit(resource.RLIMIT_NOFILE))
-        stores += [mm.open(sys.argv[1]) for _ in range(300)]
-        print(resource.getrlimit(resource.RLIMIT_NOFILE))
-    """
-    assert run_python(code, path) == "(256, 2000)\n(2000, 2000)\n"
-
-
 def test_a_wait_for_a_pipe_ends_without_an_event():
     source, _sink = (File(fd, "pipe") for fd in os.pipe())
     waiter = threading.Thread(
