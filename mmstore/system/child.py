@@ -113,13 +113,13 @@ def _stop(process: "subprocess.Popen[bytes]", end: _End, parent: int) -> None:
 if sys.platform == "win32":
     import ctypes
     import errno
-    import faulthandler
     import struct
     import time
     from typing import IO
 
     _MAX_TRANSFER = 1 << 20
     _SLOWDOWN = 4  # seconds on the clock for each of CPU time, since the machine may be busy
+    _NEVER = 2**31 - 1  # milliseconds; a child that ends after so long is replaced
     _NO_DIALOGS = 0x8003  # SEM_FAILCRITICALERRORS, SEM_NOGPFAULTERRORBOX, SEM_NOOPENFILEERRORBOX
     _EXTENDED_LIMITS, _LIMIT_PROCESS_MEMORY = 9, 0x100
     # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, which ends with the limit for a process and three more
@@ -151,9 +151,9 @@ if sys.platform == "win32":
     class _Confined(_Pipes):
         """The child's end, with its limits: a job object for memory, and a watchdog for time.
 
-        Windows has no timer of CPU time, and the library may never let go of the GIL.
-        `faulthandler` has a thread that needs none. It goes by the clock, so it is stopped while
-        the host is waited for, which may be reading a slow URL.
+        The library may never let go of the GIL, and an exit would run its handlers, which may
+        hang too. So a timer calls TerminateProcess itself. Windows has no timer of CPU time, so
+        this one is stopped while the host is waited for, which may be reading a slow URL.
         """
 
         def __init__(self) -> None:
@@ -167,6 +167,11 @@ if sys.platform == "win32":
             self._process = ctypes.c_void_p(kernel.GetCurrentProcess())
             # A sandbox may refuse, and then has limits of its own.
             kernel.AssignProcessToJobObject(self._job, self._process)
+            # The callback gets the parameter and a 1, which serve as the process and its status.
+            self._timer, end = ctypes.c_void_p(), kernel.TerminateProcess
+            timer = ctypes.byref(self._timer)
+            if not kernel.CreateTimerQueueTimer(timer, None, end, self._process, _NEVER, 0, 0):
+                raise ctypes.WinError()
 
         def allow(self, seconds: float, nbytes: int) -> None:
             self._watch(seconds * _SLOWDOWN or None)
@@ -187,15 +192,9 @@ if sys.platform == "win32":
                 self._watch(left)
 
         def _watch(self, seconds: float | None) -> None:
-            if seconds is None:
-                self._deadline = None
-                faulthandler.cancel_dump_traceback_later()
-            elif seconds <= 0:
-                os._exit(1)
-            else:
-                self._deadline = time.monotonic() + seconds
-                # It takes no more than 49 days.
-                faulthandler.dump_traceback_later(min(max(seconds, 0.001), 1e6), exit=True, file=2)
+            self._deadline = None if seconds is None else time.monotonic() + seconds
+            due = _NEVER if seconds is None else min(max(0, int(seconds * 1000)), _NEVER)
+            self._kernel.ChangeTimerQueueTimer(None, self._timer, due, 0)
 
     def _start(
         command: list[str], paths: list[str], environment: Mapping[str, str]
