@@ -12,7 +12,7 @@ import numbers
 import os
 import re
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from decimal import Decimal
 from typing import Any
 
@@ -166,12 +166,11 @@ def _replace(
                 indexes.append(index := stack.enter_context(AtomicFile(path, locked=True)))
                 index.file.write(_index(path, metadata, shards, files), 0)
             for shard, file in zip(shards, first, strict=True):
-                with AtomicFile(file) as atomic:
+                with closing(AtomicFile(file)) as atomic:  # or a sweep's removal would wait
                     for earlier in (old or stale)[:1]:  # a private model stays private
                         inherit_permissions(atomic.file.fd, earlier)
                     write_table(atomic.file, shard, header, direct=sync)
                     atomic.publish(sync=sync)
-                    atomic.close()
             indexes[0].publish(sync=sync)
             indexes[0].close()
             # All of them first, for programs that list the directory.

@@ -1,6 +1,7 @@
 """Shards that mmstore writes, read by transformers, by the safetensors library and by mmstore."""
 
 import errno
+import gc
 import json
 import os
 import shutil
@@ -189,6 +190,8 @@ def test_a_failure_at_any_point_leaves_one_model(index, has_old):
 
     seen = set()
     for fail_at in range(100):
+        if WINDOWS:  # where a file that the last traceback has open keeps its directory
+            gc.collect()
         shutil.rmtree(index.parent)
         index.parent.mkdir()
         if has_old:

@@ -10,6 +10,8 @@ import pytest
 import mmstore as mm
 from tests.formats.libraries import descriptors, small_gguf, small_hdf5, small_keras
 from tests.streams import sources
+from tests.system.ntfs import add_posix_rename
+from tests.systems import WINDOWS
 
 pytestmark = pytest.mark.usefixtures("hdf5_child")
 W = [[0, 1, 2], [3, 4, 5]]
@@ -31,7 +33,9 @@ def test_pipes_file_objects_gzip_and_urls(tmp_path, file):
             assert repr(mm.load(source, dtype="float32")) == expected
 
 
-def test_a_store_pickles_refreshes_and_lets_go(file):
+def test_a_store_pickles_refreshes_and_lets_go(file, monkeypatch):
+    if WINDOWS:  # since the file is replaced while it is open
+        add_posix_rename(monkeypatch)
     before = descriptors()
     with mm.open(file) as store:
         assert not store.verify().damaged

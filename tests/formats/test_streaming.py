@@ -13,12 +13,16 @@ from mmstore.buffers.lazy import LazyBuffer
 from mmstore.copy import slabs, write
 from tests.bits import assert_same, noise
 from tests.streams import Trickle, saved, sources
+from tests.system.ntfs import add_posix_rename
+from tests.systems import WINDOWS
 
 STATE = {"w": noise((3, 2)), "b": noise(2, "int8")}
 
 
 @pytest.mark.parametrize("format", ["native", "safetensors", "npz", "mxnet"])
-def test_gzip_around_a_file_is_unpacked(tmp_path, format):
+def test_gzip_around_a_file_is_unpacked(tmp_path, format, monkeypatch):
+    if WINDOWS:  # since the file is replaced while it is open
+        add_posix_rename(monkeypatch)
     data = saved(STATE, format=format)
     file, stream, pipe = sources(gzip.compress(data[:9]) + gzip.compress(data[9:]), tmp_path)
     for source in (file, stream, pipe):

@@ -17,6 +17,8 @@ from mmstore.formats.zarr import as_zarr, mapped_store
 from mmstore.tensor.arrays import item_of
 from mmstore.testing import tensors
 from tests.bits import DTYPES, assert_same, noise
+from tests.system.ntfs import add_posix_rename
+from tests.systems import WINDOWS
 
 PROTOTYPE = default_buffer_prototype()
 
@@ -142,7 +144,9 @@ def test_it_is_read_only(path):
     assert_same(mm.load(path), {"x": np.ones(3)})
 
 
-def test_a_pickle_is_a_reference(path):
+def test_a_pickle_is_a_reference(path, monkeypatch):
+    if WINDOWS:  # since the file is replaced while it is open
+        add_posix_rename(monkeypatch)
     store = served({"x": (values := noise((500, 500)))}, path)
     sent = pickle.dumps(store)
     assert len(sent) < 1024 and pickle.loads(sent) == store

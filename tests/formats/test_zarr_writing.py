@@ -161,7 +161,7 @@ def test_names_stay_text(tmp_path, path):
     members = dict(zarr.open_group(path).members(max_depth=None))
     arrays = {p: int(a[0]) for p, a in members.items() if isinstance(a, zarr.Array)}
     assert sorted(arrays.values()) == list(range(len(NAMES)))
-    assert all(NAMES[arrays[name]] == name for name in [*NAMES[-6:], "_x", "w"])
+    assert all(NAMES[arrays[name]] == name for name in [*NAMES[NAMES.index("a/b/c") :], "_x", "w"])
 
 
 def test_what_zarr_changes_in_an_export_is_seen(path):
