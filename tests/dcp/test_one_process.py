@@ -215,14 +215,15 @@ def test_each_step_is_on_the_disk_before_the_next_relies_on_it(tmp_path, monkeyp
     def record(kind, method, describe):
         original = getattr(kind, method)
 
-        def recorded(self, *arguments):
-            events.append(f"{method} {describe(self, *arguments)}")
-            return original(self, *arguments)
+        def recorded(self, *arguments, **options):
+            events.append(f"{method.removesuffix('_sparing')} {describe(self, *arguments)}")
+            return original(self, *arguments, **options)
 
         monkeypatch.setattr(kind, method, recorded)
 
     record(File, "sync", lambda f: "." if os.path.isdir(f.name) else os.path.basename(f.name)[:4])
     record(Directory, "rename", lambda _, old, new: new[:4])
+    record(Directory, "rename_sparing", lambda _, old, new: new[:4])  # on Windows
     record(Directory, "remove", lambda _, name: name[:4])
     save({"step": 2}, tmp_path)
     assert events == ["sync rank", "sync .", "sync inde", "rename inde", "sync .", "remove rank"]
