@@ -192,7 +192,7 @@ def _checked(step: Report, entry: Entry, found: Survey, check: Check) -> Report:
 
 
 def _below(directory: str, name: str) -> str:
-    return (posixpath if is_url(directory) else os.path).join(directory, name)
+    return posixpath.join(directory, name) if is_url(directory) else os.path.join(directory, name)
 
 
 def _step(directory: str, entry: Entry) -> Report:
