@@ -156,6 +156,7 @@ class MappedNetwork:
         self._follower = None
         if self._training:
             self._training.close(whole=whole, copy=copy)
+            self._training = None  # or its writer would keep the file open
         elif not whole and (source := self.store._source):
             source.abandon()
         self.store.close()

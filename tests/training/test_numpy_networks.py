@@ -75,6 +75,16 @@ def test_closing_gives_back_the_space_of_the_copies(path):
         assert path.stat().st_size < 1.1 * 2 * 8 * SIZE and not is_mapped(run["w"], path)
 
 
+def test_a_closed_network_does_not_keep_its_file_from_being_replaced(path):
+    with mm.map_network(path, new_run()) as mapped:
+        mapped.snapshot("one")
+    with mm.open(path, "r+") as store:
+        store.compact()
+    mapped.close()
+    mm.save([1], path)
+    assert mm.load(path) == [1]
+
+
 def closed_in_place(path, network, ending):
     mapped = mm.map_network(path, network)
     network["w"] += 1
