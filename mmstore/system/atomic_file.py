@@ -153,9 +153,10 @@ class AtomicFile:
                 self.file.sync()
             if self._lock:
                 self._lock.shut_gate()  # a save that follows at once should wait, not fail
-            while not self._take_name_patiently():
-                if self._exclusive:
-                    raise os_error(errno.EEXIST)
+            with guarding(self._path):  # throughout, or a run of other saves could starve this one
+                while not self._take_name_patiently():
+                    if self._exclusive:
+                        raise os_error(errno.EEXIST)
             self.file.path, self._is_published = self._target, True
             if sync:
                 self._directory.sync()
@@ -164,8 +165,7 @@ class AtomicFile:
         deadline = None
         while True:
             try:
-                with guarding(self._path):
-                    return self._take_name()
+                return self._take_name()
             except OSError as error:
                 if error.errno != errno.EBUSY or not backend.protects_open_files:
                     raise
