@@ -211,6 +211,7 @@ def test_values_print_as_numpy_prints_them(layout, part, options):
 
 
 @pytest.mark.parametrize("layout", [None, "aB16b"])
+@pytest.mark.posix  # NTFS would write the 64 GiB of zeros
 def test_describing_a_huge_tensor_takes_no_memory(tmp_path, layout):
     desc = mm.Desc((1 << 26, 1024), "uint8", layout)
     with open(path := tmp_path / "sparse.bin", "wb") as file:
