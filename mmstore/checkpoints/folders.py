@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeAlias
 
@@ -13,16 +13,12 @@ from mmstore.files import fsspec as urls
 from mmstore.files.local import LocalFile
 from mmstore.files.stream import is_url
 from mmstore.formats.open import url_file
-from mmstore.system import backend
-from mmstore.system.atomic_file import hidden_names, lock_path, sweep_temporaries
+from mmstore.system.atomic_file import hidden_names, sweep_temporaries
 from mmstore.system.file import Directory, File, makedirs_synced, status_of
 from mmstore.system.locks import DirectoryLock
 
 _REMOTE_TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}\.tmp")
 _TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}-[0-9]+\.tmp")
-# A whole file that is about to take the name in it, from one that could not be renamed over.
-_NEXT = ".mmstore-next-"
-_SUCCESSOR = re.compile(f"{re.escape(_NEXT)}(.+)")
 
 
 @contextmanager
@@ -64,7 +60,6 @@ class LocalFolder:
         # The inode tells apart the disks of two machines that have the same path.
         self.key = f"{os.stat(self.name).st_ino}:{self.name!a}"
         self._lock = DirectoryLock(self.name)
-        self._successors: set[str] = set()  # in flight: a signal handler's save must leave them
 
     def path(self, name: str) -> str:
         """Return what `save` and `load` call a file."""
@@ -74,55 +69,11 @@ class LocalFolder:
         """Return what is there now, of the names that start with `prefix`."""
         found = {}
         for name in os.listdir(self.name):
-            if name.startswith("."):
-                if _TEMPORARY.fullmatch(name):
-                    continue  # Windows refuses a look at one that is being deleted
-                if (match := _SUCCESSOR.fullmatch(name)) and match[1].startswith(prefix):
-                    self._promote(name, match[1])
-                    name = match[1]
+            if _TEMPORARY.fullmatch(name):
+                continue  # Windows refuses a look at one that is being deleted
             if name.startswith(prefix) and (listed := self.look(name)):
                 found[name] = listed
         return found
-
-    def write(self, name: str, put: Callable[[str], object]) -> None:
-        """Have `put` save a file at the path that it is given, so that it ends up as `name`.
-
-        Where Windows will not rename over a file that a reader has open, the new one is made
-        durable under another name, and the old one then makes way. If a kill comes just after
-        that, the next `listing` completes the move. So it finds the old file or the new one.
-        """
-        try:
-            put(path := self.path(name))
-            return
-        except BusyError:
-            if not (backend.protects_open_files and os.path.isfile(path)):
-                raise
-        successor = _NEXT + name
-        lock = lock_path(path, brief=True)[1]  # a writer's commits would be lost
-        try:
-            self._successors.add(successor)
-            put(self.path(successor))
-            try:
-                discard(self.name, name)
-            except OSError as error:
-                discard(self.name, successor)
-                if error.errno != errno.EBUSY:
-                    raise
-                raise BusyError(
-                    f"{path}: another program has the file open and lets nobody move it, so it is "
-                    "unchanged. Close it there, or save another step"
-                ) from None
-        finally:
-            self._successors.discard(successor)
-            lock.release()
-        self._promote(successor, name)
-        Directory(self.name).sync()
-
-    def _promote(self, successor: str, name: str) -> None:
-        """Give a name that is free to its successor. Another process may be doing the same."""
-        if not os.path.lexists(self.path(name)):
-            with suppress(FileNotFoundError):
-                Directory(self.name).rename(successor, name)
 
     def local(self, name: str) -> LocalFile:
         """Open a file for reading."""
@@ -130,8 +81,6 @@ class LocalFolder:
 
     def remove(self, name: str) -> None:
         """Delete a file."""
-        # First, or what a killed save has left would then take the name.
-        discard(self.name, _NEXT + name)
         discard(self.name, name)
 
     def rename(self, old: str, new: str) -> None:
@@ -152,10 +101,6 @@ class LocalFolder:
     def sweep(self) -> None:
         """Remove the temporaries of killed saves."""
         sweep_temporaries(self.name)
-        for match in filter(None, map(_SUCCESSOR.fullmatch, os.listdir(self.name))):
-            if match[0] not in self._successors and os.path.lexists(self.path(match[1])):
-                with unless_in_use():
-                    discard(self.name, match[0])
 
     def lock(self) -> int | None:
         """Keep other saves on this machine out until `unlock`, which takes the result."""
@@ -222,9 +167,6 @@ class RemoteFolder:
 
     def local(self, name: str) -> LocalFile:
         return url_file(self.path(name))
-
-    def write(self, name: str, put: Callable[[str], object]) -> None:
-        put(self.path(name))
 
     def remove(self, name: str) -> None:
         urls.remove_url(self.path(name))

@@ -1,6 +1,5 @@
 """Writing a step: whole, compressed, or as a delta against a base that later steps share."""
 
-import functools
 from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeVar
@@ -56,16 +55,15 @@ class StepWriter:
             nonlocal tensors
             tensors = _nothing
             stack.close()  # `before` may be this step, which Windows does not replace while open
-            save = functools.partial(
-                write,
+            write(
                 contents,
-                format="native",
+                self._folder.path(name_of(step, sharded=False)),
+                "native",
                 attrs=attrs,
                 compress=self.compress,
                 base=base and self._folder.path(base),
                 quick=not self.compress,
             )
-            self._folder.write(name_of(step, sharded=False), save)
 
         with stack:
             earlier = None

@@ -331,6 +331,7 @@ class Checkpoints:
                 copy, state = self._staging.stage(contents), None
         info, before, lock = self._begin(step, scores, ranks=None)
         attrs = msgspec.structs.replace(info, ranks=[self._replicas.rank]).attrs()
+        path = self._folder.path(name_of(step, sharded=False))
         is_coded = self._writer.incremental or self._writer.compress
 
         def put(contents: Contents) -> None:
@@ -347,8 +348,7 @@ class Checkpoints:
                     with nullcontext(copy) if copy else _contents_of(state) as contents:
                         put(contents)
                 else:
-                    plain = functools.partial(save, state, format="native", attrs=attrs)
-                    self._folder.write(name_of(step, sharded=False), plain)
+                    save(state, path, format="native", attrs=attrs)
                 return self._history.record(step, sharded=False)
             finally:
                 self._end(step, lock, sharded=False)

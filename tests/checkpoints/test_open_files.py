@@ -4,13 +4,12 @@ import errno
 import gc
 import os
 import random
-import shutil
 import time
 
 import pytest
 
 import mmstore as mm
-from mmstore.checkpoints.folders import LocalFolder
+from mmstore.system import backend
 from mmstore.system.file import Directory
 from tests.checkpoints.support import file_of, filled, resumed, state_at, steps_in
 from tests.checkpoints.tuning import assert_equal, born, continued, tuned
@@ -18,6 +17,7 @@ from tests.systems import WINDOWS
 from tests.training.support import KILLED, PROCESSES
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+OPTIONS = [{}, {"incremental": True}, {"compress": True}]
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +95,33 @@ def test_a_base_that_cannot_be_moved_goes_at_a_later_save(tmp_path, monkeypatch)
     assert born(tmp_path) == [2]
 
 
-@pytest.mark.parametrize("options", [{}, {"incremental": True}, {"compress": True}], ids=str)
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_a_step_that_cannot_be_replaced_atomically_stays(tmp_path, monkeypatch, options):
+    def rename(self, old, new, rename=Directory.rename):
+        if os.path.exists(os.path.join(self.path, new)):
+            raise OSError(errno.EBUSY, "It is in use", new)
+        rename(self, old, new)
+
+    def rename_sparing(self, old, new, *, replace):
+        if is_free := not os.path.exists(os.path.join(self.path, new)):
+            self.rename(old, new)
+        return is_free
+
+    checkpoints = filled(tmp_path, [1], **options)
+    with mm.open(file_of(tmp_path, 1)), monkeypatch.context() as patch:
+        patch.setattr(backend, "protects_open_files", True)
+        patch.setattr(Directory, "rename", rename)
+        patch.setattr(Directory, "rename_sparing", rename_sparing)
+        patch.setattr(Directory, "create_unnamed", lambda _: None)
+        with pytest.raises(mm.BusyError, match=r"open or mapped.*unchanged"):
+            checkpoints.save(1, state_at(2))
+    assert resumed(checkpoints) == 1 and not hidden(tmp_path)
+    checkpoints.save(1, state_at(3))
+    assert checkpoints.load()["step"] == 3
+
+
+@pytest.mark.usefixtures("posix_rename")
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_a_step_is_saved_again_under_its_readers(tmp_path, options):
     checkpoints, readers = filled(tmp_path, [1], **options), []
     for value in (2, 3):
@@ -109,9 +135,8 @@ def test_a_step_is_saved_again_under_its_readers(tmp_path, options):
     assert checkpoints.steps == [1, 2] and not hidden(tmp_path)
 
 
-def test_an_incremental_save_does_not_stand_in_its_own_way(tmp_path, monkeypatch):
+def test_an_incremental_save_does_not_stand_in_its_own_way(tmp_path):
     checkpoints = continued(tmp_path, [1])
-    monkeypatch.delattr(LocalFolder, "_promote")
     checkpoints.save(1, tuned(7))
     assert_equal(checkpoints.load(), tuned(7))
 
@@ -127,26 +152,13 @@ def test_python_s_own_open_file_lets_no_step_be_lost(tmp_path):
     checkpoints = filled(tmp_path, [1], keep=1)
     with open(file_of(tmp_path, 1), "rb"):  # which on Windows lets nobody move it
         if WINDOWS:
-            with pytest.raises(mm.BusyError, match=r"lets nobody move it.*unchanged"):
+            with pytest.raises(mm.BusyError, match=r"open or mapped.*unchanged"):
                 checkpoints.save(1, state_at(9))
             assert resumed(checkpoints) == 1 and not hidden(tmp_path)
         checkpoints.save(2, state_at(2))
         assert checkpoints.steps == ([1, 2] if WINDOWS else [2])
     checkpoints.save(3, state_at(3))
     assert checkpoints.steps == [3]
-
-
-@pytest.mark.parametrize("has_made_way", [False, True])
-def test_a_kill_while_a_step_makes_way_leaves_the_old_or_the_new(tmp_path, has_made_way):
-    filled(run := tmp_path / "run", [1])
-    mm.Checkpoints(other := tmp_path / "other").save(1, state_at(9))
-    shutil.copy(file_of(other, 1), run / ".mmstore-next-step-000000000001.mms")
-    if has_made_way:
-        os.remove(file_of(run, 1))
-    checkpoints = mm.Checkpoints(run, keep=1)
-    assert checkpoints.load()["step"] == (9 if has_made_way else 1)
-    checkpoints.save(2, state_at(2))
-    assert checkpoints.steps == [2] and not hidden(run)
 
 
 def save_for_ever(directory, saved):
