@@ -24,15 +24,9 @@ from mmstore.formats.metadata import NO_EXTRAS, encode_extras
 from mmstore.formats.safetensors import EXTRAS_KEY, Tensors, listed, text_attrs, write_table
 from mmstore.layout.desc import Desc
 from mmstore.native.records import check_size
-from mmstore.system.atomic_file import (
-    NO_LINKS,
-    AtomicFile,
-    inherit_permissions,
-    sweep_temporaries,
-    taking_turns,
-)
+from mmstore.system.atomic_file import NO_LINKS, AtomicFile, inherit_permissions
 from mmstore.system.file import Directory, File, naming
-from mmstore.system.names import folded, remove_unless_busy, starting_with
+from mmstore.system.names import folded, remove_unless_busy, saving_files, starting_with
 
 _SHARD, _INDEX = ".safetensors", ".safetensors.index.json"
 _OPTION, _DEFAULT = "max_shard_size", "5GB"  # as in huggingface_hub
@@ -48,10 +42,8 @@ def write(contents: Contents, path: str, sync: bool, options: Mapping[str, Any])
     tensors, inline = listed(contents, path)
     shards = _split(tensors, limit)
     metadata = _index_metadata(contents, tensors, inline)
-    folder, stem = _folder_and_stem(path)
-    with naming(path), taking_turns(os.path.join(folder, f".{stem}.lock")):
+    with naming(path), saving_files(*_folder_and_stem(path)):
         _sweep(path, _hidden_at(path))  # of a killed save, which may have filled the disk
-        sweep_temporaries(folder)  # of shards whose names may never be saved again
         _replace(path, shards, metadata, {"format": "pt", **text_attrs(contents)}, sync=sync)
 
 

@@ -39,7 +39,8 @@ def stamp_of(path: str) -> Stamp:
         names = sorted(filter(_LAST.fullmatch, os.listdir(path)))
     except OSError as error:
         # Listing a file gives another error on each system.
-        if not isinstance(error, FileNotFoundError | PermissionError) and os.path.isdir(path):
+        is_usual = isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError)
+        if not is_usual and os.path.isdir(path):
             raise
         stamp = stamp_at(path) or stamp_at(f"{path}.index")
         return (stamp,) if stamp else ()

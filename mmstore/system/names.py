@@ -6,8 +6,10 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
+from mmstore.system.atomic_file import sweep_temporaries, taking_turns
 from mmstore.system.file import Directory
 
 _WINDOWS = sys.platform == "win32"
@@ -66,6 +68,17 @@ def remove_unless_busy(directory: Directory, names: Iterable[str]) -> list[str]:
                 raise
             busy.append(name)
     return busy
+
+
+@contextmanager
+def saving_files(folder: str, stem: str) -> Iterator[None]:
+    """Keep out other saves of the files named after `stem`, and clear up after a killed one."""
+    # Only then: where locks are local to a machine, a sweep takes another's running save for dead.
+    was_killed = os.path.lexists(lock := os.path.join(folder, f".{stem}.lock"))
+    with taking_turns(lock):
+        if was_killed:
+            sweep_temporaries(folder or os.curdir)  # of files whose names may not be saved again
+        yield
 
 
 def verbatim(real: str) -> str:

@@ -8,6 +8,8 @@ import os
 import pathlib
 import pickle
 import shutil
+import subprocess
+import sys
 import warnings
 import zipfile
 
@@ -219,6 +221,31 @@ def test_an_index_that_another_program_has_open_keeps_the_old_save(tmp_path, for
         save_several(numbered("a", "b", start=5), tmp_path, format)
     assert_same(mm.load(path, framework="numpy"), old)
     assert sorted(os.listdir(tmp_path)) == before
+
+
+@pytest.mark.parametrize("format", SEVERAL)
+def test_only_a_save_after_a_killed_one_sweeps_the_directory(tmp_path, format):
+    # With no lock, as that of a running save looks where each machine has its own locks.
+    (temporary := tmp_path / ".mmstore-0123456789abcdef-0.tmp").touch()
+    save_several(numbered("a", "b"), tmp_path, format)
+    assert temporary.exists()
+    (lock := tmp_path / ".model.lock").touch()
+    save_several(numbered("a", "b"), tmp_path, format)
+    assert not temporary.exists() and not lock.exists()
+
+
+@pytest.mark.parametrize("has_library", [True, False])
+def test_tensorflows_crc_is_compiled_only_without_googles_library(tmp_path, has_library):
+    path = save_several(numbered("a", "b"), tmp_path, "tensorflow")
+    code = f"""if True:
+        import sys
+        if not {has_library}:
+            sys.modules["google_crc32c"] = None
+        import mmstore
+        print(mmstore.load(sys.argv[1])["b"].sum(), "llvmlite" in sys.modules)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", code, path], text=True)
+    assert printed.split() == ["4.0", str(not has_library)]
 
 
 @pytest.mark.parametrize("format", SEVERAL)

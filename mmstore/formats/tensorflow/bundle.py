@@ -23,6 +23,8 @@ import math
 import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import ModuleType
 from typing import NamedTuple
 
 from mmstore.contents.scalars import Scalar
@@ -85,9 +87,21 @@ _LONGEST_VARINT = 10
 
 def extend_crc(crc: int, data: bytes | Array) -> int:
     """Return the CRC of what gave `crc`, followed by `data`."""
-    from mmstore.kernels.cpu import crc32c  # not at the top: telling formats apart needs no kernel
+    # Every release takes bytes and contiguous arrays; older ones refuse a memoryview or bytearray.
+    return int(_crc_library().extend(crc, data))
 
-    return crc32c.extend(crc, data)
+
+@functools.cache
+def _crc_library() -> ModuleType:
+    """Return Google's where it is installed, since ours takes a sixth of a second to start."""
+    with suppress(ImportError):
+        import google_crc32c
+
+        if google_crc32c.implementation == "c":
+            return google_crc32c
+    from mmstore.kernels.cpu import crc32c
+
+    return crc32c
 
 
 def masked_crc(crc: int) -> int:

@@ -41,15 +41,9 @@ from mmstore.layout.desc import MAX_RANK, Desc
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.layout.ranges import CACHE_LINE, round_up
 from mmstore.native.records import check_size
-from mmstore.system.atomic_file import (
-    NO_LINKS,
-    AtomicFile,
-    inherit_permissions,
-    sweep_temporaries,
-    taking_turns,
-)
+from mmstore.system.atomic_file import NO_LINKS, AtomicFile, inherit_permissions
 from mmstore.system.file import Directory, File, naming
-from mmstore.system.names import remove_unless_busy, starting_with
+from mmstore.system.names import remove_unless_busy, saving_files, starting_with
 
 _CODES = {name: code for code, name in entries.PLAIN.items()}
 _QUANTIZED = {(f"q{name}", name): code for code, name in entries.QUANTIZED.items()}
@@ -165,9 +159,8 @@ def replace_bundle(prefix: str, writer: Writer, *, sync: bool) -> None:
         )
     folder, stem = os.path.split(prefix)
     usual = data_path(stem, 0, 1)
-    with naming(prefix), taking_turns(os.path.join(folder, f".{stem}.lock")), ExitStack() as stack:
+    with naming(prefix), saving_files(folder, stem), ExitStack() as stack:
         directory = Directory(folder or os.curdir)
-        sweep_temporaries(directory.path)  # of data whose name may never be saved again
         old = [n for n in starting_with(directory.path, stem) if DATA.match(n, len(stem))]
         shards = next(n for n in itertools.count(1) if data_path(stem, 0, n) not in old)
         first = data_path(stem, 0, shards)
