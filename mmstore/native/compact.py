@@ -103,7 +103,7 @@ def _publish(writer: Writer, replacement: AtomicFile, path: str) -> None:
     writer.hold_name(held=False)
     try:
         replacement.publish()
-    except BusyError:
+    except BaseException:
         writer.hold_name(held=True)
         raise
     writer.move_to(*replacement.keep())

@@ -9,12 +9,13 @@ import fnmatch
 import os
 import shutil
 import stat
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from mmstore.errors import BusyError
 from mmstore.system import backend
-from mmstore.system.atomic_file import SWEEP_GAP, hidden_names, inherit_permissions
+from mmstore.system.atomic_file import PATIENCE, SWEEP_GAP, hidden_names, inherit_permissions
 from mmstore.system.file import Directory, File, naming
 from mmstore.system.locks import NO_LOCKS, WriterLock
 from mmstore.system.threads import parallel_for
@@ -130,7 +131,7 @@ class _Work:
             with suppress(OSError):
                 os.rmdir(self._target)  # which Windows does not replace even if it is empty
         try:
-            os.rename(self.new, self._target)  # which never replaces a directory that has files
+            _rename_patiently(self.new, self._target)  # never over a directory that has files
             return
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
@@ -162,6 +163,16 @@ class _Work:
                 self._lock.release()
         with suppress(OSError):
             os.rmdir(self._path)
+
+
+def _rename_patiently(old: str, new: str) -> None:
+    # Windows moves no directory while a virus scanner or an indexer is in one of its new files.
+    deadline = time.monotonic() + PATIENCE
+    while backend.protects_open_files and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return os.rename(old, new)
+        time.sleep(PATIENCE / 100)
+    return os.rename(old, new)
 
 
 def _check_can_exchange(target: str) -> None:

@@ -141,7 +141,11 @@ class AtomicFile:
     def keep(self) -> tuple[File, WriterLock]:
         """Return the published file and its writer lock, which is then the caller's to release."""
         file = self.published()
-        lock, self._lock = self._lock or WriterLock(file), None
+        if self._lock is None:
+            self._lock = WriterLock(file)
+            if not file.is_at(self._path):  # commits would go to a file that has no name
+                raise BusyError(f"{self._path}: another save has just replaced the new file")
+        lock, self._lock = self._lock, None
         lock.open_gate()
         return file, lock
 

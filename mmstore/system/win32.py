@@ -16,10 +16,11 @@ import struct
 import sys
 import time
 from contextlib import suppress
-from ctypes import byref, c_int64, c_size_t, c_uint32
+from ctypes import byref, c_int64, c_size_t, c_uint16, c_uint32
 from typing import Any, TextIO
 
 import numpy as np
+import xxhash
 
 from mmstore.system import kernel32 as k
 from mmstore.system.base import DiskSpace, Identity
@@ -33,6 +34,9 @@ _OR_DIRECTORY, _NO_FOLLOW = 0x02000000, 0x00200000  # FILE_FLAG_BACKUP_SEMANTICS
 _REPLACE_EXISTING, _WRITE_THROUGH, _POSIX_SEMANTICS = 1, 8, 2
 _STANDARD_INFO, _END_OF_FILE_INFO, _RENAME_INFO_EX = 1, 6, 22
 _SET_SPARSE, _DACL = 0x900C4, 4
+_AUTO_INHERITED, _AUTO_INHERIT_REQUIRED = 0x400, 0x100
+_AS_OPENED, _BY_DEVICE = 8, 2  # FILE_NAME_OPENED and VOLUME_NAME_NT
+_NO_NUMBER, _ON_DISK = (0, 2**64 - 1, 2**128 - 1), (stat.S_IFREG, stat.S_IFDIR)
 _THIN = stat.FILE_ATTRIBUTE_SPARSE_FILE | stat.FILE_ATTRIBUTE_COMPRESSED
 _IN_USE = (k.ACCESS_DENIED, k.SHARING_VIOLATION, k.USER_MAPPED_FILE)
 _MAX_TRANSFER = 16 << 20  # a network share refuses much more at once
@@ -79,20 +83,23 @@ class Win32(Win32Locks, Win32Memory):
 
     def path_of(self, fd: int) -> str | None:
         handle, standard = k.handle_of(fd), ctypes.create_string_buffer(24)
-        name = ctypes.create_unicode_buffer(_LONG_PATH)
         if (
             not k.GetFileInformationByHandleEx(handle, _STANDARD_INFO, standard, len(standard))
             or standard.raw[20]  # DeletePending
-            or not 0 < k.GetFinalPathNameByHandleW(handle, name, len(name), 0) < len(name)
+            or not (name := _final_name(fd, 0))
         ):
             return None
         # As `realpath` spells it: without the prefix for long paths, where that can be done.
-        plain = name.value.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\")
-        return plain if len(plain) < _SHORT_PATH or os.path.exists(plain) else name.value
+        plain = name.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\")
+        return plain if len(plain) < _SHORT_PATH or os.path.exists(plain) else name
 
     def identity(self, fd: int) -> Identity:
         status = os.fstat(fd)
-        return status.st_dev, status.st_ino
+        if status.st_ino not in _NO_NUMBER or stat.S_IFMT(status.st_mode) not in _ON_DISK:
+            return status.st_dev, status.st_ino
+        # Some shares and cloud drives number no file, and one's bytes could be taken for another's.
+        name = os.fsencode(os.path.normcase(_any_path(fd)))
+        return status.st_dev, status.st_ino, xxhash.xxh3_64_intdigest(name)
 
     def status(self, path: str | int) -> os.stat_result:
         if isinstance(path, int):
@@ -121,9 +128,9 @@ class Win32(Win32Locks, Win32Memory):
     def sync(self, fd: int) -> None:
         if k.FlushFileBuffers(k.handle_of(fd)):
             return
-        error, is_read_only = k.failure(), k.last_error() == k.ACCESS_DENIED
-        if not is_read_only or not (path := self.path_of(fd)):
-            raise error
+        if k.last_error() != k.ACCESS_DENIED:  # which is what a handle for reading gets
+            raise k.failure()
+        path = _any_path(fd)
         try:
             writable = _create(path, _WRITE, _SHARE_ALL, _OR_DIRECTORY)
         except PermissionError:
@@ -146,14 +153,16 @@ class Win32(Win32Locks, Win32Memory):
 
     def disk_space(self, fd: int) -> DiskSpace | None:
         with suppress(OSError):
-            if path := self.path_of(fd):
-                free = shutil.disk_usage(os.path.dirname(path)).free
-                return DiskSpace(free, free)
+            # A share's root has to end with a backslash.
+            free = shutil.disk_usage(os.path.join(os.path.dirname(_any_path(fd)), "")).free
+            return DiskSpace(free, free)
         return None
 
     def allocate(self, fd: int, offset: int, nbytes: int) -> bool:
         if os.fstat(fd).st_size < (stop := offset + nbytes):
-            with self.growing(fd):  # or this could cut off what another process has just added
+            with self.growing(fd) as is_alone:
+                if not is_alone:  # this could cut off what another process has just added
+                    return False
                 try:
                     if os.fstat(fd).st_size < stop:
                         self.truncate(fd, stop)
@@ -209,11 +218,14 @@ class Win32(Win32Locks, Win32Memory):
     def copy_permissions(self, old: str, new: int | str) -> None:
         # A list has at most 64 KiB. Without it the new file would get that of its directory.
         descriptor, needed = ctypes.create_string_buffer(1 << 17), byref(c_uint32())
-        path = self.path_of(new) if isinstance(new, int) else new
-        if not (
-            k.GetFileSecurityW(old, _DACL, descriptor, len(descriptor), needed)
-            and k.SetFileSecurityW(path, _DACL, descriptor)
-        ) and k.last_error() not in (k.ACCESS_DENIED, *k.UNSUPPORTED):
+        if k.GetFileSecurityW(old, _DACL, descriptor, len(descriptor), needed):
+            control = c_uint16.from_buffer(descriptor, 2)
+            if control.value & _AUTO_INHERITED:  # which is dropped unless it is asked for again
+                control.value |= _AUTO_INHERIT_REQUIRED
+            path = _any_path(new) if isinstance(new, int) else new
+            if k.SetFileSecurityW(path, _DACL, descriptor):
+                return
+        if k.last_error() not in (k.ACCESS_DENIED, *k.UNSUPPORTED):
             raise k.failure(old)
 
     def make_private_directory(self, path: str) -> None:
@@ -269,6 +281,23 @@ def _create(path: str, rights: int, sharing: int, flags: int) -> int:
     handle: int = k.CreateFileW(path, rights, sharing, None, _OPEN_EXISTING, flags, None)
     k.check(handle, path)
     return handle
+
+
+def _final_name(fd: int, flags: int) -> str | None:
+    name = ctypes.create_unicode_buffer(_LONG_PATH)
+    count = k.GetFinalPathNameByHandleW(k.handle_of(fd), name, len(name), flags)
+    return name.value if 0 < count < len(name) else None
+
+
+def _any_path(fd: int) -> str:
+    """Return a path that Win32 takes for an open file, even where `path_of` has none.
+
+    A share does not normalise a path through a directory that is closed to the user, and the
+    drivers of some RAM disks do not say which letter they have.
+    """
+    if name := _final_name(fd, 0) or _final_name(fd, _AS_OPENED):
+        return name
+    return "\\\\?\\GLOBALROOT" + str(k.check(_final_name(fd, _AS_OPENED | _BY_DEVICE)))
 
 
 def _transfer(call: Any, fd: int, data: memoryview, offset: int) -> int:

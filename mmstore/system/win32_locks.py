@@ -21,7 +21,7 @@ from mmstore.system import kernel32 as k
 from mmstore.system.base import FOREVER, Backend, os_error
 
 _SHIFT = 2**62
-_WHOLE_FILE, _GROWTH = -1, -2  # bytes that no range has
+_WHOLE_FILE, _GROWTH, _SPARE = -1, -2, -3  # bytes that no range has
 _FAIL_IMMEDIATELY, _EXCLUSIVE = 1, 2
 _SPLITS = 64  # how often `locked_ranges` halves a range in which something is locked
 
@@ -71,7 +71,7 @@ class Win32Locks(Backend):
             for _ in k.attempts():
                 if _try_lock(fd, start, stop, exclusive=exclusive):
                     break
-                if not wait:
+                if not wait or _is_all_locked(fd):
                     raise os_error(errno.EAGAIN)
         except BaseException:
             self._drop(fd, (start, stop))
@@ -125,12 +125,18 @@ class Win32Locks(Backend):
         self.unlock_range(fd, _WHOLE_FILE, _WHOLE_FILE + 1)
 
     @contextmanager
-    def growing(self, fd: int) -> Iterator[None]:
-        """Keep other handles from changing the file's length."""
+    def growing(self, fd: int) -> Iterator[bool]:
+        """Keep other handles from changing the file's length, and give whether that could be."""
         with self._growing:
+            is_alone = True
             try:
-                self._lock(fd, _GROWTH, _GROWTH + 1, exclusive=True, wait=True)
-                yield
+                try:
+                    self._lock(fd, _GROWTH, _GROWTH + 1, exclusive=True, wait=True)
+                except OSError as error:
+                    if error.errno != errno.EINVAL:  # no locks, as on the files of WSL
+                        raise
+                    is_alone = False
+                yield is_alone
             finally:
                 self.unlock_range(fd, _GROWTH, _GROWTH + 1)
 
@@ -202,6 +208,15 @@ def _probe(fd: int, start: int, stop: int, *, exclusive: bool) -> bool:
     finally:
         if is_free:
             _unlock(fd, start, stop)
+
+
+def _is_all_locked(fd: int) -> bool:
+    """Return whether another program has locked every byte, which is not worth waiting for.
+
+    HDF5 does for as long as it has a file open, perhaps in this very thread.
+    """
+    byte = _SPARE - threading.get_native_id()  # so that no other probe is taken for such a lock
+    return not _probe(fd, byte, byte + 1, exclusive=True)
 
 
 def _event_name(kind: str, path: str) -> str:

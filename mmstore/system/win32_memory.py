@@ -13,7 +13,8 @@ from ctypes import byref, c_size_t, c_uint32, c_uint64
 from mmstore.system import kernel32 as k
 from mmstore.system.base import Access, Backend
 
-_READONLY, _READWRITE, _WRITECOPY, _NO_ACCESS, _EXECUTE_READ = 2, 4, 8, 1, 0x20
+_READONLY, _READWRITE, _WRITECOPY, _NO_ACCESS = 2, 4, 8, 1
+_EXECUTE_READ, _EXECUTE_WRITECOPY = 0x20, 0x80
 _SECTIONS = {"r": _READONLY, "c": _WRITECOPY, "r+": _READWRITE}
 _VIEWS = {"r": 4, "c": 1, "r+": 2}  # FILE_MAP_READ, FILE_MAP_COPY and FILE_MAP_WRITE
 _RESERVE_TOP_DOWN, _RELEASE, _MAPPED = 0x2000 | 0x100000, 0x8000, 0x40000
@@ -95,10 +96,14 @@ class Win32Memory(Backend):
         found, at, name = [], 0, ctypes.create_unicode_buffer(_MAX_PATH)
         while region := _region_at(at):
             at = region.start + region.nbytes
+            # A page of a copy-on-write view is called writable too, once it has been copied.
+            is_private = region.first_protection in (_WRITECOPY, _EXECUTE_WRITECOPY)
             is_shared = region.kind == _MAPPED and region.protection == _READWRITE
             # Memory that processes share is a view too, but has no file.
-            if is_shared and k.GetMappedFileNameW(
-                k.GetCurrentProcess(), region.start, name, len(name)
+            if (
+                is_shared
+                and not is_private
+                and k.GetMappedFileNameW(k.GetCurrentProcess(), region.start, name, len(name))
             ):
                 found.append((region.start, at, name.value))
         return found

@@ -3,9 +3,12 @@
 import ctypes
 import errno
 import os
+import pickle
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -23,10 +26,11 @@ from tests.systems import WINDOWS
 pytestmark = pytest.mark.windows
 if WINDOWS:
     from mmstore.system import kernel32 as k
-    from mmstore.system import win32
+    from mmstore.system import win32, win32_memory
 
 A = noise(0, 3 * PAGE)
 COMMITMENT_LIMIT, FILE_MAP_COPY = 1455, 1
+INVALID_FUNCTION, DISK_FULL = 1, 112
 
 
 def refusing(code):
@@ -324,14 +328,145 @@ def test_errors_have_their_errno_and_leave_the_old_file(path, monkeypatch, code,
     assert list(mm.load(path)) == ["a"]
 
 
-def test_a_replacement_keeps_the_old_access_list(path, monkeypatch):
+@pytest.mark.parametrize(("found", "asked"), [(0, 0), (0x400, 0x500)], ids=["own", "inherited"])
+def test_a_replacement_keeps_the_old_access_list(path, monkeypatch, found, asked):
     mm.save({"a": A}, path)
-    given, real = [], k.SetFileSecurityW
-    monkeypatch.setattr(k, "SetFileSecurityW", lambda *a: given.append(a[2].raw) or real(*a))
+    given, get, put = [], k.GetFileSecurityW, k.SetFileSecurityW
+
+    def read(name, kind, descriptor, *rest, flags=found):
+        done, control = (
+            get(name, kind, descriptor, *rest),
+            ctypes.c_uint16.from_buffer(descriptor, 2),
+        )
+        control.value = control.value & ~0x500 | flags
+        return done
+
+    monkeypatch.setattr(k, "GetFileSecurityW", read)
+    monkeypatch.setattr(k, "SetFileSecurityW", lambda *a: given.append(a[2].raw) or put(*a))
     old, size = ctypes.create_string_buffer(1 << 16), ctypes.c_uint32()
-    assert k.GetFileSecurityW(str(path), 4, old, len(old), ctypes.byref(size))
+    assert read(str(path), 4, old, len(old), ctypes.byref(size), flags=asked)
     mm.save({"b": A}, path)
     assert [raw[: size.value] for raw in given] == [old.raw[: size.value]]
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_a_lock_on_every_byte_as_hdf5_takes_is_not_waited_for(path, exclusive):
+    mm.save({"a": A}, path)
+    with ThreadPoolExecutor(1) as pool, open(path, "rb") as other:
+        everything = 0xFFFFFFFF, 0x7FFFFFFF, k.overlapped(0)
+        assert k.LockFileEx(k.handle_of(other.fileno()), 1 | 2 * exclusive, 0, *everything)
+        with pytest.raises(mm.BusyError):
+            pool.submit(mm.save, {}, path).result(10)
+    assert list(mm.load(path)) == ["a"]
+
+
+def test_a_file_system_without_locks_takes_saves_and_new_mappings(path, monkeypatch):
+    monkeypatch.setattr(k, "LockFileEx", refusing(INVALID_FUNCTION))
+    mm.save({"a": A}, path)
+    mm.map_tensor(raw := path.with_name("raw"), mm.Desc(4), "x")[3] = 1
+    assert np.array_equal(mm.load(path)["a"], A)
+    assert np.fromfile(raw, np.float32).tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("known", [8, 10], ids=["share", "RAM disk"])
+def test_a_save_needs_no_normalised_path(path, monkeypatch, known):
+    mm.save({"a": A}, path)
+    real, synced = k.GetFinalPathNameByHandleW, []
+    flush, create = k.FlushFileBuffers, k.CreateFileW
+    writable = set()
+
+    def name(handle, out, size, flags):
+        return real(handle, out, size, flags) if flags == known else refusing(5)() or 0
+
+    def opening(name, rights, *rest):
+        handle = create(name, rights, *rest)
+        (writable.add if rights & 0x40000000 else writable.discard)(handle)
+        return handle
+
+    def flushing(handle):
+        return (synced.append(handle) or flush(handle)) if handle in writable else refusing(5)()
+
+    def by_letter(fd, any_path=win32._any_path):  # Wine opens nothing by the name of its device
+        return re.sub(r"^\\\\\?\\GLOBALROOT\\Device\\\w+", path.drive, any_path(fd))
+
+    monkeypatch.setattr(win32, "_any_path", by_letter)
+    monkeypatch.setattr(k, "GetFinalPathNameByHandleW", name)
+    monkeypatch.setattr(k, "CreateFileW", opening)
+    monkeypatch.setattr(k, "FlushFileBuffers", flushing)
+    mm.save({"b": A}, path)
+    assert list(mm.load(path)) == ["b"] and len(synced) == 2
+    assert File.open(str(path), os.O_RDONLY).available_space()
+
+
+def test_files_without_numbers_are_not_taken_for_each_other(tmp_path, monkeypatch):
+    class Unnumbered:
+        st_ino = 0
+
+        def __init__(self, fd, real=os.fstat):
+            self.status = real(fd)
+
+        def __getattr__(self, name):
+            return getattr(self.status, name)
+
+    arrays = {name: noise(seed, 1 << 20) for seed, name in enumerate("ab")}
+    for name, array in arrays.items():
+        mm.save({"x": array}, tmp_path / name)
+    monkeypatch.setattr(os, "fstat", Unnumbered)
+    sent = [ForkingPickler.dumps(mm.open(tmp_path / name)["x"]) for name in arrays]
+    received = [np.asarray(pickle.loads(message)) for message in sent]
+    assert all(map(np.array_equal, received, arrays.values()))
+
+
+def test_a_copied_page_is_not_taken_for_a_shared_one(path, monkeypatch):
+    def region_at(at, real=win32_memory._region_at):
+        if (region := real(at)) and region.protection == 8:  # as Windows has it after a write
+            region.protection = 4
+        return region
+
+    monkeypatch.setattr(win32_memory, "_region_at", region_at)
+    path.write_bytes(bytes(PAGE))
+    shared, private = np.memmap(path, mode="r+"), np.memmap(path, mode="c")
+    private[0] = 1
+    assert list(map(bool, shared_file_at([address(shared), address(private)]))) == [True, False]
+
+
+def test_a_new_store_that_is_replaced_before_it_is_locked_says_so(path, monkeypatch, posix_rename):
+    def published(self, real=atomic_file.AtomicFile.published):
+        file = real(self)
+        mm.save({"a": A}, path)
+        return file
+
+    monkeypatch.setattr(atomic_file.AtomicFile, "published", published)
+    with pytest.raises(mm.BusyError, match="just replaced"):
+        mm.open(path, "w")
+    with mm.open(path, "r+") as store:
+        assert list(store) == ["a"]
+
+
+def test_a_failed_compact_goes_on_holding_the_name(path, monkeypatch):
+    with mm.open(path, "x") as store:
+        store["a"] = A
+        array = np.asarray(store["a"])
+        with monkeypatch.context() as patch, pytest.raises(OSError, match=path.name):
+            patch.setattr(k, "MoveFileExW", refusing(DISK_FULL))
+            store.compact()
+        with pytest.raises(PermissionError):
+            os.remove(path)
+        assert np.array_equal(array, A)
+
+
+def test_a_new_directory_waits_for_a_scanner(tmp_path, monkeypatch):
+    refusals, real = [PermissionError(errno.EACCES, "in use")] * 3, os.rename
+
+    def rename(old, new):
+        if refusals:
+            raise refusals.pop()
+        real(old, new)
+
+    monkeypatch.setattr(os, "rename", rename)
+    with replacing_directory(str(tmp_path / "folder"), len) as new:
+        open(os.path.join(new, "first"), "x").close()
+    assert os.listdir(tmp_path / "folder") == ["first"]
 
 
 def test_a_named_pipe_carries_a_save():
