@@ -33,10 +33,12 @@ from mmstore.state.allocate import FRAMEWORKS, TORCH_KINDS, build_arrays
 from mmstore.state.patch import or_target
 from mmstore.state.restore import fill
 from mmstore.state.unflatten import Rebuilder, Values
+from mmstore.system.file import closing_on_error
 
 _ATTEMPTS = 5  # at loading a file that a writer keeps changing in place
 
 
+@closing_on_error
 def load(
     file: Any,
     *,

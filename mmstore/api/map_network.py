@@ -31,6 +31,7 @@ from mmstore.state.placement import Placement
 from mmstore.state.restore import fill, network_files
 from mmstore.state.resume import can_resume_by_view, plan_resume, resume_by_copy, resume_by_view
 from mmstore.state.steps import Steps, optimizers, refuse_steps, table_state
+from mmstore.system.file import closing_on_error
 from mmstore.system.locks import has_writer
 from mmstore.system.process import at_fork, interrupting, is_exit_orderly, physical_memory
 
@@ -393,6 +394,7 @@ class _Training:
         self._steps.follow(values, self)
 
 
+@closing_on_error
 def map_network(
     file: str | os.PathLike[str],
     network: Any,

@@ -24,7 +24,7 @@ from mmstore.formats.registry import GZIP, by_mapped_name, detect, detect_eviden
 from mmstore.layout.desc import MAX_BYTES, Desc, Shape, assemble
 from mmstore.layout.dtypes import DType, as_dtype, dtype_name
 from mmstore.system.atomic_file import AtomicFile
-from mmstore.system.file import File, cut_short
+from mmstore.system.file import File, closing_on_error, cut_short
 from mmstore.tensor.tensor import Tensor
 
 
@@ -45,6 +45,7 @@ class _Outline(NamedTuple):
 _Wanted: TypeAlias = Desc | _Outline | None
 
 
+@closing_on_error
 def map_tensor(
     file: Any,
     desc: Desc | None = None,

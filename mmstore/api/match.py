@@ -14,8 +14,10 @@ from mmstore.files.stream import is_stream
 from mmstore.formats.metadata import without_ties
 from mmstore.state.report import Match
 from mmstore.state.restore import request
+from mmstore.system.file import closing_on_error
 
 
+@closing_on_error
 def match(
     file: Any,
     target: Any,

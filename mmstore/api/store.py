@@ -41,7 +41,7 @@ from mmstore.native.verify import Report
 from mmstore.native.writer import Writer
 from mmstore.optional import if_imported
 from mmstore.state.flatten import flatten
-from mmstore.system.file import Identity, birth
+from mmstore.system.file import Identity, birth, closing_on_error
 from mmstore.system.locks import FORK_GUARD
 from mmstore.tensor.arrays import item_of
 from mmstore.tensor.lists import array_of, is_listed
@@ -430,6 +430,7 @@ class _Reopening(NamedTuple):
         return self.function(*self.arguments)._contents()
 
 
+@closing_on_error
 def open(path: Any, mode: str = "r", *, at: str | None = None, base: Any = None) -> Store:
     """Open a file as a `Store`, at the same cost whatever the size of its data.
 

@@ -180,8 +180,9 @@ class AtomicFile:
             if time.monotonic() > deadline:
                 raise BusyError(
                     f"{self._path}: the file is open or mapped, here or in another program, and "
-                    "Windows will not replace it, so it is unchanged. Close its stores and delete "
-                    "their tensors, or save to another path"
+                    "Windows will not replace it, so it is unchanged. Close it and delete its "
+                    "tensors, also those of load(mmap=True), or save to another path. To update "
+                    "it under its readers, save into mmstore.open(path, 'r+')"
                 )
             time.sleep(PATIENCE / 100)
 

@@ -99,6 +99,10 @@ class Backend(ABC):
         """Return whether mappings of `fd` may show a lower layer that writes no longer reach."""
         return False
 
+    def check_not_a_device(self, path: str) -> None:
+        """Raise if `path` reads like a file's, and the system would take it for a device."""
+        return
+
     def is_pipe_name(self, path: str) -> bool:
         """Return whether `path` is of a pipe that would take even a stat for a connection."""
         return False

@@ -1,11 +1,13 @@
 """The file layer. A native file is written, synced and renamed here, so tests can replace it."""
 
 import errno
+import functools
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeAlias
+from typing import ParamSpec, TypeAlias, TypeVar
 
 from mmstore.errors import CorruptError, UnsupportedError
 from mmstore.layout.dtypes import Array
@@ -14,6 +16,8 @@ from mmstore.system.base import Identity as Identity
 from mmstore.system.base import os_error
 
 Bytes: TypeAlias = bytes | bytearray | memoryview | Array
+
+P, T = ParamSpec("P"), TypeVar("T")
 
 _LARGE_GROWTH = 64 << 20
 _ZEROS_AT_ONCE = 1 << 20
@@ -37,6 +41,31 @@ def naming(path: str) -> Iterator[None]:
         if error.errno is None:
             raise
         raise OSError(error.errno, error.strerror, path) from None
+
+
+def closing_on_error(call: Callable[P, T]) -> Callable[P, T]:
+    """On Windows, keep the traceback of `call` from holding files open.
+
+    Whoever handles its error is likely to replace or remove one of them.
+    """
+    if not backend.protects_open_files:
+        return call
+
+    @functools.wraps(call)
+    def wrapper(*arguments: P.args, **options: P.kwargs) -> T:
+        handled = sys.exception()  # whose frames are the caller's business
+        try:
+            return call(*arguments, **options)
+        except Exception as error:
+            import traceback  # slow to import
+
+            cause: BaseException | None = error
+            while cause and cause is not handled:
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
+            raise
+
+    return wrapper
 
 
 class File:
@@ -317,6 +346,7 @@ def is_regular(fd: int) -> bool:
 
 def is_special(path: str) -> bool:
     """Return whether `path` is of a pipe or a device."""
+    backend.check_not_a_device(path)
     if backend.is_pipe_name(path):
         return True
     try:

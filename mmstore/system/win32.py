@@ -41,6 +41,7 @@ _THIN = stat.FILE_ATTRIBUTE_SPARSE_FILE | stat.FILE_ATTRIBUTE_COMPRESSED
 _IN_USE = (k.ACCESS_DENIED, k.SHARING_VIOLATION, k.USER_MAPPED_FILE)
 _MAX_TRANSFER = 16 << 20  # a network share refuses much more at once
 _SHORT_PATH, _LONG_PATH = 260, 32768
+_DEVICE_ROOT, _DEVICES = "\\\\.\\", ("NUL", "CON", "CONIN$", "CONOUT$")
 _PIPE = re.compile(r"[\\/]{2}[^\\/]+[\\/]pipe[\\/]", re.IGNORECASE)
 # Seconds for which a virus scanner, an indexer or a rename may keep others from a file.
 _MOMENT = 0.1
@@ -110,6 +111,12 @@ class Win32(Win32Locks, Win32Memory):
             return os.fstat(fd)
         finally:
             os.close(fd)
+
+    def check_not_a_device(self, path: str) -> None:
+        is_meant = path.upper() in _DEVICES or path.replace("/", "\\").startswith(_DEVICE_ROOT)
+        if not is_meant and (device := os.path.abspath(path)).startswith(_DEVICE_ROOT):
+            cause = f"Windows takes this name for the device {device}. Choose another"
+            raise OSError(errno.EINVAL, cause, path)
 
     def is_pipe_name(self, path: str) -> bool:
         return _PIPE.match(path) is not None

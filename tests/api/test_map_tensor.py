@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import mmstore as mm
-from mmstore.system import linux
+from mmstore.system import backend
 from mmstore.testing import descs
 from tests.bits import assert_same, noise
 from tests.kernels import oracle
@@ -148,17 +148,18 @@ def test_bad_arguments_change_nothing(raw, arguments, error):
 @pytest.mark.parametrize("mode", ["a", "w"])
 @pytest.mark.linux
 def test_a_full_disk_is_an_error_from_the_call(raw, monkeypatch, mode):
-    def reserve(fd, mode, offset, nbytes, real=linux.fallocate):
+    def reserve(fd, offset, nbytes, real=backend.allocate):
         if nbytes > 100:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return real(fd, mode, offset, nbytes)
+        return real(fd, offset, nbytes)
 
-    monkeypatch.setattr(linux, "fallocate", reserve)
+    monkeypatch.setattr(backend, "allocate", reserve)
     with pytest.raises(OSError, match=r"No space.*x\.bin"):
         mm.map_tensor(raw, mm.Desc(1000), mode, 8)
     assert raw.read_bytes() == b"abcdefgh"
 
 
+@pytest.mark.posix
 def test_a_sparse_file_gets_its_disk_space_before_it_can_be_written(path):
     with open(path, "wb") as stream:
         stream.truncate(1 << 20)

@@ -127,6 +127,30 @@ def test_no_writer_gets_in_while_compact_has_closed_the_file(path, monkeypatch):
             waiting[0].result()
 
 
+@pytest.mark.parametrize("name", ["a.mms", "a.safetensors", "a.npz"])
+def test_the_handler_of_a_failed_load_can_replace_the_file(tmp_path, name):
+    def replace_after(call, **options):
+        with pytest.raises(mm.Error) as caught:
+            call(path, **options)
+        (new := tmp_path / "new").write_bytes(path.read_bytes())
+        new.replace(path)
+        assert caught.value.__traceback__
+
+    mm.save({"a": A}, path := tmp_path / name)
+    replace_after(mm.load, into={"a": np.ones(1)})
+    replace_after(mm.open, at="missing")
+    replace_after(mm.map_tensor)
+    path.write_bytes(path.read_bytes()[:-2000])
+    replace_after(mm.load)
+
+
+def test_a_name_that_means_a_device_is_refused(tmp_path):
+    for call in (mm.load, lambda name: mm.save({"a": A}, name)):
+        with pytest.raises(OSError, match="for the device"):
+            call(tmp_path / "nul")
+    mm.save({"a": A}, os.devnull)
+
+
 def test_a_save_waits_for_a_brief_holder(path):
     mm.save({"a": A}, path)
     with open(path, "rb") as scanner:

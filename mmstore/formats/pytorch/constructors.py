@@ -280,9 +280,13 @@ class Unpickling:
         self._defined[key] = self._tensor(self._storage(storage), *layout)
 
     def contents(self) -> Contents:
-        """Return the tensors and their structure."""
-        contents = contents_of(self._builder.build(self._root), self._source)
-        return with_leftovers(contents, self._builder.dropped)
+        """Return the tensors and their structure. This is the last call."""
+        builder = self._builder
+        try:
+            contents = contents_of(builder.build(self._root), self._source)
+            return with_leftovers(contents, builder.dropped)
+        finally:
+            del self._table, self._builder  # a cycle, which would keep the file open
 
     def _own(self) -> Table:
         functions: dict[str, Callable[..., Any]] = {
