@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import ParamSpec, TypeAlias, TypeVar
 
-from mmstore.errors import CorruptError, UnsupportedError
+from mmstore.errors import CorruptError, Error, UnsupportedError
 from mmstore.layout.dtypes import Array
 from mmstore.system import backend
 from mmstore.system.base import Identity as Identity
@@ -44,9 +44,9 @@ def naming(path: str) -> Iterator[None]:
 
 
 def closing_on_error(call: Callable[P, T]) -> Callable[P, T]:
-    """On Windows, keep the traceback of `call` from holding files open.
+    """On Windows, end the traceback of a refusal at `call`, since its frames hold files open.
 
-    Whoever handles its error is likely to replace or remove one of them.
+    Whoever handles the error is likely to replace or remove one of them.
     """
     if not backend.protects_open_files:
         return call
@@ -56,13 +56,11 @@ def closing_on_error(call: Callable[P, T]) -> Callable[P, T]:
         handled = sys.exception()  # whose frames are the caller's business
         try:
             return call(*arguments, **options)
-        except Exception as error:
-            import traceback  # slow to import
-
+        except (Error, OSError) as error:
             cause: BaseException | None = error
             while cause and cause is not handled:
-                traceback.clear_frames(cause.__traceback__)
-                cause = cause.__context__
+                # To clear the frames is not enough, since each keeps its function's closure.
+                cause.__traceback__, cause = None, cause.__context__
             raise
 
     return wrapper

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import mmstore as mm
-from tests.systems import WINDOWS
 from mmstore.native import records
 from tests.native.helpers import PAGE, noise, report, values
+from tests.systems import WINDOWS
 
 
 @pytest.fixture
@@ -80,6 +80,7 @@ def test_a_large_write_shows_in_pages_that_were_mapped_before(store, path):
         store["c"] = array + step
         assert np.array_equal(store["c"], array + step)
     assert store.verify().ok and path.stat().st_size < 2.1 * array.nbytes
+    store.close()
     path.unlink()
 
 

@@ -20,7 +20,7 @@ else:
     _mprotect.argtypes = [c_void_p, c_size_t, c_int]
 
     def _protect(address, nbytes, access):
-        assert _mprotect(address, nbytes, access) == 0
+        assert not nbytes or _mprotect(address, nbytes, access) == 0
 
 
 def guarded(data, at_end, writable=True):
