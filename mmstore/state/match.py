@@ -160,6 +160,10 @@ class RestorePlan:
         spare, strict = spare and self._spare, strict or self._strict
         return self._assignment.differences(spare=spare, strict=strict)
 
+    def abandon(self) -> None:
+        """Give up a plan that will not be finished. Its calls refer back to it, and to the file."""
+        self._finish, self._derived = [], []
+
     def prepare(self, arrays: Mapping[str, Any]) -> None:
         """Make the new values, so that a fault in one shows before the target changes."""
         self._new.make(arrays)

@@ -36,17 +36,21 @@ class Request(NamedTuple):
 
     def match(self) -> Match:
         """Return the differences."""
-        return self._explained(self._planned(self.names))
+        return self._explained(self._tried(self.names))
 
     def _explained(self, plan: RestorePlan) -> Match:
         match = plan.differences()
-        remedy = self.verb and not match and advice(plan, self.names, self._planned, self.verb)
+        remedy = self.verb and not match and advice(plan, self.names, self._tried, self.verb)
         if not remedy:
             return match
         first = (
             "No name matches. " if match.remedy.startswith("No name") else f"{match.remedy}. Or "
         )
         return dataclasses.replace(match, remedy=first + remedy)
+
+    def _tried(self, names: Names) -> RestorePlan:
+        (plan := self._planned(names)).abandon()
+        return plan
 
     def _planned(self, names: Names) -> RestorePlan:
         # An object is upgraded under its saved names, but only if it is wanted.

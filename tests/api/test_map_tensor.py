@@ -105,7 +105,7 @@ def test_a_read_only_mapping_refuses_every_write(raw, layout, write):
     assert tensor.buffer.tobytes() == b"abcd"
 
 
-def test_mode_w_leaves_old_mappings_their_bytes(raw):
+def test_mode_w_leaves_old_mappings_their_bytes(raw, posix_rename):
     old = mm.map_tensor(raw, mm.Desc(8, "uint8"))
     mm.map_tensor(raw, mm.Desc(0), "w")
     assert (old.buffer.tobytes(), raw.read_bytes()) == (b"abcdefgh", b"")

@@ -14,7 +14,7 @@ import mmstore as mm
 from mmstore.system.file import File
 from tests.native.helpers import ROOT
 
-pytest.importorskip("torch")  # whose first import leaves its callers' frames in a cycle
+torch = pytest.importorskip("torch")  # whose first import leaves its callers' frames in a cycle
 
 DATA = ROOT / "tests" / "data"
 SUFFIXES = {".mms", ".pt", ".params", ".states", ".safetensors", ".npz", ".npy", ".gguf", ".index"}
@@ -42,3 +42,17 @@ def test_nothing_is_open_after_a_load_or_a_closed_store(path, opened):
         assert opened() or path.is_dir() or not len(store)
         [np.array(tensor) for tensor in store.values()]
     assert not opened()
+
+
+@pytest.mark.parametrize("name", ["a.mms", "a.safetensors", "a.npz", "a.pt"])
+def test_nor_after_a_load_into_a_target_or_a_match(tmp_path, name, opened):
+    model, path = torch.nn.Linear(3, 2), tmp_path / name
+    torch.save(model.state_dict(), path) if name == "a.pt" else mm.save(model, path)
+    calls = {
+        "module": lambda: mm.load(path, into=model),
+        "arrays": lambda: mm.load(path, into={"bias": np.ones(2, "f4")}, strict=False),
+        "match": lambda: mm.match(path, model),
+        "transfer": lambda: mm.transfer(path, tmp_path / "copy.mms"),
+    }
+    results = {label: (call(), opened()) for label, call in calls.items()}
+    assert [label for label, (_, files) in results.items() if files] == []
