@@ -8,9 +8,7 @@ import tempfile
 
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import save as safetensors_bytes
-from torch import nn
 
 import mmstore as mm
 from tests.bits import assert_same, noise
@@ -21,10 +19,13 @@ from tests.systems import WINDOWS
 STATE = {"w": noise((300, 300)), "layers": [noise(5, "bfloat16"), (noise((), "int64"), 2)], 3: "x"}
 
 MODELS = {
-    "dense": (lambda: nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), (3, 4)),
-    "convolutional": (lambda: nn.Sequential(nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5)), (2, 3, 6, 6)),
-    "lstm": (lambda: nn.LSTM(4, 6, num_layers=2, bidirectional=True), (5, 2, 4)),
-    "gru": (lambda: nn.GRU(4, 6), (5, 2, 4)),
+    "dense": (lambda nn: nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), (3, 4)),
+    "convolutional": (
+        lambda nn: nn.Sequential(nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5)),
+        (2, 3, 6, 6),
+    ),
+    "lstm": (lambda nn: nn.LSTM(4, 6, num_layers=2, bidirectional=True), (5, 2, 4)),
+    "gru": (lambda nn: nn.GRU(4, 6), (5, 2, 4)),
 }
 
 
@@ -38,9 +39,9 @@ def test_containers_cross_every_route(tmp_path, route):
     "route", sorted({"path", "named pipe", "file", "gzip", "BytesIO", "pipe", "socket"} & {*ROUTES})
 )
 def test_a_transferred_module_computes_the_same(tmp_path, route, model):
-    build, shape = MODELS[model]
+    torch, (build, shape) = pytest.importorskip("torch"), MODELS[model]
     torch.manual_seed(0)
-    source, target, x = build(), build(), torch.randn(shape)
+    source, target, x = build(torch.nn), build(torch.nn), torch.randn(shape)
     source(x)  # moves the running statistics
     pointers = [p.data_ptr() for p in target.parameters()]
     result = ROUTES[route](
@@ -143,6 +144,7 @@ def test_the_same_state_gives_the_same_bytes(path):
 
 
 def test_a_module_with_layers_called_read_and_write_is_not_a_channel(path):
+    nn = pytest.importorskip("torch").nn
     source, target = (
         nn.ModuleDict({"read": nn.Linear(2, 2), "write": nn.Linear(2, 2)}) for _ in "ab"
     )

@@ -130,9 +130,7 @@ def test_damage_is_found_in_a_delta_and_in_its_base():
     for path, offset in (("d.mms", 9000), ("b.mms", MIB)):
         flip(path, offset)
         target = {**copy.deepcopy(old), "w": old["w"] * 0}
-        with pytest.raises(
-            mm.CorruptError, match=f"{path.name}: the checksum does not match for 'w'"
-        ):
+        with pytest.raises(mm.CorruptError, match=f"{path}: the checksum does not match for 'w'"):
             mm.load("d.mms", into=target)
         assert not target["w"].any()
         assert mm.open("d.mms").verify().damaged == ["w"]

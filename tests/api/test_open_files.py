@@ -14,8 +14,6 @@ import mmstore as mm
 from mmstore.system.file import File
 from tests.native.helpers import ROOT
 
-torch = pytest.importorskip("torch")  # whose first import leaves its callers' frames in a cycle
-
 DATA = ROOT / "tests" / "data"
 SUFFIXES = {".mms", ".pt", ".params", ".states", ".safetensors", ".npz", ".npy", ".gguf", ".index"}
 SUFFIXES |= {".cntk", ".model", ".zarr", ".h5", ".keras", ".gz", ".ckpt"}
@@ -25,6 +23,8 @@ SAMPLES = [path for path in SAMPLES.values() if path.suffix in SUFFIXES]
 
 @pytest.fixture
 def opened(monkeypatch):
+    with suppress(ImportError):
+        import torch  # noqa: F401  # whose first import leaves its callers' frames in a cycle
     files, init = weakref.WeakSet(), File.__init__
     monkeypatch.setattr(File, "__init__", lambda self, *a: (files.add(self), init(self, *a))[1])
     gc.disable()
@@ -44,8 +44,10 @@ def test_nothing_is_open_after_a_load_or_a_closed_store(path, opened):
     assert not opened()
 
 
+@pytest.mark.filterwarnings("ignore:.*loaded in part")
 @pytest.mark.parametrize("name", ["a.mms", "a.safetensors", "a.npz", "a.pt"])
 def test_nor_after_a_load_into_a_target_or_a_match(tmp_path, name, opened):
+    torch = pytest.importorskip("torch")
     model, path = torch.nn.Linear(3, 2), tmp_path / name
     torch.save(model.state_dict(), path) if name == "a.pt" else mm.save(model, path)
     calls = {

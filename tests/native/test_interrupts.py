@@ -36,7 +36,8 @@ def interrupted(change, store, count, interrupt):
     def watch(frame, event, _):
         code = frame.f_code
         # Python drops what a finalizer raises, and a generator may be running one.
-        ours = code.co_filename.startswith(PACKAGE) and code.co_name not in ("close", "__del__")
+        is_final = code.co_name in ("close", "unmap", "__del__")
+        ours = code.co_filename.startswith(PACKAGE) and not is_final
         if event == "call" and ours and not code.co_flags & 0x20 and next(calls) == count:
             reached.append(True)
             interrupt()
