@@ -161,7 +161,7 @@ class RestorePlan:
         return self._assignment.differences(spare=spare, strict=strict)
 
     def abandon(self) -> None:
-        """Give up a plan that will not be finished. Its calls refer back to it, and to the file."""
+        """Drop the calls that `finish` would make. They refer back to this, and to the file."""
         self._finish, self._derived = [], []
 
     def prepare(self, arrays: Mapping[str, Any]) -> None:

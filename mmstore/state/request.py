@@ -28,10 +28,9 @@ class Request(NamedTuple):
     def checked(self) -> RestorePlan:
         """Return the plan, or raise if the target does not match."""
         plan = self._planned(self.names)
-        if plan.refusals:
-            raise plan.refusals[0]
-        if not plan.differences():
-            raise as_error(self._explained(plan))
+        if plan.refusals or not plan.differences():
+            plan.abandon()
+            raise plan.refusals[0] if plan.refusals else as_error(self._explained(plan))
         return plan
 
     def match(self) -> Match:

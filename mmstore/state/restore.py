@@ -81,10 +81,13 @@ def fill(
     options["device"] = device or CPU
     contents, base = or_target(contents, functools.partial(flatten, target))
     match = request(contents, target, names, select, verify=verify, **options).checked()
-    if base:
-        base.follow(match)
-    with releasing():
-        return _fill(match.contents, match, strict, verify, saturate, is_base=bool(base))
+    try:
+        if base:
+            base.follow(match)
+        with releasing():
+            return _fill(match.contents, match, strict, verify, saturate, is_base=bool(base))
+    finally:
+        match.abandon()
 
 
 def request(

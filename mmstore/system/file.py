@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import gc
 import os
 import stat
 import sys
@@ -62,8 +61,6 @@ def closing_on_error(call: Callable[P, T]) -> Callable[P, T]:
             while cause and cause is not handled:
                 # To clear the frames is not enough, since each keeps its function's closure.
                 cause.__traceback__, cause = None, cause.__context__
-            if isinstance(error, Error):  # a plan that was given up halfway has cycles too
-                gc.collect()
             raise
 
     return wrapper

@@ -20,7 +20,7 @@ from mmstore.system.atomic_directory import replacing_directory
 from mmstore.system.file import Directory, File
 from mmstore.system.locks import DirectoryLock, ReadLocks, WriterLock, has_writer
 from mmstore.system.mmap import address, is_read_only, shared_file_at
-from tests.native.helpers import Child, noise, report, run_python, values
+from tests.native.helpers import Child, flip, noise, report, run_python, values
 from tests.systems import WINDOWS
 
 pytestmark = pytest.mark.windows
@@ -140,6 +140,9 @@ def test_the_handler_of_a_failed_load_can_replace_the_file(tmp_path, name):
     replace_after(mm.load, into={"a": np.ones(1)})
     replace_after(mm.open, at="missing")
     replace_after(mm.map_tensor)
+    if name != "a.safetensors":  # which has no checksums
+        flip(path, A)
+        replace_after(mm.load, into={"a": np.zeros_like(A)})
     path.write_bytes(path.read_bytes()[:-2000])
     replace_after(mm.load)
 
