@@ -17,7 +17,8 @@ from mmstore.system.base import os_error
 
 Bytes: TypeAlias = bytes | bytearray | memoryview | Array
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _LARGE_GROWTH = 64 << 20
 _ZEROS_AT_ONCE = 1 << 20
