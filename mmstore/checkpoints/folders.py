@@ -13,12 +13,11 @@ from mmstore.files import fsspec as urls
 from mmstore.files.local import LocalFile
 from mmstore.files.stream import is_url
 from mmstore.formats.open import url_file
-from mmstore.system.atomic_file import hidden_names, sweep_temporaries
+from mmstore.system.atomic_file import TEMPORARY, hidden_names, sweep_temporaries
 from mmstore.system.file import Directory, File, makedirs_synced, status_of
 from mmstore.system.locks import DirectoryLock
 
 _REMOTE_TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}\.tmp")
-_TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}-[0-9]+\.tmp")
 
 
 @contextmanager
@@ -69,7 +68,7 @@ class LocalFolder:
         """Return what is there now, of the names that start with `prefix`."""
         found = {}
         for name in os.listdir(self.name):
-            if _TEMPORARY.fullmatch(name):
+            if TEMPORARY.fullmatch(name):
                 continue  # Windows refuses a look at one that is being deleted
             if name.startswith(prefix) and (listed := self.look(name)):
                 found[name] = listed

@@ -22,8 +22,7 @@ from mmstore.system.locks import NO_LOCKS, WriterLock
 NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL)
 PATIENCE = 1.0  # seconds for which Windows is asked again to replace a file that is open
 SWEEP_GAP = 8  # saves that ran side by side, and ended, leave gaps in the numbers of temporaries
-_TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}-[0-9]+\.tmp")  # as `hidden_names` makes them
-
+TEMPORARY = re.compile(r"\.mmstore-[0-9a-f]{16}-[0-9]+\.tmp")  # as `hidden_names` makes them
 
 guarding = backend.guarding
 
@@ -111,14 +110,16 @@ class AtomicFile:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object = None, error: object = None, _trace: object = None) -> None:
         try:
             self._remove_temporary()
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._give_space_back()
         finally:
             if self._lock:
                 self._lock.release()
             if hasattr(self, "file") and not self._is_published:
-                self.file.close()  # or a traceback keeps its space, which the handler may need
+                self.file.close()  # until which Windows may go on listing it
 
     def close(self) -> None:
         """End the context early, and close the file. Windows wants that before it is replaced."""
@@ -235,6 +236,12 @@ class AtomicFile:
             with suppress(OSError):  # the next save sweeps it
                 self._directory.remove(name)
 
+    def _give_space_back(self) -> None:
+        # The traceback may keep the file open for O_DIRECT, and the error's handler needs the room.
+        with suppress(OSError):
+            if not self._is_published and not os.fstat(self.file.fd).st_nlink:
+                self.file.truncate(0)
+
     def _rename(self) -> None:
         assert self._temporary
         self._directory.rename(self._temporary, self._name)
@@ -289,7 +296,7 @@ class AtomicFile:
 
 def sweep_temporaries(directory: str) -> None:
     """Remove what killed saves of any name have left. A running save holds its file's lock."""
-    for name in filter(_TEMPORARY.fullmatch, os.listdir(directory)):
+    for name in filter(TEMPORARY.fullmatch, os.listdir(directory)):
         with suppress(Error, OSError):
             _, lock = lock_path(os.path.join(directory, name), brief=True)
             try:

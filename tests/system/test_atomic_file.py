@@ -97,6 +97,15 @@ def test_litter_is_found_past_the_temporary_of_a_save_that_ended(path):
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.posix
+def test_a_full_disk_gets_its_space_back_while_the_file_is_still_open(path):
+    with pytest.raises(OSError), atomic_file.AtomicFile(str(path)) as atomic:
+        atomic.file.write(bytes(9999), 0)
+        direct = atomic.file.reopen(os.O_RDWR)
+        _refuse(errno.ENOSPC)()
+    assert direct.size() == 0 and not os.listdir(path.parent)
+
+
 def test_saves_side_by_side_all_succeed(path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda value: save(path, value), range(60)))
