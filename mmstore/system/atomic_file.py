@@ -37,6 +37,7 @@ def lock_path(path: str, *, brief: bool = False) -> tuple[File, WriterLock]:
         if file.is_at(path):
             return file, lock
         lock.release()
+        file.close()  # before the next wait, since on Windows it would hold up a save
 
 
 @contextmanager

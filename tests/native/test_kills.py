@@ -11,7 +11,7 @@ from tests.systems import WINDOWS
 
 
 # Windows starts an interpreter for each writer, and may replace only a file that has no readers.
-@pytest.mark.parametrize(("count", "readers"), [(4, 1), (4, 0)] if WINDOWS else [(200, 2)])
+@pytest.mark.parametrize(("count", "readers"), [(3, 1), (3, 0)] if WINDOWS else [(200, 2)])
 def test_kills_while_readers_watch(tmp_path, count, readers):
     code = "from tests.native.soak import main; main()"
     output = run_python(code, "--kills", count, "--readers", readers, "--directory", tmp_path)

@@ -1,6 +1,7 @@
 """Model directories to and from transformers, and a real one from the hub's cache."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ import torch
 import mmstore as mm
 from mmstore import hf
 from tests.bits import assert_same
-from tests.hf.test_models import files_under
+from tests.hf.test_models import matrices
 from tests.real.conftest import download
+from tests.training.support import is_mapped
 
 # The auto class of each. The first three are small enough to be tried always.
 MODELS = {
@@ -43,12 +45,13 @@ def test_a_model_opens_from_the_hub_and_from_a_native_file(tmp_path, name):
 
     cls, file = getattr(transformers, MODELS[name]), download(name, "model.safetensors")
     theirs, by_name = cls.from_pretrained(name), hf.from_pretrained(cls, name)
-    assert files_under(by_name) == {os.path.realpath(file)}
+    assert all(is_mapped(p, Path(file)) for p in matrices(by_name))
     assert torch.equal(outputs(by_name), outputs(theirs))
 
     hf.save_pretrained(by_name, tmp_path)
     native, report = hf.from_pretrained(cls, tmp_path, output_loading_info=True)
-    assert not any(report.values()) and files_under(native) == {str(tmp_path / "model.mms")}
+    assert not any(report.values())
+    assert all(is_mapped(p, tmp_path / "model.mms") for p in matrices(native))
     assert_same(native.state_dict(), theirs.state_dict())
     if theirs.can_generate():
         assert native.generation_config.to_diff_dict() == theirs.generation_config.to_diff_dict()
