@@ -48,7 +48,7 @@ class Win32Locks(Backend):
     def close(self, fd: int, close: Callable[[int], None] = os.close) -> None:
         try:
             # Windows takes its time over the locks of a handle that has been closed.
-            for held in self._held.pop(fd, ()):
+            for held in sorted(self._held.pop(fd, ())):
                 _unlock(fd, *held)
         except (AttributeError, TypeError):  # as are the globals here
             pass
@@ -84,7 +84,9 @@ class Win32Locks(Backend):
         self._held[fd].remove(held)
 
     def unlock_range(self, fd: int, start: int, stop: int) -> None:
-        for first, last in [(a, b) for a, b in self._held.get(fd, ()) if a < stop and start < b]:
+        held = self._held.get(fd, [])
+        # Lowest first, so that whoever is let through a writer's gate finds its lock gone too.
+        for first, last in sorted((a, b) for a, b in held if a < stop and start < b):
             for rest in (first, start), (stop, last):
                 if rest[0] < rest[1]:
                     self.lock_range(fd, *rest, exclusive=False)
