@@ -107,7 +107,7 @@ class Borrowers:
             loans.add(loan)
             loan.owner = loan.owner, loans
 
-    def __bool__(self) -> bool:
+    def has_loans(self) -> bool:
         """Return whether any array that was lent is alive, even one that has been revoked."""
         return bool(self._loans)
 

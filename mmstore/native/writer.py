@@ -110,7 +110,7 @@ class Writer(Committer):
 
     def cut_mappings(self) -> None:
         """Let no write through an array reach the file from now on."""
-        self.local.cut_mappings(is_lent=bool(self._borrowers))
+        self.local.cut_mappings(is_lent=self._borrowers.has_loans())
 
     def _attach(self, file: File, lock: WriterLock) -> None:
         super()._attach(file, lock)
