@@ -307,12 +307,12 @@ def map_again(
 
 def open_same(path: str, identity: Identity) -> File:
     """Open the file that a pickled tensor refers to, or raise if it has been replaced."""
-    if not backend.has_lasting_identity:
+    file = File.open(path, os.O_RDONLY)
+    if not backend.has_lasting_identity or backend.reuses_identities(file.fd):
         raise UnsupportedError(
             f"{path}: this system cannot tell whether the file has been replaced since this tensor "
             "was pickled. Open it again, or send `copy.deepcopy(tensor)`, which carries its values"
         )
-    file = File.open(path, os.O_RDONLY)
     if file.identity() != identity:
         raise MismatchError(
             f"{path}: the file has been replaced since this tensor was pickled. "

@@ -91,6 +91,10 @@ class Backend(ABC):
         """Return an `os.stat` that is sure to have the device and the inode."""
         return os.stat(path)
 
+    def reuses_identities(self, fd: int) -> bool:
+        """Return whether this file's file system is an exception to `has_lasting_identity`."""
+        return False
+
     def birth(self, path: str) -> Identity:
         """Return a value that changes when a union file system copies the file at `path` up."""
         return ()

@@ -61,6 +61,9 @@ GetFileSecurityW = _declare("GetFileSecurityW", c_int, _W, _D, _P, _D, _P, libra
 GetFinalPathNameByHandleW = _declare("GetFinalPathNameByHandleW", _D, _P, _P, _D, _D)
 GetMappedFileNameW = _declare("K32GetMappedFileNameW", _D, _P, _P, _P, _D)
 GetProcessAffinityMask = _declare("GetProcessAffinityMask", c_int, _P, _P, _P)
+GetVolumeInformationByHandleW = _declare(
+    "GetVolumeInformationByHandleW", c_int, _P, _P, _D, _P, _P, _P, _P, _D
+)
 GlobalMemoryStatusEx = _declare("GlobalMemoryStatusEx", c_int, _P)
 LockFileEx = _declare("LockFileEx", c_int, _P, _D, _D, _D, _D, _P)
 MapViewOfFileEx = _declare("MapViewOfFileEx", _P, _P, _D, _D, _D, _Z, _P)

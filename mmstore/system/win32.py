@@ -51,7 +51,7 @@ _BUSY = "It is open or mapped, here or in another program, so Windows leaves it 
 class Win32(Win32Locks, Win32Memory):
     """The calls that differ between platforms, made with Win32."""
 
-    # NTFS counts the uses of a file's number in it. Elsewhere, a file that is open stays.
+    # NTFS counts the uses of a file's number in it.
     has_lasting_identity = protects_open_files = True
     has_dir_fd = False
 
@@ -111,6 +111,12 @@ class Win32(Win32Locks, Win32Memory):
             return os.fstat(fd)
         finally:
             os.close(fd)
+
+    def reuses_identities(self, fd: int) -> bool:
+        # On FAT and exFAT a file's number is the place of its entry, which the next file can get.
+        name = ctypes.create_unicode_buffer(_SHORT_PATH + 1)
+        k.GetVolumeInformationByHandleW(k.handle_of(fd), None, 0, None, None, None, name, len(name))
+        return "FAT" in name.value.upper()
 
     def check_not_a_device(self, path: str) -> None:
         is_meant = path.upper() in _DEVICES or path.replace("/", "\\").startswith(_DEVICE_ROOT)

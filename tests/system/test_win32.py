@@ -154,6 +154,20 @@ def test_a_name_that_means_a_device_is_refused(tmp_path):
     mm.save({"a": A}, os.devnull)
 
 
+def test_a_reference_is_refused_where_another_file_could_have_its_number(path, monkeypatch):
+    def on_exfat(*arguments):
+        assert real(*arguments) and arguments[-2].value
+        arguments[-2].value = "exFAT"
+
+    mm.save({"a": A}, path)
+    with mm.open(path) as store:
+        sent, real = ForkingPickler.dumps(store["a"]), k.GetVolumeInformationByHandleW
+    assert np.array_equal(pickle.loads(sent), A)
+    monkeypatch.setattr(k, "GetVolumeInformationByHandleW", on_exfat)
+    with pytest.raises(mm.UnsupportedError, match="cannot tell whether"):
+        pickle.loads(sent)[0]
+
+
 def test_a_save_waits_for_a_brief_holder(path):
     mm.save({"a": A}, path)
     with open(path, "rb") as scanner:
