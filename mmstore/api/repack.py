@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mmstore.buffers.base import CPU, Buffer
 from mmstore.buffers.devices import allocate, as_device, check_kernels
@@ -17,11 +18,11 @@ from mmstore.copy.read import fetch
 from mmstore.copy.run import converted, copy_with_gpu, involves_gpu
 from mmstore.errors import MismatchError, UnsupportedError, an
 from mmstore.interop.detect import device_of
-from mmstore.kernels.casts import check_scale
+from mmstore.kernels.scaling import Scaling, as_scaling
 from mmstore.layout.desc import Desc, Layout
-from mmstore.layout.dtypes import Array, as_dtype
+from mmstore.layout.dtypes import Array, DType, as_dtype, is_float
 from mmstore.layout.geometry import check_copy, is_dense, packed
-from mmstore.tensor.arrays import as_target, mark_changed, source_view
+from mmstore.tensor.arrays import as_target, is_array, mark_changed, source_view
 from mmstore.tensor.tensor import Tensor
 
 _Array = TypeVar("_Array")
@@ -33,6 +34,16 @@ _UNTRACKED = (Buffer, MappedBuffer)  # host memory whose writes no store must kn
 def zeros(desc: Desc, device: Any = "cpu") -> Tensor:
     """Return a new tensor in which every byte is zero, padding included.
 
+    Args:
+        desc: Its shape, dtype and layout.
+        device: `"cpu"`, or a GPU such as `"cuda:0"`.
+
+    Returns:
+        A `Tensor` with memory of its own, which starts on a cache line.
+
+    Raises:
+        DeviceError: The device is absent, or has no room.
+
     >>> zeros(Desc((1, 3), "int8", "aB4b")).buffer.tolist()
     [0, 0, 0, 0]
     """
@@ -40,13 +51,37 @@ def zeros(desc: Desc, device: Any = "cpu") -> Tensor:
     return Tensor(allocate(desc, as_device(device) or CPU, zeroed=True))
 
 
-def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = None) -> Tensor:
-    """Return a new tensor with the values of a `Tensor`, or of a NumPy, torch, CuPy or JAX array.
+def repack(
+    source: Any,
+    layout: Layout | Desc = None,
+    dtype: Any = None,
+    device: Any = None,
+    *,
+    scale: ArrayLike | None = None,
+    zero_point: ArrayLike | None = None,
+) -> Tensor:
+    """Return a copy of an array in another layout or dtype, or on another device.
 
-    An argument left out keeps what `source` has, with any gaps closed. `layout="C"` is row-major.
-    A change of layout keeps every bit. Casts round to nearest even; casts to integers also
-    saturate, and turn NaN into 0. The repack of a `Tensor` has its role and a copy of its
-    attributes, and once saved loads as the same kind of array.
+    An argument left out keeps what `source` has, with any gaps closed. A change of layout keeps
+    every bit. Casts round to nearest even; casts to integers also saturate, and turn NaN into 0.
+
+    Args:
+        source: A `Tensor`, or a NumPy, torch, CuPy or JAX array. torch's mkldnn tensors work too.
+        layout: A oneDNN tag, strides, `"C"` for row-major, or the whole `Desc` of the result.
+        dtype: The dtype of the result.
+        device: `"cpu"`, or a GPU such as `"cuda:0"`.
+        scale: A factor for the values, as in `Repack`.
+        zero_point: The stored value that stands for zero, as in `Repack`.
+
+    Returns:
+        A new `Tensor`. That of a `Tensor` has its role and a copy of its attributes, and once
+        saved loads as the same kind of array.
+
+    Raises:
+        LayoutError: `layout` does not fit the shape.
+        MismatchError: `scale` or `zero_point` does not broadcast against the shape.
+        UnsupportedError: There is no such cast, or a scale is not finite.
+        CorruptError: `source` is in a store, and fails its checksum.
 
     >>> import numpy as np
     >>> repack(np.array([[0.5, 1.5], [300, -7]]), "ba", "uint8").buffer.tolist()
@@ -55,19 +90,26 @@ def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = 
     device = as_device(device) or device_of(source)
     view = source_view(source)
     old = view.desc
-    dtype = old.dtype if dtype is None else as_dtype(dtype)
-    if dtype != old.dtype and isinstance(source, Tensor) and has_blocks(old, source.attrs):
+    if isinstance(layout, Desc):
+        new = layout
+        if dtype is not None and as_dtype(dtype) != new.dtype:
+            raise MismatchError(f"dtype={dtype!r} contradicts {new}; leave it out")
+    else:
+        dtype = target_dtype(old.dtype, dtype, scale, zero_point)
+        new = packed(old, dtype=dtype) if layout is None else Desc(old.shape, dtype, layout)
+    scaling = scaling_of(scale, zero_point, old, new.dtype)
+    is_cast = scaling is not None or new.dtype != old.dtype
+    if is_cast and isinstance(source, Tensor) and has_blocks(old, source.attrs):
         raise UnsupportedError(
             "this tensor is quantized blocks, whose bytes are not its values. Get those with "
             "load(file, dtype=), or transfer it to an array of its `logical_shape`"
         )
-    new = packed(old, dtype=dtype) if layout is None else Desc(old.shape, dtype, layout)
     check_copy(old, new)  # before memory is taken
-    if {device, view.buffer.device} != {CPU} and new != packed(old):
+    if {device, view.buffer.device} != {CPU} and (is_cast or new != packed(old)):
         check_kernels()
     if view.buffer.stored():
         fetch(Contents({"tensor": Item(view)}))  # or damage could be saved under a new checksum
-    made = converted(view, new, device)
+    made = converted(view, new, device, scaling)
     if not isinstance(source, Tensor):
         return Tensor(made)
     attrs = copy.deepcopy(dict(source.attrs)) if source.attrs else None
@@ -77,8 +119,22 @@ def repack(source: Any, layout: Layout = None, dtype: Any = None, device: Any = 
 class Repack:
     """A repack that is planned once and called many times, as `plan(source, target)`.
 
-    The target gets `source * scale`, cast as in `repack`. The product is taken in float32, or in
-    float64 if either dtype has values that float32 cannot hold. Threads may share a plan.
+    It casts as `repack` does. From floats to integers, the target gets
+    `source * scale + zero_point`. Any other target gets `(source - zero_point) * scale`. That is
+    worked out in float32, or in float64 if either dtype has values that float32 cannot hold.
+    A plan is thread-safe, and can be pickled.
+
+    Args:
+        source_desc: What each source must be.
+        target_desc: What each target must be, with the same shape.
+        scale: A number, or an array that broadcasts against the shape, such as one of shape
+            `(O, 1, 1, 1)` for each output channel. The plan keeps a copy.
+        zero_point: The stored value that stands for zero: a number, or such an array.
+
+    Raises:
+        LayoutError: The shapes differ, or elements of the target share an address.
+        MismatchError: `scale` or `zero_point` does not broadcast against the shape.
+        UnsupportedError: There is no such cast, or a scale is not finite.
 
     >>> import numpy as np
     >>> quantize = Repack(Desc(3, "float32"), Desc(3, "int8"), scale=10)
@@ -88,7 +144,7 @@ class Repack:
 
     __slots__ = (
         "_run",
-        "_scale",
+        "_scaling",
         "_source",
         "_source_form",
         "_target",
@@ -96,18 +152,26 @@ class Repack:
         "_unchecked",
     )
 
-    def __init__(self, source_desc: Desc, target_desc: Desc, *, scale: float | None = None) -> None:
+    def __init__(
+        self,
+        source_desc: Desc,
+        target_desc: Desc,
+        *,
+        scale: ArrayLike | None = None,
+        zero_point: ArrayLike | None = None,
+    ) -> None:
         _check_desc(source_desc)
         _check_desc(target_desc)
         self._source, self._target = source_desc, target_desc
-        self._scale = check_scale(scale, source_desc.dtype, target_desc.dtype)
-        self._run, self._unchecked = _prepare(source_desc, target_desc, self._scale)
+        self._scaling = scaling_of(scale, zero_point, source_desc, target_desc.dtype)
+        self._run, self._unchecked = _prepare(source_desc, target_desc, self._scaling)
         self._source_form, self._target_form = _array_form(source_desc), _array_form(target_desc)
 
     def __call__(self, source: Any, target: _Array) -> _Array:
         """Fill `target` from `source` and return it. The two may overlap.
 
-        Raises `MismatchError`, before anything is written, unless both are laid out as planned.
+        Raises:
+            MismatchError: Either is not laid out as planned. Nothing has then been written.
         """
         src = _plain_bytes(source, self._source, self._source_form)
         dst = None if src is None else _plain_bytes(target, self._target, self._target_form)
@@ -126,13 +190,13 @@ class Repack:
             if desc != self._target:
                 raise _mismatch("target", self._target, desc)
             if desc.blocks != self._target.blocks:  # what is padding in one is a gap in the other
-                run, _ = _prepare(self._source, desc, self._scale)
+                run, _ = _prepare(self._source, desc, self._scaling)
         into = write if put is None else allocate(desc)
         if type(into.buffer) is type(read.buffer) is Buffer:  # nothing to keep track of
             run(read.bytes(), into.bytes())
         elif involves_gpu(read, into):
             check_kernels()
-            copy_with_gpu([(read, into)], self._scale)
+            copy_with_gpu([(read, into)], self._scaling)
         else:
             data = source_bytes(read, into)
             with into.writing(whole=True):
@@ -143,24 +207,64 @@ class Repack:
         return target
 
     def reverse(self) -> "Repack":
-        """Return the plan from the target back to the source, which scales by `1 / scale`."""
-        if self._scale == 0:
-            raise UnsupportedError("a repack with scale 0 loses every value, so it has no reverse")
-        return Repack(self._target, self._source, scale=self._scale and 1 / self._scale)
+        """Return the plan from the target back to the source, which undoes the scaling.
+
+        Raises:
+            UnsupportedError: A scale is 0.
+
+        >>> import numpy as np
+        >>> quantize = Repack(Desc(2), Desc(2, "uint8"), scale=4, zero_point=128)
+        >>> quantize.reverse()(np.uint8([128, 130]), np.empty(2, np.float32)).tolist()
+        [0.0, 0.5]
+        """
+        if self._scaling is None:
+            return Repack(self._target, self._source)
+        scale, zero_point = self._scaling.inverse(self._source.dtype, self._target.dtype)
+        return Repack(self._target, self._source, scale=scale, zero_point=zero_point)
+
+    def _options(self) -> dict[str, Any]:
+        if self._scaling is None:
+            return {}
+        scale, zero_point = np.moveaxis(self._scaling.pairs, -1, 0)
+        options = (
+            {"scale": scale, "zero_point": zero_point} if zero_point.any() else {"scale": scale}
+        )
+        return {name: each.item() if each.size == 1 else each for name, each in options.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Repack, scale=self._scale), (self._source, self._target)
+        return functools.partial(Repack, **self._options()), (self._source, self._target)
 
     def __repr__(self) -> str:
-        scale = "" if self._scale is None else f", scale={self._scale!r}"
-        return f"Repack({self._source!r}, {self._target!r}{scale})"
+        options = "".join(f", {name}={value!r}" for name, value in self._options().items())
+        return f"Repack({self._source!r}, {self._target!r}{options})"
 
 
-def _prepare(source: Desc, target: Desc, scale: float | None) -> tuple[_Run, _Run]:
+def scaling_of(scale: Any, zero_point: Any, source: Desc, target: DType) -> Scaling | None:
+    """Check a user's `scale` and `zero_point`, which may be arrays of any framework and device."""
+    on_host = [
+        repack(value, "C", device=CPU).numpy() if is_array(value) else value
+        for value in (scale, zero_point)
+    ]
+    return as_scaling(on_host[0], on_host[1], source.shape, source.dtype, target)
+
+
+def target_dtype(source: DType, dtype: Any, *factors: Any) -> DType:
+    """Return `dtype`, which defaults to the source's unless that would truncate scaled values."""
+    if dtype is not None:
+        return as_dtype(dtype)
+    if not is_float(source) and source.kind != "c" and any(f is not None for f in factors):
+        raise UnsupportedError(
+            f"scaling {source} needs a `dtype` for the result, such as dtype='float32'"
+        )
+    return source
+
+
+def _prepare(source: Desc, target: Desc, scaling: Scaling | None) -> tuple[_Run, _Run]:
     """Return the repack of any two buffers, and that of two from `_plain_bytes`."""
-    from mmstore.kernels.cpu import prepare, prepare_unchecked  # a fifth of mmstore's import time
+    from mmstore.kernels.cpu import executor  # a fifth of mmstore's import time
 
-    return prepare(source, target, scale), prepare_unchecked(source, target, scale)
+    unchecked = executor.prepare_unchecked(source, target, scaling)
+    return executor.checked(unchecked, source, target), unchecked
 
 
 def _array_form(desc: Desc) -> object:

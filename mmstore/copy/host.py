@@ -7,6 +7,7 @@ import numpy as np
 
 from mmstore.buffers.base import View, shaped
 from mmstore.buffers.overlap import overlaps_unseen
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.desc import Desc, axis_order
 from mmstore.layout.dtypes import Array, dtype_name
 from mmstore.layout.geometry import is_byte_copy
@@ -21,20 +22,20 @@ _SHARES = 2  # for each thread at least, so that a slow one does not keep the ot
 _SMALL = 256 << 10
 
 
-def copy_on_host(source: View, target: View) -> None:
+def copy_on_host(source: View, target: View, scaling: Scaling | None = None) -> None:
     """Give `target` the values of `source`, through a repack kernel where they differ."""
     old, new = source.desc, target.desc
     data = source_bytes(source, target)
-    if is_byte_copy(old, new):
+    if scaling is None and is_byte_copy(old, new):
         with target.writing(whole=True):
             copy_bytes(data, target.bytes())
-    elif _numpy_suffices(old, new):
+    elif scaling is None and _numpy_suffices(old, new):
         with target.writing(whole=True):
             np.copyto(target.array(), shaped(old, data))
     else:
         from mmstore.kernels.cpu import prepare  # Numba is slow to import
 
-        run = prepare(old, new)
+        run = prepare(old, new, scaling)
         with target.writing(whole=True):
             run(data, target.bytes())
 

@@ -7,6 +7,7 @@ import numpy as np
 from mmstore.buffers.base import CPU, View
 from mmstore.buffers.devices import allocate
 from mmstore.copy.host import copy_on_host
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType
 from mmstore.layout.geometry import check_copy, packed
@@ -14,13 +15,13 @@ from mmstore.layout.geometry import check_copy, packed
 _COMPARED = 256 << 10  # bytes at a time
 
 
-def copy(source: View, target: View) -> None:
+def copy(source: View, target: View, scaling: Scaling | None = None) -> None:
     """Give `target` the values of `source`, whatever their layouts, dtypes, devices and overlap."""
     check_copy(source.desc, target.desc)
     if involves_gpu(source, target):
-        copy_with_gpu([(source, target)])
+        copy_with_gpu([(source, target)], scaling)
     else:
-        copy_on_host(source, target)
+        copy_on_host(source, target, scaling)
 
 
 def involves_gpu(source: View, target: View) -> bool:
@@ -28,18 +29,18 @@ def involves_gpu(source: View, target: View) -> bool:
     return source.buffer.device != CPU or target.buffer.device != CPU
 
 
-def copy_with_gpu(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> None:
+def copy_with_gpu(pairs: Sequence[tuple[View, View]], scaling: Scaling | None = None) -> None:
     """Copy each source to its target, in as few transfers as possible. Each pair `involves_gpu`."""
     if pairs:
         from mmstore.copy.cuda import copy_all
 
-        copy_all(pairs, scale)
+        copy_all(pairs, scaling)
 
 
-def converted(source: View, desc: Desc, device: str = CPU) -> View:
+def converted(source: View, desc: Desc, device: str = CPU, scaling: Scaling | None = None) -> View:
     """Return a new view on `device` with `desc` and the values of `source`."""
     target = allocate(desc, device)
-    copy(source, target)
+    copy(source, target, scaling)
     return target
 
 

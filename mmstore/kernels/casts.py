@@ -1,12 +1,10 @@
 """What a cast means, for every pair of dtypes, written in NumPy. Pure."""
 
 import math
-import numbers
 
 import numpy as np
 
-from mmstore.errors import UnsupportedError
-from mmstore.layout.dtypes import Array, DType, dtype_name, is_float, is_narrow, native_order
+from mmstore.layout.dtypes import Array, DType, is_float, native_order
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -19,25 +17,21 @@ def product_dtype(source: DType, target: DType) -> DType:
     return _DOUBLE if any(wide) else _SINGLE
 
 
-def check_scale(scale: object, source: DType, target: DType) -> float | None:
-    """Return `scale` as a float, or `None` if it changes nothing. Raises `UnsupportedError`."""
-    if scale is None:
-        return None
-    if is_narrow(source):
-        raise UnsupportedError(f"{dtype_name(source)} is never cast or scaled; leave out `scale`")
-    dtype = product_dtype(source, target)
-    if isinstance(scale, numbers.Real):
-        try:
-            value = float(scale)
-        except OverflowError:
-            value = math.inf
-        if abs(value) <= float(np.finfo(dtype).max):
-            return None if value == 1 else value
-    raise UnsupportedError(f"scale must be one real number that is finite in {dtype}: {scale!r}")
+def quantizes(source: DType, target: DType) -> bool:
+    """Return whether a zero point is the target's. In any other cast it is the source's."""
+    return is_float(source) and target.kind in "iu"
 
 
-def cast(values: Array, dtype: DType, scale: float | None = None) -> Array:
-    """Return `values * scale` as `dtype`, rounded once to nearest even. Integers saturate.
+def cast(
+    values: Array,
+    dtype: DType,
+    scale: float | Array | None = None,
+    zero_point: float | Array | None = None,
+) -> Array:
+    """Return `values` as `dtype`, rounded to nearest even. Integers saturate.
+
+    With a scale, what is cast is `values * scale + zero_point` if this `quantizes`, and otherwise
+    `(values - zero_point) * scale`. Each of the two operations rounds to `product_dtype`.
 
     >>> cast(np.array([0.5, 1.5, 300, -1, np.nan]), np.dtype("uint8")).tolist()
     [0, 2, 255, 0, 0]
@@ -46,27 +40,36 @@ def cast(values: Array, dtype: DType, scale: float | None = None) -> Array:
         values = values.byteswap().view(native_order(values.dtype))
     with np.errstate(all="ignore"):  # overflow and NaN have defined results here
         if scale is not None:
-            values = _scaled(values, scale, product_dtype(values.dtype, dtype))
+            values = _scaled(values, scale, zero_point, dtype)
         values = _convert(values, native_order(dtype))
     return values if dtype.isnative else values.byteswap().view(dtype)
 
 
-def _scaled(values: Array, scale: float, dtype: DType) -> Array:
-    if values.dtype.kind != "c":
-        return _multiply(values.astype(dtype), dtype.type(scale))
-    # Part by part: a complex product would turn an infinite part into NaN in the other.
-    product = values.astype(np.result_type(dtype, np.complex64))
-    _multiply(product.real, dtype.type(scale))
-    _multiply(product.imag, dtype.type(scale))
+def _scaled(
+    values: Array, scale: float | Array, zero_point: float | Array | None, target: DType
+) -> Array:
+    dtype = product_dtype(values.dtype, target)
+    factor = np.asarray(scale, dtype)
+    if values.dtype.kind == "c":
+        # Part by part: a complex product would turn an infinite part into NaN in the other.
+        product = values.astype(np.result_type(dtype, np.complex64))
+        _multiply(product.real, factor)
+        _multiply(product.imag, factor)
+        return product
+    is_added, product = quantizes(values.dtype, target), values.astype(dtype)
+    if zero_point is not None and not is_added:
+        product -= np.asarray(zero_point, dtype)
+    _multiply(product, factor)
+    if zero_point is not None and is_added:
+        product += np.asarray(zero_point, dtype)
     return product
 
 
-def _multiply(values: Array, factor: float) -> Array:
+def _multiply(values: Array, factor: Array) -> None:
     """Multiply in place. Infinity times zero is x86's NaN, whose sign is set, and never ARM's."""
-    if not factor:
-        values[np.isinf(values)] = -math.nan
+    if not factor.all():
+        values[np.isinf(values) & (factor == 0)] = -math.nan
     values *= factor
-    return values
 
 
 def _convert(values: Array, dtype: DType) -> Array:

@@ -1,7 +1,8 @@
 """The repack planner: a pair of layouts becomes a few boxes of nested loops. Pure.
 
 Boxes count in elements and know nothing of dtypes or devices. Between them they write every
-element of the target, and all of its block padding, exactly once.
+element of the target, and all of its block padding, exactly once. Beside its offset in each buffer
+an element has a channel, which says whose scale and zero point it gets.
 """
 
 import itertools
@@ -22,11 +23,17 @@ class Loop(NamedTuple):
     source_step: int
     target_step: int
     padding: int = 0
+    channel_step: int = 0
 
     @property
     def extent(self) -> int:
         """The number of steps through the target."""
         return self.count + self.padding
+
+    def every(self, size: int, count: int) -> "Loop":
+        """Return the loop that takes `size` of these steps at once, `count` times."""
+        _, source_step, target_step, _, channel_step = self
+        return Loop(count, size * source_step, size * target_step, 0, size * channel_step)
 
 
 class Box(NamedTuple):
@@ -39,6 +46,21 @@ class Box(NamedTuple):
     target: int
     loops: tuple[Loop, ...]
     blank: bool = False
+    channel: int = 0
+
+    def moved(self, loop: Loop, steps: int, loops: Iterable[Loop]) -> "Box":
+        """Return the box of `loops` that starts `steps` along `loop` from this one."""
+        source, target = (
+            self.source + steps * loop.source_step,
+            self.target + steps * loop.target_step,
+        )
+        channel = self.channel + steps * loop.channel_step
+        return Box(source, target, tuple(loops), self.blank, channel)
+
+    def in_bytes(self, read: int, write: int) -> "Box":
+        """Return this box counted in bytes, for elements of these sizes."""
+        loops = [Loop(n, old * read, new * write, *rest) for n, old, new, *rest in self.loops]
+        return Box(self.source * read, self.target * write, tuple(loops), self.blank, self.channel)
 
 
 BY_TARGET_STEP = operator.attrgetter("target_step")
@@ -57,16 +79,16 @@ def check_target(target: Desc) -> None:
         )
 
 
-def plan_repack(source: Desc, target: Desc) -> tuple[Box, ...]:
-    """Return the boxes that copy `source` to `target`.
+def plan_repack(source: Desc, target: Desc, channels: Sequence[int] = ()) -> tuple[Box, ...]:
+    """Return the boxes that copy `source` to `target`. `channels` has each axis's channel step.
 
     Raises `LayoutError` if the shapes differ, or if `target` overlaps itself.
 
     >>> (box,) = plan_repack(Desc((2, 3)), Desc((2, 3), layout="Ab4a"))
     >>> for loop in box.loops:
     ...     print(loop)
-    Loop(count=2, source_step=3, target_step=1, padding=2)
-    Loop(count=3, source_step=1, target_step=4, padding=0)
+    Loop(count=2, source_step=3, target_step=1, padding=2, channel_step=0)
+    Loop(count=3, source_step=1, target_step=4, padding=0, channel_step=0)
     """
     if source.shape != target.shape:
         raise LayoutError(
@@ -74,10 +96,12 @@ def plan_repack(source: Desc, target: Desc) -> tuple[Box, ...]:
             "must be equal whatever the layouts"
         )
     check_target(target)
-    return plan_axes(source, target, range(len(source.shape)))
+    return plan_axes(source, target, range(len(source.shape)), channels)
 
 
-def plan_axes(source: Desc, target: Desc, axes: Iterable[int]) -> tuple[Box, ...]:
+def plan_axes(
+    source: Desc, target: Desc, axes: Iterable[int], channels: Sequence[int] = ()
+) -> tuple[Box, ...]:
     """Return the boxes that copy all of `axes`, at index zero of every other axis."""
     if not source.nbytes or not target.nbytes:
         return ()
@@ -88,7 +112,8 @@ def plan_axes(source: Desc, target: Desc, axes: Iterable[int]) -> tuple[Box, ...
         if padded == 1:
             continue
         write = jumps(padded, writes[axis]) or _NOWHERE
-        pieces = _cover(0, length, jumps(length, reads[axis]) or _NOWHERE, write)
+        read = jumps(length, reads[axis]) or _NOWHERE
+        pieces = _cover(0, length, read, write, channels[axis] if channels else 0)
         if length < padded:
             pieces[-1] = _pad(pieces[-1], length, padded, write)
             length += sum(loop.padding for loop in pieces[-1].loops)
@@ -109,23 +134,22 @@ def plan_axes(source: Desc, target: Desc, axes: Iterable[int]) -> tuple[Box, ...
 
 def simplify(box: Box) -> Box:
     """Return the same copy with every loop moving forward in the target, sorted and merged."""
-    source, target, forward = box.source, box.target, []
+    forward = []
     for loop in box.loops:
-        count, source_step, target_step, padding = loop
-        if target_step < 0:  # never padded: blocked layouts have no negative strides
-            source, target = source + (count - 1) * source_step, target + (count - 1) * target_step
-            loop = Loop(count, -source_step, -target_step)
-        if count + padding > 1:
+        if loop.target_step < 0:  # never padded: blocked layouts have no negative strides
+            box, loop = box.moved(loop, loop.count - 1, ()), loop.every(-1, loop.count)
+        if loop.count + loop.padding > 1:
             forward.append(loop)
     loops: list[Loop] = []
     for loop in sorted(forward, key=BY_TARGET_STEP):
         if loops and not loops[-1].padding:
-            count, source_step, target_step, _ = loops[-1]
-            if (loop.source_step, loop.target_step) == (count * source_step, count * target_step):
-                loops[-1] = Loop(count * loop.count, source_step, target_step, count * loop.padding)
+            count, old, new, _, channel = loops[-1]
+            follows = (loop.source_step, loop.target_step) == (count * old, count * new)
+            if follows and loop.channel_step == count * channel:
+                loops[-1] = Loop(count * loop.count, old, new, count * loop.padding, channel)
                 continue
         loops.append(loop)
-    return Box(source, target, tuple(loops), box.blank)
+    return Box(box.source, box.target, tuple(loops), box.blank, box.channel)
 
 
 def split_padding(box: Box) -> list[Box]:
@@ -148,23 +172,24 @@ def _offset(index: int, radix: _Radix) -> int:
     return offset
 
 
-def _cover(start: int, stop: int, read: _Radix, write: _Radix) -> list[Box]:
+def _cover(start: int, stop: int, read: _Radix, write: _Radix, channel: int = 0) -> list[Box]:
     """Return boxes that visit the indices `start` to `stop` of one axis, the last index last."""
     if len(read) == len(write) == 1 and stop - start > 1:  # most axes have no blocks
         (_, old), (_, new) = *read, *write
-        return [Box(start * old, start * new, (Loop(stop - start, old, new),))]
+        loop = Loop(stop - start, old, new, 0, channel)
+        return [Box(start * old, start * new, (loop,), False, start * channel)]
     # Both layouts repeat with this period, even where their blocks do not divide each other.
     period = math.lcm(read[-1][0], write[-1][0])
     repeats = (stop - start) // period
     boxes = []
     if repeats:
-        again = Loop(repeats, _offset(period, read), _offset(period, write))
-        for source, target, loops, _ in _walk(start, start + period, read, write):
-            boxes.append(Box(source, target, (*loops, again) if repeats > 1 else loops))
-    return boxes + list(_walk(start + repeats * period, stop, read, write))
+        again = Loop(repeats, _offset(period, read), _offset(period, write), 0, period * channel)
+        for box in _walk(start, start + period, read, write, channel):
+            boxes.append(box._replace(loops=(*box.loops, again)) if repeats > 1 else box)
+    return boxes + list(_walk(start + repeats * period, stop, read, write, channel))
 
 
-def _walk(index: int, stop: int, read: _Radix, write: _Radix) -> Iterator[Box]:
+def _walk(index: int, stop: int, read: _Radix, write: _Radix, channel: int) -> Iterator[Box]:
     """Cover a range with the largest box that fits at its start, again and again."""
     while index < stop:
         span, loops = 1, []
@@ -172,9 +197,9 @@ def _walk(index: int, stop: int, read: _Radix, write: _Radix) -> Iterator[Box]:
             count = min(_repeats(index, stop, span, read), _repeats(index, stop, span, write))
             if count < 2:
                 break
-            loops.append(Loop(count, _offset(span, read), _offset(span, write)))
+            loops.append(Loop(count, _offset(span, read), _offset(span, write), 0, span * channel))
             span *= count
-        yield Box(_offset(index, read), _offset(index, write), tuple(loops))
+        yield Box(_offset(index, read), _offset(index, write), tuple(loops), False, index * channel)
         index += span
 
 
@@ -205,9 +230,10 @@ def _pad(last: Box, length: int, padded: int, write: _Radix) -> Box:
 def _combine(start: Box, axes: list[list[Box]]) -> Iterator[Box]:
     """Yield one box for each way to choose a piece of every axis."""
     for pieces in itertools.product(*axes):
-        source, target, loops, blank = start
+        source, target, loops, blank, channel = start
         for piece in pieces:
             source += piece.source
             target += piece.target
             loops += piece.loops
-        yield simplify(Box(source, target, loops, blank))
+            channel += piece.channel
+        yield simplify(Box(source, target, loops, blank, channel))

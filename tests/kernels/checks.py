@@ -1,13 +1,18 @@
-"""Checks of an executor, given as its `prepare(source, target, scale)`."""
+"""Checks of an executor, given as its `prepare(source, target, scaling)`."""
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmstore import Desc
+from mmstore.kernels.scaling import as_scaling
 from tests.kernels import oracle
 from tests.kernels.guarded import guarded
 from tests.layout.strategies import KERNEL_SIDES, descs, shapes
+
+
+def scaling_for(source, target, scale=None, zero_point=None):
+    return as_scaling(scale, zero_point, source.shape, source.dtype, target.dtype)
 
 
 def check(prepare, source, target, scale=None, *, places=(True, False)):
@@ -21,8 +26,29 @@ def check(prepare, source, target, scale=None, *, places=(True, False)):
     )
     for at_end in places:
         dst = guarded(np.full(target.nbytes, oracle.GAP, np.uint8), at_end)
-        prepare(source, target, scale)(guarded(src, at_end, writable=False), dst)
+        run = prepare(source, target, scaling_for(source, target, scale))
+        run(guarded(src, at_end, writable=False), dst)
         assert np.array_equal(dst, expected), (source, target)
+
+
+def check_scaled(prepare, source, target, axes):
+    """Like `check`, with a scale and a zero point of its own for each index of `axes`."""
+    rng = np.random.default_rng(1)
+    sides = [length if axis in axes else 1 for axis, length in enumerate(source.shape)]
+    scale, zero_point = rng.uniform(-2, 2, sides).astype("f4"), rng.integers(1, 50, sides)
+    src = rng.integers(0, 128, source.nbytes // source.dtype.itemsize).astype(source.dtype)
+    values = oracle.read(src := src.view(np.uint8), source).astype("f4")
+    if target.dtype.kind in "iu":
+        limits = np.iinfo(target.dtype)
+        values = np.rint(values * scale + zero_point.astype("f4")).clip(limits.min, limits.max)
+    else:
+        values = (values - zero_point.astype("f4")) * scale
+    expected = oracle.write(np.asarray(values).astype(target.dtype), target)
+    run = prepare(source, target, scaling_for(source, target, scale, zero_point))
+    for at_end in (True, False):
+        dst = guarded(np.full(target.nbytes, oracle.GAP, np.uint8), at_end)
+        run(guarded(src, at_end, writable=False), dst)
+        assert np.array_equal(dst, expected), (source, target, axes)
 
 
 def check_any_layouts(prepare, dtype):
@@ -36,10 +62,11 @@ def check_any_layouts(prepare, dtype):
     run()
 
 
-def convert_with(prepare, values, dtype, scale=None):
+def convert_with(prepare, values, dtype, scale=None, zero_point=None):
     source, target = Desc(values.shape, values.dtype), Desc(values.shape, dtype)
     dst = np.full(target.nbytes, oracle.GAP, np.uint8)
-    prepare(source, target, scale)(values.reshape(-1).view(np.uint8), dst)
+    run = prepare(source, target, scaling_for(source, target, scale, zero_point))
+    run(values.reshape(-1).view(np.uint8), dst)
     return dst.view(target.dtype).reshape(values.shape)
 
 

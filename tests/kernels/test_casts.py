@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mmstore import Desc, UnsupportedError
+from mmstore import UnsupportedError
 from mmstore.kernels import casts, cpu
 from mmstore.kernels.cpu.program import FUSED
 from mmstore.layout.dtypes import DTYPES
@@ -76,17 +76,16 @@ def test_casts_agree_with_onednn(convert, name):
         assert result == expected, value
 
 
-def test_scales_agree_with_onednn(convert):
-    checked = 0
-    for case in ONEDNN["scaled_casts"]:
-        scales = {key: value for key, value in case.items() if key.endswith(("scale", "point"))}
-        if list(scales) not in (["src_scale"], ["dst_scale"]) or "axis" in case:
-            continue
-        scale = scales.get("src_scale") or float(1 / np.float32(scales["dst_scale"]))
+def test_scales_and_zero_points_agree_with_onednn(convert):
+    cases = [c for c in ONEDNN["scaled_casts"] if not {"src_scale", "dst_scale"} <= set(c)]
+    for case in cases:
         values = np.array(case["src"], ONEDNN_DTYPES[case["src_dtype"]])
-        assert convert(values, ONEDNN_DTYPES[case["dst_dtype"]], scale).tolist() == case["dst"]
-        checked += 1
-    assert checked == 3
+        scale = case.get("src_scale") or 1 / np.float32(case["dst_scale"])
+        scale = scale[:, None] if "axis" in case else scale
+        zero_point = case.get("src_zero_point") or case.get("dst_zero_point")
+        found = convert(values, ONEDNN_DTYPES[case["dst_dtype"]], scale, zero_point)
+        assert found.tolist() == case["dst"]
+    assert len(cases) == 7
 
 
 @pytest.mark.parametrize(
@@ -141,12 +140,6 @@ def test_a_nan_has_the_same_bits_on_every_processor(source, target, scale, old, 
     in_numpy = casts.cast(values, np.dtype(target), scale)
     for found in (convert_with(cpu.prepare, values, target, scale), in_numpy):
         assert found.view(f"u{target[1]}").tolist() == new * 200
-
-
-@pytest.mark.parametrize("scale", [np.nan, np.inf, 1e39, 10**400, 2j, "2", [2], np.ones(2)])
-def test_a_scale_must_be_one_finite_real_number(prepare_cast, scale):
-    with pytest.raises(UnsupportedError, match="scale"):
-        prepare_cast(Desc(2), Desc(2), scale)
 
 
 @pytest.mark.parametrize("code", ["i2", "u4", "i8", "f2", "f4", "f8", "c8", "c16"])

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmstore import Desc, LayoutError
-from mmstore.kernels.plan import plan_repack, split_padding
+from mmstore.kernels.plan import Loop, plan_repack, split_padding
 from tests.kernels import oracle
 from tests.layout.strategies import descs, shapes
 
@@ -47,8 +47,8 @@ def test_a_plan_does_not_grow_with_the_shape():
 
 def test_a_plain_copy_is_one_loop():
     desc = Desc((5, 32, 7, 7), "int8", "nChw16c")
-    ((_, _, loops, _),) = plan_repack(desc, desc)
-    assert loops == ((desc.nbytes, 1, 1, 0),)
+    (box,) = plan_repack(desc, desc)
+    assert box.loops == (Loop(desc.nbytes, 1, 1),)
 
 
 def test_different_shapes_are_refused():

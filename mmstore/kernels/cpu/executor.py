@@ -9,7 +9,6 @@ import numpy as np
 
 from mmstore.errors import LayoutError, MismatchError
 from mmstore.kernels.casts import cast as numpy_cast
-from mmstore.kernels.casts import check_scale
 from mmstore.kernels.cpu.launch import ONCE, Launch, brief_gather, check_writable, launcher
 from mmstore.kernels.cpu.program import FUSED, LINE, MOVES, WIDENED, Bases, Cast, Gather, Variant
 from mmstore.kernels.cpu.schedule import Buffers, Grid, Pace, Step, schedule
@@ -23,6 +22,7 @@ from mmstore.kernels.plan import (
     simplify,
     split_padding,
 )
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.desc import Desc, digits
 from mmstore.layout.dtypes import Array, DType, check_cast, dtype_name
 from mmstore.layout.geometry import axis_offsets, packed, padding_key
@@ -31,22 +31,27 @@ from mmstore.system.threads import parallel_for, usable_cores
 Run: TypeAlias = Callable[[Array, Array], None]
 
 _BYTE = np.dtype(np.uint8)
+_MAX_KEPT_CHANNELS = 16  # enough for images; a weight's own scales would never be met again
 
 
-def prepare(source: Desc, target: Desc, scale: float | None = None) -> Run:
-    """Return `run(src, dst)`, which writes `source` times `scale` in the form of `target`.
+def prepare(source: Desc, target: Desc, scaling: Scaling | None = None) -> Run:
+    """Return `run(src, dst)`, which writes `source`, scaled, in the form of `target`.
 
     `src` and `dst` are flat uint8 arrays of each `Desc`'s `nbytes`, at any alignment, and may
     overlap. Block padding in `dst` becomes zero, and gaps between its strides are left alone.
     Raises `LayoutError` if the shapes differ or `target` overlaps itself, and `UnsupportedError`
-    for a complex to real cast or a scale that is not finite.
+    for a complex to real cast.
 
     >>> dst = np.empty(4, np.uint8)
     >>> prepare(Desc((2, 2), "uint8"), Desc((2, 2), "uint8", "ba"))(np.uint8([1, 2, 3, 4]), dst)
     >>> dst.tolist()
     [1, 3, 2, 4]
     """
-    unchecked = prepare_unchecked(source, target, scale)
+    return checked(prepare_unchecked(source, target, scaling), source, target)
+
+
+def checked(unchecked: Run, source: Desc, target: Desc) -> Run:
+    """Return what `prepare` does, given what `prepare_unchecked` does."""
 
     def run(src: Array, dst: Array) -> None:
         check_buffers(src, dst, source, target)
@@ -55,25 +60,33 @@ def prepare(source: Desc, target: Desc, scale: float | None = None) -> Run:
     return run
 
 
-def prepare_unchecked(source: Desc, target: Desc, scale: float | None = None) -> Run:
+def prepare_unchecked(source: Desc, target: Desc, scaling: Scaling | None = None) -> Run:
     """Like `prepare`, for buffers that are known to be flat bytes of the right lengths."""
-    scale = check_scale(scale, source.dtype, target.dtype)
-    sign = scale == 0 and repr(scale)  # the two zeros are equal as keys
-    return _prepare(source, target, scale, (padding_key(target), sign))
+    plan = _prepare if _is_small(scaling) else _prepare.__wrapped__
+    return plan(source, target, scaling, padding_key(target))
+
+
+def _is_small(scaling: Scaling | None) -> bool:
+    """Return whether a plan with `scaling` is small enough to keep."""
+    return scaling is None or math.prod(scaling.shape) <= _MAX_KEPT_CHANNELS
 
 
 @functools.lru_cache(1024)
-def _prepare(source: Desc, target: Desc, scale: float | None, _key: object) -> Run:
-    boxes = plan_repack(source, target)
-    if cast := kernel_cast(source.dtype, target.dtype, scale, FUSED):
+def _prepare(source: Desc, target: Desc, scaling: Scaling | None, _key: object) -> Run:
+    boxes = plan_repack(source, target, scaling.steps if scaling else ())
+    scale = scaling.factor if scaling else None
+    cast = kernel_cast(source.dtype, target.dtype, scale, FUSED)
+    if cast and (scaling is None or scale is not None):
         return bind(boxes, source, target, cast, scale, Buffers(source.nbytes))
-    parts = [part for box in boxes for part in split_padding(_in_bytes(box, source, target))]
+    sizes = source.dtype.itemsize, target.dtype.itemsize
+    parts = [part for box in boxes for part in split_padding(box.in_bytes(*sizes))]
+    table = scaling.table(source.dtype, target.dtype) if scaling else None
 
     def run_in_numpy(src: Array, dst: Array) -> None:
         check_writable(dst)
         src = src.copy() if np.may_share_memory(src, dst) else src
         for part in parts:
-            cast_box(part, source.dtype, target.dtype, scale, src, dst)
+            cast_box(part, source.dtype, target.dtype, table, src, dst)
 
     return run_in_numpy
 
@@ -105,12 +118,6 @@ def kernel_cast(
     return None
 
 
-def _in_bytes(box: Box, source: Desc, target: Desc) -> Box:
-    read, write = source.dtype.itemsize, target.dtype.itemsize
-    loops = [Loop(n, old * read, new * write, padding) for n, old, new, padding in box.loops]
-    return Box(box.source * read, box.target * write, tuple(loops), box.blank)
-
-
 def bind(
     boxes: Iterable[Box],
     source: Desc,
@@ -120,7 +127,7 @@ def bind(
     buffers: Buffers,
 ) -> Launch:
     """Return a call that takes both buffers, and `buffers.repeats` bases to run `boxes` at."""
-    boxes = [_in_bytes(box, source, target) for box in boxes]
+    boxes = [box.in_bytes(source.dtype.itemsize, target.dtype.itemsize) for box in boxes]
     if cast.source_size < source.dtype.itemsize:  # complex128 moves as two halves
         boxes = [simplify(box._replace(loops=(Loop(2, 8, 8), *box.loops))) for box in boxes]
     stream = target.nbytes >= tuning().non_temporal_bytes
@@ -248,17 +255,26 @@ _THREAD_BYTES = 2 << 20  # read plus written; starting a thread for less gains n
 
 
 def cast_box(
-    box: Box, source: DType, target: DType, scale: float | None, src: Array, dst: Array
+    box: Box, source: DType, target: DType, table: Array | None, src: Array, dst: Array
 ) -> None:
-    """Carry out `box`, which counts in bytes and has no padding. NumPy checks its bounds."""
-    shape, source_steps, target_steps, _ = zip(*box.loops[::-1] or [Loop(1, 0, 0)], strict=True)
+    """Carry out `box`, which counts in bytes and has no padding. NumPy checks its bounds.
+
+    `table` is that of a `Scaling`.
+    """
+    loops = box.loops[::-1] or [Loop(1, 0, 0)]
+    shape, source_steps, target_steps, _, channel_steps = zip(*loops, strict=True)
     read = np.ndarray(shape, source, src, box.source, source_steps)
     write = np.ndarray(shape, target, dst, box.target, target_steps)
     if box.blank:
         write[...] = np.zeros(1, target)  # zero bytes, since float8_e8m0fnu has no 0
         return
+    factors = []
+    if table is not None:
+        pitch, size = table.strides
+        start, steps = box.channel * pitch, [step * pitch for step in channel_steps]
+        factors = [np.ndarray(shape, table.dtype, table, start + k, steps) for k in (0, size)]
     if read.size <= _CHUNK:
-        write[...] = numpy_cast(read, target, scale)
+        write[...] = numpy_cast(read, target, *factors)
         return
     # A piece is a slice of one axis, with all of the axes after it.
     axis = next(k for k in range(len(shape)) if math.prod(shape[k + 1 :]) <= _CHUNK)
@@ -268,7 +284,7 @@ def cast_box(
     def work(item: int) -> None:
         *outer, piece = np.unravel_index(item, pieces)
         index: Any = (*outer, slice(piece * length, (piece + 1) * length))
-        write[index] = numpy_cast(read[index], target, scale)
+        write[index] = numpy_cast(read[index], target, *[factor[index] for factor in factors])
 
     threads = min(usable_cores(), (read.nbytes + write.nbytes) // _THREAD_BYTES)
     parallel_for(lambda: work, range(math.prod(pieces)), max(1, min(threads, math.prod(pieces))))

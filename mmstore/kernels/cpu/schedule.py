@@ -51,7 +51,7 @@ class Pace(NamedTuple):
 def extent(loops: Sequence[Loop]) -> int:
     """Return how many places in the target nested `loops` write."""
     places = 1
-    for count, _, _, padding in loops:
+    for count, _, _, padding, _ in loops:
         places *= count + padding
     return places
 
@@ -113,7 +113,7 @@ def _tables(loops: list[Loop]) -> tuple[int, Array, Array]:
     """Return the least source offset, the source offsets above it, and the target offsets."""
     least = 0
     source = target = _ORIGIN
-    for count, source_step, target_step, padding in loops:
+    for count, source_step, target_step, padding, _ in loops:
         back = min(0, (count - 1) * source_step)
         least += back
         reads = _progression(-back, source_step, count + padding)
@@ -173,7 +173,7 @@ def schedule(box: Box, cast: Cast, buffers: Buffers) -> Iterator[Step]:
 
 
 def _starts_with_run(box: Box, cast: Cast) -> bool:
-    return bool(box.loops) and box.loops[0][1:] == (cast.source_size, cast.target_size, 0)
+    return bool(box.loops) and box.loops[0][1:4] == (cast.source_size, cast.target_size, 0)
 
 
 def _widen(box: Box, cast: Cast) -> tuple[Box, Cast]:
@@ -282,7 +282,7 @@ def _unblock(
 ) -> _Choice | None:
     """Stream the blocks of a layout such as `nChw16c` out to planes, if each makes whole lines."""
     rows, *others = box.loops
-    are_blocks = rows[1:] == (lanes * cast.source_size, cast.target_size, 0)
+    are_blocks = rows[1:4] == (lanes * cast.source_size, cast.target_size, 0)
     are_blocks &= extent(columns) <= lanes and not any(loop.padding for loop in others)
     whole_lines = buffers.aligned and lanes * cast.target_size == LINE and not box.target % LINE
     whole_lines &= _is_aligned(LINE, rows.count * cast.target_size, others)
@@ -336,7 +336,7 @@ def _deal_contiguous(box: Box, cast: Cast) -> Grid:
         next_write, next_read = rows * cast.target_size, columns * cast.source_size
         options = []
         for loop in grid.outer:
-            _, source_step, target_step, padding = loop
+            _, source_step, target_step, padding, _ = loop
             fits = not padding or rows * loop.extent <= MAX_TABLE
             if target_step == next_write and rows < _LONG_TABLE and fits:
                 options.append((rows, loop, grid.rows))

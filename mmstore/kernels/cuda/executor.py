@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from mmstore.kernels.casts import check_scale
 from mmstore.kernels.cuda.program import THREADS, Cast, Launch
 from mmstore.kernels.cuda.tiles import Buffers, tile_launch
 from mmstore.kernels.plan import Box, Loop, plan_repack, simplify, split_padding
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType, check_cast, native_order
 
@@ -18,7 +18,7 @@ _WORD = 4  # bytes that are moved as one element where they stay together
 
 
 def launches(
-    source: Desc, target: Desc, scale: float | None, source_phase: int, target_phase: int
+    source: Desc, target: Desc, scaling: Scaling | None, source_phase: int, target_phase: int
 ) -> tuple[Launch, ...]:
     """Return the launches, to run in any order, that write `source` times `scale` as `target`.
 
@@ -30,7 +30,9 @@ def launches(
     >>> launch.blocks, launch.shared
     (16, 16384)
     """
-    scale = check_scale(scale, source.dtype, target.dtype)
+    scale = scaling.factor if scaling else None
+    if scaling and scale is None:
+        raise NotImplementedError
     boxes = plan_repack(source, target)
     check_cast(source.dtype, target.dtype)
     cast = _real_cast(source.dtype, target.dtype, scale)
@@ -69,7 +71,7 @@ def _real_cast(source: DType, target: DType, scale: float | None) -> Cast:
 def _in_bytes(box: Box, source: DType, target: DType, cast: Cast) -> Box:
     """Return `box` counted in bytes, with a loop over the parts of complex numbers."""
     read, write = source.itemsize, target.itemsize
-    loops = [Loop(n, old * read, new * write, padding) for n, old, new, padding in box.loops]
+    loops = [Loop(n, old * read, new * write, padding) for n, old, new, padding, _ in box.loops]
     if box.blank:
         loops.append(Loop(write // cast.target.itemsize, 0, cast.target.itemsize))
     elif source.kind == "c":
@@ -110,7 +112,7 @@ def _plain_launch(boxes: list[Box], cast: Cast) -> Launch:
     for box in boxes:
         heads += box.source, box.target, _elements(box), box.blank, len(loops), len(box.loops)
         loops += box.loops
-    table = np.array(heads + [word for loop in loops for word in loop], np.int64)
+    table = np.array(heads + [word for loop in loops for word in loop[:4]], np.int64)
     each = min(-(-max(map(_elements, boxes)) // THREADS), _BLOCKS_PER_BOX)
     params = cast.params([len(boxes), each])
     return Launch(
