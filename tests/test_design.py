@@ -79,6 +79,7 @@ MEMBERS = {
     "Desc": [
         *("shape", "dtype", "layout", "strides", "blocks", "padded_shape", "nbytes"),
         "blocked(shape, dtype, strides, blocks)",
+        "from_onednn(library, descriptor)",
     ],
     "Tensor": [
         *("desc", "role", "attrs", "buffer"),

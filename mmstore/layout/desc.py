@@ -1,5 +1,6 @@
 """`Desc`: a shape, a dtype and the place of every element."""
 
+import ctypes
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,16 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 from mmstore.errors import LayoutError
 from mmstore.layout.dtypes import DType, as_dtype, dtype_text
-from mmstore.layout.tags import MAX_TAG_RANK, Blocks, Tag, block_size, parse_tag, spell_tag
+from mmstore.layout.onednn import read_descriptor
+from mmstore.layout.tags import (
+    MAX_TAG_RANK,
+    Blocks,
+    Tag,
+    block_size,
+    is_grouped_tag,
+    parse_tag,
+    spell_tag,
+)
 
 Shape: TypeAlias = tuple[int, ...]
 Layout: TypeAlias = str | Sequence[int] | None
@@ -17,6 +27,10 @@ MAX_RANK = 32
 MAX_BYTES = 2**62  # so that sums of offsets cannot overflow the kernels' 64-bit integers
 MAX_BLOCKS = 12  # oneDNN's own limit
 MAX_TILE = 2**24  # elements in the product of all blocks; oneDNN's largest has 4,096
+_GROUPS_REMEDY = (
+    ". The number of groups is not known: pass a Desc whose shape starts with the groups and the "
+    "outputs of one group"
+)
 
 
 class Digit(NamedTuple):
@@ -60,9 +74,10 @@ class Desc:
         elif isinstance(layout, str):
             tag = parse_tag(layout)
             if len(tag.order) != len(shape):
+                lacks_groups = is_grouped_tag(layout) and len(tag.order) == len(shape) + 1
                 raise LayoutError(
                     f"layout {layout!r} has {len(tag.order)} axes, "
-                    f"but shape {shape} has {len(shape)}"
+                    f"but shape {shape} has {len(shape)}{_GROUPS_REMEDY if lacks_groups else ''}"
                 )
             strides, blocks = tag_strides(shape, tag), tag.blocks
         else:
@@ -97,6 +112,23 @@ class Desc:
         tag = Tag(axis_order(desc), pairs)
         if 0 < len(steps) <= MAX_TAG_RANK and tag_strides(desc.shape, tag) == steps:
             return cls(desc.shape, desc.dtype, spell_tag(tag))
+        return desc
+
+    @classmethod
+    def from_onednn(cls, library: ctypes.CDLL, descriptor: ctypes.c_void_p | int) -> "Desc":
+        """Describe a memory descriptor of oneDNN 3, such as the one that a primitive has picked.
+
+        Args:
+            library: The oneDNN that made it, from `ctypes.CDLL`.
+            descriptor: A `dnnl_memory_desc_t`, which stays the caller's.
+
+        Raises:
+            LayoutError: Its bytes are more than its elements: it has compensation, a scale
+                adjustment, an opaque or sparse format, 4-bit elements or an offset.
+        """
+        found = read_descriptor(library, descriptor)
+        desc = cls.blocked(found.shape, found.dtype, found.strides, found.blocks)
+        found.check(desc.padded_shape, desc.nbytes)
         return desc
 
     def _build(

@@ -8,7 +8,7 @@ import numpy as np
 from mmstore.errors import LayoutError, MismatchError
 from mmstore.layout.desc import Desc, Shape, assemble, axis_order, digits, tag_strides
 from mmstore.layout.dtypes import Array, DType, check_cast
-from mmstore.layout.tags import Blocks, Tag
+from mmstore.layout.tags import Blocks, Tag, block_size, family_of, is_grouped_tag
 
 # Interleaved strides are tested element by element up to this size, and presumed to clash above.
 _EXACT_OVERLAP_LIMIT = 1 << 22
@@ -99,6 +99,51 @@ def strided(shape: Shape, dtype: DType, strides: Shape, blocks: Blocks = ()) -> 
     if not blocks and strides == tag_strides(shape, Tag(tuple(range(len(shape))), ())):
         return Desc(shape, dtype)
     return assemble(shape, dtype, strides, blocks)
+
+
+def ungrouped_shape(desc: Desc) -> Shape | None:
+    """Return the shape that torch gives grouped weights, if `desc` can be those of oneDNN.
+
+    >>> ungrouped_shape(Desc((2, 16, 8, 3, 3))), ungrouped_shape(Desc((2, 16, 8), layout="oiw"))
+    ((32, 8, 3, 3), None)
+    """
+    if not 4 <= len(desc.shape) <= 6 or (
+        family_of(desc.layout) and not is_grouped_tag(desc.layout)
+    ):
+        return None
+    return (desc.shape[0] * desc.shape[1], *desc.shape[2:])
+
+
+def split_groups(desc: Desc, groups: int, outputs: int) -> Desc | None:
+    """Return `desc` with its first axis as two, or `None` if a block would lie in two groups.
+
+    >>> split_groups(Desc((6, 5, 3), "int8"), 2, 3)
+    Desc((2, 3, 5, 3), 'int8')
+    """
+    count, rest = divmod(outputs, block_size(desc.blocks, 0))
+    if rest and groups > 1:
+        return None
+    shape, strides = (groups, outputs, *desc.shape[1:]), (count * desc.strides[0], *desc.strides)
+    blocks = tuple([(axis + 1, size) for axis, size in desc.blocks])
+    return strided(shape, desc.dtype, strides, blocks)
+
+
+def as_grouped(source: Desc, target: Desc) -> Desc:
+    """Return the bytes of `source` in the shape of `target`, if that is its grouped shape.
+
+    Any other `source` is returned as it is, for `check_copy` to judge.
+
+    >>> as_grouped(Desc((32, 8, 3, 3)), Desc((2, 16, 8, 3, 3), layout="gOIhw8i8o"))
+    Desc((2, 16, 8, 3, 3), 'float32')
+    """
+    if ungrouped_shape(target) != source.shape:
+        return source
+    if split := split_groups(source, *target.shape[:2]):
+        return split
+    raise LayoutError(
+        f"cannot split {source} into {target.shape[0]} groups, since a block has outputs of "
+        "two; repack it with layout='C' first"
+    )
 
 
 def check_copy(source: Desc, target: Desc) -> None:

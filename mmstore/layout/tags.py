@@ -67,6 +67,22 @@ def parse_tag(text: str) -> Tag:
     )
 
 
+def family_of(layout: object) -> str | None:
+    """Return the logical axes of a tag, unless it is generic or `layout` is no tag.
+
+    >>> family_of("Goihw8g"), family_of("aBcd8b"), family_of((3, 1))
+    ('goihw', None, None)
+    """
+    match = _TAG.fullmatch(layout) if isinstance(layout, str) else None
+    family = _FAMILIES.get(frozenset(match[1].lower())) if match else None
+    return None if family in _PLAIN else family
+
+
+def is_grouped_tag(layout: object) -> bool:
+    """Return whether `layout` is a tag of grouped weights."""
+    return family_of(layout) in ("goiw", "goihw", "goidhw")
+
+
 def spell_tag(tag: Tag) -> str:
     """Return the name of `tag` in the letters a, b, c and so on.
 
