@@ -82,10 +82,15 @@ def view_of_torch(tensor: Any) -> View:
             "a DTensor is spread over ranks; use mmstore.Checkpoints or mmstore.dcp on all of "
             "them, or gather it with `full_tensor`"
         )
+    if tensor.is_mkldnn:
+        raise UnsupportedError(
+            "a torch mkldnn tensor hides its layout, so its bytes cannot be shared or written; "
+            "fill it with mmstore.transfer(source, tensor), or convert it with `to_dense`"
+        )
     if wrapped or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnsupportedError(
-            "only dense torch tensors are supported, not sparse, quantized, nested, oneDNN or "
-            f"wrapper ones (this is {an(type(tensor).__name__)} of {tensor.dtype} in "
+            "only dense torch tensors are supported, not sparse, quantized, nested or wrapper "
+            f"ones (this is {an(type(tensor).__name__)} of {tensor.dtype} in "
             f"{tensor.layout}); convert it with `to_dense` or `dequantize`"
         )
     desc = desc_of_torch(tensor)
@@ -108,7 +113,9 @@ def view_of_torch(tensor: Any) -> View:
 
 def values_of_torch(tensor: Any) -> View:
     """Return a view of the values of `tensor`, which copies only if its bytes do not have them."""
-    if type(tensor) is import_torch().Tensor and tensor._is_zerotensor():  # as some gradients are
+    if tensor.is_mkldnn:  # only torch's own oneDNN knows the layout
+        tensor = tensor.detach().to_dense()
+    elif type(tensor) is import_torch().Tensor and tensor._is_zerotensor():  # as some gradients are
         tensor = tensor.detach().clone()
     view = view_of_torch(tensor)
     return view_of_torch(tensor.detach().resolve_conj().resolve_neg()) if is_lazy(tensor) else view

@@ -52,6 +52,8 @@ def item_of(value: Any) -> Item:
     """Return an array with what a file records of it."""
     if is_torch(value):
         view = values_of_torch(value)
+        if value.is_mkldnn:
+            return Item(view, "mkldnn")
         if isinstance(value, import_torch().nn.Parameter):
             return Item(view, "parameter" if value.requires_grad else "frozen", "param")
         return Item(view, "torch")
