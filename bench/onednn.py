@@ -7,7 +7,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 _PATH = os.environ.get("ONEDNN_LIB")
 LIBRARY: Any = ctypes.CDLL(_PATH) if _PATH else None
@@ -15,10 +15,21 @@ LIBRARY: Any = ctypes.CDLL(_PATH) if _PATH else None
 _DTYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 _CPU, _IN_ORDER, _INFERENCE, _DIRECT = 1, 1, 96, 1
 _SOURCE, _TARGET, _WEIGHTS = 1, 17, 33
+_SCALES, _ZERO_POINTS = 4096, 8192
 _FIRST_TAG, _TAG_LIMIT, _ANY_TAG = 2, 1024, 1
 _QUERY_STRIDES, _QUERY_WEIGHTS = 14, 131
 _QUERY_BLOCK_COUNT, _QUERY_BLOCK_SIZES, _QUERY_BLOCK_AXES = 263, 264, 265
 _CACHE_CAPACITY = 1024  # oneDNN's default
+
+
+class Factors(NamedTuple):
+    """Scales (float32) or zero points (int32) in a NumPy array, for the axes in `mask`.
+
+    Bit `k` of `mask` is set if they vary along axis `k`.
+    """
+
+    values: Any
+    mask: int = 0
 
 
 def set_threads(count: int) -> None:
@@ -26,16 +37,31 @@ def set_threads(count: int) -> None:
 
 
 def describe(shape: Sequence[int], dtype: str, tag: str) -> ctypes.c_void_p:
-    """Return a memory descriptor. `tag` is spelled in the letters a, b, c and so on."""
-    return _new(
-        "memory_desc_create_with_tag", len(shape), _dims(shape), _DTYPES[dtype], _tags()[tag]
-    )
+    """Return a memory descriptor. `tag` is "any", or in the letters a, b, c and so on."""
+    number = _ANY_TAG if tag == "any" else _tags()[tag]
+    return _new("memory_desc_create_with_tag", len(shape), _dims(shape), _DTYPES[dtype], number)
 
 
-def reorder(source: tuple[Any, int], target: tuple[Any, int]) -> Callable[[], None]:
-    """Return a call that runs a reorder. Each operand is a descriptor and an address."""
-    plan = _new("reorder_primitive_desc_create", source[0], _engine(), target[0], _engine(), None)
-    return _bind(plan, {_SOURCE: source, _TARGET: target})
+def reorder(
+    source: tuple[Any, int],
+    target: tuple[Any, int],
+    *,
+    scales: Factors | None = None,
+    source_zero_points: Factors | None = None,
+    target_zero_points: Factors | None = None,
+) -> Callable[[], None]:
+    """Return a call that runs a reorder. Each operand is a descriptor and an address.
+
+    The target gets `(source - source_zero_points) * scales + target_zero_points`.
+    """
+    factors = {
+        _SCALES | _SOURCE: scales,
+        _ZERO_POINTS | _SOURCE: source_zero_points,
+        _ZERO_POINTS | _TARGET: target_zero_points,
+    }
+    ends = source[0], _engine(), target[0], _engine()
+    plan = _new("reorder_primitive_desc_create", *ends, _attributes(factors))
+    return _bind(plan, {_SOURCE: source, _TARGET: target}, factors)
 
 
 def reorders(pairs: Sequence[tuple[tuple[Any, int], tuple[Any, int]]]) -> Callable[[], None]:
@@ -66,12 +92,31 @@ def picked_weights(shape: Sequence[int], side: int, stride: int) -> ctypes.c_voi
     """Return the descriptor that oneDNN picks for float32 weights, given one square image."""
     outputs, inputs, window, _ = shape
     source, weights, target = (
-        _new("memory_desc_create_with_tag", 4, _dims(dims), _DTYPES["float32"], _ANY_TAG)
+        describe(dims, "float32", "any")
         for dims in ((1, inputs, side, side), shape, (1, outputs, side // stride, side // stride))
     )
+    return weights_for(source, weights, target, window // 2, stride=stride)
+
+
+def weights_for(
+    source: Any,
+    weights: Any,
+    target: Any,
+    padding: int,
+    *,
+    stride: int = 1,
+    scales: Factors | None = None,
+    source_zero_points: Factors | None = None,
+) -> ctypes.c_void_p:
+    """Return the descriptor that a 2-D convolution picks for `weights`, whose tag is "any"."""
+    factors = {_SCALES | _WEIGHTS: scales, _ZERO_POINTS | _SOURCE: source_zero_points}
+    return weights_of(_convolution(source, weights, target, stride, padding, factors))
+
+
+def weights_of(plan: ctypes.c_void_p) -> ctypes.c_void_p:
+    """Return the descriptor of the first weights of a primitive descriptor."""
     query = LIBRARY.dnnl_primitive_desc_query_md
     query.restype = ctypes.c_void_p
-    plan = _convolution(source, weights, target, stride, window // 2)
     return ctypes.c_void_p(query(plan, _QUERY_WEIGHTS, 0))
 
 
@@ -92,18 +137,44 @@ def blocking(descriptor: ctypes.c_void_p, rank: int) -> tuple[list[int], list[tu
 
 
 def convolution(
-    source: tuple[Any, int], weights: tuple[Any, int], target: tuple[Any, int], padding: int
+    source: tuple[Any, int],
+    weights: tuple[Any, int],
+    target: tuple[Any, int],
+    padding: int,
+    *,
+    scales: Factors | None = None,
 ) -> Callable[[], None]:
-    """Return a call that runs a 2-D convolution of stride 1 on exactly these layouts."""
-    plan = _convolution(source[0], weights[0], target[0], 1, padding)
-    return _bind(plan, {_SOURCE: source, _WEIGHTS: weights, _TARGET: target})
+    """Return a call that runs a 2-D convolution of stride 1 on exactly these layouts.
+
+    `scales` are those that the weights are multiplied by.
+    """
+    factors = {_SCALES | _WEIGHTS: scales}
+    plan = _convolution(source[0], weights[0], target[0], 1, padding, factors)
+    return _bind(plan, {_SOURCE: source, _WEIGHTS: weights, _TARGET: target}, factors)
 
 
-def _convolution(source: Any, weights: Any, target: Any, stride: int, padding: int) -> Any:
+def _convolution(
+    source: Any,
+    weights: Any,
+    target: Any,
+    stride: int,
+    padding: int,
+    factors: dict[int, Factors | None],
+) -> Any:
     geometry = [_dims([value] * 2) for value in (stride, 0, padding, padding)]
     create = "convolution_forward_primitive_desc_create"
     operands = (source, weights, None, target)
-    return _new(create, _engine(), _INFERENCE, _DIRECT, *operands, *geometry, None)
+    return _new(create, _engine(), _INFERENCE, _DIRECT, *operands, *geometry, _attributes(factors))
+
+
+def _attributes(factors: dict[int, Factors | None]) -> ctypes.c_void_p:
+    attributes = _new("primitive_attr_create")
+    for role, given in factors.items():
+        if given:
+            name = f"primitive_attr_set_{'scales' if role & _SCALES else 'zero_points'}_mask"
+            operand = role & ~(_SCALES | _ZERO_POINTS)
+            _check(name, getattr(LIBRARY, f"dnnl_{name}")(attributes, operand, given.mask))
+    return attributes
 
 
 def _check(name: str, status: int) -> None:
@@ -141,7 +212,22 @@ def _arguments(operands: dict[int, tuple[Any, int]]) -> Any:
     return (ctypes.c_uint64 * len(words))(*words)
 
 
-def _bind(plan: ctypes.c_void_p, operands: dict[int, tuple[Any, int]]) -> Callable[[], None]:
+def _bind(
+    plan: ctypes.c_void_p, operands: dict[int, tuple[Any, int]], factors: dict[int, Factors | None]
+) -> Callable[[], None]:
+    arrays = {
+        role: given.values.astype("float32" if role & _SCALES else "int32", "C", "equiv")
+        for role, given in factors.items()
+        if given
+    }
+    operands = operands | {
+        role: (describe([array.size], array.dtype.name, "a"), array.ctypes.data)
+        for role, array in arrays.items()
+    }
     primitive, stream = _new("primitive_create", plan), _new("stream_create", _engine(), _IN_ORDER)
     execute, count, arguments = LIBRARY.dnnl_primitive_execute, len(operands), _arguments(operands)
-    return lambda: _check("primitive_execute", execute(primitive, stream, count, arguments))
+
+    def run(_kept: object = arrays) -> None:  # oneDNN has only their addresses
+        _check("primitive_execute", execute(primitive, stream, count, arguments))
+
+    return run
