@@ -2,9 +2,11 @@
 
 import importlib
 import inspect
+import os
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +21,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = ["mmstore", *(f"mmstore.{name}" for name in ("rnn", "testing", "dcp", "hf", "lightning"))]
 
 
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
 def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+    return "\n".join(blocks(page, "python"))
 
 
 def run(script, folder):
@@ -31,11 +37,46 @@ def run(script, folder):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p) and p.name != "gpu.md"], ids=lambda page: page.name
+    "page",
+    [p for p in PAGES if examples(p) and p.name not in ("gpu.md", "tutorial.md")],
+    ids=lambda page: page.name,
 )
 def test_the_examples_of_a_page_run(page, tmp_path):
     (tmp_path / "page.py").write_text(examples(page), "utf-8")
     run("page.py", tmp_path)
+
+
+def type_in(command, folder):
+    """Return what a terminal shows for a shell command, in this virtual environment."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    env = {**os.environ, "PATH": path}
+    done = subprocess.run(
+        command, shell=True, cwd=folder, env=env, capture_output=True, text=True, timeout=300
+    )
+    if done.returncode in (-9, 128 + 9):  # a shell may or may not exec its last command
+        return done.stdout + "Killed\n"
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def words(output):
+    """Leave out the sizes of checkpoints, which depend on torch's release."""
+    return re.sub(r"[\d.]+ kB", "", output).split()
+
+
+@pytest.mark.posix
+def test_the_tutorial_can_be_followed_and_its_kill_changes_nothing(tmp_path):
+    page = ROOT / "docs/tutorial.md"
+    for script in blocks(page, "python"):
+        (tmp_path / re.match(r"# (\w+\.py)\n", script)[1]).write_text(script, "utf-8")
+    session = "".join(blocks(page, "console"))
+    assert "\nKilled\n" in session and not blocks(page, "sh")
+    for entry in re.split(r"^\$ ", session, flags=re.M)[1:]:
+        command, _, shown = entry.partition("\n")
+        assert words(type_in(command, tmp_path)) == words(shown), command
+    for name in ("{}.mms", "{}/step-000000000500.mms"):
+        resumed, unbroken = (tmp_path / name.format(run) for run in ("run", "unbroken"))
+        assert resumed.read_bytes() == unbroken.read_bytes(), name
 
 
 def test_the_quickstart_learns_and_survives_a_kill(tmp_path):
