@@ -1,8 +1,8 @@
 // The cast of one real number, with the results that kernels/casts.py defines.
 //
 // Numbers come and go as their bits. A kernel's `Cast` is a constant, so all branches on it fold
-// away. Floats are never added, so nothing can fuse; and single precision is compared or rounded
-// in C++ only where a subnormal number and zero give the same result.
+// away. Floats are never added in C++, so nothing can fuse; and single precision is compared or
+// rounded in C++ only where a subnormal number and zero give the same result.
 
 enum Kind {
   BOOLEAN,
@@ -15,7 +15,10 @@ enum Kind {
 };
 struct Type { Kind kind; int size, mantissa, bias; bool swapped; };
 struct Cast { Type source, target; int product; };  // the bytes of the scale to use, or 0
-struct Scale { f64 wide; f32 narrow; };
+
+// The two kinds of `Factors`. Of each, only the precision that the `Cast` names is used.
+struct Scale { f64 wide; f32 narrow; };  // of a whole tensor that has no zero point
+struct Channel { Pack<f64, 2> wide; Pack<f32, 2> narrow; };  // a scale, and then a zero point
 
 constexpr u32 MAGNITUDE = 0x7fffffff, INFINITE = 0x7f800000, QUIET_NAN = 0x7fc00000;
 
@@ -109,14 +112,34 @@ INLINE u64 from_double(f64 x, Type type) {
   return from_single(__uint_as_float(bits | (rounded != x)), type);
 }
 
-INLINE u64 from_integer(u64 bits, Cast cast, Scale scale) {
+// `pairs` has a scale and a zero point for each channel, in the precision of the product.
+INLINE Channel read_channel(const void* pairs, i64 number, Cast cast) {
+  Channel channel = {};
+  if (cast.product == 4) channel.narrow = ((const Pack<f32, 2>*)pairs)[number];
+  if (cast.product == 8) channel.wide = ((const Pack<f64, 2>*)pairs)[number];
+  return channel;
+}
+
+template <class Float> INLINE Float affine(Float x, Cast cast, Pack<Float, 2> pair) {
+  const Float scale = pair.at[0], zero_point = pair.at[1];
+  const bool quantizes = cast.source.kind >= IEEE && is_integer(cast.target);
+  return quantizes ? add(multiply(x, scale), zero_point) : multiply(subtract(x, zero_point), scale);
+}
+
+INLINE f32 scaled(f32 x, Cast, Scale scale) { return multiply(x, scale.narrow); }
+INLINE f64 scaled(f64 x, Cast, Scale scale) { return x * scale.wide; }
+INLINE f32 scaled(f32 x, Cast cast, Channel channel) { return affine(x, cast, channel.narrow); }
+INLINE f64 scaled(f64 x, Cast cast, Channel channel) { return affine(x, cast, channel.wide); }
+
+template <class Factors> INLINE u64 from_integer(u64 bits, Cast cast, Factors factors) {
   const Type source = cast.source, target = cast.target;
   const bool is_signed = source.kind == SIGNED;
   const int spare = 64 - 8 * source.size;
   u64 n = source.kind == BOOLEAN ? bits != 0 : bits;
   if (is_signed) n = (i64)(n << spare) >> spare;
-  if (cast.product == 4) return from_single(multiply((f32)(int)n, scale.narrow), target);
-  if (cast.product) return from_double((is_signed ? (f64)(i64)n : (f64)n) * scale.wide, target);
+  if (cast.product == 4) return from_single(scaled((f32)(int)n, cast, factors), target);
+  if (cast.product)
+    return from_double(scaled(is_signed ? (f64)(i64)n : (f64)n, cast, factors), target);
   if (target.kind == BOOLEAN) return n != 0;
   if (is_integer(target)) {
     if (is_signed && (i64)n < 0) return (i64)n < lowest(target) ? lowest(target) : n;
@@ -130,14 +153,15 @@ INLINE u64 from_integer(u64 bits, Cast cast, Scale scale) {
   return from_double(is_signed ? (f64)(i64)n : (f64)n, target);
 }
 
-INLINE u64 from_float(u64 bits, Cast cast, Scale scale) {
+template <class Factors> INLINE u64 from_float(u64 bits, Cast cast, Factors factors) {
   if (cast.source.size == 8) {
     const f64 x = __longlong_as_double(bits);
-    return from_double(cast.product ? x * scale.wide : x, cast.target);
+    return from_double(cast.product ? scaled(x, cast, factors) : x, cast.target);
   }
   const f32 x = to_single(bits, cast.source);
-  if (cast.product == 8) return from_double(single_to_double(x) * scale.wide, cast.target);
-  return from_single(cast.product ? multiply(x, scale.narrow) : x, cast.target);
+  if (cast.product == 8)
+    return from_double(scaled(single_to_double(x), cast, factors), cast.target);
+  return from_single(cast.product ? scaled(x, cast, factors) : x, cast.target);
 }
 
 INLINE u64 reorder(u64 bits, Type type) {
@@ -152,9 +176,10 @@ INLINE bool is_rare(u64 bits, Cast cast) {
 }
 
 // For a number that is not rare. Bits of the result above the target's size mean nothing.
-INLINE u64 convert_usual(u64 bits, Cast cast, Scale scale) {
+template <class Factors> INLINE u64 convert_usual(u64 bits, Cast cast, Factors factors) {
   bits = reorder(bits, cast.source);
-  bits = cast.source.kind < IEEE ? from_integer(bits, cast, scale) : from_float(bits, cast, scale);
+  const bool is_float = cast.source.kind >= IEEE;
+  bits = is_float ? from_float(bits, cast, factors) : from_integer(bits, cast, factors);
   return reorder(bits, cast.target);
 }
 

@@ -35,12 +35,38 @@ INLINE void store_chunk(void* to, Chunk chunk) {
                "r"(chunk.at[0]), "r"(chunk.at[1]), "r"(chunk.at[2]), "r"(chunk.at[3]));
 }
 
-// CuPy always compiles with -ftz=true, under which the C++ for these three would flush
-// subnormal numbers to zero. The option does not reach into PTX.
+// CuPy always compiles with -ftz=true, under which the C++ for these would flush
+// subnormal numbers to zero. The option does not reach into PTX. Naming the rounding also keeps
+// a product and a sum from fusing, which in C++ they would in either precision.
 INLINE f32 multiply(f32 a, f32 b) {
   f32 product;
   asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
   return product;
+}
+INLINE f32 add(f32 a, f32 b) {
+  f32 sum;
+  asm("add.rn.f32 %0, %1, %2;" : "=f"(sum) : "f"(a), "f"(b));
+  return sum;
+}
+INLINE f32 subtract(f32 a, f32 b) {
+  f32 difference;
+  asm("sub.rn.f32 %0, %1, %2;" : "=f"(difference) : "f"(a), "f"(b));
+  return difference;
+}
+INLINE f64 multiply(f64 a, f64 b) {
+  f64 product;
+  asm("mul.rn.f64 %0, %1, %2;" : "=d"(product) : "d"(a), "d"(b));
+  return product;
+}
+INLINE f64 add(f64 a, f64 b) {
+  f64 sum;
+  asm("add.rn.f64 %0, %1, %2;" : "=d"(sum) : "d"(a), "d"(b));
+  return sum;
+}
+INLINE f64 subtract(f64 a, f64 b) {
+  f64 difference;
+  asm("sub.rn.f64 %0, %1, %2;" : "=d"(difference) : "d"(a), "d"(b));
+  return difference;
 }
 INLINE f64 single_to_double(f32 x) {
   f64 wide;

@@ -7,9 +7,20 @@
 //   fetches  i64: a chunk's offset in the source (48 bits), and its place in the tile (16)
 //   gathers  u16: for each phase of a row and each of its chunks, the elements' places in the tile
 // In a PADDED kernel, the top bit of a row's or an element's place says that it is padding.
+//
+// In a PER_CHANNEL kernel, an element's channel is the sum of its tile's, its row's and its own.
+// Padding adds nothing, so every sum is a channel that exists. The table goes on with:
+//   row_channels   u32: for each store, what its row adds
+//   lane_channels  u32: for each gather, what its elements add; one for all if `is_uniform`
+//   pairs          f32 or f64: each channel's scale and zero point
 
 // An axis along which there are several tiles. The last one steps back to end with the box.
-struct Axis { i64 tiles, reciprocal, shift, source_step, target_step, source_last, target_last; };
+struct Axis {
+  i64 tiles, reciprocal, shift, source_step, target_step, source_last, target_last;
+#if PER_CHANNEL
+  i64 channel_step, channel_last;
+#endif
+};
 
 struct Params {
   Scale scale;
@@ -19,6 +30,11 @@ struct Params {
   i64 seam;  // the axis along which tiles overlap, or -1
   i64 rank;
   Axis axes[MAX_AXES];
+#if PER_CHANNEL
+  i64 channel;
+  i64 is_uniform;  // no chunk has elements of two channels
+  i64 row_channels, lane_channels, pairs;  // where each starts in the table, in bytes
+#endif
 };
 
 constexpr int LANES = 16 / sizeof(Target);
@@ -26,12 +42,13 @@ constexpr u32 PADDING = PADDED ? 0x80008000 : 0;
 typedef Pack<u32, (LANES < 8 ? LANES / 2 : 4)> Places;  // two to a word; 16 lanes take two packs
 typedef Pack<Target, LANES> Values;
 
-INLINE Values convert_chunk(const Source* numbers, const bool* padding, Scale scale) {
+template <class OfLane>
+INLINE Values convert_chunk(const Source* numbers, const bool* padding, OfLane factors) {
   Values values;
   bool any_rare = false;
 #pragma unroll
   for (int j = 0; j < LANES; j++) {
-    values.at[j] = convert_usual(numbers[j], CAST, scale);
+    values.at[j] = convert_usual(numbers[j], CAST, factors(j));
     any_rare |= is_rare(numbers[j], CAST);
   }
   if (any_rare) {  // One branch for a chunk costs far less than a choice for each element.
@@ -45,12 +62,36 @@ INLINE Values convert_chunk(const Source* numbers, const bool* padding, Scale sc
   return values;
 }
 
+#if PER_CHANNEL
+// Convert the chunk of one `store` and `gather`, in a tile whose lowest channel is `channel`.
+INLINE Values convert_channels(const Source* numbers, const bool* padding, const u8* table,
+                               const Params& p, i64 channel, int store, int gather) {
+  channel += ((const u32*)(table + p.row_channels))[store];
+  const u8* pairs = table + p.pairs + channel * 2 * CAST.product;
+  if (p.is_uniform) {
+    const Channel all = read_channel(pairs, ((const u32*)(table + p.lane_channels))[gather], CAST);
+    return convert_chunk(numbers, padding, [&](int) { return all; });
+  }
+  constexpr int WIDTH = LANES < 4 ? LANES : 4;  // of one load
+  const Pack<u32, WIDTH>* lane_channels = (const Pack<u32, WIDTH>*)(table + p.lane_channels);
+  Pack<u32, WIDTH> lanes[LANES / WIDTH];
+#pragma unroll
+  for (int k = 0; k < LANES / WIDTH; k++) lanes[k] = lane_channels[gather + k * (int)p.gathers];
+  return convert_chunk(numbers, padding, [&](int j) {
+    return read_channel(pairs, lanes[j / WIDTH].at[j % WIDTH], CAST);
+  });
+}
+#endif
+
 extern "C" __global__ void __launch_bounds__(THREADS)
 repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__ table,
        const Params p) {
   extern __shared__ Chunk tile[];
 
   i64 source = p.source, target = p.target;
+#if PER_CHANNEL
+  i64 channel = p.channel;
+#endif
   bool starts_rows = true, ends_rows = true;
   u32 number = blockIdx.x;
 #pragma unroll 1
@@ -61,6 +102,9 @@ repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__
     const bool more = index + 1 < tiles;
     source += more ? index * p.axes[k].source_step : p.axes[k].source_last;
     target += more ? index * p.axes[k].target_step : p.axes[k].target_last;
+#if PER_CHANNEL
+    channel += more ? index * p.axes[k].channel_step : p.axes[k].channel_last;
+#endif
     if (k == (int)p.seam) starts_rows = index == 0, ends_rows = !more;
     number = quotient;
   }
@@ -106,7 +150,11 @@ repack(const u8* __restrict__ src, u8* __restrict__ dst, const i64* __restrict__
       numbers[2 * j + 1] = *(const Source*)((const u8*)tile + (places >> 16));
       padding[2 * j] = marks & 0xffff, padding[2 * j + 1] = marks >> 16;
     }
-    Values values = convert_chunk(numbers, padding, p.scale);
+#if PER_CHANNEL
+    Values values = convert_channels(numbers, padding, (const u8*)table, p, channel, i, gather);
+#else
+    Values values = convert_chunk(numbers, padding, [&](int) { return p.scale; });
+#endif
     if (whole) {
       store_chunk(row + start, *(Chunk*)&values);
     } else {

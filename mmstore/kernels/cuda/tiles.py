@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmstore.kernels.cuda.program import MAX_AXES, THREADS, Cast, Launch
+from mmstore.kernels.cuda.program import MAX_AXES, THREADS, Cast, Launch, join_aligned
 from mmstore.kernels.plan import Box, Loop
 from mmstore.layout.dtypes import Array
 
@@ -193,6 +193,7 @@ def _stage(axes: list[Axis], phase: int, read: int) -> Staging:
 _LINE = 128  # of the cache, and also one row of the banks of shared memory
 _WARP = 32
 _REACH = 1 << 36  # the table has 36 bits for an offset within a tile
+_CHANNEL_REACH = 1 << 32  # and 32 for a channel
 _BLOCKS = 1 << 31
 _SWIZZLES = np.arange(3, 10)
 
@@ -205,11 +206,20 @@ class Buffers(NamedTuple):
     target_phase: int
 
 
+class Chunks(NamedTuple):
+    """The chunks of a tile's rows, in the order of the table."""
+
+    outer: list[int]  # the axes that count the rows, fastest first
+    row: Array  # of each store
+    number: Array  # of each store's chunk within its row
+    elements: Array  # the index in a row, by phase, chunk and lane
+
+
 def tile_launch(box: Box, cast: Cast, buffers: Buffers) -> Launch | None:
     """Return the launch that carries out `box`, or `None` if the kernel cannot.
 
     It cannot if elements are misaligned, if the padded loops do not fit in one tile, or if an
-    offset or the grid is too large for its field.
+    offset or the grid is too large for its field. The table lacks the channels' `pairs`.
     """
     read, write = cast.source.itemsize, cast.target.itemsize
     if box.blank:  # It fetches nothing, but the kernel still adds the source's phase to places.
@@ -228,34 +238,49 @@ def tile_launch(box: Box, cast: Cast, buffers: Buffers) -> Launch | None:
     grid = [k for k, axis in enumerate(axes) if axis.last]
     blocks = math.prod([axis.tiles for axis in axes])
     reach = sum([(a.size - 1) * max(abs(a.loop.source_step), a.loop.target_step) for a in axes])
-    if len(grid) > MAX_AXES or blocks >= _BLOCKS or reach >= _REACH:
+    channels = [(axis.reads - 1) * axis.loop.channel_step for axis in axes]
+    is_too_wide = reach >= _REACH or sum(map(abs, channels)) >= _CHANNEL_REACH
+    if len(grid) > MAX_AXES or blocks >= _BLOCKS or is_too_wide:
         return None
 
-    stores, gathers, swizzle = _stores(axes, rows, staging, write)
+    chunks = _chunks(axes, rows, staging, write)
+    stores, gathers, swizzle = _stores(tile, chunks, write)
     fetches = _fetches(axes, staging, swizzle)
     if box.blank:
         stores, fetches = stores | PADDING, fetches[:0]
-    phases, row_chunks, lanes = gathers.shape
-    # 16 places are too wide for one load, so their second halves follow all the first halves.
-    gathers = gathers.reshape(phases * row_chunks, -1, min(lanes, 8)).swapaxes(0, 1)
-    filler = np.zeros((len(stores) + len(fetches)) % 2, np.int64)  # aligns the gathers
-    parts = stores, fetches, filler, gathers.astype(np.uint16).ravel()
+    phases, row_chunks, _ = gathers.shape
+    parts = [np.concatenate([stores, fetches]), _by_load(gathers.astype(np.uint16))]
 
     words = [box.source + lowest, box.target, buffers.source_bytes]
     words += len(stores), len(fetches), phases * row_chunks
     words += rows.length, row_chunks, rows.phases.step.bit_length() - 1, swizzle
     words += grid.index(rows.seam) if rows.seam in grid else -1, len(grid)
+    fields = 9 if cast.per_channel else 7
     for k in grid:
-        words += _grid_axis(axes[k])
-    words += [0] * 7 * (MAX_AXES - len(grid))
+        words += _grid_axis(axes[k])[:fields]
+    words += [0] * fields * (MAX_AXES - len(grid))
+    if cast.per_channel:
+        row_channels, lane_channels = _channels(tile, chunks)
+        table, ends = join_aligned([*parts, row_channels, _by_load(lane_channels)])
+        first = box.channel + sum([min(0, span) for span in channels])
+        words += first, lane_channels.shape[-1] == 1, *ends[-3:]
+    else:
+        table, _ = join_aligned(parts)
     return Launch(
         cast.code("tiles", padded=padded),
         blocks,
         THREADS,
         -(-staging.nbytes // _LINE) * _LINE,  # the swizzle moves chunks within a line
-        np.concatenate([part.view(np.uint8) for part in parts]),
+        table,
         cast.params(words),
     )
+
+
+def _by_load(gathers: Array) -> Array:
+    """Cut lanes that are too wide for one load, and put all the first loads before the second."""
+    phases, row_chunks, lanes = gathers.shape
+    width = min(lanes, CHUNK // gathers.itemsize)
+    return gathers.reshape(phases * row_chunks, -1, width).swapaxes(0, 1)
 
 
 def _offsets(loops: Iterable[tuple[int, int]]) -> Array:
@@ -268,12 +293,14 @@ def _offsets(loops: Iterable[tuple[int, int]]) -> Array:
     return offsets
 
 
-def _places(axes: list[Axis], pitches: list[int], which: Iterable[int]) -> Array:
-    """Return the place of each index of the axes `which`, or `PADDING`."""
+def _places(
+    axes: list[Axis], pitches: list[int], which: Iterable[int], fill: int = PADDING
+) -> Array:
+    """Return the place of each index of the axes `which`, or `fill` if it is padding."""
     which = list(which)
     places = _offsets([(axes[k].reads, pitches[k]) for k in which])
     reads = [axes[k].reads for k in reversed(which)]
-    marked = np.full([axes[k].size for k in reversed(which)], PADDING, np.int64)
+    marked = np.full([axes[k].size for k in reversed(which)], fill, np.int64)
     marked[tuple(map(slice, reads))] = places.reshape(reads)
     return marked.ravel()
 
@@ -294,25 +321,42 @@ def _best_swizzle(places: Array) -> int:
     return int(_SWIZZLES[queues.reshape(-1, warps, 32).max(2).sum(1).argmin()])
 
 
-def _stores(axes: list[Axis], rows: Rows, staging: Staging, write: int) -> tuple[Array, Array, int]:
-    """Return the table's stores, its gathers by phase, chunk and lane, and the swizzle."""
-    lanes, pitches = CHUNK // write, staging.pitches
-    outer = sorted(range(rows.rank, len(axes)), key=lambda k: abs(pitches[k]))
-    offsets = _offsets([(axes[k].size, axes[k].loop.target_step // write) for k in outer])
-    row_entries = offsets << 28 | _places(axes, pitches, outer)
+def _chunks(axes: list[Axis], rows: Rows, staging: Staging, write: int) -> Chunks:
+    lanes = CHUNK // write
+    outer = sorted(range(rows.rank, len(axes)), key=lambda k: abs(staging.pitches[k]))
+    count = math.prod([axes[k].size for k in outer])
     row_chunks = -(-(rows.length + rows.phases[-1]) // lanes)
     # A warp takes one cache line from each of four rows that are neighbours in shared memory.
     # The first chunk of a misaligned row is seldom whole, so it goes last.
-    row, chunk = np.divmod(np.arange(len(offsets) * row_chunks), row_chunks)
+    row, chunk = np.divmod(np.arange(count * row_chunks), row_chunks)
     line = (chunk - (rows.phases[-1] > 0)) % row_chunks // (_LINE // CHUNK)
-    stores = (row_entries[row] | chunk << 16)[np.argsort(line, kind="stable")]
-
+    order = np.argsort(line, kind="stable")
     index = np.arange(row_chunks * lanes) - np.array(rows.phases)[:, None]
-    gathers = _places(axes, pitches, range(rows.rank)).take(index, mode="clip")
-    gathers = gathers.reshape(-1, row_chunks, lanes)
+    elements = index.clip(0, rows.length - 1).reshape(-1, row_chunks, lanes)
+    return Chunks(outer, row[order], chunk[order], elements)
+
+
+def _stores(tile: Tile, chunks: Chunks, write: int) -> tuple[Array, Array, int]:
+    """Return the table's stores, its gathers by phase, chunk and lane, and the swizzle."""
+    axes, pitches = tile.axes, tile.staging.pitches
+    offsets = _offsets([(axes[k].size, axes[k].loop.target_step // write) for k in chunks.outer])
+    row_entries = offsets << 28 | _places(axes, pitches, chunks.outer)
+    stores = row_entries[chunks.row] | chunks.number << 16
+    gathers = _places(axes, pitches, range(tile.rows.rank))[chunks.elements]
     first = stores[: 2 * _WARP]
     sample = (first & 0xFFFF) + gathers[0, first >> 16 & 0xFFF, 0]
     return stores, gathers, _best_swizzle(sample)
+
+
+def _channels(tile: Tile, chunks: Chunks) -> tuple[Array, Array]:
+    """Return the table's row and lane channels. A chunk has one lane if that serves them all."""
+    steps = [axis.loop.channel_step for axis in tile.axes]
+    rows = _places(tile.axes, steps, chunks.outer, fill=0)[chunks.row]
+    lanes = _places(tile.axes, steps, range(tile.rows.rank), fill=-1)[chunks.elements]
+    highest = lanes.max(axis=-1, keepdims=True)
+    if ((lanes == highest) | (lanes < 0)).all():  # any channel will do for padding
+        lanes = highest
+    return rows.astype(np.uint32), lanes.clip(min=0).astype(np.uint32)
 
 
 def _fetches(axes: list[Axis], staging: Staging, swizzle: int) -> Array:
@@ -326,9 +370,11 @@ def _fetches(axes: list[Axis], staging: Staging, swizzle: int) -> Array:
 
 
 def _grid_axis(axis: Axis) -> list[int]:
-    """Return an `Axis` of tiles.cu."""
+    """Return an `Axis` of tiles.cu, with the fields of a per-channel kernel."""
     # Multiplying and shifting by these divides any number below 2**31 exactly.
     shift = 31 + (axis.tiles - 1).bit_length()
     reciprocal = (1 << shift) // axis.tiles + 1
     steps = axis.loop.source_step, axis.loop.target_step
-    return [axis.tiles, reciprocal, shift, *[n * s for n in (axis.step, axis.last) for s in steps]]
+    moves = [n * step for n in (axis.step, axis.last) for step in steps]
+    channels = [n * axis.loop.channel_step for n in (axis.step, axis.last)]
+    return [axis.tiles, reciprocal, shift, *moves, *channels]

@@ -24,9 +24,9 @@ int chosen[3];
 #define CAST (Cast{{TYPES[chosen[0]], TYPES[chosen[1]], chosen[2]}})"""
 
 
-def on_host(source, target, scale=None, *, adapt=lambda code: code):
+def on_host(source, target, scaling=None, *, adapt=lambda code: code):
     """Run on the host, with each table ending at a guard page."""
-    plan = functools.cache(functools.partial(launches, source, target, scale))
+    plan = functools.cache(functools.partial(launches, source, target, scaling))
     plan(0, 0)  # errors come from preparing
 
     def run(src, dst):
@@ -46,9 +46,9 @@ def _with_variable_cast(code):
     return code
 
 
-def on_host_with_few_builds(source, target, scale=None):
+def on_host_with_few_builds(source, target, scaling=None):
     """Make the kernel's constant cast a variable, so one build serves all dtypes of two sizes."""
-    return on_host(source, target, scale, adapt=_with_variable_cast)
+    return on_host(source, target, scaling, adapt=_with_variable_cast)
 
 
 def require_card():
@@ -63,12 +63,12 @@ def _card():
     return cuda, cuda.new_stream()
 
 
-def on_card(source, target, scale=None):
+def on_card(source, target, scaling=None):
     """Run through the product's driver, at the host buffers' phases and between guard bytes."""
     import cupy
 
     cuda, stream = _card()
-    launches(source, target, scale, 0, 0)  # errors come from preparing
+    launches(source, target, scaling, 0, 0)  # errors come from preparing
 
     def run(src, dst):
         starts = [256 + buffer.ctypes.data % 16 for buffer in (src, dst)]
@@ -78,7 +78,7 @@ def on_card(source, target, scale=None):
         )
         cupy.cuda.runtime.deviceSynchronize()
         read, write = old.data.ptr + starts[0], new.data.ptr + starts[1]
-        cuda.repack(stream, source, read, target, write, scale)
+        cuda.repack(stream, source, read, target, write, scaling)
         cuda.synchronize(stream)
         before, dst[:], after = np.split(new.get(), [starts[1], -256])
         assert set(before) == set(after) == {GAP}

@@ -35,6 +35,11 @@ template <class Chunk> void store_chunk(void* to, Chunk chunk) { *(Chunk*)to = c
 // A card's arithmetic gives one NaN for all, where this machine's would keep sign and payload.
 static inline float one_nan(float x) { return x != x ? __uint_as_float(0x7fffffff) : x; }
 static inline float multiply(float a, float b) { return one_nan(a * b); }
+static inline float add(float a, float b) { return one_nan(a + b); }
+static inline float subtract(float a, float b) { return one_nan(a - b); }
+static inline double multiply(double a, double b) { return a * b; }
+static inline double add(double a, double b) { return a + b; }
+static inline double subtract(double a, double b) { return a - b; }
 static inline double single_to_double(float x) { return one_nan(x); }
 static inline float double_to_single(double x) { return one_nan(x); }
 static inline float half_to_single(unsigned short bits) {

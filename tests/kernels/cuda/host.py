@@ -22,6 +22,7 @@ _HERE = Path(__file__).parent
 _BUILDS = _HERE.parents[2] / ".pytest_cache" / "d" / "cuda_on_host"
 _COMPILER = (
     *("g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing"),
+    "-ffp-contract=off",  # what host.h stands in for never fuses
     *("-fsanitize=undefined,float-cast-overflow", "-fno-sanitize-recover=all"),
     *("-fno-gnu-unique", "-Wl,-Bsymbolic"),  # every variant has the same names
 )

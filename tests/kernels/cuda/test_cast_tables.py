@@ -1,5 +1,7 @@
 """Every value of the small dtypes, and many of the large, is cast as the CPU casts it."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,36 @@ def test_every_pair_of_dtypes(prepare_cast, source, scale):
         if values.dtype.kind != "c" or target.kind == "c":
             found = convert_with(prepare_cast, values, target, scale)
             assert_same_bits(values, found, cast(values, target, scale))
+
+
+def hard_factors(count):
+    """Return scales and zero points that cancel, tie, overflow and give subnormal numbers."""
+    scales = [-0.37, 3e-39, 1, 0, 4097, 1e30, 0.5]
+    zero_points = [0, 3, -0.5, 1e-40, -(2**24 + 2**13), 0.1, 128, -1e38, 1]
+    return np.resize(scales, count), np.resize(zero_points, count)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (1, 4), (2, 4), (4, 1), (4, 4), (8, 2)], ids=str)
+def test_channels_of_every_pair_of_dtypes_of_two_sizes(prepare_cast, sizes):
+    """Each pair of sizes takes a build, and the cast's code is the same in all."""
+    sources, targets = (
+        [dtype for dtype in DTYPES.values() if dtype.itemsize == size and dtype.kind != "c"]
+        for size in sizes
+    )
+    for source, target in itertools.product(sources, targets):
+        values = np.resize(many_values(source), 1 << 16 if source.itemsize == 2 else 1 << 14)
+        factors = hard_factors(values.size)
+        found = convert_with(prepare_cast, values, target, *factors)
+        assert_same_bits(values, found, cast(values, target, *factors))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("source", "target"), [("float32", "int8"), ("float64", "int64")])
+def test_channels_that_are_compiled_into_tiles(prepare_cuda, source, target, axis):
+    values = np.resize(many_values(DTYPES[source]), (256, 256))
+    factors = [np.expand_dims(each, 1 - axis) for each in hard_factors(256)]
+    found = convert_with(prepare_cuda, values, target, *factors)
+    assert_same_bits(values, found, cast(values, DTYPES[target], *factors))
 
 
 @pytest.mark.parametrize(

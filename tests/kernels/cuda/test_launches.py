@@ -15,29 +15,36 @@ from mmstore import Desc, LayoutError, UnsupportedError
 from mmstore.kernels.cuda import executor, launches, tiles
 from mmstore.kernels.cuda.program import read_source
 from mmstore.kernels.plan import Loop
+from mmstore.kernels.scaling import Scaling
 from tests.kernels import oracle
-from tests.kernels.checks import check
+from tests.kernels.checks import check, check_scaled, scaling_for
 from tests.kernels.cuda.executors import on_host
 from tests.kernels.guarded import guarded
 from tests.layout.strategies import KERNEL_SIDES, descs, shapes
 
-F32, BF16, F16, U8 = "float32", "bfloat16", "float16", "uint8"
+F32, BF16, F16, U8, I8 = "float32", "bfloat16", "float16", "uint8", "int8"
 
 
-def kernels(source, target, phases=(0, 0)):
+def kernels(source, target, phases=(0, 0), scaling=None):
     """Return which kernel each launch runs, in alphabetical order."""
-    codes = [launch.code for launch in launches(source, target, None, *phases)]
+    codes = [launch.code for launch in launches(source, target, scaling, *phases)]
     return sorted("tiles" if code.endswith(read_source("tiles")) else "elements" for code in codes)
+
+
+def along(axes, source, target, seed=0):
+    """Return a scaling with a channel for each index of `axes`."""
+    sides = [length if axis in axes else 1 for axis, length in enumerate(source.shape)]
+    return scaling_for(source, target, np.random.default_rng(seed).uniform(1, 2, sides), 3)
 
 
 def at_phases(prepare, source_phase, target_phase):
     """Return `prepare`, running on copies of the buffers that have these phases."""
 
-    def shifted(source, target, scale):
+    def shifted(source, target, scaling):
         def run(src, dst):
             old = guarded(np.pad(src, (source_phase, 0)), at_end=False, writable=False)
             new = guarded(np.pad(dst, (target_phase, 32), constant_values=oracle.GAP), at_end=False)
-            prepare(source, target, scale)(old[source_phase:], new[target_phase:-32])
+            prepare(source, target, scaling)(old[source_phase:], new[target_phase:-32])
             before, dst[:], after = np.split(new, [target_phase, -32])
             assert {*before, *after} == {oracle.GAP}
 
@@ -99,6 +106,70 @@ def test_each_kernel_at_full_size(prepare_cuda, expected, shape, source, target,
     assert kernels(source, target) == expected
 
 
+@pytest.mark.parametrize("dtypes", [(F32, I8), (F32, F32)], ids=str)
+def test_any_channels_at_any_phases(prepare_cuda, monkeypatch, dtypes):
+    monkeypatch.setattr(tiles, "_TILE_BYTES", 1024)
+    monkeypatch.setattr(executor, "_shared_tile_launch", tiles.tile_launch)  # none of another size
+    monkeypatch.setattr(executor, "_TILED_ELEMENTS", 200)
+
+    @settings(max_examples=settings().max_examples // 2)
+    @given(st.data(), shapes(KERNEL_SIDES, min_rank=2), st.integers(0, 255))
+    def run(data, shape, phases):
+        source = data.draw(descs(shape, dtypes[0]))
+        target = data.draw(descs(shape, dtypes[1], writable=True))
+        axes = data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1))
+        old, new = phases // 16 * source.dtype.itemsize, phases * target.dtype.itemsize
+        check_scaled(at_phases(prepare_cuda, old % 16, new % 16), source, target, axes)
+
+    run()
+
+
+@pytest.mark.parametrize(
+    ("expected", "shape", "source", "target", "dtypes", "axes"),
+    [
+        (["tiles"], (256, 128, 3, 3), "oihw", "OIhw4i16o4i", (F32, I8), {0}),
+        (["tiles"] * 2, (250, 128, 3, 3), "oihw", "OIhw16i16o", (F32, I8), {0}),
+        (["tiles"] * 2, (70, 3, 17, 17), "oihw", "OIhw16i16o", (F32, I8), {0}),
+        (["tiles"], (301, 517), "ab", "ba", (F32, I8), {0}),
+        (["tiles"], (2, 3, 224, 224), "nhwc", "nchw", (U8, F32), {1}),
+        (["tiles"], (2, 3, 99, 101), "nhwc", "nchw", (U8, F32), {1}),
+        (["tiles"], (2, 3, 99, 101), "nhwc", "nhwc", (U8, F32), {1}),
+        (["tiles"], (2, 3, 99, 101), "nhwc", "nhwc", (U8, F32), set()),  # one zero point for all
+        (["tiles"], (2, 3, 99, 101), "nchw", "nChw16c", (F32, F32), {1}),
+        (["tiles"], (40, 11008), "ab", "ab", (I8, BF16), {0}),
+        (["tiles"], (301, 517), "ab", "ab", (I8, BF16), {0}),  # chunks straddle rows
+        (["tiles"], (301, 517), "ab", "ab", (I8, BF16), {1}),
+        (["tiles"], (90, 32, 128), "abc", "abc", (I8, BF16), {0, 1}),  # groups within a row
+        (["tiles"], (301, 517), (0, 1), (-520, -1), (F32, F32), {0, 1}),  # channels run backward
+        (["tiles"] * 2, (5000,), "a", "A16384a", (F32, F32), {0}),
+        (["elements"], (50, 70), "AB7a3b", "BA4a5b", (F32, F32), {0, 1}),
+    ],
+)
+def test_channels_at_full_size(prepare_cuda, expected, shape, source, target, dtypes, axes):
+    source, target = Desc(shape, dtypes[0], source), Desc(shape, dtypes[1], target)
+    check_scaled(prepare_cuda, source, target, axes)
+    assert kernels(source, target, scaling=along(axes, source, target)) == expected
+
+
+@pytest.mark.parametrize("shape", [(1 << 20, 3, 224, 224), (64, 100_000, 56, 56)])
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_a_table_grows_only_with_the_channels(shape, layout):
+    source, target = Desc(shape, U8, "nhwc"), Desc(shape, F32, layout)
+    scaling = along({1}, source, target)
+    (launch,) = launches(source, target, scaling, 0, 0)
+    assert kernels(source, target, scaling=scaling) == ["tiles"]
+    assert 0 < launch.table.size - 8 * shape[1] < 1 << 17 and launch.params.size <= 4096
+
+
+def test_other_values_for_the_channels_change_only_the_end_of_the_table():
+    source, target = Desc((300, 400), I8), Desc((300, 400), BF16)
+    (one,), (other,) = (
+        launches(source, target, along({0}, source, target, seed), 0, 0) for seed in (1, 2)
+    )
+    assert one.code is other.code and one.params is other.params  # so it was planned once
+    assert np.flatnonzero(one.table != other.table)[0] == one.table.size - 8 * 300
+
+
 @pytest.mark.parametrize("phases", [(1, 0), (0, 2), (7, 13)])
 @pytest.mark.parametrize(("dtype", "expected"), [(F32, "tiles"), (BF16, "elements")])
 def test_misaligned_elements_move_in_tiles_but_are_cast_plainly(
@@ -133,8 +204,8 @@ def test_threads_may_launch_at_once():
 
 @pytest.mark.parametrize("line", ["__syncthreads();", "finish_fetches();"])
 def test_the_host_notices_a_missing_wait(line):
-    def broken(source, target, scale):
-        return on_host(source, target, scale, adapt=lambda code: code.replace(f"  {line}\n", ""))
+    def broken(source, target, scaling):
+        return on_host(source, target, scaling, adapt=lambda code: code.replace(f"  {line}\n", ""))
 
     with pytest.raises(AssertionError, match="Desc"):
         check(broken, Desc((100, 100)), Desc((100, 100), layout="ba"))
@@ -185,36 +256,39 @@ def test_a_block_number_is_divided_exactly(count, number):
 
 
 def test_nothing_is_launched_for_an_empty_tensor():
-    assert launches(Desc((3, 0)), Desc((3, 0), F16, "aB16b"), 2.0, 0, 0) == ()
+    source, target = Desc((3, 0)), Desc((3, 0), F16, "aB16b")
+    for scaling in None, Scaling.of(np.ones((3, 1, 2))):
+        assert launches(source, target, scaling, 0, 0) == ()
 
 
 def test_shapes_scales_and_the_dtypes_of_a_move_make_no_new_kernel():
     def code(side, dtypes, scale=None):
         source, target = Desc((side, side), dtypes[0]), Desc((side, side), dtypes[1], "ba")
-        return launches(source, target, scale, 0, 0)[0].code
+        return launches(source, target, scaling_for(source, target, scale), 0, 0)[0].code
 
     assert code(100, (F32, F16), 2) is code(777, (F32, F16), -0.1)
     assert code(100, (F32, F32)) is code(256, (">i4", ">i4"))
 
 
 @pytest.mark.parametrize(
-    ("error", "words", "source", "target", "scale"),
+    ("error", "words", "source", "target"),
     [
-        (LayoutError, "shapes are logical", Desc((2, 3)), Desc((3, 2)), None),
-        (LayoutError, "share an address", Desc((2, 3)), Desc((2, 3), F32, (0, 1)), None),
-        (UnsupportedError, "imaginary", Desc(0, "c8"), Desc(0), None),
-        (UnsupportedError, "scale", Desc(2), Desc(2), math.inf),
+        (LayoutError, "shapes are logical", Desc((2, 3)), Desc((3, 2))),
+        (LayoutError, "share an address", Desc((2, 3)), Desc((2, 3), F32, (0, 1))),
+        (UnsupportedError, "imaginary", Desc(0, "c8"), Desc(0)),
     ],
 )
-def test_what_the_cpu_refuses_is_refused(error, words, source, target, scale):
+def test_what_the_cpu_refuses_is_refused(error, words, source, target):
     with pytest.raises(error, match=words):
-        launches(source, target, scale, 0, 0)
+        launches(source, target, None, 0, 0)
 
 
 def test_planning_imports_neither_cupy_nor_numba():
     script = (
         "import sys, mmstore; from mmstore.kernels.cuda import launches;"
-        "d = mmstore.Desc(10_000); assert launches(d, d, 2.0, 0, 0); print(*sys.modules)"
+        "from mmstore.kernels.scaling import as_scaling; d = mmstore.Desc(10_000);"
+        "assert launches(d, d, as_scaling(2, 1, d.shape, d.dtype, d.dtype), 0, 0);"
+        "print(*sys.modules)"
     )
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
     assert not re.search(rb"\b(cupy|numba)\b", modules)

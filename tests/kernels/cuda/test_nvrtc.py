@@ -15,10 +15,15 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is instal
 # Flushing subnormal numbers cannot change what these give in casts.cu: they only tell NaN, or
 # round and limit to an integer.
 HARMLESS = re.compile(r"(setp\.(nan|num|ltu?|geu?)|min|max|cvt\.r[nz]i)\.ftz")
+ARITHMETIC = re.compile(r"\b(?:fma|mad|add|sub|mul)\.[\w.]*f(?:32|64)\b")
 
 
-def build(kernel, arch, source, target, scale=None, padded=False):
-    code = Cast(np.dtype(source), np.dtype(target), scale).code(kernel, padded=padded)
+def flushing(ptx):
+    return [word for word in ptx.split() if ".ftz" in word and not HARMLESS.match(word)]
+
+
+def build(kernel, arch, source, target, scale=None, padded=False, per_channel=False):
+    code = Cast(np.dtype(source), np.dtype(target), scale, per_channel).code(kernel, padded=padded)
     # CuPy adds -ftz=true, whatever it is asked for.
     options = [*OPTIONS, "-ftz=true", f"-arch={arch}", "--ptxas-options=-v"]
     log, ptx, cubin = compile_cuda(code, options)
@@ -34,6 +39,8 @@ def test_both_kernels_compile_for_every_card(arch):
         _, ptx = build("tiles", arch, source, target, padded=padded)
         assert "st.global.v4.b32" in ptx
         assert ("cp.async.cg" in ptx) == (arch != "sm_75")
+    _, ptx = build("tiles", arch, "f4", "i1", padded=True, per_channel=True)
+    assert "st.global.v4.b32" in ptx
 
 
 @pytest.mark.parametrize(
@@ -67,4 +74,23 @@ def test_common_kernels_leave_room_for_all_of_a_multiprocessors_threads(source, 
 def test_no_cast_is_fused_or_flushes_subnormal_numbers(source, target, scale):
     _, ptx = build("elements", "sm_90", source, target, scale)
     assert not re.search(r"\b(fma|mad|add|sub)\.[\w.]*f(32|64)\b", ptx)
-    assert [word for word in ptx.split() if ".ftz" in word and not HARMLESS.match(word)] == []
+    assert flushing(ptx) == []
+
+
+@pytest.mark.parametrize(
+    ("kernel", "source", "target", "expected"),
+    [
+        ("tiles", "f4", "i1", {"mul.rn.f32", "add.rn.f32"}),
+        ("tiles", "u1", "f4", {"sub.rn.f32", "mul.rn.f32"}),
+        ("tiles", "f4", "i4", {"mul.rn.f64", "add.rn.f64"}),
+        ("elements", "bfloat16", "u1", {"mul.rn.f32", "add.rn.f32"}),
+        ("elements", "f4", "f2", {"sub.rn.f32", "mul.rn.f32"}),
+        ("elements", "f8", "i1", {"mul.rn.f64", "add.rn.f64"}),
+        ("elements", "i4", "f4", {"sub.rn.f64", "mul.rn.f64"}),
+    ],
+)
+def test_a_zero_point_is_neither_fused_nor_flushed(kernel, source, target, expected):
+    """The assembler may fuse an instruction too, unless it names its rounding."""
+    _, ptx = build(kernel, "sm_90", source, target, per_channel=True)
+    assert set(ARITHMETIC.findall(ptx)) == expected
+    assert flushing(ptx) == []
