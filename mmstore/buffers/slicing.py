@@ -197,16 +197,31 @@ def pieces(lead: View, other: View, limit: int, *, in_order: bool) -> Iterator[t
     nothing but blocks may be larger. `in_order` forbids passing over an axis that cannot be cut:
     the parts of a dense `lead` then follow each other in its memory.
     """
+    for part, counterpart, _ in located_pieces(lead, other, limit, in_order=in_order):
+        yield part, counterpart
+
+
+def located_pieces(
+    lead: View, other: View, limit: int, *, in_order: bool
+) -> Iterator[tuple[View, View, Box]]:
+    """Yield each of the `pieces` with the indices that it has in the whole."""
+    return _pieces(lead, other, tuple(map(range, lead.desc.shape)), limit, in_order)
+
+
+def _pieces(
+    lead: View, other: View, box: Box, limit: int, in_order: bool
+) -> Iterator[tuple[View, View, Box]]:
     nbytes, places = packed(lead.desc).nbytes, digits(lead.desc)
     for axis in axis_order(lead.desc) if nbytes > limit else ():
         if places[axis][-1].size > 1:
             if parts := _cut(lead, other, axis, nbytes, limit):
-                for part, counterpart in parts:
-                    yield from pieces(part, counterpart, limit, in_order=in_order)
+                for part, counterpart, cut in parts:
+                    within = (*box[:axis], box[axis][cut], *box[axis + 1 :])
+                    yield from _pieces(part, counterpart, within, limit, in_order)
                 return
             if in_order:
                 break
-    yield lead, other
+    yield lead, other, box
 
 
 def compact_boxes(descs: Sequence[Desc], limit: int) -> Iterator[Box]:
@@ -238,7 +253,9 @@ def halves(box: Box, descs: Sequence[Desc]) -> tuple[Box, Box] | None:
     return (*before, cut[:middle], *after), (*before, cut[middle:], *after)
 
 
-def _cut(lead: View, other: View, axis: int, nbytes: int, limit: int) -> list[tuple[View, View]]:
+def _cut(
+    lead: View, other: View, axis: int, nbytes: int, limit: int
+) -> list[tuple[View, View, slice]]:
     shape = lead.desc.shape
     unit = _unit((lead.desc, other.desc), axis)
     # Equal parts but for the last, so that they share a plan.
@@ -250,7 +267,7 @@ def _cut(lead: View, other: View, axis: int, nbytes: int, limit: int) -> list[tu
         part, counterpart = subview(lead, basic), subview(other, basic)
         if part is None or counterpart is None:
             return []
-        parts.append((part, counterpart))
+        parts.append((part, counterpart, slice(start, start + step)))
     return parts
 
 

@@ -11,7 +11,7 @@ import xxhash
 from mmstore.buffers.base import CPU, Buffer, Stored, View, gpu_index
 from mmstore.buffers.cuda import in_callers_order, on_gpu
 from mmstore.buffers.devices import allocate
-from mmstore.buffers.slicing import SLAB, pieces
+from mmstore.buffers.slicing import SLAB, located_pieces
 from mmstore.copy import pinned
 from mmstore.copy.host import copy_on_host
 from mmstore.copy.pinned import PinnedBuffer, Transfer, check_fits
@@ -19,43 +19,44 @@ from mmstore.copy.readahead import PageReader, page_offset
 from mmstore.cuda.backends import find_torch
 from mmstore.cuda.driver import check_kernels, has_kernels
 from mmstore.files.local import Readable
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import is_byte_copy, is_dense, is_elementwise, origin, packed, strided
 from mmstore.layout.ranges import CACHE_LINE, PAGE, coalesce, round_up
 from mmstore.system.threads import parallel_for
 
 
-def copy_all(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> None:
-    """Give each target the values of its source, times `scale`. Only those two may overlap.
+def copy_all(pairs: Sequence[tuple[View, View]], scaling: Scaling | None = None) -> None:
+    """Give each target the values of its source, scaled. Only those two may overlap.
 
     A copy within one GPU is queued on the caller's stream. Any other is over on return.
     """
     routes: dict[tuple[str, str], list[tuple[View, View]]] = defaultdict(list)
     for source, target in pairs:
         if target.desc.nbytes:
-            _check(source, target)
+            _check(source, target, scaling)
             routes[source.buffer.device, target.buffer.device].append((source, target))
     for (start, end), routed in routes.items():
         if start == CPU:
-            upload(routed, scale)
+            upload(routed, scaling)
         elif end == CPU:
-            download(routed, scale)
+            download(routed, scaling)
         elif start == end and (all(map(_is_plain, routed)) or has_kernels(gpu_index(end))):
-            _within_one(routed, scale)
+            _within_one(routed, scaling)
         else:
             for source, target in routed:
-                _through_host(source, target, scale)
+                _through_host(source, target, scaling)
 
 
-def _check(source: View, target: View) -> None:
+def _check(source: View, target: View, scaling: Scaling | None) -> None:
     """Refuse, before any target has changed, what the host and torch cannot do for a kernel."""
-    if _is_plain((source, target)):
+    if scaling is None and _is_plain((source, target)):
         return
     for view in (source, target):
         if view.buffer.device != CPU and not has_kernels(on_gpu(view).index):
             desc = view.desc
             is_packed = is_dense(desc) and desc == packed(desc)
-            if not (is_packed or (not desc.blocks and not origin(desc) and find_torch())):
+            if scaling or not (is_packed or (not (desc.blocks or origin(desc)) and find_torch())):
                 check_kernels(f"copying {source.desc} to {target.desc} on a GPU")
 
 
@@ -74,44 +75,51 @@ def _apart(source: View, target: View) -> View:
     return spare
 
 
-def _within_one(pairs: Sequence[tuple[View, View]], scale: float | None) -> None:
+def _within_one(pairs: Sequence[tuple[View, View]], scaling: Scaling | None) -> None:
     pairs = [(_apart(source, target), target) for source, target in pairs]
     with in_callers_order([on_gpu(view) for pair in pairs for view in pair]) as (cuda, stream):
         for source, target in pairs:
             old, new = source.desc, target.desc
-            if scale is None and is_byte_copy(old, new):
+            if scaling is None and is_byte_copy(old, new):
                 cuda.copy(stream, source.address, target.address, new.nbytes)
             else:
-                cuda.repack(stream, old, source.address, new, target.address, scale)
+                cuda.repack(stream, old, source.address, new, target.address, scaling)
 
 
-def _through_host(source: View, target: View, scale: float | None) -> None:
-    for part, counterpart in pieces(_apart(source, target), target, SLAB, in_order=False):
+def _through_host(source: View, target: View, scaling: Scaling | None) -> None:
+    source = _apart(source, target)
+    for part, counterpart, box in located_pieces(source, target, SLAB, in_order=False):
         held = allocate(packed(part.desc))
         download([(part, held)])
-        upload([(held, counterpart)], scale)
+        upload([(held, counterpart)], scaling and scaling.part(box))
 
 
 class _Part(NamedTuple):
-    """Matching parts of a source and a target, and the `form` in which they cross the bus."""
+    """Matching parts of a source, a target and a scaling. They cross the bus as `form`."""
 
     source: View
     form: Desc
     target: View
+    scaling: Scaling | None
 
 
-def _parts(source: View, target: View, limit: int, *, as_source: bool) -> Iterator[_Part]:
+def _parts(
+    source: View, target: View, scaling: Scaling | None, limit: int, *, as_source: bool
+) -> Iterator[_Part]:
     """Yield parts whose form is that of the source or else the target, in at most `limit` bytes."""
     lead, other = (source, target) if as_source else (target, source)
     if not lead.desc.nbytes:
         return
-    if is_elementwise(source.desc, target.desc):
-        cuts = _runs(lead, other, limit)
+    # A run has lost the axes that tell channels apart.
+    if is_elementwise(source.desc, target.desc) and not (scaling and any(scaling.steps)):
+        flat = scaling and Scaling((1,), scaling.data)
+        cuts = ((*run, flat) for run in _runs(lead, other, limit))
     else:
-        cuts = pieces(lead, other, limit, in_order=False)
-    for part, counterpart in cuts:
-        form = packed(part.desc)
-        yield _Part(part, form, counterpart) if as_source else _Part(counterpart, form, part)
+        located = located_pieces(lead, other, limit, in_order=False)
+        cuts = ((ours, theirs, scaling and scaling.part(box)) for ours, theirs, box in located)
+    for part, counterpart, own in cuts:
+        old, new = (part, counterpart) if as_source else (counterpart, part)
+        yield _Part(old, packed(part.desc), new, own)
 
 
 def _runs(lead: View, other: View, limit: int) -> Iterator[tuple[View, View]]:
@@ -155,26 +163,28 @@ def is_checked_on_the_way(source: View, target: Desc) -> bool:
 
 
 def upload(
-    pairs: Sequence[tuple[View, View]], scale: float | None = None, *, verify: bool = False
+    pairs: Sequence[tuple[View, View]], scaling: Scaling | None = None, *, verify: bool = False
 ) -> set[Buffer]:
     """Copy sources on the host to targets on GPUs, and return when they have arrived.
 
-    With `verify`, returns those that are `is_checked_on_the_way` and fail the check.
+    With `verify`, returns those that are `is_checked_on_the_way` and fail the check. That
+    takes no `scaling`, whose pieces need not end where checksums do.
     """
     threads = pinned.threads_for(sum([source.desc.nbytes for source, _ in pairs]))
     with Transfer([on_gpu(target) for _, target in pairs], threads) as transfer:
-        return upload_within(transfer, pairs, scale, verify=verify, threads=threads)
+        return upload_within(transfer, pairs, scaling, verify=verify, threads=threads)
 
 
 def upload_within(
     transfer: Transfer,
     pairs: Sequence[tuple[View, View]],
-    scale: float | None = None,
+    scaling: Scaling | None = None,
     *,
     verify: bool = False,
     threads: int = 1,
 ) -> set[Buffer]:
     """Do the work of `upload` as part of a transfer, perhaps one that another thread has made."""
+    assert not (verify and scaling)
     reader = PageReader()
     damaged: set[Buffer] = set()
 
@@ -184,7 +194,7 @@ def upload_within(
             base, data = _fill(staged, batch, reader), staged.bytes
             for _, nbytes, _, start, _, target in batch:
                 if isinstance(target, _Part):
-                    transfer.send(staged, start - base, target.form, target.target, scale)
+                    transfer.send(staged, start - base, target.form, target.target, target.scaling)
                 else:
                     transfer.send_bytes(staged, start - base, nbytes, *target)
             for source, nbytes, _, start, expected, _ in batch:
@@ -192,7 +202,7 @@ def upload_within(
                 if expected and xxhash.xxh3_64_hexdigest(data[at : at + nbytes]) != expected:
                     damaged.add(source)
 
-    if planned := list(_pieces(pairs, transfer, scale, verify)):
+    if planned := list(_pieces(pairs, transfer, scaling, verify)):
         # Small pieces share a pinned buffer, and one read if they are neighbours in a file.
         _, sizes, files, starts, _, _ = zip(*planned, strict=True)
         batches = coalesce(starts, sizes, pinned.CAPACITY, gap=PAGE, keys=list(map(id, files)))
@@ -218,7 +228,7 @@ def _readable(view: View) -> Stored | None:
 
 
 def _pieces(
-    pairs: Iterable[tuple[View, View]], transfer: Transfer, scale: float | None, verify: bool
+    pairs: Iterable[tuple[View, View]], transfer: Transfer, scaling: Scaling | None, verify: bool
 ) -> Iterator[_Piece]:
     """Yield the pieces of all sources, in the order of their files."""
     located = [(_readable(source), source, target) for source, target in pairs]
@@ -228,7 +238,7 @@ def _pieces(
         buffer, (file, start) = source.buffer, stored[:2] if stored else (None, 0)
         checked = stored if verify and is_checked_on_the_way(source, target.desc) else None
         limit = checked.block if checked else pinned.CAPACITY
-        is_plain = scale is None and is_byte_copy(source.desc, target.desc)
+        is_plain = scaling is None and is_byte_copy(source.desc, target.desc)
         if stored and is_plain:
             index, base, stop = on_gpu(target).index, target.address - source.offset, source.stop
             for at in range(source.offset, stop, limit):
@@ -238,7 +248,7 @@ def _pieces(
                 )
             continue
         as_source = is_plain or transfer.has_kernels
-        for part in _parts(source, target, limit, as_source=as_source):
+        for part in _parts(source, target, scaling, limit, as_source=as_source):
             is_as_stored, at = part.source.desc == check_fits(part.form), part.source.offset
             if not as_source:  # nothing after the host will zero the padding
                 is_as_stored = is_byte_copy(part.source.desc, part.form)
@@ -250,7 +260,7 @@ def _pieces(
                 filled += round_up(size, CACHE_LINE)
 
 
-def download(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> None:
+def download(pairs: Sequence[tuple[View, View]], scaling: Scaling | None = None) -> None:
     """Copy sources on GPUs to targets on the host."""
     threads = pinned.threads_for(sum([target.desc.nbytes for _, target in pairs]))
     with ExitStack() as stack:
@@ -264,7 +274,7 @@ def download(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> 
             with transfer.borrow() as staged:
                 for part, at in placed:
                     out = staged.data[at : at + part.form.nbytes]
-                    transfer.receive(staged, out, part.source, part.form, 0, scale)
+                    transfer.receive(staged, out, part.source, part.form, 0, part.scaling)
                 staged.synchronize()
                 for part, at in placed:
                     copy_on_host(View(part.form, Buffer(staged.data), at), part.target)
@@ -273,7 +283,9 @@ def download(pairs: Sequence[tuple[View, View]], scale: float | None = None) -> 
         is_plain = all(is_byte_copy(source.desc, target.desc) for source, target in pairs)
         as_source = not (is_plain or transfer.has_kernels)
         parts = [
-            part for pair in plain for part in _parts(*pair, pinned.CAPACITY, as_source=as_source)
+            part
+            for pair in plain
+            for part in _parts(*pair, scaling, pinned.CAPACITY, as_source=as_source)
         ]
         sizes = [round_up(check_fits(part.form).nbytes, CACHE_LINE) for part in parts]
         parallel_for(lambda: work, coalesce(None, sizes, pinned.CAPACITY), threads)

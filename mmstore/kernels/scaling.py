@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,6 +43,17 @@ class Scaling:
     def steps(self) -> tuple[int, ...]:
         """How many channels lie between two neighbours along each axis of the tensor."""
         return tuple(math.prod(self.shape[k + 1 :]) * (n > 1) for k, n in enumerate(self.shape))
+
+    def part(self, box: Sequence[range]) -> "Scaling":
+        """Return the scaling of the part of the tensor that has these consecutive indices.
+
+        >>> Scaling.of(np.arange(6).reshape(3, 1, 2)).part([range(1, 3), range(5, 9)]).pairs[:, 0]
+        array([[2., 3.],
+               [4., 5.]])
+        """
+        cuts = zip(box, self.shape, strict=True)
+        pairs = self.pairs[tuple([slice(c.start, c.stop) if n > 1 else slice(1) for c, n in cuts])]
+        return self if pairs.shape[:-1] == self.shape else Scaling.of(pairs)
 
     def table(self, source: DType, target: DType) -> Array:
         """Return a row of scale and zero point for each channel, in the type that they work in."""
