@@ -17,22 +17,22 @@ from mmstore.api.location import (
     resolve,
 )
 from mmstore.api.store import Store
-from mmstore.contents.aliasing import stored_dtype
 from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.moves import modules_of
 from mmstore.contents.names import WRAPPERS, Names
-from mmstore.contents.select import as_choice, names_for, with_casts
+from mmstore.contents.select import as_choice, with_casts
 from mmstore.contents.table import Contents
-from mmstore.contents.tree import Node, named, parts, recipe_of, references
+from mmstore.contents.tree import Node, parts, recipe_of, references
 from mmstore.contents.unknown import check_known
 from mmstore.copy.casts import check_chosen
 from mmstore.copy.read import fetch
-from mmstore.errors import Error, UnsupportedError, an, listing
+from mmstore.errors import UnsupportedError, an, listing
 from mmstore.formats.registry import NATIVE, RAW, Format, by_suffix, writable
 from mmstore.layout.desc import Desc, Layout
-from mmstore.layout.geometry import check_copy
 from mmstore.state.export import for_export
-from mmstore.state.flatten import flatten
+from mmstore.state.flatten import Flattened
+from mmstore.state.grouped import fetch_reshaped, own_shapes, regrouped
+from mmstore.state.layouts import convolutions, with_layouts
 
 
 def save(
@@ -42,7 +42,7 @@ def save(
     format: str | None = None,
     attrs: Mapping[str, Any] | None = None,
     dtype: Any = None,
-    layouts: Mapping[str, Layout] | None = None,
+    layouts: Mapping[str, Layout | Desc] | None = None,
     sync: bool = True,
     options: Mapping[str, Any] | None = None,
     compress: bool = False,
@@ -52,7 +52,9 @@ def save(
 
     A path is replaced all at once, and with `sync` durably. `dtype` is a floating type for the
     weights, or maps name globs to types, and a value that would overflow is an error. `layouts`
-    maps name globs to layouts. Of either, the first glob that matches counts.
+    maps name globs to layouts or `Desc`s. Of either, the first glob that matches counts, but one in
+    `layouts` matches only the tensors that its layout fits. A grouped tag, such as `gOIhw8i8o`,
+    fits the weight of a torch convolution that has groups.
     `format` comes from a path's suffix unless it is given, and `options` are that format's own.
 
     `compress` makes a native file smaller, and loses no bit. With a `base`, which is anything that
@@ -75,22 +77,22 @@ def save(
         check_apart(resolve(obj), target)
     choice, added = as_choice(dtype), encode_attrs(attrs)
 
-    def put(contents: Contents) -> None:
-        cast = with_casts(contents, choice)
-        write(cast, target, format, layouts, sync, options, added, compress=compress, base=base)
+    def put(contents: Contents, live: Flattened | None = None) -> None:
+        arguments = target, format, layouts, sync, options, added
+        write(with_casts(contents, choice), *arguments, compress=compress, base=base, live=live)
 
     if is_stored(obj):
         with reading(obj) as contents:
             put(contents)
     else:
-        put(flatten(obj))
+        put((flat := Flattened(obj)).contents, flat)
 
 
 def write(
     contents: Contents,
     file: Any,
     format: str | None = None,
-    layouts: Mapping[str, Layout] | None = None,
+    layouts: Mapping[str, Layout | Desc] | None = None,
     sync: bool = True,
     options: Mapping[str, Any] | None = None,
     attrs: Mapping[str, Node] | None = None,
@@ -98,8 +100,9 @@ def write(
     compress: bool = False,
     base: Any = None,
     quick: bool = False,
+    live: Flattened | None = None,
 ) -> None:
-    """Verify `contents` and write them. The arguments are those of `save` and `write_coded`."""
+    """Verify `contents` and write them. See `save`, `write_coded` and `convolutions`."""
     check_known(contents)
     if attrs:
         contents = dataclasses.replace(contents, attrs={**contents.attrs, **attrs})
@@ -113,13 +116,19 @@ def write(
     if is_coded := _wants_coding(compress, base):
         _check_codable(target, chosen)
     old, link = (None, None) if base is None else base_for(contents, target, base, sync=sync)
+    layers = convolutions(contents, live) if layouts else {}  # which an export does not record
     if chosen.name == "hub":
         contents = _unwrapped(contents)
     if chosen is not NATIVE:
         contents = for_export(contents)
     if not chosen.attrs:
         _check_unmarked(contents, target.name, chosen)
-    descs = _chosen_layouts(contents, layouts or {})
+    # These two formats keep a tensor's own layout, and so its axis of groups.
+    own = {} if chosen is NATIVE or chosen is RAW else own_shapes(contents.table)
+    contents, descs = with_layouts(contents, layouts or {}, layers)
+    shapes = {n: s for n, s in own.items() if n not in descs and contents.table.desc(n).shape != s}
+    contents = regrouped(contents, shapes)
+    fetch_reshaped(contents)
     fetch(contents)  # or damage in a mapped source would get a new checksum
     check_chosen(contents)
     if is_coded:
@@ -208,19 +217,3 @@ def _marked(node: Node) -> Iterator[tuple[str, Node]]:
         yield from (p for p in parts(module.get("buffers")).items() if p[1] not in (True, None))
     for part in parts(node).values():
         yield from _marked(part)
-
-
-def _chosen_layouts(contents: Contents, layouts: Mapping[str, Layout]) -> dict[str, Desc]:
-    if not isinstance(layouts, Mapping):
-        raise UnsupportedError("`layouts` maps name globs to layouts, as in {'*conv*': 'nhwc'}")
-    chosen: dict[str, Desc] = {}
-    for glob, layout in layouts.items():
-        for name in names_for(glob, contents, "layouts"):
-            if name not in chosen:
-                old = contents.items[name].view.desc
-                try:
-                    chosen[name] = Desc(old.shape, stored_dtype(contents.items[name]), layout)
-                    check_copy(old, chosen[name])
-                except Error as error:
-                    raise named(error, (name,)) from None
-    return chosen

@@ -23,6 +23,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType, native_order
 from mmstore.layout.geometry import packed
 from mmstore.optional import import_torch
+from mmstore.state.grouped import fetch_reshaped, own_shapes, regrouped
 from mmstore.system.mmap import HUGE_PAGE, prefer_huge_pages
 
 _MKLDNN_DTYPES = tuple(f"torch.{n}" for n in ("float32", "bfloat16", "float16", "int8", "uint8"))
@@ -182,6 +183,8 @@ def build_arrays(
     device: str | None = None,
 ) -> dict[str, Any]:
     """Return a new array on `device` for each tensor of `contents`. Tied tensors stay tied."""
+    contents = regrouped(contents, own_shapes(contents.table))
+    fetch_reshaped(contents, verify=verify)
     if device not in (None, CPU):
         with releasing():
             return _build_on_gpu(contents, framework, verify, device)

@@ -97,6 +97,7 @@ class RestorePlan:
     since it was saved, and to restore what a constructor is otherwise trusted to have made.
     With `join` the source may lack a fresh optimizer, and then also the values that come with one.
     With a `renaming`, the caller is to raise for its `differences` and `refusals`.
+    With `ungroups` grouped weights fit torch's shapes, and the caller is to `fetch_reshaped`.
     """
 
     def __init__(
@@ -111,13 +112,14 @@ class RestorePlan:
         targets: Callable[[Any], Target] = as_target,
         renaming: Renaming | None = None,
         device: str = CPU,
+        ungroups: bool = False,
     ) -> None:
         self.items = contents.table.take(range(len(contents.items)))
-        self._descs = Descs(self.items, device)
+        self._descs = Descs(self.items, device, ungroups)
         self.states: list[tuple[Any, State, Path]] = []
         self._source, self._rewind, self._targets = contents.name, rewind, targets
         self._forms = forms.Forms(self.items, targets)
-        self._assignment = Assignment(self.items, contents.name, strict=strict)
+        self._assignment = Assignment(self.items, contents.name, strict=strict, ungroups=ungroups)
         self._new = NewValues(self.items, self._assignment)
         self._repeats = Repeats(self.items)
         self._configs = Interpolations()

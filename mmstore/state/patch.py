@@ -12,7 +12,8 @@ from mmstore.contents.tree import label
 from mmstore.copy.base import Base, BaseTensor
 from mmstore.copy.decode import decode_into, lineage, patch_all, undecoded, views_read, with_base
 from mmstore.errors import Error, MissingBaseError, WrongBaseError
-from mmstore.layout.geometry import is_byte_copy
+from mmstore.layout.geometry import as_grouped, is_byte_copy
+from mmstore.state.grouped import Reshaped
 from mmstore.state.match import RestorePlan
 from mmstore.state.targets import Destination, Pair
 from mmstore.tensor.arrays import Target, source_view
@@ -32,12 +33,17 @@ class TargetBase(Base):
         copies = {path for _, state, path in match.states if state.copies}
         for name, dest in match.dests:
             desc, buffer, _ = match.items[name].view
+            if isinstance(buffer, Reshaped):
+                desc, buffer, _ = buffer.source
             origin = extent.origin if (extent := undecoded(buffer)) else None
             if not origin or desc != origin.desc:
                 continue
             if name == origin.tensor or origin.tensor not in self._places:
                 is_copy = any(dest.path[:n] in copies for n in range(len(dest.path) + 1))
-                self._places[origin.tensor] = label(dest.path) if is_copy else self._values(dest)
+                place = label(dest.path) if is_copy else self._values(dest)
+                if isinstance(place, View):
+                    place = place._replace(desc=as_grouped(place.desc, desc))
+                self._places[origin.tensor] = place
 
     def follow_names(self, contents: Contents) -> None:
         """Take for each tensor's base the one that has its name in `contents`."""

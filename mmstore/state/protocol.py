@@ -17,10 +17,14 @@ from mmstore.layout.desc import Desc
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Descs:
-    """Describes each of the `items` of a source, by name. Meta tensors get memory on `device`."""
+    """Describes each of the `items` of a source, by name. Meta tensors get memory on `device`.
+
+    With `ungroups`, grouped weights may take the shapes of their targets.
+    """
 
     items: Table
     device: str = "cpu"
+    ungroups: bool = False
 
     def __call__(self, name: str) -> Desc:
         return self.items.desc(name)

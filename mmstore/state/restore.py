@@ -40,6 +40,7 @@ from mmstore.layout.geometry import is_byte_copy, packed
 from mmstore.optional import if_imported, import_torch
 from mmstore.state.allocate import Arrays, build_arrays, releasing
 from mmstore.state.flatten import Flattened, flatten
+from mmstore.state.grouped import fetch_reshaped
 from mmstore.state.match import Renaming, RestorePlan
 from mmstore.state.patch import give, or_target, patch, set_aside
 from mmstore.state.registry import any_registered, registered
@@ -102,7 +103,7 @@ def request(
     """Return the way to a plan for `target`. The `options` are those of `RestorePlan`."""
 
     def plan(contents: Contents, renaming: Renaming) -> RestorePlan:
-        return RestorePlan(contents, target, renaming=renaming, **options)
+        return RestorePlan(contents, target, renaming=renaming, ungroups=True, **options)
 
     prepare = functools.partial(upgraded, verify=verify)
     # An upgrade reads tensors, and a channel cannot give them again for another try.
@@ -126,8 +127,10 @@ def _fill(
     )
     fresh = Arrays(only(contents, match.fresh), devices=match.devices)
     # What is only to be filled is fetched for its checksums, or because a channel cannot wait.
-    filled = {name for name, _ in match.dests} if verify or contents.receive else set()
-    fetch(only(contents, match.fresh | filled), fresh.outs, verify=verify)
+    fetches_all = verify or contents.receive
+    wanted = only(contents, match.fresh | {name for name, _ in match.dests})
+    fetch_reshaped(wanted, verify=verify)
+    fetch(wanted if fetches_all else only(contents, match.fresh), fresh.outs, verify=verify)
     if match.items.unlocated():
         sources = only(contents, {name for name, _ in match.dests}).table
         rehearse_all(sources.unlocated().values(), verify=verify)

@@ -33,6 +33,7 @@ from mmstore.layout.geometry import packed
 from mmstore.optional import import_torch
 from mmstore.state.allocate import TORCH_KINDS
 from mmstore.state.bind import bind, check_bindable, check_on_host, handed, hooked, unrecorded
+from mmstore.state.grouped import Reshaped
 from mmstore.state.match import RestorePlan
 from mmstore.state.restore import (
     copy_all,
@@ -67,6 +68,13 @@ def plan_resume(
             f"which training here would delete. {_USE_LOAD}"
         )
     check_bindable(network, match.states)
+    table = match.items
+    if grouped := {k for k, buffer in table.unlocated().items() if isinstance(buffer, Reshaped)}:
+        found = [name for name, k in zip(table.names, table.numbers, strict=True) if k in grouped]
+        raise MismatchError(
+            f"{contents.name} has {listing(found)} with an axis of groups, which the network "
+            f"cannot use directly. {_USE_LOAD}"
+        )
     for name, dest in match.dests:
         old, new = match.items[name].view.desc, dest.target.desc
         if not name.endswith("\0") and (old.blocks or old.dtype != new.dtype):

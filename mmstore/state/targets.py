@@ -36,6 +36,7 @@ from mmstore.layout.desc import Desc
 from mmstore.layout.geometry import check_copy
 from mmstore.optional import if_imported
 from mmstore.state.allocate import TORCH_KINDS
+from mmstore.state.grouped import fills, own_shapes, regroup
 from mmstore.state.protocol import Verdict
 from mmstore.state.report import Match, summary
 from mmstore.state.unflatten import Rebuilder
@@ -153,8 +154,9 @@ def _root(array: Any) -> Any:
 class Assignment:
     """`pairs` of a name in `items` and the array that it fills, and the names that are `fresh`."""
 
-    def __init__(self, items: Table, source: str, *, strict: bool) -> None:
+    def __init__(self, items: Table, source: str, *, strict: bool, ungroups: bool) -> None:
         self._items, self._source, self._strict = items, source, strict
+        self._ungroups = ungroups
         self.pairs: list[Pair] = []
         self.unmatched: list[Destination] = []
         self.fresh: set[str] = set()
@@ -235,8 +237,19 @@ class Assignment:
         self.extra += [name for name in self._items if name in unclaimed]
         self._filled = {dest for _, dest in self.pairs}
         dequantize(self._items, [(n, dest.desc.dtype) for n, dest in self.pairs], self._source)
+        if self._ungroups:
+            self._ungroup()
         self._keep_ties()
         self._compare()
+
+    def _ungroup(self) -> None:
+        table = self._items
+        shapes = {name: shape for name, shape in own_shapes(table).items() if name in self.fresh}
+        for name, dest in self.pairs:
+            old, new = table.descs[row := table.rows[name]], dest.desc.shape
+            if old.shape != new and fills(old, table.attrs[row], new):
+                shapes[name] = new
+        regroup(table, shapes, self._source)
 
     def _compare(self) -> None:
         descs, rows = self._items.descs, self._items.rows

@@ -101,7 +101,7 @@ def test_the_format_is_recognised_by_content(tmp_path, name):
         ({"attrs": {"a": np.ones(2)}}, mm.UnsupportedError, "attrs/a"),
         ({"layouts": "nhwc"}, mm.UnsupportedError, "globs"),
         ({"layouts": {"fc*": "ab"}}, mm.MismatchError, "conv/weight"),
-        ({"layouts": {"conv/*": "nhwc"}}, mm.LayoutError, "conv/bias"),
+        ({"layouts": {"conv/b*": "nhwc"}}, mm.LayoutError, "conv/bias"),
         ({"layouts": {"ids": (0,)}}, mm.LayoutError, "ids"),
     ],
 )

@@ -3,10 +3,10 @@
 import functools
 import itertools
 from collections.abc import Container, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from mmstore.contents.tree import MappingNode, Node, SequenceNode
-from mmstore.optional import import_torch
+from mmstore.optional import if_imported, import_torch
 from mmstore.state.adapters import objects
 from mmstore.state.protocol import RecipeWriter
 from mmstore.state.registry import (
@@ -23,6 +23,33 @@ SHELL = "_is_mmstore_shell"  # set on the class of a stand-in, which carries all
 OWN_HOOK = "mmstore-"  # starts the key of a hook that waits for a mapped network's forward pass
 _WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
+
+
+class Convolution(NamedTuple):
+    """How a layer's weight divides. `groups` is 0 for a module that does not say."""
+
+    groups: int
+    transposed: bool
+
+    def objection(self, groups: int) -> str | None:
+        """Return why the weight is not that many groups of output channels, if it is not."""
+        if self.transposed:
+            return (
+                "a transposed convolution's weight starts with its input channels, so it has no "
+                "grouped form. Use a layout of its own rank"
+            )
+        if self.groups not in (0, groups):
+            return f"that has {groups} groups, and the convolution {self.groups}"
+        return None
+
+
+def convolution_of(module: Any) -> Convolution | None:
+    """Return the groups of a convolution of torch's, or of a subclass of one."""
+    if isinstance(module, import_torch().nn.modules.conv._ConvNd):
+        return Convolution(module.groups, module.transposed)
+    if isinstance(module, if_imported("torch.utils.mkldnn", "_MkldnnConvNd")):
+        return Convolution(module.groups, False)
+    return Convolution(0, False) if hasattr(module, "groups") else None
 
 
 @functools.cache

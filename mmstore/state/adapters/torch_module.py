@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from mmstore.buffers.base import CPU
+from mmstore.contents.table import UNNAMED
 from mmstore.contents.tree import (
     ABSENT,
     MappingNode,
     Node,
+    TensorRef,
     decode,
     is_tensor,
     parts,
@@ -20,12 +22,15 @@ from mmstore.contents.tree import (
 from mmstore.errors import UnsupportedError, listing
 from mmstore.interop.detect import device_of
 from mmstore.interop.torch import is_meta, is_ordinary_torch, is_torch
+from mmstore.layout.geometry import ungrouped_shape
+from mmstore.layout.tags import is_grouped_tag
 from mmstore.optional import import_torch
 from mmstore.state.adapters import bitsandbytes, torch_hooks, torch_subclass
 from mmstore.state.adapters.torch_config import (
     EXTRA_STATE,
     Entry,
     can_rebuild,
+    convolution_of,
     is_torchs_own,
     join,
     module_recipes,
@@ -34,6 +39,7 @@ from mmstore.state.adapters.torch_config import (
 )
 from mmstore.state.adapters.torch_rehearsal import tensor_of
 from mmstore.state.adapters.torch_upgrades import Upgrades
+from mmstore.state.grouped import regroup, was_grouped
 from mmstore.state.protocol import Descs, RecipeWriter, Replaceable, State, Verdict
 from mmstore.state.registry import registration
 from mmstore.tensor.arrays import is_array, source_view
@@ -104,6 +110,7 @@ def _to_load(
     ]
     four_bit = bitsandbytes.Layers(found, tree, saved, descs)
     settled = {*ignored, *[part.key for part in unlisted], *four_bit.keys}
+    misgrouped = _ungroup(found, tree, saved, descs) if descs.ungroups else []
     upgrades = Upgrades(found, tree, saved, descs, settled)
     saved, upgraded = upgrades.saved, upgrades.given | upgrades.supplied
     entries = {k: v for k, v in tree.items() if k not in four_bit.keys} if four_bit.keys else tree
@@ -171,15 +178,42 @@ def _to_load(
     # A tensor of the module may get its values only in `restore`, too late to stand for these.
     nodes = parts(saved) if upgrades.given else {}
     apart = [name for key in upgrades.given for name in references(nodes[key])]
+    problems = misgrouped + four_bit.problems + upgrades.problems
     return state._replace(
         restore=restore,
-        verdict=Verdict(upgrades.unexpected, four_bit.problems + upgrades.problems, apart),
+        verdict=Verdict(upgrades.unexpected, problems, apart),
         objections=objections,
         saved=saved,
         device=common_device(params),
         handed=None if is_stock and not (handed or upgraded) else handed,
         skipped=skipped,
     )
+
+
+def _ungroup(
+    modules: dict[str, Any], tree: Any, saved: Node, descs: Descs
+) -> list[tuple[str, str]]:
+    """Give saved weights that have a layer's groups its shape. Return those that have others."""
+    table, listed, shapes, problems = descs.items, None, {}, []
+    for path, module in modules.items():
+        if "groups" not in vars(module) or not (layer := convolution_of(module)):
+            continue
+        key, listed = join(unwrapped(path), "weight"), listed or parts(saved)
+        if not (layer.groups and isinstance(node := listed.get(key), TensorRef)):
+            continue
+        desc, row, weight = descs(node.name), table.rows[node.name], tree.get(key)
+        # What torch has saved with one axis more is another layer's weight.
+        may_be = is_grouped_tag(desc.layout) or (layer.groups > 1 and not table.kinds[row])
+        if not (shape := ungrouped_shape(desc)) or not (
+            was_grouped(desc, table.attrs[row])
+            or (may_be and is_torch(weight) and weight.shape == shape)
+        ):
+            continue
+        if objection := layer.objection(desc.shape[0]):
+            problems.append((key, f"is stored as {desc}: {objection}"))
+        shapes[node.name] = shape
+    regroup(table, shapes, UNNAMED)
+    return problems
 
 
 def _metadata(modules: dict[str, Any], tree: Any, saved: Node, upgraded: set[str]) -> Any:
