@@ -52,7 +52,8 @@ def reorder(
 ) -> Callable[[], None]:
     """Return a call that runs a reorder. Each operand is a descriptor and an address.
 
-    The target gets `(source - source_zero_points) * scales + target_zero_points`.
+    The target gets `(source - source_zero_points) * scales + target_zero_points`. oneDNN 3.13
+    reads only the first zero point, whatever the mask.
     """
     factors = {
         _SCALES | _SOURCE: scales,
@@ -110,11 +111,7 @@ def weights_for(
 ) -> ctypes.c_void_p:
     """Return the descriptor that a 2-D convolution picks for `weights`, whose tag is "any"."""
     factors = {_SCALES | _WEIGHTS: scales, _ZERO_POINTS | _SOURCE: source_zero_points}
-    return weights_of(_convolution(source, weights, target, stride, padding, factors))
-
-
-def weights_of(plan: ctypes.c_void_p) -> ctypes.c_void_p:
-    """Return the descriptor of the first weights of a primitive descriptor."""
+    plan = _convolution(source, weights, target, stride, padding, factors)
     query = LIBRARY.dnnl_primitive_desc_query_md
     query.restype = ctypes.c_void_p
     return ctypes.c_void_p(query(plan, _QUERY_WEIGHTS, 0))

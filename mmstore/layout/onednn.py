@@ -48,8 +48,8 @@ class Descriptor(NamedTuple):
         if self.has_extra and self.nbytes > nbytes:
             raise _refusal(
                 f"it appends {self.nbytes - nbytes:,} bytes of compensation to the weights, as "
-                "oneDNN does for an int8 source (s8s8) or one with a zero point (asymmetric). Give "
-                "the primitive a uint8 source with no zero point, or use oneDNN's own reorder"
+                "oneDNN does for an int8 source (s8s8), one with a zero point (asymmetric) and an "
+                "RNN. Use oneDNN's own reorder, or a uint8 source with no zero point"
             )
         if self.has_extra:
             raise _refusal(
