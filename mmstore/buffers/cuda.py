@@ -3,17 +3,28 @@
 import copy
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from mmstore.buffers.base import Buffer, View, gpu_index
 from mmstore.cuda.backends import Driver, Stream
-from mmstore.cuda.driver import caller_streams, driver, scope, stream_getters
+from mmstore.cuda.driver import (
+    caller_streams,
+    driver,
+    is_captured,
+    reachable,
+    scope,
+    stream_getters,
+)
 from mmstore.errors import DeviceError
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
+
+# Dropped buffers that wait for a graph's capture to end, and the streams that have used each.
+_held_back: deque[tuple["CudaBuffer", list[Stream]]] = deque()
 
 
 class CudaBuffer(Buffer):
@@ -66,9 +77,18 @@ def on_gpu(view: View) -> CudaBuffer:
 
 
 def streams_of(index: int, buffers: Iterable[CudaBuffer]) -> list[Stream]:
-    """Return every stream that work on `buffers` must follow, the caller's own first."""
-    earlier = [stream for buffer in buffers for stream in buffer.streams]
-    return list(dict.fromkeys([*caller_streams(index), *earlier]))
+    """Return every stream that work on `buffers` must follow, the caller's own first.
+
+    Call it in a `scope`. Raises `DeviceError` if a graph is being captured on one of them.
+    """
+    earlier = dict.fromkeys([stream for buffer in buffers for stream in buffer.streams])
+    streams = list(dict.fromkeys([*caller_streams(index), *map(reachable, earlier)]))
+    if any(map(is_captured, streams)):
+        raise DeviceError(
+            f"a CUDA graph is being captured on a stream of cuda:{index} that this call needs; "
+            "make the call before or after the capture"
+        )
+    return streams
 
 
 @contextmanager
@@ -99,16 +119,16 @@ class _Loan:
     __slots__ = ("__weakref__",)
 
 
-def hand_over(buffer: CudaBuffer) -> object:
+def hand_over(buffer: CudaBuffer, *more: Stream) -> object:
     """Make `buffer` ready for the caller's streams, and return the owner for an array over it.
 
     A pool gives a dropped block to its next caller at once, in the order of the one stream that
     it was allocated on. So when the owner goes, that stream is made to wait for the borrower's:
-    those that are current now, and those that are then.
+    those that are current now, those that are then, and `more`.
     """
     follow(buffer)
     loan, getters = _Loan(), stream_getters(buffer.index)
-    used = [current() for current in getters]
+    used = [*more, *[current() for current in getters]]
     weakref.finalize(loan, _take_back, buffer, driver(), used, getters, os.getpid()).atexit = False
     return loan
 
@@ -120,11 +140,23 @@ def _take_back(
     getters: list[Callable[[], Stream]],
     process: int,
 ) -> None:
-    if os.getpid() != process:  # a forked child can make no CUDA call
-        return
-    with suppress(RuntimeError):  # a GPU that has failed says so at the next call
-        streams = {*used, *[current() for current in getters]}
-        if pairs := [(home, other) for home in buffer.streams for other in streams - {home}]:
+    if os.getpid() == process:  # a forked child can make no CUDA call
+        with suppress(RuntimeError):  # a GPU that has failed says so at the next call
+            _held_back.append((buffer, [*used, *[current() for current in getters]]))
+        _release(cuda)
+
+
+def _release(cuda: Driver) -> None:
+    """Let go of each dropped buffer whose streams can now be made to wait for its borrower's."""
+    for _ in range(len(_held_back)):
+        with suppress(RuntimeError, IndexError):  # the latter if another thread came first
+            buffer, used = _held_back.popleft()
+            homes, others = set(map(reachable, buffer.streams)), set(map(reachable, used))
+            if not (pairs := [(home, other) for home in homes for other in others - {home}]):
+                continue
+            if any(map(is_captured, homes | others)):
+                _held_back.append((buffer, used))
+                continue
             with cuda.selected(buffer.index):
                 for home, other in pairs:
                     cuda.wait_event(home, cuda.record_event(other))
@@ -133,6 +165,8 @@ def _take_back(
 def allocate(desc: Desc, device: str, *, zeroed: bool = False) -> View:
     """Return a view of new memory on a GPU. Gaps are always zeroed."""
     with scope(index := gpu_index(device)) as cuda:
+        streams_of(index, [])  # or a graph that is being captured would lend its own memory
+        _release(cuda)
         start, owner = cuda.allocate(desc.nbytes)
     buffer = CudaBuffer(index, start, desc.nbytes, owner)
     if desc.nbytes and (zeroed or not is_dense(desc)):

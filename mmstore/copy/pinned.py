@@ -11,6 +11,7 @@ from mmstore.buffers.cuda import CudaBuffer, on_gpu, streams_of
 from mmstore.cuda.backends import Driver, Stream
 from mmstore.cuda.driver import has_kernels, scope
 from mmstore.errors import LayoutError
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_byte_copy, is_dense
@@ -128,7 +129,7 @@ class Transfer:
             POOL.give_back(staged)
 
     def send(
-        self, staged: PinnedBuffer, at: int, form: Desc, target: View, scale: float | None
+        self, staged: PinnedBuffer, at: int, form: Desc, target: View, scale: Scaling | None
     ) -> None:
         """Queue the copy of a tensor that lies `at` bytes into `staged` as `form`."""
         index = on_gpu(target).index
@@ -154,7 +155,7 @@ class Transfer:
         source: View,
         form: Desc,
         start: int,
-        scale: float | None,
+        scale: Scaling | None,
     ) -> None:
         """Queue filling `out`, in `staged`, with `source` as `form`, from byte `start` on."""
         with scope(index := on_gpu(source).index) as cuda:
@@ -174,7 +175,7 @@ class Transfer:
         if stream not in self._used:
             for event in self._events[index]:
                 cuda.wait_event(stream, event)
-            self._used.add(stream)  # only now, since torch may give two buffers one stream
+            self._used.add(stream)
         return stream
 
 

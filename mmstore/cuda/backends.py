@@ -1,23 +1,26 @@
 """`Driver`, the CUDA calls that mmstore makes, with a back end on torch and one on CuPy."""
 
-import functools
 import importlib
+import os
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mmstore.cuda import libcuda
 from mmstore.errors import DeviceError
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import origin, padding_key
 from mmstore.optional import import_torch
 from mmstore.system.mmap import Loan, address, bytes_at
+from mmstore.system.threads import Once
 
 INSTALL = "install mmstore's extra 'cuda12' or 'cuda13', whichever matches the CUDA version"
 NO_CUPY = f"needs CuPy, which is missing or finds no GPU; {INSTALL}"
@@ -27,11 +30,15 @@ _BITS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}  # to
 
 @dataclass(frozen=True, slots=True)
 class Stream:
-    """A CUDA stream of the GPU `index`, kept alive by `owner`."""
+    """A CUDA stream of the GPU `index`, kept alive by `owner`.
+
+    The per-thread default stream has one `ptr` for all threads, so `thread` tells them apart.
+    """
 
     index: int
     ptr: int
     owner: Any = field(compare=False)
+    thread: object = None
 
 
 class Driver(Protocol):
@@ -62,7 +69,10 @@ class Driver(Protocol):
         """Return pinned (page-locked) host memory, which every device can use."""
 
     def new_stream(self) -> Stream:
-        """Return a stream that does not wait for the default one."""
+        """Return a stream that nobody else has, and that does not wait for the default one."""
+
+    def legacy_stream(self, index: int) -> Stream:
+        """Return the default stream, which is in order with each thread's own default stream."""
 
     def record_event(self, stream: Stream) -> Any:
         """Return an event that stands for all that is now queued on `stream`."""
@@ -86,7 +96,7 @@ class Driver(Protocol):
         """Clear a range."""
 
     def repack(
-        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: float | None
+        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: Scaling | None
     ) -> None:
         """Repack between ranges that do not overlap. Without kernels only strides may change."""
 
@@ -131,8 +141,12 @@ class TorchDriver:
         return np.asarray(tensor.numpy())
 
     def new_stream(self) -> Stream:
-        stream = self._cuda.Stream()
-        return Stream(self.current(), stream.cuda_stream, stream)
+        # `torch.cuda.Stream` deals out the same 32 in turn, to FSDP and to graph capture too.
+        ptr = libcuda.new_stream(index := self.current())
+        return Stream(index, ptr, self._cuda.get_stream_from_external(ptr, index))
+
+    def legacy_stream(self, index: int) -> Stream:
+        return Stream(index, 0, self._cuda.default_stream(index))
 
     def record_event(self, stream: Stream) -> Any:
         return stream.owner.record_event()
@@ -160,7 +174,7 @@ class TorchDriver:
             flat_torch(stream.index, target, nbytes).zero_()
 
     def repack(
-        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: float | None
+        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: Scaling | None
     ) -> None:
         is_strided = not (old.blocks or new.blocks or origin(old) or origin(new))
         if not is_strided or old.dtype != new.dtype or scale is not None:
@@ -189,20 +203,57 @@ class _Launch(NamedTuple):
     params: Array
 
 
+class _Event:
+    """An event of CuPy's, which goes back to `spare` when dropped.
+
+    Destroying it would be a CUDA call, on a thread that may have no context and would get GPU 0's.
+    """
+
+    __slots__ = ("_event", "_spare", "ptr")
+
+    def __init__(self, event: Any, spare: list[Any]) -> None:
+        self._event, self._spare, self.ptr = event, spare, event.ptr
+
+    def __del__(self) -> None:
+        self._spare.append(self._event)
+
+
+class _Memory:
+    """The owner of memory at `ptr`, which is freed as if inside a `scope` of its GPU."""
+
+    __slots__ = ("__weakref__", "ptr")
+
+    def __init__(self, index: int, ptr: int, free: Callable[[int], None]) -> None:
+        self.ptr = ptr
+        weakref.finalize(self, _free, index, ptr, free, os.getpid()).atexit = False
+
+
+def _free(index: int, ptr: int, free: Callable[[int], None], process: int) -> None:
+    if os.getpid() != process:  # a forked child can make no CUDA call
+        return
+    with suppress(RuntimeError), libcuda.context(index):  # a GPU that has failed says so later
+        mode = libcuda.exchange_capture_mode(libcuda.RELAXED)
+        try:
+            free(ptr)
+        finally:
+            libcuda.exchange_capture_mode(mode)
+
+
 class CupyDriver:
     """A `Driver` on CuPy, which compiles and launches the repack kernels."""
 
     def __init__(self, cupy: Any) -> None:
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
-        self._plan = functools.lru_cache(_PLANS)(self._make_plan)
-        self._kernel = functools.cache(self._compile)
-        self._table_stream = functools.cache(lambda _index: self.new_stream())
+        self._plan = Once(self._make_plan, _PLANS)
+        self._kernel = Once(self._compile)
+        self._obstacle = Once(self._find_obstacle)
+        self._table_stream = Once(lambda _index: self.new_stream())
+        self._spare_events: dict[int, list[Any]] = defaultdict(list)
 
     def why_no_kernels(self) -> str | None:
-        return self._obstacle
+        return self._obstacle()
 
-    @functools.cached_property
-    def _obstacle(self) -> str | None:
+    def _find_obstacle(self) -> str | None:
         """Found out with a kernel of its own, so that no transfer has to stop half way."""
         from mmstore.kernels.cuda.program import Cast
 
@@ -223,16 +274,8 @@ class CupyDriver:
     def current(self) -> int:
         return int(self._runtime.getDevice())
 
-    @contextmanager
-    def selected(self, index: int) -> Iterator[None]:
-        before = self.current()
-        self._runtime.setDevice(index)
-        try:
-            yield
-        finally:
-            # A new thread starts on device 0. Going back would take memory there for a context.
-            if not threading.current_thread().name.startswith("mmstore"):
-                self._runtime.setDevice(before)
+    def selected(self, index: int) -> AbstractContextManager[object]:
+        return libcuda.context(index)
 
     def mem_get_info(self) -> tuple[int, int]:
         free, total = self._runtime.memGetInfo()
@@ -244,22 +287,26 @@ class CupyDriver:
 
     def reserve(self, stream: Stream, nbytes: int) -> tuple[int, object]:
         # Not from the pool, whose blocks may still be in use on the stream that gave them back.
-        memory = self._claim(self._cupy.cuda.Memory, nbytes)
-        return memory.ptr, memory
+        start = self._claim(self._runtime.malloc, nbytes)
+        return start, _Memory(stream.index, start, self._runtime.free)
 
     def pin(self, nbytes: int) -> Array:
         start = self._runtime.hostAlloc(nbytes, self._runtime.hostAllocPortable)
-        loan = Loan(start, nbytes, None, writable=True)
-        weakref.finalize(loan, self._runtime.freeHost, start).atexit = False
-        return np.asarray(loan)
+        owner = _Memory(self.current(), start, self._runtime.freeHost)
+        return np.asarray(Loan(start, nbytes, owner, writable=True))
 
     def new_stream(self) -> Stream:
-        return Stream(
-            self.current(), self._runtime.streamCreateWithFlags(self._runtime.streamNonBlocking), 0
-        )
+        return Stream(index := self.current(), libcuda.new_stream(index), None)
+
+    def legacy_stream(self, index: int) -> Stream:
+        return Stream(index, 0, None)
 
     def record_event(self, stream: Stream) -> Any:
-        event = self._cupy.cuda.Event(disable_timing=True)
+        spare = self._spare_events[stream.index]
+        try:
+            event = _Event(spare.pop(), spare)  # a wait that is queued keeps to the older record
+        except IndexError:
+            event = _Event(self._cupy.cuda.Event(disable_timing=True), spare)
         self._runtime.eventRecord(event.ptr, stream.ptr)
         return event
 
@@ -287,28 +334,24 @@ class CupyDriver:
         self._runtime.memsetAsync(target, 0, nbytes, stream.ptr)
 
     def repack(
-        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: float | None
+        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: Scaling | None
     ) -> None:
-        if self._obstacle:
+        if self._obstacle():
             self._repack_with_torch(stream, old, source, new, target, scale)
             return
-        key = padding_key(new), repr(scale)  # equal scales may differ in their sign
-        plan = self._plan(stream.index, old, new, scale, source % 16, target % 16, key)
+        plan = self._plan(stream.index, old, new, scale, source % 16, target % 16, padding_key(new))
         for kernel, grid, block, shared, table, params in plan:
             arguments = np.uint64(source), np.uint64(target), np.uint64(table.ptr), params
             kernel(grid, block, arguments, shared_mem=shared, stream=stream)
 
     def _repack_with_torch(
-        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: float | None
+        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: Scaling | None
     ) -> None:
-        if not (plain := find_torch(str(self._obstacle))):
-            raise DeviceError(f"repacking {old} as {new} on a GPU {self._obstacle}")
-        current = sys.modules["torch"].cuda.current_stream(stream.index)
-        self.wait_event(
-            own := Stream(stream.index, current.cuda_stream, current), self.record_event(stream)
-        )
-        plain.repack(own, old, source, new, target, scale)
-        self.wait_event(stream, self.record_event(own))
+        if not (plain := find_torch(str(self._obstacle()))):
+            raise DeviceError(f"repacking {old} as {new} on a GPU {self._obstacle()}")
+        owner = sys.modules["torch"].cuda.get_stream_from_external(stream.ptr, stream.index)
+        with plain.selected(stream.index):
+            plain.repack(Stream(stream.index, stream.ptr, owner), old, source, new, target, scale)
 
     def _claim(self, allocator: Callable[[int], Any], nbytes: int) -> Any:
         """Allocate, if need be from the pools' caches, which in training fill the card."""
@@ -324,7 +367,7 @@ class CupyDriver:
         index: int,
         old: Desc,
         new: Desc,
-        scale: float | None,
+        scale: Scaling | None,
         source_phase: int,
         target_phase: int,
         _key: object,

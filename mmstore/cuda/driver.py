@@ -2,15 +2,23 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from mmstore.cuda import libcuda
 from mmstore.cuda.backends import INSTALL, NO_CUPY, Driver, Stream, find_cupy, find_torch
 from mmstore.errors import DeviceError, Error
+from mmstore.system.threads import Once
+
+_PER_THREAD = 2  # cudaStreamPerThread
+
+_local = threading.local()
+_last_named: int | None = None  # a GPU that is in use, which a new thread's current one may not be
 
 
-@functools.cache
+@Once
 def cupy_driver() -> Driver | None:
     """Return CuPy's driver, if CuPy is installed and finds a GPU."""
     return find_cupy()
@@ -29,7 +37,7 @@ def driver() -> Driver:
 
 def has_kernels(index: int | None = None) -> bool:
     """Return whether GPUs can repack. Ask only if it matters: the first answer compiles one."""
-    with scope(check_index(index)) as cuda:
+    with scope(check_index(_last_named if index is None else index)) as cuda:
         return cuda.why_no_kernels() is None
 
 
@@ -48,18 +56,22 @@ def check_cupy(what: str) -> Any:
 
 def check_index(index: int | None) -> int:
     """Return `index`, or that of the current GPU for `None`. Raises `DeviceError`."""
+    global _last_named
     cuda = driver()
     if index is None:
         # torch does not really go back to a GPU that it has never used, so only it knows.
         torch = _started_torch()
-        return int(torch.cuda.current_device()) if torch else cuda.current()
-    if index >= (count := cuda.count()):
+        index = int(torch.cuda.current_device()) if torch else cuda.current()
+    elif index >= (count := cuda.count()):
         raise DeviceError(f"device 'cuda:{index}' does not exist; the last is 'cuda:{count - 1}'")
+    _last_named = index
     return index
 
 
 def caller_streams(index: int) -> tuple[Stream, ...]:
     """Return the streams on which torch and CuPy would now put this thread's work."""
+    global _last_named
+    _last_named = index
     return tuple(dict.fromkeys([current() for current in stream_getters(index)]))
 
 
@@ -68,11 +80,32 @@ def stream_getters(index: int) -> list[Callable[[], Stream]]:
     getters: list[Callable[[], Stream]] = []
     if torch := _started_torch():
         of_torch = torch.cuda.current_stream
-        getters.append(lambda: Stream(index, (stream := of_torch(index)).cuda_stream, stream))
+        getters.append(lambda: _stream(index, (stream := of_torch(index)).cuda_stream, stream))
     if cupy_driver():
         of_cupy = sys.modules["cupy"].cuda.get_current_stream
-        getters.append(lambda: Stream(index, (stream := of_cupy(index)).ptr, stream))
+        getters.append(lambda: _stream(index, (stream := of_cupy(index)).ptr, stream))
     return getters
+
+
+def reachable(stream: Stream) -> Stream:
+    """Return `stream`, or for another thread's own default stream one that is in order with it."""
+    if stream.thread is None or stream.thread is _this_thread():
+        return stream
+    return driver().legacy_stream(stream.index)
+
+
+def is_captured(stream: Stream) -> bool:
+    """Return whether any thread is capturing a graph that work on `stream` would disturb."""
+    return libcuda.is_capturing(stream.index, stream.ptr)
+
+
+def _stream(index: int, ptr: int, owner: Any) -> Stream:
+    return Stream(index, ptr, owner, _this_thread() if ptr == _PER_THREAD else None)
+
+
+def _this_thread() -> object:
+    """Return a token that, unlike the thread's identifier, no later thread will have."""
+    return vars(_local).setdefault("token", object())
 
 
 def _started_torch() -> Any:
@@ -83,10 +116,13 @@ def _started_torch() -> Any:
 class scope:
     """A block in which a GPU is the current one, and what CUDA raises is a `DeviceError`.
 
+    By default CUDA forbids every thread to allocate or to wait while one captures a graph, and
+    ends the capture if one tries. The block lifts that, so keep off a stream that `is_captured`.
+
     Every piece of a transfer enters two, which is too often for a generator's cost.
     """
 
-    __slots__ = ("_index", "_selected")
+    __slots__ = ("_index", "_mode", "_selected")
 
     def __init__(self, index: int) -> None:
         self._index = index
@@ -95,19 +131,25 @@ class scope:
     def __enter__(self) -> Driver:
         cuda = driver()
         try:
-            if cuda.current() != self._index:
-                self._selected = cuda.selected(self._index)
-                self._selected.__enter__()
+            self._mode = libcuda.exchange_capture_mode(libcuda.RELAXED)
+            try:
+                if cuda.current() != self._index:
+                    self._selected = cuda.selected(self._index)
+                    self._selected.__enter__()
+            except BaseException:
+                libcuda.exchange_capture_mode(self._mode)
+                raise
         except (RuntimeError, MemoryError) as error:
             raise failure(self._index, error) from None
         return cuda
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if self._selected:
-            try:
+        try:
+            libcuda.exchange_capture_mode(self._mode)
+            if self._selected:
                 self._selected.__exit__(None, None, None)
-            except (RuntimeError, MemoryError) as later:
-                raise failure(self._index, later) from None
+        except (RuntimeError, MemoryError) as later:
+            raise failure(self._index, later) from None
         if error and isinstance(error, RuntimeError | MemoryError) and not isinstance(error, Error):
             raise failure(self._index, error) from None
 

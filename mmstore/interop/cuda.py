@@ -5,15 +5,15 @@ import sys
 from typing import Any
 
 from mmstore.buffers.base import View, gpu_index
-from mmstore.buffers.cuda import CudaBuffer, hand_over, on_gpu
+from mmstore.buffers.cuda import CudaBuffer, hand_over, in_callers_order, on_gpu
 from mmstore.copy.run import copy
 from mmstore.cuda.backends import flat_torch, shaped_torch
-from mmstore.cuda.driver import check_cupy, cupy_driver, failure, scope
+from mmstore.cuda.driver import caller_streams, check_cupy, cupy_driver, failure, scope
 from mmstore.errors import DeviceError, LayoutError
 from mmstore.interop import dlpack
-from mmstore.interop.torch import check_shareable, torch_dtype, view_of_torch
+from mmstore.interop.torch import check_shareable, torch_dtype, torch_obstacle, view_of_torch
 from mmstore.layout.desc import Desc
-from mmstore.layout.dtypes import DType, as_dtype, dtype_name
+from mmstore.layout.dtypes import DType, as_dtype, dtype_name, is_extended
 from mmstore.layout.geometry import origin, strided
 from mmstore.optional import import_torch
 
@@ -47,7 +47,42 @@ def as_cupy(view: View, dtype: DType | None = None) -> Any:
         whole = cupy.cuda.UnownedMemory(view.address, desc.nbytes, owner, buffer.index)
         pointer = cupy.cuda.MemoryPointer(whole, origin(desc) * width)
         strides = tuple([step * width for step in desc.strides])
-        return cupy.ndarray(desc.shape, desc.dtype if dtype is None else dtype, pointer, strides)
+        dtype = desc.dtype if dtype is None else dtype
+        try:
+            return cupy.ndarray(desc.shape, dtype, pointer, strides)
+        except ValueError as error:
+            raise DeviceError(
+                f"this CuPy cannot hold {dtype_name(dtype)}; float8 needs CuPy 14.0.1 or later. "
+                f"Upgrade it, or use torch tensors ({error})"
+            ) from None
+
+
+def array_interface(view: View, loans: dict[object, object]) -> dict[str, Any]:
+    """Return `__cuda_array_interface__`, or raise `AttributeError` if it cannot describe `view`.
+
+    Its consumer holds on to the tensor, so the tensor has to hold on to `loans`.
+    """
+    desc, buffer = view.desc, on_gpu(view)
+    # Held to torch's limits, as DLPack is.
+    cause = "it has no name for the dtype" if is_extended(desc.dtype) else None
+    if cause := cause or torch_obstacle(desc, view.address):
+        raise AttributeError(
+            f"__cuda_array_interface__ cannot describe {desc}: {cause}. "
+            "Use torch() or cupy(), or copy it with mmstore.repack"
+        )
+    with in_callers_order([buffer]) as (cuda, stream):
+        cuda.synchronize(stream)  # since torch ignores the interface's own `stream`
+    if (streams := caller_streams(buffer.index)) not in loans:
+        loans[streams] = hand_over(buffer, cuda.legacy_stream(buffer.index))  # which Numba uses
+    strides = tuple([abs(step) * desc.dtype.itemsize for step in desc.strides])
+    return {
+        "version": 3,
+        "shape": desc.shape,
+        "typestr": desc.dtype.str,
+        "data": (view.address if desc.nbytes else 0, False),
+        "strides": None if desc == Desc(desc.shape, desc.dtype) else strides,
+        "stream": None,
+    }
 
 
 def new_torch(desc: Desc, device: str) -> Any:

@@ -21,19 +21,27 @@ def narrowing(dtype: DType) -> str | None:
 def jax_device(device: str) -> Any:
     """Return JAX's object for a name from `as_device`."""
     jax = import_jax()
-    if device == CPU:
-        return jax.devices(CPU)[0]
     with suppress(RuntimeError):  # no such backend
+        if device == CPU:
+            return jax.local_devices(backend=CPU)[0]
         for place in jax.local_devices(backend="gpu"):
             if f"cuda:{place.local_hardware_id}" == device:
                 return place
-    raise DeviceError(f"JAX does not see {device}; install its CUDA plug-in, or pass `framework`")
+    remedy = "add it to JAX_PLATFORMS" if device == CPU else "install its CUDA plug-in"
+    raise DeviceError(f"JAX does not see {device}; {remedy}, or pass `framework`")
 
 
 def to_jax(array: Array, device: str = CPU) -> Any:
-    """Return a JAX array on `device` with the values of `array`."""
+    """Return a JAX array on `device` with the values of `array`.
+
+    If JAX has no CPU back end, as with `JAX_PLATFORMS=cuda`, its default device stands in for that.
+    """
     jax = import_jax()
     if device != CPU:
         return jax.device_put(array, jax_device(device))
-    with jax.default_device(jax_device(CPU)):
+    try:
+        host = jax_device(CPU)
+    except DeviceError:
+        return jax.device_put(array)
+    with jax.default_device(host):
         return jax.device_put(array)

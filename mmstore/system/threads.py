@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from queue import Empty, SimpleQueue
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from mmstore.errors import UnsupportedError
 from mmstore.system import backend
@@ -94,6 +94,26 @@ def _at_most(threads: int, nbytes: int) -> int:
     if sys.is_finalizing():  # a new thread would never start
         return 1
     return max(1, min(nbytes // CHUNK, threads, thread_limit()))
+
+
+class Once(Generic[T]):
+    """`functools.lru_cache`, but threads that miss the same key wait for one call of `make`."""
+
+    def __init__(self, make: Callable[..., T], limit: int | None = None) -> None:
+        self._make: Callable[..., T] = make
+        self._lock = threading.RLock()
+        self._entry: Any = functools.lru_cache(limit)(lambda *_key: (threading.RLock(), []))
+        self.cache_clear = self._entry.cache_clear
+
+    def __call__(self, *key: Any) -> T:
+        with self._lock:
+            making, made = self._entry(*key)
+        if not made:
+            with making:
+                if not made:
+                    made.append(self._make(*key))
+        value: T = made[0]
+        return value
 
 
 class _Feed(Generic[T]):

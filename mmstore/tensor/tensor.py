@@ -1,7 +1,7 @@
 """`Tensor`: a `Desc` and memory, used like an array."""
 
 import copy as copy_module
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -42,7 +42,7 @@ class Tensor(NDArray):
     NumPy arrays, and their in-place forms write through.
     """
 
-    __slots__ = ("__weakref__", "_attrs", "_keys", "_kind", "_leased", "_role", "_view")
+    __slots__ = ("__weakref__", "_attrs", "_keys", "_kind", "_leased", "_loans", "_role", "_view")
 
     def __init__(
         self,
@@ -134,6 +134,21 @@ class Tensor(NDArray):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return elements.as_users_array(self._view, self._keys, dtype, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.device == CPU:
+            raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
+        self._loans: dict[object, object] = getattr(self, "_loans", {})
+        interface: dict[str, Any] = _gpu().array_interface(self._view, self._loans)
+        return interface
+
+    @property
+    def __jax_array__(self) -> Callable[[], Array]:
+        # JAX would take `__cuda_array_interface__` next, and not keep the tensor's memory alive.
+        if self.device == CPU:
+            raise AttributeError("a tensor on the CPU has no __jax_array__")
+        return self._values
 
     def __dlpack__(self, **options: Any) -> Any:
         return elements.as_capsule(self._view, self._keys, options)

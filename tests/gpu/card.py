@@ -8,6 +8,7 @@ import bisect
 import collections
 import contextlib
 import ctypes
+import functools
 import itertools
 import threading
 import weakref
@@ -15,6 +16,8 @@ import weakref
 import numpy as np
 
 from tests.kernels.cuda.host import run_on_host
+
+PER_THREAD, RELAXED = 2, 2  # cudaStreamPerThread, and cudaStreamCaptureModeRelaxed
 
 
 def raw(start, nbytes):
@@ -66,6 +69,10 @@ class Card:
         self.calls = collections.Counter()
         self.fail_at = None  # the number of the copy that raises
         self.knows_all_memory = True
+        self.contexts = set()  # the GPUs on which a call has made one, which takes memory
+        self.captured = None  # the stream on which a graph is being captured
+        self._captured_is_blocking, self._violations = False, []
+        self._per_thread = []
         self._lock, self._local = threading.RLock(), threading.local()
         self._starts, self._blocks = [], {}
         self._pool = collections.defaultdict(list)
@@ -89,13 +96,46 @@ class Card:
         finally:
             self.select(before)
 
+    def touch(self):
+        """Count a call that needs a context, which CUDA makes if the current GPU has none."""
+        self.contexts.add(self.device)
+
+    def exchange_capture_mode(self, mode):
+        old, self._local.mode = getattr(self._local, "mode", 0), mode
+        return old
+
+    @contextlib.contextmanager
+    def capturing(self, queue, *, blocking=False):
+        """Capture an empty graph in the global mode, and fail if any thread spoils it."""
+        self.captured, self._captured_is_blocking = queue, blocking
+        try:
+            yield
+        finally:
+            self.captured = None
+        assert not self._violations
+
+    def is_captured(self, queue):
+        is_implicit = self._captured_is_blocking and not queue.ptr
+        return bool(self.captured) and (queue is self.captured or is_implicit)
+
+    def unsafe(self, call):
+        """Count a call that a capture forbids to every thread that is not in the relaxed mode."""
+        self.touch()
+        if self.captured and getattr(self._local, "mode", 0) != RELAXED:
+            self._violate(call)
+
+    def _violate(self, call):
+        self._violations.append(call)
+        raise RuntimeError(f"{call}: operation not permitted when stream is capturing")
+
     def current(self, framework):
         """Return this thread's stream for each device, which each framework keeps for itself."""
         return vars(self._local).setdefault(framework, {})
 
     def allocate(self, nbytes, pool, device=None):
         device, nbytes = self.device if device is None else device, max(nbytes, 1)
-        with self._lock:
+        with self._lock, self.selected(device):
+            self.unsafe("cudaMalloc")
             kept = sum(size for name, size in self.spare.items() if name != pool)
             if self.used[device] + kept + nbytes > self.capacity:
                 raise OutOfMemory(f"Out of memory allocating {nbytes:,} bytes")
@@ -125,6 +165,7 @@ class Card:
         return None
 
     def pin(self, nbytes):
+        self.unsafe("cudaHostAlloc")
         data = _aligned(nbytes)
         self.pinned[data.ctypes.data] = data
         return data
@@ -136,26 +177,44 @@ class Card:
 
     def queue(self, ptr):
         """Return a stream by its handle, which must belong to the current device."""
+        if ptr == PER_THREAD:
+            if self.device not in (own := self.current("default")):
+                own[self.device] = self.new_queue()
+                self._per_thread.append(own[self.device])
+            return own[self.device]
         return self._queues[self.device, ptr]
+
+    def _enter(self, queue):
+        """Keep the legacy stream and the threads' default streams in order with one another."""
+        if self.is_captured(queue):
+            self._violate("a use of the captured stream")
+        others = [] if queue.ptr else [q for q in self._per_thread if q.device == queue.device]
+        for other in [self._queues[queue.device, 0]] if queue in self._per_thread else others:
+            queue.work.append(functools.partial(other.drain, other.position()))
 
     def submit(self, queue, call):
         with self._lock:
+            self._enter(queue)
             queue.work.append(call)
 
     def record_event(self, queue):
         with self._lock:
+            self._enter(queue)
             return queue, queue.position()
 
     def wait_event(self, queue, event):
         self.submit(queue, lambda: event[0].drain(event[1]))
 
     def synchronize(self, queue):
-        with self._lock:
+        with self._lock, self.selected(queue.device):
+            self.unsafe("cudaStreamSynchronize")
+            self._enter(queue)
             queue.drain(queue.position())
 
     def synchronize_all(self):
-        for queue in list(self._queues.values()):
-            self.synchronize(queue)
+        with self._lock:
+            for queue in list(self._queues.values()):
+                queue.drain(queue.position())
 
     def pending(self):
         """Return how much work is still queued on streams other than the default ones."""

@@ -1,4 +1,7 @@
-"""Each test runs on simulated GPUs, and under the `gpu` marker on a real one."""
+"""Each test runs on simulated GPUs, and under the `gpu` marker on a real one.
+
+A real one runs it with pinned buffers of their real size, and again with small ones.
+"""
 
 import pytest
 
@@ -6,16 +9,23 @@ from tests.gpu.rigs import rig
 
 
 def _rigs(*kinds):
-    simulated = [pytest.param((False, kind), id=f"simulated-{kind}") for kind in kinds]
-    real = [pytest.param((True, kind), id=f"card-{kind}", marks=pytest.mark.gpu) for kind in kinds]
-    return simulated + real
+    return _simulated(*kinds) + _real(*kinds) + _real(*kinds, small=True)
+
+
+def _simulated(*kinds):
+    return [pytest.param((False, kind, True), id=f"simulated-{kind}") for kind in kinds]
+
+
+def _real(*kinds, small=False):
+    name = "card-{}-small" if small else "card-{}"
+    return [pytest.param((True, k, small), id=name.format(k), marks=pytest.mark.gpu) for k in kinds]
 
 
 def _fixture(params):
     @pytest.fixture(params=params)
     def fixture(request):
-        real, kind = request.param
-        with rig(real=real, with_cupy=kind == "cupy") as gpu:
+        real, kind, small = request.param
+        with rig(real=real, with_cupy=kind == "cupy", small=small) as gpu:
             yield gpu
 
     return fixture
@@ -24,6 +34,7 @@ def _fixture(params):
 gpu = _fixture(_rigs("cupy"))
 any_gpu = _fixture(_rigs("cupy", "torch"))
 gpu_without_cupy = _fixture(_rigs("torch"))
-simulated = _fixture(_rigs("cupy", "torch")[:2])
-simulated_cupy = _fixture(_rigs("cupy")[:1])
-card = _fixture(_rigs("cupy", "torch")[2:])
+simulated = _fixture(_simulated("cupy", "torch"))
+simulated_cupy = _fixture(_simulated("cupy"))
+card = _fixture(_real("cupy", "torch"))
+card_cupy = _fixture(_real("cupy"))

@@ -4,7 +4,7 @@ import types
 
 import numpy as np
 
-from tests.gpu.card import OutOfMemory, raw
+from tests.gpu.card import PER_THREAD, OutOfMemory, raw
 
 
 class CUDARuntimeError(RuntimeError):
@@ -15,11 +15,11 @@ class Runtime:
     """`cupy.cuda.runtime`. A test compares these names and arguments with the real ones."""
 
     CUDARuntimeError = CUDARuntimeError
-    hostAllocPortable = streamNonBlocking = memcpyHostToDevice = 1
+    hostAllocPortable = memcpyHostToDevice = 1
     memcpyDeviceToHost, memcpyDeviceToDevice = 2, 3
 
     def __init__(self, card):
-        self._card, self._events = card, {}
+        self._card, self._events, self._blocks = card, {}, {}
 
     def getDeviceCount(self):
         return 2
@@ -29,6 +29,19 @@ class Runtime:
 
     def setDevice(self, device):
         self._card.select(device)
+        self._card.touch()
+
+    def malloc(self, size):
+        try:
+            block = self._card.allocate(size, None)
+        except OutOfMemory:
+            raise CUDARuntimeError("cudaErrorMemoryAllocation: out of memory") from None
+        self._blocks[block.ptr] = block
+        return block.ptr
+
+    def free(self, ptr):
+        self._card.unsafe("cudaFree")
+        del self._blocks[ptr]
 
     def memGetInfo(self):
         return self._card.capacity - self._card.used[self._card.device], self._card.capacity
@@ -37,10 +50,8 @@ class Runtime:
         return self._card.pin(size).ctypes.data
 
     def freeHost(self, ptr):
+        self._card.unsafe("cudaFreeHost")
         del self._card.pinned[ptr]
-
-    def streamCreateWithFlags(self, flags):
-        return self._card.new_queue().ptr
 
     def streamSynchronize(self, stream):
         self._card.synchronize(self._card.queue(stream))
@@ -68,12 +79,12 @@ def build(card):
             self.ptr = card.new_queue().ptr if ptr is None else ptr
 
         def __enter__(self):
-            self._before = get_current_stream()
+            card.current("before").setdefault(self, []).append(get_current_stream())
             card.current("cupy")[card.device] = self
             return self
 
         def __exit__(self, *_):
-            card.current("cupy")[card.device] = self._before
+            card.current("cupy")[card.device] = card.current("before")[self].pop()
 
     def get_current_stream(device_id=-1):
         return card.current("cupy").get(card.device if device_id < 0 else device_id, null)
@@ -84,6 +95,9 @@ def build(card):
     class Event:
         def __init__(self, *, disable_timing):
             self.ptr = id(self)
+
+        def __del__(self):
+            card.touch()
 
     class Device:
         __module__ = "cupy.cuda.device"
@@ -108,12 +122,6 @@ def build(card):
 
     def alloc(size):
         return MemoryPointer(card.allocate(size, "cupy"), 0)
-
-    def Memory(size):
-        try:
-            return card.allocate(size, None)
-        except OutOfMemory:
-            raise CUDARuntimeError("cudaErrorMemoryAllocation: out of memory") from None
 
     class ndarray:
         def __init__(self, shape, dtype, memptr=None, strides=None):
@@ -174,7 +182,7 @@ def build(card):
             self._code = code
 
         def compile(self):
-            pass
+            card.unsafe("cuModuleLoadData")
 
         def __call__(self, grid, block, args, *, shared_mem, stream):
             *pointers, params = args
@@ -183,7 +191,7 @@ def build(card):
             queue = card.queue(stream.ptr)
             card.launch(queue, self._code, *sizes, *map(int, pointers), params.tobytes())
 
-    null = Stream(ptr=0)
+    null, Stream.ptds = Stream(ptr=0), Stream(ptr=PER_THREAD)
     cupy = types.ModuleType("cupy")
     vars(cupy).update(ndarray=ndarray, asarray=asarray, RawKernel=RawKernel)
     pool = types.SimpleNamespace(free_all_blocks=lambda: card.spare.update(cupy=0))
@@ -191,7 +199,6 @@ def build(card):
     cupy.cuda = types.SimpleNamespace(
         runtime=Runtime(card),
         compiler=types.SimpleNamespace(CompileException=SyntaxError),
-        Memory=Memory,
         **{kind.__name__: kind for kind in (Stream, Event, Device, UnownedMemory, MemoryPointer)},
         alloc=alloc,
         get_current_stream=get_current_stream,

@@ -4,6 +4,9 @@ Copies and fills are queued on torch's current stream. Arithmetic is not, so tes
 """
 
 import contextlib
+import functools
+import itertools
+import types
 
 import numpy as np
 import torch
@@ -62,16 +65,20 @@ def install(card, patch):
         if not hasattr(value, "__cuda_array_interface__") or isinstance(value, torch.Tensor):
             return as_tensor(value, *more, **options)
         fields = value.__cuda_array_interface__
-        start, (nbytes,) = fields["data"][0], fields["shape"]
-        assert type(start) is type(nbytes) is int  # torch takes no NumPy integer here
-        assert fields["typestr"] == "|u1" and card.device_at(start, nbytes) == gpu(
-            options["device"]
-        )
-        return over(start, nbytes, value)
+        start, shape = fields["data"][0], fields["shape"]
+        assert {*map(type, (start, *shape))} == {int}  # torch takes no NumPy integer here
+        host = np.asarray(types.SimpleNamespace(__array_interface__=fields, owner=value))
+        first, stop = np.lib.array_utils.byte_bounds(host)
+        assert card.device_at(first, stop - first) == gpu(options["device"])
+        return torch.from_numpy(host)
+
+    @functools.cache
+    def pool_of(index):
+        return itertools.cycle([card.new_queue(index) for _ in range(32)])
 
     class Stream:
-        def __init__(self, device=None, queue=None):
-            self.queue = queue or card.new_queue(gpu(device))
+        def __init__(self, *, queue=None):
+            self.queue = queue or next(pool_of(card.device))
             self.cuda_stream = self.queue.ptr
 
         def record_event(self):
@@ -83,9 +90,12 @@ def install(card, patch):
         def synchronize(self):
             card.synchronize(self.queue)
 
-    def default_stream(device):
+    def from_external(data_ptr, device):
         with card.selected(device):
-            return Stream(queue=card.queue(0))
+            return Stream(queue=card.queue(data_ptr))
+
+    def default_stream(device):
+        return from_external(0, device)
 
     def current_stream(device=None):
         device = card.device if device is None else device
@@ -164,6 +174,7 @@ def install(card, patch):
         "mem_get_info": lambda: (card.capacity - card.used[card.device], card.capacity),
         "current_stream": current_stream,
         "default_stream": default_stream,
+        "get_stream_from_external": from_external,
         "stream": on_stream,
         "Stream": Stream,
         "synchronize": card.synchronize_all,

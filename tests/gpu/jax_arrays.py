@@ -4,6 +4,7 @@ Without a card, JAX's CPU arrays pass for a simulated GPU's, which still checks 
 """
 
 import io
+import os
 import sys
 from types import SimpleNamespace
 
@@ -54,6 +55,32 @@ def check(gpu, platform):
     np.testing.assert_array_equal(mm.repack(first["large"], "ba", device="cuda"), tree(0)["large"])
 
 
+def check_a_tensor_is_copied(platform):
+    """JAX would share its memory through `__cuda_array_interface__`, and not keep it alive."""
+    values = tree(0)["large"]
+    tensor = mm.repack(values, device="cuda")
+    arrays = {"whole": jax.numpy.asarray(tensor), "part": jax.numpy.asarray(tensor[:, ::2])}
+    mm.transfer(np.zeros_like(values), tensor)
+    np.asarray(tensor)
+    assert_same(arrays, {"whole": values, "part": values[:, ::2]}, platform)
+
+
+def check_without_a_cpu(platform):
+    data = saved({"tree": jax.device_put(tree(0)), "key": jax.random.key(3)})
+    loaded = mm.load(io.BytesIO(data))
+    assert_same(loaded["tree"], tree(0), platform)
+    assert loaded["key"] == jax.random.key(3)
+
+
+def without_cpu(find):
+    def call(*arguments, **options):
+        if "cpu" in (*arguments, *options.values()):
+            raise RuntimeError("Unknown backend cpu. Available backends are ['cuda']")
+        return find(*arguments, **options)
+
+    return call
+
+
 def check_offloading():
     def placed(kind):
         sharding = SimpleNamespace(device_set=[SimpleNamespace(platform="gpu")], memory_kind=kind)
@@ -63,14 +90,25 @@ def check_offloading():
 
 
 def main(real):
+    if os.environ.get("JAX_PLATFORMS") == "cuda":
+        check_without_a_cpu("gpu")
+        return
     check_offloading()
-    with rig(real=real, with_cupy=True) as gpu, pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("devices", "local_devices"):
+            patch.setattr(jax, name, without_cpu(getattr(jax, name)))
+        check_without_a_cpu("gpu" if real else "cpu")
+    with (
+        rig(real=real, with_cupy=True, small=not real) as gpu,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         if not real:
             gpu.card.knows_all_memory = False
             for module in ("interop.detect", "state.adapters.jax"):
                 patch.setattr(f"mmstore.{module}.is_jax_on_gpu", lambda _: True)
             patch.setattr("mmstore.interop.jax.jax_device", lambda _: jax.devices("cpu")[0])
         check(gpu, "gpu" if real else "cpu")
+        check_a_tensor_is_copied("gpu" if real else "cpu")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Setting up the GPUs that a test runs on: simulated ones, or a real card."""
 
 import contextlib
+import functools
 import gc
 import sys
 from types import SimpleNamespace
@@ -8,10 +9,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from mmstore.buffers import cuda
 from mmstore.copy import pinned, write
-from mmstore.cuda import driver
+from mmstore.cuda import driver, libcuda
 from mmstore.native import records
-from tests.gpu import fake_cupy, fake_torch
+from mmstore.system import backend, nvidia
+from tests.gpu import fake_cupy, fake_libcuda, fake_torch
 from tests.gpu.card import Card
 from tests.kernels.cuda.host import require_compiler
 
@@ -19,14 +22,25 @@ CAPACITY = 64 << 10  # so that small tensors take many pinned buffers, and each 
 
 
 def _forget():
+    pinned.POOL.__init__()
+    cuda._held_back.clear()
     for cached in (driver.driver, driver.cupy_driver):
         cached.cache_clear()
-    pinned.POOL.__init__()
+    driver._last_named = None
+
+
+def _plug_in(library, patch):
+    patch.setattr(nvidia, "load_libcuda", lambda: library)
+    for name in ("_library", "_primary_context"):
+        patch.setattr(libcuda, name, functools.cache(getattr(libcuda, name).__wrapped__))
 
 
 @contextlib.contextmanager
-def rig(*, real, with_cupy):
-    """Give `cupy` and the simulated `card`, either of which may be `None`, and the GPU `count`."""
+def rig(*, real, with_cupy, small):
+    """Give `cupy` and the simulated `card`, either of which may be `None`, and the GPU `count`.
+
+    If `small`, pinned buffers hold `CAPACITY` bytes, and not what they do in the product.
+    """
     with pytest.MonkeyPatch.context() as patch:
         if real and not torch.cuda.is_available():
             pytest.skip("there is no GPU")
@@ -38,9 +52,11 @@ def rig(*, real, with_cupy):
         patch.setitem(sys.modules, "cupy", cupy)  # `None` makes importing it fail
         if not real:
             fake_torch.install(card, patch)
-        patch.setattr(pinned, "CAPACITY", CAPACITY)
-        patch.setattr(write, "CHUNK", CAPACITY)
-        patch.setattr(records, "BLOCK", CAPACITY)
+            _plug_in(fake_libcuda.build(card), patch)
+        if small:
+            patch.setattr(pinned, "CAPACITY", CAPACITY)
+            patch.setattr(write, "CHUNK", CAPACITY)
+            patch.setattr(records, "BLOCK", CAPACITY)
         _forget()
         try:
             yield SimpleNamespace(cupy=cupy, card=card, count=torch.cuda.device_count())
@@ -51,6 +67,12 @@ def rig(*, real, with_cupy):
 def keep_busy():
     """Hold up torch's current stream on a real card, as the simulated ones always are."""
     torch.cuda._sleep(200_000_000)
+
+
+def many_threads(monkeypatch):
+    """Give a transfer the workers that it would have on a large machine."""
+    monkeypatch.setattr(type(backend), "cpu_count", lambda _: 16)
+    monkeypatch.delenv("MMSTORE_THREADS", raising=False)
 
 
 def used(gpu):

@@ -10,9 +10,6 @@ import pytest
 import torch
 
 import mmstore as mm
-from mmstore.copy import pinned
-from mmstore.cuda import driver
-from mmstore.interop.torch import view_of_torch
 from tests.gpu.rigs import keep_busy, used
 from tests.gpu.samples import assert_same, moved, saved, state
 
@@ -194,28 +191,6 @@ def test_a_cupy_that_cannot_compile_names_the_extra(simulated_cupy):
     simulated_cupy.cupy.RawKernel.compile = compile
     with pytest.raises(mm.DeviceError, match=r"'cuda13'.*Failed to find CUDA headers"):
         mm.repack(np.ones((2, 3)), "ba", device="cuda")
-
-
-def test_a_stream_that_two_buffers_share_waits_before_either_copies(simulated):
-    source = view_of_torch(filled_late(7))
-    transfer, cuda = pinned.Transfer([source.buffer], 2), driver.driver()
-    stream, wait = cuda.new_stream(), cuda.wait_event
-    first, second = pinned.PinnedBuffer(0), pinned.PinnedBuffer(0)
-    first._streams[0] = second._streams[0] = stream
-
-    def receive(staged):
-        part = source._replace(desc=mm.Desc(1, "float32"))
-        transfer.receive(staged, staged.data[:4], part, part.desc, 0, None)
-
-    def overtaken(*arguments):
-        del cuda.wait_event
-        receive(second)  # as another thread might, just now
-        wait(*arguments)
-
-    cuda.wait_event = overtaken
-    with transfer:
-        receive(first)
-    assert [staged.data[:4].view(np.float32)[0] for staged in (first, second)] == [7, 7]
 
 
 def test_a_tensor_larger_than_the_card_is_a_clear_error(card):

@@ -5,7 +5,6 @@ import os
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 
 import mmstore as mm
@@ -57,17 +56,19 @@ def test_load_into_fills_in_place(any_gpu, path, source):
         options = {"at": "best"}
     elif source == "safetensors":
         del expected["complex"], target["complex"], pointers[5]
-        safetensors.torch.save_file({n: t.contiguous() for n, t in expected.items()}, path)
+        safetensors = pytest.importorskip("safetensors.torch")
+        safetensors.save_file({n: t.contiguous() for n, t in expected.items()}, path)
     assert mm.load(file, into=target, **options) is target
     assert [tensor.data_ptr() for tensor in target.values()] == pointers
     assert_same(target, expected)
 
 
 def test_safetensors_go_to_the_gpu_and_come_back(any_gpu, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
     path, expected = tmp_path / "model.safetensors", state()
     del expected["complex"]
     mm.save(moved(expected), path)
-    assert_same({n: safetensors.torch.load_file(path)[n] for n in expected}, expected)
+    assert_same({n: safetensors.load_file(path)[n] for n in expected}, expected)
     assert_same(mm.load(path, device="cuda", framework="torch"), expected)
 
 
@@ -168,7 +169,7 @@ def test_only_an_uncached_file_is_read_directly(any_gpu, path, monkeypatch, form
     assert not any(direct)
     monkeypatch.setattr(readahead, "_is_cached", lambda *_: False)
     assert_same(mm.load(path, device="cuda", framework="torch"), expected)
-    assert sum(direct) >= expected["large"].nbytes // CAPACITY
+    assert sum(direct) >= max(1, expected["large"].nbytes // pinned.CAPACITY)
 
 
 def test_arrays_without_a_framework_are_cupys(gpu, path):
