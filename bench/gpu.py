@@ -1,7 +1,7 @@
 """Files to a GPU and back beside the other loaders, and repacking beside torch and CuPy.
 
-It needs a card, CuPy and a CUDA build of torch. fastsafetensors and InstantTensor take part if
-they are installed.
+It needs a card, CuPy and a CUDA build of torch. safetensors, fastsafetensors and InstantTensor take
+part if they are installed.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import mmstore as mm
@@ -82,7 +83,6 @@ def _memory(state: dict, folder: Path) -> None:
 
 
 def _saves(state: dict, folder: Path, nbytes: int, rounds: int) -> None:
-    import safetensors.torch
     import torch
 
     def synced(save: Callable[[dict, Path], None]) -> Callable[[Path, bool], None]:
@@ -90,10 +90,14 @@ def _saves(state: dict, folder: Path, nbytes: int, rounds: int) -> None:
 
     savers = {
         _NATIVE: lambda path, sync: mm.save(state, path, sync=sync),
-        _SAFE: synced(safetensors.torch.save_file),
         _TORCH: synced(torch.save),
     }
-    columns = ["Work", "mmstore", "safetensors", "torch", "vs safetensors"]
+    columns = ["Work", "mmstore", "torch"]
+    if safetensors := _safetensors():
+        savers[_SAFE] = synced(safetensors.save_file)
+        columns += ["safetensors", "vs safetensors"]
+    else:
+        mm.save(state, folder / _SAFE)  # for the loaders
     table = report.Table("GPU to file", columns, note="In GB/s.")
     for sync in (False, True):
         times: dict[str, list[float]] = {name: [] for name in savers}
@@ -103,14 +107,19 @@ def _saves(state: dict, folder: Path, nbytes: int, rounds: int) -> None:
                 os.sync()
                 times[name].append(_seconds(lambda: save(path, sync))[0])  # noqa: B023
         rates = [nbytes / statistics.median(times[name]) / 1e9 for name in savers]
-        work, ratio = "synced" if sync else "no sync", rates[0] / rates[1]
-        table.row(work.capitalize(), *(f"{rate:.2f}" for rate in (*rates, ratio)))
-        report.at_least(f"GPU to file, {work}, against safetensors", ratio, 2.5 if sync else 4)
+        work = "synced" if sync else "no sync"
+        if safetensors:
+            rates.append(ratio := rates[0] / rates[2])
+            report.at_least(f"GPU to file, {work}, against safetensors", ratio, 2.5 if sync else 4)
+        table.row(work.capitalize(), *(f"{rate:.2f}" for rate in rates))
+
+
+def _safetensors() -> Any:
+    return importlib.util.find_spec("safetensors") and importlib.import_module("safetensors.torch")
 
 
 def _loaders(target: dict | None) -> dict[str, tuple[str, Callable[[str], dict]]]:
     """Return the file and the call of each contender. The peers' names do not say mmstore."""
-    import safetensors.torch
     import torch
 
     loaders = {
@@ -120,9 +129,10 @@ def _loaders(target: dict | None) -> dict[str, tuple[str, Callable[[str], dict]]
             _SAFE,
             lambda p: mm.load(p, device="cuda", framework="torch"),
         ),
-        "safetensors": (_SAFE, lambda p: safetensors.torch.load_file(p, device="cuda")),
         "torch.load": (_TORCH, lambda p: torch.load(p, mmap=True, map_location="cuda")),
     }
+    if safetensors := _safetensors():
+        loaders["safetensors"] = _SAFE, lambda p: safetensors.load_file(p, device="cuda")
     if target:
         loaders["mmstore, verified, `into`"] = _NATIVE, lambda p: mm.load(p, into=target)
     if importlib.util.find_spec("fastsafetensors"):

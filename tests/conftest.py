@@ -1,4 +1,5 @@
 import os
+import re
 from unittest import mock
 
 import ml_dtypes  # noqa: F401  # tests give NumPy the names of its dtypes
@@ -24,6 +25,23 @@ if systems.WINDOWS:
 # Scripts: importing these would start JAX or a distributed job.
 collect_ignore = ["state/frameworks.py", "formats/frameworks.py", "gpu/jax_arrays.py", "data"]
 collect_ignore += ["doubles"]  # which only Linux can import
+
+_USES_A_CARD = re.compile(r"mark\.gpu|\bprepare(_cast|_cuda)?\b")  # in tests/kernels
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "gpu":
+        config.option.doctestmodules = False  # which would import all of mmstore, Zarr's part too
+
+
+def pytest_ignore_collect(collection_path, config):
+    """With `-m gpu`, import only files with such tests, since a GPU machine may lack packages."""
+    if config.option.markexpr != "gpu":
+        return None
+    folder = collection_path.relative_to(config.rootpath).parts[:2]
+    if folder == ("tests", "kernels") and collection_path.suffix == ".py":
+        return not _USES_A_CARD.search(collection_path.read_text("utf-8")) or None
+    return folder not in [("tests",), ("tests", "gpu"), ("tests", "kernels")] or None
 
 
 def pytest_runtest_setup(item):

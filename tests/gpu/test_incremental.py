@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import mmstore as mm
-from tests.checkpoints.tuning import born
 
 
 @pytest.mark.parametrize("wait", [True, False])
@@ -16,5 +15,6 @@ def test_frozen_weights_on_a_gpu_are_stored_once(simulated_cupy, tmp_path, wait)
             checkpoints.save(step, state, wait=wait)
         fresh = {"frozen": torch.zeros_like(frozen.T).to("cuda"), "adapter": state["adapter"]}
         assert checkpoints.restore(fresh, 1) == 1
-    assert born(tmp_path) == [1] and (tmp_path / "step-000000000002.mms").stat().st_size < 20_000
+    assert [int(base.name[5:17]) for base in tmp_path.glob("base-*")] == [1]
+    assert (tmp_path / "step-000000000002.mms").stat().st_size < 20_000
     assert torch.equal(fresh["frozen"].cpu(), frozen.T) and fresh["adapter"].cpu()[0] == 1
