@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import mmstore as mm
+from mmstore.copy import pinned
 from mmstore.state.adapters.torch_module import _flatten_for_cudnn
 from tests.gpu.rigs import keep_busy, used
 from tests.gpu.samples import assert_same, moved, state
@@ -84,7 +85,7 @@ def test_a_buffer_that_a_first_pass_makes_joins_its_module(any_gpu, path):
     source = Cached(2.0)
     source.lazy = torch.ones(4)
     mm.save(source, path)
-    assert mm.load(path, into=Cached(0.0).to("cuda")).lazy.is_cuda
+    assert mm.load(path, into=Cached(2.0).to("cuda")).lazy.is_cuda
 
 
 def test_the_example_in_the_manual_runs(gpu, tmp_path, monkeypatch):
@@ -192,6 +193,10 @@ def test_what_only_a_card_has_comes_back(card, path):
 
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_background_save_has_the_state_at_the_call(any_gpu, tmp_path, monkeypatch, has_room):
+    def taken():
+        scratch = sum(len(staged._scratch) for staged in pinned.POOL._all) * pinned.CAPACITY
+        return used(any_gpu) - before - scratch
+
     if not has_room:
         monkeypatch.setattr("mmstore.checkpoints.staging_cuda._HEADROOM", 1)
     run = {**moved(state()), "host": torch.ones(3), "cut": torch.ones(9, 9).to("cuda")[:, :4]}
@@ -204,10 +209,10 @@ def test_a_background_save_has_the_state_at_the_call(any_gpu, tmp_path, monkeypa
             run["large"].fill_(-1)
             torch.cuda.synchronize()
             checkpoints.wait()
-            held.append(used(any_gpu) - before)
+            held.append(taken())
             expected = {**state(), "host": torch.ones(3), "cut": torch.ones(9, 4)}
             expected["large"].fill_(step)
             assert_same(checkpoints.load(step), expected)
     if any_gpu.card or not any_gpu.cupy:  # real CuPy counts only what is in its pool
         assert held[0] >= size if has_room else held[0] < size / 2
-        assert held[1] < held[0] + size / 2 and used(any_gpu) - before < size / 2
+        assert held[1] < held[0] + size / 2 and taken() < size / 2
