@@ -115,7 +115,7 @@ class RestorePlan:
         ungroups: bool = False,
     ) -> None:
         self.items = contents.table.take(range(len(contents.items)))
-        self._descs = Descs(self.items, device, ungroups)
+        self._descs = Descs(self.items, device, ungroups, contents)
         self.states: list[tuple[Any, State, Path]] = []
         self._source, self._rewind, self._targets = contents.name, rewind, targets
         self._forms = forms.Forms(self.items, targets)
@@ -150,8 +150,11 @@ class RestorePlan:
             immutable = [path for _, state, path in self.states if state.foreign and state.copies]
             self._assignment.problems += self._repeats.settle(self._assignment.tied(), immutable)
         self.refusals, self.unmatched = self._assignment.refusals, self._assignment.unmatched
+        self.cause = self._assignment.cause
         if not renaming and not (match := self.differences()):
-            raise self.refusals[0] if self.refusals else as_error(match)
+            if self.refusals:
+                raise self.refusals[0]
+            raise as_error(match) from self.cause
         self.skipped, self.attributes = self._assignment.skipped, self._assignment.attributes()
         self.dests, self.fresh = self._assignment.pairs, self._assignment.fresh
         self.devices, self.loaded = self._new.devices, self._assignment.loaded

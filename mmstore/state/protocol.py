@@ -4,13 +4,13 @@ from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Se
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from mmstore.contents.table import Table
+from mmstore.contents.table import Contents, Table
 from mmstore.contents.tree import (
     Node,
     Path,
     label,
 )
-from mmstore.errors import MismatchError
+from mmstore.errors import Error, MismatchError
 from mmstore.interop.torch import is_ordinary_torch
 from mmstore.layout.desc import Desc
 
@@ -19,15 +19,26 @@ from mmstore.layout.desc import Desc
 class Descs:
     """Describes each of the `items` of a source, by name. Meta tensors get memory on `device`.
 
-    With `ungroups`, grouped weights may take the shapes of their targets.
+    With `ungroups`, grouped weights may take the shapes of their targets. `source` is what
+    the items were taken from.
     """
 
     items: Table
     device: str = "cpu"
     ungroups: bool = False
+    source: Contents | None = None
 
     def __call__(self, name: str) -> Desc:
         return self.items.desc(name)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the source is a channel whose bytes have not been received."""
+        return bool(self.source and self.source.receive)
+
+
+class NotReceivedError(Error):
+    """A match depends on values that are still in a channel. Receive them, and match again."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -68,6 +79,7 @@ class Verdict(NamedTuple):
     unexpected: Sequence[str]  # keys that count as extra, though `restore` is given them
     mismatched: Sequence[tuple[str, str]]  # each a key, and what is wrong with it
     apart: Sequence[str]  # tensors to make anew, even if the source ties them to one that is filled
+    cause: Exception | None = None  # what its code raised in a dry run
 
 
 class State(NamedTuple):

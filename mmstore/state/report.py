@@ -20,6 +20,12 @@ class Match:
         mismatched: The names that both have, and that cannot be loaded.
         reasons: Why, for each of `mismatched` and some of the others.
         remedy: What to do, with the `root`, `rename` and `exclude` that would load the file.
+
+    >>> import mmstore as mm, numpy as np
+    >>> mm.save({"weight": np.ones(2), "bias": np.ones(1)}, "net.mms")
+    >>> found = mm.match("net.mms", {"weight": np.zeros(3)})
+    >>> bool(found), found.unexpected, found.mismatched
+    (False, ['bias'], ['weight'])
     """
 
     source: str
@@ -58,7 +64,8 @@ def _text(match: Match, verdict: str) -> str:
     if rest := [name for _, names in groups[_LINES:] for name in names]:
         lines.append(f"different too: {summary(rest)}")
     sides = {"missing from the source": match.missing, "extra in the source": match.unexpected}
-    lines += [f"{side}: {summary(names, match.reasons)}" for side, names in sides.items() if names]
+    notes = {name: match.reasons[name] for name in match.reasons.keys() - set(match.mismatched)}
+    lines += [f"{side}: {summary(names, notes)}" for side, names in sides.items() if names]
     return "\n  ".join([f"{match.source} {verdict}:", *lines]) + f"\n{match.remedy}".rstrip()
 
 

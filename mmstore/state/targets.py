@@ -166,6 +166,7 @@ class Assignment:
         self.extra: list[str] = []
         self.notes: dict[str, str] = {}  # on some of those that are missing or extra
         self.refusals: list[Error] = []  # for the problems that have an error of their own
+        self.cause: Exception | None = None  # of one of the problems
         self.skipped: list[str] = []  # saved tensors that have a place, and do not get there
         self._attributes: set[Destination] = set()
         self._replaceable: set[Destination] = set()
@@ -196,6 +197,7 @@ class Assignment:
         self.extra += [label((*path, key)) for key in verdict.unexpected]
         self.problems += [(label((*path, key)), text) for key, text in verdict.mismatched]
         self._apart.update(verdict.apart)
+        self.cause = self.cause or verdict.cause
 
     def attributes(self) -> list[Pair]:
         """Return those of `pairs` that were reached through an object's attribute."""
@@ -292,7 +294,12 @@ class Assignment:
         # The parts of a quantized tensor that differs have been reported with it.
         extra = [name for name in extra if name.rpartition("/")[0] not in reasons]
         remedy = "Build the target like the source"
-        if self.is_unrelated():
+        if self.cause:
+            remedy = (
+                "These are the names before any hook has run. Correct the code that raised, or "
+                "give it a source that it takes"
+            )
+        elif self.is_unrelated():
             remedy = (
                 "No name matches. Nest the target as the source is, as in {'model': model} "
                 "if its names start with 'model/', or else pass the bare model"

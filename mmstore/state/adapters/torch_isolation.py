@@ -13,6 +13,7 @@ from mmstore.state.adapters import objects, torch_subclass
 _MUTABLE = (dict, list, set, collections.deque)
 # Of containers in an attribute. Deeper ones would be a data set, which is slow to walk.
 _DEPTH = 4
+_EXPORTS = {"tolist", "numpy", "__array__", "__dlpack__"}
 
 
 class WriteGuard:
@@ -32,9 +33,14 @@ class WriteGuard:
         self._is_blank.update(dict.fromkeys(_storages(tensor), is_blank))
         return tensor
 
-    def watching(self) -> Any:
-        """Return the context in which this is in force."""
-        return _mode_class()(self._dispatch)
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Give the context in which this is in force."""
+        with _mode_class()(self._dispatch), _export_mode_class()(self._note_export):
+            yield
+
+    def _note_export(self, tensor: Any) -> None:
+        self.has_decided_by_blank |= any(map(self._is_blank.get, _storages(tensor)))
 
     def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         torch, positional, named, written = import_torch(), list(args), dict(kwargs), []
@@ -98,6 +104,24 @@ def _mode_class() -> Any:
 
         def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             return self._dispatch(op, args, kwargs or {})
+
+    return Mode
+
+
+@functools.cache
+def _export_mode_class() -> Any:
+    """Return a mode that sees values leave torch, which they do through no operator."""
+    base: Any = import_torch().overrides.TorchFunctionMode
+
+    class Mode(base):  # type: ignore[misc]
+        def __init__(self, note: Any) -> None:
+            super().__init__()
+            self._note = note
+
+        def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if getattr(call, "__name__", None) in _EXPORTS:
+                self._note(args[0])
+            return call(*args, **(kwargs or {}))
 
     return Mode
 

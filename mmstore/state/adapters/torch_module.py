@@ -181,7 +181,7 @@ def _to_load(
     problems = misgrouped + four_bit.problems + upgrades.problems
     return state._replace(
         restore=restore,
-        verdict=Verdict(upgrades.unexpected, problems, apart),
+        verdict=Verdict(upgrades.unexpected, problems, apart, upgrades.cause),
         objections=objections,
         saved=saved,
         device=common_device(params),

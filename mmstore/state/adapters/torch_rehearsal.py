@@ -11,6 +11,7 @@ import functools
 import itertools
 import math
 import re
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -21,7 +22,9 @@ from mmstore.buffers.base import View
 from mmstore.buffers.lazy import StreamBuffer
 from mmstore.contents.quantized import is_subclass
 from mmstore.contents.scalars import Scalar
+from mmstore.contents.select import only
 from mmstore.contents.tree import Decoder, MappingNode, Node, Path, SequenceNode
+from mmstore.copy.read import fetch
 from mmstore.copy.run import converted
 from mmstore.errors import Error
 from mmstore.interop.torch import as_torch, is_torch, torch_dtype
@@ -33,7 +36,7 @@ from mmstore.state.adapters.torch_config import join, unwrapped
 from mmstore.state.adapters.torch_hooks import is_dense
 from mmstore.state.adapters.torch_isolation import WriteGuard, restoring
 from mmstore.state.adapters.torch_tensors import build_tensor
-from mmstore.state.protocol import Descs
+from mmstore.state.protocol import Descs, NotReceivedError
 
 _TINY = 4096  # bytes
 _ERRORS = "Error(s) in loading state_dict"
@@ -48,6 +51,13 @@ class Outcome(NamedTuple):
     written: set[str]
 
 
+class Failure(NamedTuple):
+    """The `error` that the code of the module at `prefix` has raised."""
+
+    error: Exception
+    prefix: str
+
+
 def tensor_of(view: View) -> Any:
     """Return a new torch tensor with the values of `view`."""
     view = converted(view, Desc(view.desc.shape, native_order(view.desc.dtype)))
@@ -58,7 +68,7 @@ def peek(descs: Descs, name: str, limit: float = _TINY) -> Any:
     """Return a saved tensor, unverified, if it has up to `limit` bytes and can be read early."""
     view = descs.items[name].view
     nbytes = math.prod(view.desc.shape) * view.desc.dtype.itemsize  # of a broadcast too
-    if nbytes <= limit and not isinstance(view.buffer, StreamBuffer):
+    if nbytes <= limit and not (descs.is_awaited and isinstance(view.buffer, StreamBuffer)):
         with suppress(Error):  # which the load will meet again
             return tensor_of(view)
     return None
@@ -84,11 +94,13 @@ class _StandIns:
 
     def __init__(self, limit: float) -> None:
         self.guard, self._limit = WriteGuard(), limit
+        self.read: set[str] = set()  # the saved tensors that have their values
         self._zeros = collections.defaultdict[object, _Zeros](_Zeros)
 
     def saved(self, descs: Descs, name: str) -> Any:
         """Return one for a tensor of the source."""
         if (tensor := peek(descs, name, self._limit)) is not None:
+            self.read.add(name)
             return self.guard.adopt(tensor)
         return self._blank("source", descs(name).shape, torch_dtype(descs(name).dtype))
 
@@ -143,19 +155,24 @@ def rehearse(
     metadata: Any,
     descs: Descs,
     packages: frozenset[str],
-) -> Outcome | None:
-    """Return what loading `entries` would give, or `None` if the module's code raises.
+) -> Outcome | Failure | None:
+    """Return what loading `entries` would give, or `None` if the trial tells nothing.
 
     Only the modules whose keys start with a prefix in `scope` take part, and those above them.
     """
 
-    def run(stand_ins: _StandIns) -> Outcome | None:
+    def run(stand_ins: _StandIns) -> Outcome | Failure | None:
         decoder = _Entries(functools.partial(stand_ins.saved, descs), packages)
         return _trial(modules, scope, lambda: _state(entries, metadata, decoder), stand_ins)
 
-    outcome, guard = run(first := _StandIns(_TINY)), first.guard
-    if guard.has_decided_by_blank or (outcome is None and guard.has_used_blank):
-        return run(_StandIns(math.inf))
+    outcome, guard = run(stand_ins := _StandIns(_TINY)), stand_ins.guard
+    if guard.has_decided_by_blank or (guard.has_used_blank and not isinstance(outcome, Outcome)):
+        del outcome  # a traceback refers to this frame, and would hold the target in a cycle
+        if descs.is_awaited:
+            raise NotReceivedError("a load hook needs values that have not been received")
+        outcome = run(stand_ins := _StandIns(math.inf))
+    if isinstance(outcome, Failure) and descs.source and not descs.is_awaited:
+        fetch(only(descs.source, stand_ins.read))  # the true cause may be damage
     return outcome
 
 
@@ -168,7 +185,7 @@ def _state(entries: Mapping[str, Node], metadata: Any, decoder: Decoder) -> Any:
 
 def _trial(
     modules: dict[str, Any], scope: tuple[str, ...], state: Callable[[], Any], stand_ins: _StandIns
-) -> Outcome | None:
+) -> Outcome | Failure | None:
     torch, root = import_torch(), modules[""]
     prefixes = {path: join(unwrapped(path), "") for path in modules}
     inside = {path: m for path, m in modules.items() if prefixes[path].startswith(scope)}
@@ -181,6 +198,7 @@ def _trial(
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(restoring(modules, active))
+        is_loading = False
         try:
             for module in {id(module): module for module in modules.values()}.values():
                 hooks = module._load_state_dict_post_hooks
@@ -192,16 +210,32 @@ def _trial(
             written, given = _put_stand_ins(inside, prefixes, stand_ins), state()
             root.register_load_state_dict_post_hook(lambda _, keys: results.append(keys))
             with stand_ins.guard.watching():
+                is_loading = True
                 returned = root.load_state_dict(given, strict=False)
             results += [returned] if hasattr(returned, "missing_keys") else []
         except Exception as error:  # the module's own code, which may raise anything
             if not (results and str(error).startswith(_ERRORS)):
-                return None
+                return _failure(error) if is_loading else None
             errors = str(error).split("\n\t")[1:]
         if not results:  # an override that does all the work itself
             return None
         missing, unexpected = ({k for k in keys if k.startswith(scope)} for keys in results[-1])
         return Outcome(missing, unexpected, errors, written())
+
+
+def _failure(error: Exception) -> Failure | None:
+    """Return `error` with its place, unless the names and shapes say better what is wrong."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    homes = [str(frame.f_globals.get("__name__")) for frame in frames]
+    # torch's quantized layers raise for a missing entry, which a real load would supply.
+    if homes[-1].startswith("torch.ao."):
+        return None
+    prefixes = [
+        frame.f_locals["prefix"]
+        for frame, home in zip(frames, homes, strict=True)
+        if home == "torch.nn.modules.module" and "prefix" in frame.f_locals
+    ]
+    return Failure(error, prefixes[-1] if prefixes else "")
 
 
 def misshapen_key(error: str) -> str | None:

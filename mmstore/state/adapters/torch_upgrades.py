@@ -26,7 +26,13 @@ from mmstore.interop.torch import is_meta, is_ordinary_torch, is_torch
 from mmstore.optional import import_torch
 from mmstore.state.adapters import bitsandbytes, objects, torch_hooks, torch_subclass
 from mmstore.state.adapters.torch_config import join, unwrapped
-from mmstore.state.adapters.torch_rehearsal import Outcome, misshapen_key, rehearse, tensor_of
+from mmstore.state.adapters.torch_rehearsal import (
+    Failure,
+    Outcome,
+    misshapen_key,
+    rehearse,
+    tensor_of,
+)
 from mmstore.state.adapters.torch_subclass import Blank, is_wrapper
 from mmstore.state.protocol import Descs, Replaceable, tensor_key
 from mmstore.system.mmap import is_read_only
@@ -56,6 +62,7 @@ class Upgrades:
         self.supplied: set[str] = set()
         self.unexpected: list[str] = []
         self.problems: list[tuple[str, str]] = []
+        self.cause: Exception | None = None  # of one of the problems
         self.written: list[Any] = []  # tensors of the module that only `load_state_dict` fills
         self._modules, self._tree, self._descs = modules, tree, descs
         self._lacking: list[str] = []
@@ -149,8 +156,12 @@ class Upgrades:
         if scope and torch_hooks.can_rehearse(self._modules, scope):
             metadata = decode(self._metadata)
             packages = self._blank.packages
-            if outcome := rehearse(self._modules, scope, entries, metadata, self._descs, packages):
-                self._follow(outcome, {key for key in odd if key.startswith(scope)}, settled)
+            outcome = rehearse(self._modules, scope, entries, metadata, self._descs, packages)
+            tried = {key for key in odd if key.startswith(scope)}
+            if isinstance(outcome, Failure):
+                self._blame(outcome, tried)
+            elif outcome:
+                self._follow(outcome, tried, settled)
         for key in sorted(odd - self.given - self.supplied):
             if key not in listed and isinstance(tree[key], Replaceable):
                 self._lack(key)
@@ -190,6 +201,16 @@ class Upgrades:
             return is_subclass(node) and is_torch(value)
         return is_wrapper(value) or (
             is_torch(value) and (value.shape, self._descs(node.name).shape) == ((), (1,))
+        )
+
+    def _blame(self, failure: Failure, odd: set[str]) -> None:
+        """Report the error under one of the `odd` keys, if possible one that its module has."""
+        self.cause, prefix = failure
+        key = min(odd, key=lambda k: (not k.startswith(prefix), k not in self._tree, k))
+        where = repr(prefix[:-1]) if prefix else "the module"
+        error = f"{type(self.cause).__name__}: {self.cause!s:.400}".removesuffix(": ")
+        self.problems.append(
+            (key, f"in a dry run, a load hook or loader of {where} raised {error}")
         )
 
     def _follow(self, outcome: Outcome, odd: set[str], settled: Container[str]) -> None:
