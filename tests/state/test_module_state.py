@@ -138,6 +138,22 @@ def test_such_a_buffer_is_filled_on_the_meta_device_and_not_after_to_empty():
         round_trip(Rotary(), into=emptied)
 
 
+@pytest.mark.parametrize("name", ["m.mms", "m.safetensors"])
+def test_such_a_buffer_is_right_in_a_model_with_empty_weights(tmp_path, name):
+    mm.save(source := Rotary(), tmp_path / name)
+    with accelerate.init_empty_weights():
+        target = Rotary()
+    assert target.fc.weight.is_meta
+    mm.load(tmp_path / name, into=target)
+    assert_same([target.angles, target.fc.weight], [source.angles, source.fc.weight])
+
+
+def test_such_a_buffer_on_the_meta_device_is_missing_from_an_export(tmp_path):
+    mm.save(Rotary(), path := tmp_path / "m.safetensors")
+    with pytest.raises(mm.MismatchError, match=r"(?s)'angles'.*init_empty_weights"):
+        mm.load(path, into=Rotary().to("meta"))
+
+
 def test_a_cast_of_such_a_buffer_is_no_difference():
     assert round_trip(Rotary(), into=Rotary().bfloat16()).angles.dtype == torch.bfloat16
     assert_same(round_trip(Rotary().half(), into=Rotary()).angles, Rotary().angles)
