@@ -4,18 +4,20 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
 import numpy as np
 
+from mmstore.api.repack import scaling_of, target_dtype
 from mmstore.buffers.base import CPU, View
 from mmstore.buffers.devices import as_device, check_kernels
 from mmstore.copy.minibatch import host_gatherer
 from mmstore.copy.run import converted
 from mmstore.errors import LayoutError, MismatchError, UnsupportedError
 from mmstore.interop.detect import device_of
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.desc import Desc, Layout
-from mmstore.layout.dtypes import Array, as_dtype, native_order
+from mmstore.layout.dtypes import Array, native_order
 from mmstore.layout.geometry import check_copy, packed
 from mmstore.tensor.arrays import source_view
 from mmstore.tensor.tensor import Tensor
@@ -23,7 +25,24 @@ from mmstore.tensor.tensor import Tensor
 _Take: TypeAlias = Callable[[Array], View]
 
 
+class _Options(TypedDict, total=False):
+    shuffle: bool
+    seed: Any
+    axis: int
+    layout: Layout | Sequence[Layout]
+    dtype: Any
+    device: Any
+    scale: Any
+    zero_point: Any
+
+
+@overload
+def batches(tensor: Any, /, *, size: int, **options: Unpack[_Options]) -> Iterator[Tensor]: ...
+@overload
 def batches(
+    first: Any, second: Any, /, *more: Any, size: int, **options: Unpack[_Options]
+) -> Iterator[tuple[Tensor, ...]]: ...
+def batches(  # type: ignore[misc]  # it takes by name what the overloads take as a dict
     *tensors: Any,
     size: int,
     shuffle: bool = False,
@@ -32,14 +51,34 @@ def batches(
     layout: Any = None,
     dtype: Any = None,
     device: Any = None,
+    scale: Any = None,
+    zero_point: Any = None,
 ) -> Iterator[Any]:
-    """Return one pass over `tensors` in batches of `size` along `axis`. The last may be short.
+    """Return one pass over `tensors` in mini-batches, repacked as they are gathered.
 
-    Each step gives a `Tensor` with memory of its own, or a tuple of them for several tensors.
-    `shuffle` takes all tensors in one random order, from `numpy.random.default_rng(seed)`.
-    `layout` and `dtype` are tuples with an entry or `None` for each tensor. A single value applies
-    to the first tensor only, so that labels stay as they are. `device` applies to all. Batches
-    from the host to a GPU are read one step ahead, unless only one thread is usable.
+    `layout`, `dtype`, `scale` and `zero_point` each take a tuple or a list with an entry, or
+    `None`, for each tensor. A single value applies to the first tensor only, so that labels stay
+    as they are.
+
+    Args:
+        *tensors: `Tensor`s or arrays of any framework, equally long along `axis`.
+        size: The length of a batch. The last may be shorter.
+        shuffle: Whether to take all tensors in one random order.
+        seed: What `numpy.random.default_rng` takes, for that order.
+        axis: The axis to take batches along.
+        layout: The layout of the batches, as in `repack`.
+        dtype: Their dtype.
+        device: Where all of them go. Batches from the host to a GPU are read one step ahead.
+        scale: A number, or an array that broadcasts against one sample, as in `Repack`.
+        zero_point: The same. Images become `(pixels - zero_point) * scale`.
+
+    Returns:
+        An iterator. Each step is a `Tensor` with memory of its own, or a tuple of them if there
+        are several `tensors`.
+
+    Raises:
+        MismatchError: The lengths differ, or an option does not fit the tensors.
+        LayoutError: There is no such axis, or a layout does not fit.
 
     >>> images, labels = np.arange(6, dtype=np.uint8).reshape(3, 2), np.array([7, 8, 9])
     >>> for x, y in batches(images, labels, size=2, dtype="float32"):
@@ -55,13 +94,12 @@ def batches(
         raise UnsupportedError(f"a batch size must be at least 1, got {size}")
     views = [source_view(tensor) for tensor in tensors]
     length = _common_length([view.desc for view in views], axis)
-    layouts = _per_tensor(layout, "layout", len(views))
-    dtypes = _per_tensor(dtype, "dtype", len(views))
+    options = {"layout": layout, "dtype": dtype, "scale": scale, "zero_point": zero_point}
+    forms = [_per_tensor(value, name, len(views)) for name, value in options.items()]
     devices = [device or device_of(tensor) for tensor in tensors]
     counts = {min(size, length), length % size or min(size, length)}
     feeds = [
-        _Feed(view, axis, counts, *form)
-        for view, *form in zip(views, layouts, dtypes, devices, strict=True)
+        _Feed(view, axis, counts, *form) for view, *form in zip(views, devices, *forms, strict=True)
     ]
     order = _order(length, shuffle, seed)
 
@@ -83,11 +121,25 @@ class _Feed:
     """The way from one tensor to its part of a batch of each size in `counts`."""
 
     def __init__(
-        self, view: View, axis: int, counts: set[int], layout: Layout, dtype: Any, device: str
+        self,
+        view: View,
+        axis: int,
+        counts: set[int],
+        device: str,
+        layout: Layout,
+        dtype: Any,
+        scale: Any,
+        zero_point: Any,
     ) -> None:
         source, is_on_host = view.desc, view.buffer.device == CPU
         axis %= len(source.shape)
-        dtype = native_order(source.dtype) if dtype is None else as_dtype(dtype)
+        dtype = target_dtype(native_order(source.dtype), dtype, scale, zero_point)
+        self.scaling = scaling = scaling_of(scale, zero_point, source, dtype)
+        if scaling and scaling.shape[axis] > 1:
+            raise MismatchError(
+                f"scale and zero_point must be the same for every sample, but have the shape "
+                f"{scaling.shape}, which varies along axis {axis}; batch them as tensors instead"
+            )
         self.device, self.is_upload = device, is_on_host and device != CPU
         self.descs: dict[int, Desc] = {}
         # The values at some indices, on the source's device and perhaps in its form.
@@ -105,16 +157,19 @@ class _Feed:
             desc = packed(raw, dtype=dtype) if layout is None else Desc(shape, dtype, layout)
             if not is_finished:
                 check_copy(raw, desc)
-            if self.is_upload and desc != raw:
+            if not is_finished and (scaling or (self.is_upload and desc != raw)):
                 check_kernels()
             self.descs[count] = desc
-            gather = take or host_gatherer(view, axis, raw if self.is_upload else desc)
+            form = (raw, None) if self.is_upload else (desc, scaling)
+            gather = take or host_gatherer(view, axis, *form)
             self.gathers[count] = gather
-            self.parts[count] = gather if is_finished else _converting(gather, desc, device)
+            self.parts[count] = (
+                gather if is_finished else _converting(gather, desc, device, scaling)
+            )
 
 
-def _converting(gather: _Take, desc: Desc, device: str) -> _Take:
-    return lambda indices: converted(gather(indices), desc, device)
+def _converting(gather: _Take, desc: Desc, device: str, scaling: Scaling | None) -> _Take:
+    return lambda indices: converted(gather(indices), desc, device, scaling)
 
 
 def _steps(feeds: Sequence[_Feed], selections: Iterator[Array]) -> Iterator[Any]:
@@ -138,7 +193,7 @@ def _steps_with_uploads(
 
     def delivery(feed: _Feed, indices: Array) -> Delivery:
         gather = functools.partial(feed.gathers[len(indices)], indices)
-        return Delivery(gather, feed.descs[len(indices)], feed.device)
+        return Delivery(gather, feed.descs[len(indices)], feed.device, feed.scaling)
 
     deliveries = ([delivery(feed, indices) for feed in uploads] for indices in selections())
     for arrived, indices in zip(prefetched(deliveries), selections(), strict=True):
@@ -176,12 +231,15 @@ def _common_length(descs: list[Desc], axis: int) -> int:
 
 
 def _per_tensor(value: Any, name: str, count: int) -> list[Any]:
-    # A sequence of integers is a single value: strides.
-    if not isinstance(value, tuple | list) or (value and isinstance(value[0], int | np.integer)):
-        return [value] + [None] * (count - 1)
+    is_several = isinstance(value, tuple | list)
+    if not is_several or (name == "layout" and value and isinstance(value[0], int | np.integer)):
+        return [value] + [None] * (count - 1)  # a sequence of integers is one layout: strides
     if len(value) != count:
+        is_factor = name in ("scale", "zero_point")
         raise MismatchError(
             f"{name} has {len(value)} entries for {count} tensors; "
             "give one for each tensor, with None for one that stays as it is"
+            + ", or an array for the channels of the first"
+            * is_factor
         )
     return list(value)

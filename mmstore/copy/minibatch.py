@@ -10,6 +10,7 @@ import numpy as np
 from mmstore.buffers.base import Buffer, View
 from mmstore.buffers.devices import allocate
 from mmstore.buffers.mapped import FileBuffer, MappedBuffer
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array
 from mmstore.layout.geometry import is_dense
@@ -28,7 +29,9 @@ class _Batch(Buffer):
     lend_unguarded = lend
 
 
-def host_gatherer(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
+def host_gatherer(
+    view: View, axis: int, desc: Desc, scaling: Scaling | None
+) -> Callable[[Array], View]:
     """Return the function that takes indices of `axis` from `view`, into new memory as `desc`.
 
     It trusts that they are flat int64, within the axis, and as many as `desc` has.
@@ -38,9 +41,9 @@ def host_gatherer(view: View, axis: int, desc: Desc) -> Callable[[Array], View]:
     read: Callable[[], Array]
     if isinstance(view.buffer, FileBuffer | MappedBuffer) or type(view.buffer) in (Buffer, _Batch):
         read = functools.cache(view.bytes)
-        run = executor.prepare_gather_unchecked(view.desc, desc, axis)
+        run = executor.prepare_gather_unchecked(view.desc, desc, axis, scaling)
     else:  # a writable store may move its bytes between two batches
-        read, run = view.bytes, executor.prepare_gather(view.desc, desc, axis)
+        read, run = view.bytes, executor.prepare_gather(view.desc, desc, axis, scaling)
     zeroed = desc.padded_shape[axis] > desc.shape[axis]  # a gather leaves that padding alone
     is_reusable = is_dense(desc) and not zeroed  # whatever a user wrote there will be replaced
     # The bytes of the last two batches, each with the array through which its users hold them. The

@@ -31,6 +31,7 @@ from mmstore.system.threads import parallel_for, usable_cores
 Run: TypeAlias = Callable[[Array, Array], None]
 
 _BYTE = np.dtype(np.uint8)
+_FEW_SCALES, _MAX_REPEATS = 1 << 17, LINE  # a MiB, and as often as a short run repeats one
 _MAX_KEPT_CHANNELS = 16  # enough for images; a weight's own scales would never be met again
 
 
@@ -74,10 +75,9 @@ def _is_small(scaling: Scaling | None) -> bool:
 @functools.lru_cache(1024)
 def _prepare(source: Desc, target: Desc, scaling: Scaling | None, _key: object) -> Run:
     boxes = plan_repack(source, target, scaling.steps if scaling else ())
-    scale = scaling.factor if scaling else None
-    cast = kernel_cast(source.dtype, target.dtype, scale, FUSED)
-    if cast and (scaling is None or scale is not None):
-        return bind(boxes, source, target, cast, scale, Buffers(source.nbytes))
+    cast = kernel_cast(source.dtype, target.dtype, scaling, FUSED)
+    if cast and (launch := bind(boxes, source, target, cast, scaling, Buffers(source.nbytes))):
+        return launch
     sizes = source.dtype.itemsize, target.dtype.itemsize
     parts = [part for box in boxes for part in split_padding(box.in_bytes(*sizes))]
     table = scaling.table(source.dtype, target.dtype) if scaling else None
@@ -107,15 +107,23 @@ def _wrong_buffer(role: str, desc: Desc, buffer: Array) -> MismatchError:
 
 
 def kernel_cast(
-    source: DType, target: DType, scale: float | None, casts: dict[tuple[str, str], Cast]
+    source: DType, target: DType, scaling: Scaling | None, casts: dict[tuple[str, str], Cast]
 ) -> Cast | None:
     """Return the cast that kernels do this with, if they can. Raises as `check_cast` does."""
     check_cast(source, target)
-    if source == target and scale is None:
+    if source == target and scaling is None:
         return MOVES[min(source.itemsize, 8)]
-    if source.isnative and target.isnative:
-        return casts.get((dtype_name(source), dtype_name(target)))
-    return None
+    if not (source.isnative and target.isnative):
+        return None
+    cast = casts.get((dtype_name(source), dtype_name(target)))
+    if cast is None or scaling is None or scaling.factor is not None:
+        return cast
+    return _with_channels(cast)
+
+
+def _with_channels(cast: Cast) -> Cast | None:
+    """Return `cast` with its scales in a table, whose float32 would not do for 64-bit numbers."""
+    return cast._replace(scales="vector") if max(cast.source_size, cast.target_size) < 8 else None
 
 
 def bind(
@@ -123,28 +131,38 @@ def bind(
     source: Desc,
     target: Desc,
     cast: Cast,
-    scale: float | None,
+    scaling: Scaling | None,
     buffers: Buffers,
-) -> Launch:
-    """Return a call that takes both buffers, and `buffers.repeats` bases to run `boxes` at."""
+) -> Launch | None:
+    """Return a call that takes both buffers, and `buffers.repeats` bases to run `boxes` at.
+
+    There is none if the kernels would want the scales repeated too many times.
+    """
     boxes = [box.in_bytes(source.dtype.itemsize, target.dtype.itemsize) for box in boxes]
     if cast.source_size < source.dtype.itemsize:  # complex128 moves as two halves
         boxes = [simplify(box._replace(loops=(Loop(2, 8, 8), *box.loops))) for box in boxes]
     stream = target.nbytes >= tuning().non_temporal_bytes
 
-    def for_alignment(aligned: bool) -> Launch:
+    def for_alignment(aligned: bool) -> Launch | None:
         known = Buffers(buffers.readable, buffers.repeats, stream, aligned)
-        return launcher([s for box in boxes for s in schedule(box, cast, known)], scale, known)
+        steps = [step for box in boxes for step in schedule(box, cast, known)]
+        if scaling:
+            scales = sum([math.prod(map(len, step.channels)) for step in steps])
+            if scales > _FEW_SCALES + _MAX_REPEATS * math.prod(scaling.shape):
+                return None
+        return launcher(steps, scaling, known)
 
-    launches = {True: for_alignment(True)}
+    if not (usual := for_alignment(True)):
+        return None
+    launches = {True: usual}
 
     def launch(src: Array, dst: Array, bases: Bases = ONCE) -> None:
         aligned = not dst.ctypes.data % LINE
         if aligned not in launches:
-            launches[aligned] = for_alignment(aligned)
+            launches[aligned] = for_alignment(aligned) or usual
         launches[aligned](src, dst, bases)
 
-    return launch if stream else launches[True]
+    return launch if stream else usual
 
 
 # A gather repacks the slices of a tensor that a list of indices picks.
@@ -158,13 +176,13 @@ _MAX_BATCH_BYTES = 4 << 20  # a larger batch is streamed past the cache
 _MAX_ROW_BYTES = 1 << 14  # beside a longer row, finding it costs nothing
 
 
-def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
+def prepare_gather(source: Desc, target: Desc, axis: int, scaling: Scaling | None = None) -> Gather:
     """Return `run(src, dst, indices)`, which repacks the slices at `indices` of `axis`.
 
     The shapes may differ along `axis` only. All else is as in `prepare`, except that block padding
-    past the end of `axis` itself may be left alone.
+    past the end of `axis` itself may be left alone, and that `scaling` may not vary along `axis`.
     """
-    gather = prepare_gather_unchecked(source, target, axis)
+    gather = prepare_gather_unchecked(source, target, axis, scaling)
     length, count = source.shape[axis], target.shape[axis]
 
     def run(src: Array, dst: Array, indices: Array) -> None:
@@ -180,33 +198,43 @@ def prepare_gather(source: Desc, target: Desc, axis: int) -> Gather:
     return run
 
 
-def prepare_gather_unchecked(source: Desc, target: Desc, axis: int) -> Gather:
+def prepare_gather_unchecked(
+    source: Desc, target: Desc, axis: int, scaling: Scaling | None = None
+) -> Gather:
     """Like `prepare_gather`, for right arguments: buffers that are apart, and flat int64s."""
-    plan = _plan_gather if target.shape[axis] <= _MAX_KEPT_INDICES else _plan_gather.__wrapped__
-    return plan(source, target, axis, padding_key(target))
+    is_kept = target.shape[axis] <= _MAX_KEPT_INDICES and _is_small(scaling)
+    plan = _plan_gather if is_kept else _plan_gather.__wrapped__
+    return plan(source, target, axis, scaling, padding_key(target))
 
 
 @functools.lru_cache(64)
-def _plan_gather(source: Desc, target: Desc, axis: int, _key: object) -> Gather:
+def _plan_gather(
+    source: Desc, target: Desc, axis: int, scaling: Scaling | None, _key: object
+) -> Gather:
     count = target.shape[axis]
     if target.shape != (*source.shape[:axis], count, *source.shape[axis + 1 :]):
         raise LayoutError(f"cannot gather {target.shape} along axis {axis} of {source.shape}")
     check_target(target)
-    cast = kernel_cast(source.dtype, target.dtype, None, FUSED | WIDENED)
+    cast = kernel_cast(source.dtype, target.dtype, scaling, FUSED | WIDENED)
+    if cast and scaling:  # even for one scale, since `gathered_rows` takes none from its header
+        cast = _with_channels(cast)
     if cast is None:
-        return _gather_then_cast(source, target, axis)
+        return _gather_then_cast(source, target, axis, scaling)
     reads, width = digits(source)[axis], source.dtype.itemsize
     writes = axis_offsets(target, axis) * target.dtype.itemsize
-    boxes = plan_axes(source, target, [k for k in range(len(source.shape)) if k != axis])
+    others = [k for k in range(len(source.shape)) if k != axis]
+    boxes = plan_axes(source, target, others, scaling.steps if scaling else ())
     furthest = sum(max(0, (size - 1) * step) for size, step in reads) * width
     buffers = Buffers(source.nbytes - furthest, count)
     rows = _as_rows(boxes, source, target, cast)
     if rows and len(reads) == 1 and target.nbytes < _MIN_SHARED_BYTES:
-        return brief_gather(rows, reads[0].stride * width, writes)
+        return brief_gather(rows, scaling, reads[0].stride * width, writes)
     if rows:
-        launch = launcher([rows], None, buffers)
+        launch = launcher([rows], scaling, buffers)
+    elif bound := bind(boxes, source, target, cast, scaling, buffers):
+        launch = bound
     else:
-        launch = bind(boxes, source, target, cast, None, buffers)
+        return _gather_then_cast(source, target, axis, scaling)
     if len(reads) > 1:  # the axis is blocked
         return lambda src, dst, at: launch(
             src, dst, (axis_offsets(source, axis, at), width, writes)
@@ -221,7 +249,7 @@ def _as_rows(boxes: Sequence[Box], source: Desc, target: Desc, cast: Cast) -> St
         return None
     (box,), read, write = boxes, source.dtype.itemsize, target.dtype.itemsize
     (run,) = box.loops or [Loop(1, 1, 1)]
-    if box.blank or run != Loop(run.count, 1, 1) or run.count * read > _MAX_ROW_BYTES:
+    if box.blank or run[1:4] != (1, 1, 0) or run.count * read > _MAX_ROW_BYTES:
         return None
     lanes = 1
     if run.count * write >= LINE:
@@ -229,15 +257,15 @@ def _as_rows(boxes: Sequence[Box], source: Desc, target: Desc, cast: Cast) -> St
         lanes = LINE // cast.target_size
     elif run.count * write > cast.target_size:  # neither a vector, nor one number such as a label
         return None
-    grid = Grid(Box(box.source * read, box.target * write, ()), [])
-    grid.run.append(Loop(run.count * write // cast.target_size, cast.source_size, cast.target_size))
+    grid, count = Grid(box.in_bytes(read, write), []), run.count * write // cast.target_size
+    grid.run.append(Loop(count, cast.source_size, cast.target_size, 0, run.channel_step))
     lead = 1 + tuning().bytes_in_flight // max(run.count * read, LINE)
     return grid.step(Variant("rows", cast, lanes), Pace(1, 1, lead))
 
 
-def _gather_then_cast(source: Desc, target: Desc, axis: int) -> Gather:
+def _gather_then_cast(source: Desc, target: Desc, axis: int, scaling: Scaling | None) -> Gather:
     middle = packed(target, dtype=source.dtype)
-    gather, cast = prepare_gather_unchecked(source, middle, axis), prepare(middle, target)
+    gather, cast = prepare_gather_unchecked(source, middle, axis), prepare(middle, target, scaling)
 
     def run(src: Array, dst: Array, indices: Array) -> None:
         gathered = np.empty(middle.nbytes, np.uint8)

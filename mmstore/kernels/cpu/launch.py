@@ -1,5 +1,6 @@
 """Run steps from Python, on the threads of this process. `thread_pool` is the compiled half."""
 
+import functools
 import time
 from collections.abc import Iterable
 from typing import Protocol
@@ -21,6 +22,7 @@ from mmstore.kernels.cpu.program import (
     Gather,
 )
 from mmstore.kernels.cpu.schedule import Buffers, Step
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.dtypes import Array
 from mmstore.system.process import at_fork
 from mmstore.system.threads import reserved_workers, thread_limit, usable_cores
@@ -41,11 +43,11 @@ class Launch(Protocol):
     def __call__(self, src: Array, dst: Array, bases: Bases = ONCE) -> None: ...
 
 
-def launcher(steps: Iterable[Step], scale: float | None, buffers: Buffers) -> Launch:
+def launcher(steps: Iterable[Step], scaling: Scaling | None, buffers: Buffers) -> Launch:
     """Return the call that carries out `steps`, whose kernels are compiled here."""
     calls, largest = [], 0
     for step in steps:
-        program = _finished(step, scale, stream=buffers.stream)
+        program = _finished(step, scaling, stream=buffers.stream)
         items, item_bytes = step.items * buffers.repeats, program.item(ITEM_BYTES)
         most = max(1, _CALL_BYTES // item_bytes)
         calls += [(program, k, min(k + most, items)) for k in range(0, items, most)]
@@ -64,13 +66,13 @@ def launcher(steps: Iterable[Step], scale: float | None, buffers: Buffers) -> La
     return launch
 
 
-def brief_gather(step: Step, index_step: int, places: Array) -> Gather:
+def brief_gather(step: Step, scaling: Scaling | None, index_step: int, places: Array) -> Gather:
     """Return the call that carries out `step` at each of some indices, on the caller's thread.
 
     It takes a third of the time to start that a `Launch` does. It trusts that `dst` is writable
     and apart from `src`, and that the kernel needs no memory.
     """
-    program, items = _finished(step, None, stream=False), step.items * len(places)
+    program, items = _finished(step, scaling, stream=False), step.items * len(places)
     run, board = compiler.runner(), _pool.address
 
     def gather(src: Array, dst: Array, indices: Array) -> None:
@@ -79,10 +81,16 @@ def brief_gather(step: Step, index_step: int, places: Array) -> Gather:
     return gather
 
 
-def _finished(step: Step, scale: float | None, *, stream: bool) -> Array:
-    variant, program, _ = step
+def _finished(step: Step, scaling: Scaling | None, *, stream: bool) -> Array:
+    variant, program, _, channels = step
+    if scaling and channels:
+        words = scaling.pairs.astype(np.float32).view(np.int64).ravel()
+        scales, length = words[functools.reduce(np.add.outer, channels).ravel()], program.nbytes
+        program = np.concatenate([program, scales])
+        program[SCALE] = program.ctypes.data + length
+    else:
+        program.view(np.float64)[SCALE] = scaling.factor if scaling else 1
     program[KERNEL], program[STREAM] = compiler.compiled(variant), stream
-    program.view(np.float64)[SCALE] = 1 if scale is None else scale
     return program
 
 

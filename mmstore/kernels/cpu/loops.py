@@ -17,6 +17,7 @@ from mmstore.kernels.cpu.program import (
     AHEAD,
     ALIGNED,
     CASTS,
+    COLUMN_PITCH,
     COLUMNS,
     DOWN,
     DST,
@@ -26,13 +27,16 @@ from mmstore.kernels.cpu.program import (
     ITEM_ROWS,
     LENGTH,
     LINE,
+    LOOP_WORDS,
     MOVES,
     NO_MEMORY,
     PAGE,
     PLACES,
     PROGRAM,
+    ROW_PITCH,
     ROWS,
     RUN,
+    RUN_PITCH,
     SCALE,
     SEQUENTIAL,
     SOURCE,
@@ -65,21 +69,30 @@ def tables(job: int) -> tuple[int, int, int, int]:
 
 
 @inlined
-def locate(job: int, item: int) -> tuple[int, int, int, int, int, int]:
-    """Return the source and target addresses of an item's grid, and its rows and columns."""
+def scale_pitches(job: int, has_channels: bool) -> tuple[int, int, int]:
+    """Return what a row, a column and an element of a cell add to `scale`. Zeros compile away."""
+    if not has_channels:
+        return 0, 0, 0
+    return header(job, ROW_PITCH), header(job, COLUMN_PITCH), header(job, RUN_PITCH)
+
+
+@inlined
+def locate(job: int, item: int) -> tuple[int, int, int, int, int, int, int]:
+    """Return the source, the target and the scale of an item's grid, and its rows and columns."""
     rows, columns = header(job, ROWS), header(job, COLUMNS)
     height, width = header(job, ITEM_ROWS), header(job, ITEM_COLUMNS)
     index, down = _divide(item, header(job, DOWN))
     index, across = _divide(index, header(job, ACROSS))
-    source, target = header(job, SOURCE), header(job, TARGET)
-    for k in range(TABLES + 2 * (rows + columns), header(job, LENGTH), 3):
+    source, target, scale = header(job, SOURCE), header(job, TARGET), header(job, SCALE)
+    for k in range(TABLES + 2 * (rows + columns), header(job, LENGTH), LOOP_WORDS):
         index, place = _divide(index, header(job, k))
         source += place * header(job, k + 1)
         target += place * header(job, k + 2)
+        scale += place * header(job, k + 3)
     source += m.entry(job, SRC) + m.entry(m.entry(job, INDICES), index) * m.entry(job, INDEX_STEP)
     target += m.entry(job, DST) + m.entry(m.entry(job, PLACES), index)
     top, left = down * height, across * width
-    return source, target, top, min(top + height, rows), left, min(left + width, columns)
+    return source, target, scale, top, min(top + height, rows), left, min(left + width, columns)
 
 
 @inlined
@@ -115,14 +128,16 @@ def gathered_rows(variant: Variant) -> Kernel:
     """
     cast, lanes = CASTS.index(variant.cast), variant.lanes
     read_size, write_size = variant.cast.source_size, variant.cast.target_size
+    has_channels = variant.cast.scales != "tensor"
     stretch = max(lanes, LINE // read_size)  # the elements in a line or two of the source
     # A known scale compiles to nothing. A float is still multiplied, which quiets a NaN.
-    is_integer = "int" in variant.cast.source
+    is_unscaled = "int" in variant.cast.source and not has_channels
     is_near = tuning().prefetches_near
 
     def kernel(job: int, start: int, stop: int) -> None:
         run, lead = header(job, RUN), header(job, AHEAD)
-        scale = _ONE if is_integer else header(job, SCALE)
+        first = _ONE if is_unscaled else header(job, SCALE)
+        pitch = scale_pitches(job, has_channels)[2]
         source = m.entry(job, SRC) + header(job, SOURCE)
         target = m.entry(job, DST) + header(job, TARGET)
         indices, places = m.entry(job, INDICES), m.entry(job, PLACES)
@@ -139,6 +154,7 @@ def gathered_rows(variant: Variant) -> Kernel:
                     _prefetch(ahead + done * read_size + part, is_near)
                 for part in range(0, stretch, lanes):
                     k = done + part
+                    scale = first + k * pitch
                     m.prefetch_near(write + k * write_size + _WRITE_AHEAD)
                     v.move(cast, lanes, read + k * read_size, write + k * write_size, scale, False)
                 done += stretch
@@ -146,6 +162,7 @@ def gathered_rows(variant: Variant) -> Kernel:
             _prefetch(ahead + run * read_size - 1, is_near)
             while done < run:
                 k = min(done, run - lanes)
+                scale = first + k * pitch
                 v.move(cast, lanes, read + k * read_size, write + k * write_size, scale, False)
                 done += lanes
 
@@ -165,13 +182,13 @@ _BYTES = CASTS.index(MOVES[1])
 
 def elements(variant: Variant) -> Kernel:
     """Copy each cell as one element."""
-    cast = CASTS.index(variant.cast)
+    cast, has_channels = CASTS.index(variant.cast), variant.cast.scales != "tensor"
 
     def kernel(job: int, start: int, stop: int) -> None:
         row_source, row_target, column_source, column_target = tables(job)
-        scale = header(job, SCALE)
+        down, across, _ = scale_pitches(job, has_channels)
         for item in range(start, stop):
-            source, target, top, bottom, left, right = locate(job, item)
+            source, target, scales, top, bottom, left, right = locate(job, item)
             for column in range(left, right):
                 read = source + m.entry(column_source, column)
                 write = target + m.entry(column_target, column)
@@ -180,6 +197,7 @@ def elements(variant: Variant) -> Kernel:
                     if offset == ABSENT:
                         v.clear(cast, place)
                     else:
+                        scale = scales + row * down + column * across
                         v.move(cast, 1, read + offset, place, scale, False)
 
     return kernel
@@ -189,14 +207,16 @@ def short_runs(variant: Variant) -> Kernel:
     """Copy each cell as a contiguous run of at least one vector."""
     cast, lanes = CASTS.index(variant.cast), variant.lanes
     read_size, write_size = variant.cast.source_size, variant.cast.target_size
+    has_channels = variant.cast.scales != "tensor"
 
     def kernel(job: int, start: int, stop: int) -> None:
         row_source, row_target, column_source, column_target = tables(job)
-        scale, stream, ahead = header(job, SCALE), header(job, STREAM) != 0, header(job, AHEAD)
+        stream, ahead = header(job, STREAM) != 0, header(job, AHEAD)
+        down, across, along = scale_pitches(job, has_channels)
         last, cell = header(job, RUN) - lanes, header(job, RUN) * read_size
         sequential = stream and header(job, SEQUENTIAL) != 0
         for item in range(start, stop):
-            source, target, top, bottom, left, right = locate(job, item)
+            source, target, scales, top, bottom, left, right = locate(job, item)
             whole = streams(job, target, lanes * write_size)
             line, lines = top * header(job, COLUMNS) * cell // LINE, (bottom - top) * cell // LINE
             for column in range(left, right):
@@ -209,6 +229,7 @@ def short_runs(variant: Variant) -> Kernel:
                         read, write = m.entry(row_source, row), m.entry(row_target, row)
                         if stream and not sequential:
                             m.prefetch(reads + read + ahead)
+                        scale = scales + row * down + column * across
                         v.move(cast, lanes, reads + read, writes + write, scale, whole)
                     continue
                 for row in range(top, bottom):
@@ -218,6 +239,7 @@ def short_runs(variant: Variant) -> Kernel:
                     while True:
                         if not sequential:
                             m.prefetch(read + k * read_size + ahead)
+                        scale = scales + row * down + column * across + k * along
                         v.move(
                             cast, lanes, read + k * read_size, write + k * write_size, scale, whole
                         )
@@ -233,12 +255,13 @@ def long_runs(variant: Variant) -> Kernel:
     cast, lanes = CASTS.index(variant.cast), variant.lanes
     read_size, write_size = variant.cast.source_size, variant.cast.target_size
     page, read_bytes, pages = PAGE // read_size, lanes * read_size, tuning().copy_streams
+    has_channels = variant.cast.scales != "tensor"
 
     def kernel(job: int, start: int, stop: int) -> None:
-        scale, stream, run = header(job, SCALE), header(job, STREAM) != 0, header(job, RUN)
-        lead = 1 + PAGE // (run * read_size)
+        stream, run = header(job, STREAM) != 0, header(job, RUN)
+        lead, along = 1 + PAGE // (run * read_size), scale_pitches(job, has_channels)[2]
         for item in range(start, stop):
-            source, target, _, _, _, _ = locate(job, item)
+            source, target, scale, _, _, _, _ = locate(job, item)
             # The hardware cannot guess where later runs are, as in a shuffled batch.
             ahead = locate(job, min(item + lead, stop - 1))[0] - source
             whole, done = stream and target % write_size == 0, -target % LINE // write_size
@@ -247,20 +270,21 @@ def long_runs(variant: Variant) -> Kernel:
             while done + pages * page <= run:
                 for first in range(done, done + page, lanes):
                     for k in range(first, first + pages * page, page):
-                        read = source + k * read_size
+                        read, write = source + k * read_size, target + k * write_size
                         for part in range(0, read_bytes, LINE):
                             m.prefetch(read + part + pages * PAGE)
-                        v.move(cast, lanes, read, target + k * write_size, scale, whole)
+                        v.move(cast, lanes, read, write, scale + k * along, whole)
                 done += pages * page
             while done + lanes <= run:
-                read = source + done * read_size
+                read, write = source + done * read_size, target + done * write_size
                 for part in range(0, read_bytes, LINE):
                     m.prefetch(read + part + ahead)
-                v.move(cast, lanes, read, target + done * write_size, scale, whole)
+                v.move(cast, lanes, read, write, scale + done * along, whole)
                 done += lanes
             if done < run:
                 k = run - lanes
-                v.move(cast, lanes, source + k * read_size, target + k * write_size, scale, False)
+                read, write = source + k * read_size, target + k * write_size
+                v.move(cast, lanes, read, write, scale + k * along, False)
 
     return kernel
 
@@ -274,12 +298,13 @@ def transpose(variant: Variant) -> Kernel:
     cast, lanes, ragged = CASTS.index(variant.cast), variant.lanes, int(variant.ragged)
     read_size, write_size = variant.cast.source_size, variant.cast.target_size
     strip, tile_lines = max(STRIP, lanes), max(1, lanes * lanes * read_size // LINE)
-    staged = variant.kernel == "staged"
+    staged, has_channels = variant.kernel == "staged", variant.cast.scales != "tensor"
 
     def kernel(job: int, start: int, stop: int) -> None:
         row_source, _, _, column_target = tables(job)
         rows, columns = header(job, ROWS), header(job, COLUMNS)
-        scale, stream = header(job, SCALE), header(job, STREAM) != 0
+        stream = header(job, STREAM) != 0
+        down, across, _ = scale_pitches(job, has_channels)
         sequential = stream and header(job, SEQUENTIAL) != 0
         ahead = header(job, AHEAD) if stream and not sequential else 0
         if staged:
@@ -289,7 +314,7 @@ def transpose(variant: Variant) -> Kernel:
                 return
             stage = table + 8 * lanes + LINE - 1 & -LINE
         for item in range(start, stop):
-            source, target, top, bottom, left, right = locate(job, item)
+            source, target, scales, top, bottom, left, right = locate(job, item)
             top, left = min(top, rows - lanes), min(left, columns - lanes)
             whole = not staged and streams(job, target, lanes * write_size)
             pitch, width = (bottom - top) * write_size, (right - left) * read_size
@@ -302,8 +327,8 @@ def transpose(variant: Variant) -> Kernel:
                 # has every row, since the next one is then beside it.
                 wrapped = ahead
                 if 0 < ahead < width and first + strip < rows and bottom - top < rows:
-                    down = m.entry(row_source, first + strip) - m.entry(row_source, first)
-                    wrapped += down - width
+                    below = m.entry(row_source, first + strip) - m.entry(row_source, first)
+                    wrapped += below - width
                 for next_column in range(left, right, lanes):
                     column = min(next_column, right - lanes)
                     read = source + column * read_size
@@ -318,7 +343,10 @@ def transpose(variant: Variant) -> Kernel:
                         if sequential:
                             prefetch_pages(source, line, tile_lines)
                             line += tile_lines
-                        v.transpose_tile(cast, lanes, ragged, read, at, out, to, scale, whole, lead)
+                        scale = scales + row * down + column * across
+                        v.transpose_tile(
+                            cast, lanes, ragged, read, at, out, to, scale, down, whole, lead
+                        )
             if staged:
                 places = column_target + 8 * left
                 _stream_columns(stage, pitch, target + top * write_size, places, right - left)
@@ -353,15 +381,17 @@ def unblock(variant: Variant) -> Kernel:
     cast, lanes, ragged = CASTS.index(variant.cast), variant.lanes, int(variant.ragged)
     pitch, write_size = lanes * variant.cast.source_size, variant.cast.target_size
     tile, places, lead = lanes * pitch, tuning().unblock_streams, tuning().unblock_lead
+    has_channels = variant.cast.scales != "tensor"
 
     def kernel(job: int, start: int, stop: int) -> None:
-        columns, scale, tiles = tables(job)[3], header(job, SCALE), header(job, RUN) // lanes
+        columns, tiles = tables(job)[3], header(job, RUN) // lanes
+        down = scale_pitches(job, has_channels)[2]
         length = -(-tiles // places) | 1  # odd, since streams in step would share cache sets
         rows = m.reserve(8 * lanes)
         for k in range(lanes):
             m.set_entry(rows, k, k * pitch)
         for item in range(start, stop):
-            source, target, _, _, _, _ = locate(job, item)
+            source, target, scales, _, _, _, _ = locate(job, item)
             whole = streams(job, target, LINE)
             for turn in range(length * places):
                 for k in range(turn * (tile // LINE), (turn + 1) * (tile // LINE)):
@@ -369,8 +399,9 @@ def unblock(variant: Variant) -> Kernel:
                 place = turn % places * length + turn // places
                 if place < tiles:
                     read, write = source + place * tile, target + place * lanes * write_size
+                    scale = scales + place * lanes * down
                     v.transpose_tile(
-                        cast, lanes, ragged, read, rows, write, columns, scale, whole, 0
+                        cast, lanes, ragged, read, rows, write, columns, scale, down, whole, 0
                     )
 
     return kernel
@@ -382,18 +413,23 @@ def pixels(variant: Variant) -> Kernel:
     joins = int(variant.kernel == "interleave")
     read_step = variant.cast.source_size * (1 if joins else channels)
     write_step = variant.cast.target_size * (channels if joins else 1)
+    has_channels = variant.cast.scales != "tensor"
 
     def kernel(job: int, start: int, stop: int) -> None:
         row_source, _, _, column_target = tables(job)
-        planes, scale = row_source if joins else column_target, header(job, SCALE)
+        planes = row_source if joins else column_target
+        down, across, _ = scale_pitches(job, has_channels)
+        along, apart = (across, down) if joins else (down, across)
         count = header(job, COLUMNS if joins else ROWS)
         for item in range(start, stop):
-            source, target, _, _, _, _ = locate(job, item)
+            source, target, scale, _, _, _, _ = locate(job, item)
             whole = streams(job, target, LINE)
             for following in range(0, count, lanes):
                 k = min(following, count - lanes)
                 read, write = source + k * read_step, target + k * write_step
-                v.move_pixels(cast, channels, joins, read, write, planes, scale, whole)
+                v.move_pixels(
+                    cast, channels, joins, read, write, planes, scale + k * along, apart, whole
+                )
 
     return kernel
 

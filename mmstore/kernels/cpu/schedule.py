@@ -12,7 +12,9 @@ import numpy as np
 
 from mmstore.kernels.cpu.program import (
     ABSENT,
+    CASTS,
     LINE,
+    LOOP_WORDS,
     MOVES,
     PAGE,
     STAGE_BYTES,
@@ -36,6 +38,8 @@ class Step(NamedTuple):
     variant: Variant
     program: Array
     items: int
+    # The channel of each scale that the program wants is a sum of one from each, the last fastest.
+    channels: tuple[Array, ...] = ()
 
 
 class Pace(NamedTuple):
@@ -64,7 +68,7 @@ class Grid:
     outer: list[Loop]
     rows: list[Loop] = field(default_factory=list)
     columns: list[Loop] = field(default_factory=list)
-    run: list[Loop] = field(default_factory=list)  # one loop that makes up each cell
+    run: list[Loop] = field(default_factory=list)  # what makes up each cell
     rest: list[Box] = field(default_factory=list)  # the parts of the box that are left out
 
     def take(self, loop: Loop, into: list[Loop], limit: int = MAX_TABLE) -> None:
@@ -79,14 +83,11 @@ class Grid:
             return
         size = 1 << room.bit_length() - 1  # a power of two keeps whole cache lines whole
         groups, left = divmod(loop.count, size)
-        source_step, target_step = size * loop.source_step, size * loop.target_step
         if left:
             loops = (*self.run, *self.rows, *self.columns, *self.outer, loop._replace(count=left))
-            source = self.box.source + groups * source_step
-            target = self.box.target + groups * target_step
-            self.rest.append(simplify(Box(source, target, loops, self.box.blank)))
+            self.rest.append(simplify(self.box.moved(loop, groups * size, loops)))
         into.append(loop._replace(count=size))
-        self.outer.append(Loop(groups, source_step, target_step))
+        self.outer.append(loop.every(size, groups))
 
     def step(self, variant: Variant, pace: Pace, least_columns: int = 1) -> Step:
         """Return the step that sweeps the grid, with absent columns up to `least_columns`."""
@@ -98,15 +99,50 @@ class Grid:
         rows, columns = len(row_source), max(len(column_source), least_columns)
         absent = _NO_COLUMNS[: columns - len(column_source)]
         outer = sorted([loop for loop in self.outer if loop.count > 1], key=BY_TARGET_STEP)
-        run = self.run[0].count * self.run[0].target_step // cast.target_size if self.run else 1
+        run = extent(self.run) * self.run[0].target_step // cast.target_size if self.run else 1
         start = self.box.source + row_start + column_start
         down, across = -(-rows // pace.item_rows), -(-columns // pace.item_columns)
         item_bytes = rows * columns * run * (cast.source_size + cast.target_size) // (down * across)
-        sizes = (run, down, across, item_bytes, TABLES + 2 * (rows + columns) + 3 * len(outer))
-        header = Header(start, self.box.target, rows, columns, *sizes, *pace)
+        sizes = (
+            run,
+            down,
+            across,
+            item_bytes,
+            TABLES + 2 * (rows + columns) + LOOP_WORDS * len(outer),
+        )
+        channels, pitches = [], [0] * (3 + len(outer))
+        if cast.scales != "tensor":
+            sides = [self.rows, self.columns, self.run, *[[loop] for loop in outer]]
+            along = _VECTORS_ALONG.get(variant.kernel, 2)
+            channels, pitches = _scale_layout(self.box.channel, sides, along, columns)
+            if pitches[along]:
+                variant = variant._replace(cast=cast._replace(scales="element"))
+        header = Header(start, self.box.target, rows, columns, *sizes, *pace, *pitches[:3])
+        steps = [(*loop[:3], pitch) for loop, pitch in zip(outer, pitches[3:], strict=True)]
         tables = (row_source, row_target, column_source, absent, column_target, absent)
-        parts: Any = (np.fromiter(header, np.int64), *tables, *[loop[:3] for loop in outer])
-        return Step(variant, np.concatenate(parts, dtype=np.int64), extent(outer) * down * across)
+        parts: Any = (np.fromiter(header, np.int64), *tables, *steps)
+        program = np.concatenate(parts, dtype=np.int64)
+        return Step(variant, program, extent(outer) * down * across, tuple(channels))
+
+
+# The side of the grid that a kernel reads its vectors along, if not the cell: rows, or columns.
+_VECTORS_ALONG = {"deinterleave": 0, "interleave": 1, "transpose": 1, "staged": 1, "unblock": 1}
+
+
+def _scale_layout(
+    first: int, sides: list[list[Loop]], along: int, columns: int
+) -> tuple[list[Array], list[int]]:
+    """Return the `channels` of a step, and each side's pitch. The side `along` is the fastest."""
+    channels, pitches, pitch = [np.array([first])], [0] * len(sides), 8
+    for k in sorted(range(len(sides)), key=lambda k: k != along):
+        if any(loop.channel_step for loop in sides[k]):
+            offsets = _ORIGIN
+            for count, _, _, padding, step in sides[k]:
+                steps = np.arange(count + padding).clip(max=count - 1) * step
+                offsets = (steps[:, None] + offsets).ravel()
+            channels.insert(0, np.resize(offsets, columns) if k == 1 else offsets)
+            pitches[k], pitch = pitch, pitch * len(channels[0])
+    return channels, pitches
 
 
 def _tables(loops: list[Loop]) -> tuple[int, Array, Array]:
@@ -144,6 +180,7 @@ _MAX_RUN_BYTES = 1 << 18  # a longer run is cut up, for threads to share
 _UNBLOCK_BYTES = 1 << 20  # read by one work item; each of its streams starts with a stall
 _MAX_PAGES = 2048  # that one strip writes to; a core's TLB holds no more
 _VECTOR_BYTES = (LINE, 32, 16)
+_CASTS = frozenset(CASTS)
 
 # A step, if there is one, and the boxes that it leaves to do.
 _Choice: TypeAlias = tuple[Step | None, list[Box]]
@@ -164,7 +201,8 @@ def schedule(box: Box, cast: Cast, buffers: Buffers) -> Iterator[Step]:
     while pending:
         box, cast = pending.pop()
         large = extent(box.loops) * buffers.repeats >= _MIN_VECTOR_ELEMENTS and not box.blank
-        box, cast = _widen(box, cast)
+        if large or cast.source == "bits":
+            box, cast = _widen(box, cast)
         choice = (_as_runs(box, cast) or _as_tiles(box, cast, buffers)) if large else None
         step, rest = choice or _as_elements(box, cast)
         pending += [(part, cast) for part in rest]
@@ -178,9 +216,9 @@ def _starts_with_run(box: Box, cast: Cast) -> bool:
 
 def _widen(box: Box, cast: Cast) -> tuple[Box, Cast]:
     """Treat a few elements that stay side by side as one, such as the `2i` of `OIhw8i16o2i`."""
-    if cast.source == "bits" and _starts_with_run(box, cast):
-        wider = MOVES.get(box.loops[0].count * cast.source_size)
-        if wider:
+    if _starts_with_run(box, cast) and not box.loops[0].channel_step:
+        wider = cast.times(box.loops[0].count)
+        if wider in _CASTS:
             return box._replace(loops=box.loops[1:]), wider
     return box, cast
 
@@ -202,15 +240,19 @@ def _as_runs(box: Box, cast: Cast) -> _Choice | None:
     """Copy whole vectors, if both layouts have the same fastest loop."""
     if not _starts_with_run(box, cast):
         return None
-    run = box.loops[0]
-    width = next((n for n in _VECTOR_BYTES if n <= run.count * cast.target_size), None)
+    grid = Grid(box, list(box.loops))
+    grid.take(box.loops[0], grid.run, _MAX_RUN_BYTES // cast.source_size)
+    read, written = (extent(grid.run) * size for size in (cast.source_size, cast.target_size))
+    for loop in box.loops[1:]:  # only their scales keep such loops apart, as in pixels of RGB
+        if extent(grid.run) >= LINE or loop[1:4] != (read, written, 0):
+            break
+        grid.take(loop, grid.run)
+        read, written = (extent(grid.run) * size for size in (cast.source_size, cast.target_size))
+    width = next((n for n in _VECTOR_BYTES if n <= written), None)
     if width is None:
         return None
     if any(loop.padding for loop in box.loops):
         return None, split_padding(box)
-    grid = Grid(box, list(box.loops))
-    grid.take(run, grid.run, _MAX_RUN_BYTES // cast.source_size)
-    read, written = (extent(grid.run) * size for size in (cast.source_size, cast.target_size))
     unit = MOVES[1] if cast.source == "bits" else cast  # one kernel then serves every dtype
     lanes = width // unit.target_size
     if written >= _LONG_RUN_BYTES:
@@ -235,7 +277,7 @@ def _as_tiles(box: Box, cast: Cast, buffers: Buffers) -> _Choice | None:
     if any(loop.padding for loop in grid.outer):
         return None, split_padding(box)
     rows, columns = extent(grid.rows), extent(grid.columns)
-    _, _, read_size, write_size = cast
+    read_size, write_size = cast.source_size, cast.target_size
     line = LINE // write_size
     sequential = _is_even(grid.rows, "source_step", columns * read_size)
     if sequential and 2 <= columns <= 4 and rows >= line:
@@ -271,9 +313,8 @@ def _split_off_end(box: Box) -> list[Box]:
     if loop.padding or loop.count <= end or end * loop.source_step < LINE:
         return []
     others, count = [other for other in box.loops if other is not loop], loop.count - end
-    source, target = box.source + count * loop.source_step, box.target + count * loop.target_step
-    most = Box(box.source, box.target, (*others, loop._replace(count=count)))
-    last = Box(source, target, (*others, loop._replace(count=end)))
+    most = box._replace(loops=(*others, loop._replace(count=count)))
+    last = box.moved(loop, count, (*others, loop._replace(count=end)))
     return [simplify(most), simplify(last)]
 
 
@@ -295,7 +336,7 @@ def _unblock(
 
 
 def _transpose(grid: Grid, cast: Cast, lanes: int, buffers: Buffers) -> Step:
-    _, _, read_size, write_size = cast
+    read_size, write_size = cast.source_size, cast.target_size
     rows, columns = extent(grid.rows), max(extent(grid.columns), lanes)
     ragged = columns > extent(grid.columns) or any(loop.padding for loop in grid.rows)
     aligned = _is_aligned(lanes * write_size, rows * write_size, [*grid.columns, *grid.outer])

@@ -1,13 +1,14 @@
 """Vector operations for the kernels, as Numba intrinsics in LLVM IR that any CPU can run.
 
 Addresses are int64 and need no alignment. `cast` is an index into `CASTS`. Arguments annotated
-`int` must be constants where the kernel is compiled.
+`int` must be constants where the kernel is compiled. `scale` is the bits of a float64, or where a
+cast has a scale for each vector or element, the address of the first.
 """
 
 import contextlib
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -93,21 +94,26 @@ def move_pixels(
     target: Value,
     planes: Value,
     scale: Value,
+    pitch: Value,
     stream: Value,
 ) -> None:
     """Write a line for each channel, to the planes at the offsets in the table `planes`.
 
     If `joins`, the planes are read instead, and the lines are those of interleaved pixels.
+    `pitch` leads from one plane's scale to the next.
     """
     lanes = LINE // CASTS[cast].target_size
     offsets = [emit_entry(b, planes, channel) for channel in range(channels)]
     if joins:
-        lines = _join(b, [read_row(b, cast, lanes, source, offset, scale) for offset in offsets])
+        rows = _Rows(cast, True, source, planes, scale, pitch)
+        lines = _join(b, [rows.read(b, channel, lanes) for channel in range(channels)])
         offsets = [I64(k * LINE) for k in range(channels)]
     else:
         pixels = _load(b, source, vector_of(CASTS[cast].source_size, lanes * channels))
-        picks = [range(channel, lanes * channels, channels) for channel in range(channels)]
-        lines = [convert(b, shuffle(b, pixels, pixels, k), CASTS[cast], scale) for k in picks]
+        lines = []
+        for k in range(channels):
+            plane = shuffle(b, pixels, pixels, range(k, lanes * channels, channels))
+            lines.append(convert(b, plane, CASTS[cast], b.add(scale, b.mul(pitch, I64(k)))))
     for line, offset in zip(lines, offsets, strict=True):
         store(b, line, b.add(target, offset), stream)
 
@@ -120,15 +126,39 @@ def _join(b: Builder, planes: list[Value]) -> list[Value]:
     return [shuffle(b, low, high, picks[k : k + lanes]) for k in range(0, len(picks), lanes)]
 
 
-def read_row(
-    b: Builder, cast: int, lanes: int, source: Value, offset: Value, scale: Value
-) -> Value:
-    """Like `read` at `offset` from `source`, but give zeros if the offset is `ABSENT`."""
-    # An absent row reads the row at offset 0, which always exists, and discards it after the
-    # cast: zeros that went through a negative scale would come out as -0.0.
-    absent = b.icmp_signed("==", offset, I64(ABSENT))
-    row = read(b, cast, lanes, b.add(source, b.select(absent, I64(0), offset)), scale)
-    return b.select(absent, row.type(None), row)
+class _Rows(NamedTuple):
+    """Vectors to read and cast, at the offsets from `source` that are in `table`."""
+
+    cast: int
+    ragged: int  # whether an offset may be `ABSENT`, for a row of zeros
+    source: Value
+    table: Value
+    scale: Value
+    pitch: Value  # from one row's scale to the next
+
+    def below(self, b: Builder, rows: Value) -> "_Rows":
+        """Return what is left without the first `rows`."""
+        table, scale = b.add(self.table, b.mul(rows, I64(8))), b.mul(rows, self.pitch)
+        return self._replace(table=table, scale=b.add(self.scale, scale))
+
+    def beside(self, b: Builder, columns: Value) -> "_Rows":
+        """Return what is left without the first `columns`."""
+        cast = CASTS[self.cast]
+        source = b.add(self.source, b.mul(columns, I64(cast.source_size)))
+        scale = b.add(self.scale, b.mul(columns, I64(8 * (cast.scales == "element"))))
+        return self._replace(source=source, scale=scale)
+
+    def read(self, b: Builder, row: int, lanes: int) -> Value:
+        """Load the first `lanes` elements of a row, and cast them."""
+        offset, scale = emit_entry(b, self.table, row), self.below(b, I64(row)).scale
+        if not self.ragged:
+            return read(b, self.cast, lanes, b.add(self.source, offset), scale)
+        # An absent row reads the row at offset 0, which always exists, and discards it after the
+        # cast: zeros that went through a negative scale would come out as -0.0.
+        absent = b.icmp_signed("==", offset, I64(ABSENT))
+        address = b.add(self.source, b.select(absent, I64(0), offset))
+        values = read(b, self.cast, lanes, address, scale)
+        return b.select(absent, values.type(None), values)
 
 
 # Casts, with the results that `kernels.casts` defines. Elements come and go as integers of their
@@ -145,17 +175,15 @@ _ROUNDER = 1.5 * 2**23  # adding this leaves a small number, rounded to even, in
 
 
 def convert(b: Builder, bits: Value, cast: Cast, scale: Value) -> Value:
-    """Return the bits of `cast` applied to `bits` times `scale`, the bits of a float64."""
+    """Return the bits of `cast` applied to the elements `bits`, with `scale`."""
     if cast.source == "bits":
         return bits
     if cast.target == "int64":  # never scaled
         return (b.zext if cast.source == "uint8" else b.sext)(bits, _like(bits, I64))
-    scale = b.bitcast(scale, F64)
-    if cast.source == "float64":
-        product = _multiply(b, b.bitcast(bits, _like(bits, F64)), scale, cast)
-        single = b.fptrunc(product, _like(bits, F32))
-    else:
-        single = _multiply(b, _to_single(b, bits, cast.source), b.fptrunc(scale, F32), cast)
+    lanes, count = bits.type.count, bits.type.count * cast.numbers
+    single = _scaled(
+        b, b.bitcast(bits, vector_of(cast.source_size // cast.numbers, count)), cast, scale
+    )
     if cast.target == "float32":
         return _bits(b, single)
     if cast.target == "bfloat16":
@@ -164,23 +192,44 @@ def convert(b: Builder, bits: Value, cast: Cast, scale: Value) -> Value:
         wide = _to_float16(b, single)
     else:
         wide = _to_byte(b, single, -128 if cast.target == "int8" else 0)
-    return b.trunc(wide, _like(bits, ir.IntType(8 * cast.target_size)))
+    narrow = b.trunc(wide, vector_of(cast.target_size // cast.numbers, count))
+    return b.bitcast(narrow, vector_of(cast.target_size, lanes))
+
+
+def _scaled(b: Builder, bits: Value, cast: Cast, scale: Value) -> Value:
+    """Return the numbers `bits` as float32, with their scales and zero points applied."""
+    if cast.source == "float64":
+        factor = _splat(b, b.bitcast(scale, F64), bits)
+        product = _multiply(b, b.bitcast(bits, factor.type), factor, cast)
+        return b.fptrunc(product, _like(bits, F32))
+    single = _to_single(b, bits, cast.source)
+    if cast.scales == "tensor":
+        return _multiply(b, single, _splat(b, b.fptrunc(b.bitcast(scale, F64), F32), bits), cast)
+    if cast.scales == "vector":
+        places = b.inttoptr(scale, F32.as_pointer())
+        factor, zero = (_splat(b, b.load(b.gep(places, [I64(k)])), bits) for k in (0, 1))
+    else:
+        pairs = _load(b, scale, ir.VectorType(F32, 2 * bits.type.count // cast.numbers))
+        picks = [k // cast.numbers * 2 for k in range(bits.type.count)]
+        factor, zero = (shuffle(b, pairs, pairs, [n + k for n in picks]) for k in (0, 1))
+    if "int" in cast.target:
+        return b.fadd(_multiply(b, single, factor, cast), zero)
+    return _multiply(b, b.fsub(single, zero), factor, cast)
 
 
 def _multiply(b: Builder, values: Value, factor: Value, cast: Cast) -> Value:
     """Return the product. Infinity times zero is x86's NaN, whose sign is set, and never ARM's."""
-    product = b.fmul(values, _splat(b, factor, values))
+    product = b.fmul(values, factor)
     if IS_X86 or "int" in cast.source or "int" in cast.target:
         return product
-    width = 64 if factor.type == F64 else 32
-    kind = _like(values, ir.IntType(width))
+    width = 64 if factor.type.element == F64 else 32
+    bits = b.bitcast(values, _like(values, ir.IntType(width)))
     # With the sign shifted out, one comparison finds both infinities. No value then equals 1.
-    infinity = kind.element(-1 << (53 if width == 64 else 24))
-    wanted = b.select(b.fcmp_ordered("==", factor, factor.type(0)), infinity, kind.element(1))
-    bits = b.bitcast(values, kind)
-    is_invalid = b.icmp_unsigned("==", b.add(bits, bits), _splat(b, wanted, values))
+    is_zero = b.fcmp_ordered("==", factor, factor.type(None))
+    wanted = b.select(is_zero, _all(bits, -1 << (53 if width == 64 else 24)), _all(bits, 1))
+    is_invalid = b.icmp_unsigned("==", b.add(bits, bits), wanted)
     nan = _all(bits, -1 << (51 if width == 64 else 22))
-    return b.bitcast(b.select(is_invalid, nan, b.bitcast(product, kind)), values.type)
+    return b.bitcast(b.select(is_invalid, nan, b.bitcast(product, bits.type)), values.type)
 
 
 def _like(vector: Value, element: Any) -> Any:
@@ -294,26 +343,16 @@ def _zip(b: Builder, vectors: list[Value], unit: int, span: int) -> list[Value]:
     return [vector for (vector,) in piles]
 
 
-def _load_band(
-    b: Builder, cast: int, lanes: int, ragged: int, source: Value, rows: Value, scale: Value
-) -> list[Value]:
+def _load_band(b: Builder, rows: _Rows, lanes: int) -> list[Value]:
     """Read as many rows as there are elements in a group, and transpose within each group."""
-    size = CASTS[cast].target_size
-    offsets = [emit_entry(b, rows, row) for row in range(_GROUP // size)]
-    if ragged:
-        band = [read_row(b, cast, lanes, source, offset, scale) for offset in offsets]
-    else:
-        band = [read(b, cast, lanes, b.add(source, offset), scale) for offset in offsets]
-    return _zip(b, band, size, _GROUP)
+    size = CASTS[rows.cast].target_size
+    return _zip(b, [rows.read(b, row, lanes) for row in range(_GROUP // size)], size, _GROUP)
 
 
-def _load_square(
-    b: Builder, cast: int, lanes: int, ragged: int, source: Value, rows: Value, scale: Value
-) -> list[Value]:
+def _load_square(b: Builder, rows: _Rows, lanes: int) -> list[Value]:
     """Read `lanes` elements of as many rows, and return the columns."""
-    size = CASTS[cast].target_size
-    tables = [b.add(rows, I64(8 * first)) for first in range(0, lanes, _GROUP // size)]
-    bands = [_load_band(b, cast, lanes, ragged, source, table, scale) for table in tables]
+    size = CASTS[rows.cast].target_size
+    bands = [_load_band(b, rows.below(b, I64(k)), lanes) for k in range(0, lanes, _GROUP // size)]
     zipped = [_zip(b, list(vectors), _GROUP, lanes * size) for vectors in zip(*bands, strict=True)]
     return [column for group in zip(*zipped, strict=True) for column in group]
 
@@ -346,16 +385,17 @@ def transpose_tile(
     target: Value,
     columns: Value,
     scale: Value,
+    pitch: Value,
     stream: Value,
     ahead: Value,
 ) -> None:
     """Copy a square of `lanes` rows, at the offsets in the table `rows`, to as many `columns`.
 
-    Prefetch `ahead` bytes past each row, unless that is 0.
+    Prefetch `ahead` bytes past each row, unless that is 0. `pitch` leads to the next row's scale.
     """
     size = CASTS[cast].target_size
     width, height = lanes * size, _GROUP // size
-    count = lanes // height
+    count, tile = lanes // height, _Rows(cast, ragged, source, rows, scale, pitch)
 
     def prefetch(first: int, turn: Value, share: int) -> None:
         table = b.add(rows, b.mul(turn, I64(8 * share)))
@@ -364,8 +404,7 @@ def transpose_tile(
                 emit_prefetch(b, b.add(b.add(source, ahead), emit_entry(b, table, row)))
 
     def band(k: Value) -> list[Value]:
-        table = b.add(rows, b.mul(k, I64(8 * height)))
-        return _load_band(b, cast, lanes, ragged, source, table, scale)
+        return _load_band(b, tile.below(b, b.mul(k, I64(height))), lanes)
 
     def finish(k: Value, vectors: list[Value]) -> None:
         table = b.add(columns, b.mul(k, I64(8)))
@@ -379,11 +418,8 @@ def transpose_tile(
         offsets = [emit_entry(b, table, k) for k in range(half)]
         wanted = b.icmp_signed("!=", functools.reduce(b.and_, offsets), I64(ABSENT))  # all ones
         with b.if_then(wanted) if ragged else contextlib.nullcontext():
-            start = b.add(source, b.mul(turn, I64(half * CASTS[cast].source_size)))
-            upper, lower = (
-                _load_square(b, cast, half, ragged, start, b.add(rows, I64(8 * first)), scale)
-                for first in (0, half)
-            )
+            part = tile.beside(b, b.mul(turn, I64(half)))
+            upper, lower = (_load_square(b, part.below(b, I64(k)), half) for k in (0, half))
             pairs = zip(upper, lower, strict=True)
             # Each line is stored whole, since stores around the cache are slow in halves.
             lines = [shuffle(b, *pair, range(2 * pair[0].type.count)) for pair in pairs]
