@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mmstore as mm
-from bench import onednn, repack_floor, repack_peers, repack_planning, report
+from bench import onednn, repack_floor, repack_peers, repack_planning, repack_scaled, report
 from bench.timing import best_seconds
 
 
@@ -77,7 +77,7 @@ TABLES = {
     "small": ("Weights, and tensors that fit the cache", SMALL),
     "tiny": ("Tiny repacks", TINY),
 }
-PARTS = [*TABLES, "resnet", "first"]
+PARTS = [*TABLES, "scaled", "resnet", "first"]
 CONTENDERS = ["mmstore", "oneDNN", "torch", "NumPy", "memcpy"]
 _OF_MEMCPY = {"aligned 32-bit": 0.8, "16-bit": 0.7, "8-bit": 0.55, "unaligned rows": 0.55}
 
@@ -105,6 +105,8 @@ def main(args: argparse.Namespace) -> None:
     with ThreadPoolExecutor(args.threads) as pool:
         results = {part: _table(part, torch, pool, args) for part in TABLES}
     _state_targets(**results)
+    if "scaled" in args.parts:
+        repack_scaled.run(torch, args.rounds, args.only)
     if "resnet" in args.parts:
         repack_planning.resnet(args.rounds)
     if "first" in args.parts:
@@ -208,6 +210,9 @@ def _state_targets(large: Results, mapped: Results, small: Results, tiny: Result
     for kind, bound in _OF_MEMCPY.items():
         alike = [result for result in large + mapped if _kind(result[0]) == kind]
         worst(f"Large repacks, {kind}", alike, "memcpy", bound)
+    slow = [r for r in large if r[0].name.startswith(("transpose", "nchw to nhwc, C=250"))]
+    for result in slow:
+        worst(result[0].name.capitalize(), [result], "floor", 0.7)
     blocks = [r for r in large + mapped if {r[0].source, r[0].target} == {NHWC, NCHW16C}]
     worst("nhwc to and from nChw16c", blocks, "oneDNN", 0.9)
     for work, is_weights in (("Repacks of weights", True), ("Repacks in the cache", False)):
