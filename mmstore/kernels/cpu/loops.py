@@ -410,26 +410,28 @@ def unblock(variant: Variant) -> Kernel:
 def pixels(variant: Variant) -> Kernel:
     """Copy pixels of a few channels, such as RGB, to a plane for each, or `"interleave"` them."""
     cast, lanes, channels = CASTS.index(variant.cast), variant.lanes, variant.channels
-    joins = int(variant.kernel == "interleave")
+    joins, has_channels = variant.kernel == "interleave", variant.cast.scales != "tensor"
     read_step = variant.cast.source_size * (1 if joins else channels)
-    write_step = variant.cast.target_size * (channels if joins else 1)
-    has_channels = variant.cast.scales != "tensor"
+    write_size = variant.cast.target_size
 
     def kernel(job: int, start: int, stop: int) -> None:
         row_source, _, _, column_target = tables(job)
-        planes = row_source if joins else column_target
         down, across, _ = scale_pitches(job, has_channels)
-        along, apart = (across, down) if joins else (down, across)
         count = header(job, COLUMNS if joins else ROWS)
         for item in range(start, stop):
-            source, target, scale, _, _, _, _ = locate(job, item)
+            source, target, scales, _, _, _, _ = locate(job, item)
             whole = streams(job, target, LINE)
             for following in range(0, count, lanes):
                 k = min(following, count - lanes)
-                read, write = source + k * read_step, target + k * write_step
-                v.move_pixels(
-                    cast, channels, joins, read, write, planes, scale + k * along, apart, whole
-                )
+                read = source + k * read_step
+                if joins:
+                    places, scale = column_target + 8 * k, scales + k * across
+                    v.join_pixels(
+                        cast, channels, read, row_source, target, places, scale, down, whole
+                    )
+                else:
+                    write, scale = target + k * write_size, scales + k * down
+                    v.split_pixels(cast, channels, read, write, column_target, scale, across, whole)
 
     return kernel
 

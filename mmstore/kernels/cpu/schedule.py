@@ -284,8 +284,11 @@ def _as_tiles(box: Box, cast: Cast, buffers: Buffers) -> _Choice | None:
         pace = Pace(rows, columns, aligned=_is_aligned(LINE, rows * write_size, grid.columns))
         return grid.step(Variant("deinterleave", cast, line, columns), pace), grid.rest
     interleaved = _is_even(grid.columns, "target_step", rows * write_size)
-    if interleaved and 2 <= rows <= 4 and columns >= line:
-        pace = Pace(rows, columns, aligned=_is_aligned(LINE, columns * write_size, []))
+    in_lines = False  # as in `BA16a64b4a`: pixels fill whole lines, which need not be adjacent
+    if rows in (2, 4) and grid.columns and grid.columns[0].target_step == rows * write_size:
+        in_lines = _is_aligned(LINE, grid.columns[0].count * rows * write_size, grid.columns[1:])
+    if (interleaved or in_lines) and 2 <= rows <= 4 and columns >= line:
+        pace = Pace(rows, columns, aligned=in_lines or not columns * write_size % LINE)
         return grid.step(Variant("interleave", cast, line, rows), pace), grid.rest
 
     # A tile may be wider than the columns, if what it reads past them is still in the buffer.
@@ -295,6 +298,9 @@ def _as_tiles(box: Box, cast: Cast, buffers: Buffers) -> _Choice | None:
     widths = [lanes for lanes in widths if lanes <= rows and lanes < 8 * columns]
     # As in `Acdb24a`, which oneDNN picks without AVX-512. Two wide tiles would overlap by half.
     if len(widths) > 1 and rows == 3 * widths[1] and not buffers.stream:
+        del widths[0]
+    # As for a 3x3 window. What is read past the columns is cast too, and then thrown away.
+    while len(widths) > 1 and widths[1] >= columns and read_size > write_size:
         del widths[0]
     lanes = next((lanes for lanes in widths if lanes <= columns + spare), None)
     cramped = widths and lanes != widths[0] and extent(box.loops) >= _MIN_SPLIT_ELEMENTS

@@ -85,11 +85,10 @@ def move(
 
 
 @operation
-def move_pixels(
+def split_pixels(
     b: Builder,
     cast: int,
     channels: int,
-    joins: int,
     source: Value,
     target: Value,
     planes: Value,
@@ -99,23 +98,37 @@ def move_pixels(
 ) -> None:
     """Write a line for each channel, to the planes at the offsets in the table `planes`.
 
-    If `joins`, the planes are read instead, and the lines are those of interleaved pixels.
     `pitch` leads from one plane's scale to the next.
     """
     lanes = LINE // CASTS[cast].target_size
-    offsets = [emit_entry(b, planes, channel) for channel in range(channels)]
-    if joins:
-        rows = _Rows(cast, True, source, planes, scale, pitch)
-        lines = _join(b, [rows.read(b, channel, lanes) for channel in range(channels)])
-        offsets = [I64(k * LINE) for k in range(channels)]
-    else:
-        pixels = _load(b, source, vector_of(CASTS[cast].source_size, lanes * channels))
-        lines = []
-        for k in range(channels):
-            plane = shuffle(b, pixels, pixels, range(k, lanes * channels, channels))
-            lines.append(convert(b, plane, CASTS[cast], b.add(scale, b.mul(pitch, I64(k)))))
-    for line, offset in zip(lines, offsets, strict=True):
-        store(b, line, b.add(target, offset), stream)
+    pixels = _load(b, source, vector_of(CASTS[cast].source_size, lanes * channels))
+    lines = []
+    for k in range(channels):
+        plane = shuffle(b, pixels, pixels, range(k, lanes * channels, channels))
+        lines.append(convert(b, plane, CASTS[cast], b.add(scale, b.mul(pitch, I64(k)))))
+    _store_columns(b, lines, [emit_entry(b, planes, k) for k in range(channels)], target, 0, stream)
+
+
+@operation
+def join_pixels(
+    b: Builder,
+    cast: int,
+    channels: int,
+    source: Value,
+    planes: Value,
+    target: Value,
+    places: Value,
+    scale: Value,
+    pitch: Value,
+    stream: Value,
+) -> None:
+    """The reverse of `split_pixels`. The table `places` has each pixel's offset in the target."""
+    lanes, rows = LINE // CASTS[cast].target_size, _Rows(cast, True, source, planes, scale, pitch)
+    lines = _join(b, [rows.read(b, channel, lanes) for channel in range(channels)])
+    starts = [divmod(k * lanes, channels) for k in range(channels)]  # a pixel, and a channel of it
+    size = CASTS[cast].target_size
+    offsets = [b.add(emit_entry(b, places, pixel), I64(k * size)) for pixel, k in starts]
+    _store_columns(b, lines, offsets, target, 0, stream)
 
 
 def _join(b: Builder, planes: list[Value]) -> list[Value]:
