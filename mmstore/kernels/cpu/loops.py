@@ -77,6 +77,14 @@ def scale_pitches(job: int, has_channels: bool) -> tuple[int, int, int]:
 
 
 @inlined
+def _by_rows(job: int, item: int) -> int:
+    """Return the item to do in the place of `item`, so as to go across the grid and then down."""
+    down, across = header(job, DOWN), header(job, ACROSS)
+    place = item % (down * across)
+    return item - place + place % across * down + place // across
+
+
+@inlined
 def locate(job: int, item: int) -> tuple[int, int, int, int, int, int, int]:
     """Return the source, the target and the scale of an item's grid, and its rows and columns."""
     rows, columns = header(job, ROWS), header(job, COLUMNS)
@@ -290,37 +298,21 @@ def long_runs(variant: Variant) -> Kernel:
 
 
 def transpose(variant: Variant) -> Kernel:
-    """Copy square tiles, reading vectors along the rows and writing them along the columns.
-
-    The `"staged"` variant is for a large target that is not aligned. It transposes each work item
-    into a buffer, and streams that to the target.
-    """
+    """Copy square tiles, reading vectors along the rows and writing them along the columns."""
     cast, lanes, ragged = CASTS.index(variant.cast), variant.lanes, int(variant.ragged)
     read_size, write_size = variant.cast.source_size, variant.cast.target_size
     strip, tile_lines = max(STRIP, lanes), max(1, lanes * lanes * read_size // LINE)
-    staged, has_channels = variant.kernel == "staged", variant.cast.scales != "tensor"
+    has_channels = variant.cast.scales != "tensor"
 
     def kernel(job: int, start: int, stop: int) -> None:
         row_source, _, _, column_target = tables(job)
         rows, columns = header(job, ROWS), header(job, COLUMNS)
-        stream = header(job, STREAM) != 0
         down, across, _ = scale_pitches(job, has_channels)
-        sequential = stream and header(job, SEQUENTIAL) != 0
-        ahead = header(job, AHEAD) if stream and not sequential else 0
-        if staged:
-            table = m.call("malloc", (8 * lanes + LINE + STAGE_BYTES,))  # and then the stage
-            if not table:
-                m.publish(job, STATUS, NO_MEMORY)  # atomic, since other threads may fail too
-                return
-            stage = table + 8 * lanes + LINE - 1 & -LINE
+        sequential, ahead = header(job, SEQUENTIAL) != 0, header(job, AHEAD)
         for item in range(start, stop):
             source, target, scales, top, bottom, left, right = locate(job, item)
             top, left = min(top, rows - lanes), min(left, columns - lanes)
-            whole = not staged and streams(job, target, lanes * write_size)
-            pitch, width = (bottom - top) * write_size, (right - left) * read_size
-            if staged:
-                for k in range(lanes):
-                    m.set_entry(table, k, k * pitch)
+            whole, width = streams(job, target, lanes * write_size), (right - left) * read_size
             for first in range(top, bottom, strip):
                 line = first * columns * read_size // LINE
                 # The last tiles of a strip prefetch the first of the strip below, unless the item
@@ -331,15 +323,11 @@ def transpose(variant: Variant) -> Kernel:
                     wrapped += below - width
                 for next_column in range(left, right, lanes):
                     column = min(next_column, right - lanes)
-                    read = source + column * read_size
+                    read, to = source + column * read_size, column_target + 8 * column
                     lead = ahead if (right - column) * read_size > ahead else wrapped
-                    if staged:
-                        writes, to = stage + (column - left) * pitch - top * write_size, table
-                    else:
-                        writes, to = target, column_target + 8 * column
                     for next_row in range(first, min(first + strip, bottom), lanes):
                         row = min(next_row, bottom - lanes)
-                        out, at = writes + row * write_size, row_source + 8 * row
+                        out, at = target + row * write_size, row_source + 8 * row
                         if sequential:
                             prefetch_pages(source, line, tile_lines)
                             line += tile_lines
@@ -347,30 +335,130 @@ def transpose(variant: Variant) -> Kernel:
                         v.transpose_tile(
                             cast, lanes, ragged, read, at, out, to, scale, down, whole, lead
                         )
-            if staged:
-                places = column_target + 8 * left
-                _stream_columns(stage, pitch, target + top * write_size, places, right - left)
-        if staged:
-            m.call("free", (table,))
 
     return kernel
 
 
-@m.inlined
-def _stream_columns(stage: int, pitch: int, target: int, table: int, count: int) -> None:
-    """Copy columns of `pitch` bytes from `stage` to the offsets in `table`, around the cache."""
-    column = 0
-    while column < count and m.entry(table, column) != ABSENT:
-        read, offset, length = stage + column * pitch, m.entry(table, column), 0
-        while column < count and m.entry(table, column) == offset + length:
-            column, length = column + 1, length + pitch
-        write = target + offset
-        head = min(-write % LINE, length)
-        tail = length - (length - head) % LINE
-        for k in range(head, tail, LINE):
+def staged(variant: Variant) -> Kernel:
+    """Transpose each work item into a buffer, from which its columns stream to a large target.
+
+    Both buffers of the repack then meet memory in long runs, at any alignment. Between two tiles it
+    prefetches part of the next strip and streams part of the last item, so that reading, shuffling
+    and writing all overlap.
+    """
+    cast, lanes, ragged = CASTS.index(variant.cast), variant.lanes, int(variant.ragged)
+    read_size, write_size = variant.cast.source_size, variant.cast.target_size
+    height = min(lanes, max(8, 16 // write_size))
+    reads, writes = (-(-height * lanes * size // LINE) for size in (read_size, write_size))
+    has_channels = variant.cast.scales != "tensor"
+
+    def kernel(job: int, start: int, stop: int) -> None:
+        row_source, _, _, column_target = tables(job)
+        rows, columns = header(job, ROWS), header(job, COLUMNS)
+        down, across, _ = scale_pitches(job, has_channels)
+        memory = m.call("malloc", (LINE + 2 * STAGE_BYTES,))
+        if not memory:
+            m.publish(job, STATUS, NO_MEMORY)  # atomic, since other threads may fail too
+            return
+        drain = m.reserve(8 * _DRAIN_WORDS)
+        _start_drain(drain, 0, 0, 0, 0, 0, 0)
+        for item in range(start, stop):
+            source, target, scales, top, bottom, left, right = locate(job, _by_rows(job, item))
+            top, left = min(top, rows - height), min(left, columns - lanes)
+            following = _by_rows(job, min(item + 1, stop - 1))
+            later, _, _, later_top, _, later_left, _ = locate(job, following)
+            stage = (memory + LINE - 1 & -LINE) + item % 2 * STAGE_BYTES
+            length, width = (bottom - top) * write_size, (right - left) * read_size
+            pitch = length + header(job, AHEAD)
+            for next_row in range(top, bottom, height):
+                row = min(next_row, bottom - height)
+                ahead, wanted, part = source + left * read_size, row + height, 0
+                if wanted == bottom:
+                    ahead, wanted = later + later_left * read_size, later_top
+                for next_column in range(left, right, lanes):
+                    budget = reads * LINE
+                    while budget > 0:
+                        line = ahead + m.entry(row_source, min(wanted, rows - 1))
+                        while budget > 0 and part < width:
+                            m.prefetch(line + part)
+                            part, budget = part + LINE, budget - LINE
+                        if part >= width:
+                            wanted, part = wanted + 1, 0
+                    _drain(drain, writes)
+                    column = min(next_column, right - lanes)
+                    read, at = source + column * read_size, row_source + 8 * row
+                    out = stage + (column - left) * pitch + (row - top) * write_size
+                    scale = scales + row * down + column * across
+                    v.transpose_band(cast, lanes, height, ragged, read, at, out, pitch, scale, down)
+            _drain(drain, STAGE_BYTES)
+            places = column_target + 8 * left
+            _start_drain(
+                drain, stage, pitch, length, target + top * write_size, places, right - left
+            )
+        _drain(drain, STAGE_BYTES)
+        m.call("free", (memory,))
+
+    return kernel
+
+
+# A drain streams staged columns to the target, a few lines at a time. Its words say where the
+# columns that it has not begun are, and what is left of the run that it has.
+_DRAIN_WORDS = 9
+_STAGE, _PITCH, _LENGTH, _TARGET, _PLACES, _COUNT, _READ, _WRITE, _LINES = range(_DRAIN_WORDS)
+
+
+@inlined
+def _start_drain(
+    drain: int, stage: int, pitch: int, length: int, target: int, places: int, count: int
+) -> None:
+    """Give a drain `count` columns of `length` bytes, for the offsets in the table `places`."""
+    for field, value in ((_STAGE, stage), (_PITCH, pitch), (_LENGTH, length), (_TARGET, target)):
+        m.set_entry(drain, field, value)
+    m.set_entry(drain, _PLACES, places)
+    m.set_entry(drain, _COUNT, count)
+    m.set_entry(drain, _LINES, 0)
+
+
+@inlined
+def _drain(drain: int, lines: int) -> None:
+    """Stream up to so many whole `lines`."""
+    while lines and (m.entry(drain, _LINES) or _begin_run(drain)):
+        read, write = m.entry(drain, _READ), m.entry(drain, _WRITE)
+        count = min(lines, m.entry(drain, _LINES))
+        for k in range(0, count * LINE, LINE):
             v.move(_BYTES, LINE, read + k, write + k, 0, True)
-        m.copy_bytes(read, write, head)
-        m.copy_bytes(read + tail, write + tail, length - tail)
+        m.set_entry(drain, _READ, read + count * LINE)
+        m.set_entry(drain, _WRITE, write + count * LINE)
+        m.set_entry(drain, _LINES, m.entry(drain, _LINES) - count)
+        lines -= count
+
+
+@inlined
+def _begin_run(drain: int) -> bool:
+    """Take the next columns that are adjacent, if any, and copy the parts of lines at each end."""
+    read, places, count = m.entry(drain, _STAGE), m.entry(drain, _PLACES), m.entry(drain, _COUNT)
+    if not count or m.entry(places, 0) == ABSENT:
+        return False
+    offset, pitch, length = m.entry(places, 0), m.entry(drain, _PITCH), m.entry(drain, _LENGTH)
+    taken = 1
+    while pitch == length and taken < count and m.entry(places, taken) == offset + taken * pitch:
+        taken += 1
+    write, length = m.entry(drain, _TARGET) + offset, taken * length
+    if (write | length) % LINE:  # a store that must wait for its line holds up all later ones
+        later = m.entry(drain, _TARGET) + m.entry(places, min(taken + 1, count - 1))
+        m.prefetch_near(later)
+        m.prefetch_near(later + length - 1)
+    head = min(-write % LINE, length)
+    tail = length - (length - head) % LINE
+    m.copy_bytes(read, write, head)
+    m.copy_bytes(read + tail, write + tail, length - tail)
+    m.set_entry(drain, _STAGE, read + taken * pitch)
+    m.set_entry(drain, _PLACES, places + 8 * taken)
+    m.set_entry(drain, _COUNT, count - taken)
+    m.set_entry(drain, _READ, read + head)
+    m.set_entry(drain, _WRITE, write + head)
+    m.set_entry(drain, _LINES, (tail - head) // LINE)
+    return True
 
 
 def unblock(variant: Variant) -> Kernel:
@@ -407,39 +495,65 @@ def unblock(variant: Variant) -> Kernel:
     return kernel
 
 
-def pixels(variant: Variant) -> Kernel:
-    """Copy pixels of a few channels, such as RGB, to a plane for each, or `"interleave"` them."""
+def deinterleave(variant: Variant) -> Kernel:
+    """Copy pixels of a few channels, such as RGB, to a plane for each."""
     cast, lanes, channels = CASTS.index(variant.cast), variant.lanes, variant.channels
-    joins, has_channels = variant.kernel == "interleave", variant.cast.scales != "tensor"
-    read_step = variant.cast.source_size * (1 if joins else channels)
-    write_size = variant.cast.target_size
+    read_step, write_size = channels * variant.cast.source_size, variant.cast.target_size
+    has_channels = variant.cast.scales != "tensor"
+    turn = 4 * lanes  # stores around the cache are slow if each goes to another plane
 
     def kernel(job: int, start: int, stop: int) -> None:
-        row_source, _, _, column_target = tables(job)
+        planes, count = tables(job)[3], header(job, ROWS)
         down, across, _ = scale_pitches(job, has_channels)
-        count = header(job, COLUMNS if joins else ROWS)
+        for item in range(start, stop):
+            source, target, scales, _, _, _, _ = locate(job, item)
+            whole = streams(job, target, LINE)
+            for following in range(0, count, turn):
+                k = min(following, count - lanes)
+                read, write, scale = (
+                    source + k * read_step,
+                    target + k * write_size,
+                    scales + k * down,
+                )
+                for part in range(0, turn * read_step, LINE):
+                    m.prefetch(read + part + PAGE)
+                v.split_pixels(
+                    cast, channels, min(turn, count - k), read, write, planes, scale, across, whole
+                )
+
+    return kernel
+
+
+def interleave(variant: Variant) -> Kernel:
+    """Copy a few planes to pixels that have a channel from each."""
+    cast, lanes, channels = CASTS.index(variant.cast), variant.lanes, variant.channels
+    read_size, has_channels = variant.cast.source_size, variant.cast.scales != "tensor"
+
+    def kernel(job: int, start: int, stop: int) -> None:
+        planes, _, _, column_target = tables(job)
+        down, across, _ = scale_pitches(job, has_channels)
+        count = header(job, COLUMNS)
         for item in range(start, stop):
             source, target, scales, _, _, _, _ = locate(job, item)
             whole = streams(job, target, LINE)
             for following in range(0, count, lanes):
                 k = min(following, count - lanes)
-                read = source + k * read_step
-                if joins:
-                    places, scale = column_target + 8 * k, scales + k * across
-                    v.join_pixels(
-                        cast, channels, read, row_source, target, places, scale, down, whole
-                    )
-                else:
-                    write, scale = target + k * write_size, scales + k * down
-                    v.split_pixels(cast, channels, read, write, column_target, scale, across, whole)
+                read, at, scale = source + k * read_size, column_target + 8 * k, scales + k * across
+                v.join_pixels(cast, channels, read, planes, target, at, scale, down, whole)
 
     return kernel
 
 
 KERNELS = {
-    **{make.__name__: make for make in (elements, short_runs, long_runs, transpose, unblock)},
-    "rows": gathered_rows,
-    "staged": transpose,
-    "deinterleave": pixels,
-    "interleave": pixels,
-}
+    make.__name__: make
+    for make in (
+        elements,
+        short_runs,
+        long_runs,
+        transpose,
+        staged,
+        unblock,
+        deinterleave,
+        interleave,
+    )
+} | {"rows": gathered_rows}

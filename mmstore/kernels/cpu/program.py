@@ -30,7 +30,7 @@ SHARE_BYTES = 1 << 16  # the least, read plus written, that is worth handing to 
 # One sequential read stream gets about half of memory's speed, so kernels read this many at once.
 STREAMS = 8
 STRIP = 32  # rows that are read side by side; the hardware prefetches no more streams than this
-STAGE_BYTES = 1 << 18  # a thread's buffer for unaligned output, which must fit in its own cache
+STAGE_BYTES = 9 << 15  # each of a thread's two buffers for a staged transpose, at the most
 # In place of a row's source offset: write zeros. Of a column's target offset: write nothing.
 ABSENT = -1
 
@@ -49,7 +49,7 @@ class Header(NamedTuple):
     length: int  # of the program without its scales, in words
     item_rows: int  # the part of the grid in a work item
     item_columns: int
-    ahead: int  # how far past each read to prefetch
+    ahead: int  # how far past each read to prefetch; if staged, the gap between staged columns
     sequential: int  # whether the grid reads the source as one stream
     aligned: int  # whether every store is aligned if the grid's first is
     row_pitch: int  # from one scale to that of the next row, column, and element of a cell

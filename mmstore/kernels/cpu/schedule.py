@@ -178,6 +178,8 @@ _ITEM_BYTES = 1 << 17  # enough that finding a work item's place costs nothing
 _LONG_RUN_BYTES = 2048  # in a shorter run the unaligned ends cost more than streaming saves
 _MAX_RUN_BYTES = 1 << 18  # a longer run is cut up, for threads to share
 _UNBLOCK_BYTES = 1 << 20  # read by one work item; each of its streams starts with a stall
+_STAGED_RUN, _STAGED_BYTES = 8 * LINE, 1 << 16  # in each row and column of an item, and in all
+_CACHED_BYTES = 1 << 18  # a source that is probably in the core's own cache
 _MAX_PAGES = 2048  # that one strip writes to; a core's TLB holds no more
 _VECTOR_BYTES = (LINE, 32, 16)
 _CASTS = frozenset(CASTS)
@@ -350,19 +352,18 @@ def _transpose(grid: Grid, cast: Cast, lanes: int, buffers: Buffers) -> Step:
     interleaved = _is_even(grid.columns, "target_step", rows * write_size)
     # Bypassing the cache pays only for whole lines, and a narrow vector is part of one.
     whole_lines = aligned and (lanes * write_size == LINE or (interleaved and rows == lanes))
+    is_tall = rows * write_size >= _STAGED_RUN
+    # Rows that are whole pages apart share cache sets, so a strip of them evicts its own prefetches.
+    is_aliased = is_tall and not grid.rows[0].source_step % PAGE
+    if buffers.stream and (is_aliased if whole_lines else interleaved or is_tall):
+        pace = _staged_pace(rows, cast, lanes, whole_lines, interleaved)
+        return grid.step(Variant("staged", cast, lanes, ragged=ragged), pace, lanes)
     pitch = columns * read_size
     sequential = pitch <= PAGE // 2 and _is_even(grid.rows, "source_step", pitch)
     tiles_ahead = 2 if write_size >= 4 else 1  # a tile of narrow elements takes long enough
     ahead = max(LINE, tiles_ahead * lanes * read_size)
-    if buffers.stream and not whole_lines and (interleaved or rows * write_size >= 8 * LINE):
-        # Each column of an item is one write, whose two ends do not stream: so make it long.
-        item_rows = rows
-        if rows * write_size > PAGE // 2:
-            tallest = STAGE_BYTES // ((columns + lanes) * write_size) // LINE * LINE
-            item_rows = min(rows, max(tallest, PAGE // 4 // write_size))
-        item_columns = STAGE_BYTES // (item_rows * write_size) // lanes * lanes
-        pace = Pace(item_rows, item_columns, ahead, sequential and columns <= item_columns)
-        return grid.step(Variant("staged", cast, lanes, ragged=ragged), pace, lanes)
+    if pitch <= ahead and grid.outer:  # past so few columns comes the next grid
+        ahead = min(grid.outer, key=BY_TARGET_STEP).source_step
     strip = max(STRIP, lanes)
     item_columns = columns if columns < MAX_TABLE else PAGE // read_size
     if buffers.stream:
@@ -371,8 +372,23 @@ def _transpose(grid: Grid, cast: Cast, lanes: int, buffers: Buffers) -> Step:
         if pages > _MAX_PAGES:
             item_columns = _ceil(item_columns, _ceil(pages, _MAX_PAGES) * lanes) * lanes
     item_rows = strip * max(1, _ITEM_BYTES // (strip * item_columns * (read_size + write_size)))
-    pace = Pace(item_rows, item_columns, ahead, sequential, whole_lines)
+    if sequential or buffers.readable < _CACHED_BYTES:
+        ahead = 0
+    pace = Pace(item_rows, item_columns, ahead, sequential and buffers.stream, whole_lines)
     return grid.step(Variant("transpose", cast, lanes, ragged=ragged), pace, lanes)
+
+
+def _staged_pace(rows: int, cast: Cast, lanes: int, whole_lines: bool, interleaved: bool) -> Pace:
+    """Return the smallest work item whose runs are long in both buffers."""
+    # The two ends of a column that is not whole lines do not stream, so it had better be long.
+    length = _STAGED_RUN if whole_lines else 2 * _STAGED_RUN
+    item_rows = rows if rows * cast.target_size <= 2 * length else length // cast.target_size
+    length = item_rows * cast.target_size
+    # Columns in the stage would share cache sets too, but a gap would part those that are one run.
+    is_one_run = interleaved and item_rows == rows and not whole_lines
+    gap = 0 if is_one_run or length % (4 * LINE) else LINE
+    columns = max(_STAGED_RUN // cast.source_size, _STAGED_BYTES // length, lanes)
+    return Pace(item_rows, min(columns, STAGE_BYTES // (length + gap)) // lanes * lanes, gap)
 
 
 def _deal_contiguous(box: Box, cast: Cast) -> Grid:

@@ -89,6 +89,7 @@ def split_pixels(
     b: Builder,
     cast: int,
     channels: int,
+    count: Value,
     source: Value,
     target: Value,
     planes: Value,
@@ -96,17 +97,22 @@ def split_pixels(
     pitch: Value,
     stream: Value,
 ) -> None:
-    """Write a line for each channel, to the planes at the offsets in the table `planes`.
+    """Copy `count` pixels, a line or more, to each plane at the offsets in `planes` in turn.
 
     `pitch` leads from one plane's scale to the next.
     """
-    lanes = LINE // CASTS[cast].target_size
-    pixels = _load(b, source, vector_of(CASTS[cast].source_size, lanes * channels))
-    lines = []
+    kind = CASTS[cast]
+    lanes, steps = LINE // kind.target_size, (channels * kind.source_size, kind.target_size)
+    last = b.sub(count, I64(lanes))
     for k in range(channels):
-        plane = shuffle(b, pixels, pixels, range(k, lanes * channels, channels))
-        lines.append(convert(b, plane, CASTS[cast], b.add(scale, b.mul(pitch, I64(k)))))
-    _store_columns(b, lines, [emit_entry(b, planes, k) for k in range(channels)], target, 0, stream)
+        plane, first = b.add(target, emit_entry(b, planes, k)), b.add(scale, b.mul(pitch, I64(k)))
+        with cgutils.for_range_slice(b, I64(0), count, I64(lanes)) as (following, _):
+            at = b.select(b.icmp_signed("<", following, last), following, last)
+            read, write = (b.mul(at, I64(step)) for step in steps)
+            pixels = _load(b, b.add(source, read), vector_of(kind.source_size, lanes * channels))
+            picked = shuffle(b, pixels, pixels, range(k, lanes * channels, channels))
+            factors = b.add(first, b.mul(at, I64(8 * (kind.scales == "element"))))
+            store(b, convert(b, picked, kind, factors), b.add(plane, write), stream)
 
 
 @operation
@@ -463,3 +469,35 @@ def transpose_tile(
         prefetch(0, loop.index, count // 2)
         first = b.gep(spill, [b.mul(loop.index, I64(count))])
         finish(loop.index, [b.load(b.gep(first, [I64(k)])) for k in range(count)])
+
+
+@operation
+def transpose_band(
+    b: Builder,
+    cast: int,
+    lanes: int,
+    height: int,
+    ragged: int,
+    source: Value,
+    rows: Value,
+    target: Value,
+    step: Value,
+    scale: Value,
+    pitch: Value,
+) -> None:
+    """Copy `lanes` elements of `height` rows to columns that are `step` apart, a group at a time.
+
+    It is for a target in the cache, and reads fewer rows at once than `transpose_tile`.
+    """
+    size, band = CASTS[cast].target_size, _Rows(cast, ragged, source, rows, scale, pitch)
+    group = _GROUP // size
+    part = min(lanes, 2 * group)  # which keeps even bytes within AVX2's registers
+    for top in range(0, height, group):
+        for left in range(0, lanes, part):
+            vectors = _load_band(b, band.below(b, I64(top)).beside(b, I64(left)), part)
+            for k, vector in enumerate(vectors):
+                vector = b.bitcast(vector, vector_of(size, part))
+                for first in range(0, part, group):
+                    place = b.add(b.mul(step, I64(left + first + k)), I64(top * size))
+                    piece = shuffle(b, vector, vector, range(first, first + group))
+                    store(b, piece, b.add(target, place))
