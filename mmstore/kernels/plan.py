@@ -59,7 +59,9 @@ class Box(NamedTuple):
 
     def in_bytes(self, read: int, write: int) -> "Box":
         """Return this box counted in bytes, for elements of these sizes."""
-        loops = [Loop(n, old * read, new * write, *rest) for n, old, new, *rest in self.loops]
+        loops = [
+            Loop(n, old * read, new * write, pad, step) for n, old, new, pad, step in self.loops
+        ]
         return Box(self.source * read, self.target * write, tuple(loops), self.blank, self.channel)
 
 
