@@ -1,6 +1,7 @@
 """Batches with a GPU at either end: gathered on one, or sent to one a step ahead."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from mmstore.copy.pinned import Transfer, threads_for
 from mmstore.copy.run import converted
 from mmstore.cuda.driver import check_cupy, check_kernels, scope
 from mmstore.interop.cuda import as_cupy, view_of_cupy
+from mmstore.kernels.scaling import Scaling
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DTYPES, Array
 from mmstore.layout.geometry import strided
@@ -25,6 +27,7 @@ class Delivery(NamedTuple):
     gather: Callable[[], View]
     desc: Desc
     device: str
+    scaling: Scaling | None
 
 
 def prefetched(steps: Iterable[Sequence[Delivery]]) -> Iterator[list[View]]:
@@ -37,7 +40,7 @@ def prefetched(steps: Iterable[Sequence[Delivery]]) -> Iterator[list[View]]:
         coming: Future[list[View]] | None = None
         for deliveries in steps:
             # On this thread: the new memory may be an old batch's, which its streams still read.
-            targets = [allocate(desc, device) for _, desc, device in deliveries]
+            targets = [allocate(each.desc, each.device) for each in deliveries]
             threads = threads_for(sum([target.desc.nbytes for target in targets]))
             if reads_ahead:
                 threads = min(threads, thread_limit() - 1)  # the caller's counts too
@@ -57,8 +60,11 @@ def _deliver(
     transfer: Transfer, deliveries: Sequence[Delivery], targets: list[View], threads: int
 ) -> list[View]:
     with transfer:
-        pairs = [(d.gather(), target) for d, target in zip(deliveries, targets, strict=True)]
-        upload_within(transfer, pairs, threads=threads)
+        pairs = defaultdict(list)  # those that are scaled alike share a pinned buffer
+        for delivery, target in zip(deliveries, targets, strict=True):
+            pairs[delivery.scaling].append((delivery.gather(), target))
+        for scaling, alike in pairs.items():
+            upload_within(transfer, alike, scaling, threads=threads)
     return targets
 
 

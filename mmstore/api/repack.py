@@ -21,7 +21,8 @@ from mmstore.interop.detect import device_of
 from mmstore.kernels.scaling import Scaling, as_scaling
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import Array, DType, as_dtype, is_float
-from mmstore.layout.geometry import check_copy, is_dense, packed
+from mmstore.layout.geometry import as_grouped, check_copy, is_dense, packed
+from mmstore.state.grouped import UNGROUPED
 from mmstore.tensor.arrays import as_target, is_array, mark_changed, source_view
 from mmstore.tensor.tensor import Tensor
 
@@ -68,6 +69,7 @@ def repack(
     Args:
         source: A `Tensor`, or a NumPy, torch, CuPy or JAX array. torch's mkldnn tensors work too.
         layout: A oneDNN tag, strides, `"C"` for row-major, or the whole `Desc` of the result.
+            A grouped one, of shape `(G, O, ...)`, takes torch's weight of shape `(G * O, ...)`.
         dtype: The dtype of the result.
         device: `"cpu"`, or a GPU such as `"cuda:0"`.
         scale: A factor for the values, as in `Repack`.
@@ -104,16 +106,18 @@ def repack(
             "this tensor is quantized blocks, whose bytes are not its values. Get those with "
             "load(file, dtype=), or transfer it to an array of its `logical_shape`"
         )
+    attrs = copy.deepcopy(dict(source.attrs)) if isinstance(source, Tensor) else {}
+    if (grouped := as_grouped(old, new)) is not old:
+        attrs[UNGROUPED], old, view = old.shape, grouped, view._replace(desc=grouped)
+        scaling = scaling and scaling.in_groups(grouped.shape[0])
     check_copy(old, new)  # before memory is taken
     if {device, view.buffer.device} != {CPU} and (is_cast or new != packed(old)):
         check_kernels()
     if view.buffer.stored():
         fetch(Contents({"tensor": Item(view)}))  # or damage could be saved under a new checksum
     made = converted(view, new, device, scaling)
-    if not isinstance(source, Tensor):
-        return Tensor(made)
-    attrs = copy.deepcopy(dict(source.attrs)) if source.attrs else None
-    return Tensor(made, kind=source._kind, role=source.role, attrs=attrs)
+    kind, role = (source._kind, source.role) if isinstance(source, Tensor) else (None, None)
+    return Tensor(made, kind=kind, role=role, attrs=attrs or None)
 
 
 class Repack:
@@ -241,6 +245,8 @@ class Repack:
 
 def scaling_of(scale: Any, zero_point: Any, source: Desc, target: DType) -> Scaling | None:
     """Check a user's `scale` and `zero_point`, which may be arrays of any framework and device."""
+    if scale is None and zero_point is None:
+        return None
     on_host = [
         repack(value, "C", device=CPU).numpy() if is_array(value) else value
         for value in (scale, zero_point)

@@ -24,6 +24,7 @@ from mmstore.system.threads import Once
 
 INSTALL = "install mmstore's extra 'cuda12' or 'cuda13', whichever matches the CUDA version"
 NO_CUPY = f"needs CuPy, which is missing or finds no GPU; {INSTALL}"
+_FEW_CHANNELS, _LARGE_PLANS = 4096, 4  # a plan holds its scales, so few with more are kept
 _PLANS = 512  # kept, with their tables on the device
 _BITS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}  # torch's, by width
 
@@ -245,6 +246,7 @@ class CupyDriver:
     def __init__(self, cupy: Any) -> None:
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
         self._plan = Once(self._make_plan, _PLANS)
+        self._large_plan = Once(self._make_plan, _LARGE_PLANS)
         self._kernel = Once(self._compile)
         self._obstacle = Once(self._find_obstacle)
         self._table_stream = Once(lambda _index: self.new_stream())
@@ -339,7 +341,8 @@ class CupyDriver:
         if self._obstacle():
             self._repack_with_torch(stream, old, source, new, target, scale)
             return
-        plan = self._plan(stream.index, old, new, scale, source % 16, target % 16, padding_key(new))
+        find = self._large_plan if scale and scale.channels > _FEW_CHANNELS else self._plan
+        plan = find(stream.index, old, new, scale, source % 16, target % 16, padding_key(new))
         for kernel, grid, block, shared, table, params in plan:
             arguments = np.uint64(source), np.uint64(target), np.uint64(table.ptr), params
             kernel(grid, block, arguments, shared_mem=shared, stream=stream)

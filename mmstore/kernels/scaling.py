@@ -34,10 +34,15 @@ class Scaling:
         return np.frombuffer(self.data, np.float64).reshape(*self.shape, 2)
 
     @property
+    def channels(self) -> int:
+        """How many there are."""
+        return math.prod(self.shape)
+
+    @property
     def factor(self) -> float | None:
         """The scale, if there is only one and no zero point."""
         scale, zero_point = self.pairs.flat[:2]
-        return float(scale) if math.prod(self.shape) == 1 and not zero_point else None
+        return float(scale) if self.channels == 1 and not zero_point else None
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -58,6 +63,13 @@ class Scaling:
     def table(self, source: DType, target: DType) -> Array:
         """Return a row of scale and zero point for each channel, in the type that they work in."""
         return self.pairs.reshape(-1, 2).astype(product_dtype(source, target))
+
+    def in_groups(self, groups: int) -> "Scaling":
+        """Return the scaling of the same tensor with its first axis split into so many `groups`."""
+        first, *others = self.shape
+        return Scaling(
+            (groups, first // groups, *others) if first > 1 else (1, 1, *others), self.data
+        )
 
     def inverse(self, source: DType, target: DType) -> tuple[Array, Array]:
         """Return the scale and the zero point that lead from `target` back to `source`."""
@@ -82,8 +94,6 @@ def as_scaling(
     >>> as_scaling([[2], [3]], None, (4, 2, 5), single, single).steps
     (0, 1, 0)
     """
-    if scale is None and zero_point is None:
-        return None
     if is_narrow(source):
         raise UnsupportedError(
             f"{dtype_name(source)} is never cast or scaled; leave out `scale` and `zero_point`"

@@ -200,3 +200,39 @@ def test_what_was_written_to_padding_or_gaps_does_not_reach_a_later_batch(layout
         assert np.array_equal(batch.buffer, mm.repack(IMAGES[start : start + 5], layout).buffer)
         batch.buffer[:] = 0xFF
         del batch
+
+
+MEAN, SCALE = np.float32([[[124]], [[116]], [[103.5]]]), 1 / np.float32([[[58]], [[57]], [[59]]])
+
+
+@pytest.mark.parametrize(
+    ("stored", "layout", "dtype"),
+    [("nhwc", "nchw", "f4"), ("nchw", None, "f4"), ("nhwc", None, "f4"), ("nchw", None, "f8")],
+)
+def test_images_are_normalized_by_channel_and_labels_are_not(stored, layout, dtype):
+    options = {"layout": layout, "dtype": dtype, "scale": torch.tensor(SCALE), "zero_point": MEAN}
+    steps = list(mm.batches(mm.repack(IMAGES, stored), LABELS, size=16, shuffle=True, **options))
+    images, labels = (np.concatenate(parts) for parts in zip(*steps, strict=True))
+    assert sorted(labels) == list(LABELS)
+    assert np.array_equal(images, (IMAGES[labels].astype(dtype) - MEAN) * SCALE)
+
+
+@pytest.mark.parametrize("scale", [1 / 255, np.linspace(1, 2, 3 * 28 * 28, dtype="f4")])
+def test_each_tensor_takes_its_own_scale(scale):
+    rows = IMAGES.reshape(50, -1)
+    ((x, y),) = mm.batches(rows, LABELS, size=50, dtype=("f4", "f4"), scale=(scale, 2))
+    assert np.array_equal(x, rows * np.float32(scale)) and np.array_equal(y, 2 * LABELS)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"scale": 1 / 255}, "needs a `dtype`"),
+        ({"dtype": "f4", "scale": (0.2, 0.3, 0.4)}, "3 entries for 1 tensors.* or an array"),
+        ({"dtype": "f4", "scale": np.float32([2, 3, 4])}, r"reshape it to \(1, 3, 1, 1\)"),
+        ({"dtype": "f4", "zero_point": np.ones((50, 1, 1, 1))}, "the same for every sample"),
+    ],
+)
+def test_a_scale_that_could_mean_something_else_is_refused(options, words):
+    with pytest.raises(mm.Error, match=words):
+        mm.batches(IMAGES, size=10, **options)

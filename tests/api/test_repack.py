@@ -138,6 +138,43 @@ def test_reverse_divides_by_the_scale():
         mm.Repack(PLAIN, PLAIN, scale=0).reverse()
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_reverse_undoes_each_channels_scale_and_zero_point(dtype):
+    values, scale = np.float32([[0, 0.5], [-1, 2]]), np.float32([[2], [4]])
+    plan = mm.Repack(mm.Desc((2, 2)), mm.Desc((2, 2), dtype), scale=scale, zero_point=[8, 16])
+    scale[:] = 0  # the plan has its own copy
+    plan = pickle.loads(pickle.dumps(plan))
+    stored = plan(values, np.empty((2, 2), dtype))
+    assert stored.tolist() == ([[8, 17], [4, 24]] if dtype == "uint8" else [[-16, -31], [-36, -56]])
+    assert np.array_equal(plan.reverse()(stored, np.empty_like(values)), values)
+
+
+def test_a_desc_gives_both_the_layout_and_the_dtype():
+    desc, values = mm.Desc((2, 3), "int8", "aB4b"), np.float32([[1, 2, 3], [4, 5, 6]])
+    made = mm.repack(values, desc, scale=[[1], [10]])
+    assert made.desc is desc and made.buffer.tolist() == [1, 2, 3, 0, 40, 50, 60, 0]
+    with pytest.raises(mm.MismatchError, match="contradicts"):
+        mm.repack(values, desc, "uint8")
+    with pytest.raises(mm.MismatchError, match=r"shape \(3, 2\) into \(2, 3\)"):
+        mm.repack(values.T, desc)
+
+
+def test_scaling_integers_needs_a_dtype():
+    with pytest.raises(mm.UnsupportedError, match="needs a `dtype`"):
+        mm.repack(np.uint8([255]), scale=1 / 255)
+
+
+@pytest.mark.parametrize("groups", [2, 8])
+def test_a_grouped_desc_takes_torchs_weight_and_its_scales(groups, path):
+    weight = torch.nn.Conv2d(8, 8, 3, groups=groups).weight
+    scale = 127 / weight.abs().amax((1, 2, 3), keepdim=True)  # which requires a gradient
+    desc = mm.Desc((groups, 8 // groups, 8 // groups, 3, 3), "int8", "gOIhw2i8o4i")
+    made, expected = mm.repack(weight, desc, scale=scale), (weight * scale).round().to(torch.int8)
+    assert np.array_equal(np.asarray(made), expected.reshape(desc.shape))
+    mm.save({"weight": made}, path)
+    assert np.array_equal(mm.load(path)["weight"], expected)
+
+
 def test_a_plan_can_go_to_another_process():
     plan = pickle.loads(pickle.dumps(mm.Repack(mm.Desc(1), mm.Desc(1, "int8"), scale=4)))
     assert plan(np.float32([2]), np.empty(1, np.int8)).tolist() == [8]

@@ -101,3 +101,14 @@ def test_without_kernels_a_scaled_copy_is_refused_untouched(gpu_without_cupy, st
     with pytest.raises(mm.DeviceError, match=r"copying .* needs CuPy"):
         copy(source._view, target._view, scaling)
     assert not np.asarray(target).any()
+
+
+@pytest.mark.parametrize("start", ["cpu", "cuda:0"])
+def test_batches_are_normalized_on_the_card(gpu, start):
+    images = np.random.default_rng(0).integers(0, 256, (10, 3, 8, 8), np.uint8)
+    mean, scale = np.float32([[[120]], [[110]], [[100]]]), np.float32([[[0.5]], [[0.3]], [[0.1]]])
+    tensors = [mm.repack(each, device=start) for each in (images, np.arange(10))]
+    options = {"dtype": "float32", "layout": "nhwc", "scale": scale, "zero_point": mean}
+    steps = zip(*mm.batches(*tensors, size=4, device="cuda:0", **options), strict=True)
+    found, labels = (np.concatenate([np.asarray(part) for part in parts]) for parts in steps)
+    assert np.array_equal(found, (images - mean) * scale) and labels.tolist() == list(range(10))

@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmstore import Desc
-from mmstore.kernels.scaling import as_scaling
+from mmstore.api.repack import scaling_of
 from tests.kernels import oracle
 from tests.kernels.guarded import guarded
 from tests.layout.strategies import KERNEL_SIDES, descs, shapes
 
 
 def scaling_for(source, target, scale=None, zero_point=None):
-    return as_scaling(scale, zero_point, source.shape, source.dtype, target.dtype)
+    return scaling_of(scale, zero_point, source, target.dtype)
 
 
 def check(prepare, source, target, scale=None, *, places=(True, False)):
@@ -37,7 +37,9 @@ def check_scaled(prepare, source, target, axes):
     sides = [length if axis in axes else 1 for axis, length in enumerate(source.shape)]
     scale, zero_point = rng.uniform(-2, 2, sides).astype("f4"), rng.integers(1, 50, sides)
     src = rng.integers(0, 128, source.nbytes // source.dtype.itemsize).astype(source.dtype)
-    values = oracle.read(src := src.view(np.uint8), source).astype("f4")
+    values = oracle.read(src := src.view(np.uint8), source).astype(
+        np.result_type("f4", source.dtype)
+    )
     if target.dtype.kind in "iu":
         limits = np.iinfo(target.dtype)
         values = np.rint(values * scale + zero_point.astype("f4")).clip(limits.min, limits.max)

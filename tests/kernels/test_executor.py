@@ -16,7 +16,7 @@ from mmstore.kernels.cpu import (
     tuning,
 )
 from tests.kernels import oracle
-from tests.kernels.checks import check, check_any_layouts
+from tests.kernels.checks import check, check_any_layouts, check_scaled
 from tests.kernels.guarded import guarded
 from tests.layout.strategies import KERNEL_SIDES, descs, shapes
 
@@ -72,6 +72,10 @@ F32, BF16, U8 = "float32", "bfloat16", "uint8"
         ("elements", (700, 1601), (3, -2100), (2, 1400), (F32, F32)),
         (None, (3, 70, 5, 1001), "nhwc", "nChw16c", (">i2", "float64")),
         (None, (300_001,), "a", (-1,), ("int32", "int16")),
+        ("staged", (1024, 1104), "ba", "ab", (F32, F32)),  # rows that are whole pages apart
+        ("staged", (1100, 4096), "ab", "ba", (U8, U8)),
+        ("interleave", (250, 300), "ab", "BA16a16b4a", (U8, U8)),
+        ("transpose", (250, 500), "oi", "OI8i16o2i", (F32, BF16)),
     ],
 )
 def test_each_kernel_at_full_size(
@@ -80,6 +84,41 @@ def test_each_kernel_at_full_size(
     monkeypatch.setattr(tuning, "is_amd", lambda: False)  # the shapes are sized for a Xeon
     check(prepare, Desc(shape, dtypes[0], source), Desc(shape, dtypes[1], target))
     assert kernel in kernels_used if kernel else not kernels_used
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "source", "target", "dtypes", "axes"),
+    [
+        ("transpose", (70, 50, 3, 3), "oihw", "OIhw4i16o4i", (F32, "int8"), [0]),
+        ("transpose", (70, 50, 3, 3), "oihw", "OIhw4i16o4i", (F32, "int8"), [1]),
+        ("transpose", (70, 200), "oi", "OI4i16o4i", (F32, "int8"), [0]),
+        ("transpose", (70, 130), "ab", "ba", (F32, F32), [0, 1]),
+        ("staged", (1031, 1027), "ab", "ba", (F32, F32), [0]),
+        ("staged", (1031, 1027), "ab", "ba", (F32, F32), [1]),
+        ("unblock", (7, 3, 224, 224), "nChw16c", "nchw", (U8, F32), [2, 3]),
+        ("interleave", (70, 200), "ab", "BA16a64b4a", (F32, "int8"), [1]),
+        ("interleave", (5, 3, 33, 35), "nchw", "nhwc", (U8, F32), [1]),
+        ("deinterleave", (5, 3, 33, 35), "nhwc", "nchw", (U8, F32), [1]),
+        ("deinterleave", (5, 3, 33, 35), "nhwc", "nchw", (U8, F32), [1, 2]),
+        ("long_runs", (2, 3, 70, 70), "nhwc", "nhwc", (U8, F32), [1]),
+        ("long_runs", (2, 3, 70, 70), "nchw", "nchw", (U8, F32), [1]),
+        ("short_runs", (90, 100), "ab", "ab", ("int8", F32), [0]),
+        (None, (90, 100), "ab", "ba", ("float64", F32), [0]),
+    ],
+)
+def test_each_kernel_finds_its_channels(
+    three_threads, kernels_used, monkeypatch, kernel, shape, source, target, dtypes, axes
+):
+    monkeypatch.setattr(tuning, "is_amd", lambda: False)
+    source, target = Desc(shape, dtypes[0], source), Desc(shape, dtypes[1], target)
+    check_scaled(prepare, source, target, axes)
+    assert kernel in kernels_used if kernel else not kernels_used
+
+
+def test_scales_are_not_repeated_without_bound(kernels_used):
+    source, target = Desc((2, 600, 2, 600)), Desc((2, 600, 2, 600), layout="cdab")
+    check_scaled(prepare, source, target, [0, 2])
+    assert not kernels_used
 
 
 @pytest.mark.parametrize(("images", "kernel"), [(2, "transpose"), (4, "staged")])

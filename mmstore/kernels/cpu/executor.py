@@ -69,7 +69,7 @@ def prepare_unchecked(source: Desc, target: Desc, scaling: Scaling | None = None
 
 def _is_small(scaling: Scaling | None) -> bool:
     """Return whether a plan with `scaling` is small enough to keep."""
-    return scaling is None or math.prod(scaling.shape) <= _MAX_KEPT_CHANNELS
+    return scaling is None or scaling.channels <= _MAX_KEPT_CHANNELS
 
 
 @functools.lru_cache(1024)
@@ -148,7 +148,7 @@ def bind(
         steps = [step for box in boxes for step in schedule(box, cast, known)]
         if scaling:
             scales = sum([math.prod(map(len, step.channels)) for step in steps])
-            if scales > _FEW_SCALES + _MAX_REPEATS * math.prod(scaling.shape):
+            if scales > _FEW_SCALES + _MAX_REPEATS * scaling.channels:
                 return None
         return launcher(steps, scaling, known)
 

@@ -353,7 +353,7 @@ def _transpose(grid: Grid, cast: Cast, lanes: int, buffers: Buffers) -> Step:
     # Bypassing the cache pays only for whole lines, and a narrow vector is part of one.
     whole_lines = aligned and (lanes * write_size == LINE or (interleaved and rows == lanes))
     is_tall = rows * write_size >= _STAGED_RUN
-    # Rows that are whole pages apart share cache sets, so a strip of them evicts its own prefetches.
+    # Rows that are whole pages apart share cache sets, so a strip evicts its own prefetches.
     is_aliased = is_tall and not grid.rows[0].source_step % PAGE
     if buffers.stream and (is_aliased if whole_lines else interleaved or is_tall):
         pace = _staged_pace(rows, cast, lanes, whole_lines, interleaved)
