@@ -3,7 +3,7 @@
 from mmstore import rnn
 from mmstore.api.batches import batches
 from mmstore.api.load import load
-from mmstore.api.map_network import map_network
+from mmstore.api.map_network import MappedNetwork, map_network
 from mmstore.api.map_tensor import map_tensor
 from mmstore.api.match import match
 from mmstore.api.repack import Repack, repack, zeros
@@ -23,9 +23,12 @@ from mmstore.errors import (
     UnsupportedError,
 )
 from mmstore.layout.desc import Desc
+from mmstore.native.verify import VerifyReport
 from mmstore.state.registry import register
 from mmstore.state.report import Match
 from mmstore.tensor.tensor import Tensor
+
+__version__ = "0.1.0"
 
 __all__ = [
     "BusyError",
@@ -36,6 +39,7 @@ __all__ = [
     "Error",
     "FormatError",
     "LayoutError",
+    "MappedNetwork",
     "Match",
     "MismatchError",
     "Repack",
@@ -43,6 +47,7 @@ __all__ = [
     "Tensor",
     "UnregisteredError",
     "UnsupportedError",
+    "VerifyReport",
     "batches",
     "load",
     "map_network",

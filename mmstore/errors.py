@@ -7,7 +7,15 @@ from pathlib import Path
 
 
 class Error(Exception):
-    """The base of every error below."""
+    """The base of mmstore's errors. Failures of the operating system stay `OSError`.
+
+    >>> import mmstore as mm
+    >>> try:
+    ...     mm.Desc((2, 3), "float32", "nchw")
+    ... except mm.Error as error:
+    ...     print(type(error).__name__, error)
+    LayoutError layout 'nchw' has 4 axes, but shape (2, 3) has 2
+    """
 
 
 class LayoutError(Error, ValueError):
@@ -17,7 +25,16 @@ class LayoutError(Error, ValueError):
 class MismatchError(Error, ValueError):
     """Two things that must agree do not: a source and its target, or a `Desc` and a file.
 
-    From a load into a target it has the full lists of names that `mmstore.match` gives.
+    Attributes:
+        missing, unexpected, mismatched: From a load into a target, the full lists of names that
+            `mmstore.match` gives. Otherwise they are empty.
+
+    >>> import mmstore as mm, numpy as np
+    >>> try:
+    ...     mm.transfer({"w": np.ones(2)}, {"w": np.zeros(2), "b": np.zeros(1)})
+    ... except mm.MismatchError as error:
+    ...     print(error.missing)
+    ['b']
     """
 
     missing: Sequence[str] = ()

@@ -2,15 +2,18 @@
 
 import copy
 import importlib
+import importlib.metadata
 import inspect
 import pickle
 from collections.abc import MutableMapping
+from typing import get_args
 
 import numpy as np
 import pytest
 import torch
 
 import mmstore as mm
+from mmstore.formats import registry
 from tests.state.support import assert_same, small_net, train
 
 ERRORS = {
@@ -29,10 +32,10 @@ CALLS = {
         "Desc(shape, dtype='float32', layout=None)",
         "zeros(desc, device='cpu')",
         "map_tensor(file, desc=None, mode='r+', offset=0, *, dtype=None, shape=None)",
-        "repack(source, layout=None, dtype=None, device=None)",
-        "Repack(source_desc, target_desc, *, scale=None)",
+        "repack(source, layout=None, dtype=None, device=None, *, scale=None, zero_point=None)",
+        "Repack(source_desc, target_desc, *, scale=None, zero_point=None)",
         "batches(*tensors, size, shuffle=False, seed=None, axis=0, layout=None, dtype=None, "
-        "device=None)",
+        "device=None, scale=None, zero_point=None)",
         "transfer(source, target)",
         "save(obj, file, *, format=None, attrs=None, dtype=None, layouts=None, sync=True, "
         "options=None, compress=False, base=None)",
@@ -47,7 +50,7 @@ CALLS = {
         "register(cls_or_function=None, *, name=None, aux=(), skip=(), version=1, upgrade=None)",
         "Checkpoints(directory, *, keep=None, every=1, best=None, mode='min', incremental=False, "
         "compress=False)",
-        *("Match", "Store", "Tensor", "rnn", *ERRORS),
+        *("MappedNetwork", "Match", "Store", "Tensor", "VerifyReport", "rnn", *ERRORS),
     ],
     "mmstore.rnn": [
         "Spec(cell, input_size, hidden_size, *, num_layers=1, bidirectional=False, bias=True, "
@@ -103,8 +106,8 @@ MEMBERS = {
             "close()",
         ),
     ],
-    "report": ["ok", "damaged", "unreadable", "unsealed"],
-    "mapped": [
+    "VerifyReport": ["ok", "damaged", "unreadable", "unsealed"],
+    "MappedNetwork": [
         "store",
         "resumed",
         "refresh()",
@@ -159,10 +162,11 @@ def test_an_object_has_these_members_and_no_other(kind, path, tmp_path):
             "Tensor": mm.zeros(mm.Desc((2, 2))),
             "Repack": mm.Repack(desc, desc),
             "Store": mapped.store,
-            "report": mapped.store.verify(),
-            "mapped": mapped,
+            "VerifyReport": mapped.store.verify(),
+            "MappedNetwork": mapped,
             "Checkpoints": run,
         }[kind]
+        assert type(value) is getattr(mm, kind)
         assert_has_only(value, [n for n in dir(value) if not n.startswith("_")], MEMBERS[kind])
 
 
@@ -171,6 +175,24 @@ def test_an_error_is_also_the_built_in_that_a_caller_would_catch(name):
     error = pickle.loads(pickle.dumps(getattr(mm, name)("cause")))
     assert isinstance(error, mm.Error) and isinstance(error, ERRORS[name])
     assert (type(error).__name__, str(error)) == (name, "cause")
+
+
+def test_the_package_and_its_metadata_have_one_version():
+    assert mm.__version__ == importlib.metadata.version("mmstore")
+
+
+def test_the_types_of_formats_name_those_that_are_taken():
+    assert set(get_args(registry.SaveFormat)) == set(registry.writable())
+    assert set(get_args(registry.LoadFormat)) == set(registry.loadable())
+
+
+def test_numpys_spellings_are_answered_with_ours(path):
+    with pytest.raises(mm.UnsupportedError, match=r"For NumPy's 'w\+', pass 'w'"):
+        mm.map_tensor(path, mm.Desc(2), "w+")
+    assert not path.exists()
+    with pytest.raises(mm.LayoutError, match=r"column-major.*'ba'.*'cba'"):
+        mm.Desc((2, 3), layout="F")
+    assert mm.zeros(mm.Desc((2, 3, 4), layout="cba")).numpy().flags.f_contiguous
 
 
 def test_a_tensor_is_mapped_repacked_and_stored(tmp_path):

@@ -19,6 +19,7 @@ from tests.systems import WINDOWS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = ["mmstore", *(f"mmstore.{name}" for name in ("rnn", "testing", "dcp", "hf", "lightning"))]
+RESULTS = (mm.MappedNetwork, mm.Store, mm.Tensor, mm.VerifyReport)  # which only calls make
 
 
 def blocks(page, language):
@@ -124,7 +125,7 @@ class Elided:
 def spelled(name, value):
     """Return a name as the reference must write it: with its arguments, if users call it."""
     is_error = isinstance(value, type) and issubclass(value, Exception)
-    if not callable(value) or is_error or value in (mm.Store, mm.Tensor):
+    if not callable(value) or is_error or value in RESULTS:
         return name
     parameters = [
         p.replace(
@@ -137,10 +138,9 @@ def spelled(name, value):
     return name + str(inspect.Signature(parameters)).replace("'", '"')
 
 
-def members(name, value):
-    """Return what mmstore gives a class or an object, less the hooks that a framework calls."""
-    kind = value if isinstance(value, type) else type(value)
-    names = set(vars(value)) if value is not kind and hasattr(value, "__dict__") else set()
+def members(name, kind):
+    """Return what mmstore gives a class, less the hooks that a framework calls."""
+    names = set(inspect.get_annotations(kind))
     for base in kind.__mro__:
         if base.__module__.startswith("mmstore."):
             names |= set(vars(base))
@@ -151,19 +151,18 @@ def members(name, value):
         names -= set(dir(importlib.import_module("transformers").Trainer))
     if kind is mm.Tensor:  # NumPy's own manual has these
         names -= set(dir(np.ndarray)) - {"shape", "dtype", "device"}
-    return [spelled(f"{name}.{n}", getattr(kind, n, None)) for n in names if n[0] != "_"]
+    names = {n for n in names if n[0] != "_" or n == "__cuda_array_interface__"}
+    return [spelled(f"{name}.{n}", getattr(kind, n, None)) for n in names]
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_the_reference_has_every_public_name_and_signature(name, path):
+def test_the_reference_has_every_public_name_and_signature(name):
     module, expected = importlib.import_module(name), []
     for key in module.__all__:
         if f"{name}.{key}" not in MODULES:
             expected.append(spelled(key, value := getattr(module, key)))
             expected += members(key, value) if isinstance(value, type) else []
-    if module is mm:  # two results whose classes have no public name
-        with mm.map_network(path, {"weight": np.ones(2)}) as mapped:
-            expected += members("mapped", mapped) + members("report", mapped.store.verify())
+    expected += ["__version__"] if module is mm else []
     assert sorted(code for row in reference(name) for code in row[0]) == sorted(expected)
 
 

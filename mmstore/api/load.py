@@ -1,11 +1,11 @@
 """`load`: verified copies of what a file holds, as new objects or into existing ones."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Never, TypedDict, TypeVar, Unpack, overload
 
 from mmstore.api.bases import base_contents
 from mmstore.api.location import (
+    FileToLoad,
     Location,
     PathLocation,
     StoreLocation,
@@ -26,30 +26,82 @@ from mmstore.contents.unknown import check_known
 from mmstore.errors import Error, StaleError, UnsupportedError
 from mmstore.formats.links import against
 from mmstore.formats.raw import Template
-from mmstore.formats.registry import loadable
+from mmstore.formats.registry import LoadFormat, loadable
 from mmstore.layout.desc import Desc
 from mmstore.optional import import_torch
-from mmstore.state.allocate import FRAMEWORKS, TORCH_KINDS, build_arrays
+from mmstore.state.allocate import FRAMEWORKS, TORCH_KINDS, Framework, build_arrays
 from mmstore.state.patch import or_target
 from mmstore.state.restore import fill
 from mmstore.state.unflatten import Rebuilder, Values
 from mmstore.system.file import closing_on_error
+from mmstore.tensor.tensor import Tensor
 
 _ATTEMPTS = 5  # at loading a file that a writer keeps changing in place
+
+T = TypeVar("T")
+Key = TypeVar("Key")
+# A container of `Any` would pass for one of `Desc`s. Only it fits `Never`, so an earlier overload
+# takes it. mypy keeps to that order only if `AnyDesc` too can stand for `Any`.
+Untyped = TypeVar("Untyped", bound=list[Never] | tuple[Never, ...] | dict[Any, Never])
+AnyDesc = TypeVar("AnyDesc", bound=Desc)
+
+
+class _Options(TypedDict, total=False):
+    """The options of `load` that go with `into` and without it."""
+
+    format: LoadFormat | None
+    at: str | None
+    root: str | None
+    rename: Rename | None
+    exclude: Globs | None
+    select: Globs | None
+    device: Any
+    verify: bool
+    strict: bool
+    base: Any
+
+
+@overload
+def load(
+    file: FileToLoad,
+    *,
+    into: None = None,
+    framework: Framework | None = None,
+    dtype: Any = None,
+    mmap: bool = False,
+    rebuild: bool = False,
+    **options: Unpack[_Options],
+) -> Any: ...
+@overload
+def load(file: FileToLoad, *, into: Untyped, **options: Unpack[_Options]) -> Untyped: ...  # type: ignore[overload-overlap]
+@overload
+def load(file: FileToLoad, *, into: Desc, **options: Unpack[_Options]) -> Tensor: ...
+@overload
+def load(file: FileToLoad, *, into: list[AnyDesc], **options: Unpack[_Options]) -> list[Tensor]: ...
+@overload
+def load(
+    file: FileToLoad, *, into: tuple[AnyDesc, ...], **options: Unpack[_Options]
+) -> tuple[Tensor, ...]: ...
+@overload
+def load(
+    file: FileToLoad, *, into: dict[Key, AnyDesc], **options: Unpack[_Options]
+) -> dict[Key, Tensor]: ...
+@overload
+def load(file: FileToLoad, *, into: T, **options: Unpack[_Options]) -> T: ...
 
 
 @closing_on_error
 def load(
-    file: Any,
+    file: FileToLoad,
     *,
     into: Any = None,
-    format: str | None = None,
+    format: LoadFormat | None = None,
     at: str | None = None,
     root: str | None = None,
     rename: Rename | None = None,
     exclude: Globs | None = None,
-    select: str | Iterable[str] | None = None,
-    framework: str | None = None,
+    select: Globs | None = None,
+    framework: Framework | None = None,
     device: Any = None,
     dtype: Any = None,
     mmap: bool = False,
@@ -58,27 +110,59 @@ def load(
     rebuild: bool = False,
     base: Any = None,
 ) -> Any:
-    """Return verified copies of what a path, a binary stream or a `Store` holds.
+    """Read a file of any format, as new objects or into existing ones, and check its checksums.
 
-    `into` fills existing objects and returns them; they change only once everything has matched
-    and verified. `at` names a snapshot, and `select` gives name globs. `mmap` gives unverified
-    copy-on-write views. Without `strict`, `into` may have more or fewer tensors than the file.
-    `rebuild` makes networks of stock and registered classes again, where they would be dicts.
-    `device` is where new tensors go. Of `into`, only meta tensors go there; the rest stay put.
-    `dtype` is as for `save`. A cast to the dtypes of `into` may round one floating type to another,
-    and raises `MismatchError` if a value would change in any other way.
+    `root`, `rename`, `exclude` and `select` apply in that order, and each must match something.
+    Names are paths with `/` between the keys, as in `model/fc.weight`.
 
-    `root` takes one entry as the top, `rename` maps name prefixes or is a function of the name,
-    and the globs in `exclude` leave names out of the file and of `into`. They apply in that order,
-    before `select`, and each must match something. With `into`, either side may be alone in having
-    DDP, `DataParallel` or `torch.compile`.
+    Args:
+        file: A path, an fsspec URL, a binary file-like object, a socket, a `Store`, or a store,
+            group or array of Zarr's.
+        into: Objects to fill in place. They change only once everything has matched and verified,
+            and keep their layouts, dtypes and devices. Either side may be alone in having DDP,
+            `DataParallel` or `torch.compile`. A `Desc`, or a list, tuple or dict of them, stands
+            for new `Tensor`s.
+        format: Refuse any other format. By default it is known by the content. `"raw"` reads
+            bytes with no header into an `into` of exactly their size.
+        at: The label of a snapshot to read.
+        root: The entry or the dotted prefix to take as the top, such as `"state_dict"`.
+        rename: Old prefixes to new ones, or a function from a name to a name.
+        exclude: Globs of names to leave out of the file and of `into`.
+        select: Globs of the only names to read. The containers around them stay.
+        framework: The kind of array for every tensor. By default each is of the kind that was
+            saved. Not with `into`.
+        device: Where new tensors go: `"cpu"`, `"cuda"` or `"cuda:N"`. Of `into`, only meta tensors
+            go there.
+        dtype: As for `save`. Not with `into`.
+        mmap: Return zero-copy, copy-on-write views wherever no conversion is needed. They are not
+            verified. Not with `into`, or on a GPU.
+        verify: If false, skip the checksums of the data.
+        strict: If false, `into` may have more or fewer tensors than the file, and a warning names
+            them. Shapes must still agree.
+        rebuild: Make torch's layers and registered classes again, where they would be dicts. Not
+            with `into` or `framework`.
+        base: The base of a delta. By default it is the file that the delta names, if that is in its
+            directory, or else `into`, of which only the changed elements are then written.
 
-    A delta needs its base: `base` if that is given, or else the file that it names, if that is in
-    its directory, or else `into`, of which only the changed elements are then written. Any other
-    base raises `MismatchError`.
+    Returns:
+        What was saved, or else `into`. A tuple or a JAX array cannot change in place, so if `into`
+        itself is one, use the result.
 
-    The format is known by its content. Raw bytes are read as the `Desc`s in `into`, which gives
-    `Tensor`s, or with `format="raw"` into a network of exactly their size.
+    Raises:
+        MismatchError: Names or shapes differ from those of `into`, a cast would do more than round
+            a float, an option matches nothing, or a delta's base is wrong or missing.
+        CorruptError: The file is cut short, or fails a checksum.
+        FormatError: It is in no known format, or not in `format`.
+        UnregisteredError: `rebuild` needs a class or a function that is not registered.
+        UnsupportedError: Two options do not go together, or an entry cannot be read.
+        DeviceError: `device` cannot be used.
+
+    >>> import mmstore as mm, numpy as np
+    >>> mm.save({"model": {"weight": np.arange(3.0)}, "step": 7}, "run.mms")
+    >>> mm.load("run.mms")["step"]
+    7
+    >>> mm.load("run.mms", into={"weight": np.zeros(3)}, root="model")
+    {'weight': array([0., 1., 2.])}
     """
     device = as_device(device)
     if device not in (None, CPU) and mmap:

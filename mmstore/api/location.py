@@ -6,9 +6,9 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from mmstore.api.store import Store, is_zarr, path_of
+from mmstore.api.store import Store, ZarrObject, is_zarr, path_of
 from mmstore.buffers.base import Buffer
 from mmstore.buffers.lazy import StreamBuffer, arrivals, check_not_refused
 from mmstore.buffers.mapped import FileBuffer
@@ -58,6 +58,20 @@ from mmstore.native.records import BaseLink
 from mmstore.system.atomic_file import AtomicFile
 from mmstore.system.file import File, is_special, status_of
 from mmstore.system.threads import CHUNK
+
+if TYPE_CHECKING:
+    from socket import socket
+
+    from _typeshed import SupportsRead, SupportsWrite
+
+    class SupportsReadinto(Protocol):
+        def readinto(self, buffer: Any, /) -> int | None: ...
+
+    _EitherWay: TypeAlias = str | os.PathLike[str] | Store | socket
+    FileToLoad: TypeAlias = _EitherWay | SupportsRead[bytes | None] | SupportsReadinto | ZarrObject
+    FileToSave: TypeAlias = _EitherWay | SupportsWrite[bytes] | SupportsWrite[memoryview]
+else:
+    FileToLoad = FileToSave = Any
 
 
 class Location(ABC):

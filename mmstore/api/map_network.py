@@ -19,7 +19,7 @@ from mmstore.contents.table import FLAT, Contents
 from mmstore.contents.tree import Node, contains, is_code, parts, recipe_of
 from mmstore.copy.read import fetch
 from mmstore.errors import Error, MismatchError, TooLargeError, UnsupportedError, warn
-from mmstore.formats.open import birth_of, check_mode, open_path
+from mmstore.formats.open import Mode, birth_of, check_mode, open_path
 from mmstore.native.compact import shrink
 from mmstore.native.journal import Recover
 from mmstore.native.shadow import NetworkState, Shadow
@@ -37,7 +37,26 @@ from mmstore.system.process import at_fork, interrupting, is_exit_orderly, physi
 
 
 class MappedNetwork:
-    """A network that is bound to `store`. `resumed` says whether its values came from the file."""
+    """A network whose memory is a file, as `map_network` gives it. It is a context manager.
+
+    Leaving the block on an exception is like a kill: the file keeps its last commit.
+
+    Attributes:
+        store: The file's `Store`, for attributes and snapshots.
+        resumed: Whether the network's values came from the file.
+
+    >>> import mmstore as mm, numpy as np
+    >>> net = {"weight": np.ones(2)}
+    >>> with mm.map_network("net.mms", net) as mapped:
+    ...     mapped.snapshot("start")
+    ...     net["weight"] *= 3
+    ...     mapped.rollback("start")
+    >>> net["weight"].tolist()
+    [1.0, 1.0]
+    """
+
+    store: Store
+    resumed: bool
 
     def __init__(
         self, store: Store, network: Any, names: Names, *, writable: bool, recover: Recover
@@ -66,7 +85,7 @@ class MappedNetwork:
             raise
 
     def refresh(self) -> bool:
-        """In mode `"r"`, move the network to the newest whole version of the file, verified.
+        """In mode `"r"`, move the network to the newest complete version of the file, verified.
 
         From the first call on, the network holds still between calls, whatever a trainer writes.
         So call it once before serving. No other thread may use the network during a call.
@@ -75,19 +94,21 @@ class MappedNetwork:
             Whether the network has moved. If this raises, it is whole at its old version.
 
         Raises:
-            MismatchError: If the new version does not fit the network, or a kill has left none
-                that is sure to be whole.
-            CorruptError: If it fails a checksum.
-            BusyError: If a writer is changing tensors in place with no commit, or commits faster
+            MismatchError: The new version does not fit the network, or a kill has left none that
+                is sure to be complete.
+            CorruptError: It fails a checksum.
+            BusyError: A writer is changing tensors in place with no commit, or commits faster
                 than they can be copied. A later call may succeed.
             UnsupportedError: In another mode, or once it is closed.
 
-        Example::
-
-            mapped = mmstore.map_network("model.mms", model, "r")
-            for request in requests:
-                mapped.refresh()
-                respond(model(request))
+        >>> import mmstore as mm, numpy as np
+        >>> served = {"weight": np.empty(2)}
+        >>> with mm.open("net.mms", "w") as writer:
+        ...     writer["weight"] = np.zeros(2)
+        ...     with mm.map_network("net.mms", served, "r") as mapped:
+        ...         writer["weight"] = np.ones(2)
+        ...         mapped.refresh(), served["weight"].tolist()
+        (True, [1.0, 1.0])
         """
         self.store._live()  # which raises once it is closed
         if (follower := self._follower) is None:
@@ -102,6 +123,9 @@ class MappedNetwork:
 
         Call it once at the end of each step. From the first call on, the network is no longer
         committed by itself.
+
+        Raises:
+            UnsupportedError: In mode `"r"` or `"c"`, or once it is closed.
         """
         generation = self.store.generation
         self._writing().commit()
@@ -117,21 +141,36 @@ class MappedNetwork:
         """Keep the network's present state in the file, under `label`.
 
         Tensors that have not changed since the last snapshot are not stored again.
+
+        Args:
+            label: The snapshot's name. One that has it is replaced.
+
+        Raises:
+            UnsupportedError: As for `commit`.
         """
         self._writing().flush(named=False)
         snapshot(self.store._writer(), check_name(label, "a snapshot's label"))
 
     def rollback(self, label: str) -> None:
-        """Copy a snapshot back into the network, which stays bound."""
+        """Copy a snapshot back into the network, which stays bound.
+
+        Args:
+            label: One of `store.snapshots`.
+
+        Raises:
+            KeyError: There is no such snapshot.
+            UnsupportedError: As for `commit`.
+        """
         self._writing().rollback(label)
 
     def close(self, *, copy: bool = True) -> None:
-        """Write and seal everything. A writable network gets its own memory back.
-
-        Without `copy` it is left on private mappings of the file, which take no memory until they
-        are written to. That is for a network that is larger than memory.
+        """Write and checksum everything, and release the file.
 
         While an exception is being handled, a network that commits keeps its last commit.
+
+        Args:
+            copy: Give a writable network its own memory back. If false it is left on copy-on-write
+                mappings of the file, which is for a network that is larger than memory.
 
         Raises:
             MemoryError: On Windows, if the commit limit has no room for the private mappings.
@@ -398,7 +437,7 @@ class _Training:
 def map_network(
     file: str | os.PathLike[str],
     network: Any,
-    mode: str = "a",
+    mode: Mode = "a",
     *,
     recover: Recover = None,
     base: Any = None,
@@ -406,17 +445,43 @@ def map_network(
     rename: Rename | None = None,
     exclude: Globs | None = None,
 ) -> MappedNetwork:
-    """Bind the tensors of a torch or NumPy network to a file, so that each step persists.
+    """Make a file the memory of a torch or NumPy network, so that each step persists.
 
     The values come from the file if it holds anything, and otherwise from the network, whose meta
-    tensors start as zeros. In mode `"r"` nothing is copied, and `refresh()` follows a trainer.
+    tensors start as zeros. After a kill they are those of the last commit.
 
-    After a kill the values are those of the last commit. If the file has none that is sure to be
-    whole and recent, this raises `MismatchError` unless `recover` chooses: `"commit"` for the
-    newest whole state however old, or `"latest"` for the tensors as they were last written.
+    Args:
+        file: A local path.
+        network: A module, or containers of modules, optimizers, arrays and values such as a step.
+            A torch tensor stays the same object. A NumPy array is replaced in its container.
+        mode: As for `open`. With `"r"` or `"c"` the mapping is zero-copy and unverified, and the
+            file may be in any format and hold more than the network.
+        recover: What to take if a kill has left no state that is sure to be complete and recent:
+            `"commit"` for the newest complete one however old, or `"latest"` for the tensors as
+            they were last written.
+        base: As for `open`.
+        root, rename, exclude: As for `load`. A file that is written to keeps its own names, and
+            all that these leave out, so the same call resumes it.
 
-    `root`, `rename` and `exclude` are as for `load`. A file that is written to keeps its own names,
-    and all that they leave out, so the same call resumes it. `base` is as for `open`.
+    Returns:
+        A `MappedNetwork`, to `commit` while training or to `refresh` while serving.
+
+    Raises:
+        MismatchError: The file's names, shapes, dtypes or layouts do not fit the network, or it
+            needs `recover`.
+        UnsupportedError: The network is JAX's or Keras's, or is on a GPU. Use `load(into=)`.
+        BusyError: `mode` writes, and the file has a writer already.
+
+    >>> import mmstore as mm, numpy as np
+    >>> for _ in range(2):  # two runs of a program
+    ...     run = {"weight": np.zeros(2), "step": 0}
+    ...     with mm.map_network("run.mms", run) as mapped:
+    ...         run["weight"] += 0.5
+    ...         run["step"] += 1
+    ...         mapped.commit()
+    ...     print(mapped.resumed, run["step"], run["weight"])
+    False 1 [0.5 0.5]
+    True 2 [1. 1.]
     """
     file, names = path_of(file), Names.of(root, rename, exclude)
     check_mode(mode)

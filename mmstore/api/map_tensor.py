@@ -1,12 +1,13 @@
 """`map_tensor`: one tensor whose memory is a file."""
 
+import io
 import math
 import operator
 import os
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from mmstore.files.local import LocalFile
 from mmstore.files.stream import is_stream, regular_descriptor, stream_name
 from mmstore.formats import native
 from mmstore.formats.diagnose import unrecognised
-from mmstore.formats.open import check_mode
+from mmstore.formats.open import Mode, check_mode
 from mmstore.formats.registry import GZIP, by_mapped_name, detect, detect_evident, head_of
 from mmstore.layout.desc import MAX_BYTES, Desc, Shape, assemble
 from mmstore.layout.dtypes import DType, as_dtype, dtype_name
@@ -47,34 +48,45 @@ _Wanted: TypeAlias = Desc | _Outline | None
 
 @closing_on_error
 def map_tensor(
-    file: Any,
+    file: str | os.PathLike[str] | IO[bytes] | io.IOBase,
     desc: Desc | None = None,
-    mode: str = "r+",
+    mode: Mode = "r+",
     offset: int = 0,
     *,
     dtype: Any = None,
     shape: int | Sequence[int] | None = None,
 ) -> Tensor:
-    """Return a tensor that shares its bytes with a file.
+    """Return a tensor that shares its bytes with a file, as `np.memmap` does.
 
     A `.npy` or IDX file describes itself, and a new file that is named like one gets its header.
     Another format that `open` reads is refused, and any other file is raw bytes.
 
     Args:
-        file: A path, or an open binary file.
-        desc: The shape, dtype and layout.
-        mode: As for `open`.
-        offset: The byte at which the tensor starts.
-        dtype: In place of `desc`, as for `np.memmap`: the tensor is row-major, and by default a
-            vector that reaches to the end of the file.
+        file: A path, or a binary file that is open on disk. It may be closed afterwards.
+        desc: The shape, dtype and layout. It must agree with a header, if the file has one.
+        mode: `"r"` to read, `"r+"` to write too, `"a"` to create or extend the file if need be,
+            `"w"` to replace it, `"x"` to create it, or `"c"` for copy-on-write.
+        offset: The byte at which the tensor starts. With a `desc` or a `dtype`, any but 0 means
+            raw bytes.
+        dtype: In place of `desc`: the tensor is row-major, and by default a vector that reaches to
+            the end of the file.
         shape: Goes with `dtype`. One axis may be -1, which takes its length from the file.
+
+    Returns:
+        A `Tensor`, of zeros if it is new. There is nothing to close: the mapping lasts as long as
+        the tensor or any array made from it.
 
     Raises:
         MismatchError: The file is too short, ends inside a row, or has a header that disagrees.
         FormatError: The file is in a format that cannot be mapped as one tensor.
+        UnsupportedError: `file` is a URL or a pipe, or a new tensor lacks a size.
+        OSError: The file is missing, exists in mode `"x"`, or has no room on the disk.
 
-    Example:
-        tokens = mmstore.map_tensor("train.bin", mode="r", dtype="uint16", shape=(-1, 1024))
+    >>> import mmstore as mm
+    >>> tokens = mm.map_tensor("train.bin", mode="w", dtype="uint16", shape=6)
+    >>> tokens[:] = range(6)
+    >>> mm.map_tensor("train.bin", mode="r", dtype="uint16", shape=(-1, 3)).tolist()
+    [[0, 1, 2], [3, 4, 5]]
     """
     check_mode(mode)
     if not isinstance(desc, Desc | None):

@@ -1,17 +1,17 @@
 """`match`: what `load(into=)` would find, without loading."""
 
-from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from mmstore.api.load import raw_template
-from mmstore.api.location import reading
+from mmstore.api.location import FileToLoad, reading
 from mmstore.api.store import Store
 from mmstore.contents.names import Globs, Names, Rename
 from mmstore.contents.select import narrow
 from mmstore.errors import UnsupportedError
 from mmstore.files.stream import is_stream
 from mmstore.formats.metadata import without_ties
+from mmstore.formats.registry import LoadFormat
 from mmstore.state.report import Match
 from mmstore.state.restore import request
 from mmstore.system.file import closing_on_error
@@ -19,15 +19,15 @@ from mmstore.system.file import closing_on_error
 
 @closing_on_error
 def match(
-    file: Any,
+    file: FileToLoad,
     target: Any,
     *,
-    format: str | None = None,
+    format: LoadFormat | None = None,
     at: str | None = None,
     root: str | None = None,
     rename: Rename | None = None,
     exclude: Globs | None = None,
-    select: str | Iterable[str] | None = None,
+    select: Globs | None = None,
 ) -> Match:
     """Compare the names and shapes in `file` with those of `target`, and change nothing.
 
@@ -60,8 +60,9 @@ def match(
     select = select if isinstance(select, str | None) else list(select)
     target, raw = raw_template(target, format)
     with ExitStack() as stack:
-        if is_stream(file) and getattr(file, "seekable", bool)():
-            stack.callback(file.seek, file.tell())
+        stream: Any = file
+        if is_stream(stream) and getattr(stream, "seekable", bool)():
+            stack.callback(stream.seek, stream.tell())
         with nullcontext() if isinstance(file, Store) else without_ties():
             contents = stack.enter_context(reading(file, at, format=format, raw=raw))
         if not isinstance(target, Store):

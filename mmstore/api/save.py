@@ -7,6 +7,7 @@ from typing import Any
 
 from mmstore.api.bases import base_for, check_bases_kept
 from mmstore.api.location import (
+    FileToSave,
     Location,
     PathLocation,
     StoreLocation,
@@ -27,7 +28,7 @@ from mmstore.contents.unknown import check_known
 from mmstore.copy.casts import check_chosen
 from mmstore.copy.read import fetch
 from mmstore.errors import UnsupportedError, an, listing
-from mmstore.formats.registry import NATIVE, RAW, Format, by_suffix, writable
+from mmstore.formats.registry import NATIVE, RAW, Format, SaveFormat, by_suffix, writable
 from mmstore.layout.desc import Desc, Layout
 from mmstore.state.export import for_export
 from mmstore.state.flatten import Flattened
@@ -37,9 +38,9 @@ from mmstore.state.layouts import convolutions, with_layouts
 
 def save(
     obj: Any,
-    file: Any,
+    file: FileToSave,
     *,
-    format: str | None = None,
+    format: SaveFormat | None = None,
     attrs: Mapping[str, Any] | None = None,
     dtype: Any = None,
     layouts: Mapping[str, Layout | Desc] | None = None,
@@ -48,18 +49,40 @@ def save(
     compress: bool = False,
     base: Any = None,
 ) -> None:
-    """Write a tensor, a network or a nest of them to a path, a binary stream or a `Store`.
+    """Write an array, a network, or nested containers of them, in any format that can be written.
 
-    A path is replaced all at once, and with `sync` durably. `dtype` is a floating type for the
-    weights, or maps name globs to types, and a value that would overflow is an error. `layouts`
-    maps name globs to layouts or `Desc`s. Of either, the first glob that matches counts, but one in
-    `layouts` matches only the tensors that its layout fits. A grouped tag, such as `gOIhw8i8o`,
-    fits the weight of a torch convolution that has groups.
-    `format` comes from a path's suffix unless it is given, and `options` are that format's own.
+    A path is replaced atomically: a crash leaves the old file or the new one.
 
-    `compress` makes a native file smaller, and loses no bit. With a `base`, which is anything that
-    `load` reads or `save` takes, the file is a compressed delta: it holds only what differs from
-    that, and needs that to load.
+    Args:
+        obj: An array of any framework, a module, an optimizer, a `Store`, or dicts, lists and
+            tuples of those and of values such as numbers and strings.
+        file: A path, an fsspec URL, a binary file-like object, a socket or a writable `Store`.
+        format: By default the one that a path's suffix names, and otherwise `"native"`.
+        attrs: Metadata by name, which `open(file).attrs` gives back. `.npy`, `.params` and raw
+            files hold none.
+        dtype: A floating type for the weights, which spares an optimizer's state, non-persistent
+            buffers and 8-bit floats. Or name globs to any types, of which the first match counts.
+        layouts: Name globs to layouts or `Desc`s, for a native, NumPy or raw file. A glob applies
+            to the tensors that its layout fits: those of a tag's rank, or of a `Desc`'s shape. The
+            first that applies counts. A grouped tag, such as `gOIhw8i8o`, fits the weight of a
+            torch convolution that has groups.
+        sync: If false, skip fsync. The file then survives a kill, but not a power cut.
+        options: The format's own settings, such as Zarr's chunks or the Hub's `max_shard_size`.
+        compress: Make a native file smaller, with no loss.
+        base: Anything that `load` reads or `save` takes. The file is then a compressed delta, which
+            holds only what differs from that, and needs that to load.
+
+    Raises:
+        UnsupportedError: A value cannot be saved, or the format cannot do what an option asks.
+        MismatchError: A glob matches no name, or a cast would do more than round a float.
+        LayoutError: A layout is invalid, or fits none of the tensors that its glob matches.
+        BusyError: The path is open in a writable `Store`.
+
+    >>> import mmstore as mm, numpy as np
+    >>> mm.save({"weight": np.ones((2, 3)), "step": 7}, "net.mms", dtype="float16")
+    >>> state = mm.load("net.mms")
+    >>> state["weight"].dtype, state["step"]
+    (dtype('float16'), 7)
     """
     target = locate(file)
     if target is None or isinstance(target, ZarrLocation):

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from mmstore.api.attrs import Renames, StoreAttrs, TensorAttrs
 from mmstore.contents.encoder import check_name
@@ -19,6 +19,7 @@ from mmstore.files.local import LocalFile, open_same
 from mmstore.files.stream import is_url, on_disk
 from mmstore.formats.coded import CodedSource
 from mmstore.formats.open import (
+    Mode,
     absolute,
     birth_of,
     check_mode,
@@ -37,7 +38,7 @@ from mmstore.native.append import append, resize
 from mmstore.native.compact import compact
 from mmstore.native.share import share
 from mmstore.native.transaction import Transaction
-from mmstore.native.verify import Report
+from mmstore.native.verify import VerifyReport
 from mmstore.native.writer import Writer
 from mmstore.optional import if_imported
 from mmstore.state.flatten import flatten
@@ -47,14 +48,35 @@ from mmstore.tensor.arrays import item_of
 from mmstore.tensor.lists import array_of, is_listed
 from mmstore.tensor.tensor import Tensor
 
+if TYPE_CHECKING:
+    import zarr
+    from zarr.abc.store import Store as ZarrStore
+
+    ZarrObject: TypeAlias = ZarrStore | zarr.Group | zarr.Array[Any]
+else:  # Zarr is slow to import
+    ZarrObject = ZarrStore = Any
+
 _ZARR_TYPES = (("zarr.abc.store", "Store"), ("zarr", "Group"), ("zarr", "Array"))
 
 
 class Store(MutableMapping[str, Tensor]):
-    """The tensors of a file by name, as `open` gives them.
+    """The tensors of a file by name, as `open` gives them: a mutable mapping and a context manager.
 
     Each change is one atomic, durable commit, unless it is inside `transaction()`. Writes to a
-    tensor's elements go straight to the file. Threads may share a store.
+    tensor's elements go straight to the file. A store is thread-safe. Any change to one that is
+    read-only, and any use of one that is closed, raises `UnsupportedError`.
+
+    >>> import mmstore as mm, numpy as np
+    >>> with mm.open("log.mms", "w") as store:
+    ...     store["weight"] = np.ones(2)
+    ...     store.snapshot("start")
+    ...     store["weight"][0] = 5
+    ...     store.append("losses", [0.9, 0.7])
+    ...     print(store["weight"], store["losses"])
+    ...     store.rollback("start")
+    ...     print(store["weight"], list(store))
+    [5. 1.] [0.9 0.7]
+    [1. 1.] ['weight']
     """
 
     __hash__ = object.__hash__
@@ -121,7 +143,13 @@ class Store(MutableMapping[str, Tensor]):
     def update(self, other: Any = (), /, **more: Any) -> None:
         """Bind several names to copies of tensors, in one commit. Ties among them are kept.
 
-        A list or a scalar gets the dtype that NumPy would give it, if that holds it exactly.
+        Args:
+            other: A mapping, or pairs, of names and arrays. A list or a scalar gets the dtype that
+                NumPy would give it, if that holds it exactly.
+            **more: Further arrays by name.
+
+        Raises:
+            UnsupportedError: A name is not text, or a value is not an array of numbers.
         """
         writer = self._writer()
         items = self._items(dict(other, **more))
@@ -141,7 +169,18 @@ class Store(MutableMapping[str, Tensor]):
         writer.edit(change)
 
     def setdefault(self, name: str, default: Any = None) -> Tensor:
-        """Return the tensor called `name`, having stored `default` if there was none."""
+        """Store an array unless its name is taken.
+
+        Args:
+            name: The tensor's name.
+            default: What to store if there is no such tensor, as for `update`.
+
+        Returns:
+            The tensor that now has this name.
+
+        Raises:
+            UnsupportedError: `default` is needed, and is not an array of numbers.
+        """
         if name not in self:
             with self._writer().lock:
                 if name not in self:
@@ -153,7 +192,19 @@ class Store(MutableMapping[str, Tensor]):
         edits.clear(self._writer())
 
     def create(self, name: str, desc: Desc) -> Tensor:
-        """Add a tensor of zeros, without holding it in memory, and return it."""
+        """Add a tensor of zeros, without holding it in memory.
+
+        Args:
+            name: A name that no tensor has.
+            desc: Its shape, dtype and layout.
+
+        Returns:
+            The new tensor, mapped from the file.
+
+        Raises:
+            MismatchError: The name is taken.
+            OSError: The disk has no room for it.
+        """
         if not isinstance(desc, Desc):
             raise UnsupportedError(f"create needs a Desc, such as Desc((2, 3)), got {desc!r}")
         edits.create(self._writer(), check_name(name, "a tensor's name"), desc)
@@ -168,9 +219,10 @@ class Store(MutableMapping[str, Tensor]):
                 a scalar, and any tensor an empty list.
 
         Raises:
-            MismatchError: If the other axes differ, or if the cast to the tensor's dtype would do
-                more than round a float.
-            BusyError: If the bytes must move while a writable array of them is alive.
+            MismatchError: The other axes differ, or the cast to the tensor's dtype would do more
+                than round a float.
+            LayoutError: The first axis is blocked.
+            BusyError: The bytes must move while a writable array of them is alive.
         """
         writer = self._writer()
         with writer.lock:  # so that the dtype stays the one that a list is converted to
@@ -191,8 +243,9 @@ class Store(MutableMapping[str, Tensor]):
             rows: The new length of its first axis.
 
         Raises:
-            KeyError: If there is no such tensor.
-            BusyError: If a writable array of it is alive, and it shrinks or must move to grow.
+            KeyError: There is no such tensor.
+            LayoutError: `rows` is negative, or the first axis is blocked.
+            BusyError: A writable array of it is alive, and it shrinks or must move to grow.
         """
         refusal = f"{self._name}: cannot resize {name!r} to {rows!r} rows"
         try:
@@ -208,11 +261,15 @@ class Store(MutableMapping[str, Tensor]):
 
         It keeps its ties, role and attributes, and its `Tensor`s and arrays stay live.
 
+        Args:
+            old: Its name now.
+            new: A name that no other tensor has.
+
         Raises:
-            KeyError: If no tensor is called `old`.
-            MismatchError: If another is called `new`.
-            UnsupportedError: If it is an item of a list or a part of an object, or if a plain
-                value has the new name.
+            KeyError: No tensor is called `old`.
+            MismatchError: Another is called `new`.
+            UnsupportedError: It is an item of a list or a part of an object, or a value that is
+                not a tensor has the new name.
         """
         writer, new = self._writer(), check_name(new, "a tensor's name")
         with writer.lock:
@@ -221,47 +278,87 @@ class Store(MutableMapping[str, Tensor]):
 
     @contextmanager
     def transaction(self) -> Iterator[Self]:
-        """Make the changes in the block one commit, or none of them if it raises.
+        """Make the changes in a `with` block one commit, or none of them if it raises.
 
-        Data goes to the file as it comes. Other threads see the old state, and wait to write.
-        Raises `BusyError` while a writable array of the store is alive, which could write past it.
+        Data goes to the file as it comes, and writes to elements are atomic too. Other threads
+        see the old state, and wait to write. An inner transaction can fail alone.
+
+        Returns:
+            A context manager that gives this store.
+
+        Raises:
+            BusyError: A writable array of the store is alive, which could write past the block.
+
+        >>> import mmstore as mm
+        >>> with mm.open("log.mms", "w") as store, store.transaction():
+        ...     store.append("losses", 0.9)
+        ...     store.attrs["step"] = 1
         """
         with self._writer().transaction():
             yield self
 
     @contextmanager
     def share(self, name: str) -> Iterator[Tensor]:
-        """Give a tensor that worker processes, forked or spawned, can write to until the end.
+        """Let worker processes, forked or spawned, write to a tensor during a `with` block.
 
         The end of the block waits for writes in progress, makes the tensor and its arrays
-        read-only in every process, and seals it.
+        read-only in every process, and computes its checksums.
 
         Args:
             name: A tensor of the store, such as one from `create`.
 
+        Returns:
+            A context manager that gives the `Tensor`. Send that, or slices of it, to the workers.
+
         Raises:
-            UnsupportedError: Inside a transaction, or if the store is read-only.
+            KeyError: There is no such tensor.
+            UnsupportedError: Inside a transaction.
             BusyError: At the end, if a worker is stopped or stays in one write for a minute.
 
-        Example::
-
-            with store.share("features") as features, Pool() as pool:
-                pool.starmap(fill_row, enumerate(features))
+        >>> import mmstore as mm, numpy as np
+        >>> with mm.open("features.mms", "w") as store:
+        ...     store["x"] = np.zeros((2, 3))
+        ...     with store.share("x") as x:
+        ...         done = list(map(np.copyto, x, [1, 2]))  # or a process pool's `map`
+        ...     store["x"].tolist()
+        [[1.0, 1.0, 1.0], [2.0, 2.0, 2.0]]
         """
         with share(self._writer(), name) as view:
             yield self[name]._over(view, ())
 
     def snapshot(self, label: str) -> None:
-        """Keep the present state under `label`, in place of any snapshot that had that label."""
+        """Keep the present state in the file. Tensors are shared with it until they change.
+
+        Args:
+            label: The snapshot's name. One that has it is replaced.
+
+        Raises:
+            UnsupportedError: Inside a transaction.
+        """
         self._store_network()
         snapshots.snapshot(self._writer(), check_name(label, "a snapshot's label"))
 
     def rollback(self, label: str) -> None:
-        """Return to a snapshot's tensors, structure and attributes. Every snapshot is kept."""
+        """Return to a snapshot's tensors, structure and attributes. Every snapshot is kept.
+
+        Args:
+            label: One of `snapshots`.
+
+        Raises:
+            KeyError: There is no such snapshot.
+            BusyError: A writable array is alive whose bytes would be dropped.
+        """
         snapshots.rollback(self._writer(), label)
 
     def drop_snapshot(self, label: str) -> None:
-        """Forget a snapshot."""
+        """Forget a snapshot, and free what only it needed.
+
+        Args:
+            label: One of `snapshots`.
+
+        Raises:
+            KeyError: There is no such snapshot.
+        """
         snapshots.drop_snapshot(self._writer(), label)
 
     def refresh(self) -> None:
@@ -288,14 +385,16 @@ class Store(MutableMapping[str, Tensor]):
             Whether there is one. It stays true until a refresh.
 
         Raises:
-            UnsupportedError: If the store is closed, even by another thread meanwhile. Or if it
-                can have no newer version: it is open for writing, at a snapshot, or has no path.
+            UnsupportedError: The store is closed, even by another thread meanwhile. Or it can
+                have no newer version: it is open for writing, at a snapshot, or has no path.
 
-        Example::
-
-            while store.wait():
-                store.refresh()
-                print(store.attrs["step"])
+        >>> import mmstore as mm
+        >>> with mm.open("log.mms", "w") as writer, mm.open("log.mms") as reader:
+        ...     writer.attrs["step"] = 1
+        ...     if reader.wait(timeout=5):
+        ...         reader.refresh()
+        ...     reader.attrs["step"]
+        1
         """
         deadline = deadline_after(timeout)
         (source := self._live()).check_can_wait()
@@ -303,10 +402,11 @@ class Store(MutableMapping[str, Tensor]):
             return True  # what the network has is no version at all
         return wait_for_newer(lambda: self._passed or self._version(), deadline)
 
-    def verify(self) -> Report:
-        """Check every byte of the file as it is now.
+    def verify(self) -> VerifyReport:
+        """Check every byte of the file as it is now, snapshots included.
 
-        The report has `ok`, `damaged`, `unsealed` and `unreadable`.
+        Returns:
+            A `VerifyReport`, which is true if no tensor is damaged.
         """
         return self._live().verify()
 
@@ -315,18 +415,24 @@ class Store(MutableMapping[str, Tensor]):
         self._live().flush()
 
     def compact(self) -> None:
-        """Replace the file with one that has no free space."""
+        """Replace the file with one that has no free space. The disk needs room for both.
+
+        Raises:
+            BusyError: A writable array of the store is alive.
+            UnsupportedError: Inside a transaction.
+        """
         compact(self._writer())
 
-    def as_zarr(self) -> Any:
+    def as_zarr(self) -> ZarrStore:
         """Return a read-only Zarr store of the tensors as they are now, with nothing exported."""
         # Another process can open a file again, but cannot see this one's private changes.
         is_private = self._live().mode == "c"
         reopen = None if is_private else _Reopening(*self._reopening())
-        return ZARR.module.as_zarr(self._contents(), reopen)
+        store: ZarrStore = ZARR.module.as_zarr(self._contents(), reopen)
+        return store
 
     def close(self) -> None:
-        """Seal what was written in place, and release the file. Views stay readable."""
+        """Checksum what was written in place, and release the file. Views stay readable."""
         source, self._source, self._passed = self._source, None, None
         if source:
             try:
@@ -431,14 +537,39 @@ class _Reopening(NamedTuple):
 
 
 @closing_on_error
-def open(path: Any, mode: str = "r", *, at: str | None = None, base: Any = None) -> Store:
-    """Open a file as a `Store`, at the same cost whatever the size of its data.
+def open(
+    path: str | os.PathLike[str] | ZarrObject,
+    mode: Mode = "r",
+    *,
+    at: str | None = None,
+    base: Any = None,
+) -> Store:
+    """Open a file of any format as a `Store`, at the same cost whatever the size of its data.
 
-    `mode` is `"r"` to read, `"r+"` to change, `"a"` to change or create, `"w"` to replace, `"x"`
-    to create, or `"c"` for private changes to elements. `at` names a snapshot to read.
-    A foreign format opens with `"r"` or `"c"`, and so does a Zarr store, group or array.
-    So does a compressed file or a delta, whose tensors are decoded as they are used. `base` is a
-    path, a `Store` or a network, for a delta whose own base is not in its directory.
+    Args:
+        path: A local path, or a store, group or array of Zarr's.
+        mode: `"r"` to read, `"r+"` to change, `"a"` to change or create, `"w"` to replace, `"x"` to
+            create, or `"c"` for copy-on-write changes to elements. A new file is native whatever
+            its suffix. Other formats, compressed files and deltas open with `"r"` or `"c"`.
+        at: The label of a snapshot to read, with `"r"` or `"c"`.
+        base: A path, a `Store` or a network, for a delta whose own base is not in its directory.
+
+    Returns:
+        A `Store`. Close a writable one, or use `with`, to let the next writer in.
+
+    Raises:
+        BusyError: `mode` writes, and the file has a writer already.
+        FormatError: The file is in no known format, or is damaged.
+        KeyError: There is no snapshot `at`.
+        UnsupportedError: `path` is a URL or a pipe, or the file cannot be opened in this mode.
+        OSError: The file is missing, or exists in mode `"x"`.
+
+    >>> import mmstore as mm, numpy as np
+    >>> with mm.open("net.mms", "a") as store:
+    ...     store["fc/weight"] = np.ones((4, 3))
+    >>> with mm.open("net.mms") as store:
+    ...     store["fc/weight"].shape
+    (4, 3)
     """
     check_mode(mode)
     if is_zarr(path):

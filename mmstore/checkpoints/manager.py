@@ -9,7 +9,7 @@ import reprlib
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -36,17 +36,32 @@ _NO_NAMES = (
 
 
 class Checkpoints:
-    """The checkpoints of one run, each a file of its own in `directory`, a path or a URL.
+    """The checkpoints of one run, each a file of its own. It is a context manager.
 
-    `save` acts on the steps that are multiples of `every`. Once a checkpoint is durable, all but
-    the `keep` newest are deleted, except the one whose metric `best` is the least (`mode="min"`)
-    or the greatest (`"max"`). A file that no `Checkpoints` wrote is never deleted or replaced.
-    To save in a directory that has checkpoints, `restore` or `load` one first.
-
-    With `incremental`, weights that do not change are stored once, in a base file that the steps
-    beside it share. `compress` codes what is stored without loss. Any `Checkpoints` reads both.
-
+    Old ones are deleted only once a new one is durable. A file that no `Checkpoints` wrote is never
+    deleted or replaced. To save in a directory that has checkpoints, `restore` or `load` one first.
     Every call but a skipped `save` first waits for the save in flight, and raises its failure.
+
+    Args:
+        directory: A path, which is made if it is missing, or an fsspec URL.
+        keep: How many of the newest checkpoints stay. `None` keeps all.
+        every: `save` acts on the steps that are multiples of this.
+        best: The name of a metric. The checkpoint with its best value stays as well.
+        mode: Whether the best value is the `"min"` or the `"max"`.
+        incremental: Store weights that do not change once, in a base file that the steps share.
+        compress: Compress what is stored, with no loss. Any `Checkpoints` reads either kind.
+
+    Raises:
+        UnsupportedError: `keep` or `every` is not a positive integer.
+
+    >>> import mmstore as mm, numpy as np
+    >>> state = {"weight": np.zeros(2)}
+    >>> with mm.Checkpoints("run", every=10, keep=2) as checkpoints:
+    ...     for step in range(1, 36):
+    ...         state["weight"] += 1
+    ...         saved = checkpoints.save(step, state, wait=False)
+    ...     checkpoints.steps, checkpoints.restore(state), state["weight"].tolist()
+    ([20, 30], 30, [30.0, 30.0])
     """
 
     def __init__(
@@ -56,7 +71,7 @@ class Checkpoints:
         keep: int | None = None,
         every: int = 1,
         best: str | None = None,
-        mode: str = "min",
+        mode: Literal["min", "max"] = "min",
         incremental: bool = False,
         compress: bool = False,
     ) -> None:
@@ -153,11 +168,22 @@ class Checkpoints:
         return True
 
     def restore(self, into: Any, step: int | None = None, *, strict: bool = True) -> int | None:
-        """Fill `into` from the newest checkpoint that verifies, or from `step`; return its step.
+        """Fill `into` from the newest checkpoint that verifies, and warn of any that is damaged.
 
-        Returns `None` if there is no checkpoint, and raises `CorruptError` if all are damaged.
-        One that fails leaves `into` as it was. If `into` is sharded every rank must call.
-        Without `strict` it may have more or less than the checkpoint, as for `mmstore.load`.
+        Args:
+            into: The objects to fill, as for `mmstore.load`. A checkpoint that fails leaves them as
+                they were. If they are sharded every rank must call.
+            step: The checkpoint to take, in place of the newest.
+            strict: If false, `into` may have more or less than the checkpoint.
+
+        Returns:
+            The step, or `None` if there is no checkpoint.
+
+        Raises:
+            CorruptError: Every checkpoint is damaged, or that of `step` is.
+            MismatchError: The checkpoint does not fit `into`.
+            FileNotFoundError: `step` has no checkpoint.
+            UnsupportedError: `into` cannot change in place, as a JAX array cannot. Use a dict.
         """
         if into is None:
             raise UnsupportedError("restore needs the objects to fill; `load` returns new ones")
@@ -195,9 +221,17 @@ class Checkpoints:
         return self._read(step, fill, sharded)[0]
 
     def load(self, step: int | None = None) -> Any:
-        """Return the state in the newest checkpoint that verifies, or in that of `step`.
+        """Read the newest checkpoint that verifies, as new objects.
 
-        A rank gets its own values, as from `restore`. `mmstore.load` gives those of all ranks.
+        Args:
+            step: The checkpoint to take, in place of the newest.
+
+        Returns:
+            The state. A rank gets its own values, where `mmstore.load` gives those of all ranks.
+
+        Raises:
+            FileNotFoundError: There is no such checkpoint.
+            CorruptError: Every checkpoint is damaged, or that of `step` is.
         """
 
         def read(entry: Entry, path: str) -> Any:

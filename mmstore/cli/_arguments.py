@@ -4,6 +4,7 @@ import argparse
 import math
 from typing import NoReturn
 
+from mmstore import __version__
 from mmstore.errors import Error, UnsupportedError
 from mmstore.formats.registry import writable
 from mmstore.layout.dtypes import DType, as_dtype, is_float
@@ -51,9 +52,7 @@ class _Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
-        from importlib.metadata import version  # slow
-
-        print(f"mmstore {version('mmstore')}")
+        print(f"mmstore {__version__}")
         parser.exit()
 
 

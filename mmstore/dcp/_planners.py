@@ -47,6 +47,13 @@ class SavePlanner(DefaultSavePlanner):
     """Plans a save that keeps the state dict's structure and each rank's own values.
 
     A subclass may change the state dict in `set_up_planner`, and tensors in `transform_object`.
+
+    >>> import mmstore as mm, torch, torch.distributed.checkpoint as dcp
+    >>> from mmstore.dcp import SavePlanner, Writer
+    >>> state = {"moments": {0: torch.ones(2)}}
+    >>> metadata = dcp.save(state, storage_writer=Writer("step-1"), planner=SavePlanner())
+    >>> mm.load("step-1")
+    {'moments': {0: tensor([1., 1.])}}
     """
 
     def __init__(self) -> None:
@@ -81,7 +88,20 @@ class SavePlanner(DefaultSavePlanner):
 class LoadPlanner(DefaultLoadPlanner):
     """Plans a load that lists every difference, and that refuses to skip an optimizer's state.
 
-    With `allow_partial_load`, what the checkpoint lacks stays as it is, and so do empty mappings.
+    Args:
+        allow_partial_load: Leave what the checkpoint lacks as it is, and empty mappings too.
+
+    Raises:
+        MismatchError: From a load, inside DCP's `CheckpointException`: a name is missing, a shape
+            differs, or tensors were saved where the target has an empty mapping.
+
+    >>> import torch.distributed.checkpoint as dcp
+    >>> from mmstore.dcp import LoadPlanner, Reader, SavePlanner, Writer
+    >>> metadata = dcp.save({"step": 7}, storage_writer=Writer("step-7"), planner=SavePlanner())
+    >>> state, planner = {"step": 0, "new": 1}, LoadPlanner(allow_partial_load=True)
+    >>> dcp.load(state, storage_reader=Reader("step-7"), planner=planner)
+    >>> state
+    {'step': 7, 'new': 1}
     """
 
     def __init__(self, *, allow_partial_load: bool = False) -> None:

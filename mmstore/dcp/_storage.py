@@ -140,10 +140,23 @@ def describe(
 
 
 class Writer(Storage, StorageWriter):
-    """Saves a checkpoint in the directory `path`, durably, and whole or not at all.
+    """A `StorageWriter` that saves a checkpoint durably, and whole or not at all.
 
-    An older checkpoint there stays until the new one is complete. One writer serves one save at
-    a time. With `SavePlanner`, tensors that differ between ranks under one key are all kept.
+    One writer serves one save at a time. With `SavePlanner`, tensors that differ between ranks
+    under one key are all kept.
+
+    Args:
+        path: A directory that all ranks share. An older checkpoint there stays until the new one
+            is complete.
+
+    Raises:
+        UnsupportedError: `path` is a URL. Or, from a save, `use_collectives` is false.
+
+    >>> import mmstore as mm, torch, torch.distributed.checkpoint as dcp
+    >>> from mmstore.dcp import Writer
+    >>> metadata = dcp.save({"weight": torch.ones(2)}, storage_writer=Writer("step-1"))
+    >>> mm.load("step-1")
+    {'weight': tensor([1., 1.])}
     """
 
     _share: Share | None = None
@@ -229,10 +242,26 @@ class Writer(Storage, StorageWriter):
 
 
 class Reader(Storage, StorageReader):
-    """Loads the checkpoint in the directory `path`, on any number of ranks.
+    """A `StorageReader` that loads a `Writer`'s checkpoint, on any number of ranks.
 
-    Each rank reads and verifies only the blocks that it needs, straight into its tensors. So
-    after a `CorruptError` those are partly filled.
+    Each rank reads and verifies only the blocks that it needs, straight into its tensors. DCP
+    wraps the errors of a load in its `CheckpointException`.
+
+    Args:
+        path: The checkpoint's directory.
+
+    Raises:
+        UnsupportedError: `path` is a URL.
+        CorruptError: From a load, a block fails its checksum. The tensors are then partly filled.
+        MismatchError: From a load, a value differed between ranks, and their number has changed.
+
+    >>> import torch, torch.distributed.checkpoint as dcp
+    >>> from mmstore.dcp import Reader, Writer
+    >>> metadata = dcp.save({"weight": torch.ones(2)}, storage_writer=Writer("step-1"))
+    >>> state = {"weight": torch.zeros(2)}
+    >>> dcp.load(state, storage_reader=Reader("step-1"))
+    >>> state
+    {'weight': tensor([1., 1.])}
     """
 
     def read_metadata(self) -> Metadata:

@@ -13,7 +13,7 @@ from mmstore.native.coded import coded_contents
 from mmstore.native.manifest import read_manifest
 from mmstore.native.reader import has_later_file, not_writable, read_root
 from mmstore.native.records import BaseLink
-from mmstore.native.verify import Report
+from mmstore.native.verify import VerifyReport
 from mmstore.native.writer import Writer
 
 
@@ -45,7 +45,7 @@ class CodedSource(ForeignSource):
         """Read from the base that a caller has passed. See `against`."""
         self._contents = against(self._contents, path, get)
 
-    def verify(self) -> Report:
+    def verify(self) -> VerifyReport:
         """Check the base too. One that was a network in memory is listed, if it is not at hand."""
         try:
             return super().verify()
@@ -56,7 +56,7 @@ class CodedSource(ForeignSource):
         buffers = {name: item.view.buffer for name, item in self._contents.items.items()}
         extents = {name: b.extent for name, b in buffers.items() if isinstance(b, CodedBuffer)}
         damaged = [name for name, extent in extents.items() if not extent.check(base=False)]
-        return Report(damaged, [], {name: cause for name, e in extents.items() if e.origin})
+        return VerifyReport(damaged, [], {name: cause for name, e in extents.items() if e.origin})
 
     def writer(self) -> Writer:
         raise not_writable(self.name)

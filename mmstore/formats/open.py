@@ -3,7 +3,7 @@
 import functools
 import os
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 from mmstore import progress
 from mmstore.buffers.base import Buffer
@@ -48,14 +48,16 @@ from mmstore.system.atomic_file import AtomicFile, guarding, lock_path
 from mmstore.system.file import File, Identity, birth
 from mmstore.system.process import physical_memory
 
-MODES = ("r", "r+", "a", "w", "x", "c")
+Mode: TypeAlias = Literal["r", "r+", "a", "w", "x", "c"]
+MODES: tuple[Mode, ...] = get_args(Mode)
 MODEL = "model.mms"  # by which a directory opens
 
 
 def check_mode(mode: str) -> None:
     """Refuse an unknown mode."""
     if mode not in MODES:
-        raise UnsupportedError(f"mode {mode!r} is not one of {', '.join(map(repr, MODES))}")
+        hint = ". For NumPy's 'w+', pass 'w', which can be read too" if mode == "w+" else ""
+        raise UnsupportedError(f"mode {mode!r} is not one of {', '.join(map(repr, MODES))}{hint}")
 
 
 def open_path(

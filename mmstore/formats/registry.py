@@ -24,7 +24,7 @@ import importlib
 import re
 from collections.abc import Container
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from mmstore.buffers.mapped import FileBuffer
 from mmstore.contents.table import Contents
@@ -146,6 +146,15 @@ FORMATS: tuple[Format, ...] = (
     ),
     RAW,
 )  # fmt: skip
+
+# What `writable` and `loadable` give, for type checkers.
+SaveFormat: TypeAlias = Literal[
+    "native", "safetensors", "npy", "npz", "mxnet", "zarr", "hub", "tensorflow", "raw"
+]
+LoadFormat: TypeAlias = Literal[
+    "native", "safetensors", "npy", "npz", "pytorch", "mxnet", "cntk", "gguf", "keras", "hdf5",
+    "zarr", "tensorflow", "idx", "raw",
+]  # fmt: skip
 
 # Names that promise a format which has no row. A native file under one would mislead.
 _OTHER_SUFFIXES = (

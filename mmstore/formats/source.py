@@ -22,7 +22,7 @@ from mmstore.formats.registry import NATIVE, Format
 from mmstore.formats.versions import Commit, Stamp, Version, stamp_of_file
 from mmstore.layout.desc import Desc
 from mmstore.native.reader import Reader, has_later_file
-from mmstore.native.verify import Report, verify
+from mmstore.native.verify import VerifyReport, verify
 from mmstore.native.writer import Writer
 from mmstore.system.file import Identity, identity_at
 from mmstore.system.locks import FORK_GUARD
@@ -77,7 +77,7 @@ class Source(ABC):
         """Return the file's attributes."""
 
     @abstractmethod
-    def verify(self) -> Report:
+    def verify(self) -> VerifyReport:
         """Check the file as it is now against its checksums. A tensor with none is unsealed."""
 
     @abstractmethod
@@ -197,7 +197,7 @@ class NativeSource(Source):
     def attrs(self) -> dict[str, Node]:
         return self._reader.attrs()
 
-    def verify(self) -> Report:
+    def verify(self) -> VerifyReport:
         with FORK_GUARD:  # `compact` swaps the file under it
             file = self.file.file
         return verify(LocalFile(file.current()), self.at)
@@ -343,7 +343,7 @@ class ForeignSource(Source):
         files = _files(item.view.buffer for item in self.contents().items.values())
         return (self._top, *sorted({on_disk(local).identity for local in files}))
 
-    def verify(self) -> Report:
+    def verify(self) -> VerifyReport:
         items = self.contents().items
         verdicts = check_all({item.view.buffer for item in items.values()}, thorough=True)
         found = {name: verdicts.get(item.view.buffer) for name, item in items.items()}
@@ -352,7 +352,7 @@ class ForeignSource(Source):
         for path, node in unknowns(self._contents.structure):
             causes[label(path)] = str(unknown_error(node, path))
         damaged, unsealed = ([n for n in found if found[n] is v] for v in (False, None))
-        return Report(damaged, unsealed, causes)
+        return VerifyReport(damaged, unsealed, causes)
 
     def close(self) -> None:
         for buffer in list(self._used):

@@ -52,6 +52,12 @@ def from_pretrained(
     Raises:
         FormatError: The directory has two sets of weights, or the native file is damaged.
         MismatchError: The native file is not a state dict of such a model.
+
+    >>> from transformers import AutoModel, GPT2Config, GPT2Model
+    >>> from mmstore.hf import from_pretrained, save_pretrained
+    >>> save_pretrained(GPT2Model(GPT2Config(n_embd=4, n_layer=1, n_head=1)), "tiny")
+    >>> type(from_pretrained(AutoModel, "tiny", verify=True)).__name__
+    'GPT2Model'
     """
     if not (issubclass(type(cls), type) and isinstance(source, str | os.PathLike)):
         raise UnsupportedError("the call is from_pretrained(cls, source), with a class and a path")
@@ -92,6 +98,13 @@ def save_pretrained(model: Any, directory: str | os.PathLike[str]) -> None:
 
     Raises:
         UnsupportedError: `model` is no model of transformers, or its weights are offloaded.
+
+    >>> import os
+    >>> from transformers import GPT2Config, GPT2Model
+    >>> from mmstore.hf import save_pretrained
+    >>> save_pretrained(GPT2Model(GPT2Config(n_embd=4, n_layer=1, n_head=1)), "tiny")
+    >>> sorted(os.listdir("tiny"))
+    ['config.json', 'model.mms']
     """
     model = unwrapped(model)
     if not (has_adapters(model) or isinstance(model, library().PreTrainedModel)):

@@ -54,8 +54,17 @@ class _Run:
 class TrainerMixin(_Trainer):  # type: ignore[misc]
     """Gives a transformers `Trainer` atomic, checksummed checkpoints, written in the background.
 
-    Put it first, as in `class MyTrainer(TrainerMixin, Trainer)`. The training arguments keep their
-    meaning, and `train(resume_from_checkpoint=True)` takes the newest checkpoint that verifies.
+    The training arguments keep their meaning, and `train(resume_from_checkpoint=True)` takes the
+    newest checkpoint that verifies.
+
+    Raises:
+        UnsupportedError: `Trainer` comes before the mixin among the bases. Or, from `train`, the
+            run uses FSDP, DeepSpeed, tensor parallelism or XLA, or pushes checkpoints to the Hub.
+
+    >>> from transformers import Trainer
+    >>> from mmstore.hf import TrainerMixin
+    >>> class MyTrainer(TrainerMixin, Trainer):
+    ...     pass
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

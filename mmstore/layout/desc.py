@@ -42,10 +42,25 @@ class Digit(NamedTuple):
 
 @dataclass(frozen=True, slots=True, init=False, eq=False, repr=False)
 class Desc:
-    """A logical shape, a dtype and a layout, with no memory.
+    """A logical shape, a dtype and a layout, with no memory. It is frozen and hashable.
 
-    `layout` is `None` or `"C"` for row-major, a oneDNN tag, or strides in elements. Two
-    descriptions are equal when shape, dtype, `nbytes` and every element's offset are.
+    Two descriptions are equal when shape, dtype, `nbytes` and every element's offset are.
+
+    Args:
+        shape: The logical sizes, so (N, C, H, W) for an `"nhwc"` tensor too, or one integer.
+        dtype: A name such as `"bfloat16"`, or a dtype of NumPy or torch.
+        layout: `None` or `"C"` for row-major, a oneDNN tag such as `"nhwc"` or `"nChw16c"`, or
+            strides in elements. A column-major matrix is `"ba"`.
+
+    Attributes:
+        strides: The step along each axis in elements. Along a blocked axis, from block to block.
+        blocks: The `(axis, size)` of each block, slowest first.
+        padded_shape: The shape, rounded up to whole blocks.
+        nbytes: The bytes that it spans, with padding and gaps.
+
+    Raises:
+        LayoutError: The shape or the layout is invalid, or their ranks differ.
+        UnsupportedError: There is no such dtype.
 
     >>> desc = Desc((2, 20, 3, 3), "float32", "nChw16c")
     >>> desc.padded_shape, desc.strides, desc.blocks, desc.nbytes
@@ -92,7 +107,18 @@ class Desc:
         strides: Iterable[int],
         blocks: Iterable[Iterable[int]],
     ) -> "Desc":
-        """Describe what oneDNN reports: strides over whole blocks, and `(axis, size)` pairs.
+        """Describe a layout by its strides and blocks, as oneDNN reports them.
+
+        Args:
+            shape, dtype: As for `Desc`.
+            strides: The step along each axis in elements, over whole blocks.
+            blocks: The `(axis, size)` of each block, slowest first.
+
+        Returns:
+            A `Desc`, whose layout is a tag if one spells it.
+
+        Raises:
+            LayoutError: The strides or the blocks do not fit the shape.
 
         >>> Desc.blocked((2, 20), "int8", (32, 16), [(1, 16)])
         Desc((2, 20), 'int8', 'aB16b')
@@ -121,6 +147,9 @@ class Desc:
         Args:
             library: The oneDNN that made it, from `ctypes.CDLL`.
             descriptor: A `dnnl_memory_desc_t`, which stays the caller's.
+
+        Returns:
+            A `Desc` with the same bytes in the same places, for `repack` or `save(layouts=)`.
 
         Raises:
             LayoutError: Its bytes are more than its elements: it has compensation, a scale

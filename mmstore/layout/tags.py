@@ -49,6 +49,11 @@ def parse_tag(text: str) -> Tag:
     def refuse(cause: str) -> LayoutError:
         return LayoutError(f"{text!r} is not a layout tag: {cause}")
 
+    if text == "F":
+        raise refuse(
+            "for column-major, write the axes in reverse: 'ba' for a matrix, 'cba' for three axes, "
+            "and so on"
+        )
     match = _TAG.fullmatch(_IRREGULAR.get(text, text))
     if not match:
         raise refuse("write one letter per axis and then any blocks, as in 'nhwc' or 'nChw16c'")

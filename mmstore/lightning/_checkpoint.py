@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from mmstore.api.location import reading
+from mmstore.api.location import FileToLoad, reading
 from mmstore.api.save import save
 from mmstore.buffers.devices import as_device
 from mmstore.checkpoints.folders import discard
@@ -37,7 +37,17 @@ if not _BASES:
 
 
 class CheckpointIO(*_BASES):  # type: ignore[misc]
-    """Pass `plugins=[CheckpointIO()]` to a Trainer or a Fabric. A path may be an fsspec URL."""
+    """A plug-in that makes Lightning write native files: atomic, checksummed, and with no pickle.
+
+    Pass `plugins=[CheckpointIO()]` to a Trainer or a Fabric. A path may be an fsspec URL.
+
+    >>> import lightning, mmstore as mm
+    >>> from mmstore.lightning import CheckpointIO
+    >>> fabric = lightning.Fabric(accelerator="cpu", plugins=[CheckpointIO()])
+    >>> fabric.save("last.ckpt", {"step": 7})
+    >>> mm.load("last.ckpt")
+    {'step': 7}
+    """
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
@@ -102,17 +112,43 @@ _IMPORTS = ("_instantiator", "_class_path")
 
 def load_from_checkpoint(
     cls: type[T],
-    path: Any,
+    path: FileToLoad,
     *,
     map_location: Any = None,
-    hparams_file: Any = None,
+    hparams_file: str | os.PathLike[str] | None = None,
     strict: bool | None = None,
     **kwargs: Any,
 ) -> T:
     """Do as `cls.load_from_checkpoint`, which bypasses plug-ins, for a file of any format.
 
-    `kwargs` take the place of saved hyperparameters, and `hparams_file`, in YAML or CSV, of all
-    of them. The module is on the CPU, or on the device `map_location`.
+    Args:
+        cls: A subclass of `LightningModule` or `LightningDataModule`.
+        path: A Trainer's checkpoint, as a path, a URL or a binary file-like object.
+        map_location: One device for the module, which is otherwise on the CPU.
+        hparams_file: A YAML or CSV file that takes the place of all saved hyperparameters.
+        strict: Whether the state dict's keys must match. By default the module's `strict_loading`.
+        **kwargs: Hyperparameters that take the place of saved ones.
+
+    Returns:
+        A new instance of `cls`, with the saved state.
+
+    Raises:
+        FormatError: The file is damaged, or is not a Trainer's checkpoint.
+        UnregisteredError: A hyperparameter is of a class that is not registered. Pass it here.
+        UnsupportedError: One names a class to import, or `map_location` is a dict or a function.
+
+    >>> import lightning, torch
+    >>> from mmstore.lightning import CheckpointIO, load_from_checkpoint
+    >>> class Line(lightning.LightningModule):
+    ...     def __init__(self, width):
+    ...         super().__init__()
+    ...         self.save_hyperparameters()
+    ...         self.layer = torch.nn.Linear(width, 1)
+    >>> trainer = lightning.Trainer(accelerator="cpu", logger=False, plugins=[CheckpointIO()])
+    >>> trainer.strategy.connect(Line(3))  # in place of trainer.fit
+    >>> trainer.save_checkpoint("last.ckpt")
+    >>> load_from_checkpoint(Line, "last.ckpt").layer.in_features
+    3
     """
     package = _package_of(cls)
     device = None if map_location is None else import_torch().device(_check_location(map_location))

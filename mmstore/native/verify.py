@@ -15,10 +15,21 @@ _STRETCH = 256 << 20  # bytes between two reports of progress; a multiple of eve
 
 
 @dataclass(frozen=True)
-class Report:
-    """The names of the tensors that fail their checksums, and of those that have none.
+class VerifyReport:
+    """What `Store.verify` found. It is true if nothing is damaged.
 
-    `unreadable` has the cause for each entry that is only listed, such as one of an unknown dtype.
+    Attributes:
+        damaged: The tensors that fail their checksums. One of a snapshot is `name@label`, and a
+            snapshot's own manifest is `@label`.
+        unsealed: The tensors that have no checksum, such as those being written in place.
+        unreadable: The cause for each entry that is only listed, such as one of an unknown dtype.
+
+    >>> import mmstore as mm, numpy as np
+    >>> with mm.open("net.mms", "w") as store:
+    ...     store["weight"] = np.ones(2)
+    ...     store["weight"][0] = 5
+    ...     store.verify()
+    VerifyReport(damaged=[], unsealed=['weight'], unreadable={})
     """
 
     damaged: list[str]
@@ -51,12 +62,12 @@ def failing(ranges: Iterable[tuple[Buffer, int, int]]) -> set[Buffer]:
     return failed
 
 
-def verify(local: LocalFile, at: str | None) -> Report:
+def verify(local: LocalFile, at: str | None) -> VerifyReport:
     """Check the file as it is now: snapshot `at`, or else the tensors and every snapshot.
 
     A snapshot's damage is listed as `name@label`, or as `@label` if it is in the manifest.
     """
-    report = Report([], [])
+    report = VerifyReport([], [])
     verdicts: dict[object, list[str] | None] = {}
 
     def check(reader: Reader, suffix: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from math import prod
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args, overload
 
 import numpy as np
 
@@ -25,27 +25,67 @@ from mmstore.rnn._spec import (
 )
 from mmstore.rnn._stacks import stack, stacked_shapes, unstack
 
-_CONVENTIONS = ("cudnn", "mxnet", "keras", "onednn")
+Convention: TypeAlias = Literal["cudnn", "mxnet", "keras", "onednn"]
+_CONVENTIONS = get_args(Convention)
+
+
+@overload
+def pack(
+    weights: Mapping[str, Any],
+    spec: Spec,
+    convention: Literal["cudnn", "mxnet"],
+    *,
+    moments: bool = False,
+    stacked: bool = False,
+) -> Array: ...
+@overload
+def pack(
+    weights: Mapping[str, Any],
+    spec: Spec,
+    convention: Literal["keras"],
+    *,
+    moments: bool = False,
+    stacked: bool = False,
+) -> list[Array]: ...
+@overload
+def pack(
+    weights: Mapping[str, Any],
+    spec: Spec,
+    convention: Literal["onednn"],
+    *,
+    moments: bool = False,
+    stacked: bool = False,
+) -> dict[str, Array]: ...
 
 
 def pack(
     weights: Mapping[str, Any],
     spec: Spec,
-    convention: str,
+    convention: Convention,
     *,
     moments: bool = False,
     stacked: bool = False,
-) -> Any:
-    """Convert a dict under PyTorch's names and gate order to `convention`.
+) -> Array | list[Array] | dict[str, Array]:
+    """Convert PyTorch's weights to another library's convention.
 
-    The result is one vector for `"cudnn"` and `"mxnet"`, a list for `"keras"` and a dict for
-    `"onednn"`, of new row-major NumPy arrays in the dtype given. Every element keeps its bits,
-    except that where a convention has one bias for PyTorch's two, it gets their sum. With
-    `moments`, the arrays are gradients or an optimizer's averages of them, and such a bias gets
-    that of `bias_ih`. With `stacked`, each of oneDNN's tensors holds all layers.
+    Every element keeps its bits, except that where a convention has one bias for PyTorch's two, it
+    gets their sum.
 
-    Raises `MismatchError` if the weights do not fit `spec`, and `UnsupportedError` if the
-    convention cannot express the network.
+    Args:
+        weights: Arrays of any framework, under PyTorch's names and in its gate order.
+        spec: The network's sizes.
+        convention: The library to convert for.
+        moments: The arrays are gradients or an optimizer's averages of them, so a single bias gets
+            that of `bias_ih`, and not the sum.
+        stacked: For `"onednn"`, put all layers in each tensor.
+
+    Returns:
+        One vector for `"cudnn"` and `"mxnet"`, a list for `"keras"` and a dict for `"onednn"`. The
+        arrays are NumPy's, new and row-major, in the dtype given.
+
+    Raises:
+        MismatchError: The weights do not fit `spec`.
+        UnsupportedError: The convention cannot express the network.
 
     >>> import numpy as np
     >>> weights = {"weight_ih_l0": np.array([[1.0, 2.0]]), "weight_hh_l0": np.array([[3.0]])}
@@ -66,12 +106,27 @@ def pack(
     return _pack_flat(arrays, spec)
 
 
-def unpack(packed: Any, spec: Spec, convention: str, *, moments: bool = False) -> dict[str, Array]:
-    """Convert from `convention` to new NumPy arrays, named and ordered as in a PyTorch module.
+def unpack(
+    packed: Any, spec: Spec, convention: Convention, *, moments: bool = False
+) -> dict[str, Array]:
+    """Convert another library's weights to PyTorch's. `pack` gives back the same bits.
 
-    Where a convention has one bias for PyTorch's two, `bias_ih` gets it and `bias_hh` is zero; with
-    `moments`, both get it. oneDNN's layers may be stacked. `pack` gives back the bits of `packed`.
-    Raises as `pack` does.
+    Where a convention has one bias for PyTorch's two, `bias_ih` gets it and `bias_hh` is zero.
+
+    Args:
+        packed: A vector, a list or a dict, as `pack` returns. oneDNN's layers may be stacked.
+        spec: The network's sizes.
+        convention: The library that they come from.
+        moments: The arrays are gradients or an optimizer's averages of them, so both biases get
+            the single one.
+
+    Returns:
+        New NumPy arrays, named and ordered as in the state dict of a PyTorch module.
+
+    Raises:
+        MismatchError: The weights do not fit `spec`.
+        UnsupportedError: They are of a GRU that resets before the recurrent product, which PyTorch
+            lacks, or the convention cannot express the network.
 
     >>> import numpy as np
     >>> unpack(np.arange(5.0), Spec("tanh", 2, 1), "mxnet")["bias_hh_l0"]

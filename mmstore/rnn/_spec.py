@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -23,11 +23,24 @@ _SMALLEST = {"input_size": 1, "hidden_size": 1, "num_layers": 1, "proj_size": 0}
 class Spec:
     """The sizes of a recurrent network, which packed weights do not record.
 
-    `cell` is `"lstm"`, `"gru"`, `"tanh"` or `"relu"`. The other arguments mean what they do to
-    `torch.nn.LSTM`. Raises `LayoutError` for a bad size and `UnsupportedError` for the rest.
+    Args:
+        cell: `"lstm"`, `"gru"`, or a plain RNN's activation, `"tanh"` or `"relu"`.
+        input_size: The features of an input.
+        hidden_size: The features of the hidden state.
+        num_layers: How many layers are stacked.
+        bidirectional: Whether each layer also runs backwards.
+        bias: Whether the layers have biases.
+        proj_size: The size of an LSTM's projection, below `hidden_size`, or 0 for none.
+
+    Raises:
+        LayoutError: A size is out of range.
+        UnsupportedError: There is no such cell, or it cannot have a projection.
+
+    >>> Spec("gru", 8, 16, num_layers=2).hidden_size
+    16
     """
 
-    cell: str
+    cell: Literal["lstm", "gru", "tanh", "relu"]
     input_size: int
     hidden_size: int
     _: KW_ONLY

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -28,7 +28,8 @@ from mmstore.system.mmap import HUGE_PAGE, prefer_huge_pages
 
 _MKLDNN_DTYPES = tuple(f"torch.{n}" for n in ("float32", "bfloat16", "float16", "int8", "uint8"))
 _BARE_KINDS = (None, "numpy", "torch")
-FRAMEWORKS = ("numpy", "torch", "jax")
+Framework: TypeAlias = Literal["numpy", "torch", "jax"]
+FRAMEWORKS: tuple[Framework, ...] = get_args(Framework)
 TORCH_KINDS = ("torch", "parameter", "frozen", "mkldnn")
 
 

@@ -70,12 +70,33 @@ def register(
     version: int = 1,
     upgrade: Upgrade | None = None,
 ) -> Any:
-    """Allow `load(rebuild=True)` to make a class or to use a function. It works as a decorator.
+    """Allow `load(rebuild=True)` to make a class or to use a function, and mark what is saved.
 
-    `name` is what files call it, by default its module and qualified name. `aux` names the
-    attributes that are auxiliary state, and `skip` those that are not saved. A file with a lower
-    `version` goes through `upgrade(state, its_version)`, which returns the attributes anew.
-    The latest registration of a name counts.
+    Args:
+        cls_or_function: What to register. Leave it out to get a decorator with the other options.
+        name: What files call it, by default its module and qualified name. The latest registration
+            of a name counts.
+        aux: The attributes that are auxiliary state, which a module saves beside its state dict.
+        skip: The attributes that are not saved.
+        version: A number from 1 up, to raise when the class's attributes change.
+        upgrade: Called as `upgrade(state, old_version)` for a file with a lower version. It
+            returns the attributes anew.
+
+    Returns:
+        `cls_or_function` itself, or the decorator.
+
+    Raises:
+        UnsupportedError: It has no name of its own, as a lambda has none, and `name` is left out.
+            Or `aux` names a property of a module.
+
+    >>> import mmstore as mm, numpy as np
+    >>> @mm.register(name="example.Scale", skip=["cache"])
+    ... class Scale:
+    ...     def __init__(self):
+    ...         self.gain, self.cache = np.ones(2), {}
+    >>> mm.save(Scale(), "scale.mms")
+    >>> vars(mm.load("scale.mms", rebuild=True))
+    {'gain': array([1., 1.])}
     """
     marked, skipped = (frozenset([v] if isinstance(v, str) else v) for v in (aux, skip))
     if type(version) is not int or version < 1:

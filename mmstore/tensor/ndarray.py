@@ -299,7 +299,7 @@ class NDArray(TensorBase, NDArrayOperatorsMixin):
             raise TypeError("a 0-d tensor has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Self | Any]:
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, value: object) -> bool:

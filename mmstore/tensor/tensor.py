@@ -3,7 +3,8 @@
 import copy as copy_module
 from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager
-from typing import Any
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import numpy as np
 
@@ -24,6 +25,14 @@ from mmstore.tensor.ndarray import NDArray, plain
 from mmstore.tensor.pickling import by_value, found, is_for_worker, register_for_workers
 from mmstore.tensor.shuffle import row_to_assign
 
+if TYPE_CHECKING:
+    from torch import Tensor as TorchTensor
+else:
+    TorchTensor = Any
+
+_Integer: TypeAlias = int | np.integer[Any]
+_Slice: TypeAlias = slice | EllipsisType | None
+
 _SENT_COPY = "it is a worker's copy of a store's tensor; use Store.share, or write to its copy()"
 _NO_LEASE: tuple[Lease | None, Any] = None, None
 _PLAIN_KEYS = INTEGERS | {slice, type(...)}
@@ -40,6 +49,13 @@ class Tensor(NDArray):
     Tensors come from `map_tensor`, `open`, `repack`, `zeros` and `batches`. Basic indexing gives
     a `Tensor` that shares memory, or a scalar. Advanced indexing, operators and ufuncs give new
     NumPy arrays, and their in-place forms write through.
+
+    >>> import mmstore as mm
+    >>> x = mm.zeros(mm.Desc((2, 3), "int8", "ba"))
+    >>> x[0] = [1, 2, 3]
+    >>> x.numpy()[1] = 9  # a zero-copy view
+    >>> x[:, 1].tolist(), x.buffer.tolist()
+    ([2, 9], [1, 9, 2, 9, 3, 9])
     """
 
     __slots__ = ("__weakref__", "_attrs", "_keys", "_kind", "_leased", "_loans", "_role", "_view")
@@ -97,7 +113,7 @@ class Tensor(NDArray):
         return self._attrs
 
     @property
-    def buffer(self) -> Any:
+    def buffer(self) -> Array | Any:
         """The physical bytes as a flat uint8 array, writable if the tensor is. CuPy's on a GPU."""
         view = self._whole_view()
         if self.device != CPU:
@@ -105,22 +121,35 @@ class Tensor(NDArray):
         return elements.lent_array(view.flat())
 
     def numpy(self) -> Array:
-        """Return an array that shares memory, writable for as long as the tensor is."""
+        """Return a zero-copy NumPy array, writable for as long as the tensor is.
+
+        Raises:
+            LayoutError: The tensor is blocked. `np.asarray` gives a copy.
+            DeviceError: It is on a GPU.
+        """
         return elements.lent_array(self._strided_view())
 
-    def torch(self) -> Any:
-        """Return a torch tensor that shares memory.
+    def torch(self) -> TorchTensor:
+        """Return a zero-copy torch tensor, on the same device.
 
         torch has no read-only tensors. So each one of a read-only tensor starts from the file's
         values, and keeps what is written to it to itself. It is a copy if the file misaligns it.
+
+        Raises:
+            LayoutError: The tensor is blocked, reversed or big-endian, or writable and misaligned.
         """
         view = self._strided_view()
-        if self.device != CPU:
-            return _gpu().as_torch(view)
-        return elements.lent_torch(view)
+        lend = elements.lent_torch if self.device == CPU else _gpu().as_torch
+        tensor: TorchTensor = lend(view)
+        return tensor
 
     def cupy(self) -> Any:
-        """Return a CuPy array that shares the memory of a tensor on a GPU."""
+        """Return a zero-copy CuPy array of a tensor on a GPU.
+
+        Raises:
+            DeviceError: The tensor is on the CPU.
+            LayoutError: It is blocked.
+        """
         if self.device == CPU:
             raise DeviceError(
                 "the tensor is on the CPU, and CuPy needs GPU memory; "
@@ -137,6 +166,7 @@ class Tensor(NDArray):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        """What CuPy, Numba and torch read to share a tensor on a GPU. One on the CPU has none."""
         if self.device == CPU:
             raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
         self._loans: dict[object, object] = getattr(self, "_loans", {})
@@ -157,6 +187,17 @@ class Tensor(NDArray):
         if self.device == CPU:
             return dlpack.CPU_DEVICE
         return dlpack.CUDA, gpu_index(self.device)
+
+    @overload
+    def __getitem__(self, key: _Slice) -> "Tensor": ...
+    # Integers on every axis give a scalar, and types do not know the rank. With `np.generic` in
+    # place of `Any`, each `x[0][1]` would need an `isinstance`.
+    @overload
+    def __getitem__(self, key: _Integer | tuple[_Integer | _Slice, ...]) -> "Tensor | Any": ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(
+        self, key: "list[Any] | tuple[object, ...] | range | Array | Tensor | TorchTensor"
+    ) -> Array: ...
 
     def __getitem__(self, key: Any) -> Any:
         # The fast paths: one element, and one row.

@@ -3,6 +3,7 @@
 import io
 import os
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 from mmstore.api.load import load
@@ -24,16 +25,27 @@ class _UnfilledError(AssertionError, MismatchError):
 
 
 def assert_round_trips(obj: Any) -> None:
-    """Raise `AssertionError` unless `obj` comes back whole from a path and from a pipe.
+    """Check that an object comes back whole from a path and from a pipe.
 
     What `load` returns must have the same bits, types, strides and ties. Then a deep copy has its
     arrays, numbers and strings changed, and `load(into=)` must bring back every one. Exempt are
     the unmarked settings and non-persistent buffers of torch modules, the settings of Flax nnx
-    modules, and what a class has registered to `skip`. `obj` is not changed.
+    modules, and what a class has registered to `skip`.
+
+    Args:
+        obj: Anything that `save` takes. It is not changed.
+
+    Raises:
+        AssertionError: Something is lost, or cannot be saved. The message names it.
+
+    >>> import numpy as np
+    >>> from mmstore.testing import assert_round_trips
+    >>> assert_round_trips({"weight": np.ones((2, 3)).T, "step": 7})
     """
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "object.mms")
-        for route, new_file in {"a path": lambda: path, "a pipe": _Pipe}.items():
+        routes: dict[str, Callable[[], str | _Pipe]] = {"a path": lambda: path, "a pipe": _Pipe}
+        for route, new_file in routes.items():
             try:
                 save(obj, file := new_file(), sync=False)
             except UnsupportedError as error:

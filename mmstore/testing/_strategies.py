@@ -33,12 +33,43 @@ def descs(
     shapes: st.SearchStrategy[tuple[int, ...]] = _SHAPES,
     dtypes: st.SearchStrategy[Any] = _DTYPES,
 ) -> st.SearchStrategy[Desc]:
-    """Draw row-major, permuted, blocked and strided layouts. No two elements share memory."""
+    """Draw row-major, permuted, blocked and strided layouts. No two elements share memory.
+
+    Args:
+        shapes: A strategy for shapes. By default they have up to four axes of 0 to 7 elements.
+        dtypes: A strategy for dtypes. By default it draws from all that mmstore has.
+
+    Returns:
+        A strategy for `Desc`s.
+
+    >>> from hypothesis import given, settings, strategies as st
+    >>> from mmstore.testing import descs
+    >>> @settings(max_examples=5, deadline=None, database=None)
+    ... @given(descs(shapes=st.just((2, 3)), dtypes=st.just("int8")))
+    ... def test_every_element_has_room(desc):
+    ...     assert desc.nbytes >= 6
+    >>> test_every_element_has_room()
+    """
     return shapes.flatmap(lambda shape: st.builds(Desc, st.just(shape), dtypes, _layouts(shape)))
 
 
 def tensors(*, descs: st.SearchStrategy[Desc] = _DESCS) -> st.SearchStrategy[Tensor]:
-    """Draw writable tensors of arbitrary bits, so floats include NaNs. Padding and gaps are 0."""
+    """Draw writable tensors of arbitrary bits, so floats include NaNs. Padding and gaps are 0.
+
+    Args:
+        descs: A strategy for their `Desc`s, by default `descs()`.
+
+    Returns:
+        A strategy for `Tensor`s.
+
+    >>> from hypothesis import given, settings
+    >>> from mmstore.testing import tensors
+    >>> @settings(max_examples=5, deadline=None, database=None)
+    ... @given(tensors())
+    ... def test_a_copy_has_the_same_bits(tensor):
+    ...     assert tensor.copy().tobytes() == tensor.tobytes()
+    >>> test_a_copy_has_the_same_bits()
+    """
     return st.builds(_filled, descs, st.integers(0, 2**32))
 
 
@@ -50,6 +81,21 @@ def networks(
     """Draw dicts that nest dicts, lists and tuples of arrays and plain values.
 
     An array is a NumPy array, or a `Tensor` if it is blocked. Some are tied, and some overlap.
+
+    Args:
+        tensors: A strategy for the tensors that the arrays view, by default `tensors()`.
+        max_leaves: The most arrays and values in each entry of the top dict.
+
+    Returns:
+        A strategy for dicts.
+
+    >>> from hypothesis import given, settings
+    >>> from mmstore.testing import assert_round_trips, networks
+    >>> @settings(max_examples=2, deadline=None, database=None)
+    ... @given(networks(max_leaves=3))
+    ... def test_it_is_saved_whole(network):
+    ...     assert_round_trips(network)
+    >>> test_it_is_saved_whole()
     """
 
     def nest(parts: st.SearchStrategy[Any]) -> st.SearchStrategy[Any]:
