@@ -212,7 +212,8 @@ def _state_targets(large: Results, mapped: Results, small: Results, tiny: Result
         worst(f"Large repacks, {kind}", alike, "memcpy", bound)
     slow = [r for r in large if r[0].name.startswith(("transpose", "nchw to nhwc, C=250"))]
     for result in slow:
-        worst(result[0].name.capitalize(), [result], "floor", 0.7)
+        for ratio in _ratios([result], "floor"):
+            report.at_least(f"Large repacks, {result[0].name}, against the floor", ratio, 0.7)
     blocks = [r for r in large + mapped if {r[0].source, r[0].target} == {NHWC, NCHW16C}]
     worst("nhwc to and from nChw16c", blocks, "oneDNN", 0.9)
     for work, is_weights in (("Repacks of weights", True), ("Repacks in the cache", False)):
