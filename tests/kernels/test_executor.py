@@ -40,12 +40,12 @@ F32, BF16, U8 = "float32", "bfloat16", "uint8"
 @pytest.mark.parametrize(
     ("kernel", "shape", "source", "target", "dtypes"),
     [
-        ("transpose", (1100, 1024), "ba", "ab", (F32, F32)),
+        ("transpose", (1100, 1040), "ba", "ab", (F32, F32)),
         ("transpose", (300, 16384), "ba", "ab", (U8, U8)),
         ("transpose", (4200, 512), "ba", "ab", (BF16, BF16)),
         ("transpose", (2113, 4160), "ba", "ab", (U8, U8)),  # too many pages for one strip
         ("transpose", (2080, 2049), "ab", "ba", (BF16, BF16)),
-        ("transpose", (520, 1024), "ba", "ab", ("int64", "int64")),
+        ("transpose", (520, 1032), "ba", "ab", ("int64", "int64")),
         ("transpose", (3, 250, 56, 56), "nchw", "nChw16c", (F32, BF16)),
         ("transpose", (2, 3, 224, 224), "nchw", "nChw16c", (F32, F32)),
         ("transpose", (2, 3, 224, 224), "nChw16c", "nchw", (F32, F32)),
@@ -73,6 +73,7 @@ F32, BF16, U8 = "float32", "bfloat16", "uint8"
         (None, (3, 70, 5, 1001), "nhwc", "nChw16c", (">i2", "float64")),
         (None, (300_001,), "a", (-1,), ("int32", "int16")),
         ("staged", (1024, 1104), "ba", "ab", (F32, F32)),  # rows that are whole pages apart
+        ("staged", (1100, 1024), "ba", "ab", (F32, F32)),  # and columns
         ("staged", (1100, 4096), "ab", "ba", (U8, U8)),
         ("interleave", (250, 300), "ab", "BA16a16b4a", (U8, U8)),
         ("transpose", (250, 500), "oi", "OI8i16o2i", (F32, BF16)),

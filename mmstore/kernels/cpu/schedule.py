@@ -353,13 +353,14 @@ def _transpose(grid: Grid, cast: Cast, lanes: int, buffers: Buffers) -> Step:
     # Bypassing the cache pays only for whole lines, and a narrow vector is part of one.
     whole_lines = aligned and (lanes * write_size == LINE or (interleaved and rows == lanes))
     is_tall = rows * write_size >= _STAGED_RUN
-    # Rows that are whole pages apart share cache sets, so a strip evicts its own prefetches.
-    is_aliased = is_tall and not grid.rows[0].source_step % PAGE
+    pitch = columns * read_size
+    sequential = pitch <= PAGE // 2 and _is_even(grid.rows, "source_step", pitch)
+    # Rows or columns that are whole pages apart compete for the same sets of each cache.
+    steps = grid.rows[0].source_step, grid.columns[0].target_step
+    is_aliased = is_tall and pitch > PAGE // 2 and not all(step % PAGE for step in steps)
     if buffers.stream and (is_aliased if whole_lines else interleaved or is_tall):
         pace = _staged_pace(rows, cast, lanes, whole_lines, interleaved)
         return grid.step(Variant("staged", cast, lanes, ragged=ragged), pace, lanes)
-    pitch = columns * read_size
-    sequential = pitch <= PAGE // 2 and _is_even(grid.rows, "source_step", pitch)
     tiles_ahead = 2 if write_size >= 4 else 1  # a tile of narrow elements takes long enough
     ahead = max(LINE, tiles_ahead * lanes * read_size)
     if pitch <= ahead and grid.outer:  # past so few columns comes the next grid
