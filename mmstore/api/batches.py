@@ -42,7 +42,7 @@ def batches(tensor: Any, /, *, size: int, **options: Unpack[_Options]) -> Iterat
 def batches(
     first: Any, second: Any, /, *more: Any, size: int, **options: Unpack[_Options]
 ) -> Iterator[tuple[Tensor, ...]]: ...
-def batches(  # type: ignore[misc]  # it takes by name what the overloads take as a dict
+def batches(
     *tensors: Any,
     size: int,
     shuffle: bool = False,

@@ -31,7 +31,8 @@ def match(
 ) -> Match:
     """Compare the names and shapes in `file` with those of `target`, and change nothing.
 
-    No tensor is read, so damage and values that a cast would change are found only by a load.
+    No tensor is read unless a load hook needs its values, so damage and values that a cast would
+    change are found only by a load.
 
     Args:
         file: Anything that `load` reads. A stream that can seek is left where it was.

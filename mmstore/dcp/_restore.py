@@ -112,7 +112,10 @@ def _target(array: Any) -> Target:
     if not is_distributed(array):
         return as_target(array)
     if any(as_target(part).put for _, part in local_parts(array)):
-        raise UnsupportedError("a sharded tensor on the meta device has no memory; use `to_empty`")
+        raise UnsupportedError(
+            "a sharded tensor on the meta device has no memory; use `to_empty`, and then compute "
+            "the non-persistent buffers again"
+        )
     return Target(row_major(tuple(array.shape), as_dtype(array.dtype)), _NOWHERE, id)
 
 

@@ -141,7 +141,7 @@ class Desc:
         return desc
 
     @classmethod
-    def from_onednn(cls, library: ctypes.CDLL, descriptor: ctypes.c_void_p | int) -> "Desc":
+    def from_onednn(cls, library: Any, descriptor: ctypes.c_void_p | int) -> "Desc":
         """Describe a memory descriptor of oneDNN 3, such as the one that a primitive has picked.
 
         Args:

@@ -63,9 +63,9 @@ class Descriptor(NamedTuple):
             )
 
 
-def read_descriptor(library: ctypes.CDLL, handle: ctypes.c_void_p | int) -> Descriptor:
+def read_descriptor(library: Any, handle: ctypes.c_void_p | int) -> Descriptor:
     """Return what a `dnnl_memory_desc_t` says, or raise if it has no strides and blocks."""
-    if not (isinstance(library, ctypes.CDLL) and hasattr(library, "dnnl_memory_desc_query")):
+    if not hasattr(library, "dnnl_memory_desc_query"):
         raise UnsupportedError(f"expected the ctypes.CDLL of oneDNN 3, got {library!r}")
     address = handle.value if isinstance(handle, ctypes.c_void_p) else handle
     if type(address) is not int or address <= 0:
@@ -101,7 +101,7 @@ def read_descriptor(library: ctypes.CDLL, handle: ctypes.c_void_p | int) -> Desc
     return Descriptor(shape, _DTYPES[dtype], strides, blocks, padded, size(handle), has_extra)
 
 
-def _has_extra(library: ctypes.CDLL, handle: ctypes.c_void_p, rank: int) -> bool:
+def _has_extra(library: Any, handle: ctypes.c_void_p, rank: int) -> bool:
     """No query gives the extra flags, but oneDNN will not permute a descriptor that has any."""
     copy, identity = ctypes.c_void_p(), (ctypes.c_int * rank)(*range(rank))
     status = library["dnnl_memory_desc_permute_axes"](ctypes.byref(copy), handle, identity)

@@ -17,7 +17,7 @@ from mmstore.copy.decode import decode_into
 from mmstore.copy.read import fetch
 from mmstore.copy.run import converted, copy_with_gpu, involves_gpu
 from mmstore.errors import DeviceError, UnsupportedError
-from mmstore.interop.jax import narrowing, to_jax
+from mmstore.interop.jax import jax_device, narrowing, to_jax
 from mmstore.interop.torch import as_torch, torch_dtype, torch_obstacle
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType, native_order
@@ -189,6 +189,8 @@ def build_arrays(
     if device not in (None, CPU):
         with releasing():
             return _build_on_gpu(contents, framework, verify, device)
+    if device == CPU and "jax" in {_kind(kind, framework) for kind in contents.table.kinds}:
+        jax_device(CPU)  # raises, where `to_jax` would take JAX's default device
     arrays = Arrays(contents, framework, share=share)
     fetch(contents, arrays.outs, verify=verify)
     check_chosen(contents)

@@ -70,6 +70,8 @@ def check_without_a_cpu(platform):
     loaded = mm.load(io.BytesIO(data))
     assert_same(loaded["tree"], tree(0), platform)
     assert loaded["key"] == jax.random.key(3)
+    with pytest.raises(mm.DeviceError, match="JAX_PLATFORMS"):
+        mm.load(io.BytesIO(data), device="cpu")
 
 
 def without_cpu(find):

@@ -103,21 +103,18 @@ class Grid:
         start = self.box.source + row_start + column_start
         down, across = -(-rows // pace.item_rows), -(-columns // pace.item_columns)
         item_bytes = rows * columns * run * (cast.source_size + cast.target_size) // (down * across)
-        sizes = (
-            run,
-            down,
-            across,
-            item_bytes,
-            TABLES + 2 * (rows + columns) + LOOP_WORDS * len(outer),
-        )
-        channels, pitches = [], [0] * (3 + len(outer))
+        length = TABLES + 2 * (rows + columns) + LOOP_WORDS * len(outer)
+        sizes = (run, down, across, item_bytes, length)
+        channels: list[Array] = []
+        pitches = [0] * (3 + len(outer))
         if cast.scales != "tensor":
             sides = [self.rows, self.columns, self.run, *[[loop] for loop in outer]]
             along = _VECTORS_ALONG.get(variant.kernel, 2)
             channels, pitches = _scale_layout(self.box.channel, sides, along, columns)
             if pitches[along]:
                 variant = variant._replace(cast=cast._replace(scales="element"))
-        header = Header(start, self.box.target, rows, columns, *sizes, *pace, *pitches[:3])
+        grid_pitches = pitches[0], pitches[1], pitches[2]
+        header = Header(start, self.box.target, rows, columns, *sizes, *pace, *grid_pitches)
         steps = [(*loop[:3], pitch) for loop, pitch in zip(outer, pitches[3:], strict=True)]
         tables = (row_source, row_target, column_source, absent, column_target, absent)
         parts: Any = (np.fromiter(header, np.int64), *tables, *steps)

@@ -91,7 +91,8 @@ def staged(variant: Variant) -> Kernel:
 @inlined
 def _by_rows(job: int, item: int) -> int:
     """Return the item to do in the place of `item`, so as to go across the grid and then down."""
-    down, across = header(job, DOWN), header(job, ACROSS)
+    down: int = header(job, DOWN)
+    across: int = header(job, ACROSS)
     place = item % (down * across)
     return item - place + place % across * down + place // across
 
