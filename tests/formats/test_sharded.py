@@ -2,7 +2,7 @@
 
 import itertools
 import os
-import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -108,9 +108,7 @@ def test_the_released_checkpoint_opens():
     "step", [RELEASED, ROOT / "tests/data/incremental-1/sharded/step-000000000002"]
 )
 def test_the_reader_in_the_manual_reads_it(step):
-    page = (ROOT / "docs/format.md").read_text()
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)), names := {})
-    found = names["read_sharded"](step)
+    found = runpy.run_path(str(ROOT / "docs/examples/reader.py"))["read_sharded"](step)
     with mm.open(step) as store:
         np.testing.assert_equal(found, {name: np.asarray(store[name]) for name in store})
 

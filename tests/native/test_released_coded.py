@@ -1,6 +1,7 @@
 """Coded files open whole, in this release and by the reader in the specification."""
 
 import hashlib
+import runpy
 import shutil
 
 import ml_dtypes
@@ -11,7 +12,7 @@ import safetensors.numpy
 import mmstore as mm
 from tests.native.fuzzing import CODED, chain
 from tests.state.support import assert_same
-from tests.test_docs import ROOT, examples
+from tests.test_docs import ROOT
 
 FOLDER = ROOT / "tests" / "data" / "coded-1"
 BFLOAT16 = ml_dtypes.bfloat16
@@ -136,8 +137,7 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture
 def specification():
-    exec(examples(ROOT / "docs" / "format.md"), namespace := {})
-    return namespace
+    return runpy.run_path(str(ROOT / "docs/examples/reader.py"))
 
 
 @pytest.mark.parametrize("name", SAMPLES)

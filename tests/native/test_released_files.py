@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import pathlib
 import random
+import runpy
 import shutil
 
 import ml_dtypes
@@ -15,9 +16,10 @@ import torch
 
 import mmstore as mm
 from tests.state.support import assert_same
-from tests.test_docs import ROOT, examples
+from tests.test_docs import ROOT
 
 FOLDER = pathlib.Path(__file__).parents[1] / "data" / "version-1"
+READER = str(ROOT / "docs/examples/reader.py")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|deprecated|invariant)")
 
@@ -136,8 +138,7 @@ STORE = {
 
 @pytest.fixture(scope="module")
 def specification():
-    namespace = {}
-    exec(examples(ROOT / "docs" / "format.md"), namespace)
+    namespace = runpy.run_path(READER)
     return lambda name, at=None: namespace["read_tensors"]((FOLDER / name).read_bytes(), at)
 
 
@@ -213,8 +214,7 @@ def test_two_networks():
 
 
 def test_the_specification_describes_what_is_written_today(path):
-    namespace = {}
-    exec(examples(ROOT / "docs" / "format.md"), namespace)
+    namespace = runpy.run_path(READER)
     mm.save(tensors(), path, layouts={"tagged": "BA2b4a"})
     with mm.open(path, "r+") as store:
         store.snapshot("saved")
@@ -229,8 +229,7 @@ def test_the_specification_describes_what_is_written_today(path):
 
 @pytest.mark.parametrize("name", ["float4_e2m1fn_x2", "bits4x2", "bits16", "uint3", "int7"])
 def test_the_specification_reads_the_types_that_only_torch_has(path, name):
-    torch, namespace = pytest.importorskip("torch"), {}
-    exec(examples(ROOT / "docs" / "format.md"), namespace)
+    torch, namespace = pytest.importorskip("torch"), runpy.run_path(READER)
     bits = np.arange(4, dtype="uint16" if name == "bits16" else "uint8")
     mm.save({"x": torch.from_numpy(bits).view(getattr(torch, name))}, path)
     assert_same(namespace["read_tensors"](path.read_bytes()), {"x": bits})
