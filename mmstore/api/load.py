@@ -27,6 +27,7 @@ from mmstore.errors import Error, StaleError, UnsupportedError
 from mmstore.formats.links import against
 from mmstore.formats.raw import Template
 from mmstore.formats.registry import LoadFormat, loadable
+from mmstore.interop.torch import using_gpus_of
 from mmstore.layout.desc import Desc
 from mmstore.optional import import_torch
 from mmstore.state.allocate import FRAMEWORKS, TORCH_KINDS, Framework, build_arrays
@@ -245,8 +246,10 @@ class _Load(NamedTuple):
         verify = self.verify and not self.mmap
         arrays = build_arrays(wanted, kind, share=self.mmap, verify=verify, device=self.device)
         tensor = arrays.__getitem__
+        decoder = Rebuilder(tensor) if self.rebuild else Values(tensor, kind)
         try:
-            return (Rebuilder(tensor) if self.rebuild else Values(tensor, kind)).decode(structure)
+            with using_gpus_of(arrays.values() if self.device else ()):
+                return decoder.decode(structure)
         except Error as error:
             error.args = (f"{contents.name}: {error}",)
             raise

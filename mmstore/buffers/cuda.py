@@ -91,6 +91,12 @@ def streams_of(index: int, buffers: Iterable[CudaBuffer]) -> list[Stream]:
     return streams
 
 
+def check_not_captured(index: int) -> None:
+    """Raise `DeviceError` if a graph is being captured on one of the caller's streams."""
+    with scope(index):
+        streams_of(index, [])
+
+
 @contextmanager
 def in_callers_order(buffers: list[CudaBuffer]) -> Iterator[tuple[Driver, Stream]]:
     """Give a stream for work on one GPU, which then counts as queued on all the caller's."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from mmstore.buffers.base import Buffer, View
-from mmstore.buffers.cuda import CudaBuffer, in_callers_order, on_gpu
+from mmstore.buffers.cuda import CudaBuffer, check_not_captured, in_callers_order, on_gpu
 from mmstore.contents.aliasing import Storage
 from mmstore.copy.cuda import copy_all
 from mmstore.cuda.driver import caller_streams, scope
@@ -71,6 +71,7 @@ class CudaStaging:
 
 
 def _new_buffer(index: int, nbytes: int) -> Buffer:
+    check_not_captured(index)
     # Others may take the memory in the meantime, and a process may be held to a share of the card.
     with suppress(DeviceError), scope(index) as cuda:
         free, total = cuda.mem_get_info()

@@ -143,8 +143,7 @@ class TorchDriver:
 
     def new_stream(self) -> Stream:
         # `torch.cuda.Stream` deals out the same 32 in turn, to FSDP and to graph capture too.
-        ptr = libcuda.new_stream(index := self.current())
-        return Stream(index, ptr, self._cuda.get_stream_from_external(ptr, index))
+        return _torch_stream(index := self.current(), libcuda.new_stream(index))
 
     def legacy_stream(self, index: int) -> Stream:
         return Stream(index, 0, self._cuda.default_stream(index))
@@ -193,6 +192,14 @@ class TorchDriver:
             target.copy_(source, non_blocking=True)
 
 
+def _torch_stream(index: int, ptr: int) -> Stream:
+    cuda = import_torch().cuda
+    # For 0, `ExternalStream` would give one from torch's pool.
+    return Stream(
+        index, ptr, cuda.ExternalStream(ptr, index) if ptr else cuda.default_stream(index)
+    )
+
+
 class _Launch(NamedTuple):
     """A compiled kernel, and all its arguments but the source and the target."""
 
@@ -232,12 +239,9 @@ class _Memory:
 def _free(index: int, ptr: int, free: Callable[[int], None], process: int) -> None:
     if os.getpid() != process:  # a forked child can make no CUDA call
         return
-    with suppress(RuntimeError), libcuda.context(index):  # a GPU that has failed says so later
-        mode = libcuda.exchange_capture_mode(libcuda.RELAXED)
-        try:
-            free(ptr)
-        finally:
-            libcuda.exchange_capture_mode(mode)
+    # A GPU that has failed says so later.
+    with suppress(RuntimeError), libcuda.relaxed(), libcuda.context(index):
+        free(ptr)
 
 
 class CupyDriver:
@@ -352,9 +356,8 @@ class CupyDriver:
     ) -> None:
         if not (plain := find_torch(str(self._obstacle()))):
             raise DeviceError(f"repacking {old} as {new} on a GPU {self._obstacle()}")
-        owner = sys.modules["torch"].cuda.get_stream_from_external(stream.ptr, stream.index)
         with plain.selected(stream.index):
-            plain.repack(Stream(stream.index, stream.ptr, owner), old, source, new, target, scale)
+            plain.repack(_torch_stream(stream.index, stream.ptr), old, source, new, target, scale)
 
     def _claim(self, allocator: Callable[[int], Any], nbytes: int) -> Any:
         """Allocate, if need be from the pools' caches, which in training fill the card."""

@@ -116,28 +116,27 @@ def _started_torch() -> Any:
 class scope:
     """A block in which a GPU is the current one, and what CUDA raises is a `DeviceError`.
 
-    By default CUDA forbids every thread to allocate or to wait while one captures a graph, and
-    ends the capture if one tries. The block lifts that, so keep off a stream that `is_captured`.
+    It is `relaxed` too, so keep off a stream that `is_captured`.
 
     Every piece of a transfer enters two, which is too often for a generator's cost.
     """
 
-    __slots__ = ("_index", "_mode", "_selected")
+    __slots__ = ("_index", "_relaxed", "_selected")
 
     def __init__(self, index: int) -> None:
-        self._index = index
+        self._index, self._relaxed = index, libcuda.relaxed()
         self._selected: AbstractContextManager[object] | None = None
 
     def __enter__(self) -> Driver:
         cuda = driver()
         try:
-            self._mode = libcuda.exchange_capture_mode(libcuda.RELAXED)
+            self._relaxed.__enter__()
             try:
                 if cuda.current() != self._index:
                     self._selected = cuda.selected(self._index)
                     self._selected.__enter__()
             except BaseException:
-                libcuda.exchange_capture_mode(self._mode)
+                self._relaxed.__exit__()
                 raise
         except (RuntimeError, MemoryError) as error:
             raise failure(self._index, error) from None
@@ -145,7 +144,7 @@ class scope:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
-            libcuda.exchange_capture_mode(self._mode)
+            self._relaxed.__exit__()
             if self._selected:
                 self._selected.__exit__(None, None, None)
         except (RuntimeError, MemoryError) as later:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmstore.system import nvidia
 
-RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 _OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 _CAPTURE_IMPLICIT = 906  # CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
@@ -31,10 +31,21 @@ class context:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
-def exchange_capture_mode(mode: int) -> int:
-    """Set how this thread is restricted while graphs are captured, and return the old mode."""
-    _call("cuThreadExchangeStreamCaptureMode", byref(held := c_int(mode)))
-    return held.value
+class relaxed:
+    """A block in which this thread may allocate and wait while a graph is being captured.
+
+    By default CUDA forbids that to every thread, and ends the capture if one tries. The stream
+    that is being captured stays out of bounds.
+    """
+
+    __slots__ = ("_mode",)
+
+    def __enter__(self) -> None:
+        self._mode = c_int(_RELAXED)
+        _call("cuThreadExchangeStreamCaptureMode", byref(self._mode))
+
+    def __exit__(self, *_: object) -> None:
+        _call("cuThreadExchangeStreamCaptureMode", byref(self._mode))
 
 
 def is_capturing(index: int, stream: int) -> bool:

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from mmstore.buffers.base import View, gpu_index
-from mmstore.buffers.cuda import CudaBuffer, hand_over, in_callers_order, on_gpu
+from mmstore.buffers.cuda import CudaBuffer, check_not_captured, hand_over, in_callers_order, on_gpu
 from mmstore.copy.run import copy
 from mmstore.cuda.backends import flat_torch, shaped_torch
 from mmstore.cuda.driver import caller_streams, check_cupy, cupy_driver, failure, scope
@@ -88,7 +88,9 @@ def array_interface(view: View, loans: dict[object, object]) -> dict[str, Any]:
 def new_torch(desc: Desc, device: str) -> Any:
     """Return a torch tensor in torch's own pool, for a dense `desc` that torch can have."""
     torch, dtype = check_torch(device), torch_dtype(desc.dtype)
-    with scope(gpu_index(device)):
+    check_not_captured(index := gpu_index(device))  # or the graph would lend its own memory
+    # torch's guard goes outside. Inside a pushed context it would lose the thread's current device.
+    with torch.cuda.device(index), scope(index):
         return torch.empty_strided(desc.shape, desc.strides, dtype=dtype, device=device)
 
 
@@ -114,7 +116,7 @@ def as_torch(view: View) -> Any:
     check_shareable(desc, view.address)
     torch, dtype = check_torch(buffer.device), torch_dtype(desc.dtype)
     owners: list[object] = []
-    with scope(buffer.index):
+    with torch.cuda.device(buffer.index), scope(buffer.index):  # in the order of `new_torch`
         if not desc.nbytes:  # it has no address for torch to look up
             return torch.empty(desc.shape, dtype=dtype, device=buffer.device)
         flat = flat_torch(buffer.index, view.address, desc.nbytes, owners)

@@ -2,6 +2,8 @@
 
 import functools
 import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from mmstore.buffers.base import View, lent_buffer, shaped
@@ -116,9 +118,43 @@ def values_of_torch(tensor: Any) -> View:
     if tensor.is_mkldnn:  # only torch's own oneDNN knows the layout
         tensor = tensor.detach().to_dense()
     elif type(tensor) is import_torch().Tensor and tensor._is_zerotensor():  # as some gradients are
-        tensor = tensor.detach().clone()
+        with using_gpus_of([tensor]):
+            tensor = tensor.detach().clone()
     view = view_of_torch(tensor)
-    return view_of_torch(tensor.detach().resolve_conj().resolve_neg()) if is_lazy(tensor) else view
+    if not is_lazy(tensor):
+        return view
+    with using_gpus_of([tensor]):
+        return view_of_torch(tensor.detach().resolve_conj().resolve_neg())
+
+
+def using_gpus_of(values: Iterable[Any]) -> AbstractContextManager[None]:
+    """Return a block in which torch can work on `values` and not spoil a CUDA graph's capture.
+
+    Raises `DeviceError` if that work would go to the captured stream. Unless one of torch's
+    tensors, modules, optimizers or scalers among `values` is on a GPU, CUDA is not called.
+    """
+    torch = sys.modules.get("torch")
+    if not (torch and torch.cuda.is_initialized()):
+        return nullcontext()
+    held = [part for value in values for part in _held_by(value, torch)]
+    devices = {part.device for part in held if isinstance(part, torch.Tensor)}
+    if not (indices := [device.index for device in devices if device.type == "cuda"]):
+        return nullcontext()
+    from mmstore.buffers.cuda import check_not_captured
+    from mmstore.cuda.libcuda import relaxed
+
+    for index in indices:
+        check_not_captured(index)
+    return relaxed()  # not a `scope`: hooks keep their current device, and their errors
+
+
+def _held_by(value: Any, torch: Any) -> Iterable[Any]:
+    if isinstance(value, torch.nn.Module):
+        tables = [t for m in value.modules() for t in (m._parameters, m._buffers, vars(m))]
+        return [part for table in tables for _, part in table.items()]
+    if isinstance(value, torch.optim.Optimizer):
+        return [param for group in value.param_groups for param in group["params"]]
+    return vars(value).values() if isinstance(value, torch.amp.GradScaler) else [value]
 
 
 def torch_obstacle(desc: Desc, start: int) -> str | None:

@@ -4,7 +4,9 @@ import collections
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import msgspec
@@ -46,7 +48,7 @@ from mmstore.contents.tree import (
 )
 from mmstore.contents.unknown import unknowns
 from mmstore.errors import Error, UnsupportedError, an, listing, warn
-from mmstore.interop.torch import is_ordinary_torch
+from mmstore.interop.torch import is_ordinary_torch, using_gpus_of
 from mmstore.state import forms
 from mmstore.state.adapters.builtin import is_generator
 from mmstore.state.adapters.dispatch import state_of
@@ -171,9 +173,11 @@ class RestorePlan:
 
     def prepare(self, arrays: Mapping[str, Any]) -> None:
         """Make the new values, so that a fault in one shows before the target changes."""
-        self._new.make(arrays)
         derived, self._derived = self._derived, []
-        if stale := [label(path) for path, agrees in derived if not agrees()]:
+        with self._using_gpus(arrays):
+            self._new.make(arrays)
+            stale = [label(path) for path, agrees in derived if not agrees()]
+        if stale:
             warn(
                 f"{self._source}: the target keeps its own {listing(stale)}, which differs from "
                 "what was saved. What is not in a state dict is left to the constructor, so "
@@ -185,12 +189,17 @@ class RestorePlan:
     def finish(self) -> Any:
         """Put the new values in place, and return the target or what replaces it."""
         # The calls refer back to this. Kept, they would hold the tensors until a collection.
-        result = self._finish.pop()()
+        with self._using_gpus(self._new.arrays):
+            result = self._finish.pop()()
         self._configs.settle()
         self._assignment.report(
             [label((*path, key)) for _, state, path in self.states for key in state.skipped or ()]
         )
         return result
+
+    def _using_gpus(self, arrays: Mapping[str, Any]) -> AbstractContextManager[None]:
+        objects = (value for value, _, _ in self.states)
+        return using_gpus_of(itertools.chain(objects, arrays.values()))
 
     def _state_of(self, value: Any, saved: Node) -> State | None:
         return state_of(value, saved, self._descs)

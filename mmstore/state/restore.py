@@ -33,7 +33,7 @@ from mmstore.copy.plan import plan_copy
 from mmstore.copy.read import fetch, run_moves
 from mmstore.copy.run import converted, copy_with_gpu, have_same_values
 from mmstore.errors import MismatchError
-from mmstore.interop.torch import is_torch
+from mmstore.interop.torch import is_torch, using_gpus_of
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import DType, as_dtype, dtype_name
 from mmstore.layout.geometry import is_byte_copy, packed
@@ -187,8 +187,9 @@ def copy_all(table: Table, pairs: Sequence[Pair], *, is_apart: bool) -> None:
         ]
         plan = plan_copy(table, sources, [dest.desc for _, dest in pairs], addresses)
         run_moves(plan.moves)
-    for index in plan.repacks:
-        give(table.view(sources[index]), pairs[index][1].target)
+    with using_gpus_of(pairs[index][1].value for index in plan.repacks):
+        for index in plan.repacks:
+            give(table.view(sources[index]), pairs[index][1].target)
 
 
 def _writable_address(source: Desc, target: Target, stack: ExitStack) -> int:

@@ -6,5 +6,5 @@ from typing import Any
 
 
 def load_libcuda() -> Any:
-    """Return the library. Its calls keep the GIL, so make only those that return at once."""
-    return ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    """Return the library. Its calls release the GIL, since making a context can take seconds."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

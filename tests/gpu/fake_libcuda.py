@@ -4,7 +4,7 @@ Each function is called through C with the prototype that it has in `cuda.h`.
 """
 
 import types
-from ctypes import POINTER, PYFUNCTYPE, c_int, c_uint, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_int, c_uint, c_void_p
 
 _INT, _HANDLE = POINTER(c_int), POINTER(c_void_p)
 _CONTEXTS = 0x7F00_0000_0000  # handles take all of a pointer
@@ -17,7 +17,7 @@ def build(card):
 
     def export(*arguments):
         def add(function):
-            call = PYFUNCTYPE(c_int, *arguments)(lambda *values: function(*values) or 0)
+            call = CFUNCTYPE(c_int, *arguments)(lambda *values: function(*values) or 0)
             setattr(library, function.__name__, call)
 
         return add

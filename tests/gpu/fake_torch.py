@@ -90,12 +90,13 @@ def install(card, patch):
         def synchronize(self):
             card.synchronize(self.queue)
 
-    def from_external(data_ptr, device):
+    def external_stream(stream_ptr, device):
         with card.selected(device):
-            return Stream(queue=card.queue(data_ptr))
+            return Stream(queue=card.queue(stream_ptr) if stream_ptr else None)
 
     def default_stream(device):
-        return from_external(0, device)
+        with card.selected(device):
+            return Stream(queue=card.queue(0))
 
     def current_stream(device=None):
         device = card.device if device is None else device
@@ -174,7 +175,7 @@ def install(card, patch):
         "mem_get_info": lambda: (card.capacity - card.used[card.device], card.capacity),
         "current_stream": current_stream,
         "default_stream": default_stream,
-        "get_stream_from_external": from_external,
+        "ExternalStream": external_stream,
         "stream": on_stream,
         "Stream": Stream,
         "synchronize": card.synchronize_all,

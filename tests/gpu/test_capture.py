@@ -10,6 +10,8 @@ import torch
 
 import mmstore as mm
 from mmstore.copy import pinned
+from mmstore.cuda import libcuda
+from mmstore.interop.cuda import new_torch
 from mmstore.interop.torch import view_of_torch
 from tests.gpu.rigs import many_threads, used
 from tests.gpu.samples import assert_same, moved, state
@@ -87,6 +89,54 @@ def test_a_users_thread_may_save_and_load_during_a_capture(any_gpu, path):
     with ThreadPoolExecutor(1) as pool, capturing(any_gpu):
         pool.submit(work).result()
     assert_same(target, state())
+
+
+class Cached(torch.nn.Module):
+    """Has what torch itself works on: a buffer to compare, and hooks that wait for the GPU."""
+
+    def __init__(self, value):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.full((3,), value))
+        self.register_buffer("table", torch.ones(2), persistent=False)
+        self.register_state_dict_pre_hook(self.wait)
+        self.register_load_state_dict_post_hook(self.wait)
+
+    @staticmethod
+    def wait(module, *_):
+        if module.table.is_cuda:
+            module.table.cpu()
+
+
+def test_what_torch_does_for_a_save_and_a_load_goes_on_during_a_capture(any_gpu, path):
+    def work():
+        mm.save(source, path)
+        mm.load(path, into=target)
+        mm.load(path, into=hollow, device="cuda")
+
+    source, target, hollow = Cached(1.0).to("cuda"), Cached(2.0).to("cuda"), Cached(3.0).to("meta")
+    with ThreadPoolExecutor(1) as pool, capturing(any_gpu):
+        pool.submit(work).result()
+    assert target.weight.cpu().tolist() == hollow.weight.cpu().tolist() == [1, 1, 1]
+
+
+def test_a_call_from_inside_a_capture_is_refused_before_torch_works(any_gpu, tmp_path):
+    model, tensors, path = Cached(1.0).to("cuda"), moved(state()), tmp_path / "model.mms"
+    mm.save(model, path)
+    with mm.Checkpoints(tmp_path / "run") as checkpoints, capturing(any_gpu):
+        for call in (
+            lambda: mm.save(model, path),
+            lambda: mm.load(path, into=model),
+            lambda: new_torch(mm.Desc(3), "cuda:0"),
+            lambda: checkpoints.save(0, tensors, wait=False),
+        ):
+            with pytest.raises(mm.DeviceError, match=r"being captured.*before or after"):
+                call()
+
+
+def test_a_model_on_the_cpu_needs_no_call_of_cuda(simulated, path, monkeypatch):
+    monkeypatch.setattr(libcuda, "_library", pytest.fail)
+    mm.save(Cached(1.0), path)
+    assert mm.load(path, into=Cached(2.0)).weight.tolist() == [1, 1, 1]
 
 
 def test_a_worker_keeps_off_the_default_stream_which_a_capture_by_cupy_forbids(

@@ -44,6 +44,25 @@ def test_a_thread_that_uses_one_gpu_makes_no_context_on_another(simulated, tmp_p
     assert simulated.card.contexts == {1}
 
 
+def test_torch_makes_no_tensor_in_a_pushed_context(simulated_cupy, path, monkeypatch):
+    """Its device guard would forget a current device that has no context yet."""
+
+    def watched(call):
+        def make(*arguments, **options):
+            depths.append(len(simulated_cupy.card.current("driver")["contexts"]))
+            return call(*arguments, **options)
+
+        return make
+
+    mm.save(VALUES, path)
+    there, depths = mm.repack(VALUES, device="cuda:1"), []
+    for name in ("empty_strided", "as_tensor"):
+        monkeypatch.setattr(torch, name, watched(getattr(torch, name)))
+    mm.load(path, device="cuda:1", framework="torch")
+    there.torch()
+    assert depths == [0, 0] and torch.cuda.current_device() == 0
+
+
 @pytest.mark.parametrize("name", ["user", "mmstore-user"])
 def test_a_thread_keeps_its_device_whatever_its_name(any_gpu, name):
     def work():
@@ -90,7 +109,7 @@ def late(gpu, monkeypatch):
         np.asarray(tensor := mm.zeros(mm.Desc(VALUES.shape), "cuda"))  # which pins the buffers
         (array := tensor.cupy()).fill(1)  # which compiles CuPy's kernel
         if not gpu.card:
-            torch_stream = torch.cuda.get_stream_from_external(gpu.cupy.cuda.Stream.ptds.ptr, 0)
+            torch_stream = torch.cuda.ExternalStream(gpu.cupy.cuda.Stream.ptds.ptr, 0)
             with torch.cuda.stream(torch_stream):
                 torch.cuda._sleep(400_000_000)
         array.fill(7)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mmstore.contents.tree import Node
+from mmstore.interop.torch import using_gpus_of
 from mmstore.optional import import_torch
 from mmstore.state.adapters import objects, torch_subclass
 from mmstore.state.adapters.builtin import whole
@@ -14,6 +15,11 @@ from mmstore.state.protocol import Descs, State
 
 def state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     """Return the state of `value` if it is one of torch's."""
+    with using_gpus_of([value]):
+        return _state_of(value, saved, descs)
+
+
+def _state_of(value: Any, saved: Node, descs: Descs | None) -> State | None:
     torch = import_torch()
     if torch_subclass.is_wrapper(value):
         return torch_subclass.wrapper_state(value, saved)
