@@ -178,7 +178,7 @@ class Tensor(NDArray):
         # JAX would take `__cuda_array_interface__` next, and not keep the tensor's memory alive.
         if self.device == CPU:
             raise AttributeError("a tensor on the CPU has no __jax_array__")
-        return self._values
+        return self._values  # a JAX array would be narrowed to 32 bits before the caller's cast
 
     def __dlpack__(self, **options: Any) -> Any:
         return elements.as_capsule(self._view, self._keys, options)

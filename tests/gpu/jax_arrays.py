@@ -63,6 +63,7 @@ def check_a_tensor_is_copied(platform):
     mm.transfer(np.zeros_like(values), tensor)
     np.asarray(tensor)
     assert_same(arrays, {"whole": values, "part": values[:, ::2]}, platform)
+    assert jax.numpy.asarray(mm.repack(np.array([2**40]), device="cuda"), "float32")[0] == 2.0**40
 
 
 def check_without_a_cpu(platform):
