@@ -59,19 +59,21 @@ def test_the_tests_collect_and_the_benchmark_starts_without_optional_packages(co
     ],
 )
 def test_a_step_does_not_pass_by_skipping(command, tmp_path, cases, fault):
-    steps = command["Steps"](tmp_path, 60)
+    (logs := tmp_path / "logs").mkdir()
+    steps = command["Steps"](logs, tmp_path, 60)
     run = steps.recorded("tests", ["true"])
     if cases:
         skips = [reason and f'<skipped message="{reason}"/>' for reason in cases]
         body = "".join(f"<testcase>{skip}</testcase>" for skip in skips)
-        (tmp_path / "tests.xml").write_text(f"<testsuite>{body}</testsuite>")
+        Path(run[-1].removeprefix("--junitxml=")).write_text(f"<testsuite>{body}</testsuite>")
     steps.run({"tests": run})
     assert steps.failed == bool(fault)
-    assert (fault or "passed") in (tmp_path / "summary.txt").read_text()
+    assert (fault or "passed") in (logs / "summary.txt").read_text()
+    assert sorted(os.listdir(logs)) == ["summary.txt", "tests.log"]
 
 
 def test_a_step_that_runs_out_of_time_fails_and_is_ended_with_its_workers(command, tmp_path):
-    steps, late = command["Steps"](tmp_path, 0.2), tmp_path / "late"
+    steps, late = command["Steps"](tmp_path, tmp_path, 0.2), tmp_path / "late"
     steps.run({"slow": ["sh", "-c", f"echo begun; (sleep 0.6; touch '{late}') & sleep 60"]})
     time.sleep(0.6)
     assert steps.failed and "ran out of time" in (tmp_path / "summary.txt").read_text()

@@ -64,18 +64,22 @@ def _card():
 
 
 def on_card(source, target, scaling=None):
-    """Run through the product's driver, at the host buffers' phases and between guard bytes."""
+    """Run through the product's driver, at the host buffers' phases, with guard bytes."""
     import cupy
 
     cuda, stream = _card()
     launches(source, target, scaling, 0, 0)  # errors come from preparing
 
     def run(src, dst):
-        starts = [256 + buffer.ctypes.data % 16 for buffer in (src, dst)]
-        old, new = (
-            cupy.asarray(np.pad(buffer, (start, 256), constant_values=GAP))
-            for buffer, start in zip((src, dst), starts, strict=True)
-        )
+        starts = src.ctypes.data % 16, 256 + dst.ctypes.data % 16
+        # compute-sanitizer sees only reads that leave an allocation, so the source gets its own,
+        # outside CuPy's pool and no larger than its 16-byte vectors.
+        ends = -(starts[0] + src.size) % 16, 256
+        with cupy.cuda.using_allocator(None):
+            old, new = (
+                cupy.asarray(np.pad(buffer, margins, constant_values=GAP))
+                for buffer, *margins in zip((src, dst), starts, ends, strict=True)
+            )
         cupy.cuda.runtime.deviceSynchronize()
         read, write = old.data.ptr + starts[0], new.data.ptr + starts[1]
         cuda.repack(stream, source, read, target, write, scaling)
