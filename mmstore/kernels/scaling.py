@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -114,13 +115,14 @@ def _checked(name: str, value: object, shape: tuple[int, ...], dtype: DType) -> 
     try:
         array = np.asarray(float(value) if isinstance(value, numbers.Real) else value)
     except (OverflowError, ValueError):  # a huge integer, or a ragged list
-        array = np.asarray(math.inf)
-    is_real = np.can_cast(array.dtype, np.float64, "same_kind")
-    if not (is_real and (np.abs(array := array.astype(np.float64)) <= np.finfo(dtype).max).all()):
-        raise UnsupportedError(
-            f"{name} must be a real number that is finite in {dtype}, or an array of them: "
-            f"{value!r}"
-        )
+        array = np.asarray(None)
+    rule = f"{name} must be a real number that is finite in {dtype}, or an array of them"
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise UnsupportedError(f"{rule}, but is {reprlib.repr(value)}")
+    array = array.astype(np.float64)
+    if len(wrong := np.argwhere(~(np.abs(array) <= np.finfo(dtype).max))):
+        place = f"{name}{wrong[0].tolist()} " if array.ndim else ""
+        raise UnsupportedError(f"{rule}, but {place}is {array[tuple(wrong[0])]}")
     sides = (1,) * (len(shape) - array.ndim) + array.shape
     if len(sides) > len(shape) or any(n not in (1, m) for n, m in zip(sides, shape, strict=True)):
         axis = shape.index(array.size) if array.size in shape else None
