@@ -129,17 +129,17 @@ class Transfer:
             POOL.give_back(staged)
 
     def send(
-        self, staged: PinnedBuffer, at: int, form: Desc, target: View, scale: Scaling | None
+        self, staged: PinnedBuffer, at: int, form: Desc, target: View, scaling: Scaling | None
     ) -> None:
         """Queue the copy of a tensor that lies `at` bytes into `staged` as `form`."""
         index = on_gpu(target).index
-        if scale is None and self._is_verbatim(form, target.desc):
+        if scaling is None and self._is_verbatim(form, target.desc):
             self.send_bytes(staged, at, form.nbytes, index, target.address)
             return
         with scope(index) as cuda:
             scratch = staged.scratch(cuda, stream := self._stream(cuda, staged, index))
             cuda.upload(stream, staged.address + at, scratch, form.nbytes)
-            cuda.repack(stream, form, scratch, target.desc, target.address, scale)
+            cuda.repack(stream, form, scratch, target.desc, target.address, scaling)
 
     def send_bytes(
         self, staged: PinnedBuffer, at: int, nbytes: int, index: int, target: int
@@ -155,14 +155,14 @@ class Transfer:
         source: View,
         form: Desc,
         start: int,
-        scale: Scaling | None,
+        scaling: Scaling | None,
     ) -> None:
         """Queue filling `out`, in `staged`, with `source` as `form`, from byte `start` on."""
         with scope(index := on_gpu(source).index) as cuda:
             stream, first = self._stream(cuda, staged, index), source.address
-            if not (scale is None and self._is_verbatim(source.desc, form)):
+            if not (scaling is None and self._is_verbatim(source.desc, form)):
                 scratch = staged.scratch(cuda, stream)
-                cuda.repack(stream, source.desc, first, check_fits(form), scratch, scale)
+                cuda.repack(stream, source.desc, first, check_fits(form), scratch, scaling)
                 first = scratch
             cuda.download(stream, first + start, out)
 

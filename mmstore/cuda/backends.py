@@ -97,7 +97,13 @@ class Driver(Protocol):
         """Clear a range."""
 
     def repack(
-        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: Scaling | None
+        self,
+        stream: Stream,
+        old: Desc,
+        source: int,
+        new: Desc,
+        target: int,
+        scaling: Scaling | None,
     ) -> None:
         """Repack between ranges that do not overlap. Without kernels only strides may change."""
 
@@ -174,10 +180,16 @@ class TorchDriver:
             flat_torch(stream.index, target, nbytes).zero_()
 
     def repack(
-        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: Scaling | None
+        self,
+        stream: Stream,
+        old: Desc,
+        source: int,
+        new: Desc,
+        target: int,
+        scaling: Scaling | None,
     ) -> None:
         is_strided = not (old.blocks or new.blocks or origin(old) or origin(new))
-        if not is_strided or old.dtype != new.dtype or scale is not None:
+        if not is_strided or old.dtype != new.dtype or scaling is not None:
             raise DeviceError(f"repacking {old} as {new} on a GPU {self._obstacle}")
         # As integers, so that every bit is kept whatever torch makes of the dtype.
         bits = getattr(self._torch, _BITS[old.dtype.itemsize])
@@ -340,24 +352,36 @@ class CupyDriver:
         self._runtime.memsetAsync(target, 0, nbytes, stream.ptr)
 
     def repack(
-        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: Scaling | None
+        self,
+        stream: Stream,
+        old: Desc,
+        source: int,
+        new: Desc,
+        target: int,
+        scaling: Scaling | None,
     ) -> None:
         if self._obstacle():
-            self._repack_with_torch(stream, old, source, new, target, scale)
+            self._repack_with_torch(stream, old, source, new, target, scaling)
             return
-        find = self._large_plan if scale and scale.channels > _FEW_CHANNELS else self._plan
-        plan = find(stream.index, old, new, scale, source % 16, target % 16, padding_key(new))
+        find = self._large_plan if scaling and scaling.channels > _FEW_CHANNELS else self._plan
+        plan = find(stream.index, old, new, scaling, source % 16, target % 16, padding_key(new))
         for kernel, grid, block, shared, table, params in plan:
             arguments = np.uint64(source), np.uint64(target), np.uint64(table.ptr), params
             kernel(grid, block, arguments, shared_mem=shared, stream=stream)
 
     def _repack_with_torch(
-        self, stream: Stream, old: Desc, source: int, new: Desc, target: int, scale: Scaling | None
+        self,
+        stream: Stream,
+        old: Desc,
+        source: int,
+        new: Desc,
+        target: int,
+        scaling: Scaling | None,
     ) -> None:
         if not (plain := find_torch(str(self._obstacle()))):
             raise DeviceError(f"repacking {old} as {new} on a GPU {self._obstacle()}")
         with plain.selected(stream.index):
-            plain.repack(_torch_stream(stream.index, stream.ptr), old, source, new, target, scale)
+            plain.repack(_torch_stream(stream.index, stream.ptr), old, source, new, target, scaling)
 
     def _claim(self, allocator: Callable[[int], Any], nbytes: int) -> Any:
         """Allocate, if need be from the pools' caches, which in training fill the card."""
@@ -373,7 +397,7 @@ class CupyDriver:
         index: int,
         old: Desc,
         new: Desc,
-        scale: Scaling | None,
+        scaling: Scaling | None,
         source_phase: int,
         target_phase: int,
         _key: object,
@@ -383,7 +407,7 @@ class CupyDriver:
         # Other streams will use the tables, so they must be there first. A stream of their own
         # spares the caller a wait for its queue. Freeing one waits for the kernels that read it.
         stream, plan = self._table_stream(index), []
-        for launch in launches(old, new, scale, source_phase, target_phase):
+        for launch in launches(old, new, scaling, source_phase, target_phase):
             start, table = self.reserve(stream, launch.table.size)
             self.upload(stream, address(launch.table), start, launch.table.size)
             self.synchronize(stream)

@@ -22,6 +22,7 @@ from mmstore.interop.torch import (
     is_lazy,
     is_torch,
     repoint,
+    using_gpus_of,
     values_of_torch,
     view_of_torch,
 )
@@ -210,7 +211,12 @@ def _torch_target(value: Any) -> Target:
     if not is_lazy(value):
         return Target(view.desc, view)
     desc = Desc(view.desc.shape, view.desc.dtype)
-    return Target(desc, view, lambda new: value.data.copy_(as_torch(desc, new.bytes())))
+
+    def put(new: View) -> None:
+        with using_gpus_of([value]):
+            value.data.copy_(as_torch(desc, new.bytes()))
+
+    return Target(desc, view, put)
 
 
 def _meta_target(value: Any, device: str) -> Target:
