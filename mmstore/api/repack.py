@@ -15,14 +15,15 @@ from mmstore.contents.blocks import has_blocks
 from mmstore.contents.table import Contents, Item
 from mmstore.copy.host import source_bytes
 from mmstore.copy.read import fetch
-from mmstore.copy.run import converted, copy_with_gpu, involves_gpu
-from mmstore.errors import MismatchError, UnsupportedError, an
+from mmstore.copy.run import converted, copy_with_gpu, in_shape, involves_gpu
+from mmstore.errors import LayoutError, MismatchError, UnsupportedError, an
 from mmstore.interop.detect import device_of
 from mmstore.kernels.scaling import Scaling, as_scaling
 from mmstore.layout.desc import Desc, Layout
 from mmstore.layout.dtypes import Array, DType, as_dtype, is_float
-from mmstore.layout.geometry import as_grouped, check_copy, is_dense, packed
-from mmstore.state.grouped import UNGROUPED
+from mmstore.layout.geometry import UNGROUPED, check_copy, groups_remedy, is_dense, packed
+from mmstore.layout.tags import parse_tag
+from mmstore.state.grouped import torch_shape, torch_shape_of
 from mmstore.tensor.arrays import as_target, is_array, mark_changed, source_view
 from mmstore.tensor.tensor import Tensor
 
@@ -69,7 +70,8 @@ def repack(
     Args:
         source: A `Tensor`, or a NumPy, torch, CuPy or JAX array. torch's mkldnn tensors work too.
         layout: A oneDNN tag, strides, `"C"` for row-major, or the whole `Desc` of the result.
-            A grouped one, of shape `(G, O, ...)`, takes torch's weight of shape `(G * O, ...)`.
+            One of shape `(G, O, ...)` with a grouped tag or blocks takes torch's weight of shape
+            `(G * O, ...)`, and the reverse. A `scale` then broadcasts against torch's shape.
         dtype: The dtype of the result.
         device: `"cpu"`, or a GPU such as `"cuda:0"`.
         scale: A factor for the values, as in `Repack`.
@@ -98,8 +100,14 @@ def repack(
             raise MismatchError(f"dtype={dtype!r} contradicts {new}; leave it out")
     else:
         dtype = target_dtype(old.dtype, dtype, scale, zero_point)
-        new = packed(old, dtype=dtype) if layout is None else Desc(old.shape, dtype, layout)
-    scaling = scaling_of(scale, zero_point, old, new.dtype)
+        is_tag = isinstance(layout, str) and layout != "C"
+        drops_axis = is_tag and len(parse_tag(layout).order) == len(old.shape) - 1
+        shape = (drops_axis and torch_shape_of(source)) or old.shape
+        new = packed(old, dtype=dtype) if layout is None else Desc(shape, dtype, layout)
+    ungroups = old.shape != new.shape and torch_shape_of(source) == new.shape
+    scaling = scaling_of(
+        scale, zero_point, Desc(new.shape, old.dtype) if ungroups else old, new.dtype
+    )
     is_cast = scaling is not None or new.dtype != old.dtype
     if is_cast and isinstance(source, Tensor) and has_blocks(old, source.attrs):
         raise UnsupportedError(
@@ -107,15 +115,16 @@ def repack(
             "load(file, dtype=), or transfer it to an array of its `logical_shape`"
         )
     attrs = copy.deepcopy(dict(source.attrs)) if isinstance(source, Tensor) else {}
-    if (grouped := as_grouped(old, new)) is not old:
-        attrs[UNGROUPED], old, view = old.shape, grouped, view._replace(desc=grouped)
-        scaling = scaling and scaling.in_groups(grouped.shape[0])
-    check_copy(old, new)  # before memory is taken
+    if groups := old.shape != new.shape and torch_shape(new, {}, None) == old.shape:
+        attrs[UNGROUPED], scaling = old.shape, scaling and scaling.in_groups(new.shape[0])
+    elif ungroups:
+        attrs.pop(UNGROUPED, None)
+    check_copy(Desc(new.shape, old.dtype) if groups or ungroups else old, new)  # before any copy
     if {device, view.buffer.device} != {CPU} and (is_cast or new != packed(old)):
         check_kernels()
     if view.buffer.stored():
         fetch(Contents({"tensor": Item(view)}))  # or damage could be saved under a new checksum
-    made = converted(view, new, device, scaling)
+    made = converted(in_shape(view, new.shape), new, device, scaling)
     kind, role = (source._kind, source.role) if isinstance(source, Tensor) else (None, None)
     return Tensor(made, kind=kind, role=role, attrs=attrs or None)
 
@@ -166,6 +175,10 @@ class Repack:
     ) -> None:
         _check_desc(source_desc)
         _check_desc(target_desc)
+        if remedy := groups_remedy(source_desc, target_desc):
+            raise LayoutError(
+                f"a Repack needs one shape, got {source_desc} and {target_desc}{remedy}"
+            )
         self._source, self._target = source_desc, target_desc
         self._scaling = scaling_of(scale, zero_point, source_desc, target_desc.dtype)
         self._run, self._unchecked = _prepare(source_desc, target_desc, self._scaling)

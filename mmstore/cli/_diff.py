@@ -33,8 +33,11 @@ from mmstore.contents.summary import counted, plain, value_text
 from mmstore.contents.table import Item
 from mmstore.contents.tree import Node
 from mmstore.copy.gather import boxes, elements, gather, logical_size
+from mmstore.copy.run import in_shape
 from mmstore.errors import MismatchError, UnsupportedError, listing
 from mmstore.layout.dtypes import Array, as_numbers, dtype_name, is_opaque
+from mmstore.layout.geometry import ungrouped_shape
+from mmstore.state.grouped import was_grouped
 
 Finding = dict[str, Any]
 _STEP = 1 << 16  # values widened at a time, so that the temporaries stay in the cache
@@ -161,9 +164,17 @@ def _sides(a: Input, b: Input, args: Namespace) -> tuple[dict[str, Leaf], dict[s
 
 def _views(name: str, a: Item, b: Item, title_a: str, title_b: str) -> tuple[View, View]:
     """Return the values of two tensors. Quantized blocks stay bytes opposite plain bytes."""
+    if a.view.desc.shape != b.view.desc.shape and (shape := _loaded_shape(a)) == _loaded_shape(b):
+        return in_shape(a.view, shape), in_shape(b.view, shape)
     if any(item.view.desc.dtype == np.uint8 and not block_type(item) for item in (a, b)):
         return a.view, b.view
     return values_of(name, a, title_a).view, values_of(name, b, title_b).view
+
+
+def _loaded_shape(item: Item) -> tuple[int, ...]:
+    """Return the shape without the axis of groups that a layout may have added."""
+    desc = item.view.desc
+    return (was_grouped(desc, item.attrs) and ungrouped_shape(desc)) or desc.shape
 
 
 def _are_bits(a: View, b: View) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -65,6 +65,12 @@ class Buffers:
             self.starts.append(0)
             self.sizes.append(buffer.nbytes)
         return self._numbers[buffer]
+
+    def copy(self) -> "Buffers":
+        """Return the same buffers, to which more can be added with no effect on these."""
+        starts, sizes = list(self.starts), list(self.sizes)
+        made, numbers = dict(self._made), dict(self._numbers)
+        return replace(self, starts=starts, sizes=sizes, _made=made, _numbers=numbers)
 
 
 @dataclass(slots=True, eq=False)

@@ -14,13 +14,13 @@ from mmstore.contents.counterparts import can_serve
 from mmstore.contents.select import only
 from mmstore.contents.table import UNNAMED, Contents
 from mmstore.copy.read import fetch
-from mmstore.copy.run import converted, copy
+from mmstore.copy.run import converted, copy, in_shape
 from mmstore.errors import Error, WrongBaseError
 from mmstore.files.local import LocalFile, Readable
 from mmstore.kernels.codec import BLOCK
 from mmstore.layout.desc import Desc
 from mmstore.layout.dtypes import Array, dtype_name
-from mmstore.layout.geometry import is_byte_copy, is_elementwise
+from mmstore.layout.geometry import is_byte_copy, is_elementwise, ungrouped_shape
 
 _LARGEST_PART = 4 * BLOCK  # of a base in another layout, to be made again for each of its blocks
 
@@ -128,6 +128,8 @@ class Base:
         """Return that view as `desc`, or raise if there is no such tensor."""
         if (view := self.view(tensor, source)) is None:
             raise self.wrong(f"it has no tensor {source!r}")
+        if ungrouped_shape(desc) == view.desc.shape or ungrouped_shape(view.desc) == desc.shape:
+            view = in_shape(view, desc.shape)  # the checksums tell whether it is the same weight
         if not can_serve(view.desc, desc):
             wanted, found = (Desc(d.shape, d.dtype) for d in (desc, view.desc))
             raise self.wrong(f"its {source!r} is {found}, not {wanted}")

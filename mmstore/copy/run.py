@@ -8,9 +8,9 @@ from mmstore.buffers.base import CPU, View
 from mmstore.buffers.devices import allocate
 from mmstore.copy.host import copy_on_host
 from mmstore.kernels.scaling import Scaling
-from mmstore.layout.desc import Desc
+from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import DType
-from mmstore.layout.geometry import check_copy, packed
+from mmstore.layout.geometry import check_copy, packed, split_groups
 
 _COMPARED = 256 << 10  # bytes at a time
 
@@ -60,3 +60,14 @@ def have_same_values(one: View, other: View, dtype: DType | None = None) -> bool
     )
     pieces = (slice(at, at + _COMPARED) for at in range(0, desc.nbytes, _COMPARED))
     return all(np.array_equal(a[piece], b[piece]) for piece in pieces)
+
+
+def in_shape(view: View, shape: Shape) -> View:
+    """Return a weight in `shape`, which may add or drop its axis of groups. It may be a copy."""
+    old = view.desc
+    if shape == old.shape:
+        return view
+    if len(shape) > len(old.shape) and (split := split_groups(old, *shape[:2])):
+        return view._replace(desc=split)
+    plain = converted(view, Desc(old.shape, old.dtype), view.buffer.device)
+    return plain._replace(desc=Desc(shape, old.dtype))

@@ -13,6 +13,9 @@ from mmstore.layout.tags import Blocks, Tag, block_size, family_of, is_grouped_t
 # Interleaved strides are tested element by element up to this size, and presumed to clash above.
 _EXACT_OVERLAP_LIMIT = 1 << 22
 
+UNGROUPED = "ungrouped_shape"  # the attribute in which a grouped weight has torch's shape
+_GROUPS_LAST = ("dcab", "decab", "defcab")  # `wigo`, `hwigo` and `dhwigo`, from `from_onednn`
+
 
 def origin(desc: Desc) -> int:
     """Return how many elements lie before element zero, which negative strides move inward.
@@ -128,30 +131,28 @@ def split_groups(desc: Desc, groups: int, outputs: int) -> Desc | None:
     return strided(shape, desc.dtype, strides, blocks)
 
 
-def as_grouped(source: Desc, target: Desc) -> Desc:
-    """Return the bytes of `source` in the shape of `target`, if that is its grouped shape.
+def says_groups(desc: Desc) -> bool:
+    """Return whether the layout of `desc` is a sign of groups, which its shape alone is not."""
+    return is_grouped_tag(desc.layout) or bool(desc.blocks) or desc.layout in _GROUPS_LAST
 
-    Any other `source` is returned as it is, for `check_copy` to judge.
 
-    >>> as_grouped(Desc((32, 8, 3, 3)), Desc((2, 16, 8, 3, 3), layout="gOIhw8i8o"))
-    Desc((2, 16, 8, 3, 3), 'float32')
-    """
-    if ungrouped_shape(target) != source.shape:
-        return source
-    if split := split_groups(source, *target.shape[:2]):
-        return split
-    raise LayoutError(
-        f"cannot split {source} into {target.shape[0]} groups, since a block has outputs of "
-        "two; repack it with layout='C' first"
-    )
+def groups_remedy(source: Desc, target: Desc) -> str:
+    """Return words for the end of a message, if the shapes differ only by an axis of groups."""
+    if ungrouped_shape(target) != source.shape and ungrouped_shape(source) != target.shape:
+        return ""
+    old, new = (target, source) if source.blocks and not target.blocks else (source, target)
+    return f". If this is a grouped convolution's weight, reshape {old.shape} to {new.shape}"
 
 
 def check_copy(source: Desc, target: Desc) -> None:
     """Raise the error that copying `source` into `target` would."""
     if source.shape != target.shape:
+        remedy = groups_remedy(source, target)
+        if ungrouped_shape(target) == source.shape and not says_groups(target):
+            remedy += ", or give the Desc a grouped tag such as 'goihw'"
         raise MismatchError(
             f"cannot copy shape {source.shape} into {target.shape}; shapes are logical, "
-            "so they must be equal whatever the layouts"
+            f"so they must be equal whatever the layouts{remedy}"
         )
     check_cast(source.dtype, target.dtype)
     if not is_dense(target) and overlaps_itself(target):

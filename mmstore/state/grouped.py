@@ -3,7 +3,6 @@
 A tensor that was given the axis of groups on its way into a file has its own shape as an attribute.
 """
 
-import copy
 import dataclasses
 from collections.abc import Mapping
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from mmstore.buffers.base import View
 from mmstore.buffers.lazy import LazyBuffer
+from mmstore.contents.encoder import encode_attrs
 from mmstore.contents.select import only
 from mmstore.contents.table import Contents, Item, Table
 from mmstore.contents.tree import Node, SequenceNode
@@ -18,10 +18,9 @@ from mmstore.copy.read import fetch
 from mmstore.copy.run import converted
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array
-from mmstore.layout.geometry import split_groups, ungrouped_shape
+from mmstore.layout.geometry import UNGROUPED, says_groups, split_groups, ungrouped_shape
 from mmstore.layout.tags import is_grouped_tag
-
-UNGROUPED = "ungrouped_shape"
+from mmstore.tensor.tensor import Tensor
 
 
 class Reshaped(LazyBuffer):
@@ -46,10 +45,20 @@ def was_grouped(desc: Desc, attrs: Mapping[str, Node]) -> bool:
     return isinstance(node, SequenceNode) and tuple(node.items) == ungrouped_shape(desc)
 
 
-def fills(desc: Desc, attrs: Mapping[str, Node], shape: Shape) -> bool:
-    """Return whether a tensor itself says that it is the grouped form of one of `shape`."""
-    is_grouped = is_grouped_tag(desc.layout) or was_grouped(desc, attrs)
-    return is_grouped and ungrouped_shape(desc) == shape
+def torch_shape(desc: Desc, attrs: Mapping[str, Node], kind: str | None) -> Shape | None:
+    """Return the shape of the weight that a tensor fills or takes, if it says that it is grouped.
+
+    One of a `kind` has its shape from a framework, as a `Conv3d`'s has, so blocks say nothing.
+    """
+    says = is_grouped_tag(desc.layout) if kind else says_groups(desc)
+    return ungrouped_shape(desc) if says or was_grouped(desc, attrs) else None
+
+
+def torch_shape_of(value: object) -> Shape | None:
+    """Return the `torch_shape` of an array. Only a `Tensor` can have one."""
+    if not isinstance(value, Tensor):
+        return None
+    return torch_shape(value.desc, encode_attrs(value.attrs), value._kind)
 
 
 def regroup(table: Table, shapes: Mapping[str, Shape], source: str) -> None:
@@ -61,9 +70,7 @@ def regroup(table: Table, shapes: Mapping[str, Shape], source: str) -> None:
         return
     table.descs, table.numbers = list(table.descs), list(table.numbers)
     table.offsets, table.attrs = list(table.offsets), list(table.attrs)
-    table.buffers = copy.copy(table.buffers)
-    for field in ("starts", "sizes", "_made", "_numbers"):
-        setattr(table.buffers, field, copy.copy(getattr(table.buffers, field)))
+    table.buffers = table.buffers.copy()
     made: dict[View, Reshaped] = {}  # so that ties stay
     for name, shape in shapes.items():
         view = table.view(row := table.rows[name])

@@ -12,7 +12,7 @@ from mmstore.contents.tree import Node, TensorRef, check_depth, named, parts
 from mmstore.errors import Error, LayoutError, MismatchError, UnsupportedError, listing
 from mmstore.layout.desc import Desc, Layout, Shape
 from mmstore.layout.dtypes import dtype_text
-from mmstore.layout.geometry import check_copy, ungrouped_shape
+from mmstore.layout.geometry import check_copy, says_groups, ungrouped_shape
 from mmstore.layout.tags import is_grouped_tag, parse_tag
 from mmstore.state.adapters.torch_config import Convolution, convolution_of, join, unwrapped
 from mmstore.state.flatten import Flattened
@@ -55,7 +55,8 @@ def with_layouts(
 
     chosen: dict[str, Desc] = {}
     for glob, layout in layouts.items():
-        matched, applies = names_for(glob, contents, "layouts"), False
+        matched = names_for(glob, contents, "layouts")
+        applies = all(name in chosen for name in matched)  # earlier globs have left it nothing
         for name in matched:
             try:
                 if name in chosen:
@@ -66,7 +67,15 @@ def with_layouts(
                 raise named(error, (name,)) from None
         if not applies:
             raise _idle(contents.name, glob, layout, {n: weight(n).shape for n in matched})
-    return regrouped(contents, _new_shapes(contents, chosen)), chosen
+    shapes = _new_shapes(contents, chosen)
+    for name in [name for name in shapes if name not in chosen]:
+        _, own, layer = weight(name)
+        if layer and shapes[name] != own and (objection := layer.objection(shapes[name][0])):
+            raise MismatchError(
+                f"{name!r} is tied to a weight that `layouts` gives the shape {shapes[name]}, "
+                f"so it needs a layout of its own: {objection}"
+            )
+    return regrouped(contents, shapes), chosen
 
 
 def _applies(layout: Layout | Desc, weight: _Weight) -> bool:
@@ -101,7 +110,8 @@ def _described(layout: Layout | Desc, weight: _Weight) -> Desc:
         elif (len(layout) if isinstance(layout, tuple | list) else rank) == len(stored):
             shape = stored
         desc = Desc(shape, dtype, layout)
-    is_split = ungrouped_shape(desc) == weight.shape
+    has_groups = says_groups(desc) or (layer and layer.groups)
+    is_split = has_groups and ungrouped_shape(desc) == weight.shape
     if is_split and layer and (objection := layer.objection(desc.shape[0])):
         raise MismatchError(f"cannot store it as {desc}: {objection}")
     check_copy(Desc(desc.shape if is_split else weight.shape, item.view.desc.dtype), desc)

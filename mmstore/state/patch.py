@@ -12,7 +12,7 @@ from mmstore.contents.tree import label
 from mmstore.copy.base import Base, BaseTensor
 from mmstore.copy.decode import decode_into, lineage, patch_all, undecoded, views_read, with_base
 from mmstore.errors import Error, MissingBaseError, WrongBaseError
-from mmstore.layout.geometry import as_grouped, is_byte_copy
+from mmstore.layout.geometry import is_byte_copy
 from mmstore.state.grouped import Reshaped
 from mmstore.state.match import RestorePlan
 from mmstore.state.targets import Destination, Pair
@@ -41,8 +41,6 @@ class TargetBase(Base):
             if name == origin.tensor or origin.tensor not in self._places:
                 is_copy = any(dest.path[:n] in copies for n in range(len(dest.path) + 1))
                 place = label(dest.path) if is_copy else self._values(dest)
-                if isinstance(place, View):
-                    place = place._replace(desc=as_grouped(place.desc, desc))
                 self._places[origin.tensor] = place
 
     def follow_names(self, contents: Contents) -> None:

@@ -33,10 +33,10 @@ from mmstore.errors import Error, MismatchError, UnsupportedError, warn
 from mmstore.interop.detect import device_of, is_cupy
 from mmstore.interop.torch import is_meta, is_torch
 from mmstore.layout.desc import Desc
-from mmstore.layout.geometry import check_copy
+from mmstore.layout.geometry import check_copy, groups_remedy
 from mmstore.optional import if_imported
 from mmstore.state.allocate import TORCH_KINDS
-from mmstore.state.grouped import fills, own_shapes, regroup
+from mmstore.state.grouped import own_shapes, regroup, torch_shape, torch_shape_of
 from mmstore.state.protocol import Verdict
 from mmstore.state.report import Match, summary
 from mmstore.state.unflatten import Rebuilder
@@ -240,16 +240,20 @@ class Assignment:
         self._filled = {dest for _, dest in self.pairs}
         dequantize(self._items, [(n, dest.desc.dtype) for n, dest in self.pairs], self._source)
         if self._ungroups:
-            self._ungroup()
+            self._regroup()
         self._keep_ties()
         self._compare()
 
-    def _ungroup(self) -> None:
+    def _regroup(self) -> None:
+        """Add or drop the axis of groups of each source whose target differs only by that."""
         table = self._items
         shapes = {name: shape for name, shape in own_shapes(table).items() if name in self.fresh}
         for name, dest in self.pairs:
             old, new = table.descs[row := table.rows[name]], dest.desc.shape
-            if old.shape != new and fills(old, table.attrs[row], new):
+            if old.shape != new and (
+                torch_shape(old, table.attrs[row], table.kinds[row]) == new
+                or torch_shape_of(dest.value) == old.shape
+            ):
                 shapes[name] = new
         regroup(table, shapes, self._source)
 
@@ -263,7 +267,8 @@ class Assignment:
             if old.shape != new.shape:
                 try:
                     check_not_refused(self._items[name].view.buffer)
-                    self.problems.append((name, f"has shape {old.shape}, the target {new.shape}"))
+                    text = f"has shape {old.shape}, the target {new.shape}"
+                    self.problems.append((name, text + groups_remedy(old, new)))
                 except Error as error:
                     self.refuse(name, error)
                 continue

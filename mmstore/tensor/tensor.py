@@ -1,7 +1,7 @@
 """`Tensor`: a `Desc` and memory, used like an array."""
 
 import copy as copy_module
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
@@ -18,7 +18,7 @@ from mmstore.interop import dlpack
 from mmstore.interop.detect import framework_view
 from mmstore.layout.desc import Desc, Shape
 from mmstore.layout.dtypes import Array, DType
-from mmstore.layout.geometry import packed
+from mmstore.layout.geometry import UNGROUPED, packed
 from mmstore.tensor import elements
 from mmstore.tensor.collate import register_collate
 from mmstore.tensor.ndarray import NDArray, plain
@@ -58,7 +58,17 @@ class Tensor(NDArray):
     ([2, 9], [1, 9, 2, 9, 3, 9])
     """
 
-    __slots__ = ("__weakref__", "_attrs", "_keys", "_kind", "_leased", "_loans", "_role", "_view")
+    __slots__ = (
+        "__weakref__",
+        "_attrs",
+        "_keys",
+        "_kind",
+        "_leased",
+        "_loans",
+        "_role",
+        "_view",
+        "_whole",
+    )
 
     def __init__(
         self,
@@ -75,6 +85,7 @@ class Tensor(NDArray):
         self._kind = kind
         self._role = role
         self._attrs = {} if attrs is None else attrs
+        self._whole = view.desc  # of the tensor whose attributes these are; its views share them
         # Basic indices still to apply to `_view`. No `Desc` describes a cut through a block.
         self._keys: tuple[Any, ...] = ()
         self._leased = _NO_LEASE
@@ -110,7 +121,8 @@ class Tensor(NDArray):
     @property
     def attrs(self) -> MutableMapping[str, Any]:
         """Named values that are saved with the tensor."""
-        return self._attrs
+        is_whole = not self._keys and self._view.desc == self._whole
+        return self._attrs if is_whole or UNGROUPED not in self._attrs else _ViewAttrs(self._attrs)
 
     @property
     def buffer(self) -> Array | Any:
@@ -266,6 +278,7 @@ class Tensor(NDArray):
         return _reduce_for_worker(self) if is_for_worker() else _reduce_to_values(self)
 
     def _copy(self, attrs: dict[str, Any]) -> "Tensor":
+        attrs = {key: attrs[key] for key in self.attrs}
         view = readable_view(self)
         fresh = converted(view, packed(view.desc), self.device)
         return Tensor(fresh, kind=self._kind, role=self._role, attrs=attrs)
@@ -274,6 +287,7 @@ class Tensor(NDArray):
         tensor = object.__new__(Tensor)  # half the time of a call to the class
         tensor._view, tensor._keys, tensor._leased = view, keys, _NO_LEASE
         tensor._kind, tensor._role, tensor._attrs = self._kind, self._role, self._attrs
+        tensor._whole = self._whole
         return tensor
 
     def _renew(self) -> tuple[Lease | None, Any, Array | None]:
@@ -365,6 +379,33 @@ def readable_view(tensor: Tensor) -> View:
     return elements.readable(tensor._view, tensor._keys)
 
 
+class _ViewAttrs(MutableMapping[str, Any]):
+    """The attributes of a grouped weight, as a view has them: its axes are not the weight's."""
+
+    def __init__(self, attrs: MutableMapping[str, Any]) -> None:
+        self._attrs = attrs
+
+    def __getitem__(self, key: str) -> Any:
+        if key == UNGROUPED:
+            raise KeyError(key)
+        return self._attrs[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._attrs[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._attrs[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([key for key in self._attrs if key != UNGROUPED])
+
+    def __len__(self) -> int:
+        return len(self._attrs) - (UNGROUPED in self._attrs)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
 def _from_reference(
     reference: Reference,
     desc: Desc,
@@ -381,7 +422,7 @@ def _from_reference(
 def _reduce_to_values(tensor: Tensor, cause: str | None = None) -> tuple[Any, ...]:
     cause = tensor._view.buffer.why_copies_are_read_only() or cause
     values, desc = by_value(readable_view(tensor), cause)
-    return _from_reference, (values, desc, 0, (), tensor._kind, tensor._role, dict(tensor._attrs))
+    return _from_reference, (values, desc, 0, (), tensor._kind, tensor._role, dict(tensor.attrs))
 
 
 def _reduce_for_worker(tensor: Tensor) -> tuple[Any, ...]:
@@ -389,7 +430,7 @@ def _reduce_for_worker(tensor: Tensor) -> tuple[Any, ...]:
     view = tensor._view
     if (reference := view.buffer.reference()) is None:
         return _reduce_to_values(tensor, _SENT_COPY if view.buffer.tracks_writes else None)
-    labels = tensor._kind, tensor._role, dict(tensor._attrs)
+    labels = tensor._kind, tensor._role, dict(tensor.attrs)
     return _from_reference, (reference, view.desc, view.offset, tensor._keys, *labels)
 
 

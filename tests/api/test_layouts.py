@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 from torch.utils.mkldnn import to_mkldnn
 
 import mmstore as mm
-from mmstore.layout.geometry import as_grouped
+from mmstore.layout.geometry import split_groups
 from tests.kernels import oracle
 from tests.state.support import assert_same
 from tests.streams import Trickle, saved
@@ -158,13 +159,83 @@ def test_a_desc_is_split_into_groups_only_between_blocks():
     for layout in (None, "wio", "OIw2o2i2o", (-7, 2, 1)):
         source = mm.Desc(weight.shape, layout=layout)
         for groups in (1, 2, 4):
-            split = as_grouped(source, mm.Desc((groups, 16 // groups, 3, 2)))
+            split = split_groups(source, groups, 16 // groups)
             expected = oracle.write(weight.reshape(split.shape), split)
             assert len(split.shape) == 4 and np.array_equal(oracle.write(weight, source), expected)
-    with pytest.raises(mm.LayoutError, match="two"):
-        as_grouped(mm.Desc(weight.shape, layout="Oiw8o"), mm.Desc((4, 4, 3, 2)))
-    for other in (mm.Desc((2, 8, 2, 3)), mm.Desc((2, 8, 3, 2), layout="nchw")):
-        assert as_grouped(mm.Desc(weight.shape), other).shape == weight.shape
+    assert split_groups(mm.Desc(weight.shape, layout="Oiw8o"), 4, 4) is None
+
+
+def test_a_glob_may_find_all_its_matches_taken(path):
+    state = {"conv.weight": np.ones((2, 2, 3, 3), "f4")}
+    mm.save(state, path, layouts={"conv*.weight": "nhwc", "*.weight": "io"})
+    assert layouts_in(path) == {"conv.weight": "nhwc"}
+
+
+@pytest.mark.parametrize("other", [nn.ConvTranspose2d(20, 12, 3, groups=2), conv(1)])
+def test_a_tied_layer_must_have_the_same_groups(other, path):
+    net = nn.Sequential(conv(), other)
+    net[1].weight = net[0].weight
+    with pytest.raises(mm.MismatchError, match=r"'1\.weight'.* tied"):
+        mm.save(net, path, layouts={"*": TAG})
+    assert not path.exists()
+    mm.save(net, path, layouts={"0.weight": TAG, "1.weight": "oihw"})
+    assert torch.equal(mm.load(path, into=copy.deepcopy(net))[1].weight, net[0].weight)
+
+
+@pytest.mark.parametrize("layout", [TAG, DESC.layout, "decab"])
+def test_a_weight_goes_to_a_grouped_desc_and_back(layout, path):
+    weight, desc = conv().weight.detach().numpy(), mm.Desc(DESC.shape, layout=layout)
+    blocked = mm.repack(weight, "OIhw16i16o")  # a block has outputs of both groups
+    scale = np.arange(20, dtype="f4").reshape(20, 1, 1, 1)
+    for source in (weight, blocked):
+        for made in (mm.repack(source, desc), mm.transfer(source, mm.zeros(desc))):
+            assert np.array_equal(made.buffer, oracle.write(weight.reshape(desc.shape), desc))
+            back = mm.repack(made, blocked.desc, scale=scale)
+            assert np.array_equal(back, weight * scale) and not back.attrs
+            assert np.array_equal(mm.repack(made, "hwio"), weight)
+    mm.save({"weight": weight}, path, layouts={"weight": desc})
+    assert_stored(path, "weight", torch.from_numpy(weight), desc)
+    flat = mm.Desc(weight.shape)
+    for descs in ((flat, desc), (desc, flat))[: 1 + bool(desc.blocks)]:
+        with pytest.raises(mm.LayoutError, match=r"reshape \(20, 6, 3, 3\) to \(2, 10, 6, 3, 3\)"):
+            mm.Repack(*descs)
+
+
+@pytest.mark.parametrize("layout", [TAG, "abcde"])
+def test_a_stored_grouped_weight_is_a_target(layout, path):
+    mm.save(conv(), path, layouts={"weight": mm.Desc(DESC.shape, layout=layout)})
+    with mm.open(path, "a") as store:
+        mm.transfer(weight := conv().weight, store["weight"])
+    assert torch.equal(mm.load(path)["weight"], weight)
+
+
+@pytest.mark.parametrize("layout", [None, "abcd", "acdb"])
+def test_a_shape_alone_makes_no_groups(layout):
+    array, desc = np.zeros((6, 4, 5), "f4"), mm.Desc((2, 3, 4, 5), layout=layout)
+    for call in (
+        lambda: mm.repack(array, desc),
+        lambda: mm.transfer(array, mm.zeros(desc)),
+        lambda: saved({"a": array}, layouts={"a": desc}),
+    ):
+        with pytest.raises(mm.MismatchError, match=r"reshape \(6, 4, 5\) to \(2, 3, 4, 5\)"):
+            call()
+
+
+@pytest.mark.parametrize("tag", [TAG, "goihw"])
+@pytest.mark.parametrize("groups", [2, 4])  # of 8 or 4 outputs
+def test_a_view_of_a_grouped_weight_loads_as_it_is(groups, tag, path):
+    mm.save(layer := nn.Conv2d(8, 16, 3, groups=groups), path, layouts={"weight": tag})
+    with mm.open(path, "a") as store:
+        whole = store["weight"]
+        for view in (whole.swapaxes(0, 1), whole.swapaxes(3, 4), whole[:, ::-1], whole[:1]):
+            copies = copy.copy(view), pickle.loads(pickle.dumps(view)), mm.repack(view, "C")
+            for each in (view, *copies):
+                assert not each.attrs
+                assert np.array_equal(mm.load(io.BytesIO(saved(each))), view)
+        view.attrs["note"] = 1
+        assert whole.attrs["note"] == 1
+        for each in (whole[...], copy.copy(whole), pickle.loads(pickle.dumps(whole))):
+            assert torch.equal(mm.load(io.BytesIO(saved(each))), layer.weight)
 
 
 def hooked():
@@ -246,6 +317,19 @@ def test_a_grouped_delta_loads_into_its_base(path):
     with pytest.raises(mm.MismatchError, match="not that base"):
         mm.load(io.BytesIO(delta), into=conv())
     assert_same(mm.load(io.BytesIO(delta), into=old).state_dict(), new.state_dict())
+
+
+def test_the_base_of_a_delta_may_have_either_form(tmp_path):
+    old, forms = conv(), {"grouped": GROUPED, "plain": None, "blocked": {"*": "OIhw16i16o"}}
+    (new := copy.deepcopy(old)).weight.data[3, 2] += 1
+    for name, layouts in forms.items():
+        mm.save(old, tmp_path / name, layouts=layouts, sync=False)
+    for name, layouts in forms.items():
+        delta = saved(new, layouts=layouts, base=tmp_path / name)
+        for base in (old, *[tmp_path / other for other in forms]):
+            assert torch.equal(mm.load(io.BytesIO(delta), base=base)["weight"], new.weight)
+        with pytest.raises(mm.MismatchError, match=r"not saved against.*other values"):
+            mm.load(io.BytesIO(delta), base=conv(), select="weight")
 
 
 def test_a_network_cannot_be_mapped_onto_grouped_weights(path):

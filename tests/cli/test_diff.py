@@ -149,3 +149,14 @@ def test_a_nan_equals_itself_wherever_it_is(cli):
     same, other = (cli("diff", "a.mms", name, "--json").json for name in ("b.mms", "c.mms"))
     assert (same["differences"], same["attrs"]) == ([], [])
     assert [found["name"] for found in other["differences"]] == ["number"]
+
+
+def test_an_axis_of_groups_is_a_layout(cli):
+    weight = np.arange(20 * 6 * 3, dtype="f4").reshape(20, 6, 3)
+    mm.save({"w": weight}, "a.mms", layouts={"w": mm.Desc((2, 10, 6, 3), layout="gOIw8i8o")})
+    save_file({"w": weight}, "b.safetensors")
+    assert cli("diff", "a.mms", "b.safetensors") == (0, "equal: 1 tensor\n", "")
+    weight[13, 2, 1] += 1
+    mm.save({"w": weight}, "b.mms", layouts={"w": "OIw16i16o"}, sync=False)
+    (found,) = cli("diff", "b.mms", "a.mms", "--json").json["differences"]
+    assert (found["count"], found["index"]) == (1, [13, 2, 1])

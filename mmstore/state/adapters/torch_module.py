@@ -22,8 +22,6 @@ from mmstore.contents.tree import (
 from mmstore.errors import UnsupportedError, listing
 from mmstore.interop.detect import device_of
 from mmstore.interop.torch import is_meta, is_ordinary_torch, is_torch
-from mmstore.layout.geometry import ungrouped_shape
-from mmstore.layout.tags import is_grouped_tag
 from mmstore.optional import import_torch
 from mmstore.state.adapters import bitsandbytes, torch_hooks, torch_subclass
 from mmstore.state.adapters.torch_config import (
@@ -39,7 +37,7 @@ from mmstore.state.adapters.torch_config import (
 )
 from mmstore.state.adapters.torch_rehearsal import tensor_of
 from mmstore.state.adapters.torch_upgrades import Upgrades
-from mmstore.state.grouped import regroup, was_grouped
+from mmstore.state.grouped import regroup, torch_shape, was_grouped
 from mmstore.state.protocol import Descs, RecipeWriter, Replaceable, State, Verdict
 from mmstore.state.registry import registration
 from mmstore.tensor.arrays import is_array, source_view
@@ -110,7 +108,7 @@ def _to_load(
     ]
     four_bit = bitsandbytes.Layers(found, tree, saved, descs)
     settled = {*ignored, *[part.key for part in unlisted], *four_bit.keys}
-    misgrouped = _ungroup(found, tree, saved, descs) if descs.ungroups else []
+    misgrouped = _fit_convolutions(found, tree, saved, descs) if descs.ungroups else []
     upgrades = Upgrades(found, tree, saved, descs, settled)
     saved, upgraded = upgrades.saved, upgrades.given | upgrades.supplied
     entries = {k: v for k, v in tree.items() if k not in four_bit.keys} if four_bit.keys else tree
@@ -190,7 +188,7 @@ def _to_load(
     )
 
 
-def _ungroup(
+def _fit_convolutions(
     modules: dict[str, Any], tree: Any, saved: Node, descs: Descs
 ) -> list[tuple[str, str]]:
     """Give saved weights that have a layer's groups its shape. Return those that have others."""
@@ -202,11 +200,8 @@ def _ungroup(
         if not (layer.groups and isinstance(node := listed.get(key), TensorRef)):
             continue
         desc, row, weight = descs(node.name), table.rows[node.name], tree.get(key)
-        # What torch has saved with one axis more is another layer's weight.
-        may_be = is_grouped_tag(desc.layout) or (layer.groups > 1 and not table.kinds[row])
-        if not (shape := ungrouped_shape(desc)) or not (
-            was_grouped(desc, table.attrs[row])
-            or (may_be and is_torch(weight) and weight.shape == shape)
+        if not (shape := torch_shape(desc, table.attrs[row], table.kinds[row])) or not (
+            was_grouped(desc, table.attrs[row]) or (is_torch(weight) and weight.shape == shape)
         ):
             continue
         if objection := layer.objection(desc.shape[0]):
