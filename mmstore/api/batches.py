@@ -22,6 +22,7 @@ from mmstore.layout.geometry import check_copy, packed
 from mmstore.tensor.arrays import source_view
 from mmstore.tensor.tensor import Tensor
 
+_FACTORS = ("scale", "zero_point")
 _Take: TypeAlias = Callable[[Array], View]
 
 
@@ -69,7 +70,8 @@ def batches(
         layout: The layout of the batches, as in `repack`.
         dtype: Their dtype.
         device: Where all of them go. Batches from the host to a GPU are read one step ahead.
-        scale: A number, or an array that broadcasts against one sample, as in `Repack`.
+        scale: As in `Repack`: a number, or an array that broadcasts against the tensor. Its length
+            along `axis` is 1, and that axis may be left out only if it is the first.
         zero_point: The same. Images become `(pixels - zero_point) * scale`.
 
     Returns:
@@ -135,6 +137,11 @@ class _Feed:
         axis %= len(source.shape)
         dtype = target_dtype(native_order(source.dtype), dtype, scale, zero_point)
         self.scaling = scaling = scaling_of(scale, zero_point, source, dtype)
+        if axis and any(0 < np.ndim(each) < len(source.shape) for each in (scale, zero_point)):
+            raise MismatchError(
+                f"with axis={axis}, an array for scale or zero_point must have all the axes of "
+                f"{source.shape}, with length 1 along that one; add it with np.expand_dims"
+            )
         if scaling and scaling.shape[axis] > 1:
             raise MismatchError(
                 f"scale and zero_point must be the same for every sample, but have the shape "
@@ -235,11 +242,9 @@ def _per_tensor(value: Any, name: str, count: int) -> list[Any]:
     if not is_several or (name == "layout" and value and isinstance(value[0], int | np.integer)):
         return [value] + [None] * (count - 1)  # a sequence of integers is one layout: strides
     if len(value) != count:
-        is_factor = name in ("scale", "zero_point")
+        other = ", or an array for the channels of the first" if name in _FACTORS else ""
         raise MismatchError(
             f"{name} has {len(value)} entries for {count} tensors; "
-            "give one for each tensor, with None for one that stays as it is"
-            + ", or an array for the channels of the first"
-            * is_factor
+            f"give one for each tensor, with None for one that stays as it is{other}"
         )
     return list(value)

@@ -231,6 +231,7 @@ def test_each_tensor_takes_its_own_scale(scale):
         ({"dtype": "f4", "scale": (0.2, 0.3, 0.4)}, "3 entries for 1 tensors.* or an array"),
         ({"dtype": "f4", "scale": np.float32([2, 3, 4])}, r"reshape it to \(1, 3, 1, 1\)"),
         ({"dtype": "f4", "zero_point": np.ones((50, 1, 1, 1))}, "the same for every sample"),
+        ({"dtype": "f4", "scale": np.ones((28, 1)), "axis": -1}, "all the axes"),
     ],
 )
 def test_a_scale_that_could_mean_something_else_is_refused(options, words):

@@ -62,6 +62,13 @@ def test_what_is_not_finite_and_real_is_refused(name, value):
         scaling_for(Desc(2), Desc(2), **{name: value})
 
 
+def test_the_error_names_the_first_value_that_is_not_finite():
+    scale = np.ones((2048, 1))
+    scale[300] = np.inf  # as for a channel of zeros
+    with pytest.raises(UnsupportedError, match=r"but scale\[300, 0\] is inf$"):
+        scaling_for(Desc((2048, 2)), Desc((2048, 2)), scale)
+
+
 def test_an_array_that_does_not_broadcast_is_refused_with_the_shape_that_would():
     desc = Desc((8, 4, 3, 3))
     with pytest.raises(MismatchError, match=r"axis 0, reshape it to \(8, 1, 1, 1\)"):
