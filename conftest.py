@@ -1,4 +1,4 @@
-"""What the examples in the package's docstrings need. tests/conftest.py does not reach them."""
+"""The quick suite, and what docstrings' examples need. tests/conftest.py does not reach them."""
 
 import os
 from importlib.util import find_spec
@@ -6,6 +6,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+
+pytest_plugins = ["tests.quick"]
 
 PACKAGE = Path(__file__).parent / "mmstore"
 NEEDS = {

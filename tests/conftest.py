@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from unittest import mock
@@ -17,6 +18,9 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# The models are tiny, and OpenMP's idle threads would spin on the cores that other workers need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 if systems.WINDOWS:
     import _winapi
 
@@ -24,6 +28,7 @@ if systems.WINDOWS:
 
 # Scripts: importing these would start JAX or a distributed job.
 collect_ignore = ["state/frameworks.py", "formats/frameworks.py", "gpu/jax_arrays.py", "data"]
+collect_ignore += ["real/onednn_side.py"]  # which has to come before NumPy
 collect_ignore += ["doubles"]  # which only Linux can import
 
 _USES_A_CARD = re.compile(r"mark\.gpu|\bprepare(_cast|_cuda)?\b")  # in tests/kernels
@@ -48,6 +53,13 @@ def pytest_runtest_setup(item):
     for name, (holds, reason) in systems.MARKERS.items():
         if item.get_closest_marker(name) and not holds:
             pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Or each collection, ours or a framework's, would go through all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -41,6 +41,7 @@ def test_the_tests_collect_and_the_benchmark_starts_without_optional_packages(co
         runpy.run_module("bench", run_name="__main__")
     """
     settings = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    settings.pop("ONEDNN_LIB", None)  # it may not load once pytest has imported NumPy
     run = [sys.executable, "-c", code]
     done = subprocess.run(run, cwd=ROOT, env=settings, capture_output=True, text=True)
     assert done.stderr.endswith("needs a GPU and a CUDA build of torch\n"), done.stdout[-3000:]

@@ -234,10 +234,10 @@ def test_the_disk_cache_is_used_but_never_when_stale_or_damaged(install):
     for file in install.rglob("*.nbc"):
         file.write_bytes(file.read_bytes()[:100])
     assert run(code, install, **cache) == ["127", "0"]
-    intrinsics = install / "mmstore/kernels/cpu/vectors.py"
+    casts = install / "mmstore/kernels/cpu/moves.py"
     shutil.rmtree(install / "cache")
     run(code, install, **cache)
-    intrinsics.write_text(intrinsics.read_text().replace("least + 255.0", "least + 250.0"))
+    casts.write_text(casts.read_text().replace("least + 255.0", "least + 250.0"))
     assert run(code, install, **cache) == ["122", "0"]
 
 
@@ -266,16 +266,16 @@ def test_kernels_run_without_avx512(cpu, features):
 @on_x86
 def test_tiles_taken_in_halves_without_avx512_match_the_oracle():
     code = """
-    from mmstore.kernels.cpu import vectors
+    from mmstore.kernels.cpu import tiles
     from tests.kernels.checks import check
 
-    assert not vectors._line_fits_a_register()
+    assert not tiles._line_fits_a_register()
     for channels in (3, 8, 9, 16, 27, 48):  # padding that ends in either half of a tile, or none
         shape = (4, channels, 40, 37)
         for old, new in [("abcd", "aBcd16b"), ("aBcd16b", "abcd"), ("abcd", "acdb")]:
             check(prepare, Desc(shape, "float32", old), Desc(shape, "float32", new))
         check(prepare, Desc(shape, "uint8"), Desc(shape, "float32", "aBcd16b"), -2.0)
-    check(prepare, Desc((2048, 2048)), Desc((2048, 2048), layout="ba"))  # around the cache
+    check(prepare, Desc((2064, 2064)), Desc((2064, 2064), layout="ba"))  # around the cache
     print("ok")
     """
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+avx,+avx2"}

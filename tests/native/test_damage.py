@@ -11,6 +11,7 @@ from mmstore.native import records
 from tests.native.fuzzing import chain, sample_store, with_records, with_root
 from tests.native.helpers import PAGE, flip, noise, report, run_python, values, write_at
 
+LINE = 64
 A, B, ROWS = noise(1, 300), noise(2, 40), noise(3, 20)
 
 
@@ -50,6 +51,8 @@ def test_each_byte_flipped(path, make):
     data = path.read_bytes()
     with open(path, "r+b") as file:
         for at, byte in enumerate(data):
+            if at % 7 and not any(data[max(0, at - LINE) : at + LINE]):
+                continue  # deep in padding, which is most of a small file
             write_at(file, bytes([byte ^ 1 << at % 8]), at)
             if is_refused(path, states):
                 refusals += 1

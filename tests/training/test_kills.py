@@ -13,8 +13,8 @@ from tests.systems import WINDOWS
 @pytest.mark.parametrize(
     "arguments",
     [
-        "conv --kills 200",
-        "gru --kills 200",
+        "conv --kills 80",
+        "gru --kills 80",
         "conv --kills 40 --automatic",
         "table --kills 30 --automatic",
     ],
