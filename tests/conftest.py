@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import signal
 from unittest import mock
 
 import ml_dtypes  # noqa: F401  # tests give NumPy the names of its dtypes
@@ -18,6 +19,8 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The models are tiny, and OpenMP's idle threads would spin on the cores that other workers need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import tracemalloc
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -312,6 +313,7 @@ def test_the_target_is_the_base_under_other_names_and_with_an_optimizer():
     assert saved(old) == saved(new)
 
 
+@pytest.mark.skipif(not find_spec("jax"), reason="needs jax")
 def test_jax_arrays_are_bases_too():
     code = """
         import io, jax.numpy as jnp, numpy as np, mmstore as mm
