@@ -16,7 +16,7 @@ pytestmark = pytest.mark.linux
 ROOT = Path(__file__).parents[2]
 # Of the packages that pyproject.toml names, those that the command may import while it starts.
 AT_HAND = {"hypothesis", "llvmlite", "ml_dtypes", "msgspec", "numba", "numpy", "pytest", "torch"}
-AT_HAND |= {"xxhash"}
+AT_HAND |= {"mmstore", "xxhash"}
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """Coded files open whole, in this release and by the reader in the specification."""
 
 import hashlib
-import runpy
 import shutil
 
 import ml_dtypes
@@ -137,7 +136,9 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture
 def specification():
-    return runpy.run_path(str(ROOT / "docs/examples/reader.py"))
+    # Its own globals, and not the copy that `runpy` gives, so that a test can replace a function.
+    exec((ROOT / "docs/examples/reader.py").read_text("utf-8"), namespace := {})
+    return namespace
 
 
 @pytest.mark.parametrize("name", SAMPLES)
