@@ -67,7 +67,8 @@ def batches(
         shuffle: Whether to take all tensors in one random order.
         seed: What `numpy.random.default_rng` takes, for that order.
         axis: The axis to take batches along.
-        layout: The layout of the batches, as in `repack`.
+        layout: The layout of the batches, as in `repack`. It never changes the shape, so give
+            images of shape (N, H, W, C) as `images.transpose(0, 3, 1, 2)`.
         dtype: Their dtype.
         device: Where all of them go. Batches from the host to a GPU are read one step ahead.
         scale: As in `Repack`: a number, or an array that broadcasts against the tensor. Its length
@@ -76,7 +77,7 @@ def batches(
 
     Returns:
         An iterator. Each step is a `Tensor` with memory of its own, or a tuple of them if there
-        are several `tensors`.
+        are several `tensors`. Call its `torch()` or `numpy()`, which copy nothing.
 
     Raises:
         MismatchError: The lengths differ, or an option does not fit the tensors.

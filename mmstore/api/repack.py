@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from mmstore.buffers.base import CPU, Buffer
 from mmstore.buffers.devices import allocate, as_device, check_kernels
@@ -59,13 +58,14 @@ def repack(
     dtype: Any = None,
     device: Any = None,
     *,
-    scale: ArrayLike | None = None,
-    zero_point: ArrayLike | None = None,
+    scale: Any = None,
+    zero_point: Any = None,
 ) -> Tensor:
     """Return a copy of an array in another layout or dtype, or on another device.
 
     An argument left out keeps what `source` has, with any gaps closed. A change of layout keeps
-    every bit. Casts round to nearest even; casts to integers also saturate, and turn NaN into 0.
+    the shape and every bit. Casts round to nearest even; casts to integers also saturate, and turn
+    NaN into 0.
 
     Args:
         source: A `Tensor`, or a NumPy, torch, CuPy or JAX array. torch's mkldnn tensors work too.
@@ -74,8 +74,10 @@ def repack(
             `(G * O, ...)`, and the reverse. A `scale` then broadcasts against torch's shape.
         dtype: The dtype of the result.
         device: `"cpu"`, or a GPU such as `"cuda:0"`.
-        scale: A factor for the values, as in `Repack`.
-        zero_point: The stored value that stands for zero, as in `Repack`.
+        scale: A number, or an array that broadcasts against the shape. It always multiplies, so to
+            quantize pass the reciprocal of torch's scale. The result does not record it.
+        zero_point: The same, for the stored value that stands for zero. Floats become the integers
+            `source * scale + zero_point`, and any other cast gives `(source - zero_point) * scale`.
 
     Returns:
         A new `Tensor`. That of a `Tensor` has its role and a copy of its attributes, and once
@@ -170,8 +172,8 @@ class Repack:
         source_desc: Desc,
         target_desc: Desc,
         *,
-        scale: ArrayLike | None = None,
-        zero_point: ArrayLike | None = None,
+        scale: Any = None,
+        zero_point: Any = None,
     ) -> None:
         _check_desc(source_desc)
         _check_desc(target_desc)

@@ -549,8 +549,9 @@ def open(
     Args:
         path: A local path, or a store, group or array of Zarr's.
         mode: `"r"` to read, `"r+"` to change, `"a"` to change or create, `"w"` to replace, `"x"` to
-            create, or `"c"` for copy-on-write changes to elements. A new file is native whatever
-            its suffix. Other formats, compressed files and deltas open with `"r"` or `"c"`.
+            create, or `"c"` for copy-on-write changes to elements. A new file is native, so its
+            suffix may not be another format's. Other formats, compressed files and deltas open
+            with `"r"` or `"c"`.
         at: The label of a snapshot to read, with `"r"` or `"c"`.
         base: A path, a `Store` or a network, for a delta whose own base is not in its directory.
 

@@ -117,7 +117,7 @@ def unrecognised(head: bytes, name: str) -> FormatError:
     elif _is_text(head):
         other += "It starts as text. Check the path"
     else:
-        other += "Raw bytes need map_tensor and a Desc, or load with format='raw' and `into`"
+        other += "Raw bytes need map_tensor with `dtype`, or load with format='raw' and `into`"
     return FormatError(f"{name} is {impostor(head) or other}")
 
 

@@ -25,6 +25,7 @@ from mmstore.formats.registry import (
     RAW,
     Format,
     by_suffix,
+    check_store_name,
     detect,
     detect_streaming,
     head_of,
@@ -311,6 +312,7 @@ def _open_writer(path: str, mode: str, at: str | None) -> Writer:
 
 
 def _create(path: str, *, exclusive: bool = False, locked: bool = False) -> Writer:
+    check_store_name(path)
     with AtomicFile(path, exclusive=exclusive, locked=locked) as atomic:
         native.write(Contents({}), atomic.file)
         atomic.publish()

@@ -202,13 +202,26 @@ def format_to_write(path: str, option: str, refused: Container[str] = ()) -> str
     `option` says how the caller's user can name a format instead.
     """
     suffix, known = _suffix(path), suffixes()
-    is_foreign = suffix in _OTHER_SUFFIXES or any(suffix in f.refused_suffixes for f in FORMATS)
-    if suffix not in known and (is_foreign or suffix in refused):
+    if suffix not in known and (_is_foreign(suffix) or suffix in refused):
         raise UnsupportedError(
             f"{path}: this suffix does not name a format that mmstore writes; use "
             f"{', '.join(known[:-1])} or {known[-1]}, or {option}"
         )
     return by_suffix(path).name
+
+
+def check_store_name(path: str) -> None:
+    """Raise unless `save` would write a native file at `path`, as a new store is."""
+    suffix = _suffix(path)
+    if by_suffix(path) is not NATIVE or (suffix not in suffixes() and _is_foreign(suffix)):
+        raise UnsupportedError(
+            f"{path}: a new store is a native file, but {suffix} names another format; "
+            f"use {NATIVE.suffix}"
+        )
+
+
+def _is_foreign(suffix: str) -> bool:
+    return suffix in _OTHER_SUFFIXES or any(suffix in f.refused_suffixes for f in FORMATS)
 
 
 def _suffix(path: str) -> str:

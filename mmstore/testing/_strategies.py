@@ -5,7 +5,12 @@ import string
 from typing import Any
 
 import numpy as np
-from hypothesis import strategies as st
+
+try:
+    from hypothesis import strategies as st
+except ModuleNotFoundError as error:
+    error.add_note("mmstore.testing needs mmstore's extra `testing`.")
+    raise
 
 from mmstore.api.repack import zeros
 from mmstore.layout.desc import Desc

@@ -273,3 +273,14 @@ def test_the_limit_on_the_chain(path, monkeypatch):
     monkeypatch.setattr(records, "MAX_CHAIN", 3)
     with pytest.raises(mm.FormatError, match="limit of 3 records"):
         mm.open(path)
+
+
+@pytest.mark.parametrize("mode", ["w", "a", "x"])
+@pytest.mark.parametrize("suffix", [".h5", ".safetensors", ".NPZ"])
+def test_a_new_store_does_not_pass_for_another_format(path, mode, suffix):
+    with pytest.raises(mm.UnsupportedError, match=r"names another format; use \.mms"):
+        mm.open(other := path.with_suffix(suffix), mode)
+    assert not other.exists()
+    mm.save({"a": np.ones(2)}, other, format="native")
+    with mm.open(other, "r+") as store:
+        assert list(store) == ["a"]
