@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -354,3 +355,12 @@ def test_a_blocked_mkldnn_tensor_is_a_source(groups, path):
         store["w"] = opaque
     assert_same(mm.load(path)["w"], opaque)
     assert torch.equal(mm.transfer(2 * weight, opaque).to_dense(), 2 * weight)
+
+
+def test_a_released_grouped_weight_opens_in_both_shapes():
+    file = Path(__file__).parents[1] / "data/grouped-1/conv.mms"
+    weight = torch.arange(1080.0).view(20, 6, 3, 3)
+    assert torch.equal(mm.load(file)["weight"], weight)
+    assert torch.equal(mm.load(file, into=conv(bias=False)).weight, weight)
+    with mm.open(file) as store:
+        assert store["weight"].desc == DESC
