@@ -17,8 +17,7 @@ _CPU, _IN_ORDER, _INFERENCE, _DIRECT = 1, 1, 96, 1
 _SOURCE, _TARGET, _WEIGHTS = 1, 17, 33
 _SCALES, _ZERO_POINTS = 4096, 8192
 _FIRST_TAG, _TAG_LIMIT, _ANY_TAG = 2, 1024, 1
-_QUERY_STRIDES, _QUERY_WEIGHTS = 14, 131
-_QUERY_BLOCK_COUNT, _QUERY_BLOCK_SIZES, _QUERY_BLOCK_AXES = 263, 264, 265
+_QUERY_WEIGHTS = 131
 _CACHE_CAPACITY = 1024  # oneDNN's default
 
 
@@ -115,22 +114,6 @@ def weights_for(
     query = LIBRARY.dnnl_primitive_desc_query_md
     query.restype = ctypes.c_void_p
     return ctypes.c_void_p(query(plan, _QUERY_WEIGHTS, 0))
-
-
-def blocking(descriptor: ctypes.c_void_p, rank: int) -> tuple[list[int], list[tuple[int, int]]]:
-    """Return the strides and the blocks, as `Desc.blocked` takes them."""
-
-    def query(what: int, result: Any) -> Any:
-        status = LIBRARY.dnnl_memory_desc_query(descriptor, what, ctypes.byref(result))
-        _check("memory_desc_query", status)
-        return result
-
-    count = query(_QUERY_BLOCK_COUNT, ctypes.c_int()).value
-    strides, axes, sizes = (
-        query(what, ctypes.POINTER(ctypes.c_int64)())
-        for what in (_QUERY_STRIDES, _QUERY_BLOCK_AXES, _QUERY_BLOCK_SIZES)
-    )
-    return strides[:rank], list(zip(axes[:count], sizes[:count], strict=True))
 
 
 def convolution(

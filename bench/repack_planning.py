@@ -37,7 +37,7 @@ def resnet(rounds: int) -> None:
     for shape, side, stride in _resnet_layers():
         picked = onednn.picked_weights(shape, side, stride)
         source = mm.repack(rng.random(shape, np.float32))
-        target = mm.zeros(mm.Desc.blocked(shape, "float32", *onednn.blocking(picked, 4)))
+        target = mm.zeros(mm.Desc.from_onednn(onednn.LIBRARY, picked))
         plain = onednn.describe(shape, "float32", "abcd")
         pairs.append((source, target))
         operands.append(((plain, source.buffer.ctypes.data), (picked, target.buffer.ctypes.data)))

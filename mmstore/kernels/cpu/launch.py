@@ -84,9 +84,9 @@ def brief_gather(step: Step, scaling: Scaling | None, index_step: int, places: A
 def _finished(step: Step, scaling: Scaling | None, *, stream: bool) -> Array:
     variant, program, _, channels = step
     if scaling and channels:
-        words = scaling.pairs.astype(np.float32).view(np.int64).ravel()
-        scales, length = words[functools.reduce(np.add.outer, channels).ravel()], program.nbytes
-        program = np.concatenate([program, scales])
+        pairs = scaling.pairs.reshape(-1, 2)[functools.reduce(np.add.outer, channels).ravel()]
+        length = program.nbytes
+        program = np.concatenate([program, pairs.astype(np.float32).view(np.int64).ravel()])
         program[SCALE] = program.ctypes.data + length
     else:
         program.view(np.float64)[SCALE] = scaling.factor if scaling else 1
