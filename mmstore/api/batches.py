@@ -59,7 +59,7 @@ def batches(
 
     `layout`, `dtype`, `scale` and `zero_point` each take a tuple or a list with an entry, or
     `None`, for each tensor. A single value applies to the first tensor only, so that labels stay
-    as they are.
+    as they are. For `layout`, a tuple of integers is a single value: strides.
 
     Args:
         *tensors: `Tensor`s or arrays of any framework, equally long along `axis`.
